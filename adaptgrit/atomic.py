@@ -1,0 +1,71 @@
+"""Folders and files that appear whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from adaptgrit.errors import InputError
+
+
+def aside(target: Path, suffix: str = "partial") -> Path:
+    """A hidden, unused name beside `target`, so that a rename stays on one file system."""
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.{suffix}")
+
+
+@contextmanager
+def writing_folder(target: Path, replace: bool = False) -> Iterator[Path]:
+    """Yield a new folder that takes `target`'s name once the block has ended without an error."""
+    staging = aside(target)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        for path in (*staging.rglob("*"), staging):
+            # safetensors creates its files readable by their owner alone.
+            path.chmod(staging.stat().st_mode & (0o666 if path.is_file() else 0o7777))
+            _sync(path)
+        replaced = target.rename(aside(target, "old")) if replace and target.exists() else None
+        staging.rename(target)
+        _sync(target.parent)
+        if replaced:
+            shutil.rmtree(replaced)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def writing_file(target: Path) -> Iterator[Path]:
+    staging = aside(target)
+    try:
+        yield staging
+        _sync(staging)
+        staging.replace(target)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Renames first, so that a half-removed folder never passes for a whole one."""
+    shutil.rmtree(folder.rename(aside(folder, "old")))
+
+
+def check_creatable(path: Path, flag: str) -> None:
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not parent.is_dir():
+        raise InputError(f"{path} cannot be created, because {parent} is a file.\nChoose another {flag}.")
+    if not os.access(parent, os.W_OK | os.X_OK):
+        raise InputError(f"{path} cannot be created, because {parent} is not writable.\nChoose another {flag}.")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        # Some network and FUSE file systems cannot sync a folder.
+        if not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,38 @@
+"""What the commands return. As a path, each result stands for the folder that was written."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WrittenFolder:
+    output_dir: Path
+
+    def __fspath__(self) -> str:
+        return str(self.output_dir)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeResult(_WrittenFolder):
+    """A merged folder.
+
+    `deviation` is the relative distance of its outputs on the probe texts from the trained model's, and
+    `training_change` that of the untrained model's. Their keys are "logits" and "embeddings", as far as these
+    apply. `verified` says whether the deviation is within rounding; only `base="original"` can return without.
+    `serving` is the part of the model card that shows how to use the folder.
+    """
+
+    deviation: dict[str, float]
+    training_change: dict[str, float]
+    verified: bool
+    serving: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult(_WrittenFolder):
+    """A finished run. `before` and `after` hold the scores on `eval_data`, if there was any."""
+
+    num_steps: int
+    before: dict[str, float]
+    after: dict[str, float]
+    merged: MergeResult | None = None
