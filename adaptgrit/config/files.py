@@ -1,0 +1,95 @@
+"""Flat YAML files of flags, and the shipped presets."""
+
+import codecs
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from adaptgrit.config.flags import build, convert_values, flatten
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.errors import InputError, suggest, summarise
+
+CONFIG_FILE = "config.yaml"
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the presets inside the package; a checkout holds them beside it.
+PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def resolve_train_config(config: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> TrainConfig:
+    """The settings of a run: flags beat the file, which beats those of a resumed run, which beat the defaults."""
+    from_file = {} if config is None else read_config(_locate(os.fspath(config)))
+    values = from_file | convert_values(flags, TrainConfig)
+    if values.get("resume") and (saved := Path(values.get("output_dir", "")).expanduser() / CONFIG_FILE).is_file():
+        values = read_config(saved) | values
+    return build(TrainConfig, values)
+
+
+def dump_config(config: TrainConfig) -> str:
+    return yaml.safe_dump(flatten(config) | {"resume": False}, sort_keys=False, allow_unicode=True)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, node in _read_pairs(path):
+        try:
+            entry = convert_values({str(key.value): _node_value(node)}, TrainConfig)
+            if repeated := entry.keys() & values.keys():
+                raise InputError(f"{repeated.pop()} is set twice.\nKeep one of the two.")
+        except InputError as error:
+            raise InputError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+        values |= entry
+    if path.resolve().parent == PRESETS:
+        for name in values.keys() & {"train_data", "eval_data"}:
+            values[name] = tuple(str(PRESETS / item) if (PRESETS / item).exists() else item for item in values[name])
+    return values
+
+
+def _locate(config: str) -> Path:
+    path = Path(config).expanduser()
+    if path.is_file():
+        return path
+    if config in preset_names():
+        return PRESETS / f"{config}.yaml"
+    raise InputError(
+        f"--config {config} is neither a file nor a preset.{suggest(config, preset_names())}\n"
+        f"Give the path of a YAML file, or one of: {', '.join(preset_names())}."
+    )
+
+
+def _read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        document = yaml.compose(text, yaml.SafeLoader)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}, line {line}: not valid YAML ({error.problem}).\n"
+            "Write one `flag: value` per line, and put quotes around text that holds a colon."
+        ) from None
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"{path} cannot be read: {summarise(error)}.\nGive a readable YAML file.") from None
+    if document is None:
+        return []
+    if not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path} does not hold settings.\nWrite one `flag: value` per line.")
+    return document.value
+
+
+def _node_value(node: yaml.Node) -> Any:
+    """Scalars stay text, so that the flag's type decides; YAML would read 2e-5 as text and `no` as false."""
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    if not isinstance(node, yaml.ScalarNode):
+        raise InputError("settings cannot be nested.\nWrite one `flag: value` per line, without sections.")
+    return None if node.tag == "tag:yaml.org,2002:null" else node.value

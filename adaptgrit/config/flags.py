@@ -1,0 +1,219 @@
+"""How a flag is declared, and how a value from the command line, YAML or Python becomes its type."""
+
+import dataclasses
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from adaptgrit.errors import InputError, suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+# Stands for such rows in messages and saved settings.
+PYTHON_ROWS = "<rows from Python>"
+
+
+@dataclass(frozen=True, eq=False)
+class PythonRows:
+    """A list of dicts or a `datasets.Dataset`, given in place of a file."""
+
+    rows: Any
+
+
+@dataclass(frozen=True)
+class Range:
+    wording: str
+    holds: Callable[[float], bool]
+
+
+POSITIVE = Range("above 0", lambda value: value > 0)
+NOT_NEGATIVE = Range("of 0 or more", lambda value: value >= 0)
+FRACTION = Range("from 0 to 1", lambda value: 0 <= value <= 1)
+BELOW_ONE = Range("from 0 to below 1", lambda value: 0 <= value < 1)
+SEED = Range("from 0 to 4294967295", lambda value: 0 <= value < 2**32)
+
+
+def flag(default: Any = dataclasses.MISSING, *, help: str, **traits: Any) -> Any:
+    """Declare a dataclass field as a flag. `traits` are the optional attributes of `Flag`."""
+    return dataclasses.field(default=default, metadata={"help": help, **traits})
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    annotation: Any
+    default: Any
+    help: str
+    within: Range | None = None
+    aliases: tuple[str, ...] = ()
+    positional: bool = False
+    # The word that stands for a default of None, such as "auto".
+    unset: str | None = None
+    metavar: str | None = None
+    takes_rows: bool = False
+
+    @property
+    def required(self) -> bool:
+        return self.default is dataclasses.MISSING
+
+    @property
+    def kind(self) -> Any:
+        """The annotation without its `| None`."""
+        if typing.get_origin(self.annotation) in (types.UnionType, typing.Union):
+            return typing.get_args(self.annotation)[0]
+        return self.annotation
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    @property
+    def is_list(self) -> bool:
+        return typing.get_origin(self.kind) is tuple
+
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() == self.unset:
+            return None
+        if self.takes_rows:
+            return self._to_sources(value)
+        if self.is_list:
+            kind = typing.get_args(self.kind)[0]
+            items = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+            return tuple(self._to_text(item) if kind is str else self._to_number(item, kind) for item in items)
+        if self.choices:
+            return self._to_choice(value)
+        if self.kind is bool:
+            return self._to_boolean(value)
+        return self._to_text(value) if self.kind is str else self._to_number(value, self.kind)
+
+    def _to_sources(self, value: Any) -> tuple[str | PythonRows, ...]:
+        def holds_rows(item: Any) -> bool:
+            is_dataset = hasattr(item, "with_format") and hasattr(item, "__len__") and not isinstance(item, Mapping)
+            return is_dataset or (isinstance(item, list | tuple) and any(isinstance(row, Mapping) for row in item))
+
+        # A glob from pathlib is a generator.
+        several = isinstance(value, list | tuple | Iterator) and not holds_rows(value := list(value))
+        items = value if several else [value]
+        if wrong := [item for item in items if not holds_rows(item) and not isinstance(item, str | os.PathLike)]:
+            raise InputError(
+                f"--{self.name} cannot take a {type(wrong[0]).__name__}.\n"
+                "Give it paths, Hub names, lists of dicts, or one split of a data set as a datasets.Dataset."
+            )
+        return tuple(PythonRows(item) if holds_rows(item) else os.fspath(item) for item in items)
+
+    def _to_text(self, value: Any) -> str:
+        if not isinstance(value, str | os.PathLike):
+            raise self._refusal(value, "text")
+        return os.fspath(value)
+
+    def _to_choice(self, value: Any) -> Any:
+        by_spelling = {str(choice): choice for choice in self.choices}
+        spelling = str(value).strip().lower()
+        if spelling not in by_spelling:
+            raise self._refusal(value, "one of " + ", ".join(by_spelling), suggest(spelling, by_spelling))
+        return by_spelling[spelling]
+
+    def _to_boolean(self, value: Any) -> bool:
+        spelling = str(value).strip().lower()
+        if spelling not in _BOOLEANS:
+            raise self._refusal(value, "true or false")
+        return _BOOLEANS[spelling]
+
+    def _to_number(self, value: Any, kind: type) -> float:
+        wanted = "a whole number" if kind is int else "a number"
+        if self.within:
+            wanted += f" {self.within.wording}"
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise self._refusal(value, wanted)
+        try:
+            number = float(value)
+        except (ValueError, OverflowError):
+            raise self._refusal(value, wanted) from None
+        fits = math.isfinite(number) and (kind is float or number.is_integer())
+        if not fits or (self.within and not self.within.holds(number)):
+            raise self._refusal(value, wanted)
+        return kind(number)
+
+    def _refusal(self, value: Any, wanted: str, hint: str = "") -> InputError:
+        return InputError(f"--{self.name} cannot be {value!r}.\nGive it {wanted}.{hint}")
+
+
+def flags_of(settings: type) -> dict[str, Flag]:
+    """The flags of a settings class by name, those of its sections included."""
+    flags: dict[str, Flag] = {}
+    for field in dataclasses.fields(settings):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            flags |= flags_of(field.type)
+        else:
+            flags[field.name] = Flag(field.name, field.type, field.default, **field.metadata)
+    return flags
+
+
+def canonical_name(spelling: str, flags: Mapping[str, Flag]) -> str | None:
+    name = spelling.strip().lstrip("-").replace("-", "_")
+    return next((flag.name for flag in flags.values() if name == flag.name or name in flag.aliases), None)
+
+
+def convert_values(values: Mapping[str, Any], settings: type) -> dict[str, Any]:
+    """Typed values under their canonical names. A value of None means that the flag was not given."""
+    flags = flags_of(settings)
+    converted: dict[str, Any] = {}
+    for spelling, value in values.items():
+        name = canonical_name(spelling, flags)
+        if name is None:
+            raise InputError(
+                f"unknown setting {spelling!r}.{suggest(spelling.lower(), flags)}\nSee --help for the list."
+            )
+        if name in converted:
+            raise InputError(f"--{name} is given twice, once as {spelling!r}.\nKeep one of the two.")
+        if value is not None:
+            converted[name] = flags[name].convert(value)
+    return converted
+
+
+Settings = typing.TypeVar("Settings")
+
+
+def build(settings: type[Settings], values: Mapping[str, Any]) -> Settings:
+    """Fill a settings class, section by section, from the result of `convert_values`."""
+    arguments = {}
+    for field in dataclasses.fields(typing.cast(Any, settings)):
+        if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
+            arguments[field.name] = build(field.type, values)
+        elif field.default is dataclasses.MISSING and not values.get(field.name):
+            spelling = field.name.upper() if field.metadata.get("positional") else f"--{field.name}"
+            raise InputError(f"{spelling} is missing.\nGive {field.metadata['help']}.")
+        elif field.name in values:
+            arguments[field.name] = values[field.name]
+    return settings(**arguments)
+
+
+def flatten(settings: Any) -> dict[str, Any]:
+    """Every flag's value by name, in types that YAML and JSON can hold."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if dataclasses.is_dataclass(value):
+            values |= flatten(value)
+        elif isinstance(value, tuple):
+            values[field.name] = [PYTHON_ROWS if isinstance(item, PythonRows) else item for item in value]
+        else:
+            values[field.name] = value
+    return values
+
+
+def with_values(settings: Settings, **values: Any) -> Settings:
+    """A copy with some flags changed, whichever section holds them."""
+    changes = {}
+    for field in dataclasses.fields(typing.cast(Any, settings)):
+        if dataclasses.is_dataclass(section := getattr(settings, field.name)):
+            changes[field.name] = with_values(section, **values)
+        elif field.name in values:
+            changes[field.name] = values[field.name]
+    return dataclasses.replace(typing.cast(Any, settings), **changes)

@@ -1,0 +1,209 @@
+"""Every flag of every command. The parser, the YAML reader and the Python functions all read these classes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, flag
+from adaptgrit.errors import InputError
+
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Pooling = Literal["mean", "weightedmean", "lasttoken", "cls"]
+MergeBase = Literal["trained", "original"]
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
+OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_torch"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model"""
+
+    model: str = flag(help="the base model, as a Hub name or a local folder", aliases=("model_name_or_path",))
+    revision: str | None = flag(None, help="the Hub branch, tag or commit; the run records the commit")
+    bits: Literal[4, 16] = flag(16, help="4 quantises the projections to NF4; 16 leaves them unquantised")
+    dtype: Precision = flag("auto", help="arithmetic type; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Data"""
+
+    train_data: tuple[str | PythonRows, ...] = flag(
+        help="one or more files, folders, globs or Hub data sets", takes_rows=True, metavar="SOURCE"
+    )
+    eval_data: tuple[str | PythonRows, ...] = flag(
+        (), help="held-out sources, scored before and after training", takes_rows=True, metavar="SOURCE"
+    )
+    dataset_field: tuple[str, ...] = flag((), help="columns to read as PROMPT RESPONSE", metavar="COLUMN")
+    retrieval_field: tuple[str, ...] = flag(
+        (), help="columns to read as QUERY POSITIVE [NEGATIVE ...]", metavar="COLUMN"
+    )
+    chat_template: str | None = flag(
+        None, help="a Jinja file or a built-in name, such as plain, gritlm or alpaca (default: the model's)"
+    )
+    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+    skip_bad_rows: bool = flag(False, help="leave out and count rows that cannot be used, instead of stopping")
+    source_weights: tuple[float, ...] = flag(
+        (), help="passes per epoch over each entry of --train_data", within=POSITIVE, metavar="X"
+    )
+    source_max_rows: tuple[int, ...] = flag(
+        (),
+        help="random rows to keep per source: one number, or one per entry; 0 is all",
+        within=NOT_NEGATIVE,
+        metavar="N",
+    )
+    mix_sources: bool = flag(False, help="let a contrastive batch hold pairs of several sources")
+
+    def __post_init__(self) -> None:
+        if len(self.dataset_field) not in (0, 2):
+            raise InputError("--dataset_field takes two columns.\nName the prompt's, then the response's.")
+        if len(self.retrieval_field) == 1:
+            raise InputError("--retrieval_field takes two columns or more.\nName the query's, then the positive's.")
+        num_entries = len(self.train_data)
+        for name, counts in (("source_weights", {0, num_entries}), ("source_max_rows", {0, 1, num_entries})):
+            if (count := len(getattr(self, name))) not in counts:
+                raise InputError(
+                    f"--{name} has {count} values, but --train_data has {num_entries}.\n"
+                    "Give one for each entry, in order; put quotes around a glob to make it one entry."
+                )
+        try:
+            b"a".decode(self.data_encoding or "utf-8", "ignore")
+        except LookupError:
+            raise InputError(
+                f"--data_encoding {self.data_encoding} is no known encoding.\nGive one such as cp1250, cp1251 or gbk."
+            ) from None
+
+    def weight_of(self, entry: int) -> float:
+        return self.source_weights[entry] if self.source_weights else 1.0
+
+    def max_rows_of(self, entry: int) -> int | None:
+        return (self.source_max_rows[entry % len(self.source_max_rows)] or None) if self.source_max_rows else None
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    """Adapter"""
+
+    init: Literal["lora", "pissa"] = flag("lora", help="pissa starts from each weight's principal components")
+    pissa_iters: int = flag(1, help="alternating SVD and quantisation rounds, under 4 bits", within=POSITIVE)
+    lora_r: int = flag(16, help="adapter rank", within=POSITIVE)
+    lora_alpha: float | None = flag(None, help="the adapter is scaled by alpha / rank (default: rank)", within=POSITIVE)
+    lora_dropout: float = flag(0.0, help="dropout on the adapter's input", within=BELOW_ONE)
+    target_modules: tuple[str, ...] = flag((), help="projections to adapt (default: all, in attention and MLP)")
+
+    def __post_init__(self) -> None:
+        if self.lora_alpha is None:
+            object.__setattr__(self, "lora_alpha", float(self.lora_r))
+
+    @property
+    def scale(self) -> float:
+        return (self.lora_alpha or self.lora_r) / self.lora_r
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    """Objective"""
+
+    mode: Literal["auto", "unified", "embedding", "generative"] = flag("auto", help="auto trains on all the data")
+    attn: Literal["bbcc", "cccc"] = flag("bbcc", help="bbcc embeds bidirectionally, cccc causally")
+    pooling_method: Pooling = flag("mean", help="how token states become one vector")
+    temperature: float = flag(0.02, help="divides the cosines in the contrastive loss", within=POSITIVE)
+    train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
+    loss_gen_factor: float = flag(1.0, help="weight of the language loss", within=NOT_NEGATIVE)
+    query_instruction: str = flag("", help="put before each query that has no instruction of its own")
+    passage_instruction: str = flag("", help="put before each passage that has no instruction of its own")
+
+    def __post_init__(self) -> None:
+        if self.pooling_method == "cls" and self.attn == "cccc":
+            raise InputError(
+                "--pooling_method cls takes the first token, which under --attn cccc sees none of the text after it.\n"
+                "Use --attn bbcc, or --pooling_method lasttoken."
+            )
+
+    @property
+    def embeds(self) -> bool:
+        return self.mode != "generative"
+
+    @property
+    def generates(self) -> bool:
+        return self.mode != "embedding"
+
+    @property
+    def embeds_causally(self) -> bool:
+        return self.attn == "cccc"
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """Batch"""
+
+    batch_size: int = flag(32, help="examples per optimizer step, for each objective", within=POSITIVE)
+    generative_batch_size: int | None = flag(None, help="overrides it for conversations", within=POSITIVE)
+    query_max_len: int = flag(256, help="queries are cut to this many tokens", within=POSITIVE)
+    passage_max_len: int = flag(512, help="passages are cut to this many tokens", within=POSITIVE)
+    generative_max_len: int = flag(2048, help="conversations are cut to this many tokens", within=POSITIVE)
+
+
+@dataclass(frozen=True)
+class MemoryConfig:
+    """Memory (changes the result by rounding only)"""
+
+    micro_batch_tokens: int | None = flag(
+        None, help="tokens per forward pass; a longer sequence runs alone, uncut", within=POSITIVE, unset="auto"
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """Optimizer"""
+
+    optim: OptimizerName = flag("auto", help="auto is paged_adamw_32bit on CUDA and adamw_torch on CPU")
+    learning_rate: float = flag(2e-4, help="peak learning rate", within=NOT_NEGATIVE)
+    lr_scheduler_type: Schedule = flag("linear", help="how the rate moves; constant has no warm-up")
+    warmup_ratio: float = flag(0.03, help="share of the steps that warm up, rounded up", within=FRACTION)
+    weight_decay: float = flag(0.0, help="AdamW's decoupled decay", within=NOT_NEGATIVE)
+    max_grad_norm: float = flag(1.0, help="gradients are clipped to this norm; 0 turns it off", within=NOT_NEGATIVE)
+    max_steps: int | None = flag(None, help="number of steps; overrides --num_train_epochs", within=POSITIVE)
+    num_train_epochs: float = flag(1.0, help="passes over the objective that needs more steps", within=POSITIVE)
+    seed: int = flag(42, help="decides data order, initial adapters and dropout", within=SEED)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Run"""
+
+    output_dir: str = flag(help="the folder to write the run to")
+    resume: bool = flag(False, help="continue from the newest checkpoint in the folder, if there is one")
+    save_steps: int = flag(500, help="steps between checkpoints; the last step always has one", within=POSITIVE)
+    save_total_limit: int | None = flag(None, help="keep only this many checkpoints (default: all)", within=POSITIVE)
+    eval_steps: int | None = flag(None, help="also score --eval_data every this many steps", within=POSITIVE)
+    logging_steps: int = flag(1, help="steps between progress lines where no bar can be drawn", within=POSITIVE)
+    merge_and_save: bool = flag(False, help="merge into OUTPUT_DIR/merged after training")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    base: ModelConfig
+    data: DataConfig
+    adapter: AdapterConfig
+    objective: ObjectiveConfig
+    batch: BatchConfig
+    memory: MemoryConfig
+    optimizer: OptimizerConfig
+    run: RunConfig
+
+    def __post_init__(self) -> None:
+        if self.run.eval_steps and not self.data.eval_data:
+            raise InputError("--eval_steps is set, but there is nothing to score.\nGive --eval_data too.")
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    run: str = flag(help="a run folder, or one of its checkpoints", positional=True)
+    output_dir: str = flag(help="the folder to write the merged model to")
+    base: MergeBase = flag("trained", help="add the adapter to the base as trained, or its change to the original")
+    dtype: Precision = flag("auto", help="type of the written weights; auto keeps the base's stored type")
+    chat_only: bool = flag(False, help="leave out the sentence-transformers files")
+    overwrite: bool = flag(False, help="replace OUTPUT_DIR if it holds an earlier merge")
+    model: str | None = flag(None, help="where the base model is now, if it has moved", aliases=("model_name_or_path",))
+    trust_remote_code: bool = flag(False, help="run Python code that comes with the base model")

@@ -1,0 +1,13 @@
+# A first run that teaches both skills in a few minutes on two CPU cores.
+# Its data, in quickstart/, is model-written: the help pages of an imaginary product.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+bits: 4
+init: pissa
+train_data: [quickstart/pairs.jsonl, quickstart/chats.jsonl]
+eval_data: [quickstart/heldout_pairs.jsonl, quickstart/heldout_chats.jsonl]
+batch_size: 12
+generative_batch_size: 4
+learning_rate: 3e-4
+warmup_ratio: 0.1
+max_steps: 12
+output_dir: runs/quickstart
