@@ -1,0 +1,1 @@
+"""From files to the packed batches of a step."""

@@ -1,0 +1,67 @@
+"""Tokenised sources, and the examples that a run takes from each."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from adaptgrit.dataset.sources.source import Source
+from adaptgrit.dataset.store import TokenStore
+
+Kind = Literal["pairs", "conversations"]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One source. `pairs` and `conversations` are the store's entries that its cap leaves."""
+
+    source: Source
+    fingerprint: str
+    store: TokenStore
+    pairs: np.ndarray
+    conversations: np.ndarray
+    weight: float = 1.0
+    from_cache: bool = False
+
+    def examples(self, kind: Kind) -> np.ndarray:
+        return self.pairs if kind == "pairs" else self.conversations
+
+    def sequence_keys(self, kind: Literal["queries", "positives", "passages"]) -> np.ndarray:
+        if kind == "queries":
+            return self.store.sequences["key"][self.pairs["first"]]
+        counts = self.pairs["num_positives"] if kind == "positives" else self.pairs["count"] - 1
+        offsets = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        return self.store.sequences["key"][np.repeat(self.pairs["first"] + 1, counts) + offsets]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    parts: tuple[Part, ...]
+
+    def count(self, kind: Kind) -> int:
+        return sum(len(part.examples(kind)) for part in self.parts)
+
+    @property
+    def has_chats(self) -> bool:
+        return any(part.store.summary.num_chats for part in self.parts)
+
+    def known_positives(self, query_key: int) -> list[int]:
+        """The keys of every passage that any row, of any source, gives as a positive of this query."""
+        queries, positives = self._matches
+        key = np.uint64(query_key)
+        return positives[queries.searchsorted(key, "left") : queries.searchsorted(key, "right")].tolist()
+
+    def shared_instruction(self, role: str) -> str | None:
+        """The instruction that all queries, or all passages, have; None if they differ."""
+        found = {text for part in self.parts for text in part.store.summary.instructions.get(role, [])}
+        return found.pop() if len(found) == 1 else None
+
+    @cached_property
+    def _matches(self) -> tuple[np.ndarray, np.ndarray]:
+        queries = np.concatenate(
+            [np.repeat(part.sequence_keys("queries"), part.pairs["num_positives"]) for part in self.parts]
+        )
+        positives = np.concatenate([part.sequence_keys("positives") for part in self.parts])
+        order = queries.argsort()
+        return queries[order], positives[order]

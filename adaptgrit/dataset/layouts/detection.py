@@ -1,0 +1,118 @@
+"""Chooses a row's layout from its field names."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from adaptgrit.dataset.examples import BadRow, Example
+from adaptgrit.dataset.layouts import conversations, pairs
+from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank
+from adaptgrit.dataset.rows import Row, check_limits, plain_name
+
+DATASET_FIELD = "--dataset_field"
+RETRIEVAL_FIELD = "--retrieval_field"
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    columns: tuple[str, ...]
+    read: Callable[[Fields], Example]
+
+
+def _pair(name: str, query: str, positive: str) -> Layout:
+    return Layout(name, (query, positive), partial(pairs.read_labelled, query=query, positive=positive))
+
+
+def _exchange(name: str, prompt: str, response: str) -> Layout:
+    return Layout(name, (prompt, response), partial(conversations.read_exchange, prompt=prompt, response=response))
+
+
+# The first whose columns a row has is its layout.
+LAYOUTS = (
+    Layout("ms-swift", ("messages", "positive_messages"), pairs.read_swift),
+    Layout("query/pos", ("query", "pos"), pairs.read_standard),
+    _pair("Tevatron", "query", "positive_passages"),
+    _pair("sentence-transformers", "anchor", "positive"),
+    _pair("sentence-transformers", "query", "positive"),
+    Layout("messages", ("messages",), partial(conversations.read_messages, column="messages")),
+    Layout("ShareGPT", ("conversations",), partial(conversations.read_messages, column="conversations")),
+    Layout("Alpaca", ("instruction", "output"), conversations.read_alpaca),
+    Layout("prompt/completion", ("prompt", "completion"), conversations.read_prompt_completion),
+)
+_AMBIGUOUS = (("query", "response"), ("query", "answer"), ("question", "answer"))
+_TEXT = Layout("text", ("text",), conversations.read_text)
+# Beside one of these, "text" is more likely half of an example than the whole.
+_PARTNERS_OF_TEXT = {"query", "question", "anchor", "prompt", "instruction", "pos", "positive", "answer", "summary"}
+
+
+@dataclass(frozen=True)
+class LayoutReader:
+    """`mode` settles layouts that could serve either objective; the fields are the user's own columns."""
+
+    mode: str = "auto"
+    dataset_field: tuple[str, ...] = ()
+    retrieval_field: tuple[str, ...] = ()
+
+    def detect(self, row: Row) -> tuple[Fields, list[Layout]]:
+        """One layout, or two where both flags map the row's columns."""
+        if isinstance(row.value, BadRow):
+            raise row.value
+        check_limits(row.value)
+        fields = Fields(row.value, "the row")
+        if mapped := self._matching(self._mapped, fields):
+            return fields, mapped
+        _refuse_preferences(fields)
+        if known := self._matching(LAYOUTS, fields):
+            # A table that holds rows of several layouts has every layout's columns in every row.
+            filled = [layout for layout in known if not any(is_blank(fields[name]) for name in layout.columns)]
+            return fields, (filled or known)[:1]
+        return fields, [self._resolve_unclear(fields)]
+
+    def score_header(self, names: Sequence[str]) -> int:
+        present = {plain_name(name) for name in names}
+        known = [layout.columns for layout in (*self._mapped, *LAYOUTS, _TEXT)] + [*_AMBIGUOUS, ("chosen", "rejected")]
+        return max((len(columns) for columns in known if present.issuperset(columns)), default=0)
+
+    @cached_property
+    def _mapped(self) -> list[Layout]:
+        layouts = []
+        if self.retrieval_field:
+            query, positive, *negatives = columns = tuple(map(plain_name, self.retrieval_field))
+            read = partial(pairs.read_labelled, query=query, positive=positive, negatives=negatives)
+            layouts.append(Layout(RETRIEVAL_FIELD, columns, read))
+        if self.dataset_field:
+            layouts.append(_exchange(DATASET_FIELD, *map(plain_name, self.dataset_field)))
+        return layouts
+
+    @staticmethod
+    def _matching(layouts: Sequence[Layout], names: Collection[str]) -> list[Layout]:
+        return [layout for layout in layouts if all(column in names for column in layout.columns)]
+
+    def _resolve_unclear(self, fields: Fields) -> Layout:
+        found = ", ".join(f'"{name}"' for name in list(fields)[:12]) or "none"
+        for first, second in _AMBIGUOUS:
+            if first in fields and second in fields:
+                if self.mode in ("embedding", "generative"):
+                    return (_pair if self.mode == "embedding" else _exchange)(f"{first}/{second}", first, second)
+                raise BadRow(
+                    f"the columns ({found}) could teach answering or retrieval",
+                    f"Pass {DATASET_FIELD} {first} {second} to answer, "
+                    f"{RETRIEVAL_FIELD} {first} {second} to retrieve, or both",
+                )
+        if "text" in fields and _PARTNERS_OF_TEXT.isdisjoint(fields):
+            return _TEXT
+        raise BadRow(
+            f"the columns ({found}) match no known layout",
+            f'Use "query" and "pos", or "messages", or name yours with {DATASET_FIELD} PROMPT RESPONSE or '
+            f"{RETRIEVAL_FIELD} QUERY POSITIVE",
+        )
+
+
+def _refuse_preferences(fields: Fields) -> None:
+    has_verdict = "completion" in fields and as_boolean(fields.get("label")) is not None
+    if has_verdict or "chosen" in fields:
+        raise BadRow(
+            f'"{"label" if has_verdict else "chosen"}" marks preference data, which adaptgrit does not train on',
+            'Keep the good replies only, as "messages" or as "prompt" and "completion"',
+        )

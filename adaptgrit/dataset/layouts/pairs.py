@@ -1,0 +1,106 @@
+"""The layouts of retrieval pairs."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from adaptgrit.dataset.examples import BadRow, DroppedRow, Pair, Text
+from adaptgrit.dataset.layouts.conversations import parse_messages
+from adaptgrit.dataset.layouts.fields import (
+    Fields,
+    as_boolean,
+    as_list,
+    is_blank,
+    list_of,
+    optional_text,
+    parse_spelled,
+    required_text,
+)
+from adaptgrit.dataset.rows import Cell
+
+NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages)(?:_?(\d+))?")
+
+
+def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
+    if negatives is None:
+        numbered = [(int(match[3] or 0), name) for name in fields if (match := NEGATIVE_COLUMN.fullmatch(name))]
+        negatives = [name for _, name in sorted(numbered)]
+    pair = Pair(
+        _parse_text(_unspell(fields[query]), f'"{query}"'),
+        _parse_passages(fields[positive], positive),
+        tuple(text for column in negatives for text in _parse_passages(fields.get(column), column)),
+    )
+    return _with_positives(pair, positive)
+
+
+def read_standard(fields: Fields) -> Pair:
+    """gritlm's layout, and BGE's, in which "prompt" is the query's instruction."""
+    pair = read_pair(fields, "query", "pos")
+    instruction = optional_text(fields.get("prompt"), '"prompt"')
+    if pair.query.instruction or not instruction.strip():
+        return pair
+    return dataclasses.replace(pair, query=Text(pair.query.text, instruction))
+
+
+def read_labelled(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
+    """A pair that may carry sentence-transformers' "label"."""
+    label = fields.get("label")
+    if as_boolean(label) is False:
+        raise DroppedRow("labelled 0, so no positive")
+    if as_boolean(label) is None and re.fullmatch(r"-?[\d.]+", str(label).strip()):
+        raise BadRow(
+            f'"label" is {label}, which does not say whether the texts match',
+            "Use 1 for a match and 0 for none, or remove the column",
+        )
+    return read_pair(fields, query, positive, negatives)
+
+
+def read_swift(fields: Fields) -> Pair:
+    def passages(column: str) -> tuple[Text, ...]:
+        entries = list_of(fields.get(column), f'"{column}"')
+        return tuple(_text_of_messages(entry if as_list(entry) is not None else [entry], column) for entry in entries)
+
+    query = _text_of_messages(fields["messages"], "messages")
+    return _with_positives(
+        Pair(query, passages("positive_messages"), passages("negative_messages")), "positive_messages"
+    )
+
+
+def _with_positives(pair: Pair, column: str) -> Pair:
+    if not pair.positives:
+        raise BadRow(f'"{column}" is empty, so the query has nothing to match', "Give it at least one passage")
+    return pair
+
+
+def _text_of_messages(value: Any, column: str) -> Text:
+    messages = parse_messages(value, column)
+    instruction = "\n".join(message["content"] for message in messages if message["role"] == "system")
+    text = "\n".join(message["content"] for message in messages if message["role"] != "system")
+    return Text(required_text(text, f'"{column}"'), instruction)
+
+
+def _unspell(value: Any) -> Any:
+    """A cell is a list only if it spells one of texts, so that a passage such as [1] stays a passage."""
+    if isinstance(value, Cell) and re.match(r"""\s*\[\s*(["'\[{]|\]\s*$)""", value):
+        return parse_spelled(value)
+    return value
+
+
+def _parse_passages(value: Any, column: str) -> tuple[Text, ...]:
+    items = as_list(_unspell(value))
+    present = [item for item in ([value] if items is None else items) if not is_blank(item)]
+    return tuple(_parse_text(item, f'a passage in "{column}"') for item in present)
+
+
+def _parse_text(value: Any, what: str) -> Text:
+    if isinstance(value, Mapping):
+        fields = Fields(value, what)
+        parts = [optional_text(fields.get("title"), what), optional_text(fields.first("text", "contents"), what)]
+        return Text(required_text(" ".join(part for part in parts if part.strip()), what))
+    if (items := as_list(value)) is None:
+        return Text(required_text(value, what))
+    if len(items) not in (1, 2):
+        raise BadRow(f"{what} is a list of {len(items)} items", "Make it text, or [instruction, text]")
+    instruction = optional_text(items[0], what) if len(items) == 2 else ""
+    return Text(required_text(items[-1], what), instruction if instruction.strip() else "")

@@ -1,0 +1,166 @@
+"""From the data flags to corpora, through the cache of token stores."""
+
+import dataclasses
+import itertools
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from adaptgrit.config.settings import DataConfig, TrainConfig
+from adaptgrit.dataset.corpus import Corpus, Part
+from adaptgrit.dataset.encoding import Encoder
+from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.layouts.detection import DATASET_FIELD, RETRIEVAL_FIELD, LayoutReader
+from adaptgrit.dataset.preparation import Limits, Preparer, prepare_chunks
+from adaptgrit.dataset.sources.locate import locate_sources
+from adaptgrit.dataset.sources.source import ReadOptions, Source, combine_fingerprints
+from adaptgrit.dataset.store import STORE_VERSION, Chunk, Summary, cache_folder, open_store, write_store
+from adaptgrit.errors import InputError
+from adaptgrit.progress import Track, untracked
+
+_MAX_ROWS_COUNTED = 200_000
+
+
+@dataclass(frozen=True)
+class Located:
+    """A source, with the weight and cap of the entry that named it."""
+
+    source: Source
+    weight: float = 1.0
+    max_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: list[Located]
+    held_out: list[Located]
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Corpus
+    held_out: Corpus
+    preparer: Preparer
+
+
+def locate_data(config: TrainConfig) -> Sources:
+    """Needs no model, so a mistyped path is reported before anything is downloaded."""
+    data = config.data
+    options = ReadOptions(_layout_reader(config).score_header, data.data_encoding)
+    train = [
+        Located(source, data.weight_of(number), data.max_rows_of(number))
+        for number, entry in enumerate(data.train_data)
+        for source in locate_sources(entry, options)
+    ]
+    held_out = [Located(source) for entry in data.eval_data for source in locate_sources(entry, options, held_out=True)]
+    return Sources(train, held_out)
+
+
+def load_data(
+    sources: Sources,
+    config: TrainConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    template: str,
+    track: Track = untracked,
+) -> Data:
+    objective, batch = config.objective, config.batch
+    preparer = Preparer(
+        _layout_reader(config),
+        Encoder(tokenizer, template, pools_eos=objective.pooling_method == "lasttoken"),
+        Limits(batch.query_max_len, batch.passage_max_len, batch.generative_max_len),
+        {"query": objective.query_instruction, "passage": objective.passage_instruction},
+    )
+    recipe = combine_fingerprints(
+        STORE_VERSION,
+        dataclasses.astuple(preparer.layouts),
+        dataclasses.astuple(preparer.limits),
+        preparer.instructions,
+        preparer.encoder.backend.to_str(),
+        tokenizer.special_tokens_map,
+        template,
+        objective.pooling_method == "lasttoken",
+        config.data.data_encoding,
+    )
+
+    def load(located: Sequence[Located]) -> Corpus:
+        return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in located))
+
+    data = Data(load(sources.train), load(sources.held_out), preparer)
+    _check_fields_used(data, config.data)
+    return data
+
+
+def _layout_reader(config: TrainConfig) -> LayoutReader:
+    # Unified reads rows as auto does, so the two share their stores.
+    mode = "auto" if config.objective.mode == "unified" else config.objective.mode
+    return LayoutReader(mode, config.data.dataset_field, config.data.retrieval_field)
+
+
+def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainConfig, track: Track) -> Part:
+    source, skips = located.source, config.data.skip_bad_rows
+    fingerprint = source.fingerprint()
+    folder = cache_folder() / "tokens" / combine_fingerprints(fingerprint, recipe)
+    store = cached = open_store(folder)
+    if store is None:
+        try:
+            with closing(_checked_chunks(source, preparer, skips, track)) as chunks:
+                store = write_store(folder, chunks)
+        except OSError as error:
+            raise InputError(
+                f"the token cache in {cache_folder()} cannot be written: {error.strerror}.\n"
+                "Free some space, or set ADAPTGRIT_CACHE to another folder."
+            ) from None
+    summary = store.summary
+    if not summary.num_rows:
+        raise InputError(f"{source.name} has no rows.\nGive a file with data, or leave it out.")
+    if summary.num_bad_rows and (not skips or summary.num_bad_rows == summary.num_rows):
+        raise _bad_row_error(source, summary)
+    pairs, conversations = store.pairs, store.conversations
+    if located.max_rows is not None:
+        rows = np.union1d(pairs["row"], conversations["row"])
+        kept = np.random.RandomState(config.optimizer.seed).permutation(rows)[: located.max_rows]
+        pairs, conversations = (examples[np.isin(examples["row"], kept)] for examples in (pairs, conversations))
+    return Part(source, fingerprint, store, pairs, conversations, located.weight, from_cache=cached is not None)
+
+
+def _checked_chunks(source: Source, preparer: Preparer, skips: bool, track: Track) -> Generator[Chunk, None, None]:
+    seen = Summary()
+    for chunk in prepare_chunks(preparer, track(source.rows(), f"Tokenising {source.name}")):
+        seen.add(chunk.summary)
+        if seen.num_bad_rows and not skips:
+            raise _bad_row_error(source, seen, _count_remaining_faults(source, preparer, seen))
+        yield chunk
+
+
+def _count_remaining_faults(source: Source, preparer: Preparer, seen: Summary) -> bool:
+    """Read on without tokenising, for the count in the message. Returns whether rows are left uncounted."""
+    if seen.num_bad_rows == seen.num_rows:
+        return False
+    rows = itertools.islice(source.rows(), seen.num_rows, None)
+    for row in itertools.islice(rows, _MAX_ROWS_COUNTED):
+        seen.num_rows += 1
+        try:
+            preparer.read_examples(row, Summary())
+        except BadRow as fault:
+            seen.note_fault(row.place, fault)
+    return next(rows, None) is not None
+
+
+def _bad_row_error(source: Source, summary: Summary, more_rows: bool = False) -> InputError:
+    place, cause, remedy = summary.first_fault
+    if summary.num_bad_rows < summary.num_rows:
+        total = f"the first {summary.num_rows:,}" if more_rows else f"{summary.num_rows:,}"
+        remedy += f", or pass --skip_bad_rows to leave such rows out ({summary.num_bad_rows:,} of {total} here)"
+    return InputError(f"{source.name}, {place}: {cause}.\n{remedy}.")
+
+
+def _check_fields_used(data: Data, config: DataConfig) -> None:
+    used = {name for part in data.train.parts + data.held_out.parts for name in part.store.summary.layouts}
+    for flag, columns in ((DATASET_FIELD, config.dataset_field), (RETRIEVAL_FIELD, config.retrieval_field)):
+        if columns and flag not in used:
+            raise InputError(
+                f"no source has all the columns of {flag} {' '.join(columns)}.\nCheck their names, or drop the flag."
+            )

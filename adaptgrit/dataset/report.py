@@ -1,0 +1,114 @@
+"""What a run would train on, as plain data: `adaptgrit data` shows all of it, and `train` a line per source."""
+
+import itertools
+import logging
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.corpus import Corpus, Part
+from adaptgrit.dataset.loading import Data
+from adaptgrit.dataset.tokens import Tokens
+
+logger = logging.getLogger(__name__)
+
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+LIMIT_FLAGS = {"query": "query_max_len", "passage": "passage_max_len", "conversation": "generative_max_len"}
+
+
+def describe_source(part: Part) -> dict[str, Any]:
+    summary = part.store.summary
+    dropped = dict(summary.dropped)
+    if summary.num_bad_rows:
+        dropped["bad row"] = summary.num_bad_rows
+    if over_cap := len(part.store.pairs) + len(part.store.conversations) - len(part.pairs) - len(part.conversations):
+        dropped["over --source_max_rows"] = over_cap
+    return {
+        "name": part.source.name,
+        "layouts": dict(summary.layouts),
+        "rows": summary.num_rows,
+        "pairs": len(part.pairs),
+        "conversations": len(part.conversations),
+        "weight": part.weight,
+        "lengths": {kind: _percentiles(counts) for kind, counts in summary.lengths.items()},
+        "truncated": dict(summary.truncated),
+        "dropped": dropped,
+        "first_bad_row": ": ".join(summary.first_fault[:2]) or None,
+        "duplicates": sum(len(kind) - len(np.unique(kind["key"])) for kind in (part.pairs, part.conversations)),
+        "from_cache": part.from_cache,
+    }
+
+
+def find_overlap(train: Corpus, held_out: Corpus) -> dict[str, int]:
+    """How many distinct held-out queries, positive passages and conversations are trained on too."""
+
+    def shared(train_keys: list[np.ndarray], held_out_keys: list[np.ndarray]) -> int:
+        return int(np.isin(np.unique(np.concatenate(held_out_keys)), np.concatenate(train_keys)).sum())
+
+    if not held_out.parts:
+        return {}
+    both = (train.parts, held_out.parts)
+    return {
+        "queries": shared(*([part.sequence_keys("queries") for part in parts] for parts in both)),
+        "passages": shared(*([part.sequence_keys("positives") for part in parts] for parts in both)),
+        "conversations": shared(*([part.conversations["key"] for part in parts] for parts in both)),
+    }
+
+
+def sample_rows(part: Part, tokenizer: Any, count: int) -> list[dict[str, Any]]:
+    """The first examples, decoded from their stored tokens into runs of marked (trained or pooled) and plain text."""
+    samples = []
+    for entry in part.pairs[:count]:
+        query, *passages = part.store.read_example(entry)
+        negatives = passages[entry["num_positives"] :]
+        shown = [("query", query), ("positive", passages[0]), *(("negative", tokens) for tokens in negatives[:1])]
+        samples += [{"kind": kind, "spans": _spans(tokens, tokenizer)} for kind, tokens in shown]
+    for entry in part.conversations[:count]:
+        samples += [
+            {"kind": "conversation", "spans": _spans(tokens, tokenizer)} for tokens in part.store.read_example(entry)
+        ]
+    return samples
+
+
+def summarise_source(source: dict[str, Any]) -> str:
+    counts = [
+        f"{source[kind]:,} {kind if source[kind] > 1 else kind[:-1]}"
+        for kind in ("pairs", "conversations")
+        if source[kind]
+    ]
+    notes = [f"{count:,} cut by --{LIMIT_FLAGS[kind]}" for kind, count in source["truncated"].items()]
+    notes += [f"{count:,} left out ({reason})" for reason, count in source["dropped"].items()]
+    if source["duplicates"]:
+        notes.append(f"{source['duplicates']:,} repeated")
+    return "; ".join([f"{' and '.join(counts) or 'nothing'} ({', '.join(source['layouts'])})", *notes])
+
+
+def describe_briefly(data: Data, config: TrainConfig, uses_default_template: bool) -> None:
+    for label, corpus in (("Data", data.train), ("Held out", data.held_out)):
+        for source in map(describe_source, corpus.parts):
+            logger.info("%s: %s: %s.", label, source["name"], summarise_source(source))
+            if source["first_bad_row"]:
+                logger.warning("The first bad row of %s is %s.", source["name"], source["first_bad_row"])
+    if shared := [f"{count:,} {kind}" for kind, count in find_overlap(data.train, data.held_out).items() if count]:
+        logger.warning("--eval_data shares %s with --train_data, which flatters its scores.", ", ".join(shared))
+    if uses_default_template and data.train.has_chats and not config.data.chat_template:
+        logger.info("The model has no chat template, so the built-in one named plain is used and exported.")
+
+
+def _percentiles(counts: Counter[int]) -> dict[str, int]:
+    lengths = sorted(counts)
+    cumulative = np.cumsum([counts[length] for length in lengths])
+    return {
+        name: lengths[cumulative.searchsorted(cumulative[-1] * share / 100)] for name, share in _PERCENTILES.items()
+    }
+
+
+def _spans(tokens: Tokens, tokenizer: Any) -> list[dict[str, Any]]:
+    runs = itertools.groupby(zip(tokens.ids.tolist(), tokens.mask.tolist(), strict=True), key=lambda pair: pair[1])
+    decode = tokenizer.backend_tokenizer.decode
+    return [
+        {"text": decode([token for token, _ in run], skip_special_tokens=False), "marked": marked}
+        for marked, run in runs
+    ]

@@ -1,0 +1,59 @@
+"""A row as a reader gives it, and the limits on one."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from adaptgrit.dataset.examples import BadRow
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_NESTING = 64
+
+
+class Number(str):
+    """A JSON number as it was typed, so that 1.50 stays 1.50 where text is wanted."""
+
+
+class Cell(str):
+    """The text of a table cell, which may spell a list."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """`place` locates it for the user, such as "line 12". A row that could not be read holds its fault as `value`."""
+
+    place: str
+    value: Any
+
+
+def too_large() -> BadRow:
+    return BadRow(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters", "Split it into several rows")
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"the row is nested more than {MAX_NESTING} levels deep", "Flatten it")
+
+
+def check_limits(value: Any) -> None:
+    level, num_characters = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                num_characters += len(item)
+            elif isinstance(item, dict | list | tuple):
+                below.extend(item.values() if isinstance(item, dict) else item)
+        # A value counts as a character, which also bounds the work on a list that holds itself.
+        num_characters += len(below)
+        if num_characters > MAX_ROW_CHARACTERS:
+            raise too_large()
+        if not (level := below):
+            return
+    raise too_deep()
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: Any) -> str:
+    """A column or role name without its letter case and stray spaces."""
+    return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").replace("\u200b", "").strip().lower())

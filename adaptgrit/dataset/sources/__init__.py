@@ -1,0 +1,1 @@
+"""From the names given as data to rows of fields."""

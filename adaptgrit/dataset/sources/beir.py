@@ -1,0 +1,106 @@
+"""A BEIR folder, as rows of the standard retrieval layout."""
+
+import dataclasses
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.layouts.fields import Fields
+from adaptgrit.dataset.rows import Row, plain_name
+from adaptgrit.dataset.sources.source import FileSource, ReadOptions, combine_fingerprints
+from adaptgrit.errors import InputError
+
+_QRELS_COLUMNS = {"query_id", "corpus_id", "score"}
+
+
+def is_beir(folder: Path) -> bool:
+    return (folder / "qrels").is_dir() and any(folder.glob("corpus.jsonl*"))
+
+
+@dataclass(frozen=True)
+class BeirSource:
+    """A passage with a score above 0 is a positive, and one judged 0 or less is a hard negative."""
+
+    name: str
+    corpus: FileSource
+    queries: FileSource
+    qrels: FileSource
+
+    def fingerprint(self) -> str:
+        return combine_fingerprints(*(file.fingerprint() for file in (self.corpus, self.queries, self.qrels)))
+
+    def rows(self) -> Iterator[Row]:
+        judgements = self._read_judgements()
+        # Only judged passages are kept, since a corpus can have millions.
+        passages = _by_id(self.corpus, {passage for scores in judgements.values() for passage in scores})
+        queries = _by_id(self.queries, judgements)
+        for query, scores in judgements.items():
+            value: Any
+            if query not in queries:
+                value = BadRow("queries.jsonl has no such id", "Add the query, or remove it from the qrels")
+            elif absent := [passage for passage in scores if passage not in passages]:
+                value = BadRow(f'corpus.jsonl has no id "{absent[0]}"', "Add the passage, or remove it from the qrels")
+            else:
+                value = {
+                    "query": queries[query].get("text"),
+                    "pos": [passages[passage] for passage, score in scores.items() if score > 0],
+                    "neg": [passages[passage] for passage, score in scores.items() if score <= 0],
+                }
+            if any(score > 0 for score in scores.values()):
+                yield Row(f'query "{query}"', value)
+
+    def _read_judgements(self) -> dict[str, dict[str, float]]:
+        judgements: dict[str, dict[str, float]] = {}
+        for place, fields in _fields_of(self.qrels):
+            try:
+                scores = judgements.setdefault(fields["query_id"].strip(), {})
+                scores[fields["corpus_id"].strip()] = float(fields["score"])
+            except (KeyError, ValueError, TypeError, AttributeError):
+                raise InputError(
+                    f"{self.qrels.name}, {place}: not a judgement.\n"
+                    "Give the file a header of query-id, corpus-id and score, and a number as each score."
+                ) from None
+        return judgements
+
+
+def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options: ReadOptions) -> BeirSource:
+    splits = {path.name.partition(".")[0]: path for path in sorted(folder.glob("qrels/*.tsv*"))}
+    wanted = [split] if split else [*splits] if len(splits) == 1 else preferred
+    chosen = next((name for name in wanted if name in splits), None)
+    if chosen is None:
+        raise InputError(
+            f"{folder} has no qrels/{wanted[0]}.tsv; its splits are: {', '.join(splits) or 'none'}.\n"
+            f"Name one, as in {folder}@{next(iter(splits), 'train')}."
+        )
+
+    def find(name: str) -> FileSource:
+        if (path := next(folder.glob(f"{name}*"), None)) is None:
+            raise InputError(f"{folder} has no {name}.\nA BEIR folder holds corpus.jsonl, queries.jsonl and qrels/.")
+        return FileSource(str(path), path, options)
+
+    qrels_options = dataclasses.replace(
+        options, score_header=lambda names: len(_QRELS_COLUMNS & {*map(plain_name, names)})
+    )
+    qrels = FileSource(str(splits[chosen]), splits[chosen], qrels_options)
+    return BeirSource(f"{folder}@{chosen}", find("corpus.jsonl"), find("queries.jsonl"), qrels)
+
+
+def _fields_of(file: FileSource) -> Iterator[tuple[str, Fields]]:
+    for row in file.rows():
+        try:
+            if isinstance(row.value, BadRow):
+                raise row.value
+            fields = Fields(row.value, "the row")
+        except BadRow as fault:
+            raise InputError(f"{file.name}, {row.place}: {fault.cause}.\n{fault.remedy}.") from None
+        yield row.place, fields
+
+
+def _by_id(file: FileSource, wanted: Container[str]) -> dict[str, dict[str, Any]]:
+    found = {}
+    for _, fields in _fields_of(file):
+        if (identifier := str(fields.get("_id", fields.get("id"))).strip()) in wanted:
+            found[identifier] = {"title": fields.get("title"), "text": fields.get("text")}
+    return found

@@ -1,0 +1,119 @@
+"""Turns an entry of --train_data or --eval_data into sources: `PATH`, `GLOB` or `NAME[:CONFIG]`, then `@SPLIT[a:b]`."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from adaptgrit.config.flags import PYTHON_ROWS, PythonRows
+from adaptgrit.dataset.sources.beir import is_beir, open_beir
+from adaptgrit.dataset.sources.hub import open_hub_split
+from adaptgrit.dataset.sources.source import (
+    DATA_SUFFIXES,
+    FileSource,
+    PythonSource,
+    ReadOptions,
+    SlicedSource,
+    Source,
+    data_suffix,
+)
+from adaptgrit.errors import InputError, suggest
+
+logger = logging.getLogger(__name__)
+
+_ENTRY = re.compile(r"(?P<name>.+?)(@(?P<split>[\w.-]*)(\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\])?)?", re.DOTALL)
+_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.+-]+))?")
+# What `Dataset.save_to_disk` writes beside the rows.
+_METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_HELD_OUT_NAME = re.compile(r"(^|[^a-z])(test|dev|val|valid|validation|eval|held_?out)([^a-z]|$)", re.IGNORECASE)
+
+
+def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool = False) -> list[Source]:
+    if isinstance(entry, PythonRows):
+        return [PythonSource(PYTHON_ROWS, entry.rows)]
+    if entry == PYTHON_ROWS:
+        raise InputError("these settings were saved from a run on rows held in Python.\nGive the data again.")
+    name, split, bounds = _parse(entry)
+    splits = ("test", "dev", "validation") if held_out else ("train",)
+    if not (paths := _local_paths(name)):
+        hub = _HUB_NAME.fullmatch(name)
+        if not hub or _looks_local(name):
+            raise _missing(name)
+        return [SlicedSource(entry, open_hub_split(hub["name"], hub["config"], split or splits[0], options), *bounds)]
+
+    found = _expand(paths)
+    if not found:
+        raise InputError(f"{name} holds no data files.\nTheir names must end in {', '.join(DATA_SUFFIXES)}, or .gz.")
+    if split not in (None, "train") and not all(path.is_dir() for path in found):
+        raise InputError(f"{name} has no split {split}: only BEIR folders and Hub data sets do.\nName the file itself.")
+    if not held_out and len(found) > 1:
+        _warn_of_held_out(name, found)
+    sources: list[Source] = [
+        open_beir(path, split, splits, options) if path.is_dir() else FileSource(str(path), path, options)
+        for path in found
+    ]
+    if not any(bounds):
+        return sources
+    return [SlicedSource(f"{source.name}[{':'.join(bounds)}]", (source,), *bounds) for source in sources]
+
+
+def absolute_entry(entry: str | PythonRows) -> str | PythonRows:
+    """The entry as it can be given from any folder."""
+    if isinstance(entry, PythonRows) or not _local_paths(_parse(entry)[0]):
+        return entry
+    return str(Path(entry).expanduser().absolute())
+
+
+def _parse(entry: str) -> tuple[str, str | None, tuple[str, str]]:
+    match = _ENTRY.fullmatch(entry)
+    if not match or os.path.lexists(entry):
+        return entry, None, ("", "")
+    return match["name"], match["split"] or None, (match["start"] or "", match["stop"] or "")
+
+
+def _local_paths(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if name and path.exists():
+        return [path]
+    return sorted(map(Path, glob.glob(str(path), recursive=True))) if glob.has_magic(name) else []  # noqa: PTH207
+
+
+def _looks_local(name: str) -> bool:
+    return data_suffix(name) in (*DATA_SUFFIXES, ".txt", ".xlsx") or Path(name.partition("/")[0]).is_dir()
+
+
+def _missing(name: str) -> InputError:
+    if glob.has_magic(name):
+        return InputError(f"no file matches {name}.\nCheck the pattern; the current folder is {Path.cwd()}.")
+    path = Path(name)
+    siblings = [sibling.name for sibling in path.parent.glob("*")]
+    return InputError(
+        f"{name} does not exist.{suggest(path.name, siblings)}\nCheck the path; the current folder is {Path.cwd()}."
+    )
+
+
+def _expand(paths: Iterable[Path]) -> list[Path]:
+    """Data files and BEIR folders, each once. A file that was named is data whatever its suffix."""
+    found: list[Path] = []
+    for path in paths:
+        if path.is_dir() and not is_beir(path):
+            found += _expand(child for child in sorted(path.iterdir()) if _may_hold_data(child))
+        elif path.is_dir() or path.is_file():
+            found.append(path)
+        else:
+            raise InputError(f"{path} is a pipe or a device, which can be read only once.\nSave the rows to a file.")
+    return list(dict.fromkeys(found))
+
+
+def _may_hold_data(path: Path) -> bool:
+    if path.name.startswith((".", "__", "~$")) or path.name in _METADATA_FILES or path.match("cache-*.arrow"):
+        return False
+    return path.is_dir() or data_suffix(path.name) in DATA_SUFFIXES
+
+
+def _warn_of_held_out(name: str, paths: list[Path]) -> None:
+    shared = os.path.commonpath(paths)
+    if suspects := [str(path) for path in paths if _HELD_OUT_NAME.search(str(path).removeprefix(shared))]:
+        logger.warning("%s includes %s, which is trained on too. Name the files to leave it out.", name, suspects[0])

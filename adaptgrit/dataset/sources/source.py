@@ -1,0 +1,161 @@
+"""The sources that are one file, or rows held in Python."""
+
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+import xxhash
+
+from adaptgrit.dataset.rows import Row
+from adaptgrit.dataset.sources import arrow_rows
+from adaptgrit.dataset.sources.json_rows import read_json
+from adaptgrit.dataset.sources.table_rows import ScoreHeader, read_table
+from adaptgrit.dataset.sources.text import detect_encoding, open_bytes, open_text
+from adaptgrit.errors import InputError, summarise
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+DATA_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow", ".feather")
+
+_ARROW_MAGIC = (arrow_rows.PARQUET_MAGIC, arrow_rows.ARROW_FILE_MAGIC, arrow_rows.ARROW_STREAM_MAGIC)
+_UNREADABLE = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"%PDF-": "a PDF",
+    b"version https://git-lfs": "a Git LFS pointer, not the data itself",
+}
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def fingerprint(self) -> str:
+        """Changes when the rows do, and not when they only move."""
+
+    def rows(self) -> Iterator[Row]: ...
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    score_header: ScoreHeader
+    code_page: str | None = None
+
+
+def data_suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def combine_fingerprints(*parts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """The content decides the format; the suffix only settles text that begins like neither JSON nor a table."""
+
+    name: str
+    path: Path
+    options: ReadOptions
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        try:
+            with self.path.open("rb") as file:
+                while block := file.read(2**20):
+                    digest.update(block)
+        except OSError as error:
+            raise InputError(f"{self.name} cannot be read: {error.strerror}.\nCheck its permissions.") from None
+        return digest.hexdigest()
+
+    def rows(self) -> Iterator[Row]:
+        try:
+            yield from self._read()
+        except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+            raise InputError(f"{self.name} is damaged: {summarise(error)}.\nCopy or export it again.") from None
+
+    def _read(self) -> Iterator[Row]:
+        with open_bytes(self.path) as raw:
+            start = raw.read(32)
+            if start.startswith(_ARROW_MAGIC):
+                raw.seek(0)
+                yield from arrow_rows.read_arrow(raw, start)
+                return
+        if kind := next((kind for magic, kind in _UNREADABLE.items() if start.startswith(magic)), None):
+            raise InputError(f"{self.name} is {kind}.\nGive the rows as JSON, JSONL, CSV, TSV, Parquet or Arrow.")
+        with open_text(self.path, detect_encoding(self.path, self.options.code_page)) as file:
+            is_json = re.match(r'[\s\ufeff]*(\{\s*["}]|\[\s*[{\]])', file.read(4096))
+            file.seek(0)
+            if is_json or data_suffix(self.path.name) in _JSON_SUFFIXES:
+                yield from read_json(file, self.name)
+            else:
+                yield from read_table(file, self.name, self.options.score_header)
+
+
+@dataclass(frozen=True)
+class PythonSource:
+    """A list of dicts, or a `datasets.Dataset`."""
+
+    name: str
+    items: Any
+
+    def fingerprint(self) -> str:
+        # A Dataset's own fingerprint is random after some transforms, so the rows are read.
+        digest = xxhash.xxh3_128()
+        for row in self.rows():
+            try:
+                digest.update(json.dumps(row.value, default=_spell).encode())
+            except (ValueError, TypeError, RecursionError):
+                digest.update(ascii(row.value).encode())
+        return digest.hexdigest()
+
+    def rows(self) -> Iterator[Row]:
+        if hasattr(self.items, "with_format"):
+            return arrow_rows.number_columnar_rows(_dataset_rows(self.items.with_format(None)))
+        return (Row(f"row {number}", item) for number, item in enumerate(self.items, 1))
+
+
+def _spell(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _dataset_rows(dataset: Any) -> Iterable[dict[str, Any]]:
+    for columns in dataset.iter(batch_size=512):
+        yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+
+@dataclass(frozen=True)
+class SlicedSource:
+    """Rows `start` to `stop` of the parts in turn. Each bound is a count, a negative count or a percentage."""
+
+    name: str
+    parts: tuple[Source, ...]
+    start: str = ""
+    stop: str = ""
+
+    def fingerprint(self) -> str:
+        return combine_fingerprints([part.fingerprint() for part in self.parts], self.start, self.stop)
+
+    def rows(self) -> Iterator[Row]:
+        needs_count = re.search("[%-]", self.start + self.stop)
+        num_rows = sum(1 for _ in self._all_rows()) if needs_count else 0
+
+        def position(bound: str) -> int | None:
+            if not bound:
+                return None
+            count = round(int(bound[:-1]) * num_rows / 100) if bound.endswith("%") else int(bound)
+            return max(0, num_rows + count) if count < 0 else count
+
+        return itertools.islice(self._all_rows(), position(self.start), position(self.stop))
+
+    def _all_rows(self) -> Iterator[Row]:
+        for part in self.parts:
+            for row in part.rows():
+                yield Row(f"{part.name}, {row.place}", row.value) if len(self.parts) > 1 else row

@@ -1,0 +1,113 @@
+"""CSV and TSV, as spreadsheets and people write them. Every cell stays text."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
+
+from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Cell, Row, plain_name, too_large
+from adaptgrit.errors import InputError
+
+# How many of these column names are of use; 0 if they do not make a layout.
+ScoreHeader = Callable[[Sequence[str]], int]
+
+_DELIMITERS = ",\t;|"
+_MAX_LINES_ABOVE_HEADER = 30
+
+
+def read_table(file: IO[str], name: str, score_header: ScoreHeader) -> Iterator[Row]:
+    num_above, delimiter = _find_header(
+        list(itertools.islice(_lines(file, name), _MAX_LINES_ABOVE_HEADER)), score_header
+    )
+    previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    try:
+        # Spreadsheets quote their TSV, and most programs do not; there a cell may well begin with a quotation mark.
+        quoted = delimiter != "\t" or _quotes_are_sound(_reader(file, name, num_above, delimiter, quoted=True))
+        yield from _read_rows(_reader(file, name, num_above, delimiter, quoted), name, num_above)
+    finally:
+        csv.field_size_limit(previous_limit)
+
+
+def _lines(file: IO[str], name: str) -> Iterator[str]:
+    file.seek(0)
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{name}, line {number}: {too_large().cause}.\n{too_large().remedy}.")
+        yield line
+
+
+def _reader(file: IO[str], name: str, num_above: int, delimiter: str, quoted: bool) -> Any:
+    lines = _lines(file, name)
+    header = next(itertools.islice(lines, num_above, None), "").lstrip("\ufeff")
+    # A writer that puts a space after every delimiter of the header does so in every row.
+    spaced = delimiter in ",;" and 0 < header.count(delimiter) == header.count(f"{delimiter} ")
+    return csv.reader(
+        itertools.chain([header], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=spaced,
+        strict=True,
+    )
+
+
+def _find_header(lines: list[str], score_header: ScoreHeader) -> tuple[int, str]:
+    """The first line that names the most known columns, or failing that the first of several cells."""
+    declared = re.match(r'[\ufeff"]*sep=(.)', lines[0], re.IGNORECASE) if lines else None
+    candidates = []
+    for number, line in enumerate(lines):
+        if declared and number == 0:
+            continue
+        for delimiter in declared[1] if declared else _DELIMITERS:
+            cells = [cell.strip().strip('"') for cell in line[:10_000].lstrip("\ufeff").split(delimiter)]
+            names = [cell for cell in cells if cell]
+            rank = (score_header(names), min(len(names), 2), -number, len(cells))
+            candidates.append((rank, number, delimiter))
+    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (0, ",")
+
+
+def _quotes_are_sound(reader: Any) -> bool:
+    try:
+        for _ in reader:
+            pass
+    except csv.Error:
+        return False
+    return True
+
+
+def _read_rows(reader: Any, name: str, num_above: int) -> Iterator[Row]:
+    header: list[str] = []
+    while True:
+        place = f"line {num_above + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise InputError(
+                f"{name}, {place}: the row's quotation marks do not pair up ({error}).\n"
+                'Put the whole cell in quotes, and write a quotation mark inside it as "".'
+            ) from None
+        if cells is None:
+            return
+        if not header:
+            header = _distinct(cells, name)
+        elif not any(cell.strip(" \t\xa0\x1a") for cell in cells) or _repeats(cells, header):
+            continue
+        elif any(cell.strip() for cell in cells[len(header) :]):
+            cause = f"the row has {len(cells)} cells, but the header has {len(header)}"
+            yield Row(place, BadRow(cause, "Put quotes around cells that hold the delimiter"))
+        else:
+            padded = itertools.zip_longest(header, cells[: len(header)])
+            yield Row(place, {column: Cell(cell) if cell else None for column, cell in padded if column.strip()})
+
+
+def _repeats(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined keep a header at each seam."""
+    return len(header) > 1 and [cell.lstrip("\ufeff") for cell in cells] == header
+
+
+def _distinct(header: list[str], name: str) -> list[str]:
+    names = [plain_name(column) for column in header if column.strip()]
+    if repeated := next((column for column in names if names.count(column) > 1), None):
+        raise InputError(f'{name} has two columns named "{repeated}".\nRename or remove one of them.')
+    return header

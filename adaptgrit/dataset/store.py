@@ -1,0 +1,168 @@
+"""One source's tokens on disk, as flat arrays that are mapped into memory. It is a cache: deleting it loses nothing."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from adaptgrit.atomic import remove_folder, writing_folder
+from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.tokens import Tokens
+
+# Raise this with any change to the files below, or to the tokens that a row gives.
+STORE_VERSION = 1
+
+# An example is `count` sequences from `first`: a query, its positives and its negatives, or a conversation's
+# transcripts. `row` is its place in the source, and `key` is equal for duplicates.
+_EXAMPLE = np.dtype([("row", "<i8"), ("first", "<i8"), ("count", "<i4"), ("num_positives", "<i4"), ("key", "<u8")])
+_SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("key", "<u8")])
+_ARRAYS: dict[str, np.dtype] = {
+    "ids": np.dtype("<i4"),
+    "mask": np.dtype(bool),
+    "sequences": _SEQUENCE,
+    "pairs": _EXAMPLE,
+    "conversations": _EXAMPLE,
+}
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "adaptgrit"
+    return Path(os.environ.get("ADAPTGRIT_CACHE") or default).expanduser()
+
+
+@dataclass
+class Summary:
+    """What became of a source's rows. `lengths` counts the sequences of each kind by their length before the cut."""
+
+    num_rows: int = 0
+    num_bad_rows: int = 0
+    # Conversations that went through the chat template, as opposed to raw text.
+    num_chats: int = 0
+    # The place, cause and remedy of the first bad row.
+    first_fault: list[str] = field(default_factory=list)
+    layouts: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)
+    truncated: Counter[str] = field(default_factory=Counter)
+    lengths: dict[str, Counter[int]] = field(default_factory=dict)
+    # Up to two per role, which is enough to tell whether all texts share one.
+    instructions: dict[str, list[str]] = field(default_factory=dict)
+
+    def note_fault(self, place: str, fault: BadRow) -> None:
+        self.num_bad_rows += 1
+        self.first_fault = self.first_fault or [place, fault.cause, fault.remedy]
+
+    def note_instruction(self, role: str, instruction: str) -> None:
+        seen = self.instructions.setdefault(role, [])
+        if len(seen) < 2 and instruction not in seen:
+            seen.append(instruction)
+
+    def add(self, other: "Summary") -> None:
+        self.num_rows += other.num_rows
+        self.num_bad_rows += other.num_bad_rows
+        self.num_chats += other.num_chats
+        self.first_fault = self.first_fault or other.first_fault
+        self.layouts.update(other.layouts)
+        self.dropped.update(other.dropped)
+        self.truncated.update(other.truncated)
+        for kind, counts in other.lengths.items():
+            self.lengths.setdefault(kind, Counter()).update({int(length): n for length, n in counts.items()})
+        for role, instructions in other.instructions.items():
+            for instruction in instructions:
+                self.note_instruction(role, instruction)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The arrays of some consecutive rows, with offsets that count from the chunk's start."""
+
+    arrays: dict[str, np.ndarray]
+    summary: Summary
+
+
+class ChunkBuilder:
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self._sequences: list[Tokens] = []
+        self._examples: dict[str, list[tuple[int, ...]]] = {"pairs": [], "conversations": []}
+
+    def add_pair(self, row: int, sequences: Sequence[Tokens], num_positives: int) -> None:
+        self._add("pairs", row, sequences, num_positives)
+
+    def add_conversation(self, row: int, sequences: Sequence[Tokens]) -> None:
+        self._add("conversations", row, sequences, 0)
+
+    def _add(self, kind: str, row: int, sequences: Sequence[Tokens], num_positives: int) -> None:
+        key = xxhash.xxh3_64_intdigest(b"".join(tokens.key.to_bytes(8) for tokens in sequences))
+        self._examples[kind].append((row, len(self._sequences), len(sequences), num_positives, key))
+        self._sequences += sequences
+
+    def finish(self) -> Chunk:
+        sequences = np.array([(0, len(tokens), tokens.key) for tokens in self._sequences], _SEQUENCE)
+        sequences["start"] = np.cumsum(sequences["length"]) - sequences["length"]
+        arrays = {kind: np.array(examples, _EXAMPLE) for kind, examples in self._examples.items()}
+        for name in ("ids", "mask"):
+            parts = [getattr(tokens, name) for tokens in self._sequences]
+            arrays[name] = np.concatenate([np.empty(0, _ARRAYS[name]), *parts])
+        return Chunk(arrays | {"sequences": sequences}, self.summary)
+
+
+class TokenStore:
+    def __init__(self, folder: Path) -> None:
+        """Raises OSError, ValueError or KeyError if the folder is absent or damaged."""
+        index = json.loads((folder / "index.json").read_bytes())
+        self.summary = Summary()
+        self.summary.add(Summary(**index["summary"]))
+        arrays = {name: _map(folder / f"{name}.bin", dtype, index["sizes"][name]) for name, dtype in _ARRAYS.items()}
+        self._ids, self._mask = arrays["ids"], arrays["mask"]
+        self.sequences, self.pairs, self.conversations = arrays["sequences"], arrays["pairs"], arrays["conversations"]
+
+    def read(self, sequence: int) -> Tokens:
+        start, length, _ = self.sequences[sequence].item()
+        return Tokens(np.array(self._ids[start : start + length]), np.array(self._mask[start : start + length]))
+
+    def read_example(self, example: Any) -> list[Tokens]:
+        """The sequences of one entry of `pairs` or `conversations`."""
+        return [self.read(example["first"] + offset) for offset in range(example["count"])]
+
+
+def open_store(folder: Path) -> TokenStore | None:
+    try:
+        return TokenStore(folder)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
+    if folder.exists() and not open_store(folder):
+        remove_folder(folder)
+    summary, sizes = Summary(), dict.fromkeys(_ARRAYS, 0)
+    try:
+        with writing_folder(folder) as staging, ExitStack() as stack:
+            files = {name: stack.enter_context((staging / f"{name}.bin").open("wb")) for name in _ARRAYS}
+            for chunk in chunks:
+                chunk.arrays["sequences"]["start"] += sizes["ids"]
+                chunk.arrays["pairs"]["first"] += sizes["sequences"]
+                chunk.arrays["conversations"]["first"] += sizes["sequences"]
+                for name, array in chunk.arrays.items():
+                    files[name].write(array.tobytes())
+                    sizes[name] += len(array)
+                summary.add(chunk.summary)
+            (staging / "index.json").write_text(json.dumps({"summary": vars(summary), "sizes": sizes}))
+    except OSError:
+        # Another process may have finished the same store first.
+        if not open_store(folder):
+            raise
+    return TokenStore(folder)
+
+
+def _map(path: Path, dtype: np.dtype, size: int) -> np.ndarray:
+    if path.stat().st_size != size * dtype.itemsize:
+        raise ValueError(f"{path} has the wrong size")
+    return np.asarray(np.memmap(path, dtype, "r")) if size else np.empty(0, dtype)

@@ -1,0 +1,27 @@
+"""A tokenised sequence."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """Token ids (int32), and a mask (bool) of the tokens that are pooled or, in a conversation, supervised."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+
+    @classmethod
+    def masked_from(cls, ids: list[int], start: int) -> "Tokens":
+        return cls(np.asarray(ids, np.int32), np.arange(len(ids)) >= start)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def key(self) -> int:
+        """Equal for sequences that the model cannot tell apart, such as passages that differ only past the cut."""
+        return xxhash.xxh3_64_intdigest(self.ids.tobytes() + self.mask.tobytes())
