@@ -1,0 +1,1 @@
+"""The two objectives, as functions of tensors."""

@@ -1,0 +1,1 @@
+"""From a stored base model to a GritModel with adapters."""

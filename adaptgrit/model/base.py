@@ -1,0 +1,85 @@
+"""A base model as far as it can be known without its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from adaptgrit.errors import InputError, summarise
+from adaptgrit.model.hub import ModelFiles, locate_model
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    files: ModelFiles
+    config: Any
+    tokenizer: PreTrainedTokenizerBase
+    trust_remote_code: bool
+
+    @property
+    def max_positions(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
+        """The stock model with its parameters on the meta device. Buffers, such as rotary frequencies, are real."""
+        config = read_config(self.files, self.trust_remote_code)
+        try:
+            with init_empty_weights(include_buffers=False):
+                return AutoModelForCausalLM.from_config(
+                    config, dtype=dtype, trust_remote_code=self.trust_remote_code, **attention_options(config)
+                )
+        except (ValueError, KeyError, TypeError, ImportError) as error:
+            raise InputError(
+                f"{self.files.name} ({config.model_type}) cannot be built as a causal language model: "
+                f"{summarise(error)}.\nChoose a decoder-only base model, such as a Llama, Mistral or Qwen."
+            ) from error
+
+
+def open_base(name: str, revision: str | None = None, trust_remote_code: bool = False) -> BaseModel:
+    files = locate_model(name, revision, with_code=trust_remote_code)
+    config = read_config(files, trust_remote_code)
+    if config.is_encoder_decoder:
+        raise InputError(f"{name} ({config.model_type}) is an encoder-decoder model.\nChoose a decoder-only one.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is stored quantised.\nGive its 16-bit original; --bits 4 quantises while loading.")
+    return BaseModel(files, config, _load_tokenizer(files, trust_remote_code), trust_remote_code)
+
+
+def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{files.name} needs Python code that comes with it.\nRead that code, then pass --trust_remote_code."
+            ) from None
+        raise InputError(
+            f"the config.json of {files.name} cannot be used: {summarise(error)}.\n"
+            "Check the file, or upgrade transformers if the model is new."
+        ) from error
+    # Some embedding models say false here, which would let a generating model see its future.
+    config.is_causal = config.get_text_config().is_causal = True
+    if not trust_remote_code:
+        vars(config).pop("auto_map", None)
+    return config
+
+
+def attention_options(config: Any) -> dict[str, str]:
+    """What stock transformers needs to compute this model exactly: its SDPA path cannot cap attention scores."""
+    return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
+
+
+def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    remedy = "Give a model that has a tokenizer.json with an end-of-sequence token."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise InputError(f"the tokenizer of {files.name} cannot be loaded: {summarise(error)}.\n{remedy}") from error
+    # Without its files, transformers builds a tokenizer that knows only the special tokens.
+    if not tokenizer.is_fast or tokenizer.eos_token is None or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise InputError(f"{files.name} has no usable tokenizer.\n{remedy}")
+    if not trust_remote_code:
+        tokenizer.init_kwargs.pop("auto_map", None)
+    return tokenizer

@@ -1,0 +1,52 @@
+"""The device, the arithmetic type, and seeded randomness on them."""
+
+import re
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import xxhash
+
+from adaptgrit.errors import InputError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+CPU = torch.device("cpu")
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
+
+
+def pick_dtype(wanted: str, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "fp32" if wanted == "auto" else wanted
+    # torch.cuda.is_bf16_supported() is true on a T4 too, where bf16 is emulated.
+    has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if wanted == "bf16" and not has_bf16:
+        raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic.\nUse --dtype fp16.")
+    if wanted == "auto":
+        return "bf16" if has_bf16 else "fp16"
+    return wanted
+
+
+@contextmanager
+def seeded(device: torch.device, *identity: object) -> Iterator[None]:
+    """Within the block, random numbers depend on `identity` alone. The caller's generators are left as they were."""
+    seed = xxhash.xxh32_intdigest(repr(identity).encode())
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most so far: allocated device memory on a GPU, and the process's resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # getrusage also counts the peak of the process that started this one, so it comes second.
+    kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * (int(kibibytes[1]) if kibibytes else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -1,0 +1,73 @@
+"""The arithmetic of one adapted weight. Training and merging both build it here, so that they cannot differ."""
+
+from dataclasses import dataclass
+
+import torch
+
+from adaptgrit.model.nf4 import Quantised, quantise
+
+_VALUES_PER_CHUNK = 2**22
+
+
+@dataclass(frozen=True)
+class Factors:
+    """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+
+    def to(self, device: torch.device) -> "Factors":
+        return Factors(self.a.to(device), self.b.to(device))
+
+    def minus(self, initial: "Factors | None") -> "Factors":
+        """Factors whose product is what training changed. They have twice the rank if it began from a product."""
+        if initial is None:
+            return self
+        # BA - B0 A0 = B (A - A0) + (B - B0) A0. Stacking [B, -B0] would be equal on paper, but a server that
+        # rounds adapters to bf16 would then lose the small change between two large products.
+        return Factors(torch.cat([self.a - initial.a, initial.a]), torch.cat([self.b, self.b - initial.b], dim=1))
+
+
+def add_product(weight: torch.Tensor, factors: Factors, scale: float) -> torch.Tensor:
+    """weight + scale * b @ a, in fp32.
+
+    The sum runs in fp64, so that it rounds to the same fp32 values on any device and with any thread count.
+    """
+    factors = factors.to(weight.device)
+    a = factors.a.double()
+    result = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
+    num_rows = max(1, _VALUES_PER_CHUNK // weight.shape[1])
+    for start in range(0, len(weight), num_rows):
+        rows = slice(start, start + num_rows)
+        result[rows] = torch.addmm(weight[rows].double(), factors.b[rows].double(), a, alpha=scale)
+    return result
+
+
+@dataclass(frozen=True)
+class Freezer:
+    """Turns an original [out, in] weight into the frozen part that training computes with."""
+
+    bits: int
+    dtype: torch.dtype
+    scale: float
+
+    def freeze(self, weight: torch.Tensor, principal: Factors | None) -> torch.Tensor | Quantised:
+        residual = weight if principal is None else add_product(weight, principal, -self.scale)
+        return quantise(residual, self.dtype) if self.bits == 4 else residual.to(self.dtype).contiguous()
+
+    def freeze_dense(self, weight: torch.Tensor, principal: Factors | None) -> torch.Tensor:
+        frozen = self.freeze(weight, principal)
+        return (frozen.dequantise() if isinstance(frozen, Quantised) else frozen).float()
+
+
+def factors_to_tensors(factors: dict[str, Factors], prefix: str = "") -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}{name}.lora_{letter}.weight": matrix.detach().to("cpu", copy=True).contiguous()
+        for name, pair in factors.items()
+        for letter, matrix in (("A", pair.a), ("B", pair.b))
+    }
+
+
+def factors_from_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, Factors]:
+    names = [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]
+    return {name: Factors(tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"]) for name in names}

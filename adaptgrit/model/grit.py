@@ -1,0 +1,117 @@
+"""One causal language model that embeds and scores packed batches."""
+
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from adaptgrit.config.settings import Pooling
+from adaptgrit.dataset.packing import PackedBatch, split_by_budget
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.losses.language import chunked_cross_entropy
+from adaptgrit.model.attention import PACKED_ATTENTION, Packing
+from adaptgrit.model.pooling import pool
+
+Task = Literal["embed", "score"]
+
+
+class GritModel(nn.Module):
+    """Starts on the plain paths, stock attention over padded rows and stock logits; `probes` turns on the fast ones."""
+
+    def __init__(self, lm: PreTrainedModel, pooling: Pooling, embeds_causally: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        # The base stays in evaluation mode, so that its own dropout (GPT-2 has some) never runs.
+        self.lm = lm.eval()
+        self.pooling = pooling
+        self.embeds_causally = embeds_causally
+        self.dtype = dtype
+        self.device: torch.device = lm.get_input_embeddings().weight.device
+        self.config = lm.config.get_text_config()
+        self.chunks_loss = False
+        self._stock_attention = self.config._attn_implementation
+        self._takes_positions = "position_ids" in inspect.signature(lm.base_model.forward).parameters
+        self._direction_lock = threading.Lock()
+
+    @property
+    def packs(self) -> bool:
+        return self.config._attn_implementation == PACKED_ATTENTION
+
+    def set_packing(self, packs: bool) -> None:
+        self.config._attn_implementation = PACKED_ATTENTION if packs else self._stock_attention
+
+    def split(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
+        """Divide sequences into forward passes of at most `budget` tokens."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        # LongRoPE switches frequencies for the whole pass once any position is past the original context.
+        alone_above = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        return split_by_budget([len(tokens) for tokens in sequences], budget, not self.packs, alone_above)
+
+    def forward(self, batch: PackedBatch, task: Task) -> torch.Tensor:
+        """Unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens. Both are fp32."""
+        if task == "embed":
+            return pool(self.hidden_states(batch, self.embeds_causally), batch, self.pooling)
+        rows, targets = batch.supervised()
+        if not self.chunks_loss:
+            return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
+        hidden = self.hidden_states(batch, causal=True)[rows]
+        return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size)
+
+    def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
+        """The last layer's states, [num_tokens, dim]."""
+        return self._run(self.lm.base_model, "last_hidden_state", batch, causal)
+
+    def stock_logits(self, batch: PackedBatch) -> torch.Tensor:
+        return self._run(self.lm, "logits", batch, causal=True)
+
+    def head(self, hidden: torch.Tensor) -> torch.Tensor:
+        """fp32 logits, scaled and capped in the ways that transformers' configs declare."""
+        logits = self.lm.get_output_embeddings()(hidden.to(self.dtype)).float()
+        if factor := getattr(self.config, "logit_scale", None):
+            logits = logits * factor
+        if divisor := getattr(self.config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def run_packed(self, module: nn.Module, batch: PackedBatch, packing: Packing) -> Any:
+        with self._autocast():
+            return module(
+                input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, packing=packing
+            )
+
+    def _run(self, module: nn.Module, output: str, batch: PackedBatch, causal: bool) -> torch.Tensor:
+        if self.packs:
+            return self.run_packed(module, batch, Packing(batch.lengths, causal))[output][0]
+        inputs = {"input_ids": batch.ids, "attention_mask": torch.ones_like(batch.ids)}
+        if self._takes_positions:
+            inputs["position_ids"] = batch.positions
+        inputs = {
+            name: pad_sequence(list(flat.split(batch.lengths)), batch_first=True) for name, flat in inputs.items()
+        }
+        if not causal and len(set(batch.lengths)) == 1 and self._takes_positions:
+            # With nothing to mask, transformers may skip the mask, and some attention layers then turn causal.
+            inputs = {name: F.pad(rows, (0, 1)) for name, rows in inputs.items()}
+        with self._autocast(), self._direction(causal):
+            return module(**inputs, use_cache=False)[output][inputs["attention_mask"].bool()]
+
+    def _autocast(self) -> torch.autocast:
+        narrow = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if narrow else None, enabled=narrow)
+
+    @contextmanager
+    def _direction(self, causal: bool) -> Iterator[None]:
+        """Stock attention reads its direction from the config, which all threads share."""
+        with self._direction_lock:
+            self.config.is_causal = causal
+            try:
+                yield
+            finally:
+                self.config.is_causal = True

@@ -1,0 +1,132 @@
+"""Finds a base model's files, on disk or on the Hub. Weights are fetched apart, once all checks have passed."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import tqdm
+
+from adaptgrit.errors import InputError, summarise
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class _NoBar(tqdm):
+    """The small files come at once, and are looked up at every start."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`name` is a Hub name, with the commit as `revision`, or an absolute path, with no revision."""
+
+    name: str
+    revision: str | None
+    folder: Path
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether they are here, with nothing left to download."""
+        for name in _WEIGHT_FILES:
+            index = self.folder / f"{name}.index.json"
+            if all((self.folder / file).is_file() for file in (_read_index(index) if index.is_file() else [name])):
+                return True
+        return False
+
+    def fetch_weights(self) -> list[Path]:
+        for name in _WEIGHT_FILES:
+            if (index := self.folder / f"{name}.index.json").is_file():
+                return [self._fetch_shard(shard) for shard in _read_index(index)]
+            if path := self._fetch(name):
+                return [path]
+        raise InputError(
+            f"{self.name} holds no weights: neither {' nor '.join(_WEIGHT_FILES)}, nor an index of shards.\n"
+            "Give a model in the format of transformers."
+        )
+
+    def _fetch_shard(self, name: str) -> Path:
+        if path := self._fetch(name):
+            return path
+        raise InputError(f"{self.name} lacks {name}, which its index lists.\nCopy or download the model again.")
+
+    def _fetch(self, name: str) -> Path | None:
+        if (path := self.folder / name).is_file():
+            return path
+        if self.revision is None:
+            return None
+        with _hub_faults(self.name, self.revision):
+            try:
+                return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
+            except hub_errors.RemoteEntryNotFoundError:
+                return None
+            except hub_errors.LocalEntryNotFoundError:
+                # Offline, the cache may still hold the weights in a format that is tried later.
+                if name in _WEIGHT_FILES and any(self.folder.glob("pytorch_model*.bin")):
+                    return None
+                raise
+
+
+def locate_model(name: str, revision: str | None = None, with_code: bool = False) -> ModelFiles:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        files = ModelFiles(str(path.resolve()), None, path.resolve())
+    elif path.exists():
+        raise InputError(f"the model {name} is a file.\nGive the folder that holds config.json and the weights.")
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"the model folder {name} does not exist.\nCheck the path given to --model.")
+    else:
+        patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
+        with _hub_faults(name, revision):
+            folder = Path(
+                huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
+            )
+        files = ModelFiles(name, folder.name, folder)
+    if not (files.folder / "config.json").is_file():
+        holds_adapters = any((files.folder / file).exists() for file in ("adaptgrit.json", "adapter_config.json"))
+        remedy = "It holds adapters; merge them first." if holds_adapters else "Give a model in transformers' format."
+        raise InputError(f"{name} has no config.json.\n{remedy}")
+    return files
+
+
+def _read_index(index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{index} is damaged.\nCopy or download the model again.") from None
+
+
+@contextmanager
+def _hub_faults(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(_explain(error, name, revision)) from error
+
+
+def _explain(error: BaseException, name: str, revision: str | None) -> str:
+    # The client reports most failures as a miss in its cache, with the real one as the cause.
+    cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__ else error
+    if isinstance(cause, hub_errors.GatedRepoError):
+        return f"{name} is a gated model.\nAccept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+    if isinstance(cause, hub_errors.RevisionNotFoundError):
+        return f"{name} has no revision {revision}.\nGive --revision one of its branches, tags or commits."
+    refused = isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404)
+    if refused or isinstance(cause, hub_errors.HFValidationError):
+        return (
+            f"{name} is neither a local folder nor a model that the Hub lets you read.\n"
+            "Check the spelling; for a private model, run `hf auth login`."
+        )
+    if isinstance(error, OSError) and error.errno:
+        return f"{name} could not be downloaded: {summarise(error)}.\nCheck the cache folder, or move it with HF_HOME."
+    return (
+        f"the Hub cannot be reached, and {name} is not in the local cache ({summarise(cause)}).\n"
+        "Check the network and HF_HUB_OFFLINE, or give --model a local folder."
+    )

@@ -1,0 +1,27 @@
+"""From token states to one unit vector per text, as sentence-transformers pools them."""
+
+import torch
+import torch.nn.functional as F
+
+from adaptgrit.config.settings import Pooling
+from adaptgrit.dataset.packing import PackedBatch
+
+
+def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Tensor:
+    """[num_tokens, dim] to fp32 [num_sequences, dim]. Normalising makes a weighted sum equal a weighted mean."""
+    weights = _token_weights(batch, method).float()
+    # A sum per sequence is deterministic on CUDA, which index_add is not.
+    sums = [states.sum(0) for states in (hidden.float() * weights[:, None]).split(batch.lengths)]
+    return F.normalize(torch.stack(sums), dim=-1)
+
+
+def _token_weights(batch: PackedBatch, method: Pooling) -> torch.Tensor:
+    starts = batch.positions == 0
+    if method == "mean":
+        return batch.mask
+    if method == "weightedmean":
+        return batch.mask * (batch.positions + 1)
+    if method == "lasttoken":
+        return starts.roll(-1)
+    # cls is the first token after the instruction.
+    return batch.mask & (starts | ~batch.mask.roll(1))

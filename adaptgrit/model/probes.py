@@ -1,0 +1,142 @@
+"""Start-up checks on a few tokens of the real model: is the plain path sound, and does each fast path equal it?"""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from adaptgrit.dataset.packing import PackedBatch, pack
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.errors import InputError, summarise
+from adaptgrit.model.adapters import Adapters
+from adaptgrit.model.attention import Packing
+from adaptgrit.model.grit import GritModel
+
+logger = logging.getLogger(__name__)
+
+# How far apart, relatively, rounding can put two correct computations of a deep model.
+ROUNDING = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The mean over rows of |found - expected| / |expected|; infinite if either is not finite."""
+    found, expected = found.float().cpu(), expected.float().cpu()
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
+    return errors.mean().nan_to_num(torch.inf, torch.inf).item()
+
+
+def centred(logits: torch.Tensor) -> torch.Tensor:
+    """Softmax ignores an offset, and a large one (GPT-2's is about -100) would hide real differences."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
+@torch.no_grad()
+def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
+    """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
+    name = type(model.lm).__name__
+    directions = [True, False] if bidirectional else [True]
+    batch = pack(texts, model.device)
+    try:
+        _check_adapters_run(model, adapters, batch)
+        _check_directions(model, texts[0], bidirectional)
+        alone = {causal: _run_alone(model, texts, causal) for causal in directions}
+        padding_fault = _disagreement(model, batch, alone)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
+
+    model.set_packing(True)
+    if fault := _fault_of(lambda: _packing_fault(model, batch, alone)):
+        model.set_packing(False)
+        if padding_fault:
+            raise InputError(
+                f"{name} cannot run texts in a batch: padded, {padding_fault}.\nChoose another base model."
+            )
+        logger.warning("%s runs on padded batches, sorted by length, because %s.", name, fault)
+
+    fault = _fault_of(lambda: _head_fault(model, batch))
+    model.chunks_loss = fault is None
+    if fault:
+        logger.warning("%s computes full logits, which takes more memory, because %s.", name, fault)
+
+
+def _fault_of(check: Callable[[], str | None]) -> str | None:
+    try:
+        return check()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"the fast path fails ({summarise(error)})"
+
+
+def _run_alone(model: GritModel, texts: list[Tokens], causal: bool) -> torch.Tensor:
+    return torch.cat([model.hidden_states(pack([tokens], model.device), causal) for tokens in texts])
+
+
+def _check_adapters_run(model: GritModel, adapters: Adapters, batch: PackedBatch) -> None:
+    # An expert runs only for the tokens that are routed to it.
+    idle = {layer: name for name, layer in adapters.layers.items() if ".experts." not in name}
+
+    def note_call(layer: torch.nn.Module, inputs: object) -> None:
+        idle.pop(layer, None)
+
+    hooks = [layer.register_forward_pre_hook(note_call) for layer in idle]
+    try:
+        hidden = model.hidden_states(batch, causal=True)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if idle:
+        raise InputError(
+            f"{type(model.lm).__name__} never calls {next(iter(idle.values()))}, so an adapter there would not train.\n"
+            "Name the other projections with --target_modules."
+        )
+    if not hidden.isfinite().all():
+        raise InputError(
+            f"{type(model.lm).__name__} gives values that are not finite in {model.dtype}.\n"
+            "Use --dtype bf16 or fp32; if that fails too, the weights are damaged."
+        )
+
+
+def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> None:
+    name, kept = type(model.lm).__name__, len(text) // 2
+    other_ending = Tokens(np.concatenate([text.ids[:kept], text.ids[: len(text) - kept]]), text.mask)
+
+    def influence_of_ending(causal: bool) -> float:
+        return relative_error(*(_run_alone(model, [tokens], causal)[:kept] for tokens in (other_ending, text)))
+
+    noise = influence_of_ending(causal=True)
+    if noise > ROUNDING[model.dtype]:
+        raise InputError(
+            f"{name} is not causal: its tokens see the ones after them.\nChoose a decoder-only base model."
+        )
+    if bidirectional and influence_of_ending(causal=False) <= max(2 * noise, 1e-6):
+        raise InputError(f"{name} cannot attend in both directions.\nPass --attn cccc to embed causally.")
+
+
+def _disagreement(model: GritModel, batch: PackedBatch, alone: dict[bool, torch.Tensor]) -> str | None:
+    error = max(relative_error(model.hidden_states(batch, causal), states) for causal, states in alone.items())
+    return f"its outputs change by {error:.1e}" if error > ROUNDING[model.dtype] else None
+
+
+def _packing_fault(model: GritModel, batch: PackedBatch, alone: dict[bool, torch.Tensor]) -> str | None:
+    if not getattr(model.lm, "_supports_attention_backend", False):
+        return "it takes no custom attention function"
+    layer_types = set(getattr(model.config, "layer_types", None) or [])
+    if other_types := layer_types - {"full_attention", "sliding_attention"}:
+        return f"it has layers of type {min(other_types)}"
+    packing = Packing(batch.lengths, causal=True)
+    model.run_packed(model.lm.base_model, batch, packing)
+    has_window = "sliding_attention" in layer_types if layer_types else getattr(model.config, "sliding_window", None)
+    if has_window and not packing.windows_seen:
+        return "it does not pass its sliding window to a custom attention function"
+    fault = _disagreement(model, batch, alone)
+    return fault and f"packed, {fault}"
+
+
+def _head_fault(model: GritModel, batch: PackedBatch) -> str | None:
+    ours = model.head(model.hidden_states(batch, causal=True))
+    error = relative_error(centred(ours), centred(model.stock_logits(batch)))
+    return f"its own differ from its head's by {error:.1e}" if error > ROUNDING[model.dtype] / 4 else None

@@ -1,0 +1,1 @@
+"""Choices that change memory and speed, and the result by rounding only."""
