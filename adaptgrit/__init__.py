@@ -1,0 +1,11 @@
+"""Train adapters so that one language model both retrieves and answers.
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+from adaptgrit.api import data, merge, train
+from adaptgrit.errors import InputError, RunError
+from adaptgrit.results import MergeResult, TrainResult
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "MergeResult", "RunError", "TrainResult", "data", "merge", "train"]

@@ -1,0 +1,92 @@
+"""One function per command. Torch is imported only once the settings are known to be sound."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from adaptgrit.config.files import resolve_train_config
+from adaptgrit.config.flags import build, convert_values
+from adaptgrit.config.settings import MergeConfig
+from adaptgrit.errors import RunError, summarise
+from adaptgrit.results import MergeResult, TrainResult
+
+
+def train(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> TrainResult:
+    """Train adapters and write a run folder.
+
+    Takes the flags of `adaptgrit train` as keywords; `model`, `train_data` and `output_dir` are required. `config`
+    is a YAML file of flags or the name of a preset, and keywords beat it.
+
+    Raises `InputError` for a fault in the input, and `RunError` if training fails.
+    """
+    settings = resolve_train_config(config, flags)
+
+    from adaptgrit.display.progress import Display
+    from adaptgrit.training.loop import run_training
+    from adaptgrit.training.setup import set_up_run
+
+    with Display(settings.run.logging_steps) as display, _machine_faults():
+        result = run_training(set_up_run(settings, display.track), display.show_step, display.track)
+    if not settings.run.merge_and_save:
+        return result
+    merged = merge(
+        result, result.output_dir / "merged", trust_remote_code=settings.base.trust_remote_code, overwrite=True
+    )
+    return dataclasses.replace(result, merged=merged)
+
+
+def merge(run: str | os.PathLike[str], output_dir: str | os.PathLike[str], **flags: Any) -> MergeResult:
+    """Fold the adapters of a run or checkpoint into dense weights, and verify the written folder.
+
+    Takes the flags of `adaptgrit merge` as keywords, such as `base`, `dtype` and `chat_only`.
+
+    Raises `InputError` for a fault in the input, and `RunError` if the folder is not the trained model.
+    """
+    settings = build(MergeConfig, convert_values({"run": run, "output_dir": output_dir, **flags}, MergeConfig))
+
+    from adaptgrit.display.progress import Display
+    from adaptgrit.export.merge import merge_run
+
+    with Display() as display, _machine_faults():
+        return merge_run(settings, display.track)
+
+
+def data(
+    *, config: str | os.PathLike[str] | None = None, dump: str | os.PathLike[str] | None = None, **flags: Any
+) -> dict[str, Any]:
+    """Describe what `train` would train on, given the same arguments; `output_dir` is not needed.
+
+    Returns what `adaptgrit data --json` prints. `dump` names a new file for the examples, as JSONL.
+
+    Raises `InputError` for a fault in the input.
+    """
+    settings = resolve_train_config(config, flags | {"output_dir": flags.get("output_dir") or os.curdir})
+
+    from adaptgrit.display.progress import Display
+    from adaptgrit.training.preview import preview_data
+
+    with Display() as display, _machine_faults():
+        return preview_data(settings, None if dump is None else Path(dump).expanduser(), display.track)
+
+
+@contextmanager
+def _machine_faults() -> Iterator[None]:
+    """A full disk or card is no bug, so it gets a message rather than a traceback."""
+    import torch
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"the device ran out of memory ({summarise(error).partition('. GPU')[0]}).\n"
+            "Lower --micro_batch_tokens, which keeps the result, or use --bits 4 or shorter sequences."
+        ) from error
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"a file could not be read or written ({summarise(error)}).\n"
+            "Check free space and permissions. Earlier checkpoints are intact."
+        ) from error

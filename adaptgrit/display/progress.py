@@ -1,0 +1,98 @@
+"""Messages and progress bars on standard error, or inline in a notebook."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.table import Column
+from rich.text import Text
+
+from adaptgrit.display.text import printable
+from adaptgrit.progress import Item
+
+_STEPS_AVERAGED = 20
+
+
+class Display(logging.Handler):
+    """While entered, it shows the package's log records. Where no bar can be drawn, steps are lines."""
+
+    def __init__(self, logging_steps: int = 1) -> None:
+        super().__init__()
+        self._logging_steps = logging_steps
+        self._console = Console(stderr=True)
+        self._draws = self._console.is_interactive or self._console.is_jupyter
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._training_bar: TaskID | None = None
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
+        self._logger = logging.getLogger("adaptgrit")
+
+    def __enter__(self) -> Self:
+        self._previous = self._logger.level, self._logger.propagate
+        self._logger.addHandler(self)
+        self._logger.setLevel(self._logger.level or logging.INFO)
+        # A notebook's root logger often has a handler, which would show each record again.
+        self._logger.propagate = False
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+        self._logger.removeHandler(self)
+        self._logger.setLevel(self._previous[0])
+        self._logger.propagate = self._previous[1]
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ""
+        self._console.print(Text.assemble(label, printable(record.getMessage(), keep_lines=True)), soft_wrap=True)
+
+    def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
+        if not self._draws:
+            yield from items
+            return
+        bar = self._add_bar(description, total)
+        try:
+            for item in items:
+                yield item
+                self._bars.advance(bar)
+        finally:
+            self._remove_bar(bar)
+
+    def show_step(self, line: dict[str, Any], num_steps: int) -> None:
+        self._recent.append(line)
+        step, seconds = line["step"], sum(recent["seconds"] for recent in self._recent)
+        losses = [f"{name} {line[name]:.3f}" for name in ("loss_emb", "loss_gen") if line[name] is not None]
+        speed = sum(recent["tokens"] for recent in self._recent) / seconds
+        left = timedelta(seconds=round((num_steps - step) * seconds / len(self._recent)))
+        figures = "  ".join([*losses, f"{speed:,.0f} tok/s", f"{left} left"])
+        if self._draws:
+            if self._training_bar is None:
+                self._training_bar = self._add_bar("Training", num_steps)
+            self._bars.update(self._training_bar, completed=step, figures=figures)
+            if step == num_steps:
+                self._remove_bar(self._training_bar)
+        if step == num_steps or (not self._draws and step % self._logging_steps == 0):
+            self._console.print(Text(f"step {step}/{num_steps}  {figures}"), soft_wrap=True)
+
+    def _add_bar(self, description: str, total: int | None) -> TaskID:
+        self._bars.start()
+        return self._bars.add_task(description, total=total, figures="")
+
+    def _remove_bar(self, bar: TaskID) -> None:
+        self._bars.remove_task(bar)
+        # Downloads draw bars of their own, so the terminal is given back between ours.
+        if not self._bars.tasks:
+            self._bars.stop()

@@ -1,0 +1,1 @@
+"""Folders that other tools load: merged weights and the PEFT adapter."""

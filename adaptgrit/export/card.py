@@ -1,0 +1,70 @@
+"""The model card, and the serving commands in it."""
+
+import shlex
+from pathlib import Path
+
+import yaml
+
+from adaptgrit.config.settings import MergeBase
+from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.runs.manifest import Manifest
+
+_SKILLS = {"unified": "retrieve and to answer", "embedding": "retrieve", "generative": "answer"}
+
+
+def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: bool) -> str:
+    """Markdown with indented code, which reads as well in a terminal."""
+    objective, quoted = manifest.settings.objective, shlex.quote(path)
+    blocks: dict[str, list[str]] = {}
+    if objective.generates or (manifest.has_head and not embeds):
+        prompt = '[{"role": "user", "content": "Hello"}]' if has_template else '"Hello"'
+        blocks["Answer with transformers:"] = [
+            "from transformers import pipeline",
+            f'print(pipeline("text-generation", {path!r})({prompt}))',
+        ]
+        # With modules.json in the folder, vLLM would otherwise serve embeddings.
+        blocks["Answer with vLLM:"] = [f"vllm serve {quoted}" + " --runner generate" * embeds]
+    if embeds:
+        blocks["Embed with sentence-transformers:"] = [
+            "from sentence_transformers import SentenceTransformer",
+            f"model = SentenceTransformer({path!r})",
+            'print(model.similarity(model.encode_query("A question"), model.encode_document("A passage")))',
+        ]
+        notes = []
+        if any(manifest.prompts.values()):
+            notes.append("put the instruction and a newline before each text; vLLM pools it too, unlike training")
+        if objective.pooling_method == "lasttoken":
+            notes.append("end each text with the EOS token")
+        if objective.pooling_method != "weightedmean":
+            override = "" if objective.embeds_causally else """ --hf-overrides '{"is_causal": false}'"""
+            title = f"Embed with vLLM ({'; '.join(notes)}):" if notes else "Embed with vLLM:"
+            blocks[title] = [f"vllm serve {quoted} --runner pooling{override}"]
+    return "\n\n".join(title + "\n\n" + "\n".join(f"    {line}" for line in lines) for title, lines in blocks.items())
+
+
+def write_card(
+    folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, deviation: dict[str, float]
+) -> None:
+    settings = checkpoint.manifest.settings
+    objective, on_hub = settings.objective, settings.base.revision is not None
+    base_name = settings.base.model if on_hub else Path(settings.base.model).name
+    header = {"library_name": "transformers", "tags": ["adaptgrit"]} | ({"base_model": base_name} if on_hub else {})
+    facts = {
+        "Adapter": f"{'PiSSA' if settings.adapter.init == 'pissa' else 'LoRA'} of rank {settings.adapter.lora_r}",
+        "Base in training": "NF4" if settings.base.bits == 4 else settings.base.dtype,
+        "Steps": checkpoint.state.step,
+        "Merged into": "the base as it was trained" if base == "trained" else "the original base",
+    }
+    if objective.embeds:
+        facts["Embedding"] = (
+            f"{objective.pooling_method} pooling, {'causal' if objective.embeds_causally else 'bidirectional'}"
+        )
+    facts |= {f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in deviation.items()}
+    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+    (folder / "README.md").write_text(
+        f"---\n{yaml.safe_dump(header)}---\n\n"
+        f"# A model trained to {_SKILLS[objective.mode]}\n\n"
+        f"Made from `{base_name}` with adaptgrit. The base model's licence applies.\n\n"
+        f"| | |\n|---|---|\n{table}\n\n## Use\n\n{serving}\n",
+        encoding="utf-8",
+    )

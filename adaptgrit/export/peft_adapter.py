@@ -1,0 +1,36 @@
+"""RUN/adapter: plain LoRA for the untouched base model."""
+
+from pathlib import Path
+
+from peft import LoraConfig
+from safetensors.torch import save_file
+from transformers import PreTrainedTokenizerBase
+
+from adaptgrit.atomic import writing_folder
+from adaptgrit.export.tokenizer import write_tokenizer
+from adaptgrit.model.devices import CPU
+from adaptgrit.model.factors import factors_to_tensors
+from adaptgrit.runs.checkpoint import Checkpoint
+
+
+def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:
+    manifest = checkpoint.manifest
+    changes = {name: pair.to(CPU).minus(checkpoint.principal.get(name)) for name, pair in checkpoint.factors.items()}
+    rank = len(next(iter(changes.values())).a)
+    alpha = manifest.settings.adapter.scale * rank
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=manifest.settings.base.model,
+        revision=manifest.settings.base.revision,
+        r=rank,
+        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        lora_dropout=manifest.settings.adapter.lora_dropout,
+        target_modules=manifest.peft_targets,
+        fan_in_fan_out=manifest.transposed,
+        inference_mode=True,
+    )
+    with writing_folder(target, replace=True) as folder:
+        config.save_pretrained(folder)
+        tensors = factors_to_tensors(changes, prefix="base_model.model.")
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        write_tokenizer(folder, tokenizer, manifest)

@@ -1,0 +1,128 @@
+"""The files beside the weights that make one folder load in transformers and in sentence-transformers."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from adaptgrit.dataset.encoding import Encoder, instruction_prefix
+from adaptgrit.dataset.examples import Text
+from adaptgrit.export.tokenizer import write_tokenizer
+from adaptgrit.model.base import BaseModel, attention_options, read_config
+from adaptgrit.model.outputs import PROBE_TEXTS
+from adaptgrit.runs.manifest import Manifest
+
+logger = logging.getLogger(__name__)
+
+_POOLING_KEYS = {
+    "cls": "pooling_mode_cls_token",
+    "mean": "pooling_mode_mean_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_model_files(folder: Path, base: BaseModel, manifest: Manifest, architecture: str, dtype: torch.dtype) -> None:
+    # read_config sets "is_causal": true, without which sentence-transformers' override of it is dropped.
+    config = read_config(base.files, base.trust_remote_code)
+    config.dtype = config.get_text_config().dtype = dtype
+    if manifest.has_head:
+        config.architectures = [architecture]
+    config.save_pretrained(folder)
+    write_tokenizer(folder, base.tokenizer, manifest)
+    write_json(folder / "generation_config.json", _generation_config(base, manifest))
+    for pattern in ("*processor_config.json", *(["*.py"] if base.trust_remote_code else [])):
+        for path in base.files.folder.glob(pattern):
+            shutil.copyfile(path, folder / path.name)
+
+
+def _generation_config(base: BaseModel, manifest: Manifest) -> dict[str, Any]:
+    path = base.files.folder / "generation_config.json"
+    content = json.loads(path.read_bytes()) if path.is_file() else {}
+    content.pop("_from_model_config", None)
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        content.setdefault(name, getattr(base.config.get_text_config(), name, None))
+    own = content["eos_token_id"]
+    stops = [*base.tokenizer.convert_tokens_to_ids(manifest.stop_tokens), *(own if isinstance(own, list) else [own])]
+    content["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None] or None
+    return {name: value for name, value in content.items() if value is not None}
+
+
+def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> bool:
+    """Returns False, having written nothing, if sentence-transformers could not be made to tokenise as training did."""
+    objective, batch = manifest.settings.objective, manifest.settings.batch
+    tokenizer_args = _tokenizer_args(folder, base, manifest)
+    if tokenizer_args is None:
+        logger.warning(
+            "sentence-transformers cannot be made to append this tokenizer's EOS, which lasttoken pools, so its files "
+            "are left out. To embed, append %s to each text and take the last token's state.",
+            manifest.eos_token,
+        )
+        return False
+    # The type names and pooling keys are the long-standing ones, which vLLM and llama.cpp read too.
+    modules = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    write_json(
+        folder / "modules.json",
+        [
+            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for number, (kind, path) in enumerate(modules.items())
+        ],
+    )
+    write_json(
+        folder / "sentence_bert_config.json",
+        {
+            "max_seq_length": batch.passage_max_len,
+            "query_length": batch.query_max_len,
+            "do_lower_case": False,
+            "config_args": {"is_causal": objective.embeds_causally},
+            "model_args": attention_options(base.config),
+            "tokenizer_args": tokenizer_args,
+        },
+    )
+    write_json(
+        folder / "1_Pooling" / "config.json",
+        {"word_embedding_dimension": _embedding_dimension(base.config.get_text_config()), "include_prompt": False}
+        | {key: method == objective.pooling_method for method, key in _POOLING_KEYS.items()},
+    )
+    write_json(
+        folder / "config_sentence_transformers.json",
+        {
+            "model_type": "SentenceTransformer",
+            "prompts": {role: instruction_prefix(instruction) for role, instruction in manifest.prompts.items()},
+            "default_prompt_name": None,
+            "similarity_fn_name": "cosine",
+        },
+    )
+    return True
+
+
+def _embedding_dimension(config: Any) -> int:
+    # OPT-350m projects its states to a narrower size.
+    return getattr(config, "word_embed_proj_dim", config.hidden_size)
+
+
+def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[str, Any] | None:
+    """These reach sentence-transformers' own tokenizer only, so chat prompts are tokenised as before."""
+
+    def load(**arguments: Any) -> Any:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code, **arguments)
+
+    tokenizer = load()
+    arguments: dict[str, Any] = {"padding_side": "right", "truncation_side": "right"}
+    if tokenizer.pad_token is None:
+        arguments["pad_token"] = tokenizer.eos_token
+    encoder = Encoder(tokenizer, "", pools_eos=manifest.settings.objective.pooling_method == "lasttoken")
+    expected = encoder.encode_text(Text(PROBE_TEXTS[0]), max_length=2**16).tokens.ids.tolist()
+    if tokenizer(PROBE_TEXTS[0])["input_ids"] == expected:
+        return arguments
+    arguments |= {"add_bos_token": expected[0] == tokenizer.bos_token_id, "add_eos_token": True}
+    return arguments if load(**arguments)(PROBE_TEXTS[0])["input_ids"] == expected else None

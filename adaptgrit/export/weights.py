@@ -1,0 +1,91 @@
+"""The merged value of each stored tensor: added in fp32 or better, and rounded once."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from adaptgrit.config.settings import MergeBase
+from adaptgrit.errors import InputError
+from adaptgrit.model.devices import DTYPES
+from adaptgrit.model.factors import Freezer, add_product
+from adaptgrit.model.loading import StoredWeights
+from adaptgrit.runs.checkpoint import Checkpoint
+
+
+@dataclass
+class RoundingCost:
+    """Sums of squares over the adapted weights."""
+
+    change: float = 0.0
+    error: float = 0.0
+
+    @property
+    def share(self) -> float:
+        """The size of the rounding error against that of what training changed."""
+        return (self.error / self.change) ** 0.5 if self.change else 0.0
+
+
+class WeightMerger:
+    def __init__(
+        self,
+        weights: StoredWeights,
+        checkpoint: Checkpoint,
+        base: MergeBase,
+        dtype: torch.dtype | None,
+        device: torch.device,
+    ) -> None:
+        """A `dtype` of None keeps each tensor's stored type."""
+        settings = checkpoint.manifest.settings
+        self._weights, self._checkpoint, self._base, self._dtype, self._device = (
+            weights,
+            checkpoint,
+            base,
+            dtype,
+            device,
+        )
+        self._freezer = Freezer(settings.base.bits, DTYPES[settings.base.dtype], settings.adapter.scale)
+        self._used = weights.keys.used
+        self._num_values: Counter[torch.dtype] = Counter()
+        self.rounding = RoundingCost()
+
+    @property
+    def written_dtype(self) -> torch.dtype:
+        return self._num_values.most_common(1)[0][0]
+
+    def merge(self, key: str) -> tuple[str, torch.Tensor]:
+        """The key to write, and its tensor."""
+        tensor = self._weights.read(key)
+        if key in self._used and tensor.is_floating_point():
+            dtype = self._dtype or tensor.dtype
+            projection = self._weights.projections.get(self._weights.keys.names.get(key, ""))
+            if projection is None:
+                tensor = _narrowed(key, tensor, dtype)
+            else:
+                weight = (tensor.T if projection.transposed else tensor).to(self._device).contiguous()
+                merged = self._merge_projection(key, projection.name, weight, dtype).cpu()
+                tensor = merged.T if projection.transposed else merged
+            self._num_values[dtype] += tensor.numel()
+        return key.removeprefix(self._weights.keys.wrapper_prefix), tensor
+
+    def _merge_projection(self, key: str, name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)
+        # Under 4 bits a projection without an adapter was still trained around in its quantised form.
+        frozen = self._freezer.freeze_dense(weight, principal) if self._base == "trained" else weight
+        if factors is None:
+            return _narrowed(key, frozen, dtype)
+        change = factors.minus(principal).to(self._device)
+        exact = add_product(frozen, factors if self._base == "trained" else change, self._freezer.scale)
+        rounded = _narrowed(key, exact, dtype)
+        self.rounding.error += exact.sub(rounded).square_().sum().item()
+        # |BA|^2 = sum((B^T B) * (A A^T)), which needs no full matrix.
+        a, b = change.a.double(), change.b.double()
+        self.rounding.change += self._freezer.scale**2 * ((b.T @ b) * (a @ a.T)).sum().item()
+        return rounded
+
+
+def _narrowed(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    result = tensor.to(dtype)
+    if dtype == torch.float16 and result.isinf().any() and not tensor.isinf().any():
+        raise InputError(f"{key} has values too large for fp16.\nPass --dtype bf16 or fp32.")
+    return result

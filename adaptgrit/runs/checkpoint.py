@@ -1,0 +1,110 @@
+"""A checkpoint: with the base model, enough to resume, merge or embed. It holds safetensors and JSON only."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from adaptgrit.atomic import writing_folder
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.errors import InputError, summarise
+from adaptgrit.model.factors import Factors, factors_from_tensors, factors_to_tensors
+from adaptgrit.model.outputs import ProbeRecord
+from adaptgrit.runs.manifest import MANIFEST_FILE, Manifest, read_manifest
+
+# None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
+_FACTORS = "factors.safetensors"
+_PRINCIPAL = "principal.safetensors"
+_OPTIMIZER = "optimizer.safetensors"
+_PROBES = "probes.safetensors"
+_STATE = "state.json"
+
+
+@dataclass
+class TrainState:
+    step: int
+    token_budget: int
+    loss_scale: float
+    # The held-out scores at step 0.
+    before: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`principal` holds PiSSA's initial factors, from which the frozen residual is rebuilt; LoRA has none."""
+
+    manifest: Manifest
+    state: TrainState
+    factors: dict[str, Factors]
+    principal: dict[str, Factors]
+    probes: ProbeRecord
+
+    def write(self, run_folder: Path, optimizer: dict[str, torch.Tensor]) -> None:
+        probes = {f"ids.{number}": torch.from_numpy(tokens.ids) for number, tokens in enumerate(self.probes.texts)}
+        for stage, outputs in (("untrained", self.probes.untrained), ("trained", self.probes.trained)):
+            probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
+        with writing_folder(run_folder / f"checkpoint-{self.state.step}", replace=True) as folder:
+            self.manifest.write(folder)
+            (folder / _STATE).write_text(json.dumps(vars(self.state), indent=2) + "\n")
+            save_file(factors_to_tensors(self.factors), folder / _FACTORS)
+            if self.principal:
+                save_file(factors_to_tensors(self.principal), folder / _PRINCIPAL)
+            save_file(optimizer, folder / _OPTIMIZER)
+            save_file(probes, folder / _PROBES)
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    manifest = read_manifest(folder)
+    with _damage(folder):
+        state = TrainState(**json.loads((folder / _STATE).read_bytes()))
+        factors = factors_from_tensors(load_file(folder / _FACTORS))
+        has_principal = manifest.settings.adapter.init == "pissa"
+        principal = factors_from_tensors(load_file(folder / _PRINCIPAL)) if has_principal else {}
+        if {*factors} != {*manifest.targets} or (has_principal and {*principal} != {*factors}):
+            raise ValueError("its adapters are not those that its manifest lists")
+        tensors = load_file(folder / _PROBES)
+
+        def section(name: str) -> dict[str, torch.Tensor]:
+            return {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
+
+        texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
+        probes = ProbeRecord(texts, section("untrained"), section("trained"))
+    return Checkpoint(manifest, state, factors, principal, probes)
+
+
+def read_optimizer_state(folder: Path) -> dict[str, torch.Tensor]:
+    with _damage(folder):
+        return load_file(folder / _OPTIMIZER)
+
+
+def list_checkpoints(run_folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [(match, path) for path in run_folder.glob("*") if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))]
+    return [path for _, path in sorted(found, key=lambda entry: int(entry[0][1]))]
+
+
+def find_checkpoint(name: str) -> Path:
+    """The folder itself if it is a checkpoint, or a run's newest."""
+    folder = Path(name).expanduser()
+    if not (folder / MANIFEST_FILE).is_file():
+        problem = f"has no {MANIFEST_FILE}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{name} {problem}.\nGive the --output_dir of `adaptgrit train`, or one of its checkpoints.")
+    if (folder / _STATE).exists():
+        return folder
+    if not (checkpoints := list_checkpoints(folder)):
+        raise InputError(f"{name} has no checkpoint yet.\nLet the run reach --save_steps or its last step.")
+    return checkpoints[-1]
+
+
+@contextmanager
+def _damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise InputError(f"{folder} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None

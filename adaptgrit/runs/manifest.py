@@ -1,0 +1,55 @@
+"""What a run is. No later command asks for anything that the manifest holds."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from adaptgrit.atomic import writing_file
+from adaptgrit.config.flags import build, convert_values, flatten
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.errors import InputError, summarise
+
+MANIFEST_FILE = "adaptgrit.json"
+# Covers the run folder and its checkpoints. Raising it takes a migration from every earlier version.
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The resolved settings, and what was found out in applying them."""
+
+    settings: TrainConfig
+    base_fingerprint: str
+    data_fingerprints: list[str]
+    has_head: bool
+    # The full names of the adapted layers, and what PEFT needs in order to find them.
+    targets: list[str]
+    peft_targets: list[str]
+    transposed: bool
+    # The instructions that the exported model puts before a "query" and a "document".
+    prompts: dict[str, str]
+    # None where the run neither used nor set a template, so that the base's stays.
+    chat_template: str | None
+    eos_token: str
+    stop_tokens: list[str]
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **vars(self), "settings": flatten(self.settings)}
+        with writing_file(folder / MANIFEST_FILE) as path:
+            path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) <= FORMAT_VERSION:
+            values = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
+            values["settings"] = build(TrainConfig, convert_values(values["settings"], TrainConfig))
+            return Manifest(**values)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
+    raise InputError(
+        f"{path} has format {version}, and this adaptgrit reads up to {FORMAT_VERSION}.\nUpgrade adaptgrit."
+    )

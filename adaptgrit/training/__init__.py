@@ -1,0 +1,1 @@
+"""Set-up, the loop, the step and the optimizer."""

@@ -1,0 +1,148 @@
+"""Everything about a run that can be settled, and refused, before the model's weights are loaded."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from adaptgrit.config.flags import with_values
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.loading import Data, Sources, load_data
+from adaptgrit.dataset.schedule import Schedule
+from adaptgrit.dataset.sources.locate import absolute_entry
+from adaptgrit.dataset.templates import resolve_template, with_terminator_replaced
+from adaptgrit.errors import InputError
+from adaptgrit.model.base import BaseModel
+from adaptgrit.model.loading import StoredWeights
+from adaptgrit.model.terminator import is_untrained
+from adaptgrit.progress import Track
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """`config` is resolved. `requested` still has the mode as given, which decides how rows are read."""
+
+    config: TrainConfig
+    requested: TrainConfig
+    base: BaseModel
+    sources: Sources
+    data: Data
+    schedule: Schedule
+
+    @property
+    def template(self) -> str | None:
+        """The chat template, if the run uses or sets one."""
+        in_use = self.data.train.has_chats or self.config.data.chat_template
+        return self.data.preparer.encoder.template if in_use else None
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """The tokens that training puts at the end of a reply."""
+        num_chats = sum(part.store.summary.num_chats for part in self.data.train.parts)
+        num_raw = sum(len(part.store.conversations) for part in self.data.train.parts) - num_chats
+        tokens = [self.data.preparer.encoder.chat.terminator] if num_chats else []
+        return list(dict.fromkeys(tokens + [self.base.tokenizer.eos_token] * bool(num_raw)))
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The instruction that all texts of a role were trained with, or failing that the flag's."""
+        objective = self.config.objective
+        flags = {"query": objective.query_instruction, "passage": objective.passage_instruction}
+        found = {role: self.data.train.shared_instruction(role) or flag for role, flag in flags.items()}
+        return {"query": found["query"], "document": found["passage"]}
+
+
+def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: Track) -> Job:
+    config = with_values(
+        config,
+        model=base.files.name,
+        revision=base.files.revision,
+        train_data=tuple(map(absolute_entry, config.data.train_data)),
+        eval_data=tuple(map(absolute_entry, config.data.eval_data)),
+        **_lengths_within_context(config, base),
+    )
+    return _tokenise(config, sources, base, resolve_template(config.data.chat_template, base.tokenizer), track)
+
+
+def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> Job:
+    """The job itself if the model can end its replies; otherwise the job with a token that it can end them on."""
+    if not (job.stop_tokens and weights.head_key):
+        return job
+    head = weights.files.read(weights.head_key)
+    tokenizer, template = job.base.tokenizer, job.data.preparer.encoder.template
+    untrained = [token for token in job.stop_tokens if is_untrained(head, tokenizer.convert_tokens_to_ids(token))]
+    if not untrained:
+        return job
+    trained = next((token for token in _terminator_candidates(job.base) if not is_untrained(head, token)), None)
+    if trained is None:
+        raise InputError(
+            f"{job.base.files.name} never learned {untrained[0]}, nor any other token that ends a text, so it "
+            "could not learn to stop.\nStart from its instruction-tuned version."
+        )
+    replacement = tokenizer.convert_ids_to_tokens(trained)
+    for token in untrained:
+        logger.warning(
+            "The base never learned %s, so replies end in %s instead, in training and in the exported model.",
+            token,
+            replacement,
+        )
+        template = with_terminator_replaced(template, token, replacement)
+    if tokenizer.eos_token in untrained:
+        tokenizer.eos_token = replacement
+    return _tokenise(job.requested, job.sources, job.base, template, track)
+
+
+def _terminator_candidates(base: BaseModel) -> list[int]:
+    tokenizer = base.tokenizer
+    declared = getattr(base.config.get_text_config(), "eos_token_id", None)
+    ends_of_text = [
+        number for token, number in tokenizer.get_added_vocab().items() if "endoftext" in token.replace("_", "")
+    ]
+    candidates = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared]), *ends_of_text]
+    return [number for number in candidates if number is not None and number < len(tokenizer)]
+
+
+def _tokenise(config: TrainConfig, sources: Sources, base: BaseModel, template: str, track: Track) -> Job:
+    data = load_data(sources, config, base.tokenizer, template, track)
+    resolved = with_values(config, mode=_resolve_mode(config.objective.mode, data.train))
+    if sources.held_out:
+        _check_held_out(data.held_out, resolved)
+    return Job(resolved, config, base, sources, data, Schedule(data.train, resolved))
+
+
+def _lengths_within_context(config: TrainConfig, base: BaseModel) -> dict[str, Any]:
+    limit = base.max_positions
+    lengths = {name: value for name, value in dataclasses.asdict(config.batch).items() if name.endswith("_max_len")}
+    too_long = [name for name, length in lengths.items() if limit and length > limit]
+    if too_long:
+        logger.info("The model takes %d tokens at most, so that is the value of --%s.", limit, ", --".join(too_long))
+    return dict.fromkeys(too_long, limit)
+
+
+def _resolve_mode(mode: str, corpus: Corpus) -> str:
+    has_pairs, has_conversations = corpus.count("pairs") > 0, corpus.count("conversations") > 0
+    found = "unified" if has_pairs and has_conversations else "embedding" if has_pairs else "generative"
+    dropped = sorted({reason for part in corpus.parts for reason in part.store.summary.dropped})
+    why = f" (rows left out: {'; '.join(dropped)})" if dropped else ""
+    too_short = "--generative_max_len" in why and not has_conversations
+    if too_short or not (has_pairs or has_conversations):
+        remedy = "Raise --generative_max_len" if too_short else "Give other --train_data, or leave --mode out"
+        raise InputError(f"no {'conversation' if too_short else 'row'} is left to train on{why}.\n{remedy}.")
+    if mode not in ("auto", found):
+        absent = "conversations" if has_pairs else "retrieval pairs"
+        raise InputError(
+            f"--mode {mode} needs {absent}, and --train_data has none{why}.\nAdd some, or leave --mode out."
+        )
+    return found
+
+
+def _check_held_out(corpus: Corpus, config: TrainConfig) -> None:
+    objective = config.objective
+    if not ((objective.embeds and corpus.count("pairs")) or (objective.generates and corpus.count("conversations"))):
+        raise InputError(
+            f"--eval_data has no rows that can score a run of mode {objective.mode}.\n"
+            "Give held-out rows of the kind that is trained, or leave the flag out."
+        )

@@ -1,0 +1,92 @@
+"""The loop owns time: when to step, record, score and save."""
+
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from adaptgrit.atomic import remove_folder
+from adaptgrit.errors import RunError
+from adaptgrit.evaluation.held_out import evaluate
+from adaptgrit.export.peft_adapter import write_peft_adapter
+from adaptgrit.model.devices import peak_memory_bytes
+from adaptgrit.model.outputs import ProbeRecord, encode_probes
+from adaptgrit.progress import Track, untracked
+from adaptgrit.results import TrainResult
+from adaptgrit.runs.checkpoint import Checkpoint, list_checkpoints
+from adaptgrit.runs.folder import ADAPTER_FOLDER
+from adaptgrit.runs.metrics import append_metrics
+from adaptgrit.training.setup import Run
+from adaptgrit.training.step import train_step
+
+logger = logging.getLogger(__name__)
+
+# Takes a step's line of metrics and the run's number of steps.
+ShowStep = Callable[[dict[str, Any], int], None]
+
+_MAX_STEPS_NOT_FINITE = 5
+
+
+def run_training(run: Run, show_step: ShowStep, track: Track = untracked) -> TrainResult:
+    options, num_steps = run.config.run, run.job.schedule.num_steps
+    if run.state.step == 0:
+        run.state.before = _score(run, track)
+    scores: dict[str, float] = {}
+    num_not_finite = 0
+    for step in range(run.state.step + 1, num_steps + 1):
+        line = _take_step(run, step)
+        append_metrics(run.folder, line)
+        show_step(line, num_steps)
+        num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
+        if num_not_finite:
+            _report_not_finite(step, fatal=num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps))
+        if step == num_steps or (options.eval_steps and step % options.eval_steps == 0):
+            scores = _score(run, track)
+        if step == num_steps or (step % options.save_steps == 0 and not num_not_finite):
+            _save(run)
+    return TrainResult(output_dir=run.folder, num_steps=num_steps, before=run.state.before, after=scores)
+
+
+def _take_step(run: Run, step: int) -> dict[str, Any]:
+    start = time.perf_counter()
+    plan = run.job.schedule.plan(step)
+    metrics = train_step(run, plan)
+    run.state.step = step
+    return {
+        "step": step,
+        **dataclasses.asdict(metrics),
+        "tokens": plan.num_tokens,
+        "seconds": time.perf_counter() - start,
+        "peak_memory_bytes": peak_memory_bytes(run.model.device),
+    }
+
+
+def _report_not_finite(step: int, fatal: bool) -> None:
+    if fatal:
+        raise RunError(
+            f"the gradient has stopped being finite (step {step}). Earlier checkpoints are intact.\n"
+            "Lower --learning_rate, or use --dtype bf16 or fp32."
+        )
+    logger.warning("The gradient of step %d is not finite, so its update is skipped.", step)
+
+
+def _score(run: Run, track: Track) -> dict[str, float]:
+    scores = evaluate(run.model, run.job.data.held_out, run.config.objective, run.state.token_budget, track)
+    if scores:
+        append_metrics(run.folder, {"step": run.state.step} | {f"eval_{name}": value for name, value in scores.items()})
+        logger.info("Held out, at step %d: %s", run.state.step, "  ".join(f"{k} {v:.3f}" for k, v in scores.items()))
+    return scores
+
+
+def _save(run: Run) -> None:
+    tokenizer = run.job.base.tokenizer
+    probes = ProbeRecord(encode_probes(tokenizer), run.untrained_outputs, run.probe_outputs())
+    checkpoint = Checkpoint(run.manifest, run.state, run.adapters.factors, run.principal, probes)
+    # The adapter goes first: a run that dies between the two repeats the step, and so writes both again.
+    write_peft_adapter(run.folder / ADAPTER_FOLDER, checkpoint, tokenizer)
+    checkpoint.write(run.folder, run.optimizer.state_tensors())
+    if limit := run.config.run.save_total_limit:
+        for old in list_checkpoints(run.folder)[:-limit]:
+            remove_folder(old)

@@ -1,0 +1,115 @@
+"""AdamW over a few flat buffers, of which the adapters and their gradients are views.
+
+bitsandbytes pages only tensors of 100,000 values or more, which few adapter matrices are, and it synchronises the
+device once per tensor.
+"""
+
+import logging
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from torch import nn
+
+from adaptgrit.config.settings import OptimizerConfig, OptimizerName
+
+logger = logging.getLogger(__name__)
+
+# 8-bit state has one scale per block of this size. Each matrix starts on a new block, so none shares a scale.
+_BLOCK = 256
+_BUFFER_VALUES = 2**26
+# From each library's name for a piece of state to its name in a checkpoint.
+_STATE_NAMES = {
+    "exp_avg": "first_moment",
+    "exp_avg_sq": "second_moment",
+    "state1": "first_moment",
+    "state2": "second_moment",
+    "absmax1": "first_moment_scale",
+    "absmax2": "second_moment_scale",
+}
+
+
+def resolve_optimizer(name: OptimizerName, device: torch.device) -> OptimizerName:
+    """The optimizer that can run here. A failed managed allocation ends the process, so it is never just tried."""
+    on_cpu = device.type == "cpu"
+    if name == "auto":
+        name = "adamw_torch" if on_cpu else "paged_adamw_32bit"
+    if name.startswith("paged") and (on_cpu or "microsoft" in platform.release().lower()):
+        unpaged: OptimizerName = "adamw_8bit" if name.endswith("8bit") else "adamw_torch"
+        reason = "a CPU has nowhere to page to" if on_cpu else "WSL2 does not fully support managed memory"
+        logger.info("Using %s, which computes the same as %s: %s.", unpaged, name, reason)
+        return unpaged
+    return name
+
+
+class FlatAdamW:
+    def __init__(self, parameters: Sequence[torch.Tensor], config: OptimizerConfig, name: OptimizerName) -> None:
+        self._max_norm = config.max_grad_norm
+        sizes = [-(-parameter.numel() // _BLOCK) * _BLOCK for parameter in parameters]
+        self.values = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
+        self.gradients = torch.zeros_like(self.values)
+        for parameter, value, gradient in zip(
+            parameters, self.values.split(sizes), self.gradients.split(sizes), strict=True
+        ):
+            parameter.data = value[: parameter.numel()].view_as(parameter).copy_(parameter.data)
+            parameter.grad = gradient[: parameter.numel()].view_as(parameter)
+
+        self._buffers = [nn.Parameter(values) for values in self.values.split(_BUFFER_VALUES)]
+        for buffer, gradients in zip(self._buffers, self.gradients.split(_BUFFER_VALUES), strict=True):
+            buffer.grad = gradients
+        self._adamw = _build_adamw(self._buffers, name, config.weight_decay)
+
+    def gradient_norm(self) -> float:
+        # In two stages, since one fp32 sum over millions of values loses digits.
+        return self.gradients.view(-1, _BLOCK).norm(dim=1).double().norm().item()
+
+    def update(self, rate: float, gradient_norm: float) -> None:
+        if self._max_norm and gradient_norm > self._max_norm:
+            self.gradients.mul_(self._max_norm / gradient_norm)
+        self._adamw.param_groups[0]["lr"] = rate
+        self._adamw.step()
+
+    def state_tensors(self) -> dict[str, torch.Tensor]:
+        """The same layout for every optimizer of one width, however the buffers are divided."""
+        states = [self._adamw.state[buffer] for buffer in self._buffers]
+        tensors = {
+            name: torch.cat([state[key].cpu() for state in states])
+            for key, name in _STATE_NAMES.items()
+            if key in states[0]
+        }
+        return tensors | {"num_updates": torch.tensor(int(states[0]["step"]))}
+
+    def load_state(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Copies into the state that exists, since `load_state_dict` would replace paged tensors by plain ones."""
+        states = [self._adamw.state[buffer] for buffer in self._buffers]
+        for key in _STATE_NAMES.keys() & states[0].keys():
+            pieces = tensors[_STATE_NAMES[key]].split([len(state[key]) for state in states])
+            for state, piece in zip(states, pieces, strict=True):
+                state[key].copy_(piece)
+        for state in states:
+            # This keeps the type of the count, which is a tensor in torch and a number in bitsandbytes.
+            state["step"] = state["step"] * 0 + int(tensors["num_updates"])
+
+
+def _build_adamw(buffers: list[nn.Parameter], name: OptimizerName, weight_decay: float) -> Any:
+    """With its state allocated, so that a lack of memory shows before the first step."""
+    if name == "adamw_torch":
+        adamw = torch.optim.AdamW(buffers, weight_decay=weight_decay)
+        for buffer in buffers:
+            moments = {key: torch.zeros_like(buffer) for key in ("exp_avg", "exp_avg_sq")}
+            adamw.state[buffer] = {"step": torch.tensor(0.0), **moments}
+        return adamw
+    kinds = {
+        "paged_adamw_32bit": bnb.optim.PagedAdamW32bit,
+        "paged_adamw_8bit": bnb.optim.PagedAdamW8bit,
+        "adamw_8bit": bnb.optim.AdamW8bit,
+    }
+    quantised = kinds[name](buffers, weight_decay=weight_decay, min_8bit_size=0)
+    for number, buffer in enumerate(buffers):
+        quantised.init_state(quantised.param_groups[0], buffer, 0, number)
+    if buffers[0].is_cuda:
+        # The host reads and writes managed memory directly, so the kernels that cleared it must have finished.
+        torch.cuda.synchronize()
+    return quantised

@@ -1,0 +1,58 @@
+"""`adaptgrit data`: the job that `train` would prepare, described instead of run."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.dump import check_dump_target, dump_examples
+from adaptgrit.dataset.loading import locate_data
+from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows
+from adaptgrit.errors import InputError
+from adaptgrit.model.base import open_base
+from adaptgrit.model.loading import StoredWeights
+from adaptgrit.progress import Track, untracked
+from adaptgrit.training.job import prepare_job, with_trained_terminators
+
+logger = logging.getLogger(__name__)
+
+_NUM_SAMPLES = 2
+
+
+def preview_data(config: TrainConfig, dump: Path | None, track: Track = untracked) -> dict[str, Any]:
+    if dump:
+        check_dump_target(dump)
+    sources = locate_data(config)
+    base = open_base(config.base.model, config.base.revision, config.base.trust_remote_code)
+    job = prepare_job(config, sources, base, track)
+    if base.files.has_weights:
+        job = with_trained_terminators(job, StoredWeights(base, base.build_skeleton(torch.float32)), track)
+    elif job.stop_tokens:
+        logger.info(
+            "The weights are not downloaded, so `train` has yet to check that the base knows %s.", job.stop_tokens[0]
+        )
+    try:
+        job.schedule.check_negatives()
+    except InputError as error:
+        logger.warning("`train` would refuse this: %s", error)
+    if dump:
+        dump_examples(dump, job.data)
+
+    def describe(corpus: Corpus) -> list[dict[str, Any]]:
+        return [
+            describe_source(part) | {"samples": sample_rows(part, base.tokenizer, _NUM_SAMPLES)}
+            for part in corpus.parts
+        ]
+
+    return {
+        "mode": job.config.objective.mode,
+        "steps_per_epoch": job.schedule.steps_per_epoch,
+        "num_steps": job.schedule.num_steps,
+        "stop_tokens": job.stop_tokens,
+        "sources": describe(job.data.train),
+        "eval_sources": describe(job.data.held_out),
+        "eval_overlap": find_overlap(job.data.train, job.data.held_out),
+    }

@@ -1,0 +1,143 @@
+"""From settings to a run that is ready for its next step. Nothing is written until every check has passed."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from adaptgrit.atomic import writing_file
+from adaptgrit.config.files import CONFIG_FILE, dump_config
+from adaptgrit.config.flags import with_values
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.loading import locate_data
+from adaptgrit.dataset.report import describe_briefly
+from adaptgrit.errors import InputError, RunError
+from adaptgrit.model.adapters import Adapters
+from adaptgrit.model.architecture import peft_targets, select_targets
+from adaptgrit.model.assembly import assemble_model
+from adaptgrit.model.base import open_base
+from adaptgrit.model.devices import DTYPES, pick_device, pick_dtype
+from adaptgrit.model.factors import Factors
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.loading import StoredWeights
+from adaptgrit.model.outputs import compare_outputs, compute_outputs, encode_probes
+from adaptgrit.model.probes import ROUNDING
+from adaptgrit.planning.budget import choose_token_budget
+from adaptgrit.progress import Track, untracked
+from adaptgrit.runs.checkpoint import Checkpoint, TrainState, list_checkpoints, read_checkpoint, read_optimizer_state
+from adaptgrit.runs.folder import check_run_folder, check_same_base, check_same_run
+from adaptgrit.runs.manifest import Manifest
+from adaptgrit.runs.metrics import trim_metrics
+from adaptgrit.training.job import Job, prepare_job, with_trained_terminators
+from adaptgrit.training.optimizer import FlatAdamW, resolve_optimizer
+
+logger = logging.getLogger(__name__)
+
+_INITIAL_FP16_SCALE = 2.0**12
+
+
+@dataclass
+class Run:
+    job: Job
+    folder: Path
+    manifest: Manifest
+    model: GritModel
+    adapters: Adapters
+    principal: dict[str, Factors]
+    optimizer: FlatAdamW
+    state: TrainState
+    untrained_outputs: dict[str, torch.Tensor]
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.job.config
+
+    def probe_outputs(self) -> dict[str, torch.Tensor]:
+        texts = encode_probes(self.job.base.tokenizer)
+        return compute_outputs(self.model, texts, self.manifest.has_head, self.config.objective.embeds)
+
+
+def set_up_run(config: TrainConfig, track: Track = untracked) -> Run:
+    folder = Path(config.run.output_dir).expanduser()
+    check_run_folder(folder, config.run.resume)
+    newest = list_checkpoints(folder)[-1:]
+    stored = read_checkpoint(newest[0]) if newest else None
+    run = _build_run(config, folder, stored, track)
+    if stored:
+        _restore(run, stored, newest[0])
+    logger.info(
+        "Training %s steps (%s per epoch) on %s in %s, up to %s tokens per pass.",
+        *(f"{count:,}" for count in (run.job.schedule.num_steps, run.job.schedule.steps_per_epoch)),
+        run.model.device,
+        run.config.base.dtype,
+        f"{run.state.token_budget:,}",
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    run.manifest.write(folder)
+    with writing_file(folder / CONFIG_FILE) as path:
+        path.write_text(dump_config(run.config), encoding="utf-8")
+    trim_metrics(folder, run.state.step if stored else -1)
+    return run
+
+
+def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, track: Track) -> Run:
+    device = pick_device()
+    config = with_values(config, dtype=pick_dtype(config.base.dtype, device))
+    sources = locate_data(config)
+    base = open_base(config.base.model, config.base.revision, config.base.trust_remote_code)
+    skeleton = base.build_skeleton(DTYPES[config.base.dtype])
+    targets = select_targets(skeleton, config.adapter.target_modules, config.adapter.lora_r)
+    short_targets = peft_targets(skeleton, targets)
+    job = prepare_job(config, sources, base, track)
+    job.schedule.check_negatives()
+    describe_briefly(job.data, job.config, uses_default_template=not base.tokenizer.chat_template)
+
+    weights = StoredWeights(base, skeleton)
+    job = with_trained_terminators(job, weights, track)
+    config, fingerprints = job.config, [part.fingerprint for part in job.data.train.parts]
+    if stored:
+        check_same_run(stored.manifest, config, fingerprints, job.template)
+        if stored.state.step > job.schedule.num_steps:
+            raise InputError(f"{folder} is already at step {stored.state.step}.\nAsk for at least as many steps.")
+    adapted = assemble_model(
+        base, skeleton, weights, targets, config, device, stored.principal if stored else None, track
+    )
+
+    manifest = Manifest(
+        settings=config,
+        base_fingerprint=adapted.loaded.fingerprint,
+        data_fingerprints=fingerprints,
+        has_head=weights.has_head,
+        targets=[target.name for target in targets],
+        peft_targets=short_targets,
+        transposed=targets[0].transposed,
+        prompts=job.prompts,
+        chat_template=job.template,
+        eos_token=base.tokenizer.eos_token,
+        stop_tokens=job.stop_tokens,
+    )
+    optimizer = FlatAdamW(
+        adapted.adapters.parameters, config.optimizer, resolve_optimizer(config.optimizer.optim, device)
+    )
+    budget = config.memory.micro_batch_tokens or (
+        stored.state.token_budget if stored else choose_token_budget(adapted.model)
+    )
+    state = TrainState(0, budget, _INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0)
+    run = Run(job, folder, manifest, adapted.model, adapted.adapters, adapted.loaded.principal, optimizer, state, {})
+    run.untrained_outputs = run.probe_outputs()
+    return run
+
+
+def _restore(run: Run, stored: Checkpoint, source: Path) -> None:
+    check_same_base(stored.manifest, run.job.base.files.name, run.manifest.base_fingerprint)
+    run.adapters.load(stored.factors)
+    run.optimizer.load_state(read_optimizer_state(source))
+    run.state = TrainState(stored.state.step, run.state.token_budget, stored.state.loss_scale, stored.state.before)
+    deviation = max(compare_outputs(run.probe_outputs(), stored.probes.trained).values())
+    if deviation > ROUNDING[run.model.dtype]:
+        raise RunError(
+            f"the model rebuilt from {source} is {deviation:.1e} from the saved one, which is beyond rounding.\n"
+            "Resume on the kind of device, and with the library versions, that started the run."
+        )
+    logger.info("Resuming from %s.", source)

@@ -1,0 +1,96 @@
+"""One optimizer step. Both losses are normalised over the step's whole batch, so its passes simply add up."""
+
+import itertools
+import logging
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.schedule import RetrievalBatch, StepPlan
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.losses.contrastive import contrastive_loss
+from adaptgrit.losses.gradient_cache import backward_cached
+from adaptgrit.model.devices import seeded
+from adaptgrit.model.grit import Task
+from adaptgrit.training.rates import learning_rate
+from adaptgrit.training.setup import Run
+
+logger = logging.getLogger(__name__)
+
+_STEPS_PER_SCALE_DOUBLING = 200
+_MAX_LOSS_SCALE = 2.0**16
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """Losses are from before the update, and None for an objective that the run lacks. The norm is before clipping."""
+
+    loss: float
+    loss_emb: float | None
+    loss_gen: float | None
+    grad_norm: float
+    learning_rate: float
+
+
+def train_step(run: Run, plan: StepPlan) -> StepMetrics:
+    while True:
+        loss_emb, loss_gen = compute_gradients(run, plan)
+        grad_norm = run.optimizer.gradient_norm()
+        if math.isfinite(grad_norm) or run.state.loss_scale <= 1:
+            break
+        # An fp16 overflow. The step is repeated rather than skipped, so that no example is lost to the scale.
+        run.state.loss_scale /= 2
+        logger.info("Step %d overflowed fp16, and is repeated with loss scale %g.", plan.step, run.state.loss_scale)
+    rate = learning_rate(run.config.optimizer, plan.step, run.job.schedule.num_steps)
+    if math.isfinite(grad_norm):
+        run.optimizer.update(rate, grad_norm)
+    if run.model.dtype == torch.float16 and plan.step % _STEPS_PER_SCALE_DOUBLING == 0:
+        run.state.loss_scale = min(2 * run.state.loss_scale, _MAX_LOSS_SCALE)
+    loss = (loss_emb or 0.0) + run.config.objective.loss_gen_factor * (loss_gen or 0.0)
+    return StepMetrics(loss, loss_emb, loss_gen, grad_norm, rate)
+
+
+def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | None]:
+    """Leave the gradient of the step's loss on the adapters, and return loss_emb and loss_gen."""
+    run.optimizer.gradients.zero_()
+    with torch.enable_grad(), run.adapters.dropout():
+        loss_emb = _backward_contrastive(run, plan.step, plan.retrieval) if plan.retrieval else None
+        loss_gen = _backward_language(run, plan.step, plan.conversations) if plan.conversations else None
+    run.optimizer.gradients.div_(run.state.loss_scale)
+    return loss_emb, loss_gen
+
+
+def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> float:
+    texts = batch.queries + batch.passages
+    groups = run.model.split(texts, run.state.token_budget)
+    # The last group is the one that is not replayed, so the fullest goes there.
+    groups.sort(key=lambda group: sum(len(texts[index]) for index in group))
+    restore_order = np.argsort(list(itertools.chain(*groups)))
+
+    def loss_of(vectors: torch.Tensor) -> torch.Tensor:
+        queries, passages = vectors[restore_order].split([len(batch.queries), len(batch.passages)])
+        return contrastive_loss(queries, passages, batch.positives, batch.masked, run.config.objective.temperature)
+
+    encoders = [partial(_forward, run, step, "embed", texts, group) for group in groups]
+    return backward_cached(encoders, loss_of, run.state.loss_scale).item()
+
+
+def _backward_language(run: Run, step: int, sequences: list[Tokens]) -> float:
+    num_supervised = sum(int(tokens.mask.sum()) for tokens in sequences)
+    weight = run.state.loss_scale * run.config.objective.loss_gen_factor / num_supervised
+    sums = []
+    for group in run.model.split(sequences, run.state.token_budget):
+        loss_sum = _forward(run, step, "score", sequences, group)
+        (weight * loss_sum).backward()
+        sums.append(loss_sum.detach())
+    return torch.stack(sums).double().sum().item() / num_supervised
+
+
+def _forward(run: Run, step: int, task: Task, sequences: list[Tokens], group: list[int]) -> torch.Tensor:
+    # Dropout depends on the pass alone, so that a replay, and a resumed run, draw the same masks.
+    with seeded(run.model.device, run.config.optimizer.seed, step, task, group[0]):
+        return run.model(pack([sequences[index] for index in group], run.model.device), task)

@@ -1,0 +1,78 @@
+import functools
+import os
+
+# Set before any library reads them: no test may reach the Hub, and two test processes share two cores.
+os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+import pytest
+
+from adaptgrit.cli.main import run_command
+from tests.support import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["ADAPTGRIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a family's tiny model. Tests share it, so they must not change it."""
+    return functools.cache(lambda family: tiny.save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def llama(model_of):
+    return model_of("llama")
+
+
+@pytest.fixture(scope="session")
+def data_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return [
+        tiny.write_jsonl(folder / "pairs.jsonl", tiny.pair_rows()),
+        tiny.write_jsonl(folder / "chats.jsonl", tiny.chat_rows()),
+    ]
+
+
+@pytest.fixture
+def flags(llama, data_files, tmp_path):
+    """A short run on both objectives, at a rate that leaves a clear change."""
+    return {
+        "model": llama,
+        "train_data": data_files,
+        "output_dir": tmp_path / "run",
+        "lora_r": 4,
+        "learning_rate": 0.01,
+        "max_steps": 2,
+    }
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process. Flags may be given as keywords. Returns (status, stdout, stderr)."""
+
+    def run(*words, **flags):
+        for name, value in flags.items():
+            words += (f"--{name}", *(value if isinstance(value, list) else [value]))
+        capsys.readouterr()
+        status = run_command([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli):
+    """Runs a command line that must be refused, and returns its one message, which has a cause and a remedy."""
+
+    def run(*words, **flags):
+        status, output, errors = cli(*words, **flags)
+        assert (status, output) == (2, ""), errors
+        assert "Traceback" not in errors
+        message = errors[errors.index("error: ") :]
+        assert len(message.splitlines()) == 2, message
+        return message
+
+    return run

@@ -1,0 +1,113 @@
+"""Tiny random models of each family, with a small real tokenizer, and rows to train them on."""
+
+import json
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL_TOKENS = ["<|endoftext|>", "<s>", "<|im_start|>", "<|im_end|>"]
+WORDS = (  # noqa: SIM905
+    "lamp water seed pump leaf root light tank basil mint soil pod grows needs holds turns fills slowly daily green "
+    "the a of in and when why how user assistant system"
+).split()
+VOCAB_SIZE = 384
+# Shorter than most rows, so that a window that is not applied shows.
+WINDOW = 5
+
+_SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = _SIZES | {"num_key_value_heads": 2}
+_GEMMA = _GROUPED | {"head_dim": 8, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": ("llama", _GROUPED | {"tie_word_embeddings": True}),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": WINDOW}),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", _GROUPED | {"head_dim": 16}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", _GEMMA),
+    "phi3": ("phi3", _GROUPED | {"sliding_window": WINDOW}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}),
+    "neox": ("gpt_neox", _SIZES),
+    "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    "falcon": ("falcon", {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}),
+    "mixtral": ("mixtral", _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}),
+}
+# Families that the code was not written for, to exercise the start-up probes.
+OTHER_FAMILIES = {
+    "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
+    "cohere": ("cohere", _GROUPED | {"logit_scale": 0.5}),
+    "granite": ("granite", _GROUPED | {"logits_scaling": 4.0}),
+    "gpt_neo": ("gpt_neo", {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global"], 2]]}),
+    "bert": ("bert", _SIZES),
+}
+
+
+def build_tokenizer(adds_bos=True, template=CHATML, special_tokens=SPECIAL_TOKENS):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - 8,
+        special_tokens=list(special_tokens),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([" ".join(WORDS) + "\n\n"] * 3, trainer)
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|endoftext|>", chat_template=template
+    )
+
+
+def build_model(family, **overrides):
+    model_type, sizes = (FAMILIES | OTHER_FAMILIES)[family]
+    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **tokens | sizes | overrides)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # At their default size the blocks barely change a state, and biases are 0, which would hide mistakes.
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def save_model(folder, family, tokenizer=None, dtype=torch.float32, **overrides):
+    build_model(family, **overrides).to(dtype).save_pretrained(folder)
+    (tokenizer or build_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def sentence(generator, shortest, longest):
+    return " ".join(generator.choices(WORDS, k=generator.randint(shortest, longest)))
+
+
+def pair_rows(count=6, seed=0):
+    generator = random.Random(seed)
+    return [
+        {"query": sentence(generator, 3, 6), "pos": [sentence(generator, 6, 20)], "neg": [sentence(generator, 4, 12)]}
+        for _ in range(count)
+    ]
+
+
+def chat_rows(count=4, seed=0):
+    generator = random.Random(seed + 1000)
+    roles = ["user", "assistant"]
+    return [
+        {"messages": [{"role": role, "content": sentence(generator, 2, 8)} for role in roles * (1 + number % 2)]}
+        for number in range(count)
+    ]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
