@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ def _read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        document = yaml.compose(text, yaml.SafeLoader)
+        document = yaml.compose(_without_layout_tabs(text), yaml.SafeLoader)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
@@ -84,6 +85,12 @@ def _read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     if not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path} does not hold settings.\nWrite one `flag: value` per line.")
     return document.value
+
+
+def _without_layout_tabs(text: str) -> str:
+    """YAML forbids tabs for indenting and around a value. Those within a value stay."""
+    layout = r"(?m)^[ \t]*(-[ \t]+|[\w-]+[ \t]*:[ \t]+)?|[ \t]+(?=\r?$|#)"
+    return re.sub(layout, lambda match: match[0].replace("\t", "  "), text)
 
 
 def _node_value(node: yaml.Node) -> Any:

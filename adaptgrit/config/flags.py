@@ -78,7 +78,7 @@ class Flag:
         return typing.get_origin(self.kind) is tuple
 
     def convert(self, value: Any) -> Any:
-        if isinstance(value, str) and value.strip().lower() == self.unset:
+        if self.default is None and isinstance(value, str) and value.strip().lower() in ("none", "null", self.unset):
             return None
         if self.takes_rows:
             return self._to_sources(value)
@@ -156,7 +156,7 @@ def flags_of(settings: type) -> dict[str, Flag]:
 
 
 def canonical_name(spelling: str, flags: Mapping[str, Flag]) -> str | None:
-    name = spelling.strip().lstrip("-").replace("-", "_")
+    name = spelling.strip().lower().lstrip("-").replace("-", "_")
     return next((flag.name for flag in flags.values() if name == flag.name or name in flag.aliases), None)
 
 

@@ -41,7 +41,8 @@ def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidir
         _check_adapters_run(model, adapters, batch)
         _check_directions(model, texts[0], bidirectional)
         alone = {causal: _run_alone(model, texts, causal) for causal in directions}
-        padding_fault = _disagreement(model, batch, alone)
+        if fault := _disagreement(model, batch, alone):
+            raise InputError(f"{name} cannot run texts in a batch: padded, {fault}.\nChoose another base model.")
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -50,10 +51,6 @@ def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidir
     model.set_packing(True)
     if fault := _fault_of(lambda: _packing_fault(model, batch, alone)):
         model.set_packing(False)
-        if padding_fault:
-            raise InputError(
-                f"{name} cannot run texts in a batch: padded, {padding_fault}.\nChoose another base model."
-            )
         logger.warning("%s runs on padded batches, sorted by length, because %s.", name, fault)
 
     fault = _fault_of(lambda: _head_fault(model, batch))
@@ -105,7 +102,9 @@ def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> No
     other_ending = Tokens(np.concatenate([text.ids[:kept], text.ids[: len(text) - kept]]), text.mask)
 
     def influence_of_ending(causal: bool) -> float:
-        return relative_error(*(_run_alone(model, [tokens], causal)[:kept] for tokens in (other_ending, text)))
+        # The short row forces a padding mask, without which an encoder can pass for causal.
+        batches = [pack([tokens, Tokens(text.ids[:1], text.mask[:1])], model.device) for tokens in (other_ending, text)]
+        return relative_error(*(model.hidden_states(batch, causal)[:kept] for batch in batches))
 
     noise = influence_of_ending(causal=True)
     if noise > ROUNDING[model.dtype]:

@@ -1,0 +1,86 @@
+"""Fast paths that disagree are turned off, and models that cannot be exact are refused."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.model import attention
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.outputs import encode_probes
+from tests.support import tiny
+from tests.support.reference import distance, start_run
+
+
+def losses_of(folder):
+    return [line["loss"] for line in tiny.read_jsonl(folder / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "wrong", "notice"),
+    [
+        (attention, "_attend", lambda query, key, value, *_: value, "runs on padded batches"),
+        (attention, "_attend", lambda *_: 1 / 0, "division by zero"),
+        (GritModel, "head", lambda self, hidden: 1.1 * self.lm.lm_head(hidden), "computes full logits"),
+    ],
+)
+def test_a_wrong_fast_path_is_turned_off_with_its_reason(owner, name, wrong, notice, cli, flags, tmp_path, monkeypatch):
+    assert "warning" not in cli("train", **flags)[2]
+    monkeypatch.setattr(owner, name, wrong)
+    assert notice in cli("train", **flags | {"output_dir": tmp_path / "plain"})[2]
+    assert losses_of(tmp_path / "plain") == pytest.approx(losses_of(flags["output_dir"]), rel=1e-4)
+
+
+def test_a_window_that_only_the_mask_holds_turns_packing_off(flags, tmp_path, monkeypatch):
+    base = tiny.save_model(tmp_path / "base", "mistral", sliding_window=100)
+
+    def without_window(*arguments, sliding_window=None, **options):
+        return attention.packed_attention(*arguments, **options)
+
+    monkeypatch.setitem(attention.AttentionInterface._global_mapping, attention.PACKED_ATTENTION, without_window)
+    assert not start_run(**flags | {"model": base}).model.packs
+
+
+def test_an_encoder_is_refused_by_name(refusal, model_of, flags):
+    assert "BertLMHeadModel is not causal" in refusal("train", **flags | {"model": model_of("bert")})
+
+
+def test_a_model_that_is_always_causal_must_embed_causally(cli, refusal, model_of, flags):
+    flags |= {"model": model_of("gpt_neo")}
+    assert "GPTNeoForCausalLM cannot attend in both directions" in refusal("train", **flags)
+    assert cli("train", **flags, attn="cccc", merge_and_save=True)[0] == 0
+
+
+def test_an_adapter_that_would_never_run_is_refused(refusal, flags, tmp_path):
+    base = tiny.save_model(tmp_path / "base", "bloom", pretraining_tp=2, slow_but_exact=True)
+    assert "never calls transformer.h.0." in refusal("train", **flags | {"model": base})
+
+
+def test_longrope_keeps_long_sequences_apart(flags, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    sizes = {"original_max_position_embeddings": 32, "max_position_embeddings": 256}
+    model = start_run(
+        **flags | {"model": tiny.save_model(tmp_path / "base", "phi3", rope_parameters=rope, **sizes)}
+    ).model
+    texts = [Tokens.masked_from(list(range(5, 5 + length)), 0) for length in (10, 40, 12)]
+    assert model.split(texts, 1000) == [[1], [2, 0]]
+    assert distance(model(pack(texts, "cpu"), "embed")[0], model(pack(texts[:1], "cpu"), "embed")[0]) > 1e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_two_threads_can_embed_and_score_at_once(family, model_of, flags):
+    run = start_run(**flags | {"model": model_of(family)})
+    batch = pack(encode_probes(run.job.base.tokenizer), "cpu")
+
+    @torch.no_grad()
+    def compute(task):
+        return run.model(batch, task)
+
+    tasks = ["embed", "score"] * 40
+    expected = {task: compute(task) for task in tasks[:2]}
+    with ThreadPoolExecutor(2) as pool:
+        assert all(
+            torch.equal(found, expected[task]) for task, found in zip(tasks, pool.map(compute, tasks), strict=True)
+        )

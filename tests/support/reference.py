@@ -1,0 +1,109 @@
+"""The objective computed plainly: stock transformers and PEFT, one text at a time, with full logits and no cache."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from adaptgrit.config.files import resolve_train_config
+from adaptgrit.training.setup import set_up_run
+from tests.support import tiny
+
+
+def cases(values, keep):
+    """Parameters of which only `keep` run in `make test`."""
+    return [value if value in keep else pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def start_run(**flags):
+    return set_up_run(resolve_train_config(None, flags))
+
+
+def disturb_adapters(run):
+    """With B = 0 half of the gradients would be 0, and so agree by default."""
+    generator = torch.Generator().manual_seed(1)
+    for parameter in run.adapters.parameters:
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+
+
+def gradients_of(run):
+    return torch.cat([parameter.grad.flatten() for parameter in run.adapters.parameters])
+
+
+def distance(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def load_stock(folder, **options):
+    """Eager attention applies every mask and cap literally."""
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+
+
+class PlainModel:
+    """Stock PEFT on `base`, holding the same adapter values as `run`."""
+
+    def __init__(self, base, folder, run):
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        adapter = run.config.adapter
+        transposed = base.config.model_type == "gpt2" and run.config.base.bits == 16
+        lora = LoraConfig(
+            r=adapter.lora_r,
+            lora_alpha=adapter.lora_alpha,
+            target_modules=list(run.adapters.layers),
+            fan_in_fan_out=transposed,
+        )
+        self.lm = get_peft_model(base, lora).eval().base_model.model
+        self.parameters = []
+        for name, factors in run.adapters.factors.items():
+            layer = self.lm.get_submodule(name)
+            layer.get_base_layer().support_avx512bf16_for_cpu = False
+            for matrix, values in ((layer.lora_A, factors.a), (layer.lora_B, factors.b)):
+                matrix["default"].weight.data.copy_(values.data)
+                self.parameters.append(matrix["default"].weight)
+
+    def embed(self, text, causal=False, pooling="mean", instruction=""):
+        prefix = instruction + "\n" if instruction else ""
+        ids = self.tokenizer(prefix + text)["input_ids"] + [self.tokenizer.eos_token_id] * (pooling == "lasttoken")
+        skipped = len(self.tokenizer(prefix)["input_ids"]) if prefix else 0
+        self.lm.config.is_causal = causal
+        states = self.lm.base_model(torch.tensor([ids]), use_cache=False).last_hidden_state[0, skipped:]
+        self.lm.config.is_causal = True
+        weights = torch.arange(skipped + 1.0, len(ids) + 1)
+        pooled = {
+            "mean": states.mean(0),
+            "weightedmean": weights @ states / weights.sum(),
+            "lasttoken": states[-1],
+            "cls": states[0],
+        }
+        return F.normalize(pooled[pooling], dim=0)
+
+    def loss_emb(self, rows, query_instruction="", passage_instruction="", **options):
+        passages = list(dict.fromkeys(text for row in rows for text in row["pos"] + row.get("neg", [])))
+        candidates = torch.stack([self.embed(text, instruction=passage_instruction, **options) for text in passages])
+        losses = []
+        for row in rows:
+            others = {other["pos"][0] for other in rows if other["query"] == row["query"]} - {row["pos"][0]}
+            scores = candidates @ self.embed(row["query"], instruction=query_instruction, **options) / 0.02
+            allowed = [index for index, text in enumerate(passages) if text not in others]
+            losses.append(scores[allowed].logsumexp(0) - scores[passages.index(row["pos"][0])])
+        return torch.stack(losses).mean()
+
+    def loss_gen(self, rows):
+        marked = tiny.CHATML.replace(
+            "{{ message['content'] }}<|im_end|>",
+            "{% if message['role'] == 'assistant' %}{% generation %}{{ message['content'] }}<|im_end|>"
+            "{% endgeneration %}{% else %}{{ message['content'] }}<|im_end|>{% endif %}{{ '' }}",
+        )
+        total = num_supervised = 0
+        for row in rows:
+            encoded = self.tokenizer.apply_chat_template(
+                row["messages"], chat_template=marked, return_assistant_tokens_mask=True, return_tensors="pt"
+            )
+            ids, mask = encoded["input_ids"], encoded["assistant_masks"].bool()
+            total += self.lm(ids, labels=ids.masked_fill(~mask, -100), use_cache=False).loss * mask.sum()
+            num_supervised += mask.sum()
+        return total / num_supervised
+
+    def gradients(self, loss):
+        return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, self.parameters)])
