@@ -6,7 +6,7 @@ would send, so text that quotes a marker cannot move it.
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,9 @@ Message = dict[str, Any]
 
 _MARK = "Xq7Zk"
 _QUESTION = {"role": "user", "content": "Question"}
+_REPLY = {"role": "assistant", "content": _MARK}
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
+_REPLIES_PER_LENGTH_CHECK = 16
 _OTHER_TEMPLATE = "Mend the row, or choose another --chat_template"
 
 
@@ -36,34 +39,49 @@ class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
         self.tokenizer = tokenizer
         self.template = template
-        exchange = [_QUESTION, {"role": "assistant", "content": _MARK}]
+        exchange = [_QUESTION, _REPLY]
         try:
-            _, found, at_end = self._render(exchange).partition(_MARK)
+            prompt = self._render([_QUESTION], as_prompt=True)
+            head, found, at_end = self._render(exchange).partition(_MARK)
             midway = self._render([*exchange, _QUESTION]).partition(_MARK)[2]
         except BadRow as fault:
             raise InputError(f"{fault.cause}, even for a plain exchange.\nChoose another --chat_template.") from None
         if not found:
             raise InputError("the chat template leaves out the assistant's reply.\nChoose another --chat_template.")
-        self.terminator = self._find_terminator(at_end, os.path.commonprefix([at_end, midway]))  # noqa: RUF071
+        self.terminator = self._find_terminator(at_end, _shared_start(at_end, midway))
         before, self._writes_terminator, after = at_end.partition(self.terminator)
         # What a reply ends in, and what the template writes after that, which the model never has to produce.
         self._closing = (before if self._writes_terminator else "") + self.terminator
         self._trailer = after if self._writes_terminator else at_end
+        # Some templates put a space between the prompt and the reply.
+        self._opening = gap if (gap := head.removeprefix(prompt)).isspace() else ""
         self._takes_system = self._shows([{"role": "system", "content": _MARK}, _QUESTION])
+        self._takes_reasoning = self._shows([_QUESTION, _REPLY | {"content": "Answer", "reasoning_content": _MARK}])
+        self._takes_results = self._shows(_tool_exchange(result=_MARK))
 
-    def transcribe(self, conversation: Conversation) -> list[Transcript]:
-        """Usually one transcript. A template that rewrites earlier turns, as Qwen3's does, needs one per reply."""
+    def transcribe(self, conversation: Conversation, is_too_long: Callable[[str], bool]) -> list[Transcript]:
+        """Usually one transcript. A template that rewrites earlier turns, as Qwen3's does, needs one per reply.
+
+        Each reply renders all before it again, so once a prompt is too long only the last is added, for its length.
+        """
         transcripts: list[Transcript] = []
-        for turn in conversation.supervised_turns:
+        turns, tools, past_limit = conversation.supervised_turns, conversation.tools, False
+        for number, turn in enumerate(turns, 1):
+            if past_limit and turn != turns[-1]:
+                continue
             *context, message = self._for_template(conversation.messages[: turn + 1])
             if not context:
-                continue
-            prompt = self._render(context, conversation.tools, as_prompt=True)
-            reply = self._reply(prompt, self._render([*context, message], conversation.tools), message)
+                raise BadRow("the first reply follows nothing but an empty system message", "Give it a question")
+            prompt = self._render(context, tools, as_prompt=True)
+            reply = self._reply(prompt, context, message, tools)
+            _check_names_shown(message.get("tool_calls", ()), reply, "tool calls")
             earlier = transcripts.pop().replies if transcripts and prompt.startswith(transcripts[-1].text) else ()
             transcripts.append(Transcript(prompt + reply, (*earlier, (len(prompt), len(prompt) + len(reply)))))
-        if transcripts:
-            _check_tools_shown(conversation, transcripts[-1].text)
+            past_limit = number % _REPLIES_PER_LENGTH_CHECK == 0 and is_too_long(prompt)
+        _check_names_shown(tools, prompt, "tools")
+        _check_names_shown([call for other in context for call in other.get("tool_calls", ())], prompt, "tool calls")
+        if not self._takes_results and any(other["role"] == "tool" for other in context):
+            raise _left_out("tool results")
         return transcripts
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), as_prompt: bool = False) -> str:
@@ -80,7 +98,7 @@ class ChatFormat:
 
     def _shows(self, messages: Sequence[Message]) -> bool:
         try:
-            return _MARK in self._render(messages, as_prompt=True)
+            return _MARK in self._render(messages, as_prompt=messages[-1]["role"] != "assistant")
         except BadRow:
             return False
 
@@ -92,53 +110,95 @@ class ChatFormat:
         return min(special, key=lambda token: (at_end.index(token), -len(token)), default=self.tokenizer.eos_token)
 
     def _for_template(self, messages: Sequence[Message]) -> list[Message]:
-        if self._takes_system:
-            return list(messages)
-        # Gemma and early Mistral have no system turn, so its text opens the next turn of the user.
-        kept: list[Message] = []
-        pending: list[str] = []
-        for message in messages:
-            if message["role"] == "system":
-                pending.append(message["content"])
-            elif pending and message["role"] == "user":
-                kept.append(message | {"content": "\n\n".join(filter(None, [*pending, message["content"]]))})
-                pending = []
-            else:
-                kept.append(message)
-        return kept
+        if self._takes_reasoning:
+            messages = [_with_reasoning_apart(message) for message in messages]
+        return list(messages) if self._takes_system else _without_system_turns(messages)
 
-    def _reply(self, prompt: str, rendered: str, message: Message) -> str:
+    def _reply(self, prompt: str, context: list[Message], message: Message, tools: Sequence[Any]) -> str:
         reasoning, content = message.get("reasoning_content", ""), message["content"]
-        reply = rendered[len(os.path.commonprefix([prompt, rendered])) :]  # noqa: RUF071
-        reply = reply.removesuffix(self._trailer) if reply.endswith(self._trailer) else reply.rstrip()
-        if not self._writes_terminator:
-            reply += self.terminator
         opens_reasoning = prompt.rstrip().endswith("<think>")
-        # Templates trim and re-space a reply, which is no loss.
-        shown = _squeezed("<think>" * opens_reasoning + reply)
-        complete = _squeezed(reasoning) in shown and _squeezed(content) in shown
-        if "tool_calls" in message or (complete and rendered.startswith(prompt)):
-            return reply
+        if (rendered := self._render([*context, message], tools)).startswith(prompt):
+            reply = self._ended(rendered[len(prompt) :])
+            # Templates trim and re-space a reply, which is no loss.
+            shown = _squeezed("<think>" * opens_reasoning + reply)
+            if "tool_calls" in message or (_squeezed(reasoning) in shown and _squeezed(content) in shown):
+                return reply
         # This template strips reasoning, or prompts otherwise than it records, so the reply is taken as written.
-        if reasoning or (opens_reasoning and "</think>" not in content):
-            content = f"<think>\n{reasoning}\n</think>\n\n{content}"
-        return (re.sub(r"^\s*<think>\n?", "", content) if opens_reasoning else content) + self._closing
+        if "tool_calls" in message:
+            opening, reply = "", self._recorded_calls(context, message, tools)
+        else:
+            opening, reply = self._opening, content + self._closing
+        if reasoning or (opens_reasoning and "</think>" not in reply):
+            reply = f"<think>\n{reasoning}\n</think>\n\n{reply}"
+        return re.sub(r"^\s*<think>\n?", "", reply) if opens_reasoning else opening + reply
+
+    def _recorded_calls(self, context: list[Message], message: Message, tools: Sequence[Any]) -> str:
+        """What the template writes for the message, from where it would write the text of a plain reply."""
+        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
+        rendered = self._render([*context, bare], tools)
+        head = _shared_start(rendered, self._render([*context, _REPLY], tools).rpartition(_MARK)[0])
+        # Two different tags may begin alike.
+        return self._ended(rendered[len(re.sub(r"<[^<>\s]*\Z", "", head)) :])
+
+    def _ended(self, reply: str) -> str:
+        reply = reply.removesuffix(self._trailer) if reply.endswith(self._trailer) else reply.rstrip()
+        return reply if self._writes_terminator else reply + self.terminator
+
+
+def _shared_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071
 
 
 def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _check_tools_shown(conversation: Conversation, text: str) -> None:
-    """Templates without tools skip what they do not know, which would teach an empty reply."""
-    messages = conversation.messages[: conversation.supervised_turns[-1] + 1]
-    functions = [tool.get("function") for tool in conversation.tools]
-    functions += [call["function"] for message in messages for call in message.get("tool_calls", ())]
-    names = [str(function.get("name", "")) for function in functions if isinstance(function, dict)]
-    # Some templates escape a result, so only its plain words are looked for.
-    results = [re.findall(r"[A-Za-z0-9]+", message["content"])[:1] for message in messages if message["role"] == "tool"]
-    if any(word not in text for words in (names, *results) for word in words):
-        raise BadRow(
-            "the chat template leaves out the conversation's tools, tool calls or tool results",
-            "Choose a --chat_template that has tools, such as qwen2_5",
-        )
+def _with_reasoning_apart(message: Message) -> Message:
+    """A template with a place for reasoning would otherwise write an empty block before the one in the text."""
+    if message["role"] != "assistant" or "reasoning_content" in message:
+        return message
+    if not (block := _INLINE_REASONING.match(message["content"])):
+        return message
+    return message | {"reasoning_content": block[1].strip("\n"), "content": message["content"][block.end() :]}
+
+
+def _without_system_turns(messages: Sequence[Message]) -> list[Message]:
+    """Gemma and early Mistral have no system turn, so its text opens the user's next turn, or stands in for it."""
+    kept: list[Message] = []
+    pending: list[str] = []
+    for message in messages:
+        if message["role"] == "system":
+            pending += filter(None, [message["content"]])
+        elif not pending:
+            kept.append(message)
+        elif message["role"] == "user":
+            kept.append(message | {"content": "\n\n".join([*pending, message["content"]])})
+            pending = []
+        else:
+            kept += [{"role": "user", "content": "\n\n".join(pending)}, message]
+            pending = []
+    return kept
+
+
+def _tool_exchange(result: str) -> list[Message]:
+    # Mistral's templates demand an identifier of nine letters or digits.
+    call = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": {}}}
+    return [
+        _QUESTION,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": result, "name": "look_up", "tool_call_id": call["id"]},
+    ]
+
+
+def _check_names_shown(tools: Sequence[dict[str, Any]], text: str, what: str) -> None:
+    """Templates without tools skip what they do not know, which would teach an empty or groundless reply."""
+    functions = [tool.get("function", tool) for tool in tools]
+    if any(str(function.get("name", "")) not in text for function in functions if isinstance(function, dict)):
+        raise _left_out(what)
+
+
+def _left_out(what: str) -> BadRow:
+    return BadRow(
+        f"the chat template leaves out the conversation's {what}",
+        "Choose a --chat_template that has tools, such as qwen2_5",
+    )

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from adaptgrit.dataset.keys import is_among
 from adaptgrit.dataset.sources.source import Source
 from adaptgrit.dataset.store import TokenStore
 
@@ -48,9 +49,16 @@ class Corpus:
 
     def known_positives(self, query_key: int) -> list[int]:
         """The keys of every passage that any row, of any source, gives as a positive of this query."""
+        return self._positives_of(query_key).tolist()
+
+    def are_positives(self, query_key: int, passage_keys: np.ndarray) -> np.ndarray:
+        """As fast for a query with a million known positives as for a query with one."""
+        return is_among(passage_keys, self._positives_of(query_key))
+
+    def _positives_of(self, query_key: int) -> np.ndarray:
         queries, positives = self._matches
         key = np.uint64(query_key)
-        return positives[queries.searchsorted(key, "left") : queries.searchsorted(key, "right")].tolist()
+        return positives[queries.searchsorted(key, "left") : queries.searchsorted(key, "right")]
 
     def shared_instruction(self, role: str) -> str | None:
         """The instruction that all queries, or all passages, have; None if they differ."""
@@ -63,5 +71,5 @@ class Corpus:
             [np.repeat(part.sequence_keys("queries"), part.pairs["num_positives"]) for part in self.parts]
         )
         positives = np.concatenate([part.sequence_keys("positives") for part in self.parts])
-        order = queries.argsort()
+        order = np.lexsort((positives, queries))
         return queries[order], positives[order]

@@ -1,19 +1,18 @@
 """From examples to tokens. Every pooling mask and every loss mask is decided here."""
 
 import copy
+import itertools
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset.chat import ChatFormat, Transcript
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text
+from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokens import Tokens
-
-
-def instruction_prefix(instruction: str) -> str:
-    return f"{instruction}\n" if instruction else ""
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,16 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, pools_eos: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template: str,
+        pools_eos: bool,
+        separator: str = "\n",
+        pools_instruction: bool = False,
+    ) -> None:
+        """`separator` stands between an instruction and its text."""
+        self._separator, self._pools_instruction = separator, pools_instruction
         self._tokenizer = tokenizer
         self.template = template
         # The Rust tokenizer itself is several times faster per call, and a copy keeps no stored truncation.
@@ -40,7 +48,16 @@ class Encoder:
         self._trailing: list[int] = sample.ids[own[-1] + 1 :]
         if pools_eos and self._trailing[-1:] != [self.eos]:
             self._trailing.append(self.eos)
+        # It has nothing more to add, and some trim the spaces off the offsets that masks are made from.
+        self.backend.post_processor = None
         self._prefix_length = lru_cache(maxsize=1024)(self._count_prefix)
+
+    @property
+    def recipe(self) -> list[Any]:
+        """Everything that decides the tokens of an example, as JSON."""
+        special = self._tokenizer.special_tokens_map
+        instructions = [self._separator, self._pools_instruction]
+        return [self.backend.to_str(), self._leading, self._trailing, special, self.template, instructions]
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -48,17 +65,23 @@ class Encoder:
         return ChatFormat(self._tokenizer, self.template)
 
     def encode_text(self, text: Text, max_length: int) -> Encoded:
-        """The tokenizer's default encoding, whose own special tokens survive the cut. The instruction is not pooled."""
-        prefix = instruction_prefix(text.instruction)
+        """The tokenizer's default encoding, whose own special tokens survive the cut."""
+        prefix = text.instruction + self._separator if text.instruction else ""
         body = self.backend.encode(prefix + text.text, add_special_tokens=False).ids
         room = max(0, max_length - len(self._leading) - len(self._trailing))
         num_prefix = self._prefix_length(prefix)
-        if min(len(body), room) <= num_prefix:
+        if room <= num_prefix:
             raise BadRow(
                 f"within {max_length} tokens, the instruction and special tokens leave none for the text",
                 "Shorten the instruction, or raise --query_max_len and --passage_max_len",
             )
-        start = len(self._leading) + num_prefix if prefix else 0
+        num_unpooled = 0 if self._pools_instruction else num_prefix
+        if len(body) <= num_unpooled:
+            raise BadRow(
+                f"the text {quoted(text.text)} has no token of its own to pool",
+                "Lengthen it" + ", or end --instruction_separator with a newline" * bool(prefix),
+            )
+        start = len(self._leading) + num_unpooled if num_unpooled else 0
         tokens = Tokens.masked_from(self._leading + body[:room] + self._trailing, start)
         return Encoded(tokens, len(self._leading) + len(body) + len(self._trailing))
 
@@ -66,7 +89,8 @@ class Encoder:
         if isinstance(example, Completion):
             sequences = [self._encode_completion(example)]
         else:
-            sequences = [self._encode_transcript(transcript) for transcript in self.chat.transcribe(example)]
+            transcripts = self.chat.transcribe(example, lambda prompt: len(self.backend.encode(prompt)) > max_length)
+            sequences = [self._encode_transcript(transcript) for transcript in transcripts]
         encoded = []
         for tokens in sequences:
             tokens.mask[0] = False
@@ -76,6 +100,9 @@ class Encoder:
                 encoded.append(Encoded(Tokens(tokens.ids[:end], tokens.mask[:end]), len(tokens)))
         if not encoded:
             raise DroppedRow("no reply within --generative_max_len")
+        if len(encoded) < len(sequences):
+            # A reply that was lost with its whole transcript still counts as a cut.
+            encoded[-1] = Encoded(encoded[-1].tokens, max(map(len, sequences)))
         return encoded
 
     def _count_prefix(self, prefix: str) -> int:
@@ -93,26 +120,30 @@ class Encoder:
 
     def _encode_transcript(self, transcript: Transcript) -> Tokens:
         """The template writes any BOS itself, as in `apply_chat_template`."""
-        encoding = self.backend.encode(transcript.text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets).T
-        mask = np.zeros(len(encoding), bool)
+        ids, starts, ends = self._encode_piece(transcript.text, 0, len(transcript.text))
+        # At inference a reply cannot share its first token with the prompt, so where it would, the text is cut.
+        if cuts := [start for start, _ in transcript.replies if np.any((starts < start) & (ends > start))]:
+            spans = itertools.pairwise([0, *cuts, len(transcript.text)])
+            ids, starts, ends = np.concatenate([self._encode_piece(transcript.text, *span) for span in spans], axis=1)
+        mask = np.zeros(len(ids), bool)
         for start, end in transcript.replies:
-            if np.any((starts < start) & (ends > start)):
-                return self._encode_in_pieces(transcript)
             mask |= (ends > start) & (starts < end)
-        return Tokens(np.array(encoding.ids, np.int32), mask)
+        return Tokens(ids.astype(np.int32), mask)
 
-    def _encode_in_pieces(self, transcript: Transcript) -> Tokens:
-        """For a reply whose first character would share a token with its prompt, which at inference it cannot."""
-        ids: list[int] = []
-        mask: list[bool] = []
-        position = 0
-        for start, end in transcript.replies:
-            for piece, supervised in ((transcript.text[position:start], False), (transcript.text[start:end], True)):
-                # After a special token, SentencePiece adds no opening space.
-                anchor = self._eos_text if ids else ""
-                piece_ids = self.backend.encode(anchor + piece, add_special_tokens=False).ids[bool(anchor) :]
-                ids += piece_ids
-                mask += [supervised] * len(piece_ids)
-            position = end
-        return Tokens(np.array(ids, np.int32), np.array(mask))
+    def _encode_piece(self, text: str, start: int, end: int) -> np.ndarray:
+        """[3, num_tokens]: the ids of text[start:end], and where in the text each begins and ends."""
+        anchor = self._anchor if start else ""
+        encoding = self.backend.encode(anchor + text[start:end], add_special_tokens=False)
+        offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
+        piece = np.vstack([np.array(encoding.ids, np.int64), offsets + (start - len(anchor))])
+        return piece[:, offsets[1] > len(anchor)] if anchor else piece
+
+    @cached_property
+    def _anchor(self) -> str:
+        """Text to put before a piece, so that SentencePiece opens it with no space of its own.
+
+        A special token never merges with what follows. Older tokenizers add the space after one too, and some strip
+        spaces there; in those, a newline merges with nothing.
+        """
+        spelled = [self.backend.encode(self._eos_text + text).tokens[1:] for text in ("a", " a")]
+        return self._eos_text if spelled[0] == ["a"] != spelled[1] else "\n"

@@ -13,6 +13,7 @@ from adaptgrit.config.settings import DataConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.layouts.detection import DATASET_FIELD, RETRIEVAL_FIELD, LayoutReader
 from adaptgrit.dataset.preparation import Limits, Preparer, prepare_chunks
 from adaptgrit.dataset.sources.locate import locate_sources
@@ -69,19 +70,22 @@ def load_data(
     objective, batch = config.objective, config.batch
     preparer = Preparer(
         _layout_reader(config),
-        Encoder(tokenizer, template, pools_eos=objective.pooling_method == "lasttoken"),
+        Encoder(
+            tokenizer,
+            template,
+            pools_eos=objective.pooling_method == "lasttoken",
+            separator="\n" if objective.instruction_separator is None else objective.instruction_separator,
+            pools_instruction=bool(objective.pool_instruction),
+        ),
         Limits(batch.query_max_len, batch.passage_max_len, batch.generative_max_len),
-        {"query": objective.query_instruction, "passage": objective.passage_instruction},
+        {"query": objective.query_instruction or "", "passage": objective.passage_instruction or ""},
     )
     recipe = combine_fingerprints(
         STORE_VERSION,
         dataclasses.astuple(preparer.layouts),
         dataclasses.astuple(preparer.limits),
         preparer.instructions,
-        preparer.encoder.backend.to_str(),
-        tokenizer.special_tokens_map,
-        template,
-        objective.pooling_method == "lasttoken",
+        preparer.encoder.recipe,
         config.data.data_encoding,
     )
 
@@ -120,9 +124,10 @@ def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainC
         raise _bad_row_error(source, summary)
     pairs, conversations = store.pairs, store.conversations
     if located.max_rows is not None:
-        rows = np.union1d(pairs["row"], conversations["row"])
-        kept = np.random.RandomState(config.optimizer.seed).permutation(rows)[: located.max_rows]
-        pairs, conversations = (examples[np.isin(examples["row"], kept)] for examples in (pairs, conversations))
+        rows = distinct(np.concatenate([pairs["row"], conversations["row"]]))
+        kept = np.zeros(summary.num_rows, bool)
+        kept[np.random.RandomState(config.optimizer.seed).permutation(rows)[: located.max_rows]] = True
+        pairs, conversations = (examples[kept[examples["row"]]] for examples in (pairs, conversations))
     return Part(source, fingerprint, store, pairs, conversations, located.weight, from_cache=cached is not None)
 
 
@@ -154,7 +159,8 @@ def _bad_row_error(source: Source, summary: Summary, more_rows: bool = False) ->
     if summary.num_bad_rows < summary.num_rows:
         total = f"the first {summary.num_rows:,}" if more_rows else f"{summary.num_rows:,}"
         remedy += f", or pass --skip_bad_rows to leave such rows out ({summary.num_bad_rows:,} of {total} here)"
-    return InputError(f"{source.name}, {place}: {cause}.\n{remedy}.")
+    # A place or a cause may quote the row.
+    return InputError(" ".join(f"{source.name}, {place}: {cause}.".splitlines()) + f"\n{remedy}.")
 
 
 def _check_fields_used(data: Data, config: DataConfig) -> None:

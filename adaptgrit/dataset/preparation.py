@@ -1,23 +1,26 @@
 """From the rows of one source to tokenised chunks, on several processes if there are many rows."""
 
-import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 
 from adaptgrit.dataset.encoding import Encoded, Encoder
 from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example, Pair, Text
 from adaptgrit.dataset.layouts.detection import LayoutReader
-from adaptgrit.dataset.rows import Row
+from adaptgrit.dataset.rows import Row, check_limits
 from adaptgrit.dataset.store import Chunk, ChunkBuilder, Summary
+from adaptgrit.errors import RunError
 
 ROWS_PER_CHUNK = 1000
+CHARACTERS_PER_CHUNK = 2 * 2**20
 _MAX_WORKERS = 16
 
 
@@ -39,6 +42,9 @@ class Preparer:
 
     def read_examples(self, row: Row, summary: Summary) -> list[Example]:
         """The row's examples that the mode trains on."""
+        if isinstance(row.value, DroppedRow):
+            summary.dropped[str(row.value)] += 1
+            return []
         fields, layouts = self.layouts.detect(row)
         examples = []
         for layout in layouts:
@@ -88,7 +94,7 @@ class Preparer:
     def _record(
         self, builder: ChunkBuilder, number: int, example: Example, sequences: list[tuple[str, Encoded]]
     ) -> None:
-        summary, limits = builder.summary, dataclasses.asdict(self.limits)
+        summary, limits = builder.summary, vars(self.limits)
         for kind, sequence in sequences:
             summary.lengths.setdefault(kind, Counter())[sequence.full_length] += 1
         summary.truncated.update({kind for kind, sequence in sequences if sequence.full_length > limits[kind]})
@@ -104,7 +110,7 @@ class Preparer:
 
 def prepare_chunks(preparer: Preparer, rows: Iterable[Row]) -> Iterator[Chunk]:
     """In input order, with a bounded number of rows in memory."""
-    batches = _numbered_batches(iter(rows))
+    batches = _numbered_batches(rows)
     opening = list(itertools.islice(batches, 4))
     num_workers = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
     if len(opening) < 4 or num_workers == 1 or multiprocessing.current_process().daemon:
@@ -115,23 +121,49 @@ def prepare_chunks(preparer: Preparer, rows: Iterable[Row]) -> Iterator[Chunk]:
     pending: deque[Future[Chunk]] = deque()
     try:
         for batch in itertools.chain(opening, batches):
-            with warnings.catch_warnings():
-                # Python warns of forking beside threads; the workers take none of their locks.
-                warnings.simplefilter("ignore", DeprecationWarning)
-                pending.append(pool.submit(_prepare_in_worker, *batch))
+            pending.append(_submit(pool, preparer, *batch))
             if len(pending) > 2 * num_workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BrokenExecutor:
+        raise RunError(
+            "a tokenising process was killed, probably for lack of memory.\n"
+            "Free some memory, or allow fewer cores, as with `taskset -c 0`."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _numbered_batches(rows: Iterator[Row]) -> Iterator[tuple[int, list[Row]]]:
-    for first_number in itertools.count(0, ROWS_PER_CHUNK):
-        if not (batch := list(itertools.islice(rows, ROWS_PER_CHUNK))):
-            return
+def _numbered_batches(rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
+    """Bounded in characters too, or a file of long documents would be held in memory nearly whole."""
+    batch: list[Row] = []
+    first_number = num_characters = 0
+    for row in rows:
+        try:
+            num_characters += check_limits(row.value)
+            batch.append(row)
+        except BadRow as fault:
+            batch.append(Row(row.place, BadRow(fault.cause, fault.remedy)))
+        if len(batch) == ROWS_PER_CHUNK or num_characters >= CHARACTERS_PER_CHUNK:
+            yield first_number, batch
+            batch, first_number, num_characters = [], first_number + len(batch), 0
+    if batch:
         yield first_number, batch
+
+
+def _submit(pool: ProcessPoolExecutor, preparer: Preparer, first_number: int, rows: list[Row]) -> Future[Chunk]:
+    try:
+        pickled = pickle.dumps(rows)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        # Rows held in Python may have any object in an extra column.
+        done: Future[Chunk] = Future()
+        done.set_result(preparer.prepare_chunk(first_number, rows))
+        return done
+    with warnings.catch_warnings():
+        # Python warns of forking beside threads; the workers take none of their locks.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return pool.submit(_prepare_in_worker, first_number, pickled)
 
 
 _worker_preparer: Preparer
@@ -140,9 +172,11 @@ _worker_preparer: Preparer
 def _start_worker(preparer: Preparer) -> None:
     global _worker_preparer
     _worker_preparer = preparer
+    # A collection writes to every inherited object, which would give each worker its own copy of them all.
+    gc.freeze()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _prepare_in_worker(first_number: int, rows: list[Row]) -> Chunk:
-    return _worker_preparer.prepare_chunk(first_number, rows)
+def _prepare_in_worker(first_number: int, pickled_rows: bytes) -> Chunk:
+    return _worker_preparer.prepare_chunk(first_number, pickle.loads(pickled_rows))

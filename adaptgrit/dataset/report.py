@@ -9,6 +9,7 @@ import numpy as np
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Part
+from adaptgrit.dataset.keys import distinct, is_among
 from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.tokens import Tokens
 
@@ -36,7 +37,7 @@ def describe_source(part: Part) -> dict[str, Any]:
         "truncated": dict(summary.truncated),
         "dropped": dropped,
         "first_bad_row": ": ".join(summary.first_fault[:2]) or None,
-        "duplicates": sum(len(kind) - len(np.unique(kind["key"])) for kind in (part.pairs, part.conversations)),
+        "duplicates": sum(len(kind) - len(distinct(kind["key"])) for kind in (part.pairs, part.conversations)),
         "from_cache": part.from_cache,
     }
 
@@ -45,7 +46,7 @@ def find_overlap(train: Corpus, held_out: Corpus) -> dict[str, int]:
     """How many distinct held-out queries, positive passages and conversations are trained on too."""
 
     def shared(train_keys: list[np.ndarray], held_out_keys: list[np.ndarray]) -> int:
-        return int(np.isin(np.unique(np.concatenate(held_out_keys)), np.concatenate(train_keys)).sum())
+        return int(is_among(distinct(np.concatenate(held_out_keys)), distinct(np.concatenate(train_keys))).sum())
 
     if not held_out.parts:
         return {}
@@ -73,16 +74,17 @@ def sample_rows(part: Part, tokenizer: Any, count: int) -> list[dict[str, Any]]:
 
 
 def summarise_source(source: dict[str, Any]) -> str:
-    counts = [
-        f"{source[kind]:,} {kind if source[kind] > 1 else kind[:-1]}"
-        for kind in ("pairs", "conversations")
-        if source[kind]
-    ]
+    counts = [_counted(source[kind], kind) for kind in ("pairs", "conversations") if source[kind]]
     notes = [f"{count:,} cut by --{LIMIT_FLAGS[kind]}" for kind, count in source["truncated"].items()]
     notes += [f"{count:,} left out ({reason})" for reason, count in source["dropped"].items()]
     if source["duplicates"]:
         notes.append(f"{source['duplicates']:,} repeated")
-    return "; ".join([f"{' and '.join(counts) or 'nothing'} ({', '.join(source['layouts'])})", *notes])
+    layouts = f" ({', '.join(source['layouts'])})" if source["layouts"] else ""
+    return "; ".join([(" and ".join(counts) or "nothing") + layouts, *notes])
+
+
+def summarise_overlap(overlap: dict[str, int]) -> str:
+    return ", ".join(_counted(count, kind) for kind, count in overlap.items() if count)
 
 
 def describe_briefly(data: Data, config: TrainConfig, uses_default_template: bool) -> None:
@@ -91,10 +93,14 @@ def describe_briefly(data: Data, config: TrainConfig, uses_default_template: boo
             logger.info("%s: %s: %s.", label, source["name"], summarise_source(source))
             if source["first_bad_row"]:
                 logger.warning("The first bad row of %s is %s.", source["name"], source["first_bad_row"])
-    if shared := [f"{count:,} {kind}" for kind, count in find_overlap(data.train, data.held_out).items() if count]:
-        logger.warning("--eval_data shares %s with --train_data, which flatters its scores.", ", ".join(shared))
+    if shared := summarise_overlap(find_overlap(data.train, data.held_out)):
+        logger.warning("--eval_data shares %s with --train_data, which flatters its scores.", shared)
     if uses_default_template and data.train.has_chats and not config.data.chat_template:
         logger.info("The model has no chat template, so the built-in one named plain is used and exported.")
+
+
+def _counted(count: int, plural: str) -> str:
+    return f"{count:,} {plural if count > 1 else plural.replace('ies', 'y').removesuffix('s')}"
 
 
 def _percentiles(counts: Counter[int]) -> dict[str, int]:
@@ -106,9 +112,11 @@ def _percentiles(counts: Counter[int]) -> dict[str, int]:
 
 
 def _spans(tokens: Tokens, tokenizer: Any) -> list[dict[str, Any]]:
-    runs = itertools.groupby(zip(tokens.ids.tolist(), tokens.mask.tolist(), strict=True), key=lambda pair: pair[1])
-    decode = tokenizer.backend_tokenizer.decode
-    return [
-        {"text": decode([token for token, _ in run], skip_special_tokens=False), "marked": marked}
-        for marked, run in runs
-    ]
+    spans, end, shown = [], 0, ""
+    for marked, run in itertools.groupby(tokens.mask.tolist()):
+        end += len(list(run))
+        # Decoded on its own, a run would lose its opening space to SentencePiece.
+        text = tokenizer.backend_tokenizer.decode(tokens.ids[:end].tolist(), skip_special_tokens=False)
+        spans.append({"text": text[len(shown) :], "marked": marked})
+        shown = text
+    return spans

@@ -21,7 +21,7 @@ class Cell(str):
 
 @dataclass(frozen=True)
 class Row:
-    """`place` locates it for the user, such as "line 12". A row that could not be read holds its fault as `value`."""
+    """`place` locates it for the user, such as "line 12". A reader may give a BadRow or DroppedRow as `value`."""
 
     place: str
     value: Any
@@ -35,7 +35,8 @@ def too_deep() -> BadRow:
     return BadRow(f"the row is nested more than {MAX_NESTING} levels deep", "Flatten it")
 
 
-def check_limits(value: Any) -> None:
+def check_limits(value: Any) -> int:
+    """Returns the size of the value, in characters."""
     level, num_characters = [value], 0
     for _ in range(MAX_NESTING + 1):
         below: list[Any] = []
@@ -49,7 +50,7 @@ def check_limits(value: Any) -> None:
         if num_characters > MAX_ROW_CHARACTERS:
             raise too_large()
         if not (level := below):
-            return
+            return num_characters
     raise too_deep()
 
 

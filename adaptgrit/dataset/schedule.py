@@ -1,5 +1,6 @@
 """Which examples each step takes: a pure function of the data, the settings, the seed and the step's number."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,10 +9,12 @@ import numpy as np
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind, Part
+from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
 
 _PASS, _MIXING, _BATCH_ORDER, _PASSAGES = range(4)
+_PAIRS_CHECKED_FIRST = 1000
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,19 @@ class _Cycle:
         self._identity = (seed, kind == "pairs")
         self._sizes = [len(part.examples(kind)) for part in corpus.parts]
         self._quotas = [math.ceil(round(n * part.weight, 6)) for n, part in zip(self._sizes, corpus.parts, strict=True)]
+        if kind == "pairs" and not mixes_sources:
+            # However light its source, a pair is not left without an in-batch negative.
+            self._quotas = [max(quota, min(2, size)) for quota, size in zip(self._quotas, self._sizes, strict=True)]
         present = [number for number, quota in enumerate(self._quotas) if quota]
         # A batch is drawn from one pool of sources.
         self.pools = [present] if mixes_sources else [[number] for number in present]
-        self._batches = [
-            (number, *span)
-            for number, pool in enumerate(self.pools)
-            for span in _spans(
-                sum(self._quotas[part] for part in pool),
-                min(batch_size, sum(self._sizes[part] for part in pool)),
-                avoid_single=kind == "pairs",
-            )
-        ]
+        # A row per batch: its pool, and its start and end there.
+        batches = [np.empty((0, 3), np.int64)]
+        for number, pool in enumerate(self.pools if present else []):
+            total, size = (sum(counts[part] for part in pool) for counts in (self._quotas, self._sizes))
+            spans = _spans(total, min(batch_size, size), avoid_single=kind == "pairs")
+            batches.append(np.insert(spans, 0, number, axis=1))
+        self._batches = np.concatenate(batches)
         self._plan_epoch = lru_cache(maxsize=1)(self._shuffle)
 
     def __len__(self) -> int:
@@ -94,13 +98,14 @@ class _Cycle:
         return np.stack([np.full(quota, part), np.concatenate(passes)[offset : offset + quota]], axis=1)
 
 
-def _spans(total: int, batch_size: int, avoid_single: bool) -> list[tuple[int, int]]:
-    spans = [(start, min(start + batch_size, total)) for start in range(0, total, batch_size)]
+def _spans(total: int, batch_size: int, avoid_single: bool) -> np.ndarray:
+    starts = np.arange(0, total, batch_size)
+    spans = np.stack([starts, np.minimum(starts + batch_size, total)], axis=1)
     if avoid_single and len(spans) > 1 and batch_size > 1 and total % batch_size == 1:
         # A pair alone has no in-batch negatives, so it takes one from the batch before, or shares one with it.
         spans[-1] = (total - 2, total)
         if batch_size > 2:
-            spans[-2] = (spans[-2][0], total - 2)
+            spans[-2, 1] = total - 2
     return spans
 
 
@@ -145,39 +150,47 @@ class Schedule:
             _, first, count, num_positives, _ = part.pairs[example].item()
             queries.append(part.store.read(first))
             positives.append(column_of(part.store.read(first + 1 + generator.randint(num_positives))))
-            known = self._corpus.known_positives(queries[-1].key)
             candidates = generator.permutation(np.arange(first + 1 + num_positives, first + count))
-            negatives = [index for index in candidates if int(part.store.sequences["key"][index]) not in known]
-            for index in negatives[: self._num_negatives]:
+            known = self._corpus.are_positives(queries[-1].key, part.store.sequences["key"][candidates])
+            for index in candidates[~known][: self._num_negatives]:
                 column_of(part.store.read(index))
+        keys = np.fromiter(columns, np.uint64)
         masked = [
-            (row, columns[key])
+            (row, column)
             for row, query in enumerate(queries)
-            for key in sorted(set(self._corpus.known_positives(query.key)))
-            if columns.get(key, positives[row]) != positives[row]
+            for column in np.flatnonzero(self._corpus.are_positives(query.key, keys)).tolist()
+            if column != positives[row]
         ]
         return RetrievalBatch(queries, passages, positives, masked)
 
     def check_negatives(self) -> None:
         """Refuse sources in which no query could ever meet a passage that does not match it."""
         for pool in filter(None, self._pairs.pools):
-            self._check_pool([self._corpus.parts[number] for number in pool], self._batch_size)
+            parts = [self._corpus.parts[number] for number in pool]
+            # The first few pairs nearly always settle it, which spares reading the keys of millions.
+            openings = [dataclasses.replace(part, pairs=part.pairs[:_PAIRS_CHECKED_FIRST]) for part in parts]
+            if not (self._has_negative(openings) or self._has_negative(parts)):
+                raise self._no_negatives(parts)
 
-    def _check_pool(self, parts: list[Part], batch_size: int) -> None:
-        for part in parts:
-            keys = part.sequence_keys("passages" if self._num_negatives else "positives")
-            if batch_size == 1:
-                if self._num_negatives and np.any(part.pairs["count"] > 1 + part.pairs["num_positives"]):
-                    return
-                continue
-            candidates = np.unique(np.concatenate([keys, *(other.sequence_keys("positives")[:1] for other in parts)]))
-            queries = np.unique(part.sequence_keys("queries"))
-            if any(not np.isin(candidates, self._corpus.known_positives(key)).all() for key in queries):
-                return
+    def _has_negative(self, parts: list[Part]) -> bool:
+        if self._batch_size == 1:
+            rows = (
+                part.store.sequences["key"][pair["first"] : pair["first"] + pair["count"]]
+                for part in (parts if self._num_negatives else [])
+                for pair in part.pairs[part.pairs["count"] > 1 + part.pairs["num_positives"]]
+            )
+            return any(not self._corpus.are_positives(keys[0], keys[1:]).all() for keys in rows)
+        queries = distinct(np.concatenate([part.sequence_keys("queries") for part in parts]))
+        keys = [part.sequence_keys("passages" if self._num_negatives else "positives") for part in parts]
+        passages = distinct(np.concatenate(keys))
+        # A query passed over has all the passages as known positives, so the work is bounded by the data's size.
+        return any(not self._corpus.are_positives(query, passages).all() for query in queries)
+
+    def _no_negatives(self, parts: list[Part]) -> InputError:
         remedy = 'Add hard negatives under "neg" and keep --train_group_size above 1, or '
-        if batch_size == 1:
+        if self._batch_size == 1:
             remedy += "raise --batch_size"
         else:
             remedy += "pass --mix_sources" if len(self._pairs.pools) > 1 else "add pairs with other passages"
         names = ", ".join(part.source.name for part in parts)
-        raise InputError(f"no query in {names} has a negative, so its contrastive loss would always be 0.\n{remedy}.")
+        return InputError(f"no query in {names} has a negative, so its contrastive loss would always be 0.\n{remedy}.")

@@ -17,7 +17,7 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.tokens import Tokens
 
 # Raise this with any change to the files below, or to the tokens that a row gives.
-STORE_VERSION = 1
+STORE_VERSION = 2
 
 # An example is `count` sequences from `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its place in the source, and `key` is equal for duplicates.
@@ -119,6 +119,8 @@ class TokenStore:
         index = json.loads((folder / "index.json").read_bytes())
         self.summary = Summary()
         self.summary.add(Summary(**index["summary"]))
+        if index["digests"] != _digests(folder):
+            raise ValueError(f"{folder} has changed since it was written")
         arrays = {name: _map(folder / f"{name}.bin", dtype, index["sizes"][name]) for name, dtype in _ARRAYS.items()}
         self._ids, self._mask = arrays["ids"], arrays["mask"]
         self.sequences, self.pairs, self.conversations = arrays["sequences"], arrays["pairs"], arrays["conversations"]
@@ -135,7 +137,7 @@ class TokenStore:
 def open_store(folder: Path) -> TokenStore | None:
     try:
         return TokenStore(folder)
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
@@ -154,12 +156,26 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
                     files[name].write(array.tobytes())
                     sizes[name] += len(array)
                 summary.add(chunk.summary)
-            (staging / "index.json").write_text(json.dumps({"summary": vars(summary), "sizes": sizes}))
+            stack.close()
+            index = {"summary": vars(summary), "sizes": sizes, "digests": _digests(staging)}
+            (staging / "index.json").write_text(json.dumps(index))
     except OSError:
         # Another process may have finished the same store first.
         if not open_store(folder):
             raise
     return TokenStore(folder)
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    """A damaged array of the right size would train on wrong tokens without a word."""
+    digests = {}
+    for name in _ARRAYS:
+        digest = xxhash.xxh3_64()
+        with (folder / f"{name}.bin").open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+        digests[name] = digest.hexdigest()
+    return digests
 
 
 def _map(path: Path, dtype: np.dtype, size: int) -> np.ndarray:

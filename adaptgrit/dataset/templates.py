@@ -21,6 +21,11 @@ def built_in_templates() -> dict[str, Path]:
 
 def resolve_template(choice: str | None, tokenizer: PreTrainedTokenizerBase) -> str:
     if choice is None:
+        if isinstance(named := tokenizer.chat_template, dict) and "default" not in named:
+            raise InputError(
+                f"the model has the chat templates {', '.join(named)}, and none is its default.\n"
+                "Give --chat_template the file of one."
+            )
         if tokenizer.chat_template:
             return tokenizer.get_chat_template()
         choice = "plain"

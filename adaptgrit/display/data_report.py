@@ -1,5 +1,6 @@
 """The report of `adaptgrit data`, on standard output."""
 
+import re
 from typing import Any
 
 from rich.console import Console
@@ -7,10 +8,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from adaptgrit.dataset.report import summarise_source
+from adaptgrit.dataset.report import summarise_overlap, summarise_source
 from adaptgrit.display.text import printable
 
 _MAX_SPAN_CHARACTERS = 240
+_MAX_SPANS = 12
 
 
 def show_data_report(report: dict[str, Any]) -> None:
@@ -19,12 +21,11 @@ def show_data_report(report: dict[str, Any]) -> None:
         for source in sources:
             console.print(Text(f"{title}: {printable(source['name'])}", "bold"), soft_wrap=True)
             for block in _source_blocks(source):
-                console.print(Padding(block, (0, 0, 1, 2), expand=False))
+                console.print(Padding.indent(block, 2))
+                console.print()
     console.print("Tokens inside ⟦ ⟧ are trained on or, in a query or passage, pooled.")
     if overlap := report["eval_overlap"]:
-        console.print(
-            "Held out but also trained on: " + ", ".join(f"{n:,} {kind}" for kind, n in overlap.items()) + "."
-        )
+        console.print(f"Held out but also trained on: {summarise_overlap(overlap) or 'nothing'}.")
     if report["stop_tokens"]:
         console.print(f"Replies end in {' or '.join(report['stop_tokens'])}.")
     console.print(
@@ -33,7 +34,7 @@ def show_data_report(report: dict[str, Any]) -> None:
 
 
 def _source_blocks(source: dict[str, Any]) -> list[Text | Table]:
-    facts = [f"{source['rows']:,} rows give {summarise_source(source)}."]
+    facts = [f"{source['rows']:,} {'row gives' if source['rows'] == 1 else 'rows give'} {summarise_source(source)}."]
     if source["weight"] != 1:
         facts.append(f"Weight: {source['weight']:g} passes per epoch.")
     if source["first_bad_row"]:
@@ -51,12 +52,18 @@ def _source_blocks(source: dict[str, Any]) -> list[Text | Table]:
     samples.add_column(style="dim", no_wrap=True)
     samples.add_column(overflow="fold")
     for sample in source["samples"]:
-        samples.add_row(sample["kind"], Text.assemble(*map(_span, sample["spans"])))
+        samples.add_row(sample["kind"], _sample(sample["spans"]))
     return [*blocks, lengths, samples]
 
 
+def _sample(spans: list[dict[str, Any]]) -> Text:
+    return Text.assemble(*map(_span, spans[:_MAX_SPANS]), " …" if len(spans) > _MAX_SPANS else "")
+
+
 def _span(span: dict[str, Any]) -> Text:
-    text, half = printable(span["text"]), _MAX_SPAN_CHARACTERS // 2
+    text, half = span["text"], _MAX_SPAN_CHARACTERS // 2
     if len(text) > _MAX_SPAN_CHARACTERS:
         text = f"{text[:half]} … {text[-half:]}"
+    # Newlines are spelled, since it matters on which side of a mark they fall, and they also end the line.
+    text = re.sub("\n+", lambda run: "\\n" * len(run[0]) + "\n", printable(text, keep_lines=True))
     return Text(f"⟦{text}⟧", "green") if span["marked"] else Text(text)

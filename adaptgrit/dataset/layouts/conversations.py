@@ -14,8 +14,10 @@ from adaptgrit.dataset.layouts.fields import (
     optional_text,
     parse_spelled,
     plain_json,
+    quoted,
     required_text,
     structured,
+    unspell,
 )
 from adaptgrit.dataset.rows import Cell, plain_name
 
@@ -37,21 +39,17 @@ def read_messages(fields: Fields, column: str) -> Conversation:
 
 
 def read_alpaca(fields: Fields) -> Conversation:
-    messages = []
-    for exchange in list_of(fields.get("history"), '"history"'):
-        turns = as_list(exchange)
-        if turns is None or len(turns) != 2:
-            raise BadRow('an entry of "history" is not a pair', "Write each as [instruction, reply]")
-        messages += _alternating(turns, "history")
     parts = [optional_text(fields.get(column), f'"{column}"') for column in ("instruction", "input")]
     prompt = required_text("\n\n".join(part for part in parts if part.strip()), '"instruction"')
     reply = required_text(fields["output"], '"output"')
-    return _conversation(fields, [*messages, _message("user", prompt), _message("assistant", reply)])
+    return _conversation(fields, [*_history(fields), _message("user", prompt), _message("assistant", reply)])
 
 
 def read_exchange(fields: Fields, prompt: str, response: str) -> Conversation:
     user, assistant = (required_text(fields[column], f'"{column}"') for column in (prompt, response))
-    return _conversation(fields, [_message("user", user), _message("assistant", assistant)])
+    # Only beside these names is "history" known to mean earlier turns.
+    history = _history(fields) if (prompt, response) == ("query", "response") else []
+    return _conversation(fields, [*history, _message("user", user), _message("assistant", assistant)])
 
 
 def read_prompt_completion(fields: Fields) -> Conversation | Completion:
@@ -72,7 +70,9 @@ def read_prompt_completion(fields: Fields) -> Conversation | Completion:
 
 
 def read_text(fields: Fields) -> Conversation | Completion:
-    if (turns := as_list(fields["text"])) is None:
+    turns = as_list(unspell(fields["text"]))
+    # Raw text may well be JSON, so a cell counts as turns only if it spells a list of texts.
+    if turns is None or (isinstance(fields["text"], Cell) and {type(turn) for turn in turns} != {str}):
         return Completion(None, required_text(fields["text"], '"text"'))
     if len(turns) == 1:
         return Completion(None, required_text(turns[0], '"text"'))
@@ -88,6 +88,16 @@ def parse_messages(value: Any, column: str) -> list[Message]:
 
 def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def _history(fields: Fields) -> list[Message]:
+    messages = []
+    for exchange in list_of(fields.get("history"), '"history"'):
+        turns = as_list(exchange)
+        if turns is None or len(turns) != 2:
+            raise BadRow('an entry of "history" is not a pair', "Write each as [instruction, reply]")
+        messages += _alternating(turns, "history")
+    return messages
 
 
 def _alternating(turns: list[Any], column: str) -> list[Message]:
@@ -125,7 +135,7 @@ def _parse_message(value: Any, what: str) -> Message:
     fields = Fields(structured(value), what)
     speaker = plain_name(optional_text(fields.first("role", "from"), f"the role in {what}"))
     if speaker not in _ROLES:
-        cause = f'{what} has the unknown role "{speaker}"' if speaker else f"{what} has no role"
+        cause = f"{what} has the unknown role {quoted(speaker)}" if speaker else f"{what} has no role"
         raise BadRow(cause, "Use system, user, assistant or tool")
     role, content = _ROLES[speaker], fields.first("content", "value")
     if speaker in ("function_call", "tool_call"):
@@ -157,7 +167,9 @@ def _reply_details(fields: Fields, calls: Any, what: str) -> Message:
         details["tool_calls"] = [_parse_call(call, f"a tool call in {what}") for call in calls]
     if not is_blank(weight := fields.get("weight")):
         if as_boolean(weight) is None:
-            raise BadRow(f"{what} has weight {weight}", "Use 1 to train on a reply, or 0 to keep it as context")
+            raise BadRow(
+                f"{what} has the weight {quoted(weight)}", "Use 1 to train on a reply, or 0 to keep it as context"
+            )
         if not as_boolean(weight):
             details["weight"] = 0
     return details
@@ -169,8 +181,12 @@ def _parse_content(value: Any, what: str) -> str:
     texts = []
     for part in parts:
         fields = Fields({"text": part} if isinstance(part, str) else part, f"a part of {what}")
-        if (kind := plain_name(fields.get("type") or "text")) not in ("text", "input_text", "output_text"):
-            raise BadRow(f'{what} has a part of type "{kind}", and only text can be trained on', "Remove the part")
+        kind = plain_name(optional_text(fields.get("type"), f"the type of a part of {what}") or "text")
+        if kind not in ("text", "input_text", "output_text"):
+            cause = f"{what} has a part of type {quoted(kind)}, and only text can be trained on"
+            raise BadRow(cause, "Remove the part")
+        if fields.get("text") is None and fields.first(*fields.keys() - {"type"}) is not None:
+            raise BadRow(f'{what} has a part with no "text"', 'Make it text, or parts of "type" and "text"')
         texts.append(optional_text(fields.get("text"), what))
     return "".join(texts)
 

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from adaptgrit.dataset.examples import BadRow, Example
 from adaptgrit.dataset.layouts import conversations, pairs
-from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank
+from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank, quoted
 from adaptgrit.dataset.rows import Row, check_limits, plain_name
 
 DATASET_FIELD = "--dataset_field"
@@ -66,6 +66,9 @@ class LayoutReader:
         if known := self._matching(LAYOUTS, fields):
             # A table that holds rows of several layouts has every layout's columns in every row.
             filled = [layout for layout in known if not any(is_blank(fields[name]) for name in layout.columns)]
+            others = [name for layout in known for name in layout.columns]
+            if not is_blank(fields.get("text")) and all(is_blank(fields[name]) for name in others):
+                return fields, [_TEXT]
             return fields, (filled or known)[:1]
         return fields, [self._resolve_unclear(fields)]
 
@@ -90,7 +93,7 @@ class LayoutReader:
         return [layout for layout in layouts if all(column in names for column in layout.columns)]
 
     def _resolve_unclear(self, fields: Fields) -> Layout:
-        found = ", ".join(f'"{name}"' for name in list(fields)[:12]) or "none"
+        found = ", ".join(map(quoted, list(fields)[:12])) or "none"
         for first, second in _AMBIGUOUS:
             if first in fields and second in fields:
                 if self.mode in ("embedding", "generative"):
@@ -103,15 +106,27 @@ class LayoutReader:
         if "text" in fields and _PARTNERS_OF_TEXT.isdisjoint(fields):
             return _TEXT
         raise BadRow(
-            f"the columns ({found}) match no known layout",
+            f"the columns ({found}) match no known layout{self._near_miss(fields)}",
             f'Use "query" and "pos", or "messages", or name yours with {DATASET_FIELD} PROMPT RESPONSE or '
             f"{RETRIEVAL_FIELD} QUERY POSITIVE",
         )
 
+    def _near_miss(self, fields: Fields) -> str:
+        for layout in (*self._mapped, *LAYOUTS):
+            present = [column for column in layout.columns if column in fields]
+            if absent := [column for column in layout.columns if present and column not in fields]:
+                return f': "{absent[0]}" is missing beside "{present[0]}"'
+        return ""
+
 
 def _refuse_preferences(fields: Fields) -> None:
-    has_verdict = "completion" in fields and as_boolean(fields.get("label")) is not None
-    if has_verdict or "chosen" in fields:
+    label = fields.get("label")
+    # Beside whole conversations, a label of 0 or 1 is as likely a class as a verdict.
+    has_verdict = as_boolean(label) is not None and (
+        not is_blank(fields.get("completion"))
+        or (str(label).strip().isalpha() and fields.first("messages", "conversations", "output") is not None)
+    )
+    if has_verdict or not is_blank(fields.get("chosen")):
         raise BadRow(
             f'"{"label" if has_verdict else "chosen"}" marks preference data, which adaptgrit does not train on',
             'Keep the good replies only, as "messages" or as "prompt" and "completion"',

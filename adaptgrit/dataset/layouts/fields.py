@@ -5,12 +5,17 @@ import datetime
 import json
 import math
 import numbers
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.rows import Number, check_limits, plain_name, too_deep
+from adaptgrit.dataset.rows import Cell, Number, check_limits, plain_name, too_deep
 from adaptgrit.dataset.sources.json_rows import DECODER
+
+# A string or a closing bracket as Python prints it, and any gap with no comma between it and a next item.
+_PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s+(?=['"\[{]))?""")
 
 
 class Fields(dict[str, Any]):
@@ -84,7 +89,7 @@ def as_list(value: Any) -> list[Any] | None:
 
 
 def parse_spelled(text: str) -> Any:
-    """The list or object that a text spells, as JSON or as Python prints it; the text itself if it spells none."""
+    """The list or object that a text spells, as JSON or as Python or NumPy prints it; otherwise the text itself."""
     if not text.lstrip().startswith(("[", "{")):
         return text
     try:
@@ -93,11 +98,30 @@ def parse_spelled(text: str) -> Any:
         raise too_deep() from None
     except ValueError:
         try:
-            value = ast.literal_eval(text.strip())
+            value = _evaluate_printed(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return text
     check_limits(value)
     return value
+
+
+def _evaluate_printed(text: str) -> Any:
+    # NumPy prints no commas, and Python would read ['a' 'b'] as one text.
+    source = _PRINTED_ITEM.sub(lambda item: f"{item[1]}, " if item[2] else item[1], text.strip())
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(source)
+
+
+def unspell(value: Any) -> Any:
+    """A cell is a list only if it spells one of texts, so that a passage such as [1] stays a passage."""
+    if isinstance(value, Cell) and re.match(r"""\s*\[\s*(["'\[{]|\]\s*$)""", value):
+        return parse_spelled(value)
+    return value
+
+
+def quoted(text: Any) -> str:
+    """For a message, in which a whole passage that stands where a name should would bury the rest."""
+    return f'"{text}"' if len(text := str(text)) <= 40 else f'"{text[:40]}…"'
 
 
 def structured(value: Any) -> Any:

@@ -14,10 +14,9 @@ from adaptgrit.dataset.layouts.fields import (
     is_blank,
     list_of,
     optional_text,
-    parse_spelled,
     required_text,
+    unspell,
 )
-from adaptgrit.dataset.rows import Cell
 
 NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages)(?:_?(\d+))?")
 
@@ -27,7 +26,7 @@ def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str
         numbered = [(int(match[3] or 0), name) for name in fields if (match := NEGATIVE_COLUMN.fullmatch(name))]
         negatives = [name for _, name in sorted(numbered)]
     pair = Pair(
-        _parse_text(_unspell(fields[query]), f'"{query}"'),
+        _parse_text(unspell(fields[query]), f'"{query}"'),
         _parse_passages(fields[positive], positive),
         tuple(text for column in negatives for text in _parse_passages(fields.get(column), column)),
     )
@@ -80,15 +79,8 @@ def _text_of_messages(value: Any, column: str) -> Text:
     return Text(required_text(text, f'"{column}"'), instruction)
 
 
-def _unspell(value: Any) -> Any:
-    """A cell is a list only if it spells one of texts, so that a passage such as [1] stays a passage."""
-    if isinstance(value, Cell) and re.match(r"""\s*\[\s*(["'\[{]|\]\s*$)""", value):
-        return parse_spelled(value)
-    return value
-
-
 def _parse_passages(value: Any, column: str) -> tuple[Text, ...]:
-    items = as_list(_unspell(value))
+    items = as_list(unspell(value))
     present = [item for item in ([value] if items is None else items) if not is_blank(item)]
     return tuple(_parse_text(item, f'a passage in "{column}"') for item in present)
 

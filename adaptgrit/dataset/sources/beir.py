@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.examples import BadRow, DroppedRow
 from adaptgrit.dataset.layouts.fields import Fields
 from adaptgrit.dataset.rows import Row, plain_name
-from adaptgrit.dataset.sources.source import FileSource, ReadOptions, combine_fingerprints
+from adaptgrit.dataset.sources.source import DATA_SUFFIXES, FileSource, ReadOptions, combine_fingerprints, data_suffix
 from adaptgrit.errors import InputError
 
 _QRELS_COLUMNS = {"query_id", "corpus_id", "score"}
+_CONTENTS = "A BEIR folder holds corpus.jsonl, queries.jsonl and qrels/."
 
 
 def is_beir(folder: Path) -> bool:
-    return (folder / "qrels").is_dir() and any(folder.glob("corpus.jsonl*"))
+    """Two of its three parts are enough, or a folder that lacks one would be trained on as raw text."""
+    return (folder / "qrels").is_dir() + sum(any(folder.glob(f"{name}.jsonl*")) for name in ("corpus", "queries")) > 1
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ class BeirSource:
         queries = _by_id(self.queries, judgements)
         for query, scores in judgements.items():
             value: Any
-            if query not in queries:
+            if not any(score > 0 for score in scores.values()):
+                value = DroppedRow("no passage scored above 0")
+            elif query not in queries:
                 value = BadRow("queries.jsonl has no such id", "Add the query, or remove it from the qrels")
             elif absent := [passage for passage in scores if passage not in passages]:
                 value = BadRow(f'corpus.jsonl has no id "{absent[0]}"', "Add the passage, or remove it from the qrels")
@@ -48,8 +52,7 @@ class BeirSource:
                     "pos": [passages[passage] for passage, score in scores.items() if score > 0],
                     "neg": [passages[passage] for passage, score in scores.items() if score <= 0],
                 }
-            if any(score > 0 for score in scores.values()):
-                yield Row(f'query "{query}"', value)
+            yield Row(f'query "{query}"', value)
 
     def _read_judgements(self) -> dict[str, dict[str, float]]:
         judgements: dict[str, dict[str, float]] = {}
@@ -66,18 +69,20 @@ class BeirSource:
 
 
 def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options: ReadOptions) -> BeirSource:
-    splits = {path.name.partition(".")[0]: path for path in sorted(folder.glob("qrels/*.tsv*"))}
+    files = [path for path in sorted(folder.glob("qrels/[!.]*")) if data_suffix(path.name) in DATA_SUFFIXES]
+    if not (splits := {path.name.partition(".")[0]: path for path in files}):
+        raise InputError(f"{folder} has no qrels/*.tsv.\n{_CONTENTS}")
     wanted = [split] if split else [*splits] if len(splits) == 1 else preferred
     chosen = next((name for name in wanted if name in splits), None)
     if chosen is None:
         raise InputError(
-            f"{folder} has no qrels/{wanted[0]}.tsv; its splits are: {', '.join(splits) or 'none'}.\n"
-            f"Name one, as in {folder}@{next(iter(splits), 'train')}."
+            f"{folder} has no qrels/{wanted[0]}.tsv; its splits are: {', '.join(splits)}.\n"
+            f"Name one, as in {folder}@{next(iter(splits))}."
         )
 
     def find(name: str) -> FileSource:
         if (path := next(folder.glob(f"{name}*"), None)) is None:
-            raise InputError(f"{folder} has no {name}.\nA BEIR folder holds corpus.jsonl, queries.jsonl and qrels/.")
+            raise InputError(f"{folder} has no {name}.\n{_CONTENTS}")
         return FileSource(str(path), path, options)
 
     qrels_options = dataclasses.replace(

@@ -1,22 +1,23 @@
 """Data sets on the Hub."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from adaptgrit.dataset.sources.source import DATA_SUFFIXES, FileSource, PythonSource, ReadOptions, Source, data_suffix
 from adaptgrit.errors import InputError, summarise
 
 
-def open_hub_split(name: str, config: str | None, split: str, options: ReadOptions) -> tuple[Source, ...]:
-    """The parts of one split. Its files are read by our own readers, since `datasets` re-types JSON and CSV text."""
+def open_hub_split(name: str, config: str | None, wanted: Sequence[str], options: ReadOptions) -> tuple[Source, ...]:
+    """The parts of the first wanted split that exists. We read its files, since `datasets` re-types their text."""
     import datasets
 
     try:
         builder = datasets.load_dataset_builder(name, config)
         splits = {str(key): urls for key, urls in (builder.config.data_files or {}).items()}
-        if split not in splits:
+        if (split := next((split for split in wanted if split in splits), None)) is None:
             raise InputError(
-                f"the data set {name} has no split {split}; its splits are: {', '.join(splits) or 'none'}.\n"
-                f"Name one, as in {name}@{next(iter(splits), 'train')}."
+                f"the data set {name} has no split {wanted[0]}; its splits are: {', '.join(splits) or 'none'}.\n"
+                f"Name one, as in {name}{f':{config}' if config else ''}@{next(iter(splits), 'train')}."
             )
         urls = list(splits[split])
         if getattr(builder.config, "field", None) or any(data_suffix(url) not in DATA_SUFFIXES for url in urls):

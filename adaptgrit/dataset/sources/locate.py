@@ -23,7 +23,7 @@ from adaptgrit.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
 
-_ENTRY = re.compile(r"(?P<name>.+?)(@(?P<split>[\w.-]*)(\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\])?)?", re.DOTALL)
+_ENTRY = re.compile(r"(?P<name>.+?)(@(?P<split>[\w.-]*))?(\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\])?", re.DOTALL)
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.+-]+))?")
 # What `Dataset.save_to_disk` writes beside the rows.
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
@@ -41,12 +41,14 @@ def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool
         hub = _HUB_NAME.fullmatch(name)
         if not hub or _looks_local(name):
             raise _missing(name)
-        return [SlicedSource(entry, open_hub_split(hub["name"], hub["config"], split or splits[0], options), *bounds)]
+        parts = open_hub_split(hub["name"], hub["config"], [split] if split else splits, options)
+        return [SlicedSource(entry, parts, *bounds)]
 
     found = _expand(paths)
     if not found:
         raise InputError(f"{name} holds no data files.\nTheir names must end in {', '.join(DATA_SUFFIXES)}, or .gz.")
-    if split not in (None, "train") and not all(path.is_dir() for path in found):
+    # Of several files, @train would seem to pick some and take all.
+    if split and (split != "train" or len(found) > 1) and not all(path.is_dir() for path in found):
         raise InputError(f"{name} has no split {split}: only BEIR folders and Hub data sets do.\nName the file itself.")
     if not held_out and len(found) > 1:
         _warn_of_held_out(name, found)
@@ -63,21 +65,28 @@ def absolute_entry(entry: str | PythonRows) -> str | PythonRows:
     """The entry as it can be given from any folder."""
     if isinstance(entry, PythonRows) or not _local_paths(_parse(entry)[0]):
         return entry
-    return str(Path(entry).expanduser().absolute())
+    return str(_expanded(entry).absolute())
 
 
 def _parse(entry: str) -> tuple[str, str | None, tuple[str, str]]:
     match = _ENTRY.fullmatch(entry)
-    if not match or os.path.lexists(entry):
+    if not match or os.path.lexists(_expanded(entry)) or data_suffix(entry) in DATA_SUFFIXES:
         return entry, None, ("", "")
     return match["name"], match["split"] or None, (match["start"] or "", match["stop"] or "")
 
 
+def _expanded(name: str) -> Path:
+    # Unlike `Path.expanduser`, this does not raise for an unknown user.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def _local_paths(name: str) -> list[Path]:
-    path = Path(name).expanduser()
-    if name and path.exists():
+    path = _expanded(name)
+    if name and os.path.lexists(path):
         return [path]
-    return sorted(map(Path, glob.glob(str(path), recursive=True))) if glob.has_magic(name) else []  # noqa: PTH207
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if glob.has_magic(name) else []  # noqa: PTH207
+    # A pattern that names no suffix also matches a README or a licence.
+    return [match for match in matches if name.endswith("*") and _may_hold_data(match)] or matches
 
 
 def _looks_local(name: str) -> bool:
@@ -102,6 +111,8 @@ def _expand(paths: Iterable[Path]) -> list[Path]:
             found += _expand(child for child in sorted(path.iterdir()) if _may_hold_data(child))
         elif path.is_dir() or path.is_file():
             found.append(path)
+        elif not path.exists():
+            raise InputError(f"{path} is a link to a file that does not exist.\nMend the link, or remove it.")
         else:
             raise InputError(f"{path} is a pipe or a device, which can be read only once.\nSave the rows to a file.")
     return list(dict.fromkeys(found))

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import pyarrow as pa
 import xxhash
 
-from adaptgrit.dataset.rows import Row
+from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.rows import Row, check_limits
 from adaptgrit.dataset.sources import arrow_rows
 from adaptgrit.dataset.sources.json_rows import read_json
 from adaptgrit.dataset.sources.table_rows import ScoreHeader, read_table
@@ -93,7 +94,7 @@ class FileSource:
         with open_text(self.path, detect_encoding(self.path, self.options.code_page)) as file:
             is_json = re.match(r'[\s\ufeff]*(\{\s*["}]|\[\s*[{\]])', file.read(4096))
             file.seek(0)
-            if is_json or data_suffix(self.path.name) in _JSON_SUFFIXES:
+            if is_json or data_suffix(self.name) in _JSON_SUFFIXES:
                 yield from read_json(file, self.name)
             else:
                 yield from read_table(file, self.name, self.options.score_header)
@@ -111,14 +112,20 @@ class PythonSource:
         digest = xxhash.xxh3_128()
         for row in self.rows():
             try:
+                check_limits(row.value)
                 digest.update(json.dumps(row.value, default=_spell).encode())
-            except (ValueError, TypeError, RecursionError):
+            except BadRow as fault:
+                digest.update(fault.cause.encode())
+            except (ValueError, TypeError):
                 digest.update(ascii(row.value).encode())
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
         if hasattr(self.items, "with_format"):
-            return arrow_rows.number_columnar_rows(_dataset_rows(self.items.with_format(None)))
+            # A format such as torch's only re-types the values, but `with_transform` decides what the rows are.
+            transformed = self.items.format["type"] == "custom"
+            dataset = self.items if transformed else self.items.with_format(None)
+            return arrow_rows.number_columnar_rows(_dataset_rows(dataset))
         return (Row(f"row {number}", item) for number, item in enumerate(self.items, 1))
 
 

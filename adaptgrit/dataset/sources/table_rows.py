@@ -15,6 +15,7 @@ ScoreHeader = Callable[[Sequence[str]], int]
 
 _DELIMITERS = ",\t;|"
 _MAX_LINES_ABOVE_HEADER = 30
+_NAME = re.compile(r"[^\W\d][\w.-]*( \w+)?")
 
 
 def read_table(file: IO[str], name: str, score_header: ScoreHeader) -> Iterator[Row]:
@@ -56,14 +57,20 @@ def _find_header(lines: list[str], score_header: ScoreHeader) -> tuple[int, str]
     """The first line that names the most known columns, or failing that the first of several cells."""
     declared = re.match(r'[\ufeff"]*sep=(.)', lines[0], re.IGNORECASE) if lines else None
     candidates = []
-    for number, line in enumerate(lines):
-        if declared and number == 0:
-            continue
-        for delimiter in declared[1] if declared else _DELIMITERS:
+    for delimiter in declared[1] if declared else _DELIMITERS:
+        above: list[str] = []
+        for number, line in enumerate(lines):
+            if declared and number == 0:
+                continue
             cells = [cell.strip().strip('"') for cell in line[:10_000].lstrip("\ufeff").split(delimiter)]
             names = [cell for cell in cells if cell]
-            rank = (score_header(names), min(len(names), 2), -number, len(cells))
-            candidates.append((rank, number, delimiter))
+            score = score_header(names)
+            # Under a header as wide, a lone "text" or "messages" is a value rather than the name of a column.
+            if score == 1 and len(cells) == len(above):
+                score = 0
+            if not above and len(cells) > 1 and all(_NAME.fullmatch(cell) for cell in cells):
+                above = cells
+            candidates.append(((score, min(len(names), 2), -number, len(cells)), number, delimiter))
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (0, ",")
 
 

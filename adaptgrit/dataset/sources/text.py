@@ -48,27 +48,31 @@ def detect_encoding(path: Path, code_page: str | None) -> str:
         if b"\0" in block[:2]:
             return "utf-16-be" if block[0] == 0 else "utf-16-le"
         decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        num_broken = num_sound = 0
+        # One stray byte early in a UTF-8 file must not garble all the rest, so only the file's end settles that case.
         while block:
-            text = decoder.decode(block)
-            if not text.isascii():
-                num_broken = len(re.findall("[\udc80-\udcff]", text))
-                num_sound = len(re.findall("[^\0-\x7f]", text)) - num_broken
+            if not (text := decoder.decode(block)).isascii():
+                broken = len(re.findall("[\udc80-\udcff]", text))
+                num_broken, num_sound = num_broken + broken, num_sound + len(re.findall("[^\0-\x7f]", text)) - broken
                 if num_sound >= num_broken:
-                    break
-                return code_page or _assume_western(path, block)
+                    return "utf-8"
             block = file.read(_BLOCK_BYTES)
-    return "utf-8"
+    return (code_page or _assume_western(path)) if num_broken else "utf-8"
 
 
-def _assume_western(path: Path, block: bytes) -> str:
+def _assume_western(path: Path) -> str:
+    num_lines = 0
+    with open_bytes(path) as file:
+        while (block := file.read(_BLOCK_BYTES)) and block.isascii():
+            num_lines += block.count(b"\n")
     text = block.decode("cp1252", "replace")
     if doubt := _NOT_WESTERN.search(text):
-        line = text.count("\n", 0, doubt.start()) + 1
+        line = num_lines + text.count("\n", 0, doubt.start()) + 1
         raise InputError(
             f"{path} is neither Unicode nor Western European text (near line {line}).\n"
             "Save it as UTF-8, or name its code page, as in --data_encoding cp1251."
         )
-    words = list(dict.fromkeys(re.findall(r"\w*[^\0-\x7f]\w*", text)))[:3]
+    words = list(dict.fromkeys(re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)))[:3]
     logger.warning(
         "%s is not UTF-8; read as Windows-1252 it has %s. If that is wrong, pass --data_encoding.",
         path,

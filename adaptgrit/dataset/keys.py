@@ -1,0 +1,17 @@
+"""Sets of 64-bit keys, as sorted arrays. `np.unique` and `np.isin` take several times the memory for millions."""
+
+import numpy as np
+
+
+def distinct(keys: np.ndarray) -> np.ndarray:
+    ordered = np.sort(keys)
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_first]
+
+
+def is_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """For each key, whether the sorted array holds it."""
+    if not len(ordered):
+        return np.zeros(len(keys), bool)
+    return ordered.take(ordered.searchsorted(keys), mode="clip") == keys
