@@ -9,8 +9,8 @@ from typing import Any
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import build, convert_values
-from adaptgrit.config.settings import MergeConfig
-from adaptgrit.errors import RunError, summarise
+from adaptgrit.config.settings import MergeConfig, TrainConfig
+from adaptgrit.errors import InputError, RunError, summarise
 from adaptgrit.results import MergeResult, TrainResult
 
 
@@ -22,9 +22,10 @@ def train(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> Trai
 
     Raises `InputError` for a fault in the input, and `RunError` if training fails.
     """
-    settings = resolve_train_config(config, flags)
+    settings = _with_data(resolve_train_config(config, flags))
 
     from adaptgrit.display.progress import Display
+    from adaptgrit.planning.machine import release_memory
     from adaptgrit.training.loop import run_training
     from adaptgrit.training.setup import set_up_run
 
@@ -32,6 +33,7 @@ def train(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> Trai
         result = run_training(set_up_run(settings, display.track), display.show_step, display.track)
     if not settings.run.merge_and_save:
         return result
+    release_memory()
     merged = merge(
         result, result.output_dir / "merged", trust_remote_code=settings.base.trust_remote_code, overwrite=True
     )
@@ -63,13 +65,35 @@ def data(
 
     Raises `InputError` for a fault in the input.
     """
-    settings = resolve_train_config(config, flags | {"output_dir": flags.get("output_dir") or os.curdir})
+    settings = _with_data(resolve_train_config(config, flags, output_dir=os.curdir))
 
     from adaptgrit.display.progress import Display
     from adaptgrit.training.preview import preview_data
 
     with Display() as display, _machine_faults():
         return preview_data(settings, None if dump is None else Path(dump).expanduser(), display.track)
+
+
+def plan(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> dict[str, Any]:
+    """Forecast the memory of `train`, given the same arguments; only `model` is needed, and only its config.json.
+
+    Returns what `adaptgrit plan --json` prints. A job that does not fit is no error: `fits` is then false.
+
+    Raises `InputError` for a fault in the input.
+    """
+    settings = resolve_train_config(config, flags, output_dir=os.curdir)
+
+    from adaptgrit.display.progress import Display
+    from adaptgrit.training.preflight import plan_run
+
+    with Display() as display, _machine_faults():
+        return plan_run(settings, display.track)
+
+
+def _with_data(settings: TrainConfig) -> TrainConfig:
+    if not settings.data.train_data:
+        raise InputError("--train_data is missing.\nGive one or more files, folders, globs or Hub data sets.")
+    return settings
 
 
 @contextmanager
@@ -83,7 +107,7 @@ def _machine_faults() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"the device ran out of memory ({summarise(error).partition('. GPU')[0]}).\n"
-            "Lower --micro_batch_tokens, which keeps the result, or use --bits 4 or shorter sequences."
+            "Free it of other work, or use --bits 4."
         ) from error
     except (OSError, SafetensorError) as error:
         raise RunError(

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from adaptgrit.errors import InputError
+from adaptgrit.sizes import format_size
 
 
 def aside(target: Path, suffix: str = "partial") -> Path:
@@ -57,6 +58,15 @@ def check_creatable(path: Path, flag: str) -> None:
         raise InputError(f"{path} cannot be created, because {parent} is a file.\nChoose another {flag}.")
     if not os.access(parent, os.W_OK | os.X_OK):
         raise InputError(f"{path} cannot be created, because {parent} is not writable.\nChoose another {flag}.")
+
+
+def check_space(path: Path, num_bytes: int, what: str, remedy: str) -> None:
+    free = shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
+    if num_bytes > free:
+        raise InputError(
+            f"{what} needs {format_size(num_bytes)} in {path}, and {format_size(free)} is free.\n"
+            f"Free some space, or {remedy}."
+        )
 
 
 def _sync(path: Path) -> None:

@@ -45,6 +45,7 @@ def flags(llama, data_files, tmp_path):
         "output_dir": tmp_path / "run",
         "lora_r": 4,
         "learning_rate": 0.01,
+        "warmup_ratio": 0,
         "max_steps": 2,
     }
 

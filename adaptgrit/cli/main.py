@@ -2,26 +2,23 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from adaptgrit import api
 from adaptgrit.cli.parser import parse
+from adaptgrit.display.plan_report import format_plan
 from adaptgrit.display.results import format_merge, format_training
 from adaptgrit.display.text import printable
 from adaptgrit.errors import InputError, RunError
+
+_FORMATS: dict[str, Callable[[Any], str]] = {"train": format_training, "merge": format_merge, "plan": format_plan}
 
 
 def run_command(words: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     try:
-        command, arguments = parse(words or ["--help"])
-        if command == "train":
-            print(format_training(api.train(**arguments)))
-        elif command == "merge":
-            print(format_merge(api.merge(**arguments)))
-        else:
-            _run_data(**arguments)
+        _run(*parse(words or ["--help"]))
     except (InputError, RunError) as error:
         print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -31,14 +28,17 @@ def run_command(words: Sequence[str]) -> int:
     return 0
 
 
-def _run_data(as_json: bool, **arguments: Any) -> None:
-    report = api.data(**arguments)
+def _run(command: str, arguments: dict[str, Any]) -> None:
+    as_json = arguments.pop("as_json", False)
+    result = getattr(api, command)(**arguments)
     if as_json:
-        print(json.dumps(report, indent=2))
-    else:
+        print(json.dumps(result, indent=2))
+    elif command == "data":
         from adaptgrit.display.data_report import show_data_report
 
-        show_data_report(report)
+        show_data_report(result)
+    else:
+        print(_FORMATS[command](result))
 
 
 def main() -> NoReturn:

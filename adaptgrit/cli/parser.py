@@ -16,8 +16,10 @@ _EXAMPLES = """examples:
   adaptgrit train --config quickstart
   adaptgrit train --model HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 --init pissa \\
       --train_data pairs.jsonl chats.jsonl --output_dir run
-  adaptgrit merge run --output_dir merged"""
-_SETTINGS: dict[str, type] = {"train": TrainConfig, "data": TrainConfig, "merge": MergeConfig}
+  adaptgrit merge run --output_dir merged
+  adaptgrit plan --config mistral-7b-unified --dtype bf16 --max_memory 24GiB"""
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+_SETTINGS: dict[str, type] = {"train": TrainConfig, "plan": TrainConfig, "data": TrainConfig, "merge": MergeConfig}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -55,6 +57,10 @@ def _build_parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="train adapters", usage="%(prog)s [--config FILE] [flags]")
     _add_train_flags(train)
 
+    plan = commands.add_parser("plan", help="forecast memory, from config.json alone", usage="%(prog)s [train's flags]")
+    plan.add_argument("--json", dest="as_json", action="store_true", help="print the forecast as JSON")
+    _add_train_flags(plan)
+
     data = commands.add_parser("data", help="show what would be trained on", usage="%(prog)s [train's flags]")
     data.add_argument("--json", dest="as_json", action="store_true", help="print the report as JSON")
     data.add_argument("--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts")
@@ -81,7 +87,7 @@ def _add_flag(parser: Any, flag: Flag) -> None:
     if flag.positional:
         parser.add_argument(flag.name, metavar=flag.name.upper(), help=flag.help)
         return
-    options: dict[str, Any] = {"metavar": "|".join(map(str, flag.choices)) or {int: "N", float: "X"}.get(flag.kind)}
+    options: dict[str, Any] = {"metavar": flag.metavar or "|".join(map(str, flag.choices)) or _METAVARS.get(flag.kind)}
     if flag.is_list:
         options |= {"nargs": "+", "action": "extend", "metavar": flag.metavar or "NAME"}
     elif flag.kind is bool:

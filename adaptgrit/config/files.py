@@ -24,13 +24,15 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def resolve_train_config(config: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> TrainConfig:
+def resolve_train_config(
+    config: str | os.PathLike[str] | None, flags: Mapping[str, Any], **defaults: Any
+) -> TrainConfig:
     """The settings of a run: flags beat the file, which beats those of a resumed run, which beat the defaults."""
     from_file = {} if config is None else read_config(_locate(os.fspath(config)))
     values = from_file | convert_values(flags, TrainConfig)
     if values.get("resume") and (saved := Path(values.get("output_dir", "")).expanduser() / CONFIG_FILE).is_file():
         values = read_config(saved) | values
-    return build(TrainConfig, values)
+    return build(TrainConfig, defaults | values)
 
 
 def dump_config(config: TrainConfig) -> str:

@@ -5,9 +5,10 @@ from typing import Literal
 
 from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, flag
 from adaptgrit.errors import InputError
+from adaptgrit.sizes import parse_size
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
-Pooling = Literal["mean", "weightedmean", "lasttoken", "cls"]
+Pooling = Literal["auto", "mean", "weightedmean", "lasttoken", "cls"]
 MergeBase = Literal["trained", "original"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
 OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_torch"]
@@ -29,7 +30,7 @@ class DataConfig:
     """Data"""
 
     train_data: tuple[str | PythonRows, ...] = flag(
-        help="one or more files, folders, globs or Hub data sets", takes_rows=True, metavar="SOURCE"
+        (), help="one or more files, folders, globs or Hub data sets", takes_rows=True, metavar="SOURCE"
     )
     eval_data: tuple[str | PythonRows, ...] = flag(
         (), help="held-out sources, scored before and after training", takes_rows=True, metavar="SOURCE"
@@ -102,16 +103,20 @@ class AdapterConfig:
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    """Objective"""
+    """Objective (* a base with sentence-transformers files keeps its own way by default)"""
 
     mode: Literal["auto", "unified", "embedding", "generative"] = flag("auto", help="auto trains on all the data")
-    attn: Literal["bbcc", "cccc"] = flag("bbcc", help="bbcc embeds bidirectionally, cccc causally")
-    pooling_method: Pooling = flag("mean", help="how token states become one vector")
+    attn: Literal["auto", "bbcc", "cccc"] = flag(
+        "auto", help="bbcc embeds bidirectionally, cccc causally; auto is bbcc*"
+    )
+    pooling_method: Pooling = flag("auto", help="how token states become one vector; auto is mean*")
     temperature: float = flag(0.02, help="divides the cosines in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
     loss_gen_factor: float = flag(1.0, help="weight of the language loss", within=NOT_NEGATIVE)
-    query_instruction: str = flag("", help="put before each query that has no instruction of its own")
-    passage_instruction: str = flag("", help="put before each passage that has no instruction of its own")
+    query_instruction: str | None = flag(None, help="put before each query that has no instruction of its own*")
+    passage_instruction: str | None = flag(None, help="put before each passage that has no instruction of its own*")
+    instruction_separator: str | None = flag(None, help="stands between instruction and text (default: a newline*)")
+    pool_instruction: bool | None = flag(None, help="pool the instruction's tokens too, as vLLM and llama.cpp do*")
 
     def __post_init__(self) -> None:
         if self.pooling_method == "cls" and self.attn == "cccc":
@@ -148,9 +153,22 @@ class BatchConfig:
 class MemoryConfig:
     """Memory (changes the result by rounding only)"""
 
+    max_memory: str | None = flag(
+        None,
+        help="per device, such as 24GiB; on a CPU, the process's resident memory (default: what is free)",
+        metavar="SIZE",
+    )
     micro_batch_tokens: int | None = flag(
         None, help="tokens per forward pass; a longer sequence runs alone, uncut", within=POSITIVE, unset="auto"
     )
+
+    def __post_init__(self) -> None:
+        if self.max_memory is not None and not self.max_bytes:
+            raise InputError(f"--max_memory cannot be {self.max_memory!r}.\nGive it a size with a unit, such as 24GiB.")
+
+    @property
+    def max_bytes(self) -> int | None:
+        return None if self.max_memory is None else parse_size(self.max_memory)
 
 
 @dataclass(frozen=True)

@@ -8,32 +8,29 @@ import torch
 
 from adaptgrit.dataset.tokens import Tokens
 
+_GROUPS_SEARCHED = 64
+
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """Each tensor is [num_tokens]. Positions start again from 0 with each sequence."""
+    """`ids`, `positions` and `mask` are [num_tokens]. Positions start again from 0 with each sequence."""
 
     ids: torch.Tensor
     positions: torch.Tensor
     mask: torch.Tensor
+    # The rows that predict a masked token, which is the next one. Found on the host, so that the device need not wait.
+    predicting: torch.Tensor
     lengths: tuple[int, ...]
-
-    def supervised(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rows that predict a supervised token, and those tokens. Nothing predicts a sequence's first token."""
-        targets = torch.nonzero(self.mask & (self.positions > 0)).squeeze(1)
-        return targets - 1, self.ids[targets]
 
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
-    def join(arrays: list[np.ndarray], dtype: torch.dtype) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(device, dtype)
-
-    return PackedBatch(
-        ids=join([tokens.ids for tokens in sequences], torch.long),
-        positions=join([np.arange(len(tokens)) for tokens in sequences], torch.long),
-        mask=join([tokens.mask for tokens in sequences], torch.bool),
-        lengths=tuple(len(tokens) for tokens in sequences),
-    )
+    ids = np.concatenate([tokens.ids for tokens in sequences], dtype=np.int64)
+    positions = np.concatenate([np.arange(len(tokens)) for tokens in sequences])
+    mask = np.concatenate([tokens.mask for tokens in sequences])
+    predicting = np.flatnonzero(mask & (positions > 0)) - 1
+    arrays = {"ids": ids, "positions": positions, "mask": mask, "predicting": predicting}
+    tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    return PackedBatch(**tensors, lengths=tuple(len(tokens) for tokens in sequences))
 
 
 def split_by_budget(
@@ -47,10 +44,11 @@ def split_by_budget(
     room: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         length = lengths[index]
-        for number, group in enumerate(groups):
-            cost = lengths[group[0]] if padded else length
+        # Only the newest groups are searched, which keeps a batch of tens of thousands from taking quadratic time.
+        for number in range(max(0, len(groups) - _GROUPS_SEARCHED), len(groups)):
+            cost = lengths[groups[number][0]] if padded else length
             if cost <= room[number]:
-                group.append(index)
+                groups[number].append(index)
                 room[number] -= cost
                 break
         else:

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from adaptgrit.config.settings import ObjectiveConfig
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.packing import PackedBatch, pack
 from adaptgrit.dataset.tokens import Tokens
-from adaptgrit.model.grit import GritModel
+from adaptgrit.model.grit import GritModel, Task
+from adaptgrit.model.recomputation import PassFit, recomputing
 from adaptgrit.progress import Track, untracked
 
 CUTOFF = 10
@@ -18,14 +18,15 @@ _QUERIES_PER_CHUNK = 256
 
 
 @torch.no_grad()
-def evaluate(
-    model: GritModel, corpus: Corpus, objective: ObjectiveConfig, budget: int, track: Track = untracked
-) -> dict[str, float]:
+def evaluate(model: GritModel, corpus: Corpus, fit: dict[Task, PassFit], track: Track = untracked) -> dict[str, float]:
+    """Scores the objectives that have a fit, which are those that the run trains."""
     scores: dict[str, float] = {}
-    if objective.embeds and corpus.count("pairs"):
-        scores |= _score_retrieval(model, corpus, budget, track)
-    if objective.generates and corpus.count("conversations"):
-        scores["loss_gen"] = _score_replies(model, corpus, budget, track)
+    for task, passes in fit.items():
+        with recomputing(model.lm, passes.recompute):
+            if task == "embed" and corpus.count("pairs"):
+                scores |= _score_retrieval(model, corpus, passes.tokens, track)
+            elif task == "score" and corpus.count("conversations"):
+                scores["loss_gen"] = _score_replies(model, corpus, passes.tokens, track)
     return scores
 
 

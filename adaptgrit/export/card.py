@@ -32,7 +32,9 @@ def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: 
         ]
         notes = []
         if any(manifest.prompts.values()):
-            notes.append("put the instruction and a newline before each text; vLLM pools it too, unlike training")
+            notes.append("put its prompt from config_sentence_transformers.json before each text")
+            if not objective.pool_instruction and objective.pooling_method != "lasttoken":
+                notes.append("vLLM pools the prompt too, unlike a run without --pool_instruction")
         if objective.pooling_method == "lasttoken":
             notes.append("end each text with the EOS token")
         if objective.pooling_method != "weightedmean":

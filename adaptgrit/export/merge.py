@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from adaptgrit.atomic import check_creatable, writing_folder
+from adaptgrit.atomic import check_creatable, check_space, writing_folder
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.export.card import serving_commands, write_card
@@ -16,9 +16,9 @@ from adaptgrit.export.verification import measure_deviation
 from adaptgrit.export.weights import WeightMerger
 from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.devices import DTYPE_NAMES, DTYPES, pick_device
-from adaptgrit.model.loading import StoredWeights
 from adaptgrit.model.outputs import compare_outputs
 from adaptgrit.model.probes import ROUNDING
+from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.results import MergeResult
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
@@ -36,22 +36,34 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
     checkpoint = read_checkpoint(source)
     manifest, settings = checkpoint.manifest, checkpoint.manifest.settings
     base = _open_trained_base(config, checkpoint)
+    if base.is_quantised and config.base == "original":
+        raise InputError(
+            f"{base.files.name} is stored in 4 bits, so there is no 16-bit original to merge into.\n"
+            "Use --base trained, or load the run's adapter folder on the 16-bit model with PEFT."
+        )
     output_dir = Path(config.output_dir).expanduser()
     _check_target(output_dir, config.overwrite, {"the base model": base.files.folder, "the run": source})
     skeleton = base.build_skeleton(torch.float32)
+    num_values = sum(p.numel() for name, p in skeleton.named_parameters() if name not in skeleton.all_tied_weights_keys)
+    check_space(
+        output_dir,
+        num_values * DTYPES.get(config.dtype, base.stored_dtype).itemsize,
+        "the merged model",
+        "choose another disk",
+    )
     weights = StoredWeights(base, skeleton)
     merger = WeightMerger(weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
     logger.info("Merging %s into %s.", source, base.files.name)
 
     with writing_folder(output_dir.resolve(), replace=config.overwrite) as folder:
-        keys = weights.files.keys
+        keys = [key for key in weights.files.keys if key not in weights.statistic_keys]
         write_shards(folder, map(merger.merge, track(keys, "Merging weights", len(keys))))
         check_same_base(manifest, base.files.name, weights.fingerprint)
         write_model_files(folder, base, manifest, type(skeleton).__name__, merger.written_dtype)
         embeds = settings.objective.embeds and not config.chat_only and write_embedding_files(folder, base, manifest)
 
         logger.info("Reloading the folder to compare it with the trained model.")
-        deviation = measure_deviation(folder, base, checkpoint, merger.written_dtype)
+        deviation = measure_deviation(folder, checkpoint, base.trust_remote_code)
         verified = _judge(deviation, checkpoint, config, merger.written_dtype)
         has_template = bool(manifest.chat_template or base.tokenizer.chat_template)
         serving = serving_commands(output_dir.resolve().name, manifest, embeds, has_template)
@@ -125,6 +137,7 @@ def _record(checkpoint: Checkpoint, config: MergeConfig, deviation: dict[str, fl
         "attn": objective.attn,
         "pooling_method": objective.pooling_method,
         "prompts": manifest.prompts,
+        "pool_instruction": objective.pool_instruction,
         "query_max_len": batch.query_max_len,
         "passage_max_len": batch.passage_max_len,
     }

@@ -1,5 +1,6 @@
 """The files beside the weights that make one folder load in transformers and in sentence-transformers."""
 
+import copy
 import json
 import logging
 import shutil
@@ -9,21 +10,15 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from adaptgrit.dataset.encoding import Encoder, instruction_prefix
+from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import Text
 from adaptgrit.export.tokenizer import write_tokenizer
-from adaptgrit.model.base import BaseModel, attention_options, read_config
+from adaptgrit.model.base import BaseModel, attention_options
+from adaptgrit.model.conventions import POOLING_KEYS
 from adaptgrit.model.outputs import PROBE_TEXTS
 from adaptgrit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
-
-_POOLING_KEYS = {
-    "cls": "pooling_mode_cls_token",
-    "mean": "pooling_mode_mean_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -32,8 +27,8 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_model_files(folder: Path, base: BaseModel, manifest: Manifest, architecture: str, dtype: torch.dtype) -> None:
-    # read_config sets "is_causal": true, without which sentence-transformers' override of it is dropped.
-    config = read_config(base.files, base.trust_remote_code)
+    # It says "is_causal": true, without which sentence-transformers' override of it is dropped.
+    config = copy.deepcopy(base.config)
     config.dtype = config.get_text_config().dtype = dtype
     if manifest.has_head:
         config.architectures = [architecture]
@@ -90,14 +85,17 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
     )
     write_json(
         folder / "1_Pooling" / "config.json",
-        {"word_embedding_dimension": _embedding_dimension(base.config.get_text_config()), "include_prompt": False}
-        | {key: method == objective.pooling_method for method, key in _POOLING_KEYS.items()},
+        {
+            "word_embedding_dimension": _embedding_dimension(base.config.get_text_config()),
+            "include_prompt": objective.pool_instruction,
+        }
+        | {key: method == objective.pooling_method for method, key in POOLING_KEYS.items()},
     )
     write_json(
         folder / "config_sentence_transformers.json",
         {
             "model_type": "SentenceTransformer",
-            "prompts": {role: instruction_prefix(instruction) for role, instruction in manifest.prompts.items()},
+            "prompts": manifest.prompts,
             "default_prompt_name": None,
             "similarity_fn_name": "cosine",
         },

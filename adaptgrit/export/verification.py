@@ -1,71 +1,70 @@
-"""Reloads a merged folder with stock transformers, and compares it with the trained model's stored outputs."""
+"""Reloads a merged folder, a block at a time, and compares it with the trained model's stored outputs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging as transformers_logging
+from transformers import PreTrainedModel
 
 from adaptgrit.errors import RunError
 from adaptgrit.model.architecture import find_blocks
-from adaptgrit.model.base import BaseModel, attention_options
+from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.loading import assign, finish_loading
 from adaptgrit.model.outputs import compare_outputs, compute_outputs, encode_probes
+from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
 
+_HEAD_ROWS_PER_CHUNK = 4096
 
-def measure_deviation(folder: Path, base: BaseModel, checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, float]:
-    """The weights are the written ones and the arithmetic is fp32, so that the figure speaks of the weights."""
+
+def measure_deviation(folder: Path, checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, float]:
+    """The model is stock transformers', built from the folder alone. It computes in fp32, whatever was stored."""
     probes, objective = checkpoint.probes, checkpoint.manifest.settings.objective
-    with _quiet():
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
-        lm = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=base.trust_remote_code, **attention_options(base.config)
-        )
-    if not all(np.array_equal(a.ids, b.ids) for a, b in zip(encode_probes(tokenizer), probes.texts, strict=True)):
+    merged = open_base(str(folder), trust_remote_code=trust_remote_code)
+    if not all(
+        np.array_equal(a.ids, b.ids) for a, b in zip(encode_probes(merged.tokenizer), probes.texts, strict=True)
+    ):
         raise RunError(
             "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
             "Point --model at the base with its original tokenizer."
         )
-    _compute_in_fp32(lm)
-    model = GritModel(lm, objective.pooling_method, objective.embeds_causally, torch.float32)
+    model = GritModel(_load_lazily(merged), objective.pooling_method, objective.embeds_causally, torch.float32)
     found = compute_outputs(model, probes.texts, "logits" in probes.trained, "embeddings" in probes.trained)
     return compare_outputs(found, probes.trained)
 
 
-def _compute_in_fp32(lm: Any) -> None:
-    """Widen one block at a time, while it runs, so that no fp32 copy of the model exists."""
-    stored: dict[nn.Parameter, torch.Tensor] = {}
+def _load_lazily(merged: BaseModel) -> PreTrainedModel:
+    """Each block is read when it runs and dropped after. The two vocabulary matrices stay in their stored type."""
+    lm = merged.build_skeleton(torch.float32)
+    weights, blocks = StoredWeights(merged, lm), find_blocks(lm)
+    prefixes = tuple(f"{name}." for name in blocks)
+    embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
 
-    def widen(block: nn.Module, inputs: Any) -> None:
-        for parameter in block.parameters():
-            stored[parameter], parameter.data = parameter.data, parameter.data.float()
+    def read_block(prefix: str, *_: Any) -> None:
+        for name, tensor in weights.tensors(lm, lambda name: name.startswith(prefix)):
+            assign(lm, name, tensor.float() if tensor.is_floating_point() else tensor)
 
-    def restore(block: nn.Module, inputs: Any, output: Any) -> None:
-        for parameter in block.parameters():
-            parameter.data = stored.pop(parameter)
+    def drop_block(block: nn.Module, *_: Any) -> None:
+        for name, parameter in list(block.named_parameters()):
+            assign(block, name, parameter.to("meta"))
 
-    blocks = find_blocks(lm).values()
-    for block in blocks:
-        block.register_forward_pre_hook(widen)
-        block.register_forward_hook(restore)
-    for parameter in set(lm.parameters()).difference(*(block.parameters() for block in blocks)):
-        parameter.data = parameter.data.float()
+    for prefix, block in zip(prefixes, blocks.values(), strict=True):
+        block.register_forward_pre_hook(partial(read_block, prefix))
+        block.register_forward_hook(drop_block)
+    for name, tensor in weights.tensors(lm, lambda name: not name.startswith(prefixes)):
+        stays_narrow = name.endswith(".weight") and lm.get_submodule(name.removesuffix(".weight")) in (embedding, head)
+        assign(lm, name, tensor if stays_narrow or not tensor.is_floating_point() else tensor.float())
+    finish_loading(lm, weights, torch.device("cpu"))
+    embedding.register_forward_hook(lambda _, __, states: states.float())
+    head.forward = partial(_head_in_fp32, head)
+    return lm
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
-    transformers_logging.set_verbosity_error()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers_logging.enable_progress_bar()
+def _head_in_fp32(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    logits = torch.cat([F.linear(hidden, rows.float()) for rows in head.weight.split(_HEAD_ROWS_PER_CHUNK)], dim=-1)
+    return logits if head.bias is None else logits + head.bias

@@ -7,9 +7,10 @@ import torch
 
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
+from adaptgrit.model.architecture import Projection
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.factors import Freezer, add_product
-from adaptgrit.model.loading import StoredWeights
+from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
 
 
@@ -55,23 +56,28 @@ class WeightMerger:
 
     def merge(self, key: str) -> tuple[str, torch.Tensor]:
         """The key to write, and its tensor."""
-        tensor = self._weights.read(key)
-        if key in self._used and tensor.is_floating_point():
-            dtype = self._dtype or tensor.dtype
-            projection = self._weights.projections.get(self._weights.keys.names.get(key, ""))
+        tensor, name = self._weights.read(key), self._weights.keys.names.get(key, "")
+        projection = self._weights.projections.get(name)
+        quantised = self._weights.as_quantised(name, tensor, self._freezer.dtype, self._device)
+        if key in self._used and (quantised or tensor.is_floating_point()):
+            dtype = self._dtype or (self._weights.declared_dtype if quantised else tensor.dtype)
             if projection is None:
                 tensor = _narrowed(key, tensor, dtype)
             else:
-                weight = (tensor.T if projection.transposed else tensor).to(self._device).contiguous()
-                merged = self._merge_projection(key, projection.name, weight, dtype).cpu()
+                frozen = quantised.dequantise() if quantised else self._frozen(projection, tensor)
+                merged = self._add_adapter(key, projection.name, frozen, dtype).cpu()
                 tensor = merged.T if projection.transposed else merged
             self._num_values[dtype] += tensor.numel()
         return key.removeprefix(self._weights.keys.wrapper_prefix), tensor
 
-    def _merge_projection(self, key: str, name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _frozen(self, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
+        """Under 4 bits, a projection without an adapter was trained around in its quantised form too."""
+        weight = (stored.T if projection.transposed else stored).to(self._device).contiguous()
+        principal = self._checkpoint.principal.get(projection.name)
+        return self._freezer.freeze_dense(weight, principal) if self._base == "trained" else weight
+
+    def _add_adapter(self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)
-        # Under 4 bits a projection without an adapter was still trained around in its quantised form.
-        frozen = self._freezer.freeze_dense(weight, principal) if self._base == "trained" else weight
         if factors is None:
             return _narrowed(key, frozen, dtype)
         change = factors.minus(principal).to(self._device)

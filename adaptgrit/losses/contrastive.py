@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+SCORES_PER_TILE = 2**23
 
 
 def contrastive_loss(
@@ -16,10 +19,24 @@ def contrastive_loss(
     """Mean cross-entropy of each query's positive among all passages.
 
     `queries` [num_queries, dim] and `passages` [num_passages, dim] are fp32 unit vectors. `masked` lists the
-    (query, passage) pairs that are known to match too, and so must not count as negatives.
+    (query, passage) pairs that are known to match too, and so must not count as negatives. The similarity matrix
+    exists a tile of queries at a time, and each tile is computed again for its gradient.
     """
-    scores = queries @ passages.T / temperature
-    if masked:
-        rows, columns = torch.tensor(masked, device=scores.device).T
-        scores = scores.index_put((rows, columns), scores.new_tensor(-torch.inf))
-    return F.cross_entropy(scores, torch.tensor(positives, device=scores.device))
+    num_rows = max(1, SCORES_PER_TILE // len(passages))
+    masked_by_tile: dict[int, list[tuple[int, int]]] = {}
+    for row, column in masked:
+        masked_by_tile.setdefault(row // num_rows, []).append((row % num_rows, column))
+
+    def tile_loss(tile: torch.Tensor, candidates: torch.Tensor, number: int) -> torch.Tensor:
+        scores = tile @ candidates.T / temperature
+        if number in masked_by_tile:
+            rows, columns = torch.tensor(masked_by_tile[number], device=scores.device).T
+            scores = scores.index_put((rows, columns), scores.new_tensor(-torch.inf))
+        targets = torch.tensor(positives[number * num_rows : (number + 1) * num_rows], device=scores.device)
+        return F.cross_entropy(scores, targets, reduction="sum")
+
+    sums = [
+        checkpoint(tile_loss, tile, passages, number, use_reentrant=False, preserve_rng_state=False)
+        for number, tile in enumerate(queries.split(num_rows))
+    ]
+    return torch.stack(sums).sum() / len(queries)

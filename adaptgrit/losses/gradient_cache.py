@@ -1,24 +1,23 @@
-"""Gradient caching (Gao et al. 2021): a loss over more vectors than one forward pass can hold."""
+"""Gradient caching (Gao et al. 2021): a loss over more vectors than memory can hold the activations of."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 
+Encode = Callable[[], torch.Tensor]
+
 
 def backward_cached(
-    encoders: Sequence[Callable[[], torch.Tensor]],
-    loss_of: Callable[[torch.Tensor], torch.Tensor],
-    scale: float = 1.0,
+    replayed: Sequence[Encode], kept: Sequence[Encode], loss_of: Callable[[torch.Tensor], torch.Tensor], scale: float
 ) -> torch.Tensor:
-    """Accumulate the gradient of `scale * loss_of(all vectors)`, with one encoder's activations alive at a time.
+    """Accumulate the gradient of `scale * loss_of(all vectors)`, where the replayed vectors come first.
 
-    An encoder must give the same vectors when it is called again. The last one is called only once, since its
-    activations can stay until the loss is known; a batch that fits in one pass therefore pays nothing.
+    Each of `kept` runs once, and its activations stay until the loss is known. Each of `replayed` runs first without
+    a graph and later with one, and must give the same vectors both times.
     """
-    *replayed, kept = encoders
     with torch.no_grad():
         cached = [encode().requires_grad_() for encode in replayed]
-    loss = loss_of(torch.cat([*cached, kept()]))
+    loss = loss_of(torch.cat([*cached, *(encode() for encode in kept)]))
     (loss * scale).backward()
     for encode, vectors in zip(replayed, cached, strict=True):
         encode().backward(vectors.grad)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 Head = Callable[[torch.Tensor], torch.Tensor]
 
 LOGITS_PER_CHUNK = 2**24
+# Each chunk reads the whole head, so chunks grow with a very long sequence.
+_MAX_CHUNKS = 128
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -39,4 +41,6 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
 def chunked_cross_entropy(hidden: torch.Tensor, targets: torch.Tensor, head: Head, vocab_size: int) -> torch.Tensor:
     """Cross-entropy of `head(hidden)` [num_rows, vocab_size], summed over rows in fp32."""
-    return _ChunkedCrossEntropy.apply(hidden, targets, head, max(1, LOGITS_PER_CHUNK // vocab_size))
+    return _ChunkedCrossEntropy.apply(
+        hidden, targets, head, max(1, LOGITS_PER_CHUNK // vocab_size, len(hidden) // _MAX_CHUNKS)
+    )

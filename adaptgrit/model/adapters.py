@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -10,9 +11,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import AdapterConfig
+from adaptgrit.kernels.lora_linear import lora_linear
 from adaptgrit.model.architecture import Projection
 from adaptgrit.model.devices import CPU, seeded
 from adaptgrit.model.factors import Factors
+from adaptgrit.model.nf4 import dense_weight
 
 _ADAPTER = "default"
 
@@ -23,6 +26,13 @@ def lora_start(projection: Projection, rank: int, seed: int) -> Factors:
     with seeded(CPU, seed, "lora", projection.name):
         a = torch.empty(rank, projection.in_features).uniform_(-bound, bound)
     return Factors(a, torch.zeros(projection.out_features, rank))
+
+
+def _fused_forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
+    base, dropout = layer.get_base_layer(), layer.lora_dropout[_ADAPTER]
+    a, b = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
+    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    return lora_linear(x, a, b, partial(dense_weight, base), base.bias, layer.scaling[_ADAPTER], rate)
 
 
 class Adapters:
@@ -40,8 +50,16 @@ class Adapters:
             device = layer.get_base_layer().weight.device
             layer.lora_A[_ADAPTER].weight = nn.Parameter(start[name].a.to(device, torch.float32, copy=True))
             layer.lora_B[_ADAPTER].weight = nn.Parameter(start[name].b.to(device, torch.float32, copy=True))
-            # Autocast narrows the small fp32 matrices instead; a widened copy of each input would double its memory.
-            layer.cast_input_dtype_enabled = False
+        self.fused = False
+
+    def set_fused(self, fused: bool) -> None:
+        """PEFT's own forward keeps an fp32 copy of each input, which the fused one does not."""
+        self.fused = fused
+        for layer in self.layers.values():
+            if fused:
+                layer.forward = partial(_fused_forward, layer)
+            else:
+                vars(layer).pop("forward", None)
 
     @property
     def factors(self) -> dict[str, Factors]:

@@ -14,10 +14,11 @@ from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.factors import Factors, Freezer
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.loading import LoadedBase, StoredWeights, load_weights
+from adaptgrit.model.loading import LoadedBase, load_weights
 from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.pissa import Pissa
 from adaptgrit.model.probes import probe_model
+from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 
 logger = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """Attention over sequences laid end to end, registered with transformers under our own name."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,11 +41,16 @@ def packed_attention(
         # With enable_gqa, SDPA falls back to quadratic memory wherever flash attention does not apply.
         key, value = key.repeat_interleave(group_size, dim=1), value.repeat_interleave(group_size, dim=1)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    sequences = zip(*(states.split(packing.lengths, dim=2) for states in (query, key, value)), strict=True)
-    outputs = [
-        _attend(q, k, v, packing.causal, scale, sliding_window, softcap).transpose(1, 2) for q, k, v in sequences
+    # Neighbours of one length run as a batch.
+    runs = [(length, len(list(run))) for length, run in itertools.groupby(packing.lengths)]
+    pieces = [
+        states[0].transpose(0, 1).split([length * count for length, count in runs]) for states in (query, key, value)
     ]
-    return torch.cat(outputs, dim=1), None
+    outputs = []
+    for (length, count), *flat in zip(runs, *pieces, strict=True):
+        q, k, v = (states.unflatten(0, (count, length)).transpose(1, 2) for states in flat)
+        outputs.append(_attend(q, k, v, packing.causal, scale, sliding_window, softcap).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None], None
 
 
 def _attend(
@@ -58,12 +64,21 @@ def _attend(
 ) -> torch.Tensor:
     length = query.shape[2]
     if not softcap and (not window or length <= window):
-        return F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale)
+        return _fused_attention(query, key, value, scale, is_causal=causal)
     visible = _visible(length, causal, window or length, query.device)
     if not softcap:
-        return F.scaled_dot_product_attention(query, key, value, attn_mask=visible, scale=scale)
+        return _fused_attention(query, key, value, scale, attn_mask=query.new_zeros(()).where(visible, -torch.inf))
     scores = torch.tanh((query * scale) @ key.mT / softcap) * softcap
     return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _fused_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, **mask: Any
+) -> torch.Tensor:
+    if query.is_meta:
+        # Forecasts run here. On this device SDPA would choose its quadratic kernel, which real devices do not use.
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale, **mask)[0]
+    return F.scaled_dot_product_attention(query, key, value, scale=scale, **mask)
 
 
 def _visible(length: int, causal: bool, window: int, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """A base model as far as it can be known without its weights."""
 
+import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,8 +17,22 @@ from adaptgrit.model.hub import ModelFiles, locate_model
 class BaseModel:
     files: ModelFiles
     config: Any
-    tokenizer: PreTrainedTokenizerBase
     trust_remote_code: bool
+    # Whether bitsandbytes has already quantised it to 4 bits. `config` describes it without that.
+    is_quantised: bool = False
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return _load_tokenizer(self.files, self.trust_remote_code)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(self.files.folder.glob("tokenizer*")) or any(self.files.folder.glob("vocab*"))
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """As its config declares it."""
+        return self.config.dtype or self.config.get_text_config().dtype or torch.bfloat16
 
     @property
     def max_positions(self) -> int | None:
@@ -24,7 +40,7 @@ class BaseModel:
 
     def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """The stock model with its parameters on the meta device. Buffers, such as rotary frequencies, are real."""
-        config = read_config(self.files, self.trust_remote_code)
+        config = copy.deepcopy(self.config)
         try:
             with init_empty_weights(include_buffers=False):
                 return AutoModelForCausalLM.from_config(
@@ -39,15 +55,19 @@ class BaseModel:
 
 def open_base(name: str, revision: str | None = None, trust_remote_code: bool = False) -> BaseModel:
     files = locate_model(name, revision, with_code=trust_remote_code)
-    config = read_config(files, trust_remote_code)
+    config = _read_config(files, trust_remote_code)
     if config.is_encoder_decoder:
         raise InputError(f"{name} ({config.model_type}) is an encoder-decoder model.\nChoose a decoder-only one.")
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{name} is stored quantised.\nGive its 16-bit original; --bits 4 quantises while loading.")
-    return BaseModel(files, config, _load_tokenizer(files, trust_remote_code), trust_remote_code)
+    quantisation = vars(config).pop("quantization_config", None)
+    if quantisation and not (quantisation.get("load_in_4bit") or quantisation.get("_load_in_4bit")):
+        raise InputError(
+            f"{name} is stored quantised, and not in the 4 bits of bitsandbytes.\n"
+            "Give its 16-bit original; --bits 4 quantises while loading."
+        )
+    return BaseModel(files, config, trust_remote_code, is_quantised=bool(quantisation))
 
 
-def read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
+def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
     try:
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
     except Exception as error:

@@ -43,6 +43,12 @@ def seeded(device: torch.device, *identity: object) -> Iterator[None]:
         yield
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuBLAS and the CPU's allocator report it as a plain RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def peak_memory_bytes(device: torch.device) -> int:
     """The most so far: allocated device memory on a GPU, and the process's resident memory on a CPU."""
     if device.type == "cuda":

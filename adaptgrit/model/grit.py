@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -53,11 +54,22 @@ class GritModel(nn.Module):
         alone_above = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
         return split_by_budget([len(tokens) for tokens in sequences], budget, not self.packs, alone_above)
 
+    def pass_size(self, sequences: Sequence[Tokens], group: Sequence[int]) -> int:
+        """Its tokens, with any padding."""
+        lengths = [len(sequences[index]) for index in group]
+        return sum(lengths) if self.packs else max(lengths) * len(lengths)
+
+    def filler(self, num_tokens: int, length: int) -> list[Tokens]:
+        """The costliest pass of this size whose sequences are at most `length` long."""
+        num_whole, rest = divmod(num_tokens, length)
+        lengths = [length] * num_whole + [rest] * (rest > 0 and self.packs)
+        return [Tokens(np.zeros(size, np.int32), np.ones(size, bool)) for size in lengths]
+
     def forward(self, batch: PackedBatch, task: Task) -> torch.Tensor:
         """Unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens. Both are fp32."""
         if task == "embed":
             return pool(self.hidden_states(batch, self.embeds_causally), batch, self.pooling)
-        rows, targets = batch.supervised()
+        rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
         if not self.chunks_loss:
             return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
         hidden = self.hidden_states(batch, causal=True)[rows]
@@ -82,10 +94,7 @@ class GritModel(nn.Module):
         return logits
 
     def run_packed(self, module: nn.Module, batch: PackedBatch, packing: Packing) -> Any:
-        with self._autocast():
-            return module(
-                input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, packing=packing
-            )
+        return module(input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, packing=packing)
 
     def _run(self, module: nn.Module, output: str, batch: PackedBatch, causal: bool) -> torch.Tensor:
         if self.packs:
@@ -99,12 +108,9 @@ class GritModel(nn.Module):
         if not causal and len(set(batch.lengths)) == 1 and self._takes_positions:
             # With nothing to mask, transformers may skip the mask, and some attention layers then turn causal.
             inputs = {name: F.pad(rows, (0, 1)) for name, rows in inputs.items()}
-        with self._autocast(), self._direction(causal):
-            return module(**inputs, use_cache=False)[output][inputs["attention_mask"].bool()]
-
-    def _autocast(self) -> torch.autocast:
-        narrow = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if narrow else None, enabled=narrow)
+        with self._direction(causal):
+            padded = module(**inputs, use_cache=False)[output]
+        return torch.cat([row[:length] for row, length in zip(padded.unbind(), batch.lengths, strict=True)])
 
     @contextmanager
     def _direction(self, causal: bool) -> Iterator[None]:

@@ -9,9 +9,12 @@ import torch
 from adaptgrit.dataset.packing import PackedBatch, pack
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
+from adaptgrit.kernels.tiling import TILE_TOKENS
 from adaptgrit.model.adapters import Adapters
 from adaptgrit.model.attention import Packing
+from adaptgrit.model.devices import seeded
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.recomputation import recomputing
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +38,9 @@ def centred(logits: torch.Tensor) -> torch.Tensor:
 def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
     name = type(model.lm).__name__
+    if fault := _fault_of(lambda: _fusion_fault(model, adapters)):
+        logger.warning("%s runs PEFT's own adapter layers, which take more memory, because %s.", name, fault)
+    adapters.set_fused(fault is None)
     directions = [True, False] if bidirectional else [True]
     batch = pack(texts, model.device)
     try:
@@ -66,6 +72,42 @@ def _fault_of(check: Callable[[], str | None]) -> str | None:
         raise
     except Exception as error:
         return f"the fast path fails ({summarise(error)})"
+
+
+@torch.enable_grad()
+def _fusion_fault(model: GritModel, adapters: Adapters) -> str | None:
+    """Outputs and gradients of one layer of each shape, at factors that are not 0."""
+    by_shape = {(layer.in_features, layer.out_features): name for name, layer in adapters.layers.items()}
+    results: dict[bool, list[torch.Tensor]] = {False: [], True: []}
+    for fused, found in results.items():
+        adapters.set_fused(fused)
+        for (width, _), name in by_shape.items():
+            layer = adapters.layers[name]
+            with seeded(model.device, "probe"):
+                x = torch.randn(1, 4, width, device=model.device, dtype=model.dtype, requires_grad=True)
+                factors = {
+                    key: (0.05 * torch.randn_like(p)).requires_grad_()
+                    for key, p in layer.named_parameters()
+                    if p.requires_grad
+                }
+            y = torch.func.functional_call(layer, factors, (x,))
+            found += [y, *torch.autograd.grad(y, [x, *factors.values()], y.detach().tanh())]
+    error = max(relative_error(a.flatten(), b.flatten()) for a, b in zip(results[True], results[False], strict=True))
+    return f"the fused ones differ by {error:.1e}" if error > ROUNDING[model.dtype] else None
+
+
+@torch.no_grad()
+def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
+    """Tiling is right only if MLPs and norms treat each token alone. As the last resort, it has no fallback."""
+    batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
+    plain = model.hidden_states(batch, causal=True)
+    with recomputing(model.lm, "offload"):
+        fault = _fault_of(lambda: _disagreement(model, batch, {True: plain}))
+    if fault:
+        raise InputError(
+            f"{type(model.lm).__name__} fits only if it runs in tiles, and then {fault}.\n"
+            "Use shorter sequences, or a larger device."
+        )
 
 
 def _run_alone(model: GritModel, texts: list[Tokens], causal: bool) -> torch.Tensor:
@@ -120,12 +162,18 @@ def _disagreement(model: GritModel, batch: PackedBatch, alone: dict[bool, torch.
     return f"its outputs change by {error:.1e}" if error > ROUNDING[model.dtype] else None
 
 
-def _packing_fault(model: GritModel, batch: PackedBatch, alone: dict[bool, torch.Tensor]) -> str | None:
+def packing_obstacle(model: GritModel) -> str | None:
+    """Why the model cannot be packed, as far as its class and config tell."""
     if not getattr(model.lm, "_supports_attention_backend", False):
         return "it takes no custom attention function"
-    layer_types = set(getattr(model.config, "layer_types", None) or [])
-    if other_types := layer_types - {"full_attention", "sliding_attention"}:
-        return f"it has layers of type {min(other_types)}"
+    other_types = set(getattr(model.config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+    return f"it has layers of type {min(other_types)}" if other_types else None
+
+
+def _packing_fault(model: GritModel, batch: PackedBatch, alone: dict[bool, torch.Tensor]) -> str | None:
+    if obstacle := packing_obstacle(model):
+        return obstacle
+    layer_types = getattr(model.config, "layer_types", None)
     packing = Packing(batch.lengths, causal=True)
     model.run_packed(model.lm.base_model, batch, packing)
     has_window = "sliding_attention" in layer_types if layer_types else getattr(model.config, "sliding_window", None)

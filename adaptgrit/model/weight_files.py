@@ -11,10 +11,14 @@ from safetensors import SafetensorError, safe_open
 
 from adaptgrit.errors import InputError, summarise
 
+# The pages of a mapped file stay resident until it is closed.
+_MAX_MAPPED_BYTES = 2**28
+
 
 class WeightFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._open_shard: tuple[Path, dict[str, torch.Tensor]] | None = None
+        self._mapped_bytes = 0
         self._paths = {key: path for path in paths for key in self._list(path)}
 
     @property
@@ -26,9 +30,13 @@ class WeightFiles:
         """A copy, so that no mapped file stays resident or changes under the model."""
         path = self._paths[key]
         if path.suffix != ".safetensors":
-            return self._load_pickled(path)[key].detach().clone(memory_format=torch.contiguous_format)
-        with _file_faults(path), safe_open(path, "pt") as file:
-            return file.get_tensor(key).clone()
+            tensor = self._load_pickled(path)[key].detach().clone(memory_format=torch.contiguous_format)
+            self._mapped_bytes += tensor.nbytes
+            if self._mapped_bytes > _MAX_MAPPED_BYTES and zipfile.is_zipfile(path):
+                self._open_shard, self._mapped_bytes = None, 0
+            return tensor
+        with _file_faults(path), safe_open(path, "pt", backend="pread") as file:
+            return file.get_tensor(key)
 
     def _list(self, path: Path) -> list[str]:
         if path.suffix != ".safetensors":

@@ -1,11 +1,13 @@
 """A checkpoint: with the base model, enough to resume, merge or embed. It holds safetensors and JSON only."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
@@ -15,7 +17,9 @@ from adaptgrit.atomic import writing_folder
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.model.factors import Factors, factors_from_tensors, factors_to_tensors
+from adaptgrit.model.grit import Task
 from adaptgrit.model.outputs import ProbeRecord
+from adaptgrit.model.recomputation import PassFit
 from adaptgrit.runs.manifest import MANIFEST_FILE, Manifest, read_manifest
 
 # None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
@@ -29,7 +33,7 @@ _STATE = "state.json"
 @dataclass
 class TrainState:
     step: int
-    token_budget: int
+    fit: dict[Task, PassFit]
     loss_scale: float
     # The held-out scores at step 0.
     before: dict[str, float] = field(default_factory=dict)
@@ -51,7 +55,7 @@ class Checkpoint:
             probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
         with writing_folder(run_folder / f"checkpoint-{self.state.step}", replace=True) as folder:
             self.manifest.write(folder)
-            (folder / _STATE).write_text(json.dumps(vars(self.state), indent=2) + "\n")
+            (folder / _STATE).write_text(json.dumps(dataclasses.asdict(self.state), indent=2) + "\n")
             save_file(factors_to_tensors(self.factors), folder / _FACTORS)
             if self.principal:
                 save_file(factors_to_tensors(self.principal), folder / _PRINCIPAL)
@@ -63,6 +67,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     manifest = read_manifest(folder)
     with _damage(folder):
         state = TrainState(**json.loads((folder / _STATE).read_bytes()))
+        state.fit = {task: PassFit(**cast(dict[str, Any], fit)) for task, fit in state.fit.items()}
         factors = factors_from_tensors(load_file(folder / _FACTORS))
         has_principal = manifest.settings.adapter.init == "pissa"
         principal = factors_from_tensors(load_file(folder / _PRINCIPAL)) if has_principal else {}

@@ -18,7 +18,15 @@ MERGED_FOLDER = "merged"
 # These do not change what a step computes, or are compared by content instead of by name.
 _FREE_ON_RESUME = {
     *("output_dir", "resume", "save_steps", "save_total_limit", "logging_steps", "merge_and_save"),
-    *("eval_data", "eval_steps", "micro_batch_tokens", "max_steps", "num_train_epochs", "trust_remote_code"),
+    *(
+        "eval_data",
+        "eval_steps",
+        "micro_batch_tokens",
+        "max_memory",
+        "max_steps",
+        "num_train_epochs",
+        "trust_remote_code",
+    ),
     *("model", "revision", "train_data", "chat_template"),
 }
 

@@ -27,7 +27,7 @@ class Manifest:
     targets: list[str]
     peft_targets: list[str]
     transposed: bool
-    # The instructions that the exported model puts before a "query" and a "document".
+    # What the exported model puts before a "query" and a "document": the instruction and its separator.
     prompts: dict[str, str]
     # None where the run neither used nor set a template, so that the base's stays.
     chat_template: str | None

@@ -1,9 +1,7 @@
 """Everything about a run that can be settled, and refused, before the model's weights are loaded."""
 
-import dataclasses
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
@@ -14,9 +12,10 @@ from adaptgrit.dataset.sources.locate import absolute_entry
 from adaptgrit.dataset.templates import resolve_template, with_terminator_replaced
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import BaseModel
-from adaptgrit.model.loading import StoredWeights
+from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.model.terminator import is_untrained
 from adaptgrit.progress import Track
+from adaptgrit.training.defaults import adapt_to_base
 
 logger = logging.getLogger(__name__)
 
@@ -52,17 +51,15 @@ class Job:
         objective = self.config.objective
         flags = {"query": objective.query_instruction, "passage": objective.passage_instruction}
         found = {role: self.data.train.shared_instruction(role) or flag for role, flag in flags.items()}
-        return {"query": found["query"], "document": found["passage"]}
+        prefixes = {role: f"{text}{objective.instruction_separator}" if text else "" for role, text in found.items()}
+        return {"query": prefixes["query"], "document": prefixes["passage"]}
 
 
 def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: Track) -> Job:
     config = with_values(
-        config,
-        model=base.files.name,
-        revision=base.files.revision,
+        adapt_to_base(config, base),
         train_data=tuple(map(absolute_entry, config.data.train_data)),
         eval_data=tuple(map(absolute_entry, config.data.eval_data)),
-        **_lengths_within_context(config, base),
     )
     return _tokenise(config, sources, base, resolve_template(config.data.chat_template, base.tokenizer), track)
 
@@ -111,15 +108,6 @@ def _tokenise(config: TrainConfig, sources: Sources, base: BaseModel, template: 
     if sources.held_out:
         _check_held_out(data.held_out, resolved)
     return Job(resolved, config, base, sources, data, Schedule(data.train, resolved))
-
-
-def _lengths_within_context(config: TrainConfig, base: BaseModel) -> dict[str, Any]:
-    limit = base.max_positions
-    lengths = {name: value for name, value in dataclasses.asdict(config.batch).items() if name.endswith("_max_len")}
-    too_long = [name for name, length in lengths.items() if limit and length > limit]
-    if too_long:
-        logger.info("The model takes %d tokens at most, so that is the value of --%s.", limit, ", --".join(too_long))
-    return dict.fromkeys(too_long, limit)
 
 
 def _resolve_mode(mode: str, corpus: Corpus) -> str:

@@ -52,7 +52,7 @@ def run_training(run: Run, show_step: ShowStep, track: Track = untracked) -> Tra
 def _take_step(run: Run, step: int) -> dict[str, Any]:
     start = time.perf_counter()
     plan = run.job.schedule.plan(step)
-    metrics = train_step(run, plan)
+    metrics = run.memory.retrying(lambda: train_step(run, plan), f"step {step}")
     run.state.step = step
     return {
         "step": step,
@@ -73,7 +73,9 @@ def _report_not_finite(step: int, fatal: bool) -> None:
 
 
 def _score(run: Run, track: Track) -> dict[str, float]:
-    scores = evaluate(run.model, run.job.data.held_out, run.config.objective, run.state.token_budget, track)
+    scores = run.memory.retrying(
+        lambda: evaluate(run.model, run.job.data.held_out, run.memory.fit, track), "evaluation"
+    )
     if scores:
         append_metrics(run.folder, {"step": run.state.step} | {f"eval_{name}": value for name, value in scores.items()})
         logger.info("Held out, at step %d: %s", run.state.step, "  ".join(f"{k} {v:.3f}" for k, v in scores.items()))
@@ -83,6 +85,7 @@ def _score(run: Run, track: Track) -> dict[str, float]:
 def _save(run: Run) -> None:
     tokenizer = run.job.base.tokenizer
     probes = ProbeRecord(encode_probes(tokenizer), run.untrained_outputs, run.probe_outputs())
+    run.state.fit = run.memory.fit
     checkpoint = Checkpoint(run.manifest, run.state, run.adapters.factors, run.principal, probes)
     # The adapter goes first: a run that dies between the two repeats the step, and so writes both again.
     write_peft_adapter(run.folder / ADAPTER_FOLDER, checkpoint, tokenizer)

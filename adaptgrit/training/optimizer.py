@@ -96,10 +96,11 @@ class FlatAdamW:
 def _build_adamw(buffers: list[nn.Parameter], name: OptimizerName, weight_decay: float) -> Any:
     """With its state allocated, so that a lack of memory shows before the first step."""
     if name == "adamw_torch":
-        adamw = torch.optim.AdamW(buffers, weight_decay=weight_decay)
+        # The fused update allocates nothing, so it cannot run out of memory half way.
+        adamw = torch.optim.AdamW(buffers, weight_decay=weight_decay, fused=True)
         for buffer in buffers:
             moments = {key: torch.zeros_like(buffer) for key in ("exp_avg", "exp_avg_sq")}
-            adamw.state[buffer] = {"step": torch.tensor(0.0), **moments}
+            adamw.state[buffer] = {"step": buffer.new_zeros(()), **moments}
         return adamw
     kinds = {
         "paged_adamw_32bit": bnb.optim.PagedAdamW32bit,

@@ -13,7 +13,7 @@ from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import open_base
-from adaptgrit.model.loading import StoredWeights
+from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.training.job import prepare_job, with_trained_terminators
 

@@ -1,5 +1,6 @@
 """From settings to a run that is ready for its next step. Nothing is written until every check has passed."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,17 +21,20 @@ from adaptgrit.model.base import open_base
 from adaptgrit.model.devices import DTYPES, pick_device, pick_dtype
 from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.loading import StoredWeights
 from adaptgrit.model.outputs import compare_outputs, compute_outputs, encode_probes
 from adaptgrit.model.probes import ROUNDING
-from adaptgrit.planning.budget import choose_token_budget
+from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.machine import hold_to, trim_allocators
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState, list_checkpoints, read_checkpoint, read_optimizer_state
 from adaptgrit.runs.folder import check_run_folder, check_same_base, check_same_run
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import trim_metrics
 from adaptgrit.training.job import Job, prepare_job, with_trained_terminators
+from adaptgrit.training.memory import MemoryKeeper, announce
 from adaptgrit.training.optimizer import FlatAdamW, resolve_optimizer
+from adaptgrit.training.preflight import check_disk, plan_job, settle_fit
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +50,7 @@ class Run:
     adapters: Adapters
     principal: dict[str, Factors]
     optimizer: FlatAdamW
+    memory: MemoryKeeper
     state: TrainState
     untrained_outputs: dict[str, torch.Tensor]
 
@@ -67,11 +72,10 @@ def set_up_run(config: TrainConfig, track: Track = untracked) -> Run:
     if stored:
         _restore(run, stored, newest[0])
     logger.info(
-        "Training %s steps (%s per epoch) on %s in %s, up to %s tokens per pass.",
+        "Training %s steps (%s per epoch) on %s in %s.",
         *(f"{count:,}" for count in (run.job.schedule.num_steps, run.job.schedule.steps_per_epoch)),
         run.model.device,
         run.config.base.dtype,
-        f"{run.state.token_budget:,}",
     )
     folder.mkdir(parents=True, exist_ok=True)
     run.manifest.write(folder)
@@ -92,6 +96,10 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, tra
     job = prepare_job(config, sources, base, track)
     job.schedule.check_negatives()
     describe_briefly(job.data, job.config, uses_default_template=not base.tokenizer.chat_template)
+    planner = plan_job(job)
+    fit = settle_fit(planner, stored)
+    check_disk(planner, folder)
+    hold_to(planner.machine, device)
 
     weights = StoredWeights(base, skeleton)
     job = with_trained_terminators(job, weights, track)
@@ -120,11 +128,17 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, tra
     optimizer = FlatAdamW(
         adapted.adapters.parameters, config.optimizer, resolve_optimizer(config.optimizer.optim, device)
     )
-    budget = config.memory.micro_batch_tokens or (
-        stored.state.token_budget if stored else choose_token_budget(adapted.model)
+    if adapted.model.packs != planner.costs.model.packs:
+        planner = dataclasses.replace(planner, costs=ModelCosts(base, config, adapted.model.packs))
+        fit = settle_fit(planner, stored)
+    announce(planner, fit)
+    memory = MemoryKeeper(planner, fit, adapted.model)
+    trim_allocators()
+    memory.try_worst_passes()
+    state = TrainState(0, memory.fit, _INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0)
+    run = Run(
+        job, folder, manifest, adapted.model, adapted.adapters, adapted.loaded.principal, optimizer, memory, state, {}
     )
-    state = TrainState(0, budget, _INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0)
-    run = Run(job, folder, manifest, adapted.model, adapted.adapters, adapted.loaded.principal, optimizer, state, {})
     run.untrained_outputs = run.probe_outputs()
     return run
 
@@ -133,7 +147,7 @@ def _restore(run: Run, stored: Checkpoint, source: Path) -> None:
     check_same_base(stored.manifest, run.job.base.files.name, run.manifest.base_fingerprint)
     run.adapters.load(stored.factors)
     run.optimizer.load_state(read_optimizer_state(source))
-    run.state = TrainState(stored.state.step, run.state.token_budget, stored.state.loss_scale, stored.state.before)
+    run.state = dataclasses.replace(stored.state, fit=run.memory.fit)
     deviation = max(compare_outputs(run.probe_outputs(), stored.probes.trained).values())
     if deviation > ROUNDING[run.model.dtype]:
         raise RunError(

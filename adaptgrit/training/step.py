@@ -16,6 +16,7 @@ from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.gradient_cache import backward_cached
 from adaptgrit.model.devices import seeded
 from adaptgrit.model.grit import Task
+from adaptgrit.model.recomputation import recomputing
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.setup import Run
 
@@ -65,10 +66,12 @@ def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | N
 
 
 def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> float:
-    texts = batch.queries + batch.passages
-    groups = run.model.split(texts, run.state.token_budget)
-    # The last group is the one that is not replayed, so the fullest goes there.
-    groups.sort(key=lambda group: sum(len(texts[index]) for index in group))
+    texts, fit = batch.queries + batch.passages, run.memory.fit["embed"]
+    groups = run.model.split(texts, fit.tokens)
+    # The passes at the end are kept, and at least one always can be, so the fullest goes last.
+    groups.sort(key=lambda group: run.model.pass_size(texts, group))
+    tokens_from_end = np.cumsum([run.model.pass_size(texts, group) for group in reversed(groups)])
+    num_kept = max(1, int(np.sum(tokens_from_end <= fit.kept_tokens)))
     restore_order = np.argsort(list(itertools.chain(*groups)))
 
     def loss_of(vectors: torch.Tensor) -> torch.Tensor:
@@ -76,17 +79,19 @@ def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> float:
         return contrastive_loss(queries, passages, batch.positives, batch.masked, run.config.objective.temperature)
 
     encoders = [partial(_forward, run, step, "embed", texts, group) for group in groups]
-    return backward_cached(encoders, loss_of, run.state.loss_scale).item()
+    with recomputing(run.model.lm, fit.recompute):
+        return backward_cached(encoders[:-num_kept], encoders[-num_kept:], loss_of, run.state.loss_scale).item()
 
 
 def _backward_language(run: Run, step: int, sequences: list[Tokens]) -> float:
     num_supervised = sum(int(tokens.mask.sum()) for tokens in sequences)
     weight = run.state.loss_scale * run.config.objective.loss_gen_factor / num_supervised
-    sums = []
-    for group in run.model.split(sequences, run.state.token_budget):
-        loss_sum = _forward(run, step, "score", sequences, group)
-        (weight * loss_sum).backward()
-        sums.append(loss_sum.detach())
+    sums, fit = [], run.memory.fit["score"]
+    with recomputing(run.model.lm, fit.recompute):
+        for group in run.model.split(sequences, fit.tokens):
+            loss_sum = _forward(run, step, "score", sequences, group)
+            (weight * loss_sum).backward()
+            sums.append(loss_sum.detach())
     return torch.stack(sums).double().sum().item() / num_supervised
 
 

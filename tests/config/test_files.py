@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from adaptgrit import InputError
-from adaptgrit.config.files import dump_config, preset_names, resolve_train_config
+from adaptgrit.config.files import PRESETS, dump_config, preset_names, resolve_train_config
 
 REQUIRED = {"model": "base", "train_data": "rows.jsonl", "output_dir": "run"}
 CLEAN = "learning_rate: 2e-5\nquery_instruction: für 1.50\nmax_steps: null\nresume: no\nlora_r: 8\n"
@@ -69,7 +69,8 @@ def test_faults_name_their_line(content, cause, tmp_path):
 
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_load_and_survive_being_saved(name, tmp_path):
-    config = resolve_train_config(name, {})
+    config = resolve_train_config(name, {}, output_dir="run")
+    assert (PRESETS / f"{name}.yaml").read_text().startswith("# ")
     (tmp_path / "saved.yaml").write_text(dump_config(config))
     assert resolve_train_config(tmp_path / "saved.yaml", {}) == config
 

@@ -100,6 +100,7 @@ def test_a_run_pins_the_commit_and_merges_offline(hub, flags, tmp_path, monkeypa
         ({"model": "team/gated"}, "Accept its terms"),
         ({"revision": "v9"}, "has no revision v9"),
         ({"lora_r": 17}, "at most 16"),
+        ({"max_memory": "100MiB"}, "at its thriftiest"),
         ({"generative_max_len": 2}, "Raise --generative_max_len"),
     ],
 )

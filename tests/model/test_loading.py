@@ -8,8 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
+from transformers import BitsAndBytesConfig
 
 import adaptgrit
+from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.training.loop import run_training
 from tests.support import tiny
 from tests.support.reference import distance, load_stock, start_run
 
@@ -130,7 +134,10 @@ def test_a_model_of_its_own_code_needs_consent_each_time(refusal, flags, tmp_pat
         (lambda base: edit_config(base, num_hidden_layers=3), "lack 7 of the tensors"),
         (lambda base: edit_config(base, intermediate_size=64), "is stored as"),
         (lambda base: edit_config(base, model_type="unheard_of"), "upgrade transformers"),
-        (lambda base: edit_config(base, quantization_config={"quant_method": "gptq"}), "stored quantised"),
+        (
+            lambda base: edit_config(base, quantization_config={"quant_method": "gptq"}),
+            "not in the 4 bits of bitsandbytes",
+        ),
         (lambda base: (base / "config.json").write_text('{"model_type": "t5"}'), "encoder-decoder"),
         (lambda base: (base / "config.json").write_text('{"model_type": "vit"}'), "(vit) cannot be built"),
         (lambda base: (base / "config.json").unlink(), "no config.json"),
@@ -178,3 +185,22 @@ def test_an_evaluation_pass_never_repacks_nf4(flags, monkeypatch):
     for name, layer in run.adapters.layers.items():
         assert not getattr(layer.base_layer.weight.quant_state, "packing_format_for_cpu", False)
         assert distance(layer.base_layer(torch.eye(layer.in_features)).T, stock.get_submodule(name).weight) < 0.12
+
+
+@pytest.mark.parametrize(("family", "quant_type", "nested"), [("llama", "nf4", True), ("gpt2", "fp4", False)])
+def test_a_base_that_is_stored_in_four_bits(family, quant_type, nested, refusal, model_of, flags, tmp_path):
+    options = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=quant_type, bnb_4bit_use_double_quant=nested)
+    stock = load_stock(model_of(family), quantization_config=options, device_map="cpu")
+    for module in stock.modules():
+        module.support_avx512bf16_for_cpu = False
+    flags["model"] = restore_as(model_of(family), tmp_path / "base", lambda _, folder: stock.save_pretrained(folder))
+    assert "16-bit original" in refusal("train", **flags, init="pissa")
+
+    run = start_run(**flags)
+    batch = pack([Tokens.masked_from(IDS[0].tolist(), 0)], "cpu")
+    assert distance(run.model.stock_logits(batch), stock(IDS).logits[0]) < 1e-5
+    run_training(run, lambda *_: None)
+    assert "no 16-bit original" in refusal("merge", run.folder, output_dir=tmp_path / "merged", base="original")
+    merged = adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
+    assert set(load_file(merged / "model.safetensors")) == set(load_file(model_of(family) / "model.safetensors"))
+    assert distance(load_stock(merged)(IDS).logits[0], run.model.stock_logits(batch)) < 1e-5

@@ -99,7 +99,7 @@ def test_scores_before_training_are_the_bases(flags, tmp_path):
 
 def test_the_saved_config_repeats_the_run_from_any_folder(flags, tmp_path, monkeypatch):
     monkeypatch.chdir(flags["train_data"][0].parent)
-    first = adaptgrit.train(**flags | {"train_data": "*.jsonl"}, init="pissa", bits=4, query_instruction="null", seed=7)
+    first = adaptgrit.train(**flags | {"train_data": "*.jsonl"}, init="pissa", bits=4, query_instruction="1.50", seed=7)
     monkeypatch.chdir(tmp_path)
     second = adaptgrit.train(config=first.output_dir / "config.yaml", output_dir="again")
     assert weights_of(second.output_dir) == weights_of(first.output_dir)

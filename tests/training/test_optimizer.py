@@ -64,9 +64,9 @@ def test_paging_is_used_only_where_it_is_safe(name, device, kernel, expected, re
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine", "constant", "constant_with_warmup"])
-def test_rates_equal_transformers_after_warm_up(schedule):
+def test_rates_equal_transformers(schedule):
     config = OptimizerConfig(learning_rate=3e-4, lr_scheduler_type=schedule, warmup_ratio=0.1)
     scheduler = get_scheduler(schedule, torch.optim.SGD(matrices(), lr=1), num_warmup_steps=2, num_training_steps=20)
     rates = [learning_rate(config, step, 20) for step in range(1, 21)]
-    assert rates[2:] == pytest.approx([3e-4 * scheduler.lr_lambdas[0](step) for step in range(2, 20)])
-    assert rates[:2] == pytest.approx([3e-4, 3e-4] if schedule == "constant" else [1e-4, 2e-4])
+    assert rates == pytest.approx([3e-4 * scheduler.lr_lambdas[0](step) for step in range(20)])
+    assert learning_rate(config, 1, num_steps=1) == 3e-4

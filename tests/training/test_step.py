@@ -4,13 +4,29 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
-from adaptgrit.losses import language
+from adaptgrit.kernels import tiling
+from adaptgrit.losses import contrastive, language
+from adaptgrit.model.recomputation import PassFit
 from adaptgrit.training.step import compute_gradients, train_step
 from tests.support import tiny
 from tests.support.reference import PlainModel, cases, distance, disturb_adapters, gradients_of, load_stock, start_run
 
 EXACT = 1e-5
 PADDED_FAMILIES = {"bloom", "falcon"}
+# One sequence a pass, a few, and all at once; replayed, partly kept and kept; and each way of recomputing.
+FITS = [
+    PassFit(1),
+    PassFit(60, kept_tokens=130),
+    PassFit(10_000),
+    PassFit(60, "blocks", 10_000),
+    PassFit(60, "offload", 130),
+]
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
+    monkeypatch.setattr(contrastive, "SCORES_PER_TILE", 50)
 
 
 def step_and_reference(flags, base=None):
@@ -21,8 +37,8 @@ def step_and_reference(flags, base=None):
 
 def assert_step_equals(run, plain, loss_emb, loss_gen, factor=1.0):
     expected = plain.gradients((loss_emb or 0) + factor * (loss_gen or 0))
-    # One sequence a pass, a few, and all at once.
-    for run.state.token_budget in (1, 60, 10_000):
+    for fit in FITS:
+        run.memory.fit = {"embed": fit, "score": fit}
         found = compute_gradients(run, run.job.schedule.plan(1))
         for ours, theirs in zip(found, (loss_emb, loss_gen), strict=True):
             assert ours == (None if theirs is None else pytest.approx(theirs.item(), rel=EXACT))

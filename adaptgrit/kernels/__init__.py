@@ -1,0 +1,1 @@
+"""Autograd functions that save memory. Each is probed against the plain computation that it replaces."""

@@ -1,0 +1,83 @@
+"""Trades arithmetic for memory, by wrapping the blocks of our own instance of a stock model."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from adaptgrit.kernels.tiling import run_tiled
+from adaptgrit.model.architecture import find_blocks
+from adaptgrit.model.devices import seeded
+
+# none:    every activation is kept.
+# blocks:  only each block's input is kept, and the block runs again in the backward pass.
+# offload: as blocks, with the inputs in host memory, and with MLPs and norms run in tiles along the sequence.
+Recompute = Literal["none", "blocks", "offload"]
+
+
+@dataclass(frozen=True)
+class PassFit:
+    """How one objective is fitted into memory."""
+
+    # The most in one forward pass. A longer sequence runs alone.
+    tokens: int
+    recompute: Recompute = "none"
+    # Of a contrastive batch, the most whose passes stay until the loss is known. The rest are replayed.
+    kept_tokens: int = 0
+
+
+@contextmanager
+def recomputing(lm: PreTrainedModel, level: Recompute) -> Iterator[None]:
+    """The backward passes belong inside too, since they run the wrapped modules again."""
+    blocks = [] if level == "none" else list(find_blocks(lm).values())
+    wrappers: dict[nn.Module, Any] = dict.fromkeys(blocks, partial(_run_checkpointed, level == "offload"))
+    if level == "offload":
+        wrappers |= {child: _run_in_tiles for block in blocks for child in _token_wise_children(block)}
+    for module, wrapper in wrappers.items():
+        module.forward = partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        for module in wrappers:
+            del module.forward
+
+
+def _token_wise_children(block: nn.Module) -> list[nn.Module]:
+    def takes_one_tensor(module: nn.Module) -> bool:
+        return len(inspect.signature(module.forward).parameters) == 1
+
+    return [
+        child
+        for name, child in block.named_children()
+        if (name in ("mlp", "feed_forward") or type(child).__name__.endswith("Norm")) and takes_one_tensor(child)
+    ]
+
+
+def _run_checkpointed(
+    offloads: bool, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(hidden, *args, **kwargs)
+    device = hidden.device
+    # Not pinned: that allocator rounds sizes up to a power of two, and these tensors fill the host.
+    to_host = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.cpu, lambda saved: saved.to(device, copy=True))
+    with to_host if offloads and device.type != "cpu" else nullcontext():
+        return checkpoint(lambda states: forward(states, *args, **kwargs), hidden, use_reentrant=False)
+
+
+def _run_in_tiles(forward: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+    # Recomputing a block restores the generator, so this draws the same number again, and each tile the same dropout.
+    draw, device = torch.randint(2**31, ()).item(), hidden.device
+
+    def run_tile(tile: torch.Tensor, number: int) -> torch.Tensor:
+        with seeded(device, draw, number):
+            return forward(tile[None])[0]
+
+    return run_tiled(hidden, run_tile)

@@ -1,0 +1,92 @@
+"""A base's checkpoint, under the names that its model gives the tensors."""
+
+import re
+from collections.abc import Callable, Iterator
+
+import torch
+import xxhash
+from transformers import PreTrainedModel
+
+from adaptgrit.errors import InputError
+from adaptgrit.model import nf4
+from adaptgrit.model.architecture import find_projections
+from adaptgrit.model.base import BaseModel
+from adaptgrit.model.stored_keys import StoredKeys, match_keys
+from adaptgrit.model.weight_files import WeightFiles
+
+# bitsandbytes stores a quantised weight's scales under its key and one of these.
+_STATISTIC = re.compile(r"(.+\.weight)\.((nested_)?(absmax|quant_map)|quant_state\.\w+)")
+# Buffers that older versions of transformers saved, and that it now computes.
+_STALE_BUFFER = re.compile(r"(inv_freq|masked_bias|position_ids|\.(attn|attention)\.bias)$")
+
+
+class StoredWeights:
+    """A base's checkpoint, matched with a skeleton. It fingerprints the tensors as they are read."""
+
+    def __init__(self, base: BaseModel, skeleton: PreTrainedModel) -> None:
+        self.name = base.files.name
+        self.declared_dtype = base.stored_dtype
+        self.files = WeightFiles(base.files.fetch_weights())
+        self.keys: StoredKeys = match_keys(skeleton, self.files.keys)
+        self.projections = {f"{projection.name}.weight": projection for projection in find_projections(skeleton)}
+        self.ties: dict[str, str] = dict(getattr(skeleton, "all_tied_weights_keys", None) or {})
+        self._statistics: dict[str, dict[str, str]] = {}
+        for match in filter(None, map(_STATISTIC.fullmatch, self.files.keys)):
+            self._statistics.setdefault(self.keys.names.get(match[1], ""), {})[match[2]] = match[0]
+        self.statistic_keys = {key for keys in self._statistics.values() for key in keys.values()}
+        self._used = self.keys.used | self.statistic_keys
+        self._digests: set[bytes] = set()
+
+        head = next(name for name, module in skeleton.named_modules() if module is skeleton.get_output_embeddings())
+        self.head_weight = f"{head}.weight"
+        key_of = {name: key for key, name in self.keys.names.items()}
+        self.head_key = key_of.get(self.head_weight) or key_of.get(self.ties.get(self.head_weight, ""))
+        self.has_head = self.head_key is not None
+        if quantised := sorted(self._statistics.keys() - self.projections.keys()):
+            raise InputError(
+                f"{self.name} stores {quantised[0]} quantised, which is no projection.\nGive its 16-bit original."
+            )
+        if absent := [name for name in self.projections if name not in key_of]:
+            raise self.incomplete(absent)
+
+    def read(self, key: str) -> torch.Tensor:
+        tensor = self.files.read(key)
+        if key in self._used:
+            self._digests.add(xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data))
+        return tensor
+
+    @property
+    def num_tensors(self) -> int:
+        return len(self.keys.names) + len(self.keys.conversions)
+
+    def tensors(
+        self, model: PreTrainedModel, wanted: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        for key, name in self.keys.names.items():
+            if wanted(name):
+                yield name, self.read(key)
+        for conversion in self.keys.conversions:
+            if wanted(conversion.name):
+                yield from conversion.run(self.read, model).items()
+
+    def as_quantised(
+        self, name: str, codes: torch.Tensor, dtype: torch.dtype, device: torch.device
+    ) -> nf4.Quantised | None:
+        """None unless the model's tensor of this name is stored quantised."""
+        statistics = {kind: self.read(key) for kind, key in self._statistics.get(name, {}).items()}
+        return nf4.read_stored(codes, statistics, dtype, device) if statistics else None
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the tensors read so far. Names, order and repeats do not count, so saving a base anew keeps it."""
+        return xxhash.xxh3_128_hexdigest(b"".join(sorted(self._digests)))
+
+    @property
+    def unused(self) -> list[str]:
+        return [key for key in self.files.keys if key not in self._used and not _STALE_BUFFER.search(key)]
+
+    def incomplete(self, names: list[str]) -> InputError:
+        return InputError(
+            f"the weights of {self.name} lack {len(names)} of the tensors that its config.json describes, such as "
+            f"{names[0]}.\nCheck that config and weights belong together, or download the model again."
+        )

@@ -1,0 +1,177 @@
+"""What a model's weights and passes take, found by running the real code on a copy that has shapes and no values."""
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from transformers import LlamaConfig
+
+from adaptgrit.config.flags import with_values
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.errors import summarise
+from adaptgrit.losses.contrastive import contrastive_loss
+from adaptgrit.losses.language import chunked_cross_entropy
+from adaptgrit.model.adapters import Adapters
+from adaptgrit.model.architecture import Projection, find_blocks, find_projections, select_targets
+from adaptgrit.model.base import BaseModel
+from adaptgrit.model.devices import DTYPES
+from adaptgrit.model.factors import Factors, Freezer
+from adaptgrit.model.grit import GritModel, Task
+from adaptgrit.model.loading import fill_with_shapes
+from adaptgrit.model.pissa import Pissa
+from adaptgrit.model.probes import packing_obstacle
+from adaptgrit.model.recomputation import Recompute, recomputing
+from adaptgrit.planning.tracing import META, MemoryTrace
+
+logger = logging.getLogger(__name__)
+
+# Blocks are alike, so the cost of any depth follows from these two. The first block saves less than the others.
+_DEPTHS = (2, 3)
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Bytes beyond the weights, for one forward and backward pass."""
+
+    # What stays on the device, and on the host, from the forward pass to the backward pass.
+    kept: int
+    host: int
+    peak: int
+
+
+class ModelCosts:
+    def __init__(self, base: BaseModel, config: TrainConfig, packs: bool | None = None) -> None:
+        """`packs` is what the start-up probe found, where it has run."""
+        self.base, self._config, adapter = base, config, config.adapter
+        self._freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
+        lm = base.build_skeleton(self._freezer.dtype)
+        self._largest_shape = max(((p.out_features, p.in_features) for p in find_projections(lm)), key=math.prod)
+        self.largest_projection_values = math.prod(self._largest_shape)
+        self.stored_value_bytes = base.stored_dtype.itemsize
+        targets = select_targets(lm, adapter.target_modules, adapter.lora_r)
+        self.num_adapter_values = sum(adapter.lora_r * (t.in_features + t.out_features) for t in targets)
+        sizes = {name: parameter.numel() for name, parameter in lm.named_parameters()}
+        self.num_values = sum(size for name, size in sizes.items() if name not in lm.all_tied_weights_keys)
+        self.largest_tensor_values = max(sizes.values())
+        blocks = find_blocks(lm)
+        self.block_values = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks.values()]
+        self.weight_bytes = fill_with_shapes(lm, self._freezer)
+
+        # The last blocks stand for all, since some models open with a few of a cheaper kind.
+        self._stack = lm.get_submodule(next(iter(blocks)).rpartition(".")[0])
+        self._text_config = lm.config.get_text_config()
+        self._blocks = list(self._stack)[-max(_DEPTHS) :]
+        self._keep_blocks(len(self._blocks))
+        names = {target.short_name for target in targets}
+        start = {p.name: self._empty_factors(p) for p in find_projections(lm) if p.short_name in names}
+        adapters = Adapters(lm, start, adapter, config.base.bits)
+        adapters.set_fused(True)
+        for parameter in adapters.parameters:
+            parameter.grad = torch.empty_like(parameter)
+        self._head_width = lm.get_output_embeddings().weight.shape[1]
+        self._stand_in: ModelCosts | None = None
+        self._dropout = adapters.dropout
+        self.model = GritModel(
+            lm, config.objective.pooling_method, config.objective.embeds_causally, self._freezer.dtype
+        )
+        self.model.set_packing(packing_obstacle(self.model) is None if packs is None else packs)
+        self.model.chunks_loss = True
+        self.of_pass = cache(self._cost_pass)
+        self.of_freezing = cache(self._trace_freezing)
+        self.of_logits = cache(self._trace_logits)
+        self.of_similarity = cache(self._trace_similarity)
+
+    def _trace_logits(self, num_rows: int) -> int:
+        """The most that the language loss takes."""
+        model = self.model
+        hidden = torch.empty(num_rows, self._head_width, dtype=model.dtype, device=META, requires_grad=True)
+        with torch.enable_grad(), MemoryTrace() as trace:
+            chunked_cross_entropy(
+                hidden, torch.empty(num_rows, dtype=torch.long, device=META), model.head, model.config.vocab_size
+            )
+        return trace.peak
+
+    def _trace_freezing(self, splits: bool) -> int:
+        """The most that loading the largest projection takes, with or without PiSSA's split."""
+        with MemoryTrace() as trace:
+            weight = torch.empty(self._largest_shape, dtype=self.base.stored_dtype, device=META)
+            pissa = Pissa(self._freezer, self._config.adapter.lora_r, min(2, self._config.adapter.pissa_iters), seed=0)
+            self._freezer.freeze(weight, pissa.split("", weight) if splits else None)
+        return trace.peak
+
+    def _empty_factors(self, projection: Projection) -> Factors:
+        rank = self._config.adapter.lora_r
+        return Factors(
+            torch.empty(rank, projection.in_features, device=META),
+            torch.empty(projection.out_features, rank, device=META),
+        )
+
+    def _keep_blocks(self, depth: int) -> None:
+        del self._stack[:]
+        self._stack.extend(self._blocks[-depth:])
+        self._text_config.num_hidden_layers = depth
+
+    def _cost_pass(self, task: Task, level: Recompute, num_tokens: int, length: int, trains: bool = True) -> PassCost:
+        """A pass of `num_tokens`, in sequences of at most `length`."""
+        if self._stand_in is None:
+            expected = self.model.packs
+            # Where only the packed path fails, the start-up probe will turn it off too.
+            for packs in dict.fromkeys([expected, False]):
+                self.model.set_packing(packs)
+                try:
+                    return self._extrapolate(task, level, self.model.filler(num_tokens, length), trains)
+                except Exception as error:
+                    if self.model.config.model_type == "llama" and not packs:
+                        raise
+                    fault = summarise(error)
+            self.model.set_packing(expected)
+            logger.warning(
+                "%s cannot be traced without values (%s), so its activations are taken to be those of a Llama of "
+                "its size. The forecast is rough.",
+                type(self.model.lm).__name__,
+                fault,
+            )
+            self._stand_in = self._llama_of_the_same_size()
+        return self._stand_in.of_pass(task, level, num_tokens, length, trains)
+
+    def _llama_of_the_same_size(self) -> "ModelCosts":
+        width = self.model.config.hidden_size
+        llama = LlamaConfig(
+            vocab_size=self.model.config.vocab_size,
+            hidden_size=width,
+            intermediate_size=max(self._largest_shape),
+            num_hidden_layers=len(self.block_values),
+            num_attention_heads=getattr(self.model.config, "num_attention_heads", 1),
+        )
+        config = with_values(self._config, target_modules=(), lora_r=min(self._config.adapter.lora_r, width))
+        return ModelCosts(dataclasses.replace(self.base, config=llama), config, packs=True)
+
+    def _extrapolate(self, task: Task, level: Recompute, texts: list[Tokens], trains: bool) -> PassCost:
+        depth = len(self.block_values)
+        if depth <= max(_DEPTHS):
+            return self._trace(task, level, texts, depth, trains)
+        shallow, deep = (dataclasses.astuple(self._trace(task, level, texts, n, trains)) for n in _DEPTHS)
+        return PassCost(*(b + max(0, b - a) * (depth - max(_DEPTHS)) for a, b in zip(shallow, deep, strict=True)))
+
+    def _trace(self, task: Task, level: Recompute, texts: list[Tokens], depth: int, trains: bool) -> PassCost:
+        self._keep_blocks(depth)
+        with torch.set_grad_enabled(trains), recomputing(self.model.lm, level), self._dropout(), MemoryTrace() as trace:
+            output = self.model(pack(texts, META), task)
+            kept = trace.live
+            if trains:
+                output.backward(torch.empty_like(output))
+        return PassCost(kept, trace.host, trace.peak)
+
+    def _trace_similarity(self, num_queries: int, num_passages: int) -> int:
+        """The most that a step's vectors, their gradients and the contrastive loss take."""
+        with torch.enable_grad(), MemoryTrace() as trace:
+            vectors = torch.empty(num_queries + num_passages, self._head_width, device=META, requires_grad=True)
+            queries, passages = torch.cat([vectors])[np.arange(len(vectors))].split([num_queries, num_passages])
+            contrastive_loss(queries, passages, [0] * num_queries, [(0, 0)], 1.0).backward()
+        return trace.peak

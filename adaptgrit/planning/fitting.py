@@ -1,0 +1,94 @@
+"""Chooses the cheapest way to run an objective's passes within some room. No choice here changes the result."""
+
+from dataclasses import dataclass
+
+from adaptgrit.model.grit import Task
+from adaptgrit.model.recomputation import PassFit, Recompute
+from adaptgrit.planning.costs import ModelCosts, PassCost
+from adaptgrit.planning.workload import Load
+
+# Passes larger than the first are no faster. Below the second, recomputing in larger passes is the faster way.
+_MOST_TOKENS = {"cpu": 2048, "cuda": 16384}
+_FEWEST_TOKENS = {"cpu": 64, "cuda": 512}
+_LEVELS: tuple[Recompute, ...] = ("none", "blocks", "offload")
+
+
+@dataclass(frozen=True)
+class Room:
+    device: float
+    host: float
+
+    def holds(self, device: float, host: float) -> bool:
+        return device <= self.device and host <= self.host
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """Fits one objective. `fixed_tokens` is the user's --micro_batch_tokens."""
+
+    costs: ModelCosts
+    task: Task
+    load: Load
+    device_kind: str
+    fixed_tokens: int | None
+
+    def choose(self, room: Room) -> PassFit:
+        """The cheapest fit or, if there is none, the thriftiest."""
+        # A replay and a recomputed block each cost one more forward pass, so they are combined only as a last resort.
+        ways: list[tuple[Recompute, bool]] = [(level, self.task == "embed" and level != "none") for level in _LEVELS]
+        if self.task == "embed":
+            # A host usually has more room for block inputs than its GPU has.
+            ways += [(level, False) for level in (_LEVELS[:0:-1] if self.device_kind == "cuda" else _LEVELS[1:])]
+        for level, keeps_all in ways:
+            if fit := self._largest_fit(level, room, keeps_all):
+                return fit
+        return self.thriftiest()
+
+    def thriftiest(self) -> PassFit:
+        return PassFit(self.fixed_tokens or self.load.longest, "offload")
+
+    def cost(self, fit: PassFit) -> PassCost:
+        """Of the fullest pass."""
+        return self.costs.of_pass(self.task, fit.recompute, self.pass_tokens(fit), self.load.longest)
+
+    def pass_tokens(self, fit: PassFit) -> int:
+        return max(self.load.longest, min(fit.tokens, self.load.step_tokens))
+
+    def held(self, fit: PassFit) -> tuple[int, int]:
+        """The device and host bytes of the other passes that are kept while the fullest one runs."""
+        cost, num_tokens = self.cost(fit), self.pass_tokens(fit)
+        share = max(0, min(fit.kept_tokens, self.load.step_tokens) - num_tokens) / num_tokens
+        return round(share * cost.kept), round(share * cost.host)
+
+    def device_bytes(self, fit: PassFit) -> int:
+        return self.cost(fit).peak + self.held(fit)[0]
+
+    def _largest_fit(self, level: Recompute, room: Room, keeps_all: bool) -> PassFit | None:
+        def needs(tokens: int) -> tuple[int, int]:
+            fit = PassFit(tokens, level, self.load.step_tokens * keeps_all)
+            return self.device_bytes(fit), self.cost(fit).host + self.held(fit)[1]
+
+        fewest = self.fixed_tokens or self.pass_tokens(
+            PassFit(_FEWEST_TOKENS[self.device_kind] * (level == "none"), level)
+        )
+        tokens = self.fixed_tokens or self.pass_tokens(PassFit(_MOST_TOKENS[self.device_kind], level))
+        if not room.holds(*needs(tokens)):
+            if not room.holds(*needs(fewest)):
+                return None
+            # Memory is convex in the number of tokens, so the straight line between two sizes is on the safe side.
+            lines = zip(needs(fewest), needs(tokens), (room.device, room.host), strict=True)
+            share = min((limit - low) / (high - low) for low, high, limit in lines if high > limit)
+            tokens = max(fewest, int(fewest + share * (tokens - fewest)) // 16 * 16)
+            if not room.holds(*needs(tokens)):
+                tokens = fewest
+        # Whoever sets the size of a pass expects it to bound the activations.
+        if self.task == "score" or (self.fixed_tokens and level == "none"):
+            return PassFit(tokens, level)
+        return PassFit(tokens, level, self._tokens_that_stay(PassFit(tokens, level), room))
+
+    def _tokens_that_stay(self, fit: PassFit, room: Room) -> int:
+        cost = self.cost(fit)
+        spare = [(room.device - cost.peak, cost.kept), (room.host - cost.host, cost.host)]
+        num_more_passes = min(left / each for left, each in spare if each)
+        # A bound of twice the fullest step seen keeps the choice the same from run to run where memory is plentiful.
+        return int(min(self.pass_tokens(fit) * (1 + num_more_passes), 2 * self.load.step_tokens))

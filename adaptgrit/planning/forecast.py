@@ -1,0 +1,161 @@
+"""The memory of each phase of a run, item by item."""
+
+import math
+from dataclasses import dataclass
+
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.export.shards import MAX_SHARD_BYTES
+from adaptgrit.model.grit import Task
+from adaptgrit.model.recomputation import PassFit
+from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.fitting import Fitter, Room
+from adaptgrit.planning.machine import Machine
+from adaptgrit.planning.workload import Workload
+
+PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "workspace", "runtime", "margin")
+TRAINING_PHASES: dict[Task, str] = {"embed": "contrastive", "score": "language"}
+
+# bitsandbytes quantises on a CPU in plain torch, inside one operator, whose temporaries a trace cannot see.
+_CPU_QUANTISING_BYTES_PER_VALUE = 16
+
+
+@dataclass(frozen=True)
+class Phase:
+    parts: dict[str, int]
+    host_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`peak_phase` is the fullest of those that `train` itself goes through."""
+
+    machine: Machine
+    fit: dict[Task, PassFit]
+    phases: dict[str, Phase]
+    peak_phase: str
+    host_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.phases[self.peak_phase].peak_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.machine.memory
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host_bytes <= (self.machine.host_memory or math.inf)
+
+
+@dataclass(frozen=True)
+class Planner:
+    costs: ModelCosts
+    config: TrainConfig
+    workload: Workload
+    machine: Machine
+
+    def fitter(self, task: Task) -> Fitter:
+        load, fixed_tokens = self.workload.loads[task], self.config.memory.micro_batch_tokens
+        return Fitter(self.costs, task, load, self.machine.kind, fixed_tokens)
+
+    def room(self, task: Task) -> Room:
+        """What is left for an objective's passes."""
+        standing = self._phase(self._resident, host=self._principal_bytes)
+        taken = standing.peak_bytes - standing.parts["margin"] + self._similarity_bytes(task)
+        device = math.floor(self.machine.memory / (1 + self.machine.margin)) - taken - 1
+        return Room(device, (self.machine.host_memory or math.inf) - standing.host_bytes)
+
+    def forecast(self, fit: dict[Task, PassFit] | None = None) -> Forecast:
+        """Of the given fit, or of the cheapest."""
+        fit = fit or {task: self.fitter(task).choose(self.room(task)) for task in self.workload.loads}
+        phases = {"loading": self._loading(splits=False)}
+        if self.config.adapter.init == "pissa":
+            phases["svd"] = self._loading(splits=True)
+        phases |= {TRAINING_PHASES[task]: self._training(task, fit[task]) for task in fit}
+        phases["evaluation"] = max(
+            (self._evaluation(task, fit[task]) for task in fit), key=lambda phase: phase.peak_bytes
+        )
+        phases |= {"saving": self._saving(), "merging": self._merging()}
+        counted = [name for name in phases if name != "merging" or self.config.run.merge_and_save]
+        peak_phase = max(counted, key=lambda name: phases[name].peak_bytes)
+        return Forecast(self.machine, fit, phases, peak_phase, max(phases[name].host_bytes for name in counted))
+
+    @property
+    def adapter_bytes(self) -> int:
+        return 4 * self.costs.num_adapter_values
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """Two moments, in fp32 or in a byte each with an fp32 scale per 256."""
+        return round(2 * self.costs.num_adapter_values * (1 + 4 / 256 if "8bit" in self.config.optimizer.optim else 4))
+
+    @property
+    def _principal_bytes(self) -> int:
+        return self.adapter_bytes if self.config.adapter.init == "pissa" else 0
+
+    @property
+    def _resident(self) -> dict[str, int]:
+        """Paged optimizer state counts as on the device, so that it never has to page."""
+        adapters = {"adapters": self.adapter_bytes, "gradients": self.adapter_bytes, "optimizer": self.optimizer_bytes}
+        return {"weights": self.costs.weight_bytes} | adapters
+
+    def _phase(self, device: dict[str, int], host: int) -> Phase:
+        parts = dict.fromkeys(PARTS, 0) | device | {"runtime": self.machine.runtime_bytes}
+        if not self.machine.is_gpu:
+            parts["workspace"] += host
+        parts["margin"] = round(self.machine.margin * sum(parts.values()))
+        return Phase(parts, self.machine.host_runtime_bytes + host if self.machine.is_gpu else sum(parts.values()))
+
+    def _similarity_bytes(self, task: Task) -> int:
+        return self.costs.of_similarity(self.workload.num_queries, self.workload.num_passages) if task == "embed" else 0
+
+    def _freezing_bytes(self, splits: bool) -> int:
+        unseen = self.config.base.bits == 4 and not self.machine.is_gpu
+        return (
+            self.costs.of_freezing(splits)
+            + unseen * _CPU_QUANTISING_BYTES_PER_VALUE * self.costs.largest_projection_values
+        )
+
+    def _loading(self, splits: bool) -> Phase:
+        stored = self.costs.largest_tensor_values * self.costs.stored_value_bytes
+        workspace = self._freezing_bytes(splits)
+        # On a CPU the two share one pool, and never stand at once.
+        host = stored if self.machine.is_gpu else max(0, stored - workspace)
+        return self._phase({"weights": self.costs.weight_bytes, "workspace": workspace}, host + self._principal_bytes)
+
+    def _training(self, task: Task, fit: PassFit) -> Phase:
+        fitter = self.fitter(task)
+        cost, (held, held_on_host) = fitter.cost(fit), fitter.held(fit)
+        passing = cost.peak - cost.kept
+        logits = min(passing, self.costs.of_logits(fitter.pass_tokens(fit))) if task == "score" else 0
+        parts = {
+            "activations": held + cost.kept,
+            "loss": logits + self._similarity_bytes(task),
+            "workspace": passing - logits,
+        }
+        return self._phase(self._resident | parts, self._principal_bytes + cost.host + held_on_host)
+
+    def _evaluation(self, task: Task, fit: PassFit) -> Phase:
+        length = self.workload.longest_held_out.get(task, self.workload.loads[task].longest)
+        cost = self.costs.of_pass(task, fit.recompute, max(length, self.fitter(task).pass_tokens(fit)), length, False)
+        return self._phase(self._resident | {"workspace": cost.peak}, self._principal_bytes)
+
+    def _saving(self) -> Phase:
+        # PiSSA's exported adapter has twice the rank, and is held as factors and again as tensors to write.
+        copies = max(2 * (self.adapter_bytes + self._principal_bytes), self.adapter_bytes + 2 * self.optimizer_bytes)
+        return self._phase(self._resident, self._principal_bytes + copies)
+
+    def _merging(self) -> Phase:
+        costs = self.costs
+        largest, model = (costs.stored_value_bytes * count for count in (costs.largest_tensor_values, costs.num_values))
+        arithmetic = self._freezing_bytes(splits=False) + 3 * 4 * costs.largest_projection_values
+        writing = min(MAX_SHARD_BYTES, model) + largest
+        verifying = model - costs.stored_value_bytes * sum(costs.block_values) + 4 * max(costs.block_values)
+        return self._phase(
+            {"workspace": arithmetic}, self.adapter_bytes + self._principal_bytes + max(writing, verifying)
+        )

@@ -1,0 +1,90 @@
+"""The smallest changes that would make a job fit."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from adaptgrit.config.flags import with_values
+from adaptgrit.errors import InputError
+from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.forecast import Forecast, Planner
+from adaptgrit.sizes import format_size
+
+_SHORTEST = 128
+_LOWEST_RANK = 8
+
+
+def find_remedies(planner: Planner) -> list[str]:
+    """Each entry is a set of flags that is enough alone. Those that cost least in quality come first."""
+    ladders = [steps for steps in _ladders(planner) if steps]
+    alone = [found for steps in ladders if (found := _first_that_fits(planner, {}, steps))]
+    if alone:
+        return [_spell(changes) for changes in alone]
+    taken: dict[str, Any] = {}
+    for steps in ladders:
+        if found := _first_that_fits(planner, taken, steps):
+            needless = [name for name in found if _fits(planner, {k: v for k, v in found.items() if k != name})]
+            return [_spell({name: value for name, value in found.items() if name not in needless[:1]})]
+        taken |= steps[-1]
+    return []
+
+
+def refuse_unless_it_fits(planner: Planner, forecast: Forecast) -> None:
+    if forecast.fits and forecast.fits_host:
+        return
+    machine = planner.machine
+    needed, limit, where = forecast.peak_bytes, machine.memory, "GPU memory" if machine.is_gpu else "memory"
+    if forecast.fits:
+        needed, limit, where = forecast.host_bytes, machine.host_memory or 0, "host memory"
+    remedies = find_remedies(planner)
+    advice = f"It would fit with {', or with '.join(remedies)}" if remedies else "Use a smaller model, or more memory"
+    raise InputError(
+        f"at its thriftiest the run needs {format_size(needed)} of {where}, and {format_size(limit)} is to be had.\n"
+        f"{advice}; `adaptgrit plan` shows the items."
+    )
+
+
+def _ladders(planner: Planner) -> Iterator[list[dict[str, Any]]]:
+    """For each kind of change, its steps from the mildest."""
+    config, loads = planner.config, planner.workload.loads
+    yield [{"micro_batch_tokens": None}] * bool(config.memory.micro_batch_tokens)
+    yield [{"dtype": "bf16"}] * (planner.machine.is_gpu and config.base.dtype == "fp32")
+    yield [{"optim": "paged_adamw_8bit"}] * ("8bit" not in config.optimizer.optim)
+    yield [{"bits": 4}] * (config.base.bits != 4)
+    yield [{"lora_r": rank} for rank in _halvings(config.adapter.lora_r, _LOWEST_RANK)]
+    longest = {
+        name: min(getattr(config.batch, name), loads[task].longest)
+        for name, task in (("query_max_len", "embed"), ("passage_max_len", "embed"), ("generative_max_len", "score"))
+        if task in loads
+    }
+    yield [
+        {name: length for name, now in longest.items() if now > length}
+        for length in _halvings(max(longest.values()), _SHORTEST)
+    ]
+
+
+def _halvings(value: int, floor: int) -> list[int]:
+    """The powers of two below `value`, down to `floor`."""
+    return [2**power for power in range((value - 1).bit_length() - 1, 0, -1) if 2**power >= floor]
+
+
+def _first_that_fits(planner: Planner, taken: dict[str, Any], steps: list[dict[str, Any]]) -> dict[str, Any] | None:
+    if not _fits(planner, taken | steps[-1]):
+        return None
+    return next(taken | step for step in steps if step is steps[-1] or _fits(planner, taken | step))
+
+
+def _fits(planner: Planner, changes: dict[str, Any]) -> bool:
+    config = with_values(planner.config, **changes)
+    same_model = (config.base, config.adapter) == (planner.config.base, planner.config.adapter)
+    costs = planner.costs if same_model else ModelCosts(planner.costs.base, config)
+    changed = dataclasses.replace(planner, costs=costs, config=config, workload=planner.workload.cut_to(config.batch))
+    # This takes few traces, and settles it unless the host is what is short.
+    forecast = changed.forecast({task: changed.fitter(task).thriftiest() for task in changed.workload.loads})
+    if forecast.fits and not forecast.fits_host:
+        forecast = changed.forecast()
+    return forecast.fits and forecast.fits_host
+
+
+def _spell(changes: dict[str, Any]) -> str:
+    return " ".join(f"--{name} {'auto' if value is None else value}" for name, value in changes.items())

@@ -1,0 +1,87 @@
+"""How many tokens a run's steps hold, from its data or, without any, from its length limits."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from adaptgrit.config.settings import BatchConfig, TrainConfig
+from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.schedule import Schedule
+from adaptgrit.model.grit import Task
+
+_MAX_SEQUENCES_SAMPLED = 20_000
+
+
+@dataclass(frozen=True)
+class Load:
+    """One objective's longest sequence, and the tokens of its fullest step."""
+
+    longest: int
+    step_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    loads: dict[Task, Load]
+    num_queries: int
+    num_passages: int
+    num_steps: int | None
+    longest_held_out: dict[Task, int] = field(default_factory=dict)
+
+    def cut_to(self, batch: BatchConfig) -> "Workload":
+        limits = _length_limits(batch)
+        return dataclasses.replace(
+            self,
+            loads={task: Load(min(load.longest, limits[task]), load.step_tokens) for task, load in self.loads.items()},
+            longest_held_out={task: min(length, limits[task]) for task, length in self.longest_held_out.items()},
+        )
+
+
+def assumed_workload(config: TrainConfig) -> Workload:
+    batch, objective, limits = config.batch, config.objective, _length_limits(config.batch)
+    num_passages = batch.batch_size * objective.train_group_size
+    loads: dict[Task, Load] = {}
+    if objective.embeds:
+        loads["embed"] = Load(
+            limits["embed"], batch.batch_size * batch.query_max_len + num_passages * batch.passage_max_len
+        )
+    if objective.generates:
+        loads["score"] = Load(limits["score"], (batch.generative_batch_size or batch.batch_size) * limits["score"])
+    return Workload(loads, batch.batch_size, num_passages, config.optimizer.max_steps)
+
+
+def measured_workload(schedule: Schedule, train: Corpus, held_out: Corpus) -> Workload:
+    """The first steps stand for all. If they are not all, any sequence of the data may yet come."""
+    loads: dict[Task, Load] = {}
+    num_queries = num_passages = num_sampled = 0
+    for step in range(1, schedule.num_steps + 1):
+        plan = schedule.plan(step)
+        queries, passages = (plan.retrieval.queries, plan.retrieval.passages) if plan.retrieval else ([], [])
+        num_queries, num_passages = max(num_queries, len(queries)), max(num_passages, len(passages))
+        lengths_of: dict[Task, list[int]] = {
+            "embed": [*map(len, queries + passages)],
+            "score": [*map(len, plan.conversations)],
+        }
+        for task, lengths in lengths_of.items():
+            if lengths:
+                known = loads.get(task, Load(0, 0))
+                loads[task] = Load(max(known.longest, *lengths), max(known.step_tokens, sum(lengths)))
+                num_sampled += len(lengths)
+        if num_sampled > _MAX_SEQUENCES_SAMPLED:
+            loads = {task: Load(_longest(train, task), load.step_tokens) for task, load in loads.items()}
+            break
+    longest_held_out = {task: length for task in loads if (length := _longest(held_out, task))}
+    return Workload(loads, num_queries, num_passages, schedule.num_steps, longest_held_out)
+
+
+def _length_limits(batch: BatchConfig) -> dict[Task, int]:
+    return {"embed": max(batch.query_max_len, batch.passage_max_len), "score": batch.generative_max_len}
+
+
+def _longest(corpus: Corpus, task: Task) -> int:
+    longest = 0
+    for part in corpus.parts:
+        # An example's sequences stand together, from its first.
+        examples, lengths = part.pairs if task == "embed" else part.conversations, part.store.sequences["length"]
+        for offset in range(examples["count"].max(initial=0)):
+            longest = max(longest, int(lengths[examples["first"][examples["count"] > offset] + offset].max()))
+    return longest

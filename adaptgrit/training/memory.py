@@ -1,0 +1,98 @@
+"""Holds a run within its memory: fits it, tries the worst pass, and shrinks the fit if memory runs out all the same."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from adaptgrit.config.flags import with_values
+from adaptgrit.dataset.packing import pack
+from adaptgrit.errors import RunError
+from adaptgrit.model.devices import is_out_of_memory
+from adaptgrit.model.grit import GritModel, Task
+from adaptgrit.model.outputs import encode_probes
+from adaptgrit.model.probes import probe_tiling
+from adaptgrit.model.recomputation import PassFit, recomputing
+from adaptgrit.planning.forecast import TRAINING_PHASES, Planner
+from adaptgrit.planning.machine import release_memory
+from adaptgrit.planning.report import describe_fit
+from adaptgrit.sizes import format_size
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+# After memory has run out, a step's activations may take this share of what they were given.
+_SHRINKAGE = 0.75
+
+
+class MemoryKeeper:
+    def __init__(self, planner: Planner, fit: dict[Task, PassFit], model: GritModel) -> None:
+        self._planner, self._model = planner, model
+        self._adopt(fit)
+
+    def retrying(self, work: Callable[[], Result], what: str) -> Result:
+        """`work` must start from scratch when it is called again."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+            release_memory()
+            self._shrink(what)
+
+    def try_worst_passes(self) -> None:
+        """A CPU has no error to catch, so there the trial would only cost time."""
+        if self._planner.machine.is_gpu:
+            for task in self.fit:
+                self.retrying(partial(self._run_worst_pass, task), "the trial of the fullest pass")
+
+    def _adopt(self, fit: dict[Task, PassFit]) -> None:
+        self.fit = fit
+        if any(passes.recompute == "offload" for passes in fit.values()):
+            probe_tiling(self._model, encode_probes(self._planner.costs.base.tokenizer))
+
+    def _run_worst_pass(self, task: Task) -> None:
+        fit, fitter = self.fit[task], self._planner.fitter(task)
+        texts = self._model.filler(fitter.pass_tokens(fit), fitter.load.longest)
+        with torch.enable_grad(), recomputing(self._model.lm, fit.recompute):
+            # Stands in for the other passes whose activations are kept.
+            ballast = torch.empty(fitter.held(fit)[0], dtype=torch.uint8, device=self._model.device)
+            self._model(pack(texts, self._model.device), task).sum().backward()
+            del ballast
+
+    def _shrink(self, what: str) -> None:
+        # The user's own size of a pass yields too, rather than the run.
+        planner = dataclasses.replace(self._planner, config=with_values(self._planner.config, micro_batch_tokens=None))
+        smaller = {task: self._smaller_fit(planner, task) for task in self.fit}
+        if smaller == self.fit:
+            raise RunError(
+                f"memory ran out in {what}, even in the thriftiest way. Earlier checkpoints are intact.\n"
+                "Free the device of other work and pass --resume, or use shorter sequences or --bits 4."
+            )
+        self._adopt(smaller)
+        ways = "; ".join(
+            f"{TRAINING_PHASES[task]}: {describe_fit(planner, task, fit)}" for task, fit in smaller.items()
+        )
+        logger.warning("Memory ran out in %s, which is done again with less (%s).", what, ways)
+
+    def _smaller_fit(self, planner: Planner, task: Task) -> PassFit:
+        fitter, fit = planner.fitter(task), self.fit[task]
+        room = dataclasses.replace(planner.room(task), device=_SHRINKAGE * fitter.device_bytes(fit))
+        smaller = fitter.choose(room)
+        return smaller if fitter.device_bytes(smaller) < fitter.device_bytes(fit) else fit
+
+
+def announce(planner: Planner, fit: dict[Task, PassFit]) -> None:
+    forecast, machine = planner.forecast(fit), planner.machine
+    host = f", and {format_size(forecast.host_bytes)} on the host" if machine.is_gpu else ""
+    logger.info(
+        "Memory: a forecast peak of %s, of %s%s.", format_size(forecast.peak_bytes), format_size(machine.memory), host
+    )
+    for task, passes in fit.items():
+        logger.info("  %s: %s", TRAINING_PHASES[task], describe_fit(planner, task, passes))

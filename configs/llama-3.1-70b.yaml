@@ -1,0 +1,9 @@
+# Both skills in a 70B model, for GPUs of 48 GB or more. A run uses one of them.
+# Give it --train_data and --output_dir. The model is gated.
+model: meta-llama/Llama-3.1-70B-Instruct
+bits: 4
+batch_size: 256
+generative_batch_size: 64
+learning_rate: 1e-4
+save_steps: 50
+save_total_limit: 3

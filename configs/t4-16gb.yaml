@@ -1,0 +1,10 @@
+# Both skills in a 7B model on a 16 GB T4, as Colab lends them. On that card the arithmetic is fp16, with loss scaling.
+# Give it --train_data and --output_dir.
+model: Qwen/Qwen2.5-7B-Instruct
+bits: 4
+optim: paged_adamw_8bit
+batch_size: 32
+generative_batch_size: 8
+generative_max_len: 1024
+save_steps: 20
+save_total_limit: 2

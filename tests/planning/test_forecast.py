@@ -1,0 +1,173 @@
+"""Forecasts, from a config.json alone and against tensors that really exist."""
+
+import json
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import adaptgrit
+from adaptgrit.config.files import preset_names
+from adaptgrit.dataset.packing import pack
+from adaptgrit.model.recomputation import recomputing
+from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.sizes import GIB, parse_size
+from tests.support import tiny
+from tests.support.reference import cases, start_run
+
+
+def llama_like(model_type, hidden, inner, layers, heads, kv_heads, vocabulary):
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 131072}
+    return {"model_type": model_type, "tie_word_embeddings": False} | sizes | attention
+
+
+# The publishers' dimensions.
+LLAMA_8B = llama_like("llama", 4096, 14336, 32, 32, 8, 128256)
+MISTRAL_7B = llama_like("mistral", 4096, 14336, 32, 32, 8, 32000)
+QWEN_7B = llama_like("qwen2", 3584, 18944, 28, 28, 4, 152064)
+PRESETS = {
+    "mistral-7b-unified": (MISTRAL_7B, "22GiB"),
+    "mistral-7b-chat": (MISTRAL_7B, "22GiB"),
+    "gte-qwen2-7b-embedding": (QWEN_7B, "22GiB"),
+    "llama-2-7b-pissa": (llama_like("llama", 4096, 11008, 32, 32, 32, 32000), "22GiB"),
+    "bloom-7b": (
+        {"model_type": "bloom", "hidden_size": 4096, "n_layer": 30, "n_head": 32, "vocab_size": 250880},
+        "22GiB",
+    ),
+    "t4-16gb": (QWEN_7B, "14.5GiB"),
+    "llama-3.1-70b": (llama_like("llama", 8192, 28672, 80, 64, 8, 128256), "46GiB"),
+}
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def forecast(sizes, max_memory, **flags):
+        (tmp_path / "config.json").write_text(json.dumps(sizes))
+        return adaptgrit.plan(model=tmp_path, max_memory=max_memory, **{"dtype": "bf16"} | flags)
+
+    return forecast
+
+
+def measured_peak(work):
+    """From the allocator's own events, so that it shares nothing with the forecast."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = sorted(
+        (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+    )
+    return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
+
+
+@pytest.mark.parametrize("family", cases(tiny.FAMILIES, keep=["llama", "bloom"]))
+def test_a_trace_of_three_blocks_gives_the_real_peak_of_six(family, flags, tmp_path):
+    depth = {"n_layer": 6} if family in ("gpt2", "bloom") else {"num_hidden_layers": 6}
+    depth |= {"layer_types": ["sliding_attention", "full_attention"] * 3} if "gemma" in family else {}
+    run = start_run(**flags | {"model": tiny.save_model(tmp_path / "base", family, **depth), "bits": 4})
+    # With one shorter row, a padded model needs the mask that a forecast always counts.
+    costs = ModelCosts(run.job.base, run.config)
+    batch = pack(run.model.filler(1100, 100) + run.model.filler(99, 99), "cpu")
+    for task in ("embed", "score"):
+        for level in ("none", "blocks", "offload"):
+            with recomputing(run.model.lm, level):
+                measured = measured_peak(lambda: run.model(batch, task).sum().backward())  # noqa: B023
+            cost = costs.of_pass(task, level, 1200, 100)
+            # Falcon's stock attention is traced in its quadratic form, which errs on the safe side.
+            assert 0.9 < (cost.peak + cost.host) / measured < (1.7 if family == "falcon" else 1.1), (task, level)
+
+
+def test_the_items_equal_a_hand_calculation(plan):
+    forecast = plan(LLAMA_8B, "24GiB", bits=4, mode="generative")
+    projections = 32 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336)
+    # NF4 takes half a byte a value, a byte per 64 values, and four bytes per 256 of those.
+    weights = projections * (1 / 2 + 1 / 64 + 4 / 64 / 256) + 2 * (2 * 128256 * 4096 + 65 * 4096)
+    adapters = 4 * 16 * 32 * (2 * 8192 + 2 * 5120 + 3 * 18432)
+    parts = forecast["parts"]
+    assert [parts[name] for name in ("weights", "adapters", "gradients", "optimizer")] == [
+        weights,
+        adapters,
+        adapters,
+        2 * adapters,
+    ]
+    assert forecast["peak_bytes"] == sum(parts.values()) <= 24 * GIB
+    assert forecast["step_tokens"] == 32 * 2048
+    assert forecast["step_flops"] == pytest.approx(32 * 2048 * 4 * (projections + 128256 * 4096), rel=0.1)
+    assert forecast["disk_bytes"]["merged"] == 2 * 8_030_261_248
+
+
+@pytest.mark.parametrize("name", cases(PRESETS, keep=["mistral-7b-unified"]))
+def test_each_preset_fits_its_card(name, plan):
+    assert {*PRESETS, "quickstart"} == set(preset_names())
+    assert plan(*PRESETS[name], config=name)["fits"]
+
+
+def test_a_sequence_of_100_000_tokens_fits_with_the_hosts_help(plan):
+    forecast = plan(LLAMA_8B, "22GiB", bits=4, mode="generative", batch_size=1, generative_max_len=100_000)
+    assert forecast["fits"]
+    block_inputs = 32 * 100_000 * 4096 * 2
+    assert block_inputs < forecast["host_bytes"] < block_inputs + 4 * GIB
+
+
+@pytest.mark.parametrize(
+    ("max_memory", "batch_size", "recompute", "replays"),
+    [
+        ("80GiB", 1, "none", False),
+        ("24GiB", 4, "none", True),
+        ("14GiB", 4, "blocks", False),
+        ("8GiB", 4, "offload", False),
+    ],
+)
+def test_the_cheapest_way_that_fits_is_taken(max_memory, batch_size, recompute, replays, plan):
+    forecast = plan(LLAMA_8B, max_memory, bits=4, mode="embedding", batch_size=batch_size, passage_max_len=2048)
+    passes = forecast["passes"]["contrastive"]
+    assert forecast["fits"]
+    assert (passes["recompute"], passes["kept_tokens"] < forecast["step_tokens"]) == (recompute, replays)
+
+
+def test_a_batch_of_tens_of_thousands_never_holds_its_similarity_matrix(plan):
+    forecast = plan(llama_like("llama", 256, 512, 2, 4, 4, 1000), "8GiB", mode="embedding", batch_size=30_000)
+    assert forecast["parts"]["loss"] < 30_000 * 60_000 * 4 / 10
+
+
+def test_what_does_not_fit_gets_the_smallest_changes(cli, plan, tmp_path):
+    options = {"mode": "generative", "lora_r": 64}
+    forecast = plan(LLAMA_8B, "8GiB", bits=4, **options)
+    assert not forecast["fits"]
+    assert forecast["remedies"] == ["--lora_r 16"]
+    assert plan(LLAMA_8B, "8GiB", bits=4, **options | {"lora_r": 16})["fits"]
+    assert not plan(LLAMA_8B, "8GiB", bits=4, **options | {"lora_r": 32})["fits"]
+    status, output, _ = cli("plan", model=tmp_path, dtype="fp16", max_memory="8GiB", **options)
+    assert status == 0
+    assert "It does not fit" in output
+    assert output.endswith("--bits 4 --lora_r 32\n")
+
+
+def test_json_has_every_phase_and_data_shortens_the_forecast(cli, flags):
+    status, output, _ = cli("plan", "--json", **flags, init="pissa")
+    forecast = json.loads(output)
+    assert status == 0
+    assert list(forecast["phases"]) == ["loading", "svd", "contrastive", "language", "evaluation", "saving", "merging"]
+    assert not flags["output_dir"].exists()
+    assert (
+        forecast["step_tokens"] == tiny.read_jsonl(adaptgrit.train(**flags).output_dir / "metrics.jsonl")[0]["tokens"]
+    )
+
+
+def test_a_model_that_cannot_be_traced_gets_a_rough_forecast(cli, model_of, flags, monkeypatch):
+    from transformers.models.mistral.modeling_mistral import MistralMLP
+
+    forward = MistralMLP.forward
+    monkeypatch.setattr(MistralMLP, "forward", lambda self, x: x.nonzero().sum() * 0 + forward(self, x))
+    status, _, errors = cli("train", **flags | {"model": model_of("mistral")})
+    assert status == 0
+    assert errors.count("The forecast is rough") == 1
+
+
+def test_sizes():
+    assert [parse_size(text) for text in ("2.5GiB", "24 gb", "512M", "24", "lots")] == [
+        5 * 2**29,
+        24e9,
+        2**29,
+        None,
+        None,
+    ]

@@ -1,0 +1,148 @@
+"""Running out of memory, and the ways of fitting, in real steps."""
+
+import json
+import shutil
+from collections import namedtuple
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import adaptgrit
+from adaptgrit.kernels import lora_linear, tiling
+from adaptgrit.losses import language
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.recomputation import PassFit
+from adaptgrit.planning.machine import Machine
+from adaptgrit.training import loop, memory, preflight, setup, step
+from adaptgrit.training.optimizer import FlatAdamW
+from tests.support import tiny
+from tests.support.reference import distance, disturb_adapters, gradients_of, start_run
+
+
+def learned(folder):
+    tensors = load_file(folder / "adapter" / "adapter_model.safetensors")
+    return torch.cat([tensor.flatten() for key, tensor in sorted(tensors.items()) if "lora_B" in key])
+
+
+def fail_once(monkeypatch, owner, name, is_armed, after=0, error=None):
+    """Raises in the call that comes `after` others, counted from when `is_armed` first holds."""
+    real, calls = getattr(owner, name), []
+
+    def failing(*arguments, **options):
+        if is_armed() and len(calls) <= after:
+            calls.append(name)
+            if len(calls) > after:
+                raise error or torch.OutOfMemoryError("CUDA out of memory")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "after"),
+    [
+        pytest.param(GritModel, "hidden_states", 1, id="first-pass"),
+        pytest.param(step, "contrastive_loss", 0, id="similarity"),
+        pytest.param(lora_linear._LoraLinear, "backward", 5, id="backward"),
+        pytest.param(lora_linear._LoraLinear, "backward", 20, id="replay"),
+        pytest.param(GritModel, "head", 1, id="language-loss"),
+        pytest.param(language._ChunkedCrossEntropy, "backward", 1, id="language-backward"),
+        pytest.param(FlatAdamW, "gradient_norm", 0, id="norm"),
+        pytest.param(torch.optim.AdamW, "step", 0, id="update"),
+        pytest.param(loop, "evaluate", 0, id="evaluation"),
+    ],
+)
+def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, flags, tmp_path, monkeypatch, caplog):
+    flags |= {"max_steps": 3, "micro_batch_tokens": 64, "learning_rate": 1e-3, "eval_data": flags["train_data"]}
+    expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
+    run = start_run(**flags)
+    fail_once(monkeypatch, owner, name, lambda: run.state.step >= 1, after)
+    loop.run_training(run, lambda *_: None)
+
+    assert caplog.text.count("Memory ran out") == 1
+    assert distance(learned(run.folder), expected) < 1e-4
+    assert [line["step"] for line in tiny.read_jsonl(run.folder / "metrics.jsonl")] == [0, 1, 2, 3, 3]
+    saved = json.loads((run.folder / "checkpoint-3" / "state.json").read_text())["fit"]
+    assert saved == {task: vars(fit) for task, fit in run.memory.fit.items()} != dict.fromkeys(saved, vars(PassFit(64)))
+
+
+def test_a_resumed_run_repeats_the_shrunken_fit(flags, tmp_path, monkeypatch):
+    run = start_run(**flags, save_steps=1)
+    first_fit = run.memory.fit
+    fail_once(monkeypatch, GritModel, "hidden_states", lambda: True, error=RuntimeError("can't allocate memory"))
+    loop.run_training(run, lambda *_: None)
+    stopped = shutil.copytree(run.folder, tmp_path / "stopped", ignore=shutil.ignore_patterns("checkpoint-2"))
+    assert start_run(output_dir=stopped, resume=True).memory.fit == run.memory.fit != first_fit
+    assert start_run(output_dir=stopped, resume=True, micro_batch_tokens=7).memory.fit["score"].tokens == 7
+
+
+def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(step, "compute_gradients", exhausted)
+    status, _, errors = cli("train", **flags)
+    assert status == 1
+    assert "memory ran out in step 1, even in the thriftiest way" in errors
+
+
+def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(flags, tmp_path, monkeypatch, caplog):
+    expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
+    monkeypatch.setattr(preflight, "this_machine", lambda *_: Machine("cuda", 2**33, 2**33, 0))
+    monkeypatch.setattr(setup, "hold_to", lambda *_: None)
+    fail_once(monkeypatch, memory, "pack", lambda: True, after=1)
+    run = start_run(**flags)
+    loop.run_training(run, lambda *_: None)
+    assert "the trial of the fullest pass" in caplog.text
+    assert distance(learned(run.folder), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("fit", "num_forwards"),
+    [
+        (PassFit(60, "none", 10_000), 1),
+        (PassFit(60, "blocks", 10_000), 2),
+        (PassFit(60, "offload", 10_000), 2),
+    ],
+)
+def test_a_kept_token_runs_forward_at_most_twice(fit, num_forwards, flags, monkeypatch):
+    monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
+    run, rows = start_run(**flags, mode="embedding"), []
+    run.memory.fit = {"embed": fit}
+    up_proj = run.model.lm.model.layers[0].mlp.up_proj
+    up_proj.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    plan = run.job.schedule.plan(1)
+    step.compute_gradients(run, plan)
+    assert sum(rows) == num_forwards * plan.num_tokens
+    assert (max(rows) == 16) == (fit.recompute == "offload")
+
+
+@pytest.mark.parametrize("recompute", ["blocks", "offload"])
+def test_recomputing_sees_the_dropout_of_the_first_pass(recompute, flags, monkeypatch):
+    """The gradient must be that of the loss that was reported, which a step along it shows."""
+    monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
+    run = start_run(**flags, mode="generative", lora_dropout=0.5, target_modules=["up_proj", "down_proj"])
+    run.memory.fit, plan = {"score": PassFit(10_000, recompute)}, run.job.schedule.plan(1)
+    disturb_adapters(run)
+    step.compute_gradients(run, plan)
+    norm, direction = gradients_of(run).norm().item(), run.optimizer.gradients / run.optimizer.gradient_norm()
+    losses = []
+    for distance_along in (0.02, -0.04):
+        run.optimizer.values += distance_along * direction
+        losses.append(step.compute_gradients(run, plan)[1])
+    assert (losses[0] - losses[1]) / 0.04 == pytest.approx(norm, rel=2e-3)
+
+
+def test_a_job_that_cannot_fit_is_refused(refusal, flags):
+    assert "and 1.0 MiB is to be had" in refusal("train", **flags, max_memory="1MiB")
+    assert "such as 24GiB" in refusal("train", **flags, max_memory="24")
+    assert not flags["output_dir"].exists()
+
+
+def test_free_disk_is_checked_first(refusal, flags, tmp_path, monkeypatch):
+    run = adaptgrit.train(**flags | {"output_dir": tmp_path / "done"})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(100_000))
+    assert "--save_total_limit" in refusal("train", **flags, save_steps=1)
+    assert "the merged model needs" in refusal("merge", run.output_dir, output_dir=tmp_path / "merged")
+    assert [path.name for path in tmp_path.iterdir()] == ["done"]
