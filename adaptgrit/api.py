@@ -25,12 +25,16 @@ def train(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> Trai
     settings = _with_data(resolve_train_config(config, flags))
 
     from adaptgrit.display.progress import Display
-    from adaptgrit.planning.machine import release_memory
+    from adaptgrit.model.devices import pick_device
+    from adaptgrit.planning.allocator import release_memory, restore_allocator
     from adaptgrit.training.loop import run_training
     from adaptgrit.training.setup import set_up_run
 
     with Display(settings.run.logging_steps) as display, _machine_faults():
-        result = run_training(set_up_run(settings, display.track), display.show_step, display.track)
+        try:
+            result = run_training(set_up_run(settings, display.track), display.show_step, display.track)
+        finally:
+            restore_allocator(pick_device())
     if not settings.run.merge_and_save:
         return result
     release_memory()

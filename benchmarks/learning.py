@@ -14,6 +14,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--output_dir", type=Path, default=Path("build/learning"))
     parser.add_argument("--bits", type=int, nargs="+", default=[16, 4])
+    parser.add_argument("--seed", type=int, default=42)
     arguments = parser.parse_args()
 
     print("| Bits | nDCG@10 before | after | Reply loss before | after |\n|---|---|---|---|---|")
@@ -30,7 +31,8 @@ def main() -> None:
             learning_rate=2e-4,
             warmup_ratio=0.1,
             max_steps=20,
-            output_dir=arguments.output_dir / f"bits-{bits}",
+            seed=arguments.seed,
+            output_dir=arguments.output_dir / f"bits-{bits}-seed-{arguments.seed}",
         )
         figures = [scores[name] for name in ("ndcg@10", "loss_gen") for scores in (result.before, result.after)]
         print(f"| {bits} | " + " | ".join(f"{figure:.3f}" for figure in figures) + " |", flush=True)

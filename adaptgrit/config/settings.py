@@ -22,6 +22,7 @@ class ModelConfig:
     revision: str | None = flag(None, help="the Hub branch, tag or commit; the run records the commit")
     bits: Literal[4, 16] = flag(16, help="4 quantises the projections to NF4; 16 leaves them unquantised")
     dtype: Precision = flag("auto", help="arithmetic type; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    tf32: bool = flag(False, help="let a step's fp32 matrix products round to TF32, on GPUs from sm80")
     trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
 
 

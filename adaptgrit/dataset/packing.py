@@ -21,6 +21,8 @@ class PackedBatch:
     # The rows that predict a masked token, which is the next one. Found on the host, so that the device need not wait.
     predicting: torch.Tensor
     lengths: tuple[int, ...]
+    # int32 [num_sequences + 1]: where each sequence starts, and where the last ends.
+    boundaries: torch.Tensor
 
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
@@ -28,9 +30,16 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
     positions = np.concatenate([np.arange(len(tokens)) for tokens in sequences])
     mask = np.concatenate([tokens.mask for tokens in sequences])
     predicting = np.flatnonzero(mask & (positions > 0)) - 1
-    arrays = {"ids": ids, "positions": positions, "mask": mask, "predicting": predicting}
-    tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    return PackedBatch(**tensors, lengths=tuple(len(tokens) for tokens in sequences))
+    lengths = tuple(len(tokens) for tokens in sequences)
+    boundaries = np.cumsum((0, *lengths), dtype=np.int32)
+    arrays = {"ids": ids, "positions": positions, "mask": mask, "predicting": predicting, "boundaries": boundaries}
+    return PackedBatch(**{name: to_device(array, device) for name, array in arrays.items()}, lengths=lengths)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Through pinned memory, so that the host goes on to prepare the next pass while the GPU works."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if torch.device(device).type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def split_by_budget(

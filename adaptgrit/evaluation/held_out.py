@@ -1,7 +1,8 @@
 """Scores on held-out rows. Every query is ranked against all distinct passages of those rows."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.packing import PackedBatch, pack
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.grit import GritModel, Task
-from adaptgrit.model.recomputation import PassFit, recomputing
+from adaptgrit.model.recomputation import PassFit
 from adaptgrit.progress import Track, untracked
 
 CUTOFF = 10
@@ -18,11 +19,17 @@ _QUERIES_PER_CHUNK = 256
 
 
 @torch.no_grad()
-def evaluate(model: GritModel, corpus: Corpus, fit: dict[Task, PassFit], track: Track = untracked) -> dict[str, float]:
+def evaluate(
+    model: GritModel,
+    corpus: Corpus,
+    fit: dict[Task, PassFit],
+    running: Callable[[Task], AbstractContextManager[None]],
+    track: Track = untracked,
+) -> dict[str, float]:
     """Scores the objectives that have a fit, which are those that the run trains."""
     scores: dict[str, float] = {}
     for task, passes in fit.items():
-        with recomputing(model.lm, passes.recompute):
+        with running(task):
             if task == "embed" and corpus.count("pairs"):
                 scores |= _score_retrieval(model, corpus, passes.tokens, track)
             elif task == "score" and corpus.count("conversations"):

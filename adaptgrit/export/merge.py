@@ -14,10 +14,10 @@ from adaptgrit.export.shards import write_shards
 from adaptgrit.export.sidecars import write_embedding_files, write_json, write_model_files
 from adaptgrit.export.verification import measure_deviation
 from adaptgrit.export.weights import WeightMerger
+from adaptgrit.model.agreement import ROUNDING
 from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.devices import DTYPE_NAMES, DTYPES, pick_device
 from adaptgrit.model.outputs import compare_outputs
-from adaptgrit.model.probes import ROUNDING
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.results import MergeResult

@@ -1,61 +1,74 @@
 """A frozen linear layer plus its adapter, as one autograd function. PEFT's own forward is the plain reference."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 
-class _LoraLinear(torch.autograd.Function):
+@dataclass(frozen=True)
+class FrozenLinear:
     """y = x W^T + bias + (s u A^T) B^T, where u is x after dropout, or x itself. With low = s u A^T:
 
         d low = dy B        dB = dy^T low        dA = s (d low)^T u        dx = dy W        du = s (d low) A
 
-    Only u and the narrow `low` are saved. A quantised W is expanded for one product and then dropped.
+    W and the bias are fetched for one product and then dropped, since W may be quantised or sharded.
     """
+
+    weight: Callable[[], torch.Tensor]
+    bias: Callable[[], torch.Tensor | None]
+    scale: float
+
+    def forward(
+        self, x: torch.Tensor, u: torch.Tensor, a: torch.Tensor, b: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """y and low."""
+        low = (u @ a.to(x.dtype).T).mul_(self.scale)
+        return F.linear(x, self.weight(), self.bias()).addmm_(low, b.to(x.dtype).T), low
+
+    def backward_adapter(
+        self, grad_y: torch.Tensor, u: torch.Tensor, low: torch.Tensor, b: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """s (d low), dA and dB."""
+        grad_low = (grad_y @ b.to(u.dtype)).mul_(self.scale)
+        return grad_low, (grad_low.T @ u).to(b.dtype), (low.T @ grad_y).T.to(b.dtype)
+
+    def backward_input(self, grad_y: torch.Tensor, grad_low: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+        """dx + du."""
+        return (grad_y @ self.weight()).addmm_(grad_low, a.to(grad_y.dtype))
+
+
+class _LoraLinear(torch.autograd.Function):
+    """Saves only u and the narrow `low`."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        dropped: torch.Tensor | None,
-        a: torch.Tensor,
-        b: torch.Tensor,
-        dense_weight: Callable[[], torch.Tensor],
-        bias: torch.Tensor | None,
-        scale: float,
+        ctx: Any, x: torch.Tensor, dropped: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, frozen: FrozenLinear
     ) -> torch.Tensor:
         u = x if dropped is None else dropped
-        low = (u @ a.to(x.dtype).T).mul_(scale)
+        y, low = frozen.forward(x, u, a, b)
         ctx.save_for_backward(u, low, a, b)
-        ctx.dense_weight, ctx.scale, ctx.has_dropout = dense_weight, scale, dropped is not None
-        return F.linear(x, dense_weight(), bias).addmm_(low, b.to(x.dtype).T)
+        ctx.frozen, ctx.has_dropout = frozen, dropped is not None
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         u, low, a, b = ctx.saved_tensors
-        grad_low = (grad_y @ b.to(u.dtype)).mul_(ctx.scale)
+        grad_low, grad_a, grad_b = ctx.frozen.backward_adapter(grad_y, u, low, b)
         grad_x = grad_dropped = None
-        if ctx.needs_input_grad[0]:
-            grad_x = grad_y @ ctx.dense_weight()
-            if ctx.has_dropout:
-                grad_dropped = grad_low @ a.to(u.dtype)
-            else:
-                grad_x.addmm_(grad_low, a.to(u.dtype))
-        return grad_x, grad_dropped, (grad_low.T @ u).to(a.dtype), (grad_y.T @ low).to(b.dtype), None, None, None
+        if ctx.needs_input_grad[0] and ctx.has_dropout:
+            grad_x, grad_dropped = grad_y @ ctx.frozen.weight(), grad_low @ a.to(u.dtype)
+        elif ctx.needs_input_grad[0]:
+            grad_x = ctx.frozen.backward_input(grad_y, grad_low, a)
+        return grad_x, grad_dropped, grad_a, grad_b, None
 
 
 def lora_linear(
-    x: torch.Tensor,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    dense_weight: Callable[[], torch.Tensor],
-    bias: torch.Tensor | None,
-    scale: float,
-    dropout: float = 0.0,
+    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, frozen: FrozenLinear, dropout: float = 0.0
 ) -> torch.Tensor:
     """`x` [..., in] has the weight's type; the factors `a` [rank, in] and `b` [out, rank] are fp32."""
     rows = x.reshape(-1, x.shape[-1])
     dropped = F.dropout(rows, dropout) if dropout else None
-    return _LoraLinear.apply(rows, dropped, a, b, dense_weight, bias, scale).view(*x.shape[:-1], len(b))
+    return _LoraLinear.apply(rows, dropped, a, b, frozen).view(*x.shape[:-1], len(b))

@@ -1,5 +1,6 @@
 """Runs a token-wise module over a long sequence in tiles, and saves only its input. The module is its own reference."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -15,7 +16,9 @@ _MAX_TILES = 16
 
 def _tiles(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     size = max(TILE_TOKENS, -(-len(tensors[0]) // _MAX_TILES))
-    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
+    tiles = zip(*(tensor.split(size) for tensor in tensors), strict=True)
+    # In a forecast, every tile takes what the first does.
+    return itertools.islice(tiles, 1) if tensors[0].is_meta else tiles
 
 
 class _TiledBackward(torch.autograd.Function):

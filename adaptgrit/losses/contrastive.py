@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+
+from adaptgrit.dataset.packing import to_device
 
 SCORES_PER_TILE = 2**23
 
@@ -30,9 +33,9 @@ def contrastive_loss(
     def tile_loss(tile: torch.Tensor, candidates: torch.Tensor, number: int) -> torch.Tensor:
         scores = tile @ candidates.T / temperature
         if number in masked_by_tile:
-            rows, columns = torch.tensor(masked_by_tile[number], device=scores.device).T
-            scores = scores.index_put((rows, columns), scores.new_tensor(-torch.inf))
-        targets = torch.tensor(positives[number * num_rows : (number + 1) * num_rows], device=scores.device)
+            rows, columns = to_device(np.array(masked_by_tile[number]), scores.device).T
+            scores = scores.index_put((rows, columns), scores.new_full((), -torch.inf))
+        targets = to_device(np.array(positives[number * num_rows : (number + 1) * num_rows]), scores.device)
         return F.cross_entropy(scores, targets, reduction="sum")
 
     sums = [

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
@@ -11,13 +10,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import AdapterConfig
-from adaptgrit.kernels.lora_linear import lora_linear
 from adaptgrit.model.architecture import Projection
 from adaptgrit.model.devices import CPU, seeded
 from adaptgrit.model.factors import Factors
-from adaptgrit.model.nf4 import dense_weight
 
-_ADAPTER = "default"
+ADAPTER = "default"
 
 
 def lora_start(projection: Projection, rank: int, seed: int) -> Factors:
@@ -26,13 +23,6 @@ def lora_start(projection: Projection, rank: int, seed: int) -> Factors:
     with seeded(CPU, seed, "lora", projection.name):
         a = torch.empty(rank, projection.in_features).uniform_(-bound, bound)
     return Factors(a, torch.zeros(projection.out_features, rank))
-
-
-def _fused_forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
-    base, dropout = layer.get_base_layer(), layer.lora_dropout[_ADAPTER]
-    a, b = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
-    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
-    return lora_linear(x, a, b, partial(dense_weight, base), base.bias, layer.scaling[_ADAPTER], rate)
 
 
 class Adapters:
@@ -44,28 +34,18 @@ class Adapters:
         )
         # PEFT reads this to choose its layer for bitsandbytes weights.
         model.is_loaded_in_4bit = bits == 4
-        inject_adapter_in_model(lora, model, _ADAPTER, low_cpu_mem_usage=True)
+        inject_adapter_in_model(lora, model, ADAPTER, low_cpu_mem_usage=True)
         self.layers: dict[str, LoraLayer] = {name: model.get_submodule(name) for name in sorted(start)}
         for name, layer in self.layers.items():
             device = layer.get_base_layer().weight.device
-            layer.lora_A[_ADAPTER].weight = nn.Parameter(start[name].a.to(device, torch.float32, copy=True))
-            layer.lora_B[_ADAPTER].weight = nn.Parameter(start[name].b.to(device, torch.float32, copy=True))
-        self.fused = False
-
-    def set_fused(self, fused: bool) -> None:
-        """PEFT's own forward keeps an fp32 copy of each input, which the fused one does not."""
-        self.fused = fused
-        for layer in self.layers.values():
-            if fused:
-                layer.forward = partial(_fused_forward, layer)
-            else:
-                vars(layer).pop("forward", None)
+            layer.lora_A[ADAPTER].weight = nn.Parameter(start[name].a.to(device, torch.float32, copy=True))
+            layer.lora_B[ADAPTER].weight = nn.Parameter(start[name].b.to(device, torch.float32, copy=True))
 
     @property
     def factors(self) -> dict[str, Factors]:
         """The live parameters."""
         return {
-            name: Factors(layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight)
+            name: Factors(layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight)
             for name, layer in self.layers.items()
         }
 

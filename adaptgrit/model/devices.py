@@ -20,6 +20,10 @@ def pick_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else CPU
 
 
+def compute_capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
 def pick_dtype(wanted: str, device: torch.device) -> str:
     if device.type == "cpu":
         return "fp32" if wanted == "auto" else wanted
@@ -41,6 +45,20 @@ def seeded(device: torch.device, *identity: object) -> Iterator[None]:
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
         yield
+
+
+@contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Only the steps take it, so that probes, PiSSA's SVD and stored outputs keep all of fp32."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if allowed:
+        matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        if allowed:
+            matmul.fp32_precision = before
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -16,8 +16,10 @@ from transformers import PreTrainedModel
 from adaptgrit.config.settings import Pooling
 from adaptgrit.dataset.packing import PackedBatch, split_by_budget
 from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.kernels.attention import Kernel, Visibility, per_sequence
 from adaptgrit.losses.language import chunked_cross_entropy
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
+from adaptgrit.model.fusion import Fusion
 from adaptgrit.model.pooling import pool
 
 Task = Literal["embed", "score"]
@@ -36,6 +38,9 @@ class GritModel(nn.Module):
         self.device: torch.device = lm.get_input_embeddings().weight.device
         self.config = lm.config.get_text_config()
         self.chunks_loss = False
+        self.attention_kernel: Kernel = per_sequence
+        # The name of the kernel that runs each fused part.
+        self.fused: dict[str, str] = {}
         self._stock_attention = self.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(lm.base_model.forward).parameters
         self._direction_lock = threading.Lock()
@@ -46,6 +51,16 @@ class GritModel(nn.Module):
 
     def set_packing(self, packs: bool) -> None:
         self.config._attn_implementation = PACKED_ATTENTION if packs else self._stock_attention
+
+    def fuse(self, fusion: Fusion) -> None:
+        fusion.install()
+        self.fused[fusion.part] = fusion.name
+
+    @property
+    def fast_paths(self) -> dict[str, str]:
+        """In words, by the part that each runs."""
+        batches = {"batches": "packed batches"} if self.packs else {}
+        return batches | ({"loss": "chunked loss"} if self.chunks_loss else {}) | self.fused
 
     def split(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
         """Divide sequences into forward passes of at most `budget` tokens."""
@@ -72,7 +87,7 @@ class GritModel(nn.Module):
         rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
         if not self.chunks_loss:
             return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
-        hidden = self.hidden_states(batch, causal=True)[rows]
+        hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
         return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size)
 
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
@@ -93,12 +108,15 @@ class GritModel(nn.Module):
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    def packing(self, batch: PackedBatch, causal: bool) -> Packing:
+        return Packing(Visibility(batch.lengths, batch.boundaries, causal), self.attention_kernel)
+
     def run_packed(self, module: nn.Module, batch: PackedBatch, packing: Packing) -> Any:
         return module(input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, packing=packing)
 
     def _run(self, module: nn.Module, output: str, batch: PackedBatch, causal: bool) -> torch.Tensor:
         if self.packs:
-            return self.run_packed(module, batch, Packing(batch.lengths, causal))[output][0]
+            return self.run_packed(module, batch, self.packing(batch, causal))[output].squeeze(0)
         inputs = {"input_ids": batch.ids, "attention_mask": torch.ones_like(batch.ids)}
         if self._takes_positions:
             inputs["position_ids"] = batch.positions

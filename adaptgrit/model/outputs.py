@@ -7,8 +7,8 @@ from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset.packing import pack
 from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.model.agreement import centred, relative_error
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.probes import centred, relative_error
 
 PROBE_TEXTS = (
     "The lighthouse keeper wrote down the time of every ship that passed.",

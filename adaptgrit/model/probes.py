@@ -1,7 +1,6 @@
 """Start-up checks on a few tokens of the real model: is the plain path sound, and does each fast path equal it?"""
 
 import logging
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,36 +10,18 @@ from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
 from adaptgrit.model.adapters import Adapters
-from adaptgrit.model.attention import Packing
-from adaptgrit.model.devices import seeded
+from adaptgrit.model.agreement import ROUNDING, centred, fault_of, relative_error
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.kernel_probes import turn_on_attention_kernel, turn_on_fusions
 from adaptgrit.model.recomputation import recomputing
 
 logger = logging.getLogger(__name__)
-
-# How far apart, relatively, rounding can put two correct computations of a deep model.
-ROUNDING = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
-
-
-def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The mean over rows of |found - expected| / |expected|; infinite if either is not finite."""
-    found, expected = found.float().cpu(), expected.float().cpu()
-    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
-    return errors.mean().nan_to_num(torch.inf, torch.inf).item()
-
-
-def centred(logits: torch.Tensor) -> torch.Tensor:
-    """Softmax ignores an offset, and a large one (GPT-2's is about -100) would hide real differences."""
-    return logits.float() - logits.float().mean(-1, keepdim=True)
 
 
 @torch.no_grad()
 def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
     name = type(model.lm).__name__
-    if fault := _fault_of(lambda: _fusion_fault(model, adapters)):
-        logger.warning("%s runs PEFT's own adapter layers, which take more memory, because %s.", name, fault)
-    adapters.set_fused(fault is None)
     directions = [True, False] if bidirectional else [True]
     batch = pack(texts, model.device)
     try:
@@ -54,46 +35,19 @@ def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidir
     except Exception as error:
         raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
 
+    turn_on_fusions(model, batch)
     model.set_packing(True)
-    if fault := _fault_of(lambda: _packing_fault(model, batch, alone)):
+    if fault := fault_of(lambda: _packing_fault(model, batch, alone)):
         model.set_packing(False)
         logger.warning("%s runs on padded batches, sorted by length, because %s.", name, fault)
+    else:
+        turn_on_attention_kernel(model)
 
-    fault = _fault_of(lambda: _head_fault(model, batch))
+    fault = fault_of(lambda: _head_fault(model, batch))
     model.chunks_loss = fault is None
     if fault:
         logger.warning("%s computes full logits, which takes more memory, because %s.", name, fault)
-
-
-def _fault_of(check: Callable[[], str | None]) -> str | None:
-    try:
-        return check()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"the fast path fails ({summarise(error)})"
-
-
-@torch.enable_grad()
-def _fusion_fault(model: GritModel, adapters: Adapters) -> str | None:
-    """Outputs and gradients of one layer of each shape, at factors that are not 0."""
-    by_shape = {(layer.in_features, layer.out_features): name for name, layer in adapters.layers.items()}
-    results: dict[bool, list[torch.Tensor]] = {False: [], True: []}
-    for fused, found in results.items():
-        adapters.set_fused(fused)
-        for (width, _), name in by_shape.items():
-            layer = adapters.layers[name]
-            with seeded(model.device, "probe"):
-                x = torch.randn(1, 4, width, device=model.device, dtype=model.dtype, requires_grad=True)
-                factors = {
-                    key: (0.05 * torch.randn_like(p)).requires_grad_()
-                    for key, p in layer.named_parameters()
-                    if p.requires_grad
-                }
-            y = torch.func.functional_call(layer, factors, (x,))
-            found += [y, *torch.autograd.grad(y, [x, *factors.values()], y.detach().tanh())]
-    error = max(relative_error(a.flatten(), b.flatten()) for a, b in zip(results[True], results[False], strict=True))
-    return f"the fused ones differ by {error:.1e}" if error > ROUNDING[model.dtype] else None
+    logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
 @torch.no_grad()
@@ -102,7 +56,7 @@ def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
     batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
     plain = model.hidden_states(batch, causal=True)
     with recomputing(model.lm, "offload"):
-        fault = _fault_of(lambda: _disagreement(model, batch, {True: plain}))
+        fault = fault_of(lambda: _disagreement(model, batch, {True: plain}))
     if fault:
         raise InputError(
             f"{type(model.lm).__name__} fits only if it runs in tiles, and then {fault}.\n"
@@ -174,7 +128,7 @@ def _packing_fault(model: GritModel, batch: PackedBatch, alone: dict[bool, torch
     if obstacle := packing_obstacle(model):
         return obstacle
     layer_types = getattr(model.config, "layer_types", None)
-    packing = Packing(batch.lengths, causal=True)
+    packing = model.packing(batch, causal=True)
     model.run_packed(model.lm.base_model, batch, packing)
     has_window = "sliding_attention" in layer_types if layer_types else getattr(model.config, "sliding_window", None)
     if has_window and not packing.windows_seen:

@@ -40,13 +40,16 @@ def recomputing(lm: PreTrainedModel, level: Recompute) -> Iterator[None]:
     wrappers: dict[nn.Module, Any] = dict.fromkeys(blocks, partial(_run_checkpointed, level == "offload"))
     if level == "offload":
         wrappers |= {child: _run_in_tiles for block in blocks for child in _token_wise_children(block)}
+    forwards = {module: vars(module).get("forward") for module in wrappers}
     for module, wrapper in wrappers.items():
         module.forward = partial(wrapper, module.forward)
     try:
         yield
     finally:
-        for module in wrappers:
+        for module, fused in forwards.items():
             del module.forward
+            if fused:
+                module.forward = fused
 
 
 def _token_wise_children(block: nn.Module) -> list[nn.Module]:

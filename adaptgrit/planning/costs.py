@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 
@@ -22,6 +23,7 @@ from adaptgrit.model.architecture import Projection, find_blocks, find_projectio
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.factors import Factors, Freezer
+from adaptgrit.model.fusion import find_fusions
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.loading import fill_with_shapes
 from adaptgrit.model.pissa import Pissa
@@ -33,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 # Blocks are alike, so the cost of any depth follows from these two. The first block saves less than the others.
 _DEPTHS = (2, 3)
+# These assume nothing of a model's own code.
+_SURE_PATHS = {"adapters", "loss"}
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ class PassCost:
 
 
 class ModelCosts:
-    def __init__(self, base: BaseModel, config: TrainConfig, packs: bool | None = None) -> None:
-        """`packs` is what the start-up probe found, where it has run."""
+    def __init__(self, base: BaseModel, config: TrainConfig, fast_paths: Collection[str] | None = None) -> None:
+        """`fast_paths` are those that passed the start-up probes. Until these have run, all are expected to."""
         self.base, self._config, adapter = base, config, config.adapter
         self._freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
         lm = base.build_skeleton(self._freezer.dtype)
@@ -71,7 +75,6 @@ class ModelCosts:
         names = {target.short_name for target in targets}
         start = {p.name: self._empty_factors(p) for p in find_projections(lm) if p.short_name in names}
         adapters = Adapters(lm, start, adapter, config.base.bits)
-        adapters.set_fused(True)
         for parameter in adapters.parameters:
             parameter.grad = torch.empty_like(parameter)
         self._head_width = lm.get_output_embeddings().weight.shape[1]
@@ -80,8 +83,11 @@ class ModelCosts:
         self.model = GritModel(
             lm, config.objective.pooling_method, config.objective.embeds_causally, self._freezer.dtype
         )
-        self.model.set_packing(packing_obstacle(self.model) is None if packs is None else packs)
-        self.model.chunks_loss = True
+        self.model.set_packing(packing_obstacle(self.model) is None if fast_paths is None else "batches" in fast_paths)
+        self.model.chunks_loss = fast_paths is None or "loss" in fast_paths
+        for fusion in find_fusions(lm.base_model, with_liger=False):
+            if not fusion.obstacle and (fast_paths is None or fusion.part in fast_paths):
+                self.model.fuse(fusion)
         self.of_pass = cache(self._cost_pass)
         self.of_freezing = cache(self._trace_freezing)
         self.of_logits = cache(self._trace_logits)
@@ -120,25 +126,25 @@ class ModelCosts:
     def _cost_pass(self, task: Task, level: Recompute, num_tokens: int, length: int, trains: bool = True) -> PassCost:
         """A pass of `num_tokens`, in sequences of at most `length`."""
         if self._stand_in is None:
-            expected = self.model.packs
-            # Where only the packed path fails, the start-up probe will turn it off too.
-            for packs in dict.fromkeys([expected, False]):
-                self.model.set_packing(packs)
-                try:
-                    return self._extrapolate(task, level, self.model.filler(num_tokens, length), trains)
-                except Exception as error:
-                    if self.model.config.model_type == "llama" and not packs:
-                        raise
-                    fault = summarise(error)
-            self.model.set_packing(expected)
-            logger.warning(
-                "%s cannot be traced without values (%s), so its activations are taken to be those of a Llama of "
-                "its size. The forecast is rough.",
-                type(self.model.lm).__name__,
-                fault,
-            )
-            self._stand_in = self._llama_of_the_same_size()
+            try:
+                return self._extrapolate(task, level, self.model.filler(num_tokens, length), trains)
+            except Exception as error:
+                self._stand_in = self._simpler_than_this(error)
         return self._stand_in.of_pass(task, level, num_tokens, length, trains)
+
+    def _simpler_than_this(self, error: Exception) -> "ModelCosts":
+        if self.model.fast_paths.keys() - _SURE_PATHS:
+            # If a fast path is what failed, its start-up probe will turn it off too.
+            return ModelCosts(self.base, self._config, self.model.fast_paths.keys() & _SURE_PATHS)
+        if self.model.config.model_type == "llama":
+            raise error
+        logger.warning(
+            "%s cannot be traced without values (%s), so its activations are taken to be those of a Llama of its "
+            "size. The forecast is rough.",
+            type(self.model.lm).__name__,
+            summarise(error),
+        )
+        return self._llama_of_the_same_size()
 
     def _llama_of_the_same_size(self) -> "ModelCosts":
         width = self.model.config.hidden_size
@@ -150,7 +156,7 @@ class ModelCosts:
             num_attention_heads=getattr(self.model.config, "num_attention_heads", 1),
         )
         config = with_values(self._config, target_modules=(), lora_r=min(self._config.adapter.lora_r, width))
-        return ModelCosts(dataclasses.replace(self.base, config=llama), config, packs=True)
+        return ModelCosts(dataclasses.replace(self.base, config=llama), config)
 
     def _extrapolate(self, task: Task, level: Recompute, texts: list[Tokens], trains: bool) -> PassCost:
         depth = len(self.block_values)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from adaptgrit.model.grit import Task
 from adaptgrit.model.recomputation import PassFit, Recompute
+from adaptgrit.planning.allocator import HEAP_HOLES
 from adaptgrit.planning.costs import ModelCosts, PassCost
 from adaptgrit.planning.workload import Load
 
 # Passes larger than the first are no faster. Below the second, recomputing in larger passes is the faster way.
-_MOST_TOKENS = {"cpu": 2048, "cuda": 16384}
+_MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
 _FEWEST_TOKENS = {"cpu": 64, "cuda": 512}
 _LEVELS: tuple[Recompute, ...] = ("none", "blocks", "offload")
 
@@ -49,7 +50,13 @@ class Fitter:
 
     def cost(self, fit: PassFit) -> PassCost:
         """Of the fullest pass."""
-        return self.costs.of_pass(self.task, fit.recompute, self.pass_tokens(fit), self.load.longest)
+        cost = self.costs.of_pass(self.task, fit.recompute, self.pass_tokens(fit), self.load.longest)
+        holes = round(HEAP_HOLES * cost.kept) if self.reuses_heap(fit) else 0
+        return PassCost(cost.kept + holes, cost.host, cost.peak + holes)
+
+    def reuses_heap(self, fit: PassFit) -> bool:
+        """Recomputing means that memory is short, so there no holes are allowed."""
+        return self.device_kind == "cpu" and fit.recompute == "none"
 
     def pass_tokens(self, fit: PassFit) -> int:
         return max(self.load.longest, min(fit.tokens, self.load.step_tokens))
@@ -75,12 +82,12 @@ class Fitter:
         if not room.holds(*needs(tokens)):
             if not room.holds(*needs(fewest)):
                 return None
-            # Memory is convex in the number of tokens, so the straight line between two sizes is on the safe side.
+            # Memory is all but linear in the number of tokens.
             lines = zip(needs(fewest), needs(tokens), (room.device, room.host), strict=True)
             share = min((limit - low) / (high - low) for low, high, limit in lines if high > limit)
             tokens = max(fewest, int(fewest + share * (tokens - fewest)) // 16 * 16)
-            if not room.holds(*needs(tokens)):
-                tokens = fewest
+            while not room.holds(*needs(tokens)):
+                tokens = max(fewest, int(0.9 * tokens))
         # Whoever sets the size of a pass expects it to bound the activations.
         if self.task == "score" or (self.fixed_tokens and level == "none"):
             return PassFit(tokens, level)

@@ -1,7 +1,5 @@
 """The memory that a run may use."""
 
-import ctypes
-import gc
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from adaptgrit.planning.allocator import release_memory, trim_allocators
 from adaptgrit.sizes import GIB, MIB, format_size
 
 logger = logging.getLogger(__name__)
@@ -21,9 +20,6 @@ _CUDA_HOST_BYTES = GIB
 _MARGINS = {"cpu": 0.03, "cuda": 0.07}
 # Of the host's free memory. A host that runs out kills a process, so other programs are left room to grow.
 _HOST_SHARE = 0.85
-
-_M_MMAP_THRESHOLD = -3
-_MAPPED_FROM_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -69,29 +65,6 @@ def this_machine(device: torch.device, max_memory: int | None) -> Machine:
     if max_memory and max_memory > free:
         logger.info("Only %s is free, so the run is fitted to that instead of --max_memory.", format_size(free))
     return Machine(device.type, min(max_memory or free, free), host_memory if device.type == "cuda" else None, resident)
-
-
-def hold_to(machine: Machine, device: torch.device) -> None:
-    """Make the allocator keep to what the forecast counts."""
-    if machine.is_gpu:
-        # Past this, torch raises an error that a step recovers from, where WSL2 would spill into slow host memory.
-        allowed = machine.memory - machine.runtime_bytes + torch.cuda.memory_reserved(device)
-        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / torch.cuda.mem_get_info(device)[1]), device)
-    elif mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        # Left alone, glibc serves tensors from a heap whose holes nearly double the resident memory.
-        mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
-
-
-def release_memory() -> None:
-    """After a model or a pass has been dropped, whose tensors may hang in reference cycles."""
-    gc.collect()
-    trim_allocators()
-
-
-def trim_allocators() -> None:
-    torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _available_host_bytes() -> int:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 META = torch.device("meta")
 
@@ -30,8 +29,10 @@ class MemoryTrace(TorchDispatchMode):
             self.host += args[0].nbytes
             return torch.empty_like(args[0])
         result = _run_remembering(func, args, kwargs)
-        inputs = {id(leaf.untyped_storage()) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
-        for leaf in tree_leaves(result):
+        inputs = {
+            id(leaf.untyped_storage()) for leaf in _leaves(*args, *kwargs.values()) if isinstance(leaf, torch.Tensor)
+        }
+        for leaf in _leaves(result):
             if isinstance(leaf, torch.Tensor) and leaf.is_meta:
                 storage = leaf.untyped_storage()
                 if id(storage) not in inputs and id(storage) not in self._followed:
@@ -49,6 +50,11 @@ class MemoryTrace(TorchDispatchMode):
         self.live -= num_bytes
 
 
+def _leaves(*values: Any) -> list[Any]:
+    """An operator's arguments nest one level at most, and torch's general flattening would double a trace's time."""
+    return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
+
+
 _layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 _MAX_LAYOUTS = 100_000
 
@@ -58,7 +64,7 @@ def _run_remembering(func: Any, args: Any, kwargs: Any) -> Any:
     if func is _aten._grouped_mm.default and args[0].ndim == 2 and args[1].ndim == 3:
         # The experts' product, whose meta kernel takes bf16 only.
         return args[0].new_empty(len(args[0]), args[1].shape[2])
-    leaves = tree_leaves((args, kwargs))
+    leaves = _leaves(*args, *kwargs.values())
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if func.is_view or func._schema.is_mutable or not tensors or not tensors[0].is_meta:
         return func(*args, **kwargs)

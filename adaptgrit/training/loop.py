@@ -13,6 +13,7 @@ from adaptgrit.evaluation.held_out import evaluate
 from adaptgrit.export.peft_adapter import write_peft_adapter
 from adaptgrit.model.devices import peak_memory_bytes
 from adaptgrit.model.outputs import ProbeRecord, encode_probes
+from adaptgrit.planning.allocator import trim_allocators
 from adaptgrit.progress import Track, untracked
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.checkpoint import Checkpoint, list_checkpoints
@@ -73,8 +74,9 @@ def _report_not_finite(step: int, fatal: bool) -> None:
 
 
 def _score(run: Run, track: Track) -> dict[str, float]:
+    trim_allocators()
     scores = run.memory.retrying(
-        lambda: evaluate(run.model, run.job.data.held_out, run.memory.fit, track), "evaluation"
+        lambda: evaluate(run.model, run.job.data.held_out, run.memory.fit, run.memory.running, track), "evaluation"
     )
     if scores:
         append_metrics(run.folder, {"step": run.state.step} | {f"eval_{name}": value for name, value in scores.items()})
@@ -83,6 +85,7 @@ def _score(run: Run, track: Track) -> dict[str, float]:
 
 
 def _save(run: Run) -> None:
+    trim_allocators()
     tokenizer = run.job.base.tokenizer
     probes = ProbeRecord(encode_probes(tokenizer), run.untrained_outputs, run.probe_outputs())
     run.state.fit = run.memory.fit

@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -11,13 +12,14 @@ import torch
 from adaptgrit.config.flags import with_values
 from adaptgrit.dataset.packing import pack
 from adaptgrit.errors import RunError
+from adaptgrit.model.architecture import find_blocks
 from adaptgrit.model.devices import is_out_of_memory
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.probes import probe_tiling
 from adaptgrit.model.recomputation import PassFit, recomputing
+from adaptgrit.planning.allocator import release_memory, reusing_heap, trim_allocators
 from adaptgrit.planning.forecast import TRAINING_PHASES, Planner
-from adaptgrit.planning.machine import release_memory
 from adaptgrit.planning.report import describe_fit
 from adaptgrit.sizes import format_size
 
@@ -27,6 +29,8 @@ Result = TypeVar("Result")
 
 # After memory has run out, a step's activations may take this share of what they were given.
 _SHRINKAGE = 0.75
+# Where memory is plentiful, the heap's holes may take a run this far past its forecast.
+_PAST_FORECAST = 1.08
 
 
 class MemoryKeeper:
@@ -46,6 +50,19 @@ class MemoryKeeper:
             release_memory()
             self._shrink(what)
 
+    @contextmanager
+    def running(self, task: Task) -> Iterator[None]:
+        """An objective's forward and backward passes belong inside."""
+        fit, lm = self.fit[task], self._model.lm
+        with recomputing(lm, fit.recompute):
+            if self._planner.fitter(task).reuses_heap(fit):
+                with reusing_heap(find_blocks(lm).values(), self._most_resident):
+                    yield
+            else:
+                if not self._planner.machine.is_gpu:
+                    trim_allocators()
+                yield
+
     def try_worst_passes(self) -> None:
         """A CPU has no error to catch, so there the trial would only cost time."""
         if self._planner.machine.is_gpu:
@@ -53,7 +70,11 @@ class MemoryKeeper:
                 self.retrying(partial(self._run_worst_pass, task), "the trial of the fullest pass")
 
     def _adopt(self, fit: dict[Task, PassFit]) -> None:
-        self.fit = fit
+        self.fit, forecast = fit, self._planner.forecast(fit)
+        # What a block or a loss may add before the next look must still fit.
+        parts = [forecast.phases[TRAINING_PHASES[task]].parts for task in fit]
+        headroom = max(items["loss"] + items["workspace"] for items in parts)
+        self._most_resident = min(forecast.machine.memory, round(_PAST_FORECAST * forecast.peak_bytes)) - headroom
         if any(passes.recompute == "offload" for passes in fit.values()):
             probe_tiling(self._model, encode_probes(self._planner.costs.base.tokenizer))
 

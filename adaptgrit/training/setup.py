@@ -15,6 +15,7 @@ from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_briefly
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.model.adapters import Adapters
+from adaptgrit.model.agreement import ROUNDING
 from adaptgrit.model.architecture import peft_targets, select_targets
 from adaptgrit.model.assembly import assemble_model
 from adaptgrit.model.base import open_base
@@ -22,10 +23,9 @@ from adaptgrit.model.devices import DTYPES, pick_device, pick_dtype
 from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import compare_outputs, compute_outputs, encode_probes
-from adaptgrit.model.probes import ROUNDING
 from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.planning.allocator import hold_to, trim_allocators
 from adaptgrit.planning.costs import ModelCosts
-from adaptgrit.planning.machine import hold_to, trim_allocators
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState, list_checkpoints, read_checkpoint, read_optimizer_state
 from adaptgrit.runs.folder import check_run_folder, check_same_base, check_same_run
@@ -99,7 +99,7 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, tra
     planner = plan_job(job)
     fit = settle_fit(planner, stored)
     check_disk(planner, folder)
-    hold_to(planner.machine, device)
+    hold_to(planner.machine.memory - planner.machine.runtime_bytes, device)
 
     weights = StoredWeights(base, skeleton)
     job = with_trained_terminators(job, weights, track)
@@ -128,8 +128,8 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, tra
     optimizer = FlatAdamW(
         adapted.adapters.parameters, config.optimizer, resolve_optimizer(config.optimizer.optim, device)
     )
-    if adapted.model.packs != planner.costs.model.packs:
-        planner = dataclasses.replace(planner, costs=ModelCosts(base, config, adapted.model.packs))
+    if planner.costs.model.fast_paths.keys() - adapted.model.fast_paths.keys():
+        planner = dataclasses.replace(planner, costs=ModelCosts(base, config, adapted.model.fast_paths))
         fit = settle_fit(planner, stored)
     announce(planner, fit)
     memory = MemoryKeeper(planner, fit, adapted.model)

@@ -9,14 +9,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.packing import pack, to_device
 from adaptgrit.dataset.schedule import RetrievalBatch, StepPlan
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.gradient_cache import backward_cached
-from adaptgrit.model.devices import seeded
+from adaptgrit.model.devices import allowing_tf32, seeded
 from adaptgrit.model.grit import Task
-from adaptgrit.model.recomputation import recomputing
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.setup import Run
 
@@ -58,41 +57,42 @@ def train_step(run: Run, plan: StepPlan) -> StepMetrics:
 def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | None]:
     """Leave the gradient of the step's loss on the adapters, and return loss_emb and loss_gen."""
     run.optimizer.gradients.zero_()
-    with torch.enable_grad(), run.adapters.dropout():
+    with torch.enable_grad(), run.adapters.dropout(), allowing_tf32(run.config.base.tf32):
         loss_emb = _backward_contrastive(run, plan.step, plan.retrieval) if plan.retrieval else None
         loss_gen = _backward_language(run, plan.step, plan.conversations) if plan.conversations else None
     run.optimizer.gradients.div_(run.state.loss_scale)
-    return loss_emb, loss_gen
+    # The host waits for the device only now, when every pass has been queued.
+    return None if loss_emb is None else loss_emb.item(), None if loss_gen is None else loss_gen.item()
 
 
-def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> float:
+def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.Tensor:
     texts, fit = batch.queries + batch.passages, run.memory.fit["embed"]
     groups = run.model.split(texts, fit.tokens)
     # The passes at the end are kept, and at least one always can be, so the fullest goes last.
     groups.sort(key=lambda group: run.model.pass_size(texts, group))
     tokens_from_end = np.cumsum([run.model.pass_size(texts, group) for group in reversed(groups)])
     num_kept = max(1, int(np.sum(tokens_from_end <= fit.kept_tokens)))
-    restore_order = np.argsort(list(itertools.chain(*groups)))
+    restore_order = to_device(np.argsort(list(itertools.chain(*groups))), run.model.device)
 
     def loss_of(vectors: torch.Tensor) -> torch.Tensor:
         queries, passages = vectors[restore_order].split([len(batch.queries), len(batch.passages)])
         return contrastive_loss(queries, passages, batch.positives, batch.masked, run.config.objective.temperature)
 
     encoders = [partial(_forward, run, step, "embed", texts, group) for group in groups]
-    with recomputing(run.model.lm, fit.recompute):
-        return backward_cached(encoders[:-num_kept], encoders[-num_kept:], loss_of, run.state.loss_scale).item()
+    with run.memory.running("embed"):
+        return backward_cached(encoders[:-num_kept], encoders[-num_kept:], loss_of, run.state.loss_scale)
 
 
-def _backward_language(run: Run, step: int, sequences: list[Tokens]) -> float:
+def _backward_language(run: Run, step: int, sequences: list[Tokens]) -> torch.Tensor:
     num_supervised = sum(int(tokens.mask.sum()) for tokens in sequences)
     weight = run.state.loss_scale * run.config.objective.loss_gen_factor / num_supervised
     sums, fit = [], run.memory.fit["score"]
-    with recomputing(run.model.lm, fit.recompute):
+    with run.memory.running("score"):
         for group in run.model.split(sequences, fit.tokens):
             loss_sum = _forward(run, step, "score", sequences, group)
             (weight * loss_sum).backward()
             sums.append(loss_sum.detach())
-    return torch.stack(sums).double().sum().item() / num_supervised
+    return torch.stack(sums).double().sum() / num_supervised
 
 
 def _forward(run: Run, step: int, task: Task, sequences: list[Tokens], group: list[int]) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from adaptgrit.dataset.packing import pack
 from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.kernels import attention as kernels
 from adaptgrit.model import attention
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import encode_probes
@@ -21,8 +22,8 @@ def losses_of(folder):
 @pytest.mark.parametrize(
     ("owner", "name", "wrong", "notice"),
     [
-        (attention, "_attend", lambda query, key, value, *_: value, "runs on padded batches"),
-        (attention, "_attend", lambda *_: 1 / 0, "division by zero"),
+        (kernels, "_attend", lambda query, *_: query, "runs on padded batches"),
+        (kernels, "_attend", lambda *_: 1 / 0, "division by zero"),
         (GritModel, "head", lambda self, hidden: 1.1 * self.lm.lm_head(hidden), "computes full logits"),
     ],
 )

@@ -154,10 +154,12 @@ def test_json_has_every_phase_and_data_shortens_the_forecast(cli, flags):
 
 
 def test_a_model_that_cannot_be_traced_gets_a_rough_forecast(cli, model_of, flags, monkeypatch):
-    from transformers.models.mistral.modeling_mistral import MistralMLP
+    from transformers.models.mistral.modeling_mistral import MistralDecoderLayer
 
-    forward = MistralMLP.forward
-    monkeypatch.setattr(MistralMLP, "forward", lambda self, x: x.nonzero().sum() * 0 + forward(self, x))
+    forward = MistralDecoderLayer.forward
+    monkeypatch.setattr(
+        MistralDecoderLayer, "forward", lambda self, x, **rest: x.nonzero().sum() * 0 + forward(self, x, **rest)
+    )
     status, _, errors = cli("train", **flags | {"model": model_of("mistral")})
     assert status == 0
     assert errors.count("The forecast is rough") == 1

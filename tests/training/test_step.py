@@ -13,6 +13,8 @@ from tests.support.reference import PlainModel, cases, distance, disturb_adapter
 
 EXACT = 1e-5
 PADDED_FAMILIES = {"bloom", "falcon"}
+FUSED = {"gpt2": [], "opt": [], "bloom": [], "neox": ["RoPE"], "falcon": ["RoPE"]}
+FUSED |= {"mixtral": ["RMSNorm", "RoPE"], "cohere": ["gated MLP"]}
 # One sequence a pass, a few, and all at once; replayed, partly kept and kept; and each way of recomputing.
 FITS = [
     PassFit(1),
@@ -51,6 +53,7 @@ def test_every_family_equals_plain_peft(family, attn, model_of, flags):
     run, plain = step_and_reference(flags | {"model": model_of(family), "attn": attn, "lora_alpha": 6})
     assert run.model.packs == (family not in PADDED_FAMILIES)
     assert run.model.chunks_loss
+    assert set(run.model.fused) == {"adapters", *FUSED.get(family, ["gated MLP", "RMSNorm", "RoPE"])}
     assert_step_equals(
         run, plain, plain.loss_emb(tiny.pair_rows(), causal=attn == "cccc"), plain.loss_gen(tiny.chat_rows())
     )
@@ -163,6 +166,7 @@ def test_replay_sees_the_dropout_of_the_first_pass(flags):
 
 def test_a_step_holds_no_padding_and_no_full_logits(flags, monkeypatch):
     monkeypatch.setattr(language, "LOGITS_PER_CHUNK", 4 * tiny.VOCAB_SIZE)
+    monkeypatch.setattr(language, "_ENOUGH_ROWS", 1)
     run = start_run(**flags)
     plan, embedded, scored = run.job.schedule.plan(1), [], []
     run.model.lm.get_input_embeddings().register_forward_hook(lambda _, inputs, __: embedded.append(inputs[0].numel()))

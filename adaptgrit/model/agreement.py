@@ -1,0 +1,33 @@
+"""How close two computations of the same thing are, and must be."""
+
+from collections.abc import Callable
+
+import torch
+
+from adaptgrit.errors import summarise
+from adaptgrit.model.devices import is_out_of_memory
+
+# How far apart, relatively, rounding can put two correct computations of a deep model.
+ROUNDING = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The mean over rows of |found - expected| / |expected|; infinite if either is not finite."""
+    found, expected = found.float().cpu(), expected.float().cpu()
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
+    return errors.mean().nan_to_num(torch.inf, torch.inf).item()
+
+
+def centred(logits: torch.Tensor) -> torch.Tensor:
+    """Softmax ignores an offset, and a large one (GPT-2's is about -100) would hide real differences."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
+def fault_of(check: Callable[[], str | None]) -> str | None:
+    """What a check of a fast path finds wrong. To raise is a fault too."""
+    try:
+        return check()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"the fast path fails ({summarise(error)})"

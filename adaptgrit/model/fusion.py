@@ -1,0 +1,123 @@
+"""Finds the modules of our own instance of a stock model that a fused kernel could run. `probes` decides if it does."""
+
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from adaptgrit.kernels import liger
+from adaptgrit.kernels.gated_mlp import Gating, gated_down
+from adaptgrit.kernels.lora_linear import FrozenLinear, lora_linear
+from adaptgrit.kernels.rms_norm import rms_norm
+from adaptgrit.kernels.rotary import rotate
+from adaptgrit.model.adapters import ADAPTER
+from adaptgrit.model.nf4 import dense_weight
+
+Forward = Callable[..., Any]
+_STOCK_ROTATION = "apply_rotary_pos_emb"
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """One kernel for one `part` of the model, as a new forward function for each of its modules."""
+
+    part: str
+    forwards: dict[nn.Module, Forward]
+    uses_liger: bool = False
+    # An option of the run that the kernel does not cover.
+    obstacle: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{'Liger' if self.uses_liger else 'fused'} {self.part}"
+
+    def install(self) -> None:
+        for module, forward in self.forwards.items():
+            module.forward = forward
+
+
+def find_fusions(decoder: nn.Module, with_liger: bool) -> Iterator[Fusion]:
+    """Of several for one part, the fastest comes first."""
+    modules = list(decoder.modules())
+    fusions = [Fusion("adapters", {m: partial(_run_adapted, m) for m in modules if isinstance(m, LoraLayer)})]
+    for uses_liger in (True, False)[not with_liger :]:
+        fusions += [find(modules, uses_liger) for find in (_gated_mlps, _norms, _rotations)]
+    return (fusion for fusion in fusions if fusion.forwards)
+
+
+def _operands(layer: Any) -> tuple[torch.Tensor, torch.Tensor, FrozenLinear]:
+    base = layer.base_layer
+    frozen = FrozenLinear(partial(dense_weight, base), lambda: base.bias, layer.scaling[ADAPTER])
+    return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, frozen
+
+
+def _dropout_rate(layer: Any) -> float:
+    return getattr(layer.lora_dropout[ADAPTER], "p", 0.0)
+
+
+def _run_adapted(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    return lora_linear(x, *_operands(layer), _dropout_rate(layer) if layer.lora_dropout[ADAPTER].training else 0.0)
+
+
+def _gated_mlps(modules: list[nn.Module], uses_liger: bool) -> Fusion:
+    forwards: dict[nn.Module, Forward] = {}
+    for mlp in modules:
+        activation = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
+        is_gated = hasattr(mlp, "gate_up_proj") or (hasattr(mlp, "gate_proj") and hasattr(mlp, "up_proj"))
+        if activation and is_gated and isinstance(getattr(mlp, "down_proj", None), LoraLayer):
+            if not uses_liger:
+                forwards[mlp] = partial(_run_gated, mlp, partial(_plain_gating, activation))
+            elif "SiLU" in type(activation).__name__:
+                forwards[mlp] = partial(_run_gated, mlp, liger.silu_gating)
+    has_dropout = any(_dropout_rate(mlp.down_proj) for mlp in forwards)
+    return Fusion("gated MLP", forwards, uses_liger, "--lora_dropout is set" if has_dropout else None)
+
+
+def _plain_gating(activation: Forward, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return activation(gate) * up
+
+
+def _run_gated(mlp: Any, gating: Gating, x: torch.Tensor) -> torch.Tensor:
+    gate, up = mlp.gate_up_proj(x).chunk(2, -1) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj(x), mlp.up_proj(x))
+    return gated_down(gate, up, *_operands(mlp.down_proj), gating)
+
+
+def _norms(modules: list[nn.Module], uses_liger: bool) -> Fusion:
+    forwards: dict[nn.Module, Forward] = {}
+    for norm in modules:
+        eps, weight = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None), getattr(norm, "weight", 0)
+        is_rms_norm = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
+        if is_rms_norm and eps and isinstance(weight, torch.Tensor) and weight.ndim == 1:
+            # A large constant normalises to ones, so this is the scale whether a family stores it or it less 1.
+            scale = norm.forward(torch.full(weight.shape, 2.0**14, device=weight.device)).detach().float()
+            forwards[norm] = partial(_run_norm, liger.rms_norm if uses_liger else rms_norm, scale, eps)
+    return Fusion("RMSNorm", forwards, uses_liger)
+
+
+def _run_norm(kernel: Forward, scale: torch.Tensor, eps: float, x: torch.Tensor) -> torch.Tensor:
+    return kernel(x, scale, eps)
+
+
+def _rotations(modules: list[nn.Module], uses_liger: bool) -> Fusion:
+    kernel = liger.rotate if uses_liger else rotate
+    forwards: dict[nn.Module, Forward] = {
+        module: partial(forward, module) for module in modules if (forward := _rotating_with(type(module), kernel))
+    }
+    return Fusion("RoPE", forwards, uses_liger)
+
+
+def _rotating_with(kind: type[nn.Module], kernel: Forward) -> Forward | None:
+    """The class's own forward function, finding `kernel` under the stock rotation's name. The class is untouched."""
+    stock = inspect.unwrap(kind.forward)
+    if not isinstance(stock, types.FunctionType) or _STOCK_ROTATION not in stock.__code__.co_names:
+        return None
+    names = stock.__globals__ | {_STOCK_ROTATION: kernel}
+    forward = types.FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+    forward.__kwdefaults__ = stock.__kwdefaults__
+    return forward

@@ -1,0 +1,83 @@
+"""The CUDA kernels' calls, as far as they can be followed without a GPU."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from adaptgrit.kernels import attention, liger
+from adaptgrit.kernels.attention import Visibility, flash, kernels_for, memory_efficient, per_sequence
+
+LENGTHS = (9, 4, 1)
+
+
+def states(*heads, device="meta", dtype=torch.bfloat16):
+    return [torch.randn(sum(LENGTHS), count, 16, device=device, dtype=dtype, requires_grad=True) for count in heads]
+
+
+def visibility(causal, window=None, device="meta"):
+    return Visibility(LENGTHS, torch.tensor([0, 9, 13, 14], dtype=torch.int32).to(device), causal, window)
+
+
+def shapes_flow_back(outputs, inputs):
+    gradients = torch.autograd.grad(outputs, inputs, [torch.empty_like(output) for output in outputs])
+    return [(gradient.shape, gradient.dtype) for gradient in gradients] == [(x.shape, x.dtype) for x in inputs]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "expected"),
+    [
+        (None, torch.float32, []),
+        ((7, 5), torch.float16, [memory_efficient]),
+        ((8, 0), torch.bfloat16, [flash, memory_efficient]),
+        ((9, 0), torch.float32, [memory_efficient]),
+    ],
+)
+def test_kernels_are_chosen_by_compute_capability(capability, dtype, expected):
+    assert list(kernels_for(capability, dtype).values()) == expected
+
+
+@pytest.mark.parametrize("kernel", [flash, memory_efficient])
+@pytest.mark.parametrize(("causal", "window"), [(True, None), (False, None), (True, 3)])
+def test_torchs_operators_accept_the_calls(kernel, causal, window):
+    inputs = states(4, 2, 2)
+    output = kernel(*inputs, visibility(causal, window), 0.3)
+    assert output.shape == inputs[0].shape
+    # torch's own meta function for the memory-efficient gradient does not match that operator's schema.
+    assert output.requires_grad if kernel is memory_efficient else shapes_flow_back([output], inputs)
+
+
+def flash_as_documented(query, key, value, starts, _, longest, __, *, scale, window_size):
+    """torch 2.11's signature, where query i sees keys i - left to i + right and -1 sets no bound."""
+    left, right = (longest if reach < 0 else reach for reach in window_size)
+    outputs = []
+    for start, end in itertools.pairwise(starts.tolist()):
+        offset = torch.arange(end - start)[None] - torch.arange(end - start)[:, None]
+        q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
+        outputs.append(F.scaled_dot_product_attention(q, k, v, (-left <= offset) & (offset <= right), scale=scale))
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("window", [None, 3, 100])
+@pytest.mark.parametrize("causal", [True, False])
+def test_flash_is_asked_for_the_right_window(causal, window, monkeypatch):
+    monkeypatch.setattr(attention, "varlen_attn", flash_as_documented)
+    monkeypatch.setattr(attention, "_FLASH_TAKES_GROUPS", False)
+    arguments = (*states(4, 2, 2, device="cpu", dtype=torch.float32), visibility(causal, window, "cpu"), 0.3)
+    torch.testing.assert_close(flash(*arguments), per_sequence(*arguments))
+
+
+def test_liger_accepts_the_calls(monkeypatch):
+    """All of Liger's own Python runs; only the launch of each Triton kernel is left out."""
+    from triton.runtime.jit import JITFunction
+
+    launched = []
+    monkeypatch.setattr(JITFunction, "run", lambda self, *_, **__: launched.append(self.__name__))
+    x, up = states(4, 4)
+    query, key = (tensor[None].transpose(1, 2) for tensor in states(4, 2))
+    angles = torch.empty(1, sum(LENGTHS), 16, device="meta", dtype=torch.bfloat16)
+    assert shapes_flow_back([liger.rms_norm(x, torch.empty(16, device="meta"), 1e-5)], [x])
+    assert shapes_flow_back([liger.silu_gating(x, up)], [x, up])
+    assert shapes_flow_back(liger.rotate(query, key, angles, angles), [query, key])
+    assert len(launched) == 6

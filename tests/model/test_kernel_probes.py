@@ -1,0 +1,114 @@
+"""Which kernels a run takes, and that a wrong one changes nothing but the speed."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from adaptgrit.kernels import attention, liger
+from adaptgrit.kernels.attention import per_sequence
+from adaptgrit.kernels.gated_mlp import gated_down
+from adaptgrit.kernels.lora_linear import lora_linear
+from adaptgrit.kernels.rms_norm import rms_norm
+from adaptgrit.kernels.rotary import rotate
+from adaptgrit.model import fusion, kernel_probes
+from adaptgrit.model.grit import GritModel
+from adaptgrit.training.step import compute_gradients
+from tests.support import tiny
+from tests.support.reference import PlainModel, distance, disturb_adapters, gradients_of, load_stock, start_run
+
+
+def error_against_peft(run):
+    disturb_adapters(run)
+    plain = PlainModel(load_stock(run.config.base.model), run.config.base.model, run)
+    compute_gradients(run, run.job.schedule.plan(1))
+    expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
+    return distance(gradients_of(run), expected)
+
+
+def with_wrong_gradient(x):
+    return 2 * x - x.detach()
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "wrong"),
+    [
+        # Right where B is 0, as it is at the start of LoRA.
+        ("adapters", "lora_linear", lambda x, a, b, *rest: lora_linear(x, a, 2 * b, *rest)),
+        ("gated MLP", "gated_down", lambda gate, up, *rest: gated_down(up, gate, *rest)),
+        ("RMSNorm", "rms_norm", lambda x, *rest: rms_norm(with_wrong_gradient(x), *rest)),
+        ("RoPE", "rotate", lambda query, key, cos, sin: rotate(query, key, cos, -sin)),
+        ("RoPE", "rotate", lambda *_: 1 / 0),
+    ],
+)
+def test_a_wrong_kernel_gives_way_to_the_plain_path(part, name, wrong, flags, monkeypatch, caplog):
+    monkeypatch.setattr(fusion, name, wrong)
+    run = start_run(**flags)
+    assert {"adapters", "gated MLP", "RMSNorm", "RoPE"} - run.model.fused.keys() == {part}
+    assert f"The fused {part} kernel is turned off" in caplog.text
+    assert error_against_peft(run) < 1e-5
+
+
+def test_on_a_gpu_each_part_takes_the_first_kernel_that_agrees(flags, model_of, monkeypatch, caplog):
+    def blind_to_windows(query, key, value, sees, scale):
+        return per_sequence(query, key, value, attention.Visibility(sees.lengths, sees.boundaries, sees.causal), scale)
+
+    calls = []
+    kernels = {"flash": blind_to_windows, "efficient": lambda *inputs: calls.append(1) or per_sequence(*inputs)}
+    monkeypatch.setattr(kernel_probes, "compute_capability", lambda _: (8, 0))
+    monkeypatch.setattr(kernel_probes, "kernels_for", lambda *_: kernels)
+    monkeypatch.setattr(liger, "rms_norm", rms_norm)
+    monkeypatch.setattr(liger, "silu_gating", lambda gate, up: gate.relu() * up)
+    # Liger's own rotation stays, and fails for want of a GPU.
+    run = start_run(**flags | {"model": model_of("mistral")})
+    assert sorted(run.model.fused.values()) == [
+        "Liger RMSNorm",
+        "efficient",
+        "fused RoPE",
+        "fused adapters",
+        "fused gated MLP",
+    ]
+    assert caplog.text.count("is turned off") == 3
+    calls.clear()
+    assert error_against_peft(run) < 1e-5
+    assert calls
+
+
+def test_the_gated_mlp_steps_aside_for_dropout(cli, flags):
+    errors = cli("train", **flags, lora_dropout=0.1)[2]
+    assert "The fused gated MLP kernel steps aside, because --lora_dropout is set" in errors
+    assert "Fast paths: packed batches, chunked loss, fused adapters, fused RMSNorm, fused RoPE." in errors
+
+
+def test_the_librarys_classes_are_untouched(flags):
+    from transformers.models.llama import modeling_llama
+
+    stock = modeling_llama.apply_rotary_pos_emb, modeling_llama.LlamaAttention.forward
+    assert "RoPE" in start_run(**flags).model.fused
+    assert (modeling_llama.apply_rotary_pos_emb, modeling_llama.LlamaAttention.forward) == stock
+    assert stock[0] is not rotate
+
+
+def test_a_step_reads_no_value_until_its_last_pass_is_queued(flags, monkeypatch):
+    """On a GPU, each of these operators makes the host wait."""
+    events, forward = [], GritModel.forward
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            name = func.overloadpacket.__name__
+            by_mask = name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1])
+            if by_mask or name in ("_local_scalar_dense", "nonzero", "masked_select", "equal"):
+                events.append("read")
+            return func(*args, **kwargs or {})
+
+    run = start_run(**flags, micro_batch_tokens=60)
+    monkeypatch.setattr(GritModel, "forward", lambda *inputs: events.append("pass") or forward(*inputs))
+    with Watch():
+        compute_gradients(run, run.job.schedule.plan(1))
+    assert events == ["pass"] * (len(events) - 2) + ["read"] * 2
+
+
+def test_tf32_holds_within_a_step_only(flags):
+    run, seen = start_run(**flags, tf32=True), set()
+    run.model.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.fp32_precision))
+    compute_gradients(run, run.job.schedule.plan(1))
+    assert seen == {"tf32"} != {torch.backends.cuda.matmul.fp32_precision}
