@@ -1,6 +1,7 @@
 """Flat YAML files of flags, and the shipped presets."""
 
-import codecs
+import contextlib
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from adaptgrit.errors import InputError, suggest, summarise
 
 CONFIG_FILE = "config.yaml"
 
+_NESTED = "settings cannot be nested.\nWrite one `flag: value` per line, without sections."
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
@@ -70,29 +72,41 @@ def _locate(config: str) -> Path:
 def _read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        document = yaml.compose(_without_layout_tabs(text), yaml.SafeLoader)
+        document = _compose(raw.decode(json.detect_encoding(raw)))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(
-            f"{path}, line {line}: not valid YAML ({error.problem}).\n"
-            "Write one `flag: value` per line, and put quotes around text that holds a colon."
-        ) from None
+        remedy = "Write one `flag: value` per line, and put quotes around text that holds a colon"
+        if "escape" in str(error.problem):
+            remedy = "Put single quotes around text that holds a backslash"
+        raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).\n{remedy}.") from None
+    except RecursionError:
+        raise InputError(f"{path}: {_NESTED}") from None
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"{path} cannot be read: {summarise(error)}.\nGive a readable YAML file.") from None
     if document is None:
         return []
     if not isinstance(document, yaml.MappingNode):
-        raise InputError(f"{path} does not hold settings.\nWrite one `flag: value` per line.")
+        raise InputError(
+            f"{path} does not hold settings.\nWrite one `flag: value` per line, with a space after the colon."
+        )
     return document.value
 
 
-def _without_layout_tabs(text: str) -> str:
-    """YAML forbids tabs for indenting and around a value. Those within a value stay."""
-    layout = r"(?m)^[ \t]*(-[ \t]+|[\w-]+[ \t]*:[ \t]+)?|[ \t]+(?=\r?$|#)"
-    return re.sub(layout, lambda match: match[0].replace("\t", "  "), text)
+def _compose(text: str) -> yaml.Node | None:
+    """Valid settings are read as they are, since mending the layout would also change the tabs of a block of text."""
+    with contextlib.suppress(yaml.YAMLError):
+        if isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            return document
+    return yaml.compose(_with_plain_layout(text), yaml.SafeLoader)
+
+
+def _with_plain_layout(text: str) -> str:
+    """YAML takes no tabs or no-break spaces for indenting and around a value. Those within a value stay."""
+    gap = "[ \t\xa0]"
+    layout = rf"(?m)^{gap}*(-{gap}+|[\w-]+{gap}*:{gap}+)?|{gap}+(?=\r?$|#)"
+    return re.sub(layout, lambda match: match[0].replace("\t", "  ").replace("\xa0", " "), text)
 
 
 def _node_value(node: yaml.Node) -> Any:
@@ -100,5 +114,5 @@ def _node_value(node: yaml.Node) -> Any:
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
     if not isinstance(node, yaml.ScalarNode):
-        raise InputError("settings cannot be nested.\nWrite one `flag: value` per line, without sections.")
+        raise InputError(_NESTED)
     return None if node.tag == "tag:yaml.org,2002:null" else node.value

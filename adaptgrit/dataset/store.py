@@ -17,7 +17,7 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.tokens import Tokens
 
 # Raise this with any change to the files below, or to the tokens that a row gives.
-STORE_VERSION = 2
+STORE_VERSION = 3
 
 # An example is `count` sequences from `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its place in the source, and `key` is equal for duplicates.

@@ -2,10 +2,12 @@
 
 import importlib.util
 import json
+import re
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from adaptgrit.dataset.sources.json_rows import explain_fault
 from adaptgrit.errors import InputError, suggest
 
 _OWN_FOLDER = Path(__file__).parent / "chat_templates"
@@ -36,16 +38,39 @@ def resolve_template(choice: str | None, tokenizer: PreTrainedTokenizerBase) -> 
             f"--chat_template {choice} is neither a file nor a built-in name.{suggest(choice, built_in)}\n"
             "Give a Jinja file, or a name such as plain, gritlm, alpaca, llama3, qwen2_5 or qwen3."
         )
-    try:
-        template = path.read_text(encoding="utf-8-sig")
-        if path.suffix == ".json":
-            template = json.loads(template)["chat_template"] + ""
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f'{path} holds no chat template.\nGive a UTF-8 Jinja file, or a JSON file with a "chat_template" text.'
-        ) from None
+    template = _read_template(path)
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     return "{{- bos_token }}\n" + template if path.parent == _OWN_FOLDER and adds_bos else template
+
+
+def _read_template(path: Path) -> str:
+    try:
+        text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck its permissions.") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
+    # JSON is valid Jinja too, and would be trained on with its braces and escapes.
+    is_json = path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', text)
+    if not (template := _template_in_json(text, path) if is_json else text).strip():
+        raise InputError(
+            f'{path} holds no chat template.\nGive a Jinja file, or a JSON file with a "chat_template" text.'
+        )
+    return template
+
+
+def _template_in_json(text: str, path: Path) -> str:
+    try:
+        template = json.loads(text)["chat_template"]
+        # A tokenizer's config may list several by name.
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}["default"]
+    except json.JSONDecodeError as error:
+        cause = explain_fault(error)
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({cause}).\nMend the file there.") from None
+    except (KeyError, TypeError, RecursionError):
+        return ""
+    return template if isinstance(template, str) else ""
 
 
 def with_terminator_replaced(template: str, old: str, new: str) -> str:

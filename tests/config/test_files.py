@@ -21,6 +21,10 @@ def read(tmp_path, content, **flags):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
+        CLEAN.replace(": ", ":\xa0"),
+        CLEAN.replace("rate: ", "rate:\xa0 "),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(": ", ":\t").replace("\n", "\t\n"),
         CLEAN.replace("lora_r: 8", "lora-r: '8'  # rank").replace("null", "None"),
@@ -37,6 +41,10 @@ def test_text_stays_text_and_lists_may_be_indented_with_tabs(tmp_path):
     config = read(tmp_path, 'revision: 007\nquery_instruction: "a\tb"\ntarget_modules:\n\t- q_proj\n\t- no\n')
     assert (config.base.revision, config.objective.query_instruction) == ("007", "a\tb")
     assert config.adapter.target_modules == ("q_proj", "no")
+
+
+def test_a_block_of_text_keeps_its_tabs(tmp_path):
+    assert read(tmp_path, "query_instruction: |\n  a\t\n  \tb\n").objective.query_instruction == "a\t\n\tb\n"
 
 
 def test_flags_beat_the_file(tmp_path):
@@ -57,6 +65,9 @@ def test_flags_beat_the_file(tmp_path):
         ("temperature: 0,02\n", "a number above 0"),
         ("adapter:\n  lora_r: 8\n", "cannot be nested"),
         ("query_instruction: Find: this\n", "line 1: not valid YAML"),
+        ('train_data: "C:\\Users\\rows.csv"\n', "single quotes around text that holds a backslash"),
+        pytest.param("seed: " + "[" * 5000, "cannot be nested", id="deep"),
+        ("seed:1\n", "a space after the colon"),
         ("- lora_r\n", "does not hold settings"),
         ("query_instruction: für".encode("cp1252"), "not UTF-8"),
     ],

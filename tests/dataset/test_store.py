@@ -48,6 +48,12 @@ def test_the_content_of_a_file_decides_rather_than_its_name_or_date(is_reused, w
     assert not is_reused(path)
 
 
+def test_a_column_renamed_to_tsv_is_read_again(preview, write):
+    text = "text\nyes\nno, thanks\n"
+    reports = [preview(write(name, text), skip_bad_rows=True) for name in ("a.csv", "a.tsv")]
+    assert [report["sources"][0]["conversations"] for report in reports] == [1, 2]
+
+
 def test_python_rows_are_cached_by_content(is_reused):
     assert [is_reused(rows) for rows in (ROWS, list(ROWS), ROWS[::-1])] == [False, True, False]
 

@@ -53,6 +53,9 @@ def test_a_model_without_a_template_gets_the_plain_one(preview, tmp_path):
 def test_a_template_from_a_file(preview, write):
     template = tiny.CHATML.replace("assistant\n", "bot\n").replace("['role']", "['role'] | replace('assistant', 'bot')")
     files = {"a.jinja": "\ufeff" + template.replace("\n", "\r\n"), "a.json": json.dumps({"chat_template": template})}
+    named = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": template}]
+    files |= {"b.JSON": files["a.json"], "b.txt": files["a.json"], "b.jinja": template.encode("utf-16")}
+    files["tokenizer_config.json"] = json.dumps({"chat_template": named})
     for name, content in files.items():
         report = preview([chat("why", "so")], chat_template=write(name, content))
         assert marked(report) == "<|im_start|>user\nwhy<|im_end|>\n<|im_start|>bot\n⟦so<|im_end|>⟧"
@@ -64,6 +67,9 @@ def test_unusable_templates_are_refused(refused, write):
     assert "even for a plain exchange" in refused(path, chat_template=write("a.jinja", "{% for %}"))
     assert "leaves out the assistant's reply" in refused(path, chat_template=write("b.jinja", "{{ messages[0] }}"))
     assert "holds no chat template" in refused(path, chat_template=write("c.json", "{}"))
+    assert "d.jinja holds no chat template" in refused(path, chat_template=write("d.jinja", ""))
+    assert "e.json, line 2: not valid JSON" in refused(path, chat_template=write("e.json", '{"chat_template":\n x}'))
+    assert "f.jinja is not UTF-8" in refused(path, chat_template=write("f.jinja", "für".encode("cp1252")))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Chooses a row's layout from its field names."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -60,6 +60,7 @@ class LayoutReader:
             raise row.value
         check_limits(row.value)
         fields = Fields(row.value, "the row")
+        _refuse_table_by_columns(fields)
         if mapped := self._matching(self._mapped, fields):
             return fields, mapped
         _refuse_preferences(fields)
@@ -105,6 +106,11 @@ class LayoutReader:
                 )
         if "text" in fields and _PARTNERS_OF_TEXT.isdisjoint(fields):
             return _TEXT
+        if fields.keys() == {"query_id", "corpus_id", "score"}:
+            raise BadRow("the row is a BEIR judgement, which holds no text", "Give the folder that holds qrels/")
+        for name in ("data", "rows", "examples", "train"):
+            if isinstance(inner := fields.get(name), list) and inner and isinstance(inner[0], Mapping):
+                raise BadRow(f'the rows seem to be inside "{name}"', "Save that list alone, or one row per line")
         raise BadRow(
             f"the columns ({found}) match no known layout{self._near_miss(fields)}",
             f'Use "query" and "pos", or "messages", or name yours with {DATASET_FIELD} PROMPT RESPONSE or '
@@ -117,6 +123,14 @@ class LayoutReader:
             if absent := [column for column in layout.columns if present and column not in fields]:
                 return f': "{absent[0]}" is missing beside "{present[0]}"'
         return ""
+
+
+def _refuse_table_by_columns(fields: Fields) -> None:
+    """What pandas' `to_json` writes by default: for each column, an object from row number to value."""
+    if fields and all(isinstance(cells, dict) and str(next(iter(cells), "")).isdigit() for cells in fields.values()):
+        raise BadRow(
+            "the row is a whole table, stored column by column", 'Save it with to_json(orient="records", lines=True)'
+        )
 
 
 def _refuse_preferences(fields: Fields) -> None:

@@ -1,18 +1,20 @@
 """A BEIR folder, as rows of the standard retrieval layout."""
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from adaptgrit.dataset.examples import BadRow, DroppedRow
-from adaptgrit.dataset.layouts.fields import Fields
+from adaptgrit.dataset.layouts.fields import Fields, optional_text, quoted, required_text
 from adaptgrit.dataset.rows import Row, plain_name
 from adaptgrit.dataset.sources.source import DATA_SUFFIXES, FileSource, ReadOptions, combine_fingerprints, data_suffix
 from adaptgrit.errors import InputError
 
-_QRELS_COLUMNS = {"query_id", "corpus_id", "score"}
+_QRELS_COLUMNS = ("query-id", "corpus-id", "score")
 _CONTENTS = "A BEIR folder holds corpus.jsonl, queries.jsonl and qrels/."
 
 
@@ -58,13 +60,10 @@ class BeirSource:
         judgements: dict[str, dict[str, float]] = {}
         for place, fields in _fields_of(self.qrels):
             try:
-                scores = judgements.setdefault(fields["query_id"].strip(), {})
-                scores[fields["corpus_id"].strip()] = float(fields["score"])
-            except (KeyError, ValueError, TypeError, AttributeError):
-                raise InputError(
-                    f"{self.qrels.name}, {place}: not a judgement.\n"
-                    "Give the file a header of query-id, corpus-id and score, and a number as each score."
-                ) from None
+                query, passage, score = _judgement(fields)
+            except BadRow as fault:
+                raise InputError(f"{self.qrels.name}, {place}: {fault.cause}.\n{fault.remedy}.") from None
+            judgements.setdefault(query, {})[passage] = score
         return judgements
 
 
@@ -86,10 +85,24 @@ def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options
         return FileSource(str(path), path, options)
 
     qrels_options = dataclasses.replace(
-        options, score_header=lambda names: len(_QRELS_COLUMNS & {*map(plain_name, names)})
+        options, score_header=lambda names: len({*map(plain_name, _QRELS_COLUMNS)} & {*map(plain_name, names)})
     )
     qrels = FileSource(str(splits[chosen]), splits[chosen], qrels_options)
     return BeirSource(f"{folder}@{chosen}", find("corpus.jsonl"), find("queries.jsonl"), qrels)
+
+
+def _judgement(fields: Fields) -> tuple[str, str, float]:
+    if absent := [column for column in _QRELS_COLUMNS if plain_name(column) not in fields]:
+        raise BadRow(f'there is no column "{absent[0]}"', "Give the file a header of query-id, corpus-id and score")
+    query, passage = (required_text(fields[plain_name(name)], f'"{name}"').strip() for name in _QRELS_COLUMNS[:2])
+    score = optional_text(fields["score"], '"score"')
+    # NaN is neither above 0 nor at most 0, so its passage would vanish.
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(score)):
+            return query, passage, number
+    raise BadRow(
+        f'"score" is {quoted(score) if score else "empty"}', "Make it a number, such as 1 for relevant and 0 for not"
+    )
 
 
 def _fields_of(file: FileSource) -> Iterator[tuple[str, Fields]]:

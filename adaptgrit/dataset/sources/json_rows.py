@@ -15,6 +15,15 @@ DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=
 _BLOCK_CHARACTERS = 2**16
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _BLANK = " \t\r\n\ufeff\x1a\0"
+# What people write that JSON forbids, by how the text goes on where the decoder stops.
+_SLIPS = {
+    "```": "a Markdown fence is not data",
+    "//": "JSON has no comments",
+    "/*": "JSON has no comments",
+    "#": "JSON has no comments",
+    "'": "JSON needs straight double quotes",
+    "\u201c": "JSON needs straight double quotes",
+}
 
 
 def read_json(file: IO[str], name: str) -> Iterator[Row]:
@@ -23,6 +32,13 @@ def read_json(file: IO[str], name: str) -> Iterator[Row]:
     # An indented object opens with a brace on a line of its own, or goes on with a key on its second line.
     spans_lines = start.startswith("[") or re.match(r'\{\s*\n|\{[^\n]*[,\[{]\s*\n\s+["{]', start)
     return _read_values(file, name) if spans_lines else _read_lines(file)
+
+
+def explain_fault(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos :]
+    if rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
+        return "a comma follows the last item"
+    return next((cause for start, cause in _SLIPS.items() if rest.startswith(start)), error.msg.removesuffix(" at"))
 
 
 def _read_lines(file: IO[str]) -> Iterator[Row]:
@@ -42,7 +58,7 @@ def _decode_line(text: str) -> Any:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
         return BadRow(
-            f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})",
+            f"not valid JSON at column {error.colno} ({explain_fault(error)})",
             "Write one JSON object per line",
         )
     except RecursionError:
@@ -80,7 +96,7 @@ def _read_values(file: IO[str], name: str) -> Iterator[Row]:
                     raise fatal(too_large(), line) from None
                 if maybe_cut_short and read_more():
                     continue
-                fault = BadRow(f"not valid JSON ({error.msg.removesuffix(' at')})", "Mend the file there")
+                fault = BadRow(f"not valid JSON ({explain_fault(error)})", "Mend the file there")
                 raise fatal(fault, at_line) from None
             number += 1
             yield Row(f"line {line} (row {number})", value)

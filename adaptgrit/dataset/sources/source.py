@@ -66,8 +66,13 @@ class FileSource:
     path: Path
     options: ReadOptions
 
+    @property
+    def _is_tsv(self) -> bool:
+        return data_suffix(self.name) == ".tsv"
+
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128()
+        # The suffix changes how a table of one column is read.
+        digest = xxhash.xxh3_128(b"tsv" if self._is_tsv else b"")
         try:
             with self.path.open("rb") as file:
                 while block := file.read(2**20):
@@ -97,7 +102,7 @@ class FileSource:
             if is_json or data_suffix(self.name) in _JSON_SUFFIXES:
                 yield from read_json(file, self.name)
             else:
-                yield from read_table(file, self.name, self.options.score_header)
+                yield from read_table(file, self.name, self.options.score_header, self._is_tsv)
 
 
 @dataclass(frozen=True)

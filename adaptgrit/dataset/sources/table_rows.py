@@ -13,20 +13,21 @@ from adaptgrit.errors import InputError
 # How many of these column names are of use; 0 if they do not make a layout.
 ScoreHeader = Callable[[Sequence[str]], int]
 
-_DELIMITERS = ",\t;|"
+_FENCE = "```"
 _MAX_LINES_ABOVE_HEADER = 30
 _NAME = re.compile(r"[^\W\d][\w.-]*( \w+)?")
 
 
-def read_table(file: IO[str], name: str, score_header: ScoreHeader) -> Iterator[Row]:
-    num_above, delimiter = _find_header(
-        list(itertools.islice(_lines(file, name), _MAX_LINES_ABOVE_HEADER)), score_header
-    )
+def read_table(file: IO[str], name: str, score_header: ScoreHeader, is_tsv: bool) -> Iterator[Row]:
+    start = list(itertools.islice(_lines(file, name), _MAX_LINES_ABOVE_HEADER))
+    # A header of one column shows no delimiter, so the first one tried wins.
+    num_above, delimiter = _find_header(start, "\t,;|" if is_tsv else ",\t;|", score_header)
+    fenced = any(line.startswith(_FENCE) for line in start[:num_above])
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         # Spreadsheets quote their TSV, and most programs do not; there a cell may well begin with a quotation mark.
         quoted = delimiter != "\t" or _quotes_are_sound(_reader(file, name, num_above, delimiter, quoted=True))
-        yield from _read_rows(_reader(file, name, num_above, delimiter, quoted), name, num_above)
+        yield from _read_rows(_reader(file, name, num_above, delimiter, quoted), name, num_above, fenced)
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -53,11 +54,11 @@ def _reader(file: IO[str], name: str, num_above: int, delimiter: str, quoted: bo
     )
 
 
-def _find_header(lines: list[str], score_header: ScoreHeader) -> tuple[int, str]:
+def _find_header(lines: list[str], delimiters: str, score_header: ScoreHeader) -> tuple[int, str]:
     """The first line that names the most known columns, or failing that the first of several cells."""
     declared = re.match(r'[\ufeff"]*sep=(.)', lines[0], re.IGNORECASE) if lines else None
     candidates = []
-    for delimiter in declared[1] if declared else _DELIMITERS:
+    for delimiter in declared[1] if declared else delimiters:
         above: list[str] = []
         for number, line in enumerate(lines):
             if declared and number == 0:
@@ -83,7 +84,7 @@ def _quotes_are_sound(reader: Any) -> bool:
     return True
 
 
-def _read_rows(reader: Any, name: str, num_above: int) -> Iterator[Row]:
+def _read_rows(reader: Any, name: str, num_above: int, fenced: bool) -> Iterator[Row]:
     header: list[str] = []
     while True:
         place = f"line {num_above + reader.line_num + 1}"
@@ -98,11 +99,17 @@ def _read_rows(reader: Any, name: str, num_above: int) -> Iterator[Row]:
             return
         if not header:
             header = _distinct(cells, name)
+        elif fenced and cells == [_FENCE]:
+            fenced = False
         elif not any(cell.strip(" \t\xa0\x1a") for cell in cells) or _repeats(cells, header):
             continue
         elif any(cell.strip() for cell in cells[len(header) :]):
             cause = f"the row has {len(cells)} cells, but the header has {len(header)}"
-            yield Row(place, BadRow(cause, "Put quotes around cells that hold the delimiter"))
+            remedy = "Put quotes around cells that hold the delimiter"
+            # Where Excel's delimiter is the semicolon, it saves one column with its commas unquoted.
+            if len(header) == 1 and reader.dialect.delimiter == ",":
+                remedy += ', or add "sep=;" as the first line'
+            yield Row(place, BadRow(cause, remedy))
         else:
             padded = itertools.zip_longest(header, cells[: len(header)])
             yield Row(place, {column: Cell(cell) if cell else None for column, cell in padded if column.strip()})
@@ -115,6 +122,8 @@ def _repeats(cells: list[str], header: list[str]) -> bool:
 
 def _distinct(header: list[str], name: str) -> list[str]:
     names = [plain_name(column) for column in header if column.strip()]
+    if len(names) > 1 and names[-1].isdigit() and names.count(names[-1]) > 1:
+        raise InputError(f"{name} begins with values rather than a header.\nAdd a line that names the columns.")
     if repeated := next((column for column in names if names.count(column) > 1), None):
         raise InputError(f'{name} has two columns named "{repeated}".\nRename or remove one of them.')
     return header

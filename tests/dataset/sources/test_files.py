@@ -28,6 +28,7 @@ MESSY = {
     "extra_columns.csv": ',pos,note,query,\n0,"1,50 €",,café?,\n1,a; b,x,why,\n',
     "joined.csv": CSV.replace("why", "\ufeffquery,pos\nwhy"),
     "short_rows.csv": CSV.replace("query,pos", "query,pos,neg"),
+    "fenced.csv": f"```csv\n{CSV}```\n",
     "tabs.csv": "query\tpos\ncafé?\t1,50 €\nwhy\ta; b",
     "blank_lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
     "joined.jsonl": JSONL.replace("\n", "\n\ufeff"),
@@ -109,6 +110,14 @@ def test_quotation_marks_in_unquoted_tsv_are_text(write):
     assert read_examples(path) == [pair('"Hamlet" by whom', '5" pipe'), pair('"open', "closed")]
 
 
+def test_a_table_of_one_column(write):
+    files = {"a.tsv": "text\nyes, please,\n", "b.csv": "sep=;\ntext\nyes, please,\n"}
+    files["c.csv"] = '```csv\ntext\n"yes, please,"\n```\n'
+    for name, content in files.items():
+        assert read_examples(write(name, content)) == [{"text": "yes, please,"}]
+    assert read_examples(write("d.csv", "text\n```\n")) == [{"text": "```"}]
+
+
 def test_a_value_is_not_taken_for_the_header(refused, write):
     assert '("id", "kind", "body") match no' in refused(write("rows.csv", "id,kind,body\n1,text,hello\n2,link,there\n"))
     assert read_examples(write("title.csv", "Exported on March 3, 2024\nid,text\n1,hello\n")) == [{"text": "hello"}]
@@ -132,6 +141,15 @@ def test_an_array_larger_than_the_read_buffer(write):
         ("quote.csv", 'query,pos\nq,p\nq,"open\nq,p\n', "quote.csv, line 3: the row's quotation marks do not pair up"),
         ("comma.csv", 'query,pos\nq,"p\np"\nq,a, b\n', "comma.csv, line 4: the row has 3 cells, but the header has 2"),
         ("twice.csv", "query,pos,Pos\nq,p,r\n", 'twice.csv has two columns named "pos"'),
+        ("bare.tsv", "10\t1\t1\n", "bare.tsv begins with values rather than a header"),
+        ("one.csv", "text\nyes, please\n", 'add "sep=;" as the first line'),
+        ("fence.jsonl", f"```json\n{JSONL}```\n", "line 1: not valid JSON at column 1 (a Markdown fence is not data)"),
+        ("note.jsonl", "// March\n" + JSONL, "JSON has no comments"),
+        ("python.jsonl", str(EXAMPLES[0]), "JSON needs straight double quotes"),
+        ("comma.json", '[{"text": "a",\n}]', "line 2: not valid JSON (a comma follows the last item)"),
+        ("pandas.json", '{"query": {"0": "q"}, "pos": {"0": "p"}}', 'to_json(orient="records", lines=True)'),
+        ("wrapped.json", json.dumps({"version": 1, "data": EXAMPLES}), 'the rows seem to be inside "data"'),
+        ("qrels.tsv", "query-id\tcorpus-id\tscore\n1\t2\t1\n", "Give the folder that holds qrels/"),
         ("book.csv", b"PK\x03\x04rest", "book.csv is a zip archive or an Excel workbook"),
         ("lfs.parquet", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     ],

@@ -102,7 +102,11 @@ def test_faults_of_a_beir_folder(beir, refused, write):
     assert "its splits are: test, train" in refused(f"{beir}@dev")
     write("beir/qrels/train.tsv", "query-id\tcorpus-id\tscore\n01\t8\t1\n")
     assert 'query "01": corpus.jsonl has no id "8"' in refused(beir)
-    write("beir/qrels/train.tsv", "query-id\tcorpus-id\tscore\n01\t7\thigh\n")
-    assert "train.tsv, line 2: not a judgement" in refused(beir)
+    faults = {"7\thigh": '"score" is "high"', "7\tNaN": '"score" is "NaN"', "\t1": '"corpus-id" is empty'}
+    for cells, cause in faults.items():
+        write("beir/qrels/train.tsv", f"query-id\tcorpus-id\tscore\n01\t{cells}\n")
+        assert f"train.tsv, line 2: {cause}" in refused(beir)
+    write("beir/qrels/train.tsv", "query-id\tcorpus-id\n01\t7\n")
+    assert 'there is no column "score"' in refused(beir)
     (beir / "qrels").rename(beir / ".qrels")
     assert "has no qrels/*.tsv" in refused(beir)
