@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEMO := build/demo
 
-.PHONY: test test-all lint format demo
+.PHONY: test test-all lint format demo gpu-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
@@ -26,6 +26,9 @@ demo: $(INSTALLED)
 	$(BIN)/adaptgrit train --config quickstart --output_dir $(DEMO)/run
 	$(BIN)/adaptgrit merge $(DEMO)/run --output_dir $(DEMO)/merged
 	$(BIN)/python examples/before_and_after.py $(DEMO)/merged
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_check
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

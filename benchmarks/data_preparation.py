@@ -18,6 +18,8 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.harness import judge
+
 MAX_GROWTH_MB = 300
 # The most that the seconds per row may grow from the smallest size to the largest.
 MAX_SLOWDOWN = 1.5
@@ -57,7 +59,7 @@ def prepare(model: str, paths: list[str]) -> None:
 
 
 def measure_start(model: str, paths: list[Path], cache: Path) -> Start:
-    command = [sys.executable, __file__, "--model", model, "--prepare", *map(str, paths)]
+    command = [sys.executable, "-m", __spec__.name, "--model", model, "--prepare", *map(str, paths)]
     peak = 0
     with psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"ADAPTGRIT_CACHE": str(cache)}) as process:
         while process.poll() is None:
@@ -100,8 +102,7 @@ def main() -> None:
         f"Peak memory grows by {growth:,.0f} MB (under {MAX_GROWTH_MB})": growth < MAX_GROWTH_MB,
         "A second start skips tokenising": all(reused),
     }
-    print("", *(f"{target}: {'met' if met else 'MISSED'}" for target, met in targets.items()), sep="\n")
-    raise SystemExit(0 if all(targets.values()) else 1)
+    judge(targets)
 
 
 if __name__ == "__main__":

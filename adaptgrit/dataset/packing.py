@@ -43,7 +43,7 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def split_by_budget(
-    lengths: Sequence[int], budget: int, padded: bool = False, alone_above: int | None = None
+    lengths: Sequence[int], budget: int, padded: bool = False, alone_above: int | None = None, most_sequences: int | None = None
 ) -> list[list[int]]:
     """Group sequence numbers so that no group of several exceeds `budget` tokens, padding included if `padded`.
 
@@ -56,7 +56,7 @@ def split_by_budget(
         # Only the newest groups are searched, which keeps a batch of tens of thousands from taking quadratic time.
         for number in range(max(0, len(groups) - _GROUPS_SEARCHED), len(groups)):
             cost = lengths[groups[number][0]] if padded else length
-            if cost <= room[number]:
+            if cost <= room[number] and len(groups[number]) != most_sequences:
                 groups[number].append(index)
                 room[number] -= cost
                 break

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -18,8 +17,6 @@ from adaptgrit.model.loading import assign, finish_loading
 from adaptgrit.model.outputs import compare_outputs, compute_outputs, encode_probes
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
-
-_HEAD_ROWS_PER_CHUNK = 4096
 
 
 def measure_deviation(folder: Path, checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, float]:
@@ -61,10 +58,4 @@ def _load_lazily(merged: BaseModel) -> PreTrainedModel:
         assign(lm, name, tensor if stays_narrow or not tensor.is_floating_point() else tensor.float())
     finish_loading(lm, weights, torch.device("cpu"))
     embedding.register_forward_hook(lambda _, __, states: states.float())
-    head.forward = partial(_head_in_fp32, head)
     return lm
-
-
-def _head_in_fp32(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
-    logits = torch.cat([F.linear(hidden, rows.float()) for rows in head.weight.split(_HEAD_ROWS_PER_CHUNK)], dim=-1)
-    return logits if head.bias is None else logits + head.bias

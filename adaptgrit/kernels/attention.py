@@ -31,6 +31,9 @@ class Visibility:
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Visibility, float], torch.Tensor]
 
+FLASH = "flash attention"
+# In one pass. The gradient's workspace grows with their number, by 2 MiB each in a 7B model.
+FLASH_MOST_SEQUENCES = 64
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
@@ -39,7 +42,7 @@ def kernels_for(capability: tuple[int, int] | None, dtype: torch.dtype) -> dict[
     if capability is None:
         return {}
     has_flash = capability >= (8, 0) and dtype != torch.float32
-    return ({"flash attention": flash} if has_flash else {}) | {"memory-efficient attention": memory_efficient}
+    return ({FLASH: flash} if has_flash else {}) | {"memory-efficient attention": memory_efficient}
 
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Visibility, scale: float) -> torch.Tensor:
@@ -51,6 +54,11 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Vis
     output = varlen_attn(query, key, value, edges, edges, longest, longest, scale=scale, window_size=window, **options)
     assert isinstance(output, torch.Tensor)
     return output
+
+
+def flash_workspace_bytes(query: torch.Tensor) -> int:
+    """What its gradient allocates unseen: an fp32 sum for padded queries, and each head's own dK and dV."""
+    return (4 * (len(query) + 128 * FLASH_MOST_SEQUENCES) + 2 * query.itemsize * len(query)) * query.shape[1:].numel()
 
 
 def memory_efficient(

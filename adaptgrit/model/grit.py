@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,13 +17,14 @@ from transformers import PreTrainedModel
 from adaptgrit.config.settings import Pooling
 from adaptgrit.dataset.packing import PackedBatch, split_by_budget
 from adaptgrit.dataset.tokens import Tokens
-from adaptgrit.kernels.attention import Kernel, Visibility, per_sequence
+from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
 from adaptgrit.losses.language import chunked_cross_entropy
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fusion import Fusion
 from adaptgrit.model.pooling import pool
 
 Task = Literal["embed", "score"]
+_HEAD_ROWS_PER_CHUNK = 4096
 
 
 class GritModel(nn.Module):
@@ -56,6 +58,11 @@ class GritModel(nn.Module):
         fusion.install()
         self.fused[fusion.part] = fusion.name
 
+    def unfuse(self) -> None:
+        for module in self.lm.base_model.modules():
+            vars(module).pop("forward", None)
+        self.fused.clear()
+
     @property
     def fast_paths(self) -> dict[str, str]:
         """In words, by the part that each runs."""
@@ -67,7 +74,8 @@ class GritModel(nn.Module):
         rope = getattr(self.config, "rope_parameters", None) or {}
         # LongRoPE switches frequencies for the whole pass once any position is past the original context.
         alone_above = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-        return split_by_budget([len(tokens) for tokens in sequences], budget, not self.packs, alone_above)
+        most = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
+        return split_by_budget([len(tokens) for tokens in sequences], budget, not self.packs, alone_above, most)
 
     def pass_size(self, sequences: Sequence[Tokens], group: Sequence[int]) -> int:
         """Its tokens, with any padding."""
@@ -108,6 +116,16 @@ class GritModel(nn.Module):
             logits = torch.tanh(logits / cap) * cap
         return logits
 
+    @contextmanager
+    def precise_logits(self) -> Iterator[None]:
+        """For comparisons. Logits can share an offset in the hundreds, beside which 16 bits keep little of them."""
+        head = self.lm.get_output_embeddings()
+        head.forward = partial(_linear_in_fp32, head)
+        try:
+            yield
+        finally:
+            del head.forward
+
     def packing(self, batch: PackedBatch, causal: bool) -> Packing:
         return Packing(Visibility(batch.lengths, batch.boundaries, causal), self.attention_kernel)
 
@@ -139,3 +157,8 @@ class GritModel(nn.Module):
                 yield
             finally:
                 self.config.is_causal = True
+
+
+def _linear_in_fp32(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    pieces = [F.linear(hidden.float(), rows.float()) for rows in head.weight.split(_HEAD_ROWS_PER_CHUNK)]
+    return torch.cat(pieces, dim=-1) if head.bias is None else torch.cat(pieces, dim=-1) + head.bias

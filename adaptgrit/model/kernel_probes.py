@@ -20,12 +20,15 @@ from adaptgrit.model.grit import GritModel
 
 logger = logging.getLogger(__name__)
 
+# Compares the whole model, as it is now, with the plain path.
+Check = Callable[[], str | None]
+
 # Uneven, and past the kernels' blocks of 64 and 128 tokens.
 _LENGTHS = (131, 1, 70, 9)
 _WINDOW = 6
 
 
-def turn_on_fusions(model: GritModel, batch: PackedBatch) -> None:
+def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) -> None:
     on_gpu = compute_capability(model.device) is not None
     if on_gpu and not liger.is_installed():
         logger.info("liger-kernel is not installed, so element-wise work runs in plain torch.")
@@ -40,18 +43,23 @@ def turn_on_fusions(model: GritModel, batch: PackedBatch) -> None:
             logger.warning("The %s kernel is turned off, because %s.", fusion.name, fault)
         else:
             model.fuse(fusion)
+    if fault := fault_of(check_whole):
+        model.unfuse()
+        logger.warning("The fused kernels are turned off, because with them %s.", fault)
 
 
-def turn_on_attention_kernel(model: GritModel) -> None:
+def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
     kernels = kernels_for(compute_capability(model.device), model.dtype)
     if kernels and getattr(model.config, "attn_logit_softcapping", None):
         logger.info("Attention runs a sequence at a time, because no CUDA kernel of torch's caps its scores.")
         return
     for name, kernel in kernels.items():
-        if fault := fault_of(partial(_attention_fault, model, kernel)):
+        model.attention_kernel = kernel
+        if fault := fault_of(partial(_attention_fault, model, kernel)) or fault_of(check_whole):
+            model.attention_kernel = per_sequence
             logger.warning("The %s kernel is turned off, because %s.", name, fault)
         else:
-            model.attention_kernel, model.fused["attention"] = kernel, name
+            model.fused["attention"] = name
             return
 
 
@@ -68,11 +76,18 @@ def _try_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) ->
 
     with ExitStack() as hooks:
         for fusion in fusions:
-            one_of_each = {(type(m), *(p.shape for p in m.parameters())): m for m in fusion.forwards}
+            one_of_each = {_kind_of(module): module for module in fusion.forwards}
             for module in one_of_each.values():
                 hooks.enter_context(module.register_forward_pre_hook(partial(trial, fusion), with_kwargs=True))
         model.hidden_states(batch, causal=True)
     return faults
+
+
+def _kind_of(module: nn.Module) -> tuple[object, ...]:
+    """Layers of one class can differ by a setting, as where only some of them rotate."""
+    settings = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str | None)}
+    settings.pop("layer_idx", None)
+    return (type(module), *settings.items(), *(parameter.shape for parameter in module.parameters()))
 
 
 def _module_fault(

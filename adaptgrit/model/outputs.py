@@ -38,7 +38,8 @@ def compute_outputs(model: GritModel, texts: list[Tokens], logits: bool, embeddi
     batch = pack(texts, model.device)
     outputs = {}
     if logits:
-        everything = model.stock_logits(batch)
+        with model.precise_logits():
+            everything = model.stock_logits(batch)
         stride = max(1, everything.shape[1] // _NUM_LOGIT_COLUMNS)
         outputs["logits"] = centred(everything[:, ::stride]).cpu().contiguous()
     if embeddings:

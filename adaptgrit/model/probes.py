@@ -1,6 +1,8 @@
 """Start-up checks on a few tokens of the real model: is the plain path sound, and does each fast path equal it?"""
 
 import logging
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,46 +19,69 @@ from adaptgrit.model.recomputation import recomputing
 
 logger = logging.getLogger(__name__)
 
+# Some models amplify rounding. Up to this many times the usual, fast paths are judged by the model's own noise.
+_NOISIEST = 3
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """The plain path's states for a batch, by whether they are causal."""
+
+    batch: PackedBatch
+    states: dict[bool, torch.Tensor]
+    tolerance: float
+
+    def error(self, model: GritModel) -> float:
+        return max(relative_error(model.hidden_states(self.batch, causal), x) for causal, x in self.states.items())
+
+    def fault(self, model: GritModel) -> str | None:
+        return f"its outputs change by {error:.1e}" if (error := self.error(model)) > self.tolerance else None
+
 
 @torch.no_grad()
 def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
-    name = type(model.lm).__name__
-    directions = [True, False] if bidirectional else [True]
-    batch = pack(texts, model.device)
-    try:
-        _check_adapters_run(model, adapters, batch)
-        _check_directions(model, texts[0], bidirectional)
-        alone = {causal: _run_alone(model, texts, causal) for causal in directions}
-        if fault := _disagreement(model, batch, alone):
-            raise InputError(f"{name} cannot run texts in a batch: padded, {fault}.\nChoose another base model.")
-    except (InputError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
-
-    turn_on_fusions(model, batch)
+    name, reference = type(model.lm).__name__, _check_plain_path(model, adapters, texts, bidirectional)
+    turn_on_fusions(model, reference.batch, partial(reference.fault, model))
     model.set_packing(True)
-    if fault := fault_of(lambda: _packing_fault(model, batch, alone)):
+    if fault := fault_of(lambda: _packing_fault(model, reference)):
         model.set_packing(False)
         logger.warning("%s runs on padded batches, sorted by length, because %s.", name, fault)
     else:
-        turn_on_attention_kernel(model)
-
-    fault = fault_of(lambda: _head_fault(model, batch))
+        turn_on_attention_kernel(model, partial(reference.fault, model))
+    fault = fault_of(lambda: _head_fault(model, reference.batch))
     model.chunks_loss = fault is None
     if fault:
         logger.warning("%s computes full logits, which takes more memory, because %s.", name, fault)
     logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
+def _check_plain_path(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> _Reference:
+    name, batch, rounding = type(model.lm).__name__, pack(texts, model.device), ROUNDING[model.dtype]
+    try:
+        _check_adapters_run(model, adapters, batch)
+        _check_directions(model, texts[0], bidirectional)
+        alone = {causal: _run_alone(model, texts, causal) for causal in (True, False)[: 1 + bidirectional]}
+        noise = _Reference(batch, alone, rounding).error(model)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
+    if noise > _NOISIEST * rounding:
+        raise InputError(
+            f"{name} cannot run texts in a batch: padded, its outputs change by {noise:.1e}.\n"
+            "Choose another base model" + ", or --dtype fp32" * (model.dtype != torch.float32) + "."
+        )
+    return _Reference(batch, alone, max(rounding, 2 * noise))
+
+
 @torch.no_grad()
 def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
     """Tiling is right only if MLPs and norms treat each token alone. As the last resort, it has no fallback."""
     batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
-    plain = model.hidden_states(batch, causal=True)
+    reference = _Reference(batch, {True: model.hidden_states(batch, causal=True)}, ROUNDING[model.dtype])
     with recomputing(model.lm, "offload"):
-        fault = fault_of(lambda: _disagreement(model, batch, {True: plain}))
+        fault = fault_of(lambda: reference.fault(model))
     if fault:
         raise InputError(
             f"{type(model.lm).__name__} fits only if it runs in tiles, and then {fault}.\n"
@@ -111,11 +136,6 @@ def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> No
         raise InputError(f"{name} cannot attend in both directions.\nPass --attn cccc to embed causally.")
 
 
-def _disagreement(model: GritModel, batch: PackedBatch, alone: dict[bool, torch.Tensor]) -> str | None:
-    error = max(relative_error(model.hidden_states(batch, causal), states) for causal, states in alone.items())
-    return f"its outputs change by {error:.1e}" if error > ROUNDING[model.dtype] else None
-
-
 def packing_obstacle(model: GritModel) -> str | None:
     """Why the model cannot be packed, as far as its class and config tell."""
     if not getattr(model.lm, "_supports_attention_backend", False):
@@ -124,20 +144,21 @@ def packing_obstacle(model: GritModel) -> str | None:
     return f"it has layers of type {min(other_types)}" if other_types else None
 
 
-def _packing_fault(model: GritModel, batch: PackedBatch, alone: dict[bool, torch.Tensor]) -> str | None:
+def _packing_fault(model: GritModel, reference: _Reference) -> str | None:
     if obstacle := packing_obstacle(model):
         return obstacle
     layer_types = getattr(model.config, "layer_types", None)
-    packing = model.packing(batch, causal=True)
-    model.run_packed(model.lm.base_model, batch, packing)
+    packing = model.packing(reference.batch, causal=True)
+    model.run_packed(model.lm.base_model, reference.batch, packing)
     has_window = "sliding_attention" in layer_types if layer_types else getattr(model.config, "sliding_window", None)
     if has_window and not packing.windows_seen:
         return "it does not pass its sliding window to a custom attention function"
-    fault = _disagreement(model, batch, alone)
+    fault = reference.fault(model)
     return fault and f"packed, {fault}"
 
 
 def _head_fault(model: GritModel, batch: PackedBatch) -> str | None:
-    ours = model.head(model.hidden_states(batch, causal=True))
-    error = relative_error(centred(ours), centred(model.stock_logits(batch)))
+    with model.precise_logits():
+        ours = model.head(model.hidden_states(batch, causal=True))
+        error = relative_error(centred(ours), centred(model.stock_logits(batch)))
     return f"its own differ from its head's by {error:.1e}" if error > ROUNDING[model.dtype] / 4 else None

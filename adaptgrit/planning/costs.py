@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,6 +16,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.packing import pack
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import summarise
+from adaptgrit.kernels.attention import FLASH, flash
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.language import chunked_cross_entropy
 from adaptgrit.model.adapters import Adapters
@@ -50,7 +51,9 @@ class PassCost:
 
 
 class ModelCosts:
-    def __init__(self, base: BaseModel, config: TrainConfig, fast_paths: Collection[str] | None = None) -> None:
+    def __init__(
+        self, base: BaseModel, config: TrainConfig, on_gpu: bool, fast_paths: Mapping[str, str] | None = None
+    ) -> None:
         """`fast_paths` are those that passed the start-up probes. Until these have run, all are expected to."""
         self.base, self._config, adapter = base, config, config.adapter
         self._freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
@@ -88,10 +91,20 @@ class ModelCosts:
         for fusion in find_fusions(lm.base_model, with_liger=False):
             if not fusion.obstacle and (fast_paths is None or fusion.part in fast_paths):
                 self.model.fuse(fusion)
+        # Only GPUs that have flash attention have bf16.
+        has_flash = config.base.dtype == "bf16" if fast_paths is None else fast_paths.get("attention") == FLASH
+        if on_gpu and has_flash and self.model.packs and not getattr(self.model.config, "attn_logit_softcapping", None):
+            self.model.attention_kernel, self.model.fused["attention"] = flash, FLASH
+        self.on_gpu = on_gpu
         self.of_pass = cache(self._cost_pass)
         self.of_freezing = cache(self._trace_freezing)
         self.of_logits = cache(self._trace_logits)
         self.of_similarity = cache(self._trace_similarity)
+
+    def holds_for(self, fast_paths: Mapping[str, str]) -> bool:
+        """Whether a model with these paths takes no more than this one. Liger's kernels save what ours do."""
+        assumed = self.model.fast_paths
+        return assumed.keys() <= fast_paths.keys() and assumed.get("attention") in (None, fast_paths.get("attention"))
 
     def _trace_logits(self, num_rows: int) -> int:
         """The most that the language loss takes."""
@@ -133,9 +146,10 @@ class ModelCosts:
         return self._stand_in.of_pass(task, level, num_tokens, length, trains)
 
     def _simpler_than_this(self, error: Exception) -> "ModelCosts":
-        if self.model.fast_paths.keys() - _SURE_PATHS:
+        sure = {part: name for part, name in self.model.fast_paths.items() if part in _SURE_PATHS}
+        if sure != self.model.fast_paths:
             # If a fast path is what failed, its start-up probe will turn it off too.
-            return ModelCosts(self.base, self._config, self.model.fast_paths.keys() & _SURE_PATHS)
+            return ModelCosts(self.base, self._config, self.on_gpu, sure)
         if self.model.config.model_type == "llama":
             raise error
         logger.warning(
@@ -156,7 +170,7 @@ class ModelCosts:
             num_attention_heads=getattr(self.model.config, "num_attention_heads", 1),
         )
         config = with_values(self._config, target_modules=(), lora_r=min(self._config.adapter.lora_r, width))
-        return ModelCosts(dataclasses.replace(self.base, config=llama), config)
+        return ModelCosts(dataclasses.replace(self.base, config=llama), config, self.on_gpu)
 
     def _extrapolate(self, task: Task, level: Recompute, texts: list[Tokens], trains: bool) -> PassCost:
         depth = len(self.block_values)

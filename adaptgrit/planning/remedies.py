@@ -77,7 +77,7 @@ def _first_that_fits(planner: Planner, taken: dict[str, Any], steps: list[dict[s
 def _fits(planner: Planner, changes: dict[str, Any]) -> bool:
     config = with_values(planner.config, **changes)
     same_model = (config.base, config.adapter) == (planner.config.base, planner.config.adapter)
-    costs = planner.costs if same_model else ModelCosts(planner.costs.base, config)
+    costs = planner.costs if same_model else ModelCosts(planner.costs.base, config, planner.machine.is_gpu)
     changed = dataclasses.replace(planner, costs=costs, config=config, workload=planner.workload.cut_to(config.batch))
     # This takes few traces, and settles it unless the host is what is short.
     forecast = changed.forecast({task: changed.fitter(task).thriftiest() for task in changed.workload.loads})

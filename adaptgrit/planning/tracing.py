@@ -1,11 +1,13 @@
 """Counts the bytes that code would hold, by running it on the meta device."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from adaptgrit.kernels.attention import flash_workspace_bytes
 
 META = torch.device("meta")
 
@@ -20,7 +22,7 @@ class MemoryTrace(TorchDispatchMode):
         self.live = self.peak = self.host = 0
         self._followed: set[int] = set()
 
-    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
             # Stock code asks whether it may skip a mask; no is the answer that costs more.
@@ -37,6 +39,8 @@ class MemoryTrace(TorchDispatchMode):
                 storage = leaf.untyped_storage()
                 if id(storage) not in inputs and id(storage) not in self._followed:
                     self._follow(storage)
+        if "_varlen_attn_backward" in func.name():
+            self.peak = max(self.peak, self.live + flash_workspace_bytes(args[1]))
         return result
 
     def _follow(self, storage: torch.UntypedStorage) -> None:

@@ -60,7 +60,7 @@ def _take_step(run: Run, step: int) -> dict[str, Any]:
         **dataclasses.asdict(metrics),
         "tokens": plan.num_tokens,
         "seconds": time.perf_counter() - start,
-        "peak_memory_bytes": peak_memory_bytes(run.model.device),
+        "peak_memory_bytes": peak_memory_bytes(run.model.device) + run.optimizer.paged_bytes,
     }
 
 

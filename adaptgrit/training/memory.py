@@ -36,11 +36,13 @@ _PAST_FORECAST = 1.08
 class MemoryKeeper:
     def __init__(self, planner: Planner, fit: dict[Task, PassFit], model: GritModel) -> None:
         self._planner, self._model = planner, model
+        self._active: Task | None = None
         self._adopt(fit)
 
     def retrying(self, work: Callable[[], Result], what: str) -> Result:
         """`work` must start from scratch when it is called again."""
         while True:
+            self._active = None
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
@@ -53,7 +55,7 @@ class MemoryKeeper:
     @contextmanager
     def running(self, task: Task) -> Iterator[None]:
         """An objective's forward and backward passes belong inside."""
-        fit, lm = self.fit[task], self._model.lm
+        fit, lm, self._active = self.fit[task], self._model.lm, task
         with recomputing(lm, fit.recompute):
             if self._planner.fitter(task).reuses_heap(fit):
                 with reusing_heap(find_blocks(lm).values(), self._most_resident):
@@ -81,7 +83,7 @@ class MemoryKeeper:
     def _run_worst_pass(self, task: Task) -> None:
         fit, fitter = self.fit[task], self._planner.fitter(task)
         texts = self._model.filler(fitter.pass_tokens(fit), fitter.load.longest)
-        with torch.enable_grad(), recomputing(self._model.lm, fit.recompute):
+        with torch.enable_grad(), self.running(task):
             # Stands in for the other passes whose activations are kept.
             ballast = torch.empty(fitter.held(fit)[0], dtype=torch.uint8, device=self._model.device)
             self._model(pack(texts, self._model.device), task).sum().backward()
@@ -90,7 +92,9 @@ class MemoryKeeper:
     def _shrink(self, what: str) -> None:
         # The user's own size of a pass yields too, rather than the run.
         planner = dataclasses.replace(self._planner, config=with_values(self._planner.config, micro_batch_tokens=None))
-        smaller = {task: self._smaller_fit(planner, task) for task in self.fit}
+        smaller = self.fit | {
+            task: self._smaller_fit(planner, task) for task in self.fit if self._active in (task, None)
+        }
         if smaller == self.fit:
             raise RunError(
                 f"memory ran out in {what}, even in the thriftiest way. Earlier checkpoints are intact.\n"

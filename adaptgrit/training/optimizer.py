@@ -61,6 +61,12 @@ class FlatAdamW:
             buffer.grad = gradients
         self._adamw = _build_adamw(self._buffers, name, config.weight_decay)
 
+    @property
+    def paged_bytes(self) -> int:
+        """The state in managed memory, which torch's own figures leave out."""
+        pieces = (piece for state in self._adamw.state.values() for piece in state.values())
+        return sum(piece.nbytes for piece in pieces if getattr(piece, "is_paged", False))
+
     def gradient_norm(self) -> float:
         # In two stages, since one fp32 sum over millions of values loses digits.
         return self.gradients.view(-1, _BLOCK).norm(dim=1).double().norm().item()

@@ -40,10 +40,11 @@ def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
         logger.info("%s, so every sequence is taken to be as long as its limit.", reason)
         config = adapt_to_base(config, base)
         workload = assumed_workload(config)
-    costs = ModelCosts(base, config)
+    # Half precision is slow on a CPU, so with a size it stands for a question about a GPU.
+    on_gpu = device.type == "cuda" or bool(max_memory and config.base.dtype != "fp32")
+    costs = ModelCosts(base, config, on_gpu)
     if max_memory and device.type == "cpu":
-        # Half precision is slow on a CPU, so it stands for a question about a GPU.
-        machine = imagined_machine("cpu" if config.base.dtype == "fp32" else "cuda", max_memory)
+        machine = imagined_machine("cuda" if on_gpu else "cpu", max_memory)
     else:
         machine = this_machine(device, max_memory)
     planner = Planner(costs, config, workload, machine)
@@ -51,7 +52,7 @@ def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
 
 
 def plan_job(job: Job) -> Planner:
-    costs = ModelCosts(job.base, job.config)
+    costs = ModelCosts(job.base, job.config, pick_device().type == "cuda")
     workload = measured_workload(job.schedule, job.data.train, job.data.held_out)
     return Planner(costs, job.config, workload, this_machine(pick_device(), job.config.memory.max_bytes))
 

@@ -99,7 +99,10 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, tra
     planner = plan_job(job)
     fit = settle_fit(planner, stored)
     check_disk(planner, folder)
-    hold_to(planner.machine.memory - planner.machine.runtime_bytes, device)
+    optim = resolve_optimizer(config.optimizer.optim, device)
+    # Paged state lies outside torch's allocator.
+    outside = planner.machine.runtime_bytes + planner.optimizer_bytes * optim.startswith("paged")
+    hold_to(planner.machine.memory - outside, device)
 
     weights = StoredWeights(base, skeleton)
     job = with_trained_terminators(job, weights, track)
@@ -125,11 +128,11 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, tra
         eos_token=base.tokenizer.eos_token,
         stop_tokens=job.stop_tokens,
     )
-    optimizer = FlatAdamW(
-        adapted.adapters.parameters, config.optimizer, resolve_optimizer(config.optimizer.optim, device)
-    )
-    if planner.costs.model.fast_paths.keys() - adapted.model.fast_paths.keys():
-        planner = dataclasses.replace(planner, costs=ModelCosts(base, config, adapted.model.fast_paths))
+    optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim)
+    if not planner.costs.holds_for(adapted.model.fast_paths):
+        planner = dataclasses.replace(
+            planner, costs=ModelCosts(base, config, planner.machine.is_gpu, adapted.model.fast_paths)
+        )
         fit = settle_fit(planner, stored)
     announce(planner, fit)
     memory = MemoryKeeper(planner, fit, adapted.model)

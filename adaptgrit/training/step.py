@@ -37,10 +37,12 @@ class StepMetrics:
 
 
 def train_step(run: Run, plan: StepPlan) -> StepMetrics:
+    first_scale = run.state.loss_scale
     while True:
         loss_emb, loss_gen = compute_gradients(run, plan)
         grad_norm = run.optimizer.gradient_norm()
-        if math.isfinite(grad_norm) or run.state.loss_scale <= 1:
+        loss = (loss_emb or 0.0) + run.config.objective.loss_gen_factor * (loss_gen or 0.0)
+        if math.isfinite(grad_norm) or not math.isfinite(loss) or run.state.loss_scale <= 1:
             break
         # An fp16 overflow. The step is repeated rather than skipped, so that no example is lost to the scale.
         run.state.loss_scale /= 2
@@ -48,9 +50,11 @@ def train_step(run: Run, plan: StepPlan) -> StepMetrics:
     rate = learning_rate(run.config.optimizer, plan.step, run.job.schedule.num_steps)
     if math.isfinite(grad_norm):
         run.optimizer.update(rate, grad_norm)
+    else:
+        # The scale was not at fault, and left low it would let small gradients vanish for thousands of steps.
+        run.state.loss_scale = first_scale
     if run.model.dtype == torch.float16 and plan.step % _STEPS_PER_SCALE_DOUBLING == 0:
         run.state.loss_scale = min(2 * run.state.loss_scale, _MAX_LOSS_SCALE)
-    loss = (loss_emb or 0.0) + run.config.objective.loss_gen_factor * (loss_gen or 0.0)
     return StepMetrics(loss, loss_emb, loss_gen, grad_norm, rate)
 
 

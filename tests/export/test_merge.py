@@ -240,3 +240,13 @@ def test_what_is_no_whole_run_is_refused(refusal, flags, tmp_path):
     assert "Upgrade adaptgrit" in refusal("merge", run, **target)
     shutil.rmtree(run / "checkpoint-2")
     assert "no checkpoint yet" in refusal("merge", run, **target)
+
+
+def test_a_large_offset_in_the_logits_does_not_fail_a_bf16_run(flags, tmp_path):
+    model = tiny.build_model("gpt2")
+    model.transformer.wte.weight.data[:, 0] = -2.0
+    model.transformer.ln_f.bias.data[0] = 128.0
+    for part in (model, tiny.build_tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    run = adaptgrit.train(**flags | {"model": tmp_path / "base"}, dtype="bf16", mode="generative")
+    assert adaptgrit.merge(run, tmp_path / "merged").verified

@@ -112,3 +112,21 @@ def test_tf32_holds_within_a_step_only(flags):
     run.model.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.fp32_precision))
     compute_gradients(run, run.job.schedule.plan(1))
     assert seen == {"tf32"} != {torch.backends.cuda.matmul.fp32_precision}
+
+
+@pytest.mark.parametrize("tells_layers_apart", [True, False])
+def test_a_kernel_that_is_wrong_in_some_layers_only_is_found(tells_layers_apart, flags, model_of, monkeypatch):
+    """Cohere2 rotates in its own way, and not at all in its last layer."""
+    if not tells_layers_apart:
+        monkeypatch.setattr(kernel_probes, "_kind_of", type)
+    run = start_run(**flags | {"model": model_of("cohere2")})
+    assert list(run.model.fused) == ["adapters", "gated MLP"] * tells_layers_apart
+    assert error_against_peft(run) < 1e-5
+
+
+def test_an_attention_kernel_must_also_work_inside_the_model(flags, monkeypatch):
+    def only_for_the_probes_shapes(query, key, value, sees, scale):
+        return per_sequence(query, key, value, sees, scale) * (max(sees.lengths) > 100)
+
+    monkeypatch.setattr(kernel_probes, "kernels_for", lambda *_: {"flash": only_for_the_probes_shapes})
+    assert start_run(**flags).model.attention_kernel is per_sequence

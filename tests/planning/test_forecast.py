@@ -65,7 +65,7 @@ def test_a_trace_of_three_blocks_gives_the_real_peak_of_six(family, flags, tmp_p
     depth |= {"layer_types": ["sliding_attention", "full_attention"] * 3} if "gemma" in family else {}
     run = start_run(**flags | {"model": tiny.save_model(tmp_path / "base", family, **depth), "bits": 4})
     # With one shorter row, a padded model needs the mask that a forecast always counts.
-    costs = ModelCosts(run.job.base, run.config)
+    costs = ModelCosts(run.job.base, run.config, on_gpu=False)
     batch = pack(run.model.filler(1100, 100) + run.model.filler(99, 99), "cpu")
     for task in ("embed", "score"):
         for level in ("none", "blocks", "offload"):
@@ -106,6 +106,12 @@ def test_a_sequence_of_100_000_tokens_fits_with_the_hosts_help(plan):
     assert forecast["fits"]
     block_inputs = 32 * 100_000 * 4096 * 2
     assert block_inputs < forecast["host_bytes"] < block_inputs + 4 * GIB
+
+
+def test_a_window_costs_nothing_where_flash_attention_takes_it(plan):
+    options = {"bits": 4, "mode": "generative", "batch_size": 1, "generative_max_len": 32768}
+    peaks = [plan(MISTRAL_7B | {"sliding_window": size}, "11GiB", **options)["peak_bytes"] for size in (4096, None)]
+    assert peaks[0] == peaks[1]
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ FAMILIES = {
 OTHER_FAMILIES = {
     "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
     "cohere": ("cohere", _GROUPED | {"logit_scale": 0.5}),
+    "cohere2": ("cohere2", _GEMMA),
     "granite": ("granite", _GROUPED | {"logits_scaling": 4.0}),
     "gpt_neo": ("gpt_neo", {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global"], 2]]}),
     "bert": ("bert", _SIZES),

@@ -146,3 +146,11 @@ def test_free_disk_is_checked_first(refusal, flags, tmp_path, monkeypatch):
     assert "--save_total_limit" in refusal("train", **flags, save_steps=1)
     assert "the merged model needs" in refusal("merge", run.output_dir, output_dir=tmp_path / "merged")
     assert [path.name for path in tmp_path.iterdir()] == ["done"]
+
+
+def test_only_the_objective_that_ran_out_shrinks(flags, monkeypatch):
+    run = start_run(**flags)
+    before = run.memory.fit
+    fail_once(monkeypatch, GritModel, "head", lambda: True)
+    loop.run_training(run, lambda *_: None)
+    assert [run.memory.fit[task] == before[task] for task in ("embed", "score")] == [True, False]

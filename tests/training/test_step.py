@@ -199,3 +199,12 @@ def test_fp16_overflow_repeats_the_step_with_a_lower_scale(flags, tmp_path):
         norms.append(train_step(run, run.job.schedule.plan(1)).grad_norm)
         assert run.state.loss_scale < 2.0**20
     assert norms[0] == pytest.approx(norms[1], rel=0.01)
+
+
+def test_a_forward_pass_that_overflows_leaves_the_scale_alone(flags):
+    run = start_run(**flags, dtype="fp16")
+    scale, values, passes = run.state.loss_scale, run.optimizer.values.clone(), []
+    run.model.register_forward_hook(lambda _, __, output: passes.append(1) or output * torch.nan)
+    train_step(run, run.job.schedule.plan(1))
+    assert (run.state.loss_scale, len(passes)) == (scale, 2)
+    assert torch.equal(run.optimizer.values, values)

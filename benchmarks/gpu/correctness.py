@@ -1,0 +1,123 @@
+"""Does the GPU compute what the plain path does, and is what it trained what a CPU merges?"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+
+import adaptgrit
+from adaptgrit.config.files import resolve_train_config
+from adaptgrit.kernels import liger
+from adaptgrit.kernels.attention import kernels_for, per_sequence
+from adaptgrit.model.devices import compute_capability, pick_device
+from adaptgrit.model.fusion import find_fusions
+from adaptgrit.training.setup import Run, set_up_run
+from adaptgrit.training.step import compute_gradients
+from benchmarks.gpu.scale import Rows, Scale
+
+# Blocks are alike, so two at full width show what thirty-two would.
+_SHALLOW = {"num_hidden_layers": 2}
+_CUDA_PATHS = {"batches", "loss", "adapters", "gated MLP", "RMSNorm", "RoPE", "attention"}
+
+
+def parity(scale: Scale) -> Rows:
+    """A fast path passes if its gradient is at most twice as far from fp32's as the plain path's is."""
+    capability = compute_capability(pick_device())
+    dtypes = ["fp16"] if capability and capability < (8, 0) else ["bf16", "fp16"]
+    for number, name in enumerate(scale.models):
+        # Mistral's window is narrowed, so that the rows reach past it.
+        window = {"sliding_window": scale.median_tokens // 2} if "mistral" in name else {}
+        flags = scale.unified(4) | {"model": scale.model(number, **_SHALLOW, **window), "temperature": 0.5}
+        for bits in (4, 16) if capability else (4,):
+            with _started(flags | {"bits": bits, "dtype": "fp32"}) as run:
+                _strip(run)
+                exact = _gradient(run)
+            for dtype in dtypes:
+                case = {"model": name, "bits": bits, "dtype": dtype}
+                with _started(flags | {"bits": bits, "dtype": dtype}) as run:
+                    taken = run.model.fast_paths
+                    yield case | {"taken": taken, "passed": not capability or taken.keys() == _CUDA_PATHS}
+                    errors = {path: _distance(_gradient(run), exact) for path in _each_path(run)}
+                yield case | {"errors": errors, "passed": max(errors.values()) <= 2 * errors["plain"]}
+
+
+def optimizers(scale: Scale) -> Rows:
+    """Each against torch's own AdamW, then resumed from half way. Attention's gradient is not bit-exact on a GPU."""
+    flags = scale.unified(4) | {"model": scale.model(**_SHALLOW), "bits": 4, "max_steps": 4, "save_steps": 2}
+    with tempfile.TemporaryDirectory() as name:
+        for optim in ("adamw_torch", "paged_adamw_32bit", "paged_adamw_8bit"):
+            whole = adaptgrit.train(**flags, optim=optim, output_dir=Path(name) / optim).output_dir
+            stopped = shutil.copytree(whole, f"{whole}-resumed", ignore=shutil.ignore_patterns("checkpoint-4"))
+            resuming = flags | {"optim": optim, "output_dir": stopped, "resume": True}
+            is_paged = set_up_run(resolve_train_config(None, resuming)).optimizer.paged_bytes > 0
+            resumed = _distance(_learned(adaptgrit.train(**resuming).output_dir), _learned(whole))
+            from_torch = _distance(_learned(whole), _learned(Path(name) / "adamw_torch"))
+            should_page = optim.startswith("paged") and torch.cuda.is_available()
+            passed = is_paged == should_page and resumed < 0.05 and from_torch < (0.3 if "8bit" in optim else 0.05)
+            yield {"optim": optim, "paged": is_paged, "resumed": resumed, "from_torch": from_torch, "passed": passed}
+
+
+def merge_on_the_cpu(scale: Scale) -> Rows:
+    """The CPU quantises the base anew, so this also shows whether both devices give the same NF4 codes."""
+    flags = scale.unified(8) | {"model": scale.model(**_SHALLOW), "bits": 4, "init": "pissa", "max_steps": 4}
+    with tempfile.TemporaryDirectory() as name:
+        run = scale.run(adaptgrit.train, **flags, output_dir=Path(name) / "run")
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+            merged = scale.run(adaptgrit.merge, run.output_dir, Path(name) / "merged")
+    yield {"deviation": merged.deviation, "training_change": merged.training_change, "passed": merged.verified}
+
+
+@contextmanager
+def _started(flags: dict[str, Any]) -> Iterator[Run]:
+    with tempfile.TemporaryDirectory() as folder:
+        run = set_up_run(resolve_train_config(None, flags | {"output_dir": folder}))
+        generator = torch.Generator().manual_seed(0)
+        for parameter in run.adapters.parameters:
+            parameter.data += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+        yield run
+
+
+def _strip(run: Run) -> None:
+    run.model.unfuse()
+    run.model.set_packing(False)
+    run.model.chunks_loss, run.model.attention_kernel = False, per_sequence
+
+
+def _each_path(run: Run) -> Iterator[str]:
+    """Sets the model up for each path in turn."""
+    model, capability = run.model, compute_capability(run.model.device)
+    yield "all"
+    _strip(run)
+    yield "plain"
+    model.chunks_loss = True
+    yield "chunked loss"
+    for name, kernel in ({"packed batches": per_sequence} | kernels_for(capability, model.dtype)).items():
+        _strip(run)
+        model.set_packing(True)
+        model.attention_kernel = kernel
+        yield name
+    for fusion in find_fusions(model.lm.base_model, with_liger=bool(capability) and liger.is_installed()):
+        _strip(run)
+        fusion.install()
+        yield fusion.name
+
+
+def _gradient(run: Run) -> torch.Tensor:
+    compute_gradients(run, run.job.schedule.plan(1))
+    return run.optimizer.gradients.to("cpu", copy=True)
+
+
+def _learned(folder: Path) -> torch.Tensor:
+    tensors = load_file(folder / "adapter" / "adapter_model.safetensors")
+    return torch.cat([tensor.flatten() for key, tensor in sorted(tensors.items()) if "lora_B" in key])
+
+
+def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return (torch.dist(found, expected) / expected.norm()).nan_to_num(1e9).item()

@@ -1,0 +1,58 @@
+"""The sizes of the suite: for a GPU, and for a test of its logic."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import isolated
+from benchmarks.synthetic import chat_rows, pair_rows, random_model
+
+Rows = Iterator[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Scale:
+    folder: Path
+    models: tuple[str, ...]
+    caps: tuple[str, ...]
+    num_rows: int
+    median_tokens: int
+    max_length: int
+    # The lengths among which the longest that fits is sought.
+    long_lengths: range
+    # Calls a function, in a process of its own where a peak is to be measured.
+    run: Callable[..., Any]
+
+    def model(self, number: int = 0, **overrides: int) -> str:
+        return str(self.run(random_model, self.models[number], self.folder, **overrides))
+
+    def unified(self, num_rows: int | None = None) -> dict[str, Any]:
+        """Flags for steps that each take all of some pairs and chats."""
+        count = num_rows or self.num_rows
+        return {
+            "train_data": [pair_rows(count, self.median_tokens), chat_rows(count, self.median_tokens)],
+            "batch_size": count,
+            "passage_max_len": self.max_length,
+            "generative_max_len": self.max_length,
+        }
+
+
+FULL: dict[str, Any] = {
+    "models": ("llama-3.1-8b", "mistral-7b"),
+    "caps": ("24GB", "16GB"),
+    "num_rows": 64,
+    "median_tokens": 320,
+    "max_length": 2048,
+    "long_lengths": range(8192, 131073, 4096),
+    "run": isolated,
+}
+TOY: dict[str, Any] = {
+    "models": ("toy",),
+    "caps": ("4GB",),
+    "num_rows": 4,
+    "median_tokens": 24,
+    "max_length": 96,
+    "long_lengths": range(128, 513, 128),
+    "run": lambda function, *arguments, **options: function(*arguments, **options),
+}

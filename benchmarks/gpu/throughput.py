@@ -1,0 +1,57 @@
+"""How long PiSSA takes to start, and QLoRA's speed beside the peers'."""
+
+import tempfile
+from typing import Any
+
+import torch
+
+from adaptgrit.config.files import resolve_train_config
+from adaptgrit.kernels import liger
+from adaptgrit.training.setup import set_up_run
+from benchmarks.gpu.scale import Rows, Scale
+from benchmarks.speed.comparison import OURS, Settings, best_peer, compare, loss_gap
+from benchmarks.speed.work import Work, now
+from benchmarks.synthetic import chat_rows, pair_rows
+
+_LEAST_SPEED_UP = 1.5
+_LEAST_SHARE = 0.55
+
+
+def pissa_start(scale: Scale) -> Rows:
+    flags = scale.unified(4) | {"model": scale.model(), "bits": 4}
+    for options in ({"init": "lora"}, {"init": "pissa"}, {"init": "pissa", "pissa_iters": 5}):
+        yield options | {"seconds_to_first_step": scale.run(_time_start, flags | options)}
+
+
+def sft(scale: Scale) -> Rows:
+    packed = {"packing": True, "per_device_train_batch_size": 1, "gradient_checkpointing": False}
+    tuned = {"packed": packed}
+    if torch.cuda.is_available() and liger.is_installed():
+        tuned["packed, with Liger"] = packed | {"use_liger_kernel": True}
+    yield from _side_by_side(scale, {"chats": chat_rows(scale.num_rows, scale.median_tokens)}, {}, tuned)
+
+
+def contrastive(scale: Scale) -> Rows:
+    tuned = {"cached": {"mini_batch_num_tokens": 2 * scale.max_length}}
+    rows = {"pairs": pair_rows(scale.num_rows, scale.median_tokens)}
+    yield from _side_by_side(scale, rows, {"gradient_checkpointing": True}, tuned)
+
+
+def _time_start(flags: dict[str, Any]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        start = now()
+        set_up_run(resolve_train_config(None, flags | {"output_dir": folder}))
+        return now() - start
+
+
+def _side_by_side(scale: Scale, rows: dict[str, Any], usual: dict[str, Any], tuned: Settings) -> Rows:
+    figures, on_gpu = [], torch.cuda.is_available()
+    work = Work(scale.model(), 4, scale.max_length, num_steps=3, **rows)
+    for entry in compare(work, usual, tuned, scale.run, holds_memory=on_gpu):
+        figures.append(entry)
+        yield entry.as_json()
+    yield {"loss_gap": loss_gap(figures), "passed": loss_gap(figures) < (0.02 if on_gpu else 1e-3)}
+    ours = next(entry for entry in figures if entry.side == OURS)
+    speed_up, share = best_peer(figures).seconds / ours.seconds, ours.as_json()["share_of_matmul_rate"]
+    verdict = {"passed": speed_up >= _LEAST_SPEED_UP and share >= _LEAST_SHARE} if on_gpu else {}
+    yield {"speed_up": speed_up, "share_of_matmul_rate": share} | verdict

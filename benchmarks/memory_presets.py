@@ -1,0 +1,42 @@
+"""Do the presets and the longest sequences fit their cards, by forecast?
+
+CONFIGS holds a folder with a config.json for each model named below.
+"""
+
+import argparse
+from pathlib import Path
+
+import adaptgrit
+from adaptgrit.sizes import GIB
+from benchmarks.harness import judge, print_header, print_row
+
+_LONG = {"bits": 4, "mode": "generative", "batch_size": 1, "generative_max_len": 100_000}
+CASES = {
+    "`mistral-7b-unified`": ("mistral-7b-v0.1", "22GiB", {}),
+    "`mistral-7b-chat`": ("mistral-7b-v0.2", "22GiB", {}),
+    "`gte-qwen2-7b-embedding`": ("gte-qwen2-7b-instruct", "22GiB", {}),
+    "`llama-2-7b-pissa`": ("llama-2-7b-hf", "22GiB", {}),
+    "`bloom-7b`": ("bloom-7b1", "22GiB", {}),
+    "`t4-16gb`": ("qwen2.5-7b-instruct", "14.5GiB", {"dtype": "fp16"}),
+    "Llama-3.1-8B, one sequence of 100,000 tokens": ("llama-3.1-8b-instruct", "22GiB", _LONG),
+    "Llama-3.1-8B, unified at 2,048 tokens": ("llama-3.1-8b-instruct", "8GiB", {"bits": 4, "passage_max_len": 2048}),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", type=Path, metavar="CONFIGS")
+    configs = parser.parse_args().configs
+    print_header("Job", "Limit", "Device, GiB", "Host, GiB", "Passes")
+    fits = []
+    for title, (model, limit, flags) in CASES.items():
+        preset = title.strip("`") if title.startswith("`") else None
+        plan = adaptgrit.plan(config=preset, model=configs / model, max_memory=limit, **{"dtype": "bf16"} | flags)
+        passes = "; ".join(f"{name}: {fit['summary']}" for name, fit in plan["passes"].items())
+        print_row([title, limit, *(f"{plan[key] / GIB:.1f}" for key in ("peak_bytes", "host_bytes")), passes])
+        fits.append(plan["fits"])
+    judge({"Every job fits": all(fits)})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""adaptgrit beside TRL and sentence-transformers, on the same rows."""

@@ -1,0 +1,120 @@
+"""TRL and sentence-transformers with PEFT, each through its own trainer."""
+
+import statistics
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PrinterCallback, TrainerCallback
+
+from adaptgrit.model.devices import peak_memory_bytes, pick_device
+from benchmarks.speed.work import (
+    LEARNING_RATE,
+    NUM_WARM_UP_ROWS,
+    RANK,
+    TEMPERATURE,
+    Timing,
+    Work,
+    compute_dtype,
+    matmul_rate,
+    now,
+)
+
+
+def time_trl(work: Work, labelled: list[dict[str, list[int]]], **options: Any) -> Timing:
+    """`options` are those of SFTConfig."""
+    from trl import SFTConfig, SFTTrainer
+
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(work.model, **_loading(work)), _lora("CAUSAL_LM"))
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
+
+    def build(rows: list[Any], common: dict[str, Any]) -> Any:
+        settings = SFTConfig(**common | {"max_length": work.max_length} | options)
+        trainer = SFTTrainer(model, settings, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+        # One step takes all the rows, however they were packed.
+        num_batches = -(-len(trainer.train_dataset) // settings.per_device_train_batch_size)
+        trainer.args.gradient_accumulation_steps = num_batches
+        return trainer
+
+    return _time_trainer(build, labelled, work, model.config)
+
+
+def time_sentence_transformers(work: Work, gradient_checkpointing: bool = False, **caching: Any) -> Timing:
+    """`caching` holds the options of the cached loss. Without any, the plain loss is used."""
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    transformer = modules.Transformer(
+        work.model,
+        max_seq_length=work.max_length,
+        model_kwargs=_loading(work),
+        processor_kwargs={"pad_token": AutoTokenizer.from_pretrained(work.model).eos_token, "chat_template": None},
+    )
+    config = transformer.auto_model.config
+    config.is_causal = config.use_cache = False
+    model = st.SentenceTransformer(modules=[transformer, modules.Pooling(config.hidden_size, "mean")])
+    model.add_adapter(_lora("FEATURE_EXTRACTION"))
+    kind = losses.CachedMultipleNegativesRankingLoss if caching else losses.MultipleNegativesRankingLoss
+
+    def build(rows: list[Any], common: dict[str, Any]) -> Any:
+        settings = st.SentenceTransformerTrainingArguments(
+            **common, per_device_train_batch_size=len(rows), gradient_checkpointing=gradient_checkpointing
+        )
+        dataset = Dataset.from_list([{"anchor": row["query"], "positive": row["pos"][0]} for row in rows])
+        return st.SentenceTransformerTrainer(model, settings, dataset, loss=kind(model, 1 / TEMPERATURE, **caching))
+
+    return _time_trainer(build, work.pairs, work, config)
+
+
+def _loading(work: Work) -> dict[str, Any]:
+    options: dict[str, Any] = {"dtype": compute_dtype(), "device_map": pick_device()}
+    if work.bits == 4:
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=compute_dtype(),
+        )
+    return options
+
+
+def _lora(task: str) -> LoraConfig:
+    return LoraConfig(task_type=task, r=RANK, lora_alpha=RANK, target_modules="all-linear")
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self, config: Any) -> None:
+        self._config, self._start = config, 0.0
+        self.seconds: list[float] = []
+        self.rates = [matmul_rate(config)]
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(now() - self._start)
+        self.rates.append(matmul_rate(self._config))
+
+
+def _time_trainer(build: Callable[..., Any], rows: list[Any], work: Work, config: Any) -> Timing:
+    with tempfile.TemporaryDirectory() as folder:
+        common = {
+            "output_dir": folder,
+            "use_cpu": pick_device().type == "cpu",
+            "bf16": compute_dtype() == torch.bfloat16,
+            "fp16": compute_dtype() == torch.float16,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": [],
+            "disable_tqdm": True,
+        }
+        for part, num_steps, rate in ((rows[:NUM_WARM_UP_ROWS], 1, 0.0), (rows, work.num_steps, LEARNING_RATE)):
+            trainer = build(part, common | {"max_steps": num_steps, "learning_rate": rate})
+            trainer.remove_callback(PrinterCallback)
+            trainer.add_callback(watch := _Stopwatch(config))
+            trainer.train()
+    loss = trainer.state.log_history[0]["loss"]
+    return Timing(watch.seconds, loss, peak_memory_bytes(pick_device()), statistics.mean(watch.rates))
