@@ -2,15 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import build, convert_values
 from adaptgrit.config.settings import MergeConfig, TrainConfig
-from adaptgrit.errors import InputError, RunError, summarise
+from adaptgrit.distributed.placement import is_main_process
+from adaptgrit.errors import InputError
 from adaptgrit.results import MergeResult, TrainResult
 
 
@@ -20,22 +19,24 @@ def train(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> Trai
     Takes the flags of `adaptgrit train` as keywords; `model`, `train_data` and `output_dir` are required. `config`
     is a YAML file of flags or the name of a preset, and keywords beat it.
 
-    Raises `InputError` for a fault in the input, and `RunError` if training fails.
+    Raises `InputError` for a fault in the input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
+    finished step, and then raises `KeyboardInterrupt`.
     """
     settings = _with_data(resolve_train_config(config, flags))
 
     from adaptgrit.display.progress import Display
-    from adaptgrit.model.devices import pick_device
-    from adaptgrit.planning.allocator import release_memory, restore_allocator
-    from adaptgrit.training.loop import run_training
-    from adaptgrit.training.setup import set_up_run
+    from adaptgrit.model.devices import machine_faults
+    from adaptgrit.planning.allocator import release_memory
+    from adaptgrit.training.launch import num_processes_to_start, train_in_processes
 
-    with Display(settings.run.logging_steps) as display, _machine_faults():
-        try:
-            result = run_training(set_up_run(settings, display.track), display.show_step, display.track)
-        finally:
-            restore_allocator(pick_device())
-    if not settings.run.merge_and_save:
+    with Display(settings.run.logging_steps, quiet=not is_main_process()) as display, machine_faults():
+        if (num_processes := num_processes_to_start(settings)) > 1:
+            result = train_in_processes(settings, num_processes, display)
+        else:
+            from adaptgrit.training.process import train_here
+
+            result = train_here(settings, display)
+    if not (settings.run.merge_and_save and is_main_process()):
         return result
     release_memory()
     merged = merge(
@@ -55,8 +56,9 @@ def merge(run: str | os.PathLike[str], output_dir: str | os.PathLike[str], **fla
 
     from adaptgrit.display.progress import Display
     from adaptgrit.export.merge import merge_run
+    from adaptgrit.model.devices import machine_faults
 
-    with Display() as display, _machine_faults():
+    with Display() as display, machine_faults():
         return merge_run(settings, display.track)
 
 
@@ -72,9 +74,10 @@ def data(
     settings = _with_data(resolve_train_config(config, flags, output_dir=os.curdir))
 
     from adaptgrit.display.progress import Display
+    from adaptgrit.model.devices import machine_faults
     from adaptgrit.training.preview import preview_data
 
-    with Display() as display, _machine_faults():
+    with Display() as display, machine_faults():
         return preview_data(settings, None if dump is None else Path(dump).expanduser(), display.track)
 
 
@@ -88,9 +91,10 @@ def plan(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> dict[
     settings = resolve_train_config(config, flags, output_dir=os.curdir)
 
     from adaptgrit.display.progress import Display
+    from adaptgrit.model.devices import machine_faults
     from adaptgrit.training.preflight import plan_run
 
-    with Display() as display, _machine_faults():
+    with Display() as display, machine_faults():
         return plan_run(settings, display.track)
 
 
@@ -98,23 +102,3 @@ def _with_data(settings: TrainConfig) -> TrainConfig:
     if not settings.data.train_data:
         raise InputError("--train_data is missing.\nGive one or more files, folders, globs or Hub data sets.")
     return settings
-
-
-@contextmanager
-def _machine_faults() -> Iterator[None]:
-    """A full disk or card is no bug, so it gets a message rather than a traceback."""
-    import torch
-    from safetensors import SafetensorError
-
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            f"the device ran out of memory ({summarise(error).partition('. GPU')[0]}).\n"
-            "Free it of other work, or use --bits 4."
-        ) from error
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"a file could not be read or written ({summarise(error)}).\n"
-            "Check free space and permissions. Earlier checkpoints are intact."
-        ) from error

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import xxhash
+
 from adaptgrit.errors import InputError
 from adaptgrit.sizes import format_size
 
@@ -43,6 +45,7 @@ def writing_file(target: Path) -> Iterator[Path]:
         yield staging
         _sync(staging)
         staging.replace(target)
+        _sync(target.parent)
     finally:
         staging.unlink(missing_ok=True)
 
@@ -50,6 +53,23 @@ def writing_file(target: Path) -> Iterator[Path]:
 def remove_folder(folder: Path) -> None:
     """Renames first, so that a half-removed folder never passes for a whole one."""
     shutil.rmtree(folder.rename(aside(folder, "old")))
+
+
+def remove_leftovers(folder: Path, pattern: str) -> None:
+    """What a killed process had set aside for the names that match."""
+    for path in (*folder.glob(f".{pattern}.*.partial"), *folder.glob(f".{pattern}.*.old")):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def digest_of(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def check_creatable(path: Path, flag: str) -> None:

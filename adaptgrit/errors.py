@@ -1,4 +1,4 @@
-"""The two failures that are reported without a traceback, and the pieces of their messages."""
+"""The endings that are reported without a traceback, and the pieces of their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,14 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Sound input, but the work failed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, which has saved its last finished step."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.signal_number = signal_number
 
 
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:

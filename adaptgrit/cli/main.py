@@ -1,6 +1,7 @@
 """The `adaptgrit` command: results go to standard output, progress to standard error."""
 
 import json
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from adaptgrit.cli.parser import parse
 from adaptgrit.display.plan_report import format_plan
 from adaptgrit.display.results import format_merge, format_training
 from adaptgrit.display.text import printable
+from adaptgrit.distributed.placement import is_main_process
 from adaptgrit.errors import InputError, RunError
 
 _FORMATS: dict[str, Callable[[Any], str]] = {"train": format_training, "merge": format_merge, "plan": format_plan}
@@ -22,9 +24,9 @@ def run_command(words: Sequence[str]) -> int:
     except (InputError, RunError) as error:
         print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("interrupted", file=sys.stderr)
-        return 130
+        return 128 + getattr(stop, "signal_number", signal.SIGINT)
     return 0
 
 
@@ -37,7 +39,7 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
         from adaptgrit.display.data_report import show_data_report
 
         show_data_report(result)
-    else:
+    elif command != "train" or is_main_process():
         print(_FORMATS[command](result))
 
 

@@ -162,6 +162,10 @@ class MemoryConfig:
     micro_batch_tokens: int | None = flag(
         None, help="tokens per forward pass; a longer sequence runs alone, uncut", within=POSITIVE, unset="auto"
     )
+    num_processes: int | None = flag(None, help="to start on this machine (default: one per GPU)", within=POSITIVE)
+    parallel: Literal["auto", "replicate", "shard"] = flag(
+        "auto", help="a whole base on each device, or a share of it; auto replicates if that fits"
+    )
 
     def __post_init__(self) -> None:
         if self.max_memory is not None and not self.max_bytes:
@@ -194,7 +198,7 @@ class RunConfig:
     output_dir: str = flag(help="the folder to write the run to")
     resume: bool = flag(False, help="continue from the newest checkpoint in the folder, if there is one")
     save_steps: int = flag(500, help="steps between checkpoints; the last step always has one", within=POSITIVE)
-    save_total_limit: int | None = flag(None, help="keep only this many checkpoints (default: all)", within=POSITIVE)
+    save_total_limit: int | None = flag(None, help="keep this many, and the best (default: all)", within=POSITIVE)
     eval_steps: int | None = flag(None, help="also score --eval_data every this many steps", within=POSITIVE)
     logging_steps: int = flag(1, help="steps between progress lines where no bar can be drawn", within=POSITIVE)
     merge_and_save: bool = flag(False, help="merge into OUTPUT_DIR/merged after training")

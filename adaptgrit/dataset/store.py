@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from adaptgrit.atomic import remove_folder, writing_folder
+from adaptgrit.atomic import digest_of, remove_folder, writing_folder
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.tokens import Tokens
 
@@ -168,14 +168,7 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
 
 def _digests(folder: Path) -> dict[str, str]:
     """A damaged array of the right size would train on wrong tokens without a word."""
-    digests = {}
-    for name in _ARRAYS:
-        digest = xxhash.xxh3_64()
-        with (folder / f"{name}.bin").open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
-        digests[name] = digest.hexdigest()
-    return digests
+    return {name: digest_of(folder / f"{name}.bin") for name in _ARRAYS}
 
 
 def _map(path: Path, dtype: np.dtype, size: int) -> np.ndarray:

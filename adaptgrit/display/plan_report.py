@@ -24,8 +24,12 @@ def format_plan(plan: dict[str, Any]) -> str:
     lines += [
         f"One step: {plan['step_tokens']:,} tokens, about {plan['step_flops'] / 1e12:,.1f} TFLOP.",
         f"Disk: {disk}.",
-        "",
     ]
+    if plan["num_processes"] > 1:
+        sizes = ", ".join(f"{name} {format_size(size)}" for name, size in plan["step_exchange_bytes"].items() if size)
+        lines.append(f"Figures are for each of {plan['num_processes']} processes, under --parallel {plan['parallel']}.")
+        lines.append(f"Each receives in a step: {sizes}.")
+    lines.append("")
 
     verdict = "It fits" if plan["fits"] else "It does not fit"
     where = f"on {'a GPU' if on_gpu else 'the CPU'} in {plan['dtype']}"

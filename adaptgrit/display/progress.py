@@ -20,11 +20,11 @@ _STEPS_AVERAGED = 20
 class Display(logging.Handler):
     """While entered, it shows the package's log records. Where no bar can be drawn, steps are lines."""
 
-    def __init__(self, logging_steps: int = 1) -> None:
+    def __init__(self, logging_steps: int = 1, quiet: bool = False) -> None:
         super().__init__()
         self._logging_steps = logging_steps
-        self._console = Console(stderr=True)
-        self._draws = self._console.is_interactive or self._console.is_jupyter
+        self._console = Console(stderr=True, quiet=quiet)
+        self._draws = not quiet and (self._console.is_interactive or self._console.is_jupyter)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
@@ -37,6 +37,7 @@ class Display(logging.Handler):
             redirect_stdout=False,
         )
         self._training_bar: TaskID | None = None
+        self._counting_bars: dict[str, TaskID] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
         self._logger = logging.getLogger("adaptgrit")
 
@@ -70,6 +71,16 @@ class Display(logging.Handler):
                 self._bars.advance(bar)
         finally:
             self._remove_bar(bar)
+
+    def show_count(self, description: str, completed: int | None, total: int | None) -> None:
+        if not self._draws:
+            return
+        if description not in self._counting_bars:
+            self._counting_bars[description] = self._add_bar(description, total)
+        if completed is None:
+            self._remove_bar(self._counting_bars.pop(description))
+        else:
+            self._bars.update(self._counting_bars[description], completed=completed)
 
     def show_step(self, line: dict[str, Any], num_steps: int) -> None:
         self._recent.append(line)

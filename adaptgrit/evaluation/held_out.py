@@ -1,39 +1,55 @@
 """Scores on held-out rows. Every query is ranked against all distinct passages of those rows."""
 
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.dataset.packing import PackedBatch, pack
 from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.distributed.world import World
 from adaptgrit.model.grit import GritModel, Task
+from adaptgrit.model.passes import Passes
 from adaptgrit.model.recomputation import PassFit
 from adaptgrit.progress import Track, untracked
 
 CUTOFF = 10
+_DESCRIPTIONS = {"embed": "Scoring retrieval", "score": "Scoring replies"}
 _QUERIES_PER_CHUNK = 256
+
+
+# The vectors of all the sequences, or their summed loss, each rank having run its share.
+RunAll = Callable[[Task, list[Tokens]], torch.Tensor]
 
 
 @torch.no_grad()
 def evaluate(
     model: GritModel,
+    world: World,
     corpus: Corpus,
     fit: dict[Task, PassFit],
     running: Callable[[Task], AbstractContextManager[None]],
     track: Track = untracked,
 ) -> dict[str, float]:
     """Scores the objectives that have a fit, which are those that the run trains."""
-    scores: dict[str, float] = {}
-    for task, passes in fit.items():
+
+    def run_all(task: Task, sequences: list[Tokens]) -> torch.Tensor:
+        passes = Passes(model, world, task, sequences)
+        (groups,) = passes.in_step(passes.own_groups(fit[task].tokens))
         with running(task):
-            if task == "embed" and corpus.count("pairs"):
-                scores |= _score_retrieval(model, corpus, passes.tokens, track)
-            elif task == "score" and corpus.count("conversations"):
-                scores["loss_gen"] = _score_replies(model, corpus, passes.tokens, track)
+            outputs = [passes.run(group).cpu() for group in track(groups, _DESCRIPTIONS[task], len(groups))]
+        return (
+            passes.join(torch.cat(outputs), groups)
+            if task == "embed"
+            else world.sum_(torch.stack(outputs).double().sum())
+        )
+
+    scores: dict[str, float] = {}
+    if "embed" in fit and corpus.count("pairs"):
+        scores |= _score_retrieval(run_all, corpus)
+    if "score" in fit and corpus.count("conversations"):
+        scores["loss_gen"] = _score_replies(run_all, corpus)
     return scores
 
 
@@ -48,14 +64,14 @@ def ranking_scores(hits: np.ndarray, num_relevant: np.ndarray) -> dict[str, floa
     }
 
 
-def _score_retrieval(model: GritModel, corpus: Corpus, budget: int, track: Track) -> dict[str, float]:
+def _score_retrieval(run_all: RunAll, corpus: Corpus) -> dict[str, float]:
     queries: dict[int, Tokens] = {}
     passages: dict[int, Tokens] = {}
     for part in corpus.parts:
         for query, *others in map(part.store.read_example, part.pairs):
             queries[query.key] = query
             passages |= {passage.key: passage for passage in others}
-    vectors = _embed(model, [*queries.values(), *passages.values()], budget, track)
+    vectors = run_all("embed", [*queries.values(), *passages.values()])
     chunks = vectors[: len(queries)].split(_QUERIES_PER_CHUNK)
     depth = min(CUTOFF, len(passages))
     top = torch.cat([(chunk @ vectors[len(queries) :].T).topk(depth).indices for chunk in chunks]).tolist()
@@ -64,23 +80,8 @@ def _score_retrieval(model: GritModel, corpus: Corpus, budget: int, track: Track
     return ranking_scores(np.array(hits), np.array([len(matches) for matches in relevant]))
 
 
-def _embed(model: GritModel, texts: list[Tokens], budget: int, track: Track) -> torch.Tensor:
-    groups = model.split(texts, budget)
-    vectors = [model(batch, "embed").cpu() for batch in _batches(model, texts, groups, "Scoring retrieval", track)]
-    return torch.cat(vectors)[np.argsort(list(itertools.chain(*groups)))]
-
-
-def _score_replies(model: GritModel, corpus: Corpus, budget: int, track: Track) -> float:
+def _score_replies(run_all: RunAll, corpus: Corpus) -> float:
     sequences = [
         tokens for part in corpus.parts for entry in part.conversations for tokens in part.store.read_example(entry)
     ]
-    batches = _batches(model, sequences, model.split(sequences, budget), "Scoring replies", track)
-    return sum(model(batch, "score").item() for batch in batches) / sum(int(tokens.mask.sum()) for tokens in sequences)
-
-
-def _batches(
-    model: GritModel, sequences: list[Tokens], groups: list[list[int]], description: str, track: Track
-) -> Iterable[PackedBatch]:
-    return (
-        pack([sequences[index] for index in group], model.device) for group in track(groups, description, len(groups))
-    )
+    return run_all("score", sequences).item() / sum(int(tokens.mask.sum()) for tokens in sequences)

@@ -72,7 +72,7 @@ class WeightMerger:
 
     def _frozen(self, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
         """Under 4 bits, a projection without an adapter was trained around in its quantised form too."""
-        weight = (stored.T if projection.transposed else stored).to(self._device).contiguous()
+        weight = projection.as_out_in(stored, self._device)
         principal = self._checkpoint.principal.get(projection.name)
         return self._freezer.freeze_dense(weight, principal) if self._base == "trained" else weight
 

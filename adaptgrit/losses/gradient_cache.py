@@ -8,7 +8,11 @@ Encode = Callable[[], torch.Tensor]
 
 
 def backward_cached(
-    replayed: Sequence[Encode], kept: Sequence[Encode], loss_of: Callable[[torch.Tensor], torch.Tensor], scale: float
+    replayed: Sequence[Encode],
+    kept: Sequence[Encode],
+    loss_of: Callable[[torch.Tensor], torch.Tensor],
+    scale: float,
+    between_passes: Callable[[], None],
 ) -> torch.Tensor:
     """Accumulate the gradient of `scale * loss_of(all vectors)`, where the replayed vectors come first.
 
@@ -16,9 +20,15 @@ def backward_cached(
     a graph and later with one, and must give the same vectors both times.
     """
     with torch.no_grad():
-        cached = [encode().requires_grad_() for encode in replayed]
-    loss = loss_of(torch.cat([*cached, *(encode() for encode in kept)]))
+        cached = [encode() for encode in replayed]
+    live = [encode() for encode in kept]
+    leaves = [vectors.detach().requires_grad_() for vectors in cached + live]
+    loss = loss_of(torch.cat(leaves))
     (loss * scale).backward()
-    for encode, vectors in zip(replayed, cached, strict=True):
-        encode().backward(vectors.grad)
+    # The newest first, which is the order in which a sharded model fetches its blocks ahead.
+    while live:
+        between_passes()
+        live.pop().backward(leaves.pop().grad)
+    for encode, leaf in zip(replayed, leaves, strict=True):
+        encode().backward(leaf.grad)
     return loss.detach()

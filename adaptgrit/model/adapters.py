@@ -1,13 +1,14 @@
 """PEFT's LoRA layers on a loaded base."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.model.architecture import Projection
@@ -28,18 +29,31 @@ def lora_start(projection: Projection, rank: int, seed: int) -> Factors:
 class Adapters:
     """The trainable layers of a model, by the name of the projection that each adapts."""
 
-    def __init__(self, model: PreTrainedModel, start: dict[str, Factors], config: AdapterConfig, bits: int) -> None:
+    def __init__(self, config: AdapterConfig, bits: int) -> None:
+        self._config, self._bits = config, bits
+        self.layers: dict[str, LoraLayer] = {}
+
+    def attach(self, block_name: str, block: Any, start: dict[str, Factors]) -> None:
+        """Those of `start` that lie in this block. Each block is adapted as it is loaded, and before it is sharded."""
+        config, prefix = self._config, f"{block_name}."
+        own = {name.removeprefix(prefix): factors for name, factors in start.items() if name.startswith(prefix)}
+        if not own:
+            return
         lora = LoraConfig(
-            r=config.lora_r, lora_alpha=config.lora_alpha, lora_dropout=config.lora_dropout, target_modules=list(start)
+            r=config.lora_r,
+            lora_alpha=config.lora_alpha,
+            lora_dropout=config.lora_dropout,
+            target_modules="|".join(map(re.escape, own)),
         )
         # PEFT reads this to choose its layer for bitsandbytes weights.
-        model.is_loaded_in_4bit = bits == 4
-        inject_adapter_in_model(lora, model, ADAPTER, low_cpu_mem_usage=True)
-        self.layers: dict[str, LoraLayer] = {name: model.get_submodule(name) for name in sorted(start)}
-        for name, layer in self.layers.items():
+        block.is_loaded_in_4bit = self._bits == 4
+        inject_adapter_in_model(lora, block, ADAPTER, low_cpu_mem_usage=True)
+        for name, factors in own.items():
+            layer = self.layers[prefix + name] = block.get_submodule(name)
             device = layer.get_base_layer().weight.device
-            layer.lora_A[ADAPTER].weight = nn.Parameter(start[name].a.to(device, torch.float32, copy=True))
-            layer.lora_B[ADAPTER].weight = nn.Parameter(start[name].b.to(device, torch.float32, copy=True))
+            layer.lora_A[ADAPTER].weight = nn.Parameter(factors.a.to(device, torch.float32, copy=True))
+            layer.lora_B[ADAPTER].weight = nn.Parameter(factors.b.to(device, torch.float32, copy=True))
+        self.layers = dict(sorted(self.layers.items()))
 
     @property
     def factors(self) -> dict[str, Factors]:

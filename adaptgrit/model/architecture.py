@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -22,6 +23,9 @@ class Projection:
     @property
     def short_name(self) -> str:
         return self.name.rpartition(".")[2]
+
+    def as_out_in(self, stored: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return (stored.T if self.transposed else stored).to(device).contiguous()
 
 
 def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:

@@ -1,20 +1,23 @@
 """From a skeleton to a probed GritModel with adapters."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
+from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.model.adapters import Adapters, lora_start
-from adaptgrit.model.architecture import Projection, find_projections, matrices_outside, short_names
+from adaptgrit.model.architecture import Projection, find_blocks, find_projections, matrices_outside, short_names
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.factors import Factors, Freezer
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.loading import LoadedBase, load_weights
+from adaptgrit.model.loading import Loader
 from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.pissa import Pissa
 from adaptgrit.model.probes import probe_model
@@ -28,7 +31,7 @@ logger = logging.getLogger(__name__)
 class AdaptedModel:
     model: GritModel
     adapters: Adapters
-    loaded: LoadedBase
+    principal: dict[str, Factors]
 
 
 def assemble_model(
@@ -38,6 +41,8 @@ def assemble_model(
     targets: list[Projection],
     config: TrainConfig,
     device: torch.device,
+    world: World,
+    shards: bool,
     stored_principal: dict[str, Factors] | None = None,
     track: Track = untracked,
 ) -> AdaptedModel:
@@ -53,23 +58,66 @@ def assemble_model(
     pissa = Pissa(freezer, adapter.lora_r, adapter.pissa_iters, seed)
     to_split = {target.name for target in targets} if adapter.init == "pissa" else set()
 
+    if to_split and stored_principal is None and world.size > 1:
+        stored_principal = _split_together(pissa, skeleton, weights, targets, device, world, track)
+
     def find_principal(name: str, weight: torch.Tensor) -> Factors | None:
         if stored_principal is not None:
             return stored_principal.get(name)
         return pissa.split(name, weight) if name in to_split else None
 
-    loaded = load_weights(skeleton, weights, freezer, find_principal, device, track)
+    loader, adapters = Loader(skeleton, weights, freezer, find_principal, device), Adapters(adapter, config.base.bits)
+    loader.load_outside_blocks()
+    ends = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+    sharded_head = shard_vocabulary(*ends, weights.has_head) if shards else None
+    start = loader.principal if to_split else {t.name: lora_start(t, adapter.lora_r, seed) for t in targets}
+    blocks = find_blocks(skeleton)
+    for name, block in track(blocks.items(), "Loading blocks", len(blocks)):
+        loader.load_block(name, block)
+        adapters.attach(name, block, start)
+        if shards:
+            shard_block(block, freezer.dtype, device)
+    if shards:
+        finish_sharding(skeleton.get_decoder(), device)
+        world.in_lockstep = True
     if pissa.error_saved is not None:
         logger.info(
             "PiSSA saves %.1f%% of plain NF4's quantisation error (Frobenius norm, --pissa_iters %d).",
             100 * pissa.error_saved,
             adapter.pissa_iters,
         )
-    start = loaded.principal or {target.name: lora_start(target, adapter.lora_r, seed) for target in targets}
-    adapters = Adapters(skeleton, start, adapter, config.base.bits)
     model = GritModel(skeleton, objective.pooling_method, objective.embeds_causally, freezer.dtype)
+    model.sharded_head = sharded_head
     probe_model(model, adapters, encode_probes(base.tokenizer), objective.embeds and not objective.embeds_causally)
-    return AdaptedModel(model, adapters, loaded)
+    return AdaptedModel(model, adapters, loader.principal)
+
+
+def _split_together(
+    pissa: Pissa,
+    skeleton: PreTrainedModel,
+    weights: StoredWeights,
+    targets: list[Projection],
+    device: torch.device,
+    world: World,
+    track: Track,
+) -> dict[str, Factors]:
+    """Each rank splits its share of the weights. The others hold zeros in their place, so a sum joins them."""
+    own = {f"{targets[n].name}.weight" for n in world.share([t.in_features * t.out_features for t in targets])}
+    shapes = [shape for t in targets for shape in ((pissa.rank, t.in_features), (t.out_features, pissa.rank))]
+    values = torch.zeros(sum(map(math.prod, shapes)))
+    views = [piece.view(shape) for piece, shape in zip(values.split([*map(math.prod, shapes)]), shapes, strict=True)]
+    principal = {target.name: Factors(*views[2 * n : 2 * n + 2]) for n, target in enumerate(targets)}
+    for name, stored in track(weights.tensors(skeleton, own.__contains__), "Splitting weights", len(own)):
+        target = weights.projections[name]
+        # The loader reports a weight of the wrong shape.
+        if (weight := target.as_out_in(stored, device)).shape == (target.out_features, target.in_features):
+            found = pissa.split(target.name, weight)
+            principal[target.name].a.copy_(found.a)
+            principal[target.name].b.copy_(found.b)
+    world.sum_(values)
+    errors = torch.tensor([pissa.plain_error, pissa.split_error], dtype=torch.float64)
+    pissa.plain_error, pissa.split_error = world.sum_(errors).tolist()
+    return principal
 
 
 def _describe_targets(skeleton: PreTrainedModel, targets: list[Projection], config: TrainConfig) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 import xxhash
+from safetensors import SafetensorError
 
-from adaptgrit.errors import InputError
+from adaptgrit.errors import InputError, RunError, summarise
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -74,3 +75,20 @@ def peak_memory_bytes(device: torch.device) -> int:
     # getrusage also counts the peak of the process that started this one, so it comes second.
     kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return 1024 * (int(kibibytes[1]) if kibibytes else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+@contextmanager
+def machine_faults() -> Iterator[None]:
+    """A full disk or card is no bug, so it gets a message rather than a traceback."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"the device ran out of memory ({summarise(error).partition('. GPU')[0]}).\n"
+            "Free it of other work, or use --bits 4."
+        ) from error
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"a file could not be read or written ({summarise(error)}).\n"
+            "Check free space and permissions. Earlier checkpoints are intact."
+        ) from error

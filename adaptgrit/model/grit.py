@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from adaptgrit.config.settings import Pooling
 from adaptgrit.dataset.packing import PackedBatch, split_by_budget
 from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.distributed.sharding import ShardedMatrix
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
 from adaptgrit.losses.language import chunked_cross_entropy
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
@@ -40,6 +41,7 @@ class GritModel(nn.Module):
         self.device: torch.device = lm.get_input_embeddings().weight.device
         self.config = lm.config.get_text_config()
         self.chunks_loss = False
+        self.sharded_head: ShardedMatrix | None = None
         self.attention_kernel: Kernel = per_sequence
         # The name of the kernel that runs each fused part.
         self.fused: dict[str, str] = {}
@@ -96,14 +98,24 @@ class GritModel(nn.Module):
         if not self.chunks_loss:
             return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
         hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
-        return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size)
+        with self.holding_head():
+            return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size)
 
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
         """The last layer's states, [num_tokens, dim]."""
         return self._run(self.lm.base_model, "last_hidden_state", batch, causal)
 
     def stock_logits(self, batch: PackedBatch) -> torch.Tensor:
-        return self._run(self.lm, "logits", batch, causal=True)
+        with ExitStack() as stack:
+            # Only once the decoder has run, which releases a matrix that the embedding shares.
+            hook = self.lm.get_output_embeddings().register_forward_pre_hook(
+                lambda *_: stack.enter_context(self.holding_head())
+            )
+            stack.enter_context(hook)
+            return self._run(self.lm, "logits", batch, causal=True)
+
+    def holding_head(self) -> AbstractContextManager[None]:
+        return self.sharded_head.gathered() if self.sharded_head else nullcontext()
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         """fp32 logits, scaled and capped in the ways that transformers' configs declare."""

@@ -1,8 +1,8 @@
 """Fills a skeleton with a base's weights, one tensor at a time."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import cast
 
@@ -12,10 +12,9 @@ from transformers import PreTrainedModel
 
 from adaptgrit.errors import InputError
 from adaptgrit.model import nf4
-from adaptgrit.model.architecture import Projection, find_projections
+from adaptgrit.model.architecture import Projection, find_blocks, find_projections
 from adaptgrit.model.factors import Factors, Freezer
 from adaptgrit.model.stored_weights import StoredWeights
-from adaptgrit.progress import Track, untracked
 
 logger = logging.getLogger(__name__)
 
@@ -23,44 +22,55 @@ logger = logging.getLogger(__name__)
 FindPrincipal = Callable[[str, torch.Tensor], Factors | None]
 
 
-@dataclass(frozen=True)
-class LoadedBase:
-    principal: dict[str, Factors]
-    fingerprint: str
+@dataclass
+class Loader:
+    """`principal` collects what was taken out of each projection."""
 
+    model: PreTrainedModel
+    weights: StoredWeights
+    freezer: Freezer
+    find_principal: FindPrincipal
+    device: torch.device
+    principal: dict[str, Factors] = field(default_factory=dict)
 
-def load_weights(
-    model: PreTrainedModel,
-    weights: StoredWeights,
-    freezer: Freezer,
-    find_principal: FindPrincipal,
-    device: torch.device,
-    track: Track = untracked,
-) -> LoadedBase:
-    expected = model.state_dict()
-    principal: dict[str, Factors] = {}
-    for name, tensor in track(weights.tensors(model), "Loading weights", weights.num_tensors):
-        projection = weights.projections.get(name)
-        if projection and (quantised := weights.as_quantised(name, tensor, freezer.dtype, device)):
-            _replace_projection(model, projection, quantised)
-        elif tensor.shape != expected[name].shape:
-            raise InputError(
-                f"{name} of {weights.name} is stored as {list(tensor.shape)}, but its config.json describes "
-                f"{list(expected[name].shape)}.\nCheck that config and weights belong together."
-            )
-        elif projection:
-            weight = (tensor.T if projection.transposed else tensor).to(device).contiguous()
-            if factors := find_principal(projection.name, weight):
-                principal[projection.name] = factors.to(torch.device("cpu"))
-            _replace_projection(model, projection, freezer.freeze(weight, factors))
-        else:
-            assign(model, name, tensor.to(device, expected[name].dtype))
-    finish_loading(model, weights, device)
-    if absent := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-        raise weights.incomplete(absent)
-    if unused := weights.unused:
-        logger.warning("The model does not use %d of the stored tensors, such as %s.", len(unused), unused[0])
-    return LoadedBase(principal, weights.fingerprint)
+    def __post_init__(self) -> None:
+        self._expected = self.model.state_dict()
+        self._prefixes = tuple(f"{name}." for name in find_blocks(self.model))
+
+    def load_outside_blocks(self) -> None:
+        self._load(lambda name: not name.startswith(self._prefixes))
+        finish_loading(self.model, self.weights, self.device)
+        self._check_whole(
+            name for name, p in self.model.named_parameters() if p.is_meta and not name.startswith(self._prefixes)
+        )
+        if unused := self.weights.unused:
+            logger.warning("The model does not use %d of the stored tensors, such as %s.", len(unused), unused[0])
+
+    def load_block(self, block_name: str, block: nn.Module) -> None:
+        self._load(lambda name: name.startswith(f"{block_name}."))
+        self._check_whole(name for name, parameter in block.named_parameters(block_name) if parameter.is_meta)
+
+    def _load(self, wanted: Callable[[str], bool]) -> None:
+        for name, tensor in self.weights.tensors(self.model, wanted):
+            projection, expected = self.weights.projections.get(name), self._expected[name]
+            if projection and (quantised := self.weights.as_quantised(name, tensor, self.freezer.dtype, self.device)):
+                _replace_projection(self.model, projection, quantised)
+            elif tensor.shape != expected.shape:
+                raise InputError(
+                    f"{name} of {self.weights.name} is stored as {list(tensor.shape)}, but its config.json describes "
+                    f"{list(expected.shape)}.\nCheck that config and weights belong together."
+                )
+            elif projection:
+                weight = projection.as_out_in(tensor, self.device)
+                if factors := self.find_principal(projection.name, weight):
+                    self.principal[projection.name] = factors.to(torch.device("cpu"))
+                _replace_projection(self.model, projection, self.freezer.freeze(weight, factors))
+            else:
+                assign(self.model, name, tensor.to(self.device, expected.dtype))
+
+    def _check_whole(self, absent: Iterable[str]) -> None:
+        if names := list(absent):
+            raise self.weights.incomplete(names)
 
 
 def finish_loading(model: PreTrainedModel, weights: StoredWeights, device: torch.device) -> None:
@@ -75,7 +85,7 @@ def finish_loading(model: PreTrainedModel, weights: StoredWeights, device: torch
 
 
 def fill_with_shapes(model: PreTrainedModel, freezer: Freezer) -> int:
-    """Make a skeleton what `load_weights` would, with no values, for forecasts. Returns the bytes of its weights."""
+    """Make a skeleton what `Loader` would, with no values, for forecasts. Returns the bytes of its weights."""
     meta, projections = torch.device("meta"), find_projections(model)
     frozen = cache(lambda *shape: freezer.freeze(torch.empty(shape, device=meta), None))
     counted = {f"{projection.name}.weight" for projection in projections} | set(model.all_tied_weights_keys)

@@ -159,6 +159,8 @@ def _packing_fault(model: GritModel, reference: _Reference) -> str | None:
 
 def _head_fault(model: GritModel, batch: PackedBatch) -> str | None:
     with model.precise_logits():
-        ours = model.head(model.hidden_states(batch, causal=True))
+        hidden = model.hidden_states(batch, causal=True)
+        with model.holding_head():
+            ours = model.head(hidden)
         error = relative_error(centred(ours), centred(model.stock_logits(batch)))
     return f"its own differ from its head's by {error:.1e}" if error > ROUNDING[model.dtype] / 4 else None

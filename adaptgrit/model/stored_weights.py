@@ -55,10 +55,6 @@ class StoredWeights:
             self._digests.add(xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data))
         return tensor
 
-    @property
-    def num_tensors(self) -> int:
-        return len(self.keys.names) + len(self.keys.conversions)
-
     def tensors(
         self, model: PreTrainedModel, wanted: Callable[[str], bool] = lambda _: True
     ) -> Iterator[tuple[str, torch.Tensor]]:

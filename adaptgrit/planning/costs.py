@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 import torch
 from transformers import LlamaConfig
 
@@ -15,6 +14,8 @@ from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.packing import pack
 from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.distributed.sharding import is_divisible
+from adaptgrit.distributed.world import World
 from adaptgrit.errors import summarise
 from adaptgrit.kernels.attention import FLASH, flash
 from adaptgrit.losses.contrastive import contrastive_loss
@@ -70,6 +71,13 @@ class ModelCosts:
         self.block_values = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks.values()]
         self.weight_bytes = fill_with_shapes(lm, self._freezer)
 
+        # What sharding divides: each block's matrices, and the embedding and the head.
+        self.block_bytes = [
+            sum(p.nbytes for p in block.parameters() if is_divisible(p, self._freezer.dtype))
+            for block in blocks.values()
+        ]
+        ends = {lm.get_input_embeddings(), *[lm.get_output_embeddings()] * (not lm.all_tied_weights_keys)}
+        self.vocabulary_bytes = [module.weight.nbytes for module in ends]
         # The last blocks stand for all, since some models open with a few of a cheaper kind.
         self._stack = lm.get_submodule(next(iter(blocks)).rpartition(".")[0])
         self._text_config = lm.config.get_text_config()
@@ -77,10 +85,12 @@ class ModelCosts:
         self._keep_blocks(len(self._blocks))
         names = {target.short_name for target in targets}
         start = {p.name: self._empty_factors(p) for p in find_projections(lm) if p.short_name in names}
-        adapters = Adapters(lm, start, adapter, config.base.bits)
+        adapters = Adapters(adapter, config.base.bits)
+        for name, block in find_blocks(lm).items():
+            adapters.attach(name, block, start)
         for parameter in adapters.parameters:
             parameter.grad = torch.empty_like(parameter)
-        self._head_width = lm.get_output_embeddings().weight.shape[1]
+        self.width = lm.get_output_embeddings().weight.shape[1]
         self._stand_in: ModelCosts | None = None
         self._dropout = adapters.dropout
         self.model = GritModel(
@@ -109,7 +119,7 @@ class ModelCosts:
     def _trace_logits(self, num_rows: int) -> int:
         """The most that the language loss takes."""
         model = self.model
-        hidden = torch.empty(num_rows, self._head_width, dtype=model.dtype, device=META, requires_grad=True)
+        hidden = torch.empty(num_rows, self.width, dtype=model.dtype, device=META, requires_grad=True)
         with torch.enable_grad(), MemoryTrace() as trace:
             chunked_cross_entropy(
                 hidden, torch.empty(num_rows, dtype=torch.long, device=META), model.head, model.config.vocab_size
@@ -191,7 +201,8 @@ class ModelCosts:
     def _trace_similarity(self, num_queries: int, num_passages: int) -> int:
         """The most that a step's vectors, their gradients and the contrastive loss take."""
         with torch.enable_grad(), MemoryTrace() as trace:
-            vectors = torch.empty(num_queries + num_passages, self._head_width, device=META, requires_grad=True)
-            queries, passages = torch.cat([vectors])[np.arange(len(vectors))].split([num_queries, num_passages])
+            vectors = torch.empty(num_queries + num_passages, self.width, device=META, requires_grad=True)
+            joined = World().join_rows(torch.cat([vectors]), torch.arange(len(vectors), device=META), len(vectors))
+            queries, passages = joined.split([num_queries, num_passages])
             contrastive_loss(queries, passages, [0] * num_queries, [(0, 0)], 1.0).backward()
         return trace.peak

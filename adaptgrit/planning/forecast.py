@@ -1,5 +1,6 @@
 """The memory of each phase of a run, item by item."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -58,10 +59,25 @@ class Planner:
     config: TrainConfig
     workload: Workload
     machine: Machine
+    shards: bool = False
+
+    def with_parallelism(self) -> "Planner":
+        """Under --parallel auto, the base is sharded only if a whole one cannot fit."""
+        wanted, whole = self.config.memory.parallel, dataclasses.replace(self, shards=False)
+        if self.machine.num_devices == 1 or wanted == "replicate":
+            return whole
+        return whole if wanted == "auto" and whole.can_fit() else dataclasses.replace(self, shards=True)
+
+    def can_fit(self) -> bool:
+        # This takes few traces, and settles it unless the host is what is short.
+        forecast = self.forecast({task: self.fitter(task).thriftiest() for task in self.workload.loads})
+        if forecast.fits and not forecast.fits_host:
+            forecast = self.forecast()
+        return forecast.fits and forecast.fits_host
 
     def fitter(self, task: Task) -> Fitter:
-        load, fixed_tokens = self.workload.loads[task], self.config.memory.micro_batch_tokens
-        return Fitter(self.costs, task, load, self.machine.kind, fixed_tokens)
+        load = self.workload.loads[task].per_device(self.machine.num_devices)
+        return Fitter(self.costs, task, load, self.machine.kind, self.config.memory.micro_batch_tokens)
 
     def room(self, task: Task) -> Room:
         """What is left for an objective's passes."""
@@ -102,7 +118,20 @@ class Planner:
     def _resident(self) -> dict[str, int]:
         """Paged optimizer state counts as on the device, so that it never has to page."""
         adapters = {"adapters": self.adapter_bytes, "gradients": self.adapter_bytes, "optimizer": self.optimizer_bytes}
-        return {"weights": self.costs.weight_bytes} | adapters
+        return {"weights": self._weight_bytes + self._gathered_bytes} | adapters
+
+    @property
+    def divided_bytes(self) -> int:
+        return sum(self.costs.block_bytes + self.costs.vocabulary_bytes) if self.shards else 0
+
+    @property
+    def _weight_bytes(self) -> int:
+        return self.costs.weight_bytes - self.divided_bytes + self.divided_bytes // self.machine.num_devices
+
+    @property
+    def _gathered_bytes(self) -> int:
+        """The running block, with the buffers of it and the next; or a vocabulary matrix, with its buffer."""
+        return max(3 * max(self.costs.block_bytes), 2 * max(self.costs.vocabulary_bytes)) if self.shards else 0
 
     def _phase(self, device: dict[str, int], host: int) -> Phase:
         parts = dict.fromkeys(PARTS, 0) | device | {"runtime": self.machine.runtime_bytes}
@@ -126,7 +155,9 @@ class Planner:
         workspace = self._freezing_bytes(splits)
         # On a CPU the two share one pool, and never stand at once.
         host = stored if self.machine.is_gpu else max(0, stored - workspace)
-        return self._phase({"weights": self.costs.weight_bytes, "workspace": workspace}, host + self._principal_bytes)
+        return self._phase(
+            {"weights": self._weight_bytes + self._gathered_bytes, "workspace": workspace}, host + self._principal_bytes
+        )
 
     def _training(self, task: Task, fit: PassFit) -> Phase:
         fitter = self.fitter(task)

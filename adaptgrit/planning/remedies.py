@@ -48,6 +48,7 @@ def _ladders(planner: Planner) -> Iterator[list[dict[str, Any]]]:
     """For each kind of change, its steps from the mildest."""
     config, loads = planner.config, planner.workload.loads
     yield [{"micro_batch_tokens": None}] * bool(config.memory.micro_batch_tokens)
+    yield [{"parallel": "shard"}] * (planner.machine.num_devices > 1 and not planner.shards)
     yield [{"dtype": "bf16"}] * (planner.machine.is_gpu and config.base.dtype == "fp32")
     yield [{"optim": "paged_adamw_8bit"}] * ("8bit" not in config.optimizer.optim)
     yield [{"bits": 4}] * (config.base.bits != 4)
@@ -79,11 +80,7 @@ def _fits(planner: Planner, changes: dict[str, Any]) -> bool:
     same_model = (config.base, config.adapter) == (planner.config.base, planner.config.adapter)
     costs = planner.costs if same_model else ModelCosts(planner.costs.base, config, planner.machine.is_gpu)
     changed = dataclasses.replace(planner, costs=costs, config=config, workload=planner.workload.cut_to(config.batch))
-    # This takes few traces, and settles it unless the host is what is short.
-    forecast = changed.forecast({task: changed.fitter(task).thriftiest() for task in changed.workload.loads})
-    if forecast.fits and not forecast.fits_host:
-        forecast = changed.forecast()
-    return forecast.fits and forecast.fits_host
+    return changed.with_parallelism().can_fit()
 
 
 def _spell(changes: dict[str, Any]) -> str:

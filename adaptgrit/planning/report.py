@@ -23,6 +23,8 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
         "parts": forecast.phases[forecast.peak_phase].parts,
         "host_bytes": forecast.host_bytes,
         "device": planner.machine.kind,
+        "num_processes": planner.machine.num_devices,
+        "parallel": "shard" if planner.shards else "replicate",
         "dtype": planner.config.base.dtype,
         "limit_bytes": planner.machine.memory,
         "host_limit_bytes": planner.machine.host_memory,
@@ -38,6 +40,7 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
         "disk_bytes": disk_bytes(planner),
         "step_tokens": sum(load.step_tokens for load in loads.values()),
         "step_flops": sum(_flops(planner, task, fit) for task, fit in forecast.fit.items()),
+        "step_exchange_bytes": _exchange_bytes(planner, forecast.fit),
         "remedies": [] if forecast.fits and forecast.fits_host else find_remedies(planner),
     }
 
@@ -67,7 +70,23 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
 
 def _replayed_share(planner: Planner, task: Task, fit: PassFit) -> float:
     kept = max(fit.kept_tokens, planner.fitter(task).pass_tokens(fit))
-    return max(0.0, 1 - kept / planner.workload.loads[task].step_tokens) if task == "embed" else 0.0
+    return max(0.0, 1 - kept / planner.fitter(task).load.step_tokens) if task == "embed" else 0.0
+
+
+def _exchange_bytes(planner: Planner, fit: dict[Task, PassFit]) -> dict[str, int]:
+    """What each device receives in a step. A ring sums a tensor by sending it round twice, and gathers one in once."""
+    workload, others = planner.workload, 1 - 1 / planner.machine.num_devices
+    num_vectors = workload.num_queries + workload.num_passages if "embed" in fit else 0
+    num_gathers = sum(
+        math.ceil(planner.fitter(task).load.step_tokens / passes.tokens) * (2 + _replayed_share(planner, task, passes))
+        for task, passes in fit.items()
+    )
+    sizes = {
+        "gradients": 2 * planner.adapter_bytes,
+        "vectors": 2 * 4 * num_vectors * planner.costs.width,
+        "weights": num_gathers * planner.divided_bytes,
+    }
+    return {name: round(others * size) for name, size in sizes.items()}
 
 
 def _flops(planner: Planner, task: Task, fit: PassFit) -> int:

@@ -18,6 +18,11 @@ class Load:
     longest: int
     step_tokens: int
 
+    def per_device(self, num_devices: int) -> "Load":
+        """Shares are balanced to within one sequence."""
+        share = -(-(self.step_tokens + (num_devices - 1) * self.longest) // num_devices)
+        return Load(self.longest, min(self.step_tokens, share))
+
 
 @dataclass(frozen=True)
 class Workload:

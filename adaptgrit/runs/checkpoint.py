@@ -13,14 +13,14 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from adaptgrit.atomic import writing_folder
+from adaptgrit.atomic import digest_of, writing_folder
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.model.factors import Factors, factors_from_tensors, factors_to_tensors
 from adaptgrit.model.grit import Task
 from adaptgrit.model.outputs import ProbeRecord
 from adaptgrit.model.recomputation import PassFit
-from adaptgrit.runs.manifest import MANIFEST_FILE, Manifest, read_manifest
+from adaptgrit.runs.manifest import MANIFEST_FILE, Damaged, Manifest, read_manifest
 
 # None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
 _FACTORS = "factors.safetensors"
@@ -35,6 +35,7 @@ class TrainState:
     step: int
     fit: dict[Task, PassFit]
     loss_scale: float
+    num_processes: int
     # The held-out scores at step 0.
     before: dict[str, float] = field(default_factory=dict)
 
@@ -55,18 +56,25 @@ class Checkpoint:
             probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
         with writing_folder(run_folder / f"checkpoint-{self.state.step}", replace=True) as folder:
             self.manifest.write(folder)
-            (folder / _STATE).write_text(json.dumps(dataclasses.asdict(self.state), indent=2) + "\n")
             save_file(factors_to_tensors(self.factors), folder / _FACTORS)
             if self.principal:
                 save_file(factors_to_tensors(self.principal), folder / _PRINCIPAL)
             save_file(optimizer, folder / _OPTIMIZER)
             save_file(probes, folder / _PROBES)
+            digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
+            state = dataclasses.asdict(self.state) | {"digests": digests}
+            (folder / _STATE).write_text(json.dumps(state, indent=2) + "\n")
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
     manifest = read_manifest(folder)
     with _damage(folder):
-        state = TrainState(**json.loads((folder / _STATE).read_bytes()))
+        content = json.loads((folder / _STATE).read_bytes())
+        for name, digest in content.pop("digests").items():
+            # Only a resume needs the optimizer's state, so people delete it.
+            if (resuming or name != _OPTIMIZER) and digest_of(folder / Path(name).name) != digest:
+                raise ValueError(f"{name} has changed since it was written")
+        state = TrainState(**content)
         state.fit = {task: PassFit(**cast(dict[str, Any], fit)) for task, fit in state.fit.items()}
         factors = factors_from_tensors(load_file(folder / _FACTORS))
         has_principal = manifest.settings.adapter.init == "pissa"
@@ -111,5 +119,5 @@ def find_checkpoint(name: str) -> Path:
 def _damage(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise InputError(f"{folder} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+        raise Damaged(f"{folder} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None

@@ -15,6 +15,10 @@ MANIFEST_FILE = "adaptgrit.json"
 FORMAT_VERSION = 1
 
 
+class Damaged(InputError):
+    """A file of a run is not as it was written."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     """The resolved settings, and what was found out in applying them."""
@@ -49,7 +53,7 @@ def read_manifest(folder: Path) -> Manifest:
             values["settings"] = build(TrainConfig, convert_values(values["settings"], TrainConfig))
             return Manifest(**values)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
+        raise Damaged(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
     raise InputError(
         f"{path} has format {version}, and this adaptgrit reads up to {FORMAT_VERSION}.\nUpgrade adaptgrit."
     )

@@ -1,7 +1,9 @@
 """metrics.jsonl: a line per step, and a line per evaluation."""
 
+import contextlib
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,31 @@ def append_metrics(run_folder: Path, line: dict[str, Any]) -> None:
         file.write(json.dumps(finite) + "\n")
 
 
+def sync_metrics(run_folder: Path) -> None:
+    """Before a checkpoint, so that a power cut cannot keep a step and lose its line."""
+    with (run_folder / METRICS_FILE).open("a") as file:
+        os.fsync(file.fileno())
+
+
+def read_metrics(run_folder: Path) -> list[dict[str, Any]]:
+    """Without any line that was cut short."""
+    path, lines = run_folder / METRICS_FILE, []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            lines.append(json.loads(text))
+    return lines
+
+
+def read_scores(run_folder: Path) -> dict[int, dict[str, float]]:
+    """The held-out scores, by step."""
+    found = {
+        line["step"]: {key.removeprefix("eval_"): value for key, value in line.items() if key.startswith("eval_")}
+        for line in read_metrics(run_folder)
+    }
+    return {step: scores for step, scores in found.items() if scores and None not in scores.values()}
+
+
 def trim_metrics(run_folder: Path, last_step: int) -> None:
-    """Drop the lines of later steps, and a line that was cut short."""
-    path = run_folder / METRICS_FILE
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    with writing_file(path) as trimmed:
-        trimmed.write_text(
-            "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= last_step)
-        )
+    kept = [line for line in read_metrics(run_folder) if line["step"] <= last_step]
+    with writing_file(run_folder / METRICS_FILE) as trimmed:
+        trimmed.write_text("".join(json.dumps(line) + "\n" for line in kept))

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ import torch
 
 from adaptgrit.config.flags import with_values
 from adaptgrit.dataset.packing import pack
+from adaptgrit.distributed.world import MemoryRanOut, World
 from adaptgrit.errors import RunError
 from adaptgrit.model.architecture import find_blocks
 from adaptgrit.model.devices import is_out_of_memory
@@ -34,8 +35,8 @@ _PAST_FORECAST = 1.08
 
 
 class MemoryKeeper:
-    def __init__(self, planner: Planner, fit: dict[Task, PassFit], model: GritModel) -> None:
-        self._planner, self._model = planner, model
+    def __init__(self, planner: Planner, fit: dict[Task, PassFit], model: GritModel, world: World) -> None:
+        self._planner, self._model, self._world = planner, model, world
         self._active: Task | None = None
         self._adopt(fit)
 
@@ -48,22 +49,32 @@ class MemoryKeeper:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                if self._world.in_lockstep:
+                    raise RunError(
+                        f"memory ran out in {what}, and a sharded pass cannot be done again.\n"
+                        "Earlier checkpoints are intact: pass --resume with a lower --max_memory."
+                    ) from error
+                is_own = not isinstance(error, MemoryRanOut)
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
             release_memory()
-            self._shrink(what)
+            if is_own:
+                with suppress(MemoryRanOut):
+                    self._world.meet(out_of_memory=True)
+            self._shrink(what, self._world.gather(self._active if is_own else "another rank"))
 
     @contextmanager
     def running(self, task: Task) -> Iterator[None]:
         """An objective's forward and backward passes belong inside."""
         fit, lm, self._active = self.fit[task], self._model.lm, task
-        with recomputing(lm, fit.recompute):
+        blocks = find_blocks(lm).values()
+        with recomputing(lm, fit.recompute), ExitStack() as stack:
+            for block in blocks:
+                stack.enter_context(block.register_forward_pre_hook(lambda *_: self._world.check_in()))
             if self._planner.fitter(task).reuses_heap(fit):
-                with reusing_heap(find_blocks(lm).values(), self._most_resident):
-                    yield
-            else:
-                if not self._planner.machine.is_gpu:
-                    trim_allocators()
-                yield
+                stack.enter_context(reusing_heap(blocks, self._most_resident))
+            elif not self._planner.machine.is_gpu:
+                trim_allocators()
+            yield
 
     def try_worst_passes(self) -> None:
         """A CPU has no error to catch, so there the trial would only cost time."""
@@ -88,13 +99,13 @@ class MemoryKeeper:
             ballast = torch.empty(fitter.held(fit)[0], dtype=torch.uint8, device=self._model.device)
             self._model(pack(texts, self._model.device), task).sum().backward()
             del ballast
+        self._world.meet()
 
-    def _shrink(self, what: str) -> None:
+    def _shrink(self, what: str, failed: list[str | None]) -> None:
+        """`failed` has the objective that each rank was in, or None if it was in neither."""
         # The user's own size of a pass yields too, rather than the run.
         planner = dataclasses.replace(self._planner, config=with_values(self._planner.config, micro_batch_tokens=None))
-        smaller = self.fit | {
-            task: self._smaller_fit(planner, task) for task in self.fit if self._active in (task, None)
-        }
+        smaller = self.fit | {task: self._smaller_fit(planner, task) for task in self.fit if {task, None} & {*failed}}
         if smaller == self.fit:
             raise RunError(
                 f"memory ran out in {what}, even in the thriftiest way. Earlier checkpoints are intact.\n"
@@ -119,5 +130,11 @@ def announce(planner: Planner, fit: dict[Task, PassFit]) -> None:
     logger.info(
         "Memory: a forecast peak of %s, of %s%s.", format_size(forecast.peak_bytes), format_size(machine.memory), host
     )
+    if machine.num_devices > 1:
+        logger.info(
+            "  each of %d processes holds %s",
+            machine.num_devices,
+            "a share of the base" if planner.shards else "the whole base",
+        )
     for task, passes in fit.items():
         logger.info("  %s: %s", TRAINING_PHASES[task], describe_fit(planner, task, passes))

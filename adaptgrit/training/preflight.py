@@ -1,22 +1,25 @@
 """`adaptgrit plan`, and the same forecast as `train` makes it before any weight is downloaded."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import constants as hub_constants
 
 from adaptgrit.atomic import check_space
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
+from adaptgrit.distributed.world import World
 from adaptgrit.model.base import open_base
 from adaptgrit.model.devices import pick_device, pick_dtype
 from adaptgrit.model.grit import Task
 from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner
-from adaptgrit.planning.machine import imagined_machine, this_machine
+from adaptgrit.planning.machine import imagined_machine, this_machine, tightest
 from adaptgrit.planning.remedies import refuse_unless_it_fits
 from adaptgrit.planning.report import disk_bytes, report_plan
 from adaptgrit.planning.workload import assumed_workload, measured_workload
@@ -43,18 +46,22 @@ def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
     # Half precision is slow on a CPU, so with a size it stands for a question about a GPU.
     on_gpu = device.type == "cuda" or bool(max_memory and config.base.dtype != "fp32")
     costs = ModelCosts(base, config, on_gpu)
+    num_processes = config.memory.num_processes or max(1, torch.cuda.device_count())
     if max_memory and device.type == "cpu":
         machine = imagined_machine("cuda" if on_gpu else "cpu", max_memory)
     else:
-        machine = this_machine(device, max_memory)
-    planner = Planner(costs, config, workload, machine)
+        machine = this_machine(device, max_memory, num_processes)
+    planner = Planner(
+        costs, config, workload, dataclasses.replace(machine, num_devices=num_processes)
+    ).with_parallelism()
     return report_plan(planner, planner.forecast())
 
 
-def plan_job(job: Job) -> Planner:
+def plan_job(job: Job, world: World) -> Planner:
     costs = ModelCosts(job.base, job.config, pick_device().type == "cuda")
     workload = measured_workload(job.schedule, job.data.train, job.data.held_out)
-    return Planner(costs, job.config, workload, this_machine(pick_device(), job.config.memory.max_bytes))
+    machine = tightest(this_machine(pick_device(), job.config.memory.max_bytes, world.local_size), world)
+    return Planner(costs, job.config, workload, machine).with_parallelism()
 
 
 def settle_fit(planner: Planner, stored: Checkpoint | None) -> dict[Task, PassFit]:
@@ -62,6 +69,7 @@ def settle_fit(planner: Planner, stored: Checkpoint | None) -> dict[Task, PassFi
     if (
         stored
         and stored.manifest.settings.memory == planner.config.memory
+        and stored.state.num_processes == planner.machine.num_devices
         and stored.state.fit.keys() == planner.workload.loads.keys()
     ):
         repeated = planner.forecast(stored.state.fit)

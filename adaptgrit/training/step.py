@@ -1,6 +1,5 @@
 """One optimizer step. Both losses are normalised over the step's whole batch, so its passes simply add up."""
 
-import itertools
 import logging
 import math
 from dataclasses import dataclass
@@ -9,13 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from adaptgrit.dataset.packing import pack, to_device
 from adaptgrit.dataset.schedule import RetrievalBatch, StepPlan
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.gradient_cache import backward_cached
 from adaptgrit.model.devices import allowing_tf32, seeded
-from adaptgrit.model.grit import Task
+from adaptgrit.model.passes import Group, Passes
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.setup import Run
 
@@ -48,6 +46,8 @@ def train_step(run: Run, plan: StepPlan) -> StepMetrics:
         run.state.loss_scale /= 2
         logger.info("Step %d overflowed fp16, and is repeated with loss scale %g.", plan.step, run.state.loss_scale)
     rate = learning_rate(run.config.optimizer, plan.step, run.job.schedule.num_steps)
+    # The last point at which a rank can have the step dropped or done again.
+    run.world.meet()
     if math.isfinite(grad_norm):
         run.optimizer.update(rate, grad_norm)
     else:
@@ -63,43 +63,45 @@ def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | N
     run.optimizer.gradients.zero_()
     with torch.enable_grad(), run.adapters.dropout(), allowing_tf32(run.config.base.tf32):
         loss_emb = _backward_contrastive(run, plan.step, plan.retrieval) if plan.retrieval else None
-        loss_gen = _backward_language(run, plan.step, plan.conversations) if plan.conversations else None
-    run.optimizer.gradients.div_(run.state.loss_scale)
+        own_loss_gen = _backward_language(run, plan.step, plan.conversations) if plan.conversations else None
+    # Both losses are normalised over the global batch, so ranks sum and never average.
+    run.world.sum_(run.optimizer.gradients).div_(run.state.loss_scale)
     # The host waits for the device only now, when every pass has been queued.
-    return None if loss_emb is None else loss_emb.item(), None if loss_gen is None else loss_gen.item()
+    loss_gen = None if own_loss_gen is None else run.world.sum_(own_loss_gen).item()
+    return None if loss_emb is None else loss_emb.item(), loss_gen
 
 
 def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.Tensor:
-    texts, fit = batch.queries + batch.passages, run.memory.fit["embed"]
-    groups = run.model.split(texts, fit.tokens)
-    # The passes at the end are kept, and at least one always can be, so the fullest goes last.
-    groups.sort(key=lambda group: run.model.pass_size(texts, group))
-    tokens_from_end = np.cumsum([run.model.pass_size(texts, group) for group in reversed(groups)])
-    num_kept = max(1, int(np.sum(tokens_from_end <= fit.kept_tokens)))
-    restore_order = to_device(np.argsort(list(itertools.chain(*groups))), run.model.device)
+    passes, fit = Passes(run.model, run.world, "embed", batch.queries + batch.passages), run.memory.fit["embed"]
+    groups = passes.own_groups(fit.tokens)
+    # The passes at the end are kept, and one always can be.
+    num_kept = max(1, int(np.sum(np.cumsum([passes.size(group) for group in groups[::-1]]) <= fit.kept_tokens)))
+    replayed, kept = passes.in_step(groups[:-num_kept], groups[-num_kept:])
 
-    def loss_of(vectors: torch.Tensor) -> torch.Tensor:
-        queries, passages = vectors[restore_order].split([len(batch.queries), len(batch.passages)])
+    def loss_of(own: torch.Tensor) -> torch.Tensor:
+        # Every rank computes the whole loss, which costs little beside the passes and spares exchanging its gradient.
+        queries, passages = passes.join(own, replayed + kept).split([len(batch.queries), len(batch.passages)])
         return contrastive_loss(queries, passages, batch.positives, batch.masked, run.config.objective.temperature)
 
-    encoders = [partial(_forward, run, step, "embed", texts, group) for group in groups]
+    twice, once = ([partial(_forward, run, step, passes, group) for group in series] for series in (replayed, kept))
     with run.memory.running("embed"):
-        return backward_cached(encoders[:-num_kept], encoders[-num_kept:], loss_of, run.state.loss_scale)
+        return backward_cached(twice, once, loss_of, run.state.loss_scale, run.world.before_pass)
 
 
 def _backward_language(run: Run, step: int, sequences: list[Tokens]) -> torch.Tensor:
     num_supervised = sum(int(tokens.mask.sum()) for tokens in sequences)
     weight = run.state.loss_scale * run.config.objective.loss_gen_factor / num_supervised
-    sums, fit = [], run.memory.fit["score"]
+    passes, sums = Passes(run.model, run.world, "score", sequences), []
+    (groups,) = passes.in_step(passes.own_groups(run.memory.fit["score"].tokens))
     with run.memory.running("score"):
-        for group in run.model.split(sequences, fit.tokens):
-            loss_sum = _forward(run, step, "score", sequences, group)
+        for group in groups:
+            loss_sum = _forward(run, step, passes, group)
             (weight * loss_sum).backward()
             sums.append(loss_sum.detach())
     return torch.stack(sums).double().sum() / num_supervised
 
 
-def _forward(run: Run, step: int, task: Task, sequences: list[Tokens], group: list[int]) -> torch.Tensor:
+def _forward(run: Run, step: int, passes: Passes, group: Group) -> torch.Tensor:
     # Dropout depends on the pass alone, so that a replay, and a resumed run, draw the same masks.
-    with seeded(run.model.device, run.config.optimizer.seed, step, task, group[0]):
-        return run.model(pack([sequences[index] for index in group], run.model.device), task)
+    with seeded(run.model.device, run.config.optimizer.seed, step, passes.task, *group[:1]):
+        return passes.run(group)

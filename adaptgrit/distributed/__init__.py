@@ -1,0 +1,1 @@
+"""Several processes. Only this folder calls torch.distributed."""

@@ -1,0 +1,64 @@
+"""Starts workers through torchrun, so that none outlives the process that asked for them.
+
+Run as a module, this is torchrun itself, but a worker's failure becomes one line in a file instead of a traceback.
+"""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PARENT_VARIABLE = "ADAPTGRIT_LAUNCHER_PARENT"
+
+
+def start(module: str, argument: str, num_processes: int, failure_file: Path) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that a signal reaches the workers once, when it is passed on."""
+    threads = max(1, len(os.sched_getaffinity(0)) // num_processes)
+    # A checkout that is not installed must be found by the workers too.
+    paths = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = {"PYTHONPATH": os.pathsep.join(paths), _PARENT_VARIABLE: str(os.getpid())}
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_processes}", "-m", module, argument]
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, str(failure_file), *options],
+        env={"OMP_NUM_THREADS": str(threads)} | os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The parent may have died already.
+    if os.getppid() != int(os.environ[_PARENT_VARIABLE]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.environ[_PARENT_VARIABLE] = str(os.getpid())
+
+
+def _main(failure_file: str, *options: str) -> None:
+    # Until torchrun takes them over, there is nothing to save.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    die_with_parent()
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args, run
+
+    logging.disable()
+    try:
+        run(parse_args(options))
+    except SignalException:
+        return
+    except ChildFailedError as error:
+        # torchrun itself ends the others with SIGTERM.
+        rank, failure = min(
+            error.failures.items(), key=lambda pair: (pair[1].exitcode == -signal.SIGTERM, pair[1].exitcode)
+        )
+        if failure.exitcode < 0:
+            Path(failure_file).write_text(f"rank {rank} was killed by {failure.signal_name()}")
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

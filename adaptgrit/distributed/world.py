@@ -1,0 +1,150 @@
+"""The processes of a run. A single one is a world too, whose collectives do nothing.
+
+Every collective opens with a meeting. A rank that has to break off, for a signal or for want of memory, goes to the
+next meeting and says so, and all ranks then raise the same exception. None is left waiting in a collective.
+"""
+
+import heapq
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from adaptgrit.distributed.exchange import gather_json
+from adaptgrit.distributed.placement import Placement, find_placement, meeting_point
+from adaptgrit.distributed.watch import Watch
+from adaptgrit.errors import InputError, Interrupted
+
+# Tokenising, a download or a step may take hours, so no wait is too long. The watch notices a rank that has died.
+_NO_TIMEOUT = timedelta(days=7)
+
+
+class MemoryRanOut(MemoryError):
+    """On some rank, which has told the others."""
+
+
+@dataclass
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    # Once the base is sharded, a pass is itself a series of collectives, and no rank may leave one.
+    in_lockstep: bool = False
+    # The number of the signal that asks the run to stop, or 0.
+    stop_signal: int = 0
+    # Meetings are on the host, so that they never wait for a GPU.
+    host_group: Any = None
+    watch: Watch | None = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def meet(self, out_of_memory: bool = False) -> None:
+        stop, ran_out = self._largest([self.stop_signal, out_of_memory])
+        if stop:
+            raise Interrupted(stop)
+        if ran_out:
+            raise MemoryRanOut
+
+    def check_in(self) -> None:
+        """Called often within a pass, so that a stop or another rank's failure need not wait for its end."""
+        if self.watch:
+            self.watch.raise_failure()
+            self.stop_signal = self.stop_signal or self.watch.stop_signal
+        if self.stop_signal and not self.in_lockstep:
+            self.meet()
+
+    def before_pass(self) -> None:
+        self.check_in()
+        if self.in_lockstep:
+            self.meet()
+
+    def num_passes(self, *wanted: int) -> list[int]:
+        """How many of each kind this rank must run: in lockstep, as many as any other."""
+        if not self.in_lockstep:
+            return list(wanted)
+        self.meet()
+        return self._largest(wanted)
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.meet()
+        if self.size > 1:
+            dist.all_reduce(tensor, group=None if tensor.is_cuda else self.host_group)
+        return tensor
+
+    def join_rows(self, own: torch.Tensor, places: torch.Tensor, num_rows: int) -> torch.Tensor:
+        """Every rank's rows, each at its place. The gradient flows back to this rank's own."""
+        everyone = self.sum_(own.new_zeros(num_rows, own.shape[1]).index_copy_(0, places, own.detach()))
+        return everyone.index_copy_(0, places, own)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's JSON value."""
+        self.meet()
+        return gather_json(value, self.host_group) if self.size > 1 else [value]
+
+    def require_same(self, value: Any, what: str, remedy: str) -> None:
+        values = self.gather(value)
+        if others := [rank for rank, other in enumerate(values) if other != values[0]]:
+            raise InputError(f"ranks 0 and {others[0]} differ in {what}.\n{remedy}.")
+
+    def share(self, costs: Sequence[int]) -> list[int]:
+        """This rank's items, by number. The costliest goes first, each to the rank that has least so far."""
+        loads, own = [(0, rank) for rank in range(self.size)], []
+        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + costs[index], rank))
+            if rank == self.rank:
+                own.append(index)
+        return sorted(own)
+
+    @contextmanager
+    def one_per_node_first(self) -> Iterator[None]:
+        """For work that leaves its result in a cache, which the node's other ranks then find."""
+        if self.local_rank:
+            self.meet()
+        yield
+        if not self.local_rank:
+            self.meet()
+
+    def _largest(self, values: Sequence[int]) -> list[int]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group)
+        return tensor.tolist()
+
+
+@contextmanager
+def joining_world() -> Iterator[World]:
+    """An error on any rank leaves this block on all of them, with its real cause."""
+    place = find_placement() or Placement()
+    if place.size == 1:
+        yield World()
+        return
+    # The connection outlasts the run, since a launcher's store could not set up another for a second run.
+    if not dist.is_initialized():
+        _connect(place)
+    world = World(place.rank, place.size, place.local_rank, host_group=dist.new_group(None, _NO_TIMEOUT, "gloo"))
+    world.watch = Watch(lambda: world.stop_signal)
+    with world.watch:
+        world.local_size = world.gather(socket.gethostname()).count(socket.gethostname())
+        yield world
+    dist.destroy_process_group(world.host_group)
+
+
+def _connect(place: Placement) -> None:
+    os.environ |= meeting_point()
+    if on_gpu := torch.cuda.is_available():
+        # Under Slurm, each task may see only its own GPU.
+        if place.local_rank >= (num_gpus := torch.cuda.device_count()) > 1:
+            raise InputError(f"this node has more processes than its {num_gpus} GPUs.\nStart one for each GPU.")
+        torch.cuda.set_device(place.local_rank % num_gpus)
+    dist.init_process_group("nccl" if on_gpu else "gloo", rank=place.rank, world_size=place.size, timeout=_NO_TIMEOUT)

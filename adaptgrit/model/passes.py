@@ -1,0 +1,48 @@
+"""This rank's share of some sequences, as forward passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from adaptgrit.dataset.packing import pack, to_device
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.distributed.world import World
+from adaptgrit.model.grit import GritModel, Task
+
+# The numbers of the sequences in one pass. An empty group is a filler, which adds nothing to any result or gradient.
+Group = list[int]
+_FILLER = Tokens(np.zeros(2, np.int32), np.zeros(2, bool))
+
+
+@dataclass(frozen=True)
+class Passes:
+    model: GritModel
+    world: World
+    task: Task
+    sequences: Sequence[Tokens]
+
+    def own_groups(self, budget: int) -> list[Group]:
+        """Ranks get like numbers of tokens. The fullest pass comes last, and a rank without work has a filler."""
+        own = self.world.share([len(tokens) for tokens in self.sequences])
+        groups = self.model.split([self.sequences[index] for index in own], budget)
+        return sorted(([own[place] for place in group] for group in groups), key=self.size) or [[]]
+
+    def size(self, group: Group) -> int:
+        return self.model.pass_size(self.sequences, group) if group else 0
+
+    def in_step(self, *series: list[Group]) -> list[list[Group]]:
+        """With fillers first, where ranks must run equal numbers of passes."""
+        counts = self.world.num_passes(*map(len, series))
+        return [[[] for _ in range(count - len(groups))] + groups for groups, count in zip(series, counts, strict=True)]
+
+    def run(self, group: Group) -> torch.Tensor:
+        self.world.before_pass()
+        output = self.model(pack([self.sequences[index] for index in group] or [_FILLER], self.model.device), self.task)
+        return output if group or self.task == "score" else output[:0]
+
+    def join(self, vectors: torch.Tensor, groups: list[Group]) -> torch.Tensor:
+        """The vectors of all the sequences, in order, from those of this rank's groups."""
+        places = to_device(np.array([index for group in groups for index in group], np.int64), vectors.device)
+        return self.world.join_rows(vectors, places, len(self.sequences))

@@ -1,0 +1,130 @@
+"""Signals, deaths and faults, in real processes."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import adaptgrit
+from adaptgrit.training import step
+from tests.support import tiny
+from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until
+from tests.support.reference import cases
+
+DEMANDING = {"max_steps": 5, "batch_size": 4, "init": "pissa", "bits": 4, "lora_dropout": 0.2, "optim": "adamw_8bit"}
+
+
+def during_step(monkeypatch, number, act):
+    """After its first pass."""
+    real, passes = step._forward, []
+
+    def forward(run, current, *rest):
+        if current == number:
+            passes.append(current)
+            if len(passes) == 2:
+                act()
+        return real(run, current, *rest)
+
+    monkeypatch.setattr(step, "_forward", forward)
+
+
+@pytest.mark.parametrize(
+    "case",
+    cases(
+        [f"{name}-{way}" for name in ("SIGINT", "SIGTERM", "SIGKILL") for way in ("alone", "replicate", "shard")],
+        keep=["SIGINT-alone", "SIGTERM-replicate", "SIGKILL-shard"],
+    ),
+)
+def test_a_run_that_is_signalled_and_resumed_is_the_same_bit_for_bit(case, flags, tmp_path, monkeypatch):
+    """Only the last rank gets the signal. An epoch ends with step 2."""
+    name, way = case.split("-")
+    size, folder = 1 + (way != "alone"), flags["output_dir"]
+    flags |= DEMANDING | {
+        "micro_batch_tokens": 50,
+        "save_steps": 2,
+        "resume": True,
+        "parallel": way if size > 1 else None,
+    }
+    assert (
+        in_ranks(size, lambda _: adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).num_steps) == [5] * size
+    )
+
+    def train(rank):
+        if rank == size - 1:
+            during_step(monkeypatch, 4, lambda: os.kill(os.getpid(), signal.Signals[name]))
+        adaptgrit.train(**flags)
+
+    outcomes = in_ranks(size, train)
+    if name == "SIGKILL":
+        assert all("another process of the run was killed" in outcome for outcome in outcomes[:-1])
+    else:
+        assert outcomes == ["Interrupted: "] * size
+    assert max(folder.glob("checkpoint-*")).name == ("checkpoint-2" if name == "SIGKILL" else "checkpoint-3")
+
+    assert in_ranks(size, lambda _: adaptgrit.train(**flags).num_steps) == [5] * size
+    for part in ("factors", "optimizer"):
+        torch.testing.assert_close(stored(folder, 5, part), stored(tmp_path / "whole", 5, part), rtol=0, atol=0)
+    assert [line["loss"] for line in steps_of(folder)] == [line["loss"] for line in steps_of(tmp_path / "whole")]
+
+
+def test_a_stop_does_not_wait_for_the_end_of_a_pass(cli, flags, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    real, blocks_run = LlamaDecoderLayer.forward, []
+
+    def forward(self, *arguments, **options):
+        if torch.is_grad_enabled() and steps_of(flags["output_dir"]):
+            blocks_run.append(self)
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real(self, *arguments, **options)
+
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", forward)
+    handler = signal.getsignal(signal.SIGTERM)
+    status, _, errors = cli("train", **flags)
+    assert (status, len(blocks_run), signal.getsignal(signal.SIGTERM)) == (143, 1, handler)
+    assert "Step 1 is saved" in errors
+
+
+@pytest.mark.parametrize("parallel", cases(["replicate", "shard"], keep=["replicate"]))
+def test_a_rank_that_fails_ends_the_others_with_its_cause(parallel, flags, monkeypatch):
+    def train(rank):
+        if rank == 1:
+            during_step(monkeypatch, 2, lambda: 1 / 0)
+        adaptgrit.train(**flags, parallel=parallel)
+
+    assert in_ranks(2, train) == [
+        "RunError: on rank 1: ZeroDivisionError: division by zero.",
+        "ZeroDivisionError: division by zero",
+    ]
+
+
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(flags, monkeypatch):
+    real = step._forward
+
+    def train(rank):
+        spoiled = lambda run, number, *rest: real(run, number, *rest) * (torch.nan if number == 2 else 1)  # noqa: E731
+        monkeypatch.setattr(step, "_forward", spoiled if rank else real)
+        return adaptgrit.train(**flags | {"max_steps": 3}, mode="generative").num_steps
+
+    assert in_ranks(2, train) == [3, 3]
+    assert [line["grad_norm"] is None for line in steps_of(flags["output_dir"])] == [False, True, False]
+    assert stored(flags["output_dir"], 3, "optimizer")["num_updates"] == 2
+
+
+def test_ranks_with_other_data_are_refused(flags):
+    outcomes = in_ranks(2, lambda rank: adaptgrit.train(**flags | {"train_data": tiny.pair_rows(seed=rank)}))
+    assert all(outcome.startswith("InputError: ranks 0 and 1 differ in the rows") for outcome in outcomes)
+    assert not flags["output_dir"].exists()
+
+
+def test_a_second_process_is_refused_and_a_checkpoint_merges_meanwhile(refusal, flags, tmp_path, monkeypatch):
+    def train(_):
+        during_step(monkeypatch, 2, lambda: time.sleep(600))
+        adaptgrit.train(**flags, save_steps=1)
+
+    with started_ranks(1, train):
+        wait_until((flags["output_dir"] / "checkpoint-1").exists)
+        assert "another process is training in" in refusal("train", **flags, resume=True)
+        assert adaptgrit.merge(flags["output_dir"], tmp_path / "merged").verified
