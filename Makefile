@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEMO := build/demo
+OLDEST := build/oldest-transformers
+PARITY := tests/training/test_step.py tests/export tests/model/test_loading.py tests/model/test_pissa.py
 
 .PHONY: test test-all lint format demo gpu-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
 
-test-all: lint
+test-all: lint $(OLDEST)
 	$(BIN)/pytest -n 2 -q
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 -q -m "not slow" $(PARITY)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,6 +32,10 @@ demo: $(INSTALLED)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu_check
+
+# The oldest transformers that is supported, to be found before the pinned one.
+$(OLDEST): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ transformers==5.17.0 huggingface_hub==1.33.0
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

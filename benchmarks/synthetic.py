@@ -23,6 +23,7 @@ SHAPES = {
     "tinyllama-1.1b": ("llama", (2048, 5632, 22, 32, 4), 32000, False),
     "mistral-7b": ("mistral", (4096, 14336, 32, 32, 8), 32000, False),
     "llama-3.1-8b": ("llama", (4096, 14336, 32, 32, 8), 128256, False),
+    "llama-3.1-70b": ("llama", (8192, 28672, 80, 64, 8), 128256, False),
 }
 _TEMPLATE = (
     "{% for message in messages %}{{ message['role'] }} {{ message['content'] }} </s> {% endfor %}"
@@ -30,15 +31,19 @@ _TEMPLATE = (
 )
 
 
+def config_of(name: str, **overrides: int) -> Any:
+    family, sizes, vocabulary, tied = SHAPES[name]
+    options = {"vocab_size": vocabulary, "tie_word_embeddings": tied, "max_position_embeddings": 131072}
+    options |= dict(zip(_SIZES, sizes, strict=True)) | {"eos_token_id": 1, "dtype": "bfloat16"} | overrides
+    return transformers.AutoConfig.for_model(family, **options)
+
+
 def random_model(name: str, parent: Path, **overrides: int) -> Path:
     """Its folder, in bf16. One that is already there is used again."""
     folder = parent / "-".join([name, *map(str, overrides.values())])
     if folder.exists():
         return folder
-    family, sizes, vocabulary, tied = SHAPES[name]
-    options = {"vocab_size": vocabulary, "tie_word_embeddings": tied, "max_position_embeddings": 131072}
-    options |= dict(zip(_SIZES, sizes, strict=True)) | {"eos_token_id": 1, "dtype": "bfloat16"} | overrides
-    config = transformers.AutoConfig.for_model(family, **options)
+    config = config_of(name, **overrides)
     with torch.device("meta"):
         skeleton = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator(pick_device()).manual_seed(0)

@@ -1,4 +1,4 @@
-# Both skills in a 70B model, for GPUs of 48 GB or more. A run uses one of them.
+# Both skills in a 70B model. Eight GPUs of 24 GB, or two of 40 GB, share the base; larger ones each hold it.
 # Give it --train_data and --output_dir. The model is gated.
 model: meta-llama/Llama-3.1-70B-Instruct
 bits: 4

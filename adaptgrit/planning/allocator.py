@@ -36,18 +36,23 @@ def hold_to(num_bytes: int, device: torch.device) -> None:
 
 @contextmanager
 def reusing_heap(watched: Iterable[nn.Module], most_resident: int) -> Iterator[None]:
-    """The resident memory is looked at after each call of a watched module."""
+    """The resident memory is looked at after each watched module's forward pass, and before its backward pass."""
     process = psutil.Process()
 
     def watch(*_: object) -> None:
         if process.memory_info().rss > most_resident:
             trim_allocators()
 
+    def watch_both_ways(module: nn.Module, inputs: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
+        watch()
+        if (states := output[0] if isinstance(output, tuple) else output).requires_grad:
+            states.register_hook(watch)
+
     _tune_heap(_LARGE_TENSOR_BYTES, 2 * GIB - 1)
     with ExitStack() as stack:
         stack.callback(_tune_heap, _SMALL_TENSOR_BYTES, 2 * GIB - 1)
         for module in watched:
-            stack.enter_context(module.register_forward_hook(watch))
+            stack.enter_context(module.register_forward_hook(watch_both_ways))
         yield
 
 

@@ -101,6 +101,18 @@ def test_each_preset_fits_its_card(name, plan):
     assert plan(*PRESETS[name], config=name)["fits"]
 
 
+@pytest.mark.parametrize(
+    ("count", "max_memory", "parallel"),
+    [pytest.param(2, "78GiB", "replicate", marks=pytest.mark.slow), (8, "22GiB", "shard")],
+)
+def test_a_70b_is_sharded_only_where_it_has_to_be(count, max_memory, parallel, plan):
+    forecast = plan(PRESETS["llama-3.1-70b"][0], max_memory, config="llama-3.1-70b", num_processes=count)
+    assert (forecast["fits"], forecast["parallel"]) == (True, parallel)
+    ring = 2 * (count - 1) / count
+    assert forecast["step_exchange_bytes"]["gradients"] == ring * forecast["parts"]["gradients"]
+    assert (forecast["step_exchange_bytes"]["weights"] > 0) == (parallel == "shard")
+
+
 def test_a_sequence_of_100_000_tokens_fits_with_the_hosts_help(plan):
     forecast = plan(LLAMA_8B, "22GiB", bits=4, mode="generative", batch_size=1, generative_max_len=100_000)
     assert forecast["fits"]
