@@ -27,9 +27,13 @@ PARTS = {
 }
 
 
+def _device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+
+
 def run_part(name: str, scale: Scale, folder: Path) -> bool:
     """Each row is on disk as soon as it is known, so a part that is cut off still leaves its figures."""
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    device = scale.run(_device_name)
     record = {"device": device, "torch": torch.__version__, "transformers": transformers.__version__}
     rows, start = [], time.perf_counter()
 
@@ -61,7 +65,8 @@ def main() -> None:
         print("Skipped: there is no CUDA device.")
         return
     scale = Scale(arguments.models, **TOY if arguments.toy else FULL)
-    failed = [name for name in arguments.parts or PARTS if not run_part(name, scale, arguments.output_dir)]
+    # A part's own process gives its memory back before the next is measured.
+    failed = [name for name in arguments.parts or PARTS if not scale.run(run_part, name, scale, arguments.output_dir)]
     raise SystemExit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -8,20 +8,20 @@ import tempfile
 from pathlib import Path
 
 import adaptgrit
+from adaptgrit.model.devices import CPU, peak_memory_bytes
 from adaptgrit.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 
 BUDGET_GIB = 2.5
 
 
-def measure(pairs: Path, batch_size: int, num_steps: int) -> tuple[int, float, float]:
+def measure(pairs: Path, batch_size: int) -> tuple[int, float, float]:
     """Tokens a step, milliseconds a token and peak GiB."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = {"bits": 4, "batch_size": batch_size, "max_steps": num_steps, "max_memory": f"{BUDGET_GIB}GiB"}
+        flags = {"bits": 4, "batch_size": batch_size, "max_steps": 1, "max_memory": f"{BUDGET_GIB}GiB"}
         adaptgrit.train(model="HuggingFaceTB/SmolLM2-135M", train_data=pairs, output_dir=folder, **flags)
-        steps = read_rows(Path(folder) / "metrics.jsonl")
-    tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "seconds"))
-    return tokens // num_steps, 1000 * seconds / tokens, steps[-1]["peak_memory_bytes"] / GIB
+        (step,) = read_rows(Path(folder) / "metrics.jsonl")
+    return step["tokens"], 1000 * step["seconds"] / step["tokens"], peak_memory_bytes(CPU) / GIB
 
 
 def main() -> None:
@@ -30,8 +30,8 @@ def main() -> None:
     pairs = parser.parse_args().pairs
     print_header("Pairs a step", "Tokens a step", "Milliseconds a token", "Peak GiB")
     results = []
-    for batch_size, num_steps in ((32, 2), (320, 1)):
-        results.append(isolated(measure, pairs, batch_size, num_steps))
+    for batch_size in (32, 320):
+        results.append(isolated(measure, pairs, batch_size))
         print_row([batch_size, f"{results[-1][0]:,}", *(f"{figure:.2f}" for figure in results[-1][1:])])
     _, time_growth, memory_growth = (large / small - 1 for small, large in zip(*results, strict=True))
     judge(

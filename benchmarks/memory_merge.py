@@ -5,12 +5,51 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 import adaptgrit
+from adaptgrit.config.files import resolve_train_config
+from adaptgrit.export.verification import load_lazily
+from adaptgrit.model.architecture import find_projections
+from adaptgrit.model.base import open_base
 from adaptgrit.model.devices import CPU, peak_memory_bytes
+from adaptgrit.model.factors import Factors
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.outputs import ProbeRecord, compute_outputs, encode_probes
+from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.runs.checkpoint import Checkpoint, TrainState
+from adaptgrit.runs.manifest import Manifest
+from adaptgrit.training.defaults import adapt_to_base
 from benchmarks.harness import isolated, judge
 from benchmarks.synthetic import SHAPES, random_model
 
 MOST_BYTES = 5e9
+
+
+@torch.no_grad()
+def write_run(base_folder: Path, run: Path) -> None:
+    """A run with random adapters. A CPU trains a 7B too slowly, so the outputs come from the stock model and hooks."""
+    base = open_base(str(base_folder))
+    flags = {"model": base_folder, "output_dir": run, "mode": "unified", "dtype": "fp32"}
+    config, lm = adapt_to_base(resolve_train_config(None, flags), base), load_lazily(base)
+    model, texts, targets = (
+        GritModel(lm, "mean", False, torch.float32),
+        encode_probes(base.tokenizer),
+        find_projections(lm),
+    )
+    untrained, factors = compute_outputs(model, texts, logits=True, embeddings=True), {}
+    for target in targets:
+        pair = Factors(0.02 * torch.randn(16, target.in_features), 0.02 * torch.randn(target.out_features, 16))
+        factors[target.name] = pair
+        lm.get_submodule(target.name).register_forward_hook(lambda _, x, y, pair=pair: y + x[0] @ pair.a.T @ pair.b.T)
+    probes = ProbeRecord(texts, untrained, compute_outputs(model, texts, logits=True, embeddings=True))
+
+    weights = StoredWeights(base, lm)
+    for key in weights.files.keys:
+        weights.read(key)
+    prompts, eos = {"query": "", "document": ""}, base.tokenizer.eos_token
+    manifest = Manifest(config, weights.fingerprint, [], True, [*factors], [*factors], False, prompts, None, eos, [])
+    Checkpoint(manifest, TrainState(1, {}, 1.0, 1), factors, {}, probes).write(run, optimizer={})
 
 
 def merge_and_measure(run: Path, output_dir: Path) -> tuple[adaptgrit.MergeResult, int, float]:
@@ -21,14 +60,12 @@ def merge_and_measure(run: Path, output_dir: Path) -> tuple[adaptgrit.MergeResul
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="tinyllama-1.1b")
-    parser.add_argument("--dtype", default="auto", help="of the one training step; a 7B takes 15 GB in bf16")
     parser.add_argument("--models", type=Path, default=Path("build/models"), help="where random models are kept")
     arguments = parser.parse_args()
     base = isolated(random_model, arguments.model, arguments.models)
     with tempfile.TemporaryDirectory(dir=arguments.models) as name:
-        flags = {"train_data": [{"text": "abc"}], "dtype": arguments.dtype, "learning_rate": 1e-3}
-        run = isolated(adaptgrit.train, model=base, output_dir=Path(name) / "run", **flags)
-        result, peak, seconds = isolated(merge_and_measure, run.output_dir, Path(name) / "merged")
+        isolated(write_run, base, Path(name))
+        result, peak, seconds = isolated(merge_and_measure, Path(name) / "checkpoint-1", Path(name) / "merged")
     print(f"{arguments.model}: {seconds:.0f} s, deviation {result.deviation}, untrained {result.training_change}")
     judge({f"The peak is {peak / 1e9:.2f} GB (under 5)": peak < MOST_BYTES, "It is verified": result.verified})
 

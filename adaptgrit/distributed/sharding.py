@@ -8,17 +8,18 @@ import torch.distributed as dist
 from torch import nn
 
 
-def is_divisible(parameter: torch.Tensor, dtype: torch.dtype) -> bool:
-    """FSDP2 gathers a block's weights as one type, so 4-bit codes must be whole values of that type."""
-    return not parameter.requires_grad and parameter.ndim > 1 and parameter.nbytes % dtype.itemsize == 0
+def is_divisible(parameter: torch.Tensor) -> bool:
+    return not parameter.requires_grad and parameter.ndim > 1 and parameter.nbytes % 4 == 0
 
 
-def shard_block(block: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+def shard_block(block: nn.Module, device: torch.device) -> None:
     for module in block.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.dtype == torch.uint8 and is_divisible(parameter, dtype):
-                setattr(module, name, nn.Parameter(parameter.data.view(-1).view(dtype)[:, None], requires_grad=False))
-    _fully_shard(block, device, {p for p in block.parameters() if not (p.dtype == dtype and is_divisible(p, dtype))})
+            if parameter.dtype == torch.uint8 and is_divisible(parameter):
+                # FSDP2 wants floats. On CUDA it copies 16-bit ones through fp32, which rewrites codes that spell NaN.
+                codes = parameter.data.view(-1).view(torch.float32)[:, None]
+                setattr(module, name, nn.Parameter(codes, requires_grad=False))
+    _fully_shard(block, device, {parameter for parameter in block.parameters() if not is_divisible(parameter)})
 
 
 def finish_sharding(decoder: nn.Module, device: torch.device) -> None:

@@ -21,10 +21,12 @@ def start(module: str, argument: str, num_processes: int, failure_file: Path) ->
     # A checkout that is not installed must be found by the workers too.
     paths = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {"PYTHONPATH": os.pathsep.join(paths), _PARENT_VARIABLE: str(os.getpid())}
+    # After passing a signal on, torchrun would kill the workers within 30 seconds, perhaps in the middle of a save.
+    defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_processes}", "-m", module, argument]
     return subprocess.Popen(
         [sys.executable, "-m", __name__, str(failure_file), *options],
-        env={"OMP_NUM_THREADS": str(threads)} | os.environ | variables,
+        env=defaults | os.environ | variables,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
     )

@@ -50,6 +50,8 @@ class Watch:
         try:
             self._failure = self._await_end()
         except RuntimeError:
+            # Only a dead rank's neighbours in the ring notice. Closing our own connections tells the next ones.
+            dist.destroy_process_group(vars(self).pop("_group"))
             self._failure = RunError(
                 "another process of the run was killed, or its node cannot be reached.\n"
                 "Earlier checkpoints are intact: pass --resume."

@@ -19,10 +19,11 @@ import torch.distributed as dist
 from adaptgrit.distributed.exchange import gather_json
 from adaptgrit.distributed.placement import Placement, find_placement, meeting_point
 from adaptgrit.distributed.watch import Watch
-from adaptgrit.errors import InputError, Interrupted
+from adaptgrit.errors import InputError, Interrupted, RunError, summarise
 
 # Tokenising, a download or a step may take hours, so no wait is too long. The watch notices a rank that has died.
 _NO_TIMEOUT = timedelta(days=7)
+_JOINING = timedelta(minutes=15)
 
 
 class MemoryRanOut(MemoryError):
@@ -147,4 +148,11 @@ def _connect(place: Placement) -> None:
         if place.local_rank >= (num_gpus := torch.cuda.device_count()) > 1:
             raise InputError(f"this node has more processes than its {num_gpus} GPUs.\nStart one for each GPU.")
         torch.cuda.set_device(place.local_rank % num_gpus)
-    dist.init_process_group("nccl" if on_gpu else "gloo", rank=place.rank, world_size=place.size, timeout=_NO_TIMEOUT)
+    try:
+        # Its own timeout is enough for this group, whose collectives begin only once all ranks have met.
+        dist.init_process_group("nccl" if on_gpu else "gloo", rank=place.rank, world_size=place.size, timeout=_JOINING)
+    except dist.DistError as error:
+        raise RunError(
+            f"the {place.size} processes could not all connect ({summarise(error)}).\n"
+            "Check that each one started, and that MASTER_ADDR and MASTER_PORT can be reached."
+        ) from error

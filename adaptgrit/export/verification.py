@@ -30,12 +30,12 @@ def measure_deviation(folder: Path, checkpoint: Checkpoint, trust_remote_code: b
             "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
             "Point --model at the base with its original tokenizer."
         )
-    model = GritModel(_load_lazily(merged), objective.pooling_method, objective.embeds_causally, torch.float32)
+    model = GritModel(load_lazily(merged), objective.pooling_method, objective.embeds_causally, torch.float32)
     found = compute_outputs(model, probes.texts, "logits" in probes.trained, "embeddings" in probes.trained)
     return compare_outputs(found, probes.trained)
 
 
-def _load_lazily(merged: BaseModel) -> PreTrainedModel:
+def load_lazily(merged: BaseModel) -> PreTrainedModel:
     """Each block is read when it runs and dropped after. The two vocabulary matrices stay in their stored type."""
     lm = merged.build_skeleton(torch.float32)
     weights, blocks = StoredWeights(merged, lm), find_blocks(lm)

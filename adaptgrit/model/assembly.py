@@ -76,7 +76,7 @@ def assemble_model(
         loader.load_block(name, block)
         adapters.attach(name, block, start)
         if shards:
-            shard_block(block, freezer.dtype, device)
+            shard_block(block, device)
     if shards:
         finish_sharding(skeleton.get_decoder(), device)
         world.in_lockstep = True

@@ -72,10 +72,7 @@ class ModelCosts:
         self.weight_bytes = fill_with_shapes(lm, self._freezer)
 
         # What sharding divides: each block's matrices, and the embedding and the head.
-        self.block_bytes = [
-            sum(p.nbytes for p in block.parameters() if is_divisible(p, self._freezer.dtype))
-            for block in blocks.values()
-        ]
+        self.block_bytes = [sum(p.nbytes for p in block.parameters() if is_divisible(p)) for block in blocks.values()]
         ends = {lm.get_input_embeddings(), *[lm.get_output_embeddings()] * (not lm.all_tied_weights_keys)}
         self.vocabulary_bytes = [module.weight.nbytes for module in ends]
         # The last blocks stand for all, since some models open with a few of a cheaper kind.

@@ -117,7 +117,8 @@ def find_checkpoint(name: str) -> Path:
 
 @contextmanager
 def _damage(folder: Path) -> Iterator[None]:
+    """Any other OSError may pass, as a network file system's does, and must not cost a checkpoint."""
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
         raise Damaged(f"{folder} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None

@@ -52,7 +52,7 @@ def read_manifest(folder: Path) -> Manifest:
             values = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
             values["settings"] = build(TrainConfig, convert_values(values["settings"], TrainConfig))
             return Manifest(**values)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
     raise InputError(
         f"{path} has format {version}, and this adaptgrit reads up to {FORMAT_VERSION}.\nUpgrade adaptgrit."

@@ -39,7 +39,7 @@ def num_processes_to_start(config: TrainConfig) -> int:
 
 def train_in_processes(config: TrainConfig, num_processes: int, reporter: Reporter) -> TrainResult:
     signals: list[int] = []
-    endings: list[dict[str, Any]] = []
+    first: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="adaptgrit-") as name:
         folder = Path(name)
         _write_flags(folder / FLAGS_FILE, config)
@@ -53,11 +53,12 @@ def train_in_processes(config: TrainConfig, num_processes: int, reporter: Report
         try:
             with handling_signals(pass_on):
                 for event in _follow(folder / EVENTS_FILE, launcher):
-                    endings += _show(event, reporter)
+                    _show(event, reporter)
+                    first = event | first
         finally:
             launcher.kill()
         killing = (folder / "failure").read_text() if (folder / "failure").exists() else None
-    return _conclude(endings, killing, signals)
+    return _conclude(first, killing, signals)
 
 
 def _write_flags(path: Path, config: TrainConfig) -> None:
@@ -84,8 +85,7 @@ def _follow(path: Path, launcher: Any) -> Iterator[dict[str, Any]]:
             yield from map(json.loads, lines)
 
 
-def _show(event: dict[str, Any], reporter: Reporter) -> list[dict[str, Any]]:
-    """Returns the event if it says how a worker ended."""
+def _show(event: dict[str, Any], reporter: Reporter) -> None:
     match event:
         case {"log": [level, message]}:
             logger.log(level, "%s", message)
@@ -93,14 +93,11 @@ def _show(event: dict[str, Any], reporter: Reporter) -> list[dict[str, Any]]:
             reporter.show_step(line, num_steps)
         case {"count": [description, completed, total]}:
             reporter.show_count(description, completed, total)
-        case _:
-            return [event]
-    return []
 
 
-def _conclude(endings: list[dict[str, Any]], killing: str | None, signals: list[int]) -> TrainResult:
-    first = {kind: value for ending in reversed(endings) for kind, value in ending.items()}
-    if "result" in first:
+def _conclude(first: dict[str, Any], killing: str | None, signals: list[int]) -> TrainResult:
+    """`first` has the first event of each kind."""
+    if "result" in first and not signals:
         return TrainResult(**first["result"] | {"output_dir": Path(first["result"]["output_dir"])})
     if "input_error" in first:
         raise InputError(first["input_error"])
@@ -109,6 +106,10 @@ def _conclude(endings: list[dict[str, Any]], killing: str | None, signals: list[
         raise RunError(f"{killing}.{hint}\nEarlier checkpoints are intact: pass --resume.")
     if "run_error" in first and not (signals and "interrupted" in first):
         raise RunError(first["run_error"])
+    if signals and "step" in first and not first.keys() & {"interrupted", "result"}:
+        raise RunError(
+            "the processes were killed before they could save.\nEarlier checkpoints are intact: pass --resume."
+        )
     if signals or "interrupted" in first:
         raise Interrupted(signals[0] if signals else first["interrupted"])
     raise RunError("the processes ended without a result.\nTheir own messages, if any, stand above.")

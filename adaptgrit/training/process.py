@@ -7,6 +7,7 @@ from pathlib import Path
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World, joining_world
+from adaptgrit.errors import Interrupted
 from adaptgrit.model.devices import machine_faults, pick_device
 from adaptgrit.planning.allocator import restore_allocator
 from adaptgrit.progress import Reporter
@@ -21,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 def train_here(config: TrainConfig, reporter: Reporter) -> TrainResult:
     folder = Path(config.run.output_dir).expanduser()
-    with joining_world() as world, machine_faults(), ExitStack() as stack:
+    # The handlers outlast the world, whose end is where the other ranks wait for the one that saves.
+    with ExitStack() as handlers, joining_world() as world, machine_faults(), ExitStack() as stack:
         stack.callback(restore_allocator, pick_device())
         if config.memory.num_processes not in (None, world.size):
             logger.info("The launcher started %d processes, which overrides --num_processes.", world.size)
@@ -29,8 +31,12 @@ def train_here(config: TrainConfig, reporter: Reporter) -> TrainResult:
             stack.enter_context(locking(folder))
             check_run_folder(folder, config.run.resume)
         run = set_up_run(config, reporter.track, world)
-        with handling_signals(lambda number: _ask_to_stop(world, number)):
-            return run_training(run, reporter.show_step, reporter.track)
+        handlers.enter_context(handling_signals(lambda number: _ask_to_stop(world, number)))
+        result = run_training(run, reporter.show_step, reporter.track)
+    if world.stop_signal:
+        # It came during the last save, and whatever would follow the run should not start.
+        raise Interrupted(world.stop_signal)
+    return result
 
 
 def _ask_to_stop(world: World, number: int) -> None:

@@ -112,7 +112,7 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
         weights = StoredWeights(base, skeleton)
         job = with_trained_terminators(job, weights, track)
     config, manifest = job.config, _describe_run(job, skeleton, weights, targets)
-    _check_ranks_agree(manifest, planner.shards, world)
+    _check_ranks_agree(job, planner.shards, world)
     if stored:
         check_same_run(stored.manifest, manifest)
         if stored.state.step > job.schedule.num_steps:
@@ -160,9 +160,15 @@ def _describe_run(job: Job, skeleton: PreTrainedModel, weights: StoredWeights, t
     )
 
 
-def _check_ranks_agree(manifest: Manifest, shards: bool, world: World) -> None:
-    world.require_same(manifest.data_fingerprints, "the rows of --train_data", "Give every node the same files")
-    flags = {name: value for name, value in flatten(manifest.settings).items() if name not in _NAMED_BY_NODE}
+def _check_ranks_agree(job: Job, shards: bool, world: World) -> None:
+    contents = {
+        "the rows of --train_data": [part.fingerprint for part in job.data.train.parts],
+        "the rows of --eval_data": [part.fingerprint for part in job.data.held_out.parts],
+        "the chat template": job.template,
+    }
+    for what, content in contents.items():
+        world.require_same(content, what, "Give every node the same files")
+    flags = {name: value for name, value in flatten(job.config).items() if name not in _NAMED_BY_NODE}
     world.require_same(flags, "their flags", "Give every node the same command, and --dtype if their GPUs differ")
     if shards:
         # Other GPUs would probe other kernels, and so gather blocks a different number of times.

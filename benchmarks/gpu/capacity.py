@@ -23,6 +23,7 @@ def forecast(scale: Scale) -> Rows:
 
 def longest_sequence(scale: Scale) -> Rows:
     flags = {"model": scale.model(), "bits": 4, "batch_size": 1, "max_memory": scale.caps[0], "max_steps": 1}
+    flags |= {"num_processes": 1}
     length = scale.run(_longest_by_forecast, flags, scale.long_lengths)
     flags |= {"generative_max_len": length, "train_data": [{"text": "a" * length}]}
     yield {"model": scale.models[0], "cap": scale.caps[0], "length": length} | scale.run(_train_against_plan, flags)

@@ -45,7 +45,7 @@ def parity(scale: Scale) -> Rows:
                     taken = run.model.fast_paths
                     yield case | {"taken": taken, "passed": not capability or taken.keys() == _CUDA_PATHS}
                     errors = {path: _distance(_gradient(run), exact) for path in _each_path(run)}
-                yield case | {"errors": errors, "passed": max(errors.values()) <= 2 * errors["plain"]}
+                yield case | {"errors": errors, "passed": max(errors.values()) <= 2 * errors["plain"] < 1}
 
 
 def optimizers(scale: Scale) -> Rows:

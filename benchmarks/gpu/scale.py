@@ -33,6 +33,7 @@ class Scale:
         return {
             "train_data": [pair_rows(count, self.median_tokens), chat_rows(count, self.median_tokens)],
             "batch_size": count,
+            "num_processes": 1,
             "passage_max_len": self.max_length,
             "generative_max_len": self.max_length,
         }

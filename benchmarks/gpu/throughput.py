@@ -47,7 +47,7 @@ def _time_start(flags: dict[str, Any]) -> float:
 def _side_by_side(scale: Scale, rows: dict[str, Any], usual: dict[str, Any], tuned: Settings) -> Rows:
     figures, on_gpu = [], torch.cuda.is_available()
     work = Work(scale.model(), 4, scale.max_length, num_steps=3, **rows)
-    for entry in compare(work, usual, tuned, scale.run, holds_memory=on_gpu):
+    for entry in compare(work, usual, tuned, scale.run, holds_memory=False):
         figures.append(entry)
         yield entry.as_json()
     yield {"loss_gap": loss_gap(figures), "passed": loss_gap(figures) < (0.02 if on_gpu else 1e-3)}

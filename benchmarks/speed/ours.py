@@ -73,4 +73,6 @@ def time_adaptgrit(work: Work, **flags: Any) -> Timing:
         losses.append(train_step(run, run.job.schedule.plan(step)).loss)
         seconds.append(now() - start)
         rates.append(matmul_rate(run.model.config))
-    return Timing(seconds, losses[0], peak_memory_bytes(run.model.device), statistics.mean(rates))
+    return Timing(
+        seconds, losses[0], peak_memory_bytes(run.model.device) + run.optimizer.paged_bytes, statistics.mean(rates)
+    )

@@ -129,6 +129,20 @@ def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(flags, tmp_path,
     assert distance(*(stored(f, 2, "optimizer")["first_moment"] for f in (flags["output_dir"], alone))) < 1e-4
 
 
+def test_sharded_codes_are_never_held_as_16_bit_floats(flags, model_of, tmp_path):
+    """CUDA's copy of those would alter the codes that spell NaN. Mixtral has unquantised matrices beside them."""
+    flags |= {"model": model_of("mixtral"), "bits": 4, "dtype": "bf16", "parallel": "shard"}
+    alone = setup.set_up_run(resolve_train_config(None, flags)).untrained_outputs["logits"]
+
+    def inspect(_):
+        with joining_world() as world:
+            run = setup.set_up_run(resolve_train_config(None, flags), world=world)
+            types = {layer.base_layer.weight.dtype for layer in run.adapters.layers.values()}
+            return types, torch.equal(run.untrained_outputs["logits"], alone)
+
+    assert in_ranks(2, inspect) == [({torch.float32}, True)] * 2
+
+
 def test_work_is_balanced_by_tokens():
     lengths = [500, 20, 480, 30, 10, 300, 310, 5]
     shares = [World(rank, 2).share(lengths) for rank in (0, 1)]

@@ -1,5 +1,6 @@
 """Signals, deaths and faults, in real processes."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.training import step
+from adaptgrit.training import loop, step
 from tests.support import tiny
 from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until
 from tests.support.reference import cases
@@ -128,3 +129,23 @@ def test_a_second_process_is_refused_and_a_checkpoint_merges_meanwhile(refusal, 
         wait_until((flags["output_dir"] / "checkpoint-1").exists)
         assert "another process is training in" in refusal("train", **flags, resume=True)
         assert adaptgrit.merge(flags["output_dir"], tmp_path / "merged").verified
+
+
+def test_a_signal_during_the_last_save_spares_it_and_starts_no_merge(flags, monkeypatch):
+    real = loop.write_peft_adapter
+
+    def write_slowly(*arguments):
+        time.sleep(0.5)
+        for pid in pids:
+            os.kill(pid, signal.SIGTERM)
+        time.sleep(0.5)
+        real(*arguments)
+
+    def train(rank):
+        pids[rank] = os.getpid()
+        adaptgrit.train(**flags, merge_and_save=True)
+
+    pids = multiprocessing.Array("i", 2)
+    monkeypatch.setattr(loop, "write_peft_adapter", write_slowly)
+    assert in_ranks(2, train) == ["Interrupted: "] * 2
+    assert [(flags["output_dir"] / name).exists() for name in ("checkpoint-2", "merged")] == [True, False]
