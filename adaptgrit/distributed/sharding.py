@@ -1,5 +1,6 @@
 """Divides the frozen base among the ranks. Adapters, norms, biases and NF4's scales stay whole on each."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,6 +27,8 @@ def finish_sharding(decoder: nn.Module, device: torch.device) -> None:
     """A root, with no weights of its own, lets FSDP2 fetch each block while the one before it runs."""
     from torch.distributed.tensor import DTensor
 
+    # It warns of changing the root's output in place, which nothing here does.
+    warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \(FSDP{type(decoder).__name__}\) returned a view")
     _fully_shard(decoder, device, {p for p in decoder.parameters() if not isinstance(p, DTensor)})
 
 

@@ -34,7 +34,7 @@ _TUNED = {
     "contrastive": {
         "cached, 512 tokens": {"mini_batch_num_tokens": 512},
         "cached, 1,024 tokens": {"mini_batch_num_tokens": 1024},
-        "cached, 2,048 tokens": {"mini_batch_num_tokens": 2048},
+        "cached, 256 tokens": {"mini_batch_num_tokens": 256},
     },
 }
 

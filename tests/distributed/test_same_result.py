@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor
 
 import adaptgrit
 from adaptgrit.config.files import resolve_train_config
@@ -14,6 +13,7 @@ from adaptgrit.model import pissa
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.recomputation import PassFit
 from adaptgrit.training import setup
+from benchmarks.sharded_weights import frozen_bytes
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import cases, distance
@@ -84,16 +84,10 @@ def test_a_resume_on_another_process_count_agrees_to_rounding(flags, tmp_path):
     torch.testing.assert_close(*(stored(folder, 4, "factors") for folder in (stopped, whole)), rtol=0, atol=1e-5)
 
 
-def resident_weight_bytes(model):
-    tensors = [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters() if not p.requires_grad]
-    tensors += [model.sharded_head.shard] if model.sharded_head else []
-    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
-
-
 @pytest.mark.parametrize("bits", cases([16, 4], keep=[4]))
 def test_each_of_two_ranks_holds_half_the_base_and_does_half_the_svds(bits, flags, tmp_path, monkeypatch):
     flags |= {"model": tiny.save_model(tmp_path / "base", "llama", num_hidden_layers=6), "bits": bits, "init": "pissa"}
-    whole = resident_weight_bytes(setup.set_up_run(resolve_train_config(None, flags)).model)
+    whole = frozen_bytes(setup.set_up_run(resolve_train_config(None, flags)).model)
     splits, real = [], pissa.Pissa.split
     monkeypatch.setattr(
         pissa.Pissa, "split", lambda self, name, weight: splits.append(name) or real(self, name, weight)
@@ -102,7 +96,7 @@ def test_each_of_two_ranks_holds_half_the_base_and_does_half_the_svds(bits, flag
     def hold(_):
         with joining_world() as world:
             run = setup.set_up_run(resolve_train_config(None, flags | {"parallel": "shard"}), world=world)
-            return resident_weight_bytes(run.model), list(filter(None, splits))
+            return frozen_bytes(run.model), list(filter(None, splits))
 
     (first, first_splits), (second, second_splits) = in_ranks(2, hold)
     assert 0.5 <= first / whole == second / whole < 0.53
