@@ -12,7 +12,7 @@ test: lint
 
 test-all: lint $(OLDEST)
 	$(BIN)/pytest -n 2 -q
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 -q -m "not slow" $(PARITY)
+	PYTHONPATH=$(abspath $(OLDEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -n 2 -q -m "not slow" $(PARITY)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,9 +33,10 @@ demo: $(INSTALLED)
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu_check
 
-# The oldest transformers that is supported, to be found before the pinned one.
+# The oldest transformers that is supported, to be found before the pinned one. Its Hub client lacks
+# the pytest plugin that the pinned client declares, so test-all loads no plugin by itself.
 $(OLDEST): | $(INSTALLED)
-	$(BIN)/pip install --quiet --no-deps --target $@ transformers==5.17.0 huggingface_hub==1.33.0
+	$(BIN)/pip install --quiet --target $@ transformers==5.17.0 huggingface_hub==1.33.0
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
