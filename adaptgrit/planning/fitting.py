@@ -9,7 +9,7 @@ from adaptgrit.planning.costs import ModelCosts, PassCost
 from adaptgrit.planning.workload import Load
 
 # Passes larger than the first are no faster. Below the second, recomputing in larger passes is the faster way.
-_MOST_TOKENS = {"cpu": 1024, "cuda": 16384}
+_MOST_TOKENS = {"cpu": 2048, "cuda": 16384}
 _FEWEST_TOKENS = {"cpu": 64, "cuda": 512}
 _LEVELS: tuple[Recompute, ...] = ("none", "blocks", "offload")
 
