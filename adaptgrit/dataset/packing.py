@@ -43,7 +43,11 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def split_by_budget(
-    lengths: Sequence[int], budget: int, padded: bool = False, alone_above: int | None = None, most_sequences: int | None = None
+    lengths: Sequence[int],
+    budget: int,
+    padded: bool = False,
+    alone_above: int | None = None,
+    most_sequences: int | None = None,
 ) -> list[list[int]]:
     """Group sequence numbers so that no group of several exceeds `budget` tokens, padding included if `padded`.
 
