@@ -123,8 +123,5 @@ def _attend(
 def _scaled_dot_product(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, **mask: Any
 ) -> torch.Tensor:
-    if query.is_meta:
-        # Forecasts run here. On this device SDPA would choose its quadratic kernel, which real devices do not use.
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale, **mask)[0]
     shares_keys = key.shape[1] != query.shape[1]
     return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=shares_keys, **mask)

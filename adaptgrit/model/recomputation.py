@@ -34,13 +34,16 @@ class PassFit:
 
 
 @contextmanager
-def recomputing(lm: PreTrainedModel, level: Recompute) -> Iterator[None]:
-    """The backward passes belong inside too, since they run the wrapped modules again."""
+def recomputing(lm: PreTrainedModel, level: Recompute, has_host: bool = True) -> Iterator[None]:
+    """The backward passes belong inside too, since they run the wrapped modules again.
+
+    A forecast for a CPU passes `has_host` as false, since its meta tensors stand for host memory themselves.
+    """
     blocks = [] if level == "none" else list(find_blocks(lm).values())
-    wrappers: dict[nn.Module, Any] = dict.fromkeys(blocks, partial(_run_checkpointed, level == "offload"))
+    wrappers: dict[nn.Module, Any] = dict.fromkeys(blocks, partial(_run_checkpointed, has_host and level == "offload"))
     if level == "offload":
         # The final norm's input is as large as a block's, and would otherwise stay on the device for each kept pass.
-        wrappers |= dict.fromkeys(_token_wise_children(lm.get_decoder()), partial(_run_checkpointed, True))
+        wrappers |= dict.fromkeys(_token_wise_children(lm.get_decoder()), partial(_run_checkpointed, has_host))
         wrappers |= {child: _run_in_tiles for block in blocks for child in _token_wise_children(block)}
     forwards = {module: vars(module).get("forward") for module in wrappers}
     for module, wrapper in wrappers.items():

@@ -188,7 +188,12 @@ class ModelCosts:
 
     def _trace(self, task: Task, level: Recompute, texts: list[Tokens], depth: int, trains: bool) -> PassCost:
         self._keep_blocks(depth)
-        with torch.set_grad_enabled(trains), recomputing(self.model.lm, level), self._dropout(), MemoryTrace() as trace:
+        with (
+            torch.set_grad_enabled(trains),
+            recomputing(self.model.lm, level, self.on_gpu),
+            self._dropout(),
+            MemoryTrace() as trace,
+        ):
             output = self.model(pack(texts, META), task)
             kept = trace.live
             if trains:

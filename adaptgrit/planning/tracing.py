@@ -22,6 +22,16 @@ class MemoryTrace(TorchDispatchMode):
         self.live = self.peak = self.host = 0
         self._followed: set[int] = set()
 
+    def __enter__(self) -> "MemoryTrace":
+        # On this device SDPA would choose its quadratic kernel, which real devices do not use.
+        self._overrides = torch.library.Library("aten", "IMPL")
+        self._overrides.impl("scaled_dot_product_attention", _fused_attention, "AutogradMeta")
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        del self._overrides
+        super().__exit__(*error)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
@@ -52,6 +62,19 @@ class MemoryTrace(TorchDispatchMode):
     def _release(self, identity: int, num_bytes: int) -> None:
         self._followed.discard(identity)
         self.live -= num_bytes
+
+
+def _fused_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **_: Any,
+) -> torch.Tensor:
+    mask = None if attn_mask is None else attn_mask.to(query.dtype)
+    return _aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
 
 
 def _leaves(*values: Any) -> list[Any]:

@@ -72,8 +72,7 @@ def test_a_trace_of_three_blocks_gives_the_real_peak_of_six(family, flags, tmp_p
             with recomputing(run.model.lm, level):
                 measured = measured_peak(lambda: run.model(batch, task).sum().backward())  # noqa: B023
             cost = costs.of_pass(task, level, 1200, 100)
-            # Falcon's stock attention is traced in its quadratic form, which errs on the safe side.
-            assert 0.9 < (cost.peak + cost.host) / measured < (1.7 if family == "falcon" else 1.1), (task, level)
+            assert 0.9 < cost.peak / measured < 1.1, (task, level)
 
 
 def test_the_items_equal_a_hand_calculation(plan):

@@ -68,14 +68,17 @@ def test_language_gradient_alone_is_exact(family, model_of, flags, monkeypatch):
 
 
 @pytest.mark.parametrize("family", cases(tiny.FAMILIES, keep=["llama", "gpt2"]))
-def test_four_bits_equal_stock_qlora(family, model_of, flags):
+def test_four_bits_equal_stock_qlora(family, model_of, flags, monkeypatch):
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.float32,
     )
-    base = load_stock(model_of(family), quantization_config=nf4, device_map="cpu")
+    with monkeypatch.context() as patch:
+        # Stock transformers quantises no subclass of Linear.
+        patch.setattr("transformers.models.falcon.modeling_falcon.FalconLinear", torch.nn.Linear)
+        base = load_stock(model_of(family), quantization_config=nf4, device_map="cpu")
     run, plain = step_and_reference(flags | {"model": model_of(family), "bits": 4}, base)
     assert_step_equals(run, plain, plain.loss_emb(tiny.pair_rows()), plain.loss_gen(tiny.chat_rows()))
 
