@@ -41,7 +41,7 @@ class _GatedDown(torch.autograd.Function):
         with torch.enable_grad():
             hidden = ctx.gating(*inputs)
         grad_low, grad_a, grad_b = ctx.down.backward_adapter(grad_y, hidden, low, b)
-        grad_gate, grad_up = torch.autograd.grad(hidden, inputs, ctx.down.backward_input(grad_y, grad_low, a))
+        grad_gate, grad_up = torch.autograd.grad(hidden, inputs, ctx.down.backward_input(grad_y, grad_low, a, b))
         return grad_gate, grad_up, grad_a, grad_b, None, None
 
 

@@ -26,6 +26,8 @@ class FrozenLinear:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """y and low."""
         low = (u @ a.to(x.dtype).T).mul_(self.scale)
+        if u is x and _folds(x, a):
+            return F.linear(x, self._folded(a, b), self.bias()), low
         return F.linear(x, self.weight(), self.bias()).addmm_(low, b.to(x.dtype).T), low
 
     def backward_adapter(
@@ -35,9 +37,21 @@ class FrozenLinear:
         grad_low = (grad_y @ b.to(u.dtype)).mul_(self.scale)
         return grad_low, (grad_low.T @ u).to(b.dtype), (low.T @ grad_y).T.to(b.dtype)
 
-    def backward_input(self, grad_y: torch.Tensor, grad_low: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+    def backward_input(
+        self, grad_y: torch.Tensor, grad_low: torch.Tensor, a: torch.Tensor, b: torch.Tensor
+    ) -> torch.Tensor:
         """dx + du."""
+        if _folds(grad_y, a):
+            return grad_y @ self._folded(a, b)
         return (grad_y @ self.weight()).addmm_(grad_low, a.to(grad_y.dtype))
+
+    def _folded(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(self.weight(), b, a, alpha=self.scale)
+
+
+def _folds(rows: torch.Tensor, factor: torch.Tensor) -> bool:
+    """Adding s B A to W is cheaper than adding to many rows. 16 bits, or a GPU's TF32, would round the change away."""
+    return rows.dtype == factor.dtype and not rows.is_cuda and len(rows) > 2 * rows.shape[1]
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -61,7 +75,7 @@ class _LoraLinear(torch.autograd.Function):
         if ctx.needs_input_grad[0] and ctx.has_dropout:
             grad_x, grad_dropped = grad_y @ ctx.frozen.weight(), grad_low @ a.to(u.dtype)
         elif ctx.needs_input_grad[0]:
-            grad_x = ctx.frozen.backward_input(grad_y, grad_low, a)
+            grad_x = ctx.frozen.backward_input(grad_y, grad_low, a, b)
         return grad_x, grad_dropped, grad_a, grad_b, None
 
 

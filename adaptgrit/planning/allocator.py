@@ -6,23 +6,30 @@ faults, or reuse its heap, which is fast but leaves holes. The holes are given b
 
 import ctypes
 import gc
+import mmap
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 import torch
 from torch import nn
 
-from adaptgrit.sizes import GIB, MIB
+from adaptgrit.sizes import MIB
 
 # The holes that the heap is allowed, as a share of the activations in it.
 HEAP_HOLES = 0.15
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_NEVER = -1
 _SMALL_TENSOR_BYTES = 64 * 1024
-# The most that glibc accepts.
-_LARGE_TENSOR_BYTES = 32 * MIB
+# glibc's own values, and the threshold that it reaches by itself.
+_USUAL_PAD, _USUAL_MAPPINGS, _LARGE_TENSOR_BYTES = 128 * 1024, 65536, 32 * MIB
+# The heap grows this far ahead of its use, untouched, so that it can be marked for huge pages first.
+_GROWTH_BYTES = 512 * MIB
 _libc = ctypes.CDLL(None)
+_libc.sbrk.restype = ctypes.c_size_t
 
 
 def hold_to(num_bytes: int, device: torch.device) -> None:
@@ -37,20 +44,22 @@ def hold_to(num_bytes: int, device: torch.device) -> None:
 @contextmanager
 def reusing_heap(watched: Iterable[nn.Module], most_resident: int) -> Iterator[None]:
     """The resident memory is looked at after each watched module's forward pass, and before its backward pass."""
-    process = psutil.Process()
+    process, start = psutil.Process(), _heap_start()
 
     def watch(*_: object) -> None:
         if process.memory_info().rss > most_resident:
             trim_allocators()
+        _advise_heap(start, mmap.MADV_HUGEPAGE)
 
     def watch_both_ways(module: nn.Module, inputs: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
         watch()
         if (states := output[0] if isinstance(output, tuple) else output).requires_grad:
             states.register_hook(watch)
 
-    _tune_heap(_LARGE_TENSOR_BYTES, 2 * GIB - 1)
+    _tune_heap(None, _NEVER)
     with ExitStack() as stack:
-        stack.callback(_tune_heap, _SMALL_TENSOR_BYTES, 2 * GIB - 1)
+        stack.callback(_tune_heap, _SMALL_TENSOR_BYTES, _NEVER)
+        stack.callback(_advise_heap, start, mmap.MADV_NOHUGEPAGE)
         for module in watched:
             stack.enter_context(module.register_forward_hook(watch_both_ways))
         yield
@@ -76,7 +85,21 @@ def trim_allocators() -> None:
         trim(0)
 
 
-def _tune_heap(mapped_from: int, trimmed_from: int) -> None:
+def _tune_heap(mapped_from: int | None, trimmed_from: int) -> None:
+    """With a `mapped_from` of None, tensors of every size come from the heap."""
     if mallopt := getattr(_libc, "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, mapped_from)
+        mallopt(_M_MMAP_THRESHOLD, mapped_from or _LARGE_TENSOR_BYTES)
+        mallopt(_M_MMAP_MAX, _USUAL_MAPPINGS if mapped_from else 0)
+        mallopt(_M_TOP_PAD, _USUAL_PAD if mapped_from else _GROWTH_BYTES)
         mallopt(_M_TRIM_THRESHOLD, trimmed_from)
+
+
+def _heap_start() -> int | None:
+    found = re.search(rb"(?m)^(\w+)-.*\[heap]$", Path("/proc/self/maps").read_bytes())
+    return int(found[1], 16) if found else None
+
+
+def _advise_heap(start: int | None, advice: int) -> None:
+    """Huge pages spare most page faults and misses of the address cache. A kernel without them ignores this."""
+    if start:
+        _libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(_libc.sbrk(ctypes.c_ssize_t(0)) - start), advice)

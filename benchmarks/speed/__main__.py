@@ -89,7 +89,7 @@ def main() -> None:
             sides = compare(dataclasses.replace(blank, **rows[kind]), None if arguments.search else _USUAL[kind], tuned)
             found[kind] = [show(f"{kind}, {bits} bits", entry) for entry in sides]
         if "unified" in arguments.work:
-            work = dataclasses.replace(blank, **rows["SFT"], **rows["contrastive"], num_steps=1)
+            work = dataclasses.replace(blank, **rows["SFT"], **rows["contrastive"])
             size, both = size_of(work), list(found.values())
             sides = [one_after_another(USUAL, [figures[0] for figures in both], size)] * (not arguments.search)
             sides += [one_after_another("peer, tuned", list(map(best_peer, both)), size)]

@@ -29,8 +29,9 @@ def plain_adapted(x, a, b, dropout=0.0):
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.4])
-def test_lora_linear(dropout):
-    inputs = random(2, 5, 6), random(3, 6), random(7, 3)
+@pytest.mark.parametrize("length", [5, 20], ids=["added", "folded"])
+def test_lora_linear(dropout, length):
+    inputs = random(2, length, 6), random(3, 6), random(7, 3)
     found = outcome(partial(lora_linear, frozen=FROZEN, dropout=dropout), inputs)
     torch.testing.assert_close(found, outcome(partial(plain_adapted, dropout=dropout), inputs))
 
