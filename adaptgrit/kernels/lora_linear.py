@@ -51,7 +51,7 @@ class FrozenLinear:
 
 def _folds(rows: torch.Tensor, factor: torch.Tensor) -> bool:
     """Adding s B A to W is cheaper than adding to many rows. 16 bits, or a GPU's TF32, would round the change away."""
-    return rows.dtype == factor.dtype and not rows.is_cuda and len(rows) > 2 * rows.shape[1]
+    return rows.dtype == factor.dtype and not rows.is_cuda and len(rows) > rows.shape[1]
 
 
 class _LoraLinear(torch.autograd.Function):

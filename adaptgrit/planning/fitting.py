@@ -9,7 +9,8 @@ from adaptgrit.planning.costs import ModelCosts, PassCost
 from adaptgrit.planning.workload import Load
 
 # Passes larger than the first are no faster. Below the second, recomputing in larger passes is the faster way.
-_MOST_TOKENS = {"cpu": 2048, "cuda": 16384}
+# A CPU's language passes come and go, and larger ones leave more holes in the heap.
+_MOST_TOKENS = {"cpu": {"embed": 2048, "score": 1024}, "cuda": {"embed": 16384, "score": 16384}}
 _FEWEST_TOKENS = {"cpu": 64, "cuda": 512}
 _LEVELS: tuple[Recompute, ...] = ("none", "blocks", "offload")
 
@@ -78,7 +79,7 @@ class Fitter:
         fewest = self.fixed_tokens or self.pass_tokens(
             PassFit(_FEWEST_TOKENS[self.device_kind] * (level == "none"), level)
         )
-        tokens = self.fixed_tokens or self.pass_tokens(PassFit(_MOST_TOKENS[self.device_kind], level))
+        tokens = self.fixed_tokens or self.pass_tokens(PassFit(_MOST_TOKENS[self.device_kind][self.task], level))
         if not room.holds(*needs(tokens)):
             if not room.holds(*needs(fewest)):
                 return None
