@@ -3,9 +3,24 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
-from adaptgrit.api import data, merge, plan, train
+from adaptgrit.api import ask, data, embed, eval, generate, load, merge, mine, plan, train
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.results import MergeResult, TrainResult
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MergeResult", "RunError", "TrainResult", "data", "merge", "plan", "train"]
+__all__ = [
+    "InputError",
+    "MergeResult",
+    "RunError",
+    "TrainResult",
+    "ask",
+    "data",
+    "embed",
+    "eval",
+    "generate",
+    "load",
+    "merge",
+    "mine",
+    "plan",
+    "train",
+]

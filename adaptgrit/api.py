@@ -1,19 +1,31 @@
-"""One function per command. Torch is imported only once the settings are known to be sound."""
+"""One function per command. Torch is imported only once the settings are known to be sound.
+
+Each takes its command's flags as keywords, and raises `InputError` for a fault in the input.
+"""
 
 import dataclasses
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.config.flags import build, convert_values
+from adaptgrit.config.flags import from_keywords
+from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, LoadConfig, MineConfig
 from adaptgrit.config.settings import MergeConfig, TrainConfig
 from adaptgrit.distributed.placement import is_main_process
 from adaptgrit.errors import InputError
+from adaptgrit.progress import Track
 from adaptgrit.results import MergeResult, TrainResult
 
+if TYPE_CHECKING:
+    from adaptgrit.inference.model import Model
 
-def train(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> TrainResult:
+Location = str | os.PathLike[str]
+
+
+def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
     """Train adapters and write a run folder.
 
     Takes the flags of `adaptgrit train` as keywords; `model`, `train_data` and `output_dir` are required. `config`
@@ -39,63 +51,130 @@ def train(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> Trai
     if not (settings.run.merge_and_save and is_main_process()):
         return result
     release_memory()
+    source = (settings.run.early_stopping_patience and result.best_checkpoint) or result
     merged = merge(
-        result, result.output_dir / "merged", trust_remote_code=settings.base.trust_remote_code, overwrite=True
+        source, result.output_dir / "merged", trust_remote_code=settings.base.trust_remote_code, overwrite=True
     )
     return dataclasses.replace(result, merged=merged)
 
 
-def merge(run: str | os.PathLike[str], output_dir: str | os.PathLike[str], **flags: Any) -> MergeResult:
+def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
     """Fold the adapters of a run or checkpoint into dense weights, and verify the written folder.
 
     Takes the flags of `adaptgrit merge` as keywords, such as `base`, `dtype` and `chat_only`.
 
     Raises `InputError` for a fault in the input, and `RunError` if the folder is not the trained model.
     """
-    settings = build(MergeConfig, convert_values({"run": run, "output_dir": output_dir, **flags}, MergeConfig))
+    settings = from_keywords(MergeConfig, run=run, output_dir=output_dir, **flags)
 
-    from adaptgrit.display.progress import Display
     from adaptgrit.export.merge import merge_run
-    from adaptgrit.model.devices import machine_faults
 
-    with Display() as display, machine_faults():
-        return merge_run(settings, display.track)
+    with _working() as track:
+        return merge_run(settings, track)
 
 
-def data(
-    *, config: str | os.PathLike[str] | None = None, dump: str | os.PathLike[str] | None = None, **flags: Any
-) -> dict[str, Any]:
+def data(*, config: Location | None = None, dump: Location | None = None, **flags: Any) -> dict[str, Any]:
     """Describe what `train` would train on, given the same arguments; `output_dir` is not needed.
 
     Returns what `adaptgrit data --json` prints. `dump` names a new file for the examples, as JSONL.
-
-    Raises `InputError` for a fault in the input.
     """
     settings = _with_data(resolve_train_config(config, flags, output_dir=os.curdir))
 
-    from adaptgrit.display.progress import Display
-    from adaptgrit.model.devices import machine_faults
     from adaptgrit.training.preview import preview_data
 
-    with Display() as display, machine_faults():
-        return preview_data(settings, None if dump is None else Path(dump).expanduser(), display.track)
+    with _working() as track:
+        return preview_data(settings, None if dump is None else Path(dump).expanduser(), track)
 
 
-def plan(*, config: str | os.PathLike[str] | None = None, **flags: Any) -> dict[str, Any]:
+def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
     """Forecast the memory of `train`, given the same arguments; only `model` is needed, and only its config.json.
 
     Returns what `adaptgrit plan --json` prints. A job that does not fit is no error: `fits` is then false.
-
-    Raises `InputError` for a fault in the input.
     """
     settings = resolve_train_config(config, flags, output_dir=os.curdir)
 
-    from adaptgrit.display.progress import Display
-    from adaptgrit.model.devices import machine_faults
     from adaptgrit.training.preflight import plan_run
 
+    with _working() as track:
+        return plan_run(settings, track)
+
+
+def load(model: Location, **flags: Any) -> "Model":
+    """One object that embeds and answers, from a run folder, a checkpoint, a merged folder or a stock model.
+
+    Pooling, prompts and length limits are read from the model. Takes the model flags of `adaptgrit embed` as keywords.
+    """
+    settings = from_keywords(LoadConfig, **flags)
+
+    from adaptgrit.inference.engine import Engine
+    from adaptgrit.inference.model import Model
+    from adaptgrit.inference.opening import open_model
+
+    with _working() as track:
+        return Model(Engine(open_model(os.fspath(model), settings), track))
+
+
+def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> dict[str, Any]:
+    """Score one model or several. Returns what `adaptgrit eval --json` prints; its own keys are the first model's."""
+    settings = from_keywords(EvalConfig, model=model, eval_data=eval_data, **flags)
+
+    from adaptgrit.evaluation.comparison import compare_models
+
+    with _working() as track:
+        return compare_models(settings, track)
+
+
+def embed(model: Location, input: Location, output: Location, **flags: Any) -> Path:
+    """Write a unit vector for each line or row of `input` to the .npy file `output`, and return its path."""
+    settings = from_keywords(EmbedConfig, model=model, input=input, output=output, **flags)
+
+    from adaptgrit.inference.embedding import embed_file
+
+    with _working() as track:
+        return embed_file(settings, track)
+
+
+def generate(model: Location, prompt: str, *, stream: bool = False, **flags: Any) -> Any:
+    """The reply to one prompt; with `stream`, an iterator over its pieces. For several prompts, use `load`."""
+    settings = from_keywords(GenerateConfig, model=model, prompt=prompt, **flags)
+
+    from adaptgrit.inference.engine import Engine
+    from adaptgrit.inference.model import prompt_tokens, reply_to
+    from adaptgrit.inference.opening import open_model
+
+    with _working() as track:
+        opened = open_model(settings.model, settings.load, embeds=False)
+        ids = prompt_tokens(opened, settings.prompt, settings.sampling)
+        return reply_to(Engine(opened, track), ids, settings.sampling, stream)
+
+
+def ask(model: Location, corpus: Location, prompt: str, **flags: Any) -> dict[str, Any]:
+    """Retrieve from `corpus` and answer. Returns the `answer`, and `sources` with `id`, `score` and `text`."""
+    settings = from_keywords(AskConfig, model=model, corpus=corpus, prompt=prompt, **flags)
+
+    from adaptgrit.inference.asking import ask_corpus
+
+    with _working() as track:
+        return ask_corpus(settings, track)
+
+
+def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Path:
+    """Write the pairs of `train_data` to the JSONL file `output` with hard negatives added, and return its path."""
+    settings = from_keywords(MineConfig, model=model, train_data=train_data, output=output, **flags)
+
+    from adaptgrit.inference.mining import mine_negatives
+
+    with _working() as track:
+        return mine_negatives(settings, track)
+
+
+@contextmanager
+def _working() -> Iterator[Track]:
+    from adaptgrit.display.progress import Display
+    from adaptgrit.model.devices import machine_faults
+
     with Display() as display, machine_faults():
-        return plan_run(settings, display.track)
+        yield display.track
 
 
 def _with_data(settings: TrainConfig) -> TrainConfig:

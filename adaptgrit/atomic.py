@@ -80,6 +80,12 @@ def check_creatable(path: Path, flag: str) -> None:
         raise InputError(f"{path} cannot be created, because {parent} is not writable.\nChoose another {flag}.")
 
 
+def check_file_target(path: Path, flag: str) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a file.\nGive {flag} a file name.")
+    check_creatable(path, flag)
+
+
 def check_space(path: Path, num_bytes: int, what: str, remedy: str) -> None:
     free = shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
     if num_bytes > free:

@@ -30,9 +30,13 @@ class MergeResult(_WrittenFolder):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult(_WrittenFolder):
-    """A finished run. `before` and `after` hold the scores on `eval_data`, if there was any."""
+    """A finished run. `before` and `after` hold the scores on the held-out rows, if there were any.
+
+    `best_checkpoint` is the one that scored best. The folder itself always stands for the newest.
+    """
 
     num_steps: int
     before: dict[str, float]
     after: dict[str, float]
+    best_checkpoint: Path | None = None
     merged: MergeResult | None = None

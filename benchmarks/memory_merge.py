@@ -12,6 +12,7 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.export.verification import load_lazily
 from adaptgrit.model.architecture import find_projections
 from adaptgrit.model.base import open_base
+from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.devices import CPU, peak_memory_bytes
 from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
@@ -19,7 +20,6 @@ from adaptgrit.model.outputs import ProbeRecord, compute_outputs, encode_probes
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState
 from adaptgrit.runs.manifest import Manifest
-from adaptgrit.training.defaults import adapt_to_base
 from benchmarks.harness import isolated, judge
 from benchmarks.synthetic import SHAPES, random_model
 

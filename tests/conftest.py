@@ -7,6 +7,7 @@ os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 import pytest
 
+import adaptgrit
 from adaptgrit.cli.main import run_command
 from tests.support import tiny
 
@@ -48,6 +49,15 @@ def flags(llama, data_files, tmp_path):
         "warmup_ratio": 0,
         "max_steps": 2,
     }
+
+
+@pytest.fixture(scope="session")
+def trained(llama, data_files, tmp_path_factory):
+    """A finished run, with its merge in merged/. Tests share it, so they must not change it."""
+    options = {"bits": 4, "init": "pissa", "lora_r": 4, "learning_rate": 0.01, "warmup_ratio": 0, "max_steps": 2}
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    options |= {"query_instruction": "why a leaf", "merge_and_save": True}
+    return adaptgrit.train(model=llama, train_data=data_files, output_dir=folder, **options).output_dir
 
 
 @pytest.fixture

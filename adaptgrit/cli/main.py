@@ -1,5 +1,6 @@
 """The `adaptgrit` command: results go to standard output, progress to standard error."""
 
+import itertools
 import json
 import signal
 import sys
@@ -9,12 +10,21 @@ from typing import Any, NoReturn
 from adaptgrit import api
 from adaptgrit.cli.parser import parse
 from adaptgrit.display.plan_report import format_plan
-from adaptgrit.display.results import format_merge, format_training
-from adaptgrit.display.text import printable
+from adaptgrit.display.results import format_answer, format_merge, format_training
+from adaptgrit.display.scores import format_scores
+from adaptgrit.display.text import harmless, printable
 from adaptgrit.distributed.placement import is_main_process
 from adaptgrit.errors import InputError, RunError
 
-_FORMATS: dict[str, Callable[[Any], str]] = {"train": format_training, "merge": format_merge, "plan": format_plan}
+_FORMATS: dict[str, Callable[[Any], str]] = {
+    "train": format_training,
+    "merge": format_merge,
+    "plan": format_plan,
+    "eval": format_scores,
+    "ask": format_answer,
+    "embed": str,
+    "mine": str,
+}
 
 
 def run_command(words: Sequence[str]) -> int:
@@ -32,15 +42,20 @@ def run_command(words: Sequence[str]) -> int:
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
     as_json = arguments.pop("as_json", False)
+    if command == "generate":
+        arguments["stream"] = True
     result = getattr(api, command)(**arguments)
     if as_json:
         print(json.dumps(result, indent=2))
+    elif command == "generate":
+        for piece in itertools.chain(result, ["\n"]):
+            print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     elif command == "data":
         from adaptgrit.display.data_report import show_data_report
 
         show_data_report(result)
     elif command != "train" or is_main_process():
-        print(_FORMATS[command](result))
+        print(printable(_FORMATS[command](result), keep_lines=True))
 
 
 def main() -> NoReturn:

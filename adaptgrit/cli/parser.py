@@ -3,30 +3,22 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from adaptgrit import __version__
+from adaptgrit.cli.commands import COMMANDS
 from adaptgrit.config.files import preset_names
 from adaptgrit.config.flags import Flag, flags_of
-from adaptgrit.config.settings import MergeConfig, TrainConfig
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, suggest
 
-_EXAMPLES = """examples:
-  adaptgrit train --config quickstart
-  adaptgrit train --model HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 --init pissa \\
-      --train_data pairs.jsonl chats.jsonl --output_dir run
-  adaptgrit merge run --output_dir merged
-  adaptgrit plan --config mistral-7b-unified --dtype bf16 --max_memory 24GiB"""
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
-_SETTINGS: dict[str, type] = {"train": TrainConfig, "plan": TrainConfig, "data": TrainConfig, "merge": MergeConfig}
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(
-            allow_abbrev=False, epilog=_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter, **options
-        )
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.\nSee `{self.prog} --help`.")
@@ -40,7 +32,7 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]]:
     if unknown:
         word = unknown[0].split("=")[0]
         kind = "flag" if word.startswith("-") else "argument"
-        hint = suggest(word.lstrip("-"), [*flags_of(_SETTINGS[command]), "config"], prefix="--")
+        hint = suggest(word.lstrip("-"), [*flags_of(COMMANDS[command].settings), "config"], prefix="--")
         raise InputError(f"unknown {kind} {word}.{hint}\nSee `adaptgrit {command} --help` for the list.")
     return command, values
 
@@ -50,42 +42,52 @@ def _with_underscores(word: str) -> str:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="adaptgrit", description="Train one language model to retrieve and to answer.")
-    parser.add_argument("--version", action="version", version=f"adaptgrit {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    train = commands.add_parser("train", help="train adapters", usage="%(prog)s [--config FILE] [flags]")
-    _add_train_flags(train)
-
-    plan = commands.add_parser("plan", help="forecast memory, from config.json alone", usage="%(prog)s [train's flags]")
-    plan.add_argument("--json", dest="as_json", action="store_true", help="print the forecast as JSON")
-    _add_train_flags(plan)
-
-    data = commands.add_parser("data", help="show what would be trained on", usage="%(prog)s [train's flags]")
-    data.add_argument("--json", dest="as_json", action="store_true", help="print the report as JSON")
-    data.add_argument("--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts")
-    _add_train_flags(data)
-
-    merge = commands.add_parser(
-        "merge", help="fold adapters into dense weights, and verify them", usage="%(prog)s RUN --output_dir DIR [flags]"
+    parser = _Parser(
+        prog="adaptgrit",
+        description="Train one language model to retrieve and to answer.",
+        epilog=_examples(f"{name} {COMMANDS[name].examples[0]}" for name in ("train", "merge", "eval", "ask")),
     )
-    for flag in flags_of(MergeConfig).values():
-        _add_flag(merge, flag)
+    parser.add_argument("--version", action="version", version=f"adaptgrit {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name,
+            help=command.summary,
+            description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+            usage=f"%(prog)s {command.usage}",
+            epilog=_examples(f"{name} {example}" for example in command.examples),
+        )
+        if command.has_json:
+            subparser.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
+        if name == "data":
+            subparser.add_argument(
+                "--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts"
+            )
+        if command.settings is TrainConfig:
+            subparser.add_argument(
+                "--config", help=f"a flat YAML file of flags, or a preset: {', '.join(preset_names())}"
+            )
+        _add_settings(subparser, command.settings)
     return parser
 
 
-def _add_train_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", help=f"a flat YAML file of flags, or a preset: {', '.join(preset_names())}")
-    for field in dataclasses.fields(TrainConfig):
-        section: Any = field.type
-        group = parser.add_argument_group(section.__doc__)
-        for flag in flags_of(section).values():
-            _add_flag(group, flag)
+def _examples(lines: Iterable[str]) -> str:
+    return "examples:" + "".join(f"\n  adaptgrit {line}" for line in lines)
+
+
+def _add_settings(parser: Any, settings: type) -> None:
+    """Each section is a group, titled by its docstring."""
+    flags = flags_of(settings)
+    for field in dataclasses.fields(settings):
+        if field.name in flags and not dataclasses.is_dataclass(field.type):
+            _add_flag(parser, flags[field.name])
+        elif isinstance(field.type, type):
+            _add_settings(parser.add_argument_group(field.type.__doc__), field.type)
 
 
 def _add_flag(parser: Any, flag: Flag) -> None:
     if flag.positional:
-        parser.add_argument(flag.name, metavar=flag.name.upper(), help=flag.help)
+        parser.add_argument(flag.name, metavar=flag.name.upper(), nargs="+" if flag.is_list else None, help=flag.help)
         return
     options: dict[str, Any] = {"metavar": flag.metavar or "|".join(map(str, flag.choices)) or _METAVARS.get(flag.kind)}
     if flag.is_list:

@@ -194,6 +194,10 @@ def build(settings: type[Settings], values: Mapping[str, Any]) -> Settings:
     return settings(**arguments)
 
 
+def from_keywords(settings: type[Settings], **values: Any) -> Settings:
+    return build(settings, convert_values(values, settings))
+
+
 def flatten(settings: Any) -> dict[str, Any]:
     """Every flag's value by name, in types that YAML and JSON can hold."""
     values: dict[str, Any] = {}

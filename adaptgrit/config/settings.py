@@ -1,4 +1,4 @@
-"""Every flag of every command. The parser, the YAML reader and the Python functions all read these classes."""
+"""The flags of `train` and `merge`. The parser, the YAML reader and the Python functions all read these classes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -27,6 +27,35 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class ReadingConfig:
+    """Reading rows"""
+
+    dataset_field: tuple[str, ...] = flag((), help="columns to read as PROMPT RESPONSE", metavar="COLUMN")
+    retrieval_field: tuple[str, ...] = flag(
+        (), help="columns to read as QUERY POSITIVE [NEGATIVE ...]", metavar="COLUMN"
+    )
+    text_field: str | None = flag(None, help="a column to read as plain text", metavar="COLUMN")
+    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+    skip_bad_rows: bool = flag(False, help="leave out and count rows that cannot be used, instead of stopping")
+
+    def __post_init__(self) -> None:
+        if len(self.dataset_field) not in (0, 2):
+            raise InputError("--dataset_field takes two columns.\nName the prompt's, then the response's.")
+        if len(self.retrieval_field) == 1:
+            raise InputError("--retrieval_field takes two columns or more.\nName the query's, then the positive's.")
+        check_encoding(self.data_encoding)
+
+
+def check_encoding(name: str | None) -> None:
+    try:
+        b"a".decode(name or "utf-8", "ignore")
+    except LookupError:
+        raise InputError(
+            f"--data_encoding {name} is no known encoding.\nGive one such as cp1250, cp1251 or gbk."
+        ) from None
+
+
+@dataclass(frozen=True)
 class DataConfig:
     """Data"""
 
@@ -36,15 +65,12 @@ class DataConfig:
     eval_data: tuple[str | PythonRows, ...] = flag(
         (), help="held-out sources, scored before and after training", takes_rows=True, metavar="SOURCE"
     )
-    dataset_field: tuple[str, ...] = flag((), help="columns to read as PROMPT RESPONSE", metavar="COLUMN")
-    retrieval_field: tuple[str, ...] = flag(
-        (), help="columns to read as QUERY POSITIVE [NEGATIVE ...]", metavar="COLUMN"
+    eval_fraction: float = flag(
+        0.0, help="hold out this share of --train_data instead, sharing no query or passage", within=BELOW_ONE
     )
     chat_template: str | None = flag(
         None, help="a Jinja file or a built-in name, such as plain, gritlm or alpaca (default: the model's)"
     )
-    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
-    skip_bad_rows: bool = flag(False, help="leave out and count rows that cannot be used, instead of stopping")
     source_weights: tuple[float, ...] = flag(
         (), help="passes per epoch over each entry of --train_data", within=POSITIVE, metavar="X"
     )
@@ -57,10 +83,8 @@ class DataConfig:
     mix_sources: bool = flag(False, help="let a contrastive batch hold pairs of several sources")
 
     def __post_init__(self) -> None:
-        if len(self.dataset_field) not in (0, 2):
-            raise InputError("--dataset_field takes two columns.\nName the prompt's, then the response's.")
-        if len(self.retrieval_field) == 1:
-            raise InputError("--retrieval_field takes two columns or more.\nName the query's, then the positive's.")
+        if self.eval_data and self.eval_fraction:
+            raise InputError("--eval_data and --eval_fraction are both set.\nKeep one of the two.")
         num_entries = len(self.train_data)
         for name, counts in (("source_weights", {0, num_entries}), ("source_max_rows", {0, 1, num_entries})):
             if (count := len(getattr(self, name))) not in counts:
@@ -68,12 +92,6 @@ class DataConfig:
                     f"--{name} has {count} values, but --train_data has {num_entries}.\n"
                     "Give one for each entry, in order; put quotes around a glob to make it one entry."
                 )
-        try:
-            b"a".decode(self.data_encoding or "utf-8", "ignore")
-        except LookupError:
-            raise InputError(
-                f"--data_encoding {self.data_encoding} is no known encoding.\nGive one such as cp1250, cp1251 or gbk."
-            ) from None
 
     def weight_of(self, entry: int) -> float:
         return self.source_weights[entry] if self.source_weights else 1.0
@@ -118,6 +136,9 @@ class ObjectiveConfig:
     passage_instruction: str | None = flag(None, help="put before each passage that has no instruction of its own*")
     instruction_separator: str | None = flag(None, help="stands between instruction and text (default: a newline*)")
     pool_instruction: bool | None = flag(None, help="pool the instruction's tokens too, as vLLM and llama.cpp do*")
+    matryoshka_dims: tuple[int, ...] = flag(
+        (), help="also train vectors cut to these sizes", within=POSITIVE, metavar="N"
+    )
 
     def __post_init__(self) -> None:
         if self.pooling_method == "cls" and self.attn == "cccc":
@@ -125,6 +146,8 @@ class ObjectiveConfig:
                 "--pooling_method cls takes the first token, which under --attn cccc sees none of the text after it.\n"
                 "Use --attn bbcc, or --pooling_method lasttoken."
             )
+        if self.matryoshka_dims and not self.embeds:
+            raise InputError("--matryoshka_dims is set, but no retrieval pairs are trained on.\nLeave it out.")
 
     @property
     def embeds(self) -> bool:
@@ -199,15 +222,26 @@ class RunConfig:
     resume: bool = flag(False, help="continue from the newest checkpoint in the folder, if there is one")
     save_steps: int = flag(500, help="steps between checkpoints; the last step always has one", within=POSITIVE)
     save_total_limit: int | None = flag(None, help="keep this many, and the best (default: all)", within=POSITIVE)
-    eval_steps: int | None = flag(None, help="also score --eval_data every this many steps", within=POSITIVE)
+    eval_steps: int | None = flag(None, help="also score the held-out rows every this many steps", within=POSITIVE)
+    early_stopping_patience: int | None = flag(
+        None, help="stop after this many scorings without a new best", within=POSITIVE
+    )
     logging_steps: int = flag(1, help="steps between progress lines where no bar can be drawn", within=POSITIVE)
     merge_and_save: bool = flag(False, help="merge into OUTPUT_DIR/merged after training")
+    report_to: tuple[str, ...] = flag((), help="also send metrics to tensorboard, wandb or both")
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in self.report_to if name not in ("tensorboard", "wandb", "none")]:
+            raise InputError(f"--report_to cannot be {unknown[0]!r}.\nGive it tensorboard, wandb or none.")
+        if self.early_stopping_patience and not self.eval_steps:
+            raise InputError("--early_stopping_patience counts scorings during the run.\nGive --eval_steps too.")
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     base: ModelConfig
     data: DataConfig
+    reading: ReadingConfig
     adapter: AdapterConfig
     objective: ObjectiveConfig
     batch: BatchConfig
@@ -216,8 +250,10 @@ class TrainConfig:
     run: RunConfig
 
     def __post_init__(self) -> None:
-        if self.run.eval_steps and not self.data.eval_data:
-            raise InputError("--eval_steps is set, but there is nothing to score.\nGive --eval_data too.")
+        if self.run.eval_steps and not (self.data.eval_data or self.data.eval_fraction):
+            raise InputError(
+                "--eval_steps is set, but there is nothing to score.\nGive --eval_data or --eval_fraction."
+            )
 
 
 @dataclass(frozen=True)
@@ -227,6 +263,8 @@ class MergeConfig:
     base: MergeBase = flag("trained", help="add the adapter to the base as trained, or its change to the original")
     dtype: Precision = flag("auto", help="type of the written weights; auto keeps the base's stored type")
     chat_only: bool = flag(False, help="leave out the sentence-transformers files")
-    overwrite: bool = flag(False, help="replace OUTPUT_DIR if it holds an earlier merge")
+    overwrite: bool = flag(False, help="replace an earlier merge in OUTPUT_DIR, or on the Hub")
+    push_to_hub: str | None = flag(None, help="also upload the folder to this repository", metavar="OWNER/NAME")
+    public: bool = flag(False, help="let that repository be public; it is private otherwise")
     model: str | None = flag(None, help="where the base model is now, if it has moved", aliases=("model_name_or_path",))
     trust_remote_code: bool = flag(False, help="run Python code that comes with the base model")

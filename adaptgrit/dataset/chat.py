@@ -84,6 +84,9 @@ class ChatFormat:
             raise _left_out("tool results")
         return transcripts
 
+    def prompt(self, context: Conversation) -> str:
+        return self._render(self._for_template(context.messages), context.tools, as_prompt=True)
+
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), as_prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(

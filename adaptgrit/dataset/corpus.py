@@ -1,6 +1,6 @@
 """Tokenised sources, and the examples that a run takes from each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -24,6 +24,8 @@ class Part:
     conversations: np.ndarray
     weight: float = 1.0
     from_cache: bool = False
+    # The examples that --eval_fraction put on the other side.
+    num_split_off: int = 0
 
     def examples(self, kind: Kind) -> np.ndarray:
         return self.pairs if kind == "pairs" else self.conversations
@@ -39,6 +41,8 @@ class Part:
 @dataclass(frozen=True)
 class Corpus:
     parts: tuple[Part, ...]
+    # The sorted keys of passages that belong to the other side of a split, and so serve as no negatives here.
+    barred: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def count(self, kind: Kind) -> int:
         return sum(len(part.examples(kind)) for part in self.parts)

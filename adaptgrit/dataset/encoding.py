@@ -4,11 +4,12 @@ import copy
 import itertools
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from adaptgrit.config.settings import ObjectiveConfig
 from adaptgrit.dataset.chat import ChatFormat, Transcript
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import quoted
@@ -52,6 +53,12 @@ class Encoder:
         self.backend.post_processor = None
         self._prefix_length = lru_cache(maxsize=1024)(self._count_prefix)
 
+    @classmethod
+    def for_objective(cls, tokenizer: PreTrainedTokenizerBase, template: str, objective: ObjectiveConfig) -> Self:
+        separator = "\n" if objective.instruction_separator is None else objective.instruction_separator
+        pools_eos = objective.pooling_method == "lasttoken"
+        return cls(tokenizer, template, pools_eos, separator, bool(objective.pool_instruction))
+
     @property
     def recipe(self) -> list[Any]:
         """Everything that decides the tokens of an example, as JSON."""
@@ -64,10 +71,19 @@ class Encoder:
         """Made when first needed, so that a faulty template stops only a run that uses it."""
         return ChatFormat(self._tokenizer, self.template)
 
+    def prefix(self, instruction: str) -> str:
+        """What stands before a text that has this instruction."""
+        return instruction + self._separator if instruction else ""
+
     def encode_text(self, text: Text, max_length: int) -> Encoded:
-        """The tokenizer's default encoding, whose own special tokens survive the cut."""
-        prefix = text.instruction + self._separator if text.instruction else ""
-        body = self.backend.encode(prefix + text.text, add_special_tokens=False).ids
+        return self.encode_prefixed(self.prefix(text.instruction), text.text, max_length)
+
+    def encode_prefixed(self, prefix: str, text: str, max_length: int, takes_any: bool = False) -> Encoded:
+        """The tokenizer's default encoding, whose own special tokens survive the cut.
+
+        With `takes_any`, a text without a token of its own is pooled over whatever there is, if need be an EOS.
+        """
+        body = self.backend.encode(prefix + text, add_special_tokens=False).ids
         room = max(0, max_length - len(self._leading) - len(self._trailing))
         num_prefix = self._prefix_length(prefix)
         if room <= num_prefix:
@@ -77,8 +93,11 @@ class Encoder:
             )
         num_unpooled = 0 if self._pools_instruction else num_prefix
         if len(body) <= num_unpooled:
+            if takes_any:
+                ids = self._leading + body + self._trailing or [self.eos]
+                return Encoded(Tokens.masked_from(ids, 0), len(ids))
             raise BadRow(
-                f"the text {quoted(text.text)} has no token of its own to pool",
+                f"the text {quoted(text)} has no token of its own to pool",
                 "Lengthen it" + ", or end --instruction_separator with a newline" * bool(prefix),
             )
         start = len(self._leading) + num_unpooled if num_unpooled else 0
@@ -105,16 +124,22 @@ class Encoder:
             encoded[-1] = Encoded(encoded[-1].tokens, max(map(len, sequences)))
         return encoded
 
+    def encode_prompt(self, prompt: str | Conversation) -> list[int]:
+        """What a model continues: raw text, or the turns before a reply."""
+        if isinstance(prompt, str):
+            return self._encode_completion(Completion(None, prompt), ends=False).ids.tolist()
+        return self.backend.encode(self.chat.prompt(prompt), add_special_tokens=False).ids
+
     def _count_prefix(self, prefix: str) -> int:
         """Counted on its own, as sentence-transformers counts a prompt."""
         return len(self.backend.encode(prefix, add_special_tokens=False)) if prefix else 0
 
-    def _encode_completion(self, example: Completion) -> Tokens:
+    def _encode_completion(self, example: Completion, ends: bool = True) -> Tokens:
         prompt = example.prompt or ""
         encoding = self.backend.encode(prompt + example.completion, add_special_tokens=False)
         # Text that was formatted by hand often spells its own BOS and EOS.
         leading = [] if encoding.ids[: len(self._leading)] == self._leading else self._leading
-        trailing = [] if encoding.ids[-1:] == [self.eos] else [self.eos]
+        trailing = [self.eos] if ends and encoding.ids[-1:] != [self.eos] else []
         num_prompt = sum(end <= len(prompt) for _, end in encoding.offsets)
         return Tokens.masked_from(leading + encoding.ids + trailing, len(leading) + num_prompt)
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.config.settings import DataConfig, TrainConfig
+from adaptgrit.config.settings import ReadingConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.holding_out import hold_out
 from adaptgrit.dataset.keys import distinct
-from adaptgrit.dataset.layouts.detection import DATASET_FIELD, RETRIEVAL_FIELD, LayoutReader
+from adaptgrit.dataset.layouts.detection import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD, LayoutReader
 from adaptgrit.dataset.preparation import Limits, Preparer, prepare_chunks
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.sources.source import ReadOptions, Source, combine_fingerprints
@@ -50,7 +51,7 @@ class Data:
 def locate_data(config: TrainConfig) -> Sources:
     """Needs no model, so a mistyped path is reported before anything is downloaded."""
     data = config.data
-    options = ReadOptions(_layout_reader(config).score_header, data.data_encoding)
+    options = ReadOptions(_layout_reader(config).score_header, config.reading.data_encoding)
     train = [
         Located(source, data.weight_of(number), data.max_rows_of(number))
         for number, entry in enumerate(data.train_data)
@@ -70,13 +71,7 @@ def load_data(
     objective, batch = config.objective, config.batch
     preparer = Preparer(
         _layout_reader(config),
-        Encoder(
-            tokenizer,
-            template,
-            pools_eos=objective.pooling_method == "lasttoken",
-            separator="\n" if objective.instruction_separator is None else objective.instruction_separator,
-            pools_instruction=bool(objective.pool_instruction),
-        ),
+        Encoder.for_objective(tokenizer, template, objective),
         Limits(batch.query_max_len, batch.passage_max_len, batch.generative_max_len),
         {"query": objective.query_instruction or "", "passage": objective.passage_instruction or ""},
     )
@@ -86,25 +81,27 @@ def load_data(
         dataclasses.astuple(preparer.limits),
         preparer.instructions,
         preparer.encoder.recipe,
-        config.data.data_encoding,
+        config.reading.data_encoding,
     )
 
     def load(located: Sequence[Located]) -> Corpus:
         return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in located))
 
     data = Data(load(sources.train), load(sources.held_out), preparer)
-    _check_fields_used(data, config.data)
+    check_fields_used([part.store.summary for part in data.train.parts + data.held_out.parts], config.reading)
+    if config.data.eval_fraction:
+        return Data(*hold_out(data.train, config.data.eval_fraction), preparer)
     return data
 
 
 def _layout_reader(config: TrainConfig) -> LayoutReader:
     # Unified reads rows as auto does, so the two share their stores.
     mode = "auto" if config.objective.mode == "unified" else config.objective.mode
-    return LayoutReader(mode, config.data.dataset_field, config.data.retrieval_field)
+    return LayoutReader.for_flags(mode, config.reading)
 
 
 def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainConfig, track: Track) -> Part:
-    source, skips = located.source, config.data.skip_bad_rows
+    source, skips = located.source, config.reading.skip_bad_rows
     fingerprint = source.fingerprint()
     folder = cache_folder() / "tokens" / combine_fingerprints(fingerprint, recipe)
     store = cached = open_store(folder)
@@ -118,10 +115,7 @@ def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainC
                 "Free some space, or set ADAPTGRIT_CACHE to another folder."
             ) from None
     summary = store.summary
-    if not summary.num_rows:
-        raise InputError(f"{source.name} has no rows.\nGive a file with data, or leave it out.")
-    if summary.num_bad_rows and (not skips or summary.num_bad_rows == summary.num_rows):
-        raise _bad_row_error(source, summary)
+    check_rows(source, summary, skips)
     pairs, conversations = store.pairs, store.conversations
     if located.max_rows is not None:
         rows = distinct(np.concatenate([pairs["row"], conversations["row"]]))
@@ -148,10 +142,17 @@ def _count_remaining_faults(source: Source, preparer: Preparer, seen: Summary) -
     for row in itertools.islice(rows, _MAX_ROWS_COUNTED):
         seen.num_rows += 1
         try:
-            preparer.read_examples(row, Summary())
+            preparer.layouts.read_examples(row, Summary())
         except BadRow as fault:
             seen.note_fault(row.place, fault)
     return next(rows, None) is not None
+
+
+def check_rows(source: Source, summary: Summary, skips: bool) -> None:
+    if not summary.num_rows:
+        raise InputError(f"{source.name} has no rows.\nGive a file with data, or leave it out.")
+    if summary.num_bad_rows and (not skips or summary.num_bad_rows == summary.num_rows):
+        raise _bad_row_error(source, summary)
 
 
 def _bad_row_error(source: Source, summary: Summary, more_rows: bool = False) -> InputError:
@@ -163,9 +164,14 @@ def _bad_row_error(source: Source, summary: Summary, more_rows: bool = False) ->
     return InputError(" ".join(f"{source.name}, {place}: {cause}.".splitlines()) + f"\n{remedy}.")
 
 
-def _check_fields_used(data: Data, config: DataConfig) -> None:
-    used = {name for part in data.train.parts + data.held_out.parts for name in part.store.summary.layouts}
-    for flag, columns in ((DATASET_FIELD, config.dataset_field), (RETRIEVAL_FIELD, config.retrieval_field)):
+def check_fields_used(summaries: Sequence[Summary], config: ReadingConfig) -> None:
+    used = {name for summary in summaries for name in summary.layouts}
+    mapped = {
+        DATASET_FIELD: config.dataset_field,
+        RETRIEVAL_FIELD: config.retrieval_field,
+        TEXT_FIELD: (config.text_field,) if config.text_field else (),
+    }
+    for flag, columns in mapped.items():
         if columns and flag not in used:
             raise InputError(
                 f"no source has all the columns of {flag} {' '.join(columns)}.\nCheck their names, or drop the flag."

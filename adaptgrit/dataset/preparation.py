@@ -40,26 +40,6 @@ class Preparer:
     limits: Limits
     instructions: dict[str, str] = field(default_factory=dict)
 
-    def read_examples(self, row: Row, summary: Summary) -> list[Example]:
-        """The row's examples that the mode trains on."""
-        if isinstance(row.value, DroppedRow):
-            summary.dropped[str(row.value)] += 1
-            return []
-        fields, layouts = self.layouts.detect(row)
-        examples = []
-        for layout in layouts:
-            summary.layouts[layout.name] += 1
-            try:
-                example = layout.read(fields)
-            except DroppedRow as reason:
-                summary.dropped[str(reason)] += 1
-                continue
-            if self.layouts.mode == ("generative" if isinstance(example, Pair) else "embedding"):
-                summary.dropped[f"not used by --mode {self.layouts.mode}"] += 1
-            else:
-                examples.append(example)
-        return examples
-
     def prepare_chunk(self, first_number: int, rows: list[Row]) -> Chunk:
         builder = ChunkBuilder()
         summary = builder.summary
@@ -67,7 +47,9 @@ class Preparer:
             summary.num_rows += 1
             try:
                 # Nothing of a row is kept until all of it has proved sound.
-                encoded = [(example, self._encode(example, summary)) for example in self.read_examples(row, summary)]
+                encoded = [
+                    (example, self._encode(example, summary)) for example in self.layouts.read_examples(row, summary)
+                ]
             except BadRow as fault:
                 summary.note_fault(row.place, fault)
                 continue

@@ -24,7 +24,8 @@ def describe_source(part: Part) -> dict[str, Any]:
     dropped = dict(summary.dropped)
     if summary.num_bad_rows:
         dropped["bad row"] = summary.num_bad_rows
-    if over_cap := len(part.store.pairs) + len(part.store.conversations) - len(part.pairs) - len(part.conversations):
+    num_kept = len(part.pairs) + len(part.conversations) + part.num_split_off
+    if over_cap := len(part.store.pairs) + len(part.store.conversations) - num_kept:
         dropped["over --source_max_rows"] = over_cap
     return {
         "name": part.source.name,

@@ -9,7 +9,7 @@ import numpy as np
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind, Part
-from adaptgrit.dataset.keys import distinct
+from adaptgrit.dataset.keys import distinct, is_among
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
 
@@ -151,8 +151,9 @@ class Schedule:
             queries.append(part.store.read(first))
             positives.append(column_of(part.store.read(first + 1 + generator.randint(num_positives))))
             candidates = generator.permutation(np.arange(first + 1 + num_positives, first + count))
-            known = self._corpus.are_positives(queries[-1].key, part.store.sequences["key"][candidates])
-            for index in candidates[~known][: self._num_negatives]:
+            keys = part.store.sequences["key"][candidates]
+            unfit = self._corpus.are_positives(queries[-1].key, keys) | is_among(keys, self._corpus.barred)
+            for index in candidates[~unfit][: self._num_negatives]:
                 column_of(part.store.read(index))
         keys = np.fromiter(columns, np.uint64)
         masked = [

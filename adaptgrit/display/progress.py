@@ -1,5 +1,6 @@
 """Messages and progress bars on standard error, or inline in a notebook."""
 
+import importlib.util
 import logging
 from collections import deque
 from collections.abc import Iterable
@@ -24,7 +25,8 @@ class Display(logging.Handler):
         super().__init__()
         self._logging_steps = logging_steps
         self._console = Console(stderr=True, quiet=quiet)
-        self._draws = not quiet and (self._console.is_interactive or self._console.is_jupyter)
+        has_widgets = importlib.util.find_spec("ipywidgets") is not None
+        self._draws = not quiet and (has_widgets if self._console.is_jupyter else self._console.is_interactive)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),

@@ -1,6 +1,8 @@
-"""The results of `train` and `merge`, as plain text for standard output."""
+"""The results of `train`, `merge` and `ask`, as plain text for standard output."""
 
 import shlex
+import textwrap
+from typing import Any
 
 from adaptgrit.results import MergeResult, TrainResult
 
@@ -10,8 +12,15 @@ def format_training(result: TrainResult) -> str:
     if compared := [name for name in result.after if name in result.before]:
         lines += ["", f"{'held out':<12}{'before':>8}{'after':>8}"]
         lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
-    follow_up = f"Next: adaptgrit merge {shlex.quote(str(result.output_dir))} --output_dir merged"
-    return "\n".join([*lines, "", format_merge(result.merged) if result.merged else follow_up])
+    best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
+    source = result.output_dir if best in (None, newest) else best
+    lines += [
+        "",
+        *[f"An earlier step scored best: {best}"] * (source == best),
+        f"Report: {result.output_dir / 'report.html'}",
+    ]
+    follow_up = f"Next: adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
+    return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
 
 
 def format_merge(result: MergeResult) -> str:
@@ -30,3 +39,14 @@ def format_merge(result: MergeResult) -> str:
         f"{name:<22}{value:>9.1e}{result.training_change[name]:>11.1e}" for name, value in result.deviation.items()
     ]
     return "\n".join([*lines, "", result.serving])
+
+
+def format_answer(result: dict[str, Any]) -> str:
+    lines = [result["answer"].expandtabs(4), "", "Sources:"]
+    for number, source in enumerate(result["sources"], 1):
+        text = " ".join(source["text"].split())
+        excerpt = textwrap.wrap(
+            text, 96, initial_indent="    ", subsequent_indent="    ", max_lines=2, placeholder=" …"
+        )
+        lines += [f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f})", *excerpt]
+    return "\n".join(lines)

@@ -1,1 +1,1 @@
-"""Held-out scores for retrieval and for replies."""
+"""Scores for retrieval and for replies, in training and in `adaptgrit eval`."""

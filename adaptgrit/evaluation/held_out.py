@@ -1,22 +1,34 @@
 """Scores on held-out rows. Every query is ranked against all distinct passages of those rows."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.keys import is_among
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.distributed.world import World
+from adaptgrit.evaluation.retrieval import CUTOFF, ranking_scores
+from adaptgrit.inference.search import Ranking
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.passes import Passes
 from adaptgrit.model.recomputation import PassFit
 from adaptgrit.progress import Track, untracked
 
-CUTOFF = 10
 _DESCRIPTIONS = {"embed": "Scoring retrieval", "score": "Scoring replies"}
-_QUERIES_PER_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Retrieved:
+    """A query, its nearest passage, and the rank of its first positive if that is within the cutoff."""
+
+    query: Tokens
+    nearest: Tokens
+    rank: int | None
 
 
 # The vectors of all the sequences, or their summed loss, each rank having run its share.
@@ -31,7 +43,7 @@ def evaluate(
     fit: dict[Task, PassFit],
     running: Callable[[Task], AbstractContextManager[None]],
     track: Track = untracked,
-) -> dict[str, float]:
+) -> tuple[dict[str, float], list[Retrieved]]:
     """Scores the objectives that have a fit, which are those that the run trains."""
 
     def run_all(task: Task, sequences: list[Tokens]) -> torch.Tensor:
@@ -46,38 +58,33 @@ def evaluate(
         )
 
     scores: dict[str, float] = {}
+    retrieved: list[Retrieved] = []
     if "embed" in fit and corpus.count("pairs"):
-        scores |= _score_retrieval(run_all, corpus)
+        scores, retrieved = _score_retrieval(run_all, corpus)
     if "score" in fit and corpus.count("conversations"):
         scores["loss_gen"] = _score_replies(run_all, corpus)
-    return scores
+    return scores, retrieved
 
 
-def ranking_scores(hits: np.ndarray, num_relevant: np.ndarray) -> dict[str, float]:
-    """`hits` [num_queries, up to CUTOFF] says which of each query's top passages are relevant."""
-    discounts = 1 / np.log2(np.arange(CUTOFF) + 2)
-    ideal = np.cumsum(discounts)[np.minimum(num_relevant, CUTOFF) - 1]
-    return {
-        f"ndcg@{CUTOFF}": float(np.mean(hits @ discounts[: hits.shape[1]] / ideal)),
-        f"recall@{CUTOFF}": float(np.mean(hits.sum(1) / num_relevant)),
-        f"mrr@{CUTOFF}": float(np.mean(hits.any(1) / (hits.argmax(1) + 1))),
-    }
-
-
-def _score_retrieval(run_all: RunAll, corpus: Corpus) -> dict[str, float]:
+def _score_retrieval(run_all: RunAll, corpus: Corpus) -> tuple[dict[str, float], list[Retrieved]]:
     queries: dict[int, Tokens] = {}
     passages: dict[int, Tokens] = {}
     for part in corpus.parts:
         for query, *others in map(part.store.read_example, part.pairs):
             queries[query.key] = query
-            passages |= {passage.key: passage for passage in others}
-    vectors = run_all("embed", [*queries.values(), *passages.values()])
-    chunks = vectors[: len(queries)].split(_QUERIES_PER_CHUNK)
-    depth = min(CUTOFF, len(passages))
-    top = torch.cat([(chunk @ vectors[len(queries) :].T).topk(depth).indices for chunk in chunks]).tolist()
-    keys, relevant = list(passages), [set(corpus.known_positives(key)) for key in queries]
-    hits = [[keys[index] in matches for index in indices] for indices, matches in zip(top, relevant, strict=True)]
-    return ranking_scores(np.array(hits), np.array([len(matches) for matches in relevant]))
+            barred = is_among(np.array([passage.key for passage in others], np.uint64), corpus.barred)
+            passages |= {passage.key: passage for passage in itertools.compress(others, ~barred)}
+    texts = list(passages.values())
+    query_vectors, vectors = run_all("embed", [*queries.values(), *texts]).split([len(queries), len(texts)])
+    ranking = Ranking(len(queries), len(texts), CUTOFF)
+    ranking.add_passages(query_vectors, vectors)
+    numbers, top = {key: number for number, key in enumerate(passages)}, ranking.passages
+    judged = [{numbers[key]: 1 for key in corpus.known_positives(query)} for query in queries]
+    found = [
+        Retrieved(query, texts[best[0]], next((rank for rank, n in enumerate(best, 1) if n in grades), None))
+        for query, best, grades in zip(queries.values(), top.tolist(), judged, strict=True)
+    ]
+    return {name: float(values.mean()) for name, values in ranking_scores(top, judged).items()}, found
 
 
 def _score_replies(run_all: RunAll, corpus: Corpus) -> float:

@@ -1,5 +1,6 @@
 """The model card, and the serving commands in it."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -41,7 +42,16 @@ def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: 
             override = "" if objective.embeds_causally else """ --hf-overrides '{"is_causal": false}'"""
             title = f"Embed with vLLM ({'; '.join(notes)}):" if notes else "Embed with vLLM:"
             blocks[title] = [f"vllm serve {quoted} --runner pooling{override}"]
-    return "\n\n".join(title + "\n\n" + "\n".join(f"    {line}" for line in lines) for title, lines in blocks.items())
+    return "\n\n".join(title + "\n\n" + _as_code(lines) for title, lines in blocks.items())
+
+
+def _as_code(lines: list[str]) -> str:
+    return "\n".join(f"    {piece}" for line in lines for piece in line.splitlines())
+
+
+def _as_text(name: str) -> str:
+    """Neither Markdown nor HTML reads a character reference as markup."""
+    return re.sub(r"[^a-zA-Z0-9/. -]", lambda match: f"&#{ord(match[0])};", name)
 
 
 def write_card(
@@ -61,12 +71,14 @@ def write_card(
         facts["Embedding"] = (
             f"{objective.pooling_method} pooling, {'causal' if objective.embeds_causally else 'bidirectional'}"
         )
+    if objective.matryoshka_dims:
+        facts["Vectors may be cut to"] = ", ".join(map(str, objective.matryoshka_dims))
     facts |= {f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in deviation.items()}
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     (folder / "README.md").write_text(
         f"---\n{yaml.safe_dump(header)}---\n\n"
         f"# A model trained to {_SKILLS[objective.mode]}\n\n"
-        f"Made from `{base_name}` with adaptgrit. The base model's licence applies.\n\n"
+        f"Made from <code>{_as_text(base_name)}</code> with adaptgrit. The base model's licence applies.\n\n"
         f"| | |\n|---|---|\n{table}\n\n## Use\n\n{serving}\n",
         encoding="utf-8",
     )

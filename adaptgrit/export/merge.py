@@ -10,12 +10,12 @@ from adaptgrit.atomic import check_creatable, check_space, writing_folder
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.export.card import serving_commands, write_card
+from adaptgrit.export.pushing import check_repository, push_folder
 from adaptgrit.export.shards import write_shards
 from adaptgrit.export.sidecars import write_embedding_files, write_json, write_model_files
 from adaptgrit.export.verification import measure_deviation
 from adaptgrit.export.weights import WeightMerger
 from adaptgrit.model.agreement import ROUNDING
-from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.devices import DTYPE_NAMES, DTYPES, pick_device
 from adaptgrit.model.outputs import compare_outputs
 from adaptgrit.model.stored_weights import StoredWeights
@@ -24,6 +24,7 @@ from adaptgrit.results import MergeResult
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.manifest import FORMAT_VERSION
+from adaptgrit.runs.rebuilding import open_trained_base
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
     source = find_checkpoint(config.run)
     checkpoint = read_checkpoint(source)
     manifest, settings = checkpoint.manifest, checkpoint.manifest.settings
-    base = _open_trained_base(config, checkpoint)
+    base = open_trained_base(manifest, config.model, config.trust_remote_code)
     if base.is_quantised and config.base == "original":
         raise InputError(
             f"{base.files.name} is stored in 4 bits, so there is no 16-bit original to merge into.\n"
@@ -43,6 +44,8 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         )
     output_dir = Path(config.output_dir).expanduser()
     _check_target(output_dir, config.overwrite, {"the base model": base.files.folder, "the run": source})
+    if config.push_to_hub:
+        check_repository(config.push_to_hub, config.public, config.overwrite)
     skeleton = base.build_skeleton(torch.float32)
     num_values = sum(p.numel() for name, p in skeleton.named_parameters() if name not in skeleton.all_tied_weights_keys)
     check_space(
@@ -66,10 +69,12 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         deviation = measure_deviation(folder, checkpoint, base.trust_remote_code)
         verified = _judge(deviation, checkpoint, config, merger.written_dtype)
         has_template = bool(manifest.chat_template or base.tokenizer.chat_template)
-        serving = serving_commands(output_dir.resolve().name, manifest, embeds, has_template)
+        serving = serving_commands(config.push_to_hub or output_dir.resolve().name, manifest, embeds, has_template)
         write_card(folder, checkpoint, config.base, serving, deviation)
         write_json(folder / RECORD_FILE, _record(checkpoint, config, deviation))
     _warn_of_rounding(merger)
+    if config.push_to_hub:
+        push_folder(output_dir, config.push_to_hub, config.public)
     return MergeResult(
         output_dir=output_dir,
         deviation=deviation,
@@ -77,18 +82,6 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         verified=verified,
         serving=serving_commands(str(output_dir), manifest, embeds, has_template),
     )
-
-
-def _open_trained_base(config: MergeConfig, checkpoint: Checkpoint) -> BaseModel:
-    trained = checkpoint.manifest.settings.base
-    # A run folder can come from anyone, so it cannot consent to running code.
-    if trained.trust_remote_code and not config.trust_remote_code:
-        raise InputError(
-            f"the run was trained with Python code that comes with {trained.model}.\n"
-            "Pass --trust_remote_code to run that code again."
-        )
-    name = config.model or trained.model
-    return open_base(name, trained.revision if name == trained.model else None, trained.trust_remote_code)
 
 
 def _check_target(target: Path, overwrite: bool, needed: dict[str, Path]) -> None:
@@ -138,6 +131,8 @@ def _record(checkpoint: Checkpoint, config: MergeConfig, deviation: dict[str, fl
         "pooling_method": objective.pooling_method,
         "prompts": manifest.prompts,
         "pool_instruction": objective.pool_instruction,
+        "instruction_separator": objective.instruction_separator,
+        "matryoshka_dims": objective.matryoshka_dims,
         "query_max_len": batch.query_max_len,
         "passage_max_len": batch.passage_max_len,
     }

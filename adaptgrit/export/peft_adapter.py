@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.atomic import writing_folder
-from adaptgrit.export.tokenizer import write_tokenizer
+from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.devices import CPU
 from adaptgrit.model.factors import factors_to_tensors
 from adaptgrit.runs.checkpoint import Checkpoint
@@ -33,4 +33,4 @@ def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrain
         config.save_pretrained(folder)
         tensors = factors_to_tensors(changes, prefix="base_model.model.")
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        write_tokenizer(folder, tokenizer, manifest)
+        as_trained(tokenizer, manifest).save_pretrained(folder)

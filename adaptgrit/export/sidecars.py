@@ -12,9 +12,10 @@ from transformers import AutoTokenizer
 
 from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import Text
-from adaptgrit.export.tokenizer import write_tokenizer
+from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.base import BaseModel, attention_options
 from adaptgrit.model.conventions import POOLING_KEYS
+from adaptgrit.model.generation import generation_settings
 from adaptgrit.model.outputs import PROBE_TEXTS
 from adaptgrit.runs.manifest import Manifest
 
@@ -33,23 +34,11 @@ def write_model_files(folder: Path, base: BaseModel, manifest: Manifest, archite
     if manifest.has_head:
         config.architectures = [architecture]
     config.save_pretrained(folder)
-    write_tokenizer(folder, base.tokenizer, manifest)
-    write_json(folder / "generation_config.json", _generation_config(base, manifest))
+    as_trained(base.tokenizer, manifest).save_pretrained(folder)
+    write_json(folder / "generation_config.json", generation_settings(base, manifest.stop_tokens))
     for pattern in ("*processor_config.json", *(["*.py"] if base.trust_remote_code else [])):
         for path in base.files.folder.glob(pattern):
             shutil.copyfile(path, folder / path.name)
-
-
-def _generation_config(base: BaseModel, manifest: Manifest) -> dict[str, Any]:
-    path = base.files.folder / "generation_config.json"
-    content = json.loads(path.read_bytes()) if path.is_file() else {}
-    content.pop("_from_model_config", None)
-    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        content.setdefault(name, getattr(base.config.get_text_config(), name, None))
-    own = content["eos_token_id"]
-    stops = [*base.tokenizer.convert_tokens_to_ids(manifest.stop_tokens), *(own if isinstance(own, list) else [own])]
-    content["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None] or None
-    return {name: value for name, value in content.items() if value is not None}
 
 
 def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> bool:
@@ -86,7 +75,7 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
     write_json(
         folder / "1_Pooling" / "config.json",
         {
-            "word_embedding_dimension": _embedding_dimension(base.config.get_text_config()),
+            "word_embedding_dimension": base.vector_width,
             "include_prompt": objective.pool_instruction,
         }
         | {key: method == objective.pooling_method for method, key in POOLING_KEYS.items()},
@@ -101,11 +90,6 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
         },
     )
     return True
-
-
-def _embedding_dimension(config: Any) -> int:
-    # OPT-350m projects its states to a narrower size.
-    return getattr(config, "word_embed_proj_dim", config.hidden_size)
 
 
 def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[str, Any] | None:

@@ -18,6 +18,28 @@ def contrastive_loss(
     positives: Sequence[int],
     masked: Sequence[tuple[int, int]],
     temperature: float,
+    dims: Sequence[int] = (),
+) -> torch.Tensor:
+    """The loss of whole vectors or, with Matryoshka `dims` (Kusupati et al. 2022), its mean over those sizes too.
+
+    A mean, unlike a sum, leaves the balance with the language loss as it was.
+    """
+    sides = [(queries, passages)] + [
+        (truncated(queries, dim), truncated(passages, dim)) for dim in sorted(set(dims)) if dim < queries.shape[1]
+    ]
+    return torch.stack([_loss_at_one_size(*pair, positives, masked, temperature) for pair in sides]).mean()
+
+
+def truncated(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
+    return vectors if dim is None else F.normalize(vectors[:, :dim], dim=-1)
+
+
+def _loss_at_one_size(
+    queries: torch.Tensor,
+    passages: torch.Tensor,
+    positives: Sequence[int],
+    masked: Sequence[tuple[int, int]],
+    temperature: float,
 ) -> torch.Tensor:
     """Mean cross-entropy of each query's positive among all passages.
 

@@ -53,7 +53,8 @@ def assemble_model(
             f"{base.files.name} is stored without a language-model head, so it cannot learn to answer.\n"
             "Pass --mode embedding, or start from a model that has one."
         )
-    _describe_targets(skeleton, targets, config)
+    if targets:
+        _describe_targets(skeleton, targets, config)
     freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
     pissa = Pissa(freezer, adapter.lora_r, adapter.pissa_iters, seed)
     to_split = {target.name for target in targets} if adapter.init == "pissa" else set()

@@ -1,6 +1,7 @@
 """A base model as far as it can be known without its weights."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -37,6 +38,19 @@ class BaseModel:
     @property
     def max_positions(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vector_width(self) -> int:
+        # OPT-350m projects its states to a narrower size.
+        config = self.config.get_text_config()
+        return getattr(config, "word_embed_proj_dim", config.hidden_size)
+
+    def check_vector_sizes(self, sizes: Iterable[int], flag: str) -> None:
+        if wrong := [size for size in sizes if not 0 < size <= self.vector_width]:
+            raise InputError(
+                f"{flag} is {wrong[0]}, and the vectors of {self.files.name} have {self.vector_width} values.\n"
+                f"Give a size from 1 to {self.vector_width}."
+            )
 
     def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """The stock model with its parameters on the meta device. Buffers, such as rotary frequencies, are real."""

@@ -47,5 +47,6 @@ def _read(folder: Path) -> dict[str, Any]:
         "pool_instruction": pooling.get("include_prompt", True),
         "query_prompt": prompts.get("query") or "",
         "passage_prompt": next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), ""),
+        "max_length": transformer.get("max_seq_length"),
         "unsupported": sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}),
     }

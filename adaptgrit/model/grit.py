@@ -19,7 +19,7 @@ from adaptgrit.dataset.packing import PackedBatch, split_by_budget
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.distributed.sharding import ShardedMatrix
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
-from adaptgrit.losses.language import chunked_cross_entropy
+from adaptgrit.losses.language import LOGITS_PER_CHUNK, chunked_cross_entropy
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fusion import Fusion
 from adaptgrit.model.pooling import pool
@@ -100,6 +100,15 @@ class GritModel(nn.Module):
         hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
         with self.holding_head():
             return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size)
+
+    def token_losses(self, batch: PackedBatch) -> torch.Tensor:
+        """The cross-entropy of each supervised token, in order. For scoring, without gradients."""
+        rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
+        if not self.chunks_loss:
+            return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="none")
+        size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
+        chunks = zip(self.hidden_states(batch, causal=True)[rows].split(size), targets.split(size), strict=True)
+        return torch.cat([F.cross_entropy(self.head(states), ids, reduction="none") for states, ids in chunks])
 
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
         """The last layer's states, [num_tokens, dim]."""

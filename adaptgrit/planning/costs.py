@@ -206,5 +206,6 @@ class ModelCosts:
             vectors = torch.empty(num_queries + num_passages, self.width, device=META, requires_grad=True)
             joined = World().join_rows(torch.cat([vectors]), torch.arange(len(vectors), device=META), len(vectors))
             queries, passages = joined.split([num_queries, num_passages])
-            contrastive_loss(queries, passages, [0] * num_queries, [(0, 0)], 1.0).backward()
+            dims = self._config.objective.matryoshka_dims
+            contrastive_loss(queries, passages, [0] * num_queries, [(0, 0)], 1.0, dims).backward()
         return trace.peak

@@ -57,7 +57,9 @@ def describe_fit(planner: Planner, task: Task, fit: PassFit) -> str:
 def disk_bytes(planner: Planner) -> dict[str, int]:
     costs, options = planner.costs, planner.config.run
     factors = planner.adapter_bytes * (2 if planner.config.adapter.init == "pissa" else 1)
-    num_saves = math.ceil((planner.workload.num_steps or 1) / options.save_steps)
+    # Any scoring may be the best so far, which is saved.
+    every = min(options.save_steps, options.eval_steps or options.save_steps)
+    num_saves = math.ceil((planner.workload.num_steps or 1) / every)
     # A new checkpoint, and a new adapter, are whole before an old one goes.
     num_checkpoints = min(num_saves, (options.save_total_limit or num_saves) + 1)
     model = costs.num_values * costs.stored_value_bytes

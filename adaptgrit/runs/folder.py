@@ -96,8 +96,8 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
         )
 
 
-def check_same_base(stored: Manifest, name: str, fingerprint: str) -> None:
+def check_same_base(stored: Manifest, name: str, fingerprint: str, flag: str = "--model") -> None:
     if fingerprint != stored.base_fingerprint:
         raise InputError(
-            f"the weights of {name} are not those that the run was trained on.\nPoint --model at the same base."
+            f"the weights of {name} are not those that the run was trained on.\nPoint {flag} at the same base."
         )

@@ -22,7 +22,7 @@ def newest_whole(run_folder: Path) -> tuple[Path, Checkpoint] | None:
 
 def rewind(run_folder: Path, step: int | None) -> None:
     """To just after a step's checkpoint, or to the start. Later ones are damaged, and are kept under another name."""
-    for pattern in ("checkpoint-*", "adapter", "*.json", "*.jsonl", "*.yaml"):
+    for pattern in ("checkpoint-*", "adapter", "*.json", "*.jsonl", "*.yaml", "*.html"):
         remove_leftovers(run_folder, pattern)
     for folder in list_checkpoints(run_folder):
         if _step_of(folder) > (step or 0):
@@ -32,18 +32,28 @@ def rewind(run_folder: Path, step: int | None) -> None:
 
 def prune(run_folder: Path, limit: int) -> None:
     """Keeps the newest `limit` checkpoints, and the best."""
-    checkpoints, scores = list_checkpoints(run_folder), read_scores(run_folder)
-    first_loss = next((found["loss_gen"] for found in scores.values() if "loss_gen" in found), 1.0)
-
-    def merit(folder: Path) -> float:
-        """A point of nDCG@10 weighs as much as 1% of the reply loss before training."""
-        found = scores[_step_of(folder)]
-        return found.get("ndcg@10", 0.0) - found.get("loss_gen", 0.0) / (first_loss or 1.0)
-
-    best = max((folder for folder in reversed(checkpoints) if _step_of(folder) in scores), key=merit, default=None)
-    for folder in checkpoints[:-limit]:
+    best = best_checkpoint(run_folder)
+    for folder in list_checkpoints(run_folder)[:-limit]:
         if folder != best:
             remove_folder(folder)
+
+
+def best_checkpoint(run_folder: Path) -> Path | None:
+    merits = merits_of(read_scores(run_folder))
+    scored = [folder for folder in list_checkpoints(run_folder) if _step_of(folder) in merits]
+    return max(scored, key=lambda folder: merits[_step_of(folder)], default=None)
+
+
+def num_scorings_since_best(scores: dict[int, dict[str, float]]) -> int:
+    """Step 0 has no checkpoint to go back to, so it is never the best."""
+    merits = [merit for step, merit in sorted(merits_of(scores).items()) if step]
+    return len(merits) - 1 - merits.index(max(merits)) if merits else 0
+
+
+def merits_of(scores: dict[int, dict[str, float]]) -> dict[int, float]:
+    """A point of nDCG@10 weighs as much as 1% of the reply loss before training."""
+    first_loss = next((found["loss_gen"] for found in scores.values() if "loss_gen" in found), None) or 1.0
+    return {step: found.get("ndcg@10", 0.0) - found.get("loss_gen", 0.0) / first_loss for step, found in scores.items()}
 
 
 def _step_of(folder: Path) -> int:

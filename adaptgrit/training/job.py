@@ -12,10 +12,10 @@ from adaptgrit.dataset.sources.locate import absolute_entry
 from adaptgrit.dataset.templates import resolve_template, with_terminator_replaced
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import BaseModel
+from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.model.terminator import is_untrained
 from adaptgrit.progress import Track
-from adaptgrit.training.defaults import adapt_to_base
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Job:
         objective = self.config.objective
         flags = {"query": objective.query_instruction, "passage": objective.passage_instruction}
         found = {role: self.data.train.shared_instruction(role) or flag for role, flag in flags.items()}
-        prefixes = {role: f"{text}{objective.instruction_separator}" if text else "" for role, text in found.items()}
+        prefixes = {role: self.data.preparer.encoder.prefix(text or "") for role, text in found.items()}
         return {"query": prefixes["query"], "document": prefixes["passage"]}
 
 

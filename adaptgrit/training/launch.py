@@ -98,7 +98,10 @@ def _show(event: dict[str, Any], reporter: Reporter) -> None:
 def _conclude(first: dict[str, Any], killing: str | None, signals: list[int]) -> TrainResult:
     """`first` has the first event of each kind."""
     if "result" in first and not signals:
-        return TrainResult(**first["result"] | {"output_dir": Path(first["result"]["output_dir"])})
+        result = first["result"]
+        return TrainResult(
+            **result | {key: Path(result[key]) for key in ("output_dir", "best_checkpoint") if result[key]}
+        )
     if "input_error" in first:
         raise InputError(first["input_error"])
     if killing and not signals and ("SIGTERM" not in killing or "run_error" not in first):

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 from adaptgrit.errors import Interrupted, RunError
-from adaptgrit.evaluation.held_out import evaluate
 from adaptgrit.export.peft_adapter import write_peft_adapter
 from adaptgrit.model.devices import peak_memory_bytes
 from adaptgrit.model.outputs import ProbeRecord, encode_probes
 from adaptgrit.planning.allocator import trim_allocators
 from adaptgrit.progress import Track, untracked
+from adaptgrit.reporting.page import write_report
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import ADAPTER_FOLDER
-from adaptgrit.runs.history import prune
-from adaptgrit.runs.metrics import append_metrics, read_scores, sync_metrics
+from adaptgrit.runs.history import best_checkpoint, prune
+from adaptgrit.runs.metrics import sync_metrics
+from adaptgrit.training.scoring import has_run_out_of_patience, score_if_due
 from adaptgrit.training.setup import Run
 from adaptgrit.training.step import train_step
 
@@ -32,33 +33,44 @@ _MAX_STEPS_NOT_FINITE = 5
 
 def run_training(run: Run, show_step: ShowStep, track: Track = untracked) -> TrainResult:
     try:
-        after = _train(run, show_step, track)
+        if run.world.is_main:
+            run.trackers.start(run.folder, run.config, run.state.step)
+        _train(run, show_step, track)
     except Interrupted:
-        if run.state.step > run.saved_step:
-            _save(run)
+        _save_if_new(run)
         if run.state.step:
             logger.info("Step %d is saved. The same command with --resume goes on from there.", run.state.step)
         raise
-    return TrainResult(output_dir=run.folder, num_steps=run.state.step, before=run.state.before, after=after)
+    finally:
+        run.trackers.close()
+    return TrainResult(
+        output_dir=run.folder,
+        num_steps=run.state.step,
+        before=run.state.before,
+        after=run.scores.get(run.state.step, {}),
+        best_checkpoint=best_checkpoint(run.folder) if run.world.is_main else None,
+    )
 
 
-def _train(run: Run, show_step: ShowStep, track: Track) -> dict[str, float]:
-    """Returns the last step's held-out scores."""
+def _train(run: Run, show_step: ShowStep, track: Track) -> None:
     options, num_steps = run.config.run, run.job.schedule.num_steps
-    scores = _score_if_due(run, track)
-    run.state.before = run.state.before if run.state.step else scores
+    score_if_due(run, track)
+    run.state.before = run.state.before or run.scores.get(0, {})
     num_not_finite = 0
     for step in range(run.state.step + 1, num_steps + 1):
+        if has_run_out_of_patience(run):
+            logger.info("Stopping early: %d scorings have brought no new best.", options.early_stopping_patience)
+            break
         line = _take_step(run, step)
-        _record(run, line)
+        run.record(line)
         show_step(line, num_steps)
         num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
         if num_not_finite:
             _report_not_finite(step, fatal=num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps))
-        scores = _score_if_due(run, track)
-        if step == num_steps or (step % options.save_steps == 0 and not num_not_finite):
-            _save(run)
-    return scores
+        is_best = score_if_due(run, track)
+        if (is_best or step % options.save_steps == 0) and not num_not_finite:
+            _save_if_new(run)
+    _save_if_new(run)
 
 
 def _take_step(run: Run, step: int) -> dict[str, Any]:
@@ -84,29 +96,10 @@ def _report_not_finite(step: int, fatal: bool) -> None:
     logger.warning("The gradient of step %d is not finite, so its update is skipped.", step)
 
 
-def _record(run: Run, line: dict[str, Any]) -> None:
-    if run.world.is_main:
-        append_metrics(run.folder, line)
-
-
-def _score_if_due(run: Run, track: Track) -> dict[str, float]:
-    step, every, held_out = run.state.step, run.config.run.eval_steps, run.job.data.held_out
-    if not held_out.parts or not (step in (0, run.job.schedule.num_steps) or (every and step % every == 0)):
-        return {}
-    # A resumed run has scored the step that it starts from, unless it was stopped in doing so.
-    if known := run.world.gather(read_scores(run.folder).get(step) if run.world.is_main else None)[0]:
-        return known
-    trim_allocators()
-    scores = run.memory.retrying(
-        lambda: evaluate(run.model, run.world, held_out, run.memory.fit, run.memory.running, track), "evaluation"
-    )
-    _record(run, {"step": step} | {f"eval_{name}": value for name, value in scores.items()})
-    logger.info("Held out, at step %d: %s", step, "  ".join(f"{name} {value:.3f}" for name, value in scores.items()))
-    return scores
-
-
-def _save(run: Run) -> None:
+def _save_if_new(run: Run) -> None:
     """Every rank holds the adapters and their optimizer whole, so rank 0 writes alone and gathers nothing."""
+    if run.state.step == run.saved_step:
+        return
     trim_allocators()
     tokenizer = run.job.base.tokenizer
     probes = ProbeRecord(encode_probes(tokenizer), run.untrained_outputs, run.probe_outputs())
@@ -120,3 +113,4 @@ def _save(run: Run) -> None:
     checkpoint.write(run.folder, run.optimizer.state_tensors())
     if limit := run.config.run.save_total_limit:
         prune(run.folder, limit)
+    write_report(run.folder, run.config, run.job.data, run.job.schedule.num_steps, run.memory.forecast_bytes)

@@ -84,10 +84,11 @@ class MemoryKeeper:
 
     def _adopt(self, fit: dict[Task, PassFit]) -> None:
         self.fit, forecast = fit, self._planner.forecast(fit)
+        self.forecast_bytes = forecast.peak_bytes
         # What a block or a loss may add before the next look must still fit.
         parts = [forecast.phases[TRAINING_PHASES[task]].parts for task in fit]
         headroom = max(items["loss"] + items["workspace"] for items in parts)
-        self._most_resident = min(forecast.machine.memory, round(_PAST_FORECAST * forecast.peak_bytes)) - headroom
+        self._most_resident = min(forecast.machine.memory - headroom, round(_PAST_FORECAST * forecast.peak_bytes))
         if any(passes.recompute == "offload" for passes in fit.values()):
             probe_tiling(self._model, encode_probes(self._planner.costs.base.tokenizer))
 

@@ -14,6 +14,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.distributed.world import World
 from adaptgrit.model.base import open_base
+from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.devices import pick_device, pick_dtype
 from adaptgrit.model.grit import Task
 from adaptgrit.model.recomputation import PassFit
@@ -25,7 +26,6 @@ from adaptgrit.planning.report import disk_bytes, report_plan
 from adaptgrit.planning.workload import assumed_workload, measured_workload
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint
-from adaptgrit.training.defaults import adapt_to_base
 from adaptgrit.training.job import Job, prepare_job
 
 logger = logging.getLogger(__name__)

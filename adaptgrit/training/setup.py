@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -15,24 +16,26 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_briefly
 from adaptgrit.distributed.world import World
-from adaptgrit.errors import InputError, RunError
+from adaptgrit.errors import InputError
 from adaptgrit.model.adapters import Adapters
-from adaptgrit.model.agreement import ROUNDING
 from adaptgrit.model.architecture import Projection, peft_targets, select_targets
 from adaptgrit.model.assembly import assemble_model
 from adaptgrit.model.base import open_base
 from adaptgrit.model.devices import DTYPES, compute_capability, pick_device, pick_dtype
 from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import compare_outputs, compute_outputs, encode_probes
+from adaptgrit.model.outputs import compute_outputs, encode_probes
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.planning.allocator import hold_to, trim_allocators
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.progress import Track, untracked
+from adaptgrit.reporting.trackers import Trackers
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState, read_optimizer_state
 from adaptgrit.runs.folder import check_same_base, check_same_run
 from adaptgrit.runs.history import newest_whole, rewind
 from adaptgrit.runs.manifest import Manifest
+from adaptgrit.runs.metrics import append_metrics, read_scores
+from adaptgrit.runs.rebuilding import check_rebuilt
 from adaptgrit.training.job import Job, prepare_job, with_trained_terminators
 from adaptgrit.training.memory import MemoryKeeper, announce
 from adaptgrit.training.optimizer import FlatAdamW, resolve_optimizer
@@ -59,10 +62,18 @@ class Run:
     world: World
     untrained_outputs: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     saved_step: int = 0
+    # The held-out scores so far, by step.
+    scores: dict[int, dict[str, float]] = dataclasses.field(default_factory=dict)
+    trackers: Trackers = dataclasses.field(default_factory=Trackers)
 
     @property
     def config(self) -> TrainConfig:
         return self.job.config
+
+    def record(self, line: dict[str, Any]) -> None:
+        if self.world.is_main:
+            append_metrics(self.folder, line)
+            self.trackers.log(line)
 
     def probe_outputs(self) -> dict[str, torch.Tensor]:
         texts = encode_probes(self.job.base.tokenizer)
@@ -89,6 +100,7 @@ def set_up_run(config: TrainConfig, track: Track = untracked, world: World | Non
         with writing_file(folder / CONFIG_FILE) as path:
             path.write_text(dump_config(run.config), encoding="utf-8")
         rewind(folder, run.state.step if stored else None)
+    run.scores = dict(world.gather(list(read_scores(folder).items()) if world.is_main else None)[0])
     return run
 
 
@@ -186,10 +198,5 @@ def _restore(run: Run, stored: Checkpoint, source: Path) -> None:
     run.optimizer.load_state(read_optimizer_state(source))
     run.state = dataclasses.replace(stored.state, fit=run.memory.fit, num_processes=run.world.size)
     run.saved_step = stored.state.step
-    deviation = max(compare_outputs(run.probe_outputs(), stored.probes.trained).values())
-    if deviation > ROUNDING[run.model.dtype]:
-        raise RunError(
-            f"the model rebuilt from {source} is {deviation:.1e} from the saved one, which is beyond rounding.\n"
-            "Resume on the kind of device, and with the library versions, that started the run."
-        )
+    check_rebuilt(run.model, stored, source)
     logger.info("Resuming from %s.", source)

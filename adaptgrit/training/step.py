@@ -73,7 +73,7 @@ def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | N
 
 def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.Tensor:
     passes, fit = Passes(run.model, run.world, "embed", batch.queries + batch.passages), run.memory.fit["embed"]
-    groups = passes.own_groups(fit.tokens)
+    groups, objective = passes.own_groups(fit.tokens), run.config.objective
     # The passes at the end are kept, and one always can be.
     num_kept = max(1, int(np.sum(np.cumsum([passes.size(group) for group in groups[::-1]]) <= fit.kept_tokens)))
     replayed, kept = passes.in_step(groups[:-num_kept], groups[-num_kept:])
@@ -81,7 +81,9 @@ def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.T
     def loss_of(own: torch.Tensor) -> torch.Tensor:
         # Every rank computes the whole loss, which costs little beside the passes and spares exchanging its gradient.
         queries, passages = passes.join(own, replayed + kept).split([len(batch.queries), len(batch.passages)])
-        return contrastive_loss(queries, passages, batch.positives, batch.masked, run.config.objective.temperature)
+        return contrastive_loss(
+            queries, passages, batch.positives, batch.masked, objective.temperature, objective.matryoshka_dims
+        )
 
     twice, once = ([partial(_forward, run, step, passes, group) for group in series] for series in (replayed, kept))
     with run.memory.running("embed"):

@@ -69,14 +69,14 @@ def read_prompt_completion(fields: Fields) -> Conversation | Completion:
     return _conversation(fields, context + messages_of(completion, "completion", "assistant"))
 
 
-def read_text(fields: Fields) -> Conversation | Completion:
-    turns = as_list(unspell(fields["text"]))
+def read_text(fields: Fields, column: str = "text") -> Conversation | Completion:
+    turns = as_list(unspell(fields[column]))
     # Raw text may well be JSON, so a cell counts as turns only if it spells a list of texts.
-    if turns is None or (isinstance(fields["text"], Cell) and {type(turn) for turn in turns} != {str}):
-        return Completion(None, required_text(fields["text"], '"text"'))
+    if turns is None or (isinstance(fields[column], Cell) and {type(turn) for turn in turns} != {str}):
+        return Completion(None, required_text(fields[column], f'"{column}"'))
     if len(turns) == 1:
-        return Completion(None, required_text(turns[0], '"text"'))
-    return _conversation(fields, _alternating(turns, "text"))
+        return Completion(None, required_text(turns[0], f'"{column}"'))
+    return _conversation(fields, _alternating(turns, column))
 
 
 def parse_messages(value: Any, column: str) -> list[Message]:

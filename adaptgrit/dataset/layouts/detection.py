@@ -3,14 +3,18 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Self
 
-from adaptgrit.dataset.examples import BadRow, Example
+from adaptgrit.config.settings import ReadingConfig
+from adaptgrit.dataset.examples import BadRow, DroppedRow, Example, Pair
 from adaptgrit.dataset.layouts import conversations, pairs
 from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank, quoted
 from adaptgrit.dataset.rows import Row, check_limits, plain_name
+from adaptgrit.dataset.store import Summary
 
 DATASET_FIELD = "--dataset_field"
 RETRIEVAL_FIELD = "--retrieval_field"
+TEXT_FIELD = "--text_field"
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,31 @@ class LayoutReader:
     mode: str = "auto"
     dataset_field: tuple[str, ...] = ()
     retrieval_field: tuple[str, ...] = ()
+    text_field: str | None = None
+
+    @classmethod
+    def for_flags(cls, mode: str, reading: ReadingConfig) -> Self:
+        return cls(mode, reading.dataset_field, reading.retrieval_field, reading.text_field)
+
+    def read_examples(self, row: Row, summary: Summary) -> list[Example]:
+        """The row's examples that the mode trains on."""
+        if isinstance(row.value, DroppedRow):
+            summary.dropped[str(row.value)] += 1
+            return []
+        fields, layouts = self.detect(row)
+        examples = []
+        for layout in layouts:
+            summary.layouts[layout.name] += 1
+            try:
+                example = layout.read(fields)
+            except DroppedRow as reason:
+                summary.dropped[str(reason)] += 1
+                continue
+            if self.mode == ("generative" if isinstance(example, Pair) else "embedding"):
+                summary.dropped[f"not used by --mode {self.mode}"] += 1
+            else:
+                examples.append(example)
+        return examples
 
     def detect(self, row: Row) -> tuple[Fields, list[Layout]]:
         """One layout, or two where both flags map the row's columns."""
@@ -87,6 +116,9 @@ class LayoutReader:
             layouts.append(Layout(RETRIEVAL_FIELD, columns, read))
         if self.dataset_field:
             layouts.append(_exchange(DATASET_FIELD, *map(plain_name, self.dataset_field)))
+        if self.text_field:
+            column = plain_name(self.text_field)
+            layouts.append(Layout(TEXT_FIELD, (column,), partial(conversations.read_text, column=column)))
         return layouts
 
     @staticmethod

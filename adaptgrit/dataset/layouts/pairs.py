@@ -26,9 +26,9 @@ def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str
         numbered = [(int(match[3] or 0), name) for name in fields if (match := NEGATIVE_COLUMN.fullmatch(name))]
         negatives = [name for _, name in sorted(numbered)]
     pair = Pair(
-        _parse_text(unspell(fields[query]), f'"{query}"'),
-        _parse_passages(fields[positive], positive),
-        tuple(text for column in negatives for text in _parse_passages(fields.get(column), column)),
+        parse_text(unspell(fields[query]), f'"{query}"'),
+        parse_passages(fields[positive], positive),
+        tuple(text for column in negatives for text in parse_passages(fields.get(column), column)),
     )
     return _with_positives(pair, positive)
 
@@ -79,13 +79,13 @@ def _text_of_messages(value: Any, column: str) -> Text:
     return Text(required_text(text, f'"{column}"'), instruction)
 
 
-def _parse_passages(value: Any, column: str) -> tuple[Text, ...]:
+def parse_passages(value: Any, column: str) -> tuple[Text, ...]:
     items = as_list(unspell(value))
     present = [item for item in ([value] if items is None else items) if not is_blank(item)]
-    return tuple(_parse_text(item, f'a passage in "{column}"') for item in present)
+    return tuple(parse_text(item, f'a passage in "{column}"') for item in present)
 
 
-def _parse_text(value: Any, what: str) -> Text:
+def parse_text(value: Any, what: str) -> Text:
     if isinstance(value, Mapping):
         fields = Fields(value, what)
         parts = [optional_text(fields.get("title"), what), optional_text(fields.first("text", "contents"), what)]

@@ -36,10 +36,10 @@ class BeirSource:
         return combine_fingerprints(*(file.fingerprint() for file in (self.corpus, self.queries, self.qrels)))
 
     def rows(self) -> Iterator[Row]:
-        judgements = self._read_judgements()
+        judgements = self.read_judgements()
         # Only judged passages are kept, since a corpus can have millions.
-        passages = _by_id(self.corpus, {passage for scores in judgements.values() for passage in scores})
-        queries = _by_id(self.queries, judgements)
+        passages = read_by_id(self.corpus, {passage for scores in judgements.values() for passage in scores})
+        queries = read_by_id(self.queries, judgements)
         for query, scores in judgements.items():
             value: Any
             if not any(score > 0 for score in scores.values()):
@@ -56,7 +56,7 @@ class BeirSource:
                 }
             yield Row(f'query "{query}"', value)
 
-    def _read_judgements(self) -> dict[str, dict[str, float]]:
+    def read_judgements(self) -> dict[str, dict[str, float]]:
         judgements: dict[str, dict[str, float]] = {}
         for place, fields in _fields_of(self.qrels):
             try:
@@ -116,7 +116,7 @@ def _fields_of(file: FileSource) -> Iterator[tuple[str, Fields]]:
         yield row.place, fields
 
 
-def _by_id(file: FileSource, wanted: Container[str]) -> dict[str, dict[str, Any]]:
+def read_by_id(file: FileSource, wanted: Container[str]) -> dict[str, dict[str, Any]]:
     found = {}
     for _, fields in _fields_of(file):
         if (identifier := str(fields.get("_id", fields.get("id"))).strip()) in wanted:

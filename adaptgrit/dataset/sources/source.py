@@ -82,12 +82,19 @@ class FileSource:
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
+        return self._reporting_damage(self._read(as_lines=False))
+
+    def rows_or_lines(self) -> Iterator[Row]:
+        """Text without the suffix of a data file gives its lines, blank ones too."""
+        return self._reporting_damage(self._read(as_lines=data_suffix(self.name) not in DATA_SUFFIXES))
+
+    def _reporting_damage(self, rows: Iterator[Row]) -> Iterator[Row]:
         try:
-            yield from self._read()
+            yield from rows
         except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
             raise InputError(f"{self.name} is damaged: {summarise(error)}.\nCopy or export it again.") from None
 
-    def _read(self) -> Iterator[Row]:
+    def _read(self, as_lines: bool) -> Iterator[Row]:
         with open_bytes(self.path) as raw:
             start = raw.read(32)
             if start.startswith(_ARROW_MAGIC):
@@ -99,7 +106,9 @@ class FileSource:
         with open_text(self.path, detect_encoding(self.path, self.options.code_page)) as file:
             is_json = re.match(r'[\s\ufeff]*(\{\s*["}]|\[\s*[{\]])', file.read(4096))
             file.seek(0)
-            if is_json or data_suffix(self.name) in _JSON_SUFFIXES:
+            if as_lines:
+                yield from (Row(f"line {number}", line.rstrip("\r\n")) for number, line in enumerate(file, 1))
+            elif is_json or data_suffix(self.name) in _JSON_SUFFIXES:
                 yield from read_json(file, self.name)
             else:
                 yield from read_table(file, self.name, self.options.score_header, self._is_tsv)

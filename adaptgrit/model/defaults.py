@@ -23,12 +23,13 @@ _EMBEDDING_DEFAULTS = {
 
 
 def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
+    base.check_vector_sizes(config.objective.matryoshka_dims, "--matryoshka_dims")
     return with_values(
         config,
         model=base.files.name,
         revision=base.files.revision,
         bits=_bits(config, base),
-        **_lengths_within_context(config, base),
+        **_lengths_within_context(config, base, quiet=not config.data.train_data),
         **_embedding_settings(config.objective, base),
     )
 
@@ -46,11 +47,11 @@ def _bits(config: TrainConfig, base: BaseModel) -> int:
     return 4
 
 
-def _lengths_within_context(config: TrainConfig, base: BaseModel) -> dict[str, Any]:
+def _lengths_within_context(config: TrainConfig, base: BaseModel, quiet: bool) -> dict[str, Any]:
     limit = base.max_positions
     lengths = {name: value for name, value in dataclasses.asdict(config.batch).items() if name.endswith("_max_len")}
     too_long = [name for name, length in lengths.items() if limit and length > limit]
-    if too_long:
+    if too_long and not quiet:
         logger.info("The model takes %d tokens at most, so that is the value of --%s.", limit, ", --".join(too_long))
     return dict.fromkeys(too_long, limit)
 

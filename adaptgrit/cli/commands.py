@@ -1,0 +1,72 @@
+"""The commands, with what `--help` says of each."""
+
+from dataclasses import dataclass
+
+from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, MineConfig
+from adaptgrit.config.settings import MergeConfig, TrainConfig
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    usage: str
+    settings: type
+    examples: tuple[str, ...]
+    has_json: bool = False
+
+
+COMMANDS = {
+    "train": Command(
+        "train adapters",
+        "[--config FILE] [flags]",
+        TrainConfig,
+        (
+            "--config quickstart",
+            "--model MODEL --bits 4 --init pissa --train_data pairs.jsonl chats.jsonl --output_dir run",
+            "--output_dir run --resume",
+        ),
+    ),
+    "merge": Command(
+        "fold adapters into dense weights, and verify them",
+        "RUN --output_dir DIR [flags]",
+        MergeConfig,
+        ("run --output_dir merged",),
+    ),
+    "plan": Command(
+        "forecast memory, from config.json alone",
+        "[train's flags]",
+        TrainConfig,
+        ("--config mistral-7b-unified --dtype bf16 --max_memory 24GiB",),
+        has_json=True,
+    ),
+    "data": Command("show what would be trained on", "[train's flags]", TrainConfig, ("--config quickstart",), True),
+    "eval": Command(
+        "score models side by side, with intervals and BM25",
+        "MODEL [MODEL ...] --eval_data SOURCE [flags]",
+        EvalConfig,
+        ("base run --eval_data heldout.jsonl", "run --eval_data gsm8k.jsonl --mode generative --match number"),
+        has_json=True,
+    ),
+    "embed": Command(
+        "write a vector for each line or row",
+        "MODEL --input FILE --output FILE.npy [flags]",
+        EmbedConfig,
+        ("merged --input passages.txt --output passages.npy",),
+    ),
+    "generate": Command(
+        "answer a prompt", "MODEL --prompt TEXT [flags]", GenerateConfig, ('merged --prompt "Why does bread rise?"',)
+    ),
+    "ask": Command(
+        "retrieve passages, and answer from them",
+        "MODEL --corpus FILE --prompt TEXT [flags]",
+        AskConfig,
+        ('merged --corpus passages.txt --prompt "Why does bread rise?"',),
+        has_json=True,
+    ),
+    "mine": Command(
+        "add hard negatives to pairs",
+        "MODEL --train_data SOURCE --output FILE [flags]",
+        MineConfig,
+        ("merged --train_data pairs.jsonl --output mined.jsonl --margin 0.02",),
+    ),
+}

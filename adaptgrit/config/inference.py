@@ -1,0 +1,142 @@
+"""The flags of the commands that use a model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from adaptgrit.config.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, flag
+from adaptgrit.config.settings import Pooling, Precision, ReadingConfig, check_encoding
+from adaptgrit.errors import InputError
+
+Role = Literal["document", "query"]
+
+_MODEL = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
+_TRUNCATE_DIM = "keep this many leading values of each vector, and normalise again"
+
+
+@dataclass(frozen=True)
+class LoadConfig:
+    """Model (by default, everything is read from MODEL)"""
+
+    base_model: str | None = flag(None, help="where a run's base model is now, if it has moved")
+    revision: str | None = flag(None, help="the branch, tag or commit of a Hub model")
+    bits: Literal[4, 16] | None = flag(None, help="4 quantises a dense model as it loads; a run keeps its own")
+    dtype: Precision = flag("auto", help="arithmetic type; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
+    micro_batch_tokens: int | None = flag(None, help="tokens per forward pass", within=POSITIVE, unset="auto")
+    attn: Literal["auto", "bbcc", "cccc"] = flag("auto", help="bbcc embeds bidirectionally, cccc causally")
+    pooling_method: Pooling = flag("auto", help="how token states become one vector")
+    query_instruction: str | None = flag(None, help="put before each query that has no instruction of its own")
+    passage_instruction: str | None = flag(None, help="put before each passage that has no instruction of its own")
+    query_max_len: int | None = flag(None, help="queries are cut to this many tokens", within=POSITIVE)
+    passage_max_len: int | None = flag(None, help="passages are cut to this many tokens", within=POSITIVE)
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    """Generation (greedy, unless a sampling flag is set)"""
+
+    max_new_tokens: int = flag(256, help="the longest reply", within=POSITIVE)
+    temperature: float | None = flag(None, help="sample at this temperature; 0 is greedy", within=NOT_NEGATIVE)
+    top_p: float | None = flag(None, help="sample from the likeliest tokens of this total probability", within=FRACTION)
+    top_k: int | None = flag(None, help="sample from this many likeliest tokens", within=NOT_NEGATIVE)
+    do_sample: bool | None = flag(None, help="sample, with the model's own settings for what no flag sets")
+    repetition_penalty: float | None = flag(None, help="above 1 discourages repeats", within=POSITIVE)
+    seed: int | None = flag(None, help="makes sampling repeatable", within=SEED)
+    system: str | None = flag(None, help="a system message")
+    raw: bool = flag(False, help="continue the prompt as it is, without the chat template")
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system:
+            raise InputError("--system needs the chat template, which --raw leaves out.\nKeep one of the two.")
+
+    @property
+    def samples(self) -> bool:
+        asked = any(value is not None for value in (self.temperature, self.top_p, self.top_k))
+        return self.temperature != 0 and (asked if self.do_sample is None else self.do_sample)
+
+
+@dataclass(frozen=True)
+class TextsConfig:
+    """Reading texts"""
+
+    text_field: str | None = flag(None, help="the column that holds each row's text", metavar="COLUMN")
+    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+
+    def __post_init__(self) -> None:
+        check_encoding(self.data_encoding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedConfig:
+    model: str = flag(help=_MODEL, positional=True)
+    input: str = flag(help="a text file with a text per line, or a data file with one per row", metavar="FILE")
+    output: str = flag(help="the .npy file to write", metavar="FILE")
+    role: Role = flag("document", help="decides the prompt and the length limit")
+    truncate_dim: int | None = flag(None, help=_TRUNCATE_DIM, within=POSITIVE)
+    texts: TextsConfig
+    load: LoadConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig:
+    model: str = flag(help=_MODEL, positional=True)
+    prompt: str = flag(help="the user's message")
+    sampling: SamplingConfig
+    load: LoadConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskConfig:
+    model: str = flag(help=_MODEL, positional=True)
+    corpus: str = flag(help="the passages, as a file that `embed` takes or a BEIR folder", metavar="FILE")
+    prompt: str = flag(help="the question")
+    vectors: str | None = flag(None, help="what `embed` wrote for this corpus and model", metavar="FILE")
+    num_sources: int = flag(3, help="passages to answer from", within=POSITIVE)
+    texts: TextsConfig
+    sampling: SamplingConfig
+    load: LoadConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class MineConfig:
+    model: str = flag(help=_MODEL, positional=True)
+    train_data: tuple[str | PythonRows, ...] = flag(
+        help="one or more sources of retrieval pairs", takes_rows=True, metavar="SOURCE"
+    )
+    output: str = flag(help="the JSONL file to write", metavar="FILE")
+    corpus: str | None = flag(None, help="more passages to draw from, besides those of the pairs", metavar="FILE")
+    num_negatives: int = flag(5, help="to add to each query", within=POSITIVE)
+    range_min: int = flag(
+        0, help="pass over this many nearest passages, which may be unmarked matches", within=NOT_NEGATIVE
+    )
+    range_max: int = flag(100, help="look no further than this many nearest passages", within=POSITIVE)
+    margin: float | None = flag(
+        None, help="a negative's cosine must be at least this far below the lowest positive's", within=NOT_NEGATIVE
+    )
+    overwrite: bool = flag(False, help="replace the output file")
+    reading: ReadingConfig
+    load: LoadConfig
+
+    def __post_init__(self) -> None:
+        if self.range_max - self.range_min < self.num_negatives:
+            raise InputError(
+                f"--range_min {self.range_min} and --range_max {self.range_max} leave no room for "
+                f"{self.num_negatives} negatives.\nRaise --range_max, or lower --num_negatives."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    model: tuple[str, ...] = flag(help=f"{_MODEL}; several are compared with the first", positional=True)
+    eval_data: tuple[str | PythonRows, ...] = flag(
+        help="pairs, BEIR folders or conversations", takes_rows=True, metavar="SOURCE"
+    )
+    mode: Literal["auto", "embedding", "generative"] = flag("auto", help="score one skill only")
+    match: Literal["exact", "number"] | None = flag(
+        None, help="also generate each last reply, and compare its text or its final number"
+    )
+    max_new_tokens: int = flag(256, help="the longest reply under --match", within=POSITIVE)
+    generative_max_len: int = flag(2048, help="conversations are cut to this many tokens", within=POSITIVE)
+    truncate_dim: tuple[int, ...] = flag((), help=f"{_TRUNCATE_DIM}; a row for each", within=POSITIVE, metavar="N")
+    reading: ReadingConfig
+    load: LoadConfig

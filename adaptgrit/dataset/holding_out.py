@@ -1,0 +1,93 @@
+"""--eval_fraction. Examples that share a query, a positive, a prompt or a row form a group, which is never divided."""
+
+import dataclasses
+
+import numpy as np
+import xxhash
+
+from adaptgrit.dataset.corpus import Corpus, Kind, Part
+from adaptgrit.dataset.keys import distinct, is_among
+from adaptgrit.errors import InputError
+
+_KINDS: tuple[Kind, ...] = ("pairs", "conversations")
+# Not --seed, so that runs of several seeds are scored on the same rows.
+_SEED = 0
+
+
+def hold_out(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
+    """The rest and the held-out share. A passage of one side is no hard negative on the other."""
+    if not corpus.count("pairs") + corpus.count("conversations"):
+        return corpus, Corpus(())
+    sizes = [len(part.examples(kind)) for part in corpus.parts for kind in _KINDS]
+    kinds = np.repeat(np.arange(len(sizes)) % 2, sizes)
+    chosen = np.split(_choose(_find_groups(corpus, sum(sizes)), kinds, fraction), np.cumsum(sizes)[:-1])
+    sides: tuple[list[Part], list[Part]] = [], []
+    for part, pairs, conversations in zip(corpus.parts, chosen[::2], chosen[1::2], strict=True):
+        sides[0].append(_subset(part, ~pairs, ~conversations))
+        sides[1].append(_subset(part, pairs, conversations))
+    held_positives = distinct(np.concatenate([part.sequence_keys("positives") for part in sides[1]]))
+    trained = distinct(np.concatenate([part.sequence_keys("passages") for part in sides[0]]))
+    return Corpus(tuple(sides[0]), held_positives), Corpus(tuple(sides[1]), trained[~is_among(trained, held_positives)])
+
+
+def _subset(part: Part, pairs: np.ndarray, conversations: np.ndarray) -> Part:
+    return dataclasses.replace(
+        part,
+        pairs=part.pairs[pairs],
+        conversations=part.conversations[conversations],
+        num_split_off=int((~pairs).sum() + (~conversations).sum()),
+    )
+
+
+def _find_groups(corpus: Corpus, num_examples: int) -> np.ndarray:
+    """For each example, the lowest number in its connected component."""
+    links: list[tuple[np.ndarray, np.ndarray]] = []
+    first = first_row = 0
+    for part in corpus.parts:
+        numbers = first + np.arange(len(part.pairs) + len(part.conversations))
+        pairs, conversations = np.split(numbers, [len(part.pairs)])
+        rows = first_row + np.concatenate([part.pairs["row"], part.conversations["row"]])
+        links += [
+            (pairs, part.sequence_keys("queries")),
+            (np.repeat(pairs, part.pairs["num_positives"]), part.sequence_keys("positives")),
+            (conversations, np.array([_prompt_key(part, entry) for entry in part.conversations], np.uint64)),
+            (numbers, rows.astype(np.uint64)),
+        ]
+        first, first_row = first + len(numbers), first_row + part.store.summary.num_rows
+    examples, keys = map(np.concatenate, zip(*links, strict=True))
+    order = keys.argsort()
+    is_shared = keys[order[1:]] == keys[order[:-1]]
+    left, right = examples[order[1:]][is_shared], examples[order[:-1]][is_shared]
+    groups = np.arange(num_examples)
+    while (groups[left] != groups[right]).any():
+        np.minimum.at(groups, np.maximum(groups[left], groups[right]), np.minimum(groups[left], groups[right]))
+        while (groups != groups[groups]).any():
+            groups = groups[groups]
+    return groups
+
+
+def _prompt_key(part: Part, entry: np.void) -> int:
+    """Of all before the last reply, since dialogues often open alike. Raw text has no prompt, and stands for itself."""
+    tokens = part.store.read(entry["first"] + entry["count"] - 1)
+    num_prompt = np.flatnonzero(~tokens.mask)[-1] + 1
+    return xxhash.xxh3_64_intdigest(tokens.ids[:num_prompt].tobytes()) if num_prompt > 1 else tokens.key
+
+
+def _choose(groups: np.ndarray, kinds: np.ndarray, fraction: float) -> np.ndarray:
+    counts = np.zeros((len(groups), len(_KINDS)), np.int64)
+    np.add.at(counts, (groups, kinds), 1)
+    totals, is_chosen = counts.sum(0), np.zeros(len(groups), bool)
+    room = np.minimum(np.ceil(np.round(fraction * totals, 6)), np.maximum(totals - 1, 0))
+    order = np.random.RandomState(_SEED).permutation(distinct(groups))
+    for group in order:
+        if (counts[group] <= room).all():
+            is_chosen[group], room = True, room - counts[group]
+            if not room.any():
+                break
+    for kind, total, num_chosen in zip(_KINDS, totals, counts[is_chosen].sum(0), strict=True):
+        if total and not num_chosen:
+            raise InputError(
+                f"--eval_fraction {fraction:g} can hold out none of the {total:,} {kind} without sharing a text with "
+                "the rest.\nRaise it, add rows, or give --eval_data instead."
+            )
+    return is_chosen[groups]

@@ -1,0 +1,81 @@
+"""A text for each line of a text file, or for each row of a data file. None is left out, so numbers stay aligned."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from adaptgrit.config.inference import Role, TextsConfig
+from adaptgrit.dataset.examples import BadRow, DroppedRow, Text
+from adaptgrit.dataset.layouts.fields import Fields, is_blank, optional_text, quoted, unspell
+from adaptgrit.dataset.layouts.pairs import parse_passages, parse_text
+from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Row, check_limits, plain_name, too_large
+from adaptgrit.dataset.sources.beir import is_beir
+from adaptgrit.dataset.sources.locate import locate_sources
+from adaptgrit.dataset.sources.source import FileSource, ReadOptions, Source
+from adaptgrit.errors import InputError
+
+_POSITIVES = ("pos", "positive", "positive_passages")
+_COLUMNS = {
+    "document": ("text", "contents", "content", "passage", "document", *_POSITIVES),
+    "query": ("query", "question", "anchor", "text"),
+}
+
+
+@dataclass(frozen=True)
+class Passage:
+    """`name` is the row's id or, if it has none, its place."""
+
+    name: str
+    text: Text
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Read anew each time that it is iterated, so that its size costs no memory."""
+
+    sources: Sequence[Source]
+    role: Role
+    column: str | None = None
+
+    def __iter__(self) -> Iterator[Passage]:
+        for source in self.sources:
+            for row in source.rows_or_lines() if isinstance(source, FileSource) else source.rows():
+                try:
+                    yield self._read(row, f"{source.name}, {row.place}" if len(self.sources) > 1 else row.place)
+                except BadRow as fault:
+                    raise InputError(f"{source.name}, {row.place}: {fault.cause}.\n{fault.remedy}.") from None
+
+    def _read(self, row: Row, place: str) -> Passage:
+        if isinstance(row.value, BadRow | DroppedRow):
+            raise row.value if isinstance(row.value, BadRow) else BadRow(str(row.value), "Give the corpus file itself")
+        if isinstance(row.value, str):
+            if len(row.value) > MAX_ROW_CHARACTERS:
+                raise too_large()
+            return Passage(place, Text(optional_text(row.value, "the line")))
+        check_limits(row.value)
+        fields = Fields(row.value, "the row")
+        wanted = [plain_name(self.column)] if self.column else _COLUMNS[self.role]
+        if not (column := next((name for name in wanted if name in fields), None)):
+            found = ", ".join(map(quoted, list(fields)[:12])) or "none"
+            raise BadRow(f'the columns ({found}) include no "{wanted[0]}"', "Name the text's column with --text_field")
+        name = optional_text(fields.first("_id", "id"), '"id"').strip()
+        return Passage(name or place, self._text(fields, column))
+
+    def _text(self, fields: Fields, column: str) -> Text:
+        value: Any = fields[column]
+        if column in _POSITIVES:
+            return next(iter(parse_passages(value, column)), Text(""))
+        text = Text("") if is_blank(value) else parse_text(unspell(value), f'"{column}"')
+        title = optional_text(fields.get("title"), '"title"') if self.role == "document" and not self.column else ""
+        return Text(" ".join(part for part in (title, text.text) if part.strip()), text.instruction)
+
+
+def open_passages(entry: str, role: Role, config: TextsConfig) -> Passages:
+    known = {plain_name(config.text_field)} if config.text_field else set(_COLUMNS[role])
+    options = ReadOptions(lambda names: int(not known.isdisjoint(map(plain_name, names))), config.data_encoding)
+    if is_beir(folder := Path(os.path.expanduser(entry))):  # noqa: PTH111
+        name = "corpus.jsonl" if role == "document" else "queries.jsonl"
+        entry = str(next(folder.glob(f"{name}*"), folder / name))
+    return Passages(locate_sources(entry, options), role, config.text_field)

@@ -1,0 +1,44 @@
+"""Examples as text, in memory, for the commands that score or mine them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from adaptgrit.config.settings import ReadingConfig
+from adaptgrit.dataset.examples import BadRow, Example
+from adaptgrit.dataset.layouts.detection import LayoutReader
+from adaptgrit.dataset.loading import check_fields_used, check_rows
+from adaptgrit.dataset.sources.source import ReadOptions, Source
+from adaptgrit.dataset.store import Summary
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """`place` names the source and the line."""
+
+    place: str
+    example: Example
+
+
+def read_options(reading: ReadingConfig) -> ReadOptions:
+    return ReadOptions(LayoutReader.for_flags("auto", reading).score_header, reading.data_encoding)
+
+
+def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -> list[Placed]:
+    layouts, found, summaries = LayoutReader.for_flags(mode, reading), [], []
+    for source in sources:
+        summaries.append(summary := Summary())
+        for row in source.rows():
+            summary.num_rows += 1
+            try:
+                found += [Placed(f"{source.name}, {row.place}", one) for one in layouts.read_examples(row, summary)]
+            except BadRow as fault:
+                summary.note_fault(row.place, fault)
+        check_rows(source, summary, reading.skip_bad_rows)
+        for reason, count in (dict(summary.dropped) | {"bad row": summary.num_bad_rows}).items():
+            if count:
+                logger.info("%s: %s left out (%s).", source.name, f"{count:,}", reason)
+    check_fields_used(summaries, reading)
+    return found

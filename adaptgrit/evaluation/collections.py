@@ -1,0 +1,62 @@
+"""Queries, the passages that they are ranked against, and the judgements."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from adaptgrit.dataset.examples import Pair, Text
+from adaptgrit.dataset.passages import Passages
+from adaptgrit.dataset.sources.beir import BeirSource
+from adaptgrit.errors import InputError
+from adaptgrit.evaluation.retrieval import CUTOFF, Grades
+from adaptgrit.inference.search import Ranking
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Collection:
+    queries: list[Text]
+    judged: list[Grades]
+    passages: list[Text]
+    ids: list[str]
+
+    def new_ranking(self) -> Ranking:
+        """As in trec_eval, a tie goes to the id that sorts last."""
+        order = sorted(range(len(self.ids)), key=self.ids.__getitem__)
+        return Ranking(len(self.queries), len(self.passages), CUTOFF, np.argsort(order))
+
+
+def collection_of_pairs(pairs: Sequence[Pair]) -> Collection:
+    """A passage's text is its id, so that the order of the rows settles no tie."""
+    numbers: dict[Text, int] = {}
+    judged: dict[Text, dict[int, float]] = {}
+    for pair in pairs:
+        for text in pair.positives + pair.negatives:
+            numbers.setdefault(text, len(numbers))
+        judged.setdefault(pair.query, {}).update({numbers[text]: 1 for text in pair.positives})
+    return Collection(list(judged), list(judged.values()), list(numbers), [text.text for text in numbers])
+
+
+def collection_of_beir(source: BeirSource) -> Collection:
+    """The judged queries, against the whole corpus."""
+    judgements = source.read_judgements()
+    queries = {row.name: row.text for row in Passages([source.queries], "query")}
+    passages = {row.name: row.text for row in Passages([source.corpus], "document")}
+    if not judgements or not passages:
+        raise InputError(
+            f"{source.name} has no {'passages' if judgements else 'judgements'}.\nGive a folder with data."
+        )
+    if absent := [query for query in judgements if query not in queries]:
+        raise InputError(f'{source.queries.name} has no id "{absent[0]}".\nAdd the query, or remove it from the qrels.')
+    numbers = {name: number for number, name in enumerate(passages)}
+    missing = sorted({name for grades in judgements.values() for name in grades} - numbers.keys())
+    if missing:
+        logger.warning(
+            '%s lacks %d judged ids, such as "%s". They count as missed.', source.corpus.name, len(missing), missing[0]
+        )
+    numbers |= {name: number for number, name in enumerate(missing, len(passages))}
+    judged: list[Grades] = [{numbers[name]: grade for name, grade in grades.items()} for grades in judgements.values()]
+    return Collection([queries[query] for query in judgements], judged, list(passages.values()), list(passages))

@@ -1,0 +1,98 @@
+"""The loss of held-out replies, and whether generated ones match them."""
+
+import logging
+import re
+import string
+from collections.abc import Sequence
+from decimal import Decimal
+
+import numpy as np
+
+from adaptgrit.config.inference import SamplingConfig
+from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Pair
+from adaptgrit.dataset.reading import Placed
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.errors import InputError
+from adaptgrit.evaluation.intervals import Score
+from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.opening import OpenModel
+from adaptgrit.progress import Track
+
+logger = logging.getLogger(__name__)
+
+_PROMPTS_PER_BATCH = 8
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+def encode_replies(rows: Sequence[Placed], opened: OpenModel, max_length: int, skips: bool) -> list[list[Tokens]]:
+    """A row that cannot be scored has no sequences, so that all models keep the same rows in the same places."""
+    limit, encoded = min(max_length, opened.base.max_positions or max_length), []
+    for row in rows:
+        assert not isinstance(row.example, Pair)
+        try:
+            encoded.append([sequence.tokens for sequence in opened.encoder.encode_supervised(row.example, limit)])
+        except (BadRow, DroppedRow) as fault:
+            if isinstance(fault, BadRow) and not skips:
+                raise InputError(f"{row.place}: {fault.cause}.\nMend the row, or pass --skip_bad_rows.") from None
+            encoded.append([])
+    if rows and not any(encoded):
+        raise InputError(f"no conversation has a reply within {limit:,} tokens.\nRaise --generative_max_len.")
+    if num_left_out := sum(not sequences for sequences in encoded):
+        logger.warning(
+            "%d conversations are bad, or have no reply within %d tokens, and add no loss.", num_left_out, limit
+        )
+    return encoded
+
+
+def score_loss(engine: Engine, encoded: list[list[Tokens]], track: Track) -> Score:
+    losses = iter(engine.losses([tokens for sequences in encoded for tokens in sequences], track))
+    sums = [sum(next(losses) for _ in sequences) for sequences in encoded]
+    return Score(np.array(sums), np.array([sum(tokens.mask.sum() for tokens in sequences) for sequences in encoded]))
+
+
+def encode_questions(rows: Sequence[Placed], opened: OpenModel, match: str) -> list[tuple[list[int], str]]:
+    """The prompt before each last reply, and that reply."""
+    questions = []
+    for row in rows:
+        example = row.example
+        if isinstance(example, Conversation):
+            turn = example.supervised_turns[-1]
+            prompt: str | Conversation = Conversation(example.messages[:turn], example.tools)
+            answer = example.messages[turn]["content"]
+        elif isinstance(example, Completion) and example.prompt:
+            prompt, answer = example.prompt, example.completion
+        else:
+            raise InputError(f"{row.place}: raw text has no answer to match.\nLeave --match out.")
+        if match == "number" and final_number(answer) is None:
+            raise InputError(f"{row.place}: the reply holds no number.\nUse --match exact.")
+        try:
+            questions.append((opened.encode_prompt(prompt), answer))
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from None
+    return questions
+
+
+def score_matches(
+    engine: Engine, questions: list[tuple[list[int], str]], match: str, max_new_tokens: int, track: Track
+) -> Score:
+    order = sorted(range(len(questions)), key=lambda number: len(questions[number][0]))
+    batches = [order[first : first + _PROMPTS_PER_BATCH] for first in range(0, len(order), _PROMPTS_PER_BATCH)]
+    essence, matches = final_number if match == "number" else plain_words, np.zeros(len(questions))
+    for batch in track(batches, "Generating replies", len(batches)):
+        replies = engine.generate([questions[number][0] for number in batch], SamplingConfig(max_new_tokens))
+        for number, reply in zip(batch, replies, strict=True):
+            matches[number] = essence(reply) == essence(questions[number][1])
+    return Score.mean_of(matches)
+
+
+def final_number(text: str) -> Decimal | None:
+    """The first after GSM8K's mark, or else the last."""
+    _, mark, after = text.partition("####")
+    found = _NUMBER.findall(after)[:1] if mark else _NUMBER.findall(text)
+    return Decimal(re.sub("[$,]", "", found[-1])) if found else None
+
+
+def plain_words(text: str) -> list[str]:
+    """Without letter case, and without the punctuation around words. Signs and inner marks stay, as in -1.5."""
+    marks = string.punctuation.replace("-", "")
+    return list(filter(None, (word.strip(marks) for word in text.casefold().split())))

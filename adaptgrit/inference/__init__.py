@@ -1,0 +1,1 @@
+"""Using a model: embedding, generating, searching and mining."""

@@ -1,0 +1,1 @@
+"""What a run tells of itself: report.html, and the trackers."""

@@ -1,0 +1,116 @@
+"""RUN/report.html: one page, with no script and nothing to fetch."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from adaptgrit.atomic import writing_file
+from adaptgrit.config.files import CONFIG_FILE
+from adaptgrit.config.flags import flags_of, flatten
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.loading import Data
+from adaptgrit.dataset.report import describe_source, summarise_source
+from adaptgrit.reporting.charts import Chart, Series, line_chart
+from adaptgrit.runs.history import best_checkpoint
+from adaptgrit.runs.metrics import read_metrics, read_scores
+from adaptgrit.sizes import GIB, format_size
+
+REPORT_FILE = "report.html"
+SAMPLES_FILE = "samples.json"
+
+_TITLES = {"ndcg@10": "nDCG@10", "recall@10": "Recall@10", "mrr@10": "MRR@10", "loss_gen": "Reply loss"}
+
+
+def record_samples(folder: Path, step: int, samples: dict[str, Any]) -> None:
+    """Keeps those of step 0, and the newest."""
+    kept = {"before": samples} if step == 0 else _read_samples(folder) | {"after": samples}
+    with writing_file(folder / SAMPLES_FILE) as path:
+        path.write_text(json.dumps(kept, indent=2) + "\n")
+
+
+def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, forecast_bytes: int) -> None:
+    steps, scores = [line for line in read_metrics(folder) if "loss" in line], read_scores(folder)
+    last, samples = max((line["step"] for line in steps), default=0), _read_samples(folder)
+    before, scored = scores.get(0, {}), max(scores, default=0)
+    seconds, num_tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    page = environment.get_template("report.html.jinja").render(
+        name=folder.resolve().name,
+        config=config,
+        facts={
+            "Steps": f"{last:,} of {num_steps:,}",
+            "Time in steps": timedelta(seconds=round(seconds)),
+            "Tokens": f"{num_tokens:,}",
+            "Tokens a second": f"{num_tokens / (seconds or 1):,.0f}",
+            "Peak memory": format_size(max((line["peak_memory_bytes"] for line in steps), default=0)),
+            "Forecast": format_size(forecast_bytes),
+        },
+        scored_step=scored,
+        scores=[(_TITLES[key], before[key], after) for key, after in scores.get(scored, {}).items() if key in before],
+        best=best_checkpoint(folder),
+        charts=_charts(steps, scores, last, forecast_bytes),
+        retrievals=_beside(samples, "retrievals", "query"),
+        answers=_beside(samples, "answers", "prompt"),
+        sources=[
+            (use, source["name"], summarise_source(source))
+            for use, corpus in (("Training", data.train), ("Held out", data.held_out))
+            for source in map(describe_source, corpus.parts)
+        ],
+        repeat=shlex.join(["adaptgrit", "train", "--config", str(folder / CONFIG_FILE), "--output_dir", "NEW_FOLDER"]),
+        flags=_changed_flags(config),
+    )
+    with writing_file(folder / REPORT_FILE) as path:
+        path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _charts(
+    steps: Sequence[dict[str, Any]], scores: dict[int, dict[str, float]], last: int, forecast: int
+) -> list[Chart]:
+    def trained(key: str, unit: float = 1) -> Series:
+        return {line["step"]: line[key] / unit for line in steps if line[key] is not None}
+
+    def held_out(key: str) -> Series:
+        return {step: found[key] for step, found in scores.items() if key in found}
+
+    memory = {"peak so far": trained("peak_memory_bytes", GIB), "forecast": dict.fromkeys((0, last), forecast / GIB)}
+    speed = {line["step"]: line["tokens"] / line["seconds"] for line in steps}
+    charts = [
+        line_chart("Contrastive loss", {"training": trained("loss_emb")}, last),
+        line_chart("Language loss", {"training": trained("loss_gen"), "held out": held_out("loss_gen")}, last),
+        line_chart("nDCG@10", {"held out": held_out("ndcg@10")}, last),
+        line_chart("Learning rate", {"rate": trained("learning_rate")}, last, from_zero=True),
+        line_chart("Gradient norm, before clipping", {"norm": trained("grad_norm")}, last, from_zero=True),
+        line_chart("Tokens a second", {"speed": speed}, last, from_zero=True),
+        line_chart("Memory, GiB", memory, last, from_zero=True),
+    ]
+    return [chart for chart in charts if chart]
+
+
+def _read_samples(folder: Path) -> dict[str, Any]:
+    try:
+        return json.loads((folder / SAMPLES_FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]]:
+    """Each sample by stage. The held-out rows may have changed on a resume, so they are matched by their text."""
+    found: dict[str, dict[str, Any]] = {}
+    for stage, content in samples.items():
+        for sample in content[kind]:
+            found.setdefault(sample[key], sample | {"stages": {}})["stages"][stage] = sample
+    return list(found.values())
+
+
+def _changed_flags(config: TrainConfig) -> dict[str, str]:
+    declared = flags_of(TrainConfig)
+    return {
+        name: " ".join(map(str, value)) if isinstance(value, list) else repr(value).strip("'")
+        for name, value in flatten(config).items()
+        if value not in (declared[name].default, [], "") and name != "resume"
+    }

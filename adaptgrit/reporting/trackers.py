@@ -1,0 +1,93 @@
+"""--report_to. A tracker that fails is dropped with a warning, since metrics.jsonl has everything."""
+
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from adaptgrit.config.flags import flatten
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.errors import summarise
+
+logger = logging.getLogger(__name__)
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, config: TrainConfig, resumed_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Steps that a resumed run repeats are hidden.
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_step + 1 if resumed_step else 0)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _WandB:
+    def __init__(self, folder: Path, config: TrainConfig, resumed_step: int) -> None:
+        import wandb
+
+        if not (resumed_step and (folder / "wandb_id").exists()):
+            (folder / "wandb_id").write_text(uuid.uuid4().hex[:12])
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "adaptgrit"),
+            name=os.environ.get("WANDB_NAME", folder.resolve().name),
+            id=(folder / "wandb_id").read_text(),
+            resume="allow" if resumed_step else None,
+            dir=folder,
+            config=flatten(config),
+            settings=wandb.Settings(console="off"),
+        )
+        # Its own step may only grow, and a resumed run repeats some of ours.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log({"step": step} | values)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+_KINDS = {"tensorboard": _TensorBoard, "wandb": _WandB}
+
+
+class Trackers:
+    def __init__(self) -> None:
+        self._open: dict[str, Any] = {}
+
+    def start(self, folder: Path, config: TrainConfig, resumed_step: int) -> None:
+        for name in sorted(_KINDS.keys() & {*config.run.report_to}):
+            with self._dropping_on_failure(name):
+                self._open[name] = _KINDS[name](folder, config, resumed_step)
+
+    def log(self, line: dict[str, Any]) -> None:
+        values = {
+            f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}": value
+            for key, value in line.items()
+            if key != "step" and value is not None
+        }
+        for name, tracker in list(self._open.items()):
+            with self._dropping_on_failure(name):
+                tracker.log(line["step"], values)
+
+    def close(self) -> None:
+        for name in list(self._open):
+            with self._dropping_on_failure(name):
+                self._open.pop(name).close()
+
+    @contextmanager
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ImportError:
+            logger.warning("%s is not installed, so the run goes on without it. `pip install %s` adds it.", name, name)
+        except Exception as error:
+            self._open.pop(name, None)
+            logger.warning("%s failed (%s), so the run goes on without it.", name, summarise(error))

@@ -1,0 +1,38 @@
+"""What it takes to have a checkpoint's model again: its base, and the proof that the result is the same."""
+
+from pathlib import Path
+
+import torch
+
+from adaptgrit.errors import InputError, RunError
+from adaptgrit.model.agreement import ROUNDING
+from adaptgrit.model.base import BaseModel, open_base
+from adaptgrit.model.devices import DTYPES
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.outputs import compare_outputs, compute_outputs
+from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.runs.manifest import Manifest
+
+
+def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_code: bool) -> BaseModel:
+    trained = manifest.settings.base
+    # A run folder can come from anyone, so it cannot consent to running code.
+    if trained.trust_remote_code and not trust_remote_code:
+        raise InputError(
+            f"the run was trained with Python code that comes with {trained.model}.\n"
+            "Pass --trust_remote_code to run that code again."
+        )
+    name = moved_to or trained.model
+    return open_base(name, trained.revision if name == trained.model else None, trained.trust_remote_code)
+
+
+def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
+    probes = stored.probes
+    found = compute_outputs(model, probes.texts, "logits" in probes.trained, "embeddings" in probes.trained)
+    deviation = max(compare_outputs(found, probes.trained).values())
+    dtypes: list[torch.dtype] = [model.dtype, DTYPES[stored.manifest.settings.base.dtype]]
+    if deviation > max(ROUNDING[dtype] for dtype in dtypes):
+        raise RunError(
+            f"the model rebuilt from {source} is {deviation:.1e} from the saved one, which is beyond rounding.\n"
+            "Use the kind of device, and the library versions, that trained the run."
+        )
