@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
-from adaptgrit.api import ask, data, embed, eval, generate, load, merge, mine, plan, train
+from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, train
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.results import MergeResult, TrainResult
 
@@ -16,6 +16,7 @@ __all__ = [
     "ask",
     "data",
     "embed",
+    "env",
     "eval",
     "generate",
     "load",

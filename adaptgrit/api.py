@@ -168,6 +168,13 @@ def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Pa
         return mine_negatives(settings, track)
 
 
+def env() -> dict[str, str]:
+    """Versions and devices, for a bug report. It holds no secrets."""
+    from adaptgrit.environment import describe_environment
+
+    return describe_environment()
+
+
 @contextmanager
 def _working() -> Iterator[Track]:
     from adaptgrit.display.progress import Display

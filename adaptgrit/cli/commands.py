@@ -15,6 +15,11 @@ class Command:
     has_json: bool = False
 
 
+@dataclass(frozen=True)
+class _NoFlags:
+    pass
+
+
 COMMANDS = {
     "train": Command(
         "train adapters",
@@ -69,4 +74,5 @@ COMMANDS = {
         MineConfig,
         ("merged --train_data pairs.jsonl --output mined.jsonl --margin 0.02",),
     ),
+    "env": Command("show versions and devices, for a bug report", "[--json]", _NoFlags, ("",), has_json=True),
 }

@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from adaptgrit import api
+from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.cli.foreign import translate
 from adaptgrit.cli.parser import parse
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.display.plan_report import format_plan
-from adaptgrit.display.results import format_answer, format_merge, format_training
+from adaptgrit.display.results import format_answer, format_environment, format_merge, format_training
 from adaptgrit.display.scores import format_scores
 from adaptgrit.display.text import harmless, printable
 from adaptgrit.distributed.placement import is_main_process
@@ -24,6 +27,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "ask": format_answer,
     "embed": str,
     "mine": str,
+    "env": format_environment,
 }
 
 
@@ -41,6 +45,10 @@ def run_command(words: Sequence[str]) -> int:
 
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
+    if COMMANDS[command].settings is TrainConfig:
+        arguments, notes = translate(arguments)
+        for note in notes if is_main_process() else []:
+            print(printable(note), file=sys.stderr)
     as_json = arguments.pop("as_json", False)
     if command == "generate":
         arguments["stream"] = True

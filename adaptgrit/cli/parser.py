@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from adaptgrit import __version__
 from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.cli.foreign import RULES
 from adaptgrit.config.files import preset_names
 from adaptgrit.config.flags import Flag, flags_of
 from adaptgrit.config.settings import TrainConfig
@@ -67,6 +68,8 @@ def _build_parser() -> argparse.ArgumentParser:
             subparser.add_argument(
                 "--config", help=f"a flat YAML file of flags, or a preset: {', '.join(preset_names())}"
             )
+            for foreign in RULES:
+                subparser.add_argument(f"--{foreign}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         _add_settings(subparser, command.settings)
     return parser
 

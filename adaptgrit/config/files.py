@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from adaptgrit.config.flags import build, convert_values, flatten
+from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, suggest, summarise
 
@@ -29,11 +30,13 @@ def preset_names() -> list[str]:
 def resolve_train_config(
     config: str | os.PathLike[str] | None, flags: Mapping[str, Any], **defaults: Any
 ) -> TrainConfig:
-    """The settings of a run: flags beat the file, which beats those of a resumed run, which beat the defaults."""
+    """Flags beat the file, which beats the settings of a resumed or earlier run, which beat the defaults."""
     from_file = {} if config is None else read_config(_locate(os.fspath(config)))
     values = from_file | convert_values(flags, TrainConfig)
     if values.get("resume") and (saved := Path(values.get("output_dir", "")).expanduser() / CONFIG_FILE).is_file():
         values = read_config(saved) | values
+    elif values.get("init_from"):
+        values = inherited_settings(values["init_from"], values.get("model")) | values
     return build(TrainConfig, defaults | values)
 
 

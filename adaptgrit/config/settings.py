@@ -104,20 +104,37 @@ class DataConfig:
 class AdapterConfig:
     """Adapter"""
 
-    init: Literal["lora", "pissa"] = flag("lora", help="pissa starts from each weight's principal components")
+    init: Literal["lora", "pissa", "gaussian"] = flag(
+        "lora", help="pissa starts from each weight's principal components; gaussian is LoRA with a normal A"
+    )
+    init_from: str | None = flag(
+        None, help="start from the adapters of an earlier run, a checkpoint or a PEFT folder", metavar="FOLDER"
+    )
     pissa_iters: int = flag(1, help="alternating SVD and quantisation rounds, under 4 bits", within=POSITIVE)
     lora_r: int = flag(16, help="adapter rank", within=POSITIVE)
     lora_alpha: float | None = flag(None, help="the adapter is scaled by alpha / rank (default: rank)", within=POSITIVE)
     lora_dropout: float = flag(0.0, help="dropout on the adapter's input", within=BELOW_ONE)
-    target_modules: tuple[str, ...] = flag((), help="projections to adapt (default: all, in attention and MLP)")
+    target_modules: tuple[str, ...] = flag(
+        (), help="layers to adapt, the head and the embedding too (default: all projections)"
+    )
+    use_rslora: bool = flag(False, help="scale by alpha / sqrt(rank) instead")
+    use_dora: bool = flag(False, help="also train the length of each row of the adapted weights")
+    add_tokens: tuple[str, ...] = flag((), help="new tokens, whose rows are trained whole", metavar="TOKEN")
 
     def __post_init__(self) -> None:
         if self.lora_alpha is None:
             object.__setattr__(self, "lora_alpha", float(self.lora_r))
+        if len({token for token in self.add_tokens if token.strip()}) < len(self.add_tokens):
+            raise InputError("--add_tokens has a blank token, or one twice.\nGive each once.")
+
+    @property
+    def title(self) -> str:
+        names = ["PiSSA"] * (self.init == "pissa") + ["DoRA"] * self.use_dora + ["rsLoRA"] * self.use_rslora
+        return " with ".join(names) or "LoRA"
 
     @property
     def scale(self) -> float:
-        return (self.lora_alpha or self.lora_r) / self.lora_r
+        return (self.lora_alpha or self.lora_r) / (self.lora_r**0.5 if self.use_rslora else self.lora_r)
 
 
 @dataclass(frozen=True)
@@ -132,9 +149,16 @@ class ObjectiveConfig:
     temperature: float = flag(0.02, help="divides the cosines in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
     loss_gen_factor: float = flag(1.0, help="weight of the language loss", within=NOT_NEGATIVE)
+    loss_gen_type: Literal["mixed", "token"] = flag(
+        "mixed", help="divide the summed language loss by the step's supervised tokens, or (token) by its conversations"
+    )
+    neftune_noise_alpha: float = flag(0.0, help="NEFTune's noise on conversations' embeddings", within=NOT_NEGATIVE)
     query_instruction: str | None = flag(None, help="put before each query that has no instruction of its own*")
     passage_instruction: str | None = flag(None, help="put before each passage that has no instruction of its own*")
     instruction_separator: str | None = flag(None, help="stands between instruction and text (default: a newline*)")
+    embedding_template: Literal["plain", "gritlm"] | None = flag(
+        None, help="gritlm wraps texts in <|user|> and <|embed|> (default: gritlm under --chat_template gritlm)"
+    )
     pool_instruction: bool | None = flag(None, help="pool the instruction's tokens too, as vLLM and llama.cpp do*")
     matryoshka_dims: tuple[int, ...] = flag(
         (), help="also train vectors cut to these sizes", within=POSITIVE, metavar="N"
@@ -148,6 +172,8 @@ class ObjectiveConfig:
             )
         if self.matryoshka_dims and not self.embeds:
             raise InputError("--matryoshka_dims is set, but no retrieval pairs are trained on.\nLeave it out.")
+        if self.neftune_noise_alpha and not self.generates:
+            raise InputError("--neftune_noise_alpha is set, but no conversations are trained on.\nLeave it out.")
 
     @property
     def embeds(self) -> bool:
@@ -168,6 +194,7 @@ class BatchConfig:
 
     batch_size: int = flag(32, help="examples per optimizer step, for each objective", within=POSITIVE)
     generative_batch_size: int | None = flag(None, help="overrides it for conversations", within=POSITIVE)
+    dataloader_drop_last: bool = flag(False, help="leave out an epoch's last batch if it is smaller")
     query_max_len: int = flag(256, help="queries are cut to this many tokens", within=POSITIVE)
     passage_max_len: int = flag(512, help="passages are cut to this many tokens", within=POSITIVE)
     generative_max_len: int = flag(2048, help="conversations are cut to this many tokens", within=POSITIVE)
@@ -207,6 +234,8 @@ class OptimizerConfig:
     learning_rate: float = flag(2e-4, help="peak learning rate", within=NOT_NEGATIVE)
     lr_scheduler_type: Schedule = flag("linear", help="how the rate moves; constant has no warm-up")
     warmup_ratio: float = flag(0.03, help="share of the steps that warm up, rounded up", within=FRACTION)
+    warmup_steps: int | None = flag(None, help="overrides --warmup_ratio", within=NOT_NEGATIVE)
+    loraplus_lr_ratio: float = flag(1.0, help="LoRA+: B's rate is this many times A's", within=POSITIVE)
     weight_decay: float = flag(0.0, help="AdamW's decoupled decay", within=NOT_NEGATIVE)
     max_grad_norm: float = flag(1.0, help="gradients are clipped to this norm; 0 turns it off", within=NOT_NEGATIVE)
     max_steps: int | None = flag(None, help="number of steps; overrides --num_train_epochs", within=POSITIVE)
@@ -221,8 +250,10 @@ class RunConfig:
     output_dir: str = flag(help="the folder to write the run to")
     resume: bool = flag(False, help="continue from the newest checkpoint in the folder, if there is one")
     save_steps: int = flag(500, help="steps between checkpoints; the last step always has one", within=POSITIVE)
+    save_each_epoch: bool = flag(False, help="also save at the end of each epoch")
     save_total_limit: int | None = flag(None, help="keep this many, and the best (default: all)", within=POSITIVE)
     eval_steps: int | None = flag(None, help="also score the held-out rows every this many steps", within=POSITIVE)
+    eval_each_epoch: bool = flag(False, help="also score them at the end of each epoch")
     early_stopping_patience: int | None = flag(
         None, help="stop after this many scorings without a new best", within=POSITIVE
     )
@@ -233,7 +264,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         if unknown := [name for name in self.report_to if name not in ("tensorboard", "wandb", "none")]:
             raise InputError(f"--report_to cannot be {unknown[0]!r}.\nGive it tensorboard, wandb or none.")
-        if self.early_stopping_patience and not self.eval_steps:
+        if self.early_stopping_patience and not (self.eval_steps or self.eval_each_epoch):
             raise InputError("--early_stopping_patience counts scorings during the run.\nGive --eval_steps too.")
 
 
@@ -250,10 +281,8 @@ class TrainConfig:
     run: RunConfig
 
     def __post_init__(self) -> None:
-        if self.run.eval_steps and not (self.data.eval_data or self.data.eval_fraction):
-            raise InputError(
-                "--eval_steps is set, but there is nothing to score.\nGive --eval_data or --eval_fraction."
-            )
+        if (self.run.eval_steps or self.run.eval_each_epoch) and not (self.data.eval_data or self.data.eval_fraction):
+            raise InputError("there is nothing to score during the run.\nGive --eval_data or --eval_fraction.")
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,11 @@ class Encoder:
         pools_eos: bool,
         separator: str = "\n",
         pools_instruction: bool = False,
+        as_gritlm: bool = False,
     ) -> None:
         """`separator` stands between an instruction and its text."""
         self._separator, self._pools_instruction = separator, pools_instruction
-        self._tokenizer = tokenizer
+        self._tokenizer, self._as_gritlm = tokenizer, as_gritlm
         self.template = template
         # The Rust tokenizer itself is several times faster per call, and a copy keeps no stored truncation.
         self.backend = copy.deepcopy(tokenizer.backend_tokenizer)
@@ -57,13 +58,20 @@ class Encoder:
     def for_objective(cls, tokenizer: PreTrainedTokenizerBase, template: str, objective: ObjectiveConfig) -> Self:
         separator = "\n" if objective.instruction_separator is None else objective.instruction_separator
         pools_eos = objective.pooling_method == "lasttoken"
-        return cls(tokenizer, template, pools_eos, separator, bool(objective.pool_instruction))
+        return cls(
+            tokenizer,
+            template,
+            pools_eos,
+            separator,
+            bool(objective.pool_instruction),
+            objective.embedding_template == "gritlm",
+        )
 
     @property
     def recipe(self) -> list[Any]:
         """Everything that decides the tokens of an example, as JSON."""
         special = self._tokenizer.special_tokens_map
-        instructions = [self._separator, self._pools_instruction]
+        instructions = [self._separator, self._pools_instruction, self._as_gritlm]
         return [self.backend.to_str(), self._leading, self._trailing, special, self.template, instructions]
 
     @cached_property
@@ -73,6 +81,9 @@ class Encoder:
 
     def prefix(self, instruction: str) -> str:
         """What stands before a text that has this instruction."""
+        if self._as_gritlm:
+            bare = instruction.strip("\t\n :")
+            return f"<|user|>\n{bare}\n<|embed|>\n" if bare else "<|embed|>\n"
         return instruction + self._separator if instruction else ""
 
     def encode_text(self, text: Text, max_length: int) -> Encoded:

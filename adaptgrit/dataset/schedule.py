@@ -34,6 +34,8 @@ class StepPlan:
     step: int
     retrieval: RetrievalBatch | None
     conversations: list[Tokens]
+    # A conversation may be several sequences.
+    num_conversations: int = 0
 
     @property
     def num_tokens(self) -> int:
@@ -49,8 +51,8 @@ def _generator(*identity: int) -> np.random.RandomState:
 class _Cycle:
     """One objective's endless sequence of batches. Each is an array of (part, example) numbers."""
 
-    def __init__(self, corpus: Corpus, kind: Kind, batch_size: int, mixes_sources: bool, seed: int) -> None:
-        self._identity = (seed, kind == "pairs")
+    def __init__(self, corpus: Corpus, kind: Kind, batch_size: int, mixes_sources: bool, config: TrainConfig) -> None:
+        self._identity = (config.optimizer.seed, kind == "pairs")
         self._sizes = [len(part.examples(kind)) for part in corpus.parts]
         self._quotas = [math.ceil(round(n * part.weight, 6)) for n, part in zip(self._sizes, corpus.parts, strict=True)]
         if kind == "pairs" and not mixes_sources:
@@ -63,6 +65,8 @@ class _Cycle:
         batches = [np.empty((0, 3), np.int64)]
         for number, pool in enumerate(self.pools if present else []):
             total, size = (sum(counts[part] for part in pool) for counts in (self._quotas, self._sizes))
+            if config.batch.dataloader_drop_last:
+                total -= total % min(batch_size, size, total)
             spans = _spans(total, min(batch_size, size), avoid_single=kind == "pairs")
             batches.append(np.insert(spans, 0, number, axis=1))
         self._batches = np.concatenate(batches)
@@ -115,9 +119,9 @@ class Schedule:
         self._seed = config.optimizer.seed
         self._num_negatives = config.objective.train_group_size - 1
         batch, mixes = config.batch, config.data.mix_sources
-        self._pairs = _Cycle(corpus, "pairs", batch.batch_size, mixes, self._seed)
+        self._pairs = _Cycle(corpus, "pairs", batch.batch_size, mixes, config)
         self._conversations = _Cycle(
-            corpus, "conversations", batch.generative_batch_size or batch.batch_size, True, self._seed
+            corpus, "conversations", batch.generative_batch_size or batch.batch_size, True, config
         )
         self._batch_size = batch.batch_size
         self.steps_per_epoch = max(len(self._pairs), len(self._conversations))
@@ -126,11 +130,11 @@ class Schedule:
 
     def plan(self, step: int) -> StepPlan:
         """Steps count from 1."""
-        conversations = []
-        for number, example in self._conversations.batch(step - 1) if self._conversations else []:
+        conversations, examples = [], self._conversations.batch(step - 1) if self._conversations else []
+        for number, example in examples:
             part = self._corpus.parts[number]
             conversations += part.store.read_example(part.conversations[example])
-        return StepPlan(step, self._plan_retrieval(step) if self._pairs else None, conversations)
+        return StepPlan(step, self._plan_retrieval(step) if self._pairs else None, conversations, len(examples))
 
     def _plan_retrieval(self, step: int) -> RetrievalBatch:
         generator = _generator(self._seed, _PASSAGES, step)

@@ -50,3 +50,8 @@ def format_answer(result: dict[str, Any]) -> str:
         )
         lines += [f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f})", *excerpt]
     return "\n".join(lines)
+
+
+def format_environment(facts: dict[str, str]) -> str:
+    width = max(map(len, facts))
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in facts.items())

@@ -62,7 +62,7 @@ def write_card(
     base_name = settings.base.model if on_hub else Path(settings.base.model).name
     header = {"library_name": "transformers", "tags": ["adaptgrit"]} | ({"base_model": base_name} if on_hub else {})
     facts = {
-        "Adapter": f"{'PiSSA' if settings.adapter.init == 'pissa' else 'LoRA'} of rank {settings.adapter.lora_r}",
+        "Adapter": f"{settings.adapter.title} of rank {settings.adapter.lora_r}",
         "Base in training": "NF4" if settings.base.bits == 4 else settings.base.dtype,
         "Steps": checkpoint.state.step,
         "Merged into": "the base as it was trained" if base == "trained" else "the original base",

@@ -1,5 +1,6 @@
 """`adaptgrit merge`: write aside, verify, then rename."""
 
+import itertools
 import logging
 import os
 from pathlib import Path
@@ -60,9 +61,11 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
 
     with writing_folder(output_dir.resolve(), replace=config.overwrite) as folder:
         keys = [key for key in weights.files.keys if key not in weights.statistic_keys]
-        write_shards(folder, map(merger.merge, track(keys, "Merging weights", len(keys))))
+        write_shards(
+            folder, itertools.chain(map(merger.merge, track(keys, "Merging weights", len(keys))), merger.untied())
+        )
         check_same_base(manifest, base.files.name, weights.fingerprint)
-        write_model_files(folder, base, manifest, type(skeleton).__name__, merger.written_dtype)
+        write_model_files(folder, base, manifest, type(skeleton).__name__, merger.written_dtype, merger.unties)
         embeds = settings.objective.embeds and not config.chat_only and write_embedding_files(folder, base, manifest)
 
         logger.info("Reloading the folder to compare it with the trained model.")
@@ -132,6 +135,7 @@ def _record(checkpoint: Checkpoint, config: MergeConfig, deviation: dict[str, fl
         "prompts": manifest.prompts,
         "pool_instruction": objective.pool_instruction,
         "instruction_separator": objective.instruction_separator,
+        "embedding_template": objective.embedding_template,
         "matryoshka_dims": objective.matryoshka_dims,
         "query_max_len": batch.query_max_len,
         "passage_max_len": batch.passage_max_len,

@@ -27,10 +27,14 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def write_model_files(folder: Path, base: BaseModel, manifest: Manifest, architecture: str, dtype: torch.dtype) -> None:
+def write_model_files(
+    folder: Path, base: BaseModel, manifest: Manifest, architecture: str, dtype: torch.dtype, unties: bool
+) -> None:
     # It says "is_causal": true, without which sentence-transformers' override of it is dropped.
     config = copy.deepcopy(base.config)
     config.dtype = config.get_text_config().dtype = dtype
+    if unties:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if manifest.has_head:
         config.architectures = [architecture]
     config.save_pretrained(folder)

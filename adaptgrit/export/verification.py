@@ -23,9 +23,8 @@ def measure_deviation(folder: Path, checkpoint: Checkpoint, trust_remote_code: b
     """The model is stock transformers', built from the folder alone. It computes in fp32, whatever was stored."""
     probes, objective = checkpoint.probes, checkpoint.manifest.settings.objective
     merged = open_base(str(folder), trust_remote_code=trust_remote_code)
-    if not all(
-        np.array_equal(a.ids, b.ids) for a, b in zip(encode_probes(merged.tokenizer), probes.texts, strict=True)
-    ):
+    texts = encode_probes(merged.tokenizer, checkpoint.manifest.settings.adapter.add_tokens)
+    if not all(np.array_equal(a.ids, b.ids) for a, b in zip(texts, probes.texts, strict=True)):
         raise RunError(
             "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
             "Point --model at the base with its original tokenizer."

@@ -1,6 +1,7 @@
 """The merged value of each stored tensor: added in fp32 or better, and rounded once."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -61,7 +62,9 @@ class WeightMerger:
         quantised = self._weights.as_quantised(name, tensor, self._freezer.dtype, self._device)
         if key in self._used and (quantised or tensor.is_floating_point()):
             dtype = self._dtype or (self._weights.declared_dtype if quantised else tensor.dtype)
-            if projection is None:
+            if name in self._weights.vocabulary:
+                tensor = self._vocabulary(key, name, tensor, dtype)
+            elif projection is None:
                 tensor = _narrowed(key, tensor, dtype)
             else:
                 frozen = quantised.dequantise() if quantised else self._frozen(projection, tensor)
@@ -69,6 +72,27 @@ class WeightMerger:
                 tensor = merged.T if projection.transposed else merged
             self._num_values[dtype] += tensor.numel()
         return key.removeprefix(self._weights.keys.wrapper_prefix), tensor
+
+    @property
+    def unties(self) -> bool:
+        """An adapter on one of two tied matrices makes them differ."""
+        adapted = any(matrix.name in self._checkpoint.factors for matrix in self._weights.vocabulary.values())
+        return adapted and bool(self._weights.ties)
+
+    def untied(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The matrix that was stored only under its twin's key."""
+        key_of = {name: key for key, name in self._weights.keys.names.items()}
+        stored = [key_of[name] for name in self._weights.vocabulary if name in key_of]
+        for name in self._weights.vocabulary.keys() - key_of.keys() if self.unties else ():
+            tensor = self._weights.read(stored[0])
+            yield name, self._vocabulary(name, name, tensor, self._dtype or tensor.dtype)
+
+    def _vocabulary(self, key: str, name: str, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        module, added = name.removesuffix(".weight"), self._checkpoint.added_rows
+        if added:
+            rows = added.get(module, added[self._weights.embedding_weight.removesuffix(".weight")])
+            stored = stored.float().index_copy_(0, torch.tensor(self._weights.added_ids), rows)
+        return self._add_adapter(key, module, stored, dtype)
 
     def _frozen(self, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
         """Under 4 bits, a projection without an adapter was trained around in its quantised form too."""
@@ -82,6 +106,8 @@ class WeightMerger:
             return _narrowed(key, frozen, dtype)
         change = factors.minus(principal).to(self._device)
         exact = add_product(frozen, factors if self._base == "trained" else change, self._freezer.scale)
+        if factors.magnitude is not None:
+            exact *= (factors.magnitude.to(exact.device) / exact.norm(dim=1).clamp_min(1e-12))[:, None]
         rounded = _narrowed(key, exact, dtype)
         self.rounding.error += exact.sub(rounded).square_().sum().item()
         # |BA|^2 = sum((B^T B) * (A A^T)), which needs no full matrix.

@@ -142,7 +142,7 @@ def _load(opened: OpenModel, track: Track) -> tuple[GritModel, bool]:
     model = adapted.model
     if source and stored:
         check_same_base(stored.manifest, base.files.name, weights.fingerprint, "--base_model")
-        adapted.adapters.load(stored.factors)
+        adapted.adapters.load(stored.factors, stored.added_rows)
         trained = stored.manifest.settings.objective
         model.pooling, model.embeds_causally = trained.pooling_method, trained.embeds_causally
         check_rebuilt(model, stored, source)

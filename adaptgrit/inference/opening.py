@@ -24,7 +24,7 @@ from adaptgrit.runs.manifest import MANIFEST_FILE
 from adaptgrit.runs.rebuilding import open_trained_base
 
 _CHOICES = ("attn", "pooling_method", "query_max_len", "passage_max_len", "micro_batch_tokens")
-_RECORDED = (*_CHOICES[:4], "pool_instruction", "instruction_separator")
+_RECORDED = (*_CHOICES[:4], "pool_instruction", "instruction_separator", "embedding_template")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
         recorded, prompts = _read_record(base)
         settings = from_keywords(TrainConfig, model=name, output_dir=".", bits=flags.bits, **recorded | chosen)
     mode = "embedding" if embeds else "generative"
-    settings = adapt_to_base(with_values(settings, dtype=dtype, mode=mode, matryoshka_dims=()), base)
+    settings = adapt_to_base(
+        with_values(settings, dtype=dtype, mode=mode, matryoshka_dims=(), neftune_noise_alpha=0.0), base
+    )
     opened = OpenModel(base, settings, dict(prompts), stored)
     defaults = {"query": settings.objective.query_instruction, "document": settings.objective.passage_instruction}
     for role, instruction in (("query", flags.query_instruction), ("document", flags.passage_instruction)):

@@ -1,37 +1,87 @@
-"""PEFT's LoRA layers on a loaded base."""
+"""The trained part of a model: PEFT's LoRA layers in its blocks, and any change to its vocabulary."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers import PreTrainedModel
 
-from adaptgrit.config.settings import AdapterConfig
-from adaptgrit.model.architecture import Projection
+from adaptgrit.config.settings import AdapterConfig, TrainConfig
+from adaptgrit.errors import InputError
+from adaptgrit.model.architecture import Projection, find_vocabulary
+from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import CPU, seeded
+from adaptgrit.model.dora import rescale_output, row_lengths
 from adaptgrit.model.factors import Factors
+from adaptgrit.model.vocabulary import VocabularyChange, starting_rows
 
 ADAPTER = "default"
 
 
-def lora_start(projection: Projection, rank: int, seed: int) -> Factors:
-    """PEFT's default start, drawn on the CPU and by the layer's name, so that every device draws the same."""
-    bound = projection.in_features**-0.5
-    with seeded(CPU, seed, "lora", projection.name):
-        a = torch.empty(rank, projection.in_features).uniform_(-bound, bound)
-    return Factors(a, torch.zeros(projection.out_features, rank))
+def lora_start(target: Projection, config: AdapterConfig, seed: int) -> Factors:
+    """PEFT's start, drawn on the CPU and by the layer's name, so that every device draws the same."""
+    a, bound = torch.empty(config.lora_r, target.in_features), target.in_features**-0.5
+    with seeded(CPU, seed, "lora", target.name):
+        if target.kind == "embedding" or config.init == "gaussian":
+            a.normal_(0, 1 if target.kind == "embedding" else 1 / config.lora_r)
+        else:
+            a.uniform_(-bound, bound)
+    return Factors(a, torch.zeros(target.out_features, config.lora_r))
+
+
+def check_targets(config: TrainConfig, targets: list[Projection]) -> None:
+    for target in targets:
+        if target.kind != "linear" and config.adapter.use_dora:
+            raise InputError(f"--use_dora does not cover {target.name}.\nLeave one of the two out.")
+        if target.kind == "head" and not config.objective.generates:
+            raise InputError(
+                f"{target.name} plays no part in embedding, so it would not train.\nLeave it out of --target_modules."
+            )
+    if config.objective.embeds and all(target.kind == "head" for target in targets):
+        raise InputError(
+            "the head alone cannot learn to retrieve.\nAdd other --target_modules, or pass --mode generative."
+        )
+
+
+def count_values(lm: PreTrainedModel, targets: Sequence[Projection], config: AdapterConfig) -> int:
+    """Of all that is trained."""
+    widths = [matrix.in_features for matrix in find_vocabulary(lm)][: 1 if lm.all_tied_weights_keys else 2]
+    per_target = (config.lora_r * (t.in_features + t.out_features) + config.use_dora * t.out_features for t in targets)
+    return sum(per_target) + len(config.add_tokens) * sum(widths)
 
 
 class Adapters:
-    """The trainable layers of a model, by the name of the projection that each adapts."""
+    """All that is trained, by the name of the layer that it adapts. `factors` and `added_rows` are live parameters."""
 
     def __init__(self, config: AdapterConfig, bits: int) -> None:
         self._config, self._bits = config, bits
         self.layers: dict[str, LoraLayer] = {}
+        self.factors: dict[str, Factors] = {}
+        # A tied head has no rows of its own, and takes the embedding's.
+        self.added_rows: dict[str, torch.Tensor] = {}
+        self.head_parameters: list[torch.Tensor] = []
+
+    def attach_vocabulary(self, lm: Any, base: BaseModel, start: dict[str, Factors], has_head: bool) -> None:
+        """Before the two matrices are sharded."""
+        rows = None
+        for target in find_vocabulary(lm)[: 1 + has_head]:
+            module = lm.get_submodule(target.name)
+            if target.name in start:
+                self._keep(target.name, start[target.name], module.weight.device)
+            if base.added_tokens and not (target.kind == "head" and lm.all_tied_weights_keys):
+                rows = self.added_rows[target.name] = starting_rows(module.weight, [*base.added_tokens.values()])
+            change = VocabularyChange(self.factors.get(target.name), self._config.scale, rows, base.added_ids)
+            if change.parameters and target.kind == "embedding":
+                change.apply_to_embedding(module)
+            elif change.parameters:
+                change.apply_to_head(module)
+                self.head_parameters = change.parameters
 
     def attach(self, block_name: str, block: Any, start: dict[str, Factors]) -> None:
         """Those of `start` that lie in this block. Each block is adapted as it is loaded, and before it is sharded."""
@@ -43,6 +93,7 @@ class Adapters:
             r=config.lora_r,
             lora_alpha=config.lora_alpha,
             lora_dropout=config.lora_dropout,
+            use_rslora=config.use_rslora,
             target_modules="|".join(map(re.escape, own)),
         )
         # PEFT reads this to choose its layer for bitsandbytes weights.
@@ -50,29 +101,40 @@ class Adapters:
         inject_adapter_in_model(lora, block, ADAPTER, low_cpu_mem_usage=True)
         for name, factors in own.items():
             layer = self.layers[prefix + name] = block.get_submodule(name)
-            device = layer.get_base_layer().weight.device
-            layer.lora_A[ADAPTER].weight = nn.Parameter(factors.a.to(device, torch.float32, copy=True))
-            layer.lora_B[ADAPTER].weight = nn.Parameter(factors.b.to(device, torch.float32, copy=True))
+            live = self._keep(prefix + name, factors, layer.base_layer.weight.device)
+            layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight = live.a, live.b
+            if config.use_dora:
+                lengths = nn.Parameter(row_lengths(layer.base_layer, live, config.scale))
+                live = self.factors[prefix + name] = Factors(live.a, live.b, lengths)
+                layer.register_forward_hook(partial(rescale_output, live, config.scale))
+                layer.is_rescaled = True
         self.layers = dict(sorted(self.layers.items()))
 
-    @property
-    def factors(self) -> dict[str, Factors]:
-        """The live parameters."""
-        return {
-            name: Factors(layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight)
-            for name, layer in self.layers.items()
-        }
+    def _keep(self, name: str, start: Factors, device: torch.device) -> Factors:
+        live = Factors(*(nn.Parameter(matrix.to(device, torch.float32, copy=True)) for matrix in (start.a, start.b)))
+        self.factors = dict(sorted((self.factors | {name: live}).items()))
+        return live
 
     @property
     def parameters(self) -> Sequence[torch.Tensor]:
-        """By layer name, A before B. Optimizer state in checkpoints is laid out in this order."""
-        return [matrix for factors in self.factors.values() for matrix in (factors.a, factors.b)]
+        """By layer name, A before B, and new rows last. Optimizer state in checkpoints is laid out in this order."""
+        return [
+            *(tensor for live in self.factors.values() for tensor in live.tensors.values()),
+            *self.added_rows.values(),
+        ]
+
+    @property
+    def outer_parameters(self) -> list[torch.Tensor]:
+        """Those that LoRA+ trains faster: as in PEFT, each B and DoRA's magnitudes."""
+        return [tensor for live in self.factors.values() for tensor in [*live.tensors.values()][1:]]
 
     @torch.no_grad()
-    def load(self, stored: dict[str, Factors]) -> None:
+    def load(self, factors: dict[str, Factors], added_rows: dict[str, torch.Tensor]) -> None:
         for name, live in self.factors.items():
-            live.a.copy_(stored[name].a)
-            live.b.copy_(stored[name].b)
+            for key, tensor in live.tensors.items():
+                tensor.copy_(factors[name].tensors[key])
+        for name, rows in self.added_rows.items():
+            rows.copy_(added_rows[name])
 
     @contextmanager
     def dropout(self) -> Iterator[None]:

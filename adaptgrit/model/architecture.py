@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import nn
@@ -19,6 +20,8 @@ class Projection:
     in_features: int
     out_features: int
     transposed: bool
+    # The embedding and the head count as [vocabulary, width] matrices, where --target_modules names them.
+    kind: Literal["linear", "embedding", "head"] = "linear"
 
     @property
     def short_name(self) -> str:
@@ -51,6 +54,16 @@ def find_projections(model: PreTrainedModel) -> list[Projection]:
     return projections
 
 
+def find_vocabulary(model: PreTrainedModel) -> tuple[Projection, Projection]:
+    """The embedding and the head."""
+    names = {module: name for name, module in model.named_modules()}
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    return (
+        Projection(names[first], first.weight.shape[1], len(first.weight), False, "embedding"),
+        Projection(names[last], last.weight.shape[1], len(last.weight), False, "head"),
+    )
+
+
 def names_module(target: str, name: str) -> bool:
     """PEFT's rule: a target names a module by its whole path or by its end."""
     return name == target or name.endswith(f".{target}")
@@ -60,12 +73,13 @@ def select_targets(model: PreTrainedModel, wanted: Sequence[str], rank: int) -> 
     projections = find_projections(model)
     if not projections:
         raise InputError(f"{type(model).__name__} has no linear layers in its blocks.\nChoose another base model.")
+    projections += find_vocabulary(model) if wanted else ()
     for target in wanted:
         if not any(names_module(target, projection.name) for projection in projections):
             known = short_names(projections)
             raise InputError(
-                f"--target_modules {target} is no attention or MLP projection of {type(model).__name__}."
-                f"{suggest(target, known)}\nChoose among {' '.join(known)}, or leave the flag out to adapt them all."
+                f"--target_modules {target} is no projection, embedding or head of {type(model).__name__}."
+                f"{suggest(target, known)}\nChoose among {' '.join(known)}, or leave it out for all projections."
             )
     targets = [p for p in projections if not wanted or any(names_module(target, p.name) for target in wanted)]
     smallest = min(targets, key=lambda projection: min(projection.in_features, projection.out_features))

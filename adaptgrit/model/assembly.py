@@ -11,7 +11,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
-from adaptgrit.model.adapters import Adapters, lora_start
+from adaptgrit.model.adapters import Adapters, count_values, lora_start
 from adaptgrit.model.architecture import Projection, find_blocks, find_projections, matrices_outside, short_names
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import DTYPES
@@ -57,10 +57,11 @@ def assemble_model(
         _describe_targets(skeleton, targets, config)
     freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
     pissa = Pissa(freezer, adapter.lora_r, adapter.pissa_iters, seed)
-    to_split = {target.name for target in targets} if adapter.init == "pissa" else set()
+    split = [target for target in targets if target.kind == "linear" and adapter.init == "pissa"]
+    to_split = {target.name for target in split}
 
     if to_split and stored_principal is None and world.size > 1:
-        stored_principal = _split_together(pissa, skeleton, weights, targets, device, world, track)
+        stored_principal = _split_together(pissa, skeleton, weights, split, device, world, track)
 
     def find_principal(name: str, weight: torch.Tensor) -> Factors | None:
         if stored_principal is not None:
@@ -69,13 +70,17 @@ def assemble_model(
 
     loader, adapters = Loader(skeleton, weights, freezer, find_principal, device), Adapters(adapter, config.base.bits)
     loader.load_outside_blocks()
+    start = {target.name: lora_start(target, adapter, seed) for target in targets if target.name not in to_split}
+    adapters.attach_vocabulary(skeleton, base, start, weights.has_head)
+    if adapter.init == "pissa":
+        # Nothing is taken out of the vocabulary's matrices, which zeros say in the same form as for the others.
+        loader.principal |= {name: Factors(0 * pair.a, 0 * pair.b) for name, pair in start.items()}
     ends = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
     sharded_head = shard_vocabulary(*ends, weights.has_head) if shards else None
-    start = loader.principal if to_split else {t.name: lora_start(t, adapter.lora_r, seed) for t in targets}
     blocks = find_blocks(skeleton)
     for name, block in track(blocks.items(), "Loading blocks", len(blocks)):
         loader.load_block(name, block)
-        adapters.attach(name, block, start)
+        adapters.attach(name, block, loader.principal | start)
         if shards:
             shard_block(block, device)
     if shards:
@@ -88,7 +93,7 @@ def assemble_model(
             adapter.pissa_iters,
         )
     model = GritModel(skeleton, objective.pooling_method, objective.embeds_causally, freezer.dtype)
-    model.sharded_head = sharded_head
+    model.sharded_head, model.head_parameters = sharded_head, adapters.head_parameters
     probe_model(model, adapters, encode_probes(base.tokenizer), objective.embeds and not objective.embeds_causally)
     return AdaptedModel(model, adapters, loader.principal)
 
@@ -125,11 +130,11 @@ def _describe_targets(skeleton: PreTrainedModel, targets: list[Projection], conf
     rank = config.adapter.lora_r
     logger.info(
         "Adapters: %s of rank %d on %s (%d layers, %s values).",
-        "PiSSA" if config.adapter.init == "pissa" else "LoRA",
+        config.adapter.title,
         rank,
         ", ".join(short_names(targets)),
         len(targets),
-        f"{sum(rank * (target.in_features + target.out_features) for target in targets):,}",
+        f"{count_values(skeleton, targets, config.adapter):,}",
     )
     if others := matrices_outside(skeleton, find_projections(skeleton)):
         state = "frozen and unquantised" if config.base.bits == 4 else "frozen"

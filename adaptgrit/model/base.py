@@ -1,15 +1,23 @@
 """A base model as far as it can be known without its weights."""
 
 import copy
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AddedToken,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.model.hub import ModelFiles, locate_model
 
@@ -21,10 +29,29 @@ class BaseModel:
     trust_remote_code: bool
     # Whether bitsandbytes has already quantised it to 4 bits. `config` describes it without that.
     is_quantised: bool = False
+    # --add_tokens, each with the ids that used to spell it. `config` and `tokenizer` have room for them.
+    added_tokens: dict[str, list[int]] = field(default_factory=dict)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return _load_tokenizer(self.files, self.trust_remote_code)
+        tokenizer = _load_tokenizer(self.files, self.trust_remote_code)
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in self.added_tokens])
+        return tokenizer
+
+    @property
+    def added_ids(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(list(self.added_tokens)) if self.added_tokens else []
+
+    def with_tokens(self, tokens: Sequence[str]) -> "BaseModel":
+        if not tokens:
+            return self
+        if known := sorted(self.tokenizer.get_vocab().keys() & set(tokens)):
+            raise InputError(f"{known[0]} is already a token of {self.files.name}.\nLeave it out of --add_tokens.")
+        spellings = {token: self.tokenizer.encode(token, add_special_tokens=False) or [0] for token in tokens}
+        grown = replace(self, config=copy.deepcopy(self.config), added_tokens=spellings)
+        sizes = grown.config.get_text_config()
+        sizes.vocab_size = max(sizes.vocab_size, max(grown.added_ids) + 1)
+        return grown
 
     @property
     def has_tokenizer(self) -> bool:
@@ -79,6 +106,11 @@ def open_base(name: str, revision: str | None = None, trust_remote_code: bool = 
             "Give its 16-bit original; --bits 4 quantises while loading."
         )
     return BaseModel(files, config, trust_remote_code, is_quantised=bool(quantisation))
+
+
+def open_base_of(config: TrainConfig) -> BaseModel:
+    base = open_base(config.base.model, config.base.revision, config.base.trust_remote_code)
+    return base.with_tokens(config.adapter.add_tokens)
 
 
 def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:

@@ -24,13 +24,18 @@ _EMBEDDING_DEFAULTS = {
 
 def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
     base.check_vector_sizes(config.objective.matryoshka_dims, "--matryoshka_dims")
+    embedding = _embedding_settings(config.objective, base)
+    # An instruction that the base brings is already in the base's format.
+    brings_prompts = embedding.get("query_instruction") or embedding.get("passage_instruction")
+    if config.data.chat_template == "gritlm" and not (config.objective.embedding_template or brings_prompts):
+        embedding["embedding_template"] = "gritlm"
     return with_values(
         config,
         model=base.files.name,
         revision=base.files.revision,
         bits=_bits(config, base),
         **_lengths_within_context(config, base, quiet=not config.data.train_data),
-        **_embedding_settings(config.objective, base),
+        **embedding,
     )
 
 

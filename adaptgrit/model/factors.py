@@ -7,17 +7,24 @@ import torch
 from adaptgrit.model.nf4 import Quantised, quantise
 
 _VALUES_PER_CHUNK = 2**22
+_KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 
 @dataclass(frozen=True)
 class Factors:
-    """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]."""
+    """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]. DoRA adds a `magnitude` [out]."""
 
     a: torch.Tensor
     b: torch.Tensor
+    magnitude: torch.Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """By the ends of their keys in PEFT's files."""
+        return {key: tensor for key, tensor in zip(_KEYS, vars(self).values(), strict=True) if tensor is not None}
 
     def to(self, device: torch.device) -> "Factors":
-        return Factors(self.a.to(device), self.b.to(device))
+        return Factors(*(tensor.to(device) for tensor in self.tensors.values()))
 
     def minus(self, initial: "Factors | None") -> "Factors":
         """Factors whose product is what training changed. They have twice the rank if it began from a product."""
@@ -25,7 +32,8 @@ class Factors:
             return self
         # BA - B0 A0 = B (A - A0) + (B - B0) A0. Stacking [B, -B0] would be equal on paper, but a server that
         # rounds adapters to bf16 would then lose the small change between two large products.
-        return Factors(torch.cat([self.a - initial.a, initial.a]), torch.cat([self.b, self.b - initial.b], dim=1))
+        a, b = torch.cat([self.a - initial.a, initial.a]), torch.cat([self.b, self.b - initial.b], dim=1)
+        return Factors(a, b, self.magnitude)
 
 
 def add_product(weight: torch.Tensor, factors: Factors, scale: float) -> torch.Tensor:
@@ -62,12 +70,15 @@ class Freezer:
 
 def factors_to_tensors(factors: dict[str, Factors], prefix: str = "") -> dict[str, torch.Tensor]:
     return {
-        f"{prefix}{name}.lora_{letter}.weight": matrix.detach().to("cpu", copy=True).contiguous()
+        f"{prefix}{name}.{key}": tensor.detach().to("cpu", copy=True).contiguous()
         for name, pair in factors.items()
-        for letter, matrix in (("A", pair.a), ("B", pair.b))
+        for key, tensor in pair.tensors.items()
     }
 
 
 def factors_from_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, Factors]:
     names = [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]
-    return {name: Factors(tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"]) for name in names}
+    return {
+        name: Factors(tensors[f"{name}.{_KEYS[0]}"], tensors[f"{name}.{_KEYS[1]}"], tensors.get(f"{name}.{_KEYS[2]}"))
+        for name in names
+    }

@@ -75,8 +75,9 @@ def _gated_mlps(modules: list[nn.Module], uses_liger: bool) -> Fusion:
                 forwards[mlp] = partial(_run_gated, mlp, partial(_plain_gating, activation))
             elif "SiLU" in type(activation).__name__:
                 forwards[mlp] = partial(_run_gated, mlp, liger.silu_gating)
-    has_dropout = any(_dropout_rate(mlp.down_proj) for mlp in forwards)
-    return Fusion("gated MLP", forwards, uses_liger, "--lora_dropout is set" if has_dropout else None)
+    obstacles = ["--lora_dropout is set" for mlp in forwards if _dropout_rate(mlp.down_proj)]
+    obstacles += ["--use_dora is set" for mlp in forwards if hasattr(mlp.down_proj, "is_rescaled")]
+    return Fusion("gated MLP", forwards, uses_liger, next(iter(obstacles), None))
 
 
 def _plain_gating(activation: Forward, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

@@ -42,6 +42,8 @@ class GritModel(nn.Module):
         self.config = lm.config.get_text_config()
         self.chunks_loss = False
         self.sharded_head: ShardedMatrix | None = None
+        # What is trained in the head, if anything.
+        self.head_parameters: list[torch.Tensor] = []
         self.attention_kernel: Kernel = per_sequence
         # The name of the kernel that runs each fused part.
         self.fused: dict[str, str] = {}
@@ -99,7 +101,7 @@ class GritModel(nn.Module):
             return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
         hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
         with self.holding_head():
-            return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size)
+            return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size, self.head_parameters)
 
     def token_losses(self, batch: PackedBatch) -> torch.Tensor:
         """The cross-entropy of each supervised token, in order. For scoring, without gradients."""

@@ -1,5 +1,6 @@
 """A model's outputs on a few fixed texts: the evidence by which a rebuilt or merged model is known to be the same."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,8 +20,9 @@ _MAX_PROBE_TOKENS = 24
 _NUM_LOGIT_COLUMNS = 1024
 
 
-def encode_probes(tokenizer: PreTrainedTokenizerBase) -> list[Tokens]:
-    return [Tokens.masked_from(tokenizer(text)["input_ids"][:_MAX_PROBE_TOKENS], 0) for text in PROBE_TEXTS]
+def encode_probes(tokenizer: PreTrainedTokenizerBase, added_tokens: Sequence[str] = ()) -> list[Tokens]:
+    texts = [*PROBE_TEXTS, *([" ".join(added_tokens)] if added_tokens else [])]
+    return [Tokens.masked_from(tokenizer(text)["input_ids"][:_MAX_PROBE_TOKENS], 0) for text in texts]
 
 
 @dataclass(frozen=True)

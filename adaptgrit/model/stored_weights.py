@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from adaptgrit.errors import InputError
 from adaptgrit.model import nf4
-from adaptgrit.model.architecture import find_projections
+from adaptgrit.model.architecture import find_projections, find_vocabulary
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.stored_keys import StoredKeys, match_keys
 from adaptgrit.model.weight_files import WeightFiles
@@ -37,8 +37,9 @@ class StoredWeights:
         self._used = self.keys.used | self.statistic_keys
         self._digests: set[bytes] = set()
 
-        head = next(name for name, module in skeleton.named_modules() if module is skeleton.get_output_embeddings())
-        self.head_weight = f"{head}.weight"
+        self.vocabulary = {f"{matrix.name}.weight": matrix for matrix in find_vocabulary(skeleton)}
+        self.embedding_weight, self.head_weight = self.vocabulary
+        self.added_ids, self._num_tokens = base.added_ids, self.vocabulary[self.embedding_weight].out_features
         key_of = {name: key for key, name in self.keys.names.items()}
         self.head_key = key_of.get(self.head_weight) or key_of.get(self.ties.get(self.head_weight, ""))
         self.has_head = self.head_key is not None
@@ -53,6 +54,10 @@ class StoredWeights:
         tensor = self.files.read(key)
         if key in self._used:
             self._digests.add(xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data))
+        if self.added_ids and self.keys.names.get(key, "").replace(".bias", ".weight") in self.vocabulary:
+            # The rows of new tokens are zero, whatever spare rows held. What is trained is added to them.
+            tensor = torch.cat([tensor, tensor.new_zeros(max(0, self._num_tokens - len(tensor)), *tensor.shape[1:])])
+            tensor[self.added_ids] = 0
         return tensor
 
     def tensors(

@@ -20,8 +20,8 @@ from adaptgrit.errors import summarise
 from adaptgrit.kernels.attention import FLASH, flash
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.language import chunked_cross_entropy
-from adaptgrit.model.adapters import Adapters
-from adaptgrit.model.architecture import Projection, find_blocks, find_projections, select_targets
+from adaptgrit.model.adapters import Adapters, check_targets, count_values
+from adaptgrit.model.architecture import Projection, find_blocks, find_projections, find_vocabulary, select_targets
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.factors import Factors, Freezer
@@ -63,7 +63,8 @@ class ModelCosts:
         self.largest_projection_values = math.prod(self._largest_shape)
         self.stored_value_bytes = base.stored_dtype.itemsize
         targets = select_targets(lm, adapter.target_modules, adapter.lora_r)
-        self.num_adapter_values = sum(adapter.lora_r * (t.in_features + t.out_features) for t in targets)
+        check_targets(config, targets)
+        self.num_adapter_values = count_values(lm, targets, adapter)
         sizes = {name: parameter.numel() for name, parameter in lm.named_parameters()}
         self.num_values = sum(size for name, size in sizes.items() if name not in lm.all_tied_weights_keys)
         self.largest_tensor_values = max(sizes.values())
@@ -81,8 +82,13 @@ class ModelCosts:
         self._blocks = list(self._stack)[-max(_DEPTHS) :]
         self._keep_blocks(len(self._blocks))
         names = {target.short_name for target in targets}
-        start = {p.name: self._empty_factors(p) for p in find_projections(lm) if p.short_name in names}
+        start = {
+            p.name: self._empty_factors(p)
+            for p in (*find_projections(lm), *find_vocabulary(lm))
+            if p.short_name in names
+        }
         adapters = Adapters(adapter, config.base.bits)
+        adapters.attach_vocabulary(lm, base, start, has_head=True)
         for name, block in find_blocks(lm).items():
             adapters.attach(name, block, start)
         for parameter in adapters.parameters:
@@ -93,6 +99,7 @@ class ModelCosts:
         self.model = GritModel(
             lm, config.objective.pooling_method, config.objective.embeds_causally, self._freezer.dtype
         )
+        self.model.head_parameters = adapters.head_parameters
         self.model.set_packing(packing_obstacle(self.model) is None if fast_paths is None else "batches" in fast_paths)
         self.model.chunks_loss = fast_paths is None or "loss" in fast_paths
         for fusion in find_fusions(lm.base_model, with_liger=False):
@@ -117,10 +124,9 @@ class ModelCosts:
         """The most that the language loss takes."""
         model = self.model
         hidden = torch.empty(num_rows, self.width, dtype=model.dtype, device=META, requires_grad=True)
+        targets = torch.empty(num_rows, dtype=torch.long, device=META)
         with torch.enable_grad(), MemoryTrace() as trace:
-            chunked_cross_entropy(
-                hidden, torch.empty(num_rows, dtype=torch.long, device=META), model.head, model.config.vocab_size
-            )
+            chunked_cross_entropy(hidden, targets, model.head, model.config.vocab_size, model.head_parameters)
         return trace.peak
 
     def _trace_freezing(self, splits: bool) -> int:

@@ -52,7 +52,7 @@ def _ladders(planner: Planner) -> Iterator[list[dict[str, Any]]]:
     yield [{"dtype": "bf16"}] * (planner.machine.is_gpu and config.base.dtype == "fp32")
     yield [{"optim": "paged_adamw_8bit"}] * ("8bit" not in config.optimizer.optim)
     yield [{"bits": 4}] * (config.base.bits != 4)
-    yield [{"lora_r": rank} for rank in _halvings(config.adapter.lora_r, _LOWEST_RANK)]
+    yield [{"lora_r": rank} for rank in _halvings(config.adapter.lora_r, _LOWEST_RANK) if not config.adapter.init_from]
     longest = {
         name: min(getattr(config.batch, name), loads[task].longest)
         for name, task in (("query_max_len", "embed"), ("passage_max_len", "embed"), ("generative_max_len", "score"))

@@ -60,6 +60,8 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
     # Any scoring may be the best so far, which is saved.
     every = min(options.save_steps, options.eval_steps or options.save_steps)
     num_saves = math.ceil((planner.workload.num_steps or 1) / every)
+    if options.save_each_epoch or options.eval_each_epoch:
+        num_saves += planner.workload.num_epochs
     # A new checkpoint, and a new adapter, are whole before an old one goes.
     num_checkpoints = min(num_saves, (options.save_total_limit or num_saves) + 1)
     model = costs.num_values * costs.stored_value_bytes

@@ -31,6 +31,7 @@ class Workload:
     num_passages: int
     num_steps: int | None
     longest_held_out: dict[Task, int] = field(default_factory=dict)
+    num_epochs: int = 0
 
     def cut_to(self, batch: BatchConfig) -> "Workload":
         limits = _length_limits(batch)
@@ -75,7 +76,14 @@ def measured_workload(schedule: Schedule, train: Corpus, held_out: Corpus) -> Wo
             loads = {task: Load(_longest(train, task), load.step_tokens) for task, load in loads.items()}
             break
     longest_held_out = {task: length for task in loads if (length := _longest(held_out, task))}
-    return Workload(loads, num_queries, num_passages, schedule.num_steps, longest_held_out)
+    return Workload(
+        loads,
+        num_queries,
+        num_passages,
+        schedule.num_steps,
+        longest_held_out,
+        schedule.num_steps // schedule.steps_per_epoch,
+    )
 
 
 def _length_limits(batch: BatchConfig) -> dict[Task, int]:

@@ -25,6 +25,7 @@ from adaptgrit.runs.manifest import MANIFEST_FILE, Damaged, Manifest, read_manif
 # None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
 _FACTORS = "factors.safetensors"
 _PRINCIPAL = "principal.safetensors"
+_ROWS = "added_rows.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 _PROBES = "probes.safetensors"
 _STATE = "state.json"
@@ -49,6 +50,7 @@ class Checkpoint:
     factors: dict[str, Factors]
     principal: dict[str, Factors]
     probes: ProbeRecord
+    added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def write(self, run_folder: Path, optimizer: dict[str, torch.Tensor]) -> None:
         probes = {f"ids.{number}": torch.from_numpy(tokens.ids) for number, tokens in enumerate(self.probes.texts)}
@@ -59,6 +61,10 @@ class Checkpoint:
             save_file(factors_to_tensors(self.factors), folder / _FACTORS)
             if self.principal:
                 save_file(factors_to_tensors(self.principal), folder / _PRINCIPAL)
+            if self.added_rows:
+                save_file(
+                    {name: rows.detach().to("cpu", copy=True) for name, rows in self.added_rows.items()}, folder / _ROWS
+                )
             save_file(optimizer, folder / _OPTIMIZER)
             save_file(probes, folder / _PROBES)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
@@ -81,6 +87,7 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         principal = factors_from_tensors(load_file(folder / _PRINCIPAL)) if has_principal else {}
         if {*factors} != {*manifest.targets} or (has_principal and {*principal} != {*factors}):
             raise ValueError("its adapters are not those that its manifest lists")
+        added_rows = load_file(folder / _ROWS) if manifest.settings.adapter.add_tokens else {}
         tensors = load_file(folder / _PROBES)
 
         def section(name: str) -> dict[str, torch.Tensor]:
@@ -88,7 +95,7 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
 
         texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
         probes = ProbeRecord(texts, section("untrained"), section("trained"))
-    return Checkpoint(manifest, state, factors, principal, probes)
+    return Checkpoint(manifest, state, factors, principal, probes, added_rows)
 
 
 def read_optimizer_state(folder: Path) -> dict[str, torch.Tensor]:

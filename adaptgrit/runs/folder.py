@@ -27,7 +27,7 @@ _FREE_ON_RESUME = {
     *flags_of(RunConfig),
     *flags_of(MemoryConfig),
     *("eval_data", "max_steps", "num_train_epochs", "trust_remote_code"),
-    *("model", "revision", "train_data", "chat_template"),
+    *("model", "revision", "train_data", "chat_template", "init_from"),
 }
 _LOCK_FILE = ".lock"
 

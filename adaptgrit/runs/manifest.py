@@ -37,6 +37,8 @@ class Manifest:
     chat_template: str | None
     eos_token: str
     stop_tokens: list[str]
+    # The embedding's name, if it is among the targets.
+    adapted_embedding: str | None = None
 
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **vars(self), "settings": flatten(self.settings)}
@@ -49,7 +51,9 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         content = json.loads(path.read_bytes())
         if (version := content["format_version"]) <= FORMAT_VERSION:
-            values = {field.name: content[field.name] for field in dataclasses.fields(Manifest)}
+            values = {
+                field.name: content[field.name] for field in dataclasses.fields(Manifest) if field.name in content
+            }
             values["settings"] = build(TrainConfig, convert_values(values["settings"], TrainConfig))
             return Manifest(**values)
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -23,7 +23,8 @@ def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_cod
             "Pass --trust_remote_code to run that code again."
         )
     name = moved_to or trained.model
-    return open_base(name, trained.revision if name == trained.model else None, trained.trust_remote_code)
+    base = open_base(name, trained.revision if name == trained.model else None, trained.trust_remote_code)
+    return base.with_tokens(manifest.settings.adapter.add_tokens)
 
 
 def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
@@ -10,9 +11,11 @@ from adaptgrit.dataset.loading import Data, Sources, load_data
 from adaptgrit.dataset.schedule import Schedule
 from adaptgrit.dataset.sources.locate import absolute_entry
 from adaptgrit.dataset.templates import resolve_template, with_terminator_replaced
+from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.defaults import adapt_to_base
+from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.model.terminator import is_untrained
 from adaptgrit.progress import Track
@@ -38,6 +41,10 @@ class Job:
         return self.data.preparer.encoder.template if in_use else None
 
     @property
+    def probes(self) -> list[Tokens]:
+        return encode_probes(self.base.tokenizer, self.config.adapter.add_tokens)
+
+    @property
     def stop_tokens(self) -> list[str]:
         """The tokens that training puts at the end of a reply."""
         num_chats = sum(part.store.summary.num_chats for part in self.data.train.parts)
@@ -60,6 +67,7 @@ def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: T
         adapt_to_base(config, base),
         train_data=tuple(map(absolute_entry, config.data.train_data)),
         eval_data=tuple(map(absolute_entry, config.data.eval_data)),
+        init_from=config.adapter.init_from and str(Path(config.adapter.init_from).expanduser().absolute()),
     )
     return _tokenise(config, sources, base, resolve_template(config.data.chat_template, base.tokenizer), track)
 
@@ -70,7 +78,8 @@ def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> 
         return job
     head = weights.files.read(weights.head_key)
     tokenizer, template = job.base.tokenizer, job.data.preparer.encoder.template
-    untrained = [token for token in job.stop_tokens if is_untrained(head, tokenizer.convert_tokens_to_ids(token))]
+    frozen = [token for token in job.stop_tokens if token not in job.base.added_tokens]
+    untrained = [token for token in frozen if is_untrained(head, tokenizer.convert_tokens_to_ids(token))]
     if not untrained:
         return job
     trained = next((token for token in _terminator_candidates(job.base) if not is_untrained(head, token)), None)

@@ -10,7 +10,7 @@ from typing import Any
 from adaptgrit.errors import Interrupted, RunError
 from adaptgrit.export.peft_adapter import write_peft_adapter
 from adaptgrit.model.devices import peak_memory_bytes
-from adaptgrit.model.outputs import ProbeRecord, encode_probes
+from adaptgrit.model.outputs import ProbeRecord
 from adaptgrit.planning.allocator import trim_allocators
 from adaptgrit.progress import Track, untracked
 from adaptgrit.reporting.page import write_report
@@ -68,7 +68,7 @@ def _train(run: Run, show_step: ShowStep, track: Track) -> None:
         if num_not_finite:
             _report_not_finite(step, fatal=num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps))
         is_best = score_if_due(run, track)
-        if (is_best or step % options.save_steps == 0) and not num_not_finite:
+        if (is_best or run.is_due(options.save_steps, options.save_each_epoch)) and not num_not_finite:
             _save_if_new(run)
     _save_if_new(run)
 
@@ -101,15 +101,17 @@ def _save_if_new(run: Run) -> None:
     if run.state.step == run.saved_step:
         return
     trim_allocators()
-    tokenizer = run.job.base.tokenizer
-    probes = ProbeRecord(encode_probes(tokenizer), run.untrained_outputs, run.probe_outputs())
+    probes = ProbeRecord(run.job.probes, run.untrained_outputs, run.probe_outputs())
     run.state.fit, run.saved_step = run.memory.fit, run.state.step
     if not run.world.is_main:
         return
-    checkpoint = Checkpoint(run.manifest, run.state, run.adapters.factors, run.principal, probes)
+    checkpoint = Checkpoint(
+        run.manifest, run.state, run.adapters.factors, run.principal, probes, run.adapters.added_rows
+    )
     sync_metrics(run.folder)
     # The adapter goes first: a run that dies between the two repeats the step, and so writes both again.
-    write_peft_adapter(run.folder / ADAPTER_FOLDER, checkpoint, tokenizer)
+    if not checkpoint.added_rows:
+        write_peft_adapter(run.folder / ADAPTER_FOLDER, checkpoint, run.job.base.tokenizer)
     checkpoint.write(run.folder, run.optimizer.state_tensors())
     if limit := run.config.run.save_total_limit:
         prune(run.folder, limit)

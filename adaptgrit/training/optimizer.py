@@ -45,8 +45,17 @@ def resolve_optimizer(name: OptimizerName, device: torch.device) -> OptimizerNam
 
 
 class FlatAdamW:
-    def __init__(self, parameters: Sequence[torch.Tensor], config: OptimizerConfig, name: OptimizerName) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        config: OptimizerConfig,
+        name: OptimizerName,
+        outer: Sequence[torch.Tensor] = (),
+    ) -> None:
+        """Under LoRA+, the `outer` parameters have a rate of their own, and so lie last, in buffers of their own."""
         self._max_norm = config.max_grad_norm
+        faster = set(outer) if config.loraplus_lr_ratio != 1 else set()
+        parameters = sorted(parameters, key=faster.__contains__)
         sizes = [-(-parameter.numel() // _BLOCK) * _BLOCK for parameter in parameters]
         self.values = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
         self.gradients = torch.zeros_like(self.values)
@@ -56,10 +65,15 @@ class FlatAdamW:
             parameter.data = value[: parameter.numel()].view_as(parameter).copy_(parameter.data)
             parameter.grad = gradient[: parameter.numel()].view_as(parameter)
 
-        self._buffers = [nn.Parameter(values) for values in self.values.split(_BUFFER_VALUES)]
-        for buffer, gradients in zip(self._buffers, self.gradients.split(_BUFFER_VALUES), strict=True):
-            buffer.grad = gradients
-        self._adamw = _build_adamw(self._buffers, name, config.weight_decay)
+        edge = sum(sizes[: len(sizes) - len(faster)])
+        groups: list[dict[str, Any]] = []
+        for span, ratio in ((slice(edge), 1.0), (slice(edge, None), config.loraplus_lr_ratio))[: 1 + bool(faster)]:
+            buffers = [nn.Parameter(values) for values in self.values[span].split(_BUFFER_VALUES)]
+            for buffer, gradients in zip(buffers, self.gradients[span].split(_BUFFER_VALUES), strict=True):
+                buffer.grad = gradients
+            groups.append({"params": buffers, "ratio": ratio})
+        self._buffers = [buffer for group in groups for buffer in group["params"]]
+        self._adamw = _build_adamw(groups, name, config.weight_decay)
 
     @property
     def paged_bytes(self) -> int:
@@ -74,7 +88,8 @@ class FlatAdamW:
     def update(self, rate: float, gradient_norm: float) -> None:
         if self._max_norm and gradient_norm > self._max_norm:
             self.gradients.mul_(self._max_norm / gradient_norm)
-        self._adamw.param_groups[0]["lr"] = rate
+        for group in self._adamw.param_groups:
+            group["lr"] = rate * group["ratio"]
         self._adamw.step()
 
     def state_tensors(self) -> dict[str, torch.Tensor]:
@@ -99,11 +114,12 @@ class FlatAdamW:
             state["step"] = state["step"] * 0 + int(tensors["num_updates"])
 
 
-def _build_adamw(buffers: list[nn.Parameter], name: OptimizerName, weight_decay: float) -> Any:
+def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, weight_decay: float) -> Any:
     """With its state allocated, so that a lack of memory shows before the first step."""
+    buffers = [buffer for group in groups for buffer in group["params"]]
     if name == "adamw_torch":
         # The fused update allocates nothing, so it cannot run out of memory half way.
-        adamw = torch.optim.AdamW(buffers, weight_decay=weight_decay, fused=True)
+        adamw = torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
         for buffer in buffers:
             moments = {key: torch.zeros_like(buffer) for key in ("exp_avg", "exp_avg_sq")}
             adamw.state[buffer] = {"step": buffer.new_zeros(()), **moments}
@@ -113,9 +129,10 @@ def _build_adamw(buffers: list[nn.Parameter], name: OptimizerName, weight_decay:
         "paged_adamw_8bit": bnb.optim.PagedAdamW8bit,
         "adamw_8bit": bnb.optim.AdamW8bit,
     }
-    quantised = kinds[name](buffers, weight_decay=weight_decay, min_8bit_size=0)
-    for number, buffer in enumerate(buffers):
-        quantised.init_state(quantised.param_groups[0], buffer, 0, number)
+    quantised = kinds[name](groups, weight_decay=weight_decay, min_8bit_size=0)
+    for group_number, group in enumerate(quantised.param_groups):
+        for number, buffer in enumerate(group["params"]):
+            quantised.init_state(group, buffer, group_number, number)
     if buffers[0].is_cuda:
         # The host reads and writes managed memory directly, so the kernels that cleared it must have finished.
         torch.cuda.synchronize()

@@ -13,7 +13,7 @@ from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.distributed.world import World
-from adaptgrit.model.base import open_base
+from adaptgrit.model.base import open_base_of
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.devices import pick_device, pick_dtype
 from adaptgrit.model.grit import Task
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
     device, max_memory = pick_device(), config.memory.max_bytes
     config = with_values(config, dtype=pick_dtype(config.base.dtype, device))
-    base = open_base(config.base.model, config.base.revision, config.base.trust_remote_code)
+    base = open_base_of(config)
     if config.data.train_data and base.has_tokenizer:
         job = prepare_job(config, locate_data(config), base, track)
         config, workload = job.config, measured_workload(job.schedule, job.data.train, job.data.held_out)

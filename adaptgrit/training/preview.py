@@ -12,7 +12,7 @@ from adaptgrit.dataset.dump import check_dump_target, dump_examples
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows
 from adaptgrit.errors import InputError
-from adaptgrit.model.base import open_base
+from adaptgrit.model.base import open_base_of
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.training.job import prepare_job, with_trained_terminators
@@ -26,7 +26,7 @@ def preview_data(config: TrainConfig, dump: Path | None, track: Track = untracke
     if dump:
         check_dump_target(dump)
     sources = locate_data(config)
-    base = open_base(config.base.model, config.base.revision, config.base.trust_remote_code)
+    base = open_base_of(config)
     job = prepare_job(config, sources, base, track)
     if base.files.has_weights:
         job = with_trained_terminators(job, StoredWeights(base, base.build_skeleton(torch.float32)), track)

@@ -10,7 +10,8 @@ def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:
     if config.lr_scheduler_type == "constant":
         return config.learning_rate
     # One step is always left at the full rate, or a run of one step would train nothing.
-    num_warmup = min(math.ceil(round(num_steps * config.warmup_ratio, 6)), num_steps - 1)
+    by_ratio = math.ceil(round(num_steps * config.warmup_ratio, 6))
+    num_warmup = min(by_ratio if config.warmup_steps is None else config.warmup_steps, num_steps - 1)
     if step <= num_warmup:
         return config.learning_rate * (step - 1) / num_warmup
     progress = (step - 1 - num_warmup) / (num_steps - num_warmup)

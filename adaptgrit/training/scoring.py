@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 
 def score_if_due(run: Run, track: Track) -> bool:
     """Returns whether this step has been scored now, and is the best so far."""
-    step, every, held_out = run.state.step, run.config.run.eval_steps, run.job.data.held_out
-    is_due = step in (0, run.job.schedule.num_steps) or (every and step % every == 0)
+    step, options, held_out = run.state.step, run.config.run, run.job.data.held_out
+    is_due = step in (0, run.job.schedule.num_steps) or run.is_due(options.eval_steps, options.eval_each_epoch)
     # A resumed run has scored the step that it starts from, unless it was stopped in doing so.
     if not held_out.parts or not is_due or step in run.scores:
         return False

@@ -20,11 +20,11 @@ from adaptgrit.errors import InputError
 from adaptgrit.model.adapters import Adapters
 from adaptgrit.model.architecture import Projection, peft_targets, select_targets
 from adaptgrit.model.assembly import assemble_model
-from adaptgrit.model.base import open_base
+from adaptgrit.model.base import open_base_of
 from adaptgrit.model.devices import DTYPES, compute_capability, pick_device, pick_dtype
 from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import compute_outputs, encode_probes
+from adaptgrit.model.outputs import compute_outputs
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.planning.allocator import hold_to, trim_allocators
 from adaptgrit.planning.costs import ModelCosts
@@ -40,12 +40,13 @@ from adaptgrit.training.job import Job, prepare_job, with_trained_terminators
 from adaptgrit.training.memory import MemoryKeeper, announce
 from adaptgrit.training.optimizer import FlatAdamW, resolve_optimizer
 from adaptgrit.training.preflight import check_disk, plan_job, settle_fit
+from adaptgrit.training.warm_start import read_warm_start
 
 logger = logging.getLogger(__name__)
 
 _INITIAL_FP16_SCALE = 2.0**12
 # Paths may differ between nodes. What they hold is compared instead.
-_NAMED_BY_NODE = {"model", "train_data", "eval_data", "chat_template", "output_dir"}
+_NAMED_BY_NODE = {"model", "train_data", "eval_data", "chat_template", "init_from", "output_dir"}
 
 
 @dataclass
@@ -70,14 +71,17 @@ class Run:
     def config(self) -> TrainConfig:
         return self.job.config
 
+    def is_due(self, every: int | None, each_epoch: bool) -> bool:
+        periods = [every, self.job.schedule.steps_per_epoch * each_epoch]
+        return any(self.state.step % period == 0 for period in periods if period)
+
     def record(self, line: dict[str, Any]) -> None:
         if self.world.is_main:
             append_metrics(self.folder, line)
             self.trackers.log(line)
 
     def probe_outputs(self) -> dict[str, torch.Tensor]:
-        texts = encode_probes(self.job.base.tokenizer)
-        return compute_outputs(self.model, texts, self.manifest.has_head, self.config.objective.embeds)
+        return compute_outputs(self.model, self.job.probes, self.manifest.has_head, self.config.objective.embeds)
 
 
 def set_up_run(config: TrainConfig, track: Track = untracked, world: World | None = None) -> Run:
@@ -109,11 +113,16 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
     config = with_values(config, dtype=pick_dtype(config.base.dtype, device))
     with world.one_per_node_first():
         sources = locate_data(config)
-        base = open_base(config.base.model, config.base.revision, config.base.trust_remote_code)
+        base = open_base_of(config)
         skeleton = base.build_skeleton(DTYPES[config.base.dtype])
         targets = select_targets(skeleton, config.adapter.target_modules, config.adapter.lora_r)
         job = prepare_job(config, sources, base, track)
     job.schedule.check_negatives()
+    if config.adapter.add_tokens:
+        logger.info(
+            "The run gets no adapter folder, since no PEFT adapter fits the untouched base once it has new tokens."
+        )
+    start = None if stored else read_warm_start(config.adapter, targets)
     describe_briefly(job.data, job.config, uses_default_template=not base.tokenizer.chat_template)
 
     planner, optim = plan_job(job, world), resolve_optimizer(config.optimizer.optim, device)
@@ -133,11 +142,15 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
     # Paged state lies outside torch's allocator.
     outside = planner.machine.runtime_bytes + planner.optimizer_bytes * optim.startswith("paged")
     hold_to(planner.machine.memory - outside, device)
-    principal = stored.principal if stored else None
+    principal = earlier.principal if (earlier := stored or start) else None
     adapted = assemble_model(base, skeleton, weights, targets, config, device, world, planner.shards, principal, track)
     manifest = dataclasses.replace(manifest, base_fingerprint=weights.fingerprint)
     world.require_same(weights.fingerprint, "the base's weights", "Give every node the same model")
-    optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim)
+    if start:
+        if start.manifest:
+            check_same_base(start.manifest, base.files.name, weights.fingerprint)
+        adapted.adapters.load(start.factors, start.added_rows)
+    optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim, adapted.adapters.outer_parameters)
     if not all(world.gather(planner.costs.holds_for(adapted.model.fast_paths))):
         costs = ModelCosts(base, config, planner.machine.is_gpu, _common_paths(adapted.model, world))
         planner = dataclasses.replace(planner, costs=costs)
@@ -151,7 +164,7 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
     run = Run(
         job, folder, manifest, adapted.model, adapted.adapters, adapted.principal, optimizer, memory, state, world
     )
-    run.untrained_outputs = run.probe_outputs()
+    run.untrained_outputs = stored.probes.untrained if stored else run.probe_outputs()
     return run
 
 
@@ -169,6 +182,7 @@ def _describe_run(job: Job, skeleton: PreTrainedModel, weights: StoredWeights, t
         chat_template=job.template,
         eos_token=job.base.tokenizer.eos_token,
         stop_tokens=job.stop_tokens,
+        adapted_embedding=next((target.name for target in targets if target.kind == "embedding"), None),
     )
 
 
@@ -194,7 +208,7 @@ def _common_paths(model: GritModel, world: World) -> dict[str, str]:
 
 def _restore(run: Run, stored: Checkpoint, source: Path) -> None:
     check_same_base(stored.manifest, run.job.base.files.name, run.manifest.base_fingerprint)
-    run.adapters.load(stored.factors)
+    run.adapters.load(stored.factors, stored.added_rows)
     run.optimizer.load_state(read_optimizer_state(source))
     run.state = dataclasses.replace(stored.state, fit=run.memory.fit, num_processes=run.world.size)
     run.saved_step = stored.state.step

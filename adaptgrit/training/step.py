@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from adaptgrit.dataset.schedule import RetrievalBatch, StepPlan
-from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.gradient_cache import backward_cached
 from adaptgrit.model.devices import allowing_tf32, seeded
+from adaptgrit.model.neftune import noisy_embeddings
 from adaptgrit.model.passes import Group, Passes
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.setup import Run
@@ -63,7 +63,7 @@ def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | N
     run.optimizer.gradients.zero_()
     with torch.enable_grad(), run.adapters.dropout(), allowing_tf32(run.config.base.tf32):
         loss_emb = _backward_contrastive(run, plan.step, plan.retrieval) if plan.retrieval else None
-        own_loss_gen = _backward_language(run, plan.step, plan.conversations) if plan.conversations else None
+        own_loss_gen = _backward_language(run, plan) if plan.conversations else None
     # Both losses are normalised over the global batch, so ranks sum and never average.
     run.world.sum_(run.optimizer.gradients).div_(run.state.loss_scale)
     # The host waits for the device only now, when every pass has been queued.
@@ -90,17 +90,20 @@ def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.T
         return backward_cached(twice, once, loss_of, run.state.loss_scale, run.world.before_pass)
 
 
-def _backward_language(run: Run, step: int, sequences: list[Tokens]) -> torch.Tensor:
+def _backward_language(run: Run, plan: StepPlan) -> torch.Tensor:
+    sequences, objective = plan.conversations, run.config.objective
     num_supervised = sum(int(tokens.mask.sum()) for tokens in sequences)
-    weight = run.state.loss_scale * run.config.objective.loss_gen_factor / num_supervised
+    divisor = plan.num_conversations if objective.loss_gen_type == "token" else num_supervised
+    weight = run.state.loss_scale * objective.loss_gen_factor / divisor
     passes, sums = Passes(run.model, run.world, "score", sequences), []
     (groups,) = passes.in_step(passes.own_groups(run.memory.fit["score"].tokens))
     with run.memory.running("score"):
         for group in groups:
-            loss_sum = _forward(run, step, passes, group)
+            with noisy_embeddings(run.model, [len(sequences[index]) for index in group], objective.neftune_noise_alpha):
+                loss_sum = _forward(run, plan.step, passes, group)
             (weight * loss_sum).backward()
             sums.append(loss_sum.detach())
-    return torch.stack(sums).double().sum() / num_supervised
+    return torch.stack(sums).double().sum() / divisor
 
 
 def _forward(run: Run, step: int, passes: Passes, group: Group) -> torch.Tensor:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 
 from adaptgrit.cli.parser import parse
 from tests.support import tiny
@@ -48,7 +49,7 @@ def test_spellings_of_flags():
         ({"lora_r": "many"}, "a whole number above 0"),
         ({"bits": 8}, "one of 4, 16"),
         ({"target_modules": "qproj"}, "Did you mean q_proj?"),
-        ({"target_modules": "lm_head"}, "no attention or MLP projection"),
+        ({"target_modules": "norm"}, "no projection, embedding or head"),
         ({"eval_steps": 5}, "Give --eval_data"),
         ({"batch_size": 1, "train_group_size": 1}, "has a negative"),
         ({"seed": []}, "expected one argument"),
@@ -94,3 +95,17 @@ def test_the_module_runs_and_answers_without_torch(words, status):
     assert result.returncode == status
     assert "adaptgrit.cli" in result.stderr
     assert "torch" not in result.stderr
+
+
+def test_env_shows_versions_and_no_secrets(cli, monkeypatch):
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "HF_ENDPOINT", "HTTPS_PROXY"):
+        monkeypatch.setenv(name, "hush")
+    status, output, _ = cli("env")
+    assert status == 0
+    assert transformers.__version__ in output
+    assert "hush" not in output
+
+
+def test_importing_loads_no_torch_and_leaves_logging_alone():
+    code = "import adaptgrit, logging, sys; print('torch' in sys.modules, logging.root.handlers, logging.root.level)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False [] 30\n"

@@ -40,27 +40,9 @@ def load_stock(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
 
 
-class PlainModel:
-    """Stock PEFT on `base`, holding the same adapter values as `run`."""
-
-    def __init__(self, base, folder, run):
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        adapter = run.config.adapter
-        transposed = base.config.model_type == "gpt2" and run.config.base.bits == 16
-        lora = LoraConfig(
-            r=adapter.lora_r,
-            lora_alpha=adapter.lora_alpha,
-            target_modules=list(run.adapters.layers),
-            fan_in_fan_out=transposed,
-        )
-        self.lm = get_peft_model(base, lora).eval().base_model.model
-        self.parameters = []
-        for name, factors in run.adapters.factors.items():
-            layer = self.lm.get_submodule(name)
-            layer.get_base_layer().support_avx512bf16_for_cpu = False
-            for matrix, values in ((layer.lora_A, factors.a), (layer.lora_B, factors.b)):
-                matrix["default"].weight.data.copy_(values.data)
-                self.parameters.append(matrix["default"].weight)
+class PlainObjective:
+    def __init__(self, lm, folder):
+        self.lm, self.tokenizer = lm, AutoTokenizer.from_pretrained(folder)
 
     def embed(self, text, causal=False, pooling="mean", instruction=""):
         prefix = instruction + "\n" if instruction else ""
@@ -104,6 +86,28 @@ class PlainModel:
             total += self.lm(ids, labels=ids.masked_fill(~mask, -100), use_cache=False).loss * mask.sum()
             num_supervised += mask.sum()
         return total / num_supervised
+
+
+class PlainModel(PlainObjective):
+    """Stock PEFT on `base`, holding the same adapter values as `run`."""
+
+    def __init__(self, base, folder, run):
+        adapter = run.config.adapter
+        transposed = base.config.model_type == "gpt2" and run.config.base.bits == 16
+        lora = LoraConfig(
+            r=adapter.lora_r,
+            lora_alpha=adapter.lora_alpha,
+            target_modules=list(run.adapters.layers),
+            fan_in_fan_out=transposed,
+        )
+        super().__init__(get_peft_model(base, lora).eval().base_model.model, folder)
+        self.parameters = []
+        for name, factors in run.adapters.factors.items():
+            layer = self.lm.get_submodule(name)
+            layer.get_base_layer().support_avx512bf16_for_cpu = False
+            for matrix, values in ((layer.lora_A, factors.a), (layer.lora_B, factors.b)):
+                matrix["default"].weight.data.copy_(values.data)
+                self.parameters.append(matrix["default"].weight)
 
     def gradients(self, loss):
         return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, self.parameters)])

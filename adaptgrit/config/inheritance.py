@@ -1,0 +1,81 @@
+"""The settings that --init_from brings with it. They are defaults: any flag beats them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from adaptgrit.config.flags import convert_values, flags_of
+from adaptgrit.config.settings import AdapterConfig, TrainConfig
+from adaptgrit.errors import InputError, summarise
+
+PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+
+_OF_A_RUN = {
+    *flags_of(AdapterConfig).keys() - {"init_from"},
+    *("model", "revision", "bits", "chat_template", "attn", "pooling_method", "embedding_template"),
+    *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction"),
+}
+# Each would make the loaded adapter another function than PEFT's.
+_UNSUPPORTED = (
+    *("modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication"),
+    *("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "use_qalora"),
+)
+
+
+def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
+    folder = Path(name).expanduser()
+    try:
+        if (folder / "adaptgrit.json").is_file():
+            settings = json.loads((folder / "adaptgrit.json").read_bytes())["settings"]
+            values = {key: value for key, value in settings.items() if key in _OF_A_RUN}
+        elif (folder / PEFT_CONFIG).is_file():
+            values = peft_settings(folder)
+        else:
+            raise InputError(
+                f"--init_from {name} is neither a run nor a PEFT adapter.\n"
+                "Give a local folder; fetch an adapter from the Hub with `hf download NAME --local-dir FOLDER`."
+            )
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+        raise InputError(
+            f"--init_from {name} cannot be read ({summarise(error)}).\nCopy it again, as safetensors."
+        ) from None
+    if model not in (None, values["model"]):
+        values["revision"] = None
+    return convert_values(values, TrainConfig)
+
+
+def peft_settings(folder: Path) -> dict[str, Any]:
+    config = json.loads((folder / PEFT_CONFIG).read_bytes())
+    if (start := config.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise InputError(
+            f"{folder} was made with init_lora_weights={start!r}, so it belongs to an altered base.\n"
+            "Convert it to plain LoRA with PEFT first."
+        )
+    unsupported = [key for key in _UNSUPPORTED if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none")
+    if config["peft_type"] != "LORA" or unsupported:
+        what = unsupported[0] if unsupported else config["peft_type"]
+        raise InputError(
+            f"{folder} uses {what}, which adaptgrit cannot continue.\nMerge it with PEFT, and train on that."
+        )
+    with safe_open(folder / PEFT_WEIGHTS, "numpy") as file:
+        keys = file.keys()
+    layers = sorted({key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key})
+    is_by_name = isinstance(config["target_modules"], list) and not (
+        config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    )
+    # PEFT passes over a name that matches nothing.
+    names = (
+        [name for name in config["target_modules"] if any(f".{layer}".endswith(f".{name}") for layer in layers)]
+        if is_by_name
+        else layers
+    )
+    values = {key: config.get(key) for key in ("revision", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
+    return values | {
+        "model": config.get("base_model_name_or_path"),
+        "lora_r": config["r"],
+        "target_modules": sorted(names),
+    }

@@ -1,0 +1,50 @@
+"""`adaptgrit env`. It reads named variables only, none of which holds a token, a path or an address."""
+
+import os
+import platform
+from importlib import metadata
+
+import psutil
+
+from adaptgrit.errors import summarise
+from adaptgrit.sizes import format_size
+
+_PACKAGES = (
+    "adaptgrit",
+    "torch",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "trl",
+    "datasets",
+    "huggingface_hub",
+    "liger-kernel",
+)
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS", "HF_HUB_OFFLINE", "WORLD_SIZE")
+
+
+def describe_environment() -> dict[str, str]:
+    facts = {"system": platform.platform(), "python": platform.python_version()}
+    facts |= {name: _version(name) for name in _PACKAGES}
+    facts["host"] = f"{len(os.sched_getaffinity(0))} cores, {format_size(psutil.virtual_memory().total)}"
+    try:
+        facts |= _gpus()
+    except Exception as error:
+        # A broken torch is what some reports are about.
+        facts["gpu"] = f"unknown ({summarise(error)})"
+    return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _gpus() -> dict[str, str]:
+    import torch
+
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    found = {f"gpu {n}": f"{c.name}, sm{c.major}{c.minor}, {format_size(c.total_memory)}" for n, c in enumerate(cards)}
+    return {"cuda": torch.version.cuda or "none"} | (found or {"gpu": "none"})

@@ -1,0 +1,26 @@
+"""DoRA (Liu et al. 2024): each row of W + s B A is scaled to a trained length.
+
+It scales the adapted layer's output, so it goes with the fused and the plain layer alike. As in the paper and in PEFT,
+no gradient flows through the rows' present lengths.
+"""
+
+from typing import Any
+
+import torch
+
+from adaptgrit.model.factors import Factors
+from adaptgrit.model.nf4 import dense_weight
+
+
+@torch.no_grad()
+def row_lengths(base_layer: Any, factors: Factors, scale: float) -> torch.Tensor:
+    weight = dense_weight(base_layer).to(torch.float32, copy=True)
+    return weight.addmm_(factors.b, factors.a, alpha=scale).norm(dim=1)
+
+
+def rescale_output(factors: Factors, scale: float, layer: Any, inputs: object, output: torch.Tensor) -> torch.Tensor:
+    assert factors.magnitude is not None
+    # The ratio stays near 1, where 16 bits would lose its change.
+    excess = factors.magnitude / row_lengths(layer.base_layer, factors, scale).clamp_min(1e-12) - 1
+    bias = layer.base_layer.bias
+    return output.addcmul(output if bias is None else output - bias, excess.to(output.dtype))

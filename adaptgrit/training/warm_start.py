@@ -1,0 +1,84 @@
+"""--init_from: the adapters of an earlier run or of PEFT, matched with this run's layers before any weight loads."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from adaptgrit.config.flags import from_keywords
+from adaptgrit.config.inheritance import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS, inherited_settings
+from adaptgrit.config.settings import AdapterConfig
+from adaptgrit.errors import InputError
+from adaptgrit.model.architecture import Projection, names_module
+from adaptgrit.model.factors import Factors, factors_from_tensors
+from adaptgrit.runs.checkpoint import find_checkpoint, read_checkpoint
+from adaptgrit.runs.manifest import Manifest
+
+logger = logging.getLogger(__name__)
+
+_SHAPING = ("lora_r", "lora_alpha", "use_rslora", "use_dora", "add_tokens")
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """A PEFT adapter has no `manifest`, so nothing says which weights it was trained on."""
+
+    factors: dict[str, Factors]
+    principal: dict[str, Factors] = field(default_factory=dict)
+    added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
+    manifest: Manifest | None = None
+
+
+def read_warm_start(config: AdapterConfig, targets: list[Projection]) -> WarmStart | None:
+    if not (name := config.init_from):
+        return None
+    inherited = inherited_settings(name, None)
+    earlier = from_keywords(AdapterConfig, **{key: inherited.get(key) for key in (*_SHAPING, "init")})
+    for key in (*_SHAPING, *["init"] * ("pissa" in (config.init, earlier.init))):
+        if getattr(config, key) != getattr(earlier, key):
+            raise InputError(
+                f"--init_from {name} has --{key} {getattr(earlier, key)}, which cannot change.\nLeave --{key} out."
+            )
+    if (folder := Path(name).expanduser()).joinpath(PEFT_CONFIG).is_file():
+        start = WarmStart(_read_peft(folder, targets))
+    else:
+        stored = read_checkpoint(folder := find_checkpoint(name))
+        start = WarmStart(stored.factors, stored.principal, stored.added_rows, stored.manifest)
+    wanted = {
+        t.name: [
+            (config.lora_r, t.in_features),
+            (t.out_features, config.lora_r),
+            *[(t.out_features,)] * config.use_dora,
+        ]
+        for t in targets
+    }
+    found = {layer: [tuple(tensor.shape) for tensor in pair.tensors.values()] for layer, pair in start.factors.items()}
+    if wrong := sorted(layer for layer in wanted.keys() | found.keys() if wanted.get(layer) != found.get(layer)):
+        raise InputError(
+            f"--init_from {name} does not match this run's adapters, as at {wrong[0]}.\n"
+            "Give its own base as --model, and leave --target_modules out."
+        )
+    logger.info("Starting from the adapters of %s, with a new optimizer and schedule.", folder)
+    return start
+
+
+def _read_peft(folder: Path, targets: list[Projection]) -> dict[str, Factors]:
+    tensors = {}
+    for key, tensor in load_file(folder / PEFT_WEIGHTS).items():
+        layer, is_adapter, end = key.removeprefix(PEFT_PREFIX).partition(".lora_")
+        if not is_adapter:
+            # PEFT saves an adapted embedding's frozen weight too.
+            if ".base_layer." in key:
+                continue
+            raise InputError(f"{folder} also holds {key}, which is no adapter.\nMerge it with PEFT, and train on that.")
+        if end.startswith("embedding_"):
+            end, tensor = "B.weight" if end.endswith("A") else "A.weight", tensor.T
+        # An adapter of the bare decoder lacks the first part of each name.
+        name = next((target.name for target in targets if names_module(layer, target.name)), layer)
+        tensors[f"{name}.lora_{end}"] = tensor
+    try:
+        return factors_from_tensors(tensors)
+    except KeyError as absent:
+        raise InputError(f"{folder} lacks {absent}.\nCopy it again.") from None

@@ -1,0 +1,32 @@
+"""Every cell of every notebook, with a tiny model put in after the parameters cell."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import adaptgrit
+
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_every_cell_runs_and_the_plots_are_drawn(path, llama, data_files, tmp_path):
+    notebook = nbformat.read(path, 4)
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    assert set(re.findall(r"adaptgrit\.(\w+)", code)) <= set(adaptgrit.__all__)
+    assert code.index("adaptgrit.plan") < code.index("adaptgrit.train")
+
+    values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged"), "MAX_STEPS": 2}
+    if "pissa" in path.stem:
+        values["FILES"] = list(map(str, data_files))
+    place = next(n for n, cell in enumerate(notebook.cells, 1) if "parameters" in cell.metadata.get("tags", []))
+    notebook.cells.insert(place, nbformat.v4.new_code_cell("\n".join(f"{k} = {v!r}" for k, v in values.items())))
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in data for data in shown) == 2
+    assert any("step 2/2" in data.get("text/plain", "") for data in shown)
+    assert list(tmp_path.glob("work/*/checkpoint-2"))
