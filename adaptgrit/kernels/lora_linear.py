@@ -35,7 +35,7 @@ class FrozenLinear:
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """s (d low), dA and dB."""
         grad_low = (grad_y @ b.to(u.dtype)).mul_(self.scale)
-        return grad_low, (grad_low.T @ u).to(b.dtype), (low.T @ grad_y).T.to(b.dtype)
+        return grad_low, (u.T @ grad_low).T.to(b.dtype), (grad_y.T @ low).to(b.dtype)
 
     def backward_input(
         self, grad_y: torch.Tensor, grad_low: torch.Tensor, a: torch.Tensor, b: torch.Tensor

@@ -18,14 +18,14 @@ from torch import nn
 
 from adaptgrit.sizes import MIB
 
-# The holes that the heap is allowed, as a share of the activations in it.
-HEAP_HOLES = 0.15
+# The holes that the heap is allowed, as a share of the activations in it. Logits come and go among a language pass's.
+HEAP_HOLES = {"embed": 0.15, "score": 0.33}
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -2, -3, -4
 _NEVER = -1
 _SMALL_TENSOR_BYTES = 64 * 1024
 # glibc's own values, and the threshold that it reaches by itself.
-_USUAL_PAD, _USUAL_MAPPINGS, _LARGE_TENSOR_BYTES = 128 * 1024, 65536, 32 * MIB
+_USUAL_FAST_BYTES, _USUAL_PAD, _USUAL_MAPPINGS, _LARGE_TENSOR_BYTES = 128, 128 * 1024, 65536, 32 * MIB
 # The heap grows this far ahead of its use, untouched, so that it can be marked for huge pages first.
 _GROWTH_BYTES = 512 * MIB
 _libc = ctypes.CDLL(None)
@@ -91,6 +91,8 @@ def _tune_heap(mapped_from: int | None, trimmed_from: int) -> None:
         mallopt(_M_MMAP_THRESHOLD, mapped_from or _LARGE_TENSOR_BYTES)
         mallopt(_M_MMAP_MAX, _USUAL_MAPPINGS if mapped_from else 0)
         mallopt(_M_TOP_PAD, _USUAL_PAD if mapped_from else _GROWTH_BYTES)
+        # Aligning a tensor leaves a crumb beside it. In a fast bin, that would keep freed tensors from joining.
+        mallopt(_M_MXFAST, _USUAL_FAST_BYTES if mapped_from else 0)
         mallopt(_M_TRIM_THRESHOLD, trimmed_from)
 
 

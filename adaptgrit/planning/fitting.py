@@ -52,7 +52,7 @@ class Fitter:
     def cost(self, fit: PassFit) -> PassCost:
         """Of the fullest pass."""
         cost = self.costs.of_pass(self.task, fit.recompute, self.pass_tokens(fit), self.load.longest)
-        holes = round(HEAP_HOLES * cost.kept) if self.reuses_heap(fit) else 0
+        holes = round(HEAP_HOLES[self.task] * cost.kept) if self.reuses_heap(fit) else 0
         return PassCost(cost.kept + holes, cost.host, cost.peak + holes)
 
     def reuses_heap(self, fit: PassFit) -> bool:
