@@ -11,11 +11,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from adaptgrit.config.files import read_named_config
 from adaptgrit.config.flags import NOT_NEGATIVE, POSITIVE, Flag, flags_of
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.placement import find_placement
 from adaptgrit.errors import InputError
 
+_GRITLM_FLAGS = {
+    "normalized",
+    "negatives_cross_device",
+    "per_device_generative_bs",
+    "use_unique_indices",
+    "lora",
+    "qlora",
+}
 _NEVER = "1000000000"
 _ADAPTER_FLAGS = {
     "init",
@@ -32,19 +41,25 @@ _ADAPTER_FLAGS = {
 
 @dataclass
 class Translation:
-    """`values` are the native flags so far, and `given` the foreign ones."""
+    """`values` are the native flags so far, and `given` the foreign ones; `beneath` are those of --config."""
 
     values: dict[str, Any]
     given: dict[str, str]
+    beneath: dict[str, Any]
     notes: list[str] = field(default_factory=list)
 
     def put(self, flag: str, name: str, value: Any) -> None:
         declared = flags_of(TrainConfig)[name]
-        if self.values.get(name) is not None and declared.convert(self.values[name]) != declared.convert(value):
+        if value == "auto":
+            return
+        if self.values.get(name, "auto") != "auto" and declared.convert(self.values[name]) != declared.convert(value):
             raise InputError(
                 f"--{flag} means --{name} {_words(value)}, but that is {_words(self.values[name])}.\nKeep one."
             )
         self.values[name] = value
+
+    def setting(self, name: str) -> Any:
+        return flags_of(TrainConfig)[name].convert(self.values[name]) if name in self.values else self.beneath.get(name)
 
     def is_on(self, flag: str) -> bool:
         return flag in self.given and Flag(flag, bool, False, "").convert(self.given[flag])
@@ -113,7 +128,7 @@ def _generative_batch(done: Translation, flag: str, value: str) -> None:
 def _num_processes(done: Translation) -> int:
     if place := find_placement():
         return place.size
-    if wanted := flags_of(TrainConfig)["num_processes"].convert(done.values.get("num_processes", "none")):
+    if wanted := done.setting("num_processes"):
         return wanted
     import torch
 
@@ -121,11 +136,12 @@ def _num_processes(done: Translation) -> int:
 
 
 def _no_scoring(done: Translation, flag: str, value: str) -> None:
-    done.values.pop("eval_steps", None)
+    done.values["eval_steps"] = "none"
 
 
 def _scoring_by_steps(done: Translation, flag: str, value: str) -> None:
-    done.values.setdefault("eval_steps", done.values.get("logging_steps", "500"))
+    if not done.setting("eval_steps"):
+        done.values["eval_steps"] = str(done.setting("logging_steps") or 500)
 
 
 def _last_save_only(done: Translation, flag: str, value: str) -> None:
@@ -135,7 +151,7 @@ def _last_save_only(done: Translation, flag: str, value: str) -> None:
 def _resume(done: Translation, flag: str, value: str) -> None:
     if value.lower() in ("false", "none"):
         return
-    run = Path(done.values.get("output_dir") or "").expanduser()
+    run = Path(done.setting("output_dir") or "").expanduser()
     newest = sorted(run.glob("checkpoint-*[0-9]"), key=lambda path: (len(path.name), path.name))[-1:]
     if value.lower() != "true" and Path(value).expanduser().resolve() not in (
         path.resolve() for path in (run, *newest)
@@ -161,31 +177,35 @@ def _deepspeed(done: Translation, flag: str, value: str) -> None:
     except (OSError, ValueError, TypeError):
         done.notes.append(f"{value} cannot be read, so any optimizer or schedule in it is not applied.")
         return
-    keys = ("optimizer", "scheduler", "gradient_clipping", "train_batch_size", "gradient_accumulation_steps")
-    if fixed := [key for key in keys if re.search(r"[ \[]-?\d", f" {json.dumps(content.get(key))}")]:
-        _refused(f"its {fixed[0]} has values of its own", "Give them as flags, and leave --deepspeed out")(
-            done, flag, value
-        )
+    for key in ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps"):
+        text = f" {json.dumps(content.get(key))}"
+        if re.search(r'[ \[]-?\d|"type": "(?!AdamW?"|WarmupLR"|WarmupDecayLR")', text, re.IGNORECASE):
+            _refused(f"its {key} has values of its own", "Give them as flags, and leave --deepspeed out")(
+                done, flag, value
+            )
+        if '"WarmupLR"' in text:
+            done.put(flag, "lr_scheduler_type", "constant_with_warmup")
+    done.put(flag, "max_grad_norm", content.get("gradient_clipping", "auto"))
 
 
 def _data(done: Translation, flag: str, value: str) -> None:
-    config, split = (
-        done.given.get("dataset_config"),
-        done.given.get("dataset_split") or done.given.get("dataset_train_split"),
-    )
-    done.put(flag, "train_data", [value + (f":{config}" if config else "") + (f"@{split}" if split else "")])
-    if flag == "data_path" and "chat_template" not in done.values:
+    given = done.given
+    name = value + (f":{given['dataset_config']}" if "dataset_config" in given else "")
+    split = given.get("dataset_split") or given.get("dataset_train_split")
+    # PiSSA's tasks are folders, each with a number of rows to take.
+    tasks = [task.partition(":") for task in given.get("sub_task", "").split()]
+    files = [f"{name}/{task}/{split or 'train'}.json" + f"[:{count}]" * bool(count) for task, _, count in tasks]
+    done.put(flag, "train_data", files or [name + (f"@{split}" if split else "")])
+    scores = (given.get("eval_strategy") or given.get("evaluation_strategy") or "no") != "no"
+    if flag == "dataset_name" and scores and not (done.setting("eval_data") or done.setting("eval_fraction")):
+        done.put(flag, "eval_data", [f"{name}@{given.get('dataset_test_split', 'test')}"])
+    if flag == "data_path" and not done.setting("chat_template"):
         done.notes.append("Rows are put in the model's chat template. For Alpaca's prompt, add --chat_template alpaca.")
 
 
 def _part_of_data(done: Translation, flag: str, value: str) -> None:
     if not done.given.keys() & {"data_path", "dataset_name"}:
         _refused("it goes with --data_path", "Write it in --train_data, as NAME:CONFIG@SPLIT")(done, flag, value)
-
-
-def _text_column(done: Translation, flag: str, value: str) -> None:
-    """TRL's default must not take rows that also have messages for raw text."""
-    (_needless("that column is read by default") if value == "text" else _same_as("text_field"))(done, flag, value)
 
 
 def _start(done: Translation, flag: str, value: str) -> None:
@@ -200,7 +220,7 @@ def _start(done: Translation, flag: str, value: str) -> None:
 
 def _earlier_adapter(done: Translation, flag: str, value: str) -> None:
     """PiSSA's scripts name a folder inside a residual model."""
-    found = [path for path in (Path(done.values.get("model") or "", value), Path(value)) if path.is_dir()]
+    found = [path for path in (Path(done.setting("model") or "", value), Path(value)) if path.is_dir()]
     if not found:
         _refused("it is no local folder", "Give the original model with --init pissa, or download the adapter")(
             done, flag, value
@@ -210,12 +230,13 @@ def _earlier_adapter(done: Translation, flag: str, value: str) -> None:
 
 def _quantising(usual: Rule) -> Rule:
     def check(done: Translation, flag: str, value: str) -> None:
-        is_quantised = str(done.values.get("bits")) == "4" or done.is_on("qlora") or done.is_on("load_in_4bit")
+        is_quantised = done.setting("bits") == 4 or done.is_on("qlora") or done.is_on("load_in_4bit")
         (usual if is_quantised else _needless("the base is not quantised"))(done, flag, value)
 
     return check
 
 
+_REPLIES = "only replies are trained on"
 _FITTED = _needless("memory is fitted automatically")
 _UNPADDED = _needless("batches are always packed, without padding or attention across rows")
 _SELF_SET = _needless("processes, blocks and kernels are chosen automatically")
@@ -270,6 +291,7 @@ RULES: dict[str, Rule] = {
     # PiSSA and Alpaca
     "data_path": _data,
     "dataset_split": _part_of_data,
+    "sub_task": _part_of_data,
     "init_lora_weights": _start,
     "init_weights": _start,
     "adapter_name_or_path": _earlier_adapter,
@@ -288,7 +310,16 @@ RULES: dict[str, Rule] = {
     "dataset_train_split": _part_of_data,
     "max_seq_length": _same_as("generative_max_len"),
     "max_length": _same_as("generative_max_len"),
-    "dataset_text_field": _text_column,
+    "dataset_text_field": _same_as("text_field"),
+    "dataset_test_split": _part_of_data,
+    "eos_token": _needless("replies end in the template's own token, at which the merged model stops"),
+    **dict.fromkeys(
+        ("assistant_only_loss", "completion_only_loss"),
+        _switch(_needless(_REPLIES), _refused(_REPLIES, 'Give whole texts under "text"')),
+    ),
+    "push_to_hub": _switch(_refused("training uploads nothing", "Use `adaptgrit merge --push_to_hub OWNER/NAME`")),
+    "load_in_8bit": _switch(_refused("the base has 4 or 16 bits", "Use --bits 4")),
+    "lora_modules_to_save": _refused("no layer is trained whole", "Name it in --target_modules, or use --add_tokens"),
     "packing": _UNPADDED,
     "load_in_4bit": _switch(_means("bits", "4")),
     "use_peft": _LORA,
@@ -297,12 +328,12 @@ RULES: dict[str, Rule] = {
     "torch_dtype": _one_of(**{long: _means("dtype", short) for long, short in _PRECISIONS.items()}),
 }
 
-# Other tools' values for flags that adaptgrit has too. None leaves the flag out.
-SYNONYMS: dict[str, dict[str, str | None]] = {
+# Other tools' values for flags that adaptgrit has too.
+SYNONYMS: dict[str, dict[str, str]] = {
     "attn": {"bb": "bbcc", "cc": "cccc"},
     "bits": {"32": "16"},
     "dtype": {long: short for long, short in _PRECISIONS.items() if long != short},
-    "max_steps": {"-1": None},
+    "max_steps": {"-1": "none"},
     "optim": {
         **dict.fromkeys(("adamw_hf", "adamw_torch_fused", "adamw_apex_fused"), "adamw_torch"),
         **dict.fromkeys(("adamw_bnb_8bit", "adamw_torch_8bit"), "adamw_8bit"),
@@ -314,25 +345,36 @@ def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The native arguments, and the lines to show. A native command line comes back as it is, with none."""
     given = {name: " ".join(words) if words else "True" for name, words in arguments.items() if name in RULES}
     native = {name: value for name, value in arguments.items() if name not in RULES and value is not None}
-    done = Translation(dict(native), given)
+    done = Translation(dict(native), given, read_named_config(native.get("config")))
     _respell(done.values)
     for flag, value in given.items():
         RULES[flag](done, flag, value)
     _respell(done.values)
     if not given and done.values == native:
         return arguments, []
+    _apply_their_defaults(done)
     if given and "resume" not in native and not _ADAPTER_FLAGS & {*given, *done.values}:
         done.notes.append("The command names no adapter, so it trains LoRA, and not the whole model.")
     words = [f"--{name} {_words(value)}" for name, value in done.values.items() if name != "as_json"]
     return done.values, [*done.notes, f"In adaptgrit's own flags: {' '.join(words)}"]
 
 
+def _apply_their_defaults(done: Translation) -> None:
+    if done.given.keys() & _GRITLM_FLAGS:
+        if "passage_max_len" in done.values and not done.setting("generative_max_len"):
+            done.values["generative_max_len"] = done.values["passage_max_len"]
+        if not done.setting("chat_template"):
+            done.notes.append("Prompts are in the model's format. For gritlm's, add --chat_template gritlm.")
+    if done.given.keys() & {"bf16", "fp16"} and not done.setting("dtype"):
+        done.notes.append("Half precision is still used on a GPU. For fp32, add --dtype fp32.")
+
+
 def _respell(values: dict[str, Any]) -> None:
     for name, synonyms in SYNONYMS.items():
-        if values.get(name) in synonyms and (value := synonyms[values.pop(name)]):
-            values[name] = value
+        if values.get(name) in synonyms:
+            values[name] = synonyms[values[name]]
     names = [name for entry in values.pop("target_modules", []) for name in re.split(r"[,\s]+", entry) if name]
-    if names not in ([], ["all-linear"]):
+    if names:
         values["target_modules"] = names
     if values.get("report_to") == ["all"]:
         values["report_to"] = ["tensorboard", "wandb"]

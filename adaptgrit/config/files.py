@@ -31,13 +31,16 @@ def resolve_train_config(
     config: str | os.PathLike[str] | None, flags: Mapping[str, Any], **defaults: Any
 ) -> TrainConfig:
     """Flags beat the file, which beats the settings of a resumed or earlier run, which beat the defaults."""
-    from_file = {} if config is None else read_config(_locate(os.fspath(config)))
-    values = from_file | convert_values(flags, TrainConfig)
+    values = read_named_config(config) | convert_values(flags, TrainConfig)
     if values.get("resume") and (saved := Path(values.get("output_dir", "")).expanduser() / CONFIG_FILE).is_file():
         values = read_config(saved) | values
     elif values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
     return build(TrainConfig, defaults | values)
+
+
+def read_named_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
+    return {} if config is None else read_config(_locate(os.fspath(config)))
 
 
 def dump_config(config: TrainConfig) -> str:

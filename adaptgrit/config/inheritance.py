@@ -31,7 +31,7 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
             settings = json.loads((folder / "adaptgrit.json").read_bytes())["settings"]
             values = {key: value for key, value in settings.items() if key in _OF_A_RUN}
         elif (folder / PEFT_CONFIG).is_file():
-            values = peft_settings(folder)
+            values = _peft_settings(folder) | _residual_base(folder, model)
         else:
             raise InputError(
                 f"--init_from {name} is neither a run nor a PEFT adapter.\n"
@@ -48,7 +48,20 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     return convert_values(values, TrainConfig)
 
 
-def peft_settings(folder: Path) -> dict[str, Any]:
+def _residual_base(folder: Path, model: str | None) -> dict[str, Any]:
+    """PiSSA's and LoftQ's scripts save such a folder inside its residual model, and label it as plain LoRA."""
+    if not folder.resolve().name.endswith(("pissa_init", "loftq_init")):
+        return {}
+    residual = folder.resolve().parent
+    if not (residual / "config.json").is_file() or (model and Path(model).expanduser().resolve() != residual):
+        raise InputError(
+            f"{folder} belongs to the residual model that it was saved in, and would be wrong on any other.\n"
+            "Give that as --model, or the original with --init pissa."
+        )
+    return {"model": str(residual), "revision": None}
+
+
+def _peft_settings(folder: Path) -> dict[str, Any]:
     config = json.loads((folder / PEFT_CONFIG).read_bytes())
     if (start := config.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
         raise InputError(

@@ -124,6 +124,8 @@ class AdapterConfig:
     def __post_init__(self) -> None:
         if self.lora_alpha is None:
             object.__setattr__(self, "lora_alpha", float(self.lora_r))
+        if self.target_modules == ("all-linear",):
+            object.__setattr__(self, "target_modules", ())
         if len({token for token in self.add_tokens if token.strip()}) < len(self.add_tokens):
             raise InputError("--add_tokens has a blank token, or one twice.\nGive each once.")
 

@@ -169,7 +169,7 @@ def check_fields_used(summaries: Sequence[Summary], config: ReadingConfig) -> No
     mapped = {
         DATASET_FIELD: config.dataset_field,
         RETRIEVAL_FIELD: config.retrieval_field,
-        TEXT_FIELD: (config.text_field,) if config.text_field else (),
+        TEXT_FIELD: (config.text_field,) if config.text_field and config.text_field != "text" else (),
     }
     for flag, columns in mapped.items():
         if columns and flag not in used:

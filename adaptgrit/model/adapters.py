@@ -66,10 +66,11 @@ class Adapters:
         # A tied head has no rows of its own, and takes the embedding's.
         self.added_rows: dict[str, torch.Tensor] = {}
         self.head_parameters: list[torch.Tensor] = []
+        self._embedding: str | None = None
 
     def attach_vocabulary(self, lm: Any, base: BaseModel, start: dict[str, Factors], has_head: bool) -> None:
         """Before the two matrices are sharded."""
-        rows = None
+        rows, self._embedding = None, find_vocabulary(lm)[0].name
         for target in find_vocabulary(lm)[: 1 + has_head]:
             module = lm.get_submodule(target.name)
             if target.name in start:
@@ -125,8 +126,13 @@ class Adapters:
 
     @property
     def outer_parameters(self) -> list[torch.Tensor]:
-        """Those that LoRA+ trains faster: as in PEFT, each B and DoRA's magnitudes."""
-        return [tensor for live in self.factors.values() for tensor in [*live.tensors.values()][1:]]
+        """Those that LoRA+ trains faster: as in PEFT, each B but the embedding's, and DoRA's magnitudes."""
+        return [
+            tensor
+            for name, live in self.factors.items()
+            if name != self._embedding
+            for tensor in [*live.tensors.values()][1:]
+        ]
 
     @torch.no_grad()
     def load(self, factors: dict[str, Factors], added_rows: dict[str, torch.Tensor]) -> None:

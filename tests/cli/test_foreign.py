@@ -166,6 +166,8 @@ def test_the_batch_counts_every_process(monkeypatch):
         ("--normalized False", "always normalised"),
         ("--negatives_cross_device False", "span the whole batch"),
         ("--bits 4 --quant_type fp4", "always NF4"),
+        ("--config quickstart --quant_type fp4", "always NF4"),
+        ("""--deepspeed '{"optimizer": {"type": "Lamb"}}'""", "its optimizer"),
         ("--qlora --double_quant False", "always NF4"),
         ("--bf16 --fp16", "--fp16 means --dtype fp16, but that is bf16"),
         ("--batch_size 3 --per_device_train_batch_size 2", "means --batch_size 2"),
@@ -187,3 +189,29 @@ def test_the_manual_maps_every_flag_and_the_help_shows_none(capsys):
     with pytest.raises(SystemExit):
         parse(["train", "--help"])
     assert not set(re.findall(r"--(\w+)", capsys.readouterr().out)) & set(RULES)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "--data_path d --sub_task a:10 b --dataset_split train",
+            {"train_data": ["d/a/train.json[:10]", "d/b/train.json"]},
+        ),
+        ("--dataset_name o/n --eval_strategy steps --eos_token x", {"eval_data": ["o/n@test"], "eval_steps": "500"}),
+        ("--normalized --passage_max_len 128", {"generative_max_len": "128"}),
+        ("--config quickstart --max_steps -1 --dtype auto --bf16", {"max_steps": "none", "dtype": "bf16"}),
+        (
+            """--deepspeed '{"scheduler": {"type": "WarmupLR"}, "gradient_clipping": 0.5}'""",
+            {"lr_scheduler_type": "constant_with_warmup", "max_grad_norm": 0.5},
+        ),
+    ],
+)
+def test_what_their_scripts_imply(line, expected):
+    assert_settings(translate(parse(["train", *shlex.split(line)])[1])[0], **expected)
+
+
+def test_the_text_column_beats_alpacas_and_gives_way_to_messages(llama):
+    rows = [{"instruction": "a", "output": "b", "text": "c"}, tiny.chat_rows()[0] | {"text": "d"}]
+    (source,) = adaptgrit.data(model=llama, train_data=rows, text_field="text")["sources"]
+    assert source["layouts"] == {"--text_field": 1, "messages": 1}

@@ -223,3 +223,10 @@ def test_a_sharded_run_has_the_same_gradients(option, flags, tmp_path):
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"}).output_dir
     assert in_ranks(2, lambda _: adaptgrit.train(**flags, parallel="shard").num_steps) == [2, 2]
     assert distance(*(stored(f, 2, "optimizer")["first_moment"] for f in (flags["output_dir"], alone))) < 1e-5
+
+
+def test_pissas_own_start_is_taken_with_its_residual_model_only(flags, refusal, tmp_path):
+    residual = shutil.copytree(flags["model"], tmp_path / "residual")
+    get_peft_model(load_stock(flags["model"]), LoraConfig(r=4)).save_pretrained(residual / "pissa_init")
+    assert "belongs to the residual model" in refusal("train", **flags, init_from=residual / "pissa_init")
+    assert start_run(**flags | {"model": None}, init_from=residual / "pissa_init").config.base.model == str(residual)

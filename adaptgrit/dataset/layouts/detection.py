@@ -90,7 +90,11 @@ class LayoutReader:
         check_limits(row.value)
         fields = Fields(row.value, "the row")
         _refuse_table_by_columns(fields)
-        if mapped := self._matching(self._mapped, fields):
+        mapped = self._matching(self._mapped, fields)
+        # As in TRL, "text" gives way to a row's own turns.
+        if self.text_field == "text" and fields.first("messages", "conversations", "completion") is not None:
+            mapped = [layout for layout in mapped if layout.name != TEXT_FIELD]
+        if mapped:
             return fields, mapped
         _refuse_preferences(fields)
         if known := self._matching(LAYOUTS, fields):
