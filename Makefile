@@ -5,7 +5,7 @@ DEMO := build/demo
 OLDEST := build/oldest-transformers
 PARITY := tests/training/test_step.py tests/export tests/model/test_loading.py tests/model/test_pissa.py
 
-.PHONY: test test-all lint format demo gpu-check
+.PHONY: test test-all lint format demo gpu-check install-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
@@ -32,6 +32,15 @@ demo: $(INSTALLED)
 
 gpu-check: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu_check
+
+# The quickstart from a built wheel and from this repository's URL, each in a new environment outside the checkout.
+install-check: install-check-wheel install-check-git
+
+install-check-%: $(INSTALLED)
+	set -e; place=$$(mktemp -d); trap 'rm -rf $$place' EXIT; \
+	$(BIN)/hatchling build --target wheel --directory $$place; cd $$place; $(PYTHON) -m venv env; \
+	env/bin/pip install --quiet --constraint $(CURDIR)/constraints.txt $(if $(filter git,$*),git+file://$(CURDIR),*.whl); \
+	env/bin/adaptgrit train --config quickstart; env/bin/adaptgrit merge runs/quickstart --output_dir merged
 
 # The oldest transformers that is supported, to be found before the pinned one. Its Hub client lacks
 # the pytest plugin that the pinned client declares, so test-all loads no plugin by itself.

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -38,6 +39,10 @@ def run_command(words: Sequence[str]) -> int:
     except (InputError, RunError) as error:
         print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:
+        # Its reader, such as `head`, has had enough. Python would try to flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt as stop:
         print("interrupted", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", signal.SIGINT)

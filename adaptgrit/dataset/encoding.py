@@ -48,7 +48,8 @@ class Encoder:
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         self._leading: list[int] = sample.ids[: own[0]]
         self._trailing: list[int] = sample.ids[own[-1] + 1 :]
-        if pools_eos and self._trailing[-1:] != [self.eos]:
+        # A tokenizer that ends texts itself may do so with another token than its EOS, as Qwen3-Embedding's does.
+        if pools_eos and not self._trailing:
             self._trailing.append(self.eos)
         # It has nothing more to add, and some trim the spaces off the offsets that masks are made from.
         self.backend.post_processor = None

@@ -31,6 +31,10 @@ class Pair:
     positives: tuple[Text, ...]
     negatives: tuple[Text, ...] = ()
 
+    @property
+    def question(self) -> str:
+        return self.query.text
+
     def to_json(self) -> dict[str, Any]:
         return {
             "query": self.query.to_json(),
@@ -45,6 +49,11 @@ class Conversation:
 
     messages: tuple[dict[str, Any], ...]
     tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def question(self) -> str:
+        """All that the user says, since dialogues often open alike."""
+        return " ".join(message["content"] for message in self.messages if message["role"] == "user")
 
     @property
     def supervised_turns(self) -> list[int]:
@@ -65,6 +74,10 @@ class Completion:
 
     prompt: str | None
     completion: str
+
+    @property
+    def question(self) -> str:
+        return self.prompt or self.completion
 
     def to_json(self) -> dict[str, Any]:
         if self.prompt is None:

@@ -3,7 +3,6 @@
 import dataclasses
 
 import numpy as np
-import xxhash
 
 from adaptgrit.dataset.corpus import Corpus, Kind, Part
 from adaptgrit.dataset.keys import distinct, is_among
@@ -45,12 +44,12 @@ def _find_groups(corpus: Corpus, num_examples: int) -> np.ndarray:
     first = first_row = 0
     for part in corpus.parts:
         numbers = first + np.arange(len(part.pairs) + len(part.conversations))
-        pairs, conversations = np.split(numbers, [len(part.pairs)])
+        pairs = numbers[: len(part.pairs)]
         rows = first_row + np.concatenate([part.pairs["row"], part.conversations["row"]])
         links += [
             (pairs, part.sequence_keys("queries")),
             (np.repeat(pairs, part.pairs["num_positives"]), part.sequence_keys("positives")),
-            (conversations, np.array([_prompt_key(part, entry) for entry in part.conversations], np.uint64)),
+            (numbers, np.concatenate([part.pairs["question"], part.conversations["question"]])),
             (numbers, rows.astype(np.uint64)),
         ]
         first, first_row = first + len(numbers), first_row + part.store.summary.num_rows
@@ -64,13 +63,6 @@ def _find_groups(corpus: Corpus, num_examples: int) -> np.ndarray:
         while (groups != groups[groups]).any():
             groups = groups[groups]
     return groups
-
-
-def _prompt_key(part: Part, entry: np.void) -> int:
-    """Of all before the last reply, since dialogues often open alike. Raw text has no prompt, and stands for itself."""
-    tokens = part.store.read(entry["first"] + entry["count"] - 1)
-    num_prompt = np.flatnonzero(~tokens.mask)[-1] + 1
-    return xxhash.xxh3_64_intdigest(tokens.ids[:num_prompt].tobytes()) if num_prompt > 1 else tokens.key
 
 
 def _choose(groups: np.ndarray, kinds: np.ndarray, fraction: float) -> np.ndarray:

@@ -80,14 +80,11 @@ class Preparer:
         for kind, sequence in sequences:
             summary.lengths.setdefault(kind, Counter())[sequence.full_length] += 1
         summary.truncated.update({kind for kind, sequence in sequences if sequence.full_length > limits[kind]})
-        tokens = [sequence.tokens for _, sequence in sequences]
         if isinstance(example, Pair):
             for role, text in self._texts(example):
                 summary.note_instruction(role, text.instruction)
-            builder.add_pair(number, tokens, len(example.positives))
-        else:
-            summary.num_chats += isinstance(example, Conversation)
-            builder.add_conversation(number, tokens)
+        summary.num_chats += isinstance(example, Conversation)
+        builder.add(number, example, [sequence.tokens for _, sequence in sequences])
 
 
 def prepare_chunks(preparer: Preparer, rows: Iterable[Row]) -> Iterator[Chunk]:

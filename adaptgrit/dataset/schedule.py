@@ -151,7 +151,7 @@ class Schedule:
 
         for number, example in self._pairs.batch(step - 1):
             part = self._corpus.parts[number]
-            _, first, count, num_positives, _ = part.pairs[example].item()
+            _, first, count, num_positives, *_ = part.pairs[example].item()
             queries.append(part.store.read(first))
             positives.append(column_of(part.store.read(first + 1 + generator.randint(num_positives))))
             candidates = generator.permutation(np.arange(first + 1 + num_positives, first + count))

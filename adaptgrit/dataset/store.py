@@ -13,15 +13,18 @@ import numpy as np
 import xxhash
 
 from adaptgrit.atomic import digest_of, remove_folder, writing_folder
-from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.examples import BadRow, Example, Pair
 from adaptgrit.dataset.tokens import Tokens
 
 # Raise this with any change to the files below, or to the tokens that a row gives.
-STORE_VERSION = 3
+STORE_VERSION = 4
 
 # An example is `count` sequences from `first`: a query, its positives and its negatives, or a conversation's
-# transcripts. `row` is its place in the source, and `key` is equal for duplicates.
-_EXAMPLE = np.dtype([("row", "<i8"), ("first", "<i8"), ("count", "<i4"), ("num_positives", "<i4"), ("key", "<u8")])
+# transcripts. `row` is its place in the source, and `key` is equal for duplicates. `question` is equal for
+# queries and prompts of one wording.
+_EXAMPLE = np.dtype(
+    [("row", "<i8"), ("first", "<i8"), ("count", "<i4"), ("num_positives", "<i4"), ("key", "<u8"), ("question", "<u8")]
+)
 _SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("key", "<u8")])
 _ARRAYS: dict[str, np.dtype] = {
     "ids": np.dtype("<i4"),
@@ -92,15 +95,11 @@ class ChunkBuilder:
         self._sequences: list[Tokens] = []
         self._examples: dict[str, list[tuple[int, ...]]] = {"pairs": [], "conversations": []}
 
-    def add_pair(self, row: int, sequences: Sequence[Tokens], num_positives: int) -> None:
-        self._add("pairs", row, sequences, num_positives)
-
-    def add_conversation(self, row: int, sequences: Sequence[Tokens]) -> None:
-        self._add("conversations", row, sequences, 0)
-
-    def _add(self, kind: str, row: int, sequences: Sequence[Tokens], num_positives: int) -> None:
+    def add(self, row: int, example: Example, sequences: Sequence[Tokens]) -> None:
+        kind, num_positives = ("pairs", len(example.positives)) if isinstance(example, Pair) else ("conversations", 0)
         key = xxhash.xxh3_64_intdigest(b"".join(tokens.key.to_bytes(8) for tokens in sequences))
-        self._examples[kind].append((row, len(self._sequences), len(sequences), num_positives, key))
+        question = xxhash.xxh3_64_intdigest(" ".join(example.question.casefold().split()).encode())
+        self._examples[kind].append((row, len(self._sequences), len(sequences), num_positives, key, question))
         self._sequences += sequences
 
     def finish(self) -> Chunk:

@@ -9,6 +9,7 @@ import numpy as np
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.passages import Passages
 from adaptgrit.dataset.sources.beir import BeirSource
+from adaptgrit.dataset.sources.source import SlicedSource, Source
 from adaptgrit.errors import InputError
 from adaptgrit.evaluation.retrieval import CUTOFF, Grades
 from adaptgrit.inference.search import Ranking
@@ -40,9 +41,17 @@ def collection_of_pairs(pairs: Sequence[Pair]) -> Collection:
     return Collection(list(judged), list(judged.values()), list(numbers), [text.text for text in numbers])
 
 
-def collection_of_beir(source: BeirSource) -> Collection:
-    """The judged queries, against the whole corpus."""
+def is_beir_source(source: Source) -> bool:
+    return isinstance(source.parts[0] if isinstance(source, SlicedSource) else source, BeirSource)
+
+
+def collection_of_beir(given: Source) -> Collection:
+    """The judged queries, or a slice of them, against the whole corpus."""
+    source = given.parts[0] if isinstance(given, SlicedSource) else given
+    assert isinstance(source, BeirSource)
     judgements = source.read_judgements()
+    if isinstance(given, SlicedSource):
+        judgements = dict(list(judgements.items())[given.span(len(judgements))])
     queries = {row.name: row.text for row in Passages([source.queries], "query")}
     passages = {row.name: row.text for row in Passages([source.corpus], "document")}
     if not judgements or not passages:

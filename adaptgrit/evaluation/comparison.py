@@ -10,11 +10,10 @@ import numpy as np
 from adaptgrit.config.inference import EvalConfig
 from adaptgrit.dataset.examples import Pair
 from adaptgrit.dataset.reading import Placed, read_options, read_sources
-from adaptgrit.dataset.sources.beir import BeirSource
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
-from adaptgrit.evaluation.collections import Collection, collection_of_beir, collection_of_pairs
+from adaptgrit.evaluation.collections import Collection, collection_of_beir, collection_of_pairs, is_beir_source
 from adaptgrit.evaluation.intervals import Score, interval
 from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_loss, score_matches
 from adaptgrit.evaluation.retrieval import rank_by_bm25, ranking_scores
@@ -65,7 +64,7 @@ def _read(config: EvalConfig) -> tuple[list[Collection], list[Placed]]:
     """Each BEIR folder is a collection of its own, and all other pairs make one."""
     options = read_options(config.reading)
     sources = [source for entry in config.eval_data for source in locate_sources(entry, options, held_out=True)]
-    folders = [source for source in sources if isinstance(source, BeirSource)]
+    folders = [source for source in sources if is_beir_source(source)]
     rows = read_sources([source for source in sources if source not in folders], config.mode, config.reading)
     collections = [collection_of_beir(folder) for folder in folders if config.mode != "generative"]
     if pairs := [row.example for row in rows if isinstance(row.example, Pair)]:

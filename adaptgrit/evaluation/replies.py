@@ -78,17 +78,20 @@ def score_matches(
     order = sorted(range(len(questions)), key=lambda number: len(questions[number][0]))
     batches = [order[first : first + _PROMPTS_PER_BATCH] for first in range(0, len(order), _PROMPTS_PER_BATCH)]
     essence, matches = final_number if match == "number" else plain_words, np.zeros(len(questions))
+    num_cut = 0
     for batch in track(batches, "Generating replies", len(batches)):
         replies = engine.generate([questions[number][0] for number in batch], SamplingConfig(max_new_tokens))
         for number, reply in zip(batch, replies, strict=True):
+            num_cut += len(engine.opened.encoder.backend.encode(reply)) >= max_new_tokens
             matches[number] = essence(reply) == essence(questions[number][1])
+    if num_cut:
+        logger.warning("%d replies were cut by --max_new_tokens, and may have lost their answers.", num_cut)
     return Score.mean_of(matches)
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first after GSM8K's mark, or else the last."""
-    _, mark, after = text.partition("####")
-    found = _NUMBER.findall(after)[:1] if mark else _NUMBER.findall(text)
+    """The one that stands alone after GSM8K's mark, which is also a Markdown heading's, or else the last."""
+    found = re.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1] or _NUMBER.findall(text)
     return Decimal(re.sub("[$,]", "", found[-1])) if found else None
 
 

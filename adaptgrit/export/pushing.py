@@ -13,7 +13,7 @@ from adaptgrit.errors import InputError, RunError, summarise
 logger = logging.getLogger(__name__)
 
 # Left from an earlier upload, these would be loaded in place of the new files, or beside them.
-_STALE = ["model*.safetensors", "model.safetensors.index.json", "modules.json", "chat_template.jinja"]
+_STALE = ["model*.safetensors", "model.safetensors.index.json", "modules.json", "chat_template.jinja", "adapter_*"]
 
 
 def check_repository(name: str, public: bool, overwrite: bool) -> None:
@@ -32,7 +32,7 @@ def check_repository(name: str, public: bool, overwrite: bool) -> None:
         ) from error
     if info and not info.private and not public:
         raise InputError(f"{name} is a public repository.\nPass --public to publish the model, or choose another name.")
-    if info and not overwrite and any(file.rfilename == "config.json" for file in info.siblings or []):
+    if info and not overwrite and any(file.rfilename.endswith("config.json") for file in info.siblings or []):
         raise InputError(f"{name} already holds a model.\nPass --overwrite, or choose another name.")
 
 

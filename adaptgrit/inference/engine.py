@@ -6,7 +6,7 @@ import queue
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from adaptgrit.errors import InputError
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.architecture import select_targets
 from adaptgrit.model.assembly import assemble_model
-from adaptgrit.model.devices import DTYPES, pick_device, seeded
+from adaptgrit.model.devices import DTYPES, machine_faults, pick_device, seeded
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.stored_weights import StoredWeights
@@ -76,7 +76,7 @@ class Engine:
         names = ("temperature", "top_p", "top_k", "repetition_penalty")
         settings = self._generation | {name: value for name in names if (value := getattr(sampling, name)) is not None}
         settings |= {"do_sample": sampling.samples, "max_new_tokens": min(sampling.max_new_tokens, room)}
-        with self._lock, nullcontext() if sampling.seed is None else seeded(self.device, sampling.seed):
+        with self._turn(), nullcontext() if sampling.seed is None else seeded(self.device, sampling.seed):
             return [self._decode(reply) for reply in continue_prompts(self._model, prompts, settings, **hooks)]
 
     def stream(self, prompt: list[int], sampling: SamplingConfig) -> Iterator[str]:
@@ -102,6 +102,16 @@ class Engine:
             finally:
                 abandoned.set()
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A new thread's current GPU is the first, and Triton launches on the current one."""
+        with (
+            self._lock,
+            torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
+            machine_faults(),
+        ):
+            yield
+
     def _decode(self, ids: list[int]) -> str:
         return self.opened.encoder.backend.decode(ids, skip_special_tokens=True)
 
@@ -115,12 +125,12 @@ class Engine:
     @torch.no_grad()
     def _run(self, sequences: Sequence[Tokens], embeds: bool, track: Track = untracked) -> list[torch.Tensor]:
         """Each sequence's vector, or the losses of its tokens."""
-        with self._lock:
+        with self._turn():
             groups = self._model.split(sequences, self._pass_tokens)
         found: list[torch.Tensor] = []
         for group in track(groups, "Scoring replies", len(groups)):
             batch = pack([sequences[index] for index in group], self.device)
-            with self._lock:
+            with self._turn():
                 output = self._model(batch, "embed") if embeds else self._model.token_losses(batch)
             found += output.cpu() if embeds else output.cpu().split([int(sequences[n].mask.sum()) for n in group])
         by_number = dict(zip(itertools.chain(*groups), found, strict=True))

@@ -1,5 +1,6 @@
 """`adaptgrit mine`: for each query, the nearest passages that are not known to match it."""
 
+import dataclasses
 import json
 import logging
 from collections import defaultdict
@@ -37,7 +38,7 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
     engine = Engine(open_model(config.model, config.load), track)
     query_vectors = engine.embed_all(track(queries, "Embedding queries", len(queries)), "query")
     vectors = engine.embed_all(track(texts, "Embedding passages", len(texts)), "document")
-    ranking = Ranking(len(queries), len(texts), config.range_max + max(map(len, known.values())))
+    ranking = Ranking(len(queries), len(texts), config.range_max + 2 * max(map(len, known.values())))
     on_device, gists = query_vectors.to(engine.device), list(candidates)
     for chunk in vectors.split(_ROWS_PER_CHUNK):
         ranking.add_passages(on_device, chunk)
@@ -49,8 +50,12 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
         for pair in pairs:
             row, matches = query_row[pair.query], known[_gist(pair.query)]
             lowest = (vectors[[row_of[_gist(text)] for text in pair.positives]] @ query_vectors[row]).min().item()
-            kept = {_gist(text): text for text in pair.negatives if _gist(text) not in matches}
-            ranked = [(n, score) for n, score in zip(nearest[row], scores[row], strict=True) if gists[n] not in matches]
+            kept = {_gist(text): text for text in pair.negatives if not _is_among(_gist(text), matches)}
+            ranked = [
+                (n, score)
+                for n, score in zip(nearest[row], scores[row], strict=True)
+                if not _is_among(gists[n], matches)
+            ]
             added = [
                 (n, score)
                 for n, score in ranked[config.range_min : config.range_max]
@@ -77,17 +82,27 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
 def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:
     """The pairs, and every distinct passage by its gist."""
     sources = [source for entry in config.train_data for source in locate_sources(entry, read_options(config.reading))]
-    pairs = [row.example for row in read_sources(sources, "embedding", config.reading) if isinstance(row.example, Pair)]
+    of_pairs = dataclasses.replace(config.reading, text_field=None)
+    pairs = [row.example for row in read_sources(sources, "embedding", of_pairs) if isinstance(row.example, Pair)]
     if not pairs:
         raise InputError('--train_data has no retrieval pairs.\nGive rows with "query" and "pos".')
     texts = [text for pair in pairs for text in pair.positives + pair.negatives]
     if config.corpus:
-        passages = open_passages(config.corpus, "document", TextsConfig(None, config.reading.data_encoding))
-        texts += [passage.text for passage in passages if passage.text.text.strip()]
+        passages = open_passages(
+            config.corpus, "document", TextsConfig(config.reading.text_field, config.reading.data_encoding)
+        )
+        # Without the positives' instruction, a negative could be told by that alone.
+        found, usual = (passage.text for passage in passages), texts[0].instruction
+        texts += [Text(text.text, text.instruction or usual) for text in found if text.text.strip()]
     candidates: dict[str, Text] = {}
     for text in texts:
         candidates.setdefault(_gist(text), text)
     return pairs, candidates
+
+
+def _is_among(gist: str, matches: set[str]) -> bool:
+    """A corpus may put a title before the text that a pair has alone."""
+    return gist in matches or any(gist.endswith(f" {match}") or match.endswith(f" {gist}") for match in matches)
 
 
 def _gist(text: Text) -> str:

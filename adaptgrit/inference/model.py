@@ -33,6 +33,7 @@ class Model:
         *,
         truncate_dim: int | None = None,
         convert_to_tensor: bool = False,
+        convert_to_numpy: bool = True,
         batch_size: int | None = None,
         normalize_embeddings: bool = True,
         show_progress_bar: bool | None = None,
@@ -50,7 +51,7 @@ class Model:
         prefix = "" if prompt is None and prompt_name is None else prompt
         vectors = self._engine.embed_all(map(Text, _checked(listed)), prompt_name or "document", prefix)
         vectors = truncated(vectors, truncate_dim)[0 if isinstance(texts, str) else slice(None)]
-        return vectors if convert_to_tensor else vectors.numpy()
+        return vectors.numpy() if convert_to_numpy and not convert_to_tensor else vectors
 
     def encode_query(self, texts: str | Iterable[str], **options: Any) -> Any:
         """`encode`, with the prompt and the length limit of queries."""

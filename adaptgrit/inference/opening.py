@@ -95,11 +95,10 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
 
 
 def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str]]:
-    """The flags and prompts that a merge left. Of another model, only its length limit is not yet a default."""
+    """The flags and prompts that a merge left. Of another model, only its length limits are not yet defaults."""
     if not (path := base.files.folder / RECORD_FILE).is_file():
-        return dict.fromkeys(
-            ("query_max_len", "passage_max_len"), read_conventions(base.files.folder).get("max_length")
-        ), {}
+        found = read_conventions(base.files.folder)
+        return {key: found.get(key) for key in ("query_max_len", "passage_max_len")}, {}
     try:
         record = json.loads(path.read_bytes())
         return {key: record[key] for key in _RECORDED}, {

@@ -41,12 +41,15 @@ def _read(folder: Path) -> dict[str, Any]:
     transformer = content("sentence_bert_config.json")
     overrides = transformer.get("config_kwargs") or transformer.get("config_args") or {}
     prompts = content("config_sentence_transformers.json").get("prompts") or {}
+    longest = transformer.get("max_seq_length") or content("tokenizer_config.json").get("model_max_length")
+    longest = longest and min(longest, 2**30)
     return {
         "pooling_method": methods if isinstance(methods, str) else "+".join(methods) or "mean",
         "attn": "cccc" if (content("config.json") | overrides).get("is_causal", True) else "bbcc",
         "pool_instruction": pooling.get("include_prompt", True),
         "query_prompt": prompts.get("query") or "",
         "passage_prompt": next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), ""),
-        "max_length": transformer.get("max_seq_length"),
+        "query_max_len": transformer.get("query_length") or longest,
+        "passage_max_len": transformer.get("document_length") or longest,
         "unsupported": sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}),
     }

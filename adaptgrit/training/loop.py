@@ -71,6 +71,9 @@ def _train(run: Run, show_step: ShowStep, track: Track) -> None:
         if (is_best or run.is_due(options.save_steps, options.save_each_epoch)) and not num_not_finite:
             _save_if_new(run)
     _save_if_new(run)
+    if run.world.is_main:
+        # A resumed run may have had only its scoring left to do.
+        _report(run)
 
 
 def _take_step(run: Run, step: int) -> dict[str, Any]:
@@ -115,4 +118,8 @@ def _save_if_new(run: Run) -> None:
     checkpoint.write(run.folder, run.optimizer.state_tensors())
     if limit := run.config.run.save_total_limit:
         prune(run.folder, limit)
+    _report(run)
+
+
+def _report(run: Run) -> None:
     write_report(run.folder, run.config, run.job.data, run.job.schedule.num_steps, run.memory.forecast_bytes)

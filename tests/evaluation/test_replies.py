@@ -16,6 +16,7 @@ from tests.support import tiny
         ("pages 10-12", "12"),
         ("1,2,3", "3"),
         ("about .5", "0.5"),
+        ("#### 1. Add them\nThat is 72", "72"),
         ("none", None),
     ],
 )

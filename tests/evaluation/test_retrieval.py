@@ -85,6 +85,8 @@ def test_a_beir_folder_is_scored_against_its_whole_corpus(trained, llama, cli, t
         for name, values in trec_scores(qrels, run).items():
             assert row[name] == pytest.approx(np.mean(values))
     assert result["rows"][2]["difference_intervals"]["ndcg@10"] == [0, 0]
+    sliced = adaptgrit.eval(llama, f"{folder}@test[:3]")
+    assert (sliced["num_queries"], sliced["num_passages"]) == (3, 40)
 
 
 def test_eval_gives_the_scores_of_training(flags, cli):

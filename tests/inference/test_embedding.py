@@ -7,6 +7,8 @@ import shutil
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tokenizers.processors import TemplateProcessing
 
 import adaptgrit
 from tests.support import tiny
@@ -139,3 +141,22 @@ def test_mining_takes_the_nearest_within_range_and_margin_and_never_a_positive(t
     assert not {rows[0]["pos"][0], rows[1]["pos"][0]} & set(mined[20]["neg"])
     again = tmp_path / "mined.jsonl"
     assert "already exists" in refusal("mine", trained, train_data=again, output=again)
+
+
+def test_a_positive_is_not_mined_under_its_title(trained, tmp_path):
+    rows = tiny.pair_rows(3)
+    corpus = tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"title": "basil", "text": row["pos"][0]} for row in rows])
+    for row in tiny.read_jsonl(adaptgrit.mine(trained, rows, tmp_path / "mined.jsonl", corpus=corpus, num_negatives=9)):
+        assert len(row["neg"]) == 7
+        assert not any(row["pos"][0] in text for text in row["neg"])
+
+
+def test_a_stock_model_keeps_its_own_closing_token_and_length_limit(tmp_path):
+    tokenizer = tiny.build_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A <|im_end|>", special_tokens=[("<|im_end|>", 3)])
+    tokenizer.chat_template = None
+    base = modules.Transformer(str(tiny.save_model(tmp_path / "base", "llama", tokenizer)), max_seq_length=10)
+    stock = SentenceTransformer(modules=[base, modules.Pooling(32, "lasttoken"), modules.Normalize()], device="cpu")
+    stock.save(str(tmp_path / "stock"))
+    np.testing.assert_allclose(adaptgrit.load(tmp_path / "stock").encode(TEXTS), stock.encode(TEXTS), atol=1e-5)

@@ -81,3 +81,12 @@ def test_matryoshka_is_the_mean_of_sentence_transformers_losses(flags, refusal):
 
     assert first_loss("whole") == first_loss("same", matryoshka_dims=[32]) != first_loss("cut", matryoshka_dims=[8])
     assert "have 32 values" in refusal("train", **flags | {"output_dir": run.folder / "x"}, matryoshka_dims=64)
+
+
+def test_a_held_out_query_is_no_prompt_in_training_either(flags, tmp_path):
+    pairs = tiny.pair_rows(20)
+    chats = [{"instruction": row["query"].upper(), "output": "lamp"} for row in pairs[::-1]]
+    adaptgrit.data(**flags | {"train_data": [pairs, chats]}, eval_fraction=0.25, dump=tmp_path / "dump.jsonl")
+    rows = tiny.read_jsonl(tmp_path / "dump.jsonl")
+    assert len(rows) == 30
+    assert {row["query"].upper() for row in rows[:15]} == {row["messages"][0]["content"] for row in rows[15:]}

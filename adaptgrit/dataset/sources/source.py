@@ -166,15 +166,17 @@ class SlicedSource:
 
     def rows(self) -> Iterator[Row]:
         needs_count = re.search("[%-]", self.start + self.stop)
-        num_rows = sum(1 for _ in self._all_rows()) if needs_count else 0
+        span = self.span(sum(1 for _ in self._all_rows()) if needs_count else 0)
+        return itertools.islice(self._all_rows(), span.start, span.stop)
 
+    def span(self, num_rows: int) -> slice:
         def position(bound: str) -> int | None:
             if not bound:
                 return None
             count = round(int(bound[:-1]) * num_rows / 100) if bound.endswith("%") else int(bound)
             return max(0, num_rows + count) if count < 0 else count
 
-        return itertools.islice(self._all_rows(), position(self.start), position(self.stop))
+        return slice(position(self.start), position(self.stop))
 
     def _all_rows(self) -> Iterator[Row]:
         for part in self.parts:
