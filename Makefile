@@ -23,6 +23,7 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/python docs/write_flags.py
 
 demo: $(INSTALLED)
 	rm -rf $(DEMO)

@@ -33,6 +33,7 @@ def describe_source(part: Part) -> dict[str, Any]:
         "rows": summary.num_rows,
         "pairs": len(part.pairs),
         "conversations": len(part.conversations),
+        "split_off": part.num_split_off,
         "weight": part.weight,
         "lengths": {kind: _percentiles(counts) for kind, counts in summary.lengths.items()},
         "truncated": dict(summary.truncated),
@@ -80,6 +81,8 @@ def summarise_source(source: dict[str, Any]) -> str:
     notes += [f"{count:,} left out ({reason})" for reason, count in source["dropped"].items()]
     if source["duplicates"]:
         notes.append(f"{source['duplicates']:,} repeated")
+    if notes and source["split_off"]:
+        notes[0] = f"before the split, {notes[0]}"
     layouts = f" ({', '.join(source['layouts'])})" if source["layouts"] else ""
     return "; ".join([(" and ".join(counts) or "nothing") + layouts, *notes])
 

@@ -48,8 +48,15 @@ def line_chart(title: str, series: Mapping[str, Series], last_step: int, from_ze
         title,
         [Line(label, [(x_of(x), y_of(y)) for x, y in points.tolist()]) for label, points in thinned.items()],
         [(x_of(step), f"{step:,.0f}") for step in steps],
-        [(y_of(level), f"{level:.5g}") for level in levels],
+        [(y_of(level), _label(level, max(map(abs, levels)))) for level in levels],
     )
+
+
+def _label(level: float, largest: float) -> str:
+    """Short enough for the margin, and in one notation along the axis."""
+    if not level or 0.01 <= largest < 1e5:
+        return f"{level:.5g}"
+    return np.format_float_scientific(level, precision=4, trim="-", exp_digits=1)
 
 
 def _thinned(series: Series) -> np.ndarray:

@@ -1,0 +1,47 @@
+"""Writes flags.md beside this file, from the flags' own declarations. `make format` runs it."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.config.flags import Flag, flags_of
+
+PAGE = Path(__file__).with_name("flags.md")
+
+
+def render() -> str:
+    lines, shown = (
+        ["# Flags", "", "Generated from the flags' declarations. `plan` and `data` take those of `train`."],
+        set(),
+    )
+    for name, command in COMMANDS.items():
+        if command.settings not in shown and flags_of(command.settings):
+            lines += ["", f"## {name}", *_section(command.settings, shown)]
+    return "\n".join(lines) + "\n"
+
+
+def _section(settings: type, shown: set[type]) -> Iterator[str]:
+    shown.add(settings)
+    fields = dataclasses.fields(settings)
+    if own := [flags_of(settings)[field.name] for field in fields if not dataclasses.is_dataclass(field.type)]:
+        yield from ["", "| Flag | Default | Meaning |", "|---|---|---|", *map(_row, own)]
+    for section in (field.type for field in fields if dataclasses.is_dataclass(field.type)):
+        yield from ["", f"**{_escaped(section.__doc__)}**" + ": as above." * (section in shown)]
+        if section not in shown:
+            yield from _section(section, shown)
+
+
+def _row(flag: Flag) -> str:
+    choices = _escaped("|".join(map(str, flag.choices)))
+    spelling = flag.name.upper() if flag.positional else f"--{flag.name} {choices}".strip()
+    default = "required" if flag.required else flag.unset or ("" if flag.default in (None, ()) else flag.default)
+    return f"| `{spelling}` | {default} | {_escaped(flag.help)} |"
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\{character}" if character in "*|<" else character for character in text)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())

@@ -1,0 +1,62 @@
+"""The manual's commands, flags and links are real."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.cli.foreign import translate
+from adaptgrit.cli.parser import parse
+from adaptgrit.config.flags import convert_values
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def blocks_of(page, language):
+    return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
+
+
+def documented_commands():
+    lines = [
+        line for page in PAGES for block in blocks_of(page, "sh") for line in block.replace("\\\n", "").splitlines()
+    ]
+    found = [match[1] for line in lines if (match := re.search(r"\badaptgrit (\w+ .*)", line))]
+    return found + [f"{name} {example}" for name, command in COMMANDS.items() for example in command.examples]
+
+
+@pytest.mark.parametrize("line", documented_commands())
+def test_a_documented_command_parses(line):
+    command, arguments = parse(shlex.split(line, comments=True))
+    values = translate(arguments)[0] if command in ("train", "plan", "data") else arguments
+    given = {name: value for name, value in values.items() if name not in ("config", "as_json", "dump") and value}
+    assert len(convert_values(given, COMMANDS[command].settings)) == len(given)
+
+
+def test_the_python_examples_run(trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").symlink_to(trained)
+    (tmp_path / "merged").symlink_to(trained / "merged")
+    blocks = [block for name in ("using", "serving") for block in blocks_of(ROOT / "docs" / f"{name}.md", "python")]
+    for block in blocks:
+        if "mteb" not in block:
+            exec(block, {})
+    assert "generated_text" in capsys.readouterr().out
+
+
+def test_the_page_of_flags_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "write_flags.py"))
+    assert script["PAGE"].read_text() == script["render"](), "run `make format`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
