@@ -21,6 +21,8 @@ from adaptgrit.losses.contrastive import truncated
 from adaptgrit.progress import Track
 
 _ROWS_PER_CHUNK = 8192
+# A model that embeds only the opening of a passage may still read on in it.
+_SOURCE_TOKENS = 512
 # Repeats of a passage are shown once, so more are fetched than are needed.
 _SPARE_SOURCES = 32
 # Rounding to bf16 leaves more than this of a vector's cosine with itself.
@@ -52,7 +54,7 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
 
     room = (opened.base.max_positions or 2**62) - num_fixed
     room -= min(config.sampling.max_new_tokens, room // 2)
-    each = min(opened.settings.batch.passage_max_len, room // max(1, len(texts)))
+    each = min(max(_SOURCE_TOKENS, opened.settings.batch.passage_max_len), room // max(1, len(texts)))
     prompt = _with_sources(config.prompt, [_cut(opened, text, each) for text in texts])
     (answer,) = engine.generate([prompt_tokens(opened, prompt, config.sampling)], config.sampling)
     return {"answer": answer.strip(), "sources": [found[text] for text in texts]}

@@ -101,8 +101,8 @@ def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str]]:
         return {key: found.get(key) for key in ("query_max_len", "passage_max_len")}, {}
     try:
         record = json.loads(path.read_bytes())
-        return {key: record[key] for key in _RECORDED}, {
-            role: record["prompts"][role] for role in ("query", "document")
-        }
+        # Its prompts are whole, so no instruction is wanted beside them.
+        flags = {key: record[key] for key in _RECORDED} | {"query_instruction": "", "passage_instruction": ""}
+        return flags, {role: record["prompts"][role] for role in ("query", "document")}
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({summarise(error)}).\nMerge again, or remove the file.") from None
