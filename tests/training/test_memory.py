@@ -14,7 +14,7 @@ from adaptgrit.losses import language
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.machine import Machine
-from adaptgrit.training import loop, memory, preflight, setup, step
+from adaptgrit.training import loop, memory, preflight, scoring, setup, step
 from adaptgrit.training.optimizer import FlatAdamW
 from tests.support import tiny
 from tests.support.reference import distance, disturb_adapters, gradients_of, start_run
@@ -50,7 +50,7 @@ def fail_once(monkeypatch, owner, name, is_armed, after=0, error=None):
         pytest.param(language._ChunkedCrossEntropy, "backward", 1, id="language-backward"),
         pytest.param(FlatAdamW, "gradient_norm", 0, id="norm"),
         pytest.param(torch.optim.AdamW, "step", 0, id="update"),
-        pytest.param(loop, "evaluate", 0, id="evaluation"),
+        pytest.param(scoring, "evaluate", 0, id="evaluation"),
     ],
 )
 def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, flags, tmp_path, monkeypatch, caplog):
