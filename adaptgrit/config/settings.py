@@ -286,6 +286,10 @@ class TrainConfig:
         if (self.run.eval_steps or self.run.eval_each_epoch) and not (self.data.eval_data or self.data.eval_fraction):
             raise InputError("there is nothing to score during the run.\nGive --eval_data or --eval_fraction.")
 
+    @property
+    def draws_noise(self) -> bool:
+        return bool(self.adapter.lora_dropout or self.objective.neftune_noise_alpha)
+
 
 @dataclass(frozen=True)
 class MergeConfig:

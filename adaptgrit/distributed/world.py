@@ -4,7 +4,6 @@ Every collective opens with a meeting. A rank that has to break off, for a signa
 next meeting and says so, and all ranks then raise the same exception. None is left waiting in a collective.
 """
 
-import heapq
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from adaptgrit.distributed.balancing import balance
 from adaptgrit.distributed.exchange import gather_json
 from adaptgrit.distributed.placement import Placement, find_placement, meeting_point
 from adaptgrit.distributed.watch import Watch
@@ -97,14 +97,8 @@ class World:
             raise InputError(f"ranks 0 and {others[0]} differ in {what}.\n{remedy}.")
 
     def share(self, costs: Sequence[int]) -> list[int]:
-        """This rank's items, by number. The costliest goes first, each to the rank that has least so far."""
-        loads, own = [(0, rank) for rank in range(self.size)], []
-        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + costs[index], rank))
-            if rank == self.rank:
-                own.append(index)
-        return sorted(own)
+        """This rank's items, by number."""
+        return sorted(balance(costs, self.size)[self.rank])
 
     @contextmanager
     def one_per_node_first(self) -> Iterator[None]:

@@ -73,6 +73,12 @@ class GritModel(nn.Module):
         batches = {"batches": "packed batches"} if self.packs else {}
         return batches | ({"loss": "chunked loss"} if self.chunks_loss else {}) | self.fused
 
+    @property
+    def shares_no_state(self) -> bool:
+        """Between passes. Stock attention's direction is in the config, and some rotations change with the length."""
+        rope = str(getattr(self.config, "rope_parameters", ""))
+        return self.packs and "dynamic" not in rope and "longrope" not in rope
+
     def split(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
         """Divide sequences into forward passes of at most `budget` tokens."""
         rope = getattr(self.config, "rope_parameters", None) or {}

@@ -8,12 +8,16 @@ import torch
 
 from adaptgrit.dataset.packing import pack, to_device
 from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.distributed.balancing import balance
 from adaptgrit.distributed.world import World
 from adaptgrit.model.grit import GritModel, Task
+from adaptgrit.model.recomputation import PassFit
 
 # The numbers of the sequences in one pass. An empty group is a filler, which adds nothing to any result or gradient.
 Group = list[int]
 _FILLER = Tokens(np.zeros(2, np.int32), np.zeros(2, bool))
+# A lane with more than this times its share would cost what lanes gain.
+_MOST_UNEVEN = 1.08
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,24 @@ class Passes:
         own = self.world.share([len(tokens) for tokens in self.sequences])
         groups = self.model.split([self.sequences[index] for index in own], budget)
         return sorted(([own[place] for place in group] for group in groups), key=self.size) or [[]]
+
+    def in_lanes(self, fit: PassFit) -> tuple[list[Group], int]:
+        """`own_groups` and the number of lanes to run them in, which is 1 where the sequences divide unevenly."""
+        if fit.lanes > 1:
+            groups = sorted(self._even_groups(fit.tokens // fit.lanes, fit.lanes), key=self.size)
+            loads = [sum(map(self.size, groups[lane :: fit.lanes])) for lane in range(fit.lanes)]
+            if max(loads) <= _MOST_UNEVEN * np.mean(loads):
+                return groups, fit.lanes
+        return self.own_groups(fit.tokens), 1
+
+    def _even_groups(self, budget: int, num_lanes: int) -> list[Group]:
+        lengths = [len(tokens) for tokens in self.sequences]
+        num_rounds = -(-sum(lengths) // (num_lanes * budget))
+        while True:
+            groups = [group for group in balance(lengths, num_lanes * num_rounds) if group]
+            if all(len(group) == 1 or self.size(group) <= budget for group in groups):
+                return groups
+            num_rounds += 1 + num_rounds // 16
 
     def size(self, group: Group) -> int:
         return self.model.pass_size(self.sequences, group) if group else 0

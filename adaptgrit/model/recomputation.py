@@ -26,11 +26,13 @@ Recompute = Literal["none", "blocks", "offload"]
 class PassFit:
     """How one objective is fitted into memory."""
 
-    # The most in one forward pass. A longer sequence runs alone.
+    # The most in one forward pass, or in all that run side by side. A longer sequence runs alone.
     tokens: int
     recompute: Recompute = "none"
     # Of a contrastive batch, the most whose passes stay until the loss is known. The rest are replayed.
     kept_tokens: int = 0
+    # The passes that run side by side, on a CPU.
+    lanes: int = 1
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from adaptgrit.planning.workload import Load
 # A CPU's language passes come and go, and larger ones leave more holes in the heap.
 _MOST_TOKENS = {"cpu": {"embed": 2048, "score": 1024}, "cuda": {"embed": 16384, "score": 16384}}
 _FEWEST_TOKENS = {"cpu": 64, "cuda": 512}
+# A smaller pass spends its time reading the weights.
+_FEWEST_LANE_TOKENS = 256
 _LEVELS: tuple[Recompute, ...] = ("none", "blocks", "offload")
 
 
@@ -33,6 +35,7 @@ class Fitter:
     load: Load
     device_kind: str
     fixed_tokens: int | None
+    most_lanes: int
 
     def choose(self, room: Room) -> PassFit:
         """The cheapest fit or, if there is none, the thriftiest."""
@@ -50,10 +53,11 @@ class Fitter:
         return PassFit(self.fixed_tokens or self.load.longest, "offload")
 
     def cost(self, fit: PassFit) -> PassCost:
-        """Of the fullest pass."""
-        cost = self.costs.of_pass(self.task, fit.recompute, self.pass_tokens(fit), self.load.longest)
+        """Of the fullest pass in each lane. Several lanes each hold their own gradients."""
+        cost = self.costs.of_pass(self.task, fit.recompute, self.pass_tokens(fit) // fit.lanes, self.load.longest)
         holes = round(HEAP_HOLES[self.task] * cost.kept) if self.reuses_heap(fit) else 0
-        return PassCost(cost.kept + holes, cost.host, cost.peak + holes)
+        gradients = 4 * self.costs.num_adapter_values * (fit.lanes > 1)
+        return PassCost(fit.lanes * (cost.kept + holes), cost.host, fit.lanes * (cost.peak + holes + gradients))
 
     def reuses_heap(self, fit: PassFit) -> bool:
         """Recomputing means that memory is short, so there no holes are allowed."""
@@ -73,7 +77,7 @@ class Fitter:
 
     def _largest_fit(self, level: Recompute, room: Room, keeps_all: bool) -> PassFit | None:
         def needs(tokens: int) -> tuple[int, int]:
-            fit = PassFit(tokens, level, self.load.step_tokens * keeps_all)
+            fit = self._fit(tokens, level, self.load.step_tokens * keeps_all)
             return self.device_bytes(fit), self.cost(fit).host + self.held(fit)[1]
 
         fewest = self.fixed_tokens or self.pass_tokens(
@@ -91,8 +95,13 @@ class Fitter:
                 tokens = max(fewest, int(0.9 * tokens))
         # Whoever sets the size of a pass expects it to bound the activations.
         if self.task == "score" or (self.fixed_tokens and level == "none"):
-            return PassFit(tokens, level)
-        return PassFit(tokens, level, self._tokens_that_stay(PassFit(tokens, level), room))
+            return self._fit(tokens, level)
+        return self._fit(tokens, level, self._tokens_that_stay(self._fit(tokens, level), room))
+
+    def _fit(self, tokens: int, level: Recompute, kept_tokens: int = 0) -> PassFit:
+        each = min(tokens, self.load.step_tokens) // self.most_lanes
+        has_lanes = level == "none" and each >= max(self.load.longest, _FEWEST_LANE_TOKENS)
+        return PassFit(tokens, level, kept_tokens, self.most_lanes if has_lanes else 1)
 
     def _tokens_that_stay(self, fit: PassFit, room: Room) -> int:
         cost = self.cost(fit)

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+import torch
+
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.export.shards import MAX_SHARD_BYTES
 from adaptgrit.model.grit import Task
@@ -77,7 +79,13 @@ class Planner:
 
     def fitter(self, task: Task) -> Fitter:
         load = self.workload.loads[task].per_device(self.machine.num_devices)
-        return Fitter(self.costs, task, load, self.machine.kind, self.config.memory.micro_batch_tokens)
+        return Fitter(self.costs, task, load, self.machine.kind, self.config.memory.micro_batch_tokens, self._lanes)
+
+    @property
+    def _lanes(self) -> int:
+        is_lone_cpu = not self.machine.is_gpu and self.machine.num_devices == 1
+        are_apart = self.costs.model.shares_no_state and not self.config.draws_noise
+        return 2 if is_lone_cpu and are_apart and torch.get_num_threads() % 2 == 0 else 1
 
     def room(self, task: Task) -> Room:
         """What is left for an objective's passes."""

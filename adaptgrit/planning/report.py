@@ -46,7 +46,9 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
 
 
 def describe_fit(planner: Planner, task: Task, fit: PassFit) -> str:
-    words = f"up to {fit.tokens:,} tokens a pass{_RECOMPUTING[fit.recompute]}"
+    words = f"up to {fit.tokens // fit.lanes:,} tokens a pass{_RECOMPUTING[fit.recompute]}"
+    if fit.lanes > 1:
+        words += f", {fit.lanes} passes at a time"
     if fit.recompute == "offload" and planner.machine.is_gpu:
         words += " from inputs in host memory"
     if share := _replayed_share(planner, task, fit):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from adaptgrit.dataset.schedule import RetrievalBatch, StepPlan
+from adaptgrit.distributed.lanes import Lanes
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.gradient_cache import backward_cached
 from adaptgrit.model.devices import allowing_tf32, seeded
@@ -73,9 +75,9 @@ def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | N
 
 def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.Tensor:
     passes, fit = Passes(run.model, run.world, "embed", batch.queries + batch.passages), run.memory.fit["embed"]
-    groups, objective = passes.own_groups(fit.tokens), run.config.objective
-    # The passes at the end are kept, and one always can be.
-    num_kept = max(1, int(np.sum(np.cumsum([passes.size(group) for group in groups[::-1]]) <= fit.kept_tokens)))
+    (groups, num_lanes), objective = passes.in_lanes(fit), run.config.objective
+    # The passes at the end are kept, and one in each lane always can be.
+    num_kept = max(num_lanes, int(np.sum(np.cumsum([*map(passes.size, groups[::-1])]) <= fit.kept_tokens)))
     replayed, kept = passes.in_step(groups[:-num_kept], groups[-num_kept:])
 
     def loss_of(own: torch.Tensor) -> torch.Tensor:
@@ -87,7 +89,8 @@ def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.T
 
     twice, once = ([partial(_forward, run, step, passes, group) for group in series] for series in (replayed, kept))
     with run.memory.running("embed"):
-        return backward_cached(twice, once, loss_of, run.state.loss_scale, run.world.before_pass)
+        lanes = Lanes(num_lanes, run.adapters.parameters)
+        return backward_cached(twice, once, loss_of, run.state.loss_scale, lanes, run.world.before_pass)
 
 
 def _backward_language(run: Run, plan: StepPlan) -> torch.Tensor:
@@ -95,18 +98,20 @@ def _backward_language(run: Run, plan: StepPlan) -> torch.Tensor:
     num_supervised = sum(int(tokens.mask.sum()) for tokens in sequences)
     divisor = plan.num_conversations if objective.loss_gen_type == "token" else num_supervised
     weight = run.state.loss_scale * objective.loss_gen_factor / divisor
-    passes, sums = Passes(run.model, run.world, "score", sequences), []
-    (groups,) = passes.in_step(passes.own_groups(run.memory.fit["score"].tokens))
+    passes = Passes(run.model, run.world, "score", sequences)
+    groups, num_lanes = passes.in_lanes(run.memory.fit["score"])
+    forwards = [partial(_forward, run, plan.step, passes, group) for group in passes.in_step(groups)[0]]
     with run.memory.running("score"):
-        for group in groups:
-            with noisy_embeddings(run.model, [len(sequences[index]) for index in group], objective.neftune_noise_alpha):
-                loss_sum = _forward(run, plan.step, passes, group)
-            (weight * loss_sum).backward()
-            sums.append(loss_sum.detach())
+        sums = Lanes(num_lanes, run.adapters.parameters).backward(forwards, [weight] * len(forwards))
     return torch.stack(sums).double().sum() / divisor
 
 
 def _forward(run: Run, step: int, passes: Passes, group: Group) -> torch.Tensor:
-    # Dropout depends on the pass alone, so that a replay, and a resumed run, draw the same masks.
-    with seeded(run.model.device, run.config.optimizer.seed, step, passes.task, *group[:1]):
+    with ExitStack() as stack:
+        if run.config.draws_noise:
+            # Noise depends on the pass alone, so that a replay, and a resumed run, draw the same.
+            stack.enter_context(seeded(run.model.device, run.config.optimizer.seed, step, passes.task, *group[:1]))
+        if passes.task == "score":
+            lengths = [len(passes.sequences[index]) for index in group]
+            stack.enter_context(noisy_embeddings(run.model, lengths, run.config.objective.neftune_noise_alpha))
         return passes.run(group)
