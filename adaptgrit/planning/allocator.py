@@ -7,10 +7,8 @@ faults, or reuse its heap, which is fast but leaves holes. The holes are given b
 import ctypes
 import gc
 import mmap
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import psutil
 import torch
@@ -26,10 +24,10 @@ _NEVER = -1
 _SMALL_TENSOR_BYTES = 64 * 1024
 # glibc's own values, and the threshold that it reaches by itself.
 _USUAL_FAST_BYTES, _USUAL_PAD, _USUAL_MAPPINGS, _LARGE_TENSOR_BYTES = 128, 128 * 1024, 65536, 32 * MIB
-# The heap grows this far ahead of its use, untouched, so that it can be marked for huge pages first.
-_GROWTH_BYTES = 512 * MIB
+# A thread's heap comes in pieces of 64 MiB, and keeps those that fall empty only under a larger pad than that.
+_GROWTH_BYTES, _PIECE_BYTES, _PIECES_AHEAD = 512 * MIB, 63 * MIB, 4
 _libc = ctypes.CDLL(None)
-_libc.sbrk.restype = ctypes.c_size_t
+_libc.malloc.restype = ctypes.c_size_t
 
 
 def hold_to(num_bytes: int, device: torch.device) -> None:
@@ -44,12 +42,15 @@ def hold_to(num_bytes: int, device: torch.device) -> None:
 @contextmanager
 def reusing_heap(watched: Iterable[nn.Module], most_resident: int) -> Iterator[None]:
     """The resident memory is looked at after each watched module's forward pass, and before its backward pass."""
-    process, start = psutil.Process(), _heap_start()
+    process = psutil.Process()
+    marked: set[int] = set()
 
     def watch(*_: object) -> None:
         if process.memory_info().rss > most_resident:
             trim_allocators()
-        _advise_heap(start, mmap.MADV_HUGEPAGE)
+        # Huge pages spare most page faults and misses of the address cache. A kernel without them ignores this.
+        _advise(pieces := _pieces_ahead() - marked, mmap.MADV_HUGEPAGE)
+        marked.update(pieces)
 
     def watch_both_ways(module: nn.Module, inputs: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
         watch()
@@ -59,7 +60,7 @@ def reusing_heap(watched: Iterable[nn.Module], most_resident: int) -> Iterator[N
     _tune_heap(None, _NEVER)
     with ExitStack() as stack:
         stack.callback(_tune_heap, _SMALL_TENSOR_BYTES, _NEVER)
-        stack.callback(_advise_heap, start, mmap.MADV_NOHUGEPAGE)
+        stack.callback(_advise, marked, mmap.MADV_NOHUGEPAGE)
         for module in watched:
             stack.enter_context(module.register_forward_hook(watch_both_ways))
         yield
@@ -96,12 +97,14 @@ def _tune_heap(mapped_from: int | None, trimmed_from: int) -> None:
         mallopt(_M_TRIM_THRESHOLD, trimmed_from)
 
 
-def _heap_start() -> int | None:
-    found = re.search(rb"(?m)^(\w+)-.*\[heap]$", Path("/proc/self/maps").read_bytes())
-    return int(found[1], 16) if found else None
+def _pieces_ahead() -> set[int]:
+    """Where this thread's heap will grow next, found by taking the space without touching it."""
+    starts = [_libc.malloc(ctypes.c_size_t(_PIECE_BYTES)) for _ in range(_PIECES_AHEAD)]
+    for start in starts[::-1]:
+        _libc.free(ctypes.c_size_t(start))
+    return {start - start % mmap.PAGESIZE for start in starts if start}
 
 
-def _advise_heap(start: int | None, advice: int) -> None:
-    """Huge pages spare most page faults and misses of the address cache. A kernel without them ignores this."""
-    if start:
-        _libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(_libc.sbrk(ctypes.c_ssize_t(0)) - start), advice)
+def _advise(pieces: set[int], advice: int) -> None:
+    for start in pieces:
+        _libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(_PIECE_BYTES + mmap.PAGESIZE), advice)
