@@ -4,8 +4,9 @@ Threads that divide one pass meet after every operator, and stand idle during th
 """
 
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -55,12 +56,28 @@ class Lanes:
             return
         num_threads = torch.get_num_threads()
         pool = ThreadPoolExecutor(self.count, initializer=_take_threads, initargs=(max(1, num_threads // self.count),))
+
+        def run_each(function: Callable[..., Any], *columns: Sequence[Any]) -> Iterator[Any]:
+            # Unlike the pool's own map, this lets no results pile up behind a lane that stalls.
+            started: deque[Future[Any]] = deque()
+            for arguments in zip(*columns, strict=True):
+                started.append(pool.submit(function, *arguments))
+                if len(started) > self.count:
+                    yield started.popleft().result()
+            while started:
+                yield started.popleft().result()
+
         try:
-            yield pool.map
+            yield run_each
         finally:
             pool.shutdown(cancel_futures=True)
             # The lanes' number has also become the default for new threads.
             torch.set_num_threads(num_threads)
+
+
+def settle_threads() -> None:
+    """Setting their number, as lanes do, stops MKL from choosing its own. A resume must start in that state too."""
+    torch.set_num_threads(torch.get_num_threads())
 
 
 def _take_threads(num_threads: int) -> None:

@@ -1,6 +1,6 @@
 """Chooses the cheapest way to run an objective's passes within some room. No choice here changes the result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adaptgrit.model.grit import Task
 from adaptgrit.model.recomputation import PassFit, Recompute
@@ -39,6 +39,8 @@ class Fitter:
 
     def choose(self, room: Room) -> PassFit:
         """The cheapest fit or, if there is none, the thriftiest."""
+        if self.most_lanes > 1:
+            return self._largest_fit("none", room, False) or replace(self, most_lanes=1).choose(room)
         # A replay and a recomputed block each cost one more forward pass, so they are combined only as a last resort.
         ways: list[tuple[Recompute, bool]] = [(level, self.task == "embed" and level != "none") for level in _LEVELS]
         if self.task == "embed":
@@ -54,7 +56,8 @@ class Fitter:
 
     def cost(self, fit: PassFit) -> PassCost:
         """Of the fullest pass in each lane. Several lanes each hold their own gradients."""
-        cost = self.costs.of_pass(self.task, fit.recompute, self.pass_tokens(fit) // fit.lanes, self.load.longest)
+        num_tokens = max(self.load.longest, self.pass_tokens(fit) // fit.lanes)
+        cost = self.costs.of_pass(self.task, fit.recompute, num_tokens, self.load.longest)
         holes = round(HEAP_HOLES[self.task] * cost.kept) if self.reuses_heap(fit) else 0
         gradients = 4 * self.costs.num_adapter_values * (fit.lanes > 1)
         return PassCost(fit.lanes * (cost.kept + holes), cost.host, fit.lanes * (cost.peak + holes + gradients))

@@ -71,6 +71,7 @@ def settle_fit(planner: Planner, stored: Checkpoint | None) -> dict[Task, PassFi
         and stored.manifest.settings.memory == planner.config.memory
         and stored.state.num_processes == planner.machine.num_devices
         and stored.state.fit.keys() == planner.workload.loads.keys()
+        and all(fit.lanes <= planner.fitter(task).most_lanes for task, fit in stored.state.fit.items())
     ):
         repeated = planner.forecast(stored.state.fit)
         if repeated.fits and repeated.fits_host:

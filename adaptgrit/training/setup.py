@@ -15,6 +15,7 @@ from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_briefly
+from adaptgrit.distributed.lanes import settle_threads
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.model.adapters import Adapters
@@ -110,6 +111,7 @@ def set_up_run(config: TrainConfig, track: Track = untracked, world: World | Non
 
 def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, world: World, track: Track) -> Run:
     device = pick_device()
+    settle_threads()
     config = with_values(config, dtype=pick_dtype(config.base.dtype, device))
     with world.one_per_node_first():
         sources = locate_data(config)

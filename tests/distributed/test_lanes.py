@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 
+import adaptgrit
 from adaptgrit.distributed.lanes import Lanes
 from adaptgrit.errors import Interrupted
 from adaptgrit.model.grit import GritModel
@@ -105,3 +106,14 @@ def test_a_stop_ends_every_lane(flags, monkeypatch):
     with pytest.raises(Interrupted):
         compute_gradients(run, run.job.schedule.plan(1))
     assert (threading.active_count(), torch.get_num_threads()) == (before, 2)
+
+
+def test_a_resume_is_the_same_bit_for_bit_and_drops_lanes_that_it_cannot_have(flags, tmp_path):
+    flags |= {"max_steps": 3, "lr_scheduler_type": "constant"}
+    whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
+    adaptgrit.train(**flags | {"max_steps": 1})
+    resumed = adaptgrit.train(**flags, resume=True).output_dir
+    assert len({(run / "checkpoint-3" / "factors.safetensors").read_bytes() for run in (whole, resumed)}) == 1
+    assert {fit.lanes for fit in start_run(**flags, resume=True).memory.fit.values()} == {2}
+    torch.set_num_threads(1)
+    assert {fit.lanes for fit in start_run(**flags, resume=True).memory.fit.values()} == {1}

@@ -1,0 +1,62 @@
+"""A small study of the defaults. It writes table.md and rates.png, and the same command goes on where it stopped.
+
+DATA holds xquad/ and taskmaster/, each with train.jsonl and test.jsonl in the standard layouts.
+"""
+
+import argparse
+import statistics
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.harness import print_header, print_row
+from benchmarks.study.questions import ARMS, final_rows, sweep_rates
+from benchmarks.study.trials import METRICS, Scores, Trials, read_splits
+
+_TITLES = ("nDCG@10", "Reply loss")
+
+
+def run_study(trials: Trials, seeds: Sequence[int]) -> None:
+    sweeps = {name: sweep_rates(trials, arm, seeds[0]) for name, arm in ARMS.items()}
+    _plot(trials.folder / "rates.png", sweeps)
+    rates = {name: best for name, (best, _) in sweeps.items()}
+    rows = list(final_rows(trials, rates, seeds))
+    with (trials.folder / "table.md").open("w") as file, redirect_stdout(file):
+        print_header("Run", "Rate", *_TITLES)
+        for name, by_seed in rows:
+            rate = next((f"{rate:g}" for arm, rate in rates.items() if name.startswith(arm)), "")
+            print_row([name, rate, *(_spread([scores[metric] for scores in by_seed]) for metric in METRICS)])
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.mean(values):.3f}" + f" ({min(values):.3f} to {max(values):.3f})" * (len(values) > 1)
+
+
+def _plot(path: Path, sweeps: dict[str, tuple[float, dict[float, Scores]]]) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, metric, title in zip(figure.subplots(1, 2), METRICS, _TITLES, strict=True):
+        for name, (_, found) in sweeps.items():
+            axes.plot([*found], [scores[metric] for scores in found.values()], marker="o", label=name)
+        axes.set(xscale="log", xlabel="Learning rate", title=f"{title}, on the validation rows")
+    axes.legend()
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--output_dir", type=Path, default=Path("build/study"))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    arguments = parser.parse_args()
+    common = {"batch_size": 16, "generative_batch_size": 4, "passage_max_len": 96, "warmup_ratio": 0.1}
+    common_flags = common | {"model": arguments.model, "max_steps": arguments.steps}
+    run_study(Trials(arguments.output_dir, read_splits(arguments.data), common_flags), arguments.seeds)
+    print((arguments.output_dir / "table.md").read_text())
+
+
+if __name__ == "__main__":
+    main()
