@@ -7,7 +7,7 @@ faults, or reuse its heap, which is fast but leaves holes. The holes are given b
 import ctypes
 import gc
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import psutil
@@ -41,29 +41,43 @@ def hold_to(num_bytes: int, device: torch.device) -> None:
 
 @contextmanager
 def reusing_heap(watched: Iterable[nn.Module], most_resident: int) -> Iterator[None]:
-    """The resident memory is looked at after each watched module's forward pass, and before its backward pass."""
     process = psutil.Process()
     marked: set[int] = set()
 
-    def watch(*_: object) -> None:
+    def watch() -> None:
         if process.memory_info().rss > most_resident:
             trim_allocators()
         # Huge pages spare most page faults and misses of the address cache. A kernel without them ignores this.
         _advise(pieces := _pieces_ahead() - marked, mmap.MADV_HUGEPAGE)
         marked.update(pieces)
 
-    def watch_both_ways(module: nn.Module, inputs: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
-        watch()
-        if (states := output[0] if isinstance(output, tuple) else output).requires_grad:
-            states.register_hook(watch)
-
     _tune_heap(None, _NEVER)
-    with ExitStack() as stack:
-        stack.callback(_tune_heap, _SMALL_TENSOR_BYTES, _NEVER)
-        stack.callback(_advise, marked, mmap.MADV_NOHUGEPAGE)
-        for module in watched:
-            stack.enter_context(module.register_forward_hook(watch_both_ways))
-        yield
+    try:
+        with _between(watched, watch):
+            yield
+    finally:
+        _advise(marked, mmap.MADV_NOHUGEPAGE)
+        _tune_heap(_SMALL_TENSOR_BYTES, _NEVER)
+
+
+def sparing_heap(watched: Iterable[nn.Module]) -> ExitStack:
+    """A tensor that finds an old hole in the heap is not mapped afresh, and its pages would stay once it is freed."""
+    trim_allocators()
+    return _between(watched, trim_allocators)
+
+
+def _between(modules: Iterable[nn.Module], action: Callable[[], None]) -> ExitStack:
+    """Until it is left, `action` runs after each module's forward pass, and before its backward pass."""
+
+    def after_forward(module: nn.Module, inputs: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
+        action()
+        if (states := output[0] if isinstance(output, tuple) else output).requires_grad:
+            states.register_hook(lambda _: action())
+
+    hooks = ExitStack()
+    for module in modules:
+        hooks.enter_context(module.register_forward_hook(after_forward))
+    return hooks
 
 
 def restore_allocator(device: torch.device) -> None:

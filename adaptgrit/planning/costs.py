@@ -70,6 +70,7 @@ class ModelCosts:
         self.largest_tensor_values = max(sizes.values())
         blocks = find_blocks(lm)
         self.block_values = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks.values()]
+        self.dequantised_block_bytes = max(self.block_values) * self._freezer.dtype.itemsize * (config.base.bits == 4)
         self.weight_bytes = fill_with_shapes(lm, self._freezer)
 
         # What sharding divides: each block's matrices, and the embedding and the head.

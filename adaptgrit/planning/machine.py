@@ -14,7 +14,7 @@ from adaptgrit.sizes import GIB, MIB, format_size
 logger = logging.getLogger(__name__)
 
 # What no tensor accounts for. The CPU's figure is measured; the GPU's are allowances that no GPU has confirmed.
-_CPU_RUNTIME_BYTES = 60 * MIB
+_CPU_RUNTIME_BYTES = 30 * MIB
 _CUDA_CONTEXT_BYTES = 700 * MIB
 _NCCL_BYTES = 600 * MIB
 _CUDA_HOST_BYTES = GIB

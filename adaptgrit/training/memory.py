@@ -19,7 +19,7 @@ from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.probes import probe_tiling
 from adaptgrit.model.recomputation import PassFit, recomputing
-from adaptgrit.planning.allocator import release_memory, reusing_heap, trim_allocators
+from adaptgrit.planning.allocator import release_memory, reusing_heap, sparing_heap
 from adaptgrit.planning.forecast import TRAINING_PHASES, Planner
 from adaptgrit.planning.report import describe_fit
 from adaptgrit.sizes import format_size
@@ -73,7 +73,7 @@ class MemoryKeeper:
             if self._planner.fitter(task).reuses_heap(fit):
                 stack.enter_context(reusing_heap(blocks, self._most_resident))
             elif not self._planner.machine.is_gpu:
-                trim_allocators()
+                stack.enter_context(sparing_heap(blocks))
             yield
 
     def try_worst_passes(self) -> None:
