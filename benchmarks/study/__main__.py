@@ -53,8 +53,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments = parser.parse_args()
     common = {"batch_size": 16, "generative_batch_size": 4, "passage_max_len": 96, "warmup_ratio": 0.1}
-    common_flags = common | {"model": arguments.model, "max_steps": arguments.steps}
-    run_study(Trials(arguments.output_dir, read_splits(arguments.data), common_flags), arguments.seeds)
+    common |= {"model": arguments.model, "max_steps": arguments.steps}
+    run_study(Trials(arguments.output_dir, read_splits(arguments.data), common), arguments.seeds)
     print((arguments.output_dir / "table.md").read_text())
 
 

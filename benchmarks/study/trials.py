@@ -19,13 +19,13 @@ METRICS = ("ndcg@10", "loss_gen")
 def read_splits(data: Path) -> dict[str, list[Rows]]:
     """Validation takes the questions of every fourth training passage, and every fifteenth chat."""
     pairs, chats = (read_rows(data / name / "train.jsonl") for name in ("xquad", "taskmaster"))
-    held = sorted({row["pos"][0] for row in pairs})[::4]
+    held, held_chats = sorted({row["pos"][0] for row in pairs})[::4], chats[::15]
     return {
         "train": [
             [row for row in pairs if row["pos"][0] not in held],
-            [row for row in chats if row not in chats[::15]],
+            [row for row in chats if row not in held_chats],
         ],
-        "validation": [[row for row in pairs if row["pos"][0] in held], chats[::15]],
+        "validation": [[row for row in pairs if row["pos"][0] in held], held_chats],
         "test": [read_rows(data / name / "test.jsonl") for name in ("xquad", "taskmaster")],
     }
 
