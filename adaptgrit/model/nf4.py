@@ -1,10 +1,12 @@
 """NF4 with double quantisation, through bitsandbytes."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
 import bitsandbytes as bnb
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -22,8 +24,17 @@ class Quantised:
         scales = self.state.absmax.nbytes + (self.state.state2.absmax.nbytes if self.state.nested else 0)
         return self.codes.nbytes + scales
 
+    @property
+    def is_misread(self) -> bool:
+        """bitsandbytes' AVX-512 kernel takes each row to start a block, and else applies the wrong scales."""
+        return self.codes.is_cpu and self.shape[1] % self.state.blocksize != 0
+
     def dequantise(self) -> torch.Tensor:
-        return bnb.functional.dequantize_4bit(self.codes, self.state)
+        state = self.state
+        if self.is_misread:
+            state = copy.copy(state)
+            state.shape = (1, self.shape.numel())
+        return bnb.functional.dequantize_4bit(self.codes, state).view(self.shape)
 
 
 def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised:
@@ -54,9 +65,27 @@ def read_stored(
     return Quantised(codes.view(torch.uint8).view(-1, 1).to(device), state)
 
 
+class _FrozenProduct(torch.autograd.Function):
+    """Dequantises again going backward, so that no dense weight is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, layer: nn.Linear) -> torch.Tensor:
+        ctx.layer = layer
+        return F.linear(x, dense_weight(layer), layer.bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad_y @ dense_weight(ctx.layer), None
+
+
+class _MisreadLayer(bnb.nn.Linear4bit):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _FrozenProduct.apply(x.to(self.compute_dtype), self).to(x.dtype)
+
+
 def build_layer(weight: Quantised) -> nn.Linear:
     out_features, in_features = weight.shape
-    layer = bnb.nn.Linear4bit(
+    layer = (_MisreadLayer if weight.is_misread else bnb.nn.Linear4bit)(
         in_features,
         out_features,
         bias=False,

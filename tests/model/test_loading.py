@@ -178,7 +178,8 @@ def test_lengths_are_held_to_the_models_context(cli, model_of, flags):
     assert tiny.read_jsonl(flags["output_dir"] / "metrics.jsonl")[0]["tokens"] == 128
 
 
-def test_an_evaluation_pass_never_repacks_nf4(flags, monkeypatch):
+def test_an_evaluation_pass_never_repacks_nf4(flags, monkeypatch, tmp_path):
+    flags["model"] = tiny.save_model(tmp_path / "llama", "llama", **tiny.in_whole_blocks("llama"))
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     run = start_run(**flags, bits=4)
     stock = load_stock(flags["model"])
@@ -188,12 +189,13 @@ def test_an_evaluation_pass_never_repacks_nf4(flags, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "quant_type", "nested"), [("llama", "nf4", True), ("gpt2", "fp4", False)])
-def test_a_base_that_is_stored_in_four_bits(family, quant_type, nested, refusal, model_of, flags, tmp_path):
+def test_a_base_that_is_stored_in_four_bits(family, quant_type, nested, refusal, flags, tmp_path):
+    dense = tiny.save_model(tmp_path / family, family, **tiny.in_whole_blocks(family))
     options = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=quant_type, bnb_4bit_use_double_quant=nested)
-    stock = load_stock(model_of(family), quantization_config=options, device_map="cpu")
+    stock = load_stock(dense, quantization_config=options, device_map="cpu")
     for module in stock.modules():
         module.support_avx512bf16_for_cpu = False
-    flags["model"] = restore_as(model_of(family), tmp_path / "base", lambda _, folder: stock.save_pretrained(folder))
+    flags["model"] = restore_as(dense, tmp_path / "base", lambda _, folder: stock.save_pretrained(folder))
     assert "16-bit original" in refusal("train", **flags, init="pissa")
 
     run = start_run(**flags)
@@ -202,5 +204,5 @@ def test_a_base_that_is_stored_in_four_bits(family, quant_type, nested, refusal,
     run_training(run, lambda *_: None)
     assert "no 16-bit original" in refusal("merge", run.folder, output_dir=tmp_path / "merged", base="original")
     merged = adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
-    assert set(load_file(merged / "model.safetensors")) == set(load_file(model_of(family) / "model.safetensors"))
+    assert set(load_file(merged / "model.safetensors")) == set(load_file(dense / "model.safetensors"))
     assert distance(load_stock(merged)(IDS).logits[0], run.model.stock_logits(batch)) < 1e-5

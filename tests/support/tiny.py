@@ -20,7 +20,8 @@ VOCAB_SIZE = 384
 # Shorter than most rows, so that a window that is not applied shows.
 WINDOW = 5
 
-_SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+# Only the second width fills whole NF4 blocks, so a 4-bit model has both kinds of layer.
+_SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _SIZES | {"num_key_value_heads": 2}
 _GEMMA = _GROUPED | {"head_dim": 8, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
@@ -76,6 +77,12 @@ def build_model(family, **overrides):
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model.eval()
+
+
+def in_whole_blocks(family):
+    """Widths for comparing with stock bitsandbytes, which under AVX-512 is wrong unless they are multiples of 64."""
+    widths = {"hidden_size": 64, "n_embd": 64, "intermediate_size": 128, "head_dim": 16}
+    return {name: width for name, width in widths.items() if name in FAMILIES[family][1]}
 
 
 def save_model(folder, family, tokenizer=None, dtype=torch.float32, **overrides):

@@ -68,7 +68,8 @@ def test_language_gradient_alone_is_exact(family, model_of, flags, monkeypatch):
 
 
 @pytest.mark.parametrize("family", cases(tiny.FAMILIES, keep=["llama", "gpt2"]))
-def test_four_bits_equal_stock_qlora(family, model_of, flags, monkeypatch):
+def test_four_bits_equal_stock_qlora(family, flags, monkeypatch, tmp_path):
+    folder = tiny.save_model(tmp_path / family, family, **tiny.in_whole_blocks(family))
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -78,8 +79,8 @@ def test_four_bits_equal_stock_qlora(family, model_of, flags, monkeypatch):
     with monkeypatch.context() as patch:
         # Stock transformers quantises no subclass of Linear.
         patch.setattr("transformers.models.falcon.modeling_falcon.FalconLinear", torch.nn.Linear)
-        base = load_stock(model_of(family), quantization_config=nf4, device_map="cpu")
-    run, plain = step_and_reference(flags | {"model": model_of(family), "bits": 4}, base)
+        base = load_stock(folder, quantization_config=nf4, device_map="cpu")
+    run, plain = step_and_reference(flags | {"model": folder, "bits": 4}, base)
     assert_step_equals(run, plain, plain.loss_emb(tiny.pair_rows()), plain.loss_gen(tiny.chat_rows()))
 
 
