@@ -32,6 +32,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/before_and_after.py $(DEMO)/merged
 
 gpu-check: $(INSTALLED)
+	ADAPTGRIT_TEST_GPU=1 $(BIN)/pytest -q tests/gpu
 	$(BIN)/python -m benchmarks.gpu_check
 
 # The quickstart from a built wheel and from this repository's URL, each in a new environment outside the checkout.

@@ -3,7 +3,11 @@ import os
 
 # Set before any library reads them: no test may reach the Hub, and two test processes share two cores.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "CUDA_VISIBLE_DEVICES": ""}
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# The tests of tests/gpu run only when asked for, and all others expect a CPU.
+if "ADAPTGRIT_TEST_GPU" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    collect_ignore = ["gpu"]
 
 import pytest
 

@@ -24,11 +24,11 @@ def disturb_adapters(run):
     """With B = 0 half of the gradients would be 0, and so agree by default."""
     generator = torch.Generator().manual_seed(1)
     for parameter in run.adapters.parameters:
-        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
 def gradients_of(run):
-    return torch.cat([parameter.grad.flatten() for parameter in run.adapters.parameters])
+    return torch.cat([parameter.grad.flatten() for parameter in run.adapters.parameters]).cpu()
 
 
 def distance(found, expected):

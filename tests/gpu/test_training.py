@@ -1,0 +1,122 @@
+"""Tiny models on a GPU, against stock PEFT and transformers on the CPU."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import adaptgrit
+from adaptgrit.kernels import tiling
+from adaptgrit.model.recomputation import PassFit
+from adaptgrit.training import setup
+from adaptgrit.training.loop import run_training
+from adaptgrit.training.step import compute_gradients
+from tests.inference.test_generation import MESSAGES, stock_reply
+from tests.support import tiny
+from tests.support.ranks import steps_of, stored
+from tests.support.reference import (
+    PlainModel,
+    PlainObjective,
+    distance,
+    disturb_adapters,
+    gradients_of,
+    load_stock,
+    start_run,
+)
+from tests.training.test_adapter_options import CHATS, OPTIONS
+from tests.training.test_step import FITS
+
+TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.15}
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_fit_gives_the_gradient_of_plain_peft(family, dtype, model_of, flags, monkeypatch, caplog):
+    monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
+    folder = model_of(family)
+    run = start_run(**flags | {"model": folder}, dtype=dtype)
+    assert "turned off" not in caplog.text
+    disturb_adapters(run)
+    plain = PlainModel(load_stock(folder), folder, run)
+    expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
+    run.state.loss_scale = 1.0
+    for fit in FITS:
+        run.memory.fit = {"embed": fit, "score": fit}
+        compute_gradients(run, run.job.schedule.plan(1))
+        assert distance(gradients_of(run), expected) < TOLERANCE[dtype], fit
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(f"{family}-bf16-nf4" for family in tiny.FAMILIES),
+        *(f"{family}-fp16-nf4" for family in ("llama", "gpt2", "gemma2")),
+        *(f"llama-{dtype}-{option}" for dtype in ("bf16", "fp16") for option in OPTIONS),
+        "llama-fp32-tf32",
+    ],
+)
+def test_a_run_scores_resumes_and_merges(case, model_of, flags, tmp_path):
+    family, dtype, option = case.split("-")
+    flags |= (OPTIONS | {"nf4": {"bits": 4, "init": "pissa"}, "tf32": {"tf32": True}})[option]
+    flags |= {"model": model_of(family), "dtype": dtype, "train_data": [tiny.pair_rows(), CHATS], "max_steps": 4}
+    flags |= {"eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(2, 1)], "save_steps": 2, "num_processes": 1}
+    run = adaptgrit.train(**flags, merge_and_save=True)
+    assert run.merged.verified
+    assert steps_of(run.output_dir)[-1]["loss"] < steps_of(run.output_dir)[0]["loss"]
+    copy = shutil.copytree(run.output_dir, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoint-4"))
+    adaptgrit.train(**flags | {"output_dir": copy}, resume=True)
+    assert distance(*(stored(folder, 4, "optimizer")["first_moment"] for folder in (copy, run.output_dir))) < 0.05
+
+
+@pytest.mark.parametrize("source", [".", "merged"])
+def test_the_commands_that_use_a_model(source, trained, data_files, tmp_path):
+    folder, merged, rows = trained / source, trained / "merged", tiny.pair_rows()
+    plain, texts = PlainObjective(load_stock(merged), merged), [row["pos"][0] for row in rows]
+    (corpus := tmp_path / "corpus.txt").write_text("\n".join(texts))
+    vectors = np.load(adaptgrit.embed(folder, corpus, tmp_path / "vectors.npy"))
+    assert distance(torch.from_numpy(vectors), torch.stack([*map(plain.embed, texts)])) < 0.03
+    assert adaptgrit.eval(folder, data_files)["loss_gen"] == pytest.approx(
+        plain.loss_gen(tiny.chat_rows()).item(), 0.01
+    )
+    found = adaptgrit.ask(folder, corpus, texts[2], query_instruction="", max_new_tokens=4)
+    assert found["sources"][0]["text"] == texts[2]
+    mined = adaptgrit.mine(folder, [{"query": row["query"], "pos": row["pos"]} for row in rows], tmp_path / "m.jsonl")
+    assert any(row["neg"] for row in tiny.read_jsonl(mined))
+
+
+def test_replies_equal_stock_transformers(trained):
+    model, options = adaptgrit.load(trained / "merged", dtype="fp32"), {"repetition_penalty": 20.0}
+    pieces = model.generate(MESSAGES, max_new_tokens=20, stream=True, **options)
+    assert "".join(pieces) == stock_reply(trained / "merged", MESSAGES, **options)
+
+
+@pytest.mark.parametrize("recompute", ["none", "blocks", "offload"])
+def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
+    """The gradient must be that of the loss that was reported, which a step along it shows."""
+    run = start_run(**flags, dtype="fp32", lora_dropout=0.5, temperature=1)
+    run.memory.fit, plan = dict.fromkeys(run.memory.fit, PassFit(60, recompute)), run.job.schedule.plan(1)
+    disturb_adapters(run)
+    compute_gradients(run, plan)
+    norm, losses = run.optimizer.gradient_norm(), []
+    direction = run.optimizer.gradients / norm
+    for distance_along in (0.02, -0.04):
+        run.optimizer.values += distance_along * direction
+        losses.append(sum(compute_gradients(run, plan)))
+    assert (losses[0] - losses[1]) / 0.04 == pytest.approx(norm, rel=5e-3)
+
+
+@pytest.mark.parametrize("when", ["the trial", "step 1"])
+def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monkeypatch, caplog):
+    wide = tiny.save_model(tmp_path / "wide", "llama", intermediate_size=32768)
+    flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}
+    expected = adaptgrit.train(**flags | {"output_dir": tmp_path / "free"}, num_processes=1, micro_batch_tokens=512)
+    monkeypatch.setattr(setup, "settle_fit", lambda *_: {"score": PassFit(100_000)})
+    if when == "step 1":
+        monkeypatch.setattr(setup.MemoryKeeper, "try_worst_passes", lambda _: None)
+    try:
+        run_training(run := start_run(**flags, max_memory="2GiB"), lambda *_: None)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert f"Memory ran out in {when}" in caplog.text
+    assert distance(*(stored(f, 2, "optimizer")["first_moment"] for f in (run.folder, expected.output_dir))) < 1e-4
