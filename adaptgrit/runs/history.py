@@ -51,9 +51,13 @@ def num_scorings_since_best(scores: dict[int, dict[str, float]]) -> int:
 
 
 def merits_of(scores: dict[int, dict[str, float]]) -> dict[int, float]:
-    """A point of nDCG@10 weighs as much as 1% of the reply loss before training."""
     first_loss = next((found["loss_gen"] for found in scores.values() if "loss_gen" in found), None) or 1.0
-    return {step: found.get("ndcg@10", 0.0) - found.get("loss_gen", 0.0) / first_loss for step, found in scores.items()}
+    return {step: merit(found, first_loss) for step, found in scores.items()}
+
+
+def merit(scores: dict[str, float], first_loss: float) -> float:
+    """A point of nDCG@10 weighs as much as 1% of the reply loss before training."""
+    return scores.get("ndcg@10", 0.0) - scores.get("loss_gen", 0.0) / first_loss
 
 
 def _step_of(folder: Path) -> int:

@@ -49,10 +49,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--output_dir", type=Path, default=Path("build/study"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments = parser.parse_args()
-    common = {"batch_size": 16, "generative_batch_size": 4, "passage_max_len": 96, "warmup_ratio": 0.1}
+    common = {"batch_size": 16, "generative_batch_size": 4, "passage_max_len": 64, "warmup_steps": 0}
     common |= {"model": arguments.model, "max_steps": arguments.steps}
     run_study(Trials(arguments.output_dir, read_splits(arguments.data), common), arguments.seeds)
     print((arguments.output_dir / "table.md").read_text())

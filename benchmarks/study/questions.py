@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from adaptgrit.runs.history import merit
 from benchmarks.study.trials import Scores, Trials
 
 RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3)
@@ -14,11 +15,13 @@ ARMS: dict[str, dict[str, Any]] = {
     "PiSSA, 4 bits": {"init": "pissa", "bits": 4},
 }
 # Each is an arm with one change, at that arm's rate.
-_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "embedding only": ("LoRA, 16 bits", {"mode": "embedding"}),
-    "generative only": ("LoRA, 16 bits", {"mode": "generative"}),
-    "causal embedding": ("LoRA, 16 bits", {"attn": "cccc"}),
-    "5 rounds": ("PiSSA, 4 bits", {"pissa_iters": 5}),
+_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "LoRA, 16 bits": {
+        "embedding only": {"mode": "embedding"},
+        "generative only": {"mode": "generative"},
+        "causal embedding": {"attn": "cccc"},
+    },
+    "PiSSA, 4 bits": {"5 rounds": {"pissa_iters": 5}},
 }
 
 
@@ -28,8 +31,7 @@ def sweep_rates(trials: Trials, arm: dict[str, Any], seed: int) -> tuple[float, 
     found: dict[float, Scores] = {}
     while untried := [rate for rate in _around(best) if rate not in found]:
         found |= {rate: trials.trained("validation", **arm, learning_rate=rate, seed=seed) for rate in untried}
-        # As in choosing a run's best checkpoint.
-        best = max(found, key=lambda rate: found[rate]["ndcg@10"] - found[rate]["loss_gen"] / untrained["loss_gen"])
+        best = max(found, key=lambda rate: merit(found[rate], untrained["loss_gen"]))
     return best, dict(sorted(found.items()))
 
 
@@ -42,9 +44,9 @@ def final_rows(trials: Trials, rates: dict[str, float], seeds: Sequence[int]) ->
     tuned = {name: arm | {"learning_rate": rates[name]} for name, arm in ARMS.items()}
     for bits in (16, 4):
         yield f"Untrained, {bits} bits", [trials.untrained("test", bits=bits)]
-    variants = {f"{arm}, {name}": tuned[arm] | change for name, (arm, change) in _VARIANTS.items()}
-    for name, flags in (tuned | variants).items():
-        yield name, [trials.trained("test", **flags, seed=seed) for seed in seeds]
+    for arm, flags in tuned.items():
+        for name, change in ({"": {}} | _VARIANTS.get(arm, {})).items():
+            yield f"{arm}, {name}" if name else arm, [trials.trained("test", **flags | change, seed=n) for n in seeds]
     for name in ("LoRA, 4 bits", "PiSSA, 4 bits"):
         for base in ("trained", "original"):
             yield f"{name}, merged on the {base} base", [trials.merged("test", base, **tuned[name], seed=seeds[0])]

@@ -9,7 +9,8 @@ from typing import Any
 
 import adaptgrit
 from adaptgrit.atomic import writing_file
-from benchmarks.harness import isolated, read_rows
+from adaptgrit.planning.allocator import release_memory
+from benchmarks.harness import read_rows
 
 Scores = dict[str, float]
 Rows = list[dict[str, Any]]
@@ -32,12 +33,11 @@ def read_splits(data: Path) -> dict[str, list[Rows]]:
 
 @dataclass(frozen=True)
 class Trials:
-    """`common` has the flags of every run. `run` calls a function, by default in a process of its own."""
+    """`common` has the flags of every run."""
 
     folder: Path
     splits: dict[str, list[Rows]]
     common: dict[str, Any]
-    run: Callable[..., Any] = isolated
 
     def __post_init__(self) -> None:
         if self._kept("settings", lambda: self.common) != self.common:
@@ -52,7 +52,7 @@ class Trials:
 
     def merged(self, split: str, base: str, **flags: Any) -> Scores:
         def merge_and_score() -> Scores:
-            self.run(adaptgrit.merge, self._train(flags), merged := self.folder / "merged", base=base, overwrite=True)
+            adaptgrit.merge(self._train(flags), merged := self.folder / "merged", base=base, overwrite=True)
             scores = self._score(merged, split)
             shutil.rmtree(merged)
             return scores
@@ -63,16 +63,17 @@ class Trials:
         folder = self.folder / "runs" / _name(flags)
         if not (folder / f"checkpoint-{self.common['max_steps']}").exists():
             rows = self.splits["train"]
-            self.run(adaptgrit.train, **self.common | flags, train_data=rows, output_dir=folder, resume=True)
+            adaptgrit.train(**self.common | flags, train_data=rows, output_dir=folder, resume=True)
         return folder
 
     def _score(self, model: str | Path, split: str, **flags: Any) -> Scores:
-        scores = self.run(adaptgrit.eval, model, self.splits[split], **flags)
+        scores = adaptgrit.eval(model, self.splits[split], **flags)
         return {name: scores[name] for name in METRICS}
 
     def _kept(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if not (path := self.folder / f"{name}.json").exists():
             text = json.dumps(compute())
+            release_memory()
             path.parent.mkdir(parents=True, exist_ok=True)
             with writing_file(path) as staging:
                 staging.write_text(text)

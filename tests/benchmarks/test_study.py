@@ -39,14 +39,16 @@ def test_the_sweep_follows_the_scores_until_the_best_is_enclosed(peak, tried):
 
 
 @pytest.mark.slow
-def test_the_study_writes_its_table_and_repeats_no_work(llama, splits, tmp_path):
+def test_the_study_writes_its_table_and_repeats_no_work(llama, splits, tmp_path, monkeypatch):
     common = {"model": str(llama), "max_steps": 1, "warmup_ratio": 0, "lora_r": 4, "passage_max_len": 32}
-    run_study(Trials(tmp_path / "study", splits, common, lambda call, *given, **flags: call(*given, **flags)), [1])
+    run_study(Trials(tmp_path / "study", splits, common), [1])
     table = (tmp_path / "study" / "table.md").read_text()
     assert len(table.splitlines()) == 16
     assert (tmp_path / "study" / "rates.png").read_bytes().startswith(b"\x89PNG")
 
-    run_study(Trials(tmp_path / "study", splits, common, lambda *_, **__: pytest.fail("work was repeated")), [1])
+    for command in ("train", "eval", "merge"):
+        monkeypatch.setattr(f"adaptgrit.{command}", lambda *_, **__: pytest.fail("work was repeated"))
+    run_study(Trials(tmp_path / "study", splits, common), [1])
     assert (tmp_path / "study" / "table.md").read_text() == table
     with pytest.raises(SystemExit, match="other settings"):
         Trials(tmp_path / "study", splits, common | {"max_steps": 2})
