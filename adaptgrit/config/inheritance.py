@@ -6,11 +6,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError, summarise
-
-PEFT_CONFIG, PEFT_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 
 _OF_A_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
@@ -27,8 +26,8 @@ _UNSUPPORTED = (
 def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     folder = Path(name).expanduser()
     try:
-        if (folder / "adaptgrit.json").is_file():
-            settings = json.loads((folder / "adaptgrit.json").read_bytes())["settings"]
+        if (folder / MANIFEST_FILE).is_file():
+            settings = json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
             values = {key: value for key, value in settings.items() if key in _OF_A_RUN}
         elif (folder / PEFT_CONFIG).is_file():
             values = _peft_settings(folder) | _residual_base(folder, model)

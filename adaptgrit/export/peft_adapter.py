@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.atomic import writing_folder
-from adaptgrit.config.inheritance import PEFT_PREFIX, PEFT_WEIGHTS
+from adaptgrit.config.filenames import PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.devices import CPU
 from adaptgrit.model.factors import factors_to_tensors

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import flatten, from_keywords, with_values
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
@@ -20,7 +21,6 @@ from adaptgrit.model.conventions import read_conventions
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.devices import pick_device, pick_dtype
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
-from adaptgrit.runs.manifest import MANIFEST_FILE
 from adaptgrit.runs.rebuilding import open_trained_base
 
 _CHOICES = ("attn", "pooling_method", "query_max_len", "passage_max_len", "micro_batch_tokens")

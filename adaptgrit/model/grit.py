@@ -76,14 +76,18 @@ class GritModel(nn.Module):
     @property
     def shares_no_state(self) -> bool:
         """Between passes. Stock attention's direction is in the config, and some rotations change with the length."""
-        rope = str(getattr(self.config, "rope_parameters", ""))
-        return self.packs and "dynamic" not in rope and "longrope" not in rope
+        return self.packs and self._rotations.keys().isdisjoint({"dynamic", "longrope"})
+
+    @property
+    def _rotations(self) -> dict[str | None, dict[str, Any]]:
+        """RoPE's settings by their type. Some families have a set for each kind of layer."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return {each.get("rope_type"): each for each in (rope, *rope.values()) if isinstance(each, dict)}
 
     def split(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
         """Divide sequences into forward passes of at most `budget` tokens."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
         # LongRoPE switches frequencies for the whole pass once any position is past the original context.
-        alone_above = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        alone_above = self._rotations.get("longrope", {}).get("original_max_position_embeddings")
         most = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
         return split_by_budget([len(tokens) for tokens in sequences], budget, not self.packs, alone_above, most)
 

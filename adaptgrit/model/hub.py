@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import tqdm
 
+from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG
 from adaptgrit.errors import InputError, summarise
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
@@ -90,7 +91,7 @@ def locate_model(name: str, revision: str | None = None, with_code: bool = False
             )
         files = ModelFiles(name, folder.name, folder)
     if not (files.folder / "config.json").is_file():
-        holds_adapters = any((files.folder / file).exists() for file in ("adaptgrit.json", "adapter_config.json"))
+        holds_adapters = any((files.folder / file).exists() for file in (MANIFEST_FILE, PEFT_CONFIG))
         remedy = "It holds adapters; merge them first." if holds_adapters else "Give a model in transformers' format."
         raise InputError(f"{name} has no config.json.\n{remedy}")
     return files

@@ -65,6 +65,7 @@ class ModelCosts:
         targets = select_targets(lm, adapter.target_modules, adapter.lora_r)
         check_targets(config, targets)
         self.num_adapter_values = count_values(lm, targets, adapter)
+        self.adapter_bytes = torch.float32.itemsize * self.num_adapter_values
         sizes = {name: parameter.numel() for name, parameter in lm.named_parameters()}
         self.num_values = sum(size for name, size in sizes.items() if name not in lm.all_tied_weights_keys)
         self.largest_tensor_values = max(sizes.values())

@@ -59,7 +59,7 @@ class Fitter:
         num_tokens = max(self.load.longest, self.pass_tokens(fit) // fit.lanes)
         cost = self.costs.of_pass(self.task, fit.recompute, num_tokens, self.load.longest)
         holes = round(HEAP_HOLES[self.task] * cost.kept) if self.reuses_heap(fit) else 0
-        passing = 4 * self.costs.num_adapter_values * (fit.lanes > 1)
+        passing = self.costs.adapter_bytes * (fit.lanes > 1)
         # Each weight of a block may leave a hole of its own before the heap is next looked at.
         passing += self.costs.dequantised_block_bytes * self.reuses_heap(fit)
         return PassCost(fit.lanes * (cost.kept + holes), cost.host, fit.lanes * (cost.peak + holes + passing))

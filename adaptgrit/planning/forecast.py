@@ -110,23 +110,19 @@ class Planner:
         return Forecast(self.machine, fit, phases, peak_phase, max(phases[name].host_bytes for name in counted))
 
     @property
-    def adapter_bytes(self) -> int:
-        return 4 * self.costs.num_adapter_values
-
-    @property
     def optimizer_bytes(self) -> int:
         """Two moments, in fp32 or in a byte each with an fp32 scale per 256."""
         return round(2 * self.costs.num_adapter_values * (1 + 4 / 256 if "8bit" in self.config.optimizer.optim else 4))
 
     @property
     def _principal_bytes(self) -> int:
-        return self.adapter_bytes if self.config.adapter.init == "pissa" else 0
+        return self.costs.adapter_bytes if self.config.adapter.init == "pissa" else 0
 
     @property
     def _resident(self) -> dict[str, int]:
         """Paged optimizer state counts as on the device, so that it never has to page."""
-        adapters = {"adapters": self.adapter_bytes, "gradients": self.adapter_bytes, "optimizer": self.optimizer_bytes}
-        return {"weights": self._weight_bytes + self._gathered_bytes} | adapters
+        adapters = dict.fromkeys(("adapters", "gradients"), self.costs.adapter_bytes)
+        return {"weights": self._weight_bytes + self._gathered_bytes, "optimizer": self.optimizer_bytes} | adapters
 
     @property
     def divided_bytes(self) -> int:
@@ -186,7 +182,8 @@ class Planner:
 
     def _saving(self) -> Phase:
         # PiSSA's exported adapter has twice the rank, and is held as factors and again as tensors to write.
-        copies = max(2 * (self.adapter_bytes + self._principal_bytes), self.adapter_bytes + 2 * self.optimizer_bytes)
+        adapter_bytes = self.costs.adapter_bytes
+        copies = max(2 * (adapter_bytes + self._principal_bytes), adapter_bytes + 2 * self.optimizer_bytes)
         return self._phase(self._resident, self._principal_bytes + copies)
 
     def _merging(self) -> Phase:
@@ -196,5 +193,5 @@ class Planner:
         writing = min(MAX_SHARD_BYTES, model) + largest
         verifying = model - costs.stored_value_bytes * sum(costs.block_values) + 4 * max(costs.block_values)
         return self._phase(
-            {"workspace": arithmetic}, self.adapter_bytes + self._principal_bytes + max(writing, verifying)
+            {"workspace": arithmetic}, costs.adapter_bytes + self._principal_bytes + max(writing, verifying)
         )

@@ -58,7 +58,7 @@ def describe_fit(planner: Planner, task: Task, fit: PassFit) -> str:
 
 def disk_bytes(planner: Planner) -> dict[str, int]:
     costs, options = planner.costs, planner.config.run
-    factors = planner.adapter_bytes * (2 if planner.config.adapter.init == "pissa" else 1)
+    factors = planner.costs.adapter_bytes * (2 if planner.config.adapter.init == "pissa" else 1)
     # Any scoring may be the best so far, which is saved.
     every = min(options.save_steps, options.eval_steps or options.save_steps)
     num_saves = math.ceil((planner.workload.num_steps or 1) / every)
@@ -88,7 +88,7 @@ def _exchange_bytes(planner: Planner, fit: dict[Task, PassFit]) -> dict[str, int
         for task, passes in fit.items()
     )
     sizes = {
-        "gradients": 2 * planner.adapter_bytes,
+        "gradients": 2 * planner.costs.adapter_bytes,
         "vectors": 2 * 4 * num_vectors * planner.costs.width,
         "weights": num_gathers * planner.divided_bytes,
     }

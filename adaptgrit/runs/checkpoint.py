@@ -14,13 +14,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from adaptgrit.atomic import digest_of, writing_folder
+from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.model.factors import Factors, factors_from_tensors, factors_to_tensors
 from adaptgrit.model.grit import Task
 from adaptgrit.model.outputs import ProbeRecord
 from adaptgrit.model.recomputation import PassFit
-from adaptgrit.runs.manifest import MANIFEST_FILE, Damaged, Manifest, read_manifest
+from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
 
 # None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
 _FACTORS = "factors.safetensors"
@@ -109,13 +110,17 @@ def list_checkpoints(run_folder: Path) -> list[Path]:
     return [path for _, path in sorted(found, key=lambda entry: int(entry[0][1]))]
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / _STATE).exists()
+
+
 def find_checkpoint(name: str) -> Path:
     """The folder itself if it is a checkpoint, or a run's newest."""
     folder = Path(name).expanduser()
     if not (folder / MANIFEST_FILE).is_file():
         problem = f"has no {MANIFEST_FILE}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{name} {problem}.\nGive the --output_dir of `adaptgrit train`, or one of its checkpoints.")
-    if (folder / _STATE).exists():
+    if is_checkpoint(folder):
         return folder
     if not (checkpoints := list_checkpoints(folder)):
         raise InputError(f"{name} has no checkpoint yet.\nLet the run reach --save_steps or its last step.")

@@ -9,12 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from adaptgrit.atomic import check_creatable
+from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG
 from adaptgrit.config.files import CONFIG_FILE
 from adaptgrit.config.flags import flags_of, flatten
 from adaptgrit.config.settings import MemoryConfig, RunConfig
 from adaptgrit.errors import InputError
-from adaptgrit.runs.checkpoint import list_checkpoints
-from adaptgrit.runs.manifest import MANIFEST_FILE, Manifest
+from adaptgrit.runs.checkpoint import is_checkpoint, list_checkpoints
+from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import METRICS_FILE
 
 logger = logging.getLogger(__name__)
@@ -66,14 +67,14 @@ def locking(folder: Path) -> Iterator[None]:
 
 def check_run_folder(folder: Path, resume: bool) -> None:
     if (folder / MANIFEST_FILE).exists():
-        if (folder / "state.json").exists():
+        if is_checkpoint(folder):
             raise InputError(f"{folder} is a checkpoint.\nTo continue its run, give the folder above it and --resume.")
         if not resume:
             raise InputError(
                 f"{folder} holds another run.\nChoose another --output_dir, or pass --resume to continue it."
             )
         return
-    names = (CONFIG_FILE, METRICS_FILE, ADAPTER_FOLDER, MERGED_FOLDER, "config.json", "adapter_config.json")
+    names = (CONFIG_FILE, METRICS_FILE, ADAPTER_FOLDER, MERGED_FOLDER, "config.json", PEFT_CONFIG)
     if taken := [path for path in (*(folder / name for name in names), *list_checkpoints(folder)) if path.exists()]:
         raise InputError(f"{folder} already holds {taken[0].name}, from something else.\nChoose another --output_dir.")
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adaptgrit.atomic import writing_file
+from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, summarise
 
-MANIFEST_FILE = "adaptgrit.json"
 # Covers the run folder and its checkpoints. Raising it takes a migration from every earlier version.
 FORMAT_VERSION = 1
 

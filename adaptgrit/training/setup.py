@@ -24,11 +24,13 @@ from adaptgrit.model.assembly import assemble_model
 from adaptgrit.model.base import open_base_of
 from adaptgrit.model.devices import DTYPES, compute_capability, pick_device, pick_dtype
 from adaptgrit.model.factors import Factors
-from adaptgrit.model.grit import GritModel
+from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import compute_outputs
+from adaptgrit.model.recomputation import PassFit
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.planning.allocator import hold_to, trim_allocators
 from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.forecast import Planner
 from adaptgrit.progress import Track, untracked
 from adaptgrit.reporting.trackers import Trackers
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState, read_optimizer_state
@@ -153,21 +155,28 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
             check_same_base(start.manifest, base.files.name, weights.fingerprint)
         adapted.adapters.load(start.factors, start.added_rows)
     optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim, adapted.adapters.outer_parameters)
-    if not all(world.gather(planner.costs.holds_for(adapted.model.fast_paths))):
-        costs = ModelCosts(base, config, planner.machine.is_gpu, _common_paths(adapted.model, world))
-        planner = dataclasses.replace(planner, costs=costs)
-        fit = settle_fit(planner, stored)
-    announce(planner, fit)
-    memory = MemoryKeeper(planner, fit, adapted.model, world)
-    trim_allocators()
-    memory.try_worst_passes()
-
+    memory = _keep_memory(planner, fit, adapted.model, stored, world)
     state = TrainState(0, memory.fit, _INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0, world.size)
     run = Run(
         job, folder, manifest, adapted.model, adapted.adapters, adapted.principal, optimizer, memory, state, world
     )
     run.untrained_outputs = stored.probes.untrained if stored else run.probe_outputs()
     return run
+
+
+def _keep_memory(
+    planner: Planner, fit: dict[Task, PassFit], model: GritModel, stored: Checkpoint | None, world: World
+) -> MemoryKeeper:
+    """The first fit assumed some fast paths, which only the loaded model could confirm."""
+    if not all(world.gather(planner.costs.holds_for(model.fast_paths))):
+        costs = ModelCosts(planner.costs.base, planner.config, planner.machine.is_gpu, _common_paths(model, world))
+        planner = dataclasses.replace(planner, costs=costs)
+        fit = settle_fit(planner, stored)
+    announce(planner, fit)
+    memory = MemoryKeeper(planner, fit, model, world)
+    trim_allocators()
+    memory.try_worst_passes()
+    return memory
 
 
 def _describe_run(job: Job, skeleton: PreTrainedModel, weights: StoredWeights, targets: list[Projection]) -> Manifest:

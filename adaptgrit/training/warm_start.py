@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.config.flags import from_keywords
-from adaptgrit.config.inheritance import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS, inherited_settings
+from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.errors import InputError
 from adaptgrit.model.architecture import Projection, names_module

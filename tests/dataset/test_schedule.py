@@ -130,7 +130,15 @@ def test_data_without_negatives_is_refused(sources, flags, remedy, job_of):
         job_of(*sources, **flags).schedule.check_negatives()
 
 
-def test_one_negative_anywhere_is_enough(job_of):
-    job_of([pair("q", "p", "n")], batch_size=1).schedule.check_negatives()
-    job_of([pair("q", "p")], [pair("r", "s")], mix_sources=True).schedule.check_negatives()
-    job_of([pair("q", "p")] * 1500 + [pair("r", "s")]).schedule.check_negatives()
+@pytest.mark.parametrize(
+    ("sources", "flags"),
+    [
+        ([[pair("q", "p", "n")]], {"batch_size": 1}),
+        ([[pair("q", "p")], [pair("r", "s")]], {"mix_sources": True}),
+        ([[pair("q", "p")] * 1500 + [pair("r", "s")]], {"batch_size": 1501}),
+    ],
+)
+def test_one_negative_anywhere_is_enough(sources, flags, job_of):
+    schedule = job_of(*sources, **flags).schedule
+    schedule.check_negatives()
+    assert len(schedule.plan(1).retrieval.passages) == 2

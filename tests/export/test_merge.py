@@ -216,13 +216,13 @@ def test_merge_replaces_only_an_earlier_merge_and_only_when_asked(refusal, flags
 
     second = adaptgrit.train(**flags | {"model": merged, "output_dir": tmp_path / "second"}).output_dir
     notes.mkdir()
-    (notes / "todo.txt").write_text("keep")
+    (notes / "letter.txt").write_text("keep")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for target, cause in (
         (merged, "the base model"),
         (second, "the run"),
         (notes, "not empty"),
-        (notes / "todo.txt", "a file"),
+        (notes / "letter.txt", "a file"),
     ):
         assert cause in refusal("merge", second, output_dir=target, overwrite=True)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
