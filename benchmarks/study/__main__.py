@@ -12,14 +12,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.harness import print_header, print_row
-from benchmarks.study.questions import ARMS, final_rows, sweep_rates
-from benchmarks.study.trials import METRICS, Scores, Trials, read_splits
+from benchmarks.study.questions import Sweep, final_rows, sweep_arms
+from benchmarks.study.trials import METRICS, Trials, read_splits
 
 _TITLES = ("nDCG@10", "Reply loss")
 
 
 def run_study(trials: Trials, seeds: Sequence[int]) -> None:
-    sweeps = {name: sweep_rates(trials, arm, seeds[0]) for name, arm in ARMS.items()}
+    sweeps = sweep_arms(trials, seeds[0])
     _plot(trials.folder / "rates.png", sweeps)
     rates = {name: best for name, (best, _) in sweeps.items()}
     rows = list(final_rows(trials, rates, seeds))
@@ -34,7 +34,7 @@ def _spread(values: list[float]) -> str:
     return f"{statistics.mean(values):.3f}" + f" ({min(values):.3f} to {max(values):.3f})" * (len(values) > 1)
 
 
-def _plot(path: Path, sweeps: dict[str, tuple[float, dict[float, Scores]]]) -> None:
+def _plot(path: Path, sweeps: dict[str, Sweep]) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     for axes, metric, title in zip(figure.subplots(1, 2), METRICS, _TITLES, strict=True):
         for name, (_, found) in sweeps.items():

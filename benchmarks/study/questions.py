@@ -6,8 +6,11 @@ from typing import Any
 from adaptgrit.runs.history import merit
 from benchmarks.study.trials import Scores, Trials
 
-RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3)
-_FIRST_RATES = {"lora": 1e-3, "pissa": 2e-4}
+# The best rate, and the scores of those tried.
+Sweep = tuple[float, dict[float, Scores]]
+
+RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
+_FIRST_RATE = 1e-3
 ARMS: dict[str, dict[str, Any]] = {
     "LoRA, 16 bits": {"init": "lora", "bits": 16},
     "PiSSA, 16 bits": {"init": "pissa", "bits": 16},
@@ -23,14 +26,24 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "PiSSA, 4 bits": {"5 rounds": {"pissa_iters": 5}},
 }
+_UNREPEATED = ("causal embedding", "5 rounds")
 
 
-def sweep_rates(trials: Trials, arm: dict[str, Any], seed: int) -> tuple[float, dict[float, Scores]]:
-    """The best rate and the scores of those tried. The search goes on until both neighbours of the best are worse."""
-    untrained, best = trials.untrained("validation", bits=16), _FIRST_RATES[arm["init"]]
+def sweep_arms(trials: Trials, seed: int) -> dict[str, Sweep]:
+    """A search at 4 bits starts from the best rate at 16."""
+    sweeps, best = {}, {}
+    for name, arm in ARMS.items():
+        sweeps[name] = sweep_rates(trials, arm | {"seed": seed}, best.get(arm["init"], _FIRST_RATE))
+        best[arm["init"]] = sweeps[name][0]
+    return sweeps
+
+
+def sweep_rates(trials: Trials, flags: dict[str, Any], first_rate: float) -> Sweep:
+    """The search goes on until both neighbours of the best rate are worse."""
+    untrained, best = trials.untrained("validation", bits=16), first_rate
     found: dict[float, Scores] = {}
     while untried := [rate for rate in _around(best) if rate not in found]:
-        found |= {rate: trials.trained("validation", **arm, learning_rate=rate, seed=seed) for rate in untried}
+        found |= {rate: trials.trained("validation", **flags, learning_rate=rate) for rate in untried}
         best = max(found, key=lambda rate: merit(found[rate], untrained["loss_gen"]))
     return best, dict(sorted(found.items()))
 
@@ -46,7 +59,9 @@ def final_rows(trials: Trials, rates: dict[str, float], seeds: Sequence[int]) ->
         yield f"Untrained, {bits} bits", [trials.untrained("test", bits=bits)]
     for arm, flags in tuned.items():
         for name, change in ({"": {}} | _VARIANTS.get(arm, {})).items():
-            yield f"{arm}, {name}" if name else arm, [trials.trained("test", **flags | change, seed=n) for n in seeds]
+            own_seeds = seeds[:1] if name in _UNREPEATED else seeds
+            scores = [trials.trained("test", **flags | change, seed=seed) for seed in own_seeds]
+            yield f"{arm}, {name}" if name else arm, scores
     for name in ("LoRA, 4 bits", "PiSSA, 4 bits"):
         for base in ("trained", "original"):
             yield f"{name}, merged on the {base} base", [trials.merged("test", base, **tuned[name], seed=seeds[0])]

@@ -27,14 +27,14 @@ def test_validation_rows_are_not_trained_on(splits):
 
 @pytest.mark.parametrize(
     ("peak", "tried"),
-    [(1e-3, [5e-4, 1e-3, 2e-3]), (2e-4, [1e-4, 2e-4, 5e-4, 1e-3, 2e-3]), (5e-3, [5e-4, 1e-3, 2e-3, 5e-3])],
+    [(1e-3, [5e-4, 1e-3, 2e-3]), (2e-4, [1e-4, 2e-4, 5e-4, 1e-3, 2e-3]), (1e-2, [5e-4, 1e-3, 2e-3, 5e-3, 1e-2])],
 )
 def test_the_sweep_follows_the_scores_until_the_best_is_enclosed(peak, tried):
     trials = SimpleNamespace(
         untrained=lambda *_, **__: {"loss_gen": 2},
         trained=lambda _, learning_rate, **__: {"ndcg@10": 0.5, "loss_gen": abs(math.log(learning_rate / peak))},
     )
-    best, found = sweep_rates(trials, {"init": "lora"}, 1)
+    best, found = sweep_rates(trials, {}, 1e-3)
     assert (best, list(found)) == (peak, tried)
 
 
