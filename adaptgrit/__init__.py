@@ -3,14 +3,20 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, train
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.results import MergeResult, TrainResult
+
+if TYPE_CHECKING:
+    from adaptgrit.inference.model import Model
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "MergeResult",
+    "Model",
     "RunError",
     "TrainResult",
     "ask",
@@ -25,3 +31,12 @@ __all__ = [
     "plan",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Model needs torch, which takes seconds to import.
+    if name != "Model":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from adaptgrit.inference.model import Model
+
+    return Model

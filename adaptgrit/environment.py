@@ -20,7 +20,14 @@ _PACKAGES = (
     "huggingface_hub",
     "liger-kernel",
 )
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "OMP_NUM_THREADS", "HF_HUB_OFFLINE", "WORLD_SIZE")
+_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "OMP_NUM_THREADS",
+    "HF_HUB_OFFLINE",
+    "WORLD_SIZE",
+)
 
 
 def describe_environment() -> dict[str, str]:

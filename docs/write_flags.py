@@ -8,13 +8,20 @@ from adaptgrit.cli.commands import COMMANDS
 from adaptgrit.config.flags import Flag, flags_of
 
 PAGE = Path(__file__).with_name("flags.md")
+_OPENING = """# Flags
+
+Generated from the flags' declarations. `plan` and `data` take those of `train`, and need no `--output_dir`. `train` and
+`data` need `--train_data`. `--model` is also spelled `--model_name_or_path`.
+
+| Flag | Of | Meaning |
+|---|---|---|
+| `--config FILE` | `train`, `plan`, `data` | a flat YAML file of flags, or a preset |
+| `--json` | `plan`, `data`, `eval`, `ask`, `env` | print the result as JSON |
+| `--dump FILE` | `data` | write the examples as JSONL, in the standard layouts |"""
 
 
 def render() -> str:
-    lines, shown = (
-        ["# Flags", "", "Generated from the flags' declarations. `plan` and `data` take those of `train`."],
-        set(),
-    )
+    lines, shown = [_OPENING], set()
     for name, command in COMMANDS.items():
         if command.settings not in shown and flags_of(command.settings):
             lines += ["", f"## {name}", *_section(command.settings, shown)]

@@ -31,11 +31,18 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]]:
     values = vars(namespace)
     command = values.pop("command")
     if unknown:
-        word = unknown[0].split("=")[0]
-        kind = "flag" if word.startswith("-") else "argument"
-        hint = suggest(word.lstrip("-"), [*flags_of(COMMANDS[command].settings), "config"], prefix="--")
-        raise InputError(f"unknown {kind} {word}.{hint}\nSee `adaptgrit {command} --help` for the list.")
+        raise _unknown_word(unknown[0].split("=")[0], command)
     return command, values
+
+
+def _unknown_word(word: str, command: str) -> InputError:
+    settings, name = COMMANDS[command].settings, word.lstrip("-")
+    flags = flags_of(settings)
+    if word.startswith("--") and name in flags:
+        return InputError(f"{name.upper()} goes without a flag.\nLeave {word} out, and keep its value.")
+    names = [flag.name for flag in flags.values() if not flag.positional] + ["config"] * (settings is TrainConfig)
+    kind, hint = "flag" if word.startswith("-") else "argument", suggest(name, names, prefix="--")
+    return InputError(f"unknown {kind} {word}.{hint}\nSee `adaptgrit {command} --help` for the list.")
 
 
 def _with_underscores(word: str) -> str:

@@ -33,7 +33,11 @@ def resolve_train_config(
     """Flags beat the file, which beats the settings of a resumed or earlier run, which beat the defaults."""
     values = read_named_config(config) | convert_values(flags, TrainConfig)
     if values.get("resume") and (saved := Path(values.get("output_dir", "")).expanduser() / CONFIG_FILE).is_file():
-        values = read_config(saved) | values
+        stored = read_config(saved)
+        if values.get("model") not in (None, stored.get("model")):
+            # A commit belongs to the repository that it was recorded for.
+            stored["revision"] = None
+        values = stored | values
     elif values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
     return build(TrainConfig, defaults | values)

@@ -301,5 +301,7 @@ class MergeConfig:
     overwrite: bool = flag(False, help="replace an earlier merge in OUTPUT_DIR, or on the Hub")
     push_to_hub: str | None = flag(None, help="also upload the folder to this repository", metavar="OWNER/NAME")
     public: bool = flag(False, help="let that repository be public; it is private otherwise")
-    model: str | None = flag(None, help="where the base model is now, if it has moved", aliases=("model_name_or_path",))
+    base_model: str | None = flag(
+        None, help="where the base model is now, if it has moved", aliases=("model", "model_name_or_path")
+    )
     trust_remote_code: bool = flag(False, help="run Python code that comes with the base model")

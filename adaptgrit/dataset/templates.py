@@ -21,6 +21,12 @@ def built_in_templates() -> dict[str, Path]:
     return {path.stem: path for path in paths if not path.stem.endswith("_training")}
 
 
+def absolute_template(choice: str | None) -> str | None:
+    """The same choice, from whichever folder the run is taken up again."""
+    is_file = choice and choice not in built_in_templates() and Path(choice).expanduser().is_file()
+    return str(Path(choice).expanduser().absolute()) if choice and is_file else choice
+
+
 def resolve_template(choice: str | None, tokenizer: PreTrainedTokenizerBase) -> str:
     if choice is None:
         if isinstance(named := tokenizer.chat_template, dict) and "default" not in named:

@@ -31,7 +31,8 @@ def format_plan(plan: dict[str, Any]) -> str:
         lines.append(f"Each receives in a step: {sizes}.")
     lines.append("")
 
-    verdict = "It fits" if plan["fits"] else "It does not fit"
+    fits = plan["fits"] and plan["fits_host"]
+    verdict = "It fits" if fits else "It fits the device, but not the host" if plan["fits"] else "It does not fit"
     where = f"on {'a GPU' if on_gpu else 'the CPU'} in {plan['dtype']}"
     lines.append(f"{verdict}: {format_size(plan['peak_bytes'])} of {format_size(plan['limit_bytes'])}, {where}.")
     if on_gpu:
@@ -39,6 +40,6 @@ def format_plan(plan: dict[str, Any]) -> str:
         lines.append(f"The host needs {format_size(plan['host_bytes'])}{limit}.")
     if plan["remedies"]:
         lines += ["Any one of these lines would make it fit:", *(f"  {flags}" for flags in plan["remedies"])]
-    elif not plan["fits"]:
+    elif not fits:
         lines.append("No change of flags is enough. Use a smaller model, or more memory.")
     return "\n".join(lines)

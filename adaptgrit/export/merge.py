@@ -1,5 +1,6 @@
 """`adaptgrit merge`: write aside, verify, then rename."""
 
+import glob
 import itertools
 import logging
 import os
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from adaptgrit.atomic import check_creatable, check_space, writing_folder
+from adaptgrit.atomic import check_creatable, check_space, remove_leftovers, writing_folder
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.export.card import serving_commands, write_card
@@ -37,7 +38,7 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
     source = find_checkpoint(config.run)
     checkpoint = read_checkpoint(source)
     manifest, settings = checkpoint.manifest, checkpoint.manifest.settings
-    base = open_trained_base(manifest, config.model, config.trust_remote_code)
+    base = open_trained_base(manifest, config.base_model, config.trust_remote_code)
     if base.is_quantised and config.base == "original":
         raise InputError(
             f"{base.files.name} is stored in 4 bits, so there is no 16-bit original to merge into.\n"
@@ -49,6 +50,7 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         check_repository(config.push_to_hub, config.public, config.overwrite)
     skeleton = base.build_skeleton(torch.float32)
     num_values = sum(p.numel() for name, p in skeleton.named_parameters() if name not in skeleton.all_tied_weights_keys)
+    remove_leftovers(output_dir.resolve().parent, glob.escape(output_dir.resolve().name))
     check_space(
         output_dir,
         num_values * DTYPES.get(config.dtype, base.stored_dtype).itemsize,
@@ -64,7 +66,7 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         write_shards(
             folder, itertools.chain(map(merger.merge, track(keys, "Merging weights", len(keys))), merger.untied())
         )
-        check_same_base(manifest, base.files.name, weights.fingerprint)
+        check_same_base(manifest, base.files.name, weights.fingerprint, "--base_model")
         write_model_files(folder, base, manifest, type(skeleton).__name__, merger.written_dtype, merger.unties)
         embeds = settings.objective.embeds and not config.chat_only and write_embedding_files(folder, base, manifest)
 

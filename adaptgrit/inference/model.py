@@ -28,6 +28,7 @@ class Model:
     def encode(
         self,
         texts: str | Iterable[str],
+        /,
         prompt_name: Role | None = None,
         prompt: str | None = None,
         *,
@@ -53,11 +54,11 @@ class Model:
         vectors = truncated(vectors, truncate_dim)[0 if isinstance(texts, str) else slice(None)]
         return vectors.numpy() if convert_to_numpy and not convert_to_tensor else vectors
 
-    def encode_query(self, texts: str | Iterable[str], **options: Any) -> Any:
+    def encode_query(self, texts: str | Iterable[str], /, **options: Any) -> Any:
         """`encode`, with the prompt and the length limit of queries."""
         return self.encode(texts, "query", **options)
 
-    def encode_document(self, texts: str | Iterable[str], **options: Any) -> Any:
+    def encode_document(self, texts: str | Iterable[str], /, **options: Any) -> Any:
         """`encode`, with the prompt and the length limit of passages."""
         return self.encode(texts, "document", **options)
 

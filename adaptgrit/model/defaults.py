@@ -27,8 +27,8 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
     embedding = _embedding_settings(config.objective, base)
     # An instruction that the base brings is already in the base's format.
     brings_prompts = embedding.get("query_instruction") or embedding.get("passage_instruction")
-    if config.data.chat_template == "gritlm" and not (config.objective.embedding_template or brings_prompts):
-        embedding["embedding_template"] = "gritlm"
+    if config.data.chat_template == "gritlm" and not config.objective.embedding_template:
+        embedding["embedding_template"] = "plain" if brings_prompts else "gritlm"
     return with_values(
         config,
         model=base.files.name,

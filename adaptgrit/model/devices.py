@@ -25,16 +25,18 @@ def compute_capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
+def half_dtype(device: torch.device) -> str:
+    # torch.cuda.is_bf16_supported() is true on a T4 too, where bf16 is emulated.
+    capability = compute_capability(device)
+    return "fp16" if capability and capability < (8, 0) else "bf16"
+
+
 def pick_dtype(wanted: str, device: torch.device) -> str:
     if device.type == "cpu":
         return "fp32" if wanted == "auto" else wanted
-    # torch.cuda.is_bf16_supported() is true on a T4 too, where bf16 is emulated.
-    has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
-    if wanted == "bf16" and not has_bf16:
+    if wanted == "bf16" != half_dtype(device):
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic.\nUse --dtype fp16.")
-    if wanted == "auto":
-        return "bf16" if has_bf16 else "fp16"
-    return wanted
+    return half_dtype(device) if wanted == "auto" else wanted
 
 
 @contextmanager
@@ -75,6 +77,11 @@ def peak_memory_bytes(device: torch.device) -> int:
     # getrusage also counts the peak of the process that started this one, so it comes second.
     kibibytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return 1024 * (int(kibibytes[1]) if kibibytes else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 @contextmanager

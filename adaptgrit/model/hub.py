@@ -82,7 +82,7 @@ def locate_model(name: str, revision: str | None = None, with_code: bool = False
     elif path.exists():
         raise InputError(f"the model {name} is a file.\nGive the folder that holds config.json and the weights.")
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"the model folder {name} does not exist.\nCheck the path given to --model.")
+        raise InputError(f"the model folder {name} does not exist.\nCheck the path.")
     else:
         patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
         with _hub_faults(name, revision):
@@ -129,5 +129,5 @@ def _explain(error: BaseException, name: str, revision: str | None) -> str:
         return f"{name} could not be downloaded: {summarise(error)}.\nCheck the cache folder, or move it with HF_HOME."
     return (
         f"the Hub cannot be reached, and {name} is not in the local cache ({summarise(cause)}).\n"
-        "Check the network and HF_HUB_OFFLINE, or give --model a local folder."
+        "Check the network and HF_HUB_OFFLINE, or give a local folder instead."
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from adaptgrit.config.flags import with_values
 from adaptgrit.errors import InputError
+from adaptgrit.model.devices import half_dtype, pick_device
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Forecast, Planner
 from adaptgrit.sizes import format_size
@@ -49,7 +50,7 @@ def _ladders(planner: Planner) -> Iterator[list[dict[str, Any]]]:
     config, loads = planner.config, planner.workload.loads
     yield [{"micro_batch_tokens": None}] * bool(config.memory.micro_batch_tokens)
     yield [{"parallel": "shard"}] * (planner.machine.num_devices > 1 and not planner.shards)
-    yield [{"dtype": "bf16"}] * (planner.machine.is_gpu and config.base.dtype == "fp32")
+    yield [{"dtype": half_dtype(pick_device())}] * (planner.machine.is_gpu and config.base.dtype == "fp32")
     yield [{"optim": "paged_adamw_8bit"}] * ("8bit" not in config.optimizer.optim)
     yield [{"bits": 4}] * (config.base.bits != 4)
     yield [{"lora_r": rank} for rank in _halvings(config.adapter.lora_r, _LOWEST_RANK) if not config.adapter.init_from]

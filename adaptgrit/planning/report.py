@@ -22,6 +22,7 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
         "peak_bytes": forecast.peak_bytes,
         "parts": forecast.phases[forecast.peak_phase].parts,
         "host_bytes": forecast.host_bytes,
+        "fits_host": forecast.fits_host,
         "device": planner.machine.kind,
         "num_processes": planner.machine.num_devices,
         "parallel": "shard" if planner.shards else "replicate",

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from adaptgrit.atomic import aside, remove_folder, remove_leftovers
+from adaptgrit.errors import InputError
 from adaptgrit.runs.checkpoint import Checkpoint, list_checkpoints, read_checkpoint
 from adaptgrit.runs.manifest import Damaged
 from adaptgrit.runs.metrics import read_scores, trim_metrics
@@ -12,11 +13,17 @@ logger = logging.getLogger(__name__)
 
 
 def newest_whole(run_folder: Path) -> tuple[Path, Checkpoint] | None:
-    for folder in reversed(list_checkpoints(run_folder)):
+    checkpoints = list_checkpoints(run_folder)
+    for folder in reversed(checkpoints):
         try:
             return folder, read_checkpoint(folder, resuming=True)
         except Damaged as damage:
             logger.warning("%s It is passed over.", str(damage).splitlines()[0])
+    if checkpoints:
+        raise InputError(
+            f"{run_folder} has no whole checkpoint to resume from.\n"
+            "Restore one, or start a new run in another --output_dir; --init_from needs no optimizer.safetensors."
+        )
     return None
 
 

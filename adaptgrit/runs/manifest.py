@@ -7,7 +7,7 @@ from pathlib import Path
 
 from adaptgrit.atomic import writing_file
 from adaptgrit.config.filenames import MANIFEST_FILE
-from adaptgrit.config.flags import build, convert_values, flatten
+from adaptgrit.config.flags import build, convert_values, flags_of, flatten
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, summarise
 
@@ -50,7 +50,11 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) <= FORMAT_VERSION:
+        if (version := content["format_version"]) > FORMAT_VERSION:
+            novelty = f"format {version}"
+        elif unknown := content["settings"].keys() - flags_of(TrainConfig).keys():
+            novelty = f"the setting {min(unknown)!r}"
+        else:
             values = {
                 field.name: content[field.name] for field in dataclasses.fields(Manifest) if field.name in content
             }
@@ -58,6 +62,4 @@ def read_manifest(folder: Path) -> Manifest:
             return Manifest(**values)
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
-    raise InputError(
-        f"{path} has format {version}, and this adaptgrit reads up to {FORMAT_VERSION}.\nUpgrade adaptgrit."
-    )
+    raise InputError(f"{path} has {novelty}, which is newer than this adaptgrit.\nUpgrade adaptgrit.")

@@ -23,6 +23,8 @@ def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_cod
             "Pass --trust_remote_code to run that code again."
         )
     name = moved_to or trained.model
+    if not (moved_to or trained.revision or Path(name).is_dir()):
+        raise InputError(f"the run's base model is no longer in {name}.\nGive its new place as --base_model.")
     base = open_base(name, trained.revision if name == trained.model else None, trained.trust_remote_code)
     return base.with_tokens(manifest.settings.adapter.add_tokens)
 

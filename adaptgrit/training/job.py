@@ -10,7 +10,7 @@ from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import Data, Sources, load_data
 from adaptgrit.dataset.schedule import Schedule
 from adaptgrit.dataset.sources.locate import absolute_entry
-from adaptgrit.dataset.templates import resolve_template, with_terminator_replaced
+from adaptgrit.dataset.templates import absolute_template, resolve_template, with_terminator_replaced
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import BaseModel
@@ -67,6 +67,7 @@ def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: T
         adapt_to_base(config, base),
         train_data=tuple(map(absolute_entry, config.data.train_data)),
         eval_data=tuple(map(absolute_entry, config.data.eval_data)),
+        chat_template=absolute_template(config.data.chat_template),
         init_from=config.adapter.init_from and str(Path(config.adapter.init_from).expanduser().absolute()),
     )
     return _tokenise(config, sources, base, resolve_template(config.data.chat_template, base.tokenizer), track)

@@ -14,7 +14,7 @@ from adaptgrit.dataset.packing import pack
 from adaptgrit.distributed.world import MemoryRanOut, World
 from adaptgrit.errors import RunError
 from adaptgrit.model.architecture import find_blocks
-from adaptgrit.model.devices import is_out_of_memory
+from adaptgrit.model.devices import is_out_of_memory, reset_peak_memory
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.probes import probe_tiling
@@ -81,6 +81,8 @@ class MemoryKeeper:
         if self._planner.machine.is_gpu:
             for task in self.fit:
                 self.retrying(partial(self._run_worst_pass, task), "the trial of the fullest pass")
+            # The peak that is reported must be the steps' own, and the trial's ballast comes from the forecast.
+            reset_peak_memory(self._model.device)
 
     def _adopt(self, fit: dict[Task, PassFit]) -> None:
         self.fit, forecast = fit, self._planner.forecast(fit)

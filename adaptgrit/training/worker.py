@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.config.files import resolve_train_config
+from adaptgrit.config.flags import from_keywords
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.placement import is_main_process
 from adaptgrit.distributed.torchrun import die_with_parent
 from adaptgrit.errors import InputError, Interrupted, RunError, summarise
@@ -61,7 +62,7 @@ def main(folder: Path) -> None:
     logger.addHandler(events)
     logger.setLevel(logging.INFO)
     try:
-        result = train_here(resolve_train_config(None, json.loads((folder / FLAGS_FILE).read_bytes())), events)
+        result = train_here(from_keywords(TrainConfig, **json.loads((folder / FLAGS_FILE).read_bytes())), events)
         if is_main_process():
             events.write(result=vars(result))
     except Interrupted as stop:

@@ -32,7 +32,7 @@ def longest_sequence(scale: Scale) -> Rows:
 def _longest_by_forecast(flags: dict[str, Any], lengths: range) -> int:
     def is_too_long(length: int) -> bool:
         plan = adaptgrit.plan(**flags, mode="generative", generative_max_len=length)
-        return not plan["fits"] or plan["host_bytes"] > (plan["host_limit_bytes"] or plan["host_bytes"])
+        return not (plan["fits"] and plan["fits_host"])
 
     return lengths[max(0, bisect.bisect(lengths, False, key=is_too_long) - 1)]
 

@@ -60,6 +60,11 @@ def test_a_fault_in_the_input_gives_one_message_and_writes_nothing(wrong, cause,
     assert not flags["output_dir"].exists()
 
 
+def test_an_argument_that_is_given_as_a_flag(refusal):
+    assert "MODEL goes without a flag" in refusal("generate", model="merged", prompt="hi")
+    assert "Did you mean" not in refusal("merge", "run", config="mine.yaml")
+
+
 @pytest.mark.parametrize("name", ["model", "train_data", "output_dir"])
 def test_required_flags(name, refusal, flags):
     del flags[name]

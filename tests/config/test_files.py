@@ -105,3 +105,10 @@ def test_the_wheel_ships_presets_data_and_templates(tmp_path):
         "runs/folder.py",
     }
     assert {f"adaptgrit/{name}" for name in shipped} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.parametrize(("model", "revision"), [("team/first", "abc"), ("team/mirror", None)])
+def test_a_resume_keeps_the_commit_only_for_the_same_repository(model, revision, tmp_path):
+    (tmp_path / "config.yaml").write_text("model: team/first\nrevision: abc\n")
+    flags = {"model": model, "output_dir": tmp_path, "resume": True}
+    assert resolve_train_config(None, flags).base.revision == revision

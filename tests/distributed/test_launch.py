@@ -42,6 +42,13 @@ def test_train_starts_its_own_processes_and_shows_their_progress(flags, expected
 
 
 @pytest.mark.slow
+def test_a_flag_can_be_unset_on_resuming_in_several_processes(flags):
+    folder = adaptgrit.train(**flags).output_dir
+    resumed = adaptgrit.train(output_dir=folder, resume=True, max_steps="none", num_train_epochs=3, num_processes=2)
+    assert resumed.num_steps == 3
+
+
+@pytest.mark.slow
 def test_bad_input_under_our_launcher_gives_one_message(flags):
     done = subprocess.run(command_of(flags | {"lora_r": 99, "num_processes": 2}), capture_output=True, text=True)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 2), done.stderr

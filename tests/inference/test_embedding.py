@@ -56,6 +56,7 @@ def test_a_run_embeds_as_sentence_transformers_does_on_its_merge(case, flags, li
 
 def test_the_loaded_model_has_the_methods_of_sentence_transformers(trained, reference):
     model = adaptgrit.load(trained / "checkpoint-2")
+    assert isinstance(model, adaptgrit.Model)
     for name, options in [("encode", {}), ("encode", {"prompt": "the pod\n"}), ("encode_query", {"batch_size": 2})]:
         for texts in (TEXTS, TEXTS[0]):
             found, expected = (getattr(side, name)(texts, **options) for side in (model, reference))

@@ -50,3 +50,9 @@ def test_flags_beat_the_base_and_an_unknown_pooling_needs_one(refusal, flags, tm
     assert "pools by max" in refusal("train", **flags)
     run = start_run(**flags, pooling_method="cls", attn="bbcc", query_instruction="how")
     assert (run.model.pooling, run.model.embeds_causally, run.manifest.prompts["query"]) == ("cls", False, "how\n")
+
+
+def test_a_bases_prompts_stay_as_they_are_on_a_resume_under_the_gritlm_template(flags, tmp_path):
+    flags |= {"model": embedding_base(tmp_path, "mean")[1], "chat_template": "gritlm"}
+    folder = adaptgrit.train(**flags, mode="embedding").output_dir
+    assert start_run(output_dir=folder, resume=True).manifest.prompts == PROMPTS

@@ -9,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import adaptgrit
 from adaptgrit.config.files import preset_names
 from adaptgrit.dataset.packing import pack
+from adaptgrit.display.plan_report import format_plan
 from adaptgrit.model.recomputation import recomputing
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.sizes import GIB, parse_size
@@ -117,6 +118,8 @@ def test_a_sequence_of_100_000_tokens_fits_with_the_hosts_help(plan):
     assert forecast["fits"]
     block_inputs = 32 * 100_000 * 4096 * 2
     assert block_inputs < forecast["host_bytes"] < block_inputs + 4 * GIB
+    assert "It fits:" in format_plan(forecast)
+    assert "but not the host" in format_plan(forecast | {"fits_host": False})
 
 
 def test_a_window_costs_nothing_where_flash_attention_takes_it(plan):

@@ -41,9 +41,18 @@ def test_a_damaged_checkpoint_is_passed_over_and_kept_aside(name, damage, cli, f
     assert [len(list(folder.glob(pattern))) for pattern in ("checkpoint-2.*.damaged", ".*")] == [1, 0]
 
 
-def test_a_newer_format_is_not_taken_for_damage(refusal, flags):
+def test_a_run_without_a_whole_checkpoint_is_not_started_again(refusal, flags, tmp_path):
+    folder = adaptgrit.train(**flags).output_dir
+    (folder / "checkpoint-2" / "optimizer.safetensors").unlink()
+    assert "no whole checkpoint" in refusal("train", output_dir=folder, resume=True)
+    assert len(steps_of(folder)) == 2
+    assert adaptgrit.train(**flags | {"output_dir": tmp_path / "next"}, init_from=folder).num_steps == 2
+
+
+@pytest.mark.parametrize("novelty", [{"format_version": 99}, {"settings": {"later_flag": 1}}])
+def test_a_newer_format_is_not_taken_for_damage(novelty, refusal, flags):
     manifest = adaptgrit.train(**flags).output_dir / "checkpoint-2" / "adaptgrit.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | novelty))
     assert "Upgrade adaptgrit" in refusal("train", **flags, resume=True)
     assert manifest.exists()
 
@@ -70,5 +79,16 @@ def test_a_moved_run_resumes_on_a_moved_base_and_on_no_other(refusal, flags, mod
     run, base = flags["output_dir"].rename(tmp_path / "moved run"), base.rename(tmp_path / "moved base")
     other = tiny.save_model(tmp_path / "other", "llama", initializer_range=0.5)
     assert "are not those that the run was trained on" in refusal("train", output_dir=run, model=other, resume=True)
+    assert "new place as --base_model" in refusal("merge", run, output_dir=tmp_path / "early")
+    (leftover := tmp_path / ".early.0a1b2c3d.partial").mkdir()
+    assert adaptgrit.merge(run, tmp_path / "early", base_model=base).verified
+    assert not leftover.exists()
     assert adaptgrit.train(output_dir=run, model=base, resume=True, max_steps=3).num_steps == 3
     assert adaptgrit.merge(run, tmp_path / "merged").verified
+
+
+def test_a_template_file_is_found_again_from_another_folder(flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.jinja").write_text(tiny.CHATML)
+    monkeypatch.chdir(adaptgrit.train(**flags, chat_template="mine.jinja"))
+    assert adaptgrit.train(output_dir=".", resume=True, max_steps=3).num_steps == 3
