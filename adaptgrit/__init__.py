@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, train
@@ -31,6 +32,12 @@ __all__ = [
     "plan",
     "train",
 ]
+
+# On a CPU with AVX-512 bf16, importing bitsandbytes looks on the Hub for a kernel that we never call, and warns.
+for _logger in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
+    logging.getLogger(_logger).addFilter(
+        lambda record: not any(kernel in str(record.msg) for kernel in ("gemm_4bit_forward", "quantization-bitsandbytes"))
+    )
 
 
 def __getattr__(name: str) -> Any:
