@@ -36,7 +36,9 @@ __all__ = [
 # On a CPU with AVX-512 bf16, importing bitsandbytes looks on the Hub for a kernel that we never call, and warns.
 for _logger in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
     logging.getLogger(_logger).addFilter(
-        lambda record: not any(kernel in str(record.msg) for kernel in ("gemm_4bit_forward", "quantization-bitsandbytes"))
+        lambda record: (
+            not any(kernel in str(record.msg) for kernel in ("gemm_4bit_forward", "quantization-bitsandbytes"))
+        )
     )
 
 

@@ -150,7 +150,12 @@ class ObjectiveConfig:
     pooling_method: Pooling = flag("auto", help="how token states become one vector; auto is mean*")
     temperature: float = flag(0.02, help="divides the cosines in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
-    loss_gen_factor: float = flag(1.0, help="weight of the language loss", within=NOT_NEGATIVE)
+    loss_gen_factor: float | None = flag(
+        None,
+        help="weight of the language loss; auto is 1, or more where the contrastive gradient would drown it",
+        within=NOT_NEGATIVE,
+        unset="auto",
+    )
     loss_gen_type: Literal["mixed", "token"] = flag(
         "mixed", help="divide the summed language loss by the step's supervised tokens, or (token) by its conversations"
     )
@@ -184,6 +189,15 @@ class ObjectiveConfig:
     @property
     def generates(self) -> bool:
         return self.mode != "embedding"
+
+    @property
+    def gen_weight(self) -> float:
+        """Before any balancing."""
+        return 1.0 if self.loss_gen_factor is None else self.loss_gen_factor
+
+    @property
+    def balances(self) -> bool:
+        return self.embeds and self.generates and self.loss_gen_factor is None
 
     @property
     def embeds_causally(self) -> bool:

@@ -115,13 +115,18 @@ class Planner:
         return round(2 * self.costs.num_adapter_values * (1 + 4 / 256 if "8bit" in self.config.optimizer.optim else 4))
 
     @property
+    def gradient_bytes(self) -> int:
+        """Balancing keeps the language loss's part beside the sum."""
+        return self.costs.adapter_bytes * (1 + self.config.objective.balances)
+
+    @property
     def _principal_bytes(self) -> int:
         return self.costs.adapter_bytes if self.config.adapter.init == "pissa" else 0
 
     @property
     def _resident(self) -> dict[str, int]:
         """Paged optimizer state counts as on the device, so that it never has to page."""
-        adapters = dict.fromkeys(("adapters", "gradients"), self.costs.adapter_bytes)
+        adapters = {"adapters": self.costs.adapter_bytes, "gradients": self.gradient_bytes}
         return {"weights": self._weight_bytes + self._gathered_bytes, "optimizer": self.optimizer_bytes} | adapters
 
     @property

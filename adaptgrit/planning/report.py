@@ -89,7 +89,7 @@ def _exchange_bytes(planner: Planner, fit: dict[Task, PassFit]) -> dict[str, int
         for task, passes in fit.items()
     )
     sizes = {
-        "gradients": 2 * planner.costs.adapter_bytes,
+        "gradients": 2 * planner.gradient_bytes,
         "vectors": 2 * 4 * num_vectors * planner.costs.width,
         "weights": num_gathers * planner.divided_bytes,
     }

@@ -82,7 +82,7 @@ def check_run_folder(folder: Path, resume: bool) -> None:
 def check_same_run(stored: Manifest, manifest: Manifest) -> None:
     before, now = flatten(stored.settings), flatten(manifest.settings)
     changes = [
-        f"--{name} was {before[name]!r} and is {now[name]!r}"
+        f"--{name} was {_shown(before[name])} and is {_shown(now[name])}"
         for name in now
         if name not in _FREE_ON_RESUME and before[name] != now[name]
     ]
@@ -95,6 +95,10 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
             f"{manifest.settings.run.output_dir} cannot be resumed: {'; '.join(changes)}.\n"
             "Undo the change, or start a new run in another --output_dir."
         )
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else repr(value)
 
 
 def check_same_base(stored: Manifest, name: str, fingerprint: str, flag: str = "--model") -> None:

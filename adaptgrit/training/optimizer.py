@@ -5,6 +5,7 @@ device once per tensor.
 """
 
 import logging
+import math
 import platform
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 # 8-bit state has one scale per block of this size. Each matrix starts on a new block, so none shares a scale.
 _BLOCK = 256
 _BUFFER_VALUES = 2**26
+# A gradient that is shorter still has all but vanished, and what is left of it is rounding.
+_MAX_LENGTHENING = 1e4
 # From each library's name for a piece of state to its name in a checkpoint.
 _STATE_NAMES = {
     "exp_avg": "first_moment",
@@ -82,8 +85,13 @@ class FlatAdamW:
         return sum(piece.nbytes for piece in pieces if getattr(piece, "is_paged", False))
 
     def gradient_norm(self) -> float:
-        # In two stages, since one fp32 sum over millions of values loses digits.
-        return self.gradients.view(-1, _BLOCK).norm(dim=1).double().norm().item()
+        return _norm(self.gradients)
+
+    def balance(self, part: torch.Tensor) -> float:
+        """Lengthens a part of the gradient to the rest's length, if it is shorter. Returns the rest's over its own."""
+        rest, own = _norm(self.gradients.sub_(part)), _norm(part)
+        self.gradients.add_(part, alpha=min(max(1.0, rest / own), _MAX_LENGTHENING) if own else 1.0)
+        return rest / own if own else math.nan
 
     def update(self, rate: float, gradient_norm: float) -> None:
         if self._max_norm and gradient_norm > self._max_norm:
@@ -112,6 +120,11 @@ class FlatAdamW:
         for state in states:
             # This keeps the type of the count, which is a tensor in torch and a number in bitsandbytes.
             state["step"] = state["step"] * 0 + int(tensors["num_updates"])
+
+
+def _norm(flat: torch.Tensor) -> float:
+    # In two stages, since one fp32 sum over millions of values loses digits.
+    return flat.view(-1, _BLOCK).norm(dim=1).double().norm().item()
 
 
 def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, weight_decay: float) -> Any:

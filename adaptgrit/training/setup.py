@@ -64,6 +64,8 @@ class Run:
     memory: MemoryKeeper
     state: TrainState
     world: World
+    # The language loss's part of the gradient, where the two parts are balanced.
+    language_gradients: torch.Tensor | None
     untrained_outputs: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
     saved_step: int = 0
     # The held-out scores so far, by step.
@@ -155,10 +157,12 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
             check_same_base(start.manifest, base.files.name, weights.fingerprint)
         adapted.adapters.load(start.factors, start.added_rows)
     optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim, adapted.adapters.outer_parameters)
+    language_gradients = torch.zeros_like(optimizer.gradients) if config.objective.balances else None
     memory = _keep_memory(planner, fit, adapted.model, stored, world)
     state = TrainState(0, memory.fit, _INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0, world.size)
+    model, adapters = adapted.model, adapted.adapters
     run = Run(
-        job, folder, manifest, adapted.model, adapted.adapters, adapted.principal, optimizer, memory, state, world
+        job, folder, manifest, model, adapters, adapted.principal, optimizer, memory, state, world, language_gradients
     )
     run.untrained_outputs = stored.probes.untrained if stored else run.probe_outputs()
     return run

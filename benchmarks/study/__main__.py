@@ -49,11 +49,14 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--output_dir", type=Path, default=Path("build/study"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument(
+        "--dtype", default="auto", help="bf16 is faster on a CPU with AVX-512 bf16, and far slower on others"
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     arguments = parser.parse_args()
-    common = {"batch_size": 16, "generative_batch_size": 4, "passage_max_len": 64, "warmup_steps": 0}
-    common |= {"model": arguments.model, "max_steps": arguments.steps}
+    common = {"batch_size": 16, "generative_batch_size": 4, "passage_max_len": 64, "warmup_steps": 3}
+    common |= {"model": arguments.model, "max_steps": arguments.steps, "dtype": arguments.dtype}
     run_study(Trials(arguments.output_dir, read_splits(arguments.data), common), arguments.seeds)
     print((arguments.output_dir / "table.md").read_text())
 

@@ -10,7 +10,7 @@ from benchmarks.study.trials import Scores, Trials
 Sweep = tuple[float, dict[float, Scores]]
 
 RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
-_FIRST_RATE = 1e-3
+_FIRST_RATES = {"lora": 2e-3, "pissa": 2e-4}
 ARMS: dict[str, dict[str, Any]] = {
     "LoRA, 16 bits": {"init": "lora", "bits": 16},
     "PiSSA, 16 bits": {"init": "pissa", "bits": 16},
@@ -22,18 +22,19 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "LoRA, 16 bits": {
         "embedding only": {"mode": "embedding"},
         "generative only": {"mode": "generative"},
+        "plain sum": {"loss_gen_factor": 1},
         "causal embedding": {"attn": "cccc"},
     },
     "PiSSA, 4 bits": {"5 rounds": {"pissa_iters": 5}},
 }
-_UNREPEATED = ("causal embedding", "5 rounds")
+_UNREPEATED = ("plain sum", "causal embedding", "5 rounds")
 
 
 def sweep_arms(trials: Trials, seed: int) -> dict[str, Sweep]:
     """A search at 4 bits starts from the best rate at 16."""
-    sweeps, best = {}, {}
+    sweeps, best = {}, dict(_FIRST_RATES)
     for name, arm in ARMS.items():
-        sweeps[name] = sweep_rates(trials, arm | {"seed": seed}, best.get(arm["init"], _FIRST_RATE))
+        sweeps[name] = sweep_rates(trials, arm | {"seed": seed}, best[arm["init"]])
         best[arm["init"]] = sweeps[name][0]
     return sweeps
 

@@ -67,7 +67,7 @@ class Trials:
         return folder
 
     def _score(self, model: str | Path, split: str, **flags: Any) -> Scores:
-        scores = adaptgrit.eval(model, self.splits[split], **flags)
+        scores = adaptgrit.eval(model, self.splits[split], dtype=self.common.get("dtype"), **flags)
         return {name: scores[name] for name in METRICS}
 
     def _kept(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -114,3 +114,9 @@ def test_env_shows_versions_and_no_secrets(cli, monkeypatch):
 def test_importing_loads_no_torch_and_leaves_logging_alone():
     code = "import adaptgrit, logging, sys; print('torch' in sys.modules, logging.root.handlers, logging.root.level)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False [] 30\n"
+
+
+@pytest.mark.slow
+def test_importing_bitsandbytes_prints_nothing():
+    command = [sys.executable, "-c", "import adaptgrit, bitsandbytes"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""

@@ -89,6 +89,7 @@ def test_the_items_equal_a_hand_calculation(plan):
         adapters,
         2 * adapters,
     ]
+    assert plan(LLAMA_8B, "24GiB", bits=4, mode="unified")["parts"]["gradients"] == 2 * adapters
     assert forecast["peak_bytes"] == sum(parts.values()) <= 24 * GIB
     assert forecast["step_tokens"] == 32 * 2048
     assert forecast["step_flops"] == pytest.approx(32 * 2048 * 4 * (projections + 128256 * 4096), rel=0.1)

@@ -36,22 +36,28 @@ def test_the_run_folder(flags):
     assert json.loads((folder / "adaptgrit.json").read_text())["format_version"] == 1
     lines = tiny.read_jsonl(folder / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
-    keys = "step loss loss_emb loss_gen grad_norm learning_rate tokens seconds peak_memory_bytes"
-    assert all(" ".join(line) == keys and min(line.values()) > 0 for line in lines)
+    keys = "step loss loss_emb loss_gen grad_norm grad_ratio learning_rate tokens seconds peak_memory_bytes"
+    assert all(" ".join(line) == keys and line.pop("grad_ratio") is None and min(line.values()) > 0 for line in lines)
     assert lines[0]["loss"] == pytest.approx(lines[0]["loss_emb"] + 0.5 * lines[0]["loss_gen"])
 
 
-def test_a_run_follows_a_plain_peft_loop(flags, tmp_path):
+@pytest.mark.parametrize("factor", [1, "auto"])
+def test_a_run_follows_a_plain_peft_loop(factor, flags, tmp_path):
     flags |= {"max_steps": 4, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "weight_decay": 0.1}
     plain = PlainModel(
         load_stock(flags["model"]), flags["model"], start_run(**flags | {"output_dir": tmp_path / "start"})
     )
     optimizer = torch.optim.AdamW(plain.parameters, lr=1e-3, weight_decay=0.1)
-    for line in metrics_of(adaptgrit.train(**flags, micro_batch_tokens=50).output_dir):
-        loss = plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows())
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(plain.parameters, 1.0)
-        assert [line["loss"], line["grad_norm"]] == pytest.approx([loss.item(), norm.item()], rel=1e-4)
+    for line in metrics_of(adaptgrit.train(**flags, micro_batch_tokens=50, loss_gen_factor=factor).output_dir):
+        emb, gen = plain.gradients(plain.loss_emb(tiny.pair_rows())), plain.gradients(plain.loss_gen(tiny.chat_rows()))
+        loss_emb, loss_gen = plain.loss_emb(tiny.pair_rows()), plain.loss_gen(tiny.chat_rows())
+        expected = [(loss_emb + loss_gen).item(), (emb + gen).norm().item()]
+        assert [line["loss"], line["grad_norm"]] == pytest.approx(expected, rel=1e-4)
+        ratio = (emb.norm() / gen.norm()).item()
+        assert ratio > 2
+        assert line["grad_ratio"] == (pytest.approx(ratio, rel=1e-4) if factor == "auto" else None)
+        (loss_emb + (ratio if factor == "auto" else factor) * loss_gen).backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 

@@ -1,4 +1,5 @@
 import logging
+import math
 
 import bitsandbytes as bnb
 import pytest
@@ -70,3 +71,15 @@ def test_rates_equal_transformers(schedule):
     rates = [learning_rate(config, step, 20) for step in range(1, 21)]
     assert rates == pytest.approx([3e-4 * scheduler.lr_lambdas[0](step) for step in range(20)])
     assert learning_rate(config, 1, num_steps=1) == 3e-4
+
+
+@pytest.mark.parametrize(
+    ("rest", "part", "lengthened", "ratio"),
+    [(6, 2, 6, 3), (1, 2, 2, 0.5), (0, 2, 2, 0), (6, 0, 0, math.nan), (6, 6e-6, 0.06, 1e6)],
+)
+def test_balancing_lengthens_only_the_shorter_part_and_only_so_far(rest, part, lengthened, ratio):
+    optimizer = flat.FlatAdamW(matrices(), OptimizerConfig(), "adamw_torch")
+    own = torch.zeros_like(optimizer.gradients)
+    optimizer.gradients[0], optimizer.gradients[1], own[1] = rest, part, part
+    assert optimizer.balance(own) == pytest.approx(ratio, nan_ok=True)
+    assert optimizer.gradients[:2].tolist() == pytest.approx([rest, lengthened])
