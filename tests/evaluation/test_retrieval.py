@@ -97,5 +97,6 @@ def test_eval_gives_the_scores_of_training(flags, cli):
     assert after["perplexity"] == pytest.approx(math.exp(after["loss_gen"]))
     table = cli("eval", flags["model"], run.output_dir, eval_data=flags["train_data"])[1]
     low, high = after["difference_intervals"]["loss_gen"]
-    assert f"{run.after['loss_gen'] - run.before['loss_gen']:+.3f} [{low:+.3f}, {high:+.3f}]\n" in table
-    assert "]*" in table
+    assert f"{run.after['loss_gen'] - run.before['loss_gen']:+.3f} [{low:+.3f}, {high:+.3f}]*\n" in table
+    against_itself = cli("eval", run.output_dir, run.output_dir, eval_data=flags["train_data"])[1]
+    assert "+0.000 [+0.000, +0.000]\n" in against_itself

@@ -196,8 +196,8 @@ def test_a_moved_base_is_accepted_and_a_changed_one_refused(refusal, flags, tmp_
     base = shutil.copytree(flags["model"], tmp_path / "base")
     run = adaptgrit.train(**flags | {"model": base}).output_dir
     moved = base.rename(tmp_path / "moved")
-    assert "--model" in refusal("merge", run, output_dir=tmp_path / "merged")
-    assert adaptgrit.merge(run, tmp_path / "merged", model=moved).verified
+    assert "--base_model" in refusal("merge", run, output_dir=tmp_path / "merged")
+    assert adaptgrit.merge(run, tmp_path / "merged", base_model=moved).verified
     tensors = {key: tensor.clone() for key, tensor in tensors_of(moved).items()}
     tensors["model.norm.weight"][0] += 1e-3
     save_file(tensors, moved / "model.safetensors")

@@ -132,7 +132,7 @@ def test_a_model_of_its_own_code_needs_consent_each_time(refusal, flags, tmp_pat
     ("damage", "cause"),
     [
         (lambda base: edit_config(base, num_hidden_layers=3), "lack 7 of the tensors"),
-        (lambda base: edit_config(base, intermediate_size=64), "is stored as"),
+        (lambda base: edit_config(base, intermediate_size=48), "is stored as"),
         (lambda base: edit_config(base, model_type="unheard_of"), "upgrade transformers"),
         (
             lambda base: edit_config(base, quantization_config={"quant_method": "gptq"}),
