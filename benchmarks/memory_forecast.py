@@ -64,7 +64,7 @@ def flags_of(job: Job, models: Path) -> dict[str, Any]:
         "passage_max_len": length,
         "generative_max_len": length,
         "max_steps": 2,
-        # Adam's first moment is then a fixed sum of the two raw gradients.
+        # Adam's first moment is then a fixed sum of the two steps' gradients.
         "learning_rate": 0,
         "max_grad_norm": 0,
     }

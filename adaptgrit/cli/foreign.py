@@ -365,6 +365,8 @@ def _apply_their_defaults(done: Translation) -> None:
             done.values["generative_max_len"] = done.values["passage_max_len"]
         if not done.setting("chat_template"):
             done.notes.append("Prompts are in the model's format. For gritlm's, add --chat_template gritlm.")
+        if done.setting("loss_gen_factor") is None and done.setting("mode") not in ("embedding", "generative"):
+            done.notes.append("The two losses are balanced. For gritlm's plain sum, add --loss_gen_factor 1.")
     if done.given.keys() & {"bf16", "fp16"} and not done.setting("dtype"):
         done.notes.append("Half precision is still used on a GPU. For fp32, add --dtype fp32.")
 

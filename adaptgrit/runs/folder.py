@@ -12,7 +12,7 @@ from adaptgrit.atomic import check_creatable
 from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG
 from adaptgrit.config.files import CONFIG_FILE
 from adaptgrit.config.flags import flags_of, flatten
-from adaptgrit.config.settings import MemoryConfig, RunConfig
+from adaptgrit.config.settings import MemoryConfig, RunConfig, TrainConfig
 from adaptgrit.errors import InputError
 from adaptgrit.runs.checkpoint import is_checkpoint, list_checkpoints
 from adaptgrit.runs.manifest import Manifest
@@ -82,7 +82,7 @@ def check_run_folder(folder: Path, resume: bool) -> None:
 def check_same_run(stored: Manifest, manifest: Manifest) -> None:
     before, now = flatten(stored.settings), flatten(manifest.settings)
     changes = [
-        f"--{name} was {_shown(before[name])} and is {_shown(now[name])}"
+        f"--{name} was {_shown(name, before[name])} and is {_shown(name, now[name])}"
         for name in now
         if name not in _FREE_ON_RESUME and before[name] != now[name]
     ]
@@ -97,8 +97,8 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
         )
 
 
-def _shown(value: object) -> str:
-    return "unset" if value is None else repr(value)
+def _shown(name: str, value: object) -> str:
+    return (flags_of(TrainConfig)[name].unset or "none") if value is None else repr(value)
 
 
 def check_same_base(stored: Manifest, name: str, fingerprint: str, flag: str = "--model") -> None:

@@ -25,9 +25,9 @@ def run_study(trials: Trials, seeds: Sequence[int]) -> None:
     rows = list(final_rows(trials, rates, seeds))
     with (trials.folder / "table.md").open("w") as file, redirect_stdout(file):
         print_header("Run", "Rate", *_TITLES)
-        for name, by_seed in rows:
-            rate = next((f"{rate:g}" for arm, rate in rates.items() if name.startswith(arm)), "")
-            print_row([name, rate, *(_spread([scores[metric] for scores in by_seed]) for metric in METRICS)])
+        for name, rate, by_seed in rows:
+            spreads = (_spread([scores[metric] for scores in by_seed]) for metric in METRICS)
+            print_row([name, f"{rate:g}" if rate else "", *spreads])
 
 
 def _spread(values: list[float]) -> str:
@@ -35,12 +35,14 @@ def _spread(values: list[float]) -> str:
 
 
 def _plot(path: Path, sweeps: dict[str, Sweep]) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    lines = {}
     for axes, metric, title in zip(figure.subplots(1, 2), METRICS, _TITLES, strict=True):
-        for name, (_, found) in sweeps.items():
-            axes.plot([*found], [scores[metric] for scores in found.values()], marker="o", label=name)
+        for number, (name, (_, found)) in enumerate(sweeps.items()):
+            if points := {rate: scores[metric] for rate, scores in found.items() if metric in scores}:
+                [lines[name]] = axes.plot([*points], [*points.values()], marker="o", color=f"C{number}")
         axes.set(xscale="log", xlabel="Learning rate", title=f"{title}, on the validation rows")
-    axes.legend()
+    figure.legend([lines[name] for name in sweeps], [*sweeps], loc="outside right center", frameon=False)
     figure.savefig(path)
 
 

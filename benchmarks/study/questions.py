@@ -8,43 +8,42 @@ from benchmarks.study.trials import Scores, Trials
 
 # The best rate, and the scores of those tried.
 Sweep = tuple[float, dict[float, Scores]]
+# A name, a rate, and the scores of each seed.
+Row = tuple[str, float | None, list[Scores]]
 
 RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
-_FIRST_RATES = {"lora": 2e-3, "pissa": 2e-4}
-ARMS: dict[str, dict[str, Any]] = {
-    "LoRA, 16 bits": {"init": "lora", "bits": 16},
-    "PiSSA, 16 bits": {"init": "pissa", "bits": 16},
-    "LoRA, 4 bits": {"init": "lora", "bits": 4},
-    "PiSSA, 4 bits": {"init": "pissa", "bits": 4},
+_LORA, _PISSA = {"init": "lora", "bits": 16}, {"init": "pissa", "bits": 16}
+# Each arm's flags, and the rate at which its search starts.
+ARMS: dict[str, tuple[dict[str, Any], float]] = {
+    "LoRA": (_LORA, 2e-3),
+    "LoRA, embedding only": (_LORA | {"mode": "embedding"}, 1e-3),
+    "LoRA, generative only": (_LORA | {"mode": "generative"}, 5e-3),
+    "LoRA, plain sum": (_LORA | {"loss_gen_factor": 1}, 2e-3),
+    "PiSSA": (_PISSA, 2e-4),
+    "LoRA, 4 bits": (_LORA | {"bits": 4}, 5e-3),
+    "PiSSA, 4 bits": (_PISSA | {"bits": 4}, 1e-3),
 }
-# Each is an arm with one change, at that arm's rate.
+# Each is an arm with one change, at that arm's rate and with one seed.
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
-    "LoRA, 16 bits": {
-        "embedding only": {"mode": "embedding"},
-        "generative only": {"mode": "generative"},
-        "plain sum": {"loss_gen_factor": 1},
-        "causal embedding": {"attn": "cccc"},
-    },
+    "LoRA": {"causal embedding": {"attn": "cccc"}},
     "PiSSA, 4 bits": {"5 rounds": {"pissa_iters": 5}},
 }
-_UNREPEATED = ("plain sum", "causal embedding", "5 rounds")
+_UNTRAINED_METRIC = {"embedding": "loss_gen", "generative": "ndcg@10"}
 
 
 def sweep_arms(trials: Trials, seed: int) -> dict[str, Sweep]:
-    """A search at 4 bits starts from the best rate at 16."""
-    sweeps, best = {}, dict(_FIRST_RATES)
-    for name, arm in ARMS.items():
-        sweeps[name] = sweep_rates(trials, arm | {"seed": seed}, best[arm["init"]])
-        best[arm["init"]] = sweeps[name][0]
-    return sweeps
+    return {name: sweep_rates(trials, flags | {"seed": seed}, first) for name, (flags, first) in ARMS.items()}
 
 
 def sweep_rates(trials: Trials, flags: dict[str, Any], first_rate: float) -> Sweep:
-    """The search goes on until both neighbours of the best rate are worse."""
+    """The search goes on until both neighbours of the best rate are worse. A specialist is judged on its own skill."""
     untrained, best = trials.untrained("validation", bits=16), first_rate
     found: dict[float, Scores] = {}
+    ignored = _UNTRAINED_METRIC.get(flags.get("mode", ""))
     while untried := [rate for rate in _around(best) if rate not in found]:
-        found |= {rate: trials.trained("validation", **flags, learning_rate=rate) for rate in untried}
+        for rate in untried:
+            scores = trials.trained("validation", **flags, learning_rate=rate)
+            found[rate] = {name: score for name, score in scores.items() if name != ignored}
         best = max(found, key=lambda rate: merit(found[rate], untrained["loss_gen"]))
     return best, dict(sorted(found.items()))
 
@@ -53,16 +52,13 @@ def _around(rate: float) -> Sequence[float]:
     return RATES[max(0, RATES.index(rate) - 1) : RATES.index(rate) + 2]
 
 
-def final_rows(trials: Trials, rates: dict[str, float], seeds: Sequence[int]) -> Iterator[tuple[str, list[Scores]]]:
-    """Each row's name, and its scores for each seed."""
-    tuned = {name: arm | {"learning_rate": rates[name]} for name, arm in ARMS.items()}
+def final_rows(trials: Trials, rates: dict[str, float], seeds: Sequence[int]) -> Iterator[Row]:
     for bits in (16, 4):
-        yield f"Untrained, {bits} bits", [trials.untrained("test", bits=bits)]
-    for arm, flags in tuned.items():
-        for name, change in ({"": {}} | _VARIANTS.get(arm, {})).items():
-            own_seeds = seeds[:1] if name in _UNREPEATED else seeds
-            scores = [trials.trained("test", **flags | change, seed=seed) for seed in own_seeds]
-            yield f"{arm}, {name}" if name else arm, scores
-    for name in ("LoRA, 4 bits", "PiSSA, 4 bits"):
-        for base in ("trained", "original"):
-            yield f"{name}, merged on the {base} base", [trials.merged("test", base, **tuned[name], seed=seeds[0])]
+        yield "Untrained" + ", 4 bits" * (bits == 4), None, [trials.untrained("test", bits=bits)]
+    for arm, rate in rates.items():
+        flags = ARMS[arm][0] | {"learning_rate": rate}
+        yield arm, rate, [trials.trained("test", **flags, seed=seed) for seed in seeds]
+        for name, change in _VARIANTS.get(arm, {}).items():
+            yield f"{arm}, {name}", rate, [trials.trained("test", **flags | change, seed=seeds[0])]
+        for base in ("trained", "original") if flags["bits"] == 4 else ():
+            yield f"{arm}, merged on the {base} base", rate, [trials.merged("test", base, **flags, seed=seeds[0])]

@@ -38,6 +38,14 @@ def test_the_sweep_follows_the_scores_until_the_best_is_enclosed(peak, tried):
     assert (best, list(found)) == (peak, tried)
 
 
+def test_a_specialist_is_judged_on_its_own_skill():
+    trials = SimpleNamespace(
+        untrained=lambda *_, **__: {"loss_gen": 2},
+        trained=lambda _, learning_rate, **__: {"ndcg@10": learning_rate, "loss_gen": 100 * learning_rate},
+    )
+    assert [sweep_rates(trials, {"mode": mode}, 1e-3)[0] for mode in ("embedding", "unified")] == [1e-2, 5e-5]
+
+
 @pytest.mark.slow
 def test_the_study_writes_its_table_and_repeats_no_work(llama, splits, tmp_path, monkeypatch):
     common = {"model": str(llama), "max_steps": 1, "warmup_ratio": 0, "lora_r": 4, "passage_max_len": 32}

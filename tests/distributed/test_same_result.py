@@ -49,7 +49,7 @@ def train_in(size, flags):
     cases(MATRIX, keep=["llama-4-3-shard-replay", "bloom-16-3-replicate-replay", "llama-4-2-shard-offload"]),
 )
 def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model_of, tmp_path, monkeypatch):
-    """A step has two chats, so a third rank has none. At rate 0, Adam's first moment is a sum of raw gradients."""
+    """A step has two chats, so a third rank has none. At rate 0, Adam's first moment is a sum of gradients."""
     family, bits, size, parallel, fit = case.split("-")
     flags |= {"model": model_of(family), "bits": bits, "init": "pissa", "learning_rate": 0, "max_grad_norm": 0}
     flags |= {"batch_size": 4, "generative_batch_size": 2, "eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(1, 1)]}
@@ -60,7 +60,7 @@ def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model
     assert train_in(int(size), flags | {"parallel": parallel}) == pytest.approx(alone.after, rel=1e-5)
     folders = flags["output_dir"], alone.output_dir
     for found, expected in zip(*map(steps_of, folders), strict=True):
-        for key in ("loss_emb", "loss_gen", "grad_norm", "tokens"):
+        for key in ("loss_emb", "loss_gen", "grad_norm", "grad_ratio", "tokens"):
             assert found[key] == pytest.approx(expected[key], rel=1e-5)
     assert distance(*(stored(folder, 2, "optimizer")["first_moment"] for folder in folders)) < 1e-5
     assert adaptgrit.merge(flags["output_dir"], tmp_path / "merged").verified
@@ -104,13 +104,14 @@ def test_each_of_two_ranks_holds_half_the_base_and_does_half_the_svds(bits, flag
     assert abs(len(first_splits) - len(second_splits)) <= 2
 
 
-def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(flags, tmp_path, monkeypatch):
+@pytest.mark.parametrize("failing", cases(["embed", "score"], keep=["embed"]))
+def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(failing, flags, tmp_path, monkeypatch):
     flags |= {"learning_rate": 1e-3, "micro_batch_tokens": 64}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"}).output_dir
     real, failures = GritModel.forward, [torch.OutOfMemoryError("CUDA out of memory")]
 
     def forward(self, batch, task):
-        if failures and self.training and torch.is_grad_enabled() and not batch.ids.is_meta:
+        if failures and task == failing and self.training and torch.is_grad_enabled() and not batch.ids.is_meta:
             raise failures.pop()
         return real(self, batch, task)
 

@@ -26,7 +26,7 @@ def train_on_two_nodes(config):
 
 @pytest.mark.parametrize("case", ["replicate-4-fp32", "shard-4-fp32", "shard-4-bf16", "shard-16-bf16"])
 def test_two_ranks_give_the_gradients_of_one(case, flags, data_files, tmp_path):
-    """At rate 0, Adam's first moment is a sum of raw gradients."""
+    """At rate 0, Adam's first moment is a sum of gradients."""
     parallel, bits, dtype = case.split("-")
     flags |= {"bits": bits, "dtype": dtype, "init": "pissa", "learning_rate": 0, "max_grad_norm": 0}
     flags |= {"batch_size": 4, "generative_batch_size": 1, "micro_batch_tokens": 40, "eval_data": data_files}
@@ -38,6 +38,7 @@ def test_two_ranks_give_the_gradients_of_one(case, flags, data_files, tmp_path):
     assert train_on_two_nodes(config) == [0, 0]
     folders, tolerance = (flags["output_dir"], alone), 1e-4 if dtype == "fp32" else 0.05
     for found, expected in zip(*map(steps_of, folders), strict=True):
-        assert found["loss"] == pytest.approx(expected["loss"], rel=tolerance)
+        for key in ("loss", "grad_ratio"):
+            assert found[key] == pytest.approx(expected[key], rel=tolerance)
     assert distance(*(stored(folder, 2, "optimizer")["first_moment"] for folder in folders)) < tolerance
     assert adaptgrit.merge(flags["output_dir"], tmp_path / "merged").verified

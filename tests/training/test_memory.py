@@ -57,7 +57,11 @@ def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, f
     flags |= {"max_steps": 3, "micro_batch_tokens": 64, "learning_rate": 1e-3, "eval_data": flags["train_data"]}
     expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
     run = start_run(**flags)
-    fail_once(monkeypatch, owner, name, lambda: run.state.step >= 1, after)
+    # The language passes come first, and would take every failure that is meant for the contrastive ones.
+    waits = name == "hidden_states" or owner is lora_linear._LoraLinear
+    fail_once(
+        monkeypatch, owner, name, lambda: run.state.step >= 1 and (not waits or run.memory._active == "embed"), after
+    )
     loop.run_training(run, lambda *_: None)
 
     assert caplog.text.count("Memory ran out") == 1

@@ -200,7 +200,8 @@ def test_fp16_overflow_repeats_the_step_with_a_lower_scale(flags, tmp_path):
     for scale in (2.0**30, 16.0):
         run = start_run(**flags | {"output_dir": tmp_path / str(scale), "dtype": "fp16"})
         run.state.loss_scale = scale
-        norms.append(train_step(run, run.job.schedule.plan(1)).grad_norm)
+        metrics = train_step(run, run.job.schedule.plan(1))
+        norms.append([metrics.grad_norm, metrics.grad_ratio])
         assert run.state.loss_scale < 2.0**20
     assert norms[0] == pytest.approx(norms[1], rel=0.01)
 
