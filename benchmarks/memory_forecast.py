@@ -64,8 +64,9 @@ def flags_of(job: Job, models: Path) -> dict[str, Any]:
         "passage_max_len": length,
         "generative_max_len": length,
         "max_steps": 2,
-        # Adam's first moment is then a fixed sum of the two steps' gradients.
+        # Adam's first moment is then a fixed sum of the two raw gradients.
         "learning_rate": 0,
+        "loss_gen_factor": 1,
         "max_grad_norm": 0,
     }
 

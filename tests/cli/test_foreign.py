@@ -69,7 +69,7 @@ def test_a_transformers_command(train):
 
 def test_a_gritlm_command_without_a_factor_is_told_of_the_balance():
     words = {"normalized": [], "chat_template": "gritlm"}
-    assert "--loss_gen_factor 1" in translate(words)[1][-2]
+    assert "--loss_gen_factor 1" in "".join(translate(words)[1])
     assert "balanced" not in "".join(translate(words | {"loss_gen_factor": "1"})[1])
 
 
