@@ -5,5 +5,6 @@ bits: 4
 mode: generative
 chat_template: alpaca
 batch_size: 32
+learning_rate: 2e-4
 save_steps: 200
 save_total_limit: 3

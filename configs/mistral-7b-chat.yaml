@@ -5,5 +5,6 @@ bits: 4
 mode: generative
 batch_size: 16
 generative_max_len: 4096
+learning_rate: 2e-4
 save_steps: 200
 save_total_limit: 3

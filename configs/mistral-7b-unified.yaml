@@ -9,5 +9,6 @@ generative_batch_size: 256
 query_max_len: 256
 passage_max_len: 2048
 generative_max_len: 2048
+learning_rate: 2e-4
 save_steps: 10
 save_total_limit: 3

@@ -6,5 +6,6 @@ optim: paged_adamw_8bit
 batch_size: 32
 generative_batch_size: 8
 generative_max_len: 1024
+learning_rate: 2e-4
 save_steps: 20
 save_total_limit: 2

@@ -12,7 +12,7 @@ import yaml
 
 from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.inheritance import inherited_settings
-from adaptgrit.config.settings import TrainConfig
+from adaptgrit.config.settings import DEFAULT_RATES, TrainConfig
 from adaptgrit.errors import InputError, suggest, summarise
 
 CONFIG_FILE = "config.yaml"
@@ -40,6 +40,8 @@ def resolve_train_config(
         values = stored | values
     elif values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
+    if "init" in values:
+        values.setdefault("learning_rate", DEFAULT_RATES[values["init"]])
     return build(TrainConfig, defaults | values)
 
 

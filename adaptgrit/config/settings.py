@@ -13,6 +13,9 @@ MergeBase = Literal["trained", "original"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
 OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_torch"]
 
+# A step moves the adapters' product further when the factors start larger than plain LoRA's.
+DEFAULT_RATES = {"lora": 1e-3, "pissa": 2e-4, "gaussian": 2e-4}
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -247,7 +250,11 @@ class OptimizerConfig:
     """Optimizer"""
 
     optim: OptimizerName = flag("auto", help="auto is paged_adamw_32bit on CUDA and adamw_torch on CPU")
-    learning_rate: float = flag(2e-4, help="peak learning rate", within=NOT_NEGATIVE)
+    learning_rate: float = flag(
+        DEFAULT_RATES["lora"],
+        help=f"peak learning rate; under --init pissa or gaussian the default is {DEFAULT_RATES['pissa']}",
+        within=NOT_NEGATIVE,
+    )
     lr_scheduler_type: Schedule = flag("linear", help="how the rate moves; constant has no warm-up")
     warmup_ratio: float = flag(0.03, help="share of the steps that warm up, rounded up", within=FRACTION)
     warmup_steps: int | None = flag(None, help="overrides --warmup_ratio", within=NOT_NEGATIVE)

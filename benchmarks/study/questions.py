@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from adaptgrit.config.settings import DEFAULT_RATES
 from adaptgrit.runs.history import merit
 from benchmarks.study.trials import Scores, Trials
 
@@ -23,9 +24,10 @@ ARMS: dict[str, tuple[dict[str, Any], float]] = {
     "LoRA, 4 bits": (_LORA | {"bits": 4}, 5e-3),
     "PiSSA, 4 bits": (_PISSA | {"bits": 4}, 1e-3),
 }
-# Each is an arm with one change, at that arm's rate and with one seed.
+# Each is an arm with one change.
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
-    "LoRA": {"causal embedding": {"attn": "cccc"}},
+    "LoRA": {"causal embedding": {"attn": "cccc"}, "default rate": {"learning_rate": DEFAULT_RATES["lora"]}},
+    "PiSSA": {"default rate": {"learning_rate": DEFAULT_RATES["pissa"]}},
     "PiSSA, 4 bits": {"5 rounds": {"pissa_iters": 5}},
 }
 _UNTRAINED_METRIC = {"embedding": "loss_gen", "generative": "ndcg@10"}
@@ -59,6 +61,8 @@ def final_rows(trials: Trials, rates: dict[str, float], seeds: Sequence[int]) ->
         flags = ARMS[arm][0] | {"learning_rate": rate}
         yield arm, rate, [trials.trained("test", **flags, seed=seed) for seed in seeds]
         for name, change in _VARIANTS.get(arm, {}).items():
-            yield f"{arm}, {name}", rate, [trials.trained("test", **flags | change, seed=seeds[0])]
+            varied = flags | change
+            by_seed = [trials.trained("test", **varied, seed=seed) for seed in seeds]
+            yield f"{arm}, {name}", varied["learning_rate"], by_seed
         for base in ("trained", "original") if flags["bits"] == 4 else ():
             yield f"{arm}, merged on the {base} base", rate, [trials.merged("test", base, **flags, seed=seeds[0])]

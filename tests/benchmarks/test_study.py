@@ -51,7 +51,7 @@ def test_the_study_writes_its_table_and_repeats_no_work(llama, splits, tmp_path,
     common = {"model": str(llama), "max_steps": 1, "warmup_ratio": 0, "lora_r": 4, "passage_max_len": 32}
     run_study(Trials(tmp_path / "study", splits, common), [1])
     table = (tmp_path / "study" / "table.md").read_text()
-    assert len(table.splitlines()) == 17
+    assert len(table.splitlines()) == 19
     assert (tmp_path / "study" / "rates.png").read_bytes().startswith(b"\x89PNG")
 
     for command in ("train", "eval", "merge"):

@@ -112,3 +112,17 @@ def test_a_resume_keeps_the_commit_only_for_the_same_repository(model, revision,
     (tmp_path / "config.yaml").write_text("model: team/first\nrevision: abc\n")
     flags = {"model": model, "output_dir": tmp_path, "resume": True}
     assert resolve_train_config(None, flags).base.revision == revision
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "rate"),
+    [
+        ("", {}, 1e-3),
+        ("", {"init": "pissa"}, 2e-4),
+        ("init: gaussian\n", {}, 2e-4),
+        ("init: pissa\n", {"init": "lora"}, 1e-3),
+        ("learning_rate: 0\n", {"init": "pissa"}, 0),
+    ],
+)
+def test_the_default_rate_follows_the_init(content, flags, rate, tmp_path):
+    assert read(tmp_path, content, **flags).optimizer.learning_rate == rate
