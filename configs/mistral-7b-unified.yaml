@@ -1,4 +1,4 @@
-# GritLM's recipe on one 24 GB card: Mistral-7B learns to retrieve and to answer.
+# GritLM's batches and prompts on one 24 GB card: Mistral-7B learns to retrieve and to answer.
 # Give it --train_data with pairs and conversations, and --output_dir.
 model: mistralai/Mistral-7B-v0.1
 bits: 4

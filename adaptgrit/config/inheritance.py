@@ -8,13 +8,13 @@ from safetensors import SafetensorError, safe_open
 
 from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.config.flags import convert_values, flags_of
-from adaptgrit.config.settings import AdapterConfig, TrainConfig
+from adaptgrit.config.settings import DEFAULT_RATES, AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError, summarise
 
 _OF_A_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
     *("model", "revision", "bits", "chat_template", "attn", "pooling_method", "embedding_template"),
-    *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction"),
+    *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction", "learning_rate"),
 }
 # Each would make the loaded adapter another function than PEFT's.
 _UNSUPPORTED = (
@@ -90,4 +90,6 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
         "model": config.get("base_model_name_or_path"),
         "lora_r": config["r"],
         "target_modules": sorted(names),
+        # Its factors may be as large as PiSSA's, whatever it is labelled.
+        "learning_rate": DEFAULT_RATES["pissa"],
     }

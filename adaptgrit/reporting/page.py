@@ -108,9 +108,10 @@ def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]
 
 
 def _changed_flags(config: TrainConfig) -> dict[str, str]:
+    """The rate is always among them, since its default depends on the init."""
     declared = flags_of(TrainConfig)
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else repr(value).strip("'")
         for name, value in flatten(config).items()
-        if value not in (declared[name].default, [], "") and name != "resume"
+        if (value not in (declared[name].default, [], "") and name != "resume") or name == "learning_rate"
     }

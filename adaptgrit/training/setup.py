@@ -97,10 +97,11 @@ def set_up_run(config: TrainConfig, track: Track = untracked, world: World | Non
     if source and stored:
         _restore(run, stored, source)
     logger.info(
-        "Training %s steps (%s per epoch) on %s in %s.",
+        "Training %s steps (%s per epoch) on %s in %s, at a peak rate of %g.",
         *(f"{count:,}" for count in (run.job.schedule.num_steps, run.job.schedule.steps_per_epoch)),
         run.model.device.type,
         run.config.base.dtype,
+        run.config.optimizer.learning_rate,
     )
     world.meet()
     if world.is_main:

@@ -42,6 +42,11 @@ def test_the_report_shows_the_run_and_takes_no_markup(flags, cli, tmp_path):
     assert steps_of(tmp_path / "again")[-1]["loss"] == steps_of(result.output_dir)[-1]["loss"]
 
 
+def test_the_report_lists_a_rate_that_is_the_default_of_another_init(flags):
+    result = adaptgrit.train(**flags | {"init": "pissa", "learning_rate": 1e-3})
+    assert "--learning_rate0.001" in Page(result.output_dir / "report.html").text
+
+
 def test_the_report_is_refreshed_at_each_checkpoint(flags, monkeypatch):
     path, seen = flags["output_dir"] / "report.html", []
     monkeypatch.setattr(

@@ -229,4 +229,12 @@ def test_pissas_own_start_is_taken_with_its_residual_model_only(flags, refusal, 
     residual = shutil.copytree(flags["model"], tmp_path / "residual")
     get_peft_model(load_stock(flags["model"]), LoraConfig(r=4)).save_pretrained(residual / "pissa_init")
     assert "belongs to the residual model" in refusal("train", **flags, init_from=residual / "pissa_init")
-    assert start_run(**flags | {"model": None}, init_from=residual / "pissa_init").config.base.model == str(residual)
+    config = start_run(**flags | {"model": None, "learning_rate": None}, init_from=residual / "pissa_init").config
+    assert (config.base.model, config.optimizer.learning_rate) == (str(residual), 2e-4)
+
+
+def test_a_continued_run_keeps_its_rate_and_says_so(flags, cli, tmp_path):
+    first = adaptgrit.train(**flags | {"learning_rate": 3e-5, "max_steps": 1}).output_dir
+    words = ["train", "--init_from", first, "--train_data", *flags["train_data"], "--max_steps", 1]
+    assert "peak rate of 3e-05" in cli(*words, "--output_dir", tmp_path / "second")[2]
+    assert "peak rate of 0.5" in cli(*words, "--output_dir", tmp_path / "third", "--learning_rate", 0.5)[2]
