@@ -12,7 +12,7 @@ Sweep = tuple[float, dict[float, Scores]]
 # A name, a rate, and the scores of each seed.
 Row = tuple[str, float | None, list[Scores]]
 
-RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2)
+RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2, 2e-2)
 _LORA, _PISSA = {"init": "lora", "bits": 16}, {"init": "pissa", "bits": 16}
 # Each arm's flags, and the rate at which its search starts.
 ARMS: dict[str, tuple[dict[str, Any], float]] = {
