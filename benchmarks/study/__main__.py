@@ -13,14 +13,14 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import print_header, print_row
 from benchmarks.study.questions import Sweep, final_rows, sweep_arms
-from benchmarks.study.trials import METRICS, Trials, read_splits
+from benchmarks.study.trials import METRICS, Scores, Trials, read_splits
 
 _TITLES = ("nDCG@10", "Reply loss")
 
 
 def run_study(trials: Trials, seeds: Sequence[int]) -> None:
     sweeps = sweep_arms(trials, seeds[0])
-    _plot(trials.folder / "rates.png", sweeps)
+    _plot(trials.folder / "rates.png", sweeps, trials.untrained("validation", bits=16))
     rates = {name: best for name, (best, _) in sweeps.items()}
     rows = list(final_rows(trials, rates, seeds))
     with (trials.folder / "table.md").open("w") as file, redirect_stdout(file):
@@ -34,15 +34,21 @@ def _spread(values: list[float]) -> str:
     return f"{statistics.mean(values):.3f}" + f" ({min(values):.3f} to {max(values):.3f})" * (len(values) > 1)
 
 
-def _plot(path: Path, sweeps: dict[str, Sweep]) -> None:
+def _plot(path: Path, sweeps: dict[str, Sweep], untrained: Scores) -> None:
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     lines = {}
     for axes, metric, title in zip(figure.subplots(1, 2), METRICS, _TITLES, strict=True):
         for number, (name, (_, found)) in enumerate(sweeps.items()):
             if points := {rate: scores[metric] for rate, scores in found.items() if metric in scores}:
                 [lines[name]] = axes.plot([*points], [*points.values()], marker="o", color=f"C{number}")
+        lines["Untrained"] = axes.axhline(untrained[metric], color="grey", linestyle="--")
+        # A run that collapsed would flatten all others, so the axis ends soon after the untrained score.
+        best = axes.dataLim.ymin if metric == "loss_gen" else axes.dataLim.ymax
+        if gain := best - untrained[metric]:
+            axes.set_ylim(*sorted((best + gain / 10, untrained[metric] - gain / 10)))
         axes.set(xscale="log", xlabel="Learning rate", title=f"{title}, on the validation rows")
-    figure.legend([lines[name] for name in sweeps], [*sweeps], loc="outside right center", frameon=False)
+    names = [*sweeps, "Untrained"]
+    figure.legend([lines[name] for name in names], names, loc="outside right center", frameon=False)
     figure.savefig(path)
 
 
