@@ -54,9 +54,10 @@ def line_chart(title: str, series: Mapping[str, Series], last_step: int, from_ze
 
 def _label(level: float, largest: float) -> str:
     """Short enough for the margin, and in one notation along the axis."""
+    rounded = f"{level:.5g}"
     if not level or 0.01 <= largest < 1e5:
-        return f"{level:.5g}"
-    return np.format_float_scientific(level, precision=4, trim="-", exp_digits=1)
+        return rounded
+    return np.format_float_scientific(float(rounded), trim="-", exp_digits=1)
 
 
 def _thinned(series: Series) -> np.ndarray:

@@ -66,6 +66,11 @@ def test_a_chart_keeps_its_points_inside(values):
     assert len({label for _, label in chart.y_ticks}) == len(chart.y_ticks) > 1
 
 
+def test_small_ticks_are_written_alike():
+    chart = line_chart("", {"": {1: 0.0, 2: 1e-3}}, 2)
+    assert [label for _, label in chart.y_ticks] == ["0", "2e-4", "4e-4", "6e-4", "8e-4", "1e-3"]
+
+
 def test_names_stay_text_in_the_card_and_the_terminal(flags, cli, tmp_path):
     base = tiny.save_model(tmp_path / "`<img src=x>[b](c)", "llama")
     run = adaptgrit.train(**flags | {"model": base}).output_dir
