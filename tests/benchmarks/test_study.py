@@ -27,7 +27,7 @@ def test_validation_rows_are_not_trained_on(splits):
 
 @pytest.mark.parametrize(
     ("peak", "tried"),
-    [(1e-3, [5e-4, 1e-3, 2e-3]), (2e-4, [1e-4, 2e-4, 5e-4, 1e-3, 2e-3]), (1e-2, [5e-4, 1e-3, 2e-3, 5e-3, 1e-2])],
+    [(1e-3, [5e-4, 1e-3, 2e-3]), (2e-4, [1e-4, 2e-4, 5e-4, 1e-3, 2e-3]), (2e-2, [5e-4, 1e-3, 2e-3, 5e-3, 1e-2, 2e-2])],
 )
 def test_the_sweep_follows_the_scores_until_the_best_is_enclosed(peak, tried):
     trials = SimpleNamespace(
@@ -43,7 +43,7 @@ def test_a_specialist_is_judged_on_its_own_skill():
         untrained=lambda *_, **__: {"loss_gen": 2},
         trained=lambda _, learning_rate, **__: {"ndcg@10": learning_rate, "loss_gen": 100 * learning_rate},
     )
-    assert [sweep_rates(trials, {"mode": mode}, 1e-3)[0] for mode in ("embedding", "unified")] == [1e-2, 5e-5]
+    assert [sweep_rates(trials, {"mode": mode}, 1e-3)[0] for mode in ("embedding", "unified")] == [2e-2, 5e-5]
 
 
 @pytest.mark.slow
