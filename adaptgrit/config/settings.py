@@ -273,6 +273,9 @@ class RunConfig:
     output_dir: str = flag(help="the folder to write the run to")
     resume: bool = flag(False, help="continue from the newest checkpoint in the folder, if there is one")
     save_steps: int = flag(500, help="steps between checkpoints; the last step always has one", within=POSITIVE)
+    save_minutes: float = flag(
+        15.0, help="also save when this many minutes have passed without a checkpoint; 0 is never", within=NOT_NEGATIVE
+    )
     save_each_epoch: bool = flag(False, help="also save at the end of each epoch")
     save_total_limit: int | None = flag(None, help="keep this many, and the best (default: all)", within=POSITIVE)
     eval_steps: int | None = flag(None, help="also score the held-out rows every this many steps", within=POSITIVE)
