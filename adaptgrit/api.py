@@ -6,7 +6,7 @@ Each takes its command's flags as keywords, and raises `InputError` for a fault 
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,11 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, LoadConfig, MineConfig
 from adaptgrit.config.settings import MergeConfig, TrainConfig
-from adaptgrit.distributed.placement import is_main_process
+from adaptgrit.distributed.placement import find_placement, is_main_process
 from adaptgrit.errors import InputError
 from adaptgrit.progress import Track
 from adaptgrit.results import MergeResult, TrainResult
+from adaptgrit.signals import unwinding_on_signals
 
 if TYPE_CHECKING:
     from adaptgrit.inference.model import Model
@@ -34,14 +35,16 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
     Raises `InputError` for a fault in the input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
     finished step, and then raises `KeyboardInterrupt`.
     """
-    settings = _with_data(resolve_train_config(config, flags))
+    settings = _with_data(_resolve(config, flags))
 
     from adaptgrit.display.progress import Display
     from adaptgrit.model.devices import machine_faults
     from adaptgrit.planning.allocator import release_memory
     from adaptgrit.training.launch import num_processes_to_start, train_in_processes
 
-    with Display(settings.run.logging_steps, quiet=not is_main_process()) as display, machine_faults():
+    # One of several ranks must not unwind alone: the others would wait for it.
+    unwinding = nullcontext() if find_placement() else unwinding_on_signals()
+    with unwinding, Display(settings.run.logging_steps, quiet=not is_main_process()) as display, machine_faults():
         if (num_processes := num_processes_to_start(settings)) > 1:
             result = train_in_processes(settings, num_processes, display)
         else:
@@ -73,17 +76,20 @@ def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
         return merge_run(settings, track)
 
 
-def data(*, config: Location | None = None, dump: Location | None = None, **flags: Any) -> dict[str, Any]:
+def data(
+    *, config: Location | None = None, dump: Location | None = None, overwrite: bool = False, **flags: Any
+) -> dict[str, Any]:
     """Describe what `train` would train on, given the same arguments; `output_dir` is not needed.
 
-    Returns what `adaptgrit data --json` prints. `dump` names a new file for the examples, as JSONL.
+    Returns what `adaptgrit data --json` prints. `dump` names a file for the examples, as JSONL, and `overwrite`
+    lets it replace an earlier dump.
     """
-    settings = _with_data(resolve_train_config(config, flags, output_dir=os.curdir))
+    settings = _with_data(_resolve(config, flags, output_dir=os.curdir))
 
     from adaptgrit.training.preview import preview_data
 
     with _working() as track:
-        return preview_data(settings, None if dump is None else Path(dump).expanduser(), track)
+        return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite, track)
 
 
 def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
@@ -91,7 +97,7 @@ def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
 
     Returns what `adaptgrit plan --json` prints. A job that does not fit is no error: `fits` is then false.
     """
-    settings = resolve_train_config(config, flags, output_dir=os.curdir)
+    settings = _resolve(config, flags, output_dir=os.curdir)
 
     from adaptgrit.training.preflight import plan_run
 
@@ -180,8 +186,16 @@ def _working() -> Iterator[Track]:
     from adaptgrit.display.progress import Display
     from adaptgrit.model.devices import machine_faults
 
-    with Display() as display, machine_faults():
+    with unwinding_on_signals(), Display() as display, machine_faults():
         yield display.track
+
+
+def _resolve(config: Location | None, flags: dict[str, Any], **defaults: Any) -> TrainConfig:
+    """Resolve the settings of a run, and show any warning about those that a resume leaves out."""
+    from adaptgrit.display.progress import Display
+
+    with Display(quiet=not is_main_process()):
+        return resolve_train_config(config, flags, **defaults)
 
 
 def _with_data(settings: TrainConfig) -> TrainConfig:

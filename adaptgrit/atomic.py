@@ -4,9 +4,10 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import xxhash
 
 from adaptgrit.errors import InputError
@@ -33,7 +34,8 @@ def writing_folder(target: Path, replace: bool = False) -> Iterator[Path]:
         staging.rename(target)
         _sync(target.parent)
         if replaced:
-            shutil.rmtree(replaced)
+            # Elsewhere the files stay whole until they are unlinked, for a server that still has them mapped.
+            _delete(replaced, empties_files=is_on_google_drive(replaced))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -50,17 +52,49 @@ def writing_file(target: Path) -> Iterator[Path]:
         staging.unlink(missing_ok=True)
 
 
+@contextmanager
+def scratch_folder(target: Path) -> Iterator[Path]:
+    """A name for temporary files beside `target`, where a killed process's are cleared with its other leftovers."""
+    folder = aside(target)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def remove_folder(folder: Path) -> None:
-    """Renames first, so that a half-removed folder never passes for a whole one."""
-    shutil.rmtree(folder.rename(aside(folder, "old")))
+    """Delete a folder of ours. It is renamed first, so that a half-removed one never passes for a whole one."""
+    _delete(folder.rename(aside(folder, "old")), empties_files=True)
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
-    """What a killed process had set aside for the names that match."""
-    for path in (*folder.glob(f".{pattern}.*.partial"), *folder.glob(f".{pattern}.*.old")):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
+    """Delete what a killed process had set aside for the names that match. The caller must be their only writer."""
+    for suffix in ("partial", "old"):
+        for path in list(folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.{suffix}")):
+            _delete(path, empties_files=is_on_google_drive(path))
+
+
+def is_on_google_drive(path: Path) -> bool:
+    """Whether the path lies in a Drive that Colab has mounted, which uploads lazily and keeps what is deleted."""
+    drives = [mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.fstype == "fuse.drive"]
+    return any(path.resolve().is_relative_to(drive) for drive in drives)
+
+
+def _delete(path: Path, empties_files: bool) -> None:
+    """Delete as much as can be deleted. What stays has a hidden name, and is tried again by the next writer.
+
+    A cloud drive moves a deleted file to its trash, where it still counts against the quota unless it was emptied.
+    """
+    is_folder = path.is_dir() and not path.is_symlink()
+    for file in path.rglob("*") if is_folder else [path]:
+        with suppress(OSError):
+            # Through a link, this would also empty somebody's backup.
+            if empties_files and file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
+                os.truncate(file, 0)
+    if is_folder:
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
             path.unlink()
 
 
@@ -78,12 +112,6 @@ def check_creatable(path: Path, flag: str) -> None:
         raise InputError(f"{path} cannot be created, because {parent} is a file.\nChoose another {flag}.")
     if not os.access(parent, os.W_OK | os.X_OK):
         raise InputError(f"{path} cannot be created, because {parent} is not writable.\nChoose another {flag}.")
-
-
-def check_file_target(path: Path, flag: str) -> None:
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a file.\nGive {flag} a file name.")
-    check_creatable(path, flag)
 
 
 def check_space(path: Path, num_bytes: int, what: str, remedy: str) -> None:

@@ -13,7 +13,7 @@ class RunError(RuntimeError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, which has saved its last finished step."""
+    """A signal stopped the command. A run that was training has saved its last finished step."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__()

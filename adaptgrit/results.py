@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+Verdict = Literal["verified", "cannot tell", "another model"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +21,9 @@ class MergeResult(_WrittenFolder):
 
     `deviation` is the relative distance of its outputs on the probe texts from the trained model's, and
     `training_change` that of the untrained model's. Their keys are "logits" and "embeddings", as far as these
-    apply. `verified` says whether the deviation is within rounding; only `base="original"` can return without.
+    apply. `verified` says that the deviation is within rounding, and far smaller than the change. Where it is false,
+    `verdict` says why: "cannot tell" if rounding hides the change, and "another model" for a 4-bit run that is
+    merged into the original base. A merge that is found wrong raises `RunError`.
     `serving` is the part of the model card that shows how to use the folder.
     """
 
@@ -26,6 +31,7 @@ class MergeResult(_WrittenFolder):
     training_change: dict[str, float]
     verified: bool
     serving: str
+    verdict: Verdict = "verified"
 
 
 @dataclass(frozen=True, kw_only=True)

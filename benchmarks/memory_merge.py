@@ -9,7 +9,7 @@ import torch
 
 import adaptgrit
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.export.verification import load_lazily
+from adaptgrit.export.stock_model import load_stock_model
 from adaptgrit.model.architecture import find_projections
 from adaptgrit.model.base import open_base
 from adaptgrit.model.defaults import adapt_to_base
@@ -31,7 +31,7 @@ def write_run(base_folder: Path, run: Path) -> None:
     """A run with random adapters. A CPU trains a 7B too slowly, so the outputs come from the stock model and hooks."""
     base = open_base(str(base_folder))
     flags = {"model": base_folder, "output_dir": run, "mode": "unified", "dtype": "fp32"}
-    config, lm = adapt_to_base(resolve_train_config(None, flags), base), load_lazily(base)
+    config, lm = adapt_to_base(resolve_train_config(None, flags), base), load_stock_model(base, run / "scratch").lm
     model, texts, targets = (
         GritModel(lm, "mean", False, torch.float32),
         encode_probes(base.tokenizer),

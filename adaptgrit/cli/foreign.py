@@ -146,6 +146,7 @@ def _scoring_by_steps(done: Translation, flag: str, value: str) -> None:
 
 def _last_save_only(done: Translation, flag: str, value: str) -> None:
     done.values["save_steps"] = _NEVER
+    done.values.setdefault("save_minutes", "0")
 
 
 def _resume(done: Translation, flag: str, value: str) -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -16,9 +15,10 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.display.plan_report import format_plan
 from adaptgrit.display.results import format_answer, format_environment, format_merge, format_training
 from adaptgrit.display.scores import format_scores
+from adaptgrit.display.streams import ProgressStream, discard_output
 from adaptgrit.display.text import harmless, printable
 from adaptgrit.distributed.placement import is_main_process
-from adaptgrit.errors import InputError, RunError
+from adaptgrit.errors import InputError, RunError, summarise
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "train": format_training,
@@ -35,25 +35,37 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 def run_command(words: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     try:
-        _run(*parse(words or ["--help"]))
+        try:
+            _run(*parse(words or ["--help"]))
+        finally:
+            # A buffered result would otherwise fail only as Python exits.
+            sys.stdout.flush()
     except (InputError, RunError) as error:
-        print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
+        _tell(f"error: {printable(str(error), keep_lines=True)}")
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:
-        # Its reader, such as `head`, has had enough. Python would try to flush once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # Its reader, such as `head`, has had enough.
+        discard_output(sys.stdout)
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        discard_output(sys.stdout)
+        _tell(f"error: a file or the output could not be used ({summarise(error)}).\nCheck free space and permissions.")
+        return 1
     except KeyboardInterrupt as stop:
-        print("interrupted", file=sys.stderr)
+        _tell("interrupted")
         return 128 + getattr(stop, "signal_number", signal.SIGINT)
     return 0
+
+
+def _tell(message: str) -> None:
+    ProgressStream(sys.stderr).write(f"{message}\n")
 
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
     if COMMANDS[command].settings is TrainConfig:
         arguments, notes = translate(arguments)
         for note in notes if is_main_process() else []:
-            print(printable(note), file=sys.stderr)
+            _tell(printable(note))
     as_json = arguments.pop("as_json", False)
     if command == "generate":
         arguments["stream"] = True
@@ -64,9 +76,9 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
         for piece in itertools.chain(result, ["\n"]):
             print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     elif command == "data":
-        from adaptgrit.display.data_report import show_data_report
+        from adaptgrit.display.data_report import format_data_report
 
-        show_data_report(result)
+        print(format_data_report(result), end="")
     elif command != "train" or is_main_process():
         print(printable(_FORMATS[command](result), keep_lines=True))
 

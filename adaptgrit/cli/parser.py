@@ -71,6 +71,7 @@ def _build_parser() -> argparse.ArgumentParser:
             subparser.add_argument(
                 "--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts"
             )
+            subparser.add_argument("--overwrite", action="store_true", help="replace an earlier --dump")
         if command.settings is TrainConfig:
             subparser.add_argument(
                 "--config", help=f"a flat YAML file of flags, or a preset: {', '.join(preset_names())}"

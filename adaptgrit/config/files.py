@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -10,10 +11,13 @@ from typing import Any
 
 import yaml
 
+from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import DEFAULT_RATES, TrainConfig
 from adaptgrit.errors import InputError, suggest, summarise
+
+logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.yaml"
 
@@ -32,17 +36,42 @@ def resolve_train_config(
 ) -> TrainConfig:
     """Flags beat the file, which beats the settings of a resumed or earlier run, which beat the defaults."""
     values = read_named_config(config) | convert_values(flags, TrainConfig)
-    if values.get("resume") and (saved := Path(values.get("output_dir", "")).expanduser() / CONFIG_FILE).is_file():
-        stored = read_config(saved)
-        if values.get("model") not in (None, stored.get("model")):
-            # A commit belongs to the repository that it was recorded for.
-            stored["revision"] = None
-        values = stored | values
+    folder = Path(values.get("output_dir", os.curdir)).expanduser()
+    if values.get("resume") and (folder / CONFIG_FILE).is_file():
+        values = _stored_settings(folder, values) | values
     elif values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
     if "init" in values:
         values.setdefault("learning_rate", DEFAULT_RATES[values["init"]])
     return build(TrainConfig, defaults | values)
+
+
+def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the run in `folder`, without any that reach outside it.
+
+    A run folder can come from anyone, so it cannot consent to running code, to uploading, or to writing elsewhere.
+    """
+    stored = read_config(folder / CONFIG_FILE)
+    stored["output_dir"] = str(folder) if (folder / MANIFEST_FILE).is_file() else None
+    if given.get("model") not in (None, stored.get("model")):
+        # A commit belongs to the repository that it was recorded for.
+        stored["revision"] = None
+    if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
+        raise code_needs_consent(stored.get("model", "its base"))
+    if "wandb" in stored.get("report_to", ()) and "report_to" not in given:
+        logger.warning(
+            "The run reported to wandb, and a run folder cannot consent to an upload. To go on, pass --report_to %s.",
+            " ".join(stored["report_to"]),
+        )
+        stored["report_to"] = tuple(name for name in stored["report_to"] if name != "wandb")
+    return stored
+
+
+def code_needs_consent(model: str) -> InputError:
+    return InputError(
+        f"the run was trained with Python code that comes with {model}.\n"
+        "Pass --trust_remote_code to run that code again."
+    )
 
 
 def read_named_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:

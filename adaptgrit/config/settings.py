@@ -15,6 +15,8 @@ OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_
 
 # A step moves the adapters' product further when the factors start larger than plain LoRA's.
 DEFAULT_RATES = {"lora": 1e-3, "pissa": 2e-4, "gaussian": 2e-4}
+# A checkpoint that --save_minutes alone asked for stays while it is among this many newest.
+NUM_TIMED_KEPT = 2
 
 
 @dataclass(frozen=True)

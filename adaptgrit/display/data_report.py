@@ -15,8 +15,10 @@ _MAX_SPAN_CHARACTERS = 240
 _MAX_SPANS = 12
 
 
-def show_data_report(report: dict[str, Any]) -> None:
+def format_data_report(report: dict[str, Any]) -> str:
+    """The report as text, with the width and colours that standard output takes."""
     console = Console(highlight=False, markup=False, emoji=False)
+    console.begin_capture()
     for title, sources in (("Training", report["sources"]), ("Held out", report["eval_sources"])):
         for source in sources:
             console.print(Text(f"{title}: {printable(source['name'])}", "bold"), soft_wrap=True)
@@ -31,6 +33,7 @@ def show_data_report(report: dict[str, Any]) -> None:
     console.print(
         f"Mode: {report['mode']}. Steps: {report['num_steps']:,}, at {report['steps_per_epoch']:,} per epoch."
     )
+    return console.end_capture()
 
 
 def _source_blocks(source: dict[str, Any]) -> list[Text | Table]:

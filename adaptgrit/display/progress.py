@@ -2,29 +2,51 @@
 
 import importlib.util
 import logging
+import sys
+import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self
+from typing import IO, Any, Self, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 from rich.text import Text
 
+from adaptgrit.display.streams import ProgressStream
 from adaptgrit.display.text import printable
 from adaptgrit.progress import Item
+from adaptgrit.shared_state import SharedContext
 
 _STEPS_AVERAGED = 20
+_logger = logging.getLogger("adaptgrit")
+
+
+@contextmanager
+def _taking_over_logger() -> Iterator[None]:
+    level, propagates = _logger.level, _logger.propagate
+    _logger.setLevel(level or logging.INFO)
+    # A notebook's root logger often has a handler, which would show each record again.
+    _logger.propagate = False
+    try:
+        yield
+    finally:
+        _logger.setLevel(level)
+        _logger.propagate = propagates
+
+
+_OWN_LOGGER = SharedContext(_taking_over_logger)
 
 
 class Display(logging.Handler):
-    """While entered, it shows the package's log records. Where no bar can be drawn, steps are lines."""
+    """While entered, it shows its thread's log records of the package. Where no bar can be drawn, steps are lines."""
 
     def __init__(self, logging_steps: int = 1, quiet: bool = False) -> None:
         super().__init__()
         self._logging_steps = logging_steps
-        self._console = Console(stderr=True, quiet=quiet)
+        self._console = Console(file=cast(IO[str], ProgressStream(sys.stderr)), quiet=quiet)
         has_widgets = importlib.util.find_spec("ipywidgets") is not None
         self._draws = not quiet and (has_widgets if self._console.is_jupyter else self._console.is_interactive)
         self._bars = Progress(
@@ -41,24 +63,22 @@ class Display(logging.Handler):
         self._training_bar: TaskID | None = None
         self._counting_bars: dict[str, TaskID] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
-        self._logger = logging.getLogger("adaptgrit")
+        self._thread = threading.get_ident()
 
     def __enter__(self) -> Self:
-        self._previous = self._logger.level, self._logger.propagate
-        self._logger.addHandler(self)
-        self._logger.setLevel(self._logger.level or logging.INFO)
-        # A notebook's root logger often has a handler, which would show each record again.
-        self._logger.propagate = False
+        _OWN_LOGGER.__enter__()
+        _logger.addHandler(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._bars.live.is_started:
             self._bars.stop()
-        self._logger.removeHandler(self)
-        self._logger.setLevel(self._previous[0])
-        self._logger.propagate = self._previous[1]
+        _logger.removeHandler(self)
+        _OWN_LOGGER.__exit__()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.thread != self._thread:
+            return
         label = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ""
         self._console.print(Text.assemble(label, printable(record.getMessage(), keep_lines=True)), soft_wrap=True)
 

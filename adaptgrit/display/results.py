@@ -6,6 +6,15 @@ from typing import Any
 
 from adaptgrit.results import MergeResult, TrainResult
 
+_VERDICTS = {
+    "verified": "Verified: its outputs on the probe texts are the trained model's, within rounding.",
+    "cannot tell": (
+        "Cannot tell whether this is the trained model: no fault was found, but its distance from that is too large\n"
+        "beside what training changed. Rounding hides a small change, so train longer, or train and merge in fp32."
+    ),
+    "another model": "Not the trained model, by design: training saw the quantised base, and this has the original.",
+}
+
 
 def format_training(result: TrainResult) -> str:
     lines = [f"Trained to step {result.num_steps:,}: {result.output_dir}"]
@@ -24,14 +33,9 @@ def format_training(result: TrainResult) -> str:
 
 
 def format_merge(result: MergeResult) -> str:
-    verdict = (
-        "Verified: its outputs on the probe texts are the trained model's, within rounding."
-        if result.verified
-        else "Not the trained model, by design: training saw the quantised base, and this has the original."
-    )
     lines = [
         f"Merged: {result.output_dir}",
-        verdict,
+        _VERDICTS[result.verdict],
         "",
         f"{'distance from trained':<22}{'merged':>9}{'untrained':>11}",
     ]

@@ -19,7 +19,8 @@ def find_placement() -> Placement | None:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return _read("RANK", "WORLD_SIZE", "LOCAL_RANK")
     # A batch script has SLURM_NTASKS too, though it is one process. Only srun sets the step's count.
-    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+    # The shell of `srun --pty` is one process too, whatever that count is.
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "SLURM_PTY_PORT" not in os.environ:
         return _read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     return None
 

@@ -24,10 +24,16 @@ from adaptgrit.errors import InputError, Interrupted, RunError, summarise
 # Tokenising, a download or a step may take hours, so no wait is too long. The watch notices a rank that has died.
 _NO_TIMEOUT = timedelta(days=7)
 _JOINING = timedelta(minutes=15)
+# NCCL chooses its algorithm by the size of the message.
+_WARM_UP_VALUES = (1, 2**16, 2**24)
 
 
 class MemoryRanOut(MemoryError):
     """On some rank, which has told the others."""
+
+
+def is_collective_error(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or "NCCL" in str(error)
 
 
 @dataclass
@@ -36,7 +42,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    # Once the base is sharded, a pass is itself a series of collectives, and no rank may leave one.
+    # Once the base is sharded, a pass is itself a series of collectives, which ranks can only leave together.
     in_lockstep: bool = False
     # The number of the signal that asks the run to stop, or 0.
     stop_signal: int = 0
@@ -50,9 +56,15 @@ class World:
 
     def meet(self, out_of_memory: bool = False) -> None:
         stop, ran_out = self._largest([self.stop_signal, out_of_memory])
-        if stop:
+        # A sharded model that has run out of memory cannot be saved, so a stop waits for the restart.
+        if stop and not (ran_out and self.in_lockstep):
             raise Interrupted(stop)
         if ran_out:
+            raise MemoryRanOut
+
+    def before_gather(self) -> None:
+        """Meet before weights are gathered, to hear of a rank that has run out of memory. A stop waits."""
+        if self._largest([0, False])[1]:
             raise MemoryRanOut
 
     def check_in(self) -> None:
@@ -137,16 +149,31 @@ def joining_world() -> Iterator[World]:
 
 def _connect(place: Placement) -> None:
     os.environ |= meeting_point()
-    if on_gpu := torch.cuda.is_available():
+    device = None
+    if torch.cuda.is_available():
         # Under Slurm, each task may see only its own GPU.
         if place.local_rank >= (num_gpus := torch.cuda.device_count()) > 1:
             raise InputError(f"this node has more processes than its {num_gpus} GPUs.\nStart one for each GPU.")
-        torch.cuda.set_device(place.local_rank % num_gpus)
+        device = torch.device("cuda", place.local_rank % num_gpus)
+        torch.cuda.set_device(device)
     try:
         # Its own timeout is enough for this group, whose collectives begin only once all ranks have met.
-        dist.init_process_group("nccl" if on_gpu else "gloo", rank=place.rank, world_size=place.size, timeout=_JOINING)
+        dist.init_process_group(
+            "nccl" if device else "gloo", rank=place.rank, world_size=place.size, timeout=_JOINING, device_id=device
+        )
+        if device:
+            _warm_up_collectives(device, place.size)
     except dist.DistError as error:
         raise RunError(
             f"the {place.size} processes could not all connect ({summarise(error)}).\n"
             "Check that each one started, and that MASTER_ADDR and MASTER_PORT can be reached."
         ) from error
+
+
+def _warm_up_collectives(device: torch.device, size: int) -> None:
+    """NCCL allocates buffers at the first use of each algorithm, which must come before free memory is measured."""
+    for num_values in _WARM_UP_VALUES:
+        values = torch.zeros(size, -(-num_values // size), device=device)
+        dist.all_reduce(values)
+        dist.all_gather(list(values), values[0].clone())
+    torch.cuda.synchronize(device)

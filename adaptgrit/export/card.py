@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from adaptgrit.config.settings import MergeBase
+from adaptgrit.export.verification import Verification
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
 
@@ -54,9 +55,7 @@ def _as_text(name: str) -> str:
     return re.sub(r"[^a-zA-Z0-9/. -]", lambda match: f"&#{ord(match[0])};", name)
 
 
-def write_card(
-    folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, deviation: dict[str, float]
-) -> None:
+def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, found: Verification) -> None:
     settings = checkpoint.manifest.settings
     objective, on_hub = settings.objective, settings.base.revision is not None
     base_name = settings.base.model if on_hub else Path(settings.base.model).name
@@ -73,7 +72,8 @@ def write_card(
         )
     if objective.matryoshka_dims:
         facts["Vectors may be cut to"] = ", ".join(map(str, objective.matryoshka_dims))
-    facts |= {f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in deviation.items()}
+    facts |= {f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in found.deviation.items()}
+    facts["Check against the trained model"] = found.verdict
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     (folder / "README.md").write_text(
         f"---\n{yaml.safe_dump(header)}---\n\n"

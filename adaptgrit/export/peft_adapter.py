@@ -1,22 +1,31 @@
 """RUN/adapter: plain LoRA for the untouched base model."""
 
+import os
 from pathlib import Path
 
 from peft import LoraConfig
 from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.atomic import writing_folder
 from adaptgrit.config.filenames import PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.devices import CPU
-from adaptgrit.model.factors import factors_to_tensors
-from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.model.factors import Factors, factors_to_tensors
+from adaptgrit.ownership import writing_recorded_folder
+from adaptgrit.runs.folder import ADAPTER_FILES
+from adaptgrit.runs.manifest import Manifest
 
 
-def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:
-    manifest = checkpoint.manifest
-    changes = {name: pair.to(CPU).minus(checkpoint.principal.get(name)) for name, pair in checkpoint.factors.items()}
+def write_peft_adapter(
+    target: Path,
+    manifest: Manifest,
+    factors: dict[str, Factors],
+    principal: dict[str, Factors],
+    tokenizer: PreTrainedTokenizerBase,
+) -> None:
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(f"{target} is read-only")
+    changes = {name: pair.to(CPU).minus(principal.get(name)) for name, pair in factors.items()}
     rank = len(next(iter(changes.values())).a)
     alpha = manifest.settings.adapter.scale * rank
     config = LoraConfig(
@@ -31,7 +40,7 @@ def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrain
         fan_in_fan_out=manifest.transposed,
         inference_mode=True,
     )
-    with writing_folder(target, replace=True) as folder:
+    with writing_recorded_folder(target, ADAPTER_FILES, "--output_dir") as folder:
         config.save_pretrained(folder)
         tensors = factors_to_tensors(changes, prefix=PEFT_PREFIX)
         if name := manifest.adapted_embedding:

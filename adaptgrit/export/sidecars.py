@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import Text
+from adaptgrit.export.target import copied_files
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.base import BaseModel, attention_options
 from adaptgrit.model.conventions import POOLING_KEYS
@@ -40,9 +41,8 @@ def write_model_files(
     config.save_pretrained(folder)
     as_trained(base.tokenizer, manifest).save_pretrained(folder)
     write_json(folder / "generation_config.json", generation_settings(base, manifest.stop_tokens))
-    for pattern in ("*processor_config.json", *(["*.py"] if base.trust_remote_code else [])):
-        for path in base.files.folder.glob(pattern):
-            shutil.copyfile(path, folder / path.name)
+    for path in copied_files(base):
+        shutil.copyfile(path, folder / path.name)
 
 
 def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> bool:

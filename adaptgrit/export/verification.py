@@ -1,60 +1,144 @@
-"""Reloads a merged folder, a block at a time, and compares it with the trained model's stored outputs."""
+"""Reloads a merged folder as its users will, and compares it with the trained model and with the untrained one."""
 
-from functools import partial
+import dataclasses
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
-from transformers import PreTrainedModel
+from transformers import AutoTokenizer
 
+from adaptgrit.atomic import scratch_folder
+from adaptgrit.dataset.encoding import Encoder
+from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import RunError
-from adaptgrit.model.architecture import find_blocks
+from adaptgrit.export.file_checks import check_layout, read_embedding_files, reject
+from adaptgrit.export.stock_model import StockModel, load_stock_model
+from adaptgrit.export.verdict import Evidence, judge
+from adaptgrit.export.weights import WeightMerger
+from adaptgrit.model.agreement import ROUNDING
 from adaptgrit.model.base import BaseModel, open_base
+from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.loading import assign, finish_loading
-from adaptgrit.model.outputs import compare_outputs, compute_outputs, encode_probes
-from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.model.outputs import (
+    ProbeRecord,
+    compare_outputs,
+    encode_probes,
+    encode_prompted_probes,
+    recompute_outputs,
+)
+from adaptgrit.results import Verdict
 from adaptgrit.runs.checkpoint import Checkpoint
 
 
-def measure_deviation(folder: Path, checkpoint: Checkpoint, trust_remote_code: bool) -> dict[str, float]:
-    """The model is stock transformers', built from the folder alone. It computes in fp32, whatever was stored."""
-    probes, objective = checkpoint.probes, checkpoint.manifest.settings.objective
+@dataclass(frozen=True)
+class Verification:
+    """The distances from the trained model of the merged one and of the untrained one, by kind of output."""
+
+    verdict: Verdict
+    deviation: dict[str, float]
+    change: dict[str, float]
+
+
+def verify_folder(
+    folder: Path, target: Path, checkpoint: Checkpoint, merger: WeightMerger, embeds: bool, trust_remote_code: bool
+) -> Verification:
+    """Check the `folder` that is to become `target`, and raise `RunError` if it is wrong.
+
+    With `embeds`, the embeddings are made as its sentence-transformers files say.
+    """
+    manifest, probes = checkpoint.manifest, checkpoint.probes
+    check_layout(folder, merger.weights, merger.unties)
     merged = open_base(str(folder), trust_remote_code=trust_remote_code)
-    texts = encode_probes(merged.tokenizer, checkpoint.manifest.settings.adapter.add_tokens)
-    if not all(np.array_equal(a.ids, b.ids) for a, b in zip(texts, probes.texts, strict=True)):
+    if not _are_same(encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens), probes.texts):
         raise RunError(
             "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
             "Point --model at the base with its original tokenizer."
         )
-    model = GritModel(load_lazily(merged), objective.pooling_method, objective.embeds_causally, torch.float32)
-    found = compute_outputs(model, probes.texts, "logits" in probes.trained, "embeddings" in probes.trained)
-    return compare_outputs(found, probes.trained)
+    pooling, is_causal = manifest.settings.objective.pooling_method, manifest.settings.objective.embeds_causally
+    if embeds:
+        exported = read_embedding_files(folder, manifest)
+        pooling, is_causal = exported["pooling_method"], exported["attn"] == "cccc"
+        if probes.prompted and not _are_same(_encode_as_exported(merged, exported), probes.prompted):
+            reject("the exported prompts and tokenizer do not give the tokens that were trained on")
+
+    with scratch_folder(target) as scratch:
+        stock = load_stock_model(merged, scratch)
+        _check_weights(stock, merger)
+        model = GritModel(stock.lm, pooling, is_causal, torch.float32)
+        found = recompute_outputs(model, probes)
+        deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
+        if merger.replaces_quantised_base:
+            return Verification("another model", deviation, change)
+        evidence = _weigh(model, probes, found, merger, DTYPES[manifest.settings.base.dtype])
+    if (verdict := judge(list(evidence.values()))) == "wrong":
+        name, worst = next((name, kind) for name, kind in evidence.items() if kind.is_wrong)
+        remedy = "Merge on the kind of device, and with the library versions, that trained the run."
+        raise RunError(
+            f"the merged model's {name} are {worst.deviation:.1e} from the trained model's, where training moved them "
+            f"{worst.change:.1e} and rounding explains {worst.explained:.1e}, so nothing was written.\n{remedy}"
+            + (" If that is so, try --dtype fp32." if merger.written_dtype != torch.float32 else "")
+        )
+    return Verification(verdict, deviation, change)
 
 
-def load_lazily(merged: BaseModel) -> PreTrainedModel:
-    """Each block is read when it runs and dropped after. The two vocabulary matrices stay in their stored type."""
-    lm = merged.build_skeleton(torch.float32)
-    weights, blocks = StoredWeights(merged, lm), find_blocks(lm)
-    prefixes = tuple(f"{name}." for name in blocks)
-    embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+def _are_same(found: list[Tokens], expected: list[Tokens]) -> bool:
+    return [tokens.key for tokens in found] == [tokens.key for tokens in expected]
 
-    def read_block(prefix: str, *_: Any) -> None:
-        for name, tensor in weights.tensors(lm, lambda name: name.startswith(prefix)):
-            assign(lm, name, tensor.float() if tensor.is_floating_point() else tensor)
 
-    def drop_block(block: nn.Module, *_: Any) -> None:
-        for name, parameter in list(block.named_parameters()):
-            assign(block, name, parameter.to("meta"))
+def _encode_as_exported(merged: BaseModel, exported: dict[str, Any]) -> list[Tokens]:
+    """The prompted probes, from the folder's own prompts, limits and tokenizer arguments. No EOS is added for it."""
+    folder = merged.files.folder
+    arguments = json.loads((folder / "sentence_bert_config.json").read_bytes()).get("tokenizer_args", {})
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=merged.trust_remote_code, **arguments)
+    return encode_prompted_probes(
+        Encoder(tokenizer, "", pools_eos=False, pools_instruction=exported["pool_instruction"]),
+        {"query": exported["query_prompt"], "document": exported["passage_prompt"]},
+        {"query": exported["query_max_len"], "document": exported["passage_max_len"]},
+    )
 
-    for prefix, block in zip(prefixes, blocks.values(), strict=True):
-        block.register_forward_pre_hook(partial(read_block, prefix))
-        block.register_forward_hook(drop_block)
-    for name, tensor in weights.tensors(lm, lambda name: not name.startswith(prefixes)):
-        stays_narrow = name.endswith(".weight") and lm.get_submodule(name.removesuffix(".weight")) in (embedding, head)
-        assign(lm, name, tensor if stays_narrow or not tensor.is_floating_point() else tensor.float())
-    finish_loading(lm, weights, torch.device("cpu"))
-    embedding.register_forward_hook(lambda _, __, states: states.float())
-    return lm
+
+def _check_weights(stock: StockModel, merger: WeightMerger) -> None:
+    """Every tensor must load, and each projection hold its own adapter, which the outputs alone could hide."""
+    head = merger.weights.head_weight.removesuffix("weight")
+    if missing := sorted(name for name in stock.missing if merger.weights.has_head or not name.startswith(head)):
+        reject(f"transformers does not find {missing[0]} in the merged weights")
+    for name, sketch in merger.sketches.items():
+        weight = stock.offloaded[name]
+        if not sketch.matches(weight.T if merger.weights.projections[name].transposed else weight, merger.rounded_to):
+            reject(f"the merged {name} differs from the trained model's base plus adapter")
+
+
+def _weigh(
+    model: GritModel, probes: ProbeRecord, found: dict[str, torch.Tensor], merger: WeightMerger, trained: torch.dtype
+) -> dict[str, Evidence]:
+    """The evidence of each kind of output. The noise takes another forward pass, so it is measured only if needed."""
+    dtypes = [trained, *merger.rounded_to]
+    coarsest = max((dtype for dtype in dtypes if dtype in ROUNDING), key=ROUNDING.__getitem__)
+    deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
+    evidence = {
+        name: Evidence(deviation[name], change[name], 0.0, merger.rounding.share, ROUNDING[coarsest])
+        for name in deviation
+    }
+    if coarsest == torch.float32 or all(kind.is_negligible for kind in evidence.values()):
+        return evidence
+    with _rounding_activations(model, coarsest):
+        noise = compare_outputs(recompute_outputs(model, probes), found)
+    return {name: dataclasses.replace(kind, noise=noise[name]) for name, kind in evidence.items()}
+
+
+def _rounding_activations(model: GritModel, dtype: torch.dtype) -> ExitStack:
+    """Until it is left, every module of the decoder rounds its output, much as 16-bit arithmetic would."""
+
+    def round_output(_: Any, __: Any, output: Any) -> Any:
+        if not (isinstance(output, torch.Tensor) and output.dtype == torch.float32):
+            return output
+        rounded = output.to(dtype).float()
+        return rounded.where(rounded.isfinite(), output)
+
+    hooks = ExitStack()
+    for module in model.lm.base_model.modules():
+        hooks.enter_context(module.register_forward_hook(round_output))
+    return hooks

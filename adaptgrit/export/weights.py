@@ -10,9 +10,13 @@ from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
 from adaptgrit.model.architecture import Projection
 from adaptgrit.model.devices import DTYPES
-from adaptgrit.model.factors import Freezer, add_product
+from adaptgrit.model.factors import Factors, Freezer, add_product
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
+
+_SKETCH_COLUMNS = 4
+# The least that is allowed, since a program may have set fp32 products to round as TF32 does.
+_SKETCH_TOLERANCE = 2**-10
 
 
 @dataclass
@@ -28,6 +32,27 @@ class RoundingCost:
         return (self.error / self.change) ** 0.5 if self.change else 0.0
 
 
+@dataclass(frozen=True)
+class Sketch:
+    """What a merged [out, in] weight must give on a few inputs, computed as the adapted layer does, without merging."""
+
+    inputs: torch.Tensor
+    outputs: torch.Tensor
+
+    @classmethod
+    def of(cls, frozen: torch.Tensor, factors: Factors, scale: float) -> "Sketch":
+        inputs = torch.randn(frozen.shape[1], _SKETCH_COLUMNS, generator=torch.Generator().manual_seed(0))
+        on_device, factors = inputs.to(frozen.device), factors.to(frozen.device)
+        return cls(inputs, (frozen.float() @ on_device + scale * factors.b @ (factors.a @ on_device)).cpu())
+
+    def matches(self, weight: torch.Tensor, rounded_to: set[torch.dtype]) -> bool:
+        """Rounding moves a value by at most half an epsilon of itself, so the whole is allowed one epsilon."""
+        coarsest = max(map(torch.finfo, (weight.dtype, *rounded_to)), key=lambda info: info.eps)
+        size = weight.float().norm() + coarsest.smallest_normal * weight.numel() ** 0.5
+        error = (weight.float() @ self.inputs - self.outputs).norm() / _SKETCH_COLUMNS**0.5
+        return bool(error <= max(coarsest.eps, _SKETCH_TOLERANCE) * size)
+
+
 class WeightMerger:
     def __init__(
         self,
@@ -39,7 +64,7 @@ class WeightMerger:
     ) -> None:
         """A `dtype` of None keeps each tensor's stored type."""
         settings = checkpoint.manifest.settings
-        self._weights, self._checkpoint, self._base, self._dtype, self._device = (
+        self.weights, self._checkpoint, self._base, self._dtype, self._device = (
             weights,
             checkpoint,
             base,
@@ -50,6 +75,15 @@ class WeightMerger:
         self._used = weights.keys.used
         self._num_values: Counter[torch.dtype] = Counter()
         self.rounding = RoundingCost()
+        # The dtypes in which some tensor has lost digits.
+        self.rounded_to: set[torch.dtype] = set()
+        # By the weight's name. DoRA has none, since its row norms need the merged matrix.
+        self.sketches: dict[str, Sketch] = {}
+
+    @property
+    def replaces_quantised_base(self) -> bool:
+        """Whether training saw the 4-bit base and this is the original, which is by design another model."""
+        return self._base == "original" and self._freezer.bits == 4
 
     @property
     def written_dtype(self) -> torch.dtype:
@@ -57,41 +91,42 @@ class WeightMerger:
 
     def merge(self, key: str) -> tuple[str, torch.Tensor]:
         """The key to write, and its tensor."""
-        tensor, name = self._weights.read(key), self._weights.keys.names.get(key, "")
-        projection = self._weights.projections.get(name)
-        quantised = self._weights.as_quantised(name, tensor, self._freezer.dtype, self._device)
+        tensor, name = self.weights.read(key), self.weights.keys.names.get(key, "")
+        projection = self.weights.projections.get(name)
+        quantised = self.weights.as_quantised(name, tensor, self._freezer.dtype, self._device)
         if key in self._used and (quantised or tensor.is_floating_point()):
-            dtype = self._dtype or (self._weights.declared_dtype if quantised else tensor.dtype)
-            if name in self._weights.vocabulary:
+            dtype = self._dtype or (self.weights.declared_dtype if quantised else tensor.dtype)
+            if name in self.weights.vocabulary:
                 tensor = self._vocabulary(key, name, tensor, dtype)
             elif projection is None:
-                tensor = _narrowed(key, tensor, dtype)
+                tensor = self._narrowed(key, tensor, dtype)
             else:
                 frozen = quantised.dequantise() if quantised else self._frozen(projection, tensor)
+                self._sketch(projection.name, frozen)
                 merged = self._add_adapter(key, projection.name, frozen, dtype).cpu()
                 tensor = merged.T if projection.transposed else merged
             self._num_values[dtype] += tensor.numel()
-        return key.removeprefix(self._weights.keys.wrapper_prefix), tensor
+        return key.removeprefix(self.weights.keys.wrapper_prefix), tensor
 
     @property
     def unties(self) -> bool:
         """An adapter on one of two tied matrices makes them differ."""
-        adapted = any(matrix.name in self._checkpoint.factors for matrix in self._weights.vocabulary.values())
-        return adapted and bool(self._weights.ties)
+        adapted = any(matrix.name in self._checkpoint.factors for matrix in self.weights.vocabulary.values())
+        return adapted and bool(self.weights.ties)
 
     def untied(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The matrix that was stored only under its twin's key."""
-        key_of = {name: key for key, name in self._weights.keys.names.items()}
-        stored = [key_of[name] for name in self._weights.vocabulary if name in key_of]
-        for name in self._weights.vocabulary.keys() - key_of.keys() if self.unties else ():
-            tensor = self._weights.read(stored[0])
+        key_of = {name: key for key, name in self.weights.keys.names.items()}
+        stored = [key_of[name] for name in self.weights.vocabulary if name in key_of]
+        for name in self.weights.vocabulary.keys() - key_of.keys() if self.unties else ():
+            tensor = self.weights.read(stored[0])
             yield name, self._vocabulary(name, name, tensor, self._dtype or tensor.dtype)
 
     def _vocabulary(self, key: str, name: str, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         module, added = name.removesuffix(".weight"), self._checkpoint.added_rows
         if added:
-            rows = added.get(module, added[self._weights.embedding_weight.removesuffix(".weight")])
-            stored = stored.float().index_copy_(0, torch.tensor(self._weights.added_ids), rows)
+            rows = added.get(module, added[self.weights.embedding_weight.removesuffix(".weight")])
+            stored = stored.float().index_copy_(0, torch.tensor(self.weights.added_ids), rows)
         return self._add_adapter(key, module, stored, dtype)
 
     def _frozen(self, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
@@ -100,24 +135,31 @@ class WeightMerger:
         principal = self._checkpoint.principal.get(projection.name)
         return self._freezer.freeze_dense(weight, principal) if self._base == "trained" else weight
 
+    def _sketch(self, name: str, frozen: torch.Tensor) -> None:
+        factors = self._checkpoint.factors.get(name)
+        if factors and factors.magnitude is None:
+            added = factors if self._base == "trained" else factors.minus(self._checkpoint.principal.get(name))
+            self.sketches[f"{name}.weight"] = Sketch.of(frozen, added, self._freezer.scale)
+
     def _add_adapter(self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)
         if factors is None:
-            return _narrowed(key, frozen, dtype)
+            return self._narrowed(key, frozen, dtype)
         change = factors.minus(principal).to(self._device)
         exact = add_product(frozen, factors if self._base == "trained" else change, self._freezer.scale)
         if factors.magnitude is not None:
             exact *= (factors.magnitude.to(exact.device) / exact.norm(dim=1).clamp_min(1e-12))[:, None]
-        rounded = _narrowed(key, exact, dtype)
+        rounded = self._narrowed(key, exact, dtype)
         self.rounding.error += exact.sub(rounded).square_().sum().item()
         # |BA|^2 = sum((B^T B) * (A A^T)), which needs no full matrix.
         a, b = change.a.double(), change.b.double()
         self.rounding.change += self._freezer.scale**2 * ((b.T @ b) * (a @ a.T)).sum().item()
         return rounded
 
-
-def _narrowed(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    result = tensor.to(dtype)
-    if dtype == torch.float16 and result.isinf().any() and not tensor.isinf().any():
-        raise InputError(f"{key} has values too large for fp16.\nPass --dtype bf16 or fp32.")
-    return result
+    def _narrowed(self, key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        result = tensor.to(dtype)
+        if dtype == torch.float16 and result.isinf().any() and not tensor.isinf().any():
+            raise InputError(f"{key} has values too large for fp16.\nPass --dtype bf16 or fp32.")
+        if dtype not in (tensor.dtype, *self.rounded_to) and not torch.equal(result.to(tensor.dtype), tensor):
+            self.rounded_to.add(dtype)
+        return result

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from adaptgrit.atomic import check_file_target, check_space, writing_file
+from adaptgrit.atomic import check_space
 from adaptgrit.config.inference import EmbedConfig
 from adaptgrit.dataset.passages import Passages, open_passages
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import open_model
 from adaptgrit.losses.contrastive import truncated
+from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,12 @@ logger = logging.getLogger(__name__)
 
 def embed_file(config: EmbedConfig, track: Track) -> Path:
     target = Path(config.output).expanduser()
-    _check_target(target)
+    with claiming_file(target, "--output", overwrite=True) as writing:
+        _embed(config, target, writing, track)
+    return target
+
+
+def _embed(config: EmbedConfig, target: Path, writing: WriteOutput, track: Track) -> None:
     passages = open_passages(config.input, config.role, config.texts)
     num_texts = count_passages(passages, config.input)
     opened = open_model(config.model, config.load)
@@ -28,8 +34,7 @@ def embed_file(config: EmbedConfig, track: Track) -> Path:
     check_space(target, 4 * num_texts * width, "the output", "choose another disk")
     engine = Engine(opened, track)
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with writing_file(target) as staging, staging.open("wb") as file:
+    with writing() as staging, staging.open("wb") as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": "<f4", "fortran_order": False, "shape": (num_texts, width)}
         )
@@ -40,7 +45,6 @@ def embed_file(config: EmbedConfig, track: Track) -> Path:
         if num_written != num_texts:
             raise RunError(f"{config.input} changed while it was read, so nothing was written.\nRun it again.")
     logger.info("Embedded %s texts, as %d values each.", f"{num_texts:,}", width)
-    return target
 
 
 def count_passages(passages: Passages, name: str) -> int:
@@ -56,11 +60,3 @@ def count_passages(passages: Passages, name: str) -> int:
     if num_blank:
         logger.warning("%s has blank texts (%d, from %s), which keep their places.", name, num_blank, first_blank)
     return num_texts
-
-
-def _check_target(target: Path) -> None:
-    check_file_target(target, "--output")
-    if target.exists():
-        with target.open("rb") as file:
-            if file.read(len(np.lib.format.MAGIC_PREFIX)) not in (np.lib.format.MAGIC_PREFIX, b""):
-                raise InputError(f"{target} exists, and holds no earlier vectors.\nChoose another --output.")

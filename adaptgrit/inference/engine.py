@@ -22,13 +22,14 @@ from adaptgrit.errors import InputError
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.architecture import select_targets
 from adaptgrit.model.assembly import assemble_model
-from adaptgrit.model.devices import DTYPES, machine_faults, pick_device, seeded
+from adaptgrit.model.devices import DTYPES, WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device, seeded
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.rebuilding import check_rebuilt
+from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ _PASSES_PER_WINDOW = 4
 class Engine:
     def __init__(self, opened: OpenModel, track: Track = untracked) -> None:
         self.opened, self._lock = opened, threading.Lock()
-        self._model, self._has_head = _load(opened, track)
+        with TORCH_STATE_LOCK, WITHOUT_CUDNN_ATTENTION:
+            self._model, self._has_head = _load(opened, track)
         self.device = self._model.device
         self._pass_tokens = opened.settings.memory.micro_batch_tokens or _PASS_TOKENS[self.device.type]
         stops = opened.stored[1].manifest.stop_tokens if opened.stored else []
@@ -109,6 +111,7 @@ class Engine:
             self._lock,
             torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
             machine_faults(),
+            WITHOUT_CUDNN_ATTENTION,
         ):
             yield
 

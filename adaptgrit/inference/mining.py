@@ -6,7 +6,6 @@ import logging
 from collections import defaultdict
 from pathlib import Path
 
-from adaptgrit.atomic import check_file_target, writing_file
 from adaptgrit.config.inference import MineConfig, TextsConfig
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.passages import open_passages
@@ -16,6 +15,7 @@ from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import open_model
 from adaptgrit.inference.search import Ranking
+from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)
@@ -25,9 +25,12 @@ _ROWS_PER_CHUNK = 8192
 
 def mine_negatives(config: MineConfig, track: Track) -> Path:
     target = Path(config.output).expanduser()
-    check_file_target(target, "--output")
-    if target.exists() and not config.overwrite:
-        raise InputError(f"{target} already exists.\nChoose another --output, or pass --overwrite.")
+    with claiming_file(target, "--output", config.overwrite) as writing:
+        _mine(config, writing, track)
+    return target
+
+
+def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
     pairs, candidates = _read(config)
     known: dict[str, set[str]] = defaultdict(set)
     for pair in pairs:
@@ -45,8 +48,7 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
     nearest, scores = ranking.passages, ranking.scores
 
     num_added = num_short = num_above = 0
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with writing_file(target) as staging, staging.open("w", encoding="utf-8") as file:
+    with writing() as staging, staging.open("w", encoding="utf-8") as file:
         for pair in pairs:
             row, matches = query_row[pair.query], known[_gist(pair.query)]
             lowest = (vectors[[row_of[_gist(text)] for text in pair.positives]] @ query_vectors[row]).min().item()
@@ -76,7 +78,6 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
         logger.info(
             "%s of them outscore a positive, and may be unmarked matches; --margin leaves those out.", f"{num_above:,}"
         )
-    return target
 
 
 def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:

@@ -14,7 +14,7 @@ from adaptgrit.dataset.encoding import Encoded, Encoder
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
 from adaptgrit.dataset.templates import resolve_template
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.export.merge import RECORD_FILE
+from adaptgrit.export.target import RECORD_FILE
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.conventions import read_conventions

@@ -18,6 +18,7 @@ from adaptgrit.model.architecture import Projection, find_vocabulary
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import CPU, seeded
 from adaptgrit.model.dora import rescale_output, row_lengths
+from adaptgrit.model.empty_weights import empty_weights
 from adaptgrit.model.factors import Factors
 from adaptgrit.model.vocabulary import VocabularyChange, starting_rows
 
@@ -99,7 +100,8 @@ class Adapters:
         )
         # PEFT reads this to choose its layer for bitsandbytes weights.
         block.is_loaded_in_4bit = self._bits == 4
-        inject_adapter_in_model(lora, block, ADAPTER, low_cpu_mem_usage=True)
+        with empty_weights():
+            inject_adapter_in_model(lora, block, ADAPTER)
         for name, factors in own.items():
             layer = self.layers[prefix + name] = block.get_submodule(name)
             live = self._keep(prefix + name, factors, layer.base_layer.weight.device)

@@ -76,15 +76,17 @@ def assemble_model(
         # Nothing is taken out of the vocabulary's matrices, which zeros say in the same form as for the others.
         loader.principal |= {name: Factors(0 * pair.a, 0 * pair.b) for name, pair in start.items()}
     ends = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
-    sharded_head = shard_vocabulary(*ends, weights.has_head) if shards else None
+    sharded_head = shard_vocabulary(*ends, weights.has_head, world) if shards else None
     blocks = find_blocks(skeleton)
     for name, block in track(blocks.items(), "Loading blocks", len(blocks)):
         loader.load_block(name, block)
         adapters.attach(name, block, loader.principal | start)
         if shards:
-            shard_block(block, device)
+            shard_block(block, device, world)
     if shards:
         finish_sharding(skeleton.get_decoder(), device)
+        # NCCL's collectives time out, and the slowest rank may still be loading.
+        world.meet()
         world.in_lockstep = True
     if pissa.error_saved is not None:
         logger.info(

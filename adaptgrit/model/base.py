@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from transformers import (
     AddedToken,
     AutoConfig,
@@ -19,7 +18,9 @@ from transformers import (
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, summarise
+from adaptgrit.model.empty_weights import empty_weights
 from adaptgrit.model.hub import ModelFiles, locate_model
+from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class BaseModel:
         """The stock model with its parameters on the meta device. Buffers, such as rotary frequencies, are real."""
         config = copy.deepcopy(self.config)
         try:
-            with init_empty_weights(include_buffers=False):
+            # transformers changes torch's default dtype while it builds.
+            with TORCH_STATE_LOCK, empty_weights():
                 return AutoModelForCausalLM.from_config(
                     config, dtype=dtype, trust_remote_code=self.trust_remote_code, **attention_options(config)
                 )
@@ -129,6 +131,8 @@ def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
     config.is_causal = config.get_text_config().is_causal = True
     if not trust_remote_code:
         vars(config).pop("auto_map", None)
+        # A config may name a kernel on the Hub here, which transformers would download and import.
+        config._attn_implementation = config._experts_implementation = None
     return config
 
 

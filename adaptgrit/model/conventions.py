@@ -33,7 +33,7 @@ def _read(folder: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes()) if (path := folder.joinpath(*names)).is_file() else {}
 
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in content("modules.json")}
-    pooling = content(paths["Pooling"], "config.json") if "Pooling" in paths else {}
+    pooling = json.loads((folder / paths["Pooling"] / "config.json").read_bytes()) if "Pooling" in paths else {}
     by_key = {key: method for method, key in POOLING_KEYS.items()}
     methods = pooling.get("pooling_mode") or [
         by_key.get(key, key) for key, on in pooling.items() if key.startswith("pooling_mode_") and on

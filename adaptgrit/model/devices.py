@@ -1,5 +1,6 @@
 """The device, the arithmetic type, and seeded randomness on them."""
 
+import platform
 import re
 import resource
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import xxhash
 from safetensors import SafetensorError
 
 from adaptgrit.errors import InputError, RunError, summarise
+from adaptgrit.shared_state import TORCH_STATE_LOCK, SharedContext
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -23,6 +25,11 @@ def pick_device() -> torch.device:
 
 def compute_capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def is_wsl() -> bool:
+    """Whether this is WSL2, whose CUDA driver supports managed and virtual memory only in part."""
+    return "microsoft" in platform.release().lower()
 
 
 def half_dtype(device: torch.device) -> str:
@@ -43,7 +50,7 @@ def pick_dtype(wanted: str, device: torch.device) -> str:
 def seeded(device: torch.device, *identity: object) -> Iterator[None]:
     """Within the block, random numbers depend on `identity` alone. The caller's generators are left as they were."""
     seed = xxhash.xxh32_intdigest(repr(identity).encode())
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    with TORCH_STATE_LOCK, torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -64,9 +71,24 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
             matmul.fp32_precision = before
 
 
+@contextmanager
+def _disabling_cudnn_attention() -> Iterator[None]:
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+# From sm90, SDPA prefers cuDNN, which builds a plan for each new shape. Our shapes change with every sequence, and
+# with every generated token.
+WITHOUT_CUDNN_ATTENTION = SharedContext(_disabling_cudnn_attention)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """cuBLAS and the CPU's allocator report it as a plain RuntimeError."""
-    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    """cuBLAS, cuSOLVER, Triton, NCCL and the CPU's allocator each report it as a RuntimeError in their own words."""
+    signs = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "Failed to CUDA calloc")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
@@ -89,13 +111,18 @@ def machine_faults() -> Iterator[None]:
     """A full disk or card is no bug, so it gets a message rather than a traceback."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            f"the device ran out of memory ({summarise(error).partition('. GPU')[0]}).\n"
-            "Free it of other work, or use --bits 4."
-        ) from error
-    except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"a file could not be read or written ({summarise(error)}).\n"
-            "Check free space and permissions. Earlier checkpoints are intact."
-        ) from error
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RunError(
+                f"the device ran out of memory ({summarise(error).partition('. GPU')[0]}).\n"
+                "Free it of other work, or use --bits 4."
+            ) from error
+        # The tokenizers library raises a bare Exception, with Rust's wording.
+        if isinstance(error, OSError | SafetensorError) or "(os error " in str(error):
+            raise RunError(
+                f"a file could not be read or written ({summarise(error)}).\n"
+                "Check free space and permissions. Earlier checkpoints are intact."
+            ) from error
+        raise

@@ -1,6 +1,7 @@
 """Finds a base model's files, on disk or on the Hub. Weights are fetched apart, once all checks have passed."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from huggingface_hub.utils import tqdm
 
 from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG
 from adaptgrit.errors import InputError, summarise
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -84,17 +87,29 @@ def locate_model(name: str, revision: str | None = None, with_code: bool = False
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"the model folder {name} does not exist.\nCheck the path.")
     else:
-        patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
         with _hub_faults(name, revision):
-            folder = Path(
-                huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
-            )
+            folder = _fetch_small_files(name, revision, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
         files = ModelFiles(name, folder.name, folder)
     if not (files.folder / "config.json").is_file():
         holds_adapters = any((files.folder / file).exists() for file in (MANIFEST_FILE, PEFT_CONFIG))
         remedy = "It holds adapters; merge them first." if holds_adapters else "Give a model in transformers' format."
         raise InputError(f"{name} has no config.json.\n{remedy}")
     return files
+
+
+def _fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Download all but the weights, and return their folder. Offline, a model that transformers cached is enough."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
+        )
+    except hub_errors.LocalEntryNotFoundError:
+        # The client wants every file that matches, also those of a folder such as original/ that no loader reads.
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        if not isinstance(config, str):
+            raise
+    logger.info("The Hub cannot be reached, so only the files of %s that are cached are used.", name)
+    return Path(config).parent
 
 
 def _read_index(index: Path) -> list[str]:

@@ -1,11 +1,14 @@
 """A model's outputs on a few fixed texts: the evidence by which a rebuilt or merged model is known to be the same."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from adaptgrit.dataset.encoding import Encoder
+from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.packing import pack
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.agreement import centred, relative_error
@@ -25,6 +28,16 @@ def encode_probes(tokenizer: PreTrainedTokenizerBase, added_tokens: Sequence[str
     return [Tokens.masked_from(tokenizer(text)["input_ids"][:_MAX_PROBE_TOKENS], 0) for text in texts]
 
 
+def encode_prompted_probes(encoder: Encoder, prompts: Mapping[str, str], limits: Mapping[str, int]) -> list[Tokens]:
+    """A probe text as a "query" and as a "document", each with that role's prompt and within its length limit."""
+    prompted = []
+    for role, text in (("query", PROBE_TEXTS[1]), ("document", PROBE_TEXTS[0])):
+        # A limit may leave no room after a prompt that no row was trained with.
+        with suppress(BadRow):
+            prompted.append(encoder.encode_prefixed(prompts[role], text, limits[role]).tokens)
+    return prompted
+
+
 @dataclass(frozen=True)
 class ProbeRecord:
     """What a checkpoint keeps: the probe tokens, and the outputs on them before training and now."""
@@ -32,21 +45,39 @@ class ProbeRecord:
     texts: list[Tokens]
     untrained: dict[str, torch.Tensor]
     trained: dict[str, torch.Tensor]
+    # A query and a document with their prompts, as training encodes them. They are embedded after `texts`.
+    prompted: list[Tokens] = field(default_factory=list)
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether an output is not finite, or has collapsed to zero, as a norm makes it when its input overflows."""
+        for name, outputs in self.trained.items():
+            norms, before = outputs.norm(dim=-1), self.untrained[name].norm(dim=-1)
+            if not norms.isfinite().all() or ((norms == 0) & (before != 0)).any():
+                return True
+        return False
 
 
 @torch.no_grad()
-def compute_outputs(model: GritModel, texts: list[Tokens], logits: bool, embeddings: bool) -> dict[str, torch.Tensor]:
-    """ "logits" at every position for evenly spaced tokens of the vocabulary, and "embeddings" of every text."""
-    batch = pack(texts, model.device)
+def compute_outputs(
+    model: GritModel, texts: list[Tokens], logits: bool, embeddings: bool, prompted: Sequence[Tokens] = ()
+) -> dict[str, torch.Tensor]:
+    """The "logits" of `texts`, for evenly spaced tokens of the vocabulary, and the "embeddings" of all texts."""
     outputs = {}
     if logits:
         with model.precise_logits():
-            everything = model.stock_logits(batch)
+            everything = model.stock_logits(pack(texts, model.device))
         stride = max(1, everything.shape[1] // _NUM_LOGIT_COLUMNS)
         outputs["logits"] = centred(everything[:, ::stride]).cpu().contiguous()
     if embeddings:
-        outputs["embeddings"] = model(batch, "embed").cpu()
+        outputs["embeddings"] = model(pack([*texts, *prompted], model.device), "embed").cpu()
     return outputs
+
+
+def recompute_outputs(model: GritModel, probes: ProbeRecord) -> dict[str, torch.Tensor]:
+    """Another model's outputs of the kinds that `probes` holds."""
+    kinds = probes.trained.keys()
+    return compute_outputs(model, probes.texts, "logits" in kinds, "embeddings" in kinds, probes.prompted)
 
 
 def compare_outputs(found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> dict[str, float]:

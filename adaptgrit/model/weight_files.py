@@ -38,6 +38,13 @@ class WeightFiles:
         with _file_faults(path), safe_open(path, "pt", backend="pread") as file:
             return file.get_tensor(key)
 
+    def shape(self, key: str) -> tuple[int, ...]:
+        path = self._paths[key]
+        if path.suffix != ".safetensors":
+            return tuple(self._load_pickled(path)[key].shape)
+        with _file_faults(path), safe_open(path, "pt") as file:
+            return tuple(file.get_slice(key).get_shape())
+
     def _list(self, path: Path) -> list[str]:
         if path.suffix != ".safetensors":
             return [key for key, value in self._load_pickled(path).items() if isinstance(value, torch.Tensor)]

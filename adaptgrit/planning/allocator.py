@@ -6,21 +6,29 @@ faults, or reuse its heap, which is fast but leaves holes. The holes are given b
 
 import ctypes
 import gc
+import logging
 import mmap
+import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import psutil
 import torch
 from torch import nn
 
+from adaptgrit.errors import summarise
+from adaptgrit.model.devices import is_wsl
 from adaptgrit.sizes import MIB
+
+logger = logging.getLogger(__name__)
 
 # The holes that the heap is allowed, as a share of the activations in it. Logits come and go among a language pass's.
 HEAP_HOLES = {"embed": 0.15, "score": 0.33}
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -2, -3, -4
 _NEVER = -1
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_TRIAL_SEGMENT_BYTES = 32 * MIB
 _SMALL_TENSOR_BYTES = 64 * 1024
 # glibc's own values, and the threshold that it reaches by itself.
 _USUAL_FAST_BYTES, _USUAL_PAD, _USUAL_MAPPINGS, _LARGE_TENSOR_BYTES = 128, 128 * 1024, 65536, 32 * MIB
@@ -30,13 +38,50 @@ _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_size_t
 
 
+def reserved_bytes(device: torch.device) -> int:
+    """What torch's allocator holds of a GPU."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
 def hold_to(num_bytes: int, device: torch.device) -> None:
+    """On a GPU, cap all that torch's allocator holds. On a CPU, stop the heap from keeping freed tensors."""
     if device.type == "cuda":
         # Past this, torch raises an error that a step recovers from, where WSL2 would spill into slow host memory.
-        allowed = num_bytes + torch.cuda.memory_reserved(device)
-        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / torch.cuda.mem_get_info(device)[1]), device)
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, max(0, num_bytes) / torch.cuda.mem_get_info(device)[1]), device
+        )
     else:
         _tune_heap(_SMALL_TENSOR_BYTES, _SMALL_TENSOR_BYTES)
+
+
+def expandable_segments(device: torch.device) -> AbstractContextManager[None]:
+    """Let the CUDA allocator grow its segments, since micro-batches of ever new sizes would fragment fixed ones.
+
+    The user's own allocator settings stand. WSL2 and ROCm lack the virtual memory calls, or part of them.
+    """
+    is_users_choice = any(name in os.environ for name in _ALLOCATOR_VARIABLES)
+    if device.type != "cuda" or is_users_choice or is_wsl() or torch.version.hip:
+        return nullcontext()
+    return _expanding_segments(device)
+
+
+@contextmanager
+def _expanding_segments(device: torch.device) -> Iterator[None]:
+    def set_expandable(is_on: bool) -> None:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{is_on}")
+
+    torch.cuda.empty_cache()
+    try:
+        try:
+            set_expandable(True)
+            # Some virtual GPUs refuse the first mapping.
+            torch.empty(_TRIAL_SEGMENT_BYTES, dtype=torch.uint8, device=device)
+        except RuntimeError as error:
+            set_expandable(False)
+            logger.info("Expandable segments are off (%s).", summarise(error))
+        yield
+    finally:
+        set_expandable(False)
 
 
 @contextmanager

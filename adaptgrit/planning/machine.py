@@ -1,14 +1,15 @@
 """The memory that a run may use."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
+from adaptgrit.distributed.placement import Placement, find_placement
 from adaptgrit.distributed.world import World
-from adaptgrit.planning.allocator import release_memory, trim_allocators
+from adaptgrit.planning.allocator import release_memory, reserved_bytes, trim_allocators
+from adaptgrit.planning.cgroups import cgroup_free_bytes
 from adaptgrit.sizes import GIB, MIB, format_size
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,9 @@ _CPU_RUNTIME_BYTES = 30 * MIB
 _CUDA_CONTEXT_BYTES = 700 * MIB
 _NCCL_BYTES = 600 * MIB
 _CUDA_HOST_BYTES = GIB
+# Left free for what cuBLAS, cuSOLVER, Triton and lazily loaded kernels take outside torch's allocator: at first, and
+# once the start-up probes have run them.
+_CUDA_RESERVE_BYTES, _WARM_CUDA_RESERVE_BYTES = 512 * MIB, 256 * MIB
 # The share that is left free: for fragmentation on a GPU, and for small allocations on a CPU.
 _MARGINS = {"cpu": 0.03, "cuda": 0.07}
 # Of the host's free memory. A host that runs out kills a process, so other programs are left room to grow.
@@ -43,7 +47,7 @@ class Machine:
     @property
     def runtime_bytes(self) -> int:
         if self.is_gpu:
-            return _CUDA_CONTEXT_BYTES + _NCCL_BYTES * (self.num_devices > 1)
+            return _cuda_runtime_bytes(self.num_devices > 1)
         return self.process_bytes + _CPU_RUNTIME_BYTES
 
     @property
@@ -67,10 +71,28 @@ def this_machine(device: torch.device, max_memory: int | None, num_on_host: int 
     trim_allocators()
     resident = psutil.Process().memory_info().rss
     host_memory = resident + round(_HOST_SHARE * _available_host_bytes() / num_on_host)
-    free = torch.cuda.mem_get_info(device)[0] + _CUDA_CONTEXT_BYTES if device.type == "cuda" else host_memory
+    free = host_memory
+    if device.type == "cuda":
+        # The forecast counts the context and NCCL, which have taken their memory already.
+        has_nccl = (find_placement() or Placement()).size > 1
+        free = max(0, torch.cuda.mem_get_info(device)[0] - _CUDA_RESERVE_BYTES) + _cuda_runtime_bytes(has_nccl)
     if max_memory and max_memory > free:
         logger.info("Only %s is free, so the run is fitted to that instead of --max_memory.", format_size(free))
     return Machine(device.type, min(max_memory or free, free), host_memory if device.type == "cuda" else None, resident)
+
+
+def remeasured(machine: Machine, device: torch.device, held_before: int) -> Machine:
+    """`machine`, with less memory if the GPU's libraries or another program have taken more than was left for them.
+
+    `held_before` is what torch's allocator held before the run began to load.
+    """
+    ours = reserved_bytes(device) - held_before + machine.runtime_bytes
+    memory = torch.cuda.mem_get_info(device)[0] + ours - _WARM_CUDA_RESERVE_BYTES
+    return replace(machine, memory=min(machine.memory, memory))
+
+
+def _cuda_runtime_bytes(has_nccl: bool) -> int:
+    return _CUDA_CONTEXT_BYTES + _NCCL_BYTES * has_nccl
 
 
 def tightest(machine: Machine, world: World) -> Machine:
@@ -82,16 +104,5 @@ def tightest(machine: Machine, world: World) -> Machine:
 
 
 def _available_host_bytes() -> int:
-    """A container's limit counts too, which the kernel's own figures ignore."""
-    available = psutil.virtual_memory().available
-    groups = {
-        Path("/sys/fs/cgroup"): ("memory.max", "anon"),
-        Path("/sys/fs/cgroup/memory"): ("memory.limit_in_bytes", "total_rss"),
-    }
-    for folder, (limit_file, used_key) in groups.items():
-        try:
-            usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            available = min(available, int((folder / limit_file).read_text()) - int(usage[used_key]))
-        except (OSError, ValueError, KeyError):
-            continue
-    return available
+    """The limits of a container or a Slurm job count too, which the kernel's own figures ignore."""
+    return min([psutil.virtual_memory().available, *cgroup_free_bytes()])

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from adaptgrit.config.settings import NUM_TIMED_KEPT
 from adaptgrit.model.grit import Task
 from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.forecast import TRAINING_PHASES, Forecast, Planner
@@ -65,6 +66,7 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
     num_saves = math.ceil((planner.workload.num_steps or 1) / every)
     if options.save_each_epoch or options.eval_each_epoch:
         num_saves += planner.workload.num_epochs
+    num_saves += NUM_TIMED_KEPT if options.save_minutes else 0
     # A new checkpoint, and a new adapter, are whole before an old one goes.
     num_checkpoints = min(num_saves, (options.save_total_limit or num_saves) + 1)
     model = costs.num_values * costs.stored_value_bytes

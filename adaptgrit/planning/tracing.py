@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from adaptgrit.kernels.attention import flash_workspace_bytes
+from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 META = torch.device("meta")
 
@@ -23,6 +24,7 @@ class MemoryTrace(TorchDispatchMode):
         self._followed: set[int] = set()
 
     def __enter__(self) -> "MemoryTrace":
+        TORCH_STATE_LOCK.acquire()
         # On this device SDPA would choose its quadratic kernel, which real devices do not use.
         self._overrides = torch.library.Library("aten", "IMPL")
         self._overrides.impl("scaled_dot_product_attention", _fused_attention, "AutogradMeta")
@@ -31,6 +33,7 @@ class MemoryTrace(TorchDispatchMode):
     def __exit__(self, *error: Any) -> None:
         del self._overrides
         super().__exit__(*error)
+        TORCH_STATE_LOCK.release()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

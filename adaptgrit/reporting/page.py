@@ -16,24 +16,24 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.report import describe_source, summarise_source
 from adaptgrit.reporting.charts import Chart, Series, line_chart
+from adaptgrit.runs.folder import REPORT_FILE, SAMPLES_FILE, check_report_is_ours
 from adaptgrit.runs.history import best_checkpoint
 from adaptgrit.runs.metrics import read_metrics, read_scores
 from adaptgrit.sizes import GIB, format_size
-
-REPORT_FILE = "report.html"
-SAMPLES_FILE = "samples.json"
 
 _TITLES = {"ndcg@10": "nDCG@10", "recall@10": "Recall@10", "mrr@10": "MRR@10", "loss_gen": "Reply loss"}
 
 
 def record_samples(folder: Path, step: int, samples: dict[str, Any]) -> None:
     """Keeps those of step 0, and the newest."""
+    check_report_is_ours(folder)
     kept = {"before": samples} if step == 0 else _read_samples(folder) | {"after": samples}
     with writing_file(folder / SAMPLES_FILE) as path:
         path.write_text(json.dumps(kept, indent=2) + "\n")
 
 
 def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, forecast_bytes: int) -> None:
+    check_report_is_ours(folder)
     steps, scores = [line for line in read_metrics(folder) if "loss" in line], read_scores(folder)
     last, samples = max((line["step"] for line in steps), default=0), _read_samples(folder)
     before, scored = scores.get(0, {}), max(scores, default=0)
@@ -99,7 +99,7 @@ def _read_samples(folder: Path) -> dict[str, Any]:
 
 
 def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]]:
-    """Each sample by stage. The held-out rows may have changed on a resume, so they are matched by their text."""
+    """Each sample by stage, matched by its text."""
     found: dict[str, dict[str, Any]] = {}
     for stage, content in samples.items():
         for sample in content[kind]:

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from adaptgrit.atomic import writing_file
 from adaptgrit.config.flags import flatten
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import summarise
+from adaptgrit.runs.folder import WANDB_ID_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +36,13 @@ class _WandB:
     def __init__(self, folder: Path, config: TrainConfig, resumed_step: int) -> None:
         import wandb
 
-        if not (resumed_step and (folder / "wandb_id").exists()):
-            (folder / "wandb_id").write_text(uuid.uuid4().hex[:12])
+        if not (resumed_step and (folder / WANDB_ID_FILE).exists()):
+            with writing_file(folder / WANDB_ID_FILE) as path:
+                path.write_text(uuid.uuid4().hex[:12])
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "adaptgrit"),
             name=os.environ.get("WANDB_NAME", folder.resolve().name),
-            id=(folder / "wandb_id").read_text(),
+            id=(folder / WANDB_ID_FILE).read_text(),
             resume="allow" if resumed_step else None,
             dir=folder,
             config=flatten(config),

@@ -30,6 +30,7 @@ _ROWS = "added_rows.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 _PROBES = "probes.safetensors"
 _STATE = "state.json"
+CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _OPTIMIZER, _PROBES, _STATE)
 
 
 @dataclass
@@ -40,6 +41,8 @@ class TrainState:
     num_processes: int
     # The held-out scores at step 0.
     before: dict[str, float] = field(default_factory=dict)
+    # Whether --save_minutes alone asked for this checkpoint.
+    is_timed: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,20 @@ class Checkpoint:
     probes: ProbeRecord
     added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
 
+    @property
+    def has_diverged(self) -> bool:
+        trained = [tensor for pair in self.factors.values() for tensor in pair.tensors.values()]
+        is_finite = all(tensor.isfinite().all() for tensor in (*trained, *self.added_rows.values()))
+        return not is_finite or self.probes.has_diverged
+
     def write(self, run_folder: Path, optimizer: dict[str, torch.Tensor]) -> None:
         probes = {f"ids.{number}": torch.from_numpy(tokens.ids) for number, tokens in enumerate(self.probes.texts)}
+        for number, tokens in enumerate(self.probes.prompted):
+            probes[f"prompted_ids.{number}"] = torch.tensor(tokens.ids)
+            probes[f"prompted_mask.{number}"] = torch.tensor(tokens.mask)
         for stage, outputs in (("untrained", self.probes.untrained), ("trained", self.probes.trained)):
             probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
-        with writing_folder(run_folder / f"checkpoint-{self.state.step}", replace=True) as folder:
+        with writing_folder(run_folder / f"checkpoint-{self.state.step}") as folder:
             self.manifest.write(folder)
             save_file(factors_to_tensors(self.factors), folder / _FACTORS)
             if self.principal:
@@ -83,25 +95,39 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
                 raise ValueError(f"{name} has changed since it was written")
         state = TrainState(**content)
         state.fit = {task: PassFit(**cast(dict[str, Any], fit)) for task, fit in state.fit.items()}
-        factors = factors_from_tensors(load_file(folder / _FACTORS))
+        factors = factors_from_tensors(_read(folder / _FACTORS))
         has_principal = manifest.settings.adapter.init == "pissa"
-        principal = factors_from_tensors(load_file(folder / _PRINCIPAL)) if has_principal else {}
+        principal = factors_from_tensors(_read(folder / _PRINCIPAL)) if has_principal else {}
         if {*factors} != {*manifest.targets} or (has_principal and {*principal} != {*factors}):
             raise ValueError("its adapters are not those that its manifest lists")
-        added_rows = load_file(folder / _ROWS) if manifest.settings.adapter.add_tokens else {}
-        tensors = load_file(folder / _PROBES)
+        added_rows = _read(folder / _ROWS) if manifest.settings.adapter.add_tokens else {}
+        tensors = _read(folder / _PROBES)
 
         def section(name: str) -> dict[str, torch.Tensor]:
             return {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
 
         texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
-        probes = ProbeRecord(texts, section("untrained"), section("trained"))
-    return Checkpoint(manifest, state, factors, principal, probes, added_rows)
+        masks = section("prompted_mask")
+        prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
+        probes = ProbeRecord(texts, section("untrained"), section("trained"), prompted)
+        checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows)
+        has_diverged = checkpoint.has_diverged
+    if has_diverged:
+        raise Damaged(f"{folder} holds a model that has diverged.\nUse an earlier checkpoint.")
+    return checkpoint
 
 
 def read_optimizer_state(folder: Path) -> dict[str, torch.Tensor]:
     with _damage(folder):
-        return load_file(folder / _OPTIMIZER)
+        return _read(folder / _OPTIMIZER)
+
+
+def is_timed(folder: Path) -> bool:
+    """Whether --save_minutes alone asked for this checkpoint."""
+    try:
+        return json.loads((folder / _STATE).read_bytes())["is_timed"] is True
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
@@ -125,6 +151,11 @@ def find_checkpoint(name: str) -> Path:
     if not (checkpoints := list_checkpoints(folder)):
         raise InputError(f"{name} has no checkpoint yet.\nLet the run reach --save_steps or its last step.")
     return checkpoints[-1]
+
+
+def _read(path: Path) -> dict[str, torch.Tensor]:
+    """Read without mapping the file, which a running job empties when it removes the checkpoint."""
+    return load_file(path, backend="pread")
 
 
 @contextmanager

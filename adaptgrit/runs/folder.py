@@ -1,19 +1,19 @@
 """Whether a folder may take a new run, or continue its own."""
 
-import errno
-import fcntl
+import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from adaptgrit.atomic import check_creatable
-from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG
+from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_WEIGHTS
 from adaptgrit.config.files import CONFIG_FILE
 from adaptgrit.config.flags import flags_of, flatten
 from adaptgrit.config.settings import MemoryConfig, RunConfig, TrainConfig
 from adaptgrit.errors import InputError
+from adaptgrit.locks import locking
+from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours, not_ours
 from adaptgrit.runs.checkpoint import is_checkpoint, list_checkpoints
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import METRICS_FILE
@@ -21,62 +21,64 @@ from adaptgrit.runs.metrics import METRICS_FILE
 logger = logging.getLogger(__name__)
 
 ADAPTER_FOLDER = "adapter"
+ADAPTER_FILES = (PEFT_CONFIG, PEFT_WEIGHTS, *TOKENIZER_FILES)
 MERGED_FOLDER = "merged"
+REPORT_FILE = "report.html"
+SAMPLES_FILE = "samples.json"
+WANDB_ID_FILE = "wandb_id"
 
-# These do not change what a step computes, or are compared by content instead of by name.
+_WRITTEN_BY_A_RUN = (CONFIG_FILE, METRICS_FILE, REPORT_FILE, SAMPLES_FILE, WANDB_ID_FILE, ADAPTER_FOLDER, MERGED_FOLDER)
+# These do not change what a step computes beyond rounding, or are compared by content instead of by name.
 _FREE_ON_RESUME = {
     *flags_of(RunConfig),
     *flags_of(MemoryConfig),
-    *("eval_data", "max_steps", "num_train_epochs", "trust_remote_code"),
+    *("eval_data", "max_steps", "num_train_epochs", "trust_remote_code", "dtype"),
     *("model", "revision", "train_data", "chat_template", "init_from"),
 }
-_LOCK_FILE = ".lock"
 
 
-@contextmanager
-def locking(folder: Path) -> Iterator[None]:
-    """Keeps other processes out. The system drops the lock of one that is killed, so none is ever stale."""
+def locking_run(folder: Path) -> AbstractContextManager[None]:
+    """Keep any other process or thread from training in `folder`."""
     if not folder.exists():
         check_creatable(folder, "--output_dir")
     elif not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"{folder} is not a folder that can be written to.\nChoose another --output_dir.")
-    created, path = [place for place in (folder, *folder.parents) if not place.exists()], folder / _LOCK_FILE
-    folder.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Its last holder may have removed the file meanwhile.
-            is_held = os.path.samestat(os.fstat(file.fileno()), path.stat())
-        except OSError as error:
-            is_held = error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT)
-            if is_held:
-                logger.warning("%s cannot be locked (%s), so start no second run in it.", folder, error.strerror)
-        if not is_held:
-            raise InputError(
-                f"another process is training in {folder}.\nStop it first, or choose another --output_dir."
-            )
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                path.unlink()
-                # A refused run leaves nothing behind.
-                for place in created:
-                    place.rmdir()
+    busy = f"another process is training in {folder}.\nStop it first, or choose another --output_dir."
+    return locking(folder / ".lock", busy)
 
 
 def check_run_folder(folder: Path, resume: bool) -> None:
-    if (folder / MANIFEST_FILE).exists():
-        if is_checkpoint(folder):
-            raise InputError(f"{folder} is a checkpoint.\nTo continue its run, give the folder above it and --resume.")
-        if not resume:
-            raise InputError(
-                f"{folder} holds another run.\nChoose another --output_dir, or pass --resume to continue it."
-            )
+    """Refuse a folder in which the run would replace a file that adaptgrit did not write."""
+    if not (folder / MANIFEST_FILE).exists():
+        paths = [folder / name for name in (*_WRITTEN_BY_A_RUN, "config.json", PEFT_CONFIG)] + list_checkpoints(folder)
+        if taken := next(filter(os.path.lexists, paths), None):
+            raise InputError(f"{folder} already holds {taken.name}, from something else.\nChoose another --output_dir.")
         return
-    names = (CONFIG_FILE, METRICS_FILE, ADAPTER_FOLDER, MERGED_FOLDER, "config.json", PEFT_CONFIG)
-    if taken := [path for path in (*(folder / name for name in names), *list_checkpoints(folder)) if path.exists()]:
-        raise InputError(f"{folder} already holds {taken[0].name}, from something else.\nChoose another --output_dir.")
+    if is_checkpoint(folder):
+        raise InputError(f"{folder} is a checkpoint.\nTo continue its run, give the folder above it and --resume.")
+    if not resume:
+        raise InputError(f"{folder} holds another run.\nChoose another --output_dir, or pass --resume to continue it.")
+    check_report_is_ours(folder)
+    check_folder_is_ours(folder / ADAPTER_FOLDER, ADAPTER_FILES, "--output_dir")
+
+
+def check_report_is_ours(folder: Path) -> None:
+    """The report and its samples have names that a user may well choose too, so they are told by their content."""
+    for path, is_ours in ((folder / REPORT_FILE, _is_report), (folder / SAMPLES_FILE, _are_samples)):
+        if os.path.lexists(path) and not (path.is_file() and is_ours(path.read_bytes())):
+            raise not_ours(path, "--output_dir")
+
+
+def _is_report(content: bytes) -> bool:
+    return not content or b": adaptgrit run</title>" in content
+
+
+def _are_samples(content: bytes) -> bool:
+    try:
+        stages = json.loads(content or "{}").items()
+        return all(stage in ("before", "after") and [*found] == ["retrievals", "answers"] for stage, found in stages)
+    except (ValueError, TypeError, AttributeError):
+        return False
 
 
 def check_same_run(stored: Manifest, manifest: Manifest) -> None:
@@ -94,6 +96,10 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
         raise InputError(
             f"{manifest.settings.run.output_dir} cannot be resumed: {'; '.join(changes)}.\n"
             "Undo the change, or start a new run in another --output_dir."
+        )
+    if before["dtype"] != now["dtype"]:
+        logger.warning(
+            "The run was trained in %s and goes on in %s, which rounds otherwise.", before["dtype"], now["dtype"]
         )
 
 

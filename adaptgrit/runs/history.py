@@ -3,13 +3,17 @@
 import logging
 from pathlib import Path
 
-from adaptgrit.atomic import aside, remove_folder, remove_leftovers
+from adaptgrit.atomic import aside, is_on_google_drive, remove_folder, remove_leftovers
+from adaptgrit.config.settings import NUM_TIMED_KEPT
 from adaptgrit.errors import InputError
-from adaptgrit.runs.checkpoint import Checkpoint, list_checkpoints, read_checkpoint
+from adaptgrit.ownership import find_foreign_file
+from adaptgrit.runs.checkpoint import CHECKPOINT_FILES, Checkpoint, is_timed, list_checkpoints, read_checkpoint
 from adaptgrit.runs.manifest import Damaged
 from adaptgrit.runs.metrics import read_scores, trim_metrics
 
 logger = logging.getLogger(__name__)
+
+_FEWEST_ON_DRIVE = 2
 
 
 def newest_whole(run_folder: Path) -> tuple[Path, Checkpoint] | None:
@@ -37,12 +41,23 @@ def rewind(run_folder: Path, step: int | None) -> None:
     trim_metrics(run_folder, -1 if step is None else step)
 
 
-def prune(run_folder: Path, limit: int) -> None:
-    """Keeps the newest `limit` checkpoints, and the best."""
-    best = best_checkpoint(run_folder)
-    for folder in list_checkpoints(run_folder)[:-limit]:
-        if folder != best:
+def prune(run_folder: Path, limit: int | None) -> dict[Path, Path]:
+    """Remove all but the newest `limit` checkpoints and the best. Timed ones go once two newer ones exist.
+
+    A checkpoint that holds a file of the user's stays. Returns each such checkpoint, with that file.
+    """
+    checkpoints, spared = list_checkpoints(run_folder), {}
+    surplus = set(filter(is_timed, checkpoints[:-NUM_TIMED_KEPT]))
+    if limit:
+        # Drive uploads lazily, so a deletion can reach it before the checkpoint that made it safe.
+        limit = max(limit, _FEWEST_ON_DRIVE) if is_on_google_drive(run_folder) else limit
+        surplus |= set([folder for folder in checkpoints if folder not in surplus][:-limit])
+    for folder in sorted(surplus - {best_checkpoint(run_folder)}):
+        if foreign := find_foreign_file(folder, CHECKPOINT_FILES):
+            spared[folder] = foreign
+        else:
             remove_folder(folder)
+    return spared
 
 
 def best_checkpoint(run_folder: Path) -> Path | None:
@@ -58,7 +73,7 @@ def num_scorings_since_best(scores: dict[int, dict[str, float]]) -> int:
 
 
 def merits_of(scores: dict[int, dict[str, float]]) -> dict[int, float]:
-    first_loss = next((found["loss_gen"] for found in scores.values() if "loss_gen" in found), None) or 1.0
+    first_loss = next((found["loss_gen"] for _, found in sorted(scores.items()) if "loss_gen" in found), None) or 1.0
     return {step: merit(found, first_loss) for step, found in scores.items()}
 
 

@@ -39,6 +39,8 @@ class Manifest:
     stop_tokens: list[str]
     # The embedding's name, if it is among the targets.
     adapted_embedding: str | None = None
+    # Of the rows that the run's held-out scores were taken on. None where a run did not record them.
+    held_out_fingerprints: list[str] | None = None
 
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **vars(self), "settings": flatten(self.settings)}

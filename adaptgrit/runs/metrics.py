@@ -46,6 +46,18 @@ def read_scores(run_folder: Path) -> dict[int, dict[str, float]]:
 
 
 def trim_metrics(run_folder: Path, last_step: int) -> None:
-    kept = [line for line in read_metrics(run_folder) if line["step"] <= last_step]
-    with writing_file(run_folder / METRICS_FILE) as trimmed:
-        trimmed.write_text("".join(json.dumps(line) + "\n" for line in kept))
+    _rewrite(run_folder, [line for line in read_metrics(run_folder) if line["step"] <= last_step])
+
+
+def retire_scores(run_folder: Path) -> None:
+    """Rename the scores so far to `earlier_eval_*`, so that none is compared with a score on other held-out rows."""
+    lines = [
+        {f"earlier_{key}" if key.startswith("eval_") else key: value for key, value in line.items()}
+        for line in read_metrics(run_folder)
+    ]
+    _rewrite(run_folder, lines)
+
+
+def _rewrite(run_folder: Path, lines: list[dict[str, Any]]) -> None:
+    with writing_file(run_folder / METRICS_FILE) as path:
+        path.write_text("".join(json.dumps(line) + "\n" for line in lines))

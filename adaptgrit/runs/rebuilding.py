@@ -4,12 +4,13 @@ from pathlib import Path
 
 import torch
 
+from adaptgrit.config.files import code_needs_consent
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.model.agreement import ROUNDING
 from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import compare_outputs, compute_outputs
+from adaptgrit.model.outputs import compare_outputs, recompute_outputs
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
 
@@ -18,10 +19,7 @@ def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_cod
     trained = manifest.settings.base
     # A run folder can come from anyone, so it cannot consent to running code.
     if trained.trust_remote_code and not trust_remote_code:
-        raise InputError(
-            f"the run was trained with Python code that comes with {trained.model}.\n"
-            "Pass --trust_remote_code to run that code again."
-        )
+        raise code_needs_consent(trained.model)
     name = moved_to or trained.model
     if not (moved_to or trained.revision or Path(name).is_dir()):
         raise InputError(f"the run's base model is no longer in {name}.\nGive its new place as --base_model.")
@@ -30,9 +28,7 @@ def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_cod
 
 
 def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
-    probes = stored.probes
-    found = compute_outputs(model, probes.texts, "logits" in probes.trained, "embeddings" in probes.trained)
-    deviation = max(compare_outputs(found, probes.trained).values())
+    deviation = max(compare_outputs(recompute_outputs(model, stored.probes), stored.probes.trained).values())
     dtypes: list[torch.dtype] = [model.dtype, DTYPES[stored.manifest.settings.base.dtype]]
     if deviation > max(ROUNDING[dtype] for dtype in dtypes):
         raise RunError(

@@ -15,7 +15,7 @@ from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.defaults import adapt_to_base
-from adaptgrit.model.outputs import encode_probes
+from adaptgrit.model.outputs import encode_probes, encode_prompted_probes
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.model.terminator import is_untrained
 from adaptgrit.progress import Track
@@ -43,6 +43,13 @@ class Job:
     @property
     def probes(self) -> list[Tokens]:
         return encode_probes(self.base.tokenizer, self.config.adapter.add_tokens)
+
+    @property
+    def prompted_probes(self) -> list[Tokens]:
+        if not self.config.objective.embeds:
+            return []
+        limits = {"query": self.config.batch.query_max_len, "document": self.config.batch.passage_max_len}
+        return encode_prompted_probes(self.data.preparer.encoder, self.prompts, limits)
 
     @property
     def stop_tokens(self) -> list[str]:

@@ -20,7 +20,7 @@ from adaptgrit.distributed.placement import find_placement
 from adaptgrit.errors import InputError, Interrupted, RunError
 from adaptgrit.progress import Reporter
 from adaptgrit.results import TrainResult
-from adaptgrit.training.signals import handling_signals
+from adaptgrit.signals import handling_signals
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import torch
 
 from adaptgrit.config.flags import with_values
 from adaptgrit.dataset.packing import pack
-from adaptgrit.distributed.world import MemoryRanOut, World
+from adaptgrit.distributed.world import MemoryRanOut, World, is_collective_error
 from adaptgrit.errors import RunError
 from adaptgrit.model.architecture import find_blocks
 from adaptgrit.model.devices import is_out_of_memory, reset_peak_memory
@@ -34,6 +34,14 @@ _SHRINKAGE = 0.75
 _PAST_FORECAST = 1.08
 
 
+class RestartNeeded(Exception):
+    """Memory ran out in a sharded micro-batch, which leaves FSDP2 half way. All ranks raise this together."""
+
+    def __init__(self, fit: dict[Task, PassFit]) -> None:
+        super().__init__()
+        self.fit = fit
+
+
 class MemoryKeeper:
     def __init__(self, planner: Planner, fit: dict[Task, PassFit], model: GritModel, world: World) -> None:
         self._planner, self._model, self._world = planner, model, world
@@ -47,13 +55,9 @@ class MemoryKeeper:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                # After an error of NCCL's own, its communicator cannot be used again.
+                if not is_out_of_memory(error) or is_collective_error(error):
                     raise
-                if self._world.in_lockstep:
-                    raise RunError(
-                        f"memory ran out in {what}, and a sharded pass cannot be done again.\n"
-                        "Earlier checkpoints are intact: pass --resume with a lower --max_memory."
-                    ) from error
                 is_own = not isinstance(error, MemoryRanOut)
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
             release_memory()
@@ -114,10 +118,15 @@ class MemoryKeeper:
                 f"memory ran out in {what}, even in the thriftiest way. Earlier checkpoints are intact.\n"
                 "Free the device of other work and pass --resume, or use shorter sequences or --bits 4."
             )
-        self._adopt(smaller)
         ways = "; ".join(
             f"{TRAINING_PHASES[task]}: {describe_fit(planner, task, fit)}" for task, fit in smaller.items()
         )
+        if self._world.in_lockstep:
+            logger.warning(
+                "Memory ran out in %s, so the run restarts from its last checkpoint with less (%s).", what, ways
+            )
+            raise RestartNeeded(smaller)
+        self._adopt(smaller)
         logger.warning("Memory ran out in %s, which is done again with less (%s).", what, ways)
 
     def _smaller_fit(self, planner: Planner, task: Task) -> PassFit:

@@ -6,7 +6,6 @@ device once per tensor.
 
 import logging
 import math
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,8 @@ import torch
 from torch import nn
 
 from adaptgrit.config.settings import OptimizerConfig, OptimizerName
+from adaptgrit.model.devices import is_wsl
+from adaptgrit.training.paged_memory import reuse_paged_buffers
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ def resolve_optimizer(name: OptimizerName, device: torch.device) -> OptimizerNam
     on_cpu = device.type == "cpu"
     if name == "auto":
         name = "adamw_torch" if on_cpu else "paged_adamw_32bit"
-    if name.startswith("paged") and (on_cpu or "microsoft" in platform.release().lower()):
+    if name.startswith("paged") and (on_cpu or is_wsl()):
         unpaged: OptimizerName = "adamw_8bit" if name.endswith("8bit") else "adamw_torch"
         reason = "a CPU has nowhere to page to" if on_cpu else "WSL2 does not fully support managed memory"
         logger.info("Using %s, which computes the same as %s: %s.", unpaged, name, reason)
@@ -56,6 +57,8 @@ class FlatAdamW:
         outer: Sequence[torch.Tensor] = (),
     ) -> None:
         """Under LoRA+, the `outer` parameters have a rate of their own, and so lie last, in buffers of their own."""
+        # True if an update was broken off, which may have changed some parameters and not others.
+        self.is_updating = False
         self._max_norm = config.max_grad_norm
         faster = set(outer) if config.loraplus_lr_ratio != 1 else set()
         parameters = sorted(parameters, key=faster.__contains__)
@@ -98,7 +101,9 @@ class FlatAdamW:
             self.gradients.mul_(self._max_norm / gradient_norm)
         for group in self._adamw.param_groups:
             group["lr"] = rate * group["ratio"]
+        self.is_updating = True
         self._adamw.step()
+        self.is_updating = False
 
     def state_tensors(self) -> dict[str, torch.Tensor]:
         """The same layout for every optimizer of one width, however the buffers are divided."""
@@ -143,6 +148,7 @@ def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, weight_decay
         "adamw_8bit": bnb.optim.AdamW8bit,
     }
     quantised = kinds[name](groups, weight_decay=weight_decay, min_8bit_size=0)
+    reuse_paged_buffers(quantised)
     for group_number, group in enumerate(quantised.param_groups):
         for number, buffer in enumerate(group["params"]):
             quantised.init_state(group, buffer, group_number, number)

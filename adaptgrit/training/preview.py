@@ -1,6 +1,7 @@
 """`adaptgrit data`: the job that `train` would prepare, described instead of run."""
 
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,13 @@ import torch
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.dataset.dump import check_dump_target, dump_examples
+from adaptgrit.dataset.dump import dump_examples
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import open_base_of
 from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track, untracked
 from adaptgrit.training.job import prepare_job, with_trained_terminators
 
@@ -22,9 +24,12 @@ logger = logging.getLogger(__name__)
 _NUM_SAMPLES = 2
 
 
-def preview_data(config: TrainConfig, dump: Path | None, track: Track = untracked) -> dict[str, Any]:
-    if dump:
-        check_dump_target(dump)
+def preview_data(config: TrainConfig, dump: Path | None, overwrite: bool, track: Track = untracked) -> dict[str, Any]:
+    with claiming_file(dump, "--dump", overwrite) if dump else nullcontext() as writing_dump:
+        return _preview(config, writing_dump, track)
+
+
+def _preview(config: TrainConfig, writing_dump: WriteOutput | None, track: Track) -> dict[str, Any]:
     sources = locate_data(config)
     base = open_base_of(config)
     job = prepare_job(config, sources, base, track)
@@ -38,8 +43,9 @@ def preview_data(config: TrainConfig, dump: Path | None, track: Track = untracke
         job.schedule.check_negatives()
     except InputError as error:
         logger.warning("`train` would refuse this: %s", error)
-    if dump:
-        dump_examples(dump, job.data)
+    if writing_dump:
+        with writing_dump() as path:
+            dump_examples(path, job.data)
 
     def describe(corpus: Corpus) -> list[dict[str, Any]]:
         return [

@@ -2,9 +2,7 @@
 
 import dataclasses
 import logging
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -18,84 +16,56 @@ from adaptgrit.dataset.report import describe_briefly
 from adaptgrit.distributed.lanes import settle_threads
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
-from adaptgrit.model.adapters import Adapters
+from adaptgrit.export.target import check_replaceable
 from adaptgrit.model.architecture import Projection, peft_targets, select_targets
 from adaptgrit.model.assembly import assemble_model
 from adaptgrit.model.base import open_base_of
-from adaptgrit.model.devices import DTYPES, compute_capability, pick_device, pick_dtype
-from adaptgrit.model.factors import Factors
+from adaptgrit.model.devices import DTYPES, compute_capability, pick_device
 from adaptgrit.model.grit import GritModel, Task
-from adaptgrit.model.outputs import compute_outputs
+from adaptgrit.model.outputs import ProbeRecord, compute_outputs
 from adaptgrit.model.recomputation import PassFit
 from adaptgrit.model.stored_weights import StoredWeights
-from adaptgrit.planning.allocator import hold_to, trim_allocators
+from adaptgrit.planning.allocator import hold_to, reserved_bytes, trim_allocators
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner
+from adaptgrit.planning.machine import remeasured, tightest
 from adaptgrit.progress import Track, untracked
-from adaptgrit.reporting.trackers import Trackers
-from adaptgrit.runs.checkpoint import Checkpoint, TrainState, read_optimizer_state
-from adaptgrit.runs.folder import check_same_base, check_same_run
+from adaptgrit.runs.checkpoint import Checkpoint, TrainState
+from adaptgrit.runs.folder import MERGED_FOLDER, check_same_base, check_same_run
 from adaptgrit.runs.history import newest_whole, rewind
 from adaptgrit.runs.manifest import Manifest
-from adaptgrit.runs.metrics import append_metrics, read_scores
-from adaptgrit.runs.rebuilding import check_rebuilt
+from adaptgrit.runs.metrics import read_scores
 from adaptgrit.training.job import Job, prepare_job, with_trained_terminators
 from adaptgrit.training.memory import MemoryKeeper, announce
 from adaptgrit.training.optimizer import FlatAdamW, resolve_optimizer
 from adaptgrit.training.preflight import check_disk, plan_job, settle_fit
+from adaptgrit.training.resuming import HeldOutReview, forget_scores, pick_run_dtype, restore, review_held_out
+from adaptgrit.training.run import INITIAL_FP16_SCALE, Run
+from adaptgrit.training.scoring import record_scoring
 from adaptgrit.training.warm_start import read_warm_start
 
 logger = logging.getLogger(__name__)
 
-_INITIAL_FP16_SCALE = 2.0**12
 # Paths may differ between nodes. What they hold is compared instead.
 _NAMED_BY_NODE = {"model", "train_data", "eval_data", "chat_template", "init_from", "output_dir"}
 
 
-@dataclass
-class Run:
-    job: Job
-    folder: Path
-    manifest: Manifest
-    model: GritModel
-    adapters: Adapters
-    principal: dict[str, Factors]
-    optimizer: FlatAdamW
-    memory: MemoryKeeper
-    state: TrainState
-    world: World
-    # The language loss's part of the gradient, where the two parts are balanced.
-    language_gradients: torch.Tensor | None
-    untrained_outputs: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
-    saved_step: int = 0
-    # The held-out scores so far, by step.
-    scores: dict[int, dict[str, float]] = dataclasses.field(default_factory=dict)
-    trackers: Trackers = dataclasses.field(default_factory=Trackers)
-
-    @property
-    def config(self) -> TrainConfig:
-        return self.job.config
-
-    def is_due(self, every: int | None, each_epoch: bool) -> bool:
-        periods = [every, self.job.schedule.steps_per_epoch * each_epoch]
-        return any(self.state.step % period == 0 for period in periods if period)
-
-    def record(self, line: dict[str, Any]) -> None:
-        if self.world.is_main:
-            append_metrics(self.folder, line)
-            self.trackers.log(line)
-
-    def probe_outputs(self) -> dict[str, torch.Tensor]:
-        return compute_outputs(self.model, self.job.probes, self.manifest.has_head, self.config.objective.embeds)
-
-
-def set_up_run(config: TrainConfig, track: Track = untracked, world: World | None = None) -> Run:
+def set_up_run(
+    config: TrainConfig,
+    track: Track = untracked,
+    world: World | None = None,
+    restart_fit: dict[Task, PassFit] | None = None,
+) -> Run:
+    """With `restart_fit`, the run has run out of memory, and starts again from its newest checkpoint with that fit."""
     world, folder = world or World(), Path(config.run.output_dir).expanduser()
-    source, stored = (config.run.resume and newest_whole(folder)) or (None, None)
+    source, stored = ((config.run.resume or restart_fit) and newest_whole(folder)) or (None, None)
     world.require_same(source and source.name, "their newest checkpoint", "Put --output_dir where all nodes see it")
-    run = _build_run(config, folder, stored, world, track)
+    run = _build_run(config, folder, stored, restart_fit, world, track)
+    held_out = HeldOutReview()
     if source and stored:
-        _restore(run, stored, source)
+        check_same_base(stored.manifest, run.job.base.files.name, run.manifest.base_fingerprint)
+        held_out = review_held_out(run, track)
+        restore(run, stored, source)
     logger.info(
         "Training %s steps (%s per epoch) on %s in %s, at a peak rate of %g.",
         *(f"{count:,}" for count in (run.job.schedule.num_steps, run.job.schedule.steps_per_epoch)),
@@ -106,21 +76,35 @@ def set_up_run(config: TrainConfig, track: Track = untracked, world: World | Non
     world.meet()
     if world.is_main:
         folder.mkdir(parents=True, exist_ok=True)
+        if held_out.has_changed:
+            # Before the manifest names the new rows, so that a kill leaves no old score under their name.
+            forget_scores(folder)
         run.manifest.write(folder)
         with writing_file(folder / CONFIG_FILE) as path:
             path.write_text(dump_config(run.config), encoding="utf-8")
         rewind(folder, run.state.step if stored else None)
     run.scores = dict(world.gather(list(read_scores(folder).items()) if world.is_main else None)[0])
+    if held_out.untrained and 0 not in run.scores:
+        record_scoring(run, 0, held_out.untrained)
     return run
 
 
-def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, world: World, track: Track) -> Run:
+def _build_run(
+    config: TrainConfig,
+    folder: Path,
+    stored: Checkpoint | None,
+    restart_fit: dict[Task, PassFit] | None,
+    world: World,
+    track: Track,
+) -> Run:
     device = pick_device()
     settle_threads()
-    config = with_values(config, dtype=pick_dtype(config.base.dtype, device))
+    config = with_values(config, dtype=pick_run_dtype(config, folder, device))
     with world.one_per_node_first():
         sources = locate_data(config)
         base = open_base_of(config)
+        if config.run.merge_and_save and world.is_main:
+            check_replaceable(folder / MERGED_FOLDER, base, overwrite=True)
         skeleton = base.build_skeleton(DTYPES[config.base.dtype])
         targets = select_targets(skeleton, config.adapter.target_modules, config.adapter.lora_r)
         job = prepare_job(config, sources, base, track)
@@ -133,7 +117,7 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
     describe_briefly(job.data, job.config, uses_default_template=not base.tokenizer.chat_template)
 
     planner, optim = plan_job(job, world), resolve_optimizer(config.optimizer.optim, device)
-    fit = settle_fit(planner, stored)
+    fit = restart_fit or settle_fit(planner, stored)
     with world.one_per_node_first():
         if not world.local_rank:
             check_disk(planner, folder)
@@ -147,8 +131,9 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
             raise InputError(f"{folder} is already at step {stored.state.step}.\nAsk for at least as many steps.")
 
     # Paged state lies outside torch's allocator.
-    outside = planner.machine.runtime_bytes + planner.optimizer_bytes * optim.startswith("paged")
-    hold_to(planner.machine.memory - outside, device)
+    paged_bytes = planner.optimizer_bytes * optim.startswith("paged")
+    held_before = reserved_bytes(device)
+    hold_to(planner.machine.memory - planner.machine.runtime_bytes - paged_bytes + held_before, device)
     principal = earlier.principal if (earlier := stored or start) else None
     adapted = assemble_model(base, skeleton, weights, targets, config, device, world, planner.shards, principal, track)
     manifest = dataclasses.replace(manifest, base_fingerprint=weights.fingerprint)
@@ -157,25 +142,53 @@ def _build_run(config: TrainConfig, folder: Path, stored: Checkpoint | None, wor
         if start.manifest:
             check_same_base(start.manifest, base.files.name, weights.fingerprint)
         adapted.adapters.load(start.factors, start.added_rows)
+    if device.type == "cuda":
+        # The probes have made cuBLAS, cuSOLVER and Triton take their memory. Paged state is not allocated yet.
+        machine = tightest(remeasured(planner.machine, device, held_before), world)
+        planner = dataclasses.replace(planner, machine=machine)
+        hold_to(machine.memory - machine.runtime_bytes - paged_bytes + held_before, device)
     optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim, adapted.adapters.outer_parameters)
     language_gradients = torch.zeros_like(optimizer.gradients) if config.objective.balances else None
-    memory = _keep_memory(planner, fit, adapted.model, stored, world)
-    state = TrainState(0, memory.fit, _INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0, world.size)
+    memory = _keep_memory(planner, fit, adapted.model, stored, restart_fit, world)
+    state = TrainState(0, memory.fit, INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0, world.size)
     model, adapters = adapted.model, adapted.adapters
-    run = Run(
-        job, folder, manifest, model, adapters, adapted.principal, optimizer, memory, state, world, language_gradients
+    probes = stored.probes if stored else _probe_untrained(model, job, manifest)
+    return Run(
+        job,
+        folder,
+        manifest,
+        model,
+        adapters,
+        adapted.principal,
+        optimizer,
+        memory,
+        state,
+        world,
+        language_gradients,
+        probes,
     )
-    run.untrained_outputs = stored.probes.untrained if stored else run.probe_outputs()
-    return run
+
+
+def _probe_untrained(model: GritModel, job: Job, manifest: Manifest) -> ProbeRecord:
+    texts, prompted = job.probes, job.prompted_probes
+    outputs = compute_outputs(model, texts, manifest.has_head, job.config.objective.embeds, prompted)
+    return ProbeRecord(texts, outputs, outputs, prompted)
 
 
 def _keep_memory(
-    planner: Planner, fit: dict[Task, PassFit], model: GritModel, stored: Checkpoint | None, world: World
+    planner: Planner,
+    fit: dict[Task, PassFit],
+    model: GritModel,
+    stored: Checkpoint | None,
+    restart_fit: dict[Task, PassFit] | None,
+    world: World,
 ) -> MemoryKeeper:
-    """The first fit assumed some fast paths, which only the loaded model could confirm."""
-    if not all(world.gather(planner.costs.holds_for(model.fast_paths))):
+    """The first fit assumed some fast paths and some free memory, which only the loaded model could confirm."""
+    has_assumed_paths = all(world.gather(planner.costs.holds_for(model.fast_paths)))
+    if not has_assumed_paths:
         costs = ModelCosts(planner.costs.base, planner.config, planner.machine.is_gpu, _common_paths(model, world))
         planner = dataclasses.replace(planner, costs=costs)
+    if not restart_fit and not (has_assumed_paths and planner.forecast(fit).fits):
         fit = settle_fit(planner, stored)
     announce(planner, fit)
     memory = MemoryKeeper(planner, fit, model, world)
@@ -199,6 +212,7 @@ def _describe_run(job: Job, skeleton: PreTrainedModel, weights: StoredWeights, t
         eos_token=job.base.tokenizer.eos_token,
         stop_tokens=job.stop_tokens,
         adapted_embedding=next((target.name for target in targets if target.kind == "embedding"), None),
+        held_out_fingerprints=sorted(part.fingerprint for part in job.data.held_out.parts),
     )
 
 
@@ -220,13 +234,3 @@ def _check_ranks_agree(job: Job, shards: bool, world: World) -> None:
 def _common_paths(model: GritModel, world: World) -> dict[str, str]:
     everyone = world.gather(model.fast_paths)
     return {part: name for part, name in model.fast_paths.items() if all(p.get(part) == name for p in everyone)}
-
-
-def _restore(run: Run, stored: Checkpoint, source: Path) -> None:
-    check_same_base(stored.manifest, run.job.base.files.name, run.manifest.base_fingerprint)
-    run.adapters.load(stored.factors, stored.added_rows)
-    run.optimizer.load_state(read_optimizer_state(source))
-    run.state = dataclasses.replace(stored.state, fit=run.memory.fit, num_processes=run.world.size)
-    run.saved_step = stored.state.step
-    check_rebuilt(run.model, stored, source)
-    logger.info("Resuming from %s.", source)

@@ -17,7 +17,7 @@ from adaptgrit.model.devices import allowing_tf32, seeded
 from adaptgrit.model.neftune import noisy_embeddings
 from adaptgrit.model.passes import Group, Passes
 from adaptgrit.training.rates import learning_rate
-from adaptgrit.training.setup import Run
+from adaptgrit.training.run import Run
 
 logger = logging.getLogger(__name__)
 

@@ -127,13 +127,13 @@ def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(failing, flags, 
 def test_sharded_codes_are_never_held_as_16_bit_floats(flags, model_of, tmp_path):
     """CUDA's copy of those would alter the codes that spell NaN. Mixtral has unquantised matrices beside them."""
     flags |= {"model": model_of("mixtral"), "bits": 4, "dtype": "bf16", "parallel": "shard"}
-    alone = setup.set_up_run(resolve_train_config(None, flags)).untrained_outputs["logits"]
+    alone = setup.set_up_run(resolve_train_config(None, flags)).probes.untrained["logits"]
 
     def inspect(_):
         with joining_world() as world:
             run = setup.set_up_run(resolve_train_config(None, flags), world=world)
             types = {layer.base_layer.weight.dtype for layer in run.adapters.layers.values()}
-            return types, torch.equal(run.untrained_outputs["logits"], alone)
+            return types, torch.equal(run.probes.untrained["logits"], alone)
 
     assert in_ranks(2, inspect) == [({torch.float32}, True)] * 2
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.training import loop, step
+from adaptgrit.training import saving, step
 from tests.support import tiny
 from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until
 from tests.support.reference import cases
@@ -132,7 +132,7 @@ def test_a_second_process_is_refused_and_a_checkpoint_merges_meanwhile(refusal, 
 
 
 def test_a_signal_during_the_last_save_spares_it_and_starts_no_merge(flags, monkeypatch):
-    real = loop.write_peft_adapter
+    real = saving.write_peft_adapter
 
     def write_slowly(*arguments):
         time.sleep(0.5)
@@ -146,6 +146,6 @@ def test_a_signal_during_the_last_save_spares_it_and_starts_no_merge(flags, monk
         adaptgrit.train(**flags, merge_and_save=True)
 
     pids = multiprocessing.Array("i", 2)
-    monkeypatch.setattr(loop, "write_peft_adapter", write_slowly)
+    monkeypatch.setattr(saving, "write_peft_adapter", write_slowly)
     assert in_ranks(2, train) == ["Interrupted: "] * 2
     assert [(flags["output_dir"] / name).exists() for name in ("checkpoint-2", "merged")] == [True, False]

@@ -1,0 +1,41 @@
+"""Standard streams whose reader may go away, as `head` does, or a terminal when its connection drops."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
+
+
+def discard_output(stream: TextIO) -> None:
+    """Send what is left in `stream`, and all that follows, nowhere. Python's last flush would otherwise fail too."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class ProgressStream:
+    """Wraps a stream of progress messages and drops any that cannot be written, since none is worth the work."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with self._dropping_on_failure():
+            self._stream.write(text)
+            self._stream.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        """Each write is flushed already."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    @contextmanager
+    def _dropping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # A full disk may have room again later. A closed pipe or terminal never opens again.
+            if error.errno in (errno.EPIPE, errno.EIO):
+                discard_output(self._stream)

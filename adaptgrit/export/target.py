@@ -1,0 +1,53 @@
+"""Where a merge may write: a new or empty folder, or an earlier merge that holds nothing of the user's."""
+
+import glob
+import os
+from pathlib import Path
+
+from adaptgrit.errors import InputError
+from adaptgrit.model.base import BaseModel
+from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours
+
+RECORD_FILE = "adaptgrit_merge.json"
+
+_STANDARD_FILES = (
+    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+    *("config.json", "generation_config.json", "README.md", RECORD_FILE, *TOKENIZER_FILES),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
+)
+
+
+def copied_files(base: BaseModel) -> list[Path]:
+    """The base's files that a merged folder takes over unchanged."""
+    patterns = ["*processor_config.json", "*.py"] if base.trust_remote_code else ["*processor_config.json"]
+    return [path for pattern in patterns for path in base.files.folder.glob(pattern)]
+
+
+def standard_files(base: BaseModel) -> list[str]:
+    """Patterns for all that a merge of this base writes, by which one that kept no record of its files is told."""
+    return [*_STANDARD_FILES, *(glob.escape(path.name) for path in copied_files(base))]
+
+
+def check_place(target: Path, needed: dict[str, Path]) -> None:
+    """Refuse a folder that holds one of the `needed` inputs, or that cannot be swapped for another."""
+    resolved = target.resolve()
+    for what, folder in needed.items():
+        if folder.resolve().is_relative_to(resolved):
+            raise InputError(f"{target} holds {what}, which a merge never replaces.\nChoose another --output_dir.")
+    if os.path.ismount(resolved) or Path.cwd().is_relative_to(resolved):
+        raise InputError(f"{target} is in use as a mount point or the current folder.\nChoose a new folder inside it.")
+
+
+def check_replaceable(target: Path, base: BaseModel, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise InputError(f"{target} is a file.\nChoose another --output_dir.")
+    if (target / RECORD_FILE).exists():
+        if not overwrite:
+            raise InputError(f"{target} holds an earlier merge.\nChoose another --output_dir, or pass --overwrite.")
+        check_folder_is_ours(target.resolve(), standard_files(base), "--output_dir")
+    elif first := min(target.iterdir(), default=None):
+        raise InputError(
+            f"{target} is not empty: it holds {first.name}, and no earlier merge.\nChoose a new or empty --output_dir."
+        )
