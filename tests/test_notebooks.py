@@ -10,6 +10,13 @@ from nbclient import NotebookClient
 import adaptgrit
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+COLAB = """
+import importlib.machinery, importlib.util, sys
+google = __import__("google") if importlib.util.find_spec("google") else None
+for name in ["google.colab", "google.colab.drive"] + ["google"] * (not google):
+    sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
+vars(sys.modules["google.colab.drive"]).update(mount=lambda path: None, flush_and_unmount=lambda: print("flushed"))
+"""
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -24,9 +31,12 @@ def test_every_cell_runs_and_the_plots_are_drawn(path, llama, data_files, tmp_pa
         values["FILES"] = list(map(str, data_files))
     place = next(n for n, cell in enumerate(notebook.cells, 1) if "parameters" in cell.metadata.get("tags", []))
     notebook.cells.insert(place, nbformat.v4.new_code_cell("\n".join(f"{k} = {v!r}" for k, v in values.items())))
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in data for data in shown) == 2
     assert any("step 2/2" in data.get("text/plain", "") for data in shown)
     assert list(tmp_path.glob("work/*/checkpoint-2"))
+    assert notebook.cells[-1].outputs[0].text == "flushed\n"
+    assert '"save_total_limit": 3' in code

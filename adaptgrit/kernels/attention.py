@@ -35,6 +35,8 @@ FLASH = "flash attention"
 # In one pass. The gradient's workspace grows with their number, by 2 MiB each in a 7B model.
 FLASH_MOST_SEQUENCES = 64
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+# The memory-efficient kernel's tile, and the rows of workspace that one call may take: 128 MiB in a 7B model.
+_TILE, _MOST_WORKSPACE_ROWS = 64, 8192
 
 
 def kernels_for(capability: tuple[int, int] | None, dtype: torch.dtype) -> dict[str, Kernel]:
@@ -67,11 +69,46 @@ def memory_efficient(
     if sees.is_windowed:
         # This operator takes a window, but its gradient ignores it.
         return per_sequence(query, key, value, sees, scale)
-    states = (states[None].contiguous() for states in (query, *_for_each_head(query, key, value)))
-    edges, longest = sees.boundaries, max(sees.lengths)
-    return torch.ops.aten._efficient_attention_forward(
-        *states, None, edges, edges, longest, longest, 0.0, int(sees.causal), torch.is_grad_enabled(), scale=scale
-    )[0].squeeze(0)
+    runs = _within_workspace(sees.lengths) if torch.is_grad_enabled() else [slice(0, len(sees.lengths))]
+    sizes = [sum(sees.lengths[run]) for run in runs]
+    pieces = [
+        states.split(sizes) if len(runs) > 1 else [states] for states in (query, *_for_each_head(query, key, value))
+    ]
+    outputs = []
+    for run, *flat in zip(runs, *pieces, strict=True):
+        edges, longest = sees.boundaries[run.start : run.stop + 1], max(sees.lengths[run])
+        edges = edges - edges[:1] if run.start else edges
+        states = (states[None].contiguous() for states in flat)
+        output = torch.ops.aten._efficient_attention_forward(
+            *states, None, edges, edges, longest, longest, 0.0, int(sees.causal), torch.is_grad_enabled(), scale=scale
+        )
+        outputs.append(output[0].squeeze(0))
+    return torch.cat(outputs) if len(runs) > 1 else outputs[0]
+
+
+def memory_efficient_workspace_bytes(longest: int, num_heads: int, head_dim: int) -> int:
+    """The most that its gradient allocates unseen, in fp32, for sequences up to this length."""
+    return 4 * max(_MOST_WORKSPACE_ROWS, _workspace_rows(longest)) * num_heads * _in_whole_tiles(head_dim)
+
+
+def _within_workspace(lengths: tuple[int, ...]) -> list[slice]:
+    """Divide sequences into calls, since the gradient's workspace pads every one of a call to its longest."""
+    runs, start, longest = [], 0, 0
+    for index, length in enumerate(lengths):
+        longest = max(longest, length)
+        if index > start and (index + 1 - start) * _workspace_rows(longest) > _MOST_WORKSPACE_ROWS:
+            runs.append(slice(start, index))
+            start, longest = index, length
+    return [*runs, slice(start, len(lengths))]
+
+
+def _workspace_rows(length: int) -> int:
+    """For one sequence and head: the sums for its padded queries, and for a tile each of keys and of values."""
+    return _in_whole_tiles(length) + 2 * _TILE
+
+
+def _in_whole_tiles(size: int) -> int:
+    return -(-size // _TILE) * _TILE
 
 
 def per_sequence(

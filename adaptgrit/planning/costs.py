@@ -17,7 +17,7 @@ from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.distributed.sharding import is_divisible
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import summarise
-from adaptgrit.kernels.attention import FLASH, flash
+from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace_bytes
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.language import chunked_cross_entropy
 from adaptgrit.model.adapters import Adapters, check_targets, count_values
@@ -155,10 +155,19 @@ class ModelCosts:
         """A pass of `num_tokens`, in sequences of at most `length`."""
         if self._stand_in is None:
             try:
-                return self._extrapolate(task, level, self.model.filler(num_tokens, length), trains)
+                cost = self._extrapolate(task, level, self.model.filler(num_tokens, length), trains)
+                return dataclasses.replace(cost, peak=cost.peak + self._attention_workspace(length) * trains)
             except Exception as error:
                 self._stand_in = self._simpler_than_this(error)
         return self._stand_in.of_pass(task, level, num_tokens, length, trains)
+
+    def _attention_workspace(self, longest: int) -> int:
+        """That of a GPU without flash attention, whose kernel cannot be traced."""
+        config = self.model.config
+        if not (self.on_gpu and self.model.packs) or self.model.attention_kernel is flash:
+            return 0
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return memory_efficient_workspace_bytes(longest, config.num_attention_heads, head_dim)
 
     def _simpler_than_this(self, error: Exception) -> "ModelCosts":
         sure = {part: name for part, name in self.model.fast_paths.items() if part in _SURE_PATHS}

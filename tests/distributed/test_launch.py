@@ -124,3 +124,9 @@ def test_slurms_variables(nodes, first, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
     assert find_placement() == Placement(rank=5, size=8, local_rank=1)
     assert meeting_point() == {"MASTER_ADDR": first, "MASTER_PORT": "23456"}
+
+
+def test_the_shell_of_an_interactive_job_is_one_process(monkeypatch):
+    for name, value in {"STEP_NUM_TASKS": 4, "PROCID": 0, "LOCALID": 0, "PTY_PORT": 40000}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert find_placement() is None

@@ -1,9 +1,11 @@
 """Signals, deaths and faults, in real processes."""
 
+import json
 import multiprocessing
 import os
 import signal
 import time
+import weakref
 
 import pytest
 import torch
@@ -149,3 +151,43 @@ def test_a_signal_during_the_last_save_spares_it_and_starts_no_merge(flags, monk
     monkeypatch.setattr(saving, "write_peft_adapter", write_slowly)
     assert in_ranks(2, train) == ["Interrupted: "] * 2
     assert [(flags["output_dir"] / name).exists() for name in ("checkpoint-2", "merged")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "case",
+    cases(
+        [f"{place}-{rank}-{number}" for place in ("forward", "backward", "loss") for rank in "01" for number in "14"],
+        keep=["forward-1-4", "backward-0-1"],
+    ),
+)
+def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, tmp_path, monkeypatch):
+    """On one rank, between two blocks' gathers or after the last, and before the first checkpoint or after one."""
+    place, failing_rank, failing_step = case.split("-")
+    flags |= {"max_steps": 5, "save_steps": 2, "learning_rate": 1e-3, "init": "pissa", "bits": 4}
+    whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
+
+    def train(rank):
+        real, models, steps, hooks = step.compute_gradients, [], [], []
+
+        def fail(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        def compute_gradients(run, plan):
+            assert all(model() in (None, run.model.lm) for model in models), "the first model is still in memory"
+            models.append(weakref.ref(run.model.lm))
+            steps.append(plan.step)
+            if (str(rank), str(plan.step)) == (failing_rank, failing_step) and not hooks:
+                module = run.model.lm.model.norm if place == "loss" else run.model.lm.model.layers[1].mlp
+                in_backward = lambda _, __, output: output.register_hook(fail) and None  # noqa: E731
+                hooks.append(module.register_forward_hook(in_backward if place == "backward" else fail).id)
+            return real(run, plan)
+
+        monkeypatch.setattr(step, "compute_gradients", compute_gradients)
+        adaptgrit.train(**flags, parallel="shard")
+        return steps
+
+    assert in_ranks(2, train) == [[1, 1, 2, 3, 4, 5] if failing_step == "1" else [1, 2, 3, 4, 3, 4, 5]] * 2
+    losses = [[line["loss"] for line in steps_of(folder)] for folder in (flags["output_dir"], whole)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    fit = json.loads((flags["output_dir"] / "checkpoint-5" / "state.json").read_text())["fit"]
+    assert fit["score"]["tokens"] < 60 or fit["score"]["recompute"] != "none"

@@ -6,9 +6,11 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 import yaml
 from huggingface_hub import constants, hf_api
+from transformers import AutoModelForCausalLM
 
 import adaptgrit
 
@@ -36,6 +38,7 @@ def point_hub_at(monkeypatch, tmp_path):
 def hub(llama, point_hub_at):
     """Serves the tiny Llama as team/open and, without its files, as team/gated. Yields the paths asked for."""
     files = {path.name: path.read_bytes() for path in llama.iterdir()}
+    files["original/params.json"] = b"{}"
     requested = []
 
     def answer(path):
@@ -51,7 +54,7 @@ def hub(llama, point_hub_at):
             return 200, "", json.dumps({"id": "team/open", "sha": COMMIT, "siblings": siblings}).encode()
         if "team/gated" in path:
             return 403, "GatedRepo", b""
-        name = path.rpartition("/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
         return (200, "", files[name]) if name in files else (404, "EntryNotFound", b"")
 
     class Handler(BaseHTTPRequestHandler):
@@ -90,6 +93,14 @@ def test_a_run_pins_the_commit_and_merges_offline(hub, flags, tmp_path, monkeypa
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert adaptgrit.merge(run, tmp_path / "merged").verified
     assert "base_model: team/open" in (tmp_path / "merged" / "README.md").read_text()
+
+
+def test_what_transformers_opens_offline_trains_offline(hub, flags, monkeypatch):
+    huggingface_hub.snapshot_download("team/open", ignore_patterns="original/*")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert AutoModelForCausalLM.from_pretrained("team/open", cache_dir=constants.HF_HUB_CACHE, local_files_only=True)
+    run = adaptgrit.train(**flags | {"model": "team/open"}).output_dir
+    assert yaml.safe_load((run / "config.yaml").read_text())["revision"] == COMMIT
 
 
 @pytest.mark.parametrize(
