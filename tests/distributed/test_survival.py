@@ -1,6 +1,5 @@
 """Signals, deaths and faults, in real processes."""
 
-import json
 import multiprocessing
 import os
 import signal
@@ -167,7 +166,7 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
     whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
 
     def train(rank):
-        real, models, steps, hooks = step.compute_gradients, [], [], []
+        real, models, steps, budgets, hooks = step.compute_gradients, [], [], [], []
 
         def fail(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -176,6 +175,7 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
             assert all(model() in (None, run.model.lm) for model in models), "the first model is still in memory"
             models.append(weakref.ref(run.model.lm))
             steps.append(plan.step)
+            budgets.append(run.memory.fit["score"].tokens)
             if (str(rank), str(plan.step)) == (failing_rank, failing_step) and not hooks:
                 module = run.model.lm.model.norm if place == "loss" else run.model.lm.model.layers[1].mlp
                 in_backward = lambda _, __, output: output.register_hook(fail) and None  # noqa: E731
@@ -184,10 +184,9 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
 
         monkeypatch.setattr(step, "compute_gradients", compute_gradients)
         adaptgrit.train(**flags, parallel="shard")
+        assert budgets[-1] < budgets[0]
         return steps
 
     assert in_ranks(2, train) == [[1, 1, 2, 3, 4, 5] if failing_step == "1" else [1, 2, 3, 4, 3, 4, 5]] * 2
     losses = [[line["loss"] for line in steps_of(folder)] for folder in (flags["output_dir"], whole)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
-    fit = json.loads((flags["output_dir"] / "checkpoint-5" / "state.json").read_text())["fit"]
-    assert fit["score"]["tokens"] < 60 or fit["score"]["recompute"] != "none"
