@@ -5,7 +5,7 @@ import os
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # The tests of tests/gpu run only when asked for, and all others expect a CPU.
-if "ADAPTGRIT_TEST_GPU" not in os.environ:
+if not os.environ.get("ADAPTGRIT_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     collect_ignore = ["gpu"]
 

@@ -1,7 +1,47 @@
+"""ADAPTGRIT_TEST_GPU chooses the card: 1 for a real one, t4 or l4 for a simulated one."""
+
+import os
+import sys
+
 import pytest
 import torch
 
+from tests.support import simulated_cuda
 
-def pytest_runtest_setup():
+CARD = os.environ.get("ADAPTGRIT_TEST_GPU", "")
+IS_SIMULATED = CARD in simulated_cuda.CARDS
+
+if IS_SIMULATED:
+    simulated_cuda.install(CARD)
+elif CARD not in ("", "1"):
+    raise pytest.UsageError(f"ADAPTGRIT_TEST_GPU is {CARD!r}. Give 1, or one of {', '.join(simulated_cuda.CARDS)}.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Before `-m smoke` selects, take that marker from the tests that name only another simulated card."""
+    for item in items:
+        cards = getattr(item.get_closest_marker("smoke"), "args", ())
+        if IS_SIMULATED and cards and CARD not in cards:
+            item.own_markers = [marker for marker in item.own_markers if marker.name != "smoke"]
+
+
+def pytest_runtest_setup(item):
     if not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
+        pytest.skip("there is no CUDA device; ADAPTGRIT_TEST_GPU=t4 or l4 simulates one")
+    if IS_SIMULATED and (marker := item.get_closest_marker("real_gpu")):
+        pytest.skip(f"needs a real card: {marker.kwargs.get('reason', 'the simulation cannot show this')}")
+    if not IS_SIMULATED and item.get_closest_marker("simulated_gpu"):
+        pytest.skip("needs a simulated card")
+
+
+@pytest.fixture
+def half():
+    """The 16-bit dtype that a run on this card takes by default."""
+    return "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
+
+
+@pytest.fixture
+def adaptgrit_command():
+    """The words that start adaptgrit in a new process, on the same card. Run them from the repository's root."""
+    return [sys.executable, "-m", *(["tests.support.simulated_cuda", CARD] if IS_SIMULATED else ["adaptgrit"])]

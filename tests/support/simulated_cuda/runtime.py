@@ -1,0 +1,54 @@
+"""`torch.cuda`, for one card. Each function takes the real one's arguments, so that a wrong call fails here too."""
+
+from contextlib import nullcontext
+
+import torch
+
+from tests.support.simulated_cuda.allocator import memory
+from tests.support.simulated_cuda.kernels import generator
+from tests.support.simulated_cuda.syncs import note_sync
+
+
+def _set_memory_fraction(fraction, device=None):
+    if not isinstance(fraction, float):
+        raise TypeError("Invalid type for fraction argument, must be `float`")
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    memory.fraction = fraction
+
+
+def _reset_peak(device=None):
+    memory.peak = memory.allocated
+
+
+def install(card):
+    vars(torch.cuda).update(
+        # Activation checkpointing restores the device's generator only once this is set.
+        _initialized=True,
+        init=lambda: None,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        device=lambda device: nullcontext(),
+        get_device_name=lambda device=None: card.name,
+        get_device_capability=lambda device=None: card.capability,
+        get_device_properties=lambda device=None: card,
+        is_bf16_supported=lambda including_emulation=True: including_emulation or card.is_ampere_or_later,
+        is_current_stream_capturing=lambda: False,
+        synchronize=lambda device=None: note_sync("synchronize"),
+        mem_get_info=lambda device=None: (memory.free, memory.capacity),
+        memory_allocated=lambda device=None: memory.allocated,
+        memory_reserved=lambda device=None: memory.allocated,
+        max_memory_allocated=lambda device=None: memory.peak,
+        max_memory_reserved=lambda device=None: memory.peak,
+        reset_peak_memory_stats=_reset_peak,
+        set_per_process_memory_fraction=_set_memory_fraction,
+        get_per_process_memory_fraction=lambda device=None: memory.fraction,
+        empty_cache=lambda: None,
+        default_generators=(generator,),
+        get_rng_state=lambda device="cuda": generator.get_state(),
+        set_rng_state=lambda new_state, device="cuda": generator.set_state(new_state),
+        manual_seed=generator.manual_seed,
+        manual_seed_all=generator.manual_seed,
+    )
