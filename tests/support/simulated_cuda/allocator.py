@@ -32,11 +32,16 @@ class DeviceMemory:
 
     def allocate(self, storage):
         """Count a storage as torch's until it is freed, or raise if it does not fit."""
-        size = storage.nbytes()
-        if size > min(self._room, self.fraction * self.capacity - self.allocated):
-            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes. GPU 0 is simulated.")
-        self._storages[weakref.ref(storage, self._release)] = size
-        self.allocated += size
+        self._storages[weakref.ref(storage, self._release)] = 0
+        self.resize(storage, storage.nbytes())
+
+    def resize(self, storage, num_bytes):
+        reference = weakref.ref(storage)
+        growth = num_bytes - self._storages[reference]
+        if growth > 0 and growth > min(self._room, self.fraction * self.capacity - self.allocated):
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {growth} bytes. GPU 0 is simulated.")
+        self._storages[reference] = num_bytes
+        self.allocated += growth
         self.peak = max(self.peak, self.allocated)
 
     def _release(self, reference):

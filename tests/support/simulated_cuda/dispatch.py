@@ -34,6 +34,9 @@ class _SimulatedDevice(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if types and any(kind.__name__ == "DTensor" for kind in types):
+            # A DTensor runs the operator on its shard, and that call comes back here.
+            return NotImplemented
         kwargs = kwargs or {}
         is_composite, is_view, kernel = _describe(operator)
         if is_composite:

@@ -26,6 +26,8 @@ state = _ThreadState()
 
 
 def place_of(tensor):
+    # A DTensor is where its shard is.
+    tensor = tensor.__dict__.get("_local_tensor", tensor) if type(tensor) is not torch.Tensor else tensor
     return META if _is_meta(tensor) else getattr(storage_of(tensor), "place", HOST)
 
 

@@ -17,11 +17,42 @@ def _set_memory_fraction(fraction, device=None):
     memory.fraction = fraction
 
 
+class _Stream:
+    """Every operator has finished when it returns, so streams and events have nothing to order."""
+
+    def __init__(self, device=None, priority=0):
+        pass
+
+    def wait_stream(self, stream):
+        pass
+
+    def wait_event(self, event):
+        pass
+
+    def record_event(self, event=None):
+        return event or _Event()
+
+    def synchronize(self):
+        note_sync("synchronize")
+
+
+class _Event:
+    def record(self, stream=None):
+        pass
+
+    def wait(self, stream=None):
+        pass
+
+    def synchronize(self):
+        note_sync("synchronize")
+
+
 def _reset_peak(device=None):
     memory.peak = memory.allocated
 
 
 def install(card):
+    torch.accelerator.current_stream = lambda device=None: _Stream()
     vars(torch.cuda).update(
         # Activation checkpointing restores the device's generator only once this is set.
         _initialized=True,
@@ -37,6 +68,10 @@ def install(card):
         is_bf16_supported=lambda including_emulation=True: including_emulation or card.is_ampere_or_later,
         is_current_stream_capturing=lambda: False,
         synchronize=lambda device=None: note_sync("synchronize"),
+        Stream=_Stream,
+        Event=_Event,
+        current_stream=lambda device=None: _Stream(),
+        stream=lambda stream: nullcontext(),
         mem_get_info=lambda device=None: (memory.free, memory.capacity),
         memory_allocated=lambda device=None: memory.allocated,
         memory_reserved=lambda device=None: memory.allocated,

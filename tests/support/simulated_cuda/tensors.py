@@ -8,6 +8,7 @@ import functools
 import torch
 import torch.utils._device
 
+from tests.support.simulated_cuda.allocator import memory
 from tests.support.simulated_cuda.placement import (
     DEVICE,
     HOST,
@@ -85,8 +86,21 @@ def _to(tensor, *args, copy=False, **kwargs):
         return _Tensor.to(tensor, copy=copy, **options)
     if source != UNDECIDED and not (non_blocking and (source == DEVICE or is_pinned(tensor))):
         note_sync("copy to the device" if destination == DEVICE else "copy to the host")
-    with thread_state("target", destination):
-        return _Tensor.to(tensor, copy=True, **options)
+    return _Transfer.apply(tensor, destination, options)
+
+
+class _Transfer(torch.autograd.Function):
+    """A copy to the other device, whose gradient is copied back."""
+
+    @staticmethod
+    def forward(ctx, tensor, destination, options):
+        ctx.device, ctx.dtype = tensor.device, tensor.dtype
+        with thread_state("target", destination):
+            return _Tensor.to(tensor, copy=True, **options)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return _to(gradient, ctx.device, ctx.dtype), None, None
 
 
 def _shows_as_cuda(tensor):
@@ -113,6 +127,13 @@ def _tolist(tensor):
     return _Tensor.tolist(tensor)
 
 
+def _resize_storage(storage, num_bytes):
+    """FSDP2 frees a gathered weight this way."""
+    if getattr(storage, "place", HOST) == DEVICE:
+        memory.resize(storage, num_bytes)
+    return torch._C.StorageBase.resize_(storage, num_bytes)
+
+
 def install():
     # Filled now, this cache holds the real factories, which are the ones that `with torch.device("meta")` meets.
     torch.utils._device._device_constructors()
@@ -123,6 +144,7 @@ def install():
     for name in _NEW_METHODS:
         setattr(torch.Tensor, name, _factory(getattr(_Tensor, name), None))
     torch.tensor, torch.as_tensor = _converter(torch.tensor), _converter(torch.as_tensor)
+    torch.UntypedStorage.resize_ = _resize_storage
 
     members = {
         "device": property(lambda tensor: CUDA if _shows_as_cuda(tensor) else _Tensor.device.__get__(tensor)),
