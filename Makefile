@@ -4,15 +4,22 @@ INSTALLED := .venv/.installed
 DEMO := build/demo
 OLDEST := build/oldest-transformers
 PARITY := tests/training/test_step.py tests/export tests/model/test_loading.py tests/model/test_pissa.py
+SIMULATED := test-t4 test-l4
 
-.PHONY: test test-all lint format demo gpu-check install-check
+.PHONY: test test-all $(SIMULATED) lint format demo gpu-check install-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
+	$(MAKE) -j 2 --output-sync $(SIMULATED) GPU_TESTS="-m smoke"
 
 test-all: lint $(OLDEST)
 	$(BIN)/pytest -n 2 -q
+	$(MAKE) -j 2 --output-sync $(SIMULATED)
 	PYTHONPATH=$(abspath $(OLDEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -n 2 -q -m "not slow" $(PARITY)
+
+# tests/gpu on a simulated card. The simulation takes over its process, so each card has its own.
+$(SIMULATED): test-%: $(INSTALLED)
+	ADAPTGRIT_TEST_GPU=$* $(BIN)/pytest -q tests/gpu $(GPU_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

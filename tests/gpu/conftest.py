@@ -36,9 +36,25 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def is_simulated():
+    return IS_SIMULATED
+
+
+@pytest.fixture
 def half():
     """The 16-bit dtype that a run on this card takes by default."""
     return "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
+
+
+@pytest.fixture
+def require_dtype(half):
+    """A function that skips the test if the card has no arithmetic in a dtype."""
+
+    def require(dtype):
+        if dtype == "bf16" != half:
+            pytest.skip("the card has no bf16")
+
+    return require
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Tiny models on a GPU, against stock PEFT and transformers on the CPU."""
 
+import itertools
 import shutil
 
 import numpy as np
@@ -9,9 +10,12 @@ import torch
 import adaptgrit
 from adaptgrit.kernels import tiling
 from adaptgrit.model.recomputation import PassFit
+from adaptgrit.planning.machine import imagined_machine
+from adaptgrit.sizes import MIB
 from adaptgrit.training import setup
 from adaptgrit.training.loop import run_training
 from adaptgrit.training.step import compute_gradients
+from tests.gpu.fast_paths import expected_fast_paths
 from tests.inference.test_generation import MESSAGES, stock_reply
 from tests.support import tiny
 from tests.support.ranks import steps_of, stored
@@ -28,15 +32,20 @@ from tests.training.test_adapter_options import CHATS, OPTIONS
 from tests.training.test_step import FITS
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.15}
+SMOKE_CASES = {("mistral", "bf16"): pytest.mark.smoke("l4"), ("qwen3", "fp16"): pytest.mark.smoke("t4")}
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_fit_gives_the_gradient_of_plain_peft(family, dtype, model_of, flags, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [pytest.param(*case, marks=SMOKE_CASES.get(case, ())) for case in itertools.product(tiny.FAMILIES, TOLERANCE)],
+)
+def test_every_fit_gives_the_gradient_of_plain_peft(family, dtype, require_dtype, model_of, flags, monkeypatch, caplog):
+    require_dtype(dtype)
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
     folder = model_of(family)
     run = start_run(**flags | {"model": folder}, dtype=dtype)
     assert "turned off" not in caplog.text
+    assert run.model.fast_paths == expected_fast_paths(family, dtype)
     disturb_adapters(run)
     plain = PlainModel(load_stock(folder), folder, run)
     expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
@@ -50,18 +59,24 @@ def test_every_fit_gives_the_gradient_of_plain_peft(family, dtype, model_of, fla
 @pytest.mark.parametrize(
     "case",
     [
-        *(f"{family}-bf16-nf4" for family in tiny.FAMILIES),
-        *(f"{family}-fp16-nf4" for family in ("llama", "gpt2", "gemma2")),
+        pytest.param("llama-bf16-nf4", marks=pytest.mark.smoke("l4")),
+        pytest.param("llama-fp16-nf4", marks=pytest.mark.smoke("t4")),
+        *(f"{family}-bf16-nf4" for family in tiny.FAMILIES if family != "llama"),
+        *(f"{family}-fp16-nf4" for family in ("gpt2", "gemma2")),
         *(f"llama-{dtype}-{option}" for dtype in ("bf16", "fp16") for option in OPTIONS),
         "llama-fp32-tf32",
     ],
 )
-def test_a_run_scores_resumes_and_merges(case, model_of, flags, tmp_path):
+def test_a_run_scores_resumes_and_merges(case, require_dtype, model_of, flags, tmp_path, capsys):
     family, dtype, option = case.split("-")
+    require_dtype(dtype)
     flags |= (OPTIONS | {"nf4": {"bits": 4, "init": "pissa"}, "tf32": {"tf32": True}})[option]
     flags |= {"model": model_of(family), "dtype": dtype, "train_data": [tiny.pair_rows(), CHATS], "max_steps": 4}
     flags |= {"eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(2, 1)], "save_steps": 2, "num_processes": 1}
     run = adaptgrit.train(**flags, merge_and_save=True)
+    log = capsys.readouterr().err
+    assert "turned off" not in log
+    assert expected_fast_paths(family, dtype).get("attention", "chunked loss") in log
     assert run.merged.verified
     assert steps_of(run.output_dir)[-1]["loss"] < steps_of(run.output_dir)[0]["loss"]
     copy = shutil.copytree(run.output_dir, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoint-4"))
@@ -108,14 +123,16 @@ def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
 
 @pytest.mark.parametrize("when", ["the trial", "step 1"])
 def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monkeypatch, caplog):
-    wide = tiny.save_model(tmp_path / "wide", "llama", intermediate_size=32768)
+    wide = tiny.save_model(tmp_path / "wide", "llama", intermediate_size=4096)
     flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}
     expected = adaptgrit.train(**flags | {"output_dir": tmp_path / "free"}, num_processes=1, micro_batch_tokens=512)
     monkeypatch.setattr(setup, "settle_fit", lambda *_: {"score": PassFit(100_000)})
     if when == "step 1":
         monkeypatch.setattr(setup.MemoryKeeper, "try_worst_passes", lambda _: None)
+    # All the rows in one micro-batch need several times these 256 MiB.
+    cap = imagined_machine("cuda", 0).runtime_bytes // MIB + 256
     try:
-        run_training(run := start_run(**flags, max_memory="2GiB"), lambda *_: None)
+        run_training(run := start_run(**flags, max_memory=f"{cap}MiB"), lambda *_: None)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert f"Memory ran out in {when}" in caplog.text

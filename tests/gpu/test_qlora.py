@@ -1,0 +1,67 @@
+"""4-bit PiSSA with a paged optimizer: what a step costs the host, Liger's kernels, and a stop from outside."""
+
+import contextlib
+import signal
+import subprocess
+
+import pytest
+
+import adaptgrit
+from adaptgrit.kernels import liger
+from adaptgrit.training.step import compute_gradients
+from tests.gpu.fast_paths import expected_attention, expected_fast_paths
+from tests.support import tiny
+from tests.support.ranks import steps_of, stored, wait_until
+from tests.support.reference import PlainModel, distance, disturb_adapters, gradients_of, load_stock, start_run
+from tests.support.simulated_cuda import counting_syncs
+from tests.support.simulated_cuda.triton_kernels import interpreting_liger
+
+
+@pytest.mark.smoke("t4")
+@pytest.mark.simulated_gpu
+def test_the_host_waits_only_for_the_two_losses(flags):
+    run = start_run(**flags, bits=4, micro_batch_tokens=60)
+    with counting_syncs() as syncs:
+        compute_gradients(run, run.job.schedule.plan(1))
+    assert syncs.total() == 2, syncs
+
+
+def test_liger_gives_the_gradient_of_plain_peft(is_simulated, half, llama, flags):
+    with interpreting_liger() if is_simulated else contextlib.nullcontext():
+        if not liger.is_installed():
+            pytest.skip("liger-kernel is not installed")
+        run = start_run(**flags | {"train_data": tiny.chat_rows(2)})
+        assert run.model.fast_paths == expected_fast_paths("llama", half)
+        disturb_adapters(run)
+        compute_gradients(run, run.job.schedule.plan(1))
+    plain = PlainModel(load_stock(llama), llama, run)
+    expected = plain.gradients(plain.loss_gen(tiny.chat_rows(2)))
+    assert distance(gradients_of(run), expected) < {"fp16": 0.02, "bf16": 0.15}[half]
+
+
+def test_a_paged_run_stops_on_sigterm_resumes_and_merges(adaptgrit_command, half, flags, tmp_path):
+    # bitsandbytes pages no state for fewer than 100,000 parameters.
+    model = tiny.save_model(tmp_path / "wide", "llama", hidden_size=64, intermediate_size=1024)
+    flags |= {"model": model, "lora_r": 16, "bits": 4, "init": "pissa", "optim": "paged_adamw_32bit"}
+    flags |= {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "num_processes": 1}
+    folder, command = flags["output_dir"], [*adaptgrit_command, "train"]
+    assert start_run(**flags | {"output_dir": tmp_path / "look"}).optimizer.paged_bytes > 0
+    for name, value in (flags | {"max_steps": 100_000}).items():
+        command += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+
+    with subprocess.Popen(command, stderr=(log := tmp_path / "log").open("w")) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or steps_of(folder))
+            process.terminate()
+            assert process.wait(120) == 128 + signal.SIGTERM, log.read_text()
+        finally:
+            process.kill()
+    assert expected_attention(half) in log.read_text()
+    (checkpoint,) = folder.glob("checkpoint-*")
+    flags["max_steps"] = last = int(checkpoint.name.removeprefix("checkpoint-")) + 2
+
+    adaptgrit.train(**flags, resume=True)
+    whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
+    assert [line["step"] for line in steps_of(folder)] == [*range(1, last + 1)]
+    assert distance(*(stored(run, last, "optimizer")["second_moment"] for run in (folder, whole))) < 0.05
+    assert adaptgrit.merge(folder, tmp_path / "merged").verified
