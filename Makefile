@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEMO := build/demo
+PACK := build/gpu-pack
 OLDEST := build/oldest-transformers
 PARITY := tests/training/test_step.py tests/export tests/model/test_loading.py tests/model/test_pissa.py
 SIMULATED := test-t4 test-l4
 
-.PHONY: test test-all $(SIMULATED) lint format demo gpu-check install-check
+.PHONY: test test-all $(SIMULATED) lint format demo gpu-pack gpu-check install-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
@@ -38,9 +39,14 @@ demo: $(INSTALLED)
 	$(BIN)/adaptgrit merge $(DEMO)/run --output_dir $(DEMO)/merged
 	$(BIN)/python examples/before_and_after.py $(DEMO)/merged
 
-gpu-check: $(INSTALLED)
-	ADAPTGRIT_TEST_GPU=1 $(BIN)/pytest -q tests/gpu
-	$(BIN)/python -m benchmarks.gpu_check
+gpu-pack:
+	$(PYTHON) -m benchmarks.gpu_pack --output_dir $(PACK)
+
+# A checkout that has the pack and no .venv has been copied to a GPU machine, whose own Python is used.
+OFFLINE ?= $(if $(wildcard $(INSTALLED)),,$(wildcard $(PACK)))
+
+gpu-check: $(if $(OFFLINE),,$(INSTALLED))
+	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(if $(OFFLINE),--pack $(PACK)) $(ARGS)
 
 # The quickstart from a built wheel and from this repository's URL, each in a new environment outside the checkout.
 install-check: install-check-wheel install-check-git

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu.managed_memory import forbid_oversubscription
 from benchmarks.harness import isolated
 from benchmarks.synthetic import chat_rows, pair_rows, random_model
 
@@ -39,6 +40,16 @@ class Scale:
         }
 
 
+def run_isolated(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call a function in a new process, which may not oversubscribe managed memory either."""
+    return isolated(_call_guarded, function, arguments, options)
+
+
+def _call_guarded(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    forbid_oversubscription()
+    return function(*arguments, **options)
+
+
 FULL: dict[str, Any] = {
     "models": ("llama-3.1-8b", "mistral-7b"),
     "caps": ("24GB", "16GB"),
@@ -46,7 +57,7 @@ FULL: dict[str, Any] = {
     "median_tokens": 320,
     "max_length": 2048,
     "long_lengths": range(8192, 131073, 4096),
-    "run": isolated,
+    "run": run_isolated,
 }
 TOY: dict[str, Any] = {
     "models": ("toy",),

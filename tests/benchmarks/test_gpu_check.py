@@ -1,12 +1,24 @@
-"""The GPU suite's own logic, at toy size on the CPU."""
+"""The GPU suite's own logic: its measurements at toy size on the CPU, its runner with a scripted worker, its pack."""
 
 import json
+import subprocess
+import sys
+import zipfile
 
+import psutil
 import pytest
 
-from benchmarks import gpu_check
+from benchmarks import gpu_check, gpu_pack
+from benchmarks.gpu import worker
+from benchmarks.gpu.parts import MEASUREMENTS, PARTS
+from benchmarks.gpu.record import has_failure
 from benchmarks.gpu.scale import TOY, Scale
 from benchmarks.speed import ours, peers
+from tests.support.ranks import wait_until
+
+PASS, FAIL = {"passed": True}, {"passed": False}
+# As a worker's last word: its time runs out.
+CUT_OFF = None
 
 
 @pytest.fixture(scope="module")
@@ -14,27 +26,218 @@ def scale(tmp_path_factory):
     return Scale(tmp_path_factory.mktemp("models"), **TOY)
 
 
-@pytest.mark.parametrize("part", gpu_check.PARTS)
-def test_each_part_passes_and_writes_its_figures(part, scale, tmp_path, monkeypatch):
+def rows_of(part, scale):
+    rows = []
+    worker.measure(part, scale, rows.append)
+    return rows
+
+
+@pytest.mark.parametrize("part", MEASUREMENTS)
+def test_each_measurement_passes_and_gives_figures(part, scale, monkeypatch):
     for side in (ours, peers):
         monkeypatch.setattr(side, "matmul_rate", lambda _: 1e9)
-    passed = gpu_check.run_part(part, scale, tmp_path)
-    rows = json.loads((tmp_path / f"{part}.json").read_text())["rows"]
-    assert passed, rows[-1].get("error", rows)
+    rows = rows_of(part, scale)
     assert rows
+    assert not has_failure(rows), rows[-1].get("error", rows)
 
 
-def test_parity_notices_a_path_that_goes_wrong_after_its_probe(scale, tmp_path, monkeypatch):
+def test_parity_notices_a_path_that_goes_wrong_after_its_probe(scale, monkeypatch):
     from adaptgrit.model import fusion
 
     real = fusion.rms_norm
     monkeypatch.setattr(fusion, "rms_norm", lambda x, *rest: real(x, *rest) * (1.2 if x.shape[:-1].numel() > 80 else 1))
-    assert not gpu_check.run_part("parity", scale, tmp_path)
-    errors = json.loads((tmp_path / "parity.json").read_text())["rows"][-1]["errors"]
-    assert errors["fused RMSNorm"] > 5 * errors["fused RoPE"]
+    rows = rows_of("parity", scale)
+    assert has_failure(rows)
+    assert rows[-1]["errors"]["fused RMSNorm"] > 5 * rows[-1]["errors"]["fused RoPE"]
 
 
-def test_without_a_gpu_it_skips(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["gpu_check"])
-    gpu_check.main()
+class ScriptedMachine:
+    """Stands in for the workers and the clock. `script` has, by part, the (rows, exit status) of each of its runs."""
+
+    def __init__(self, folder):
+        self.folder, self.card, self.source = folder, "NVIDIA H100", "first"
+        self.script, self.now, self.runs = {}, 0, []
+
+    def run(self, part, done, seconds, show):
+        if part == worker.DESCRIBE:
+            show([{"card": self.card, "torch": "2.11.0+cu130"}])
+            return 0
+        self.runs.append((part, done, seconds))
+        rows, status = self.script[part].pop(0) if self.script.get(part) else ([PASS], 0)
+        show(rows)
+        self.now += seconds if status is CUT_OFF else min(seconds, 100)
+        return status
+
+    def check(self, *words):
+        """Return the exit status, and the parts that ran."""
+        self.runs = []
+        return gpu_check.main([*map(str, words)]), [part for part, *_ in self.runs]
+
+    def stored(self, part):
+        return json.loads((self.folder / "results" / "nvidia-h100-torch-2.11.0-cu130.json").read_text())["parts"][part]
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    scripted = ScriptedMachine(tmp_path)
+    monkeypatch.setattr(gpu_check.Launcher, "run", scripted.run)
+    monkeypatch.setattr(gpu_check, "monotonic", lambda: scripted.now)
+    monkeypatch.setattr(gpu_check, "source_digest", lambda _: scripted.source)
+    monkeypatch.setattr(gpu_check, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(gpu_check, "REHEARSALS", tmp_path / "rehearsals")
+    return scripted
+
+
+def test_calls_keep_to_their_minutes_and_go_on_where_the_last_stopped(machine):
+    assert machine.check("--minutes", 5.5) == (3, ["smoke", "parity", "optimizers"])
+    assert [seconds for *_, seconds in machine.runs] == [330, 230, 130]
+    assert machine.check() == (0, PARTS[3:])
+    assert all(seconds < 8 * 60 for *_, seconds in machine.runs)
+    assert machine.check() == (0, [])
+    assert machine.check("merge", "--again") == (0, ["merge"])
+
+
+def test_tests_resume_after_the_last_one_that_ended(machine):
+    first, second = ({"test": name} | PASS for name in "ab")
+    machine.script["tests"] = [([first], CUT_OFF), ([second], 0)]
+    assert machine.check("tests") == (0, ["tests", "tests"])
+    assert machine.runs[1][1] == ["a"]
+    assert machine.stored("tests")["rows"] == [first, second]
+
+
+def test_a_measurement_cut_off_by_the_call_keeps_its_rows_and_starts_again(machine):
+    machine.script["parity"] = [([{"errors": 1}], CUT_OFF)]
+    assert machine.check("parity", "--minutes", 2) == (3, ["parity"])
+    assert machine.stored("parity")["rows"] == [{"errors": 1}]
+    assert machine.check("parity") == (0, ["parity"])
+    assert machine.stored("parity")["rows"] == [PASS]
+
+
+@pytest.mark.parametrize(
+    ("part", "outcome", "error"),
+    [
+        ("parity", ([PASS], CUT_OFF), "did not end"),
+        ("smoke", ([], CUT_OFF), "did not end"),
+        ("parity", ([PASS], -11), "status -11"),
+        ("smoke", ([{"test": "a", "skipped": "no card"}], 0), "checked nothing"),
+    ],
+)
+def test_a_part_that_hangs_crashes_or_checks_nothing_fails_alone(part, outcome, error, machine):
+    machine.script[part] = [outcome]
+    assert machine.check() == (1, PARTS)
+    assert error in machine.stored(part)["rows"][-1]["error"]
+
+
+def test_only_what_failed_runs_again_once_the_code_changes(machine, capsys):
+    machine.script["smoke"] = [([{"test": "a"} | PASS, {"test": "b"} | FAIL], 0), ([{"test": "b"} | PASS], 0)]
+    assert machine.check() == (1, PARTS)
+    assert machine.check() == (1, [])
+    assert "Every check of correctness has passed" not in capsys.readouterr().out
+    machine.source = "second"
+    assert machine.check() == (0, ["smoke"])
+    assert machine.runs[0][1] == ["a"]
+    assert "passed, partly on other code" in capsys.readouterr().out
+
+
+def test_another_output_folder_goes_on_from_the_checkouts_results(machine, tmp_path):
+    machine.check("smoke")
+    assert machine.check("smoke", "parity", "--output_dir", tmp_path / "out") == (0, ["parity"])
+    (written,) = (tmp_path / "out").iterdir()
+    assert list(json.loads(written.read_text())["parts"]) == ["smoke", "parity"]
+    assert machine.check("parity") == (0, ["parity"])
+
+
+def test_another_card_starts_anew(machine):
+    machine.check("smoke")
+    machine.card = "Tesla T4"
+    assert machine.check("smoke") == (0, ["smoke"])
+
+
+@pytest.mark.parametrize("words", [["--toy"], ["--simulated", "t4"]])
+def test_a_rehearsal_stays_out_of_the_results(words, machine, tmp_path):
+    assert machine.check(*words) == (0, PARTS)
+    assert [path.name for path in tmp_path.iterdir()] == ["rehearsals"]
+
+
+def test_without_a_gpu_it_skips(machine, capsys):
+    machine.card = None
+    assert machine.check() == (0, [])
     assert "Skipped" in capsys.readouterr().out
+
+
+def test_a_worker_out_of_time_is_ended_with_its_children(tmp_path, monkeypatch):
+    program = """
+import json, subprocess, sys, time
+child = subprocess.Popen(["sleep", "600"])
+with open(json.load(open(sys.argv[1]))["rows_file"], "a") as rows:
+    rows.write(json.dumps({"child": child.pid}) + '\\n{"half a row')
+time.sleep(600)
+"""
+    rows = []
+    monkeypatch.setattr(gpu_check, "WORKER", [sys.executable, "-c", program])
+    # Time runs out once the row has come.
+    monkeypatch.setattr(gpu_check, "monotonic", lambda: 100 * len(rows))
+    assert gpu_check.Launcher(tmp_path, True, None, None).run("parity", [], 50, rows.extend) is None
+    (row,) = rows
+
+    def has_ended():
+        try:
+            return psutil.Process(row["child"]).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended)
+
+
+def test_the_worker_notes_each_test_that_is_not_done(tmp_path):
+    (tmp_path / "test_some.py").write_text(
+        "import pytest\n"
+        "def test_done(): assert False\n"
+        "def test_good(): pass\n"
+        "def test_bad(): assert 1 == 2\n"
+        "def test_skipped(): pytest.skip('no bf16')\n"
+        "def test_bad_set_up(no_such_fixture): pass\n"
+    )
+    program = f"""
+import json, sys
+sys.path.insert(0, {str(gpu_pack.ROOT)!r})
+from benchmarks.gpu.worker import run_tests
+run_tests(["test_some.py"], ["test_some.py::test_done"], (rows := []).append)
+print(json.dumps(rows))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    rows = {row["test"].partition("::test_")[2]: row for row in json.loads(output.splitlines()[-1])}
+    outcomes = {name: row.get("passed") for name, row in rows.items()}
+    assert outcomes == {"good": True, "bad": False, "skipped": None, "bad_set_up": False}
+    assert "1 == 2" in rows["bad"]["error"]
+    assert "no bf16" in rows["skipped"]["skipped"]
+
+
+def test_the_runner_starts_without_any_package():
+    command = [sys.executable, "-S", "-m", "benchmarks.gpu_check", "--help"]
+    assert "--pack" in subprocess.check_output(command, cwd=gpu_pack.ROOT, text=True)
+
+
+def test_the_pack_installs_without_its_dependencies(tmp_path):
+    with pytest.raises(SystemExit, match="make gpu-pack"):
+        gpu_pack.install(tmp_path, tmp_path / "site")
+    with zipfile.ZipFile(tmp_path / "packed-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("packed.py", "")
+        metadata = "Metadata-Version: 2.1\nName: packed\nVersion: 1.0\nRequires-Dist: absent\n"
+        wheel.writestr("packed-1.0.dist-info/METADATA", metadata)
+        wheel.writestr("packed-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("packed-1.0.dist-info/RECORD", "")
+    gpu_pack.install(tmp_path, tmp_path / "site")
+    assert (tmp_path / "site" / "packed.py").exists()
+
+
+def test_a_new_pack_replaces_the_old_and_keeps_to_its_limit(tmp_path, monkeypatch):
+    def download(*words):
+        (words[words.index("--dest") + 1] / "new.whl").write_bytes(bytes(1000))
+
+    (tmp_path / "old.whl").touch()
+    monkeypatch.setattr(gpu_pack, "_pip", download)
+    monkeypatch.setattr(gpu_pack, "checkout_bytes", lambda: gpu_pack.MAX_BYTES - 999)
+    with pytest.raises(SystemExit, match="over the limit"):
+        gpu_pack.main(["--output_dir", str(tmp_path)])
+    assert [path.name for path in tmp_path.iterdir()] == ["new.whl"]

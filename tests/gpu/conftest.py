@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from benchmarks.gpu.managed_memory import forbid_oversubscription
 from tests.support import simulated_cuda
 
 CARD = os.environ.get("ADAPTGRIT_TEST_GPU", "")
@@ -13,7 +14,9 @@ IS_SIMULATED = CARD in simulated_cuda.CARDS
 
 if IS_SIMULATED:
     simulated_cuda.install(CARD)
-elif CARD not in ("", "1"):
+elif CARD == "1":
+    forbid_oversubscription()
+elif CARD:
     raise pytest.UsageError(f"ADAPTGRIT_TEST_GPU is {CARD!r}. Give 1, or one of {', '.join(simulated_cuda.CARDS)}.")
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from adaptgrit.kernels.attention import Visibility, kernels_for, per_sequence
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.sizes import GIB, MIB
+from benchmarks.gpu.managed_memory import forbid_oversubscription
 from tests.support.reference import distance
 from tests.support.simulated_cuda import counting_syncs, memory
 
@@ -149,3 +150,13 @@ def test_paged_buffers_are_counted_and_never_freed():
     del buffer
     assert memory.paged_allocations[count:] == [MIB]
     assert torch.cuda.mem_get_info()[0] == free - MIB
+
+
+@pytest.mark.simulated_gpu
+def test_the_gpu_suite_refuses_to_oversubscribe_managed_memory(monkeypatch):
+    monkeypatch.setattr(bnb.functional, "get_paged", bnb.functional.get_paged)
+    forbid_oversubscription()
+    with memory.taken_outside(torch.cuda.mem_get_info()[0] - MIB):
+        with pytest.raises(RuntimeError, match="oversubscribe"):
+            bnb.functional.get_paged(MIB, dtype=torch.float32)
+        assert bnb.functional.get_paged(MIB, dtype=torch.uint8).is_paged

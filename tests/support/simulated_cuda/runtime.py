@@ -47,11 +47,30 @@ class _Event:
         note_sync("synchronize")
 
 
+class _GeneratorType(type(torch.Generator)):
+    def __instancecheck__(cls, instance):
+        return isinstance(instance, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_GeneratorType):
+    """A CPU generator that reports the device it was made for."""
+
+    def __new__(cls, device="cpu"):
+        instance = super().__new__(cls)
+        instance._device = torch.device(device)
+        return instance
+
+    @property
+    def device(self):
+        return self._device
+
+
 def _reset_peak(device=None):
     memory.peak = memory.allocated
 
 
 def install(card):
+    torch.Generator = _Generator
     torch.accelerator.current_stream = lambda device=None: _Stream()
     vars(torch.cuda).update(
         # Activation checkpointing restores the device's generator only once this is set.

@@ -1,0 +1,102 @@
+"""Runs one part for `benchmarks.gpu_check`, and appends each row to a file as soon as it is known.
+
+Its process is its own, so that a crash or a CUDA error ends one part only, and all memory is free for the next.
+"""
+
+import json
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu.parts import MEASUREMENTS, TESTS
+
+Row = dict[str, Any]
+# Not a part: it gives one row, about the card and the libraries.
+DESCRIBE = "describe"
+_ERROR_CHARACTERS = 4000
+
+
+class _TestRecorder:
+    """A pytest plugin that leaves out the tests that are done, and notes a row for each of the others."""
+
+    def __init__(self, done: list[str], note: Callable[[Row], None]) -> None:
+        self._done, self._note = set(done), note
+        self._row: Row = {}
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        items[:] = [item for item in items if item.nodeid not in self._done]
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            self._note({"passed": False, "error": report.longreprtext[-_ERROR_CHARACTERS:]})
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "setup":
+            self._row = {"test": report.nodeid, "seconds": 0}
+        self._row["seconds"] = round(self._row["seconds"] + report.duration, 2)
+        if report.failed:
+            self._row |= {"passed": False, "error": report.longreprtext[-_ERROR_CHARACTERS:]}
+        elif report.skipped:
+            self._row["skipped"] = getattr(report, "wasxfail", None) or report.longrepr[-1]
+        elif report.when == "call":
+            self._row["passed"] = True
+        if report.when == "teardown":
+            self._note(self._row)
+
+
+def run_tests(arguments: list[str], done: list[str], note: Callable[[Row], None]) -> None:
+    import pytest
+
+    # Whatever plugins the machine has, the tests need none.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    status = pytest.main(["-q", "--tb=short", *arguments], plugins=[_TestRecorder(done, note)])
+    is_complete = status == pytest.ExitCode.NO_TESTS_COLLECTED and bool(done)
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not is_complete:
+        note({"passed": False, "error": f"pytest ended with {status!r}"})
+
+
+def measure(name: str, scale: Any, note: Callable[[Row], None]) -> None:
+    try:
+        for row in pkgutil.resolve_name(f"benchmarks.gpu.{MEASUREMENTS[name]}")(scale):
+            print(name, json.dumps(row), flush=True)
+            note(row)
+    except Exception:
+        traceback.print_exc()
+        note({"passed": False, "error": traceback.format_exc()[-_ERROR_CHARACTERS:]})
+
+
+def describe_machine() -> Row:
+    import torch
+
+    from adaptgrit.environment import describe_environment
+
+    return {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else None} | describe_environment()
+
+
+def main(part: str, rows_file: str, models: str, toy: bool, simulated: str | None, done: list[str]) -> None:
+    def note(row: Row) -> None:
+        with Path(rows_file).open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    if part in TESTS:
+        os.environ["ADAPTGRIT_TEST_GPU"] = simulated or "1"
+        run_tests(TESTS[part], done, note)
+        return
+    if simulated:
+        pkgutil.resolve_name("tests.support.simulated_cuda:install")(simulated)
+    if part == DESCRIBE:
+        note(describe_machine())
+        return
+    from benchmarks.gpu.managed_memory import forbid_oversubscription
+    from benchmarks.gpu.scale import FULL, TOY, Scale
+
+    forbid_oversubscription()
+    measure(part, Scale(Path(models), **TOY if toy else FULL), note)
+
+
+if __name__ == "__main__":
+    main(**json.loads(Path(sys.argv[1]).read_bytes()))
