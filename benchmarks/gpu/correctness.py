@@ -51,7 +51,8 @@ def parity(scale: Scale) -> Rows:
 
 def optimizers(scale: Scale) -> Rows:
     """Each against torch's own AdamW, then resumed from half way. Attention's gradient is not bit-exact on a GPU."""
-    flags = scale.unified(4) | {"model": scale.model(**_SHALLOW), "bits": 4, "max_steps": 4, "save_steps": 2}
+    model = scale.model(**_SHALLOW, **scale.pageable)
+    flags = scale.unified(4) | {"model": model, "bits": 4, "max_steps": 4, "save_steps": 2}
     with tempfile.TemporaryDirectory() as name:
         for optim in ("adamw_torch", "paged_adamw_32bit", "paged_adamw_8bit"):
             whole = adaptgrit.train(**flags, optim=optim, output_dir=Path(name) / optim).output_dir

@@ -22,6 +22,8 @@ class Scale:
     max_length: int
     # The lengths among which the longest that fits is sought.
     long_lengths: range
+    # Overrides that give two blocks' adapters 100,000 parameters, under which bitsandbytes pages nothing.
+    pageable: dict[str, int]
     # Calls a function, in a process of its own where a peak is to be measured.
     run: Callable[..., Any]
 
@@ -57,6 +59,7 @@ FULL: dict[str, Any] = {
     "median_tokens": 320,
     "max_length": 2048,
     "long_lengths": range(8192, 131073, 4096),
+    "pageable": {},
     "run": run_isolated,
 }
 TOY: dict[str, Any] = {
@@ -66,5 +69,6 @@ TOY: dict[str, Any] = {
     "median_tokens": 24,
     "max_length": 96,
     "long_lengths": range(128, 513, 128),
+    "pageable": {"intermediate_size": 1024},
     "run": lambda function, *arguments, **options: function(*arguments, **options),
 }
