@@ -13,6 +13,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset.examples import BadRow, Conversation
+from adaptgrit.dataset.spacing import respaced
 from adaptgrit.errors import InputError, summarise
 
 Message = dict[str, Any]
@@ -153,7 +154,7 @@ def _shared_start(first: str, second: str) -> str:
 
 
 def _squeezed(text: str) -> str:
-    return "".join(text.split())
+    return respaced(text, "")
 
 
 def _with_reasoning_apart(message: Message) -> Message:

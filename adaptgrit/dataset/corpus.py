@@ -6,11 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from adaptgrit.dataset.keys import is_among
+from adaptgrit.dataset.keys import is_among, places_of_shared
 from adaptgrit.dataset.sources.source import Source
 from adaptgrit.dataset.store import TokenStore
 
 Kind = Literal["pairs", "conversations"]
+SequenceKind = Literal["queries", "positives", "passages", "conversations"]
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,19 @@ class Part:
     def examples(self, kind: Kind) -> np.ndarray:
         return self.pairs if kind == "pairs" else self.conversations
 
-    def sequence_keys(self, kind: Literal["queries", "positives", "passages"]) -> np.ndarray:
+    def sequence_numbers(self, kind: SequenceKind) -> np.ndarray:
+        """The store's numbers for all sequences of this kind, in the order of their examples."""
         if kind == "queries":
-            return self.store.sequences["key"][self.pairs["first"]]
-        counts = self.pairs["num_positives"] if kind == "positives" else self.pairs["count"] - 1
-        offsets = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        return self.store.sequences["key"][np.repeat(self.pairs["first"] + 1, counts) + offsets]
+            return self.pairs["first"]
+        if kind == "conversations":
+            firsts, counts = self.conversations["first"], self.conversations["count"]
+        else:
+            firsts = self.pairs["first"] + 1
+            counts = self.pairs["num_positives"] if kind == "positives" else self.pairs["count"] - 1
+        return np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+    def sequence_keys(self, kind: SequenceKind) -> np.ndarray:
+        return self.store.sequences["key"][self.sequence_numbers(kind)]
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,10 @@ class Corpus:
     def are_positives(self, query_key: int, passage_keys: np.ndarray) -> np.ndarray:
         """As fast for a query with a million known positives as for a query with one."""
         return is_among(passage_keys, self._positives_of(query_key))
+
+    def find_positives(self, query_key: int, ordered_keys: np.ndarray) -> np.ndarray:
+        """The places of the query's known positives among sorted, distinct passage keys."""
+        return places_of_shared(ordered_keys, self._positives_of(query_key))
 
     def _positives_of(self, query_key: int) -> np.ndarray:
         queries, positives = self._matches

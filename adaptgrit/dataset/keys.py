@@ -15,3 +15,10 @@ def is_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     if not len(ordered):
         return np.zeros(len(keys), bool)
     return ordered.take(ordered.searchsorted(keys), mode="clip") == keys
+
+
+def places_of_shared(ordered: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Where a sorted array of distinct keys holds those of another sorted array. Only the shorter one is walked."""
+    if len(ordered) <= len(other):
+        return np.flatnonzero(is_among(ordered, other))
+    return ordered.searchsorted(distinct(other[is_among(other, ordered)]))

@@ -19,12 +19,16 @@ _PAIRS_CHECKED_FIRST = 1000
 
 @dataclass(frozen=True)
 class RetrievalBatch:
-    """`positives[i]` is query i's passage. `masked` lists the other (query, passage) pairs that are known to match."""
+    """`positives[i]` is query i's passage.
+
+    `masked` lists each query that is known to match other passages too, with all of its matches. Equal queries share
+    one array, so a batch of class labels takes no more memory than any other.
+    """
 
     queries: list[Tokens]
     passages: list[Tokens]
     positives: list[int]
-    masked: list[tuple[int, int]]
+    masked: list[tuple[int, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -159,14 +163,13 @@ class Schedule:
             unfit = self._corpus.are_positives(queries[-1].key, keys) | is_among(keys, self._corpus.barred)
             for index in candidates[~unfit][: self._num_negatives]:
                 column_of(part.store.read(index))
-        keys = np.fromiter(columns, np.uint64)
-        masked = [
-            (row, column)
-            for row, query in enumerate(queries)
-            for column in np.flatnonzero(self._corpus.are_positives(query.key, keys)).tolist()
-            if column != positives[row]
-        ]
-        return RetrievalBatch(queries, passages, positives, masked)
+        return RetrievalBatch(queries, passages, positives, self._masked(queries, np.fromiter(columns, np.uint64)))
+
+    def _masked(self, queries: list[Tokens], passage_keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        order = passage_keys.argsort().astype(np.int32)
+        ordered = passage_keys[order]
+        matches = {key: order[self._corpus.find_positives(key, ordered)] for key in {query.key for query in queries}}
+        return [(row, matches[query.key]) for row, query in enumerate(queries) if len(matches[query.key]) > 1]
 
     def check_negatives(self) -> None:
         """Refuse sources in which no query could ever meet a passage that does not match it."""

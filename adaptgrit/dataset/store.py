@@ -14,6 +14,7 @@ import xxhash
 
 from adaptgrit.atomic import digest_of, remove_folder, writing_folder
 from adaptgrit.dataset.examples import BadRow, Example, Pair
+from adaptgrit.dataset.spacing import gist
 from adaptgrit.dataset.tokens import Tokens
 
 # Raise this with any change to the files below, or to the tokens that a row gives.
@@ -98,7 +99,7 @@ class ChunkBuilder:
     def add(self, row: int, example: Example, sequences: Sequence[Tokens]) -> None:
         kind, num_positives = ("pairs", len(example.positives)) if isinstance(example, Pair) else ("conversations", 0)
         key = xxhash.xxh3_64_intdigest(b"".join(tokens.key.to_bytes(8) for tokens in sequences))
-        question = xxhash.xxh3_64_intdigest(" ".join(example.question.casefold().split()).encode())
+        question = xxhash.xxh3_64_intdigest(gist(example.question).encode())
         self._examples[kind].append((row, len(self._sequences), len(sequences), num_positives, key, question))
         self._sequences += sequences
 

@@ -1,26 +1,30 @@
 """`adaptgrit mine`: for each query, the nearest passages that are not known to match it."""
 
 import dataclasses
+import itertools
 import json
 import logging
-from collections import defaultdict
+from bisect import bisect_left
+from collections.abc import Container
 from pathlib import Path
+
+import numpy as np
 
 from adaptgrit.config.inference import MineConfig, TextsConfig
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.passages import open_passages
 from adaptgrit.dataset.reading import read_options, read_sources
 from adaptgrit.dataset.sources.locate import locate_sources
+from adaptgrit.dataset.spacing import gist
 from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.matching import KnownMatches
 from adaptgrit.inference.opening import open_model
-from adaptgrit.inference.search import Ranking
+from adaptgrit.inference.search import nearest_allowed
 from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)
-
-_ROWS_PER_CHUNK = 8192
 
 
 def mine_negatives(config: MineConfig, track: Track) -> Path:
@@ -32,41 +36,38 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
 
 def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
     pairs, candidates = _read(config)
-    known: dict[str, set[str]] = defaultdict(set)
-    for pair in pairs:
-        known[_gist(pair.query)] |= {_gist(text) for text in (pair.query, *pair.positives)}
-    queries, texts = {pair.query: None for pair in pairs}, list(candidates.values())
-    query_row, row_of = ({key: row for row, key in enumerate(keys)} for keys in (queries, candidates))
+    texts, number_of = list(candidates.values()), {key: number for number, key in enumerate(candidates)}
+    known = KnownMatches(pairs, list(candidates))
+    rows_of: dict[Text, list[int]] = {}
+    for row, pair in enumerate(pairs):
+        rows_of.setdefault(pair.query, []).append(row)
+    queries, gists = list(rows_of), [gist(query.text) for query in rows_of]
 
     engine = Engine(open_model(config.model, config.load), track)
     query_vectors = engine.embed_all(track(queries, "Embedding queries", len(queries)), "query")
     vectors = engine.embed_all(track(texts, "Embedding passages", len(texts)), "document")
-    ranking = Ranking(len(queries), len(texts), config.range_max + 2 * max(map(len, known.values())))
-    on_device, gists = query_vectors.to(engine.device), list(candidates)
-    for chunk in vectors.split(_ROWS_PER_CHUNK):
-        ranking.add_passages(on_device, chunk)
-    nearest, scores = ranking.passages, ranking.scores
 
+    def are_negatives(query: int, passages: np.ndarray) -> np.ndarray:
+        return ~known.are_matches(gists[query], passages)
+
+    negatives: dict[int, tuple[Text, ...]] = {}
     num_added = num_short = num_above = 0
+    rankings = nearest_allowed(query_vectors.to(engine.device), vectors, config.range_max, are_negatives)
+    for query, nearest, scores in rankings:
+        for row in rows_of[queries[query]]:
+            positives = [number_of[gist(text.text)] for text in pairs[row].positives]
+            lowest = (vectors[positives] @ query_vectors[query]).min().item()
+            given = {number_of[gist(text.text)]: text for text in pairs[row].negatives}
+            kept = dict(itertools.compress(given.items(), are_negatives(query, np.fromiter(given, np.int64))))
+            ranks = _choose_ranks(nearest, scores, lowest, kept, config)
+            negatives[row] = (*kept.values(), *(texts[number] for number in nearest[ranks]))
+            num_added, num_short = num_added + len(ranks), num_short + (len(ranks) < config.num_negatives)
+            num_above += int((scores[ranks] > lowest).sum())
+
     with writing() as staging, staging.open("w", encoding="utf-8") as file:
-        for pair in pairs:
-            row, matches = query_row[pair.query], known[_gist(pair.query)]
-            lowest = (vectors[[row_of[_gist(text)] for text in pair.positives]] @ query_vectors[row]).min().item()
-            kept = {_gist(text): text for text in pair.negatives if not _is_among(_gist(text), matches)}
-            ranked = [
-                (n, score)
-                for n, score in zip(nearest[row], scores[row], strict=True)
-                if not _is_among(gists[n], matches)
-            ]
-            added = [
-                (n, score)
-                for n, score in ranked[config.range_min : config.range_max]
-                if gists[n] not in kept and (config.margin is None or score <= lowest - config.margin)
-            ][: config.num_negatives]
-            mined = Pair(pair.query, pair.positives, (*kept.values(), *(texts[n] for n, _ in added)))
+        for row, pair in enumerate(pairs):
+            mined = Pair(pair.query, pair.positives, negatives[row])
             file.write(json.dumps(mined.to_json(), ensure_ascii=False) + "\n")
-            num_added, num_short = num_added + len(added), num_short + (len(added) < config.num_negatives)
-            num_above += sum(score > lowest for _, score in added)
     logger.info(
         "Added %s negatives to %s pairs, from %s passages.", *(f"{n:,}" for n in (num_added, len(pairs), len(texts)))
     )
@@ -80,8 +81,21 @@ def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
         )
 
 
+def _choose_ranks(
+    nearest: np.ndarray, scores: np.ndarray, lowest: float, kept: Container[int], config: MineConfig
+) -> list[int]:
+    """The first ranks within the range and the margin that hold none of the row's own negatives."""
+    first = config.range_min
+    if config.margin is not None:
+        # No cosine is below -1, and a wider margin may not fit the scores' type.
+        highest = np.float32(max(lowest - config.margin, -2))
+        first = max(first, bisect_left(scores, True, key=lambda score: score <= highest))
+    unused = (rank for rank in range(first, len(nearest)) if nearest[rank] not in kept)
+    return list(itertools.islice(unused, min(config.num_negatives, len(nearest))))
+
+
 def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:
-    """The pairs, and every distinct passage by its gist."""
+    """The pairs, and every distinct passage by its gist, whatever its instruction."""
     sources = [source for entry in config.train_data for source in locate_sources(entry, read_options(config.reading))]
     of_pairs = dataclasses.replace(config.reading, text_field=None)
     pairs = [row.example for row in read_sources(sources, "embedding", of_pairs) if isinstance(row.example, Pair)]
@@ -97,15 +111,5 @@ def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:
         texts += [Text(text.text, text.instruction or usual) for text in found if text.text.strip()]
     candidates: dict[str, Text] = {}
     for text in texts:
-        candidates.setdefault(_gist(text), text)
+        candidates.setdefault(gist(text.text), text)
     return pairs, candidates
-
-
-def _is_among(gist: str, matches: set[str]) -> bool:
-    """A corpus may put a title before the text that a pair has alone."""
-    return gist in matches or any(gist.endswith(f" {match}") or match.endswith(f" {gist}") for match in matches)
-
-
-def _gist(text: Text) -> str:
-    """A positive is still one in other letter case or spacing, or under another instruction."""
-    return " ".join(text.text.casefold().split())

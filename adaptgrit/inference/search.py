@@ -1,9 +1,13 @@
 """Exact search. Passages come a chunk at a time, and only each query's best are kept."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 import torch
 
 _SCORES_PER_TILE = 2**22
+PASSAGES_PER_CHUNK = 8192
+_RANKS_HELD = 2**22
 _SIGN_FREE = 2**31 - 1
 
 
@@ -29,7 +33,7 @@ class Ranking:
         rows = slice(first_query, first_query + len(scores))
         precedence = self._precedence[first_passage : first_passage + scores.shape[1]].to(scores.device)
         # Adding 0 turns -0 into 0.
-        keys = (_in_order((scores.float() + 0).view(torch.int32)).long() << 32) + precedence
+        keys = _in_order((scores.float() + 0).view(torch.int32)).long().bitwise_left_shift_(32).add_(precedence)
         best = keys.topk(min(self._depth, keys.shape[1])).values.cpu()
         self._keys[rows] = torch.cat([self._keys[rows], best], dim=1).topk(self._depth).values
 
@@ -41,6 +45,32 @@ class Ranking:
     @property
     def scores(self) -> np.ndarray:
         return _in_order((self._keys >> 32).int()).view(torch.float32).numpy()
+
+
+def nearest_allowed(
+    queries: torch.Tensor, passages: torch.Tensor, count: int, allows: Callable[[int, np.ndarray], np.ndarray]
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yield each query's number, with the numbers and scores of its `count` nearest passages that it `allows`.
+
+    Only the queries that are left short are searched again, more deeply, so they come last. Queries go in blocks, which
+    bounds memory at any depth.
+    """
+    pending, depth = list(range(len(queries))), 2 * count + 32
+    while pending:
+        depth, short = min(depth, len(passages)), []
+        block_size = max(1, _RANKS_HELD // depth)
+        for first in range(0, len(pending), block_size):
+            rows = pending[first : first + block_size]
+            ranking, block = Ranking(len(rows), len(passages), depth), queries[rows]
+            for chunk in passages.split(PASSAGES_PER_CHUNK):
+                ranking.add_passages(block, chunk)
+            for row, nearest, scores in zip(rows, ranking.passages, ranking.scores, strict=True):
+                allowed = np.flatnonzero(allows(row, nearest))[: min(count, depth)]
+                if len(allowed) == count or depth == len(passages):
+                    yield row, nearest[allowed], scores[allowed]
+                else:
+                    short.append(row)
+        pending, depth = short, 8 * depth
 
 
 def _in_order(bits: torch.Tensor) -> torch.Tensor:

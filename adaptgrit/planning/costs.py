@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from transformers import LlamaConfig
 
@@ -18,7 +19,7 @@ from adaptgrit.distributed.sharding import is_divisible
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import summarise
 from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace_bytes
-from adaptgrit.losses.contrastive import contrastive_loss
+from adaptgrit.losses.contrastive import contrastive_loss, queries_per_tile
 from adaptgrit.losses.language import chunked_cross_entropy
 from adaptgrit.model.adapters import Adapters, check_targets, count_values
 from adaptgrit.model.architecture import Projection, find_blocks, find_projections, find_vocabulary, select_targets
@@ -39,6 +40,8 @@ logger = logging.getLogger(__name__)
 _DEPTHS = (2, 3)
 # These assume nothing of a model's own code.
 _SURE_PATHS = {"adapters", "loss"}
+# Tiles of the similarity matrix are alike, and a batch of a million has a quarter of a million.
+_MOST_TILES_TRACED = 256
 
 
 @dataclass(frozen=True)
@@ -219,10 +222,14 @@ class ModelCosts:
 
     def _trace_similarity(self, num_queries: int, num_passages: int) -> int:
         """The most that a step's vectors, their gradients and the contrastive loss take."""
+        dims = self._config.objective.matryoshka_dims
+        num_traced = min(num_queries, _MOST_TILES_TRACED * queries_per_tile(num_passages))
         with torch.enable_grad(), MemoryTrace() as trace:
-            vectors = torch.empty(num_queries + num_passages, self.width, device=META, requires_grad=True)
+            vectors = torch.empty(num_traced + num_passages, self.width, device=META, requires_grad=True)
             joined = World().join_rows(torch.cat([vectors]), torch.arange(len(vectors), device=META), len(vectors))
-            queries, passages = joined.split([num_queries, num_passages])
-            dims = self._config.objective.matryoshka_dims
-            contrastive_loss(queries, passages, [0] * num_queries, [(0, 0)], 1.0, dims).backward()
-        return trace.peak
+            queries, passages = joined.split([num_traced, num_passages])
+            # Any tile may have a mask.
+            masked = [(row, np.zeros(1, np.int32)) for row in range(0, num_traced, queries_per_tile(num_passages))]
+            contrastive_loss(queries, passages, [0] * num_traced, masked, 1.0, dims).backward()
+        # Each query that was left out takes no more than the mean of the vectors that were traced.
+        return trace.peak * (num_queries + num_passages) // len(vectors)

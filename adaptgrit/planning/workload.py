@@ -4,11 +4,12 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from adaptgrit.config.settings import BatchConfig, TrainConfig
-from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.corpus import Corpus, SequenceKind
 from adaptgrit.dataset.schedule import Schedule
 from adaptgrit.model.grit import Task
 
 _MAX_SEQUENCES_SAMPLED = 20_000
+_SEQUENCE_KINDS: dict[Task, tuple[SequenceKind, ...]] = {"embed": ("queries", "passages"), "score": ("conversations",)}
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,9 @@ def _length_limits(batch: BatchConfig) -> dict[Task, int]:
 
 
 def _longest(corpus: Corpus, task: Task) -> int:
-    longest = 0
-    for part in corpus.parts:
-        # An example's sequences stand together, from its first.
-        examples, lengths = part.pairs if task == "embed" else part.conversations, part.store.sequences["length"]
-        for offset in range(examples["count"].max(initial=0)):
-            longest = max(longest, int(lengths[examples["first"][examples["count"] > offset] + offset].max()))
-    return longest
+    lengths = (
+        part.store.sequences["length"][part.sequence_numbers(kind)]
+        for part in corpus.parts
+        for kind in _SEQUENCE_KINDS[task]
+    )
+    return max((int(each.max(initial=0)) for each in lengths), default=0)

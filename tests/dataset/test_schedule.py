@@ -101,8 +101,8 @@ def test_passages_are_distinct_and_known_positives_masked_across_rows(job_of):
     assert sorted(passages) == ["one", "three", "two"]
     positives = [(query, passages[column]) for query, column in zip(asked, batch.positives, strict=True)]
     assert sorted(positives) == [("q", "one"), ("q", "two"), ("r", "one"), ("s", "three")]
-    masked = [(*positives[row], passages[column]) for row, column in batch.masked]
-    assert sorted(masked) == [("q", "one", "two"), ("q", "two", "one")]
+    masked = [(*positives[row], sorted(passages[column] for column in columns)) for row, columns in batch.masked]
+    assert sorted(masked) == [("q", "one", ["one", "two"]), ("q", "two", ["one", "two"])]
 
 
 def test_hard_negatives_are_limited_by_the_group_and_never_a_known_positive(job_of):
