@@ -1,0 +1,22 @@
+"""The tiled contrastive loss, against one dense cross-entropy."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from adaptgrit.losses import contrastive
+
+
+def test_class_labels_are_masked_in_every_tile(monkeypatch):
+    monkeypatch.setattr(contrastive, "SCORES_PER_TILE", 4 * 11)
+    vectors = F.normalize(torch.randn(2, 11, 8, generator=torch.Generator().manual_seed(0)), dim=-1).requires_grad_()
+    # The second tile has no query that shares its label.
+    labels, positives = np.array([0, 1, 0, 1, 2, 3, 4, 5, 1, 0, 0]), [*range(11)]
+    matches = {label: np.flatnonzero(labels == label) for label in (0, 1)}
+    masked = [(row, matches[label]) for row, label in enumerate(labels) if label in matches]
+    loss = contrastive.contrastive_loss(*vectors, positives, masked, 0.1)
+
+    others = torch.tensor((labels[:, None] == labels) & ~np.eye(11, dtype=bool))
+    expected = F.cross_entropy((vectors[0] @ vectors[1].T / 0.1).masked_fill(others, -torch.inf), torch.arange(11))
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(value, vectors)[0] for value in (loss, expected)))
