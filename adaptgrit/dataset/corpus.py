@@ -59,10 +59,6 @@ class Corpus:
     def has_chats(self) -> bool:
         return any(part.store.summary.num_chats for part in self.parts)
 
-    def known_positives(self, query_key: int) -> list[int]:
-        """The keys of every passage that any row, of any source, gives as a positive of this query."""
-        return self._positives_of(query_key).tolist()
-
     def are_positives(self, query_key: int, passage_keys: np.ndarray) -> np.ndarray:
         """As fast for a query with a million known positives as for a query with one."""
         return is_among(passage_keys, self._positives_of(query_key))
@@ -72,6 +68,7 @@ class Corpus:
         return places_of_shared(ordered_keys, self._positives_of(query_key))
 
     def _positives_of(self, query_key: int) -> np.ndarray:
+        """The sorted keys of every passage that any row, of any source, gives as a positive of this query."""
         queries, positives = self._matches
         key = np.uint64(query_key)
         return positives[queries.searchsorted(key, "left") : queries.searchsorted(key, "right")]

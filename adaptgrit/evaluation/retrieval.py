@@ -1,7 +1,7 @@
 """Retrieval metrics, as trec_eval defines them, and the keyword baseline."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ CUTOFF = 10
 Grades = Mapping[int, float]
 
 
-def ranking_scores(top: np.ndarray, judged: Sequence[Grades]) -> dict[str, np.ndarray]:
+def ranking_scores(top: np.ndarray, judged: Iterable[Grades]) -> dict[str, np.ndarray]:
     """Each query's scores, from the numbers of its best passages [num_queries, up to CUTOFF]."""
     gains, ideal, num_relevant = np.zeros((len(top), CUTOFF)), np.zeros((len(top), CUTOFF)), np.zeros(len(top))
     for row, grades in enumerate(judged):

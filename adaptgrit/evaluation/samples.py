@@ -1,19 +1,17 @@
 """A few held-out examples in words, for the report. They are evenly spaced, and never picked by their result."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.evaluation.held_out import Retrieved
+from adaptgrit.evaluation.held_out import Retrieved, evenly_spaced
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 
-Item = TypeVar("Item")
-
-_NUM_RETRIEVALS, _NUM_ANSWERS = 4, 2
+_NUM_ANSWERS = 2
 _NUM_CANDIDATES = 64
 # Small, so that the key-value cache stays within what scoring takes.
 _LONGEST_PROMPT, _LONGEST_ANSWER = 256, 32
@@ -22,7 +20,7 @@ _LONGEST_PROMPT, _LONGEST_ANSWER = 256, 32
 def sample_retrievals(retrieved: Sequence[Retrieved], base: BaseModel) -> list[dict[str, Any]]:
     return [
         {"query": _decode(base, row.query.ids), "nearest": _decode(base, row.nearest.ids), "rank": row.rank}
-        for row in _spaced(retrieved, _NUM_RETRIEVALS)
+        for row in retrieved
     ]
 
 
@@ -36,7 +34,7 @@ def sample_answers(model: GritModel, corpus: Corpus, base: BaseModel, stop_token
             prompt, reply, *_ = np.split(tokens.ids, np.flatnonzero(np.diff(tokens.mask)) + 1)
             if 1 < len(prompt) <= longest:
                 exchanges.append((prompt.tolist(), reply))
-    if not (exchanges := _spaced(exchanges, _NUM_ANSWERS)):
+    if not (exchanges := evenly_spaced(exchanges, _NUM_ANSWERS)):
         return []
     settings = generation_settings(base, stop_tokens) | {"do_sample": False, "max_new_tokens": _LONGEST_ANSWER}
     answers = continue_prompts(model, [prompt for prompt, _ in exchanges], settings)
@@ -48,10 +46,6 @@ def sample_answers(model: GritModel, corpus: Corpus, base: BaseModel, stop_token
         }
         for (prompt, reply), answer in zip(exchanges, answers, strict=True)
     ]
-
-
-def _spaced(items: Sequence[Item], count: int) -> list[Item]:
-    return list(items[:: max(1, len(items) // count)][:count])
 
 
 def _decode(base: BaseModel, ids: Any) -> str:

@@ -96,7 +96,7 @@ class Planner:
 
     def forecast(self, fit: dict[Task, PassFit] | None = None) -> Forecast:
         """Of the given fit, or of the cheapest."""
-        fit = fit or {task: self.fitter(task).choose(self.room(task)) for task in self.workload.loads}
+        fit = fit or {task: self._cheapest_fit(task) for task in self.workload.loads}
         phases = {"loading": self._loading(splits=False)}
         if self.config.adapter.init == "pissa":
             phases["svd"] = self._loading(splits=True)
@@ -108,6 +108,14 @@ class Planner:
         counted = [name for name in phases if name != "merging" or self.config.run.merge_and_save]
         peak_phase = max(counted, key=lambda name: phases[name].peak_bytes)
         return Forecast(self.machine, fit, phases, peak_phase, max(phases[name].host_bytes for name in counted))
+
+    def _cheapest_fit(self, task: Task) -> PassFit:
+        """Evaluation takes micro-batches of the same size, so they shrink where held-out rows need the room."""
+        fitter, room = self.fitter(task), self.room(task)
+        fit = fitter.choose(room)
+        if self.machine.is_gpu or self._evaluation(task, fit).peak_bytes <= self.machine.memory:
+            return fit
+        return fitter.choose(dataclasses.replace(room, device=room.device - self._held_out_bytes(task)))
 
     @property
     def optimizer_bytes(self) -> int:
@@ -181,9 +189,14 @@ class Planner:
         return self._phase(self._resident | parts, self._principal_bytes + cost.host + held_on_host)
 
     def _evaluation(self, task: Task, fit: PassFit) -> Phase:
-        length = self.workload.longest_held_out.get(task, self.workload.loads[task].longest)
+        length = (self.workload.held_out.get(task) or self.workload.loads[task]).longest
         cost = self.costs.of_pass(task, fit.recompute, max(length, self.fitter(task).pass_tokens(fit)), length, False)
-        return self._phase(self._resident | {"workspace": cost.peak}, self._principal_bytes)
+        return self._phase(
+            self._resident | {"workspace": cost.peak}, self._principal_bytes + self._held_out_bytes(task)
+        )
+
+    def _held_out_bytes(self, task: Task) -> int:
+        return self.workload.held_out[task].host_bytes(self.costs.width) if task in self.workload.held_out else 0
 
     def _saving(self) -> Phase:
         # PiSSA's exported adapter has twice the rank, and is held as factors and again as tensors to write.

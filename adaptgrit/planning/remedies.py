@@ -39,10 +39,16 @@ def refuse_unless_it_fits(planner: Planner, forecast: Forecast) -> None:
         needed, limit, where = forecast.host_bytes, machine.host_memory or 0, "host memory"
     remedies = find_remedies(planner)
     advice = f"It would fit with {', or with '.join(remedies)}" if remedies else "Use a smaller model, or more memory"
+    if planner.workload.held_out and _fits_without_held_out(planner):
+        advice += "; fewer held-out rows would do too"
     raise InputError(
         f"at its thriftiest the run needs {format_size(needed)} of {where}, and {format_size(limit)} is to be had.\n"
         f"{advice}; `adaptgrit plan` shows the items."
     )
+
+
+def _fits_without_held_out(planner: Planner) -> bool:
+    return dataclasses.replace(planner, workload=dataclasses.replace(planner.workload, held_out={})).can_fit()
 
 
 def _ladders(planner: Planner) -> Iterator[list[dict[str, Any]]]:

@@ -3,12 +3,19 @@
 import dataclasses
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from adaptgrit.config.settings import BatchConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, SequenceKind
+from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.schedule import Schedule
+from adaptgrit.errors import InputError
 from adaptgrit.model.grit import Task
+from adaptgrit.planning.held_out import HeldOutLoad
 
 _MAX_SEQUENCES_SAMPLED = 20_000
+# A forecast's floats have to hold the square of this, times a model's size.
+_MOST_STEP_TOKENS = 1e100
 _SEQUENCE_KINDS: dict[Task, tuple[SequenceKind, ...]] = {"embed": ("queries", "passages"), "score": ("conversations",)}
 
 
@@ -31,7 +38,7 @@ class Workload:
     num_queries: int
     num_passages: int
     num_steps: int | None
-    longest_held_out: dict[Task, int] = field(default_factory=dict)
+    held_out: dict[Task, HeldOutLoad] = field(default_factory=dict)
     num_epochs: int = 0
 
     def cut_to(self, batch: BatchConfig) -> "Workload":
@@ -39,7 +46,10 @@ class Workload:
         return dataclasses.replace(
             self,
             loads={task: Load(min(load.longest, limits[task]), load.step_tokens) for task, load in self.loads.items()},
-            longest_held_out={task: min(length, limits[task]) for task, length in self.longest_held_out.items()},
+            held_out={
+                task: dataclasses.replace(load, longest=min(load.longest, limits[task]))
+                for task, load in self.held_out.items()
+            },
         )
 
 
@@ -74,15 +84,14 @@ def measured_workload(schedule: Schedule, train: Corpus, held_out: Corpus) -> Wo
                 loads[task] = Load(max(known.longest, *lengths), max(known.step_tokens, sum(lengths)))
                 num_sampled += len(lengths)
         if num_sampled > _MAX_SEQUENCES_SAMPLED:
-            loads = {task: Load(_longest(train, task), load.step_tokens) for task, load in loads.items()}
+            loads = {task: Load(int(_lengths(train, task).max()), load.step_tokens) for task, load in loads.items()}
             break
-    longest_held_out = {task: length for task in loads if (length := _longest(held_out, task))}
     return Workload(
         loads,
         num_queries,
         num_passages,
         schedule.num_steps,
-        longest_held_out,
+        {task: load for task in loads if (load := _held_out_load(held_out, task))},
         schedule.num_steps // schedule.steps_per_epoch,
     )
 
@@ -91,10 +100,17 @@ def _length_limits(batch: BatchConfig) -> dict[Task, int]:
     return {"embed": max(batch.query_max_len, batch.passage_max_len), "score": batch.generative_max_len}
 
 
-def _longest(corpus: Corpus, task: Task) -> int:
-    lengths = (
+def _held_out_load(corpus: Corpus, task: Task) -> HeldOutLoad | None:
+    if not len(lengths := _lengths(corpus, task)):
+        return None
+    queries = distinct(np.concatenate([part.sequence_keys("queries") for part in corpus.parts]))
+    return HeldOutLoad(int(lengths.max()), len(lengths), int(lengths.sum()), len(queries) if task == "embed" else 0)
+
+
+def _lengths(corpus: Corpus, task: Task) -> np.ndarray:
+    lengths = [
         part.store.sequences["length"][part.sequence_numbers(kind)]
         for part in corpus.parts
         for kind in _SEQUENCE_KINDS[task]
-    )
-    return max((int(each.max(initial=0)) for each in lengths), default=0)
+    ]
+    return np.concatenate([np.empty(0, np.int32), *lengths])

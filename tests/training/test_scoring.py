@@ -34,7 +34,7 @@ def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
     assert (held_out.count("conversations"), len(plan.conversations)) == (4, 16)
     scored = set()
 
-    def note(task, sequences):
+    def note(task, sequences, description):
         scored.update(tokens.key for tokens in sequences)
         return torch.zeros(len(sequences), 2) if task == "embed" else torch.ones(())
 
