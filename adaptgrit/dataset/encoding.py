@@ -2,11 +2,12 @@
 
 import copy
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
+from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.settings import ObjectiveConfig
@@ -15,13 +16,27 @@ from adaptgrit.dataset.examples import BadRow, Completion, Conversation, Dropped
 from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokens import Tokens
 
+# Tokenising takes over a hundred bytes a character, so of a longer text only the opening is tokenised.
+_MOST_CHARACTERS_WHOLE = 2**19
+_FEWEST_OPENING_CHARACTERS = 2**16
+# An opening has this many tokens past those that are kept, since its last few may differ from the whole text's.
+_SPARE_TOKENS = 1024
+
 
 @dataclass(frozen=True)
 class Encoded:
-    """Tokens within their limit, and their number before the cut."""
+    """Tokens within their limit, and their number before the cut, which for a huge text is an estimate."""
 
     tokens: Tokens
     full_length: int
+    is_estimate: bool = False
+
+    @classmethod
+    def of_opening(cls, tokens: Tokens, length: int, opening: str, text: str) -> Self:
+        """`length` is that of the opening, and the rest of the text is taken to be as dense in tokens."""
+        if len(opening) == len(text):
+            return cls(tokens, length)
+        return cls(tokens, length * len(text) // len(opening), is_estimate=True)
 
 
 class Encoder:
@@ -87,6 +102,21 @@ class Encoder:
             return f"<|user|>\n{bare}\n<|embed|>\n" if bare else "<|embed|>\n"
         return instruction + self._separator if instruction else ""
 
+    def opening(self, text: str, num_tokens: int) -> str:
+        """The text or, if it is huge, a start of it that has the same first `num_tokens` tokens, and more after them.
+
+        Words are tokenised apart, so those before the last are settled. A BPE merge joins only neighbours, so there
+        the start of a word is settled too, which matters for tokenizers that take a whole text as one word.
+        """
+        size = _FEWEST_OPENING_CHARACTERS
+        while len(text) > max(_MOST_CHARACTERS_WHOLE, size, num_tokens):
+            words = self.backend.encode(text[:size], add_special_tokens=False).word_ids
+            has_spare = len(words) > num_tokens + _SPARE_TOKENS
+            if has_spare and (isinstance(self.backend.model, BPE) or words[num_tokens] != words[-1]):
+                return text[:size]
+            size *= 2
+        return text
+
     def encode_text(self, text: Text, max_length: int) -> Encoded:
         return self.encode_prefixed(self.prefix(text.instruction), text.text, max_length)
 
@@ -95,9 +125,10 @@ class Encoder:
 
         With `takes_any`, a text without a token of its own is pooled over whatever there is, if need be an EOS.
         """
-        body = self.backend.encode(prefix + text, add_special_tokens=False).ids
+        opening = self.opening(whole := prefix + text, max_length)
+        body = self.backend.encode(opening, add_special_tokens=False).ids
         room = max(0, max_length - len(self._leading) - len(self._trailing))
-        num_prefix = self._prefix_length(prefix)
+        num_prefix = self._prefix_length(self.opening(prefix, max_length))
         if room <= num_prefix:
             raise BadRow(
                 f"within {max_length} tokens, the instruction and special tokens leave none for the text",
@@ -114,33 +145,49 @@ class Encoder:
             )
         start = len(self._leading) + num_unpooled if num_unpooled else 0
         tokens = Tokens.masked_from(self._leading + body[:room] + self._trailing, start)
-        return Encoded(tokens, len(self._leading) + len(body) + len(self._trailing))
+        return Encoded.of_opening(tokens, len(self._leading) + len(body) + len(self._trailing), opening, whole)
 
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
         if isinstance(example, Completion):
-            sequences = [self._encode_completion(example)]
+            prompt = example.prompt or ""
+            opening = self.opening(text := prompt + example.completion, max_length)
+            tokens = self._encode_completion(Completion(prompt[: len(opening)], opening[len(prompt) :]))
+            sequences = [Encoded.of_opening(tokens, len(tokens), opening, text)]
         else:
-            transcripts = self.chat.transcribe(example, lambda prompt: len(self.backend.encode(prompt)) > max_length)
-            sequences = [self._encode_transcript(transcript) for transcript in transcripts]
+            sequences = []
+            for transcript in self.chat.transcribe(example, lambda prompt: self._is_longer(prompt, max_length)):
+                opening = self.opening(transcript.text, max_length)
+                tokens = self._encode_transcript(Transcript(opening, transcript.replies))
+                sequences.append(Encoded.of_opening(tokens, len(tokens), opening, transcript.text))
         encoded = []
-        for tokens in sequences:
-            tokens.mask[0] = False
+        for sequence in sequences:
+            ids, mask = sequence.tokens.ids, sequence.tokens.mask
+            mask[0] = False
             # Tokens after the last supervised one would teach nothing.
-            if len(supervised := np.flatnonzero(tokens.mask[:max_length])):
+            if len(supervised := np.flatnonzero(mask[:max_length])):
                 end = supervised[-1] + 1
-                encoded.append(Encoded(Tokens(tokens.ids[:end], tokens.mask[:end]), len(tokens)))
+                encoded.append(replace(sequence, tokens=Tokens(ids[:end].copy(), mask[:end].copy())))
         if not encoded:
             raise DroppedRow("no reply within --generative_max_len")
         if len(encoded) < len(sequences):
             # A reply that was lost with its whole transcript still counts as a cut.
-            encoded[-1] = Encoded(encoded[-1].tokens, max(map(len, sequences)))
+            longest = max(sequences, key=lambda sequence: sequence.full_length)
+            encoded[-1] = replace(longest, tokens=encoded[-1].tokens)
         return encoded
+
+    def far_exceeds(self, prompt: str | Conversation, num_tokens: int) -> bool:
+        """Whether the opening of a huge prompt already has more tokens than this, so that the rest need not be read."""
+        text = prompt if isinstance(prompt, str) else self.chat.prompt(prompt)
+        return len(self.opening(text, num_tokens)) < len(text)
 
     def encode_prompt(self, prompt: str | Conversation) -> list[int]:
         """What a model continues: raw text, or the turns before a reply."""
         if isinstance(prompt, str):
             return self._encode_completion(Completion(None, prompt), ends=False).ids.tolist()
         return self.backend.encode(self.chat.prompt(prompt), add_special_tokens=False).ids
+
+    def _is_longer(self, text: str, num_tokens: int) -> bool:
+        return len(self.backend.encode(self.opening(text, num_tokens))) > num_tokens
 
     def _count_prefix(self, prefix: str) -> int:
         """Counted on its own, as sentence-transformers counts a prompt."""

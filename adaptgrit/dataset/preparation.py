@@ -79,6 +79,7 @@ class Preparer:
         summary, limits = builder.summary, vars(self.limits)
         for kind, sequence in sequences:
             summary.lengths.setdefault(kind, Counter())[sequence.full_length] += 1
+            summary.num_estimated_lengths += sequence.is_estimate
         summary.truncated.update({kind for kind, sequence in sequences if sequence.full_length > limits[kind]})
         if isinstance(example, Pair):
             for role, text in self._texts(example):

@@ -36,6 +36,7 @@ def describe_source(part: Part) -> dict[str, Any]:
         "split_off": part.num_split_off,
         "weight": part.weight,
         "lengths": {kind: _percentiles(counts) for kind, counts in summary.lengths.items()},
+        "estimated_lengths": summary.num_estimated_lengths,
         "truncated": dict(summary.truncated),
         "dropped": dropped,
         "first_bad_row": ": ".join(summary.first_fault[:2]) or None,
@@ -78,6 +79,8 @@ def sample_rows(part: Part, tokenizer: Any, count: int) -> list[dict[str, Any]]:
 def summarise_source(source: dict[str, Any]) -> str:
     counts = [_counted(source[kind], kind) for kind in ("pairs", "conversations") if source[kind]]
     notes = [f"{count:,} cut by --{LIMIT_FLAGS[kind]}" for kind, count in source["truncated"].items()]
+    if source["estimated_lengths"]:
+        notes.append(f"{source['estimated_lengths']:,} too long to count, with a length estimated from the opening")
     notes += [f"{count:,} left out ({reason})" for reason, count in source["dropped"].items()]
     if source["duplicates"]:
         notes.append(f"{source['duplicates']:,} repeated")

@@ -17,7 +17,7 @@ from adaptgrit.dataset.examples import BadRow, Example, Pair
 from adaptgrit.dataset.spacing import gist
 from adaptgrit.dataset.tokens import Tokens
 
-# Raise this with any change to the files below, or to the tokens that a row gives.
+# Raise this with any change that would misread an existing store, or give other tokens for a row.
 STORE_VERSION = 4
 
 # An example is `count` sequences from `first`: a query, its positives and its negatives, or a conversation's
@@ -49,6 +49,8 @@ class Summary:
     num_bad_rows: int = 0
     # Conversations that went through the chat template, as opposed to raw text.
     num_chats: int = 0
+    # Sequences so long that only their opening was tokenised.
+    num_estimated_lengths: int = 0
     # The place, cause and remedy of the first bad row.
     first_fault: list[str] = field(default_factory=list)
     layouts: Counter[str] = field(default_factory=Counter)
@@ -71,6 +73,7 @@ class Summary:
         self.num_rows += other.num_rows
         self.num_bad_rows += other.num_bad_rows
         self.num_chats += other.num_chats
+        self.num_estimated_lengths += other.num_estimated_lengths
         self.first_fault = self.first_fault or other.first_fault
         self.layouts.update(other.layouts)
         self.dropped.update(other.dropped)

@@ -15,6 +15,7 @@ from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.evaluation.intervals import Score
 from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.model import encode_within_context
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.progress import Track
 
@@ -66,7 +67,7 @@ def encode_questions(rows: Sequence[Placed], opened: OpenModel, match: str) -> l
         if match == "number" and final_number(answer) is None:
             raise InputError(f"{row.place}: the reply holds no number.\nUse --match exact.")
         try:
-            questions.append((opened.encode_prompt(prompt), answer))
+            questions.append((encode_within_context(opened, prompt), answer))
         except InputError as error:
             raise InputError(f"{row.place}: {error}") from None
     return questions

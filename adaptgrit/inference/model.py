@@ -1,6 +1,7 @@
 """The object that `adaptgrit.load` returns."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -83,15 +84,24 @@ def reply_to(engine: Engine, ids: list[int], sampling: SamplingConfig, stream: b
 def prompt_tokens(opened: OpenModel, prompt: Prompt, sampling: SamplingConfig) -> list[int]:
     """A model without a chat template continues a string as it is."""
     if isinstance(prompt, str) and (sampling.raw or not (opened.tokenizer.chat_template or sampling.system)):
-        return opened.encode_prompt(_checked([prompt])[0])
+        return encode_within_context(opened, _checked([prompt])[0])
     if sampling.raw:
         raise InputError("raw takes a string, and not messages.\nGive a string, or leave raw out.")
     system = [{"role": "system", "content": sampling.system}] if sampling.system else []
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
-        return opened.encode_prompt(Conversation(tuple(parse_messages([*system, *turns], "prompt"))))
+        return encode_within_context(opened, Conversation(tuple(parse_messages([*system, *turns], "prompt"))))
     except BadRow as fault:
         raise InputError(f"{fault.cause}.\n{fault.remedy}.") from None
+
+
+def encode_within_context(opened: OpenModel, prompt: str | Conversation) -> list[int]:
+    """The prompt's tokens. A huge prompt that the model cannot take is refused without being tokenised whole."""
+    # A fault of the template is reported below.
+    with suppress(BadRow):
+        if (limit := opened.base.max_positions) and opened.encoder.far_exceeds(prompt, limit):
+            raise InputError(f"the prompt has far more tokens than the {limit:,} that the model takes.\nShorten it.")
+    return opened.encode_prompt(prompt)
 
 
 def _checked(texts: list[Any]) -> list[str]:
