@@ -18,8 +18,16 @@ from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.layouts.detection import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD, LayoutReader
 from adaptgrit.dataset.preparation import Limits, Preparer, prepare_chunks
 from adaptgrit.dataset.sources.locate import locate_sources
-from adaptgrit.dataset.sources.source import ReadOptions, Source, combine_fingerprints
-from adaptgrit.dataset.store import STORE_VERSION, Chunk, Summary, cache_folder, open_store, write_store
+from adaptgrit.dataset.sources.source import ReadOptions, Source, combine_fingerprints, system_refusal
+from adaptgrit.dataset.store import (
+    STORE_VERSION,
+    Chunk,
+    Summary,
+    cache_folder,
+    open_store,
+    remove_abandoned_stores,
+    write_store,
+)
 from adaptgrit.errors import InputError
 from adaptgrit.progress import Track, untracked
 
@@ -87,6 +95,7 @@ def load_data(
     def load(located: Sequence[Located]) -> Corpus:
         return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in located))
 
+    remove_abandoned_stores(cache_folder() / "tokens")
     data = Data(load(sources.train), load(sources.held_out), preparer)
     check_fields_used([part.store.summary for part in data.train.parts + data.held_out.parts], config.reading)
     if config.data.eval_fraction:
@@ -104,16 +113,17 @@ def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainC
     source, skips = located.source, config.reading.skip_bad_rows
     fingerprint = source.fingerprint()
     folder = cache_folder() / "tokens" / combine_fingerprints(fingerprint, recipe)
-    store = cached = open_store(folder)
+    cache, remedy = f"the token cache in {cache_folder()}", "or set ADAPTGRIT_CACHE to another folder"
+    try:
+        store = cached = open_store(folder)
+    except OSError as error:
+        raise system_refusal(f"{cache} cannot be read", error, f"Check its permissions, {remedy}") from None
     if store is None:
         try:
             with closing(_checked_chunks(source, preparer, skips, track)) as chunks:
                 store = write_store(folder, chunks)
         except OSError as error:
-            raise InputError(
-                f"the token cache in {cache_folder()} cannot be written: {error.strerror}.\n"
-                "Free some space, or set ADAPTGRIT_CACHE to another folder."
-            ) from None
+            raise system_refusal(f"{cache} cannot be written", error, f"Free some space, {remedy}") from None
     summary = store.summary
     check_rows(source, summary, skips)
     pairs, conversations = store.pairs, store.conversations
@@ -127,11 +137,12 @@ def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainC
 
 def _checked_chunks(source: Source, preparer: Preparer, skips: bool, track: Track) -> Generator[Chunk, None, None]:
     seen = Summary()
-    for chunk in prepare_chunks(preparer, track(source.rows(), f"Tokenising {source.name}")):
-        seen.add(chunk.summary)
-        if seen.num_bad_rows and not skips:
-            raise _bad_row_error(source, seen, _count_remaining_faults(source, preparer, seen))
-        yield chunk
+    with closing(prepare_chunks(preparer, track(source.rows(), f"Tokenising {source.name}"))) as chunks:
+        for chunk in chunks:
+            seen.add(chunk.summary)
+            if seen.num_bad_rows and not skips:
+                raise _bad_row_error(source, seen, _count_remaining_faults(source, preparer, seen))
+            yield chunk
 
 
 def _count_remaining_faults(source: Source, preparer: Preparer, seen: Summary) -> bool:

@@ -1,15 +1,10 @@
 """From the rows of one source to tokenised chunks, on several processes if there are many rows."""
 
-import gc
 import itertools
 import multiprocessing
 import os
-import pickle
-import signal
-import warnings
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from adaptgrit.dataset.encoding import Encoded, Encoder
@@ -17,7 +12,7 @@ from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.rows import Row, check_limits
 from adaptgrit.dataset.store import Chunk, ChunkBuilder, Summary
-from adaptgrit.errors import RunError
+from adaptgrit.dataset.workers import starmap_in_workers
 
 ROWS_PER_CHUNK = 1000
 CHARACTERS_PER_CHUNK = 2 * 2**20
@@ -88,31 +83,15 @@ class Preparer:
         builder.add(number, example, [sequence.tokens for _, sequence in sequences])
 
 
-def prepare_chunks(preparer: Preparer, rows: Iterable[Row]) -> Iterator[Chunk]:
+def prepare_chunks(preparer: Preparer, rows: Iterable[Row]) -> Generator[Chunk, None, None]:
     """In input order, with a bounded number of rows in memory."""
     batches = _numbered_batches(rows)
     opening = list(itertools.islice(batches, 4))
     num_workers = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
     if len(opening) < 4 or num_workers == 1 or multiprocessing.current_process().daemon:
         yield from itertools.starmap(preparer.prepare_chunk, itertools.chain(opening, batches))
-        return
-    # Forked workers inherit the tokenizer, and need no `__main__` guard in the user's script or notebook.
-    pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _start_worker, (preparer,))
-    pending: deque[Future[Chunk]] = deque()
-    try:
-        for batch in itertools.chain(opening, batches):
-            pending.append(_submit(pool, preparer, *batch))
-            if len(pending) > 2 * num_workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    except BrokenExecutor:
-        raise RunError(
-            "a tokenising process was killed, probably for lack of memory.\n"
-            "Free some memory, or allow fewer cores, as with `taskset -c 0`."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+    else:
+        yield from starmap_in_workers(preparer.prepare_chunk, itertools.chain(opening, batches), num_workers)
 
 
 def _numbered_batches(rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
@@ -130,33 +109,3 @@ def _numbered_batches(rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
             batch, first_number, num_characters = [], first_number + len(batch), 0
     if batch:
         yield first_number, batch
-
-
-def _submit(pool: ProcessPoolExecutor, preparer: Preparer, first_number: int, rows: list[Row]) -> Future[Chunk]:
-    try:
-        pickled = pickle.dumps(rows)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        # Rows held in Python may have any object in an extra column.
-        done: Future[Chunk] = Future()
-        done.set_result(preparer.prepare_chunk(first_number, rows))
-        return done
-    with warnings.catch_warnings():
-        # Python warns of forking beside threads; the workers take none of their locks.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return pool.submit(_prepare_in_worker, first_number, pickled)
-
-
-_worker_preparer: Preparer
-
-
-def _start_worker(preparer: Preparer) -> None:
-    global _worker_preparer
-    _worker_preparer = preparer
-    # A collection writes to every inherited object, which would give each worker its own copy of them all.
-    gc.freeze()
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-def _prepare_in_worker(first_number: int, pickled_rows: bytes) -> Chunk:
-    return _worker_preparer.prepare_chunk(first_number, pickle.loads(pickled_rows))

@@ -1,15 +1,19 @@
 """One source's tokens on disk, as flat arrays that are mapped into memory. It is a cache: deleting it loses nothing."""
 
+import glob
 import json
 import os
+import shutil
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from adaptgrit.atomic import digest_of, remove_folder, writing_folder
@@ -34,6 +38,9 @@ _ARRAYS: dict[str, np.dtype] = {
     "pairs": _EXAMPLE,
     "conversations": _EXAMPLE,
 }
+# A smaller file is read instead, since a process may hold only some 65,000 mappings.
+_FEWEST_BYTES_MAPPED = 2**16
+_SECONDS_UNTIL_ABANDONED = 24 * 3600
 
 
 def cache_folder() -> Path:
@@ -118,7 +125,7 @@ class ChunkBuilder:
 
 class TokenStore:
     def __init__(self, folder: Path) -> None:
-        """Raises OSError, ValueError or KeyError if the folder is absent or damaged."""
+        """Raises FileNotFoundError, ValueError or KeyError if the folder is absent or damaged."""
         index = json.loads((folder / "index.json").read_bytes())
         self.summary = Summary()
         self.summary.add(Summary(**index["summary"]))
@@ -138,9 +145,10 @@ class TokenStore:
 
 
 def open_store(folder: Path) -> TokenStore | None:
+    """None if the store is absent or damaged. Any other OSError, such as a lack of permission, is raised."""
     try:
         return TokenStore(folder)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
@@ -169,6 +177,21 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
     return TokenStore(folder)
 
 
+def remove_abandoned_stores(parent: Path) -> None:
+    """Delete the unfinished stores that killed processes left.
+
+    Other processes may be writing to the cache, so only those that nothing has been written to for a day are taken.
+    """
+    # Unlike `Path.glob`, this never raises. A cache that cannot be read is reported when a store is opened.
+    names = [name for suffix in ("partial", "old") for name in glob.glob(f".*.{suffix}", root_dir=parent)]  # noqa: PTH207
+    for folder in (parent / name for name in names):
+        # The cache may be read-only, or another process may get there first.
+        with suppress(OSError):
+            last_write = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+            if time.time() - last_write > _SECONDS_UNTIL_ABANDONED:
+                shutil.rmtree(folder)
+
+
 def _digests(folder: Path) -> dict[str, str]:
     """A damaged array of the right size would train on wrong tokens without a word."""
     return {name: digest_of(folder / f"{name}.bin") for name in _ARRAYS}
@@ -177,4 +200,8 @@ def _digests(folder: Path) -> dict[str, str]:
 def _map(path: Path, dtype: np.dtype, size: int) -> np.ndarray:
     if path.stat().st_size != size * dtype.itemsize:
         raise ValueError(f"{path} has the wrong size")
-    return np.asarray(np.memmap(path, dtype, "r")) if size else np.empty(0, dtype)
+    if size * dtype.itemsize < _FEWEST_BYTES_MAPPED:
+        return np.frombuffer(path.read_bytes(), dtype)
+    # Arrow's mapping outlives its file descriptor. Python's keeps one open, and a process may be allowed only 1,024.
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype)

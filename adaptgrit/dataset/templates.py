@@ -8,6 +8,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset.sources.json_rows import explain_fault
+from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, suggest
 
 _OWN_FOLDER = Path(__file__).parent / "chat_templates"
@@ -53,7 +54,7 @@ def _read_template(path: Path) -> str:
     try:
         text = path.read_text(encoding=json.detect_encoding(path.read_bytes()))
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck its permissions.") from None
+        raise system_refusal(f"{path} cannot be read", error, "Check its permissions") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     # JSON is valid Jinja too, and would be trained on with its braces and escapes.

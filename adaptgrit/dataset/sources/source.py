@@ -1,5 +1,6 @@
 """The sources that are one file, or rows held in Python."""
 
+import errno
 import itertools
 import json
 import re
@@ -22,6 +23,9 @@ from adaptgrit.errors import InputError, summarise
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow", ".feather")
+
+# Past the end of any source, and still an index that Python takes.
+_FURTHEST_BOUND = 2**53
 
 _ARROW_MAGIC = (arrow_rows.PARQUET_MAGIC, arrow_rows.ARROW_FILE_MAGIC, arrow_rows.ARROW_STREAM_MAGIC)
 _UNREADABLE = {
@@ -54,6 +58,13 @@ def data_suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
+def system_refusal(what: str, error: OSError, remedy: str) -> InputError:
+    """An error in the system's own words. `remedy` is used unless the cause is the limit on open files."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        remedy = "Close some files, or raise the limit with `ulimit -n`"
+    return InputError(f"{what}: {error.strerror or summarise(error)}.\n{remedy}.")
+
+
 def combine_fingerprints(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
@@ -78,7 +89,7 @@ class FileSource:
                 while block := file.read(2**20):
                     digest.update(block)
         except OSError as error:
-            raise InputError(f"{self.name} cannot be read: {error.strerror}.\nCheck its permissions.") from None
+            raise self._unreadable(error) from None
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
@@ -92,7 +103,13 @@ class FileSource:
         try:
             yield from rows
         except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+            # Libraries report damage without an error number, unless it has made them seek to no valid place.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise self._unreadable(error) from None
             raise InputError(f"{self.name} is damaged: {summarise(error)}.\nCopy or export it again.") from None
+
+    def _unreadable(self, error: OSError) -> InputError:
+        return system_refusal(f"{self.name} cannot be read", error, "Check its permissions, and its disk")
 
     def _read(self, as_lines: bool) -> Iterator[Row]:
         with open_bytes(self.path) as raw:
@@ -173,7 +190,8 @@ class SlicedSource:
         def position(bound: str) -> int | None:
             if not bound:
                 return None
-            count = round(int(bound[:-1]) * num_rows / 100) if bound.endswith("%") else int(bound)
+            number = max(-_FURTHEST_BOUND, min(float(bound.removesuffix("%")), _FURTHEST_BOUND))
+            count = min(round(number * num_rows / 100 if bound.endswith("%") else number), _FURTHEST_BOUND)
             return max(0, num_rows + count) if count < 0 else count
 
         return slice(position(self.start), position(self.stop))
