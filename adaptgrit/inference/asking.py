@@ -1,30 +1,36 @@
 """`adaptgrit ask`: one model retrieves passages, and then answers from them."""
 
 import itertools
+import logging
+from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from adaptgrit.config.inference import AskConfig
 from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.passages import Passages, open_passages
+from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.inference.embedding import count_passages
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.inference.search import Ranking
+from adaptgrit.inference.search import PASSAGES_PER_CHUNK
 from adaptgrit.losses.contrastive import truncated
 from adaptgrit.progress import Track
 
-_ROWS_PER_CHUNK = 8192
+logger = logging.getLogger(__name__)
+
 # A model that embeds only the opening of a passage may still read on in it.
 _SOURCE_TOKENS = 512
-# Repeats of a passage are shown once, so more are fetched than are needed.
-_SPARE_SOURCES = 32
+# The most that a model which states no context length is given to read.
+_MOST_SOURCES = 10_000
 # Rounding to bf16 leaves more than this of a vector's cosine with itself.
 _SAME_VECTOR = 0.995
 
@@ -33,7 +39,9 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     passages = open_passages(config.corpus, "document", config.texts)
     count, opened = count_passages(passages, config.corpus), open_model(config.model, config.load)
     stored = _open_vectors(config.vectors, count, opened.base.vector_width) if config.vectors else None
-    num_fixed = len(prompt_tokens(opened, _with_sources(config.prompt, [""] * config.num_sources), config.sampling))
+    keys = np.fromiter((_key(passage.text.text) for passage in passages), np.uint64, count)
+    num_sources = min(config.num_sources, int(np.count_nonzero(distinct(keys))))
+    tokens_per_source = _tokens_per_source(opened, config, num_sources)
     engine = Engine(opened, track)
 
     query = truncated(engine.embed_all([Text(config.prompt)], "query"), None if stored is None else stored.shape[1])
@@ -41,23 +49,62 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
         chunks = engine.embed((passage.text for passage in track(passages, "Embedding", count)), "document")
     else:
         chunks = _checked_chunks(stored, passages, engine, config)
-    ranking = Ranking(1, count, _SPARE_SOURCES * config.num_sources)
-    for chunk in chunks:
-        ranking.add_passages(query, chunk)
-    scores = dict(zip(ranking.passages[0].tolist(), ranking.scores[0].tolist(), strict=True))
-    found: dict[str, dict[str, Any]] = {
-        passage.text.text: {"id": passage.name, "score": scores[number], "text": passage.text.text}
-        for number, passage in enumerate(passages)
-        if number in scores and passage.text.text.strip()
-    }
-    texts = sorted(found, key=lambda text: -found[text]["score"])[: config.num_sources]
+    scores = np.concatenate([(query @ chunk.T)[0].numpy() for chunk in chunks])
+    ranks = {number: rank for rank, number in enumerate(_best_distinct(scores, keys, num_sources))}
+    found = sorted(
+        ((number, passage) for number, passage in enumerate(passages) if number in ranks),
+        key=lambda item: ranks[item[0]],
+    )
 
-    room = (opened.base.max_positions or 2**62) - num_fixed
-    room -= min(config.sampling.max_new_tokens, room // 2)
-    each = min(max(_SOURCE_TOKENS, opened.settings.batch.passage_max_len), room // max(1, len(texts)))
-    prompt = _with_sources(config.prompt, [_cut(opened, text, each) for text in texts])
+    prompt = _with_sources(config.prompt, [_cut(opened, passage.text.text, tokens_per_source) for _, passage in found])
     (answer,) = engine.generate([prompt_tokens(opened, prompt, config.sampling)], config.sampling)
-    return {"answer": answer.strip(), "sources": [found[text] for text in texts]}
+    sources = [
+        {"id": passage.name, "score": float(scores[number]), "text": passage.text.text} for number, passage in found
+    ]
+    return {"answer": answer.strip(), "sources": sources}
+
+
+def _key(text: str) -> int:
+    """Equal for repeats of a passage, and 0 for a blank one."""
+    return xxhash.xxh3_64_intdigest(text.encode()) if text.strip() else 0
+
+
+def _best_distinct(scores: np.ndarray, keys: np.ndarray, count: int) -> list[int]:
+    """The numbers of the best passages that are not blank, the best first. Of repeats, only the best is taken."""
+    order = np.argsort(-scores, kind="stable")
+    order = order[keys[order] != 0]
+    return order[np.sort(np.unique(keys[order], return_index=True)[1])[:count]].tolist()
+
+
+def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -> int:
+    """Each source's share of the context that the question and the reply leave.
+
+    Refuses so many sources that their numbers alone would fill the context.
+    """
+
+    def num_fixed_tokens(count: int) -> int:
+        return len(prompt_tokens(opened, _with_sources(config.prompt, [""] * count), config.sampling))
+
+    def overflows(count: int) -> bool:
+        try:
+            num_fixed_tokens(count)
+        except InputError:
+            return True
+        return False
+
+    # A fault of the question itself is raised as such.
+    num_fixed_tokens(1)
+    counts = range(1, min(num_sources, opened.base.max_positions or _MOST_SOURCES) + 1)
+    if num_sources not in counts or overflows(num_sources):
+        raise InputError(
+            f"--num_sources is {config.num_sources:,}, and the model's context has room for no more than "
+            f"{bisect_left(counts, True, key=overflows):,}, even if they are empty.\nGive fewer."
+        )
+    room = (opened.base.max_positions or 2**62) - num_fixed_tokens(num_sources)
+    share = (room - min(config.sampling.max_new_tokens, room // 2)) // num_sources
+    if not share:
+        logger.warning("The context has no room for any text of the sources. Lower --num_sources, or shorten --prompt.")
+    return min(max(_SOURCE_TOKENS, opened.settings.batch.passage_max_len), share)
 
 
 def _with_sources(question: str, texts: list[str]) -> str:
@@ -71,15 +118,17 @@ def _cut(opened: OpenModel, text: str, num_tokens: int) -> str:
 
 
 def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
-    remedy = "Write it with `adaptgrit embed`, from this corpus and this model."
+    remedy = "Write it with `adaptgrit embed`, from this corpus and this model"
     try:
         vectors = np.lib.format.open_memmap(Path(name).expanduser(), "r")
-    except (OSError, ValueError) as error:
-        raise InputError(f"--vectors {name} cannot be read: {summarise(error)}.\n{remedy}") from None
+    except OSError as error:
+        raise system_refusal(f"--vectors {name} cannot be read", error, remedy) from None
+    except ValueError as error:
+        raise InputError(f"--vectors {name} cannot be read: {summarise(error)}.\n{remedy}.") from None
     if vectors.ndim != 2 or vectors.dtype.kind != "f" or len(vectors) != count or not 0 < vectors.shape[1] <= width:
         raise InputError(
             f"--vectors {name} holds {vectors.dtype} {list(vectors.shape)}, and there are {count:,} passages of "
-            f"{width} values.\n{remedy}"
+            f"{width} values.\n{remedy}."
         )
     return vectors
 
@@ -96,5 +145,5 @@ def _checked_chunks(
             f"--vectors {config.vectors} does not hold this model's vectors for {config.corpus}.\n"
             "Write it again with `adaptgrit embed`, with the same model and length limit."
         )
-    for first in range(0, len(stored), _ROWS_PER_CHUNK):
-        yield torch.tensor(stored[first : first + _ROWS_PER_CHUNK], dtype=torch.float32)
+    for first in range(0, len(stored), PASSAGES_PER_CHUNK):
+        yield torch.tensor(stored[first : first + PASSAGES_PER_CHUNK], dtype=torch.float32)
