@@ -3,17 +3,16 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.corpus import Corpus, Kind, Part
+from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.keys import distinct, is_among
+from adaptgrit.dataset.order import PASSAGES_STREAM, BatchCycle, seeded_generator
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.errors import InputError
 
-_PASS, _MIXING, _BATCH_ORDER, _PASSAGES = range(4)
 _PAIRS_CHECKED_FIRST = 1000
 
 
@@ -47,101 +46,41 @@ class StepPlan:
         return sum(len(tokens) for tokens in texts + self.conversations)
 
 
-def _generator(*identity: int) -> np.random.RandomState:
-    # NumPy promises this generator's stream for all versions, so a run resumes in the same order after an upgrade.
-    return np.random.RandomState(identity)
-
-
-class _Cycle:
-    """One objective's endless sequence of batches. Each is an array of (part, example) numbers."""
-
-    def __init__(self, corpus: Corpus, kind: Kind, batch_size: int, mixes_sources: bool, config: TrainConfig) -> None:
-        self._identity = (config.optimizer.seed, kind == "pairs")
-        self._sizes = [len(part.examples(kind)) for part in corpus.parts]
-        self._quotas = [math.ceil(round(n * part.weight, 6)) for n, part in zip(self._sizes, corpus.parts, strict=True)]
-        if kind == "pairs" and not mixes_sources:
-            # However light its source, a pair is not left without an in-batch negative.
-            self._quotas = [max(quota, min(2, size)) for quota, size in zip(self._quotas, self._sizes, strict=True)]
-        present = [number for number, quota in enumerate(self._quotas) if quota]
-        # A batch is drawn from one pool of sources.
-        self.pools = [present] if mixes_sources else [[number] for number in present]
-        # A row per batch: its pool, and its start and end there.
-        batches = [np.empty((0, 3), np.int64)]
-        for number, pool in enumerate(self.pools if present else []):
-            total, size = (sum(counts[part] for part in pool) for counts in (self._quotas, self._sizes))
-            if config.batch.dataloader_drop_last:
-                total -= total % min(batch_size, size, total)
-            spans = _spans(total, min(batch_size, size), avoid_single=kind == "pairs")
-            batches.append(np.insert(spans, 0, number, axis=1))
-        self._batches = np.concatenate(batches)
-        self._plan_epoch = lru_cache(maxsize=1)(self._shuffle)
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def batch(self, index: int) -> list[list[int]]:
-        epoch, position = divmod(index, len(self))
-        pools, order = self._plan_epoch(epoch)
-        pool, start, end = self._batches[order[position]]
-        return pools[pool][start:end].tolist()
-
-    def _shuffle(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
-        pools = [np.concatenate([self._draw(part, epoch) for part in pool]) for pool in self.pools]
-        for number, pool in enumerate(self.pools):
-            if len(pool) > 1:
-                pools[number] = pools[number][
-                    _generator(*self._identity, _MIXING, epoch).permutation(len(pools[number]))
-                ]
-        order = np.arange(len(self))
-        if len(pools) > 1:
-            _generator(*self._identity, _BATCH_ORDER, epoch).shuffle(order)
-        return pools, order
-
-    def _draw(self, part: int, epoch: int) -> np.ndarray:
-        """The epoch's stretch of one shuffled pass after another, so a light source is still seen whole in time."""
-        size, quota = self._sizes[part], self._quotas[part]
-        first_pass, offset = divmod(epoch * quota, size)
-        numbers = range(first_pass, first_pass + math.ceil((offset + quota) / size))
-        passes = [_generator(*self._identity, _PASS, part, number).permutation(size) for number in numbers]
-        return np.stack([np.full(quota, part), np.concatenate(passes)[offset : offset + quota]], axis=1)
-
-
-def _spans(total: int, batch_size: int, avoid_single: bool) -> np.ndarray:
-    starts = np.arange(0, total, batch_size)
-    spans = np.stack([starts, np.minimum(starts + batch_size, total)], axis=1)
-    if avoid_single and len(spans) > 1 and batch_size > 1 and total % batch_size == 1:
-        # A pair alone has no in-batch negatives, so it takes one from the batch before, or shares one with it.
-        spans[-1] = (total - 2, total)
-        if batch_size > 2:
-            spans[-2, 1] = total - 2
-    return spans
-
-
 class Schedule:
     def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
         self._corpus = corpus
         self._seed = config.optimizer.seed
         self._num_negatives = config.objective.train_group_size - 1
         batch, mixes = config.batch, config.data.mix_sources
-        self._pairs = _Cycle(corpus, "pairs", batch.batch_size, mixes, config)
-        self._conversations = _Cycle(
+        self._pairs = BatchCycle(corpus, "pairs", batch.batch_size, mixes, config)
+        self._conversations = BatchCycle(
             corpus, "conversations", batch.generative_batch_size or batch.batch_size, True, config
         )
         self._batch_size = batch.batch_size
-        self.steps_per_epoch = max(len(self._pairs), len(self._conversations))
-        by_epochs = math.ceil(round(self.steps_per_epoch * config.optimizer.num_train_epochs, 6))
-        self.num_steps = config.optimizer.max_steps or max(1, by_epochs)
+        self.steps_per_epoch = max(self._pairs.num_batches, self._conversations.num_batches)
+        if not self.steps_per_epoch:
+            raise InputError("--source_weights are so low that an epoch has no example.\nRaise them.")
+        self.num_steps = config.optimizer.max_steps or self._steps_of(config.optimizer.num_train_epochs)
+
+    def _steps_of(self, num_epochs: float) -> int:
+        if math.isinf(num_steps := self.steps_per_epoch * num_epochs):
+            raise InputError(
+                f"--num_train_epochs {num_epochs:g}, at {self.steps_per_epoch:,} steps each, is more steps than can be "
+                "counted.\nLower it, or give --max_steps."
+            )
+        return max(1, math.ceil(round(num_steps, 6)))
 
     def plan(self, step: int) -> StepPlan:
         """Steps count from 1."""
-        conversations, examples = [], self._conversations.batch(step - 1) if self._conversations else []
+        conversations, examples = [], self._conversations.batch(step - 1) if self._conversations.num_batches else []
         for number, example in examples:
             part = self._corpus.parts[number]
             conversations += part.store.read_example(part.conversations[example])
-        return StepPlan(step, self._plan_retrieval(step) if self._pairs else None, conversations, len(examples))
+        retrieval = self._plan_retrieval(step) if self._pairs.num_batches else None
+        return StepPlan(step, retrieval, conversations, len(examples))
 
     def _plan_retrieval(self, step: int) -> RetrievalBatch:
-        generator = _generator(self._seed, _PASSAGES, step)
+        generator = seeded_generator(self._seed, PASSAGES_STREAM, step)
         queries: list[Tokens] = []
         passages: list[Tokens] = []
         positives: list[int] = []
@@ -173,7 +112,7 @@ class Schedule:
 
     def check_negatives(self) -> None:
         """Refuse sources in which no query could ever meet a passage that does not match it."""
-        for pool in filter(None, self._pairs.pools):
+        for pool in self._pairs.pools:
             parts = [self._corpus.parts[number] for number in pool]
             # The first few pairs nearly always settle it, which spares reading the keys of millions.
             openings = [dataclasses.replace(part, pairs=part.pairs[:_PAIRS_CHECKED_FIRST]) for part in parts]
