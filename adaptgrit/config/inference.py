@@ -11,6 +11,10 @@ Role = Literal["document", "query"]
 
 _MODEL = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
 _TRUNCATE_DIM = "keep this many leading values of each vector, and normalise again"
+# Below this temperature the likeliest token has all the probability, as at 0, and dividing by it may overflow fp32.
+_COLDEST = 1e-30
+# Leaves fp32 room for logits of a few hundred.
+_LARGEST_LOGIT_FACTOR = 1e36
 
 
 @dataclass(frozen=True)
@@ -48,11 +52,21 @@ class SamplingConfig:
     def __post_init__(self) -> None:
         if self.raw and self.system:
             raise InputError("--system needs the chat template, which --raw leaves out.\nKeep one of the two.")
+        if self.samples and (penalty := self.repetition_penalty):
+            # The penalty divides positive logits and multiplies negative ones, and the temperature divides both.
+            temperature = self.temperature or 1.0
+            too_low = penalty * min(temperature, 1.0) < 1 / _LARGEST_LOGIT_FACTOR
+            if too_low or min(penalty, temperature) > _LARGEST_LOGIT_FACTOR:
+                raise InputError(
+                    f"--repetition_penalty {penalty:g} would overflow the logits at a temperature of {temperature:g}.\n"
+                    "Give values nearer to 1."
+                )
 
     @property
     def samples(self) -> bool:
         asked = any(value is not None for value in (self.temperature, self.top_p, self.top_k))
-        return self.temperature != 0 and (asked if self.do_sample is None else self.do_sample)
+        is_cold = self.temperature is not None and self.temperature < _COLDEST
+        return not is_cold and (asked if self.do_sample is None else self.do_sample)
 
 
 @dataclass(frozen=True)

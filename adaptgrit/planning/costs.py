@@ -12,6 +12,7 @@ import torch
 from transformers import LlamaConfig
 
 from adaptgrit.config.flags import with_values
+from adaptgrit.config.magnitudes import check_magnitudes
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.packing import pack
 from adaptgrit.dataset.tokens import Tokens
@@ -41,7 +42,9 @@ _DEPTHS = (2, 3)
 # These assume nothing of a model's own code.
 _SURE_PATHS = {"adapters", "loss"}
 # Tiles of the similarity matrix are alike, and a batch of a million has a quarter of a million.
-_MOST_TILES_TRACED = 256
+_MOST_TILES_TRACED = 64
+# Token ids and masks are real arrays even in a trace, so the cost of more is scaled from that of this many.
+_MOST_TOKENS_TRACED, _MOST_SEQUENCES_TRACED, _MOST_PASSAGES_TRACED = 2**21, 2**13, 2**24
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class ModelCosts:
         self, base: BaseModel, config: TrainConfig, on_gpu: bool, fast_paths: Mapping[str, str] | None = None
     ) -> None:
         """`fast_paths` are those that passed the start-up probes. Until these have run, all are expected to."""
+        check_magnitudes(config)
         self.base, self._config, adapter = base, config, config.adapter
         self._freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
         lm = base.build_skeleton(self._freezer.dtype)
@@ -127,6 +131,8 @@ class ModelCosts:
 
     def _trace_logits(self, num_rows: int) -> int:
         """The most that the language loss takes."""
+        if num_rows > _MOST_TOKENS_TRACED:
+            return self.of_logits(_MOST_TOKENS_TRACED) * num_rows // _MOST_TOKENS_TRACED
         model = self.model
         hidden = torch.empty(num_rows, self.width, dtype=model.dtype, device=META, requires_grad=True)
         targets = torch.empty(num_rows, dtype=torch.long, device=META)
@@ -156,6 +162,9 @@ class ModelCosts:
 
     def _cost_pass(self, task: Task, level: Recompute, num_tokens: int, length: int, trains: bool = True) -> PassCost:
         """A pass of `num_tokens`, in sequences of at most `length`."""
+        if num_tokens > (most := min(_MOST_TOKENS_TRACED, _MOST_SEQUENCES_TRACED * length)):
+            traced = self.of_pass(task, level, most, min(length, most), trains)
+            return PassCost(*(size * num_tokens // most for size in dataclasses.astuple(traced)))
         if self._stand_in is None:
             try:
                 cost = self._extrapolate(task, level, self.model.filler(num_tokens, length), trains)
@@ -223,6 +232,7 @@ class ModelCosts:
     def _trace_similarity(self, num_queries: int, num_passages: int) -> int:
         """The most that a step's vectors, their gradients and the contrastive loss take."""
         dims = self._config.objective.matryoshka_dims
+        num_vectors, num_passages = num_queries + num_passages, min(num_passages, _MOST_PASSAGES_TRACED)
         num_traced = min(num_queries, _MOST_TILES_TRACED * queries_per_tile(num_passages))
         with torch.enable_grad(), MemoryTrace() as trace:
             vectors = torch.empty(num_traced + num_passages, self.width, device=META, requires_grad=True)
@@ -231,5 +241,5 @@ class ModelCosts:
             # Any tile may have a mask.
             masked = [(row, np.zeros(1, np.int32)) for row in range(0, num_traced, queries_per_tile(num_passages))]
             contrastive_loss(queries, passages, [0] * num_traced, masked, 1.0, dims).backward()
-        # Each query that was left out takes no more than the mean of the vectors that were traced.
-        return trace.peak * (num_queries + num_passages) // len(vectors)
+        # Each vector that was left out takes no more than the mean of those that were traced.
+        return trace.peak * num_vectors // len(vectors)

@@ -63,6 +63,11 @@ def assumed_workload(config: TrainConfig) -> Workload:
         )
     if objective.generates:
         loads["score"] = Load(limits["score"], (batch.generative_batch_size or batch.batch_size) * limits["score"])
+    if any(load.step_tokens > _MOST_STEP_TOKENS for load in loads.values()):
+        raise InputError(
+            "with every sequence at its limit, a step has more tokens than can be counted.\n"
+            "Lower the batch sizes, --train_group_size or the length limits, or give --train_data."
+        )
     return Workload(loads, batch.batch_size, num_passages, config.optimizer.max_steps)
 
 
