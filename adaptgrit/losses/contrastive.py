@@ -1,11 +1,11 @@
 """The contrastive loss over a step's whole batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 from adaptgrit.dataset.packing import to_device
 
@@ -20,14 +20,17 @@ def contrastive_loss(
     temperature: float,
     dims: Sequence[int] = (),
 ) -> torch.Tensor:
-    """The loss of whole vectors or, with Matryoshka `dims` (Kusupati et al. 2022), its mean over those sizes too.
+    """Mean cross-entropy of each query's positive among all passages.
 
-    A mean, unlike a sum, leaves the balance with the language loss as it was.
+    `queries` [num_queries, dim] and `passages` [num_passages, dim] are fp32 unit vectors. `masked` lists queries with
+    the passages that are known to match them, and so must not count as negatives. With Matryoshka `dims` (Kusupati et
+    al. 2022) the loss is the mean over those sizes too, which unlike a sum leaves the balance with SFT as it was.
     """
+    tiles = _SimilarityTiles(passages, positives, masked, temperature)
     sides = [(queries, passages)] + [
         (truncated(queries, dim), truncated(passages, dim)) for dim in sorted(set(dims)) if dim < queries.shape[1]
     ]
-    return torch.stack([_loss_at_one_size(*pair, positives, masked, temperature) for pair in sides]).mean()
+    return torch.stack([_TiledCrossEntropy.apply(*pair, tiles) for pair in sides]).mean()
 
 
 def queries_per_tile(num_passages: int) -> int:
@@ -38,37 +41,65 @@ def truncated(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
     return vectors if dim is None else F.normalize(vectors[:, :dim], dim=-1)
 
 
-def _loss_at_one_size(
-    queries: torch.Tensor,
-    passages: torch.Tensor,
-    positives: Sequence[int],
-    masked: Sequence[tuple[int, np.ndarray]],
-    temperature: float,
-) -> torch.Tensor:
-    """Mean cross-entropy of each query's positive among all passages.
+class _SimilarityTiles:
+    """The similarity matrix and its mask, a tile of queries at a time.
 
-    `queries` [num_queries, dim] and `passages` [num_passages, dim] are fp32 unit vectors. `masked` lists
-    queries with the passages that are known to match them, and so must not count as negatives. The similarity matrix
-    and its mask exist a tile of queries at a time, and each tile is computed again for its gradient.
+    All tiles share one buffer. On a CPU, a new one for each would leave holes in the heap that no forecast counts.
     """
-    num_rows = queries_per_tile(len(passages))
-    masked_by_tile: dict[int, list[tuple[int, np.ndarray]]] = {}
-    for row, columns in masked:
-        masked_by_tile.setdefault(row // num_rows, []).append((row % num_rows, columns))
 
-    def tile_loss(tile: torch.Tensor, candidates: torch.Tensor, number: int) -> torch.Tensor:
-        scores = tile @ candidates.T / temperature
-        targets = np.array(positives[number * num_rows : (number + 1) * num_rows])
-        if number in masked_by_tile:
-            mask = np.zeros(scores.shape, bool)
-            for row, columns in masked_by_tile[number]:
-                mask[row][columns] = True
-                mask[row, targets[row]] = False
-            scores = scores.masked_fill(to_device(mask, scores.device), -torch.inf)
-        return F.cross_entropy(scores, to_device(targets, scores.device), reduction="sum")
+    def __init__(
+        self,
+        passages: torch.Tensor,
+        positives: Sequence[int],
+        masked: Sequence[tuple[int, np.ndarray]],
+        temperature: float,
+    ) -> None:
+        self.temperature, self._positives = temperature, np.array(positives)
+        self._targets = to_device(self._positives, passages.device)[:, None]
+        shape = min(len(positives), queries_per_tile(len(passages))), len(passages)
+        self._scores, self._mask = passages.new_empty(shape), np.empty(shape, bool)
+        self._masked_by_tile: dict[int, list[tuple[int, np.ndarray]]] = {}
+        for row, columns in masked:
+            self._masked_by_tile.setdefault(row // shape[0], []).append((row, columns))
 
-    sums = [
-        checkpoint(tile_loss, tile, passages, number, use_reentrant=False, preserve_rng_state=False)
-        for number, tile in enumerate(queries.split(num_rows))
-    ]
-    return torch.stack(sums).sum() / len(queries)
+    def logits(
+        self, queries: torch.Tensor, passages: torch.Tensor
+    ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+        """Yield each tile's rows, its logits less each row's largest, and its targets. The next tile overwrites it."""
+        for number, first in enumerate(range(0, len(queries), len(self._scores))):
+            rows = slice(first, first + len(self._scores))
+            tile = queries[rows]
+            scores = torch.mm(tile, passages.T, out=self._scores[: len(tile)]).div_(self.temperature)
+            if number in self._masked_by_tile:
+                mask = self._mask[: len(tile)]
+                mask.fill(False)
+                for row, columns in self._masked_by_tile[number]:
+                    mask[row - first][columns] = True
+                    mask[row - first, self._positives[row]] = False
+                scores.masked_fill_(to_device(mask, scores.device), -torch.inf)
+            yield rows, scores.sub_(scores.amax(1, keepdim=True)), self._targets[rows]
+
+
+class _TiledCrossEntropy(torch.autograd.Function):
+    """Saves only the vectors. Backward computes each tile again: its gradient is softmax less 1 at the target."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: torch.Tensor, passages: torch.Tensor, tiles: _SimilarityTiles) -> torch.Tensor:
+        ctx.save_for_backward(queries, passages)
+        ctx.tiles, losses = tiles, queries.new_empty(len(queries), 1)
+        for rows, logits, targets in tiles.logits(queries, passages):
+            at_target = logits.gather(1, targets)
+            losses[rows] = logits.exp_().sum(1, keepdim=True).log_() - at_target
+        return losses.mean()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        queries, passages = ctx.saved_tensors
+        grad_queries, grad_passages = queries.new_empty(queries.shape), passages.new_zeros(passages.shape)
+        for rows, logits, targets in ctx.tiles.logits(queries, passages):
+            softmax = logits.exp_().div_(logits.sum(1, keepdim=True))
+            grad_logits = softmax.scatter_add_(1, targets, softmax.new_full(targets.shape, -1))
+            torch.mm(grad_logits, passages, out=grad_queries[rows])
+            grad_passages.addmm_(grad_logits.T, queries[rows])
+        factor = grad_loss / len(queries) / ctx.tiles.temperature
+        return grad_queries.mul_(factor), grad_passages.mul_(factor), None
