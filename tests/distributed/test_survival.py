@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import adaptgrit
+from adaptgrit.model import assembly
 from adaptgrit.training import saving, step
 from tests.support import tiny
 from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until
@@ -190,3 +191,20 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
     assert in_ranks(2, train) == [[1, 1, 2, 3, 4, 5] if failing_step == "1" else [1, 2, 3, 4, 3, 4, 5]] * 2
     losses = [[line["loss"] for line in steps_of(folder)] for folder in (flags["output_dir"], whole)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_no_weights_are_gathered_until_the_slowest_rank_has_loaded(flags, tmp_path, monkeypatch):
+    """NCCL's collectives time out, which a rank on a slow disk would cause."""
+    loaded, finish, gather = tmp_path / "loaded", assembly.finish_sharding, torch.distributed.all_gather
+
+    def train(rank):
+        seen = []
+        if rank:
+            monkeypatch.setattr(assembly, "finish_sharding", lambda *a: (time.sleep(1), finish(*a), loaded.touch()))
+        monkeypatch.setattr(
+            torch.distributed, "all_gather", lambda *a, **k: (seen.append(loaded.exists()), gather(*a, **k))[1]
+        )
+        adaptgrit.train(**flags | {"max_steps": 1}, parallel="shard")
+        return set(seen)
+
+    assert in_ranks(2, train) == [{True}, {True}]
