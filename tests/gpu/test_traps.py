@@ -112,6 +112,7 @@ def test_a_skewed_batch_is_attended_in_calls_of_bounded_workspace(monkeypatch):
         padded_tokens.append((len(edges) - 1) * longest)
         return real(query, key, value, bias, edges, _, longest, *rest, **options)
 
+    spy.default = real.default
     monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", spy)
     found = attention.memory_efficient(*states, sees, 8**-0.5)
     texts = states.transpose(1, 2).split(sees.lengths, dim=2)
