@@ -137,8 +137,8 @@ def test_no_more_than_save_minutes_of_training_is_ever_unsaved(options, seen, ke
         found.update(saved_steps(flags["output_dir"]))
 
     before_step(monkeypatch, spend_four_minutes)
-    for clock in ("monotonic", "perf_counter"):
-        monkeypatch.setattr(time, clock, lambda real=getattr(time, clock): real() + now[0])
+    for clock in (time.monotonic, time.perf_counter):
+        monkeypatch.setattr(time, clock.__name__, lambda real=clock: real() + now[0])
     adaptgrit.train(**flags | {"max_steps": 10}, **options)
     assert (sorted(found), saved_steps(flags["output_dir"])) == (seen, kept)
 
