@@ -86,16 +86,26 @@ def _delete(path: Path, empties_files: bool) -> None:
     A cloud drive moves a deleted file to its trash, where it still counts against the quota unless it was emptied.
     """
     is_folder = path.is_dir() and not path.is_symlink()
-    for file in path.rglob("*") if is_folder else [path]:
-        with suppress(OSError):
-            # Through a link, this would also empty somebody's backup.
-            if empties_files and file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
-                os.truncate(file, 0)
+    if empties_files:
+        _empty(list(path.rglob("*")) if is_folder else [path])
     if is_folder:
         shutil.rmtree(path, ignore_errors=True)
     else:
         with suppress(OSError):
             path.unlink()
+
+
+def _empty(files: list[Path]) -> None:
+    """Spare a linked file, which is also somebody's backup, and a mapped one, whose reader would die of SIGBUS."""
+    mappings = []
+    for process in psutil.pids():
+        with suppress(OSError):
+            mappings.append(Path(f"/proc/{process}/maps").read_bytes())
+    for file in files:
+        is_mapped = any(os.fsencode(file.resolve()) in listed for listed in mappings)
+        with suppress(OSError):
+            if file.is_file() and not (is_mapped or file.is_symlink()) and file.stat().st_nlink == 1:
+                os.truncate(file, 0)
 
 
 def digest_of(path: Path) -> str:

@@ -1,5 +1,6 @@
 """The `adaptgrit` command: results go to standard output, progress to standard error."""
 
+import io
 import itertools
 import json
 import signal
@@ -34,6 +35,8 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 
 def run_command(words: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
+    # Python has None for a stream that was closed before it started.
+    sys.stdout = sys.stdout or io.StringIO()
     try:
         try:
             _run(*parse(words or ["--help"]))

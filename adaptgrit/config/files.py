@@ -58,6 +58,11 @@ def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         stored["revision"] = None
     if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
         raise code_needs_consent(stored.get("model", "its base"))
+    if stored.get("merge_and_save") and "merge_and_save" not in given and (link := folder / "merged").is_symlink():
+        raise InputError(
+            f"{link} is a link, and a run folder cannot consent to writing outside itself.\n"
+            f"Pass --merge_and_save to merge into {link.resolve()}, or remove the link."
+        )
     if "wandb" in stored.get("report_to", ()) and "report_to" not in given:
         logger.warning(
             "The run reported to wandb, and a run folder cannot consent to an upload. To go on, pass --report_to %s.",

@@ -1,6 +1,7 @@
 """Standard streams whose reader may go away, as `head` does, or a terminal when its connection drops."""
 
 import errno
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,8 +17,8 @@ def discard_output(stream: TextIO) -> None:
 class ProgressStream:
     """Wraps a stream of progress messages and drops any that cannot be written, since none is worth the work."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()
 
     def write(self, text: str) -> int:
         with self._dropping_on_failure():

@@ -41,7 +41,8 @@ class Evidence:
 
     @property
     def is_wrong(self) -> bool:
-        return not self.is_rounding and self.deviation > min(self.ceiling, _LARGE_SHARE * self.change)
+        least = min(self.ceiling, _LARGE_SHARE * self.change, _NOISE_MARGIN * self.explained)
+        return not self.is_rounding and self.deviation > least
 
     @property
     def shows_training(self) -> bool:

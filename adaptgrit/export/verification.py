@@ -31,6 +31,7 @@ from adaptgrit.model.outputs import (
 )
 from adaptgrit.results import Verdict
 from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.runs.rebuilding import check_adapters
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def verify_folder(
     With `embeds`, the embeddings are made as its sentence-transformers files say.
     """
     manifest, probes = checkpoint.manifest, checkpoint.probes
+    check_adapters(checkpoint)
     check_layout(folder, merger.weights, merger.unties)
     merged = open_base(str(folder), trust_remote_code=trust_remote_code)
     if not _are_same(encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens), probes.texts):
@@ -105,9 +107,9 @@ def _check_weights(stock: StockModel, merger: WeightMerger) -> None:
     head = merger.weights.head_weight.removesuffix("weight")
     if missing := sorted(name for name in stock.missing if merger.weights.has_head or not name.startswith(head)):
         reject(f"transformers does not find {missing[0]} in the merged weights")
-    for name, sketch in merger.sketches.items():
+    for name, sample in merger.samples.items():
         weight = stock.offloaded[name]
-        if not sketch.matches(weight.T if merger.weights.projections[name].transposed else weight, merger.rounded_to):
+        if not sample.matches(weight.T if merger.weights.projections[name].transposed else weight):
             reject(f"the merged {name} differs from the trained model's base plus adapter")
 
 

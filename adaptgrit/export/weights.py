@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
 from adaptgrit.model.architecture import Projection
-from adaptgrit.model.devices import DTYPES
+from adaptgrit.model.devices import CPU, DTYPES
 from adaptgrit.model.factors import Factors, Freezer, add_product
 from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
 
-_SKETCH_COLUMNS = 4
-# The least that is allowed, since a program may have set fp32 products to round as TF32 does.
-_SKETCH_TOLERANCE = 2**-10
+_NUM_SAMPLED_ROWS = 8
+# Of a row's largest value: what merging in fp32, before the one rounding, may add to the error.
+_FP32_SLACK = 1e-6
 
 
 @dataclass
@@ -33,24 +34,26 @@ class RoundingCost:
 
 
 @dataclass(frozen=True)
-class Sketch:
-    """What a merged [out, in] weight must give on a few inputs, computed as the adapted layer does, without merging."""
+class RowSample:
+    """A few rows of an adapted [out, in] weight, computed apart from the merge, that the written weight must match."""
 
-    inputs: torch.Tensor
-    outputs: torch.Tensor
+    rows: torch.Tensor
+    values: torch.Tensor
+    dtype: torch.dtype
 
     @classmethod
-    def of(cls, frozen: torch.Tensor, factors: Factors, scale: float) -> "Sketch":
-        inputs = torch.randn(frozen.shape[1], _SKETCH_COLUMNS, generator=torch.Generator().manual_seed(0))
-        on_device, factors = inputs.to(frozen.device), factors.to(frozen.device)
-        return cls(inputs, (frozen.float() @ on_device + scale * factors.b @ (factors.a @ on_device)).cpu())
+    def of(cls, frozen: torch.Tensor, factors: Factors, scale: float, dtype: torch.dtype) -> "RowSample":
+        rows, factors = torch.linspace(0, len(frozen) - 1, _NUM_SAMPLED_ROWS).long(), factors.to(CPU)
+        values = frozen[rows.to(frozen.device)].cpu().double() + scale * factors.b[rows].double() @ factors.a.double()
+        if factors.magnitude is not None:
+            values = F.normalize(values, dim=1) * factors.magnitude[rows, None]
+        return cls(rows, values.float(), dtype)
 
-    def matches(self, weight: torch.Tensor, rounded_to: set[torch.dtype]) -> bool:
-        """Rounding moves a value by at most half an epsilon of itself, so the whole is allowed one epsilon."""
-        coarsest = max(map(torch.finfo, (weight.dtype, *rounded_to)), key=lambda info: info.eps)
-        size = weight.float().norm() + coarsest.smallest_normal * weight.numel() ** 0.5
-        error = (weight.float() @ self.inputs - self.outputs).norm() / _SKETCH_COLUMNS**0.5
-        return bool(error <= max(coarsest.eps, _SKETCH_TOLERANCE) * size)
+    def matches(self, weight: torch.Tensor) -> bool:
+        """Each value must be the nearest that `dtype` has, so a fault shows however small the adapter's change is."""
+        least_error = (self.values.to(self.dtype).float() - self.values).abs()
+        slack = _FP32_SLACK * self.values.abs().amax(1, keepdim=True)
+        return bool(((weight[self.rows].float() - self.values).abs() <= least_error + slack).all())
 
 
 class WeightMerger:
@@ -77,8 +80,8 @@ class WeightMerger:
         self.rounding = RoundingCost()
         # The dtypes in which some tensor has lost digits.
         self.rounded_to: set[torch.dtype] = set()
-        # By the weight's name. DoRA has none, since its row norms need the merged matrix.
-        self.sketches: dict[str, Sketch] = {}
+        # By the weight's name.
+        self.samples: dict[str, RowSample] = {}
 
     @property
     def replaces_quantised_base(self) -> bool:
@@ -102,7 +105,7 @@ class WeightMerger:
                 tensor = self._narrowed(key, tensor, dtype)
             else:
                 frozen = quantised.dequantise() if quantised else self._frozen(projection, tensor)
-                self._sketch(projection.name, frozen)
+                self._sample(projection.name, frozen, dtype)
                 merged = self._add_adapter(key, projection.name, frozen, dtype).cpu()
                 tensor = merged.T if projection.transposed else merged
             self._num_values[dtype] += tensor.numel()
@@ -135,11 +138,10 @@ class WeightMerger:
         principal = self._checkpoint.principal.get(projection.name)
         return self._freezer.freeze_dense(weight, principal) if self._base == "trained" else weight
 
-    def _sketch(self, name: str, frozen: torch.Tensor) -> None:
-        factors = self._checkpoint.factors.get(name)
-        if factors and factors.magnitude is None:
+    def _sample(self, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> None:
+        if factors := self._checkpoint.factors.get(name):
             added = factors if self._base == "trained" else factors.minus(self._checkpoint.principal.get(name))
-            self.sketches[f"{name}.weight"] = Sketch.of(frozen, added, self._freezer.scale)
+            self.samples[f"{name}.weight"] = RowSample.of(frozen, added, self._freezer.scale, dtype)
 
     def _add_adapter(self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)

@@ -12,6 +12,8 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.packing import pack
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.agreement import centred, relative_error
+from adaptgrit.model.devices import CPU
+from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
 
 PROBE_TEXTS = (
@@ -47,6 +49,8 @@ class ProbeRecord:
     trained: dict[str, torch.Tensor]
     # A query and a document with their prompts, as training encodes them. They are embedded after `texts`.
     prompted: list[Tokens] = field(default_factory=list)
+    # From `compute_adapter_outputs`. Older checkpoints have none.
+    adapters: torch.Tensor | None = None
 
     @property
     def has_diverged(self) -> bool:
@@ -72,6 +76,26 @@ def compute_outputs(
     if embeddings:
         outputs["embeddings"] = model(pack([*texts, *prompted], model.device), "embed").cpu()
     return outputs
+
+
+@torch.no_grad()
+def compute_adapter_outputs(factors: dict[str, Factors], principal: dict[str, Factors], scale: float) -> torch.Tensor:
+    """A row for each adapter, in order of name: a summary of what its training adds to its layer's output.
+
+    In 16 bits, rounding can hide one adapter's whole effect on the model's outputs. These are exact on any device.
+    """
+
+    def waves(size: int) -> torch.Tensor:
+        return torch.arange(1, 4 * size + 1, dtype=torch.float64).view(size, 4).sin()
+
+    rows = []
+    for name in sorted(factors):
+        change = factors[name].to(CPU).minus(principal[name].to(CPU) if name in principal else None)
+        outputs = scale * change.b.double() @ (change.a.double() @ waves(change.a.shape[1]))
+        if change.magnitude is not None:
+            outputs += change.magnitude[:, None]
+        rows.append((outputs * waves(len(outputs))).sum(0))
+    return torch.stack(rows)
 
 
 def recompute_outputs(model: GritModel, probes: ProbeRecord) -> dict[str, torch.Tensor]:

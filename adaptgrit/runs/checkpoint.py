@@ -69,6 +69,8 @@ class Checkpoint:
             probes[f"prompted_mask.{number}"] = torch.tensor(tokens.mask)
         for stage, outputs in (("untrained", self.probes.untrained), ("trained", self.probes.trained)):
             probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
+        if self.probes.adapters is not None:
+            probes["adapters"] = self.probes.adapters
         with writing_folder(run_folder / f"checkpoint-{self.state.step}") as folder:
             self.manifest.write(folder)
             save_file(factors_to_tensors(self.factors), folder / _FACTORS)
@@ -109,7 +111,7 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
         masks = section("prompted_mask")
         prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
-        probes = ProbeRecord(texts, section("untrained"), section("trained"), prompted)
+        probes = ProbeRecord(texts, section("untrained"), section("trained"), prompted, tensors.get("adapters"))
         checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows)
         has_diverged = checkpoint.has_diverged
     if has_diverged:

@@ -51,7 +51,9 @@ def prune(run_folder: Path, limit: int | None) -> dict[Path, Path]:
     if limit:
         # Drive uploads lazily, so a deletion can reach it before the checkpoint that made it safe.
         limit = max(limit, _FEWEST_ON_DRIVE) if is_on_google_drive(run_folder) else limit
-        surplus |= set([folder for folder in checkpoints if folder not in surplus][:-limit])
+        # Timed ones go first, so that they displace as few as possible of those that were asked for by step.
+        older = sorted((f for f in checkpoints[:-1] if f not in surplus), key=lambda folder: not is_timed(folder))
+        surplus |= set(older[: max(0, len(older) + 1 - limit)])
     for folder in sorted(surplus - {best_checkpoint(run_folder)}):
         if foreign := find_foreign_file(folder, CHECKPOINT_FILES):
             spared[folder] = foreign

@@ -10,9 +10,11 @@ from adaptgrit.model.agreement import ROUNDING
 from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import compare_outputs, recompute_outputs
+from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, recompute_outputs
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
+
+_ADAPTER_TOLERANCE = 1e-6
 
 
 def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_code: bool) -> BaseModel:
@@ -27,7 +29,21 @@ def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_cod
     return base.with_tokens(manifest.settings.adapter.add_tokens)
 
 
+def check_adapters(stored: Checkpoint) -> None:
+    """Each stored adapter, at the stored scale, must do what it did in training."""
+    if (trained := stored.probes.adapters) is None:
+        return
+    found = compute_adapter_outputs(stored.factors, stored.principal, stored.manifest.settings.adapter.scale)
+    for name, row, expected in zip(sorted(stored.factors), found, trained, strict=True):
+        if not (row - expected).norm() <= _ADAPTER_TOLERANCE * expected.norm():
+            raise RunError(
+                f"the stored adapter of {name}, or its scale, differs from the trained model's.\n"
+                "Use a checkpoint that has not been changed since it was written."
+            )
+
+
 def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
+    check_adapters(stored)
     deviation = max(compare_outputs(recompute_outputs(model, stored.probes), stored.probes.trained).values())
     dtypes: list[torch.dtype] = [model.dtype, DTYPES[stored.manifest.settings.base.dtype]]
     if deviation > max(ROUNDING[dtype] for dtype in dtypes):

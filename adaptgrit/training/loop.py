@@ -63,7 +63,7 @@ def _train(run: Run, saver: Saver, show_step: ShowStep, track: Track) -> None:
             break
         line = _take_step(run, step)
         num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
-        saver.may_prune = not num_not_finite
+        saver.may_replace = not num_not_finite
         run.record(line)
         show_step(line, num_steps)
         if num_not_finite:

@@ -10,7 +10,6 @@ import torch
 
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.model.agreement import ROUNDING
 from adaptgrit.model.devices import half_dtype, pick_dtype
 from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint, read_optimizer_state
@@ -66,13 +65,14 @@ def review_held_out(run: Run, track: Track) -> HeldOutReview:
     untrained = score_held_out(run, track) if can_rescore and (earlier != fingerprints or not before) else None
     if earlier is None:
         # Without a record of the rows, they are told by the untrained model's scores.
-        has_changed = bool(untrained and before and not _agree(untrained.scores, before, ROUNDING[run.model.dtype]))
+        has_changed = bool(untrained and before and not _agree(untrained.scores, before))
     else:
         has_changed = has_scores and earlier != fingerprints
     if has_changed:
         logger.warning(
-            "The held-out rows are not those that the run was scored on. The scores so far are set aside as "
-            "earlier_eval_* in metrics.jsonl, and count towards neither the best checkpoint nor early stopping."
+            "%s held-out rows are not those that the run was scored on. The scores so far are set aside as "
+            "earlier_eval_* in metrics.jsonl, and count towards neither the best checkpoint nor early stopping.",
+            "To judge by the untrained model's scores, the" if earlier is None else "The",
         )
     return HeldOutReview(has_changed, untrained)
 
@@ -92,5 +92,6 @@ def _read_earlier(folder: Path) -> tuple[list[str] | None, dict[str, float] | No
     return fingerprints, scores.get(0), bool(scores)
 
 
-def _agree(found: dict[str, float], stored: dict[str, float], tolerance: float) -> bool:
-    return found.keys() == stored.keys() and all(math.isclose(found[k], stored[k], rel_tol=tolerance) for k in found)
+def _agree(found: dict[str, float], stored: dict[str, float]) -> bool:
+    """Stricter than 16-bit rounding, since the mean losses of two sets of like rows can be closer than that."""
+    return found.keys() == stored.keys() and all(math.isclose(found[k], stored[k], rel_tol=1e-3) for k in found)

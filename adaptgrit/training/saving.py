@@ -9,7 +9,7 @@ from pathlib import Path
 
 from adaptgrit.errors import RunError, summarise
 from adaptgrit.export.peft_adapter import write_peft_adapter
-from adaptgrit.model.outputs import recompute_outputs
+from adaptgrit.model.outputs import compute_adapter_outputs, recompute_outputs
 from adaptgrit.planning.allocator import trim_allocators
 from adaptgrit.reporting.page import write_report
 from adaptgrit.runs.checkpoint import Checkpoint
@@ -35,8 +35,8 @@ class Saver:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        # False while the newest gradient is not finite. Such a model may be saved, but replaces no other.
-        self.may_prune = True
+        # False while the newest gradient is not finite. Such a model may be saved, but replaces nothing.
+        self.may_replace = True
         self._saved_at = time.monotonic()
         self._attempted_step = run.saved_step
         self._exported_step: int | None = None
@@ -58,11 +58,11 @@ class Saver:
         self._write_checkpoint(is_timed)
         run.saved_step = run.state.step
         if run.world.is_main:
-            if self.may_prune:
+            if self.may_replace:
                 with _only_warning("Old checkpoints could not be removed"):
                     self._prune()
-            with _only_warning(f"Step {run.state.step} is saved, but {ADAPTER_FOLDER}/ could not be written"):
-                self._export_adapter()
+                with _only_warning(f"Step {run.state.step} is saved, but {ADAPTER_FOLDER}/ could not be written"):
+                    self._export_adapter()
             self._report()
         self._saved_at = time.monotonic()
 
@@ -81,6 +81,10 @@ class Saver:
         """Save the last step, and bring the adapter and the report up to it, also in a run that resumed at its end."""
         run = self._run
         self.save()
+        if not self.may_replace:
+            raise Diverged(
+                f"the last gradient was not finite, so step {run.state.step}, though saved, may have diverged"
+            )
         if not run.world.is_main:
             return
         self._report()
@@ -96,9 +100,11 @@ class Saver:
     def _write_checkpoint(self, is_timed: bool) -> None:
         run = self._run
         trim_allocators()
-        probes = dataclasses.replace(run.probes, trained=recompute_outputs(run.model, run.probes))
+        outputs = recompute_outputs(run.model, run.probes)
         if not run.world.is_main:
             return
+        adapter_outputs = compute_adapter_outputs(run.adapters.factors, run.principal, run.config.adapter.scale)
+        probes = dataclasses.replace(run.probes, trained=outputs, adapters=adapter_outputs)
         state = dataclasses.replace(run.state, fit=run.memory.fit, is_timed=is_timed)
         checkpoint = Checkpoint(
             run.manifest, state, run.adapters.factors, run.principal, probes, run.adapters.added_rows

@@ -78,3 +78,11 @@ def test_a_bases_config_cannot_ask_for_a_kernel_from_the_hub(llama, tmp_path):
     base = shutil.copytree(llama, tmp_path / "base")
     edit(base / "config.json", attn_implementation="somebody/kernel")
     assert open_base(str(base)).config._attn_implementation is None
+
+
+def test_a_stored_merge_and_save_does_not_write_through_a_link(flags, refusal, tmp_path):
+    run = adaptgrit.train(**flags, merge_and_save=True).output_dir
+    (run / "merged").symlink_to(served := (run / "merged").rename(tmp_path / "served"))
+    assert "Pass --merge_and_save" in refusal("train", output_dir=run, resume=True, max_steps=3)
+    assert json.loads((served / "adaptgrit_merge.json").read_text())["step"] == 2
+    assert adaptgrit.train(output_dir=run, resume=True, max_steps=3, merge_and_save=True).merged.verified

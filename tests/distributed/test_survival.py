@@ -201,9 +201,12 @@ def test_no_weights_are_gathered_until_the_slowest_rank_has_loaded(flags, tmp_pa
         seen = []
         if rank:
             monkeypatch.setattr(assembly, "finish_sharding", lambda *a: (time.sleep(1), finish(*a), loaded.touch()))
-        monkeypatch.setattr(
-            torch.distributed, "all_gather", lambda *a, **k: (seen.append(loaded.exists()), gather(*a, **k))[1]
-        )
+
+        def all_gather(pieces, own, host_group=None):
+            seen.extend([] if host_group else [loaded.exists()])
+            gather(pieces, own, host_group)
+
+        monkeypatch.setattr(torch.distributed, "all_gather", all_gather)
         adaptgrit.train(**flags | {"max_steps": 1}, parallel="shard")
         return set(seen)
 

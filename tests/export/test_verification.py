@@ -37,18 +37,30 @@ FAULTS = {
     "last block missing": lambda name: float("layers.1." not in name),
     "wrong scale": lambda name: 2.0,
 }
+SLIGHT_FAULTS = {
+    "one layer missing": lambda name: float("layers.1.self_attn.k_proj" not in name),
+    "scale a tenth low": lambda name: 0.9,
+}
 
 
-def with_fault(run, fault, folder):
-    """A copy of the checkpoint whose stored factors are wrong, under a mended digest."""
+def with_fault(run, fault, folder, is_old=True):
+    """A copy of the checkpoint whose stored factors are wrong, under a mended digest.
+
+    An old checkpoint has no record of each adapter's outputs, so only the whole model's can show the fault.
+    """
     folder.mkdir()
     for path in (run / "checkpoint-3").iterdir():
         (folder / path.name).write_bytes(path.read_bytes())
     factors = load_file(run / "checkpoint-3" / "factors.safetensors")
-    factors = {key: value * (FAULTS[fault](key) if "lora_B" in key else 1) for key, value in factors.items()}
+    factors = {
+        key: value * ((FAULTS | SLIGHT_FAULTS)[fault](key) if "lora_B" in key else 1) for key, value in factors.items()
+    }
     save_file(factors, folder / "factors.safetensors")
+    if is_old:
+        probes = load_file(run / "checkpoint-3" / "probes.safetensors")
+        save_file({key: value for key, value in probes.items() if key != "adapters"}, folder / "probes.safetensors")
     state = json.loads((folder / "state.json").read_text())
-    state["digests"]["factors.safetensors"] = digest_of(folder / "factors.safetensors")
+    state["digests"] = {name: digest_of(folder / name) for name in state["digests"]}
     (folder / "state.json").write_text(json.dumps(state))
     return folder
 
@@ -70,17 +82,30 @@ def test_wrong_factors_fail_where_the_change_is_clear(dtype, fault, run_of, tmp_
         adaptgrit.merge(with_fault(run_of(1e-2, dtype), fault, tmp_path / "x"), tmp_path / "merged")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_the_merger_shows_in_the_weights_where_outputs_hide_it(fault, run_of, tmp_path, monkeypatch):
+@pytest.mark.parametrize("fault", FAULTS | SLIGHT_FAULTS)
+def test_wrong_factors_are_named_however_small_the_change(fault, run_of, tmp_path):
+    checkpoint = with_fault(run_of(1e-5, "bf16"), fault, tmp_path / "x", is_old=False)
+    with pytest.raises(adaptgrit.RunError, match=r"the stored adapter of model\.layers"):
+        adaptgrit.merge(checkpoint, tmp_path / "merged")
+    with pytest.raises(adaptgrit.RunError, match=r"the stored adapter of model\.layers"):
+        adaptgrit.load(checkpoint)
+
+
+@pytest.mark.parametrize("written", ["bf16", "fp32"])
+@pytest.mark.parametrize("fault", FAULTS | SLIGHT_FAULTS)
+def test_a_fault_in_the_merger_shows_in_the_weights_where_outputs_hide_it(
+    fault, written, run_of, tmp_path, monkeypatch
+):
     real = weights.WeightMerger._add_adapter
 
     def add_adapter(self, key, name, frozen, dtype):
-        return torch.lerp(frozen.float(), real(self, key, name, frozen, torch.float32), FAULTS[fault](name))
+        share = (FAULTS | SLIGHT_FAULTS)[fault](name)
+        return torch.lerp(frozen.float(), real(self, key, name, frozen, torch.float32), share).to(dtype)
 
     run = run_of(5e-4, "bf16")
     monkeypatch.setattr(weights.WeightMerger, "_add_adapter", add_adapter)
     with pytest.raises(adaptgrit.RunError, match="base plus adapter"):
-        adaptgrit.merge(run, tmp_path / "merged", dtype="fp32")
+        adaptgrit.merge(run, tmp_path / "merged", dtype=written)
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_faults_are_refused_and_nothing_is_written(trained, model_of, refusal, l
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": "a"}, {"body": "b"}])
     faults = {
         'line 2: the columns ("body") include no "text"': {"input": rows},
-        "holds no earlier vectors": {"output": lines},
+        "is not as adaptgrit wrote it": {"output": lines},
         "have 32 values": {"truncate_dim": 33},
         "was trained with --bits 4": {"bits": 16},
         "Point --base_model at the same base": {

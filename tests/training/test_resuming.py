@@ -73,3 +73,11 @@ def test_a_run_goes_on_in_another_dtype_and_says_so(cli, flags, tmp_path):
     assert (status, "was trained in bf16 and goes on in fp16" in errors) == (0, True)
     assert json.loads((run / "checkpoint-3" / "state.json").read_text())["loss_scale"] > 1
     assert adaptgrit.merge(run, tmp_path / "merged").verified
+
+
+def test_other_chats_are_noticed_in_an_old_bf16_run_though_their_loss_is_close(flags, tmp_path):
+    flags |= {"train_data": flags["train_data"][1], "dtype": "bf16", "eval_data": tmp_path / "held_out.jsonl"}
+    tiny.write_jsonl(flags["eval_data"], tiny.chat_rows(seed=5))
+    without_fingerprints((first := adaptgrit.train(**flags)).output_dir)
+    tiny.write_jsonl(flags["eval_data"], tiny.chat_rows(seed=6))
+    assert 0 < abs(adaptgrit.train(**flags, resume=True).before["loss_gen"] / first.before["loss_gen"] - 1) < 0.06

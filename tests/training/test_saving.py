@@ -67,10 +67,30 @@ def test_a_model_whose_last_gradient_was_not_finite_prunes_nothing(flags, monkey
         return losses
 
     monkeypatch.setattr(step, "compute_gradients", spoiled)
-    assert saved_steps(adaptgrit.train(**flags | {"max_steps": 3}, save_steps=1, save_total_limit=1).output_dir) == [
-        2,
-        3,
-    ]
+    with pytest.raises(adaptgrit.RunError, match="step 3, though saved, may have diverged"):
+        adaptgrit.train(**flags | {"max_steps": 3}, save_steps=1, save_total_limit=1)
+    assert saved_steps(flags["output_dir"]) == [2, 3]
+
+
+def test_pruning_empties_files_for_a_drives_trash_unless_one_is_mapped(flags):
+    checkpoint = adaptgrit.train(**flags).output_dir / "checkpoint-2"
+    mapped = load_file(checkpoint / "factors.safetensors")
+    with (
+        (checkpoint / "factors.safetensors").open("rb") as used,
+        (checkpoint / "probes.safetensors").open("rb") as idle,
+    ):
+        adaptgrit.train(**flags | {"max_steps": 3}, resume=True, save_total_limit=1)
+        assert (checkpoint.exists(), bool(used.read()), bool(idle.read())) == (False, True, False)
+    assert all(tensor.isfinite().all() for tensor in mapped.values())
+
+
+def test_a_run_needs_no_standard_streams(flags, monkeypatch):
+    """Python has None for one that was closed, as by `>&-`."""
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    words = ["--model", flags["model"], "--train_data", *flags["train_data"], "--output_dir", flags["output_dir"]]
+    assert run_command(["train", *map(str, words), "--max_steps", "1"]) == 0
+    assert saved_steps(flags["output_dir"]) == [1]
 
 
 def test_a_failed_export_costs_no_checkpoint_and_a_resume_repeats_it(cli, flags, monkeypatch, tmp_path):
@@ -124,6 +144,8 @@ def test_an_update_that_was_broken_off_is_not_saved(flags, monkeypatch):
     [
         ({}, [3, 6, 9], [9, 10]),
         ({"save_steps": 4}, [3, 4, 7, 8], [4, 8, 10]),
+        ({"save_steps": 5, "save_total_limit": 2}, [3, 5, 8], [5, 10]),
+        ({"save_steps": 5, "save_total_limit": 2, "save_minutes": 1}, [*range(1, 10)], [5, 10]),
         ({"save_minutes": 9}, [2, 4, 6, 8], [8, 10]),
         ({"save_minutes": 0}, [], [10]),
     ],
