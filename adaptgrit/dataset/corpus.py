@@ -8,7 +8,7 @@ import numpy as np
 
 from adaptgrit.dataset.keys import is_among, places_of_shared
 from adaptgrit.dataset.sources.source import Source
-from adaptgrit.dataset.store import TokenStore
+from adaptgrit.dataset.tokenization.store import TokenStore
 
 Kind = Literal["pairs", "conversations"]
 SequenceKind = Literal["queries", "positives", "passages", "conversations"]

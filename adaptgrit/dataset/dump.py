@@ -10,7 +10,7 @@ from adaptgrit.dataset.corpus import Part
 from adaptgrit.dataset.examples import Pair
 from adaptgrit.dataset.keys import is_among
 from adaptgrit.dataset.loading import Data
-from adaptgrit.dataset.store import Summary
+from adaptgrit.dataset.tokenization.store import Summary
 
 
 def dump_examples(path: Path, data: Data) -> None:

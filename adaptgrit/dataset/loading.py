@@ -11,15 +11,15 @@ from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.settings import ReadingConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Part
-from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.holding_out import hold_out
 from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.layouts.detection import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD, LayoutReader
-from adaptgrit.dataset.preparation import Limits, Preparer, prepare_chunks
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.sources.source import ReadOptions, Source, combine_fingerprints, system_refusal
-from adaptgrit.dataset.store import (
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.preparation import Limits, Preparer, prepare_chunks
+from adaptgrit.dataset.tokenization.store import (
     STORE_VERSION,
     Chunk,
     Summary,

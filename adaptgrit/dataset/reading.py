@@ -9,7 +9,7 @@ from adaptgrit.dataset.examples import BadRow, Example
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.loading import check_fields_used, check_rows
 from adaptgrit.dataset.sources.source import ReadOptions, Source
-from adaptgrit.dataset.store import Summary
+from adaptgrit.dataset.tokenization.store import Summary
 
 logger = logging.getLogger(__name__)
 

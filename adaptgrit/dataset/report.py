@@ -11,7 +11,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.keys import distinct, is_among
 from adaptgrit.dataset.loading import Data
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from adaptgrit.config.inference import EvalConfig
 from adaptgrit.dataset.examples import Pair
 from adaptgrit.dataset.reading import Placed, read_options, read_sources
 from adaptgrit.dataset.sources.locate import locate_sources
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.evaluation.collections import Collection, collection_of_beir, collection_of_pairs, is_beir_source
 from adaptgrit.evaluation.intervals import Score, interval

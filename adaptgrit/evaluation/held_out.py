@@ -11,7 +11,7 @@ import torch
 
 from adaptgrit.dataset.corpus import Corpus, SequenceKind
 from adaptgrit.dataset.keys import is_among
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
 from adaptgrit.evaluation.retrieval import CUTOFF, ranking_scores
 from adaptgrit.inference.search import Ranking

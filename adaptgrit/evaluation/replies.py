@@ -11,7 +11,7 @@ import numpy as np
 from adaptgrit.config.inference import SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Pair
 from adaptgrit.dataset.reading import Placed
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.evaluation.intervals import Score
 from adaptgrit.inference.engine import Engine

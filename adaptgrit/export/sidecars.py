@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.export.target import copied_files
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.base import BaseModel, attention_options

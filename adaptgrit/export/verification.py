@@ -11,8 +11,8 @@ import torch
 from transformers import AutoTokenizer
 
 from adaptgrit.atomic import scratch_folder
-from adaptgrit.dataset.encoding import Encoder
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import RunError
 from adaptgrit.export.file_checks import check_layout, read_embedding_files, reject
 from adaptgrit.export.stock_model import StockModel, load_stock_model

@@ -14,9 +14,9 @@ from transformers import StoppingCriteriaList
 
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.inference import Role, SamplingConfig
+from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.examples import Text
-from adaptgrit.dataset.packing import pack
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.inference.opening import OpenModel

@@ -10,9 +10,9 @@ from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import flatten, from_keywords, with_values
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.encoding import Encoded, Encoder
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
-from adaptgrit.dataset.templates import resolve_template
+from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
+from adaptgrit.dataset.tokenization.templates import resolve_template
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.export.target import RECORD_FILE
 from adaptgrit.export.tokenizer import as_trained

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from adaptgrit.dataset.packing import to_device
+from adaptgrit.dataset.batching.packing import to_device
 
 SCORES_PER_TILE = 2**23
 

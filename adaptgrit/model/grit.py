@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import Pooling
-from adaptgrit.dataset.packing import PackedBatch, split_by_budget
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.batching.packing import PackedBatch, split_by_budget
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.sharding import ShardedMatrix
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
 from adaptgrit.losses.language import LOGITS_PER_CHUNK, chunked_cross_entropy

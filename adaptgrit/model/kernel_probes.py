@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from adaptgrit.dataset.packing import PackedBatch
+from adaptgrit.dataset.batching.packing import PackedBatch
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import Kernel, Visibility, kernels_for, per_sequence
 from adaptgrit.model.agreement import ROUNDING, fault_of, relative_error

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 import torch
 
-from adaptgrit.dataset.packing import to_device
+from adaptgrit.dataset.batching.packing import to_device
 from adaptgrit.model.grit import GritModel
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from adaptgrit.dataset.packing import pack, to_device
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.batching.packing import pack, to_device
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.balancing import balance
 from adaptgrit.distributed.world import World
 from adaptgrit.model.grit import GritModel, Task

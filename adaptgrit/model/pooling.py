@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from adaptgrit.config.settings import Pooling
-from adaptgrit.dataset.packing import PackedBatch
+from adaptgrit.dataset.batching.packing import PackedBatch
 
 
 def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Tensor:

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from adaptgrit.dataset.packing import PackedBatch, pack
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.batching.packing import PackedBatch, pack
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
 from adaptgrit.model.adapters import Adapters

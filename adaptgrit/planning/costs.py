@@ -14,8 +14,8 @@ from transformers import LlamaConfig
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.magnitudes import check_magnitudes
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.packing import pack
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.sharding import is_divisible
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import summarise

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from adaptgrit.config.settings import BatchConfig, TrainConfig
+from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.dataset.corpus import Corpus, SequenceKind
 from adaptgrit.dataset.keys import distinct
-from adaptgrit.dataset.schedule import Schedule
 from adaptgrit.errors import InputError
 from adaptgrit.model.grit import Task
 from adaptgrit.planning.held_out import HeldOutLoad

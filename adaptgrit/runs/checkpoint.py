@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from adaptgrit.atomic import digest_of, writing_folder
 from adaptgrit.config.filenames import MANIFEST_FILE
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.model.factors import Factors, factors_from_tensors, factors_to_tensors
 from adaptgrit.model.grit import Task

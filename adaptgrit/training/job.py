@@ -6,12 +6,12 @@ from pathlib import Path
 
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import Data, Sources, load_data
-from adaptgrit.dataset.schedule import Schedule
 from adaptgrit.dataset.sources.locate import absolute_entry
-from adaptgrit.dataset.templates import absolute_template, resolve_template, with_terminator_replaced
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.templates import absolute_template, resolve_template, with_terminator_replaced
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.model.base import BaseModel
 from adaptgrit.model.defaults import adapt_to_base

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from adaptgrit.config.flags import with_values
-from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.distributed.world import MemoryRanOut, World, is_collective_error
 from adaptgrit.errors import RunError
 from adaptgrit.model.architecture import find_blocks

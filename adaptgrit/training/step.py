@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from adaptgrit.dataset.schedule import RetrievalBatch, StepPlan
+from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
 from adaptgrit.distributed.lanes import Lanes
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.gradient_cache import backward_cached

@@ -7,8 +7,8 @@ from typing import Any
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
 from adaptgrit.dataset.loading import locate_data
-from adaptgrit.dataset.schedule import RetrievalBatch, StepPlan
 from adaptgrit.model.architecture import find_projections
 from adaptgrit.model.base import open_base
 from adaptgrit.model.devices import peak_memory_bytes

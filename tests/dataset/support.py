@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import Conversation
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.sources.source import FileSource, ReadOptions
-from adaptgrit.dataset.templates import built_in_templates
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.templates import built_in_templates
 from tests.support import tiny
 
 TRL_TEMPLATES = built_in_templates()["qwen3"].parent

@@ -13,8 +13,8 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adaptgrit
+from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.examples import Text
-from adaptgrit.dataset.packing import pack
 from adaptgrit.export import shards, weights
 from adaptgrit.training.loop import run_training
 from tests.support import tiny

@@ -7,7 +7,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
 import adaptgrit
-from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.batching.packing import pack
 from tests.support import tiny
 from tests.support.reference import start_run
 

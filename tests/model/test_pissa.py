@@ -5,7 +5,7 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, get_peft_model
 
-from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.model.factors import Freezer
 from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.pissa import Pissa

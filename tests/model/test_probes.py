@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from adaptgrit.dataset.packing import pack
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.kernels import attention as kernels
 from adaptgrit.model import attention
 from adaptgrit.model.grit import GritModel

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import adaptgrit
 from adaptgrit.config.files import preset_names
-from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.display.plan_report import format_plan
 from adaptgrit.model.recomputation import recomputing
 from adaptgrit.planning.costs import ModelCosts

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from transformers.integrations.neftune import neftune_post_forward_hook
 
 import adaptgrit
-from adaptgrit.dataset.packing import pack
+from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.model.neftune import noisy_embeddings
 from adaptgrit.training.loop import run_training
 from adaptgrit.training.step import compute_gradients

@@ -10,7 +10,7 @@ from adaptgrit.dataset.examples import BadRow, DroppedRow, Example, Pair
 from adaptgrit.dataset.layouts import conversations, pairs
 from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank, quoted
 from adaptgrit.dataset.rows import Row, check_limits, plain_name
-from adaptgrit.dataset.store import Summary
+from adaptgrit.dataset.tokenization.store import Summary
 
 DATASET_FIELD = "--dataset_field"
 RETRIEVAL_FIELD = "--retrieval_field"

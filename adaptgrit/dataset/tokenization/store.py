@@ -19,7 +19,7 @@ import xxhash
 from adaptgrit.atomic import digest_of, remove_folder, writing_folder
 from adaptgrit.dataset.examples import BadRow, Example, Pair
 from adaptgrit.dataset.spacing import gist
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
 STORE_VERSION = 4

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from tests.dataset.test_schedule import answers, flat, queries, texts
 
 from tests.dataset.support import numbered_chats, numbered_pairs
-from tests.dataset.test_schedule import answers, flat, queries, texts
 
 
 def shuffled(count, *identity):

@@ -11,10 +11,10 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.settings import ObjectiveConfig
-from adaptgrit.dataset.chat import ChatFormat, Transcript
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import quoted
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
+from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Tokenising takes over a hundred bytes a character, so of a longer text only the opening is tokenised.
 _MOST_CHARACTERS_WHOLE = 2**19

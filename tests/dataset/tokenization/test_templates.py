@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import adaptgrit
-from adaptgrit.dataset.templates import built_in_templates, with_terminator_replaced
+from adaptgrit.dataset.tokenization.templates import built_in_templates, with_terminator_replaced
 from adaptgrit.model.terminator import is_untrained
 from tests.dataset.support import chat, encoder_for, system
 from tests.support import tiny

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from adaptgrit.dataset import preparation
 from adaptgrit.dataset.rows import Row
+from adaptgrit.dataset.tokenization import preparation
 from adaptgrit.errors import RunError
 from tests.dataset.support import chat, numbered_pairs, pair
 from tests.support import tiny

@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from adaptgrit.dataset import preparation
+from adaptgrit.dataset.tokenization import preparation
 from adaptgrit.errors import Interrupted
 from tests.dataset.support import numbered_pairs
 

@@ -3,8 +3,8 @@
 import pytest
 from tokenizers import processors
 
-from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import Completion, Text
+from adaptgrit.dataset.tokenization.encoding import Encoder
 from tests.dataset.support import build_metaspace_tokenizer, decode, pair, replies
 from tests.support import tiny
 

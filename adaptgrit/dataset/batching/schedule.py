@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.batching.order import PASSAGES_STREAM, BatchCycle, seeded_generator
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.keys import distinct, is_among
-from adaptgrit.dataset.order import PASSAGES_STREAM, BatchCycle, seeded_generator
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 
 _PAIRS_CHECKED_FIRST = 1000

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import processors
 
-from adaptgrit.dataset.encoding import Encoder
 from adaptgrit.dataset.examples import BadRow, Conversation
-from adaptgrit.dataset.templates import built_in_templates
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.templates import built_in_templates
 from tests.dataset.support import (
     assistant,
     chat,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.dataset.tokenization.tokens import Tokens
 
 _GROUPS_SEARCHED = 64
 

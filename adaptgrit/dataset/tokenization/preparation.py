@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from adaptgrit.dataset.encoding import Encoded, Encoder
 from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example, Pair, Text
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.rows import Row, check_limits
-from adaptgrit.dataset.store import Chunk, ChunkBuilder, Summary
-from adaptgrit.dataset.workers import starmap_in_workers
+from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
+from adaptgrit.dataset.tokenization.store import Chunk, ChunkBuilder, Summary
+from adaptgrit.dataset.tokenization.workers import starmap_in_workers
 
 ROWS_PER_CHUNK = 1000
 CHARACTERS_PER_CHUNK = 2 * 2**20

@@ -1,0 +1,1 @@
+"""Chooses the examples of each step, and packs sequences into tensors."""

@@ -1,0 +1,1 @@
+"""Turns examples into token ids and masks, and caches them on disk."""
