@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 
 import adaptgrit
+from adaptgrit.adapters.factors import Factors
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.export.stock_model import load_stock_model
-from adaptgrit.model.architecture import find_projections
-from adaptgrit.model.base import open_base
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.devices import CPU, peak_memory_bytes
-from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs, encode_probes
-from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.pretrained.architecture import find_projections
+from adaptgrit.pretrained.base import open_base
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState
 from adaptgrit.runs.manifest import Manifest
 from benchmarks.harness import isolated, judge

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM
 
-from adaptgrit.model.architecture import find_projections
-from adaptgrit.model.factors import Factors, Freezer, add_product
-from adaptgrit.model.pissa import Pissa
+from adaptgrit.adapters.factors import Factors, Freezer, add_product
+from adaptgrit.adapters.pissa import Pissa
+from adaptgrit.pretrained.architecture import find_projections
 
 FREEZER = Freezer(bits=4, dtype=torch.float32, scale=1.0)
 RANK = 16

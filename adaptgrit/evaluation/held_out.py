@@ -15,9 +15,9 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
 from adaptgrit.evaluation.retrieval import CUTOFF, ranking_scores
 from adaptgrit.inference.search import Ranking
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.passes import Passes
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.held_out import QUERIES_PER_TILE, SEQUENCES_PER_WINDOW
 from adaptgrit.progress import Track, untracked
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.evaluation.held_out import Retrieved, evenly_spaced
-from adaptgrit.model.base import BaseModel
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
+from adaptgrit.pretrained.base import BaseModel
 
 _NUM_ANSWERS = 2
 _NUM_CANDIDATES = 64

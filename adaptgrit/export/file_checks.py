@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 from safetensors import safe_open
 
 from adaptgrit.errors import InputError, RunError
-from adaptgrit.model.conventions import read_conventions
-from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.pretrained.conventions import read_conventions
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.runs.manifest import Manifest
 
 Shapes = dict[str, tuple[int, ...]]

@@ -16,10 +16,10 @@ from adaptgrit.export.sidecars import write_embedding_files, write_json, write_m
 from adaptgrit.export.target import RECORD_FILE, check_place, check_replaceable, standard_files
 from adaptgrit.export.verification import Verification, verify_folder
 from adaptgrit.export.weights import WeightMerger
-from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import DTYPE_NAMES, DTYPES, pick_device
-from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.ownership import claiming, writing_recorded_folder
+from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.results import MergeResult
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint

@@ -14,10 +14,10 @@ from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.export.target import copied_files
 from adaptgrit.export.tokenizer import as_trained
-from adaptgrit.model.base import BaseModel, attention_options
-from adaptgrit.model.conventions import POOLING_KEYS
 from adaptgrit.model.generation import generation_settings
 from adaptgrit.model.outputs import PROBE_TEXTS
+from adaptgrit.pretrained.base import BaseModel, attention_options
+from adaptgrit.pretrained.conventions import POOLING_KEYS
 from adaptgrit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)

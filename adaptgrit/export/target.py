@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from adaptgrit.errors import InputError
-from adaptgrit.model.base import BaseModel
 from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours
+from adaptgrit.pretrained.base import BaseModel
 
 RECORD_FILE = "adaptgrit_merge.json"
 

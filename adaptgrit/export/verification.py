@@ -19,7 +19,6 @@ from adaptgrit.export.stock_model import StockModel, load_stock_model
 from adaptgrit.export.verdict import Evidence, judge
 from adaptgrit.export.weights import WeightMerger
 from adaptgrit.model.agreement import ROUNDING
-from adaptgrit.model.base import BaseModel, open_base
 from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import (
@@ -29,6 +28,7 @@ from adaptgrit.model.outputs import (
     encode_prompted_probes,
     recompute_outputs,
 )
+from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.results import Verdict
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.rebuilding import check_adapters

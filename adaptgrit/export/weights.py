@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from adaptgrit.adapters.factors import Factors, Freezer, add_product
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
-from adaptgrit.model.architecture import Projection
 from adaptgrit.model.devices import CPU, DTYPES
-from adaptgrit.model.factors import Factors, Freezer, add_product
-from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.pretrained.architecture import Projection
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
 
 _NUM_SAMPLED_ROWS = 8

@@ -20,12 +20,12 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.model.architecture import select_targets
-from adaptgrit.model.assembly import assemble_model
+from adaptgrit.model.build import assemble_model
 from adaptgrit.model.devices import DTYPES, WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device, seeded
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.pretrained.architecture import select_targets
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.rebuilding import check_rebuilt

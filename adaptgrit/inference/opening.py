@@ -16,10 +16,10 @@ from adaptgrit.dataset.tokenization.templates import resolve_template
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.export.target import RECORD_FILE
 from adaptgrit.export.tokenizer import as_trained
-from adaptgrit.model.base import BaseModel, open_base
-from adaptgrit.model.conventions import read_conventions
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.devices import pick_device, pick_dtype
+from adaptgrit.pretrained.base import BaseModel, open_base
+from adaptgrit.pretrained.conventions import read_conventions
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from adaptgrit.runs.rebuilding import open_trained_base
 

@@ -7,8 +7,8 @@ from typing import Any
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import ObjectiveConfig, TrainConfig
 from adaptgrit.errors import InputError
-from adaptgrit.model.base import BaseModel
-from adaptgrit.model.conventions import POOLING_KEYS, read_conventions
+from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from adaptgrit.model.base import BaseModel
 from adaptgrit.model.grit import GritModel
+from adaptgrit.pretrained.base import BaseModel
 
 
 def generation_settings(base: BaseModel, stop_tokens: Sequence[str]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from adaptgrit.adapters.factors import Factors, Freezer
 from adaptgrit.errors import InputError
-from adaptgrit.model import nf4
-from adaptgrit.model.architecture import Projection, find_blocks, find_projections
-from adaptgrit.model.factors import Factors, Freezer
-from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.pretrained import nf4
+from adaptgrit.pretrained.architecture import Projection, find_blocks, find_projections
+from adaptgrit.pretrained.stored_weights import StoredWeights
 
 logger = logging.getLogger(__name__)
 

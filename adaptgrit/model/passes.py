@@ -10,8 +10,8 @@ from adaptgrit.dataset.batching.packing import pack, to_device
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.balancing import balance
 from adaptgrit.distributed.world import World
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel, Task
-from adaptgrit.model.recomputation import PassFit
 
 # The numbers of the sequences in one pass. An empty group is a filler, which adds nothing to any result or gradient.
 Group = list[int]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from adaptgrit.model.checkpointing import PassFit, Recompute
 from adaptgrit.model.grit import Task
-from adaptgrit.model.recomputation import PassFit, Recompute
 from adaptgrit.planning.allocator import HEAP_HOLES
 from adaptgrit.planning.costs import ModelCosts, PassCost
 from adaptgrit.planning.workload import Load

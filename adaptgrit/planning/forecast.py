@@ -8,8 +8,8 @@ import torch
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.export.shards import MAX_SHARD_BYTES
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import Task
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.fitting import Fitter, Room
 from adaptgrit.planning.machine import Machine

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from adaptgrit.config.settings import NUM_TIMED_KEPT
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import Task
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.forecast import TRAINING_PHASES, Forecast, Planner
 from adaptgrit.planning.remedies import find_remedies
 

@@ -13,14 +13,14 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from adaptgrit.adapters.factors import Factors, factors_from_tensors, factors_to_tensors
 from adaptgrit.atomic import digest_of, writing_folder
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.model.factors import Factors, factors_from_tensors, factors_to_tensors
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import Task
 from adaptgrit.model.outputs import ProbeRecord
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
 
 # None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.

@@ -13,11 +13,11 @@ from adaptgrit.dataset.sources.locate import absolute_entry
 from adaptgrit.dataset.tokenization.templates import absolute_template, resolve_template, with_terminator_replaced
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
-from adaptgrit.model.base import BaseModel
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.outputs import encode_probes, encode_prompted_probes
-from adaptgrit.model.stored_weights import StoredWeights
-from adaptgrit.model.terminator import is_untrained
+from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.stored_weights import StoredWeights
+from adaptgrit.pretrained.terminator import is_untrained
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)

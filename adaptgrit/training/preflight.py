@@ -13,17 +13,17 @@ from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.distributed.world import World
-from adaptgrit.model.base import open_base_of
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.devices import pick_device, pick_dtype
 from adaptgrit.model.grit import Task
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner
 from adaptgrit.planning.machine import imagined_machine, this_machine, tightest
 from adaptgrit.planning.remedies import refuse_unless_it_fits
 from adaptgrit.planning.report import disk_bytes, report_plan
 from adaptgrit.planning.workload import assumed_workload, measured_workload
+from adaptgrit.pretrained.base import open_base_of
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.training.job import Job, prepare_job

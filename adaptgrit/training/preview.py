@@ -13,9 +13,9 @@ from adaptgrit.dataset.dump import dump_examples
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows
 from adaptgrit.errors import InputError
-from adaptgrit.model.base import open_base_of
-from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.ownership import WriteOutput, claiming_file
+from adaptgrit.pretrained.base import open_base_of
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.training.job import prepare_job, with_trained_terminators
 

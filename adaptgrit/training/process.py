@@ -8,9 +8,9 @@ from pathlib import Path
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.errors import Interrupted
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.devices import WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device
 from adaptgrit.model.grit import Task
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.allocator import expandable_segments, release_memory, restore_allocator
 from adaptgrit.progress import Reporter
 from adaptgrit.results import TrainResult

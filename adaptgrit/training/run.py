@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from adaptgrit.adapters.factors import Factors
+from adaptgrit.adapters.layers import Adapters
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World
-from adaptgrit.model.adapters import Adapters
-from adaptgrit.model.factors import Factors
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import ProbeRecord
 from adaptgrit.reporting.trackers import Trackers

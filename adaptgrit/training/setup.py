@@ -17,18 +17,18 @@ from adaptgrit.distributed.lanes import settle_threads
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.export.target import check_replaceable
-from adaptgrit.model.architecture import Projection, peft_targets, select_targets
-from adaptgrit.model.assembly import assemble_model
-from adaptgrit.model.base import open_base_of
+from adaptgrit.model.build import assemble_model
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.devices import DTYPES, compute_capability, pick_device
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs
-from adaptgrit.model.recomputation import PassFit
-from adaptgrit.model.stored_weights import StoredWeights
 from adaptgrit.planning.allocator import hold_to, reserved_bytes, trim_allocators
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner
 from adaptgrit.planning.machine import remeasured, tightest
+from adaptgrit.pretrained.architecture import Projection, peft_targets, select_targets
+from adaptgrit.pretrained.base import open_base_of
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState
 from adaptgrit.runs.folder import MERGED_FOLDER, check_same_base, check_same_run

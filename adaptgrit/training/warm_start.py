@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from adaptgrit.adapters.factors import Factors, factors_from_tensors
 from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.errors import InputError
-from adaptgrit.model.architecture import Projection, names_module
-from adaptgrit.model.factors import Factors, factors_from_tensors
+from adaptgrit.pretrained.architecture import Projection, names_module
 from adaptgrit.runs.checkpoint import find_checkpoint, read_checkpoint
 from adaptgrit.runs.manifest import Manifest
 

@@ -17,7 +17,7 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import kernels_for, per_sequence
 from adaptgrit.model.devices import compute_capability, pick_device
-from adaptgrit.model.fusion import find_fusions
+from adaptgrit.model.fastpaths.fusion import find_fusions
 from adaptgrit.training.run import Run
 from adaptgrit.training.setup import set_up_run
 from adaptgrit.training.step import compute_gradients

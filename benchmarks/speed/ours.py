@@ -9,9 +9,9 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
 from adaptgrit.dataset.loading import locate_data
-from adaptgrit.model.architecture import find_projections
-from adaptgrit.model.base import open_base
 from adaptgrit.model.devices import peak_memory_bytes
+from adaptgrit.pretrained.architecture import find_projections
+from adaptgrit.pretrained.base import open_base
 from adaptgrit.progress import untracked
 from adaptgrit.training.job import prepare_job
 from adaptgrit.training.setup import set_up_run

@@ -42,7 +42,7 @@ def test_each_measurement_passes_and_gives_figures(part, scale, monkeypatch):
 
 
 def test_parity_notices_a_path_that_goes_wrong_after_its_probe(scale, monkeypatch):
-    from adaptgrit.model import fusion
+    from adaptgrit.model.fastpaths import fusion
 
     real = fusion.rms_norm
     monkeypatch.setattr(fusion, "rms_norm", lambda x, *rest: real(x, *rest) * (1.2 if x.shape[:-1].numel() > 80 else 1))

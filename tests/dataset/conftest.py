@@ -6,7 +6,7 @@ import pytest
 import adaptgrit
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
-from adaptgrit.model.base import open_base
+from adaptgrit.pretrained.base import open_base
 from adaptgrit.progress import untracked
 from adaptgrit.training.job import prepare_job
 from tests.dataset.support import as_jsonl

@@ -9,8 +9,8 @@ import torch
 import adaptgrit
 from adaptgrit.distributed.lanes import Lanes
 from adaptgrit.errors import Interrupted
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.training.step import compute_gradients
 from tests.support import tiny
 from tests.support.reference import PlainModel, cases, distance, disturb_adapters, gradients_of, load_stock, start_run

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import adaptgrit
+from adaptgrit.adapters import pissa
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.kernels import tiling
-from adaptgrit.model import pissa
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.training import setup
 from benchmarks.sharded_weights import frozen_bytes
 from tests.support import tiny

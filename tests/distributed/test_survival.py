@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.model import assembly
+from adaptgrit.model import build as assembly
 from adaptgrit.training import saving, step
 from tests.support import tiny
 from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until

@@ -183,7 +183,7 @@ def test_other_keys_or_shapes_than_the_bases_fail(change, finding, run_of, tmp_p
 
 def test_a_fault_in_our_own_loader_cannot_hide_itself(flags, tmp_path, monkeypatch):
     """Training then runs on other weights than the base's, and only another loader can see that in the merge."""
-    from adaptgrit.model.stored_weights import StoredWeights
+    from adaptgrit.pretrained.stored_weights import StoredWeights
 
     real = StoredWeights.tensors
 

@@ -9,7 +9,7 @@ import torch
 
 import adaptgrit
 from adaptgrit.kernels import tiling
-from adaptgrit.model.recomputation import PassFit
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.planning.machine import imagined_machine
 from adaptgrit.sizes import MIB
 from adaptgrit.training import setup

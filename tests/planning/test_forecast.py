@@ -10,7 +10,7 @@ import adaptgrit
 from adaptgrit.config.files import preset_names
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.display.plan_report import format_plan
-from adaptgrit.model.recomputation import recomputing
+from adaptgrit.model.checkpointing import recomputing
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.sizes import GIB, parse_size
 from tests.support import tiny

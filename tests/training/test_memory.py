@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import adaptgrit
 from adaptgrit.kernels import lora_linear, tiling
 from adaptgrit.losses import language
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.recomputation import PassFit
 from adaptgrit.planning.machine import Machine
 from adaptgrit.training import loop, memory, preflight, scoring, setup, step
 from adaptgrit.training.optimizer import FlatAdamW

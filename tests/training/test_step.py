@@ -6,7 +6,7 @@ from transformers import BitsAndBytesConfig
 
 from adaptgrit.kernels import tiling
 from adaptgrit.losses import contrastive, language
-from adaptgrit.model.recomputation import PassFit
+from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.training.step import compute_gradients, train_step
 from tests.support import tiny
 from tests.support.reference import PlainModel, cases, distance, disturb_adapters, gradients_of, load_stock, start_run

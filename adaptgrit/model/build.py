@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
+from adaptgrit.adapters.factors import Factors, Freezer
+from adaptgrit.adapters.layers import Adapters, count_values, lora_start
+from adaptgrit.adapters.pissa import Pissa
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
-from adaptgrit.model.adapters import Adapters, count_values, lora_start
-from adaptgrit.model.architecture import Projection, find_blocks, find_projections, matrices_outside, short_names
-from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import DTYPES
-from adaptgrit.model.factors import Factors, Freezer
+from adaptgrit.model.fastpaths.probes import probe_model
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import Loader
 from adaptgrit.model.outputs import encode_probes
-from adaptgrit.model.pissa import Pissa
-from adaptgrit.model.probes import probe_model
-from adaptgrit.model.stored_weights import StoredWeights
+from adaptgrit.pretrained.architecture import Projection, find_blocks, find_projections, matrices_outside, short_names
+from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 
 logger = logging.getLogger(__name__)

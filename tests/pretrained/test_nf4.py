@@ -2,7 +2,7 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_blockwise
 
-from adaptgrit.model import nf4
+from adaptgrit.pretrained import nf4
 
 
 def decoded_by_hand(weight):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from adaptgrit.model.factors import Factors
-from adaptgrit.model.nf4 import dense_weight
+from adaptgrit.adapters.factors import Factors
+from adaptgrit.pretrained.nf4 import dense_weight
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from adaptgrit.kernels.gated_mlp import gated_down
 from adaptgrit.kernels.lora_linear import lora_linear
 from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
-from adaptgrit.model import fusion, kernel_probes
+from adaptgrit.model.fastpaths import fusion, kernel_probes
 from adaptgrit.model.grit import GritModel
 from adaptgrit.training.step import compute_gradients
 from tests.support import tiny

@@ -11,13 +11,13 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
+from adaptgrit.adapters.layers import ADAPTER
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.gated_mlp import Gating, gated_down
 from adaptgrit.kernels.lora_linear import FrozenLinear, lora_linear
 from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
-from adaptgrit.model.adapters import ADAPTER
-from adaptgrit.model.nf4 import dense_weight
+from adaptgrit.pretrained.nf4 import dense_weight
 
 Forward = Callable[..., Any]
 _STOCK_ROTATION = "apply_rotary_pos_emb"

@@ -8,11 +8,11 @@ import xxhash
 from transformers import PreTrainedModel
 
 from adaptgrit.errors import InputError
-from adaptgrit.model import nf4
-from adaptgrit.model.architecture import find_projections, find_vocabulary
-from adaptgrit.model.base import BaseModel
-from adaptgrit.model.stored_keys import StoredKeys, match_keys
-from adaptgrit.model.weight_files import WeightFiles
+from adaptgrit.pretrained import nf4
+from adaptgrit.pretrained.architecture import find_projections, find_vocabulary
+from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.key_mapping import StoredKeys, match_keys
+from adaptgrit.pretrained.weight_files import WeightFiles
 
 # bitsandbytes stores a quantised weight's scales under its key and one of these.
 _STATISTIC = re.compile(r"(.+\.weight)\.((nested_)?(absmax|quant_map)|quant_state\.\w+)")

@@ -12,15 +12,15 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 
+from adaptgrit.adapters.dora import rescale_output, row_lengths
+from adaptgrit.adapters.factors import Factors
+from adaptgrit.adapters.vocabulary import VocabularyChange, starting_rows
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError
-from adaptgrit.model.architecture import Projection, find_vocabulary
-from adaptgrit.model.base import BaseModel
 from adaptgrit.model.devices import CPU, seeded
-from adaptgrit.model.dora import rescale_output, row_lengths
-from adaptgrit.model.empty_weights import empty_weights
-from adaptgrit.model.factors import Factors
-from adaptgrit.model.vocabulary import VocabularyChange, starting_rows
+from adaptgrit.pretrained.architecture import Projection, find_vocabulary
+from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.empty_weights import empty_weights
 
 ADAPTER = "default"
 

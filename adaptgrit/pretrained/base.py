@@ -18,8 +18,8 @@ from transformers import (
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.model.empty_weights import empty_weights
-from adaptgrit.model.hub import ModelFiles, locate_model
+from adaptgrit.pretrained.empty_weights import empty_weights
+from adaptgrit.pretrained.hub import ModelFiles, locate_model
 from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from adaptgrit.model.nf4 import Quantised, quantise
+from adaptgrit.pretrained.nf4 import Quantised, quantise
 
 _VALUES_PER_CHUNK = 2**22
 _KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")

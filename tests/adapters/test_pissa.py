@@ -5,10 +5,10 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, get_peft_model
 
+from adaptgrit.adapters.factors import Freezer
+from adaptgrit.adapters.pissa import Pissa
 from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.model.factors import Freezer
 from adaptgrit.model.outputs import encode_probes
-from adaptgrit.model.pissa import Pissa
 from tests.support import tiny
 from tests.support.reference import cases, distance, load_stock, start_run
 

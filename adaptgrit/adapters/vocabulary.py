@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from adaptgrit.adapters.factors import Factors
 from adaptgrit.errors import InputError
-from adaptgrit.model.factors import Factors
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from adaptgrit.kernels.tiling import run_tiled
-from adaptgrit.model.architecture import find_blocks
 from adaptgrit.model.devices import seeded
+from adaptgrit.pretrained.architecture import find_blocks
 
 # none:    every activation is kept.
 # blocks:  only each block's input is kept, and the block runs again in the backward pass.

@@ -7,15 +7,15 @@ from functools import partial
 import numpy as np
 import torch
 
+from adaptgrit.adapters.layers import Adapters
 from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
-from adaptgrit.model.adapters import Adapters
 from adaptgrit.model.agreement import ROUNDING, centred, fault_of, relative_error
+from adaptgrit.model.checkpointing import recomputing
+from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.kernel_probes import turn_on_attention_kernel, turn_on_fusions
-from adaptgrit.model.recomputation import recomputing
 
 logger = logging.getLogger(__name__)
 

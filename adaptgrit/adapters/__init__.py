@@ -1,0 +1,1 @@
+"""The trainable parameters: LoRA, PiSSA, DoRA and the rows of new tokens."""
