@@ -37,9 +37,9 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
     """
     settings = _with_data(_resolve(config, flags))
 
+    from adaptgrit.backends.allocator import release_memory
+    from adaptgrit.backends.devices import machine_faults
     from adaptgrit.display.progress import Display
-    from adaptgrit.model.devices import machine_faults
-    from adaptgrit.planning.allocator import release_memory
     from adaptgrit.training.launch import num_processes_to_start, train_in_processes
 
     # One of several ranks must not unwind alone: the others would wait for it.
@@ -183,8 +183,8 @@ def env() -> dict[str, str]:
 
 @contextmanager
 def _working() -> Iterator[Track]:
+    from adaptgrit.backends.devices import machine_faults
     from adaptgrit.display.progress import Display
-    from adaptgrit.model.devices import machine_faults
 
     with unwinding_on_signals(), Display() as display, machine_faults():
         yield display.track

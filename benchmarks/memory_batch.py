@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import adaptgrit
-from adaptgrit.model.devices import CPU, peak_memory_bytes
+from adaptgrit.backends.devices import CPU, peak_memory_bytes
 from adaptgrit.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 

@@ -9,10 +9,10 @@ import torch
 
 import adaptgrit
 from adaptgrit.adapters.factors import Factors
+from adaptgrit.backends.devices import CPU, peak_memory_bytes
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.export.stock_model import load_stock_model
 from adaptgrit.model.defaults import adapt_to_base
-from adaptgrit.model.devices import CPU, peak_memory_bytes
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs, encode_probes
 from adaptgrit.pretrained.architecture import find_projections

@@ -10,8 +10,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from adaptgrit.atomic import writing_folder
+from adaptgrit.backends.devices import pick_device
 from adaptgrit.export.shards import write_shards
-from adaptgrit.model.devices import pick_device
 
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # The family, the sizes above, the vocabulary, and whether the head is tied.

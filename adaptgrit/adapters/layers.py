@@ -15,9 +15,9 @@ from transformers import PreTrainedModel
 from adaptgrit.adapters.dora import rescale_output, row_lengths
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.vocabulary import VocabularyChange, starting_rows
+from adaptgrit.backends.devices import CPU, seeded
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError
-from adaptgrit.model.devices import CPU, seeded
 from adaptgrit.pretrained.architecture import Projection, find_vocabulary
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.empty_weights import empty_weights

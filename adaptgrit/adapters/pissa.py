@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from adaptgrit.adapters.factors import Factors, Freezer, add_product
-from adaptgrit.model.devices import seeded
+from adaptgrit.backends.devices import seeded
 
 # Trained weights have flat spectra, so the randomised SVD needs spare columns and several power iterations.
 _SPARE_COLUMNS = 16

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from adaptgrit.backends.allocator import release_memory
 from adaptgrit.config.inference import EvalConfig
 from adaptgrit.dataset.examples import Pair
 from adaptgrit.dataset.reading import Placed, read_options, read_sources
@@ -21,7 +22,6 @@ from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.inference.search import Ranking
 from adaptgrit.losses.contrastive import truncated
-from adaptgrit.planning.allocator import release_memory
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)

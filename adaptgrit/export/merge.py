@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from adaptgrit.atomic import check_space
+from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES, pick_device
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError
 from adaptgrit.export.card import serving_commands, write_card
@@ -16,7 +17,6 @@ from adaptgrit.export.sidecars import write_embedding_files, write_json, write_m
 from adaptgrit.export.target import RECORD_FILE, check_place, check_replaceable, standard_files
 from adaptgrit.export.verification import Verification, verify_folder
 from adaptgrit.export.weights import WeightMerger
-from adaptgrit.model.devices import DTYPE_NAMES, DTYPES, pick_device
 from adaptgrit.ownership import claiming, writing_recorded_folder
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.stored_weights import StoredWeights

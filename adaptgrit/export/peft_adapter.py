@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.adapters.factors import Factors, factors_to_tensors
+from adaptgrit.backends.devices import CPU
 from adaptgrit.config.filenames import PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.export.tokenizer import as_trained
-from adaptgrit.model.devices import CPU
 from adaptgrit.ownership import writing_recorded_folder
 from adaptgrit.runs.folder import ADAPTER_FILES
 from adaptgrit.runs.manifest import Manifest

@@ -17,7 +17,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from adaptgrit.model.devices import CPU, seeded
+from adaptgrit.backends.devices import CPU, seeded
 from adaptgrit.pretrained.architecture import find_blocks
 from adaptgrit.pretrained.base import BaseModel, attention_options
 

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from adaptgrit.atomic import scratch_folder
+from adaptgrit.backends.devices import DTYPES
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import RunError
@@ -19,7 +20,6 @@ from adaptgrit.export.stock_model import StockModel, load_stock_model
 from adaptgrit.export.verdict import Evidence, judge
 from adaptgrit.export.weights import WeightMerger
 from adaptgrit.model.agreement import ROUNDING
-from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import (
     ProbeRecord,

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from adaptgrit.adapters.factors import Factors, Freezer, add_product
+from adaptgrit.backends.devices import CPU, DTYPES
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
-from adaptgrit.model.devices import CPU, DTYPES
 from adaptgrit.pretrained.architecture import Projection
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList
 
+from adaptgrit.backends.devices import DTYPES, WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device, seeded
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.inference import Role, SamplingConfig
 from adaptgrit.dataset.batching.packing import pack
@@ -21,7 +22,6 @@ from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.build import assemble_model
-from adaptgrit.model.devices import DTYPES, WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device, seeded
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.pretrained.architecture import select_targets

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from adaptgrit.backends.devices import pick_device, pick_dtype
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import flatten, from_keywords, with_values
 from adaptgrit.config.inference import LoadConfig, Role
@@ -17,7 +18,6 @@ from adaptgrit.errors import InputError, summarise
 from adaptgrit.export.target import RECORD_FILE
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.defaults import adapt_to_base
-from adaptgrit.model.devices import pick_device, pick_dtype
 from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.pretrained.conventions import read_conventions
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint

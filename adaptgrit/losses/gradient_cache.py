@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from adaptgrit.distributed.lanes import Lanes, Pass
+from adaptgrit.backends.lanes import Lanes, Pass
 
 
 def backward_cached(

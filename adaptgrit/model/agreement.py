@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from adaptgrit.backends.devices import is_out_of_memory
 from adaptgrit.errors import summarise
-from adaptgrit.model.devices import is_out_of_memory
 
 # How far apart, relatively, rounding can put two correct computations of a deep model.
 ROUNDING = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}

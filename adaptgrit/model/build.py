@@ -10,11 +10,11 @@ from transformers import PreTrainedModel
 from adaptgrit.adapters.factors import Factors, Freezer
 from adaptgrit.adapters.layers import Adapters, count_values, lora_start
 from adaptgrit.adapters.pissa import Pissa
+from adaptgrit.backends.devices import DTYPES
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
-from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.fastpaths.probes import probe_model
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import Loader

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from adaptgrit.backends.devices import seeded
 from adaptgrit.kernels.tiling import run_tiled
-from adaptgrit.model.devices import seeded
 from adaptgrit.pretrained.architecture import find_blocks
 
 # none:    every activation is kept.

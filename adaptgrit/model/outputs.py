@@ -8,12 +8,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.adapters.factors import Factors
+from adaptgrit.backends.devices import CPU
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.model.agreement import centred, relative_error
-from adaptgrit.model.devices import CPU
 from adaptgrit.model.grit import GritModel
 
 PROBE_TEXTS = (

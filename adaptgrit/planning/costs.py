@@ -14,6 +14,8 @@ from transformers import LlamaConfig
 from adaptgrit.adapters.factors import Factors, Freezer
 from adaptgrit.adapters.layers import Adapters, check_targets, count_values
 from adaptgrit.adapters.pissa import Pissa
+from adaptgrit.backends.devices import DTYPES
+from adaptgrit.backends.meta import META, MemoryTrace
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.magnitudes import check_magnitudes
 from adaptgrit.config.settings import TrainConfig
@@ -26,12 +28,10 @@ from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace
 from adaptgrit.losses.contrastive import contrastive_loss, queries_per_tile
 from adaptgrit.losses.language import chunked_cross_entropy
 from adaptgrit.model.checkpointing import Recompute, recomputing
-from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.fastpaths.fusion import find_fusions
 from adaptgrit.model.fastpaths.probes import packing_obstacle
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.loading import fill_with_shapes
-from adaptgrit.planning.tracing import META, MemoryTrace
 from adaptgrit.pretrained.architecture import Projection, find_blocks, find_projections, find_vocabulary, select_targets
 from adaptgrit.pretrained.base import BaseModel
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from adaptgrit.backends.allocator import HEAP_HOLES
 from adaptgrit.model.checkpointing import PassFit, Recompute
 from adaptgrit.model.grit import Task
-from adaptgrit.planning.allocator import HEAP_HOLES
 from adaptgrit.planning.costs import ModelCosts, PassCost
 from adaptgrit.planning.workload import Load
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
+from adaptgrit.backends.allocator import release_memory, reserved_bytes, trim_allocators
+from adaptgrit.backends.cgroups import cgroup_free_bytes
 from adaptgrit.distributed.placement import Placement, find_placement
 from adaptgrit.distributed.world import World
-from adaptgrit.planning.allocator import release_memory, reserved_bytes, trim_allocators
-from adaptgrit.planning.cgroups import cgroup_free_bytes
 from adaptgrit.sizes import GIB, MIB, format_size
 
 logger = logging.getLogger(__name__)

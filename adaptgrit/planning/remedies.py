@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from adaptgrit.backends.devices import half_dtype, pick_device
 from adaptgrit.config.flags import with_values
 from adaptgrit.errors import InputError
-from adaptgrit.model.devices import half_dtype, pick_device
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Forecast, Planner
 from adaptgrit.sizes import format_size

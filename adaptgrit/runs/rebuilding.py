@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
+from adaptgrit.backends.devices import DTYPES
 from adaptgrit.config.files import code_needs_consent
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.model.agreement import ROUNDING
-from adaptgrit.model.devices import DTYPES
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, recompute_outputs
 from adaptgrit.pretrained.base import BaseModel, open_base

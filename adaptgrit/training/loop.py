@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from adaptgrit.backends.devices import peak_memory_bytes
 from adaptgrit.errors import Interrupted
-from adaptgrit.model.devices import peak_memory_bytes
 from adaptgrit.progress import Track, untracked
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.history import best_checkpoint

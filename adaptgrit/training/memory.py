@@ -9,16 +9,16 @@ from typing import TypeVar
 
 import torch
 
+from adaptgrit.backends.allocator import release_memory, reusing_heap, sparing_heap
+from adaptgrit.backends.devices import is_out_of_memory, reset_peak_memory
 from adaptgrit.config.flags import with_values
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.distributed.world import MemoryRanOut, World, is_collective_error
 from adaptgrit.errors import RunError
 from adaptgrit.model.checkpointing import PassFit, recomputing
-from adaptgrit.model.devices import is_out_of_memory, reset_peak_memory
 from adaptgrit.model.fastpaths.probes import probe_tiling
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import encode_probes
-from adaptgrit.planning.allocator import release_memory, reusing_heap, sparing_heap
 from adaptgrit.planning.forecast import TRAINING_PHASES, Planner
 from adaptgrit.planning.report import describe_fit
 from adaptgrit.pretrained.architecture import find_blocks

@@ -13,9 +13,9 @@ import bitsandbytes as bnb
 import torch
 from torch import nn
 
+from adaptgrit.backends.devices import is_wsl
+from adaptgrit.backends.paged_memory import reuse_paged_buffers
 from adaptgrit.config.settings import OptimizerConfig, OptimizerName
-from adaptgrit.model.devices import is_wsl
-from adaptgrit.training.paged_memory import reuse_paged_buffers
 
 logger = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import torch
 from huggingface_hub import constants as hub_constants
 
 from adaptgrit.atomic import check_space
+from adaptgrit.backends.devices import pick_device, pick_dtype
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.distributed.world import World
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.defaults import adapt_to_base
-from adaptgrit.model.devices import pick_device, pick_dtype
 from adaptgrit.model.grit import Task
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner

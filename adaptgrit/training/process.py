@@ -5,13 +5,13 @@ import signal
 from contextlib import ExitStack
 from pathlib import Path
 
+from adaptgrit.backends.allocator import expandable_segments, release_memory, restore_allocator
+from adaptgrit.backends.devices import WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.errors import Interrupted
 from adaptgrit.model.checkpointing import PassFit
-from adaptgrit.model.devices import WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device
 from adaptgrit.model.grit import Task
-from adaptgrit.planning.allocator import expandable_segments, release_memory, restore_allocator
 from adaptgrit.progress import Reporter
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.folder import check_run_folder, locking_run

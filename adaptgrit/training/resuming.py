@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
+from adaptgrit.backends.devices import half_dtype, pick_dtype
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.model.devices import half_dtype, pick_dtype
 from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint, read_optimizer_state
 from adaptgrit.runs.folder import SAMPLES_FILE

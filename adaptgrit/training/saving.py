@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.errors import RunError, summarise
 from adaptgrit.export.peft_adapter import write_peft_adapter
 from adaptgrit.model.outputs import compute_adapter_outputs, recompute_outputs
-from adaptgrit.planning.allocator import trim_allocators
 from adaptgrit.reporting.page import write_report
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import ADAPTER_FOLDER

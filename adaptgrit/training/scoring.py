@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.errors import summarise
 from adaptgrit.evaluation.held_out import Retrieved, evaluate
 from adaptgrit.evaluation.samples import sample_answers, sample_retrievals
-from adaptgrit.planning.allocator import trim_allocators
 from adaptgrit.progress import Track
 from adaptgrit.reporting.page import record_samples
 from adaptgrit.runs.history import num_scorings_since_best

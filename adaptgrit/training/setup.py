@@ -8,21 +8,21 @@ import torch
 from transformers import PreTrainedModel
 
 from adaptgrit.atomic import writing_file
+from adaptgrit.backends.allocator import hold_to, reserved_bytes, trim_allocators
+from adaptgrit.backends.devices import DTYPES, compute_capability, pick_device
+from adaptgrit.backends.lanes import settle_threads
 from adaptgrit.config.files import CONFIG_FILE, dump_config
 from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_briefly
-from adaptgrit.distributed.lanes import settle_threads
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.export.target import check_replaceable
 from adaptgrit.model.build import assemble_model
 from adaptgrit.model.checkpointing import PassFit
-from adaptgrit.model.devices import DTYPES, compute_capability, pick_device
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs
-from adaptgrit.planning.allocator import hold_to, reserved_bytes, trim_allocators
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner
 from adaptgrit.planning.machine import remeasured, tightest

@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from adaptgrit.backends.devices import allowing_tf32, seeded
+from adaptgrit.backends.lanes import Lanes
 from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
-from adaptgrit.distributed.lanes import Lanes
 from adaptgrit.losses.contrastive import contrastive_loss
 from adaptgrit.losses.gradient_cache import backward_cached
-from adaptgrit.model.devices import allowing_tf32, seeded
 from adaptgrit.model.neftune import noisy_embeddings
 from adaptgrit.model.passes import Group, Passes
 from adaptgrit.training.rates import learning_rate

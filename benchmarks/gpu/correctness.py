@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 import adaptgrit
+from adaptgrit.backends.devices import compute_capability, pick_device
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import kernels_for, per_sequence
-from adaptgrit.model.devices import compute_capability, pick_device
 from adaptgrit.model.fastpaths.fusion import find_fusions
 from adaptgrit.training.run import Run
 from adaptgrit.training.setup import set_up_run

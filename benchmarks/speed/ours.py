@@ -5,11 +5,11 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
+from adaptgrit.backends.devices import peak_memory_bytes
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
 from adaptgrit.dataset.loading import locate_data
-from adaptgrit.model.devices import peak_memory_bytes
 from adaptgrit.pretrained.architecture import find_projections
 from adaptgrit.pretrained.base import open_base
 from adaptgrit.progress import untracked

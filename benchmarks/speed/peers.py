@@ -10,7 +10,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PrinterCallback, TrainerCallback
 
-from adaptgrit.model.devices import peak_memory_bytes, pick_device
+from adaptgrit.backends.devices import peak_memory_bytes, pick_device
 from benchmarks.speed.work import (
     LEARNING_RATE,
     NUM_WARM_UP_ROWS,

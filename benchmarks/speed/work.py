@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from adaptgrit.model.devices import DTYPES, pick_device, pick_dtype
+from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
 
 RANK = 16
 LEARNING_RATE = 1e-5

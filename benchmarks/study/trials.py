@@ -9,7 +9,7 @@ from typing import Any
 
 import adaptgrit
 from adaptgrit.atomic import writing_file
-from adaptgrit.planning.allocator import release_memory
+from adaptgrit.backends.allocator import release_memory
 from benchmarks.harness import read_rows
 
 Scores = dict[str, float]

@@ -6,10 +6,10 @@ import textwrap
 import pytest
 import torch
 
+from adaptgrit.backends import devices
 from adaptgrit.errors import InputError
 from adaptgrit.kernels import attention, tiling
 from adaptgrit.kernels.lora_linear import FrozenLinear
-from adaptgrit.model import devices
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.support.reference import start_run
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from adaptgrit.backends.devices import DTYPES
 from adaptgrit.kernels.attention import Visibility, kernels_for, per_sequence
-from adaptgrit.model.devices import DTYPES
 from adaptgrit.sizes import GIB, MIB
 from benchmarks.gpu.managed_memory import forbid_oversubscription
 from tests.support.reference import distance

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from adaptgrit.backends.devices import compute_capability, seeded
 from adaptgrit.dataset.batching.packing import PackedBatch
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import Kernel, Visibility, kernels_for, per_sequence
 from adaptgrit.model.agreement import ROUNDING, fault_of, relative_error
-from adaptgrit.model.devices import compute_capability, seeded
 from adaptgrit.model.fastpaths.fusion import Forward, Fusion, find_fusions
 from adaptgrit.model.grit import GritModel
 

@@ -16,8 +16,8 @@ import psutil
 import torch
 from torch import nn
 
+from adaptgrit.backends.devices import is_wsl
 from adaptgrit.errors import summarise
-from adaptgrit.model.devices import is_wsl
 from adaptgrit.sizes import MIB
 
 logger = logging.getLogger(__name__)

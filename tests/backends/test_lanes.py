@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.distributed.lanes import Lanes
+from adaptgrit.backends.lanes import Lanes
 from adaptgrit.errors import Interrupted
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from adaptgrit import InputError
-from adaptgrit.model.devices import CPU, pick_dtype
+from adaptgrit.backends.devices import CPU, pick_dtype
 
 GPU = torch.device("cuda", 0)
 
