@@ -11,8 +11,8 @@ from adaptgrit.dataset.passages import Passages
 from adaptgrit.dataset.sources.beir import BeirSource
 from adaptgrit.dataset.sources.source import SlicedSource, Source
 from adaptgrit.errors import InputError
-from adaptgrit.evaluation.retrieval import CUTOFF, Grades
-from adaptgrit.inference.search import Ranking
+from adaptgrit.retrieval.metrics import CUTOFF, Grades
+from adaptgrit.retrieval.search import Ranking
 
 logger = logging.getLogger(__name__)
 

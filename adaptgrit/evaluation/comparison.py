@@ -15,14 +15,14 @@ from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.evaluation.collections import Collection, collection_of_beir, collection_of_pairs, is_beir_source
-from adaptgrit.evaluation.intervals import Score, interval
 from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_loss, score_matches
-from adaptgrit.evaluation.retrieval import rank_by_bm25, ranking_scores
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.inference.search import Ranking
-from adaptgrit.losses.contrastive import truncated
+from adaptgrit.objectives.contrastive_loss import truncated
+from adaptgrit.objectives.scores import Score, interval
 from adaptgrit.progress import Track
+from adaptgrit.retrieval.metrics import rank_by_bm25, ranking_scores
+from adaptgrit.retrieval.search import Ranking
 
 logger = logging.getLogger(__name__)
 

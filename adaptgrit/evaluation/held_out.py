@@ -13,13 +13,13 @@ from adaptgrit.dataset.corpus import Corpus, SequenceKind
 from adaptgrit.dataset.keys import is_among
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
-from adaptgrit.evaluation.retrieval import CUTOFF, ranking_scores
-from adaptgrit.inference.search import Ranking
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel, Task
-from adaptgrit.model.passes import Passes
-from adaptgrit.planning.held_out import QUERIES_PER_TILE, SEQUENCES_PER_WINDOW
+from adaptgrit.objectives.microbatches import Passes
+from adaptgrit.objectives.workload import QUERIES_PER_TILE, SEQUENCES_PER_WINDOW
 from adaptgrit.progress import Track, untracked
+from adaptgrit.retrieval.metrics import CUTOFF, ranking_scores
+from adaptgrit.retrieval.search import Ranking
 
 Item = TypeVar("Item")
 

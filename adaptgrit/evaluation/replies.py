@@ -13,10 +13,10 @@ from adaptgrit.dataset.examples import BadRow, Completion, Conversation, Dropped
 from adaptgrit.dataset.reading import Placed
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
-from adaptgrit.evaluation.intervals import Score
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import encode_within_context
 from adaptgrit.inference.opening import OpenModel
+from adaptgrit.objectives.scores import Score
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)

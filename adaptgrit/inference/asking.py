@@ -21,9 +21,9 @@ from adaptgrit.inference.embedding import count_passages
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.inference.search import PASSAGES_PER_CHUNK
-from adaptgrit.losses.contrastive import truncated
+from adaptgrit.objectives.contrastive_loss import truncated
 from adaptgrit.progress import Track
+from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 
 logger = logging.getLogger(__name__)
 

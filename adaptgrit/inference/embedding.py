@@ -11,7 +11,7 @@ from adaptgrit.dataset.passages import Passages, open_passages
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import open_model
-from adaptgrit.losses.contrastive import truncated
+from adaptgrit.objectives.contrastive_loss import truncated
 from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track
 

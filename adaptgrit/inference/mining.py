@@ -20,9 +20,9 @@ from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.matching import KnownMatches
 from adaptgrit.inference.opening import open_model
-from adaptgrit.inference.search import nearest_allowed
 from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track
+from adaptgrit.retrieval.search import nearest_allowed
 
 logger = logging.getLogger(__name__)
 

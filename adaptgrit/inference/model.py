@@ -15,7 +15,7 @@ from adaptgrit.dataset.layouts.fields import optional_text
 from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.losses.contrastive import truncated
+from adaptgrit.objectives.contrastive_loss import truncated
 
 Prompt = str | Sequence[Mapping[str, Any]]
 

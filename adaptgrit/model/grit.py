@@ -19,7 +19,7 @@ from adaptgrit.dataset.batching.packing import PackedBatch, split_by_budget
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.sharding import ShardedMatrix
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
-from adaptgrit.losses.language import LOGITS_PER_CHUNK, chunked_cross_entropy
+from adaptgrit.kernels.cross_entropy import LOGITS_PER_CHUNK, chunked_cross_entropy
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fastpaths.fusion import Fusion
 from adaptgrit.model.pooling import pool

@@ -25,13 +25,13 @@ from adaptgrit.distributed.sharding import is_divisible
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import summarise
 from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace_bytes
-from adaptgrit.losses.contrastive import contrastive_loss, queries_per_tile
-from adaptgrit.losses.language import chunked_cross_entropy
+from adaptgrit.kernels.cross_entropy import chunked_cross_entropy
 from adaptgrit.model.checkpointing import Recompute, recomputing
 from adaptgrit.model.fastpaths.fusion import find_fusions
 from adaptgrit.model.fastpaths.probes import packing_obstacle
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.loading import fill_with_shapes
+from adaptgrit.objectives.contrastive_loss import contrastive_loss, queries_per_tile
 from adaptgrit.pretrained.architecture import Projection, find_blocks, find_projections, find_vocabulary, select_targets
 from adaptgrit.pretrained.base import BaseModel
 

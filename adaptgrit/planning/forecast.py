@@ -11,8 +11,8 @@ from adaptgrit.export.shards import MAX_SHARD_BYTES
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import Task
 from adaptgrit.planning.costs import ModelCosts
-from adaptgrit.planning.fitting import Fitter, Room
 from adaptgrit.planning.machine import Machine
+from adaptgrit.planning.strategy import Fitter, Room
 from adaptgrit.planning.workload import Workload
 
 PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "workspace", "runtime", "margin")

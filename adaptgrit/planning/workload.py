@@ -11,7 +11,7 @@ from adaptgrit.dataset.corpus import Corpus, SequenceKind
 from adaptgrit.dataset.keys import distinct
 from adaptgrit.errors import InputError
 from adaptgrit.model.grit import Task
-from adaptgrit.planning.held_out import HeldOutLoad
+from adaptgrit.objectives.workload import HeldOutLoad
 
 _MAX_SEQUENCES_SAMPLED = 20_000
 # A forecast's floats have to hold the square of this, times a model's size.

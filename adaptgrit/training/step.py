@@ -12,10 +12,10 @@ import torch
 from adaptgrit.backends.devices import allowing_tf32, seeded
 from adaptgrit.backends.lanes import Lanes
 from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
-from adaptgrit.losses.contrastive import contrastive_loss
-from adaptgrit.losses.gradient_cache import backward_cached
-from adaptgrit.model.neftune import noisy_embeddings
-from adaptgrit.model.passes import Group, Passes
+from adaptgrit.objectives.contrastive_loss import contrastive_loss
+from adaptgrit.objectives.gradient_cache import backward_cached
+from adaptgrit.objectives.microbatches import Group, Passes
+from adaptgrit.objectives.neftune import noisy_embeddings
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.run import Run
 

@@ -4,7 +4,7 @@ import pytest
 
 import adaptgrit
 from adaptgrit.evaluation import held_out
-from adaptgrit.model.passes import Passes
+from adaptgrit.objectives.microbatches import Passes
 from tests.support import tiny
 
 

@@ -14,7 +14,7 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 
 import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.model.neftune import noisy_embeddings
+from adaptgrit.objectives.neftune import noisy_embeddings
 from adaptgrit.training.loop import run_training
 from adaptgrit.training.step import compute_gradients
 from tests.support import tiny
@@ -93,7 +93,7 @@ def plain_loss(model, folder):
     ids=["rslora", "dora", "vocabulary"],
 )
 def test_a_peft_adapter_is_continued_with_pefts_gradients(options, model_of, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr("adaptgrit.losses.language.LOGITS_PER_CHUNK", 3 * tiny.VOCAB_SIZE)
+    monkeypatch.setattr("adaptgrit.kernels.cross_entropy.LOGITS_PER_CHUNK", 3 * tiny.VOCAB_SIZE)
     base = model_of("qwen2")
     model = get_peft_model(load_stock(base), LoraConfig(r=4, lora_alpha=6, **options)).eval()
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

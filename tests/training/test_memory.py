@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import adaptgrit
+from adaptgrit.kernels import cross_entropy as language
 from adaptgrit.kernels import lora_linear, tiling
-from adaptgrit.losses import language
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel
 from adaptgrit.planning.machine import Machine

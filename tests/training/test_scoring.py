@@ -8,7 +8,7 @@ from sentence_transformers.sentence_transformer import losses
 
 import adaptgrit
 from adaptgrit.evaluation import held_out as scorer
-from adaptgrit.losses.contrastive import contrastive_loss
+from adaptgrit.objectives.contrastive_loss import contrastive_loss
 from adaptgrit.training import scoring
 from tests.support import tiny
 from tests.support.ranks import steps_of

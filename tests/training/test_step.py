@@ -4,9 +4,10 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
+from adaptgrit.kernels import cross_entropy as language
 from adaptgrit.kernels import tiling
-from adaptgrit.losses import contrastive, language
 from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.objectives import contrastive_loss as contrastive
 from adaptgrit.training.step import compute_gradients, train_step
 from tests.support import tiny
 from tests.support.reference import PlainModel, cases, distance, disturb_adapters, gradients_of, load_stock, start_run

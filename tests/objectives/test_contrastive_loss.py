@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from adaptgrit.losses import contrastive
+from adaptgrit.objectives import contrastive_loss as contrastive
 
 
 def test_class_labels_are_masked_in_every_tile(monkeypatch):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import torch
 
-from adaptgrit.inference.search import Ranking
+from adaptgrit.retrieval.search import Ranking
 
 CUTOFF = 10
 

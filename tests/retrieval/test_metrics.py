@@ -12,9 +12,9 @@ from sentence_transformers import SentenceTransformer
 import adaptgrit
 from adaptgrit.dataset.examples import Text
 from adaptgrit.evaluation.collections import Collection
-from adaptgrit.evaluation.intervals import Score, interval
-from adaptgrit.evaluation.retrieval import rank_by_bm25, ranking_scores
-from adaptgrit.inference import search
+from adaptgrit.objectives.scores import Score, interval
+from adaptgrit.retrieval import search
+from adaptgrit.retrieval.metrics import rank_by_bm25, ranking_scores
 from tests.support import tiny
 
 

@@ -1,1 +1,0 @@
-"""The two objectives, as functions of tensors."""

@@ -1,0 +1,1 @@
+"""Ranking, BM25 and retrieval metrics. Nothing here knows about models."""
