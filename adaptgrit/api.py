@@ -39,7 +39,7 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
 
     from adaptgrit.backends.allocator import release_memory
     from adaptgrit.backends.devices import machine_faults
-    from adaptgrit.display.progress import Display
+    from adaptgrit.reporting.terminal.progress import Display
     from adaptgrit.training.launch import num_processes_to_start, train_in_processes
 
     # One of several ranks must not unwind alone: the others would wait for it.
@@ -176,7 +176,7 @@ def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Pa
 
 def env() -> dict[str, str]:
     """Versions and devices, for a bug report. It holds no secrets."""
-    from adaptgrit.environment import describe_environment
+    from adaptgrit.reporting.environment import describe_environment
 
     return describe_environment()
 
@@ -184,7 +184,7 @@ def env() -> dict[str, str]:
 @contextmanager
 def _working() -> Iterator[Track]:
     from adaptgrit.backends.devices import machine_faults
-    from adaptgrit.display.progress import Display
+    from adaptgrit.reporting.terminal.progress import Display
 
     with unwinding_on_signals(), Display() as display, machine_faults():
         yield display.track
@@ -192,7 +192,7 @@ def _working() -> Iterator[Track]:
 
 def _resolve(config: Location | None, flags: dict[str, Any], **defaults: Any) -> TrainConfig:
     """Resolve the settings of a run, and show any warning about those that a resume leaves out."""
-    from adaptgrit.display.progress import Display
+    from adaptgrit.reporting.terminal.progress import Display
 
     with Display(quiet=not is_main_process()):
         return resolve_train_config(config, flags, **defaults)

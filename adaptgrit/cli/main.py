@@ -13,13 +13,13 @@ from adaptgrit.cli.commands import COMMANDS
 from adaptgrit.cli.foreign import translate
 from adaptgrit.cli.parser import parse
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.display.plan_report import format_plan
-from adaptgrit.display.results import format_answer, format_environment, format_merge, format_training
-from adaptgrit.display.scores import format_scores
-from adaptgrit.display.streams import ProgressStream, discard_output
-from adaptgrit.display.text import harmless, printable
 from adaptgrit.distributed.placement import is_main_process
 from adaptgrit.errors import InputError, RunError, summarise
+from adaptgrit.reporting.terminal.plan_report import format_plan
+from adaptgrit.reporting.terminal.results import format_answer, format_environment, format_merge, format_training
+from adaptgrit.reporting.terminal.scores import format_scores
+from adaptgrit.reporting.terminal.streams import ProgressStream, discard_output
+from adaptgrit.reporting.terminal.text import harmless, printable
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "train": format_training,
@@ -79,7 +79,7 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
         for piece in itertools.chain(result, ["\n"]):
             print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     elif command == "data":
-        from adaptgrit.display.data_report import format_data_report
+        from adaptgrit.reporting.terminal.data_report import format_data_report
 
         print(format_data_report(result), end="")
     elif command != "train" or is_main_process():

@@ -72,7 +72,7 @@ def measure(name: str, scale: Any, note: Callable[[Row], None]) -> None:
 def describe_machine() -> Row:
     import torch
 
-    from adaptgrit.environment import describe_environment
+    from adaptgrit.reporting.environment import describe_environment
 
     return {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else None} | describe_environment()
 

@@ -9,9 +9,9 @@ from torch.profiler import ProfilerActivity, profile
 import adaptgrit
 from adaptgrit.config.files import preset_names
 from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.display.plan_report import format_plan
 from adaptgrit.model.checkpointing import recomputing
 from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.reporting.terminal.plan_report import format_plan
 from adaptgrit.sizes import GIB, parse_size
 from tests.support import tiny
 from tests.support.reference import cases, start_run

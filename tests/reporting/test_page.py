@@ -50,7 +50,7 @@ def test_the_report_lists_a_rate_that_is_the_default_of_another_init(flags):
 def test_the_report_is_refreshed_at_each_checkpoint(flags, monkeypatch):
     path, seen = flags["output_dir"] / "report.html", []
     monkeypatch.setattr(
-        "adaptgrit.display.progress.Display.show_step",
+        "adaptgrit.reporting.terminal.progress.Display.show_step",
         lambda *_: seen.append(path.exists() and re.search(r"(\d) of 4", Page(path).text)[1]),
     )
     adaptgrit.train(**flags | {"max_steps": 4}, save_steps=2)

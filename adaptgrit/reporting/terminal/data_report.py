@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from adaptgrit.dataset.report import summarise_overlap, summarise_source
-from adaptgrit.display.text import printable
+from adaptgrit.reporting.terminal.text import printable
 
 _MAX_SPAN_CHARACTERS = 240
 _MAX_SPANS = 12

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from adaptgrit.display.text import printable
+from adaptgrit.reporting.terminal.text import printable
 
 _TABLES = (("ndcg@10", "recall@10", "mrr@10"), ("loss_gen", "perplexity", "exact_match"))
 

@@ -15,9 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Column
 from rich.text import Text
 
-from adaptgrit.display.streams import ProgressStream
-from adaptgrit.display.text import printable
 from adaptgrit.progress import Item
+from adaptgrit.reporting.terminal.streams import ProgressStream
+from adaptgrit.reporting.terminal.text import printable
 from adaptgrit.shared_state import SharedContext
 
 _STEPS_AVERAGED = 20

@@ -1,1 +1,0 @@
-"""Progress and tables. Only this folder draws."""
