@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 DEMO := build/demo
 PACK := build/gpu-pack
 OLDEST := build/oldest-transformers
-PARITY := tests/training/test_step.py tests/export tests/model/test_loading.py tests/adapters/test_pissa.py
+PARITY := tests/training/test_module.py tests/export tests/model/test_loading.py tests/adapters/test_pissa.py
 SIMULATED := test-t4 test-l4
 
 .PHONY: test test-all $(SIMULATED) lint format demo gpu-pack gpu-check install-check

@@ -40,7 +40,7 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
     from adaptgrit.backends.allocator import release_memory
     from adaptgrit.backends.devices import machine_faults
     from adaptgrit.reporting.terminal.progress import Display
-    from adaptgrit.training.launch import num_processes_to_start, train_in_processes
+    from adaptgrit.training.launch.launcher import num_processes_to_start, train_in_processes
 
     # One of several ranks must not unwind alone: the others would wait for it.
     unwinding = nullcontext() if find_placement() else unwinding_on_signals()
@@ -48,7 +48,7 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
         if (num_processes := num_processes_to_start(settings)) > 1:
             result = train_in_processes(settings, num_processes, display)
         else:
-            from adaptgrit.training.process import train_here
+            from adaptgrit.training.launch.process import train_here
 
             result = train_here(settings, display)
     if not (settings.run.merge_and_save and is_main_process()):
@@ -86,7 +86,7 @@ def data(
     """
     settings = _with_data(_resolve(config, flags, output_dir=os.curdir))
 
-    from adaptgrit.training.preview import preview_data
+    from adaptgrit.training.setup.preview import preview_data
 
     with _working() as track:
         return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite, track)
@@ -99,7 +99,7 @@ def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
     """
     settings = _resolve(config, flags, output_dir=os.curdir)
 
-    from adaptgrit.training.preflight import plan_run
+    from adaptgrit.training.setup.preflight import plan_run
 
     with _working() as track:
         return plan_run(settings, track)

@@ -7,7 +7,7 @@ from torch import nn
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.distributed.world import joining_world
 from adaptgrit.sizes import MIB
-from adaptgrit.training.setup import set_up_run
+from adaptgrit.training.setup.build import set_up_run
 
 
 def frozen_bytes(model: nn.Module) -> int:

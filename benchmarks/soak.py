@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 import adaptgrit
 import adaptgrit.export.merge
-import adaptgrit.training.process
+import adaptgrit.training.launch.process
 from adaptgrit.runs.checkpoint import list_checkpoints, read_checkpoint
 from adaptgrit.runs.metrics import read_metrics
 from benchmarks.harness import judge

@@ -12,7 +12,7 @@ import adaptgrit
 from adaptgrit import atomic
 from adaptgrit.export import merge as merging
 from adaptgrit.inference.engine import Engine
-from adaptgrit.training import step
+from adaptgrit.training import module as step
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 

@@ -17,9 +17,9 @@ from adaptgrit.reporting.trackers import Trackers
 from adaptgrit.runs.checkpoint import TrainState
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import append_metrics
-from adaptgrit.training.job import Job
 from adaptgrit.training.memory import MemoryKeeper
 from adaptgrit.training.optimizer import FlatAdamW
+from adaptgrit.training.setup.job import Job
 
 INITIAL_FP16_SCALE = 2.0**12
 

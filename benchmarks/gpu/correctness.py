@@ -18,9 +18,9 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import kernels_for, per_sequence
 from adaptgrit.model.fastpaths.fusion import find_fusions
+from adaptgrit.training.module import compute_gradients
 from adaptgrit.training.run import Run
-from adaptgrit.training.setup import set_up_run
-from adaptgrit.training.step import compute_gradients
+from adaptgrit.training.setup.build import set_up_run
 from benchmarks.gpu.scale import Rows, Scale
 
 # Blocks are alike, so two at full width show what thirty-two would.

@@ -7,7 +7,7 @@ import torch
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
-from adaptgrit.training.setup import set_up_run
+from adaptgrit.training.setup.build import set_up_run
 from benchmarks.gpu.scale import Rows, Scale
 from benchmarks.speed.comparison import OURS, Settings, best_peer, compare, loss_gap
 from benchmarks.speed.work import Work, now

@@ -13,9 +13,9 @@ from adaptgrit.dataset.loading import locate_data
 from adaptgrit.pretrained.architecture import find_projections
 from adaptgrit.pretrained.base import open_base
 from adaptgrit.progress import untracked
-from adaptgrit.training.job import prepare_job
-from adaptgrit.training.setup import set_up_run
-from adaptgrit.training.step import compute_gradients, train_step
+from adaptgrit.training.module import compute_gradients, train_step
+from adaptgrit.training.setup.build import set_up_run
+from adaptgrit.training.setup.job import prepare_job
 from benchmarks.speed.work import LEARNING_RATE, NUM_WARM_UP_ROWS, RANK, Timing, Work, compute_dtype, matmul_rate, now
 
 

@@ -11,7 +11,7 @@ from adaptgrit.backends.lanes import Lanes
 from adaptgrit.errors import Interrupted
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel
-from adaptgrit.training.step import compute_gradients
+from adaptgrit.training.module import compute_gradients
 from tests.support import tiny
 from tests.support.reference import PlainModel, cases, distance, disturb_adapters, gradients_of, load_stock, start_run
 

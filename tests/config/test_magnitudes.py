@@ -8,7 +8,7 @@ from adaptgrit.config.flags import flags_of
 from adaptgrit.errors import InputError
 from adaptgrit.model.grit import GritModel
 from adaptgrit.sizes import format_size
-from adaptgrit.training import setup
+from adaptgrit.training.setup import build as setup
 
 
 def test_no_flag_takes_a_number_that_is_not_finite():

@@ -8,7 +8,7 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.pretrained.base import open_base
 from adaptgrit.progress import untracked
-from adaptgrit.training.job import prepare_job
+from adaptgrit.training.setup.job import prepare_job
 from tests.dataset.support import as_jsonl
 from tests.support import tiny
 

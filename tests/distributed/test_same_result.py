@@ -12,7 +12,7 @@ from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.kernels import tiling
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel
-from adaptgrit.training import setup
+from adaptgrit.training.setup import build as setup
 from benchmarks.sharded_weights import frozen_bytes
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored

@@ -11,7 +11,8 @@ import torch
 
 import adaptgrit
 from adaptgrit.model import build as assembly
-from adaptgrit.training import saving, step
+from adaptgrit.training import module as step
+from adaptgrit.training import saving
 from tests.support import tiny
 from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until
 from tests.support.reference import cases

@@ -16,7 +16,7 @@ import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.examples import Text
 from adaptgrit.export import shards, weights
-from adaptgrit.training.loop import run_training
+from adaptgrit.training.trainer import run_training
 from tests.support import tiny
 from tests.support.reference import cases, distance, load_stock, start_run
 

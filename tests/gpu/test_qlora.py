@@ -8,7 +8,7 @@ import pytest
 
 import adaptgrit
 from adaptgrit.kernels import liger
-from adaptgrit.training.step import compute_gradients
+from adaptgrit.training.module import compute_gradients
 from tests.gpu.fast_paths import expected_attention, expected_fast_paths
 from tests.support import tiny
 from tests.support.ranks import steps_of, stored, wait_until

@@ -6,15 +6,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from tests.training.test_step import FITS
 
 import adaptgrit
 from adaptgrit.kernels import tiling
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.planning.machine import imagined_machine
 from adaptgrit.sizes import MIB
-from adaptgrit.training import setup
-from adaptgrit.training.loop import run_training
-from adaptgrit.training.step import compute_gradients
+from adaptgrit.training.module import compute_gradients
+from adaptgrit.training.setup import build as setup
+from adaptgrit.training.trainer import run_training
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.inference.test_generation import MESSAGES, stock_reply
 from tests.support import tiny
@@ -29,7 +30,6 @@ from tests.support.reference import (
     start_run,
 )
 from tests.training.test_adapter_options import CHATS, OPTIONS
-from tests.training.test_step import FITS
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.15}
 SMOKE_CASES = {("mistral", "bf16"): pytest.mark.smoke("l4"), ("qwen3", "fp16"): pytest.mark.smoke("t4")}

@@ -12,7 +12,7 @@ from adaptgrit.distributed import world
 from adaptgrit.distributed.placement import Placement
 from adaptgrit.kernels import attention
 from adaptgrit.sizes import GIB, MIB
-from adaptgrit.training import setup
+from adaptgrit.training.setup import build as setup
 from tests.support import tiny
 from tests.support.ranks import free_port, stored
 from tests.support.reference import distance, start_run

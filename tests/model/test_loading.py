@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig
 import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.training.loop import run_training
+from adaptgrit.training.trainer import run_training
 from tests.support import tiny
 from tests.support.reference import distance, load_stock, start_run
 

@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.training.setup import set_up_run
+from adaptgrit.training.setup.build import set_up_run
 from tests.support import tiny
 
 

@@ -15,8 +15,8 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.objectives.neftune import noisy_embeddings
-from adaptgrit.training.loop import run_training
-from adaptgrit.training.step import compute_gradients
+from adaptgrit.training.module import compute_gradients
+from adaptgrit.training.trainer import run_training
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import PlainModel, PlainObjective, cases, distance, disturb_adapters, load_stock, start_run

@@ -14,8 +14,13 @@ from adaptgrit.kernels import lora_linear, tiling
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.model.grit import GritModel
 from adaptgrit.planning.machine import Machine
-from adaptgrit.training import loop, memory, preflight, scoring, setup, step
+from adaptgrit.training import memory
+from adaptgrit.training import module as step
+from adaptgrit.training import trainer as loop
+from adaptgrit.training import validation as scoring
 from adaptgrit.training.optimizer import FlatAdamW
+from adaptgrit.training.setup import build as setup
+from adaptgrit.training.setup import preflight
 from tests.support import tiny
 from tests.support.reference import distance, disturb_adapters, gradients_of, start_run
 

@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 import adaptgrit
 from adaptgrit.atomic import digest_of
 from adaptgrit.cli.main import run_command
-from adaptgrit.training import step
+from adaptgrit.training import module as step
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 

@@ -12,7 +12,7 @@ from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
 from adaptgrit.model.fastpaths import fusion, kernel_probes
 from adaptgrit.model.grit import GritModel
-from adaptgrit.training.step import compute_gradients
+from adaptgrit.training.module import compute_gradients
 from tests.support import tiny
 from tests.support.reference import PlainModel, distance, disturb_adapters, gradients_of, load_stock, start_run
 

@@ -12,10 +12,10 @@ from adaptgrit.errors import Interrupted
 from adaptgrit.progress import Track, untracked
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.history import best_checkpoint
+from adaptgrit.training.module import train_step
 from adaptgrit.training.run import Run
 from adaptgrit.training.saving import Diverged, Saver
-from adaptgrit.training.scoring import has_run_out_of_patience, score_if_due
-from adaptgrit.training.step import train_step
+from adaptgrit.training.validation import has_run_out_of_patience, score_if_due
 
 logger = logging.getLogger(__name__)
 

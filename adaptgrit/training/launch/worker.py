@@ -55,8 +55,8 @@ def main(folder: Path) -> None:
     # Until training starts there is nothing to save, and no call for a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     die_with_parent()
-    from adaptgrit.training.launch import EVENTS_FILE, FLAGS_FILE
-    from adaptgrit.training.process import train_here
+    from adaptgrit.training.launch.launcher import EVENTS_FILE, FLAGS_FILE
+    from adaptgrit.training.launch.process import train_here
 
     events, logger = EventWriter(folder / EVENTS_FILE), logging.getLogger("adaptgrit")
     logger.addHandler(events)

@@ -26,7 +26,7 @@ from adaptgrit.planning.workload import assumed_workload, measured_workload
 from adaptgrit.pretrained.base import open_base_of
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint
-from adaptgrit.training.job import Job, prepare_job
+from adaptgrit.training.setup.job import Job, prepare_job
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from adaptgrit.progress import Reporter
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.folder import check_run_folder, locking_run
 from adaptgrit.signals import handling_signals
-from adaptgrit.training.loop import run_training
 from adaptgrit.training.memory import RestartNeeded
-from adaptgrit.training.setup import set_up_run
+from adaptgrit.training.setup.build import set_up_run
+from adaptgrit.training.trainer import run_training
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import adaptgrit
 from adaptgrit.runs import checkpoint
-from adaptgrit.training import step as step_module
+from adaptgrit.training import module as step_module
 from tests.support import tiny
 from tests.support.reference import PlainModel, load_stock, start_run
 

@@ -35,14 +35,14 @@ from adaptgrit.runs.folder import MERGED_FOLDER, check_same_base, check_same_run
 from adaptgrit.runs.history import newest_whole, rewind
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import read_scores
-from adaptgrit.training.job import Job, prepare_job, with_trained_terminators
 from adaptgrit.training.memory import MemoryKeeper, announce
 from adaptgrit.training.optimizer import FlatAdamW, resolve_optimizer
-from adaptgrit.training.preflight import check_disk, plan_job, settle_fit
-from adaptgrit.training.resuming import HeldOutReview, forget_scores, pick_run_dtype, restore, review_held_out
 from adaptgrit.training.run import INITIAL_FP16_SCALE, Run
-from adaptgrit.training.scoring import record_scoring
-from adaptgrit.training.warm_start import read_warm_start
+from adaptgrit.training.setup.job import Job, prepare_job, with_trained_terminators
+from adaptgrit.training.setup.preflight import check_disk, plan_job, settle_fit
+from adaptgrit.training.setup.resuming import HeldOutReview, forget_scores, pick_run_dtype, restore, review_held_out
+from adaptgrit.training.setup.warm_start import read_warm_start
+from adaptgrit.training.validation import record_scoring
 
 logger = logging.getLogger(__name__)
 

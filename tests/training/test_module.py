@@ -8,7 +8,7 @@ from adaptgrit.kernels import cross_entropy as language
 from adaptgrit.kernels import tiling
 from adaptgrit.model.checkpointing import PassFit
 from adaptgrit.objectives import contrastive_loss as contrastive
-from adaptgrit.training.step import compute_gradients, train_step
+from adaptgrit.training.module import compute_gradients, train_step
 from tests.support import tiny
 from tests.support.reference import PlainModel, cases, distance, disturb_adapters, gradients_of, load_stock, start_run
 

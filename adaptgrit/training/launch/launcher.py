@@ -44,7 +44,7 @@ def train_in_processes(config: TrainConfig, num_processes: int, reporter: Report
         folder = Path(name)
         _write_flags(folder / FLAGS_FILE, config)
         (folder / EVENTS_FILE).touch()
-        launcher = torchrun.start("adaptgrit.training.worker", name, num_processes, folder / "failure")
+        launcher = torchrun.start("adaptgrit.training.launch.worker", name, num_processes, folder / "failure")
 
         def pass_on(number: int) -> None:
             launcher.send_signal(signal.SIGKILL if signals and number == signal.SIGINT else number)

@@ -9,7 +9,7 @@ from sentence_transformers.sentence_transformer import losses
 import adaptgrit
 from adaptgrit.evaluation import held_out as scorer
 from adaptgrit.objectives.contrastive_loss import contrastive_loss
-from adaptgrit.training import scoring
+from adaptgrit.training import validation as scoring
 from tests.support import tiny
 from tests.support.ranks import steps_of
 from tests.support.reference import start_run

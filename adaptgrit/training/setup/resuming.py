@@ -18,7 +18,7 @@ from adaptgrit.runs.manifest import Damaged, read_manifest
 from adaptgrit.runs.metrics import read_scores, retire_scores
 from adaptgrit.runs.rebuilding import check_rebuilt
 from adaptgrit.training.run import Run
-from adaptgrit.training.scoring import Scoring, score_held_out
+from adaptgrit.training.validation import Scoring, score_held_out
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.pretrained.base import open_base_of
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
-from adaptgrit.training.job import prepare_job, with_trained_terminators
+from adaptgrit.training.setup.job import prepare_job, with_trained_terminators
 
 logger = logging.getLogger(__name__)
 
