@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM
 
-from adaptgrit.adapters.factors import Factors, Freezer, add_product
-from adaptgrit.adapters.pissa import Pissa
+from adaptgrit.adapters.factors import Factors, WeightFreezer, add_product
+from adaptgrit.adapters.pissa import PissaSplitter
 from adaptgrit.pretrained.architecture import find_projections
 
-FREEZER = Freezer(bits=4, dtype=torch.float32, scale=1.0)
+FREEZER = WeightFreezer(bits=4, dtype=torch.float32, scale=1.0)
 RANK = 16
 
 
@@ -25,7 +25,7 @@ def split_exactly(weight: torch.Tensor, num_rounds: int) -> Factors:
 
 
 def split_fast(weight: torch.Tensor, num_rounds: int) -> Factors:
-    return Pissa(FREEZER, RANK, num_rounds, seed=42).split("weight", weight)
+    return PissaSplitter(FREEZER, RANK, num_rounds, seed=42).split("weight", weight)
 
 
 def measure(weights: list[torch.Tensor], split: Callable[[torch.Tensor, int], Factors], num_rounds: int) -> str:

@@ -13,7 +13,7 @@ from adaptgrit.pretrained.nf4 import dense_weight
 
 
 @torch.no_grad()
-def row_lengths(base_layer: Any, factors: Factors, scale: float) -> torch.Tensor:
+def row_norms(base_layer: Any, factors: Factors, scale: float) -> torch.Tensor:
     weight = dense_weight(base_layer).to(torch.float32, copy=True)
     return weight.addmm_(factors.b, factors.a, alpha=scale).norm(dim=1)
 
@@ -21,6 +21,6 @@ def row_lengths(base_layer: Any, factors: Factors, scale: float) -> torch.Tensor
 def rescale_output(factors: Factors, scale: float, layer: Any, inputs: object, output: torch.Tensor) -> torch.Tensor:
     assert factors.magnitude is not None
     # The ratio stays near 1, where 16 bits would lose its change.
-    excess = factors.magnitude / row_lengths(layer.base_layer, factors, scale).clamp_min(1e-12) - 1
+    excess = factors.magnitude / row_norms(layer.base_layer, factors, scale).clamp_min(1e-12) - 1
     bias = layer.base_layer.bias
     return output.addcmul(output if bias is None else output - bias, excess.to(output.dtype))

@@ -52,7 +52,7 @@ def add_product(weight: torch.Tensor, factors: Factors, scale: float) -> torch.T
 
 
 @dataclass(frozen=True)
-class Freezer:
+class WeightFreezer:
     """Turns an original [out, in] weight into the frozen part that training computes with."""
 
     bits: int

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 
-from adaptgrit.adapters.dora import rescale_output, row_lengths
+from adaptgrit.adapters.dora import rescale_output, row_norms
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.vocabulary import VocabularyChange, starting_rows
 from adaptgrit.backends.devices import CPU, seeded
@@ -107,7 +107,7 @@ class Adapters:
             live = self._keep(prefix + name, factors, layer.base_layer.weight.device)
             layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight = live.a, live.b
             if config.use_dora:
-                lengths = nn.Parameter(row_lengths(layer.base_layer, live, config.scale))
+                lengths = nn.Parameter(row_norms(layer.base_layer, live, config.scale))
                 live = self.factors[prefix + name] = Factors(live.a, live.b, lengths)
                 layer.register_forward_hook(partial(rescale_output, live, config.scale))
                 layer.is_rescaled = True
@@ -127,7 +127,7 @@ class Adapters:
         ]
 
     @property
-    def outer_parameters(self) -> list[torch.Tensor]:
+    def loraplus_parameters(self) -> list[torch.Tensor]:
         """Those that LoRA+ trains faster: as in PEFT, each B but the embedding's, and DoRA's magnitudes."""
         return [
             tensor

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from adaptgrit.adapters.factors import Factors, Freezer, add_product
+from adaptgrit.adapters.factors import Factors, WeightFreezer, add_product
 from adaptgrit.backends.devices import seeded
 
 # Trained weights have flat spectra, so the randomised SVD needs spare columns and several power iterations.
@@ -21,10 +21,10 @@ def principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> Factors:
 
 
 @dataclass
-class Pissa:
+class PissaSplitter:
     """Splits weights one by one, and under 4 bits sums the squared error with and without the split."""
 
-    freezer: Freezer
+    freezer: WeightFreezer
     rank: int
     num_rounds: int
     seed: int

@@ -28,7 +28,7 @@ _JOINING = timedelta(minutes=15)
 _WARM_UP_VALUES = (1, 2**16, 2**24)
 
 
-class MemoryRanOut(MemoryError):
+class PeerOutOfMemory(MemoryError):
     """On some rank, which has told the others."""
 
 
@@ -43,7 +43,7 @@ class World:
     local_rank: int = 0
     local_size: int = 1
     # Once the base is sharded, a pass is itself a series of collectives, which ranks can only leave together.
-    in_lockstep: bool = False
+    is_sharded: bool = False
     # The number of the signal that asks the run to stop, or 0.
     stop_signal: int = 0
     # Meetings are on the host, so that they never wait for a GPU.
@@ -54,41 +54,41 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def meet(self, out_of_memory: bool = False) -> None:
+    def sync_or_abort(self, out_of_memory: bool = False) -> None:
         stop, ran_out = self._largest([self.stop_signal, out_of_memory])
         # A sharded model that has run out of memory cannot be saved, so a stop waits for the restart.
-        if stop and not (ran_out and self.in_lockstep):
+        if stop and not (ran_out and self.is_sharded):
             raise Interrupted(stop)
         if ran_out:
-            raise MemoryRanOut
+            raise PeerOutOfMemory
 
     def before_gather(self) -> None:
         """Meet before weights are gathered, to hear of a rank that has run out of memory. A stop waits."""
         if self._largest([0, False])[1]:
-            raise MemoryRanOut
+            raise PeerOutOfMemory
 
-    def check_in(self) -> None:
+    def raise_if_aborted(self) -> None:
         """Called often within a pass, so that a stop or another rank's failure need not wait for its end."""
         if self.watch:
             self.watch.raise_failure()
             self.stop_signal = self.stop_signal or self.watch.stop_signal
-        if self.stop_signal and not self.in_lockstep:
-            self.meet()
+        if self.stop_signal and not self.is_sharded:
+            self.sync_or_abort()
 
-    def before_pass(self) -> None:
-        self.check_in()
-        if self.in_lockstep:
-            self.meet()
+    def before_microbatch(self) -> None:
+        self.raise_if_aborted()
+        if self.is_sharded:
+            self.sync_or_abort()
 
-    def num_passes(self, *wanted: int) -> list[int]:
+    def agree_on_counts(self, *wanted: int) -> list[int]:
         """How many of each kind this rank must run: in lockstep, as many as any other."""
-        if not self.in_lockstep:
+        if not self.is_sharded:
             return list(wanted)
-        self.meet()
+        self.sync_or_abort()
         return self._largest(wanted)
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.meet()
+        self.sync_or_abort()
         if self.size > 1:
             dist.all_reduce(tensor, group=None if tensor.is_cuda else self.host_group)
         return tensor
@@ -100,7 +100,7 @@ class World:
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's JSON value."""
-        self.meet()
+        self.sync_or_abort()
         return gather_json(value, self.host_group) if self.size > 1 else [value]
 
     def require_same(self, value: Any, what: str, remedy: str) -> None:
@@ -108,7 +108,7 @@ class World:
         if others := [rank for rank, other in enumerate(values) if other != values[0]]:
             raise InputError(f"ranks 0 and {others[0]} differ in {what}.\n{remedy}.")
 
-    def share(self, costs: Sequence[int]) -> list[int]:
+    def local_share(self, costs: Sequence[int]) -> list[int]:
         """This rank's items, by number."""
         return sorted(balance(costs, self.size)[self.rank])
 
@@ -116,10 +116,10 @@ class World:
     def one_per_node_first(self) -> Iterator[None]:
         """For work that leaves its result in a cache, which the node's other ranks then find."""
         if self.local_rank:
-            self.meet()
+            self.sync_or_abort()
         yield
         if not self.local_rank:
-            self.meet()
+            self.sync_or_abort()
 
     def _largest(self, values: Sequence[int]) -> list[int]:
         if self.size == 1:

@@ -18,10 +18,11 @@ from adaptgrit.evaluation.collections import Collection, collection_of_beir, col
 from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_loss, score_matches
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.objectives.contrastive_loss import truncated
+from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.objectives.scores import Score, interval
 from adaptgrit.progress import Track
-from adaptgrit.retrieval.metrics import rank_by_bm25, ranking_scores
+from adaptgrit.retrieval.bm25 import rank_by_bm25
+from adaptgrit.retrieval.metrics import ranking_scores
 from adaptgrit.retrieval.search import Ranking
 
 logger = logging.getLogger(__name__)
@@ -101,12 +102,12 @@ def _score(
     rankings = {dim: [collection.new_ranking() for collection in collections] for dim in dims}
     for number, collection in enumerate(collections):
         whole = engine.embed_all(track(collection.queries, "Embedding queries", len(collection.queries)), "query")
-        queries = {dim: truncated(whole, dim).to(engine.device) for dim in rankings}
+        queries = {dim: truncate_vectors(whole, dim).to(engine.device) for dim in rankings}
         for chunk in engine.embed(
             track(collection.passages, "Embedding passages", len(collection.passages)), "document"
         ):
             for dim in rankings:
-                rankings[dim][number].add_passages(queries[dim], truncated(chunk, dim))
+                rankings[dim][number].add_passages(queries[dim], truncate_vectors(chunk, dim))
     return {
         dim: _retrieval_scores(found, collections) | (replies if dim == dims[0] else {})
         for dim, found in rankings.items()

@@ -13,9 +13,9 @@ from adaptgrit.dataset.corpus import Corpus, SequenceKind
 from adaptgrit.dataset.keys import is_among
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel, Task
-from adaptgrit.objectives.microbatches import Passes
+from adaptgrit.objectives.microbatches import Microbatches
 from adaptgrit.objectives.workload import QUERIES_PER_TILE, SEQUENCES_PER_WINDOW
 from adaptgrit.progress import Track, untracked
 from adaptgrit.retrieval.metrics import CUTOFF, ranking_scores
@@ -83,7 +83,7 @@ def evaluate(
     model: GritModel,
     world: World,
     corpus: Corpus,
-    fit: dict[Task, PassFit],
+    fit: dict[Task, MicrobatchPlan],
     running: Callable[[Task], AbstractContextManager[None]],
     track: Track = untracked,
 ) -> tuple[dict[str, float], list[Retrieved]]:
@@ -93,7 +93,7 @@ def evaluate(
     """
 
     def run_all(task: Task, sequences: list[Tokens], description: str) -> torch.Tensor:
-        passes = Passes(model, world, task, sequences)
+        passes = Microbatches(model, world, task, sequences)
         (groups,) = passes.in_step(passes.own_groups(fit[task].tokens))
         with running(task):
             outputs = [passes.run(group).cpu() for group in track(groups, description, len(groups))]

@@ -19,7 +19,7 @@ from adaptgrit.export.file_checks import check_layout, read_embedding_files, rej
 from adaptgrit.export.stock_model import StockModel, load_stock_model
 from adaptgrit.export.verdict import Evidence, judge
 from adaptgrit.export.weights import WeightMerger
-from adaptgrit.model.agreement import ROUNDING
+from adaptgrit.model.agreement import TOLERANCES
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import (
     ProbeRecord,
@@ -118,10 +118,10 @@ def _weigh(
 ) -> dict[str, Evidence]:
     """The evidence of each kind of output. The noise takes another forward pass, so it is measured only if needed."""
     dtypes = [trained, *merger.rounded_to]
-    coarsest = max((dtype for dtype in dtypes if dtype in ROUNDING), key=ROUNDING.__getitem__)
+    coarsest = max((dtype for dtype in dtypes if dtype in TOLERANCES), key=TOLERANCES.__getitem__)
     deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
     evidence = {
-        name: Evidence(deviation[name], change[name], 0.0, merger.rounding.share, ROUNDING[coarsest])
+        name: Evidence(deviation[name], change[name], 0.0, merger.rounding.share, TOLERANCES[coarsest])
         for name in deviation
     }
     if coarsest == torch.float32 or all(kind.is_negligible for kind in evidence.values()):

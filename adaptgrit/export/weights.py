@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from adaptgrit.adapters.factors import Factors, Freezer, add_product
+from adaptgrit.adapters.factors import Factors, WeightFreezer, add_product
 from adaptgrit.backends.devices import CPU, DTYPES
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
@@ -74,7 +74,7 @@ class WeightMerger:
             dtype,
             device,
         )
-        self._freezer = Freezer(settings.base.bits, DTYPES[settings.base.dtype], settings.adapter.scale)
+        self._freezer = WeightFreezer(settings.base.bits, DTYPES[settings.base.dtype], settings.adapter.scale)
         self._used = weights.keys.used
         self._num_values: Counter[torch.dtype] = Counter()
         self.rounding = RoundingCost()

@@ -21,7 +21,7 @@ from adaptgrit.inference.embedding import count_passages
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.objectives.contrastive_loss import truncated
+from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.progress import Track
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 
@@ -44,7 +44,9 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     tokens_per_source = _tokens_per_source(opened, config, num_sources)
     engine = Engine(opened, track)
 
-    query = truncated(engine.embed_all([Text(config.prompt)], "query"), None if stored is None else stored.shape[1])
+    query = truncate_vectors(
+        engine.embed_all([Text(config.prompt)], "query"), None if stored is None else stored.shape[1]
+    )
     if stored is None:
         chunks = engine.embed((passage.text for passage in track(passages, "Embedding", count)), "document")
     else:
@@ -139,7 +141,7 @@ def _checked_chunks(
     """Another model's vectors would give plausible nonsense, so a few are computed again."""
     stride = max(1, (len(stored) - 1) // 2)
     again = engine.embed_all((passage.text for passage in itertools.islice(passages, 0, None, stride)), "document")
-    cosines = (truncated(again, stored.shape[1]) * torch.tensor(stored[::stride], dtype=torch.float32)).sum(1)
+    cosines = (truncate_vectors(again, stored.shape[1]) * torch.tensor(stored[::stride], dtype=torch.float32)).sum(1)
     if not cosines.min() >= _SAME_VECTOR:
         raise InputError(
             f"--vectors {config.vectors} does not hold this model's vectors for {config.corpus}.\n"

@@ -11,7 +11,7 @@ from adaptgrit.dataset.passages import Passages, open_passages
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import open_model
-from adaptgrit.objectives.contrastive_loss import truncated
+from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track
 
@@ -40,7 +40,7 @@ def _embed(config: EmbedConfig, target: Path, writing: WriteOutput, track: Track
         )
         texts, num_written = (passage.text for passage in track(passages, "Embedding", num_texts)), 0
         for vectors in engine.embed(texts, config.role):
-            file.write(truncated(vectors, config.truncate_dim).numpy().tobytes())
+            file.write(truncate_vectors(vectors, config.truncate_dim).numpy().tobytes())
             num_written += len(vectors)
         if num_written != num_texts:
             raise RunError(f"{config.input} changed while it was read, so nothing was written.\nRun it again.")

@@ -15,7 +15,7 @@ from adaptgrit.dataset.layouts.fields import optional_text
 from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.objectives.contrastive_loss import truncated
+from adaptgrit.model.pooling import truncate_vectors
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -52,7 +52,7 @@ class Model:
         listed = [texts] if isinstance(texts, str) else list(texts)
         prefix = "" if prompt is None and prompt_name is None else prompt
         vectors = self._engine.embed_all(map(Text, _checked(listed)), prompt_name or "document", prefix)
-        vectors = truncated(vectors, truncate_dim)[0 if isinstance(texts, str) else slice(None)]
+        vectors = truncate_vectors(vectors, truncate_dim)[0 if isinstance(texts, str) else slice(None)]
         return vectors.numpy() if convert_to_numpy and not convert_to_tensor else vectors
 
     def encode_query(self, texts: str | Iterable[str], /, **options: Any) -> Any:

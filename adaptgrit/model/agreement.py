@@ -8,7 +8,7 @@ from adaptgrit.backends.devices import is_out_of_memory
 from adaptgrit.errors import summarise
 
 # How far apart, relatively, rounding can put two correct computations of a deep model.
-ROUNDING = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -23,7 +23,7 @@ def centred(logits: torch.Tensor) -> torch.Tensor:
     return logits.float() - logits.float().mean(-1, keepdim=True)
 
 
-def fault_of(check: Callable[[], str | None]) -> str | None:
+def failure_of(check: Callable[[], str | None]) -> str | None:
     """What a check of a fast path finds wrong. To raise is a fault too."""
     try:
         return check()

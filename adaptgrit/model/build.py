@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
-from adaptgrit.adapters.factors import Factors, Freezer
+from adaptgrit.adapters.factors import Factors, WeightFreezer
 from adaptgrit.adapters.layers import Adapters, count_values, lora_start
-from adaptgrit.adapters.pissa import Pissa
+from adaptgrit.adapters.pissa import PissaSplitter
 from adaptgrit.backends.devices import DTYPES
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
@@ -55,8 +55,8 @@ def assemble_model(
         )
     if targets:
         _describe_targets(skeleton, targets, config)
-    freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
-    pissa = Pissa(freezer, adapter.lora_r, adapter.pissa_iters, seed)
+    freezer = WeightFreezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
+    pissa = PissaSplitter(freezer, adapter.lora_r, adapter.pissa_iters, seed)
     split = [target for target in targets if target.kind == "linear" and adapter.init == "pissa"]
     to_split = {target.name for target in split}
 
@@ -86,8 +86,8 @@ def assemble_model(
     if shards:
         finish_sharding(skeleton.get_decoder(), device)
         # NCCL's collectives time out, and the slowest rank may still be loading.
-        world.meet()
-        world.in_lockstep = True
+        world.sync_or_abort()
+        world.is_sharded = True
     if pissa.error_saved is not None:
         logger.info(
             "PiSSA saves %.1f%% of plain NF4's quantisation error (Frobenius norm, --pissa_iters %d).",
@@ -101,7 +101,7 @@ def assemble_model(
 
 
 def _split_together(
-    pissa: Pissa,
+    pissa: PissaSplitter,
     skeleton: PreTrainedModel,
     weights: StoredWeights,
     targets: list[Projection],
@@ -110,7 +110,7 @@ def _split_together(
     track: Track,
 ) -> dict[str, Factors]:
     """Each rank splits its share of the weights. The others hold zeros in their place, so a sum joins them."""
-    own = {f"{targets[n].name}.weight" for n in world.share([t.in_features * t.out_features for t in targets])}
+    own = {f"{targets[n].name}.weight" for n in world.local_share([t.in_features * t.out_features for t in targets])}
     shapes = [shape for t in targets for shape in ((pissa.rank, t.in_features), (t.out_features, pissa.rank))]
     values = torch.zeros(sum(map(math.prod, shapes)))
     views = [piece.view(shape) for piece, shape in zip(values.split([*map(math.prod, shapes)]), shapes, strict=True)]

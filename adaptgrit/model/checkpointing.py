@@ -19,16 +19,16 @@ from adaptgrit.pretrained.architecture import find_blocks
 # none:    every activation is kept.
 # blocks:  only each block's input is kept, and the block runs again in the backward pass.
 # offload: as blocks, with the inputs in host memory, and with MLPs and norms run in tiles along the sequence.
-Recompute = Literal["none", "blocks", "offload"]
+Checkpointing = Literal["none", "blocks", "offload"]
 
 
 @dataclass(frozen=True)
-class PassFit:
+class MicrobatchPlan:
     """How one objective is fitted into memory."""
 
     # The most in one forward pass, or in all that run side by side. A longer sequence runs alone.
     tokens: int
-    recompute: Recompute = "none"
+    recompute: Checkpointing = "none"
     # Of a contrastive batch, the most whose passes stay until the loss is known. The rest are replayed.
     kept_tokens: int = 0
     # The passes that run side by side, on a CPU.
@@ -36,7 +36,7 @@ class PassFit:
 
 
 @contextmanager
-def recomputing(lm: PreTrainedModel, level: Recompute, has_host: bool = True) -> Iterator[None]:
+def activation_checkpointing(lm: PreTrainedModel, level: Checkpointing, has_host: bool = True) -> Iterator[None]:
     """The backward passes belong inside too, since they run the wrapped modules again.
 
     A forecast for a CPU passes `has_host` as false, since its meta tensors stand for host memory themselves.

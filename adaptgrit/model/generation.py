@@ -37,7 +37,7 @@ def continue_prompts(
     settings.pop("max_length", None)
     if not settings["do_sample"]:
         settings = {name: value for name, value in settings.items() if name not in ("temperature", "top_p", "top_k")}
-    packs, model.lm.generation_config = model.packs, GenerationConfig(**settings)
+    packs, model.lm.generation_config = model.packs_sequences, GenerationConfig(**settings)
     model.set_packing(False)
     try:
         inputs = [torch.tensor(rows, device=model.device) for rows in (ids, mask)]

@@ -40,7 +40,7 @@ class GritModel(nn.Module):
         self.dtype = dtype
         self.device: torch.device = lm.get_input_embeddings().weight.device
         self.config = lm.config.get_text_config()
-        self.chunks_loss = False
+        self.uses_chunked_loss = False
         self.sharded_head: ShardedMatrix | None = None
         # What is trained in the head, if anything.
         self.head_parameters: list[torch.Tensor] = []
@@ -52,7 +52,7 @@ class GritModel(nn.Module):
         self._direction_lock = threading.Lock()
 
     @property
-    def packs(self) -> bool:
+    def packs_sequences(self) -> bool:
         return self.config._attn_implementation == PACKED_ATTENTION
 
     def set_packing(self, packs: bool) -> None:
@@ -70,13 +70,13 @@ class GritModel(nn.Module):
     @property
     def fast_paths(self) -> dict[str, str]:
         """In words, by the part that each runs."""
-        batches = {"batches": "packed batches"} if self.packs else {}
-        return batches | ({"loss": "chunked loss"} if self.chunks_loss else {}) | self.fused
+        batches = {"batches": "packed batches"} if self.packs_sequences else {}
+        return batches | ({"loss": "chunked loss"} if self.uses_chunked_loss else {}) | self.fused
 
     @property
     def shares_no_state(self) -> bool:
         """Between passes. Stock attention's direction is in the config, and some rotations change with the length."""
-        return self.packs and self._rotations.keys().isdisjoint({"dynamic", "longrope"})
+        return self.packs_sequences and self._rotations.keys().isdisjoint({"dynamic", "longrope"})
 
     @property
     def _rotations(self) -> dict[str | None, dict[str, Any]]:
@@ -89,17 +89,19 @@ class GritModel(nn.Module):
         # LongRoPE switches frequencies for the whole pass once any position is past the original context.
         alone_above = self._rotations.get("longrope", {}).get("original_max_position_embeddings")
         most = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
-        return split_by_budget([len(tokens) for tokens in sequences], budget, not self.packs, alone_above, most)
+        return split_by_budget(
+            [len(tokens) for tokens in sequences], budget, not self.packs_sequences, alone_above, most
+        )
 
-    def pass_size(self, sequences: Sequence[Tokens], group: Sequence[int]) -> int:
+    def padded_size(self, sequences: Sequence[Tokens], group: Sequence[int]) -> int:
         """Its tokens, with any padding."""
         lengths = [len(sequences[index]) for index in group]
-        return sum(lengths) if self.packs else max(lengths) * len(lengths)
+        return sum(lengths) if self.packs_sequences else max(lengths) * len(lengths)
 
     def filler(self, num_tokens: int, length: int) -> list[Tokens]:
         """The costliest pass of this size whose sequences are at most `length` long."""
         num_whole, rest = divmod(num_tokens, length)
-        lengths = [length] * num_whole + [rest] * (rest > 0 and self.packs)
+        lengths = [length] * num_whole + [rest] * (rest > 0 and self.packs_sequences)
         return [Tokens(np.zeros(size, np.int32), np.ones(size, bool)) for size in lengths]
 
     def forward(self, batch: PackedBatch, task: Task) -> torch.Tensor:
@@ -107,16 +109,16 @@ class GritModel(nn.Module):
         if task == "embed":
             return pool(self.hidden_states(batch, self.embeds_causally), batch, self.pooling)
         rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
-        if not self.chunks_loss:
+        if not self.uses_chunked_loss:
             return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
         hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
-        with self.holding_head():
+        with self.gathered_head():
             return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size, self.head_parameters)
 
     def token_losses(self, batch: PackedBatch) -> torch.Tensor:
         """The cross-entropy of each supervised token, in order. For scoring, without gradients."""
         rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
-        if not self.chunks_loss:
+        if not self.uses_chunked_loss:
             return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="none")
         size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
         chunks = zip(self.hidden_states(batch, causal=True)[rows].split(size), targets.split(size), strict=True)
@@ -130,12 +132,12 @@ class GritModel(nn.Module):
         with ExitStack() as stack:
             # Only once the decoder has run, which releases a matrix that the embedding shares.
             hook = self.lm.get_output_embeddings().register_forward_pre_hook(
-                lambda *_: stack.enter_context(self.holding_head())
+                lambda *_: stack.enter_context(self.gathered_head())
             )
             stack.enter_context(hook)
             return self._run(self.lm, "logits", batch, causal=True)
 
-    def holding_head(self) -> AbstractContextManager[None]:
+    def gathered_head(self) -> AbstractContextManager[None]:
         return self.sharded_head.gathered() if self.sharded_head else nullcontext()
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -166,7 +168,7 @@ class GritModel(nn.Module):
         return module(input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, packing=packing)
 
     def _run(self, module: nn.Module, output: str, batch: PackedBatch, causal: bool) -> torch.Tensor:
-        if self.packs:
+        if self.packs_sequences:
             return self.run_packed(module, batch, self.packing(batch, causal))[output].squeeze(0)
         inputs = {"input_ids": batch.ids, "attention_mask": torch.ones_like(batch.ids)}
         if self._takes_positions:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from adaptgrit.adapters.factors import Factors, Freezer
+from adaptgrit.adapters.factors import Factors, WeightFreezer
 from adaptgrit.errors import InputError
 from adaptgrit.pretrained import nf4
 from adaptgrit.pretrained.architecture import Projection, find_blocks, find_projections
@@ -28,7 +28,7 @@ class Loader:
 
     model: PreTrainedModel
     weights: StoredWeights
-    freezer: Freezer
+    freezer: WeightFreezer
     find_principal: FindPrincipal
     device: torch.device
     principal: dict[str, Factors] = field(default_factory=dict)
@@ -84,7 +84,7 @@ def finish_loading(model: PreTrainedModel, weights: StoredWeights, device: torch
         assign(model, name, buffer.to(device))
 
 
-def fill_with_shapes(model: PreTrainedModel, freezer: Freezer) -> int:
+def fill_with_shapes(model: PreTrainedModel, freezer: WeightFreezer) -> int:
     """Make a skeleton what `Loader` would, with no values, for forecasts. Returns the bytes of its weights."""
     meta, projections = torch.device("meta"), find_projections(model)
     frozen = cache(lambda *shape: freezer.freeze(torch.empty(shape, device=meta), None))

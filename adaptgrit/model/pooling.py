@@ -15,6 +15,11 @@ def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Ten
     return F.normalize(torch.stack(sums), dim=-1)
 
 
+def truncate_vectors(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
+    """Keep the first `dim` dimensions of each vector and normalise it again. None keeps the vectors as they are."""
+    return vectors if dim is None else F.normalize(vectors[:, :dim], dim=-1)
+
+
 def _token_weights(batch: PackedBatch, method: Pooling) -> torch.Tensor:
     starts = batch.positions == 0
     if method == "mean":

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from adaptgrit.dataset.batching.packing import to_device
+from adaptgrit.model.pooling import truncate_vectors
 
 SCORES_PER_TILE = 2**23
 
@@ -28,17 +28,15 @@ def contrastive_loss(
     """
     tiles = _SimilarityTiles(passages, positives, masked, temperature)
     sides = [(queries, passages)] + [
-        (truncated(queries, dim), truncated(passages, dim)) for dim in sorted(set(dims)) if dim < queries.shape[1]
+        (truncate_vectors(queries, dim), truncate_vectors(passages, dim))
+        for dim in sorted(set(dims))
+        if dim < queries.shape[1]
     ]
     return torch.stack([_TiledCrossEntropy.apply(*pair, tiles) for pair in sides]).mean()
 
 
 def queries_per_tile(num_passages: int) -> int:
     return max(1, SCORES_PER_TILE // num_passages)
-
-
-def truncated(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
-    return vectors if dim is None else F.normalize(vectors[:, :dim], dim=-1)
 
 
 class _SimilarityTiles:

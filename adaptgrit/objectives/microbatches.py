@@ -10,7 +10,7 @@ from adaptgrit.dataset.batching.packing import pack, to_device
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.balancing import balance
 from adaptgrit.distributed.world import World
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel, Task
 
 # The numbers of the sequences in one pass. An empty group is a filler, which adds nothing to any result or gradient.
@@ -21,7 +21,7 @@ _MOST_UNEVEN = 1.08
 
 
 @dataclass(frozen=True)
-class Passes:
+class Microbatches:
     model: GritModel
     world: World
     task: Task
@@ -29,11 +29,11 @@ class Passes:
 
     def own_groups(self, budget: int) -> list[Group]:
         """Ranks get like numbers of tokens. The fullest pass comes last, and a rank without work has a filler."""
-        own = self.world.share([len(tokens) for tokens in self.sequences])
+        own = self.world.local_share([len(tokens) for tokens in self.sequences])
         groups = self.model.split([self.sequences[index] for index in own], budget)
         return sorted(([own[place] for place in group] for group in groups), key=self.size) or [[]]
 
-    def in_lanes(self, fit: PassFit) -> tuple[list[Group], int]:
+    def in_lanes(self, fit: MicrobatchPlan) -> tuple[list[Group], int]:
         """`own_groups` and the number of lanes to run them in, which is 1 where the sequences divide unevenly."""
         if fit.lanes > 1:
             groups = sorted(self._even_groups(fit.tokens // fit.lanes, fit.lanes), key=self.size)
@@ -52,15 +52,15 @@ class Passes:
             num_rounds += 1 + num_rounds // 16
 
     def size(self, group: Group) -> int:
-        return self.model.pass_size(self.sequences, group) if group else 0
+        return self.model.padded_size(self.sequences, group) if group else 0
 
     def in_step(self, *series: list[Group]) -> list[list[Group]]:
         """With fillers first, where ranks must run equal numbers of passes."""
-        counts = self.world.num_passes(*map(len, series))
+        counts = self.world.agree_on_counts(*map(len, series))
         return [[[] for _ in range(count - len(groups))] + groups for groups, count in zip(series, counts, strict=True)]
 
     def run(self, group: Group) -> torch.Tensor:
-        self.world.before_pass()
+        self.world.before_microbatch()
         output = self.model(pack([self.sequences[index] for index in group] or [_FILLER], self.model.device), self.task)
         return output if group or self.task == "score" else output[:0]
 

@@ -17,7 +17,7 @@ def noisy_embeddings(model: GritModel, lengths: Sequence[int], alpha: float) -> 
 
     def add_noise(embedding: object, inputs: object, states: torch.Tensor) -> torch.Tensor:
         bounds = (alpha / np.sqrt(np.array(lengths) * states.shape[-1])).astype(np.float32)
-        spread = np.repeat(bounds, lengths)[None, :, None] if model.packs else bounds[:, None, None]
+        spread = np.repeat(bounds, lengths)[None, :, None] if model.packs_sequences else bounds[:, None, None]
         noise = torch.empty_like(states, dtype=torch.float32).uniform_(-1, 1).mul_(to_device(spread, states.device))
         return (states + noise).to(states.dtype)
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from transformers import LlamaConfig
 
-from adaptgrit.adapters.factors import Factors, Freezer
+from adaptgrit.adapters.factors import Factors, WeightFreezer
 from adaptgrit.adapters.layers import Adapters, check_targets, count_values
-from adaptgrit.adapters.pissa import Pissa
+from adaptgrit.adapters.pissa import PissaSplitter
 from adaptgrit.backends.devices import DTYPES
 from adaptgrit.backends.meta import META, MemoryTrace
 from adaptgrit.config.flags import with_values
@@ -26,7 +26,7 @@ from adaptgrit.distributed.world import World
 from adaptgrit.errors import summarise
 from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace_bytes
 from adaptgrit.kernels.cross_entropy import chunked_cross_entropy
-from adaptgrit.model.checkpointing import Recompute, recomputing
+from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
 from adaptgrit.model.fastpaths.fusion import find_fusions
 from adaptgrit.model.fastpaths.probes import packing_obstacle
 from adaptgrit.model.grit import GritModel, Task
@@ -48,7 +48,7 @@ _MOST_TOKENS_TRACED, _MOST_SEQUENCES_TRACED, _MOST_PASSAGES_TRACED = 2**21, 2**1
 
 
 @dataclass(frozen=True)
-class PassCost:
+class MicrobatchCost:
     """Bytes beyond the weights, for one forward and backward pass."""
 
     # What stays on the device, and on the host, from the forward pass to the backward pass.
@@ -64,7 +64,7 @@ class ModelCosts:
         """`fast_paths` are those that passed the start-up probes. Until these have run, all are expected to."""
         check_magnitudes(config)
         self.base, self._config, adapter = base, config, config.adapter
-        self._freezer = Freezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
+        self._freezer = WeightFreezer(config.base.bits, DTYPES[config.base.dtype], adapter.scale)
         lm = base.build_skeleton(self._freezer.dtype)
         self._largest_shape = max(((p.out_features, p.in_features) for p in find_projections(lm)), key=math.prod)
         self.largest_projection_values = math.prod(self._largest_shape)
@@ -110,13 +110,18 @@ class ModelCosts:
         )
         self.model.head_parameters = adapters.head_parameters
         self.model.set_packing(packing_obstacle(self.model) is None if fast_paths is None else "batches" in fast_paths)
-        self.model.chunks_loss = fast_paths is None or "loss" in fast_paths
+        self.model.uses_chunked_loss = fast_paths is None or "loss" in fast_paths
         for fusion in find_fusions(lm.base_model, with_liger=False):
             if not fusion.obstacle and (fast_paths is None or fusion.part in fast_paths):
                 self.model.fuse(fusion)
         # Only GPUs that have flash attention have bf16.
         has_flash = config.base.dtype == "bf16" if fast_paths is None else fast_paths.get("attention") == FLASH
-        if on_gpu and has_flash and self.model.packs and not getattr(self.model.config, "attn_logit_softcapping", None):
+        if (
+            on_gpu
+            and has_flash
+            and self.model.packs_sequences
+            and not getattr(self.model.config, "attn_logit_softcapping", None)
+        ):
             self.model.attention_kernel, self.model.fused["attention"] = flash, FLASH
         self.on_gpu = on_gpu
         self.of_pass = cache(self._cost_pass)
@@ -144,7 +149,9 @@ class ModelCosts:
         """The most that loading the largest projection takes, with or without PiSSA's split."""
         with MemoryTrace() as trace:
             weight = torch.empty(self._largest_shape, dtype=self.base.stored_dtype, device=META)
-            pissa = Pissa(self._freezer, self._config.adapter.lora_r, min(2, self._config.adapter.pissa_iters), seed=0)
+            pissa = PissaSplitter(
+                self._freezer, self._config.adapter.lora_r, min(2, self._config.adapter.pissa_iters), seed=0
+            )
             self._freezer.freeze(weight, pissa.split("", weight) if splits else None)
         return trace.peak
 
@@ -160,11 +167,13 @@ class ModelCosts:
         self._stack.extend(self._blocks[-depth:])
         self._text_config.num_hidden_layers = depth
 
-    def _cost_pass(self, task: Task, level: Recompute, num_tokens: int, length: int, trains: bool = True) -> PassCost:
+    def _cost_pass(
+        self, task: Task, level: Checkpointing, num_tokens: int, length: int, trains: bool = True
+    ) -> MicrobatchCost:
         """A pass of `num_tokens`, in sequences of at most `length`."""
         if num_tokens > (most := min(_MOST_TOKENS_TRACED, _MOST_SEQUENCES_TRACED * length)):
             traced = self.of_pass(task, level, most, min(length, most), trains)
-            return PassCost(*(size * num_tokens // most for size in dataclasses.astuple(traced)))
+            return MicrobatchCost(*(size * num_tokens // most for size in dataclasses.astuple(traced)))
         if self._stand_in is None:
             try:
                 cost = self._extrapolate(task, level, self.model.filler(num_tokens, length), trains)
@@ -176,7 +185,7 @@ class ModelCosts:
     def _attention_workspace(self, longest: int) -> int:
         """That of a GPU without flash attention, whose kernel cannot be traced."""
         config = self.model.config
-        if not (self.on_gpu and self.model.packs) or self.model.attention_kernel is flash:
+        if not (self.on_gpu and self.model.packs_sequences) or self.model.attention_kernel is flash:
             return 0
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         return memory_efficient_workspace_bytes(longest, config.num_attention_heads, head_dim)
@@ -208,18 +217,18 @@ class ModelCosts:
         config = with_values(self._config, target_modules=(), lora_r=min(self._config.adapter.lora_r, width))
         return ModelCosts(dataclasses.replace(self.base, config=llama), config, self.on_gpu)
 
-    def _extrapolate(self, task: Task, level: Recompute, texts: list[Tokens], trains: bool) -> PassCost:
+    def _extrapolate(self, task: Task, level: Checkpointing, texts: list[Tokens], trains: bool) -> MicrobatchCost:
         depth = len(self.block_values)
         if depth <= max(_DEPTHS):
             return self._trace(task, level, texts, depth, trains)
         shallow, deep = (dataclasses.astuple(self._trace(task, level, texts, n, trains)) for n in _DEPTHS)
-        return PassCost(*(b + max(0, b - a) * (depth - max(_DEPTHS)) for a, b in zip(shallow, deep, strict=True)))
+        return MicrobatchCost(*(b + max(0, b - a) * (depth - max(_DEPTHS)) for a, b in zip(shallow, deep, strict=True)))
 
-    def _trace(self, task: Task, level: Recompute, texts: list[Tokens], depth: int, trains: bool) -> PassCost:
+    def _trace(self, task: Task, level: Checkpointing, texts: list[Tokens], depth: int, trains: bool) -> MicrobatchCost:
         self._keep_blocks(depth)
         with (
             torch.set_grad_enabled(trains),
-            recomputing(self.model.lm, level, self.on_gpu),
+            activation_checkpointing(self.model.lm, level, self.on_gpu),
             self._dropout(),
             MemoryTrace() as trace,
         ):
@@ -227,7 +236,7 @@ class ModelCosts:
             kept = trace.live
             if trains:
                 output.backward(torch.empty_like(output))
-        return PassCost(kept, trace.host, trace.peak)
+        return MicrobatchCost(kept, trace.host, trace.peak)
 
     def _trace_similarity(self, num_queries: int, num_passages: int) -> int:
         """The most that a step's vectors, their gradients and the contrastive loss take."""

@@ -8,7 +8,7 @@ import torch
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.export.shards import MAX_SHARD_BYTES
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import Task
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.machine import Machine
@@ -37,7 +37,7 @@ class Forecast:
     """`peak_phase` is the fullest of those that `train` itself goes through."""
 
     machine: Machine
-    fit: dict[Task, PassFit]
+    fit: dict[Task, MicrobatchPlan]
     phases: dict[str, Phase]
     peak_phase: str
     host_bytes: int
@@ -94,7 +94,7 @@ class Planner:
         device = math.floor(self.machine.memory / (1 + self.machine.margin)) - taken - 1
         return Room(device, (self.machine.host_memory or math.inf) - standing.host_bytes)
 
-    def forecast(self, fit: dict[Task, PassFit] | None = None) -> Forecast:
+    def forecast(self, fit: dict[Task, MicrobatchPlan] | None = None) -> Forecast:
         """Of the given fit, or of the cheapest."""
         fit = fit or {task: self._cheapest_fit(task) for task in self.workload.loads}
         phases = {"loading": self._loading(splits=False)}
@@ -109,7 +109,7 @@ class Planner:
         peak_phase = max(counted, key=lambda name: phases[name].peak_bytes)
         return Forecast(self.machine, fit, phases, peak_phase, max(phases[name].host_bytes for name in counted))
 
-    def _cheapest_fit(self, task: Task) -> PassFit:
+    def _cheapest_fit(self, task: Task) -> MicrobatchPlan:
         """Evaluation takes micro-batches of the same size, so they shrink where held-out rows need the room."""
         fitter, room = self.fitter(task), self.room(task)
         fit = fitter.choose(room)
@@ -176,7 +176,7 @@ class Planner:
             {"weights": self._weight_bytes + self._gathered_bytes, "workspace": workspace}, host + self._principal_bytes
         )
 
-    def _training(self, task: Task, fit: PassFit) -> Phase:
+    def _training(self, task: Task, fit: MicrobatchPlan) -> Phase:
         fitter = self.fitter(task)
         cost, (held, held_on_host) = fitter.cost(fit), fitter.held(fit)
         passing = cost.peak - cost.kept
@@ -188,7 +188,7 @@ class Planner:
         }
         return self._phase(self._resident | parts, self._principal_bytes + cost.host + held_on_host)
 
-    def _evaluation(self, task: Task, fit: PassFit) -> Phase:
+    def _evaluation(self, task: Task, fit: MicrobatchPlan) -> Phase:
         length = (self.workload.held_out.get(task) or self.workload.loads[task]).longest
         cost = self.costs.of_pass(task, fit.recompute, max(length, self.fitter(task).pass_tokens(fit)), length, False)
         return self._phase(

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from adaptgrit.config.settings import NUM_TIMED_KEPT
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import Task
 from adaptgrit.planning.forecast import TRAINING_PHASES, Forecast, Planner
 from adaptgrit.planning.remedies import find_remedies
@@ -47,7 +47,7 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
     }
 
 
-def describe_fit(planner: Planner, task: Task, fit: PassFit) -> str:
+def describe_fit(planner: Planner, task: Task, fit: MicrobatchPlan) -> str:
     words = f"up to {fit.tokens // fit.lanes:,} tokens a pass{_RECOMPUTING[fit.recompute]}"
     if fit.lanes > 1:
         words += f", {fit.lanes} passes at a time"
@@ -77,12 +77,12 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
     }
 
 
-def _replayed_share(planner: Planner, task: Task, fit: PassFit) -> float:
+def _replayed_share(planner: Planner, task: Task, fit: MicrobatchPlan) -> float:
     kept = max(fit.kept_tokens, planner.fitter(task).pass_tokens(fit))
     return max(0.0, 1 - kept / planner.fitter(task).load.step_tokens) if task == "embed" else 0.0
 
 
-def _exchange_bytes(planner: Planner, fit: dict[Task, PassFit]) -> dict[str, int]:
+def _exchange_bytes(planner: Planner, fit: dict[Task, MicrobatchPlan]) -> dict[str, int]:
     """What each device receives in a step. A ring sums a tensor by sending it round twice, and gathers one in once."""
     workload, others = planner.workload, 1 - 1 / planner.machine.num_devices
     num_vectors = workload.num_queries + workload.num_passages if "embed" in fit else 0
@@ -98,7 +98,7 @@ def _exchange_bytes(planner: Planner, fit: dict[Task, PassFit]) -> dict[str, int
     return {name: round(others * size) for name, size in sizes.items()}
 
 
-def _flops(planner: Planner, task: Task, fit: PassFit) -> int:
+def _flops(planner: Planner, task: Task, fit: MicrobatchPlan) -> int:
     """Matrix products only, as if every sequence were the longest. A frozen weight's backward costs one forward."""
     costs, load, config = planner.costs, planner.workload.loads[task], planner.costs.base.config.get_text_config()
     num_forwards = 1 + (fit.recompute != "none") + _replayed_share(planner, task, fit)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from adaptgrit.backends.allocator import HEAP_HOLES
-from adaptgrit.model.checkpointing import PassFit, Recompute
+from adaptgrit.model.checkpointing import Checkpointing, MicrobatchPlan
 from adaptgrit.model.grit import Task
-from adaptgrit.planning.costs import ModelCosts, PassCost
+from adaptgrit.planning.costs import MicrobatchCost, ModelCosts
 from adaptgrit.planning.workload import Load
 
 # Passes larger than the first are no faster. Below the second, recomputing in larger passes is the faster way.
@@ -14,7 +14,7 @@ _MOST_TOKENS = {"cpu": {"embed": 2048, "score": 1024}, "cuda": {"embed": 16384, 
 _FEWEST_TOKENS = {"cpu": 64, "cuda": 512}
 # A smaller pass spends its time reading the weights.
 _FEWEST_LANE_TOKENS = 256
-_LEVELS: tuple[Recompute, ...] = ("none", "blocks", "offload")
+_LEVELS: tuple[Checkpointing, ...] = ("none", "blocks", "offload")
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,14 @@ class Fitter:
     fixed_tokens: int | None
     most_lanes: int
 
-    def choose(self, room: Room) -> PassFit:
+    def choose(self, room: Room) -> MicrobatchPlan:
         """The cheapest fit or, if there is none, the thriftiest."""
         if self.most_lanes > 1:
             return self._largest_fit("none", room, False) or replace(self, most_lanes=1).choose(room)
         # A replay and a recomputed block each cost one more forward pass, so they are combined only as a last resort.
-        ways: list[tuple[Recompute, bool]] = [(level, self.task == "embed" and level != "none") for level in _LEVELS]
+        ways: list[tuple[Checkpointing, bool]] = [
+            (level, self.task == "embed" and level != "none") for level in _LEVELS
+        ]
         if self.task == "embed":
             # A host usually has more room for block inputs than its GPU has.
             ways += [(level, False) for level in (_LEVELS[:0:-1] if self.device_kind == "cuda" else _LEVELS[1:])]
@@ -51,10 +53,10 @@ class Fitter:
                 return fit
         return self.thriftiest()
 
-    def thriftiest(self) -> PassFit:
-        return PassFit(self.fixed_tokens or self.load.longest, "offload")
+    def thriftiest(self) -> MicrobatchPlan:
+        return MicrobatchPlan(self.fixed_tokens or self.load.longest, "offload")
 
-    def cost(self, fit: PassFit) -> PassCost:
+    def cost(self, fit: MicrobatchPlan) -> MicrobatchCost:
         """Of the fullest pass in each lane. Several lanes each hold their own gradients."""
         num_tokens = max(self.load.longest, self.pass_tokens(fit) // fit.lanes)
         cost = self.costs.of_pass(self.task, fit.recompute, num_tokens, self.load.longest)
@@ -62,33 +64,33 @@ class Fitter:
         passing = self.costs.adapter_bytes * (fit.lanes > 1)
         # Each weight of a block may leave a hole of its own before the heap is next looked at.
         passing += self.costs.dequantised_block_bytes * self.reuses_heap(fit)
-        return PassCost(fit.lanes * (cost.kept + holes), cost.host, fit.lanes * (cost.peak + holes + passing))
+        return MicrobatchCost(fit.lanes * (cost.kept + holes), cost.host, fit.lanes * (cost.peak + holes + passing))
 
-    def reuses_heap(self, fit: PassFit) -> bool:
+    def reuses_heap(self, fit: MicrobatchPlan) -> bool:
         """Recomputing means that memory is short, so there no holes are allowed."""
         return self.device_kind == "cpu" and fit.recompute == "none"
 
-    def pass_tokens(self, fit: PassFit) -> int:
+    def pass_tokens(self, fit: MicrobatchPlan) -> int:
         return max(self.load.longest, min(fit.tokens, self.load.step_tokens))
 
-    def held(self, fit: PassFit) -> tuple[int, int]:
+    def held(self, fit: MicrobatchPlan) -> tuple[int, int]:
         """The device and host bytes of the other passes that are kept while the fullest one runs."""
         cost, num_tokens = self.cost(fit), self.pass_tokens(fit)
         share = max(0, min(fit.kept_tokens, self.load.step_tokens) - num_tokens) / num_tokens
         return round(share * cost.kept), round(share * cost.host)
 
-    def device_bytes(self, fit: PassFit) -> int:
+    def device_bytes(self, fit: MicrobatchPlan) -> int:
         return self.cost(fit).peak + self.held(fit)[0]
 
-    def _largest_fit(self, level: Recompute, room: Room, keeps_all: bool) -> PassFit | None:
+    def _largest_fit(self, level: Checkpointing, room: Room, keeps_all: bool) -> MicrobatchPlan | None:
         def needs(tokens: int) -> tuple[int, int]:
             fit = self._fit(tokens, level, self.load.step_tokens * keeps_all)
             return self.device_bytes(fit), self.cost(fit).host + self.held(fit)[1]
 
         fewest = self.fixed_tokens or self.pass_tokens(
-            PassFit(_FEWEST_TOKENS[self.device_kind] * (level == "none"), level)
+            MicrobatchPlan(_FEWEST_TOKENS[self.device_kind] * (level == "none"), level)
         )
-        tokens = self.fixed_tokens or self.pass_tokens(PassFit(_MOST_TOKENS[self.device_kind][self.task], level))
+        tokens = self.fixed_tokens or self.pass_tokens(MicrobatchPlan(_MOST_TOKENS[self.device_kind][self.task], level))
         if not room.holds(*needs(tokens)):
             if not room.holds(*needs(fewest)):
                 return None
@@ -103,12 +105,12 @@ class Fitter:
             return self._fit(tokens, level)
         return self._fit(tokens, level, self._tokens_that_stay(self._fit(tokens, level), room))
 
-    def _fit(self, tokens: int, level: Recompute, kept_tokens: int = 0) -> PassFit:
+    def _fit(self, tokens: int, level: Checkpointing, kept_tokens: int = 0) -> MicrobatchPlan:
         each = min(tokens, self.load.step_tokens) // self.most_lanes
         has_lanes = level == "none" and each >= max(self.load.longest, _FEWEST_LANE_TOKENS)
-        return PassFit(tokens, level, kept_tokens, self.most_lanes if has_lanes else 1)
+        return MicrobatchPlan(tokens, level, kept_tokens, self.most_lanes if has_lanes else 1)
 
-    def _tokens_that_stay(self, fit: PassFit, room: Room) -> int:
+    def _tokens_that_stay(self, fit: MicrobatchPlan, room: Room) -> int:
         cost = self.cost(fit)
         spare = [(room.device - cost.peak, cost.kept), (room.host - cost.host, cost.host)]
         num_more_passes = min(left / each for left, each in spare if each)

@@ -35,7 +35,7 @@ class Conversion:
 
 
 @dataclass(frozen=True)
-class StoredKeys:
+class KeyMapping:
     """`names` maps each stored key that loads as it is to the model's name for it."""
 
     wrapper_prefix: str
@@ -47,14 +47,14 @@ class StoredKeys:
         return {*self.names, *(key for conversion in self.conversions for key in conversion.pattern_by_key)}
 
 
-def match_keys(model: PreTrainedModel, keys: Sequence[str]) -> StoredKeys:
+def match_keys(model: PreTrainedModel, keys: Sequence[str]) -> KeyMapping:
     plain = _match(model, keys, "")
     if not all(key.startswith(_WRAPPER_PREFIX) for key in keys):
         return plain
     return max(plain, _match(model, keys, _WRAPPER_PREFIX), key=lambda match: len(match.used))
 
 
-def _match(model: PreTrainedModel, keys: Sequence[str], wrapper_prefix: str) -> StoredKeys:
+def _match(model: PreTrainedModel, keys: Sequence[str], wrapper_prefix: str) -> KeyMapping:
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -74,4 +74,4 @@ def _match(model: PreTrainedModel, keys: Sequence[str], wrapper_prefix: str) -> 
             conversions.setdefault(name, Conversion(name, converter, {})).pattern_by_key[key] = pattern
         elif name := name or find(bare):
             names[key] = name
-    return StoredKeys(wrapper_prefix, {key: names[key] for key in keys if key in names}, list(conversions.values()))
+    return KeyMapping(wrapper_prefix, {key: names[key] for key in keys if key in names}, list(conversions.values()))

@@ -11,7 +11,7 @@ from adaptgrit.errors import InputError
 from adaptgrit.pretrained import nf4
 from adaptgrit.pretrained.architecture import find_projections, find_vocabulary
 from adaptgrit.pretrained.base import BaseModel
-from adaptgrit.pretrained.key_mapping import StoredKeys, match_keys
+from adaptgrit.pretrained.key_mapping import KeyMapping, match_keys
 from adaptgrit.pretrained.weight_files import WeightFiles
 
 # bitsandbytes stores a quantised weight's scales under its key and one of these.
@@ -27,7 +27,7 @@ class StoredWeights:
         self.name = base.files.name
         self.declared_dtype = base.stored_dtype
         self.files = WeightFiles(base.files.fetch_weights())
-        self.keys: StoredKeys = match_keys(skeleton, self.files.keys)
+        self.keys: KeyMapping = match_keys(skeleton, self.files.keys)
         self.projections = {f"{projection.name}.weight": projection for projection in find_projections(skeleton)}
         self.ties: dict[str, str] = dict(getattr(skeleton, "all_tied_weights_keys", None) or {})
         self._statistics: dict[str, dict[str, str]] = {}

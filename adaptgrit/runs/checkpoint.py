@@ -18,7 +18,7 @@ from adaptgrit.atomic import digest_of, writing_folder
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import Task
 from adaptgrit.model.outputs import ProbeRecord
 from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
@@ -36,7 +36,7 @@ CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _OPTIMIZER, _PRO
 @dataclass
 class TrainState:
     step: int
-    fit: dict[Task, PassFit]
+    fit: dict[Task, MicrobatchPlan]
     loss_scale: float
     num_processes: int
     # The held-out scores at step 0.
@@ -96,7 +96,7 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
             if (resuming or name != _OPTIMIZER) and digest_of(folder / Path(name).name) != digest:
                 raise ValueError(f"{name} has changed since it was written")
         state = TrainState(**content)
-        state.fit = {task: PassFit(**cast(dict[str, Any], fit)) for task, fit in state.fit.items()}
+        state.fit = {task: MicrobatchPlan(**cast(dict[str, Any], fit)) for task, fit in state.fit.items()}
         factors = factors_from_tensors(_read(folder / _FACTORS))
         has_principal = manifest.settings.adapter.init == "pissa"
         principal = factors_from_tensors(_read(folder / _PRINCIPAL)) if has_principal else {}

@@ -7,7 +7,7 @@ import torch
 from adaptgrit.backends.devices import DTYPES
 from adaptgrit.config.files import code_needs_consent
 from adaptgrit.errors import InputError, RunError
-from adaptgrit.model.agreement import ROUNDING
+from adaptgrit.model.agreement import TOLERANCES
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, recompute_outputs
 from adaptgrit.pretrained.base import BaseModel, open_base
@@ -46,7 +46,7 @@ def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
     check_adapters(stored)
     deviation = max(compare_outputs(recompute_outputs(model, stored.probes), stored.probes.trained).values())
     dtypes: list[torch.dtype] = [model.dtype, DTYPES[stored.manifest.settings.base.dtype]]
-    if deviation > max(ROUNDING[dtype] for dtype in dtypes):
+    if deviation > max(TOLERANCES[dtype] for dtype in dtypes):
         raise RunError(
             f"the model rebuilt from {source} is {deviation:.1e} from the saved one, which is beyond rounding.\n"
             "Use the kind of device, and the library versions, that trained the run."

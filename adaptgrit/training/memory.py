@@ -13,9 +13,9 @@ from adaptgrit.backends.allocator import release_memory, reusing_heap, sparing_h
 from adaptgrit.backends.devices import is_out_of_memory, reset_peak_memory
 from adaptgrit.config.flags import with_values
 from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.distributed.world import MemoryRanOut, World, is_collective_error
+from adaptgrit.distributed.world import PeerOutOfMemory, World, is_collective_error
 from adaptgrit.errors import RunError
-from adaptgrit.model.checkpointing import PassFit, recomputing
+from adaptgrit.model.checkpointing import MicrobatchPlan, activation_checkpointing
 from adaptgrit.model.fastpaths.probes import probe_tiling
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import encode_probes
@@ -37,13 +37,13 @@ _PAST_FORECAST = 1.08
 class RestartNeeded(Exception):
     """Memory ran out in a sharded micro-batch, which leaves FSDP2 half way. All ranks raise this together."""
 
-    def __init__(self, fit: dict[Task, PassFit]) -> None:
+    def __init__(self, fit: dict[Task, MicrobatchPlan]) -> None:
         super().__init__()
         self.fit = fit
 
 
-class MemoryKeeper:
-    def __init__(self, planner: Planner, fit: dict[Task, PassFit], model: GritModel, world: World) -> None:
+class MemoryManager:
+    def __init__(self, planner: Planner, fit: dict[Task, MicrobatchPlan], model: GritModel, world: World) -> None:
         self._planner, self._model, self._world = planner, model, world
         self._active: Task | None = None
         self._adopt(fit)
@@ -58,12 +58,12 @@ class MemoryKeeper:
                 # After an error of NCCL's own, its communicator cannot be used again.
                 if not is_out_of_memory(error) or is_collective_error(error):
                     raise
-                is_own = not isinstance(error, MemoryRanOut)
+                is_own = not isinstance(error, PeerOutOfMemory)
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
             release_memory()
             if is_own:
-                with suppress(MemoryRanOut):
-                    self._world.meet(out_of_memory=True)
+                with suppress(PeerOutOfMemory):
+                    self._world.sync_or_abort(out_of_memory=True)
             self._shrink(what, self._world.gather(self._active if is_own else "another rank"))
 
     @contextmanager
@@ -71,9 +71,9 @@ class MemoryKeeper:
         """An objective's forward and backward passes belong inside."""
         fit, lm, self._active = self.fit[task], self._model.lm, task
         blocks = find_blocks(lm).values()
-        with recomputing(lm, fit.recompute), ExitStack() as stack:
+        with activation_checkpointing(lm, fit.recompute), ExitStack() as stack:
             for block in blocks:
-                stack.enter_context(block.register_forward_pre_hook(lambda *_: self._world.check_in()))
+                stack.enter_context(block.register_forward_pre_hook(lambda *_: self._world.raise_if_aborted()))
             if self._planner.fitter(task).reuses_heap(fit):
                 stack.enter_context(reusing_heap(blocks, self._most_resident))
             elif not self._planner.machine.is_gpu:
@@ -88,7 +88,7 @@ class MemoryKeeper:
             # The peak that is reported must be the steps' own, and the trial's ballast comes from the forecast.
             reset_peak_memory(self._model.device)
 
-    def _adopt(self, fit: dict[Task, PassFit]) -> None:
+    def _adopt(self, fit: dict[Task, MicrobatchPlan]) -> None:
         self.fit, forecast = fit, self._planner.forecast(fit)
         self.forecast_bytes = forecast.peak_bytes
         # What a block or a loss may add before the next look must still fit.
@@ -106,7 +106,7 @@ class MemoryKeeper:
             ballast = torch.empty(fitter.held(fit)[0], dtype=torch.uint8, device=self._model.device)
             self._model(pack(texts, self._model.device), task).sum().backward()
             del ballast
-        self._world.meet()
+        self._world.sync_or_abort()
 
     def _shrink(self, what: str, failed: list[str | None]) -> None:
         """`failed` has the objective that each rank was in, or None if it was in neither."""
@@ -121,7 +121,7 @@ class MemoryKeeper:
         ways = "; ".join(
             f"{TRAINING_PHASES[task]}: {describe_fit(planner, task, fit)}" for task, fit in smaller.items()
         )
-        if self._world.in_lockstep:
+        if self._world.is_sharded:
             logger.warning(
                 "Memory ran out in %s, so the run restarts from its last checkpoint with less (%s).", what, ways
             )
@@ -129,14 +129,14 @@ class MemoryKeeper:
         self._adopt(smaller)
         logger.warning("Memory ran out in %s, which is done again with less (%s).", what, ways)
 
-    def _smaller_fit(self, planner: Planner, task: Task) -> PassFit:
+    def _smaller_fit(self, planner: Planner, task: Task) -> MicrobatchPlan:
         fitter, fit = planner.fitter(task), self.fit[task]
         room = dataclasses.replace(planner.room(task), device=_SHRINKAGE * fitter.device_bytes(fit))
         smaller = fitter.choose(room)
         return smaller if fitter.device_bytes(smaller) < fitter.device_bytes(fit) else fit
 
 
-def announce(planner: Planner, fit: dict[Task, PassFit]) -> None:
+def announce(planner: Planner, fit: dict[Task, MicrobatchPlan]) -> None:
     forecast, machine = planner.forecast(fit), planner.machine
     host = f", and {format_size(forecast.host_bytes)} on the host" if machine.is_gpu else ""
     logger.info(

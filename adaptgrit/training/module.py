@@ -14,7 +14,7 @@ from adaptgrit.backends.lanes import Lanes
 from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
 from adaptgrit.objectives.contrastive_loss import contrastive_loss
 from adaptgrit.objectives.gradient_cache import backward_cached
-from adaptgrit.objectives.microbatches import Group, Passes
+from adaptgrit.objectives.microbatches import Group, Microbatches
 from adaptgrit.objectives.neftune import noisy_embeddings
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.run import Run
@@ -53,7 +53,7 @@ def train_step(run: Run, plan: StepPlan) -> StepMetrics:
     balanced_norm = grad_norm if grad_ratio is None else run.optimizer.gradient_norm()
     rate = learning_rate(run.config.optimizer, plan.step, run.job.schedule.num_steps)
     # The last point at which a rank can have the step dropped or done again.
-    run.world.meet()
+    run.world.sync_or_abort()
     if math.isfinite(grad_norm):
         run.optimizer.update(rate, balanced_norm)
     else:
@@ -82,7 +82,7 @@ def compute_gradients(run: Run, plan: StepPlan) -> tuple[float | None, float | N
 
 
 def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.Tensor:
-    passes, fit = Passes(run.model, run.world, "embed", batch.queries + batch.passages), run.memory.fit["embed"]
+    passes, fit = Microbatches(run.model, run.world, "embed", batch.queries + batch.passages), run.memory.fit["embed"]
     (groups, num_lanes), objective = passes.in_lanes(fit), run.config.objective
     # The passes at the end are kept, and one in each lane always can be.
     num_kept = max(num_lanes, int(np.sum(np.cumsum([*map(passes.size, groups[::-1])]) <= fit.kept_tokens)))
@@ -98,7 +98,7 @@ def _backward_contrastive(run: Run, step: int, batch: RetrievalBatch) -> torch.T
     twice, once = ([partial(_forward, run, step, passes, group) for group in series] for series in (replayed, kept))
     with run.memory.running("embed"):
         lanes = Lanes(num_lanes, run.adapters.parameters)
-        return backward_cached(twice, once, loss_of, run.state.loss_scale, lanes, run.world.before_pass)
+        return backward_cached(twice, once, loss_of, run.state.loss_scale, lanes, run.world.before_microbatch)
 
 
 def _backward_language(run: Run, plan: StepPlan) -> torch.Tensor:
@@ -106,7 +106,7 @@ def _backward_language(run: Run, plan: StepPlan) -> torch.Tensor:
     num_supervised = sum(int(tokens.mask.sum()) for tokens in sequences)
     divisor = plan.num_conversations if objective.loss_gen_type == "token" else num_supervised
     weight = run.state.loss_scale * objective.gen_weight / divisor
-    passes = Passes(run.model, run.world, "score", sequences)
+    passes = Microbatches(run.model, run.world, "score", sequences)
     groups, num_lanes = passes.in_lanes(run.memory.fit["score"])
     forwards = [partial(_forward, run, plan.step, passes, group) for group in passes.in_step(groups)[0]]
     with run.memory.running("score"):
@@ -114,7 +114,7 @@ def _backward_language(run: Run, plan: StepPlan) -> torch.Tensor:
     return torch.stack(sums).double().sum() / divisor
 
 
-def _forward(run: Run, step: int, passes: Passes, group: Group) -> torch.Tensor:
+def _forward(run: Run, step: int, passes: Microbatches, group: Group) -> torch.Tensor:
     with ExitStack() as stack:
         if run.config.draws_noise:
             # Noise depends on the pass alone, so that a replay, and a resumed run, draw the same.

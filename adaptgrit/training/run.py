@@ -17,7 +17,7 @@ from adaptgrit.reporting.trackers import Trackers
 from adaptgrit.runs.checkpoint import TrainState
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import append_metrics
-from adaptgrit.training.memory import MemoryKeeper
+from adaptgrit.training.memory import MemoryManager
 from adaptgrit.training.optimizer import FlatAdamW
 from adaptgrit.training.setup.job import Job
 
@@ -33,7 +33,7 @@ class Run:
     adapters: Adapters
     principal: dict[str, Factors]
     optimizer: FlatAdamW
-    memory: MemoryKeeper
+    memory: MemoryManager
     state: TrainState
     world: World
     # The language loss's part of the gradient, where the two parts are balanced.

@@ -64,7 +64,7 @@ def has_run_out_of_patience(run: Run) -> bool:
 
 def _take_samples(run: Run, retrieved: list[Retrieved], answers: bool) -> dict[str, Any] | None:
     """One rank cannot generate from a sharded base."""
-    job, generates = run.job, answers and not run.world.in_lockstep
+    job, generates = run.job, answers and not run.world.is_sharded
     with _without_samples_on_failure():
         found = sample_answers(run.model, job.data.held_out, job.base, job.stop_tokens) if generates else []
         return {"retrievals": sample_retrievals(retrieved, job.base), "answers": found}

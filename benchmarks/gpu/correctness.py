@@ -89,7 +89,7 @@ def _started(flags: dict[str, Any]) -> Iterator[Run]:
 def _strip(run: Run) -> None:
     run.model.unfuse()
     run.model.set_packing(False)
-    run.model.chunks_loss, run.model.attention_kernel = False, per_sequence
+    run.model.uses_chunked_loss, run.model.attention_kernel = False, per_sequence
 
 
 def _each_path(run: Run) -> Iterator[str]:
@@ -98,7 +98,7 @@ def _each_path(run: Run) -> Iterator[str]:
     yield "all"
     _strip(run)
     yield "plain"
-    model.chunks_loss = True
+    model.uses_chunked_loss = True
     yield "chunked loss"
     for name, kernel in ({"packed batches": per_sequence} | kernels_for(capability, model.dtype)).items():
         _strip(run)

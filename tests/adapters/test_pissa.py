@@ -5,8 +5,8 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, get_peft_model
 
-from adaptgrit.adapters.factors import Freezer
-from adaptgrit.adapters.pissa import Pissa
+from adaptgrit.adapters.factors import WeightFreezer
+from adaptgrit.adapters.pissa import PissaSplitter
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.model.outputs import encode_probes
 from tests.support import tiny
@@ -36,8 +36,8 @@ def test_factors_equal_pefts_exact_pissa():
     layer = torch.nn.Sequential(torch.nn.Linear(128, 192, bias=False))
     layer[0].weight.data = spectral_weight()
     get_peft_model(layer, LoraConfig(r=8, lora_alpha=20, target_modules=["0"], init_lora_weights="pissa"))
-    freezer = Freezer(16, torch.float32, scale=2.5)
-    factors = Pissa(freezer, 8, 1, seed=0).split("layer", spectral_weight())
+    freezer = WeightFreezer(16, torch.float32, scale=2.5)
+    factors = PissaSplitter(freezer, 8, 1, seed=0).split("layer", spectral_weight())
     # Singular vectors are defined up to their sign.
     assert distance(factors.a.abs(), layer[0].lora_A["default"].weight.abs()) < 1e-3
     assert distance(factors.b.abs(), layer[0].lora_B["default"].weight.abs()) < 1e-3
@@ -46,7 +46,7 @@ def test_factors_equal_pefts_exact_pissa():
 
 def test_the_svd_is_seeded_and_leaves_the_global_generator_alone():
     def split(seed):
-        return Pissa(Freezer(16, torch.float32, 1.0), 8, 1, seed).split("layer", spectral_weight()).a
+        return PissaSplitter(WeightFreezer(16, torch.float32, 1.0), 8, 1, seed).split("layer", spectral_weight()).a
 
     first = split(0)
     torch.rand(3)
@@ -64,7 +64,7 @@ def test_rounds_save_the_error_that_an_exact_svd_saves():
         principal = left[:, :8] * values[:8] @ right[:8]
         target = weight - nf4(weight - principal)
         ratio = (target - principal).norm() / (weight - nf4(weight)).norm()
-        pissa = Pissa(Freezer(4, torch.float32, 2.0), 8, num_rounds, seed=0)
+        pissa = PissaSplitter(WeightFreezer(4, torch.float32, 2.0), 8, num_rounds, seed=0)
         pissa.split("layer", weight)
         assert pissa.error_saved == pytest.approx(1 - ratio.item(), abs=3e-3)
         saved.append(pissa.error_saved)

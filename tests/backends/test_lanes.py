@@ -9,7 +9,7 @@ import torch
 import adaptgrit
 from adaptgrit.backends.lanes import Lanes
 from adaptgrit.errors import Interrupted
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel
 from adaptgrit.training.module import compute_gradients
 from tests.support import tiny
@@ -54,7 +54,7 @@ def test_lanes_give_plain_pefts_gradient(family, mode, model_of, flags, passes_s
     expected = plain.gradients(loss)
     for kept_tokens in (0, 300, 10_000):
         passes_seen.clear()
-        run.memory.fit = dict.fromkeys(run.memory.fit, PassFit(200, kept_tokens=kept_tokens, lanes=2))
+        run.memory.fit = dict.fromkeys(run.memory.fit, MicrobatchPlan(200, kept_tokens=kept_tokens, lanes=2))
         assert pytest.approx(loss.item(), rel=1e-5) in compute_gradients(run, run.job.schedule.plan(1))
         assert distance(gradients_of(run), expected) < 1e-5
         assert {(in_lane, threads, tokens <= 100) for in_lane, threads, tokens in passes_seen} == {(True, 1, True)}
@@ -90,7 +90,7 @@ def test_a_rotation_that_changes_with_the_length_keeps_to_one_lane(flags, tmp_pa
 
 def test_a_step_that_divides_unevenly_runs_on_all_threads(flags, passes_seen):
     run = start_run(**flags | {"train_data": [CHATS[:1] * 3]})
-    run.memory.fit = {"score": PassFit(1000, lanes=2)}
+    run.memory.fit = {"score": MicrobatchPlan(1000, lanes=2)}
     passes_seen.clear()
     compute_gradients(run, run.job.schedule.plan(1))
     assert [seen[:2] for seen in passes_seen] == [(False, 2)]

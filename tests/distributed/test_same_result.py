@@ -10,7 +10,7 @@ from adaptgrit.adapters import pissa
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.kernels import tiling
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel
 from adaptgrit.training.setup import build as setup
 from benchmarks.sharded_weights import frozen_bytes
@@ -19,10 +19,10 @@ from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import cases, distance
 
 FITS = {
-    "replay": PassFit(40),
-    "keep": PassFit(40, kept_tokens=10_000),
-    "blocks": PassFit(40, "blocks", 10_000),
-    "offload": PassFit(60, "offload", 70),
+    "replay": MicrobatchPlan(40),
+    "keep": MicrobatchPlan(40, kept_tokens=10_000),
+    "blocks": MicrobatchPlan(40, "blocks", 10_000),
+    "offload": MicrobatchPlan(60, "offload", 70),
 }
 MATRIX = [
     f"{family}-{bits}-{size}-{parallel}-replay"
@@ -88,9 +88,9 @@ def test_a_resume_on_another_process_count_agrees_to_rounding(flags, tmp_path):
 def test_each_of_two_ranks_holds_half_the_base_and_does_half_the_svds(bits, flags, tmp_path, monkeypatch):
     flags |= {"model": tiny.save_model(tmp_path / "base", "llama", num_hidden_layers=6), "bits": bits, "init": "pissa"}
     whole = frozen_bytes(setup.set_up_run(resolve_train_config(None, flags)).model)
-    splits, real = [], pissa.Pissa.split
+    splits, real = [], pissa.PissaSplitter.split
     monkeypatch.setattr(
-        pissa.Pissa, "split", lambda self, name, weight: splits.append(name) or real(self, name, weight)
+        pissa.PissaSplitter, "split", lambda self, name, weight: splits.append(name) or real(self, name, weight)
     )
 
     def hold(_):
@@ -140,6 +140,6 @@ def test_sharded_codes_are_never_held_as_16_bit_floats(flags, model_of, tmp_path
 
 def test_work_is_balanced_by_tokens():
     lengths = [500, 20, 480, 30, 10, 300, 310, 5]
-    shares = [World(rank, 2).share(lengths) for rank in (0, 1)]
+    shares = [World(rank, 2).local_share(lengths) for rank in (0, 1)]
     assert sorted(shares[0] + shares[1]) == list(range(8))
     assert abs(sum(lengths[i] for i in shares[0]) - sum(lengths[i] for i in shares[1])) <= 5

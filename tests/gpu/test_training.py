@@ -10,7 +10,7 @@ from tests.training.test_step import FITS
 
 import adaptgrit
 from adaptgrit.kernels import tiling
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.planning.machine import imagined_machine
 from adaptgrit.sizes import MIB
 from adaptgrit.training.module import compute_gradients
@@ -110,7 +110,7 @@ def test_replies_equal_stock_transformers(trained):
 def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
     """The gradient must be that of the loss that was reported, which a step along it shows."""
     run = start_run(**flags, dtype="fp32", lora_dropout=0.5, temperature=1)
-    run.memory.fit, plan = dict.fromkeys(run.memory.fit, PassFit(60, recompute)), run.job.schedule.plan(1)
+    run.memory.fit, plan = dict.fromkeys(run.memory.fit, MicrobatchPlan(60, recompute)), run.job.schedule.plan(1)
     disturb_adapters(run)
     compute_gradients(run, plan)
     norm, losses = run.optimizer.gradient_norm(), []
@@ -126,9 +126,9 @@ def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monk
     wide = tiny.save_model(tmp_path / "wide", "llama", intermediate_size=4096)
     flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}
     expected = adaptgrit.train(**flags | {"output_dir": tmp_path / "free"}, num_processes=1, micro_batch_tokens=512)
-    monkeypatch.setattr(setup, "settle_fit", lambda *_: {"score": PassFit(100_000)})
+    monkeypatch.setattr(setup, "settle_fit", lambda *_: {"score": MicrobatchPlan(100_000)})
     if when == "step 1":
-        monkeypatch.setattr(setup.MemoryKeeper, "try_worst_passes", lambda _: None)
+        monkeypatch.setattr(setup.MemoryManager, "try_worst_passes", lambda _: None)
     # All the rows in one micro-batch need several times these 256 MiB.
     cap = imagined_machine("cuda", 0).runtime_bytes // MIB + 256
     try:

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import adaptgrit
 from adaptgrit.config.files import preset_names
 from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.model.checkpointing import recomputing
+from adaptgrit.model.checkpointing import activation_checkpointing
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.reporting.terminal.plan_report import format_plan
 from adaptgrit.sizes import GIB, parse_size
@@ -70,7 +70,7 @@ def test_a_trace_of_three_blocks_gives_the_real_peak_of_six(family, flags, tmp_p
     batch = pack(run.model.filler(1100, 100) + run.model.filler(99, 99), "cpu")
     for task in ("embed", "score"):
         for level in ("none", "blocks", "offload"):
-            with recomputing(run.model.lm, level):
+            with activation_checkpointing(run.model.lm, level):
                 measured = measured_peak(lambda: run.model(batch, task).sum().backward())  # noqa: B023
             cost = costs.of_pass(task, level, 1200, 100)
             assert 0.9 < cost.peak / measured < 1.1, (task, level)

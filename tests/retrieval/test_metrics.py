@@ -14,7 +14,8 @@ from adaptgrit.dataset.examples import Text
 from adaptgrit.evaluation.collections import Collection
 from adaptgrit.objectives.scores import Score, interval
 from adaptgrit.retrieval import search
-from adaptgrit.retrieval.metrics import rank_by_bm25, ranking_scores
+from adaptgrit.retrieval.bm25 import rank_by_bm25
+from adaptgrit.retrieval.metrics import ranking_scores
 from tests.support import tiny
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import adaptgrit
 from adaptgrit.kernels import cross_entropy as language
 from adaptgrit.kernels import lora_linear, tiling
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel
 from adaptgrit.planning.machine import Machine
 from adaptgrit.training import memory
@@ -73,7 +73,11 @@ def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, f
     assert distance(learned(run.folder), expected) < 1e-4
     assert [line["step"] for line in tiny.read_jsonl(run.folder / "metrics.jsonl")] == [0, 1, 2, 3, 3]
     saved = json.loads((run.folder / "checkpoint-3" / "state.json").read_text())["fit"]
-    assert saved == {task: vars(fit) for task, fit in run.memory.fit.items()} != dict.fromkeys(saved, vars(PassFit(64)))
+    assert (
+        saved
+        == {task: vars(fit) for task, fit in run.memory.fit.items()}
+        != dict.fromkeys(saved, vars(MicrobatchPlan(64)))
+    )
 
 
 def test_a_resumed_run_repeats_the_shrunken_fit(flags, tmp_path, monkeypatch):
@@ -110,9 +114,9 @@ def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(fla
 @pytest.mark.parametrize(
     ("fit", "num_forwards"),
     [
-        (PassFit(60, "none", 10_000), 1),
-        (PassFit(60, "blocks", 10_000), 2),
-        (PassFit(60, "offload", 10_000), 2),
+        (MicrobatchPlan(60, "none", 10_000), 1),
+        (MicrobatchPlan(60, "blocks", 10_000), 2),
+        (MicrobatchPlan(60, "offload", 10_000), 2),
     ],
 )
 def test_a_kept_token_runs_forward_at_most_twice(fit, num_forwards, flags, monkeypatch):
@@ -132,7 +136,7 @@ def test_recomputing_sees_the_dropout_of_the_first_pass(recompute, flags, monkey
     """The gradient must be that of the loss that was reported, which a step along it shows."""
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
     run = start_run(**flags, mode="generative", lora_dropout=0.5, target_modules=["up_proj", "down_proj"])
-    run.memory.fit, plan = {"score": PassFit(10_000, recompute)}, run.job.schedule.plan(1)
+    run.memory.fit, plan = {"score": MicrobatchPlan(10_000, recompute)}, run.job.schedule.plan(1)
     disturb_adapters(run)
     step.compute_gradients(run, plan)
     norm, direction = gradients_of(run).norm().item(), run.optimizer.gradients / run.optimizer.gradient_norm()

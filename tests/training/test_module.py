@@ -6,7 +6,7 @@ from transformers import BitsAndBytesConfig
 
 from adaptgrit.kernels import cross_entropy as language
 from adaptgrit.kernels import tiling
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.objectives import contrastive_loss as contrastive
 from adaptgrit.training.module import compute_gradients, train_step
 from tests.support import tiny
@@ -18,11 +18,11 @@ FUSED = {"gpt2": [], "opt": [], "bloom": [], "neox": ["RoPE"], "falcon": ["RoPE"
 FUSED |= {"mixtral": ["RMSNorm", "RoPE"], "cohere": ["gated MLP"]}
 # One sequence a pass, a few, and all at once; replayed, partly kept and kept; and each way of recomputing.
 FITS = [
-    PassFit(1),
-    PassFit(60, kept_tokens=130),
-    PassFit(10_000),
-    PassFit(60, "blocks", 10_000),
-    PassFit(60, "offload", 130),
+    MicrobatchPlan(1),
+    MicrobatchPlan(60, kept_tokens=130),
+    MicrobatchPlan(10_000),
+    MicrobatchPlan(60, "blocks", 10_000),
+    MicrobatchPlan(60, "offload", 130),
 ]
 
 
@@ -52,8 +52,8 @@ def assert_step_equals(run, plain, loss_emb, loss_gen, factor=1.0):
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "opt", "cohere", "granite"])
 def test_every_family_equals_plain_peft(family, attn, model_of, flags):
     run, plain = step_and_reference(flags | {"model": model_of(family), "attn": attn, "lora_alpha": 6})
-    assert run.model.packs == (family not in PADDED_FAMILIES)
-    assert run.model.chunks_loss
+    assert run.model.packs_sequences == (family not in PADDED_FAMILIES)
+    assert run.model.uses_chunked_loss
     assert set(run.model.fused) == {"adapters", *FUSED.get(family, ["gated MLP", "RMSNorm", "RoPE"])}
     assert_step_equals(
         run, plain, plain.loss_emb(tiny.pair_rows(), causal=attn == "cccc"), plain.loss_gen(tiny.chat_rows())

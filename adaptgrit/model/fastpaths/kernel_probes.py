@@ -14,7 +14,7 @@ from adaptgrit.backends.devices import compute_capability, seeded
 from adaptgrit.dataset.batching.packing import PackedBatch
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import Kernel, Visibility, kernels_for, per_sequence
-from adaptgrit.model.agreement import ROUNDING, fault_of, relative_error
+from adaptgrit.model.agreement import TOLERANCES, failure_of, relative_error
 from adaptgrit.model.fastpaths.fusion import Forward, Fusion, find_fusions
 from adaptgrit.model.grit import GritModel
 
@@ -43,7 +43,7 @@ def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) ->
             logger.warning("The %s kernel is turned off, because %s.", fusion.name, fault)
         else:
             model.fuse(fusion)
-    if fault := fault_of(check_whole):
+    if fault := failure_of(check_whole):
         model.unfuse()
         logger.warning("The fused kernels are turned off, because with them %s.", fault)
 
@@ -55,7 +55,7 @@ def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
         return
     for name, kernel in kernels.items():
         model.attention_kernel = kernel
-        if fault := fault_of(partial(_attention_fault, model, kernel)) or fault_of(check_whole):
+        if fault := failure_of(partial(_attention_fault, model, kernel)) or failure_of(check_whole):
             model.attention_kernel = per_sequence
             logger.warning("The %s kernel is turned off, because %s.", name, fault)
         else:
@@ -71,7 +71,7 @@ def _try_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) ->
     def trial(fusion: Fusion, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (fusion.name, module) not in tried:
             tried.add((fusion.name, module))
-            if fault := fault_of(partial(_module_fault, module, fusion.forwards[module], args, kwargs, model.dtype)):
+            if fault := failure_of(partial(_module_fault, module, fusion.forwards[module], args, kwargs, model.dtype)):
                 faults[fusion.name] = fault
 
     with ExitStack() as hooks:
@@ -155,4 +155,4 @@ def _difference(
         direction = torch.randn_like(output) if direction is None else direction
         results.append([output, *torch.autograd.grad(output, [*leaves, *factors], direction.clone())])
     error = max(relative_error(found.flatten(), expected.flatten()) for expected, found in zip(*results, strict=True))
-    return f"it differs from the plain path by {error:.1e}" if error > ROUNDING[dtype] else None
+    return f"it differs from the plain path by {error:.1e}" if error > TOLERANCES[dtype] else None

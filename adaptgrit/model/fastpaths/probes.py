@@ -12,8 +12,8 @@ from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
-from adaptgrit.model.agreement import ROUNDING, centred, fault_of, relative_error
-from adaptgrit.model.checkpointing import recomputing
+from adaptgrit.model.agreement import TOLERANCES, centred, failure_of, relative_error
+from adaptgrit.model.checkpointing import activation_checkpointing
 from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions
 from adaptgrit.model.grit import GritModel
 
@@ -44,20 +44,20 @@ def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidir
     name, reference = type(model.lm).__name__, _check_plain_path(model, adapters, texts, bidirectional)
     turn_on_fusions(model, reference.batch, partial(reference.fault, model))
     model.set_packing(True)
-    if fault := fault_of(lambda: _packing_fault(model, reference)):
+    if fault := failure_of(lambda: _packing_fault(model, reference)):
         model.set_packing(False)
         logger.warning("%s runs on padded batches, sorted by length, because %s.", name, fault)
     else:
         turn_on_attention_kernel(model, partial(reference.fault, model))
-    fault = fault_of(lambda: _head_fault(model, reference.batch))
-    model.chunks_loss = fault is None
+    fault = failure_of(lambda: _head_fault(model, reference.batch))
+    model.uses_chunked_loss = fault is None
     if fault:
         logger.warning("%s computes full logits, which takes more memory, because %s.", name, fault)
     logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
 def _check_plain_path(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> _Reference:
-    name, batch, rounding = type(model.lm).__name__, pack(texts, model.device), ROUNDING[model.dtype]
+    name, batch, rounding = type(model.lm).__name__, pack(texts, model.device), TOLERANCES[model.dtype]
     try:
         _check_adapters_run(model, adapters, batch)
         _check_directions(model, texts[0], bidirectional)
@@ -79,9 +79,9 @@ def _check_plain_path(model: GritModel, adapters: Adapters, texts: list[Tokens],
 def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
     """Tiling is right only if MLPs and norms treat each token alone. As the last resort, it has no fallback."""
     batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
-    reference = _Reference(batch, {True: model.hidden_states(batch, causal=True)}, ROUNDING[model.dtype])
-    with recomputing(model.lm, "offload"):
-        fault = fault_of(lambda: reference.fault(model))
+    reference = _Reference(batch, {True: model.hidden_states(batch, causal=True)}, TOLERANCES[model.dtype])
+    with activation_checkpointing(model.lm, "offload"):
+        fault = failure_of(lambda: reference.fault(model))
     if fault:
         raise InputError(
             f"{type(model.lm).__name__} fits only if it runs in tiles, and then {fault}.\n"
@@ -128,7 +128,7 @@ def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> No
         return relative_error(*(model.hidden_states(batch, causal)[:kept] for batch in batches))
 
     noise = influence_of_ending(causal=True)
-    if noise > ROUNDING[model.dtype]:
+    if noise > TOLERANCES[model.dtype]:
         raise InputError(
             f"{name} is not causal: its tokens see the ones after them.\nChoose a decoder-only base model."
         )
@@ -160,7 +160,7 @@ def _packing_fault(model: GritModel, reference: _Reference) -> str | None:
 def _head_fault(model: GritModel, batch: PackedBatch) -> str | None:
     with model.precise_logits():
         hidden = model.hidden_states(batch, causal=True)
-        with model.holding_head():
+        with model.gathered_head():
             ours = model.head(hidden)
         error = relative_error(centred(ours), centred(model.stock_logits(batch)))
-    return f"its own differ from its head's by {error:.1e}" if error > ROUNDING[model.dtype] / 4 else None
+    return f"its own differ from its head's by {error:.1e}" if error > TOLERANCES[model.dtype] / 4 else None

@@ -10,7 +10,7 @@ from adaptgrit.backends.devices import WITHOUT_CUDNN_ATTENTION, machine_faults, 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.errors import Interrupted
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import Task
 from adaptgrit.progress import Reporter
 from adaptgrit.results import TrainResult
@@ -45,7 +45,7 @@ def train_here(config: TrainConfig, reporter: Reporter) -> TrainResult:
 def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, handlers: ExitStack) -> TrainResult:
     """Train to the end, building the model anew whenever a sharded one has run out of memory."""
 
-    def attempt(restart_fit: dict[Task, PassFit] | None) -> TrainResult:
+    def attempt(restart_fit: dict[Task, MicrobatchPlan] | None) -> TrainResult:
         run = set_up_run(config, reporter.track, world, restart_fit)
         handlers.enter_context(handling_signals(lambda number: _ask_to_stop(world, number)))
         return run_training(run, reporter.show_step, reporter.track)
@@ -57,7 +57,7 @@ def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, 
         except RestartNeeded as restart:
             fit = restart.fit
         # Outside the handler, whose traceback would keep the model alive.
-        world.in_lockstep = False
+        world.is_sharded = False
         release_memory()
 
 

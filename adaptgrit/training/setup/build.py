@@ -20,7 +20,7 @@ from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.export.target import check_replaceable
 from adaptgrit.model.build import assemble_model
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs
 from adaptgrit.planning.costs import ModelCosts
@@ -35,7 +35,7 @@ from adaptgrit.runs.folder import MERGED_FOLDER, check_same_base, check_same_run
 from adaptgrit.runs.history import newest_whole, rewind
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import read_scores
-from adaptgrit.training.memory import MemoryKeeper, announce
+from adaptgrit.training.memory import MemoryManager, announce
 from adaptgrit.training.optimizer import FlatAdamW, resolve_optimizer
 from adaptgrit.training.run import INITIAL_FP16_SCALE, Run
 from adaptgrit.training.setup.job import Job, prepare_job, with_trained_terminators
@@ -54,7 +54,7 @@ def set_up_run(
     config: TrainConfig,
     track: Track = untracked,
     world: World | None = None,
-    restart_fit: dict[Task, PassFit] | None = None,
+    restart_fit: dict[Task, MicrobatchPlan] | None = None,
 ) -> Run:
     """With `restart_fit`, the run has run out of memory, and starts again from its newest checkpoint with that fit."""
     world, folder = world or World(), Path(config.run.output_dir).expanduser()
@@ -73,7 +73,7 @@ def set_up_run(
         run.config.base.dtype,
         run.config.optimizer.learning_rate,
     )
-    world.meet()
+    world.sync_or_abort()
     if world.is_main:
         folder.mkdir(parents=True, exist_ok=True)
         if held_out.has_changed:
@@ -93,7 +93,7 @@ def _build_run(
     config: TrainConfig,
     folder: Path,
     stored: Checkpoint | None,
-    restart_fit: dict[Task, PassFit] | None,
+    restart_fit: dict[Task, MicrobatchPlan] | None,
     world: World,
     track: Track,
 ) -> Run:
@@ -147,7 +147,7 @@ def _build_run(
         machine = tightest(remeasured(planner.machine, device, held_before), world)
         planner = dataclasses.replace(planner, machine=machine)
         hold_to(machine.memory - machine.runtime_bytes - paged_bytes + held_before, device)
-    optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim, adapted.adapters.outer_parameters)
+    optimizer = FlatAdamW(adapted.adapters.parameters, config.optimizer, optim, adapted.adapters.loraplus_parameters)
     language_gradients = torch.zeros_like(optimizer.gradients) if config.objective.balances else None
     memory = _keep_memory(planner, fit, adapted.model, stored, restart_fit, world)
     state = TrainState(0, memory.fit, INITIAL_FP16_SCALE if config.base.dtype == "fp16" else 1.0, world.size)
@@ -177,12 +177,12 @@ def _probe_untrained(model: GritModel, job: Job, manifest: Manifest) -> ProbeRec
 
 def _keep_memory(
     planner: Planner,
-    fit: dict[Task, PassFit],
+    fit: dict[Task, MicrobatchPlan],
     model: GritModel,
     stored: Checkpoint | None,
-    restart_fit: dict[Task, PassFit] | None,
+    restart_fit: dict[Task, MicrobatchPlan] | None,
     world: World,
-) -> MemoryKeeper:
+) -> MemoryManager:
     """The first fit assumed some fast paths and some free memory, which only the loaded model could confirm."""
     has_assumed_paths = all(world.gather(planner.costs.holds_for(model.fast_paths)))
     if not has_assumed_paths:
@@ -191,7 +191,7 @@ def _keep_memory(
     if not restart_fit and not (has_assumed_paths and planner.forecast(fit).fits):
         fit = settle_fit(planner, stored)
     announce(planner, fit)
-    memory = MemoryKeeper(planner, fit, model, world)
+    memory = MemoryManager(planner, fit, model, world)
     trim_allocators()
     memory.try_worst_passes()
     return memory

@@ -14,7 +14,7 @@ from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.distributed.world import World
-from adaptgrit.model.checkpointing import PassFit
+from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.grit import Task
 from adaptgrit.planning.costs import ModelCosts
@@ -64,7 +64,7 @@ def plan_job(job: Job, world: World) -> Planner:
     return Planner(costs, job.config, workload, machine).with_parallelism()
 
 
-def settle_fit(planner: Planner, stored: Checkpoint | None) -> dict[Task, PassFit]:
+def settle_fit(planner: Planner, stored: Checkpoint | None) -> dict[Task, MicrobatchPlan]:
     """A resumed run repeats its fit, and so its rounding, unless the memory flags or the free memory forbid it."""
     if (
         stored

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from tests.dataset.test_schedule import answers, flat, queries, texts
 
+from tests.dataset.batching.test_schedule import answers, flat, queries, texts
 from tests.dataset.support import numbered_chats, numbered_pairs
 
 

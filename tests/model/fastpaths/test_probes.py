@@ -41,7 +41,7 @@ def test_a_window_that_only_the_mask_holds_turns_packing_off(flags, tmp_path, mo
         return attention.packed_attention(*arguments, **options)
 
     monkeypatch.setitem(attention.AttentionInterface._global_mapping, attention.PACKED_ATTENTION, without_window)
-    assert not start_run(**flags | {"model": base}).model.packs
+    assert not start_run(**flags | {"model": base}).model.packs_sequences
 
 
 def test_an_encoder_is_refused_by_name(refusal, model_of, flags):
