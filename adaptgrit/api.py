@@ -48,9 +48,9 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
         if (num_processes := num_processes_to_start(settings)) > 1:
             result = train_in_processes(settings, num_processes, display)
         else:
-            from adaptgrit.training.launch.process import train_here
+            from adaptgrit.training.launch.process import train_in_this_process
 
-            result = train_here(settings, display)
+            result = train_in_this_process(settings, display)
     if not (settings.run.merge_and_save and is_main_process()):
         return result
     release_memory()

@@ -1,7 +1,7 @@
-"""DoRA (Liu et al. 2024): each row of W + s B A is scaled to a trained length.
+"""DoRA (Liu et al. 2024): each row of W + s B A is scaled to a trained norm.
 
 It scales the adapted layer's output, so it goes with the fused and the plain layer alike. As in the paper and in PEFT,
-no gradient flows through the rows' present lengths.
+no gradient flows through the rows' present norms.
 """
 
 from typing import Any
@@ -14,11 +14,13 @@ from adaptgrit.pretrained.nf4 import dense_weight
 
 @torch.no_grad()
 def row_norms(base_layer: Any, factors: Factors, scale: float) -> torch.Tensor:
+    """Return the norm of each row of the adapted weight, in fp32."""
     weight = dense_weight(base_layer).to(torch.float32, copy=True)
     return weight.addmm_(factors.b, factors.a, alpha=scale).norm(dim=1)
 
 
 def rescale_output(factors: Factors, scale: float, layer: Any, inputs: object, output: torch.Tensor) -> torch.Tensor:
+    """A forward hook that scales each output feature by its trained magnitude over its row's norm."""
     assert factors.magnitude is not None
     # The ratio stays near 1, where 16 bits would lose its change.
     excess = factors.magnitude / row_norms(layer.base_layer, factors, scale).clamp_min(1e-12) - 1

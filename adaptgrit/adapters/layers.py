@@ -1,7 +1,7 @@
 """The trained part of a model: PEFT's LoRA layers in its blocks, and any change to its vocabulary."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,117 +10,86 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import PreTrainedModel
 
 from adaptgrit.adapters.dora import rescale_output, row_norms
 from adaptgrit.adapters.factors import Factors
+from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.adapters.vocabulary import VocabularyChange, starting_rows
-from adaptgrit.backends.devices import CPU, seeded
-from adaptgrit.config.settings import AdapterConfig, TrainConfig
-from adaptgrit.errors import InputError
-from adaptgrit.pretrained.architecture import Projection, find_vocabulary
+from adaptgrit.pretrained.architecture import find_vocabulary
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.empty_weights import empty_weights
 
 ADAPTER = "default"
 
 
-def lora_start(target: Projection, config: AdapterConfig, seed: int) -> Factors:
-    """PEFT's start, drawn on the CPU and by the layer's name, so that every device draws the same."""
-    a, bound = torch.empty(config.lora_r, target.in_features), target.in_features**-0.5
-    with seeded(CPU, seed, "lora", target.name):
-        if target.kind == "embedding" or config.init == "gaussian":
-            a.normal_(0, 1 if target.kind == "embedding" else 1 / config.lora_r)
-        else:
-            a.uniform_(-bound, bound)
-    return Factors(a, torch.zeros(target.out_features, config.lora_r))
-
-
-def check_targets(config: TrainConfig, targets: list[Projection]) -> None:
-    for target in targets:
-        if target.kind != "linear" and config.adapter.use_dora:
-            raise InputError(f"--use_dora does not cover {target.name}.\nLeave one of the two out.")
-        if target.kind == "head" and not config.objective.generates:
-            raise InputError(
-                f"{target.name} plays no part in embedding, so it would not train.\nLeave it out of --target_modules."
-            )
-    if config.objective.embeds and all(target.kind == "head" for target in targets):
-        raise InputError(
-            "the head alone cannot learn to retrieve.\nAdd other --target_modules, or pass --mode generative."
-        )
-
-
-def count_values(lm: PreTrainedModel, targets: Sequence[Projection], config: AdapterConfig) -> int:
-    """Of all that is trained."""
-    widths = [matrix.in_features for matrix in find_vocabulary(lm)][: 1 if lm.all_tied_weights_keys else 2]
-    per_target = (config.lora_r * (t.in_features + t.out_features) + config.use_dora * t.out_features for t in targets)
-    return sum(per_target) + len(config.add_tokens) * sum(widths)
+# Returns the initial factors of the layer with this name.
+InitialFactors = Callable[[str], Factors]
 
 
 class Adapters:
-    """All that is trained, by the name of the layer that it adapts. `factors` and `added_rows` are live parameters."""
+    """All that is trained, by the name of the adapted layer. `factors` and `added_rows` are the live parameters."""
 
-    def __init__(self, config: AdapterConfig, bits: int) -> None:
-        self._config, self._bits = config, bits
+    def __init__(self, specs: Mapping[str, AdapterSpec], dropout: float, bits: int) -> None:
+        self.specs, self._dropout, self._bits = specs, dropout, bits
         self.layers: dict[str, LoraLayer] = {}
         self.factors: dict[str, Factors] = {}
-        # A tied head has no rows of its own, and takes the embedding's.
+        # The embedding's and the LM head's rows for new tokens. A tied head uses the embedding's.
         self.added_rows: dict[str, torch.Tensor] = {}
         self.head_parameters: list[torch.Tensor] = []
-        self._embedding: str | None = None
 
-    def attach_vocabulary(self, lm: Any, base: BaseModel, start: dict[str, Factors], has_head: bool) -> None:
-        """Before the two matrices are sharded."""
-        rows, self._embedding = None, find_vocabulary(lm)[0].name
-        for target in find_vocabulary(lm)[: 1 + has_head]:
-            module = lm.get_submodule(target.name)
-            if target.name in start:
-                self._keep(target.name, start[target.name], module.weight.device)
-            if base.added_tokens and not (target.kind == "head" and lm.all_tied_weights_keys):
-                rows = self.added_rows[target.name] = starting_rows(module.weight, [*base.added_tokens.values()])
-            change = VocabularyChange(self.factors.get(target.name), self._config.scale, rows, base.added_ids)
-            if change.parameters and target.kind == "embedding":
+    def attach_vocabulary(self, lm: Any, base: BaseModel, initial_factors: InitialFactors, has_head: bool) -> None:
+        """Attach adapters and new-token rows to the embedding and the LM head. Call it before sharding."""
+        embedding, head = find_vocabulary(lm)
+        rows = None
+        for matrix in (embedding, head) if has_head else (embedding,):
+            module, spec = lm.get_submodule(matrix.name), self.specs.get(matrix.name)
+            factors = self._register(matrix.name, initial_factors(matrix.name), module.weight.device) if spec else None
+            if base.added_tokens and not (matrix is head and lm.all_tied_weights_keys):
+                rows = self.added_rows[matrix.name] = starting_rows(module.weight, [*base.added_tokens.values()])
+            change = VocabularyChange(factors, spec.scale if spec else 1.0, rows, base.added_ids)
+            if change.parameters and matrix is embedding:
                 change.apply_to_embedding(module)
             elif change.parameters:
                 change.apply_to_head(module)
                 self.head_parameters = change.parameters
 
-    def attach(self, block_name: str, block: Any, start: dict[str, Factors]) -> None:
-        """Those of `start` that lie in this block. Each block is adapted as it is loaded, and before it is sharded."""
-        config, prefix = self._config, f"{block_name}."
-        own = {name.removeprefix(prefix): factors for name, factors in start.items() if name.startswith(prefix)}
-        if not own:
+    def attach_block(self, block_name: str, block: Any, initial_factors: InitialFactors) -> None:
+        """Wrap a loaded block's target projections in PEFT's LoRA layers. Call it before sharding the block."""
+        prefix = f"{block_name}."
+        names = [name for name in self.specs if name.startswith(prefix)]
+        if not names:
             return
-        lora = LoraConfig(
-            r=config.lora_r,
-            lora_alpha=config.lora_alpha,
-            lora_dropout=config.lora_dropout,
-            use_rslora=config.use_rslora,
-            target_modules="|".join(map(re.escape, own)),
-        )
+        pattern = "|".join(re.escape(name.removeprefix(prefix)) for name in names)
         # PEFT reads this to choose its layer for bitsandbytes weights.
         block.is_loaded_in_4bit = self._bits == 4
+        # PEFT only builds the layers. Each one's matrices, rank and scale are set below.
         with empty_weights():
-            inject_adapter_in_model(lora, block, ADAPTER)
-        for name, factors in own.items():
-            layer = self.layers[prefix + name] = block.get_submodule(name)
-            live = self._keep(prefix + name, factors, layer.base_layer.weight.device)
+            inject_adapter_in_model(LoraConfig(lora_dropout=self._dropout, target_modules=pattern), block, ADAPTER)
+        for name in names:
+            spec, layer = self.specs[name], block.get_submodule(name.removeprefix(prefix))
+            live = self._register(name, initial_factors(name), layer.base_layer.weight.device)
             layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight = live.a, live.b
-            if config.use_dora:
-                lengths = nn.Parameter(row_norms(layer.base_layer, live, config.scale))
-                live = self.factors[prefix + name] = Factors(live.a, live.b, lengths)
-                layer.register_forward_hook(partial(rescale_output, live, config.scale))
+            layer.r[ADAPTER], layer.scaling[ADAPTER] = spec.rank, spec.scale
+            if spec.use_dora:
+                magnitude = nn.Parameter(row_norms(layer.base_layer, live, spec.scale))
+                live = self.factors[name] = Factors(live.a, live.b, magnitude)
+                layer.register_forward_hook(partial(rescale_output, live, spec.scale))
                 layer.is_rescaled = True
+            self.layers[name] = layer
         self.layers = dict(sorted(self.layers.items()))
 
-    def _keep(self, name: str, start: Factors, device: torch.device) -> Factors:
-        live = Factors(*(nn.Parameter(matrix.to(device, torch.float32, copy=True)) for matrix in (start.a, start.b)))
+    def _register(self, name: str, initial: Factors, device: torch.device) -> Factors:
+        """Make fp32 parameters of the initial factors, and list them in the order of their names."""
+        live = Factors(*(nn.Parameter(x.to(device, torch.float32, copy=True)) for x in (initial.a, initial.b)))
         self.factors = dict(sorted((self.factors | {name: live}).items()))
         return live
 
     @property
     def parameters(self) -> Sequence[torch.Tensor]:
-        """By layer name, A before B, and new rows last. Optimizer state in checkpoints is laid out in this order."""
+        """All trainable parameters: by layer name, A before B, and new-token rows last.
+
+        Checkpoints store the optimizer's state in this order, so it must never change.
+        """
         return [
             *(tensor for live in self.factors.values() for tensor in live.tensors.values()),
             *self.added_rows.values(),
@@ -128,16 +97,17 @@ class Adapters:
 
     @property
     def loraplus_parameters(self) -> list[torch.Tensor]:
-        """Those that LoRA+ trains faster: as in PEFT, each B but the embedding's, and DoRA's magnitudes."""
+        """The parameters that LoRA+ trains faster: as in PEFT, each B but the embedding's, and DoRA's magnitudes."""
         return [
             tensor
             for name, live in self.factors.items()
-            if name != self._embedding
+            if self.specs[name].kind != "embedding"
             for tensor in [*live.tensors.values()][1:]
         ]
 
     @torch.no_grad()
     def load(self, factors: dict[str, Factors], added_rows: dict[str, torch.Tensor]) -> None:
+        """Copy stored values into the live parameters."""
         for name, live in self.factors.items():
             for key, tensor in live.tensors.items():
                 tensor.copy_(factors[name].tensors[key])
@@ -146,7 +116,7 @@ class Adapters:
 
     @contextmanager
     def dropout(self) -> Iterator[None]:
-        """The adapters' dropout runs within this block only."""
+        """Turn on the adapters' dropout within the block. It is off at all other times."""
         modules = nn.ModuleList(layer.lora_dropout for layer in self.layers.values()).train()
         try:
             yield

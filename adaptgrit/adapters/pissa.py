@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from adaptgrit.adapters.factors import Factors, WeightFreezer, add_product
+from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.backends.devices import seeded
 
 # Trained weights have flat spectra, so the randomised SVD needs spare columns and several power iterations.
@@ -13,7 +14,7 @@ _POWER_ITERATIONS = 8
 
 
 def principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> Factors:
-    """Factors whose scaled product is the best rank-`rank` approximation, with the singular values shared evenly."""
+    """Return factors whose scaled product best approximates `matrix`. Each takes the roots of the singular values."""
     num_columns = min(rank + _SPARE_COLUMNS, *matrix.shape)
     left, values, right = torch.svd_lowrank(matrix, q=num_columns, niter=_POWER_ITERATIONS)
     roots = (values[:rank] / scale).sqrt()
@@ -22,28 +23,28 @@ def principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> Factors:
 
 @dataclass
 class PissaSplitter:
-    """Splits weights one by one, and under 4 bits sums the squared error with and without the split."""
+    """Splits weights one at a time. At 4 bits it also sums the squared quantisation error, with and without PiSSA."""
 
     freezer: WeightFreezer
-    rank: int
     num_rounds: int
     seed: int
     plain_error: float = 0.0
     split_error: float = 0.0
 
-    def split(self, name: str, weight: torch.Tensor) -> Factors:
+    def split(self, name: str, weight: torch.Tensor, spec: AdapterSpec) -> Factors:
+        """Return the initial factors of the layer `name`, whose weight is [out, in]."""
         weight = weight.float()
         with seeded(weight.device, self.seed, "pissa", name):
-            factors = principal_factors(weight, self.rank, self.freezer.scale)
+            factors = principal_factors(weight, spec.rank, spec.scale)
             if self.freezer.bits != 4:
                 return factors
-            unexplained = weight - self.freezer.freeze_dense(weight, factors)
+            unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
             # Each further round lets the adapter also absorb what quantising the last residual lost.
             for _ in range(self.num_rounds - 1):
-                factors = principal_factors(unexplained, self.rank, self.freezer.scale)
-                unexplained = weight - self.freezer.freeze_dense(weight, factors)
-        self.plain_error += (weight - self.freezer.freeze_dense(weight, None)).square().sum().item()
-        self.split_error += add_product(unexplained, factors, -self.freezer.scale).square().sum().item()
+                factors = principal_factors(unexplained, spec.rank, spec.scale)
+                unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
+        self.plain_error += (weight - self.freezer.freeze_dense(weight)).square().sum().item()
+        self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item()
         return factors
 
     @property

@@ -16,7 +16,7 @@ from adaptgrit.errors import InputError
 
 @dataclass(frozen=True)
 class VocabularyChange:
-    """The matrix is W + scale * b @ a, plus `rows` at `ids`, which are consecutive and zero in W."""
+    """Turns a frozen matrix W into W + scale * b @ a, with `rows` added at `ids`, which are consecutive and 0 in W."""
 
     factors: Factors | None
     scale: float
@@ -29,12 +29,14 @@ class VocabularyChange:
 
     def apply_to_embedding(self, embedding: nn.Module) -> None:
         _check_is_lookup(embedding)
-        embedding.register_forward_hook(self._embed)
+        embedding.register_forward_hook(self._adjust_embeddings)
 
     def apply_to_head(self, head: nn.Module) -> None:
-        head.register_forward_hook(self._score)
+        head.register_forward_hook(self._adjust_logits)
 
-    def _embed(self, embedding: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+    def _adjust_embeddings(
+        self, embedding: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+    ) -> torch.Tensor:
         ids, states, factor = inputs[0], output.float(), _embedding_factor(embedding)
         if self.factors:
             states = states + F.embedding(ids, self.factors.b) @ self.factors.a * (self.scale * factor)
@@ -43,7 +45,7 @@ class VocabularyChange:
             states = states + F.embedding(places, F.pad(self.rows, (0, 0, 1, 1))) * factor
         return states.to(output.dtype)
 
-    def _score(self, head: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+    def _adjust_logits(self, head: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
         hidden, logits = inputs[0].flatten(0, -2).float(), output.flatten(0, -2).float()
         if self.factors:
             logits = logits.addmm(hidden @ self.factors.a.T, self.factors.b.T, alpha=self.scale)
@@ -54,12 +56,12 @@ class VocabularyChange:
 
 
 def starting_rows(matrix: torch.Tensor, spellings: list[list[int]]) -> nn.Parameter:
-    """A new token starts as the mean of those that used to spell it."""
+    """Return each new token's initial row: the mean of the rows of the tokens that spell it in the base."""
     return nn.Parameter(torch.stack([matrix[ids].float().mean(0) for ids in spellings]))
 
 
 def _embedding_factor(embedding: nn.Module) -> Any:
-    """Gemma's embedding scales its rows."""
+    """Return the factor by which the embedding scales its rows, as Gemma's does."""
     return getattr(embedding, "embed_scale", 1.0)
 
 

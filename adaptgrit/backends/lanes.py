@@ -1,6 +1,6 @@
-"""Runs passes side by side on a CPU, each on a share of its threads.
+"""Runs micro-batches concurrently on a CPU, each in a "lane" that has a share of the threads.
 
-Threads that divide one pass meet after every operator, and stand idle during the small ones and during Python.
+Threads that divide one micro-batch wait for each other after every operator, and idle during small ones and Python.
 """
 
 import operator
@@ -13,49 +13,45 @@ from typing import Any
 
 import torch
 
-Pass = Callable[[], torch.Tensor]
+from adaptgrit.backends.executor import Executor, Forward, OutputGradient, as_tensor
 
 
 @dataclass(frozen=True)
-class Lanes:
-    """One lane is a plain loop. Passes in several must share no state, and so draw no random numbers."""
+class Lanes(Executor):
+    """Concurrent micro-batches must share no state, and so must draw no random numbers."""
 
     count: int
-    trained: Sequence[torch.Tensor]
+    parameters: Sequence[torch.Tensor]
 
-    def forward(self, passes: Sequence[Pass]) -> list[torch.Tensor]:
-        with self._mapping() as run_each:
-            return list(run_each(operator.call, passes))
+    def forward(self, microbatches: Sequence[Forward]) -> list[torch.Tensor]:
+        with self._thread_pool() as run_each:
+            return list(run_each(operator.call, microbatches))
 
-    def backward(self, passes: Sequence[Pass], weights: Sequence[Any]) -> list[torch.Tensor]:
-        """Accumulates the gradient of each pass's output times its weight, and returns the outputs."""
+    def backward(self, microbatches: Sequence[Forward], gradients: Sequence[OutputGradient]) -> list[torch.Tensor]:
         outputs = []
-        with self._mapping() as run_each:
-            # In the passes' order, whichever ends first, so that rounding is the same from run to run.
-            for output, gradients in run_each(self._differentiate, passes, weights):
+        with self._thread_pool() as run_each:
+            # Gradients are added in the micro-batches' order, whichever ends first, so that every run rounds alike.
+            for output, pending in run_each(self._differentiate, microbatches, gradients):
                 outputs.append(output)
-                while gradients:
-                    total, gradient = gradients.pop()
+                while pending:
+                    total, gradient = pending.pop()
                     total += gradient
         return outputs
 
-    def _differentiate(self, run: Pass, weight: Any) -> tuple[torch.Tensor, list[tuple[Any, torch.Tensor]]]:
-        """The output, and each gradient that has yet to be added, with its sum."""
+    def _differentiate(
+        self, run: Forward, output_gradient: OutputGradient
+    ) -> tuple[torch.Tensor, list[tuple[Any, torch.Tensor]]]:
+        """Return the output, and each parameter's `.grad` paired with the gradient that is yet to be added to it."""
         output = run()
-        weight = weight if isinstance(weight, torch.Tensor) else torch.full_like(output, weight)
-        if self.count == 1:
-            output.backward(weight)
-            return output.detach(), []
-        gradients = zip(self.trained, torch.autograd.grad(output, self.trained, weight, allow_unused=True), strict=True)
-        return output.detach(), [(tensor.grad, gradient) for tensor, gradient in gradients if gradient is not None]
+        found = torch.autograd.grad(output, self.parameters, as_tensor(output_gradient, output), allow_unused=True)
+        pairs = zip(self.parameters, found, strict=True)
+        return output.detach(), [(parameter.grad, gradient) for parameter, gradient in pairs if gradient is not None]
 
     @contextmanager
-    def _mapping(self) -> Iterator[Callable[..., Iterator[Any]]]:
-        if self.count == 1:
-            yield map
-            return
+    def _thread_pool(self) -> Iterator[Callable[..., Iterator[Any]]]:
+        """Yield a `map` that runs its calls in the lanes."""
         num_threads = torch.get_num_threads()
-        pool = ThreadPoolExecutor(self.count, initializer=_take_threads, initargs=(max(1, num_threads // self.count),))
+        pool = ThreadPoolExecutor(self.count, initializer=_set_threads, initargs=(max(1, num_threads // self.count),))
 
         def run_each(function: Callable[..., Any], *columns: Sequence[Any]) -> Iterator[Any]:
             # Unlike the pool's own map, this lets no results pile up behind a lane that stalls.
@@ -71,16 +67,11 @@ class Lanes:
             yield run_each
         finally:
             pool.shutdown(cancel_futures=True)
-            # The lanes' number has also become the default for new threads.
+            # A lane's thread count has also become torch's default for new threads.
             torch.set_num_threads(num_threads)
 
 
-def settle_threads() -> None:
-    """Setting their number, as lanes do, stops MKL from choosing its own. A resume must start in that state too."""
-    torch.set_num_threads(torch.get_num_threads())
-
-
-def _take_threads(num_threads: int) -> None:
-    # A thread's first use of torch gives it the default, which must not come afterwards.
+def _set_threads(num_threads: int) -> None:
+    # A thread's first use of torch applies the default count, which must happen before ours is set.
     torch.get_num_threads()
     torch.set_num_threads(num_threads)

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.inheritance import inherited_settings
@@ -51,7 +52,7 @@ def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
 
     A run folder can come from anyone, so it cannot consent to running code, to uploading, or to writing elsewhere.
     """
-    stored = read_config(folder / CONFIG_FILE)
+    stored = convert_values(MEANING_OF_ABSENT, TrainConfig) | read_config(folder / CONFIG_FILE)
     stored["output_dir"] = str(folder) if (folder / MANIFEST_FILE).is_file() else None
     if given.get("model") not in (None, stored.get("model")):
         # A commit belongs to the repository that it was recorded for.

@@ -6,6 +6,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.settings import DEFAULT_RATES, AdapterConfig, TrainConfig
@@ -27,7 +28,7 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     folder = Path(name).expanduser()
     try:
         if (folder / MANIFEST_FILE).is_file():
-            settings = json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
+            settings = MEANING_OF_ABSENT | json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
             values = {key: value for key, value in settings.items() if key in _OF_A_RUN}
         elif (folder / PEFT_CONFIG).is_file():
             values = _peft_settings(folder) | _residual_base(folder, model)

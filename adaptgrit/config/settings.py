@@ -177,11 +177,7 @@ class ObjectiveConfig:
     )
 
     def __post_init__(self) -> None:
-        if self.pooling_method == "cls" and self.attn == "cccc":
-            raise InputError(
-                "--pooling_method cls takes the first token, which under --attn cccc sees none of the text after it.\n"
-                "Use --attn bbcc, or --pooling_method lasttoken."
-            )
+        check_pooling(self.pooling_method, self.attn)
         if self.matryoshka_dims and not self.embeds:
             raise InputError("--matryoshka_dims is set, but no retrieval pairs are trained on.\nLeave it out.")
         if self.neftune_noise_alpha and not self.generates:
@@ -207,6 +203,14 @@ class ObjectiveConfig:
     @property
     def embeds_causally(self) -> bool:
         return self.attn == "cccc"
+
+
+def check_pooling(pooling_method: str, attn: str) -> None:
+    if pooling_method == "cls" and attn == "cccc":
+        raise InputError(
+            "--pooling_method cls takes the first token, which under --attn cccc sees none of the text after it.\n"
+            "Use --attn bbcc, or --pooling_method lasttoken."
+        )
 
 
 @dataclass(frozen=True)

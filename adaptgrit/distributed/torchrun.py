@@ -15,16 +15,20 @@ _PR_SET_PDEATHSIG = 1
 _PARENT_VARIABLE = "ADAPTGRIT_LAUNCHER_PARENT"
 
 
-def start(module: str, argument: str, num_processes: int, failure_file: Path) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that a signal reaches the workers once, when it is passed on."""
-    threads = max(1, len(os.sched_getaffinity(0)) // num_processes)
+def start(
+    module: str, argument: str, num_processes: int, failure_file: Path, defaults: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    """Start `num_processes` workers that run `module`, with `defaults` for the environment variables that are unset.
+
+    They get a process session of their own, so that a signal reaches them once, when it is passed on.
+    """
     # The workers must find a checkout that is not installed, and no module that happens to lie in the current folder.
     root = Path(__file__).resolve().parents[2]
     paths = [str(root) if (root / "pyproject.toml").exists() else None, os.environ.get("PYTHONPATH")]
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONSAFEPATH": "1"}
     variables[_PARENT_VARIABLE] = str(os.getpid())
     # After passing a signal on, torchrun would kill the workers within 30 seconds, perhaps in the middle of a save.
-    defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
+    defaults = defaults | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600"}
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_processes}", "-m", module, argument]
     return subprocess.Popen(
         [sys.executable, "-m", __name__, str(failure_file), *options],
@@ -35,6 +39,7 @@ def start(module: str, argument: str, num_processes: int, failure_file: Path) ->
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # The parent may have died already.
     if os.getppid() != int(os.environ[_PARENT_VARIABLE]):

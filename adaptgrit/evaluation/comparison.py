@@ -5,8 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from adaptgrit.backends.allocator import release_memory
 from adaptgrit.config.inference import EvalConfig
 from adaptgrit.dataset.examples import Pair
@@ -15,14 +13,13 @@ from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.evaluation.collections import Collection, collection_of_beir, collection_of_pairs, is_beir_source
-from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_loss, score_matches
+from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_matches
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.model.pooling import truncate_vectors
+from adaptgrit.objectives.evaluator import Window, evaluate_loss, rank_by_embeddings, score_ranking
 from adaptgrit.objectives.scores import Score, interval
 from adaptgrit.progress import Track
 from adaptgrit.retrieval.bm25 import rank_by_bm25
-from adaptgrit.retrieval.metrics import ranking_scores
 from adaptgrit.retrieval.search import Ranking
 
 logger = logging.getLogger(__name__)
@@ -31,7 +28,9 @@ Scores = dict[str, Score]
 
 
 @dataclass(frozen=True)
-class _Entrant:
+class _Candidate:
+    """A model to compare, with the conversations as its own tokenizer and chat template encode them."""
+
     name: str
     opened: OpenModel
     replies: list[list[Tokens]]
@@ -39,13 +38,14 @@ class _Entrant:
 
 
 def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
+    """Return what `adaptgrit eval --json` prints."""
     collections, conversations = _read(config)
-    # Every model is opened before any is loaded, so that a fault in the last shows at once.
-    entrants = [_enter(name, config, conversations, embeds=bool(collections)) for name in config.model]
+    # Every model is opened before any is loaded, so that a problem with the last shows at once.
+    candidates = [_open_candidate(name, config, conversations, embeds=bool(collections)) for name in config.model]
     rows: list[tuple[str, int | None, Scores]] = []
-    for entrant in entrants:
-        logger.info("Scoring %s.", entrant.name)
-        rows += [(entrant.name, dim, scores) for dim, scores in _score(entrant, collections, config, track).items()]
+    for candidate in candidates:
+        logger.info("Scoring %s.", candidate.name)
+        rows += [(candidate.name, dim, scores) for dim, scores in _score(candidate, collections, config, track).items()]
         release_memory()
     if collections:
         rankings = [collection.new_ranking() for collection in collections]
@@ -62,7 +62,7 @@ def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
 
 
 def _read(config: EvalConfig) -> tuple[list[Collection], list[Placed]]:
-    """Each BEIR folder is a collection of its own, and all other pairs make one."""
+    """Return the collections and the conversations. Each BEIR folder is one collection, and all other pairs one."""
     options = read_options(config.reading)
     sources = [source for entry in config.eval_data for source in locate_sources(entry, options, held_out=True)]
     folders = [source for source in sources if is_beir_source(source)]
@@ -80,43 +80,40 @@ def _read(config: EvalConfig) -> tuple[list[Collection], list[Placed]]:
     return collections, conversations
 
 
-def _enter(name: str, config: EvalConfig, conversations: list[Placed], embeds: bool) -> _Entrant:
+def _open_candidate(name: str, config: EvalConfig, conversations: list[Placed], embeds: bool) -> _Candidate:
     opened = open_model(name, config.load, embeds)
     opened.base.check_vector_sizes(config.truncate_dim, "--truncate_dim")
     replies = encode_replies(conversations, opened, config.generative_max_len, config.reading.skip_bad_rows)
-    return _Entrant(
+    return _Candidate(
         name, opened, replies, encode_questions(conversations, opened, config.match) if config.match else []
     )
 
 
 def _score(
-    entrant: _Entrant, collections: list[Collection], config: EvalConfig, track: Track
+    candidate: _Candidate, collections: list[Collection], config: EvalConfig, track: Track
 ) -> dict[int | None, Scores]:
-    """By the size of the vectors. The first also has the replies' scores."""
-    engine, replies = Engine(entrant.opened, track), {}
-    if entrant.replies:
-        replies["loss_gen"] = score_loss(engine, entrant.replies, track)
+    """Load a model and return its scores for each embedding size. Those of the replies go with the first size."""
+    engine, replies = Engine(candidate.opened, track), {}
+    if candidate.replies:
+        window = Window([tokens for sequences in candidate.replies for tokens in sequences], "Scoring replies")
+        replies["loss_gen"] = evaluate_loss(engine, [window]).grouped([*map(len, candidate.replies)])
     if config.match:
-        replies["exact_match"] = score_matches(engine, entrant.questions, config.match, config.max_new_tokens, track)
+        replies["exact_match"] = score_matches(engine, candidate.questions, config.match, config.max_new_tokens, track)
     dims: list[int | None] = [*config.truncate_dim] or [None]
-    rankings = {dim: [collection.new_ranking() for collection in collections] for dim in dims}
-    for number, collection in enumerate(collections):
-        whole = engine.embed_all(track(collection.queries, "Embedding queries", len(collection.queries)), "query")
-        queries = {dim: truncate_vectors(whole, dim).to(engine.device) for dim in rankings}
-        for chunk in engine.embed(
-            track(collection.passages, "Embedding passages", len(collection.passages)), "document"
-        ):
-            for dim in rankings:
-                rankings[dim][number].add_passages(queries[dim], truncate_vectors(chunk, dim))
-    return {
-        dim: _retrieval_scores(found, collections) | (replies if dim == dims[0] else {})
-        for dim, found in rankings.items()
-    }
+    rankings = [{dim: collection.new_ranking() for dim in dims} for collection in collections]
+    for each, by_dim in zip(collections, rankings, strict=True):
+        queries = engine.windows(track(each.queries, "Embedding queries", len(each.queries)), "query")
+        passages = engine.windows(track(each.passages, "Embedding passages", len(each.passages)), "document")
+        rank_by_embeddings(engine, queries, passages, by_dim, engine.device)
+    scores = {dim: _retrieval_scores([by_dim[dim] for by_dim in rankings], collections) for dim in dims}
+    scores[dims[0]] |= replies
+    return scores
 
 
 def _retrieval_scores(rankings: list[Ranking], collections: list[Collection]) -> Scores:
-    parts = [ranking_scores(ranking.passages, each.judged) for ranking, each in zip(rankings, collections, strict=True)]
-    return {name: Score.mean_of(np.concatenate([part[name] for part in parts])) for name in (parts[0] if parts else ())}
+    """Pool the queries of all the collections."""
+    parts = [score_ranking(ranking.passages, each.judged) for ranking, each in zip(rankings, collections, strict=True)]
+    return {name: Score.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
 
 
 def _values(scores: Scores) -> dict[str, float]:

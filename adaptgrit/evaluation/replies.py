@@ -45,12 +45,6 @@ def encode_replies(rows: Sequence[Placed], opened: OpenModel, max_length: int, s
     return encoded
 
 
-def score_loss(engine: Engine, encoded: list[list[Tokens]], track: Track) -> Score:
-    losses = iter(engine.losses([tokens for sequences in encoded for tokens in sequences], track))
-    sums = [sum(next(losses) for _ in sequences) for sequences in encoded]
-    return Score(np.array(sums), np.array([sum(tokens.mask.sum() for tokens in sequences) for sequences in encoded]))
-
-
 def encode_questions(rows: Sequence[Placed], opened: OpenModel, match: str) -> list[tuple[list[int], str]]:
     """The prompt before each last reply, and that reply."""
     questions = []

@@ -1,14 +1,18 @@
 """A few held-out examples in words, for the report. They are evenly spaced, and never picked by their result."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.evaluation.held_out import Retrieved, evenly_spaced
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
+from adaptgrit.objectives.base import Evaluation
+from adaptgrit.objectives.contrastive import Retrieved
+from adaptgrit.objectives.held_out import evenly_spaced
+from adaptgrit.objectives.sft import Sft
 from adaptgrit.pretrained.base import BaseModel
 
 _NUM_ANSWERS = 2
@@ -17,15 +21,31 @@ _NUM_CANDIDATES = 64
 _LONGEST_PROMPT, _LONGEST_ANSWER = 256, 32
 
 
-def sample_retrievals(retrieved: Sequence[Retrieved], base: BaseModel) -> list[dict[str, Any]]:
-    return [
-        {"query": _decode(base, row.query.ids), "nearest": _decode(base, row.nearest.ids), "rank": row.rank}
-        for row in retrieved
-    ]
+@dataclass(frozen=True)
+class ReportSampler:
+    base: BaseModel
+    held_out: Corpus
+    stop_tokens: list[str]
+
+    def take(self, evaluations: Sequence[Evaluation], model: GritModel | None) -> dict[str, Any]:
+        """Return an entry of samples.json. Answers are generated only if there is a `model` and replies were scored."""
+        retrievals = [
+            {
+                "query": _decode(self.base, row.query.ids),
+                "nearest": _decode(self.base, row.nearest.ids),
+                "rank": row.rank,
+            }
+            for each in evaluations
+            for row in each.examples
+            if isinstance(row, Retrieved)
+        ]
+        scores_replies = any(Sft.loss_name in each.scores for each in evaluations)
+        answers = sample_answers(model, self.held_out, self.base, self.stop_tokens) if model and scores_replies else []
+        return {"retrievals": retrievals, "answers": answers}
 
 
 def sample_answers(model: GritModel, corpus: Corpus, base: BaseModel, stop_tokens: list[str]) -> list[dict[str, Any]]:
-    """The opening of the model's own first reply, beside the row's."""
+    """Return a few prompts, each with the row's first reply and the opening of the model's."""
     longest = min(_LONGEST_PROMPT, (base.max_positions or 2**62) - _LONGEST_ANSWER)
     exchanges = []
     for part in corpus.parts:
@@ -42,7 +62,7 @@ def sample_answers(model: GritModel, corpus: Corpus, base: BaseModel, stop_token
         {
             "prompt": _decode(base, prompt),
             "expected": _decode(base, reply),
-            "answer": _decode(base, answer) + " …" * (len(answer) == _LONGEST_ANSWER),
+            "answer": _decode(base, answer) + (" …" if len(answer) == _LONGEST_ANSWER else ""),
         }
         for (prompt, reply), answer in zip(exchanges, answers, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""`adaptgrit merge`: write aside, verify, then rename."""
+"""`adaptgrit merge`. The folder is written under a temporary name, and gets its own only once it is verified."""
 
 import itertools
 import logging
@@ -17,6 +17,7 @@ from adaptgrit.export.sidecars import write_embedding_files, write_json, write_m
 from adaptgrit.export.target import RECORD_FILE, check_place, check_replaceable, standard_files
 from adaptgrit.export.verification import Verification, verify_folder
 from adaptgrit.export.weights import WeightMerger
+from adaptgrit.model.spec import ModelSpec
 from adaptgrit.ownership import claiming, writing_recorded_folder
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.stored_weights import StoredWeights
@@ -58,15 +59,15 @@ def _write_merge(
     config: MergeConfig, checkpoint: Checkpoint, base: BaseModel, output_dir: Path, track: Track
 ) -> MergeResult:
     manifest, target = checkpoint.manifest, output_dir.resolve()
-    skeleton = base.build_skeleton(torch.float32)
+    spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters), base.skeleton
     sizes = {name: p.numel() for name, p in skeleton.named_parameters() if name not in skeleton.all_tied_weights_keys}
-    value_bytes = DTYPES.get(config.dtype, base.stored_dtype).itemsize
-    check_space(output_dir, sum(sizes.values()) * value_bytes, "the merged model", "choose another disk")
+    itemsize = DTYPES.get(config.dtype, base.stored_dtype).itemsize
+    check_space(output_dir, sum(sizes.values()) * itemsize, "the merged model", "choose another disk")
     weights = StoredWeights(base, skeleton)
     # transformers offloads a second copy of the weights that it fuses as it loads, such as experts.
     fused = sum(sizes.get(conversion.name, 0) for conversion in weights.keys.conversions)
-    check_space(output_dir, (sum(sizes.values()) + fused) * value_bytes, "verifying the merge", "choose another disk")
-    merger = WeightMerger(weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
+    check_space(output_dir, (sum(sizes.values()) + fused) * itemsize, "verifying the merge", "choose another disk")
+    merger = WeightMerger(spec, weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
 
     with writing_recorded_folder(target, standard_files(base), "--output_dir") as folder:
         keys = [key for key in weights.files.keys if key not in weights.statistic_keys]
@@ -96,7 +97,7 @@ def _write_merge(
 
 
 def _record(checkpoint: Checkpoint, config: MergeConfig, found: Verification) -> dict[str, object]:
-    """What is needed to use the folder as it was trained. Merged folders get published, so it names no local path."""
+    """Return what is needed to use the folder as it was trained. It may be published, so it names no local path."""
     manifest = checkpoint.manifest
     objective, batch = manifest.settings.objective, manifest.settings.batch
     return {

@@ -1,39 +1,40 @@
-"""RUN/adapter: plain LoRA for the untouched base model."""
+"""Writes RUN/adapter, a plain LoRA adapter that PEFT loads on the untouched base model."""
 
 import os
 from pathlib import Path
+from statistics import mode
 
 from peft import LoraConfig
 from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.adapters.factors import Factors, factors_to_tensors
+from adaptgrit.adapters.factors import factors_to_tensors
 from adaptgrit.backends.devices import CPU
 from adaptgrit.config.filenames import PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.ownership import writing_recorded_folder
+from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import ADAPTER_FILES
-from adaptgrit.runs.manifest import Manifest
 
 
-def write_peft_adapter(
-    target: Path,
-    manifest: Manifest,
-    factors: dict[str, Factors],
-    principal: dict[str, Factors],
-    tokenizer: PreTrainedTokenizerBase,
-) -> None:
+def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Write what training changed as a PEFT adapter. PiSSA's has twice the rank, since it subtracts its start."""
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(f"{target} is read-only")
-    changes = {name: pair.to(CPU).minus(principal.get(name)) for name, pair in factors.items()}
-    rank = len(next(iter(changes.values())).a)
-    alpha = manifest.settings.adapter.scale * rank
+    manifest, specs = checkpoint.manifest, checkpoint.adapters
+    changes = {name: pair.to(CPU).minus(checkpoint.principal.get(name)) for name, pair in checkpoint.factors.items()}
+    ranks = {name: len(change.a) for name, change in changes.items()}
+    # PEFT's scale is alpha / rank.
+    alphas = {name: _as_int_if_whole(specs[name].scale * rank) for name, rank in ranks.items()}
+    rank, alpha = mode(ranks.values()), mode(alphas.values())
     config = LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=manifest.settings.base.model,
         revision=manifest.settings.base.revision,
         r=rank,
-        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        lora_alpha=alpha,
+        rank_pattern={name: each for name, each in ranks.items() if each != rank},
+        alpha_pattern={name: each for name, each in alphas.items() if each != alpha},
         lora_dropout=manifest.settings.adapter.lora_dropout,
         target_modules=manifest.peft_targets,
         use_dora=manifest.settings.adapter.use_dora,
@@ -45,8 +46,12 @@ def write_peft_adapter(
         tensors = factors_to_tensors(changes, prefix=PEFT_PREFIX)
         if name := manifest.adapted_embedding:
             # PEFT holds an embedding's factors the other way round.
-            for own, other in ("AB", "BA"):
-                matrix = tensors.pop(f"{PEFT_PREFIX}{name}.lora_{own}.weight")
-                tensors[f"{PEFT_PREFIX}{name}.lora_embedding_{other}"] = matrix.T.contiguous()
+            for ours, theirs in ("AB", "BA"):
+                matrix = tensors.pop(f"{PEFT_PREFIX}{name}.lora_{ours}.weight")
+                tensors[f"{PEFT_PREFIX}{name}.lora_embedding_{theirs}"] = matrix.T.contiguous()
         save_file(tensors, folder / PEFT_WEIGHTS, metadata={"format": "pt"})
         as_trained(tokenizer, manifest).save_pretrained(folder)
+
+
+def _as_int_if_whole(number: float) -> float:
+    return int(number) if number.is_integer() else number

@@ -1,4 +1,4 @@
-"""The merged value of each stored tensor: added in fp32 or better, and rounded once."""
+"""Computes the merged value of each stored tensor: added in fp32 or better, and rounded once."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from adaptgrit.adapters.factors import Factors, WeightFreezer, add_product
-from adaptgrit.backends.devices import CPU, DTYPES
+from adaptgrit.adapters.factors import Factors, add_product
+from adaptgrit.backends.devices import CPU
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
+from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.architecture import Projection
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ _FP32_SLACK = 1e-6
 
 @dataclass
 class RoundingCost:
-    """Sums of squares over the adapted weights."""
+    """Sums of squares over the adapted weights: of what training changed, and of the error of rounding them."""
 
     change: float = 0.0
     error: float = 0.0
@@ -50,33 +51,30 @@ class RowSample:
         return cls(rows, values.float(), dtype)
 
     def matches(self, weight: torch.Tensor) -> bool:
-        """Each value must be the nearest that `dtype` has, so a fault shows however small the adapter's change is."""
+        """Whether each value is the nearest that `dtype` has. So a bug shows however small the adapter's change is."""
         least_error = (self.values.to(self.dtype).float() - self.values).abs()
         slack = _FP32_SLACK * self.values.abs().amax(1, keepdim=True)
         return bool(((weight[self.rows].float() - self.values).abs() <= least_error + slack).all())
 
 
 class WeightMerger:
+    """Merges a checkpoint's adapters into its base, a tensor at a time, through the key mapping that loading uses."""
+
     def __init__(
         self,
+        spec: ModelSpec,
         weights: StoredWeights,
         checkpoint: Checkpoint,
         base: MergeBase,
         dtype: torch.dtype | None,
         device: torch.device,
     ) -> None:
-        """A `dtype` of None keeps each tensor's stored type."""
-        settings = checkpoint.manifest.settings
-        self.weights, self._checkpoint, self._base, self._dtype, self._device = (
-            weights,
-            checkpoint,
-            base,
-            dtype,
-            device,
-        )
-        self._freezer = WeightFreezer(settings.base.bits, DTYPES[settings.base.dtype], settings.adapter.scale)
+        """A `dtype` of None keeps each tensor's stored dtype."""
+        self.weights, self._checkpoint = weights, checkpoint
+        self._base, self._dtype, self._device = base, dtype, device
+        self._spec, self._freezer = spec, spec.freezer
         self._used = weights.keys.used
-        self._num_values: Counter[torch.dtype] = Counter()
+        self._num_parameters: Counter[torch.dtype] = Counter()
         self.rounding = RoundingCost()
         # The dtypes in which some tensor has lost digits.
         self.rounded_to: set[torch.dtype] = set()
@@ -90,42 +88,42 @@ class WeightMerger:
 
     @property
     def written_dtype(self) -> torch.dtype:
-        return self._num_values.most_common(1)[0][0]
+        return self._num_parameters.most_common(1)[0][0]
 
     def merge(self, key: str) -> tuple[str, torch.Tensor]:
-        """The key to write, and its tensor."""
+        """Return the key under which to write a stored tensor, and its merged value."""
         tensor, name = self.weights.read(key), self.weights.keys.names.get(key, "")
         projection = self.weights.projections.get(name)
         quantised = self.weights.as_quantised(name, tensor, self._freezer.dtype, self._device)
         if key in self._used and (quantised or tensor.is_floating_point()):
             dtype = self._dtype or (self.weights.declared_dtype if quantised else tensor.dtype)
             if name in self.weights.vocabulary:
-                tensor = self._vocabulary(key, name, tensor, dtype)
+                tensor = self._merge_vocabulary(key, name, tensor, dtype)
             elif projection is None:
-                tensor = self._narrowed(key, tensor, dtype)
+                tensor = self._cast(key, tensor, dtype)
             else:
                 frozen = quantised.dequantise() if quantised else self._frozen(projection, tensor)
-                self._sample(projection.name, frozen, dtype)
+                self._sample_rows(projection.name, frozen, dtype)
                 merged = self._add_adapter(key, projection.name, frozen, dtype).cpu()
                 tensor = merged.T if projection.transposed else merged
-            self._num_values[dtype] += tensor.numel()
+            self._num_parameters[dtype] += tensor.numel()
         return key.removeprefix(self.weights.keys.wrapper_prefix), tensor
 
     @property
     def unties(self) -> bool:
-        """An adapter on one of two tied matrices makes them differ."""
+        """Whether the embedding and the LM head were tied and no longer are, since one of them has an adapter."""
         adapted = any(matrix.name in self._checkpoint.factors for matrix in self.weights.vocabulary.values())
         return adapted and bool(self.weights.ties)
 
     def untied(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The matrix that was stored only under its twin's key."""
+        """Yield the merged embedding or LM head that the base stores only as the other one, with its key."""
         key_of = {name: key for key, name in self.weights.keys.names.items()}
         stored = [key_of[name] for name in self.weights.vocabulary if name in key_of]
         for name in self.weights.vocabulary.keys() - key_of.keys() if self.unties else ():
             tensor = self.weights.read(stored[0])
-            yield name, self._vocabulary(name, name, tensor, self._dtype or tensor.dtype)
+            yield name, self._merge_vocabulary(name, name, tensor, self._dtype or tensor.dtype)
 
-    def _vocabulary(self, key: str, name: str, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _merge_vocabulary(self, key: str, name: str, stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         module, added = name.removesuffix(".weight"), self._checkpoint.added_rows
         if added:
             rows = added.get(module, added[self.weights.embedding_weight.removesuffix(".weight")])
@@ -133,32 +131,35 @@ class WeightMerger:
         return self._add_adapter(key, module, stored, dtype)
 
     def _frozen(self, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
-        """Under 4 bits, a projection without an adapter was trained around in its quantised form too."""
+        """Return the weight that the adapter is added to. At 4 bits, training saw unadapted ones quantised too."""
         weight = projection.as_out_in(stored, self._device)
-        principal = self._checkpoint.principal.get(projection.name)
-        return self._freezer.freeze_dense(weight, principal) if self._base == "trained" else weight
+        if self._base == "original":
+            return weight
+        if principal := self._checkpoint.principal.get(projection.name):
+            return self._freezer.freeze_dense(weight, principal, self._spec.adapters[projection.name].scale)
+        return self._freezer.freeze_dense(weight)
 
-    def _sample(self, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> None:
+    def _sample_rows(self, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> None:
         if factors := self._checkpoint.factors.get(name):
             added = factors if self._base == "trained" else factors.minus(self._checkpoint.principal.get(name))
-            self.samples[f"{name}.weight"] = RowSample.of(frozen, added, self._freezer.scale, dtype)
+            self.samples[f"{name}.weight"] = RowSample.of(frozen, added, self._spec.adapters[name].scale, dtype)
 
     def _add_adapter(self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)
         if factors is None:
-            return self._narrowed(key, frozen, dtype)
-        change = factors.minus(principal).to(self._device)
-        exact = add_product(frozen, factors if self._base == "trained" else change, self._freezer.scale)
+            return self._cast(key, frozen, dtype)
+        change, scale = factors.minus(principal).to(self._device), self._spec.adapters[name].scale
+        exact = add_product(frozen, factors if self._base == "trained" else change, scale)
         if factors.magnitude is not None:
             exact *= (factors.magnitude.to(exact.device) / exact.norm(dim=1).clamp_min(1e-12))[:, None]
-        rounded = self._narrowed(key, exact, dtype)
+        rounded = self._cast(key, exact, dtype)
         self.rounding.error += exact.sub(rounded).square_().sum().item()
         # |BA|^2 = sum((B^T B) * (A A^T)), which needs no full matrix.
         a, b = change.a.double(), change.b.double()
-        self.rounding.change += self._freezer.scale**2 * ((b.T @ b) * (a @ a.T)).sum().item()
+        self.rounding.change += scale**2 * ((b.T @ b) * (a @ a.T)).sum().item()
         return rounded
 
-    def _narrowed(self, key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _cast(self, key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         result = tensor.to(dtype)
         if dtype == torch.float16 and result.isinf().any() and not tensor.isinf().any():
             raise InputError(f"{key} has values too large for fp16.\nPass --dtype bf16 or fp32.")

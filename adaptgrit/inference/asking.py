@@ -106,7 +106,7 @@ def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -
     share = (room - min(config.sampling.max_new_tokens, room // 2)) // num_sources
     if not share:
         logger.warning("The context has no room for any text of the sources. Lower --num_sources, or shorten --prompt.")
-    return min(max(_SOURCE_TOKENS, opened.settings.batch.passage_max_len), share)
+    return min(max(_SOURCE_TOKENS, opened.spec.embedding.passage_max_len), share)
 
 
 def _with_sources(question: str, texts: list[str]) -> str:

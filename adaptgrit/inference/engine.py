@@ -1,30 +1,30 @@
-"""A loaded model that runs tokens. It takes one pass or one reply at a time, so threads may share it."""
+"""A loaded model that embeds, computes losses and generates. Threads may share it, and take turns."""
 
 import itertools
 import logging
 import queue
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import StoppingCriteriaList
 
-from adaptgrit.backends.devices import DTYPES, WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device, seeded
-from adaptgrit.config.flags import with_values
+from adaptgrit.adapters.initialisation import AdapterInit
+from adaptgrit.backends.devices import backend_of, machine_faults, pick_device
 from adaptgrit.config.inference import Role, SamplingConfig
-from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.model.build import assemble_model
+from adaptgrit.model.build import build_model
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
-from adaptgrit.pretrained.architecture import select_targets
+from adaptgrit.model.loading import CheckpointLoader
+from adaptgrit.objectives.evaluator import Window
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.folder import check_same_base
@@ -33,56 +33,65 @@ from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 logger = logging.getLogger(__name__)
 
-_PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
-# Texts are sorted into passes within windows of about this many passes, which bounds memory and the bar's jumps.
-_PASSES_PER_WINDOW = 4
+# Texts are sorted by length within windows of about this many micro-batches, which bounds memory and the bar's jumps.
+_MICROBATCHES_PER_WINDOW = 4
 
 
 class Engine:
+    """Loads an opened model's weights, and runs it. It is also the `EvalRunner` of `adaptgrit eval`."""
+
     def __init__(self, opened: OpenModel, track: Track = untracked) -> None:
-        self.opened, self._lock = opened, threading.Lock()
-        with TORCH_STATE_LOCK, WITHOUT_CUDNN_ATTENTION:
-            self._model, self._has_head = _load(opened, track)
-        self.device = self._model.device
-        self._pass_tokens = opened.settings.memory.micro_batch_tokens or _PASS_TOKENS[self.device.type]
+        self.opened, self.device, self._track, self._lock = opened, pick_device(), track, threading.Lock()
+        self._backend = backend_of(self.device)
+        with TORCH_STATE_LOCK, self._backend.using(self.device):
+            self._model, self._has_head = _load(opened, self.device, track)
+        self._max_tokens = opened.micro_batch_tokens or self._backend.inference_microbatch_tokens
         stops = opened.stored[1].manifest.stop_tokens if opened.stored else []
         self._generation = generation_settings(opened.base, stops)
 
-    def embed(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[torch.Tensor]:
-        """fp32 unit vectors on the host, in order, a few thousand tokens at a time."""
-        window: list[Tokens] = []
+    def windows(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[Window]:
+        """Tokenise texts for embedding, and yield them in order, a few thousand tokens at a time."""
+        sequences: list[Tokens] = []
         num_tokens = num_cut = 0
         for text in texts:
             encoded = self.opened.encode_text(text, role, prompt)
-            window.append(encoded.tokens)
+            sequences.append(encoded.tokens)
             num_cut += encoded.full_length > len(encoded.tokens)
-            if (num_tokens := num_tokens + len(encoded.tokens)) >= _PASSES_PER_WINDOW * self._pass_tokens:
-                yield torch.stack(self._run(window, embeds=True))
-                window, num_tokens = [], 0
-        if window:
-            yield torch.stack(self._run(window, embeds=True))
+            if (num_tokens := num_tokens + len(encoded.tokens)) >= _MICROBATCHES_PER_WINDOW * self._max_tokens:
+                yield Window(sequences)
+                sequences, num_tokens = [], 0
+        if sequences:
+            yield Window(sequences)
         if num_cut:
             logger.info("Texts cut by --%s_max_len: %s.", "query" if role == "query" else "passage", f"{num_cut:,}")
+
+    def embed(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[torch.Tensor]:
+        """Yield the texts' fp32 unit vectors on the CPU, in order, a window at a time."""
+        return map(self.embed_window, self.windows(texts, role, prompt))
 
     def embed_all(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> torch.Tensor:
         return torch.cat([torch.empty(0, self.opened.base.vector_width), *self.embed(texts, role, prompt)])
 
-    def losses(self, sequences: Sequence[Tokens], track: Track = untracked) -> list[float]:
-        """Each sequence's cross-entropy, summed over its supervised tokens."""
+    def embed_window(self, window: Window) -> torch.Tensor:
+        return self._run(window, lambda batch: self._model(batch, "embed"))
+
+    def window_losses(self, window: Window) -> torch.Tensor:
         self._require_head()
-        return [losses.double().sum().item() for losses in self._run(sequences, embeds=False, track=track)]
+        return self._run(window, self._model.sequence_losses)
 
     def generate(self, prompts: Sequence[list[int]], sampling: SamplingConfig, **hooks: Any) -> list[str]:
+        """Return the reply to each tokenised prompt. The prompts run as one batch."""
         self._require_head()
         room = (self.opened.base.max_positions or 2**62) - max(map(len, prompts))
         names = ("temperature", "top_p", "top_k", "repetition_penalty")
         settings = self._generation | {name: value for name in names if (value := getattr(sampling, name)) is not None}
         settings |= {"do_sample": sampling.samples, "max_new_tokens": min(sampling.max_new_tokens, room)}
-        with self._turn(), nullcontext() if sampling.seed is None else seeded(self.device, sampling.seed):
-            return [self._decode(reply) for reply in continue_prompts(self._model, prompts, settings, **hooks)]
+        with self._exclusive():
+            replies = continue_prompts(self._model, prompts, settings, sampling.seed, **hooks)
+        return [self._decode(reply) for reply in replies]
 
     def stream(self, prompt: list[int], sampling: SamplingConfig) -> Iterator[str]:
-        """The reply in pieces. It is made on a thread of its own, so whoever reads it may use the model too."""
+        """Yield the reply in pieces. A thread of its own generates it, so whoever reads it may use the model too."""
         so_far: queue.SimpleQueue[list[int] | None] = queue.SimpleQueue()
         abandoned, shown = threading.Event(), ""
 
@@ -105,14 +114,9 @@ class Engine:
                 abandoned.set()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """A new thread's current GPU is the first, and Triton launches on the current one."""
-        with (
-            self._lock,
-            torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
-            machine_faults(),
-            WITHOUT_CUDNN_ATTENTION,
-        ):
+    def _exclusive(self) -> Iterator[None]:
+        """Give the calling thread the model for one micro-batch or one reply, which bounds the device's memory."""
+        with self._lock, self._backend.using(self.device), machine_faults():
             yield
 
     def _decode(self, ids: list[int]) -> str:
@@ -126,38 +130,28 @@ class Engine:
             )
 
     @torch.no_grad()
-    def _run(self, sequences: Sequence[Tokens], embeds: bool, track: Track = untracked) -> list[torch.Tensor]:
-        """Each sequence's vector, or the losses of its tokens."""
-        with self._turn():
-            groups = self._model.split(sequences, self._pass_tokens)
-        found: list[torch.Tensor] = []
-        for group in track(groups, "Scoring replies", len(groups)):
-            batch = pack([sequences[index] for index in group], self.device)
-            with self._turn():
-                output = self._model(batch, "embed") if embeds else self._model.token_losses(batch)
-            found += output.cpu() if embeds else output.cpu().split([int(sequences[n].mask.sum()) for n in group])
-        by_number = dict(zip(itertools.chain(*groups), found, strict=True))
-        return [by_number[number] for number in range(len(sequences))]
+    def _run(self, window: Window, rows_of: Callable[[PackedBatch], torch.Tensor]) -> torch.Tensor:
+        """Run a window in micro-batches, and return a row for each sequence, in the window's order."""
+        microbatches = self._model.split(window.sequences, self._max_tokens)
+        outputs = []
+        track = self._track if window.description else untracked
+        for microbatch in track(microbatches, window.description or "", len(microbatches)):
+            batch = pack([window.sequences[index] for index in microbatch], self.device)
+            with self._exclusive():
+                outputs.append(rows_of(batch).cpu())
+        return torch.cat(outputs)[torch.tensor([*itertools.chain(*microbatches)]).argsort()]
 
 
-def _load(opened: OpenModel, track: Track) -> tuple[GritModel, bool]:
-    """A run is rebuilt as it was trained, and checked against its stored outputs."""
-    base, wanted = opened.base, opened.settings
-    skeleton = base.build_skeleton(DTYPES[wanted.base.dtype])
-    weights = StoredWeights(base, skeleton)
-    source, stored = opened.stored or (None, None)
-    targets = select_targets(skeleton, wanted.adapter.target_modules, wanted.adapter.lora_r) if stored else []
-    settings = wanted if weights.has_head else with_values(wanted, mode="embedding")
-    principal = stored.principal if stored else None
-    adapted = assemble_model(
-        base, skeleton, weights, targets, settings, pick_device(), World(), False, principal, track
-    )
-    model = adapted.model
+def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritModel, bool]:
+    """Return the model, and whether it has an LM head. A run is checked against the outputs that it recorded."""
+    spec, (source, stored) = opened.spec, opened.stored or (None, None)
+    weights = StoredWeights(spec.base, spec.base.skeleton)
+    if stored:
+        spec.log_adapters(stored.manifest.settings.adapter.title)
+    init = AdapterInit(principal=stored.principal if stored else {})
+    built = build_model(spec, CheckpointLoader(spec, weights, init, device), track=track)
     if source and stored:
-        check_same_base(stored.manifest, base.files.name, weights.fingerprint, "--base_model")
-        adapted.adapters.load(stored.factors, stored.added_rows)
-        trained = stored.manifest.settings.objective
-        model.pooling, model.embeds_causally = trained.pooling_method, trained.embeds_causally
-        check_rebuilt(model, stored, source)
-        model.pooling, model.embeds_causally = wanted.objective.pooling_method, wanted.objective.embeds_causally
-    return model, weights.has_head
+        check_same_base(stored.manifest, spec.base.files.name, weights.fingerprint, "--base_model")
+        built.adapters.load(stored.factors, stored.added_rows)
+        check_rebuilt(built.model, stored, source)
+    return built.model, weights.has_head

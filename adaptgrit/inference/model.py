@@ -21,7 +21,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 
 
 class Model:
-    """One model that embeds and answers. Threads may share it; their passes and replies take turns."""
+    """One model that embeds and answers. Threads may share it; their calls take turns."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

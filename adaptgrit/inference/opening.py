@@ -1,14 +1,16 @@
-"""What MODEL is, as far as it can be known, and refused, before its weights load."""
+"""Opens MODEL for inference: all that can be known about it, and refused, before its weights load."""
 
+import dataclasses
 import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.backends.devices import pick_device, pick_dtype
+from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
+from adaptgrit.config.embedding import EmbeddingSpec
 from adaptgrit.config.filenames import MANIFEST_FILE
-from adaptgrit.config.flags import flatten, from_keywords, with_values
+from adaptgrit.config.flags import convert_values, flatten
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
@@ -17,25 +19,44 @@ from adaptgrit.dataset.tokenization.templates import resolve_template
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.export.target import RECORD_FILE
 from adaptgrit.export.tokenizer import as_trained
-from adaptgrit.model.defaults import adapt_to_base
+from adaptgrit.model.defaults import fill_embedding_flags, lengths_past_context
+from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.pretrained.conventions import read_conventions
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from adaptgrit.runs.rebuilding import open_trained_base
 
-_CHOICES = ("attn", "pooling_method", "query_max_len", "passage_max_len", "micro_batch_tokens")
-_RECORDED = (*_CHOICES[:4], "pool_instruction", "instruction_separator", "embedding_template")
+# The embedding settings that a flag can override, and those that a merged folder records.
+_OVERRIDABLE = ("attn", "pooling_method", "query_max_len", "passage_max_len")
+_RECORDED = (*_OVERRIDABLE, "pool_instruction", "instruction_separator", "embedding_template")
+# For a model that does not say how it embeds. These are fixed apart from training's defaults, since a change would
+# give other vectors than those that users have already indexed.
+_STOCK_EMBEDDING = {
+    "attn": "bbcc",
+    "pooling_method": "mean",
+    "query_instruction": "",
+    "passage_instruction": "",
+    "instruction_separator": "\n",
+    "pool_instruction": False,
+    "embedding_template": None,
+    "query_max_len": 256,
+    "passage_max_len": 512,
+}
 
 
 @dataclass(frozen=True)
 class OpenModel:
-    """`settings` are those that a run on this model would have. `stored` is a run's checkpoint, with its folder."""
+    """A model whose weights are not loaded yet. For a run, `stored` is its checkpoint's folder and content."""
 
-    base: BaseModel
-    settings: TrainConfig
+    spec: ModelSpec
     # What stands before a "query" and a "document" that have no instruction of their own.
     prompts: dict[str, str]
+    micro_batch_tokens: int | None
     stored: tuple[Path, Checkpoint] | None = None
+
+    @property
+    def base(self) -> BaseModel:
+        return self.spec.base
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -43,18 +64,20 @@ class OpenModel:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder.for_objective(self.tokenizer, resolve_template(None, self.tokenizer), self.settings.objective)
+        return Encoder.for_objective(self.tokenizer, resolve_template(None, self.tokenizer), self.spec.embedding)
 
     def encode_text(self, text: Text, role: Role, prompt: str | None = None) -> Encoded:
+        """Tokenise a text for embedding, after `prompt`, or else its own instruction, or else its role's prompt."""
         if prompt is None:
             prompt = self.encoder.prefix(text.instruction) if text.instruction else self.prompts[role]
-        limit = self.settings.batch.query_max_len if role == "query" else self.settings.batch.passage_max_len
+        limit = self.spec.embedding.query_max_len if role == "query" else self.spec.embedding.passage_max_len
         try:
             return self.encoder.encode_prefixed(prompt, text.text, limit, takes_any=True)
         except BadRow as fault:
             raise InputError(f"{fault.cause}.\n{fault.remedy}.") from None
 
     def encode_prompt(self, prompt: str | Conversation) -> list[int]:
+        """Tokenise a prompt for generation, and refuse one that leaves no room for a reply."""
         try:
             ids = self.encoder.encode_prompt(prompt) or [self.encoder.eos]
         except BadRow as fault:
@@ -65,44 +88,56 @@ class OpenModel:
 
 
 def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
-    """A model that `embeds` has to pass the probes for its way of attending."""
-    dtype, stored = pick_dtype(flags.dtype, pick_device()), None
-    chosen = {key: value for key, value in flatten(flags).items() if key in _CHOICES and value not in (None, "auto")}
+    """Open a run, a checkpoint, a merged folder or a stock model. `embeds` says whether it will be asked to embed."""
+    dtype = DTYPES[pick_dtype(flags.dtype, pick_device())]
+    chosen = {
+        key: value for key, value in flatten(flags).items() if key in _OVERRIDABLE and value not in (None, "auto")
+    }
+    stored = None
     if (Path(name).expanduser() / MANIFEST_FILE).is_file():
         stored = (folder := find_checkpoint(name)), read_checkpoint(folder)
-        manifest = stored[1].manifest
-        if flags.bits not in (None, manifest.settings.base.bits):
-            raise InputError(
-                f"{name} was trained with --bits {manifest.settings.base.bits}, and would be another model with "
-                f"{flags.bits}.\nLeave --bits out, or merge it first."
-            )
-        base = open_trained_base(manifest, flags.base_model, flags.trust_remote_code)
-        settings, prompts = with_values(manifest.settings, **{"micro_batch_tokens": None} | chosen), manifest.prompts
+        trained, prompts = _spec_of_run(name, stored[1], flags), stored[1].manifest.prompts
+        embedding = _within_context(dataclasses.asdict(trained.embedding) | chosen, trained.base)
+        spec = dataclasses.replace(trained, dtype=dtype, embedding=embedding, embeds=embeds)
     else:
         base = open_base(name, flags.revision, flags.trust_remote_code)
         recorded, prompts = _read_record(base)
-        settings = from_keywords(TrainConfig, model=name, output_dir=".", bits=flags.bits, **recorded | chosen)
-    mode = "embedding" if embeds else "generative"
-    settings = adapt_to_base(
-        with_values(settings, dtype=dtype, mode=mode, matryoshka_dims=(), neftune_noise_alpha=0.0), base
-    )
-    opened = OpenModel(base, settings, dict(prompts), stored)
-    defaults = {"query": settings.objective.query_instruction, "document": settings.objective.passage_instruction}
+        given = recorded | chosen
+        embedding = _within_context(given | fill_embedding_flags(given, _STOCK_EMBEDDING, base, embeds), base)
+        spec = ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds)
+    opened = OpenModel(spec, dict(prompts), flags.micro_batch_tokens, stored)
+    defaults = {"query": embedding.query_instruction, "document": embedding.passage_instruction}
     for role, instruction in (("query", flags.query_instruction), ("document", flags.passage_instruction)):
         if instruction is not None or role not in prompts:
             opened.prompts[role] = opened.encoder.prefix((defaults[role] if instruction is None else instruction) or "")
     return opened
 
 
+def _spec_of_run(name: str, checkpoint: Checkpoint, flags: LoadConfig) -> ModelSpec:
+    settings = checkpoint.manifest.settings
+    if flags.bits not in (None, settings.base.bits):
+        raise InputError(
+            f"{name} was trained with --bits {settings.base.bits}, and would be another model with "
+            f"{flags.bits}.\nLeave --bits out, or merge it first."
+        )
+    base = open_trained_base(checkpoint.manifest, flags.base_model, flags.trust_remote_code)
+    return ModelSpec.of_run(settings, base, checkpoint.adapters)
+
+
+def _within_context(settings: dict[str, Any], base: BaseModel) -> EmbeddingSpec:
+    return EmbeddingSpec(**settings | lengths_past_context(settings, base))
+
+
 def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str]]:
-    """The flags and prompts that a merge left. Of another model, only its length limits are not yet defaults."""
+    """Return the embedding settings and prompts that a merge recorded. For any other model, only its length limits."""
     if not (path := base.files.folder / RECORD_FILE).is_file():
         found = read_conventions(base.files.folder)
-        return {key: found.get(key) for key in ("query_max_len", "passage_max_len")}, {}
+        return convert_values({key: found.get(key) for key in ("query_max_len", "passage_max_len")}, TrainConfig), {}
     try:
         record = json.loads(path.read_bytes())
         # Its prompts are whole, so no instruction is wanted beside them.
         flags = {key: record[key] for key in _RECORDED} | {"query_instruction": "", "passage_instruction": ""}
-        return flags, {role: record["prompts"][role] for role in ("query", "document")}
+        prompts = {role: record["prompts"][role] for role in ("query", "document")}
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({summarise(error)}).\nMerge again, or remove the file.") from None
+    return convert_values(flags, TrainConfig), prompts

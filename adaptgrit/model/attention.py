@@ -1,11 +1,13 @@
 """Attention over sequences laid end to end, registered with transformers under our own name."""
 
 import dataclasses
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from adaptgrit.kernels.attention import Kernel, Visibility, per_sequence
 
@@ -14,7 +16,7 @@ PACKED_ATTENTION = "adaptgrit_packed"
 
 @dataclass(frozen=True)
 class Packing:
-    """Travels with each forward call, so that the direction is never shared state."""
+    """The sequence boundaries and the direction of one forward call. As an argument, it is never shared state."""
 
     sees: Visibility
     kernel: Kernel
@@ -22,20 +24,27 @@ class Packing:
     windows_seen: set[int] = field(default_factory=set)
 
 
+def attend(module: Any, *inputs: Any, packing: Packing | None = None, **options: Any) -> tuple[torch.Tensor, Any]:
+    """Run packed attention for a call that has a `packing`, and the model's stock attention for any other."""
+    if packing:
+        query, key, value, *_ = inputs
+        return packed_attention(query, key, value, packing, **options)
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(module.config.stock_attention, eager)(module, *inputs, **options)
+
+
 def packed_attention(
-    module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    *,
     packing: Packing,
+    *,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [1, heads, num_tokens, dim] and returns [1, num_tokens, heads, dim]."""
+    """Attend within each sequence. Takes [1, heads, num_tokens, dim] and returns [1, num_tokens, heads, dim]."""
     if sliding_window:
         packing.windows_seen.add(sliding_window)
     sees = dataclasses.replace(packing.sees, window=sliding_window)
@@ -46,4 +55,4 @@ def packed_attention(
     return output.unsqueeze(0), None
 
 
-AttentionInterface.register(PACKED_ATTENTION, packed_attention)
+AttentionInterface.register(PACKED_ATTENTION, attend)

@@ -1,9 +1,8 @@
-"""Trades arithmetic for memory, by wrapping the blocks of our own instance of a stock model."""
+"""Activation checkpointing, activation offloading and sequence tiling: less memory for more arithmetic."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -14,52 +13,35 @@ from transformers import PreTrainedModel
 
 from adaptgrit.backends.devices import seeded
 from adaptgrit.kernels.tiling import run_tiled
+from adaptgrit.model.overrides import Wrapper, wrapping_forwards
 from adaptgrit.pretrained.architecture import find_blocks
 
-# none:    every activation is kept.
+# none:    every activation is kept for the backward pass.
 # blocks:  only each block's input is kept, and the block runs again in the backward pass.
-# offload: as blocks, with the inputs in host memory, and with MLPs and norms run in tiles along the sequence.
+# offload: as blocks, with those inputs in host memory, and with MLPs and norms run in tiles along the sequence.
 Checkpointing = Literal["none", "blocks", "offload"]
 
 
-@dataclass(frozen=True)
-class MicrobatchPlan:
-    """How one objective is fitted into memory."""
+def activation_checkpointing(
+    lm: PreTrainedModel, level: Checkpointing, has_host: bool = True
+) -> AbstractContextManager[None]:
+    """Checkpoint the model's activations within the block. Run the backward passes inside it too.
 
-    # The most in one forward pass, or in all that run side by side. A longer sequence runs alone.
-    tokens: int
-    recompute: Checkpointing = "none"
-    # Of a contrastive batch, the most whose passes stay until the loss is known. The rest are replayed.
-    kept_tokens: int = 0
-    # The passes that run side by side, on a CPU.
-    lanes: int = 1
-
-
-@contextmanager
-def activation_checkpointing(lm: PreTrainedModel, level: Checkpointing, has_host: bool = True) -> Iterator[None]:
-    """The backward passes belong inside too, since they run the wrapped modules again.
-
-    A forecast for a CPU passes `has_host` as false, since its meta tensors stand for host memory themselves.
+    A forecast for a CPU passes `has_host` as false, since there the "device" is host memory already.
     """
     blocks = [] if level == "none" else list(find_blocks(lm).values())
-    wrappers: dict[nn.Module, Any] = dict.fromkeys(blocks, partial(_run_checkpointed, has_host and level == "offload"))
+    checkpointed = partial(_run_checkpointed, has_host and level == "offload")
+    wrappers: dict[nn.Module, Wrapper] = dict.fromkeys(blocks, checkpointed)
     if level == "offload":
-        # The final norm's input is as large as a block's, and would otherwise stay on the device for each kept pass.
-        wrappers |= dict.fromkeys(_token_wise_children(lm.get_decoder()), partial(_run_checkpointed, has_host))
+        # The final norm's input is as large as a block's, and would stay on the device for each kept micro-batch.
+        wrappers |= dict.fromkeys(_token_wise_children(lm.get_decoder()), checkpointed)
         wrappers |= {child: _run_in_tiles for block in blocks for child in _token_wise_children(block)}
-    forwards = {module: vars(module).get("forward") for module in wrappers}
-    for module, wrapper in wrappers.items():
-        module.forward = partial(wrapper, module.forward)
-    try:
-        yield
-    finally:
-        for module, fused in forwards.items():
-            del module.forward
-            if fused:
-                module.forward = fused
+    return wrapping_forwards(wrappers)
 
 
 def _token_wise_children(block: nn.Module) -> list[nn.Module]:
+    """Return the MLPs and norms, which treat each token alone and so can run on a part of a sequence."""
+
     def takes_one_tensor(module: nn.Module) -> bool:
         return len(inspect.signature(module.forward).parameters) == 1
 
@@ -83,7 +65,7 @@ def _run_checkpointed(
 
 
 def _run_in_tiles(forward: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
-    # Recomputing a block restores the generator, so this draws the same number again, and each tile the same dropout.
+    # Checkpointing restores the generator, so a block's second run draws this number again, and the same dropout.
     draw, device = torch.randint(2**31, ()).item(), hidden.device
 
     def run_tile(tile: torch.Tensor, number: int) -> torch.Tensor:

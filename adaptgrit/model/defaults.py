@@ -1,18 +1,20 @@
-"""The settings that depend on the base model."""
+"""Resolves the settings that depend on the base model."""
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from typing import Any
 
-from adaptgrit.config.flags import with_values
-from adaptgrit.config.settings import ObjectiveConfig, TrainConfig
+from adaptgrit.config.flags import flatten, with_values
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
 
 logger = logging.getLogger(__name__)
 
-_EMBEDDING_DEFAULTS = {
+# For a new run on a base that has no sentence-transformers files.
+_TRAINING_DEFAULTS = {
     "attn": "bbcc",
     "pooling_method": "mean",
     "query_instruction": "",
@@ -23,48 +25,44 @@ _EMBEDDING_DEFAULTS = {
 
 
 def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
+    """Return a run's settings with its base pinned, its lengths within the context, and no "auto" for embedding."""
     base.check_vector_sizes(config.objective.matryoshka_dims, "--matryoshka_dims")
-    embedding = _embedding_settings(config.objective, base)
+    embedding = fill_embedding_flags(flatten(config), _TRAINING_DEFAULTS, base, config.objective.embeds)
     # An instruction that the base brings is already in the base's format.
     brings_prompts = embedding.get("query_instruction") or embedding.get("passage_instruction")
     if config.data.chat_template == "gritlm" and not config.objective.embedding_template:
         embedding["embedding_template"] = "plain" if brings_prompts else "gritlm"
-    return with_values(
-        config,
-        model=base.files.name,
-        revision=base.files.revision,
-        bits=_bits(config, base),
-        **_lengths_within_context(config, base, quiet=not config.data.train_data),
-        **embedding,
-    )
-
-
-def _bits(config: TrainConfig, base: BaseModel) -> int:
-    if not base.is_quantised:
-        return config.base.bits
-    if config.adapter.init == "pissa":
+    if base.is_quantised and config.adapter.init == "pissa":
         raise InputError(
             f"{base.files.name} is stored in 4 bits, and PiSSA has to split the weights before they are quantised.\n"
             "Give its 16-bit original with --bits 4, or use --init lora."
         )
-    if config.base.bits != 4:
+    if base.is_quantised and config.base.bits != 4:
         logger.info("The base is stored in 4 bits, so it is trained as --bits 4.")
-    return 4
+    too_long = lengths_past_context(dataclasses.asdict(config.batch), base)
+    if too_long and config.data.train_data:
+        flags = ", --".join(too_long)
+        logger.info("The model takes %d tokens at most, so that is the value of --%s.", base.max_positions, flags)
+    bits = 4 if base.is_quantised else config.base.bits
+    return with_values(config, model=base.files.name, revision=base.files.revision, bits=bits, **too_long, **embedding)
 
 
-def _lengths_within_context(config: TrainConfig, base: BaseModel, quiet: bool) -> dict[str, Any]:
+def lengths_past_context(flags: Mapping[str, Any], base: BaseModel) -> dict[str, Any]:
+    """Return the `*_max_len` flags that exceed the model's context, each set to the context's length."""
     limit = base.max_positions
-    lengths = {name: value for name, value in dataclasses.asdict(config.batch).items() if name.endswith("_max_len")}
-    too_long = [name for name, length in lengths.items() if limit and length > limit]
-    if too_long and not quiet:
-        logger.info("The model takes %d tokens at most, so that is the value of --%s.", limit, ", --".join(too_long))
-    return dict.fromkeys(too_long, limit)
+    return {name: limit for name, length in flags.items() if name.endswith("_max_len") and limit and length > limit}
 
 
-def _embedding_settings(objective: ObjectiveConfig, base: BaseModel) -> dict[str, Any]:
-    unset = [name for name in _EMBEDDING_DEFAULTS if getattr(objective, name) in (None, "auto")]
-    found = read_conventions(base.files.folder) if objective.embeds else {}
-    if found and objective.query_instruction is None and objective.passage_instruction is None:
+def fill_embedding_flags(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], base: BaseModel, embeds: bool
+) -> dict[str, Any]:
+    """Return a value for each flag of `defaults` that `given` leaves unset.
+
+    If the model `embeds`, the base's sentence-transformers files come before the defaults.
+    """
+    unset = [name for name in defaults if given.get(name) in (None, "auto")]
+    found = read_conventions(base.files.folder) if embeds else {}
+    if found and given.get("query_instruction") is None and given.get("passage_instruction") is None:
         found |= _instructions_of(found["query_prompt"], found["passage_prompt"])
     inherited = {name: found[name] for name in unset if name in found}
     if inherited.get("pooling_method", "mean") not in POOLING_KEYS:
@@ -77,11 +75,11 @@ def _embedding_settings(objective: ObjectiveConfig, base: BaseModel) -> dict[str
     if inherited:
         kept = ", ".join(f"--{name} {value!r}" for name, value in inherited.items())
         logger.info("From the base's sentence-transformers files: %s.", kept)
-    return {name: _EMBEDDING_DEFAULTS[name] for name in unset} | inherited
+    return {name: defaults[name] for name in unset} | inherited
 
 
 def _instructions_of(query_prompt: str, passage_prompt: str) -> dict[str, str]:
-    """Settings that give exactly these prompts."""
+    """Return the instruction flags that give exactly these prompts."""
     separator = "\n" if all(prompt.endswith("\n") for prompt in (query_prompt, passage_prompt) if prompt) else ""
     return {
         "query_instruction": query_prompt.removesuffix(separator),

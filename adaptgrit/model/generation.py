@@ -1,18 +1,21 @@
-"""Replies, through transformers' own `generate` and its key-value cache."""
+"""Generates replies, through transformers' own `generate` and its key-value cache."""
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig
 
+from adaptgrit.backends.devices import seed_of
 from adaptgrit.model.grit import GritModel
 from adaptgrit.pretrained.base import BaseModel
 
 
 def generation_settings(base: BaseModel, stop_tokens: Sequence[str]) -> dict[str, Any]:
-    """The base's generation_config.json, which also stops at the tokens that training ended replies with."""
+    """Return the base's generation_config.json, with the tokens that training ended replies with as stops too."""
     path = base.files.folder / "generation_config.json"
     content = json.loads(path.read_bytes()) if path.is_file() else {}
     content.pop("_from_model_config", None)
@@ -26,9 +29,9 @@ def generation_settings(base: BaseModel, stop_tokens: Sequence[str]) -> dict[str
 
 @torch.no_grad()
 def continue_prompts(
-    model: GritModel, prompts: Sequence[Sequence[int]], settings: dict[str, Any], **hooks: Any
+    model: GritModel, prompts: Sequence[Sequence[int]], settings: dict[str, Any], seed: int | None = None, **hooks: Any
 ) -> list[list[int]]:
-    """Each prompt's new tokens, without the one that ended it. Nothing else may use the model meanwhile."""
+    """Return each prompt's new tokens, without the one that ended the reply. `hooks` go to `generate`."""
     stops, longest = settings.get("eos_token_id", []), max(map(len, prompts))
     ids = [[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -37,11 +40,24 @@ def continue_prompts(
     settings.pop("max_length", None)
     if not settings["do_sample"]:
         settings = {name: value for name, value in settings.items() if name not in ("temperature", "top_p", "top_k")}
-    packs, model.lm.generation_config = model.packs_sequences, GenerationConfig(**settings)
-    model.set_packing(False)
-    try:
-        inputs = [torch.tensor(rows, device=model.device) for rows in (ids, mask)]
-        replies = model.lm.generate(input_ids=inputs[0], attention_mask=inputs[1], **hooks)[:, longest:].tolist()
-    finally:
-        model.set_packing(packs)
+    input_ids, attention_mask = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
+    with _SeededSampling(seed) if settings["do_sample"] and seed is not None else nullcontext():
+        sequences = model.unpacked_lm().generate(
+            input_ids=input_ids, attention_mask=attention_mask, generation_config=GenerationConfig(**settings), **hooks
+        )
+    replies = sequences[:, longest:].tolist()
     return [reply[: next((n for n, token in enumerate(reply) if token in stops), None)] for reply in replies]
+
+
+class _SeededSampling(TorchFunctionMode):
+    """Makes this thread draw its tokens from a generator of its own, which `generate` has no argument for."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed_of(seed))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.multinomial:
+            return func(*args, **kwargs or {})
+        probabilities, *rest = args
+        return func(probabilities.cpu(), *rest, **kwargs or {}, generator=self._generator).to(probabilities.device)

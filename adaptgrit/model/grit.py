@@ -1,18 +1,17 @@
-"""One causal language model that embeds and scores packed batches."""
+"""One causal language model that computes both embeddings and the language-modelling loss."""
 
+import copy
 import inspect
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from adaptgrit.config.settings import Pooling
 from adaptgrit.dataset.batching.packing import PackedBatch, split_by_budget
@@ -22,19 +21,28 @@ from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility
 from adaptgrit.kernels.cross_entropy import LOGITS_PER_CHUNK, chunked_cross_entropy
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fastpaths.fusion import Fusion
+from adaptgrit.model.overrides import replace_forwards, wrapping_forwards
 from adaptgrit.model.pooling import pool
+from adaptgrit.model.views import with_config
 
-Task = Literal["embed", "score"]
+# What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
+Task = Literal["embed", "lm_loss"]
 _HEAD_ROWS_PER_CHUNK = 4096
 
 
 class GritModel(nn.Module):
-    """Starts on the plain paths, stock attention over padded rows and stock logits; `probes` turns on the fast ones."""
+    """Wraps a stock transformers model. What a call computes, and its direction of attention, are arguments.
+
+    It starts on the plain paths: stock attention over padded rows, and full logits. `fastpaths.probes` turns on the
+    faster ones, once, after checking each against these.
+    """
 
     def __init__(self, lm: PreTrainedModel, pooling: Pooling, embeds_causally: bool, dtype: torch.dtype) -> None:
         super().__init__()
         # The base stays in evaluation mode, so that its own dropout (GPT-2 has some) never runs.
         self.lm = lm.eval()
+        # `generate` fills its gaps from these, and every call brings its own settings whole.
+        self.lm.generation_config = GenerationConfig()
         self.pooling = pooling
         self.embeds_causally = embeds_causally
         self.dtype = dtype
@@ -42,70 +50,80 @@ class GritModel(nn.Module):
         self.config = lm.config.get_text_config()
         self.uses_chunked_loss = False
         self.sharded_head: ShardedMatrix | None = None
-        # What is trained in the head, if anything.
+        # The LM head's trainable parameters, if it has any.
         self.head_parameters: list[torch.Tensor] = []
         self.attention_kernel: Kernel = per_sequence
         # The name of the kernel that runs each fused part.
         self.fused: dict[str, str] = {}
-        self._stock_attention = self.config._attn_implementation
+        self.config.stock_attention = self.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(lm.base_model.forward).parameters
-        self._direction_lock = threading.Lock()
 
     @property
     def packs_sequences(self) -> bool:
+        """Whether a batch runs as one row of sequences laid end to end, rather than as padded rows."""
         return self.config._attn_implementation == PACKED_ATTENTION
 
     def set_packing(self, packs: bool) -> None:
-        self.config._attn_implementation = PACKED_ATTENTION if packs else self._stock_attention
+        """Choose between packed and padded batches. This is done while the model is built, and never after."""
+        self.config._attn_implementation = PACKED_ATTENTION if packs else self.config.stock_attention
 
     def fuse(self, fusion: Fusion) -> None:
-        fusion.install()
+        """Run one part of the model, such as its norms, through a fused kernel."""
+        replace_forwards(fusion.forwards)
         self.fused[fusion.part] = fusion.name
 
     def unfuse(self) -> None:
-        for module in self.lm.base_model.modules():
-            vars(module).pop("forward", None)
+        replace_forwards(dict.fromkeys(self.lm.base_model.modules()))
         self.fused.clear()
+
+    def with_embedding(self, pooling: Pooling, embeds_causally: bool) -> Self:
+        """Return a model with the same weights that embeds in another way."""
+        other = copy.copy(self)
+        other.pooling, other.embeds_causally = pooling, embeds_causally
+        return other
+
+    def unpacked_lm(self) -> PreTrainedModel:
+        """Return the language model for callers that use padding masks and a key-value cache, as `generate` does."""
+        return with_config(self.lm, _attn_implementation=self.config.stock_attention)
 
     @property
     def fast_paths(self) -> dict[str, str]:
-        """In words, by the part that each runs."""
+        """The names of the fast paths that are on, by the part of the model that each runs."""
         batches = {"batches": "packed batches"} if self.packs_sequences else {}
         return batches | ({"loss": "chunked loss"} if self.uses_chunked_loss else {}) | self.fused
 
     @property
-    def shares_no_state(self) -> bool:
-        """Between passes. Stock attention's direction is in the config, and some rotations change with the length."""
-        return self.packs_sequences and self._rotations.keys().isdisjoint({"dynamic", "longrope"})
+    def can_run_concurrently(self) -> bool:
+        """Whether packed micro-batches may overlap. Dynamic RoPE and LongRoPE change buffers with the length."""
+        return self.packs_sequences and self._rope_settings.keys().isdisjoint({"dynamic", "longrope"})
 
     @property
-    def _rotations(self) -> dict[str | None, dict[str, Any]]:
-        """RoPE's settings by their type. Some families have a set for each kind of layer."""
+    def _rope_settings(self) -> dict[str | None, dict[str, Any]]:
+        """RoPE's settings, by `rope_type`. Some families have a set for each kind of layer."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         return {each.get("rope_type"): each for each in (rope, *rope.values()) if isinstance(each, dict)}
 
-    def split(self, sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
-        """Divide sequences into forward passes of at most `budget` tokens."""
-        # LongRoPE switches frequencies for the whole pass once any position is past the original context.
-        alone_above = self._rotations.get("longrope", {}).get("original_max_position_embeddings")
-        most = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
-        return split_by_budget(
-            [len(tokens) for tokens in sequences], budget, not self.packs_sequences, alone_above, most
-        )
+    def split(self, sequences: Sequence[Tokens], max_tokens: int) -> list[list[int]]:
+        """Divide sequences into micro-batches of at most `max_tokens`. Return the sequences' indices for each."""
+        # LongRoPE switches frequencies for the whole micro-batch once any position is past the original context.
+        alone_above = self._rope_settings.get("longrope", {}).get("original_max_position_embeddings")
+        max_sequences = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
+        lengths = [len(tokens) for tokens in sequences]
+        return split_by_budget(lengths, max_tokens, not self.packs_sequences, alone_above, max_sequences)
 
-    def padded_size(self, sequences: Sequence[Tokens], group: Sequence[int]) -> int:
-        """Its tokens, with any padding."""
-        lengths = [len(sequences[index]) for index in group]
+    def padded_size(self, sequences: Sequence[Tokens], indices: Sequence[int]) -> int:
+        """Count the tokens that the micro-batch of these `indices` runs, padding included."""
+        lengths = [len(sequences[index]) for index in indices]
         return sum(lengths) if self.packs_sequences else max(lengths) * len(lengths)
 
-    def filler(self, num_tokens: int, length: int) -> list[Tokens]:
-        """The costliest pass of this size whose sequences are at most `length` long."""
+    def dummy_sequences(self, num_tokens: int, length: int) -> list[Tokens]:
+        """Return the micro-batch of `num_tokens`, in sequences of up to `length`, that takes the most memory."""
         num_whole, rest = divmod(num_tokens, length)
-        lengths = [length] * num_whole + [rest] * (rest > 0 and self.packs_sequences)
+        lengths = [length] * num_whole + ([rest] if rest and self.packs_sequences else [])
         return [Tokens(np.zeros(size, np.int32), np.ones(size, bool)) for size in lengths]
 
     def forward(self, batch: PackedBatch, task: Task) -> torch.Tensor:
-        """Unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens. Both are fp32."""
+        """Return unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens, in fp32."""
         if task == "embed":
             return pool(self.hidden_states(batch, self.embeds_causally), batch, self.pooling)
         rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
@@ -115,22 +133,28 @@ class GritModel(nn.Module):
         with self.gathered_head():
             return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size, self.head_parameters)
 
-    def token_losses(self, batch: PackedBatch) -> torch.Tensor:
-        """The cross-entropy of each supervised token, in order. For scoring, without gradients."""
+    @torch.no_grad()
+    def sequence_losses(self, batch: PackedBatch) -> torch.Tensor:
+        """Return each sequence's cross-entropy, summed over its supervised tokens, in fp64 on the CPU."""
         rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
-        if not self.uses_chunked_loss:
-            return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="none")
-        size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
-        chunks = zip(self.hidden_states(batch, causal=True)[rows].split(size), targets.split(size), strict=True)
-        return torch.cat([F.cross_entropy(self.head(states), ids, reduction="none") for states, ids in chunks])
+        if self.uses_chunked_loss:
+            size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
+            chunks = zip(self.hidden_states(batch, causal=True)[rows].split(size), targets.split(size), strict=True)
+            with self.gathered_head():
+                losses = torch.cat([F.cross_entropy(self.head(x), ids, reduction="none") for x, ids in chunks])
+        else:
+            losses = F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="none")
+        by_token = torch.zeros(len(batch.ids), dtype=torch.float64).index_copy_(0, rows.cpu(), losses.cpu().double())
+        return torch.stack([sequence.sum() for sequence in by_token.split(batch.lengths)])
 
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
-        """The last layer's states, [num_tokens, dim]."""
+        """Return the last layer's states, [num_tokens, dim]."""
         return self._run(self.lm.base_model, "last_hidden_state", batch, causal)
 
     def stock_logits(self, batch: PackedBatch) -> torch.Tensor:
+        """Return the logits of every token, [num_tokens, vocab_size], from the stock model's own forward pass."""
         with ExitStack() as stack:
-            # Only once the decoder has run, which releases a matrix that the embedding shares.
+            # A sharded head is gathered only after the decoder has run, since a tied embedding releases it.
             hook = self.lm.get_output_embeddings().register_forward_pre_hook(
                 lambda *_: stack.enter_context(self.gathered_head())
             )
@@ -138,10 +162,11 @@ class GritModel(nn.Module):
             return self._run(self.lm, "logits", batch, causal=True)
 
     def gathered_head(self) -> AbstractContextManager[None]:
+        """Hold the whole LM head within the block, if it is sharded."""
         return self.sharded_head.gathered() if self.sharded_head else nullcontext()
 
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """fp32 logits, scaled and capped in the ways that transformers' configs declare."""
+        """Return fp32 logits for hidden states, scaled and capped as the model's config declares."""
         logits = self.lm.get_output_embeddings()(hidden.to(self.dtype)).float()
         if factor := getattr(self.config, "logit_scale", None):
             logits = logits * factor
@@ -151,15 +176,13 @@ class GritModel(nn.Module):
             logits = torch.tanh(logits / cap) * cap
         return logits
 
-    @contextmanager
-    def precise_logits(self) -> Iterator[None]:
-        """For comparisons. Logits can share an offset in the hundreds, beside which 16 bits keep little of them."""
+    def precise_logits(self) -> AbstractContextManager[None]:
+        """Compute logits in fp32 within the block, for comparisons.
+
+        Logits can share an offset in the hundreds, beside which 16 bits keep little of their differences.
+        """
         head = self.lm.get_output_embeddings()
-        head.forward = partial(_linear_in_fp32, head)
-        try:
-            yield
-        finally:
-            del head.forward
+        return wrapping_forwards({head: lambda _, hidden: _linear_in_fp32(head, hidden)})
 
     def packing(self, batch: PackedBatch, causal: bool) -> Packing:
         return Packing(Visibility(batch.lengths, batch.boundaries, causal), self.attention_kernel)
@@ -168,6 +191,7 @@ class GritModel(nn.Module):
         return module(input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, packing=packing)
 
     def _run(self, module: nn.Module, output: str, batch: PackedBatch, causal: bool) -> torch.Tensor:
+        """Return the `output` of the decoder or the whole model, with a row for each real token."""
         if self.packs_sequences:
             return self.run_packed(module, batch, self.packing(batch, causal))[output].squeeze(0)
         inputs = {"input_ids": batch.ids, "attention_mask": torch.ones_like(batch.ids)}
@@ -179,19 +203,9 @@ class GritModel(nn.Module):
         if not causal and len(set(batch.lengths)) == 1 and self._takes_positions:
             # With nothing to mask, transformers may skip the mask, and some attention layers then turn causal.
             inputs = {name: F.pad(rows, (0, 1)) for name, rows in inputs.items()}
-        with self._direction(causal):
-            padded = module(**inputs, use_cache=False)[output]
+        # Stock attention takes its direction from the config, which says causal.
+        padded = (module if causal else with_config(module, is_causal=False))(**inputs, use_cache=False)[output]
         return torch.cat([row[:length] for row, length in zip(padded.unbind(), batch.lengths, strict=True)])
-
-    @contextmanager
-    def _direction(self, causal: bool) -> Iterator[None]:
-        """Stock attention reads its direction from the config, which all threads share."""
-        with self._direction_lock:
-            self.config.is_causal = causal
-            try:
-                yield
-            finally:
-                self.config.is_causal = True
 
 
 def _linear_in_fp32(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.adapters.factors import Factors
+from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.backends.devices import CPU
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.examples import BadRow
@@ -79,7 +80,9 @@ def compute_outputs(
 
 
 @torch.no_grad()
-def compute_adapter_outputs(factors: dict[str, Factors], principal: dict[str, Factors], scale: float) -> torch.Tensor:
+def compute_adapter_outputs(
+    factors: dict[str, Factors], principal: dict[str, Factors], specs: Mapping[str, AdapterSpec]
+) -> torch.Tensor:
     """A row for each adapter, in order of name: a summary of what its training adds to its layer's output.
 
     In 16 bits, rounding can hide one adapter's whole effect on the model's outputs. These are exact on any device.
@@ -91,7 +94,7 @@ def compute_adapter_outputs(factors: dict[str, Factors], principal: dict[str, Fa
     rows = []
     for name in sorted(factors):
         change = factors[name].to(CPU).minus(principal[name].to(CPU) if name in principal else None)
-        outputs = scale * change.b.double() @ (change.a.double() @ waves(change.a.shape[1]))
+        outputs = specs[name].scale * change.b.double() @ (change.a.double() @ waves(change.a.shape[1]))
         if change.magnitude is not None:
             outputs += change.magnitude[:, None]
         rows.append((outputs * waves(len(outputs))).sum(0))

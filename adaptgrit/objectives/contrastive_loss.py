@@ -20,7 +20,7 @@ def contrastive_loss(
     temperature: float,
     dims: Sequence[int] = (),
 ) -> torch.Tensor:
-    """Mean cross-entropy of each query's positive among all passages.
+    """Return the mean cross-entropy of each query's positive among all passages.
 
     `queries` [num_queries, dim] and `passages` [num_passages, dim] are fp32 unit vectors. `masked` lists queries with
     the passages that are known to match them, and so must not count as negatives. With Matryoshka `dims` (Kusupati et
@@ -42,7 +42,7 @@ def queries_per_tile(num_passages: int) -> int:
 class _SimilarityTiles:
     """The similarity matrix and its mask, a tile of queries at a time.
 
-    All tiles share one buffer. On a CPU, a new one for each would leave holes in the heap that no forecast counts.
+    All tiles share one buffer. A new one for each would fragment memory in a way that no forecast counts.
     """
 
     def __init__(

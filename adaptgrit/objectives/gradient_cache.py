@@ -2,37 +2,40 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 
-from adaptgrit.backends.lanes import Lanes, Pass
+from adaptgrit.backends.executor import Executor, Forward
 
 
 def backward_cached(
-    replayed: Sequence[Pass],
-    kept: Sequence[Pass],
+    cached: Sequence[Forward],
+    kept: Sequence[Forward],
     loss_of: Callable[[torch.Tensor], torch.Tensor],
     scale: float,
-    lanes: Lanes,
-    between_passes: Callable[[], None],
+    executor: Executor,
+    before_backward: Callable[[], None],
 ) -> torch.Tensor:
-    """Accumulate the gradient of `scale * loss_of(all vectors)`, where the replayed vectors come first.
+    """Accumulate the gradient of `scale * loss_of(all vectors)`, and return the loss. The cached vectors come first.
 
-    Each of `kept` runs once, and its activations stay until the loss is known. Each of `replayed` runs first without
-    a graph and later with one, and must give the same vectors both times.
+    Each of `kept` runs once, and its activations stay until the loss is known. Each of `cached` runs first without
+    a graph and later with one, and must give the same vectors both times. `before_backward` precedes the backward
+    pass of each kept micro-batch.
     """
-    vectors = dict(enumerate(lanes.forward([*map(torch.no_grad(), replayed), *kept])))
+    vectors = dict(enumerate(executor.forward([*map(torch.no_grad(), cached), *kept])))
     leaves = [each.detach().requires_grad_() for each in vectors.values()]
     loss = loss_of(torch.cat(leaves))
     (loss * scale).backward()
 
     def with_graph(number: int) -> torch.Tensor:
-        if number < len(replayed):
-            return replayed[number]()
-        between_passes()
+        if number < len(cached):
+            return cached[number]()
+        before_backward()
         return vectors.pop(number)
 
-    # The newest first, which frees the kept passes, and is the order in which a sharded model fetches blocks ahead.
+    # The newest goes first. That frees the kept activations, and is the order in which FSDP2 prefetches blocks.
     order = range(len(leaves))[::-1]
-    lanes.backward([partial(with_graph, number) for number in order], [leaves[number].grad for number in order])
+    gradients = [cast(torch.Tensor, leaves[number].grad) for number in order]
+    executor.backward([partial(with_graph, number) for number in order], gradients)
     return loss.detach()

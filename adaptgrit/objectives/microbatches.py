@@ -1,4 +1,4 @@
-"""This rank's share of some sequences, as forward passes."""
+"""Divides an objective's sequences among the ranks, and each rank's share into micro-batches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,65 +6,86 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from adaptgrit.dataset.batching.packing import pack, to_device
+from adaptgrit.dataset.batching.packing import PackedBatch, pack, to_device
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.balancing import balance
 from adaptgrit.distributed.world import World
-from adaptgrit.model.checkpointing import MicrobatchPlan
-from adaptgrit.model.grit import GritModel, Task
+from adaptgrit.model.checkpointing import Checkpointing
+from adaptgrit.model.grit import GritModel
 
-# The numbers of the sequences in one pass. An empty group is a filler, which adds nothing to any result or gradient.
-Group = list[int]
-_FILLER = Tokens(np.zeros(2, np.int32), np.zeros(2, bool))
-# A lane with more than this times its share would cost what lanes gain.
-_MOST_UNEVEN = 1.08
+# The indices of the sequences in one micro-batch. An empty one is a dummy, which adds nothing to a loss or a gradient.
+Microbatch = list[int]
+_DUMMY = Tokens(np.zeros(2, np.int32), np.zeros(2, bool))
+# If one of the concurrent series had more than this times its share of the tokens, running them so would gain nothing.
+_MAX_IMBALANCE = 1.08
+
+
+@dataclass(frozen=True)
+class MicrobatchPlan:
+    """The memory strategy of one objective. It changes the result by rounding only."""
+
+    # The most tokens in a micro-batch, or in all those that run concurrently. A longer sequence runs alone.
+    max_tokens: int
+    checkpointing: Checkpointing = "none"
+    # Under gradient caching, the most tokens whose activations are kept until the loss is known. The rest run twice.
+    kept_tokens: int = 0
+    # The number of micro-batches that run at a time, where the backend gains from several.
+    concurrency: int = 1
 
 
 @dataclass(frozen=True)
 class Microbatches:
+    """The sequences of a global batch, which every rank holds whole, and of which it runs a share."""
+
     model: GritModel
     world: World
-    task: Task
     sequences: Sequence[Tokens]
 
-    def own_groups(self, budget: int) -> list[Group]:
-        """Ranks get like numbers of tokens. The fullest pass comes last, and a rank without work has a filler."""
-        own = self.world.local_share([len(tokens) for tokens in self.sequences])
-        groups = self.model.split([self.sequences[index] for index in own], budget)
-        return sorted(([own[place] for place in group] for group in groups), key=self.size) or [[]]
+    def split_local(self, max_tokens: int) -> list[Microbatch]:
+        """Return this rank's micro-batches, the largest last. Ranks get like numbers of tokens, or else a dummy."""
+        local = self.world.local_share([len(tokens) for tokens in self.sequences])
+        splits = self.model.split([self.sequences[index] for index in local], max_tokens)
+        return sorted(([local[place] for place in split] for split in splits), key=self.size) or [[]]
 
-    def in_lanes(self, fit: MicrobatchPlan) -> tuple[list[Group], int]:
-        """`own_groups` and the number of lanes to run them in, which is 1 where the sequences divide unevenly."""
-        if fit.lanes > 1:
-            groups = sorted(self._even_groups(fit.tokens // fit.lanes, fit.lanes), key=self.size)
-            loads = [sum(map(self.size, groups[lane :: fit.lanes])) for lane in range(fit.lanes)]
-            if max(loads) <= _MOST_UNEVEN * np.mean(loads):
-                return groups, fit.lanes
-        return self.own_groups(fit.tokens), 1
+    def split_for(self, plan: MicrobatchPlan) -> tuple[list[Microbatch], int]:
+        """Return this rank's micro-batches and how many to run at a time, which is 1 if they divide unevenly."""
+        if (count := plan.concurrency) > 1:
+            microbatches = sorted(self._split_evenly(plan.max_tokens // count, count), key=self.size)
+            loads = [sum(map(self.size, microbatches[first::count])) for first in range(count)]
+            if max(loads) <= _MAX_IMBALANCE * np.mean(loads):
+                return microbatches, count
+        return self.split_local(plan.max_tokens), 1
 
-    def _even_groups(self, budget: int, num_lanes: int) -> list[Group]:
+    def _split_evenly(self, max_tokens: int, concurrency: int) -> list[Microbatch]:
+        """Split all the sequences into micro-batches of like size, whose number is a multiple of `concurrency`."""
         lengths = [len(tokens) for tokens in self.sequences]
-        num_rounds = -(-sum(lengths) // (num_lanes * budget))
+        num_rounds = -(-sum(lengths) // (concurrency * max_tokens))
         while True:
-            groups = [group for group in balance(lengths, num_lanes * num_rounds) if group]
-            if all(len(group) == 1 or self.size(group) <= budget for group in groups):
-                return groups
+            microbatches = [each for each in balance(lengths, concurrency * num_rounds) if each]
+            if all(len(each) == 1 or self.size(each) <= max_tokens for each in microbatches):
+                return microbatches
             num_rounds += 1 + num_rounds // 16
 
-    def size(self, group: Group) -> int:
-        return self.model.padded_size(self.sequences, group) if group else 0
+    def size(self, microbatch: Microbatch) -> int:
+        """Count its tokens, padding included."""
+        return self.model.padded_size(self.sequences, microbatch) if microbatch else 0
 
-    def in_step(self, *series: list[Group]) -> list[list[Group]]:
-        """With fillers first, where ranks must run equal numbers of passes."""
+    def pad_across_ranks(self, *series: list[Microbatch]) -> list[list[Microbatch]]:
+        """Put dummies before each series, since all ranks must run a sharded model equally often."""
         counts = self.world.agree_on_counts(*map(len, series))
-        return [[[] for _ in range(count - len(groups))] + groups for groups, count in zip(series, counts, strict=True)]
+        return [[[] for _ in range(count - len(each))] + each for each, count in zip(series, counts, strict=True)]
 
-    def run(self, group: Group) -> torch.Tensor:
+    def pack(self, microbatch: Microbatch) -> PackedBatch:
+        """Return a micro-batch on the device. Call it just before running it: this is where a stop is noticed."""
         self.world.before_microbatch()
-        output = self.model(pack([self.sequences[index] for index in group] or [_FILLER], self.model.device), self.task)
-        return output if group or self.task == "score" else output[:0]
+        return pack([self.sequences[index] for index in microbatch] or [_DUMMY], self.model.device)
 
-    def join(self, vectors: torch.Tensor, groups: list[Group]) -> torch.Tensor:
-        """The vectors of all the sequences, in order, from those of this rank's groups."""
-        places = to_device(np.array([index for group in groups for index in group], np.int64), vectors.device)
-        return self.world.join_rows(vectors, places, len(self.sequences))
+    def embed(self, microbatch: Microbatch) -> torch.Tensor:
+        """Return a vector for each of its sequences. A dummy runs too, and returns no rows."""
+        vectors = self.model(self.pack(microbatch), "embed")
+        return vectors if microbatch else vectors[:0]
+
+    def gather_rows(self, local_rows: torch.Tensor, microbatches: list[Microbatch]) -> torch.Tensor:
+        """Return a row for every sequence, in order, given the rows of this rank's `microbatches`."""
+        indices = np.array([index for microbatch in microbatches for index in microbatch], np.int64)
+        return self.world.join_rows(local_rows, to_device(indices, local_rows.device), len(self.sequences))

@@ -11,7 +11,7 @@ from adaptgrit.model.grit import GritModel
 
 
 def noisy_embeddings(model: GritModel, lengths: Sequence[int], alpha: float) -> AbstractContextManager[object]:
-    """For one pass. The bound is alpha / sqrt(length * width), by each sequence's own length and not by its pass's."""
+    """Add noise to one micro-batch's embeddings, of up to alpha / sqrt(sequence length * hidden size)."""
     if not alpha or not lengths:
         return nullcontext()
 

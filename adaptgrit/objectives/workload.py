@@ -1,10 +1,13 @@
-"""The sizes that bound the scoring of held-out rows, and the host memory that it takes."""
+"""How much an objective gives the model to run: in a training step, and in an evaluation."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-# Held-out sequences are read and run this many at a time, and so many queries are ranked against them at a time.
-SEQUENCES_PER_WINDOW = 2048
-QUERIES_PER_TILE = 512
+import numpy as np
+
+from adaptgrit.dataset.corpus import Corpus, SequenceKind
+from adaptgrit.objectives.evaluator import QUERIES_PER_TILE
+from adaptgrit.objectives.held_out import SEQUENCES_PER_WINDOW
 
 # An id and a mask.
 _BYTES_PER_TOKEN = 5
@@ -21,22 +24,47 @@ _COPIES_OF_A_WINDOW = 3
 
 
 @dataclass(frozen=True)
+class Load:
+    """The size of one objective's steps: its longest sequence, and the most that any step holds."""
+
+    longest: int
+    step_tokens: int
+    # The number of sequences of each of the objective's kinds.
+    counts: tuple[int, ...]
+
+    def per_device(self, num_devices: int) -> "Load":
+        """Return the load of one device. The devices' shares of the tokens are balanced to within one sequence."""
+        share = -(-(self.step_tokens + (num_devices - 1) * self.longest) // num_devices)
+        return replace(self, step_tokens=min(self.step_tokens, share))
+
+    def at_least(self, other: "Load") -> "Load":
+        counts = tuple(map(max, self.counts, other.counts))
+        return Load(max(self.longest, other.longest), max(self.step_tokens, other.step_tokens), counts)
+
+
+@dataclass(frozen=True)
 class HeldOutLoad:
-    """One objective's held-out sequences. `num_queries` counts the distinct ones."""
+    """The size of one objective's held-out sequences. `num_queries` counts distinct queries."""
 
     longest: int
     num_sequences: int
     num_tokens: int
     num_queries: int = 0
 
-    def host_bytes(self, width: int) -> int:
-        """The most that scoring takes beside the forward passes. Of the vectors, only the queries' are all held."""
+    def host_bytes(self, hidden_size: int) -> int:
+        """Return the host memory that evaluation takes outside the model. Only the queries' vectors are all held."""
         window = min(self.num_sequences, SEQUENCES_PER_WINDOW)
         # The store's pages count as resident once they are read, and a window holds a copy of its share.
         tokens = _BYTES_PER_TOKEN * (self.num_tokens + min(self.num_tokens, window * self.longest))
         total = tokens + _BYTES_PER_OPEN_SEQUENCE * window + _BYTES_PER_SEQUENCE * self.num_sequences
         if self.num_queries:
-            total += 4 * width * (self.num_queries + _COPIES_OF_A_WINDOW * window)
+            total += 4 * hidden_size * (self.num_queries + _COPIES_OF_A_WINDOW * window)
             total += _BYTES_PER_QUERY * self.num_queries
             total += _BYTES_PER_SCORE * min(self.num_queries, QUERIES_PER_TILE) * window
         return total
+
+
+def sequence_lengths(corpus: Corpus, kinds: Iterable[SequenceKind]) -> np.ndarray:
+    """Return the number of tokens of each of the corpus's sequences of these kinds."""
+    lengths = [part.store.sequences["length"][part.sequence_numbers(kind)] for kind in kinds for part in corpus.parts]
+    return np.concatenate([np.empty(0, np.int32), *lengths])

@@ -1,1 +1,1 @@
-"""Choices that change memory and speed, and the result by rounding only."""
+"""Forecasts a run's memory, and chooses the micro-batch plans that make it fit."""

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from adaptgrit.config.settings import NUM_TIMED_KEPT
-from adaptgrit.model.checkpointing import MicrobatchPlan
-from adaptgrit.model.grit import Task
-from adaptgrit.planning.forecast import TRAINING_PHASES, Forecast, Planner
+from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.planning.forecast import Forecast, Planner, Plans
 from adaptgrit.planning.remedies import find_remedies
+from adaptgrit.runs.state import plan_to_json
 
-_RECOMPUTING = {
+_CHECKPOINTING_WORDS = {
     "none": "",
     "blocks": ", recomputing each block",
     "offload": ", recomputing each block in tiles",
@@ -17,6 +17,7 @@ _RECOMPUTING = {
 
 
 def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
+    """Return what `adaptgrit plan --json` prints."""
     loads = planner.workload.loads
     return {
         "fits": forecast.fits,
@@ -36,32 +37,34 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
             for name, phase in forecast.phases.items()
         },
         "passes": {
-            TRAINING_PHASES[task]: vars(fit) | {"summary": describe_fit(planner, task, fit)}
-            for task, fit in forecast.fit.items()
+            name: plan_to_json(plan) | {"summary": describe_plan(planner, name, plan)}
+            for name, plan in forecast.plans.items()
         },
         "disk_bytes": disk_bytes(planner),
         "step_tokens": sum(load.step_tokens for load in loads.values()),
-        "step_flops": sum(_flops(planner, task, fit) for task, fit in forecast.fit.items()),
-        "step_exchange_bytes": _exchange_bytes(planner, forecast.fit),
+        "step_flops": sum(_flops(planner, name, plan) for name, plan in forecast.plans.items()),
+        "step_exchange_bytes": _exchange_bytes(planner, forecast.plans),
         "remedies": [] if forecast.fits and forecast.fits_host else find_remedies(planner),
     }
 
 
-def describe_fit(planner: Planner, task: Task, fit: MicrobatchPlan) -> str:
-    words = f"up to {fit.tokens // fit.lanes:,} tokens a pass{_RECOMPUTING[fit.recompute]}"
-    if fit.lanes > 1:
-        words += f", {fit.lanes} passes at a time"
-    if fit.recompute == "offload" and planner.machine.is_gpu:
+def describe_plan(planner: Planner, name: str, plan: MicrobatchPlan) -> str:
+    """Return an objective's plan in words, for messages and for `adaptgrit plan`."""
+    words = f"up to {plan.max_tokens // plan.concurrency:,} tokens a pass{_CHECKPOINTING_WORDS[plan.checkpointing]}"
+    if plan.concurrency > 1:
+        words += f", {plan.concurrency} passes at a time"
+    if plan.checkpointing == "offload" and planner.machine.is_gpu:
         words += " from inputs in host memory"
-    if share := _replayed_share(planner, task, fit):
+    if share := planner.for_objective(name).cached_share(plan):
         words += f", replaying {math.floor(100 * share)}% of the batch"
     return words
 
 
 def disk_bytes(planner: Planner) -> dict[str, int]:
+    """Return the disk space of the base's download, of the run folder at its largest, and of a merged model."""
     costs, options = planner.costs, planner.config.run
     factors = planner.costs.adapter_bytes * (2 if planner.config.adapter.init == "pissa" else 1)
-    # Any scoring may be the best so far, which is saved.
+    # Any evaluation may be the best so far, which is saved.
     every = min(options.save_steps, options.eval_steps or options.save_steps)
     num_saves = math.ceil((planner.workload.num_steps or 1) / every)
     if options.save_each_epoch or options.eval_each_epoch:
@@ -69,7 +72,7 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
     num_saves += NUM_TIMED_KEPT if options.save_minutes else 0
     # A new checkpoint, and a new adapter, are whole before an old one goes.
     num_checkpoints = min(num_saves, (options.save_total_limit or num_saves) + 1)
-    model = costs.num_values * costs.stored_value_bytes
+    model = costs.num_parameters * costs.stored_itemsize
     return {
         "download": 0 if costs.base.files.has_weights else model,
         "run": num_checkpoints * (factors + planner.optimizer_bytes) + min(2, num_saves) * factors,
@@ -77,32 +80,30 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
     }
 
 
-def _replayed_share(planner: Planner, task: Task, fit: MicrobatchPlan) -> float:
-    kept = max(fit.kept_tokens, planner.fitter(task).pass_tokens(fit))
-    return max(0.0, 1 - kept / planner.fitter(task).load.step_tokens) if task == "embed" else 0.0
-
-
-def _exchange_bytes(planner: Planner, fit: dict[Task, MicrobatchPlan]) -> dict[str, int]:
-    """What each device receives in a step. A ring sums a tensor by sending it round twice, and gathers one in once."""
-    workload, others = planner.workload, 1 - 1 / planner.machine.num_devices
-    num_vectors = workload.num_queries + workload.num_passages if "embed" in fit else 0
-    num_gathers = sum(
-        math.ceil(planner.fitter(task).load.step_tokens / passes.tokens) * (2 + _replayed_share(planner, task, passes))
-        for task, passes in fit.items()
-    )
+def _exchange_bytes(planner: Planner, plans: Plans) -> dict[str, int]:
+    """Return what each device receives in a step. A ring all-reduce sends a tensor round twice, and a gather once."""
+    num_vectors, num_gathers = 0, 0.0
+    for name, plan in plans.items():
+        each = planner.for_objective(name)
+        num_vectors += sum(each.load.counts) if each.objective.task == "embed" else 0
+        num_gathers += math.ceil(each.load.step_tokens / plan.max_tokens) * (2 + each.cached_share(plan))
     sizes = {
         "gradients": 2 * planner.gradient_bytes,
-        "vectors": 2 * 4 * num_vectors * planner.costs.width,
-        "weights": num_gathers * planner.divided_bytes,
+        "vectors": 2 * 4 * num_vectors * planner.costs.hidden_size,
+        "weights": num_gathers * planner.sharded_bytes,
     }
-    return {name: round(others * size) for name, size in sizes.items()}
+    from_others = 1 - 1 / planner.machine.num_devices
+    return {name: round(from_others * size) for name, size in sizes.items()}
 
 
-def _flops(planner: Planner, task: Task, fit: MicrobatchPlan) -> int:
-    """Matrix products only, as if every sequence were the longest. A frozen weight's backward costs one forward."""
-    costs, load, config = planner.costs, planner.workload.loads[task], planner.costs.base.config.get_text_config()
-    num_forwards = 1 + (fit.recompute != "none") + _replayed_share(planner, task, fit)
-    frozen = 2 * sum(costs.block_values) * (num_forwards + 1)
-    attention = 4 * len(costs.block_values) * config.hidden_size * load.longest / (2 if task == "score" else 1)
-    head = 4 * config.hidden_size * config.vocab_size * (task == "score")
-    return round(load.step_tokens * (frozen + head + (attention + 2 * costs.num_adapter_values) * (num_forwards + 2)))
+def _flops(planner: Planner, name: str, plan: MicrobatchPlan) -> int:
+    """Count a step's matrix products, as if every sequence were the longest."""
+    costs, load, config = planner.costs, planner.workload.loads[name], planner.costs.base.config.get_text_config()
+    is_lm_loss = planner.workload.objectives[name].task == "lm_loss"
+    num_forwards = (1 if plan.checkpointing == "none" else 2) + planner.for_objective(name).cached_share(plan)
+    # The backward pass costs one forward pass for a frozen weight, and two for attention and the adapters.
+    frozen = 2 * sum(costs.block_parameters) * (num_forwards + 1)
+    attention = 4 * len(costs.block_parameters) * config.hidden_size * load.longest / (2 if is_lm_loss else 1)
+    head = 4 * config.hidden_size * config.vocab_size if is_lm_loss else 0
+    per_token = frozen + head + (attention + 2 * costs.num_trainable_parameters) * (num_forwards + 2)
+    return round(load.step_tokens * per_token)

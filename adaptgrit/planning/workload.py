@@ -1,121 +1,71 @@
-"""How many tokens a run's steps hold, from its data or, without any, from its length limits."""
+"""How many tokens a run's steps hold: measured from its data or, without any, assumed from its length limits."""
 
-import dataclasses
-from dataclasses import dataclass, field
-
-import numpy as np
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from adaptgrit.config.settings import BatchConfig, TrainConfig
 from adaptgrit.dataset.batching.schedule import Schedule
-from adaptgrit.dataset.corpus import Corpus, SequenceKind
-from adaptgrit.dataset.keys import distinct
+from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.errors import InputError
-from adaptgrit.model.grit import Task
-from adaptgrit.objectives.workload import HeldOutLoad
+from adaptgrit.objectives.base import Objective
+from adaptgrit.objectives.registry import enabled_objectives
+from adaptgrit.objectives.workload import HeldOutLoad, Load, sequence_lengths
 
 _MAX_SEQUENCES_SAMPLED = 20_000
 # A forecast's floats have to hold the square of this, times a model's size.
-_MOST_STEP_TOKENS = 1e100
-_SEQUENCE_KINDS: dict[Task, tuple[SequenceKind, ...]] = {"embed": ("queries", "passages"), "score": ("conversations",)}
-
-
-@dataclass(frozen=True)
-class Load:
-    """One objective's longest sequence, and the tokens of its fullest step."""
-
-    longest: int
-    step_tokens: int
-
-    def per_device(self, num_devices: int) -> "Load":
-        """Shares are balanced to within one sequence."""
-        share = -(-(self.step_tokens + (num_devices - 1) * self.longest) // num_devices)
-        return Load(self.longest, min(self.step_tokens, share))
+_MAX_STEP_TOKENS = 1e100
 
 
 @dataclass(frozen=True)
 class Workload:
-    loads: dict[Task, Load]
-    num_queries: int
-    num_passages: int
+    """The objectives of a run, and the size of each one's steps and held-out rows, all by the objective's name."""
+
+    objectives: Mapping[str, Objective]
+    loads: dict[str, Load]
     num_steps: int | None
-    held_out: dict[Task, HeldOutLoad] = field(default_factory=dict)
+    held_out: dict[str, HeldOutLoad] = field(default_factory=dict)
     num_epochs: int = 0
 
-    def cut_to(self, batch: BatchConfig) -> "Workload":
-        limits = _length_limits(batch)
-        return dataclasses.replace(
-            self,
-            loads={task: Load(min(load.longest, limits[task]), load.step_tokens) for task, load in self.loads.items()},
-            held_out={
-                task: dataclasses.replace(load, longest=min(load.longest, limits[task]))
-                for task, load in self.held_out.items()
-            },
-        )
+    def truncated_to(self, batch: BatchConfig) -> "Workload":
+        """Return the workload with no sequence longer than these flags allow."""
+        limits = {
+            name: max(getattr(batch, flag) for flag in objective.length_flags)
+            for name, objective in self.objectives.items()
+        }
+        loads = {name: replace(load, longest=min(load.longest, limits[name])) for name, load in self.loads.items()}
+        held = {name: replace(load, longest=min(load.longest, limits[name])) for name, load in self.held_out.items()}
+        return replace(self, loads=loads, held_out=held)
 
 
 def assumed_workload(config: TrainConfig) -> Workload:
-    batch, objective, limits = config.batch, config.objective, _length_limits(config.batch)
-    num_passages = batch.batch_size * objective.train_group_size
-    loads: dict[Task, Load] = {}
-    if objective.embeds:
-        loads["embed"] = Load(
-            limits["embed"], batch.batch_size * batch.query_max_len + num_passages * batch.passage_max_len
-        )
-    if objective.generates:
-        loads["score"] = Load(limits["score"], (batch.generative_batch_size or batch.batch_size) * limits["score"])
-    if any(load.step_tokens > _MOST_STEP_TOKENS for load in loads.values()):
+    """Return the workload if every sequence is as long as its limit."""
+    objectives = enabled_objectives(config)
+    loads = {name: objective.assumed_load() for name, objective in objectives.items()}
+    if any(load.step_tokens > _MAX_STEP_TOKENS for load in loads.values()):
         raise InputError(
             "with every sequence at its limit, a step has more tokens than can be counted.\n"
             "Lower the batch sizes, --train_group_size or the length limits, or give --train_data."
         )
-    return Workload(loads, batch.batch_size, num_passages, config.optimizer.max_steps)
+    return Workload(objectives, loads, config.optimizer.max_steps)
 
 
-def measured_workload(schedule: Schedule, train: Corpus, held_out: Corpus) -> Workload:
-    """The first steps stand for all. If they are not all, any sequence of the data may yet come."""
-    loads: dict[Task, Load] = {}
-    num_queries = num_passages = num_sampled = 0
+def measured_workload(
+    objectives: Mapping[str, Objective], schedule: Schedule, train: Corpus, held_out: Corpus
+) -> Workload:
+    """Return the workload of a schedule. In a long run, the first steps stand for all."""
+    loads: dict[str, Load] = {}
+    num_sampled = 0
     for step in range(1, schedule.num_steps + 1):
-        plan = schedule.plan(step)
-        queries, passages = (plan.retrieval.queries, plan.retrieval.passages) if plan.retrieval else ([], [])
-        num_queries, num_passages = max(num_queries, len(queries)), max(num_passages, len(passages))
-        lengths_of: dict[Task, list[int]] = {
-            "embed": [*map(len, queries + passages)],
-            "score": [*map(len, plan.conversations)],
-        }
-        for task, lengths in lengths_of.items():
-            if lengths:
-                known = loads.get(task, Load(0, 0))
-                loads[task] = Load(max(known.longest, *lengths), max(known.step_tokens, sum(lengths)))
-                num_sampled += len(lengths)
+        for name, batch in schedule.batch(step).batches.items():
+            lengths = [len(tokens) for tokens in batch.sequences]
+            load = Load(max(lengths), sum(lengths), batch.counts)
+            loads[name] = load.at_least(loads.get(name, load))
+            num_sampled += len(lengths)
         if num_sampled > _MAX_SEQUENCES_SAMPLED:
-            loads = {task: Load(int(_lengths(train, task).max()), load.step_tokens) for task, load in loads.items()}
+            # Any sequence of the data may yet come.
+            for name, load in loads.items():
+                loads[name] = replace(load, longest=int(sequence_lengths(train, objectives[name].sequence_kinds).max()))
             break
-    return Workload(
-        loads,
-        num_queries,
-        num_passages,
-        schedule.num_steps,
-        {task: load for task in loads if (load := _held_out_load(held_out, task))},
-        schedule.num_steps // schedule.steps_per_epoch,
-    )
-
-
-def _length_limits(batch: BatchConfig) -> dict[Task, int]:
-    return {"embed": max(batch.query_max_len, batch.passage_max_len), "score": batch.generative_max_len}
-
-
-def _held_out_load(corpus: Corpus, task: Task) -> HeldOutLoad | None:
-    if not len(lengths := _lengths(corpus, task)):
-        return None
-    queries = distinct(np.concatenate([part.sequence_keys("queries") for part in corpus.parts]))
-    return HeldOutLoad(int(lengths.max()), len(lengths), int(lengths.sum()), len(queries) if task == "embed" else 0)
-
-
-def _lengths(corpus: Corpus, task: Task) -> np.ndarray:
-    lengths = [
-        part.store.sequences["length"][part.sequence_numbers(kind)]
-        for part in corpus.parts
-        for kind in _SEQUENCE_KINDS[task]
-    ]
-    return np.concatenate([np.empty(0, np.int32), *lengths])
+    held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_load(held_out))}
+    num_epochs = schedule.num_steps // schedule.steps_per_epoch
+    return Workload(objectives, loads, schedule.num_steps, held_out_loads, num_epochs)

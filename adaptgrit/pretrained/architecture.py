@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from adaptgrit.errors import InputError, suggest
 
+MatrixKind = Literal["linear", "embedding", "head"]
+
 
 @dataclass(frozen=True)
 class Projection:
@@ -21,18 +23,24 @@ class Projection:
     out_features: int
     transposed: bool
     # The embedding and the head count as [vocabulary, width] matrices, where --target_modules names them.
-    kind: Literal["linear", "embedding", "head"] = "linear"
+    kind: MatrixKind = "linear"
 
     @property
     def short_name(self) -> str:
-        return self.name.rpartition(".")[2]
+        return short_name(self.name)
 
     def as_out_in(self, stored: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Return the stored weight as [out, in], on the device."""
         return (stored.T if self.transposed else stored).to(device).contiguous()
 
 
+def short_name(name: str) -> str:
+    """Return the last part of a module's name, such as q_proj."""
+    return name.rpartition(".")[2]
+
+
 def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The decoder's blocks by name: its outermost module list with one entry per layer."""
+    """Return the decoder's blocks by name, from its outermost module list with one entry per layer."""
     num_layers = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     in_decoder = set(model.get_decoder().modules())
     for name, module in model.named_modules():
@@ -42,6 +50,7 @@ def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def find_projections(model: PreTrainedModel) -> list[Projection]:
+    """Return every linear layer of the blocks that an adapter may go on."""
     projections = []
     for block_name, block in find_blocks(model).items():
         # A layer beside a list of experts routes between them; a small change there sends tokens elsewhere.
@@ -55,7 +64,7 @@ def find_projections(model: PreTrainedModel) -> list[Projection]:
 
 
 def find_vocabulary(model: PreTrainedModel) -> tuple[Projection, Projection]:
-    """The embedding and the head."""
+    """Return the input embedding and the LM head."""
     names = {module: name for name, module in model.named_modules()}
     first, last = model.get_input_embeddings(), model.get_output_embeddings()
     return (
@@ -65,11 +74,12 @@ def find_vocabulary(model: PreTrainedModel) -> tuple[Projection, Projection]:
 
 
 def names_module(target: str, name: str) -> bool:
-    """PEFT's rule: a target names a module by its whole path or by its end."""
+    """Whether `target` matches a module by PEFT's rule: as its whole path, or as the end of it."""
     return name == target or name.endswith(f".{target}")
 
 
 def select_targets(model: PreTrainedModel, wanted: Sequence[str], rank: int) -> list[Projection]:
+    """Return the layers that --target_modules names, or all projections if it is empty."""
     projections = find_projections(model)
     if not projections:
         raise InputError(f"{type(model).__name__} has no linear layers in its blocks.\nChoose another base model.")
@@ -97,7 +107,7 @@ def short_names(projections: Iterable[Projection]) -> list[str]:
 
 
 def matrices_outside(model: PreTrainedModel, projections: Iterable[Projection]) -> dict[str, int]:
-    """The number of values in the blocks' other matrices, by their name within a block."""
+    """Count the parameters of the blocks' matrices that are not among `projections`, by name within a block."""
     covered = {f"{projection.name}.weight" for projection in projections}
     sizes: dict[str, int] = {}
     for block_name, block in find_blocks(model).items():
@@ -108,8 +118,8 @@ def matrices_outside(model: PreTrainedModel, projections: Iterable[Projection]) 
     return sizes
 
 
-def peft_targets(model: PreTrainedModel, targets: Sequence[Projection]) -> list[str]:
-    """The short names, which every server understands, unless they would match further modules."""
-    short, full = short_names(targets), [target.name for target in targets]
+def peft_targets(model: PreTrainedModel, full: list[str]) -> list[str]:
+    """Return PEFT's `target_modules`: short names, which every server reads, unless they match other layers too."""
+    short = list(dict.fromkeys(map(short_name, full)))
     matched = {name for name, _ in model.named_modules() if any(names_module(target, name) for target in short)}
     return short if matched == set(full) else full

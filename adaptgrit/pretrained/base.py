@@ -25,6 +25,8 @@ from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 @dataclass(frozen=True)
 class BaseModel:
+    """The files, config and tokenizer of the pretrained model that adapters are put on."""
+
     files: ModelFiles
     config: Any
     trust_remote_code: bool
@@ -44,6 +46,7 @@ class BaseModel:
         return self.tokenizer.convert_tokens_to_ids(list(self.added_tokens)) if self.added_tokens else []
 
     def with_tokens(self, tokens: Sequence[str]) -> "BaseModel":
+        """Return this base with new tokens in its tokenizer, and room for them in its config."""
         if not tokens:
             return self
         if known := sorted(self.tokenizer.get_vocab().keys() & set(tokens)):
@@ -60,7 +63,7 @@ class BaseModel:
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """As its config declares it."""
+        """The dtype of the stored weights, as the config declares it."""
         return self.config.dtype or self.config.get_text_config().dtype or torch.bfloat16
 
     @property
@@ -74,14 +77,20 @@ class BaseModel:
         return getattr(config, "word_embed_proj_dim", config.hidden_size)
 
     def check_vector_sizes(self, sizes: Iterable[int], flag: str) -> None:
+        """Refuse embedding sizes that this model cannot be truncated to, naming the `flag` that gave them."""
         if wrong := [size for size in sizes if not 0 < size <= self.vector_width]:
             raise InputError(
                 f"{flag} is {wrong[0]}, and the vectors of {self.files.name} have {self.vector_width} values.\n"
                 f"Give a size from 1 to {self.vector_width}."
             )
 
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """A shared model without weights, for looking up names and shapes. Nothing may change it."""
+        return self.build_skeleton(torch.float32)
+
     def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
-        """The stock model with its parameters on the meta device. Buffers, such as rotary frequencies, are real."""
+        """Build the stock model with its parameters on the meta device. Buffers, such as RoPE's, are real."""
         config = copy.deepcopy(self.config)
         try:
             # transformers changes torch's default dtype while it builds.
@@ -97,6 +106,7 @@ class BaseModel:
 
 
 def open_base(name: str, revision: str | None = None, trust_remote_code: bool = False) -> BaseModel:
+    """Locate a Hub or local model and read its config. No weights are downloaded yet."""
     files = locate_model(name, revision, with_code=trust_remote_code)
     config = _read_config(files, trust_remote_code)
     if config.is_encoder_decoder:
@@ -137,7 +147,7 @@ def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
 
 
 def attention_options(config: Any) -> dict[str, str]:
-    """What stock transformers needs to compute this model exactly: its SDPA path cannot cap attention scores."""
+    """Return the options that make stock transformers exact for this model. Its SDPA cannot cap attention scores."""
     return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
 
 

@@ -6,6 +6,7 @@ from importlib import metadata
 
 import psutil
 
+from adaptgrit.backends.variables import DEVICE_VARIABLES
 from adaptgrit.errors import summarise
 from adaptgrit.sizes import format_size
 
@@ -20,14 +21,7 @@ _PACKAGES = (
     "huggingface_hub",
     "liger-kernel",
 )
-_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "PYTORCH_ALLOC_CONF",
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "OMP_NUM_THREADS",
-    "HF_HUB_OFFLINE",
-    "WORLD_SIZE",
-)
+_VARIABLES = (*DEVICE_VARIABLES, "HF_HUB_OFFLINE", "WORLD_SIZE")
 
 
 def describe_environment() -> dict[str, str]:

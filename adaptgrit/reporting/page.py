@@ -15,17 +15,16 @@ from adaptgrit.config.flags import flags_of, flatten
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.report import describe_source, summarise_source
+from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.reporting.charts import Chart, Series, line_chart
 from adaptgrit.runs.folder import REPORT_FILE, SAMPLES_FILE, check_report_is_ours
 from adaptgrit.runs.history import best_checkpoint
 from adaptgrit.runs.metrics import read_metrics, read_scores
 from adaptgrit.sizes import GIB, format_size
 
-_TITLES = {"ndcg@10": "nDCG@10", "recall@10": "Recall@10", "mrr@10": "MRR@10", "loss_gen": "Reply loss"}
-
 
 def record_samples(folder: Path, step: int, samples: dict[str, Any]) -> None:
-    """Keeps those of step 0, and the newest."""
+    """Store an evaluation's sample retrievals and answers. Only those of step 0 and the newest are kept."""
     check_report_is_ours(folder)
     kept = {"before": samples} if step == 0 else _read_samples(folder) | {"after": samples}
     with writing_file(folder / SAMPLES_FILE) as path:
@@ -38,6 +37,7 @@ def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, 
     last, samples = max((line["step"] for line in steps), default=0), _read_samples(folder)
     before, scored = scores.get(0, {}), max(scores, default=0)
     seconds, num_tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
+    titles = {metric: title for kind in OBJECTIVES for metric, title in kind.metric_titles.items()}
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = environment.get_template("report.html.jinja").render(
         name=folder.resolve().name,
@@ -51,7 +51,7 @@ def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, 
             "Forecast": format_size(forecast_bytes),
         },
         scored_step=scored,
-        scores=[(_TITLES[key], before.get(key), after) for key, after in scores.get(scored, {}).items()],
+        scores=[(titles.get(key, key), before.get(key), after) for key, after in scores.get(scored, {}).items()],
         best=best_checkpoint(folder),
         charts=_charts(steps, scores, last, forecast_bytes),
         retrievals=_beside(samples, "retrievals", "query"),
@@ -72,7 +72,7 @@ def _charts(
     steps: Sequence[dict[str, Any]], scores: dict[int, dict[str, float]], last: int, forecast: int
 ) -> list[Chart]:
     def trained(key: str, unit: float = 1) -> Series:
-        return {line["step"]: line[key] / unit for line in steps if line[key] is not None}
+        return {line["step"]: line[key] / unit for line in steps if line.get(key) is not None}
 
     def held_out(key: str) -> Series:
         return {step: found[key] for step, found in scores.items() if key in found}
@@ -80,9 +80,15 @@ def _charts(
     memory = {"peak so far": trained("peak_memory_bytes", GIB), "forecast": dict.fromkeys((0, last), forecast / GIB)}
     speed = {line["step"]: line["tokens"] / line["seconds"] for line in steps}
     charts = [
-        line_chart("Contrastive loss", {"training": trained("loss_emb")}, last),
-        line_chart("Language loss", {"training": trained("loss_gen"), "held out": held_out("loss_gen")}, last),
-        line_chart("nDCG@10", {"held out": held_out("ndcg@10")}, last),
+        *(
+            line_chart(kind.title, {"training": trained(kind.loss_name), "held out": held_out(kind.loss_name)}, last)
+            for kind in OBJECTIVES
+        ),
+        *(
+            line_chart(kind.metric_titles[metric], {"held out": held_out(metric)}, last)
+            for kind in OBJECTIVES
+            for metric in kind.charted_metrics
+        ),
         line_chart("Learning rate", {"rate": trained("learning_rate")}, last, from_zero=True),
         line_chart("Gradient norm, before clipping", {"norm": trained("grad_norm")}, last, from_zero=True),
         line_chart("Tokens a second", {"speed": speed}, last, from_zero=True),
@@ -99,7 +105,7 @@ def _read_samples(folder: Path) -> dict[str, Any]:
 
 
 def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]]:
-    """Each sample by stage, matched by its text."""
+    """Pair each sample from before training with the same one after it, by its text."""
     found: dict[str, dict[str, Any]] = {}
     for stage, content in samples.items():
         for sample in content[kind]:
@@ -108,7 +114,7 @@ def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]
 
 
 def _changed_flags(config: TrainConfig) -> dict[str, str]:
-    """The rate is always among them, since its default depends on the init."""
+    """Return the flags that differ from their defaults, and the learning rate, whose default depends on --init."""
     declared = flags_of(TrainConfig)
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else repr(value).strip("'")

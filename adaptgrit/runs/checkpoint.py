@@ -1,27 +1,27 @@
 """A checkpoint: with the base model, enough to resume, merge or embed. It holds safetensors and JSON only."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from adaptgrit.adapters.factors import Factors, factors_from_tensors, factors_to_tensors
+from adaptgrit.adapters.spec import AdapterSpec, spec_for
 from adaptgrit.atomic import digest_of, writing_folder
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.model.checkpointing import MicrobatchPlan
-from adaptgrit.model.grit import Task
 from adaptgrit.model.outputs import ProbeRecord
+from adaptgrit.pretrained.architecture import MatrixKind
 from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
+from adaptgrit.runs.state import TrainState
 
 # None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
 _FACTORS = "factors.safetensors"
@@ -33,21 +33,13 @@ _STATE = "state.json"
 CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _OPTIMIZER, _PROBES, _STATE)
 
 
-@dataclass
-class TrainState:
-    step: int
-    fit: dict[Task, MicrobatchPlan]
-    loss_scale: float
-    num_processes: int
-    # The held-out scores at step 0.
-    before: dict[str, float] = field(default_factory=dict)
-    # Whether --save_minutes alone asked for this checkpoint.
-    is_timed: bool = False
-
-
 @dataclass(frozen=True)
 class Checkpoint:
-    """`principal` holds PiSSA's initial factors, from which the frozen residual is rebuilt; LoRA has none."""
+    """All that a checkpoint holds but the optimizer's state, which only a resume reads.
+
+    `factors` are the trained adapters. `principal` holds PiSSA's initial factors, from which the frozen residual is
+    rebuilt; LoRA has none.
+    """
 
     manifest: Manifest
     state: TrainState
@@ -55,6 +47,21 @@ class Checkpoint:
     principal: dict[str, Factors]
     probes: ProbeRecord
     added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def adapters(self) -> dict[str, AdapterSpec]:
+        """The adapters' specs. A manifest without them had one rank and one scale, and its factors show the shapes."""
+        manifest = self.manifest
+        if manifest.adapters is not None:
+            return manifest.adapters
+        specs = {}
+        for name in manifest.targets:
+            # A projection lies in a numbered block, and the LM head does not.
+            kind: MatrixKind = "linear" if re.search(r"\.\d+\.", name) else "head"
+            shape = len(self.factors[name].b), self.factors[name].a.shape[1]
+            kind = "embedding" if name == manifest.adapted_embedding else kind
+            specs[name] = spec_for(name, kind, shape, manifest.settings.adapter)
+        return specs
 
     @property
     def has_diverged(self) -> bool:
@@ -83,11 +90,12 @@ class Checkpoint:
             save_file(optimizer, folder / _OPTIMIZER)
             save_file(probes, folder / _PROBES)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
-            state = dataclasses.asdict(self.state) | {"digests": digests}
+            state = self.state.to_json() | {"digests": digests}
             (folder / _STATE).write_text(json.dumps(state, indent=2) + "\n")
 
 
 def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
+    """Read a checkpoint, and raise `Damaged` if a file has changed or the model in it has diverged."""
     manifest = read_manifest(folder)
     with _damage(folder):
         content = json.loads((folder / _STATE).read_bytes())
@@ -95,13 +103,14 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
             # Only a resume needs the optimizer's state, so people delete it.
             if (resuming or name != _OPTIMIZER) and digest_of(folder / Path(name).name) != digest:
                 raise ValueError(f"{name} has changed since it was written")
-        state = TrainState(**content)
-        state.fit = {task: MicrobatchPlan(**cast(dict[str, Any], fit)) for task, fit in state.fit.items()}
+        state = TrainState.from_json(content)
         factors = factors_from_tensors(_read(folder / _FACTORS))
         has_principal = manifest.settings.adapter.init == "pissa"
         principal = factors_from_tensors(_read(folder / _PRINCIPAL)) if has_principal else {}
         if {*factors} != {*manifest.targets} or (has_principal and {*principal} != {*factors}):
             raise ValueError("its adapters are not those that its manifest lists")
+        if manifest.adapters is not None and {*manifest.adapters} != {*factors}:
+            raise ValueError("its adapters are not those that its manifest describes")
         added_rows = _read(folder / _ROWS) if manifest.settings.adapter.add_tokens else {}
         tensors = _read(folder / _PROBES)
 
@@ -133,7 +142,7 @@ def is_timed(folder: Path) -> bool:
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Return a run's checkpoint folders, the oldest first."""
     found = [(match, path) for path in run_folder.glob("*") if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))]
     return [path for _, path in sorted(found, key=lambda entry: int(entry[0][1]))]
 
@@ -143,7 +152,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def find_checkpoint(name: str) -> Path:
-    """The folder itself if it is a checkpoint, or a run's newest."""
+    """Return the folder itself if it is a checkpoint, or else the newest checkpoint of its run."""
     folder = Path(name).expanduser()
     if not (folder / MANIFEST_FILE).is_file():
         problem = f"has no {MANIFEST_FILE}" if folder.is_dir() else "is not a folder"
@@ -162,7 +171,7 @@ def _read(path: Path) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def _damage(folder: Path) -> Iterator[None]:
-    """Any other OSError may pass, as a network file system's does, and must not cost a checkpoint."""
+    """Report a missing or malformed file as `Damaged`. Any other OSError may be transient, and is no damage."""
     try:
         yield
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from adaptgrit.atomic import aside, is_on_google_drive, remove_folder, remove_leftovers
 from adaptgrit.config.settings import NUM_TIMED_KEPT
 from adaptgrit.errors import InputError
+from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.ownership import find_foreign_file
 from adaptgrit.runs.checkpoint import CHECKPOINT_FILES, Checkpoint, is_timed, list_checkpoints, read_checkpoint
 from adaptgrit.runs.manifest import Damaged
@@ -16,7 +17,8 @@ logger = logging.getLogger(__name__)
 _FEWEST_ON_DRIVE = 2
 
 
-def newest_whole(run_folder: Path) -> tuple[Path, Checkpoint] | None:
+def newest_intact(run_folder: Path) -> tuple[Path, Checkpoint] | None:
+    """Return the newest checkpoint that is not damaged, with its folder, or None if the run has no checkpoint."""
     checkpoints = list_checkpoints(run_folder)
     for folder in reversed(checkpoints):
         try:
@@ -32,7 +34,7 @@ def newest_whole(run_folder: Path) -> tuple[Path, Checkpoint] | None:
 
 
 def rewind(run_folder: Path, step: int | None) -> None:
-    """To just after a step's checkpoint, or to the start. Later ones are damaged, and are kept under another name."""
+    """Take a run folder back to a step's checkpoint, or to its start. Later, damaged checkpoints are renamed."""
     for pattern in ("checkpoint-*", "adapter", "*.json", "*.jsonl", "*.yaml", "*.html"):
         remove_leftovers(run_folder, pattern)
     for folder in list_checkpoints(run_folder):
@@ -68,20 +70,16 @@ def best_checkpoint(run_folder: Path) -> Path | None:
     return max(scored, key=lambda folder: merits[_step_of(folder)], default=None)
 
 
-def num_scorings_since_best(scores: dict[int, dict[str, float]]) -> int:
-    """Step 0 has no checkpoint to go back to, so it is never the best."""
+def num_evaluations_since_best(scores: dict[int, dict[str, float]]) -> int:
+    """Count the evaluations after the best one. Step 0 has no checkpoint to go back to, so it is never the best."""
     merits = [merit for step, merit in sorted(merits_of(scores).items()) if step]
     return len(merits) - 1 - merits.index(max(merits)) if merits else 0
 
 
 def merits_of(scores: dict[int, dict[str, float]]) -> dict[int, float]:
-    first_loss = next((found["loss_gen"] for _, found in sorted(scores.items()) if "loss_gen" in found), None) or 1.0
-    return {step: merit(found, first_loss) for step, found in scores.items()}
-
-
-def merit(scores: dict[str, float], first_loss: float) -> float:
-    """A point of nDCG@10 weighs as much as 1% of the reply loss before training."""
-    return scores.get("ndcg@10", 0.0) - scores.get("loss_gen", 0.0) / first_loss
+    """Return, for each evaluated step, the sum over the objectives by which the best checkpoint is picked."""
+    first_scores = {name: value for step in sorted(scores, reverse=True) for name, value in scores[step].items()}
+    return {step: sum(kind.merit(found, first_scores) for kind in OBJECTIVES) for step, found in scores.items()}
 
 
 def _step_of(folder: Path) -> int:

@@ -1,11 +1,13 @@
-"""What a run is. No later command asks for anything that the manifest holds."""
+"""adaptgrit.json, which describes a run. No later command asks the user for anything that it holds."""
 
-import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.atomic import writing_file
+from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flags_of, flatten
 from adaptgrit.config.settings import TrainConfig
@@ -41,11 +43,12 @@ class Manifest:
     adapted_embedding: str | None = None
     # Of the rows that the run's held-out scores were taken on. None where a run did not record them.
     held_out_fingerprints: list[str] | None = None
+    # By the name of the adapted layer. None where a run did not record them; see `Checkpoint.adapters`.
+    adapters: dict[str, AdapterSpec] | None = None
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **vars(self), "settings": flatten(self.settings)}
         with writing_file(folder / MANIFEST_FILE) as path:
-            path.write_text(json.dumps(content, indent=2) + "\n")
+            path.write_text(json.dumps(_to_json(self), indent=2) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -57,11 +60,55 @@ def read_manifest(folder: Path) -> Manifest:
         elif unknown := content["settings"].keys() - flags_of(TrainConfig).keys():
             novelty = f"the setting {min(unknown)!r}"
         else:
-            values = {
-                field.name: content[field.name] for field in dataclasses.fields(Manifest) if field.name in content
-            }
-            values["settings"] = build(TrainConfig, convert_values(values["settings"], TrainConfig))
-            return Manifest(**values)
+            return _from_json(content)
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise Damaged(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
     raise InputError(f"{path} has {novelty}, which is newer than this adaptgrit.\nUpgrade adaptgrit.")
+
+
+def _to_json(manifest: Manifest) -> dict[str, Any]:
+    """The stored keys are spelled out, so that no rename in the code changes a file."""
+    adapters = {
+        name: {"kind": spec.kind, "shape": spec.shape, "rank": spec.rank, "scale": spec.scale, "dora": spec.use_dora}
+        for name, spec in (manifest.adapters or {}).items()
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "settings": flatten(manifest.settings),
+        "base_fingerprint": manifest.base_fingerprint,
+        "data_fingerprints": manifest.data_fingerprints,
+        "has_head": manifest.has_head,
+        "targets": manifest.targets,
+        "peft_targets": manifest.peft_targets,
+        "transposed": manifest.transposed,
+        "prompts": manifest.prompts,
+        "chat_template": manifest.chat_template,
+        "eos_token": manifest.eos_token,
+        "stop_tokens": manifest.stop_tokens,
+        "adapted_embedding": manifest.adapted_embedding,
+        "held_out_fingerprints": manifest.held_out_fingerprints,
+        "adapters": adapters or None,
+    }
+
+
+def _from_json(content: dict[str, Any]) -> Manifest:
+    adapters = {
+        name: AdapterSpec(spec["kind"], tuple(spec["shape"]), int(spec["rank"]), float(spec["scale"]), spec["dora"])
+        for name, spec in (content.get("adapters") or {}).items()
+    }
+    return Manifest(
+        settings=build(TrainConfig, convert_values(MEANING_OF_ABSENT | content["settings"], TrainConfig)),
+        base_fingerprint=content["base_fingerprint"],
+        data_fingerprints=content["data_fingerprints"],
+        has_head=content["has_head"],
+        targets=content["targets"],
+        peft_targets=content["peft_targets"],
+        transposed=content["transposed"],
+        prompts=content["prompts"],
+        chat_template=content["chat_template"],
+        eos_token=content["eos_token"],
+        stop_tokens=content["stop_tokens"],
+        adapted_embedding=content.get("adapted_embedding"),
+        held_out_fingerprints=content.get("held_out_fingerprints"),
+        adapters=adapters or None,
+    )

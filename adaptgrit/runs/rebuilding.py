@@ -1,9 +1,8 @@
-"""What it takes to have a checkpoint's model again: its base, and the proof that the result is the same."""
+"""Finds the base of a checkpoint, and checks that a model rebuilt from the two is the one that was trained."""
 
 from pathlib import Path
 
-import torch
-
+from adaptgrit.adapters.spec import spec_for
 from adaptgrit.backends.devices import DTYPES
 from adaptgrit.config.files import code_needs_consent
 from adaptgrit.errors import InputError, RunError
@@ -18,6 +17,7 @@ _ADAPTER_TOLERANCE = 1e-6
 
 
 def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_code: bool) -> BaseModel:
+    """Open the base that a run was trained on, at its recorded revision or in the folder that it has moved to."""
     trained = manifest.settings.base
     # A run folder can come from anyone, so it cannot consent to running code.
     if trained.trust_remote_code and not trust_remote_code:
@@ -30,23 +30,28 @@ def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_cod
 
 
 def check_adapters(stored: Checkpoint) -> None:
-    """Each stored adapter, at the stored scale, must do what it did in training."""
-    if (trained := stored.probes.adapters) is None:
-        return
-    found = compute_adapter_outputs(stored.factors, stored.principal, stored.manifest.settings.adapter.scale)
-    for name, row, expected in zip(sorted(stored.factors), found, trained, strict=True):
-        if not (row - expected).norm() <= _ADAPTER_TOLERANCE * expected.norm():
-            raise RunError(
-                f"the stored adapter of {name}, or its scale, differs from the trained model's.\n"
-                "Use a checkpoint that has not been changed since it was written."
-            )
+    """Raise `RunError` unless each stored adapter, at its stored scale, does what it did in training."""
+    specs, flags = stored.adapters, stored.manifest.settings.adapter
+    wrong = [name for name, spec in specs.items() if spec != spec_for(name, spec.kind, spec.shape, flags)]
+    if (trained := stored.probes.adapters) is not None:
+        found = compute_adapter_outputs(stored.factors, stored.principal, specs)
+        for name, row, expected in zip(sorted(stored.factors), found, trained, strict=True):
+            if not (row - expected).norm() <= _ADAPTER_TOLERANCE * expected.norm():
+                wrong.append(name)
+    if wrong:
+        raise RunError(
+            f"the stored adapter of {min(wrong)}, or its scale, differs from the trained model's.\n"
+            "Use a checkpoint that has not been changed since it was written."
+        )
 
 
 def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
+    """Raise `RunError` unless `model` gives the outputs that the checkpoint recorded, to within rounding."""
     check_adapters(stored)
-    deviation = max(compare_outputs(recompute_outputs(model, stored.probes), stored.probes.trained).values())
-    dtypes: list[torch.dtype] = [model.dtype, DTYPES[stored.manifest.settings.base.dtype]]
-    if deviation > max(TOLERANCES[dtype] for dtype in dtypes):
+    trained = stored.manifest.settings
+    as_trained = model.with_embedding(trained.objective.pooling_method, trained.objective.embeds_causally)
+    deviation = max(compare_outputs(recompute_outputs(as_trained, stored.probes), stored.probes.trained).values())
+    if deviation > max(TOLERANCES[model.dtype], TOLERANCES[DTYPES[trained.base.dtype]]):
         raise RunError(
             f"the model rebuilt from {source} is {deviation:.1e} from the saved one, which is beyond rounding.\n"
             "Use the kind of device, and the library versions, that trained the run."

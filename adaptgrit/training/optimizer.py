@@ -5,7 +5,6 @@ device once per tensor.
 """
 
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import bitsandbytes as bnb
 import torch
 from torch import nn
 
-from adaptgrit.backends.devices import is_wsl
+from adaptgrit.backends.devices import backend_of
 from adaptgrit.backends.paged_memory import reuse_paged_buffers
 from adaptgrit.config.settings import OptimizerConfig, OptimizerName
 
@@ -21,9 +20,7 @@ logger = logging.getLogger(__name__)
 
 # 8-bit state has one scale per block of this size. Each matrix starts on a new block, so none shares a scale.
 _BLOCK = 256
-_BUFFER_VALUES = 2**26
-# A gradient that is shorter still has all but vanished, and what is left of it is rounding.
-_MAX_LENGTHENING = 1e4
+_BUFFER_SIZE = 2**26
 # From each library's name for a piece of state to its name in a checkpoint.
 _STATE_NAMES = {
     "exp_avg": "first_moment",
@@ -36,46 +33,50 @@ _STATE_NAMES = {
 
 
 def resolve_optimizer(name: OptimizerName, device: torch.device) -> OptimizerName:
-    """The optimizer that can run here. A failed managed allocation ends the process, so it is never just tried."""
-    on_cpu = device.type == "cpu"
+    """Return the optimizer that can run here. A failed paged allocation ends the process, so it is never just tried."""
+    backend = backend_of(device)
     if name == "auto":
-        name = "adamw_torch" if on_cpu else "paged_adamw_32bit"
-    if name.startswith("paged") and (on_cpu or is_wsl()):
+        name = "paged_adamw_32bit" if backend.is_gpu else "adamw_torch"
+    if name.startswith("paged") and (obstacle := backend.paging_obstacle()):
         unpaged: OptimizerName = "adamw_8bit" if name.endswith("8bit") else "adamw_torch"
-        reason = "a CPU has nowhere to page to" if on_cpu else "WSL2 does not fully support managed memory"
-        logger.info("Using %s, which computes the same as %s: %s.", unpaged, name, reason)
+        logger.info("Using %s, which computes the same as %s: %s.", unpaged, name, obstacle)
         return unpaged
     return name
 
 
 class FlatAdamW:
+    """`parameters` and `gradients` are the flat fp32 buffers. Each adapter tensor and its `.grad` become views."""
+
     def __init__(
         self,
         parameters: Sequence[torch.Tensor],
         config: OptimizerConfig,
         name: OptimizerName,
-        outer: Sequence[torch.Tensor] = (),
+        loraplus: Sequence[torch.Tensor] = (),
     ) -> None:
-        """Under LoRA+, the `outer` parameters have a rate of their own, and so lie last, in buffers of their own."""
+        """The `loraplus` parameters have their own learning rate under LoRA+, and so lie last, in their own buffers."""
         # True if an update was broken off, which may have changed some parameters and not others.
         self.is_updating = False
         self._max_norm = config.max_grad_norm
-        faster = set(outer) if config.loraplus_lr_ratio != 1 else set()
+        faster = set(loraplus) if config.loraplus_lr_ratio != 1 else set()
         parameters = sorted(parameters, key=faster.__contains__)
         sizes = [-(-parameter.numel() // _BLOCK) * _BLOCK for parameter in parameters]
-        self.values = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
-        self.gradients = torch.zeros_like(self.values)
+        self.parameters = torch.zeros(sum(sizes), dtype=torch.float32, device=parameters[0].device)
+        self.gradients = torch.zeros_like(self.parameters)
         for parameter, value, gradient in zip(
-            parameters, self.values.split(sizes), self.gradients.split(sizes), strict=True
+            parameters, self.parameters.split(sizes), self.gradients.split(sizes), strict=True
         ):
             parameter.data = value[: parameter.numel()].view_as(parameter).copy_(parameter.data)
             parameter.grad = gradient[: parameter.numel()].view_as(parameter)
 
         edge = sum(sizes[: len(sizes) - len(faster)])
         groups: list[dict[str, Any]] = []
-        for span, ratio in ((slice(edge), 1.0), (slice(edge, None), config.loraplus_lr_ratio))[: 1 + bool(faster)]:
-            buffers = [nn.Parameter(values) for values in self.values[span].split(_BUFFER_VALUES)]
-            for buffer, gradients in zip(buffers, self.gradients[span].split(_BUFFER_VALUES), strict=True):
+        spans = [(slice(edge), 1.0)]
+        if faster:
+            spans.append((slice(edge, None), config.loraplus_lr_ratio))
+        for span, ratio in spans:
+            buffers = [nn.Parameter(values) for values in self.parameters[span].split(_BUFFER_SIZE)]
+            for buffer, gradients in zip(buffers, self.gradients[span].split(_BUFFER_SIZE), strict=True):
                 buffer.grad = gradients
             groups.append({"params": buffers, "ratio": ratio})
         self._buffers = [buffer for group in groups for buffer in group["params"]]
@@ -88,25 +89,20 @@ class FlatAdamW:
         return sum(piece.nbytes for piece in pieces if getattr(piece, "is_paged", False))
 
     def gradient_norm(self) -> float:
-        return _norm(self.gradients)
+        return flat_norm(self.gradients)
 
-    def balance(self, part: torch.Tensor) -> float:
-        """Lengthens a part of the gradient to the rest's length, if it is shorter. Returns the rest's over its own."""
-        rest, own = _norm(self.gradients.sub_(part)), _norm(part)
-        self.gradients.add_(part, alpha=min(max(1.0, rest / own), _MAX_LENGTHENING) if own else 1.0)
-        return rest / own if own else math.nan
-
-    def update(self, rate: float, gradient_norm: float) -> None:
+    def update(self, learning_rate: float, gradient_norm: float) -> None:
+        """Clip the gradient, whose norm is given, and take one AdamW step."""
         if self._max_norm and gradient_norm > self._max_norm:
             self.gradients.mul_(self._max_norm / gradient_norm)
         for group in self._adamw.param_groups:
-            group["lr"] = rate * group["ratio"]
+            group["lr"] = learning_rate * group["ratio"]
         self.is_updating = True
         self._adamw.step()
         self.is_updating = False
 
     def state_tensors(self) -> dict[str, torch.Tensor]:
-        """The same layout for every optimizer of one width, however the buffers are divided."""
+        """Return the state for a checkpoint. All optimizers of one precision give the same layout."""
         states = [self._adamw.state[buffer] for buffer in self._buffers]
         tensors = {
             name: torch.cat([state[key].cpu() for state in states])
@@ -116,7 +112,7 @@ class FlatAdamW:
         return tensors | {"num_updates": torch.tensor(int(states[0]["step"]))}
 
     def load_state(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Copies into the state that exists, since `load_state_dict` would replace paged tensors by plain ones."""
+        """Copy stored state into the existing tensors, since `load_state_dict` would unpage them."""
         states = [self._adamw.state[buffer] for buffer in self._buffers]
         for key in _STATE_NAMES.keys() & states[0].keys():
             pieces = tensors[_STATE_NAMES[key]].split([len(state[key]) for state in states])
@@ -127,13 +123,13 @@ class FlatAdamW:
             state["step"] = state["step"] * 0 + int(tensors["num_updates"])
 
 
-def _norm(flat: torch.Tensor) -> float:
-    # In two stages, since one fp32 sum over millions of values loses digits.
+def flat_norm(flat: torch.Tensor) -> float:
+    """Return the norm of a flat buffer. It is summed in two stages, since one fp32 sum over millions loses digits."""
     return flat.view(-1, _BLOCK).norm(dim=1).double().norm().item()
 
 
 def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, weight_decay: float) -> Any:
-    """With its state allocated, so that a lack of memory shows before the first step."""
+    """Build the optimizer with its state allocated, so that a lack of memory shows before the first step."""
     buffers = [buffer for group in groups for buffer in group["params"]]
     if name == "adamw_torch":
         # The fused update allocates nothing, so it cannot run out of memory half way.

@@ -6,7 +6,7 @@ from adaptgrit.config.settings import OptimizerConfig
 
 
 def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:
-    """The rate of a step, counted from 1, as in transformers: warm-up starts at 0."""
+    """Return the learning rate of a step, counted from 1. As in transformers, warm-up starts at 0."""
     if config.lr_scheduler_type == "constant":
         return config.learning_rate
     # One step is always left at the full rate, or a run of one step would train nothing.

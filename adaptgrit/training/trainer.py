@@ -1,21 +1,23 @@
-"""The loop owns time: when to step, record, score and save."""
+"""The training loop. It decides when to step, log, evaluate and save, and leaves how to its collaborators."""
 
-import dataclasses
 import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from adaptgrit.backends.devices import peak_memory_bytes
+from adaptgrit.config.settings import OptimizerConfig, RunConfig
+from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.errors import Interrupted
-from adaptgrit.progress import Track, untracked
+from adaptgrit.reporting.metrics_log import MetricsLog
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.history import best_checkpoint
-from adaptgrit.training.module import train_step
-from adaptgrit.training.run import Run
+from adaptgrit.runs.state import TrainState
+from adaptgrit.training.module import TrainModule
+from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.saving import Diverged, Saver
-from adaptgrit.training.validation import has_run_out_of_patience, score_if_due
+from adaptgrit.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -25,71 +27,86 @@ ShowStep = Callable[[dict[str, Any], int], None]
 _MAX_STEPS_NOT_FINITE = 5
 
 
-def run_training(run: Run, show_step: ShowStep, track: Track = untracked) -> TrainResult:
-    saver = Saver(run)
-    try:
-        if run.world.is_main:
-            run.trackers.start(run.folder, run.config, run.state.step)
-        _train(run, saver, show_step, track)
-    except Interrupted:
-        saver.save()
-        if run.state.step:
-            logger.info("Step %d is saved. The same command with --resume goes on from there.", run.state.step)
-        raise
-    except Diverged:
-        raise
-    except Exception:
-        saver.rescue()
-        raise
-    finally:
-        run.trackers.close()
-    return TrainResult(
-        output_dir=run.folder,
-        num_steps=run.state.step,
-        before=run.state.before,
-        after=run.scores.get(run.state.step, {}),
-        best_checkpoint=best_checkpoint(run.folder) if run.world.is_main else None,
-    )
+@dataclass
+class Trainer:
+    module: TrainModule
+    schedule: Schedule
+    validator: Validator
+    saver: Saver
+    log: MetricsLog
+    lr_config: OptimizerConfig
+    options: RunConfig
+    # The number of steps that are finished.
+    step: int = 0
 
+    def train(self, show_step: ShowStep) -> TrainResult:
+        """Train to the last step. After a signal or an error, save the last finished step before raising."""
+        with self.log.tracking(self.step):
+            try:
+                self._loop(show_step)
+            except Interrupted:
+                self.saver.save(self.state)
+                if self.step:
+                    logger.info("Step %d is saved. The same command with --resume goes on from there.", self.step)
+                raise
+            except Diverged:
+                raise
+            except Exception:
+                self.saver.save_after_error(self.state)
+                raise
+        return TrainResult(
+            output_dir=self.saver.folder,
+            num_steps=self.step,
+            before=self.validator.scores.get(0, {}),
+            after=self.validator.scores.get(self.step, {}),
+            best_checkpoint=best_checkpoint(self.saver.folder) if self.module.world.is_main else None,
+        )
 
-def _train(run: Run, saver: Saver, show_step: ShowStep, track: Track) -> None:
-    options, num_steps = run.config.run, run.job.schedule.num_steps
-    score_if_due(run, track)
-    run.state.before = run.scores.get(0, {})
-    num_not_finite = 0
-    for step in range(run.state.step + 1, num_steps + 1):
-        if has_run_out_of_patience(run):
-            logger.info("Stopping early: %d scorings have brought no new best.", options.early_stopping_patience)
-            break
-        line = _take_step(run, step)
-        num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
-        saver.may_replace = not num_not_finite
-        run.record(line)
-        show_step(line, num_steps)
-        if num_not_finite:
-            _report_not_finite(step, fatal=num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps))
-        is_best = score_if_due(run, track)
-        is_due = is_best or step == num_steps or run.is_due(options.save_steps, options.save_each_epoch)
-        if not num_not_finite and (is_due or saver.is_time_to_save(line["seconds"])):
-            saver.save(is_timed=not is_due)
-    saver.finish()
+    def _loop(self, show_step: ShowStep) -> None:
+        options, num_steps, num_not_finite = self.options, self.schedule.num_steps, 0
+        self.saver.start_clock()
+        self._evaluate_if_due()
+        while self.step < num_steps:
+            if self.validator.has_stalled(options.early_stopping_patience):
+                logger.info("Stopping early: %d scorings have brought no new best.", options.early_stopping_patience)
+                break
+            line = self._take_step()
+            num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
+            self.saver.is_healthy = not num_not_finite
+            self.log.record(line)
+            show_step(line, num_steps)
+            if num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps):
+                raise Diverged(f"the gradient has stopped being finite (step {self.step})")
+            if num_not_finite:
+                logger.warning("The gradient of step %d is not finite, so its update is skipped.", self.step)
+            is_best = self._evaluate_if_due()
+            is_due = is_best or self._is_due(options.save_steps, options.save_each_epoch)
+            if self.saver.is_healthy and (is_due or self.saver.is_time_to_save(line["seconds"])):
+                self.saver.save(self.state, is_timed=not is_due)
+        self.saver.finish(self.state)
 
+    def _take_step(self) -> dict[str, Any]:
+        """Train one step, and return its line of metrics.jsonl."""
+        start, batch = time.perf_counter(), self.schedule.batch(self.step + 1)
+        metrics = self.module.train_step(batch, learning_rate(self.lr_config, batch.step, self.schedule.num_steps))
+        self.step = batch.step
+        return {
+            "step": self.step,
+            **metrics.to_json(),
+            "tokens": batch.num_tokens,
+            "seconds": time.perf_counter() - start,
+            "peak_memory_bytes": self.module.peak_memory_bytes,
+        }
 
-def _take_step(run: Run, step: int) -> dict[str, Any]:
-    start = time.perf_counter()
-    plan = run.job.schedule.plan(step)
-    metrics = run.memory.retrying(lambda: train_step(run, plan), f"step {step}")
-    run.state.step = step
-    return {
-        "step": step,
-        **dataclasses.asdict(metrics),
-        "tokens": plan.num_tokens,
-        "seconds": time.perf_counter() - start,
-        "peak_memory_bytes": peak_memory_bytes(run.model.device) + run.optimizer.paged_bytes,
-    }
+    def _evaluate_if_due(self) -> bool:
+        """Return whether this step has just been evaluated, and is the best so far."""
+        is_due = self.step == 0 or self._is_due(self.options.eval_steps, self.options.eval_each_epoch)
+        return is_due and self.validator.validate(self.step)
 
+    def _is_due(self, every: int | None, each_epoch: bool) -> bool:
+        return self.step == self.schedule.num_steps or self.schedule.is_due(self.step, every, each_epoch)
 
-def _report_not_finite(step: int, fatal: bool) -> None:
-    if fatal:
-        raise Diverged(f"the gradient has stopped being finite (step {step})")
-    logger.warning("The gradient of step %d is not finite, so its update is skipped.", step)
+    @property
+    def state(self) -> TrainState:
+        module, initial_scores = self.module, self.validator.scores.get(0, {})
+        return TrainState(self.step, module.memory.plans, module.scaler.scale, module.world.size, initial_scores)

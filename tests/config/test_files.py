@@ -101,7 +101,7 @@ def test_the_wheel_ships_presets_data_and_templates(tmp_path):
     shipped = {
         "presets/quickstart.yaml",
         "presets/quickstart/pairs.jsonl",
-        "dataset/chat_templates/plain.jinja",
+        "dataset/tokenization/chat_templates/plain.jinja",
         "runs/folder.py",
     }
     assert {f"adaptgrit/{name}" for name in shipped} <= set(zipfile.ZipFile(wheel).namelist())

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from tests.training.test_step import FITS
 
 import adaptgrit
 from adaptgrit.kernels import tiling
@@ -30,6 +29,7 @@ from tests.support.reference import (
     start_run,
 )
 from tests.training.test_adapter_options import CHATS, OPTIONS
+from tests.training.test_module import FITS
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.15}
 SMOKE_CASES = {("mistral", "bf16"): pytest.mark.smoke("l4"), ("qwen3", "fp16"): pytest.mark.smoke("t4")}

@@ -10,6 +10,7 @@ import numpy as np
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
+from adaptgrit.config.embedding import EmbeddingSpec
 from adaptgrit.config.settings import ObjectiveConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import quoted
@@ -71,7 +72,10 @@ class Encoder:
         self._prefix_length = lru_cache(maxsize=1024)(self._count_prefix)
 
     @classmethod
-    def for_objective(cls, tokenizer: PreTrainedTokenizerBase, template: str, objective: ObjectiveConfig) -> Self:
+    def for_objective(
+        cls, tokenizer: PreTrainedTokenizerBase, template: str, objective: ObjectiveConfig | EmbeddingSpec
+    ) -> Self:
+        """Make the encoder that a run's flags, or a trained model's way of embedding, call for."""
         separator = "\n" if objective.instruction_separator is None else objective.instruction_separator
         pools_eos = objective.pooling_method == "lasttoken"
         return cls(

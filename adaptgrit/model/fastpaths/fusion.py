@@ -2,7 +2,7 @@
 
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,9 +17,9 @@ from adaptgrit.kernels.gated_mlp import Gating, gated_down
 from adaptgrit.kernels.lora_linear import FrozenLinear, lora_linear
 from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
+from adaptgrit.model.overrides import Forward
 from adaptgrit.pretrained.nf4 import dense_weight
 
-Forward = Callable[..., Any]
 _STOCK_ROTATION = "apply_rotary_pos_emb"
 
 
@@ -37,16 +37,12 @@ class Fusion:
     def name(self) -> str:
         return f"{'Liger' if self.uses_liger else 'fused'} {self.part}"
 
-    def install(self) -> None:
-        for module, forward in self.forwards.items():
-            module.forward = forward
-
 
 def find_fusions(decoder: nn.Module, with_liger: bool) -> Iterator[Fusion]:
     """Of several for one part, the fastest comes first."""
     modules = list(decoder.modules())
     fusions = [Fusion("adapters", {m: partial(_run_adapted, m) for m in modules if isinstance(m, LoraLayer)})]
-    for uses_liger in (True, False)[not with_liger :]:
+    for uses_liger in [True, False] if with_liger else [False]:
         fusions += [find(modules, uses_liger) for find in (_gated_mlps, _norms, _rotations)]
     return (fusion for fusion in fusions if fusion.forwards)
 

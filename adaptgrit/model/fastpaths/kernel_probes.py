@@ -15,8 +15,9 @@ from adaptgrit.dataset.batching.packing import PackedBatch
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import Kernel, Visibility, kernels_for, per_sequence
 from adaptgrit.model.agreement import TOLERANCES, failure_of, relative_error
-from adaptgrit.model.fastpaths.fusion import Forward, Fusion, find_fusions
+from adaptgrit.model.fastpaths.fusion import Fusion, find_fusions
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.overrides import Forward
 
 logger = logging.getLogger(__name__)
 

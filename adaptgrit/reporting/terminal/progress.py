@@ -107,7 +107,7 @@ class Display(logging.Handler):
     def show_step(self, line: dict[str, Any], num_steps: int) -> None:
         self._recent.append(line)
         step, seconds = line["step"], sum(recent["seconds"] for recent in self._recent)
-        losses = [f"{name} {line[name]:.3f}" for name in ("loss_emb", "loss_gen") if line[name] is not None]
+        losses = [f"{name} {loss:.3f}" for name, loss in line.items() if name.startswith("loss_") and loss is not None]
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((num_steps - step) * seconds / len(self._recent)))
         figures = "  ".join([*losses, f"{speed:,.0f} tok/s", f"{left} left"])

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from adaptgrit.backends.variables import worker_variables
 from adaptgrit.config.flags import PythonRows, flatten
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.sources.source import PythonSource
@@ -25,6 +26,7 @@ from adaptgrit.signals import handling_signals
 logger = logging.getLogger(__name__)
 
 FLAGS_FILE, EVENTS_FILE = "flags.json", "events.jsonl"
+_WORKER = "adaptgrit.training.launch.worker"
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
@@ -44,7 +46,7 @@ def train_in_processes(config: TrainConfig, num_processes: int, reporter: Report
         folder = Path(name)
         _write_flags(folder / FLAGS_FILE, config)
         (folder / EVENTS_FILE).touch()
-        launcher = torchrun.start("adaptgrit.training.launch.worker", name, num_processes, folder / "failure")
+        launcher = torchrun.start(_WORKER, name, num_processes, folder / "failure", worker_variables(num_processes))
 
         def pass_on(number: int) -> None:
             launcher.send_signal(signal.SIGKILL if signals and number == signal.SIGINT else number)

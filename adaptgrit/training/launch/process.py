@@ -5,31 +5,28 @@ import signal
 from contextlib import ExitStack
 from pathlib import Path
 
-from adaptgrit.backends.allocator import expandable_segments, release_memory, restore_allocator
-from adaptgrit.backends.devices import WITHOUT_CUDNN_ATTENTION, machine_faults, pick_device
+from adaptgrit.backends.allocator import release_memory
+from adaptgrit.backends.devices import backend_of, machine_faults, pick_device
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.errors import Interrupted
-from adaptgrit.model.checkpointing import MicrobatchPlan
-from adaptgrit.model.grit import Task
+from adaptgrit.planning.forecast import Plans
 from adaptgrit.progress import Reporter
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.folder import check_run_folder, locking_run
 from adaptgrit.signals import handling_signals
 from adaptgrit.training.memory import RestartNeeded
-from adaptgrit.training.setup.build import set_up_run
-from adaptgrit.training.trainer import run_training
+from adaptgrit.training.setup.build import build_trainer
+from adaptgrit.training.setup.checks import check_run
 
 logger = logging.getLogger(__name__)
 
 
-def train_here(config: TrainConfig, reporter: Reporter) -> TrainResult:
+def train_in_this_process(config: TrainConfig, reporter: Reporter) -> TrainResult:
     folder = Path(config.run.output_dir).expanduser()
     # The handlers outlast the world, whose end is where the other ranks wait for the one that saves.
     with ExitStack() as handlers, joining_world() as world, machine_faults(), ExitStack() as stack:
-        stack.callback(restore_allocator, pick_device())
-        stack.enter_context(expandable_segments(pick_device()))
-        stack.enter_context(WITHOUT_CUDNN_ATTENTION)
+        stack.enter_context(backend_of(pick_device()).training(pick_device()))
         if config.memory.num_processes not in (None, world.size):
             logger.info("The launcher started %d processes, which overrides --num_processes.", world.size)
         if world.is_main:
@@ -45,17 +42,17 @@ def train_here(config: TrainConfig, reporter: Reporter) -> TrainResult:
 def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, handlers: ExitStack) -> TrainResult:
     """Train to the end, building the model anew whenever a sharded one has run out of memory."""
 
-    def attempt(restart_fit: dict[Task, MicrobatchPlan] | None) -> TrainResult:
-        run = set_up_run(config, reporter.track, world, restart_fit)
+    def attempt(restart_plans: Plans | None) -> TrainResult:
+        trainer = build_trainer(check_run(config, world, reporter.track, restart_plans), world, reporter.track)
         handlers.enter_context(handling_signals(lambda number: _ask_to_stop(world, number)))
-        return run_training(run, reporter.show_step, reporter.track)
+        return trainer.train(reporter.show_step)
 
-    fit = None
+    plans = None
     while True:
         try:
-            return attempt(fit)
+            return attempt(plans)
         except RestartNeeded as restart:
-            fit = restart.fit
+            plans = restart.plans
         # Outside the handler, whose traceback would keep the model alive.
         world.is_sharded = False
         release_memory()

@@ -56,13 +56,15 @@ def main(folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     die_with_parent()
     from adaptgrit.training.launch.launcher import EVENTS_FILE, FLAGS_FILE
-    from adaptgrit.training.launch.process import train_here
+    from adaptgrit.training.launch.process import train_in_this_process
 
     events, logger = EventWriter(folder / EVENTS_FILE), logging.getLogger("adaptgrit")
     logger.addHandler(events)
     logger.setLevel(logging.INFO)
     try:
-        result = train_here(from_keywords(TrainConfig, **json.loads((folder / FLAGS_FILE).read_bytes())), events)
+        result = train_in_this_process(
+            from_keywords(TrainConfig, **json.loads((folder / FLAGS_FILE).read_bytes())), events
+        )
         if is_main_process():
             events.write(result=vars(result))
     except Interrupted as stop:

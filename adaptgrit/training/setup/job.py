@@ -1,4 +1,4 @@
-"""Everything about a run that can be settled, and refused, before the model's weights are loaded."""
+"""A run's settings and tokenised data, which `train`, `plan` and `data` all prepare in the same way."""
 
 import logging
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.outputs import encode_probes, encode_prompted_probes
+from adaptgrit.objectives.base import Objective
+from adaptgrit.objectives.registry import enabled_objectives
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.pretrained.terminator import is_untrained
@@ -32,6 +34,8 @@ class Job:
     base: BaseModel
     sources: Sources
     data: Data
+    # The objectives that have examples to train on, by name.
+    objectives: dict[str, Objective]
     schedule: Schedule
 
     @property
@@ -42,6 +46,7 @@ class Job:
 
     @property
     def probes(self) -> list[Tokens]:
+        """The fixed texts on which checkpoints record the model's outputs."""
         return encode_probes(self.base.tokenizer, self.config.adapter.add_tokens)
 
     @property
@@ -57,11 +62,11 @@ class Job:
         num_chats = sum(part.store.summary.num_chats for part in self.data.train.parts)
         num_raw = sum(len(part.store.conversations) for part in self.data.train.parts) - num_chats
         tokens = [self.data.preparer.encoder.chat.terminator] if num_chats else []
-        return list(dict.fromkeys(tokens + [self.base.tokenizer.eos_token] * bool(num_raw)))
+        return list(dict.fromkeys(tokens + ([self.base.tokenizer.eos_token] if num_raw else [])))
 
     @property
     def prompts(self) -> dict[str, str]:
-        """The instruction that all texts of a role were trained with, or failing that the flag's."""
+        """The exported model's prompts: the instruction that all queries or documents share, or else the flag's."""
         objective = self.config.objective
         flags = {"query": objective.query_instruction, "passage": objective.passage_instruction}
         found = {role: self.data.train.shared_instruction(role) or flag for role, flag in flags.items()}
@@ -70,6 +75,7 @@ class Job:
 
 
 def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: Track) -> Job:
+    """Resolve the settings against the base, make their paths absolute, and tokenise the data."""
     config = with_values(
         adapt_to_base(config, base),
         train_data=tuple(map(absolute_entry, config.data.train_data)),
@@ -81,7 +87,7 @@ def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: T
 
 
 def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> Job:
-    """The job itself if the model can end its replies; otherwise the job with a token that it can end them on."""
+    """Return the job with a stop token that the base can produce. It is tokenised again if one had to be replaced."""
     if not (job.stop_tokens and weights.head_key):
         return job
     head = weights.files.read(weights.head_key)
@@ -124,7 +130,9 @@ def _tokenise(config: TrainConfig, sources: Sources, base: BaseModel, template: 
     resolved = with_values(config, mode=_resolve_mode(config.objective.mode, data.train))
     if sources.held_out:
         _check_held_out(data.held_out, resolved)
-    return Job(resolved, config, base, sources, data, Schedule(data.train, resolved))
+    enabled = enabled_objectives(resolved)
+    schedule = Schedule({name: each.sampler(data.train) for name, each in enabled.items()}, resolved.optimizer)
+    return Job(resolved, config, base, sources, data, {name: enabled[name] for name in schedule.samplers}, schedule)
 
 
 def _resolve_mode(mode: str, corpus: Corpus) -> str:

@@ -5,8 +5,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.dump import dump_examples
@@ -34,13 +32,13 @@ def _preview(config: TrainConfig, writing_dump: WriteOutput | None, track: Track
     base = open_base_of(config)
     job = prepare_job(config, sources, base, track)
     if base.files.has_weights:
-        job = with_trained_terminators(job, StoredWeights(base, base.build_skeleton(torch.float32)), track)
+        job = with_trained_terminators(job, StoredWeights(base, base.skeleton), track)
     elif job.stop_tokens:
         logger.info(
             "The weights are not downloaded, so `train` has yet to check that the base knows %s.", job.stop_tokens[0]
         )
     try:
-        job.schedule.check_negatives()
+        job.schedule.check()
     except InputError as error:
         logger.warning("`train` would refuse this: %s", error)
     if writing_dump:

@@ -1,6 +1,7 @@
 """--init_from: the adapters of an earlier run or of PEFT, matched with this run's layers before any weight loads."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,18 +9,19 @@ import torch
 from safetensors.torch import load_file
 
 from adaptgrit.adapters.factors import Factors, factors_from_tensors
+from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.errors import InputError
-from adaptgrit.pretrained.architecture import Projection, names_module
+from adaptgrit.pretrained.architecture import names_module
 from adaptgrit.runs.checkpoint import find_checkpoint, read_checkpoint
 from adaptgrit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
-_SHAPING = ("lora_r", "lora_alpha", "use_rslora", "use_dora", "add_tokens")
+_FIXED_FLAGS = ("lora_r", "lora_alpha", "use_rslora", "use_dora", "add_tokens")
 
 
 @dataclass(frozen=True)
@@ -32,29 +34,23 @@ class WarmStart:
     manifest: Manifest | None = None
 
 
-def read_warm_start(config: AdapterConfig, targets: list[Projection]) -> WarmStart | None:
+def read_warm_start(config: AdapterConfig, specs: Mapping[str, AdapterSpec]) -> WarmStart | None:
+    """Return the adapters that --init_from names, if it is given. They must have the shapes of `specs`."""
     if not (name := config.init_from):
         return None
     inherited = inherited_settings(name, None)
-    earlier = from_keywords(AdapterConfig, **{key: inherited.get(key) for key in (*_SHAPING, "init")})
-    for key in (*_SHAPING, *["init"] * ("pissa" in (config.init, earlier.init))):
+    earlier = from_keywords(AdapterConfig, **{key: inherited.get(key) for key in (*_FIXED_FLAGS, "init")})
+    for key in (*_FIXED_FLAGS, "init") if "pissa" in (config.init, earlier.init) else _FIXED_FLAGS:
         if getattr(config, key) != getattr(earlier, key):
             raise InputError(
                 f"--init_from {name} has --{key} {getattr(earlier, key)}, which cannot change.\nLeave --{key} out."
             )
     if (folder := Path(name).expanduser()).joinpath(PEFT_CONFIG).is_file():
-        start = WarmStart(_read_peft(folder, targets))
+        start = WarmStart(_read_peft(folder, list(specs)))
     else:
         stored = read_checkpoint(folder := find_checkpoint(name))
         start = WarmStart(stored.factors, stored.principal, stored.added_rows, stored.manifest)
-    wanted = {
-        t.name: [
-            (config.lora_r, t.in_features),
-            (t.out_features, config.lora_r),
-            *[(t.out_features,)] * config.use_dora,
-        ]
-        for t in targets
-    }
+    wanted = {layer: spec.parameter_shapes for layer, spec in specs.items()}
     found = {layer: [tuple(tensor.shape) for tensor in pair.tensors.values()] for layer, pair in start.factors.items()}
     if wrong := sorted(layer for layer in wanted.keys() | found.keys() if wanted.get(layer) != found.get(layer)):
         raise InputError(
@@ -65,7 +61,7 @@ def read_warm_start(config: AdapterConfig, targets: list[Projection]) -> WarmSta
     return start
 
 
-def _read_peft(folder: Path, targets: list[Projection]) -> dict[str, Factors]:
+def _read_peft(folder: Path, targets: list[str]) -> dict[str, Factors]:
     tensors = {}
     for key, tensor in load_file(folder / PEFT_WEIGHTS).items():
         layer, is_adapter, end = key.removeprefix(PEFT_PREFIX).partition(".lora_")
@@ -77,7 +73,7 @@ def _read_peft(folder: Path, targets: list[Projection]) -> dict[str, Factors]:
         if end.startswith("embedding_"):
             end, tensor = "B.weight" if end.endswith("A") else "A.weight", tensor.T
         # An adapter of the bare decoder lacks the first part of each name.
-        name = next((target.name for target in targets if names_module(layer, target.name)), layer)
+        name = next((target for target in targets if names_module(layer, target)), layer)
         tensors[f"{name}.lora_{end}"] = tensor
     try:
         return factors_from_tensors(tensors)

@@ -1,0 +1,104 @@
+"""The interface through which the rest of adaptgrit uses a kind of device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from adaptgrit.backends.executor import Executor
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """What a run's forecast says of its memory, in bytes."""
+
+    limit: int
+    forecast_peak: int
+    # The most that one block, or the loss, allocates while it runs.
+    workspace: int
+
+
+class Backend(ABC):
+    """One kind of device. It holds no state, so `plan` can ask about a GPU on a machine that has none."""
+
+    kind: ClassVar[str]
+    # Whether the device has memory apart from the host's, and raises an error when that runs out.
+    is_gpu: ClassVar[bool]
+    # The share of a forecast that is added to it, for fragmentation and small allocations.
+    memory_margin: ClassVar[float]
+    # By the model's task. Larger micro-batches are no faster.
+    max_microbatch_tokens: ClassVar[Mapping[str, int]]
+    # Below this size, a larger micro-batch with activation checkpointing is faster than one without.
+    min_microbatch_tokens: ClassVar[int]
+    inference_microbatch_tokens: ClassVar[int]
+    # Temporaries of NF4 quantisation that a trace on the meta device cannot see.
+    quantising_bytes_per_parameter: ClassVar[int] = 0
+
+    @abstractmethod
+    def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:
+        """Return the device memory that no tensor accounts for. `process_bytes` is the process's size with no model."""
+
+    @abstractmethod
+    def host_runtime_bytes(self, process_bytes: int) -> int:
+        """Return the host memory that no tensor accounts for."""
+
+    def allocator_overhead(self, task: str, activation_bytes: int, block_bytes: int) -> tuple[int, int]:
+        """Return what the allocator wastes on a micro-batch without activation checkpointing: held, and at its peak.
+
+        `block_bytes` is the size of the weights that one block dequantises.
+        """
+        return 0, 0
+
+    def max_concurrency(self) -> int:
+        """Return how many micro-batches one process can run at a time."""
+        return 1
+
+    def concurrency_for(self, num_tokens: int, longest: int, at_most: int) -> int:
+        """Return how many concurrent micro-batches to divide `num_tokens` among."""
+        return 1
+
+    @abstractmethod
+    def free_bytes(self, device: torch.device, host_bytes: int, num_processes: int) -> int:
+        """Return the device memory that a run may use, given the host memory that it may use."""
+
+    def reserved_bytes(self, device: torch.device) -> int:
+        """Return what torch's caching allocator holds on the device."""
+        return 0
+
+    def remeasure(self, device: torch.device, limit: int, own_bytes: int) -> int:
+        """Return `limit`, lowered if others took memory while the model loaded. The run holds `own_bytes` itself."""
+        return limit
+
+    @abstractmethod
+    def peak_bytes(self, device: torch.device) -> int:
+        """Return the most device memory that has been in use so far."""
+
+    @abstractmethod
+    def limit_memory(self, device: torch.device, num_bytes: int) -> None:
+        """Keep the allocator within `num_bytes`, until the `training` context is left."""
+
+    @abstractmethod
+    def training(self, device: torch.device) -> AbstractContextManager[object]:
+        """Set the device up for a run, and restore the allocator afterwards for a program that goes on."""
+
+    def using(self, device: torch.device) -> AbstractContextManager[object]:
+        """Set the calling thread up to run a model on `device`."""
+        return nullcontext()
+
+    def running_microbatches(
+        self, blocks: Iterable[nn.Module], is_checkpointed: bool, budget: MemoryBudget
+    ) -> AbstractContextManager[object]:
+        """Tune the allocator for the forward and backward passes of one objective."""
+        return nullcontext()
+
+    def executor(self, concurrency: int, parameters: Sequence[torch.Tensor]) -> Executor:
+        """Return what runs `concurrency` micro-batches at a time, and accumulates the gradients of `parameters`."""
+        return Executor()
+
+    @abstractmethod
+    def paging_obstacle(self) -> str | None:
+        """Return why a paged optimizer cannot run here, or None if it can."""

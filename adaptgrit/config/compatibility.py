@@ -1,0 +1,26 @@
+"""What a setting means for a run that was written before the setting existed."""
+
+from typing import Any
+
+# Each flag that a run of format 1 may lack, with the value that gives such a run's behaviour. A flag's own default is
+# for new runs, and may differ.
+MEANING_OF_ABSENT: dict[str, Any] = {
+    "add_tokens": (),
+    "dataloader_drop_last": False,
+    "early_stopping_patience": None,
+    "embedding_template": None,
+    "eval_each_epoch": False,
+    "eval_fraction": 0.0,
+    "init_from": None,
+    "loraplus_lr_ratio": 1.0,
+    "loss_gen_type": "mixed",
+    "matryoshka_dims": (),
+    "neftune_noise_alpha": 0.0,
+    "report_to": (),
+    "save_each_epoch": False,
+    "save_minutes": 0.0,
+    "text_field": None,
+    "use_dora": False,
+    "use_rslora": False,
+    "warmup_steps": None,
+}

@@ -1,0 +1,35 @@
+"""How a model turns a text into a vector."""
+
+from dataclasses import dataclass, fields
+from typing import Literal, Self
+
+from adaptgrit.config.flags import flatten
+from adaptgrit.config.settings import Pooling, TrainConfig, check_pooling
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    """The resolved values of the flags of the same names. None of them is "auto"."""
+
+    attn: Literal["bbcc", "cccc"]
+    pooling_method: Pooling
+    query_instruction: str
+    passage_instruction: str
+    instruction_separator: str
+    embedding_template: Literal["plain", "gritlm"] | None
+    pool_instruction: bool
+    query_max_len: int
+    passage_max_len: int
+
+    def __post_init__(self) -> None:
+        check_pooling(self.pooling_method, self.attn)
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> Self:
+        """Take them from the settings of a run, once these are adapted to its base."""
+        flags = flatten(config)
+        return cls(**{field.name: flags[field.name] for field in fields(cls)})
+
+    @property
+    def is_causal(self) -> bool:
+        return self.attn == "cccc"

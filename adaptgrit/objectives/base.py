@@ -1,0 +1,109 @@
+"""The interface between a training objective and the trainer, the memory planner and the report."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import torch
+
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.batching.schedule import Sampler
+from adaptgrit.dataset.corpus import Corpus, SequenceKind
+from adaptgrit.model.grit import Task
+from adaptgrit.objectives.evaluator import EvalRunner
+from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.objectives.scores import Score
+from adaptgrit.objectives.workload import HeldOutLoad, Load, sequence_lengths
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An objective's held-out scores by metric, and a few examples for the report."""
+
+    scores: dict[str, Score] = field(default_factory=dict)
+    examples: list[Any] = field(default_factory=list)
+
+
+class Objective(ABC):
+    """One loss that a run trains on. To add one, subclass this and list the class in `registry.OBJECTIVES`."""
+
+    # Its name in the plan and in messages.
+    name: ClassVar[str]
+    # The key of its loss in metrics.jsonl, which starts with "loss_", and the title of that loss's chart.
+    loss_name: ClassVar[str]
+    title: ClassVar[str]
+    # What the model computes for it. "embed" implies gradient caching, and "lm_loss" plain gradient accumulation.
+    task: ClassVar[Task]
+    # The kinds of sequence that it reads, and the flags that limit their length.
+    sequence_kinds: ClassVar[tuple[SequenceKind, ...]]
+    length_flags: ClassVar[tuple[str, ...]]
+    # The report's title for each held-out metric, and the metrics that get a chart of their own.
+    metric_titles: ClassVar[Mapping[str, str]] = MappingProxyType({})
+    charted_metrics: ClassVar[tuple[str, ...]] = ()
+    # The key in metrics.jsonl of the other objectives' gradient norm over its own. Needed if `is_balanced` can be true.
+    ratio_name: ClassVar[str | None] = None
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+
+    @classmethod
+    def stored_name(cls) -> str:
+        """Return its name in state.json and in the seeds of its dropout. Resumed runs depend on it never changing."""
+        return cls.name
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether the run's settings ask for it."""
+        return True
+
+    @property
+    def weight(self) -> float:
+        """Its factor in the total loss, before any balancing."""
+        return 1.0
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether its gradient is scaled up, at each step, to the norm of that of the objectives that are not."""
+        return False
+
+    @property
+    def caches_gradients(self) -> bool:
+        return self.task == "embed"
+
+    @abstractmethod
+    def sampler(self, corpus: Corpus) -> Sampler:
+        """Return what chooses its batch for each step."""
+
+    @abstractmethod
+    def backward(self, runner: TrainRunner, batch: Any) -> torch.Tensor:
+        """Accumulate the gradient of a batch from its sampler, and return this rank's share of the loss.
+
+        Normalise the loss over the whole batch, never over a micro-batch, so that micro-batches and ranks add up.
+        """
+
+    @abstractmethod
+    def assumed_load(self) -> Load:
+        """Return the size of a step in which every sequence is at its length limit, for planning without data."""
+
+    def loss_bytes(self, load: Load, hidden_size: int) -> int:
+        """Return the device memory that the loss takes outside the model's forward and backward passes."""
+        return 0
+
+    def held_out_load(self, corpus: Corpus) -> HeldOutLoad | None:
+        """Return the size of what `evaluate` reads from the held-out rows, or None if there is nothing."""
+        lengths = sequence_lengths(corpus, self.sequence_kinds)
+        return HeldOutLoad(int(lengths.max()), len(lengths), int(lengths.sum())) if len(lengths) else None
+
+    def evaluate(self, runner: EvalRunner, corpus: Corpus) -> Evaluation:
+        """Score the held-out rows."""
+        return Evaluation()
+
+    @classmethod
+    def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
+        """Return its term of the sum that picks the best checkpoint. Higher is better, and 0.01 is a notable gain.
+
+        `scores` may lack its metrics. `first_scores` has the earliest value of each metric in the run.
+        """
+        return 0.0

@@ -1,0 +1,135 @@
+"""The contrastive objective: each query must be nearer to its positive than to the batch's other passages."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from types import MappingProxyType
+
+import numpy as np
+import torch
+
+from adaptgrit.backends.meta import META, MemoryTrace
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.batching.pairs import PairSampler, RetrievalBatch
+from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.keys import distinct
+from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.distributed.world import World
+from adaptgrit.objectives.base import Evaluation, Objective
+from adaptgrit.objectives.contrastive_loss import contrastive_loss, queries_per_tile
+from adaptgrit.objectives.evaluator import EvalRunner, rank_by_embeddings, score_ranking
+from adaptgrit.objectives.held_out import HeldOutSequences, evenly_spaced
+from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.objectives.workload import HeldOutLoad, Load
+from adaptgrit.retrieval.metrics import CUTOFF
+from adaptgrit.retrieval.search import Ranking
+
+_NUM_RETRIEVALS_SHOWN = 4
+# Tiles of the similarity matrix are alike, and a batch of a million has a quarter of a million.
+_MAX_TILES_TRACED = 64
+# Masks are real arrays even in a trace, so the cost of more passages is scaled from that of this many.
+_MAX_PASSAGES_TRACED = 2**24
+
+
+@dataclass(frozen=True)
+class Retrieved:
+    """A held-out query, its nearest passage, and the rank of its first positive if that is within the cutoff."""
+
+    query: Tokens
+    nearest: Tokens
+    rank: int | None
+
+
+class Contrastive(Objective):
+    name = "contrastive"
+    loss_name = "loss_emb"
+    title = "Contrastive loss"
+    task = "embed"
+    sequence_kinds = ("queries", "passages")
+    length_flags = ("query_max_len", "passage_max_len")
+    metric_titles = MappingProxyType({"ndcg@10": "nDCG@10", "recall@10": "Recall@10", "mrr@10": "MRR@10"})
+    charted_metrics = ("ndcg@10",)
+
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__(config)
+        self._traced_bytes = cache(self._trace_loss)
+
+    @classmethod
+    def stored_name(cls) -> str:
+        return "embed"
+
+    @property
+    def is_enabled(self) -> bool:
+        return self.config.objective.embeds
+
+    def sampler(self, corpus: Corpus) -> PairSampler:
+        return PairSampler(corpus, self.config)
+
+    def backward(self, runner: TrainRunner, batch: RetrievalBatch) -> torch.Tensor:
+        options = self.config.objective
+
+        def loss_of(vectors: torch.Tensor) -> torch.Tensor:
+            queries, passages = vectors.split([len(batch.queries), len(batch.passages)])
+            return contrastive_loss(
+                queries, passages, batch.positives, batch.masked, options.temperature, options.matryoshka_dims
+            )
+
+        return runner.backward_embedding_loss(batch.sequences, loss_of)
+
+    def assumed_load(self) -> Load:
+        batch = self.config.batch
+        num_passages = batch.batch_size * self.config.objective.train_group_size
+        num_tokens = batch.batch_size * batch.query_max_len + num_passages * batch.passage_max_len
+        return Load(max(batch.query_max_len, batch.passage_max_len), num_tokens, (batch.batch_size, num_passages))
+
+    def loss_bytes(self, load: Load, hidden_size: int) -> int:
+        return self._traced_bytes(*load.counts, hidden_size)
+
+    def held_out_load(self, corpus: Corpus) -> HeldOutLoad | None:
+        if not (load := super().held_out_load(corpus)):
+            return None
+        queries = distinct(np.concatenate([part.sequence_keys("queries") for part in corpus.parts]))
+        return dataclasses.replace(load, num_queries=len(queries))
+
+    def evaluate(self, runner: EvalRunner, corpus: Corpus) -> Evaluation:
+        """Rank all distinct held-out passages for each distinct held-out query."""
+        if not corpus.count("pairs"):
+            return Evaluation()
+        queries = HeldOutSequences.of(corpus, "queries").distinct()
+        passages = HeldOutSequences.of(corpus, "passages").distinct(without=corpus.barred)
+        ranking = Ranking(len(queries), len(passages), CUTOFF)
+        rank_by_embeddings(runner, queries.windows(), passages.windows(), {None: ranking})
+        top, order = ranking.passages, passages.keys.argsort()
+        sorted_keys = passages.keys[order]
+
+        def grades_of(row: int) -> dict[int, int]:
+            return dict.fromkeys(order[corpus.find_positives(queries.keys[row], sorted_keys)].tolist(), 1)
+
+        def example(row: int) -> Retrieved:
+            grades = grades_of(row)
+            rank = next((rank for rank, number in enumerate(top[row], 1) if number in grades), None)
+            return Retrieved(queries.read(row), passages.read(top[row, 0]), rank)
+
+        rows = range(len(queries))
+        examples = [example(row) for row in evenly_spaced(rows, _NUM_RETRIEVALS_SHOWN)]
+        return Evaluation(score_ranking(top, map(grades_of, rows)), examples)
+
+    @classmethod
+    def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
+        return scores.get("ndcg@10", 0.0)
+
+    def _trace_loss(self, num_queries: int, num_passages: int, hidden_size: int) -> int:
+        """Return the peak of a step's vectors, their gradients and the loss, by running it on the meta device."""
+        num_vectors, num_passages = num_queries + num_passages, min(num_passages, _MAX_PASSAGES_TRACED)
+        num_traced = min(num_queries, _MAX_TILES_TRACED * queries_per_tile(num_passages))
+        dims = self.config.objective.matryoshka_dims
+        with torch.enable_grad(), MemoryTrace() as trace:
+            vectors = torch.empty(num_traced + num_passages, hidden_size, device=META, requires_grad=True)
+            joined = World().join_rows(torch.cat([vectors]), torch.arange(len(vectors), device=META), len(vectors))
+            queries, passages = joined.split([num_traced, num_passages])
+            # Any tile may have a mask.
+            masked = [(row, np.zeros(1, np.int32)) for row in range(0, num_traced, queries_per_tile(num_passages))]
+            contrastive_loss(queries, passages, [0] * num_traced, masked, 1.0, dims).backward()
+        # Each vector that was left out takes no more than the mean of those that were traced.
+        return trace.peak * num_vectors // len(vectors)

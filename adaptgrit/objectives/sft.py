@@ -1,0 +1,69 @@
+"""Supervised fine-tuning (SFT): the next-token loss of the replies in conversations."""
+
+from collections.abc import Mapping
+from functools import partial
+from types import MappingProxyType
+
+import torch
+
+from adaptgrit.dataset.batching.conversations import ConversationBatch, ConversationSampler
+from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.objectives.base import Evaluation, Objective
+from adaptgrit.objectives.evaluator import EvalRunner, evaluate_loss
+from adaptgrit.objectives.held_out import HeldOutSequences
+from adaptgrit.objectives.neftune import noisy_embeddings
+from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.objectives.workload import Load
+
+
+class Sft(Objective):
+    name = "language"
+    loss_name = "loss_gen"
+    title = "Language loss"
+    task = "lm_loss"
+    sequence_kinds = ("conversations",)
+    length_flags = ("generative_max_len",)
+    metric_titles = MappingProxyType({"loss_gen": "Reply loss"})
+    ratio_name = "grad_ratio"
+
+    @classmethod
+    def stored_name(cls) -> str:
+        return "score"
+
+    @property
+    def is_enabled(self) -> bool:
+        return self.config.objective.generates
+
+    @property
+    def weight(self) -> float:
+        return self.config.objective.gen_weight
+
+    @property
+    def is_balanced(self) -> bool:
+        return self.config.objective.balances
+
+    def sampler(self, corpus: Corpus) -> ConversationSampler:
+        return ConversationSampler(corpus, self.config)
+
+    def backward(self, runner: TrainRunner, batch: ConversationBatch) -> torch.Tensor:
+        options = self.config.objective
+        num_supervised = sum(int(tokens.mask.sum()) for tokens in batch.sequences)
+        # As in GritLM, "token" sums the loss over a conversation's tokens, and averages over conversations.
+        divisor = batch.num_conversations if options.loss_gen_type == "token" else num_supervised
+        neftune = partial(noisy_embeddings, runner.model, alpha=options.neftune_noise_alpha)
+        return runner.backward_lm_loss(batch.sequences, divisor, around_forward=neftune)
+
+    def assumed_load(self) -> Load:
+        batch = self.config.batch
+        batch_size = batch.generative_batch_size or batch.batch_size
+        return Load(batch.generative_max_len, batch_size * batch.generative_max_len, (batch_size,))
+
+    def evaluate(self, runner: EvalRunner, corpus: Corpus) -> Evaluation:
+        if not corpus.count("conversations"):
+            return Evaluation()
+        return Evaluation({"loss_gen": evaluate_loss(runner, HeldOutSequences.of(corpus, "conversations").windows())})
+
+    @classmethod
+    def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
+        """A fall of 1% of the first held-out loss weighs as much as a point of nDCG@10."""
+        return -scores.get("loss_gen", 0.0) / (first_scores.get("loss_gen") or 1.0)

@@ -1,0 +1,158 @@
+"""Checks and plans a run, up to the point where its weights load. Nothing is written to its folder here."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from adaptgrit.adapters.spec import resolve_adapters
+from adaptgrit.backends.devices import compute_capability, pick_device
+from adaptgrit.config.flags import flatten, with_values
+from adaptgrit.config.settings import OptimizerName, TrainConfig
+from adaptgrit.dataset.loading import locate_data
+from adaptgrit.dataset.report import describe_briefly
+from adaptgrit.distributed.world import World
+from adaptgrit.errors import InputError
+from adaptgrit.export.target import check_replaceable
+from adaptgrit.model.spec import ModelSpec
+from adaptgrit.planning.forecast import Planner, Plans
+from adaptgrit.pretrained.architecture import peft_targets
+from adaptgrit.pretrained.base import open_base_of
+from adaptgrit.pretrained.stored_weights import StoredWeights
+from adaptgrit.progress import Track
+from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.runs.folder import MERGED_FOLDER, check_same_run
+from adaptgrit.runs.history import newest_intact
+from adaptgrit.runs.manifest import Manifest
+from adaptgrit.training.optimizer import resolve_optimizer
+from adaptgrit.training.setup.job import Job, prepare_job, with_trained_terminators
+from adaptgrit.training.setup.preflight import check_disk, choose_plans, plan_job
+from adaptgrit.training.setup.resuming import pick_run_dtype
+from adaptgrit.training.setup.warm_start import WarmStart, read_warm_start
+
+logger = logging.getLogger(__name__)
+
+# Paths may differ between nodes. What they hold is compared instead.
+_NAMED_BY_NODE = {"model", "train_data", "eval_data", "chat_template", "init_from", "output_dir"}
+
+
+@dataclass(frozen=True)
+class CheckedRun:
+    """What `build_trainer` needs of a run that has passed every check that can be made without its weights."""
+
+    job: Job
+    folder: Path
+    spec: ModelSpec
+    weights: StoredWeights
+    # It lacks the base's fingerprint, which is known only once the weights have been read.
+    manifest: Manifest
+    device: torch.device
+    optimizer_name: OptimizerName
+    planner: Planner
+    plans: Plans
+    # Whether `plans` were shrunk after memory ran out, and so must not be chosen again.
+    is_restart: bool
+    # Where the adapters come from, if not from their initialisation: --resume or --init_from.
+    resumed_from: Path | None
+    checkpoint: Checkpoint | None
+    warm_start: WarmStart | None
+
+
+def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Plans | None = None) -> CheckedRun:
+    """Read the data, plan the memory, and raise `InputError` for whatever would stop the run.
+
+    With `restart_plans`, the run has run out of memory, and starts again from its newest checkpoint with those plans.
+    """
+    folder, device = Path(config.run.output_dir).expanduser(), pick_device()
+    source, stored = ((config.run.resume or restart_plans) and newest_intact(folder)) or (None, None)
+    world.require_same(source and source.name, "their newest checkpoint", "Put --output_dir where all nodes see it")
+    with world.one_per_node_first():
+        job = _read_job(with_values(config, dtype=pick_run_dtype(config, folder, device)), folder, world, track)
+    job.schedule.check()
+    if job.base.added_tokens:
+        logger.info(
+            "The run gets no adapter folder, since no PEFT adapter fits the untouched base once it has new tokens."
+        )
+    spec = ModelSpec.of_run(job.config, job.base)
+    warm_start = None if stored else read_warm_start(job.config.adapter, spec.adapters)
+    describe_briefly(job.data, job.config, uses_default_template=not job.base.tokenizer.chat_template)
+
+    planner, optimizer_name = plan_job(job, spec, world), resolve_optimizer(config.optimizer.optim, device)
+    plans = restart_plans or choose_plans(planner, stored)
+    with world.one_per_node_first():
+        if not world.local_rank:
+            check_disk(planner, folder)
+        weights = StoredWeights(job.base, job.base.skeleton)
+        job = with_trained_terminators(job, weights, track)
+    manifest = _describe_run(job, spec, weights)
+    _check_ranks_agree(job, planner.shards, world)
+    if stored:
+        check_same_run(stored.manifest, manifest)
+        if stored.state.step > job.schedule.num_steps:
+            raise InputError(f"{folder} is already at step {stored.state.step}.\nAsk for at least as many steps.")
+    if job.config.objective.generates and not weights.has_head:
+        raise InputError(
+            f"{job.base.files.name} is stored without a language-model head, so it cannot learn to answer.\n"
+            "Pass --mode embedding, or start from a model that has one."
+        )
+    return CheckedRun(
+        job=job,
+        folder=folder,
+        spec=spec,
+        weights=weights,
+        manifest=manifest,
+        device=device,
+        optimizer_name=optimizer_name,
+        planner=planner,
+        plans=plans,
+        is_restart=bool(restart_plans),
+        resumed_from=source,
+        checkpoint=stored,
+        warm_start=warm_start,
+    )
+
+
+def _read_job(config: TrainConfig, folder: Path, world: World, track: Track) -> Job:
+    """Tokenise the data. That can take long, so the quick checks come first."""
+    sources, base = locate_data(config), open_base_of(config)
+    if config.run.merge_and_save and world.is_main:
+        check_replaceable(folder / MERGED_FOLDER, base, overwrite=True)
+    resolve_adapters(base.skeleton, config.adapter)
+    return prepare_job(config, sources, base, track)
+
+
+def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights) -> Manifest:
+    targets = list(spec.adapters)
+    first_projection = weights.projections.get(f"{targets[0]}.weight")
+    return Manifest(
+        settings=job.config,
+        base_fingerprint="",
+        data_fingerprints=[part.fingerprint for part in job.data.train.parts],
+        has_head=weights.has_head,
+        targets=targets,
+        peft_targets=peft_targets(job.base.skeleton, targets),
+        transposed=bool(first_projection and first_projection.transposed),
+        prompts=job.prompts,
+        chat_template=job.template,
+        eos_token=job.base.tokenizer.eos_token,
+        stop_tokens=job.stop_tokens,
+        adapted_embedding=next((name for name in targets if spec.adapters[name].kind == "embedding"), None),
+        held_out_fingerprints=sorted(part.fingerprint for part in job.data.held_out.parts),
+        adapters=dict(spec.adapters),
+    )
+
+
+def _check_ranks_agree(job: Job, shards: bool, world: World) -> None:
+    contents = {
+        "the rows of --train_data": [part.fingerprint for part in job.data.train.parts],
+        "the rows of --eval_data": [part.fingerprint for part in job.data.held_out.parts],
+        "the chat template": job.template,
+    }
+    for what, content in contents.items():
+        world.require_same(content, what, "Give every node the same files")
+    flags = {name: value for name, value in flatten(job.config).items() if name not in _NAMED_BY_NODE}
+    world.require_same(flags, "their flags", "Give every node the same command, and --dtype if their GPUs differ")
+    if shards:
+        # Other GPUs would probe other kernels, and so gather blocks a different number of times.
+        world.require_same(compute_capability(pick_device()), "their kind of GPU", "Shard over GPUs of one kind")
