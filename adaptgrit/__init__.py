@@ -33,7 +33,8 @@ __all__ = [
     "train",
 ]
 
-# On a CPU with AVX-512 bf16, importing bitsandbytes looks on the Hub for a kernel that we never call, and warns.
+# On a CPU with AVX-512 bf16, importing bitsandbytes searches the Hub for a kernel that we never call, and warns.
+# Filter that warning out.
 for _logger in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
     logging.getLogger(_logger).addFilter(
         lambda record: (
@@ -43,7 +44,7 @@ for _logger in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
 
 
 def __getattr__(name: str) -> Any:
-    # Model needs torch, which takes seconds to import.
+    # Import Model lazily: it needs torch, which takes seconds to import.
     if name != "Model":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from adaptgrit.inference.model import Model

@@ -1,4 +1,4 @@
-"""Folders and files that appear whole or not at all."""
+"""Atomic writes and deletes: a file or folder appears complete or not at all."""
 
 import os
 import shutil
@@ -15,46 +15,53 @@ from adaptgrit.sizes import format_size
 
 
 def aside(target: Path, suffix: str = "partial") -> Path:
-    """A hidden, unused name beside `target`, so that a rename stays on one file system."""
+    """Return a hidden, unused path next to `target`, so that renaming between the two stays on one file system."""
     return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.{suffix}")
 
 
 @contextmanager
 def writing_folder(target: Path, replace: bool = False) -> Iterator[Path]:
-    """Yield a new folder that takes `target`'s name once the block has ended without an error."""
+    """Yield a staging folder, and rename it to `target` if the block ends without an error.
+
+    With `replace`, an existing `target` is swapped out and then deleted.
+    """
     staging = aside(target)
     staging.mkdir(parents=True)
     try:
         yield staging
         for path in (*staging.rglob("*"), staging):
-            # safetensors creates its files readable by their owner alone.
+            # Give every entry the folder's permissions: safetensors creates files that only their owner can read.
             path.chmod(staging.stat().st_mode & (0o666 if path.is_file() else 0o7777))
-            _sync(path)
+            _fsync(path)
         replaced = target.rename(aside(target, "old")) if replace and target.exists() else None
         staging.rename(target)
-        _sync(target.parent)
+        _fsync(target.parent)
         if replaced:
-            # Elsewhere the files stay whole until they are unlinked, for a server that still has them mapped.
-            _delete(replaced, empties_files=is_on_google_drive(replaced))
+            # Truncate only on Google Drive. Elsewhere just unlink, since a server may still have the files mapped.
+            _delete(replaced, truncate_first=is_on_google_drive(replaced))
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextmanager
 def writing_file(target: Path) -> Iterator[Path]:
+    """Yield a staging path, and rename it to `target` if the block ends without an error."""
     staging = aside(target)
     try:
         yield staging
-        _sync(staging)
+        _fsync(staging)
         staging.replace(target)
-        _sync(target.parent)
+        _fsync(target.parent)
     finally:
         staging.unlink(missing_ok=True)
 
 
 @contextmanager
 def scratch_folder(target: Path) -> Iterator[Path]:
-    """A name for temporary files beside `target`, where a killed process's are cleared with its other leftovers."""
+    """Yield a path for a temporary folder next to `target`, and delete that folder afterwards.
+
+    If the process is killed, `remove_leftovers` deletes the folder along with the target's other leftovers.
+    """
     folder = aside(target)
     try:
         yield folder
@@ -63,31 +70,35 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    """Delete a folder of ours. It is renamed first, so that a half-removed one never passes for a whole one."""
-    _delete(folder.rename(aside(folder, "old")), empties_files=True)
+    """Delete a folder that adaptgrit wrote. It is renamed first, so a half-deleted one never looks complete."""
+    _delete(folder.rename(aside(folder, "old")), truncate_first=True)
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
-    """Delete what a killed process had set aside for the names that match. The caller must be their only writer."""
+    """Delete the staging and swapped-out paths that a killed process left for the names that match `pattern`.
+
+    The caller must be the only writer of those names.
+    """
     for suffix in ("partial", "old"):
         for path in list(folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.{suffix}")):
-            _delete(path, empties_files=is_on_google_drive(path))
+            _delete(path, truncate_first=is_on_google_drive(path))
 
 
 def is_on_google_drive(path: Path) -> bool:
-    """Whether the path lies in a Drive that Colab has mounted, which uploads lazily and keeps what is deleted."""
+    """Return whether `path` is on a Google Drive mounted by Colab, which uploads lazily and keeps deleted files."""
     drives = [mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.fstype == "fuse.drive"]
     return any(path.resolve().is_relative_to(drive) for drive in drives)
 
 
-def _delete(path: Path, empties_files: bool) -> None:
-    """Delete as much as can be deleted. What stays has a hidden name, and is tried again by the next writer.
+def _delete(path: Path, truncate_first: bool) -> None:
+    """Delete a file or folder, ignoring errors. What remains has a hidden name, and the next writer tries it again.
 
-    A cloud drive moves a deleted file to its trash, where it still counts against the quota unless it was emptied.
+    `truncate_first` is for cloud drives. They move a deleted file to the trash, where it still counts against the quota
+    unless it was emptied.
     """
     is_folder = path.is_dir() and not path.is_symlink()
-    if empties_files:
-        _empty(list(path.rglob("*")) if is_folder else [path])
+    if truncate_first:
+        _truncate(list(path.rglob("*")) if is_folder else [path])
     if is_folder:
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -95,8 +106,11 @@ def _delete(path: Path, empties_files: bool) -> None:
             path.unlink()
 
 
-def _empty(files: list[Path]) -> None:
-    """Spare a linked file, which is also somebody's backup, and a mapped one, whose reader would die of SIGBUS."""
+def _truncate(files: list[Path]) -> None:
+    """Truncate files to zero bytes, except those that are linked or memory-mapped.
+
+    A linked file is also somebody's backup, and a process that reads a mapped file would die of SIGBUS.
+    """
     mappings = []
     for process in psutil.pids():
         with suppress(OSError):
@@ -109,6 +123,7 @@ def _empty(files: list[Path]) -> None:
 
 
 def digest_of(path: Path) -> str:
+    """Return the XXH3 hash of the file's content, in hex."""
     digest = xxhash.xxh3_64()
     with path.open("rb") as file:
         while block := file.read(2**20):
@@ -117,6 +132,7 @@ def digest_of(path: Path) -> str:
 
 
 def check_creatable(path: Path, flag: str) -> None:
+    """Raise `InputError` unless the nearest existing parent of `path` is a writable folder."""
     parent = next(parent for parent in path.absolute().parents if parent.exists())
     if not parent.is_dir():
         raise InputError(f"{path} cannot be created, because {parent} is a file.\nChoose another {flag}.")
@@ -125,6 +141,7 @@ def check_creatable(path: Path, flag: str) -> None:
 
 
 def check_space(path: Path, num_bytes: int, what: str, remedy: str) -> None:
+    """Raise `InputError` if the disk that would hold `path` has less than `num_bytes` free."""
     free = shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
     if num_bytes > free:
         raise InputError(
@@ -133,7 +150,7 @@ def check_space(path: Path, num_bytes: int, what: str, remedy: str) -> None:
         )
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,19 +1,19 @@
-"""The endings that are reported without a traceback, and the pieces of their messages."""
+"""The exceptions that are reported without a traceback, and helpers for wording their messages."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A fault in the user's input. The message names the cause, then the remedy."""
+    """The user's input is invalid. The message names the cause, then the remedy."""
 
 
 class RunError(RuntimeError):
-    """Sound input, but the work failed."""
+    """The input was valid, but the work failed."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the command. A run that was training has saved its last finished step."""
+    """A signal stopped the command. If it was training, its last finished step has been saved."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__()
@@ -21,12 +21,12 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the nearest known word, with a leading space, or nothing."""
+    """Return " Did you mean ...?" with the known word closest to `word`, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 def summarise(error: BaseException) -> str:
-    """The first line of a library's error, to quote inside one of ours."""
+    """Return the first line of a library's error message, for quoting inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""Keeps a second writer, in another process or thread, away from an output."""
+"""File locks that stop a second process or thread from writing to the same output."""
 
 import errno
 import fcntl
@@ -15,17 +15,17 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def locking(path: Path, busy: str) -> Iterator[None]:
-    """Hold a lock on the file `path`, or raise an `InputError` that says `busy`.
+    """Hold an exclusive lock on the file `path`. If it is taken, raise `InputError` with the message `busy`.
 
-    The system drops the lock of a process that is killed, so none is ever stale. Folders that were made for the lock
-    are removed if they stay empty, so a refused command leaves nothing behind.
+    The operating system releases the lock of a killed process, so a lock is never stale. Folders created for the lock
+    file are removed if they stay empty, so a refused command leaves nothing behind.
     """
     created = [folder for folder in path.absolute().parents if not folder.exists()]
     path.parent.mkdir(parents=True, exist_ok=True)
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Its last holder may have removed the file meanwhile.
+            # The previous holder may have removed the file between our open and our flock.
             is_held = os.path.samestat(os.fstat(file.fileno()), path.stat())
         except OSError as error:
             is_held = error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT)
@@ -37,7 +37,7 @@ def locking(path: Path, busy: str) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError):
-                # A lock file of ours is empty. One with content is somebody else's.
+                # Our lock files are empty. A file with content belongs to someone else, so keep it.
                 if not path.stat().st_size:
                     path.unlink()
                 for folder in created:

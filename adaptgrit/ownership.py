@@ -1,7 +1,7 @@
 """The overwrite rule of every command: replace only what adaptgrit wrote, and otherwise refuse, naming the file.
 
-An exported folder lists its files' digests in a hidden record. A single file has such a record beside it. A file that
-was edited afterwards holds the user's work, and so counts as theirs.
+To recognise its outputs, adaptgrit stores their digests in a hidden record file: inside an exported folder, or next to
+a single file. A file that was edited afterwards contains the user's work, and so counts as the user's.
 """
 
 import glob
@@ -17,17 +17,18 @@ from adaptgrit.errors import InputError
 from adaptgrit.locks import locking
 
 FOLDER_RECORD = ".adaptgrit_files.json"
-# What a tokenizer saves, for recognising the exports of releases that kept no record.
+# The files that a tokenizer saves. Used to recognise exports from releases that wrote no record.
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
 
-# Called without arguments, it yields the path to write to, which takes the output's name once the block has ended.
+# Returns a context manager that yields a staging path, and renames it to the output when the block ends.
 WriteOutput = Callable[[], AbstractContextManager[Path]]
 
 
 def not_ours(path: Path, flag: str) -> InputError:
+    """Return the error for a path that cannot be replaced, because adaptgrit did not write it or it was edited."""
     return InputError(
         f"{path} already exists and is not as adaptgrit wrote it, so it is not replaced.\n"
         f"Move it away, or choose another {flag}."
@@ -36,7 +37,7 @@ def not_ours(path: Path, flag: str) -> InputError:
 
 @contextmanager
 def claiming(target: Path, flag: str) -> Iterator[None]:
-    """Become the only writer of `target`, and clear what a killed writer left beside it."""
+    """Lock `target` against other writers, and delete the temporary files that a killed writer left next to it."""
     check_creatable(target, flag)
     busy = f"another command is writing {target}.\nWait until it has finished, or choose another {flag}."
     with locking(target.with_name(f".{target.name}.lock"), busy):
@@ -46,7 +47,10 @@ def claiming(target: Path, flag: str) -> Iterator[None]:
 
 @contextmanager
 def claiming_file(target: Path, flag: str, overwrite: bool) -> Iterator[WriteOutput]:
-    """Reserve an output file before any work is done. An earlier output is replaced only with `overwrite`."""
+    """Lock and check an output file before any work is done, and yield the function to write it with.
+
+    An earlier output is replaced only with `overwrite`.
+    """
     if target.exists() and not target.is_file():
         raise InputError(f"{target} is not a file.\nGive {flag} a file name.")
     with claiming(target, flag):
@@ -57,32 +61,36 @@ def claiming_file(target: Path, flag: str, overwrite: bool) -> Iterator[WriteOut
 
 @contextmanager
 def _writing_recorded_file(target: Path, flag: str) -> Iterator[Path]:
+    """Write `target` atomically, like `writing_file`, and store its digest in the record next to it."""
     with writing_file(target) as staging:
         yield staging
-        # The record names the earlier file too, which stays if the process is killed before the rename.
+        # Record the earlier file's digest too: that file stays if the process is killed before the rename.
         digests = filter(None, [digest_of(staging), _earlier_digest(target, flag)])
-        with writing_file(_record_of(target)) as record:
+        with writing_file(_record_path(target)) as record:
             record.write_text("".join(f"{digest}\n" for digest in digests))
 
 
 def _earlier_digest(target: Path, flag: str) -> str | None:
-    """The digest of an earlier output, or None if there is nothing to lose. Any other file is refused."""
+    """Return the digest of the earlier output at `target`, or None if the file is missing or empty.
+
+    Raise `InputError` for a file that does not match its record.
+    """
     if not os.path.lexists(target) or (target.is_file() and not target.stat().st_size):
         return None
-    record = _record_of(target)
+    record = _record_path(target)
     if target.is_file() and record.is_file() and (digest := digest_of(target)).encode() in record.read_bytes().split():
         return digest
     raise not_ours(target, flag)
 
 
-def _record_of(target: Path) -> Path:
+def _record_path(target: Path) -> Path:
     return target.with_name(f".{target.name}.adaptgrit")
 
 
 def find_foreign_file(folder: Path, standard_files: Sequence[str]) -> Path | None:
-    """The first file in `folder` that is not as adaptgrit wrote it.
+    """Return the first file in `folder` that adaptgrit did not write or that was edited since, or None.
 
-    In a folder without a record, those that match the patterns `standard_files` count as ours.
+    If the folder has no record, files that match the glob patterns in `standard_files` count as adaptgrit's.
     """
     if folder.is_symlink() or folder.is_file():
         return folder
@@ -101,13 +109,17 @@ def find_foreign_file(folder: Path, standard_files: Sequence[str]) -> Path | Non
 
 
 def check_folder_is_ours(folder: Path, standard_files: Sequence[str], flag: str) -> None:
+    """Raise `InputError` if replacing `folder` would destroy a file of the user's."""
     if foreign := find_foreign_file(folder, standard_files):
         raise not_ours(foreign, flag)
 
 
 @contextmanager
 def writing_recorded_folder(target: Path, standard_files: Sequence[str], flag: str) -> Iterator[Path]:
-    """Like `writing_folder`, and replaces an earlier export unless a file of the user's has come into it."""
+    """Write `target` atomically, like `writing_folder`, and add a record of its files' digests.
+
+    An earlier export is replaced, unless the user has added or edited a file in it.
+    """
     with writing_folder(target, replace=True) as staging:
         yield staging
         files = [path for path in sorted(staging.rglob("*")) if path.is_file()]

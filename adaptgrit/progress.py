@@ -1,4 +1,4 @@
-"""How lower layers report a long loop without drawing it."""
+"""Protocols that let lower layers report progress without depending on how it is displayed."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
@@ -7,17 +7,22 @@ Item = TypeVar("Item")
 
 
 class Track(Protocol):
+    """A function that wraps an iterable to report progress as it is consumed, like tqdm."""
+
     def __call__(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]: ...
 
 
 class Reporter(Protocol):
+    """Displays the progress of loops and of training steps."""
+
     def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]: ...
 
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
-        """For a loop in another process. A `completed` of None ends it."""
+        """Show the progress of a loop that runs in another process. `completed=None` marks its end."""
 
     def show_step(self, line: dict[str, Any], num_steps: int) -> None: ...
 
 
 def untracked(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
+    """Return `items` unchanged: the `Track` that reports nothing."""
     return items

@@ -1,4 +1,4 @@
-"""What the commands return. As a path, each result stands for the folder that was written."""
+"""The results that the commands return. Each can be used as a path to the folder that was written."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +17,16 @@ class _WrittenFolder:
 
 @dataclass(frozen=True, kw_only=True)
 class MergeResult(_WrittenFolder):
-    """A merged folder.
+    """The folder that `merge` wrote, and the outcome of verifying it on the probe texts.
 
-    `deviation` is the relative distance of its outputs on the probe texts from the trained model's, and
-    `training_change` that of the untrained model's. Their keys are "logits" and "embeddings", as far as these
-    apply. `verified` says that the deviation is within rounding, and far smaller than the change. Where it is false,
-    `verdict` says why: "cannot tell" if rounding hides the change, and "another model" for a 4-bit run that is
-    merged into the original base. A merge that is found wrong raises `RunError`.
+    `deviation` is the relative distance between the merged and the trained model's outputs. `training_change` is the
+    same distance between the untrained and the trained model's. Both have the keys "logits" and "embeddings", where
+    these apply.
+
+    `verified` means that the deviation is within rounding error, and far smaller than the training change. If it is
+    false, `verdict` says why: "cannot tell" if rounding error hides the change, and "another model" if a 4-bit run was
+    merged into the original base. A merge that is found to be wrong raises `RunError` instead.
+
     `serving` is the part of the model card that shows how to use the folder.
     """
 
@@ -36,9 +39,10 @@ class MergeResult(_WrittenFolder):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult(_WrittenFolder):
-    """A finished run. `before` and `after` hold the scores on the held-out rows, if there were any.
+    """A finished training run.
 
-    `best_checkpoint` is the one that scored best. The folder itself always stands for the newest.
+    `before` and `after` hold the evaluation metrics on the held-out rows, if there were any. `best_checkpoint` is the
+    checkpoint that evaluated best. Loading the run folder itself always gives the newest checkpoint.
     """
 
     num_steps: int

@@ -1,15 +1,15 @@
-"""Guards for the settings that libraries keep once for the whole process, so that threads may call us at once."""
+"""Guards for libraries' process-wide settings, so that adaptgrit can be called from several threads at once."""
 
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
-# Held while we change what all threads see: torch's default dtype, its random generators or its table of operators.
+# Hold this while changing torch's global state: its default dtype, its random generators or its operator table.
 TORCH_STATE_LOCK = threading.RLock()
 
 
 class SharedContext:
-    """A context that threads share. The first to enter it applies the change, and the last to leave undoes it."""
+    """A reference-counted context manager: the first thread to enter applies `change`, the last to leave undoes it."""
 
     def __init__(self, change: Callable[[], AbstractContextManager[object]]) -> None:
         self._change = change

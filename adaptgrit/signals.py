@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal, as requests to stop."""
+"""Turns Ctrl-C (SIGINT), SIGTERM and a closed terminal (SIGHUP) into requests to stop cleanly."""
 
 import signal
 import threading
@@ -10,16 +10,19 @@ from adaptgrit.errors import Interrupted
 
 
 def handling_signals(handle: Callable[[int], object]) -> AbstractContextManager[None]:
-    """Call `handle` with the number of each stop signal.
+    """Return a context in which each stop signal calls `handle` with the signal's number.
 
-    SIGINT is handled even where it is ignored, as in a background job. SIGHUP stays ignored under nohup.
+    SIGINT is handled even if it was being ignored, as in a background job. SIGHUP stays ignored under nohup.
     """
     hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return _handling([signal.SIGINT, signal.SIGTERM, *hangup], handle)
 
 
 def unwinding_on_signals() -> AbstractContextManager[None]:
-    """Raise `Interrupted` for a signal that would end the process at once, so that half-written files are removed."""
+    """Return a context in which SIGTERM and SIGHUP raise `Interrupted`, unless they are already handled or ignored.
+
+    By default they would end the process at once. Unwinding the stack instead removes half-written files.
+    """
 
     def interrupt(number: int) -> NoReturn:
         raise Interrupted(number)
@@ -30,12 +33,12 @@ def unwinding_on_signals() -> AbstractContextManager[None]:
 
 @contextmanager
 def _handling(numbers: Iterable[int], handle: Callable[[int], object]) -> Iterator[None]:
-    """Only the main thread can handle signals, so on any other this does nothing."""
+    """Install `handle` for these signals during the block. Only the main thread can, so elsewhere do nothing."""
     if threading.current_thread() is not threading.main_thread():
         numbers = ()
-    before = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
+    old_handlers = {number: signal.signal(number, lambda number, _: handle(number)) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)

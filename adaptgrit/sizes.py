@@ -1,4 +1,4 @@
-"""Numbers of bytes, as people write them."""
+"""Parses and formats human-readable byte sizes, such as 24GiB."""
 
 import math
 import re
@@ -9,7 +9,7 @@ GIB = 2**30
 
 
 def parse_size(text: str) -> int | None:
-    """GiB and a bare G are powers of 1024, and GB of 1000. None if the text is no size."""
+    """Return the bytes in a size such as "24GiB", or None if invalid. GiB and G are powers of 1024, GB of 1000."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([kmgt])(ib|b|i|)", text.strip().lower())
     if not match:
         return None
@@ -19,6 +19,6 @@ def parse_size(text: str) -> int | None:
 
 def format_size(num_bytes: float) -> str:
     if num_bytes >= 10**12 * GIB:
-        # An absurd flag can give more bytes than a float holds.
+        # Use Decimal, because an absurd flag value can give more bytes than a float can hold.
         return f"{Decimal(num_bytes) / GIB:.2e} GiB"
     return f"{num_bytes / GIB:,.2f} GiB" if num_bytes >= GIB / 10 else f"{num_bytes / MIB:.1f} MiB"
