@@ -1,1 +1,1 @@
-"""The command line. Only this folder exits."""
+"""The command-line interface. Only this package turns errors into exit statuses."""

@@ -1,4 +1,4 @@
-"""The commands, with what `--help` says of each."""
+"""The table of commands, with each one's settings class and `--help` text."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from adaptgrit.config.settings import MergeConfig, TrainConfig
 
 @dataclass(frozen=True)
 class Command:
+    """A subcommand. `settings` is the dataclass that declares its flags, and `has_json` gives it a `--json` flag."""
+
     summary: str
     usage: str
     settings: type
@@ -32,7 +34,7 @@ COMMANDS = {
         ),
     ),
     "merge": Command(
-        "fold adapters into dense weights, and verify them",
+        "merge adapters into dense weights, and verify them",
         "RUN --output_dir DIR [flags]",
         MergeConfig,
         ("run --output_dir merged",),
@@ -46,14 +48,14 @@ COMMANDS = {
     ),
     "data": Command("show what would be trained on", "[train's flags]", TrainConfig, ("--config quickstart",), True),
     "eval": Command(
-        "score models side by side, with intervals and BM25",
+        "evaluate models side by side, with confidence intervals and a BM25 baseline",
         "MODEL [MODEL ...] --eval_data SOURCE [flags]",
         EvalConfig,
         ("base run --eval_data heldout.jsonl", "run --eval_data gsm8k.jsonl --mode generative --match number"),
         has_json=True,
     ),
     "embed": Command(
-        "write a vector for each line or row",
+        "write an embedding for each line or row",
         "MODEL --input FILE --output FILE.npy [flags]",
         EmbedConfig,
         ("merged --input passages.txt --output passages.npy",),

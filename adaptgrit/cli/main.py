@@ -35,40 +35,44 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 
 def run_command(words: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
-    # Python has None for a stream that was closed before it started.
+    # sys.stdout is None if the stream was closed before Python started.
     sys.stdout = sys.stdout or io.StringIO()
     try:
         try:
             _run(*parse(words or ["--help"]))
         finally:
-            # A buffered result would otherwise fail only as Python exits.
+            # Flush here so that a write error is handled below, and not raised as Python exits.
             sys.stdout.flush()
     except (InputError, RunError) as error:
-        _tell(f"error: {printable(str(error), keep_lines=True)}")
+        _print_to_stderr(f"error: {printable(str(error), keep_lines=True)}")
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:
-        # Its reader, such as `head`, has had enough.
+        # The reader of standard output, such as `head`, has closed the pipe.
         discard_output(sys.stdout)
         return 128 + signal.SIGPIPE
     except OSError as error:
         discard_output(sys.stdout)
-        _tell(f"error: a file or the output could not be used ({summarise(error)}).\nCheck free space and permissions.")
+        _print_to_stderr(
+            f"error: a file or the output could not be used ({summarise(error)}).\nCheck free space and permissions."
+        )
         return 1
     except KeyboardInterrupt as stop:
-        _tell("interrupted")
+        _print_to_stderr("interrupted")
         return 128 + getattr(stop, "signal_number", signal.SIGINT)
     return 0
 
 
-def _tell(message: str) -> None:
+def _print_to_stderr(message: str) -> None:
     ProgressStream(sys.stderr).write(f"{message}\n")
 
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
+    """Call the command's function in `api`, and print its result."""
     if COMMANDS[command].settings is TrainConfig:
         arguments, notes = translate(arguments)
-        for note in notes if is_main_process() else []:
-            _tell(printable(note))
+        if is_main_process():
+            for note in notes:
+                _print_to_stderr(printable(note))
     as_json = arguments.pop("as_json", False)
     if command == "generate":
         arguments["stream"] = True

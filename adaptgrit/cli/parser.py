@@ -1,4 +1,4 @@
-"""Turns command-line words into flag values. Typing and checking them is left to `config`."""
+"""Parses the command line into raw flag values. The `config` package converts and validates them."""
 
 import argparse
 import dataclasses
@@ -18,6 +18,8 @@ _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises `InputError` instead of exiting, and accepts no abbreviated flags."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **options)
 
@@ -26,26 +28,30 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and the keyword arguments of its function."""
+    """Return the command's name, and the keyword arguments for its function in `api`."""
     namespace, unknown = _build_parser().parse_known_args([_with_underscores(word) for word in words])
     values = vars(namespace)
     command = values.pop("command")
     if unknown:
-        raise _unknown_word(unknown[0].split("=")[0], command)
+        raise _unknown_argument_error(unknown[0].split("=")[0], command)
     return command, values
 
 
-def _unknown_word(word: str, command: str) -> InputError:
+def _unknown_argument_error(word: str, command: str) -> InputError:
+    """Return the error for an unrecognised flag or argument, suggesting the closest flag."""
     settings, name = COMMANDS[command].settings, word.lstrip("-")
     flags = flags_of(settings)
     if word.startswith("--") and name in flags:
         return InputError(f"{name.upper()} goes without a flag.\nLeave {word} out, and keep its value.")
-    names = [flag.name for flag in flags.values() if not flag.positional] + ["config"] * (settings is TrainConfig)
+    names = [flag.name for flag in flags.values() if not flag.positional]
+    if settings is TrainConfig:
+        names.append("config")
     kind, hint = "flag" if word.startswith("-") else "argument", suggest(name, names, prefix="--")
     return InputError(f"unknown {kind} {word}.{hint}\nSee `adaptgrit {command} --help` for the list.")
 
 
 def _with_underscores(word: str) -> str:
+    """Respell `--some-flag` as `--some_flag`, leaving any value after `=` unchanged."""
     return re.sub(r"(?<=^--)[\w-]+(?==|$)", lambda name: name[0].replace("-", "_"), word)
 
 
@@ -87,7 +93,7 @@ def _examples(lines: Iterable[str]) -> str:
 
 
 def _add_settings(parser: Any, settings: type) -> None:
-    """Each section is a group, titled by its docstring."""
+    """Add the flags of a settings class. Each nested section becomes an argument group, titled by its docstring."""
     flags = flags_of(settings)
     for field in dataclasses.fields(settings):
         if field.name in flags and not dataclasses.is_dataclass(field.type):
