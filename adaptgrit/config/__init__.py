@@ -1,1 +1,1 @@
-"""Settings: declared, read and checked without importing torch."""
+"""Declares, reads and validates settings, without importing torch."""

@@ -1,4 +1,4 @@
-"""Flat YAML files of flags, and the shipped presets."""
+"""Reads and writes config files, which are flat YAML mappings of flags, and finds the shipped presets."""
 
 import contextlib
 import json
@@ -34,7 +34,11 @@ def preset_names() -> list[str]:
 def resolve_train_config(
     config: str | os.PathLike[str] | None, flags: Mapping[str, Any], **defaults: Any
 ) -> TrainConfig:
-    """Flags beat the file, which beats the settings of a resumed or earlier run, which beat the defaults."""
+    """Combine every source of settings into a `TrainConfig`.
+
+    From highest to lowest precedence: `flags`, the `config` file, the settings of a resumed run or of --init_from, and
+    the defaults.
+    """
     values = read_named_config(config) | convert_values(flags, TrainConfig)
     folder = Path(values.get("output_dir", os.curdir)).expanduser()
     if values.get("resume") and (folder / CONFIG_FILE).is_file():
@@ -47,14 +51,15 @@ def resolve_train_config(
 
 
 def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of the run in `folder`, without any that reach outside it.
+    """Return the saved settings of the run in `folder`, without any that would have effects outside it.
 
-    A run folder can come from anyone, so it cannot consent to running code, to uploading, or to writing elsewhere.
+    A run folder can come from anyone, so its settings do not count as the user's consent to running code, to uploading,
+    or to writing elsewhere.
     """
     stored = read_config(folder / CONFIG_FILE)
     stored["output_dir"] = str(folder) if (folder / MANIFEST_FILE).is_file() else None
     if given.get("model") not in (None, stored.get("model")):
-        # A commit belongs to the repository that it was recorded for.
+        # The recorded commit is valid only for the model that it was recorded with.
         stored["revision"] = None
     if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
         raise code_needs_consent(stored.get("model", "its base"))
@@ -73,6 +78,7 @@ def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def code_needs_consent(model: str) -> InputError:
+    """Return the error for a run that used remote code and is opened without --trust_remote_code."""
     return InputError(
         f"the run was trained with Python code that comes with {model}.\n"
         "Pass --trust_remote_code to run that code again."
@@ -80,14 +86,17 @@ def code_needs_consent(model: str) -> InputError:
 
 
 def read_named_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Return the settings of --config, which is a YAML file's path or a preset's name, or {} for None."""
     return {} if config is None else read_config(_locate(os.fspath(config)))
 
 
 def dump_config(config: TrainConfig) -> str:
+    """Return the settings as flat YAML, with `resume` set to false."""
     return yaml.safe_dump(flatten(config) | {"resume": False}, sort_keys=False, allow_unicode=True)
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Return a YAML file's typed settings by flag name. A preset's data paths are resolved against its folder."""
     values: dict[str, Any] = {}
     for key, node in _read_pairs(path):
         try:
@@ -116,6 +125,7 @@ def _locate(config: str) -> Path:
 
 
 def _read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Return the file's top-level (key, value) YAML nodes, which keep their line numbers for error messages."""
     try:
         raw = path.read_bytes()
         document = _compose(raw.decode(json.detect_encoding(raw)))
@@ -141,22 +151,32 @@ def _read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
 
 
 def _compose(text: str) -> yaml.Node | None:
-    """Valid settings are read as they are, since mending the layout would also change the tabs of a block of text."""
+    """Parse YAML into nodes, normalising its whitespace only if it is not a valid mapping as written.
+
+    Normalising every file would also change the tabs inside a block of text.
+    """
     with contextlib.suppress(yaml.YAMLError):
         if isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             return document
-    return yaml.compose(_with_plain_layout(text), yaml.SafeLoader)
+    return yaml.compose(_normalise_whitespace(text), yaml.SafeLoader)
 
 
-def _with_plain_layout(text: str) -> str:
-    """YAML takes no tabs or no-break spaces for indenting and around a value. Those within a value stay."""
+def _normalise_whitespace(text: str) -> str:
+    """Replace tabs and no-break spaces in indentation and around values, where YAML rejects them.
+
+    Those inside a value are kept.
+    """
     gap = "[ \t\xa0]"
     layout = rf"(?m)^{gap}*(-{gap}+|[\w-]+{gap}*:{gap}+)?|{gap}+(?=\r?$|#)"
     return re.sub(layout, lambda match: match[0].replace("\t", "  ").replace("\xa0", " "), text)
 
 
 def _node_value(node: yaml.Node) -> Any:
-    """Scalars stay text, so that the flag's type decides; YAML would read 2e-5 as text and `no` as false."""
+    """Return a node's value as a string, a list of strings or None.
+
+    Scalars stay strings so that the flag's type decides how to read them. YAML would read 2e-5 as a string and `no` as
+    false.
+    """
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
     if not isinstance(node, yaml.ScalarNode):

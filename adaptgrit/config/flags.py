@@ -1,4 +1,4 @@
-"""How a flag is declared, and how a value from the command line, YAML or Python becomes its type."""
+"""Declares flags as dataclass fields, and converts values from the command line, YAML or Python to their types."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from adaptgrit.errors import InputError, suggest
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-# Stands for such rows in messages and saved settings.
+# The placeholder for a `PythonRows` in messages and saved settings.
 PYTHON_ROWS = "<rows from Python>"
 
 
@@ -28,6 +28,8 @@ class PythonRows:
 
 @dataclass(frozen=True)
 class Range:
+    """A constraint on a numeric flag: its wording in error messages, and the predicate that checks it."""
+
     wording: str
     holds: Callable[[float], bool]
 
@@ -46,6 +48,8 @@ def flag(default: Any = dataclasses.MISSING, *, help: str, **traits: Any) -> Any
 
 @dataclass(frozen=True)
 class Flag:
+    """A flag's declaration, which also converts and validates its values."""
+
     name: str
     annotation: Any
     default: Any
@@ -53,9 +57,10 @@ class Flag:
     within: Range | None = None
     aliases: tuple[str, ...] = ()
     positional: bool = False
-    # The word that stands for a default of None, such as "auto".
+    # The word that users type and see for a default of None, such as "auto".
     unset: str | None = None
     metavar: str | None = None
+    # Whether the flag also accepts in-memory rows, which become `PythonRows`.
     takes_rows: bool = False
 
     @property
@@ -78,6 +83,7 @@ class Flag:
         return typing.get_origin(self.kind) is tuple
 
     def convert(self, value: Any) -> Any:
+        """Return `value` converted to the flag's type. Raise `InputError` if it is invalid or out of range."""
         if self.default is None and isinstance(value, str) and value.strip().lower() in ("none", "null", self.unset):
             return None
         if self.takes_rows:
@@ -97,7 +103,7 @@ class Flag:
             is_dataset = hasattr(item, "with_format") and hasattr(item, "__len__") and not isinstance(item, Mapping)
             return is_dataset or (isinstance(item, list | tuple) and any(isinstance(row, Mapping) for row in item))
 
-        # A glob from pathlib is a generator.
+        # Accept iterators too, because `Path.glob` returns one.
         several = isinstance(value, list | tuple | Iterator) and not holds_rows(value := list(value))
         items = value if several else [value]
         if wrong := [item for item in items if not holds_rows(item) and not isinstance(item, str | os.PathLike)]:
@@ -109,20 +115,20 @@ class Flag:
 
     def _to_text(self, value: Any) -> str:
         if not isinstance(value, str | os.PathLike):
-            raise self._refusal(value, "text")
+            raise self._invalid_value_error(value, "text")
         return os.fspath(value)
 
     def _to_choice(self, value: Any) -> Any:
         by_spelling = {str(choice): choice for choice in self.choices}
         spelling = str(value).strip().lower()
         if spelling not in by_spelling:
-            raise self._refusal(value, "one of " + ", ".join(by_spelling), suggest(spelling, by_spelling))
+            raise self._invalid_value_error(value, "one of " + ", ".join(by_spelling), suggest(spelling, by_spelling))
         return by_spelling[spelling]
 
     def _to_boolean(self, value: Any) -> bool:
         spelling = str(value).strip().lower()
         if spelling not in _BOOLEANS:
-            raise self._refusal(value, "true or false")
+            raise self._invalid_value_error(value, "true or false")
         return _BOOLEANS[spelling]
 
     def _to_number(self, value: Any, kind: type) -> float:
@@ -130,22 +136,22 @@ class Flag:
         if self.within:
             wanted += f" {self.within.wording}"
         if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-            raise self._refusal(value, wanted)
+            raise self._invalid_value_error(value, wanted)
         try:
             number = float(value)
         except (ValueError, OverflowError):
-            raise self._refusal(value, wanted) from None
-        fits = math.isfinite(number) and (kind is float or number.is_integer())
-        if not fits or (self.within and not self.within.holds(number)):
-            raise self._refusal(value, wanted)
+            raise self._invalid_value_error(value, wanted) from None
+        is_valid = math.isfinite(number) and (kind is float or number.is_integer())
+        if not is_valid or (self.within and not self.within.holds(number)):
+            raise self._invalid_value_error(value, wanted)
         return kind(number)
 
-    def _refusal(self, value: Any, wanted: str, hint: str = "") -> InputError:
+    def _invalid_value_error(self, value: Any, wanted: str, hint: str = "") -> InputError:
         return InputError(f"--{self.name} cannot be {value!r}.\nGive it {wanted}.{hint}")
 
 
 def flags_of(settings: type) -> dict[str, Flag]:
-    """The flags of a settings class by name, those of its sections included."""
+    """Return the flags of a settings class by name, including those of its nested sections."""
     flags: dict[str, Flag] = {}
     for field in dataclasses.fields(settings):
         if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
@@ -156,12 +162,13 @@ def flags_of(settings: type) -> dict[str, Flag]:
 
 
 def canonical_name(spelling: str, flags: Mapping[str, Flag]) -> str | None:
+    """Return the name of the flag that `spelling` means, allowing for aliases, case and dashes, or None."""
     name = spelling.strip().lower().lstrip("-").replace("-", "_")
     return next((flag.name for flag in flags.values() if name == flag.name or name in flag.aliases), None)
 
 
 def convert_values(values: Mapping[str, Any], settings: type) -> dict[str, Any]:
-    """Typed values under their canonical names. A value of None means that the flag was not given."""
+    """Return the values converted to their flags' types, under canonical names. None (not given) is dropped."""
     flags = flags_of(settings)
     converted: dict[str, Any] = {}
     for spelling, value in values.items():
@@ -181,7 +188,7 @@ Settings = typing.TypeVar("Settings")
 
 
 def build(settings: type[Settings], values: Mapping[str, Any]) -> Settings:
-    """Fill a settings class, section by section, from the result of `convert_values`."""
+    """Build a settings object and its nested sections from the result of `convert_values`."""
     arguments = {}
     for field in dataclasses.fields(typing.cast(Any, settings)):
         if isinstance(field.type, type) and dataclasses.is_dataclass(field.type):
@@ -195,11 +202,12 @@ def build(settings: type[Settings], values: Mapping[str, Any]) -> Settings:
 
 
 def from_keywords(settings: type[Settings], **values: Any) -> Settings:
+    """Convert and validate raw keyword arguments, and return the settings object."""
     return build(settings, convert_values(values, settings))
 
 
 def flatten(settings: Any) -> dict[str, Any]:
-    """Every flag's value by name, in types that YAML and JSON can hold."""
+    """Return every flag's value in one flat dict, in types that YAML and JSON can hold."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
@@ -213,7 +221,7 @@ def flatten(settings: Any) -> dict[str, Any]:
 
 
 def with_values(settings: Settings, **values: Any) -> Settings:
-    """A copy with some flags changed, whichever section holds them."""
+    """Return a copy of `settings` with the given flags changed, whichever section holds them."""
     changes = {}
     for field in dataclasses.fields(typing.cast(Any, settings)):
         if dataclasses.is_dataclass(section := getattr(settings, field.name)):

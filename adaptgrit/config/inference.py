@@ -1,4 +1,4 @@
-"""The flags of the commands that use a model."""
+"""The flags of the commands that run a model: `embed`, `generate`, `ask`, `mine` and `eval`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,10 +10,10 @@ from adaptgrit.errors import InputError
 Role = Literal["document", "query"]
 
 _MODEL = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
-_TRUNCATE_DIM = "keep this many leading values of each vector, and normalise again"
+_TRUNCATE_DIM = "truncate each embedding to this many dimensions, and normalise again"
 # Below this temperature the likeliest token has all the probability, as at 0, and dividing by it may overflow fp32.
-_COLDEST = 1e-30
-# Leaves fp32 room for logits of a few hundred.
+_MIN_TEMPERATURE = 1e-30
+# The largest accepted multiplier on the logits. Logits of a few hundred then still fit in fp32.
 _LARGEST_LOGIT_FACTOR = 1e36
 
 
@@ -24,22 +24,22 @@ class LoadConfig:
     base_model: str | None = flag(None, help="where a run's base model is now, if it has moved")
     revision: str | None = flag(None, help="the branch, tag or commit of a Hub model")
     bits: Literal[4, 16] | None = flag(None, help="4 quantises a dense model as it loads; a run keeps its own")
-    dtype: Precision = flag("auto", help="arithmetic type; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    dtype: Precision = flag("auto", help="compute dtype; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
     trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
-    micro_batch_tokens: int | None = flag(None, help="tokens per forward pass", within=POSITIVE, unset="auto")
+    micro_batch_tokens: int | None = flag(None, help="tokens per micro-batch", within=POSITIVE, unset="auto")
     attn: Literal["auto", "bbcc", "cccc"] = flag("auto", help="bbcc embeds bidirectionally, cccc causally")
-    pooling_method: Pooling = flag("auto", help="how token states become one vector")
+    pooling_method: Pooling = flag("auto", help="how hidden states are pooled into one embedding")
     query_instruction: str | None = flag(None, help="put before each query that has no instruction of its own")
     passage_instruction: str | None = flag(None, help="put before each passage that has no instruction of its own")
-    query_max_len: int | None = flag(None, help="queries are cut to this many tokens", within=POSITIVE)
-    passage_max_len: int | None = flag(None, help="passages are cut to this many tokens", within=POSITIVE)
+    query_max_len: int | None = flag(None, help="queries are truncated to this many tokens", within=POSITIVE)
+    passage_max_len: int | None = flag(None, help="passages are truncated to this many tokens", within=POSITIVE)
 
 
 @dataclass(frozen=True)
 class SamplingConfig:
     """Generation (greedy, unless a sampling flag is set)"""
 
-    max_new_tokens: int = flag(256, help="the longest reply", within=POSITIVE)
+    max_new_tokens: int = flag(256, help="maximum tokens in a reply", within=POSITIVE)
     temperature: float | None = flag(None, help="sample at this temperature; 0 is greedy", within=NOT_NEGATIVE)
     top_p: float | None = flag(None, help="sample from the likeliest tokens of this total probability", within=FRACTION)
     top_k: int | None = flag(None, help="sample from this many likeliest tokens", within=NOT_NEGATIVE)
@@ -64,9 +64,10 @@ class SamplingConfig:
 
     @property
     def samples(self) -> bool:
+        """Whether to sample rather than decode greedily. A temperature of about 0 is always greedy."""
         asked = any(value is not None for value in (self.temperature, self.top_p, self.top_k))
-        is_cold = self.temperature is not None and self.temperature < _COLDEST
-        return not is_cold and (asked if self.do_sample is None else self.do_sample)
+        is_greedy = self.temperature is not None and self.temperature < _MIN_TEMPERATURE
+        return not is_greedy and (asked if self.do_sample is None else self.do_sample)
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,8 @@ class MineConfig:
     )
     output: str = flag(help="the JSONL file to write", metavar="FILE")
     corpus: str | None = flag(None, help="more passages to draw from, besides those of the pairs", metavar="FILE")
-    num_negatives: int = flag(5, help="to add to each query", within=POSITIVE)
-    range_min: int = flag(
-        0, help="pass over this many nearest passages, which may be unmarked matches", within=NOT_NEGATIVE
-    )
+    num_negatives: int = flag(5, help="hard negatives to add to each query", within=POSITIVE)
+    range_min: int = flag(0, help="skip this many nearest passages, which may be false negatives", within=NOT_NEGATIVE)
     range_max: int = flag(100, help="look no further than this many nearest passages", within=POSITIVE)
     margin: float | None = flag(
         None, help="a negative's cosine must be at least this far below the lowest positive's", within=NOT_NEGATIVE
@@ -145,12 +144,16 @@ class EvalConfig:
     eval_data: tuple[str | PythonRows, ...] = flag(
         help="pairs, BEIR folders or conversations", takes_rows=True, metavar="SOURCE"
     )
-    mode: Literal["auto", "embedding", "generative"] = flag("auto", help="score one skill only")
+    mode: Literal["auto", "embedding", "generative"] = flag(
+        "auto", help="evaluate only retrieval (embedding) or only generation"
+    )
     match: Literal["exact", "number"] | None = flag(
         None, help="also generate each last reply, and compare its text or its final number"
     )
-    max_new_tokens: int = flag(256, help="the longest reply under --match", within=POSITIVE)
-    generative_max_len: int = flag(2048, help="conversations are cut to this many tokens", within=POSITIVE)
-    truncate_dim: tuple[int, ...] = flag((), help=f"{_TRUNCATE_DIM}; a row for each", within=POSITIVE, metavar="N")
+    max_new_tokens: int = flag(256, help="maximum tokens in a reply generated for --match", within=POSITIVE)
+    generative_max_len: int = flag(2048, help="conversations are truncated to this many tokens", within=POSITIVE)
+    truncate_dim: tuple[int, ...] = flag(
+        (), help=f"{_TRUNCATE_DIM}; a result row for each", within=POSITIVE, metavar="N"
+    )
     reading: ReadingConfig
     load: LoadConfig

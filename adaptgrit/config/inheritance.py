@@ -1,4 +1,4 @@
-"""The settings that --init_from brings with it. They are defaults: any flag beats them."""
+"""Reads the settings that a run inherits from --init_from. They are defaults, which any flag overrides."""
 
 import json
 from pathlib import Path
@@ -11,12 +11,12 @@ from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.settings import DEFAULT_RATES, AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError, summarise
 
-_OF_A_RUN = {
+_INHERITED_FROM_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
     *("model", "revision", "bits", "chat_template", "attn", "pooling_method", "embedding_template"),
     *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction", "learning_rate"),
 }
-# Each would make the loaded adapter another function than PEFT's.
+# PEFT options that are refused, because the loaded adapter would compute something different from what PEFT does.
 _UNSUPPORTED = (
     *("modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication"),
     *("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "use_qalora"),
@@ -24,11 +24,15 @@ _UNSUPPORTED = (
 
 
 def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
+    """Return the typed settings to inherit from the run, checkpoint or PEFT adapter in the folder `name`.
+
+    `model` is the user's --model, if any. If it differs from the recorded one, the revision is not inherited.
+    """
     folder = Path(name).expanduser()
     try:
         if (folder / MANIFEST_FILE).is_file():
             settings = json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
-            values = {key: value for key, value in settings.items() if key in _OF_A_RUN}
+            values = {key: value for key, value in settings.items() if key in _INHERITED_FROM_RUN}
         elif (folder / PEFT_CONFIG).is_file():
             values = _peft_settings(folder) | _residual_base(folder, model)
         else:
@@ -48,7 +52,11 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
 
 
 def _residual_base(folder: Path, model: str | None) -> dict[str, Any]:
-    """PiSSA's and LoftQ's scripts save such a folder inside its residual model, and label it as plain LoRA."""
+    """Return the base model's settings for a `pissa_init` or `loftq_init` adapter, or {} for any other.
+
+    PiSSA's and LoftQ's scripts save such an adapter inside its residual model's folder and label it as plain LoRA,
+    although it is valid only on that model.
+    """
     if not folder.resolve().name.endswith(("pissa_init", "loftq_init")):
         return {}
     residual = folder.resolve().parent
@@ -61,13 +69,16 @@ def _residual_base(folder: Path, model: str | None) -> dict[str, Any]:
 
 
 def _peft_settings(folder: Path) -> dict[str, Any]:
+    """Translate a PEFT adapter's config into flags. Raise `InputError` if adaptgrit cannot continue training it."""
     config = json.loads((folder / PEFT_CONFIG).read_bytes())
-    if (start := config.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
+    if (init := config.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
         raise InputError(
-            f"{folder} was made with init_lora_weights={start!r}, so it belongs to an altered base.\n"
+            f"{folder} was made with init_lora_weights={init!r}, so it belongs to an altered base.\n"
             "Convert it to plain LoRA with PEFT first."
         )
-    unsupported = [key for key in _UNSUPPORTED if config.get(key)] + ["bias"] * (config.get("bias", "none") != "none")
+    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
+    if config.get("bias", "none") != "none":
+        unsupported.append("bias")
     if config["peft_type"] != "LORA" or unsupported:
         what = unsupported[0] if unsupported else config["peft_type"]
         raise InputError(
@@ -79,7 +90,7 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
     is_by_name = isinstance(config["target_modules"], list) and not (
         config.get("layers_to_transform") is not None or config.get("exclude_modules")
     )
-    # PEFT passes over a name that matches nothing.
+    # Drop target names that match no layer, which PEFT ignores too.
     names = (
         [name for name in config["target_modules"] if any(f".{layer}".endswith(f".{name}") for layer in layers)]
         if is_by_name
@@ -90,6 +101,6 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
         "model": config.get("base_model_name_or_path"),
         "lora_r": config["r"],
         "target_modules": sorted(names),
-        # Its factors may be as large as PiSSA's, whatever it is labelled.
+        # Use PiSSA's lower learning rate: whatever the adapter's label, its factors may be as large as PiSSA's.
         "learning_rate": DEFAULT_RATES["pissa"],
     }

@@ -1,21 +1,25 @@
-"""Refuses numbers that a flag takes, but that training cannot compute with."""
+"""Rejects flag values that are within their flag's range, but too extreme for training to compute with."""
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError
 
 _LARGEST_FP32 = 3.4e38
-# A gradient's norm overflows fp32 from 2e19. Below this factor, whether it gets there depends on the model.
+# The largest accepted multiplier on the gradient. Computing a norm overflows fp32 from 2e19, and with a smaller
+# multiplier than this it depends on the model whether the gradient norm gets there.
 _LARGEST_GRADIENT_FACTOR = 1e24
-_MOST_PISSA_ITERS = 100_000
+_MAX_PISSA_ITERS = 100_000
 
 
 def check_magnitudes(config: TrainConfig) -> None:
-    """Only the flags that this run uses are checked, so call it once the mode is resolved."""
+    """Raise `InputError` for a value that would overflow fp32, or for an excessive --pissa_iters.
+
+    Only the flags that this run uses are checked, so call it after the mode is resolved.
+    """
     adapter, objective, optimizer = config.adapter, config.objective, config.optimizer
-    rate, alpha = optimizer.learning_rate, adapter.lora_alpha or adapter.lora_r
-    _refuse_overflow("learning_rate", rate, rate, "Lower")
-    _refuse_overflow("loraplus_lr_ratio", optimizer.loraplus_lr_ratio, rate * optimizer.loraplus_lr_ratio, "Lower")
-    _refuse_overflow("weight_decay", optimizer.weight_decay, rate * optimizer.weight_decay, "Lower")
+    lr, alpha = optimizer.learning_rate, adapter.lora_alpha or adapter.lora_r
+    _refuse_overflow("learning_rate", lr, lr, "Lower")
+    _refuse_overflow("loraplus_lr_ratio", optimizer.loraplus_lr_ratio, lr * optimizer.loraplus_lr_ratio, "Lower")
+    _refuse_overflow("weight_decay", optimizer.weight_decay, lr * optimizer.weight_decay, "Lower")
     _refuse_overflow("neftune_noise_alpha", objective.neftune_noise_alpha, objective.neftune_noise_alpha, "Lower")
     if objective.embeds:
         temperature = objective.temperature
@@ -26,17 +30,17 @@ def check_magnitudes(config: TrainConfig) -> None:
     if adapter.init != "pissa":
         _refuse_overflow("lora_alpha", alpha, adapter.scale, "Lower", _LARGEST_GRADIENT_FACTOR)
         return
-    # PiSSA divides the singular values by the scale, so the gradient grows only with its root.
+    # PiSSA divides the singular values by the scale, so the gradient grows only with the scale's square root.
     _refuse_overflow("lora_alpha", alpha, adapter.scale, "Lower")
     _refuse_overflow("lora_alpha", alpha, 1 / (adapter.scale or alpha), "Raise")
-    if config.base.bits == 4 and adapter.pissa_iters > _MOST_PISSA_ITERS:
+    if config.base.bits == 4 and adapter.pissa_iters > _MAX_PISSA_ITERS:
         raise InputError(
             f"--pissa_iters is {adapter.pissa_iters:g}, and each round takes an SVD of every adapted layer.\n"
-            f"Give a handful, and at most {_MOST_PISSA_ITERS:,}."
+            f"Give a handful, and at most {_MAX_PISSA_ITERS:,}."
         )
 
 
 def _refuse_overflow(name: str, value: float, factor: float, direction: str, largest: float = _LARGEST_FP32) -> None:
-    """`factor` is what the flag's value makes training multiply by."""
+    """Raise `InputError` if `factor`, the multiplier that the flag's `value` leads to, exceeds `largest`."""
     if factor > largest:
         raise InputError(f"--{name} {value:g} would overflow fp32 in training.\n{direction} it, or leave it out.")

@@ -1,4 +1,8 @@
-"""The flags of `train` and `merge`. The parser, the YAML reader and the Python functions all read these classes."""
+"""The flags of `train` and `merge`. The parser, the YAML reader and the Python functions all read these classes.
+
+A section class's docstring is its title in --help and docs/flags.md. A required flag's help text also completes the
+error message "Give ...".
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,9 +17,10 @@ MergeBase = Literal["trained", "original"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
 OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_torch"]
 
-# A step moves the adapters' product further when the factors start larger than plain LoRA's.
+# The default learning rate for each --init. It is lower where the factors start larger than plain LoRA's, because a
+# step then moves their product further.
 DEFAULT_RATES = {"lora": 1e-3, "pissa": 2e-4, "gaussian": 2e-4}
-# A checkpoint that --save_minutes alone asked for stays while it is among this many newest.
+# A checkpoint saved only because of --save_minutes is kept while it is among this many newest checkpoints.
 NUM_TIMED_KEPT = 2
 
 
@@ -26,8 +31,8 @@ class ModelConfig:
     model: str = flag(help="the base model, as a Hub name or a local folder", aliases=("model_name_or_path",))
     revision: str | None = flag(None, help="the Hub branch, tag or commit; the run records the commit")
     bits: Literal[4, 16] = flag(16, help="4 quantises the projections to NF4; 16 leaves them unquantised")
-    dtype: Precision = flag("auto", help="arithmetic type; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
-    tf32: bool = flag(False, help="let a step's fp32 matrix products round to TF32, on GPUs from sm80")
+    dtype: Precision = flag("auto", help="compute dtype; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    tf32: bool = flag(False, help="allow TF32 for a training step's fp32 matmuls, on GPUs from sm80")
     trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
 
 
@@ -52,6 +57,7 @@ class ReadingConfig:
 
 
 def check_encoding(name: str | None) -> None:
+    """Raise `InputError` unless `name` is None or a text encoding that Python knows."""
     try:
         b"a".decode(name or "utf-8", "ignore")
     except LookupError:
@@ -68,16 +74,16 @@ class DataConfig:
         (), help="one or more files, folders, globs or Hub data sets", takes_rows=True, metavar="SOURCE"
     )
     eval_data: tuple[str | PythonRows, ...] = flag(
-        (), help="held-out sources, scored before and after training", takes_rows=True, metavar="SOURCE"
+        (), help="held-out sources, evaluated before and after training", takes_rows=True, metavar="SOURCE"
     )
     eval_fraction: float = flag(
-        0.0, help="hold out this share of --train_data instead, sharing no query or passage", within=BELOW_ONE
+        0.0, help="hold out this fraction of --train_data instead, sharing no query or passage", within=BELOW_ONE
     )
     chat_template: str | None = flag(
         None, help="a Jinja file or a built-in name, such as plain, gritlm or alpaca (default: the model's)"
     )
     source_weights: tuple[float, ...] = flag(
-        (), help="passes per epoch over each entry of --train_data", within=POSITIVE, metavar="X"
+        (), help="times each entry of --train_data is seen per epoch", within=POSITIVE, metavar="X"
     )
     source_max_rows: tuple[int, ...] = flag(
         (),
@@ -99,10 +105,15 @@ class DataConfig:
                 )
 
     def weight_of(self, entry: int) -> float:
+        """Return how many times per epoch the --train_data entry at this index is seen."""
         return self.source_weights[entry] if self.source_weights else 1.0
 
     def max_rows_of(self, entry: int) -> int | None:
-        return (self.source_max_rows[entry % len(self.source_max_rows)] or None) if self.source_max_rows else None
+        """Return the row limit for the --train_data entry at this index, or None for no limit."""
+        if not self.source_max_rows:
+            return None
+        # A single value applies to every entry.
+        return self.source_max_rows[entry % len(self.source_max_rows)] or None
 
 
 @dataclass(frozen=True)
@@ -115,16 +126,16 @@ class AdapterConfig:
     init_from: str | None = flag(
         None, help="start from the adapters of an earlier run, a checkpoint or a PEFT folder", metavar="FOLDER"
     )
-    pissa_iters: int = flag(1, help="alternating SVD and quantisation rounds, under 4 bits", within=POSITIVE)
+    pissa_iters: int = flag(1, help="alternating SVD and quantisation rounds, with --bits 4", within=POSITIVE)
     lora_r: int = flag(16, help="adapter rank", within=POSITIVE)
     lora_alpha: float | None = flag(None, help="the adapter is scaled by alpha / rank (default: rank)", within=POSITIVE)
     lora_dropout: float = flag(0.0, help="dropout on the adapter's input", within=BELOW_ONE)
     target_modules: tuple[str, ...] = flag(
-        (), help="layers to adapt, the head and the embedding too (default: all projections)"
+        (), help="modules to adapt, which may include the LM head and the embedding (default: all projections)"
     )
-    use_rslora: bool = flag(False, help="scale by alpha / sqrt(rank) instead")
-    use_dora: bool = flag(False, help="also train the length of each row of the adapted weights")
-    add_tokens: tuple[str, ...] = flag((), help="new tokens, whose rows are trained whole", metavar="TOKEN")
+    use_rslora: bool = flag(False, help="rsLoRA: scale the adapter by alpha / sqrt(rank) instead")
+    use_dora: bool = flag(False, help="DoRA: also train the norm of each row of the adapted weights")
+    add_tokens: tuple[str, ...] = flag((), help="new tokens, whose embedding rows are fully trained", metavar="TOKEN")
 
     def __post_init__(self) -> None:
         if self.lora_alpha is None:
@@ -136,44 +147,54 @@ class AdapterConfig:
 
     @property
     def title(self) -> str:
-        names = ["PiSSA"] * (self.init == "pissa") + ["DoRA"] * self.use_dora + ["rsLoRA"] * self.use_rslora
+        """The method's display name, such as "LoRA" or "PiSSA with DoRA"."""
+        names = []
+        if self.init == "pissa":
+            names.append("PiSSA")
+        if self.use_dora:
+            names.append("DoRA")
+        if self.use_rslora:
+            names.append("rsLoRA")
         return " with ".join(names) or "LoRA"
 
     @property
     def scale(self) -> float:
+        """The multiplier on the adapter's output: alpha / rank, or alpha / sqrt(rank) with rsLoRA."""
         return (self.lora_alpha or self.lora_r) / (self.lora_r**0.5 if self.use_rslora else self.lora_r)
 
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    """Objective (* a base with sentence-transformers files keeps its own way by default)"""
+    """Objective (* for a base with sentence-transformers files, those files set the default)"""
 
     mode: Literal["auto", "unified", "embedding", "generative"] = flag("auto", help="auto trains on all the data")
     attn: Literal["auto", "bbcc", "cccc"] = flag(
         "auto", help="bbcc embeds bidirectionally, cccc causally; auto is bbcc*"
     )
-    pooling_method: Pooling = flag("auto", help="how token states become one vector; auto is mean*")
-    temperature: float = flag(0.02, help="divides the cosines in the contrastive loss", within=POSITIVE)
+    pooling_method: Pooling = flag("auto", help="how hidden states are pooled into one embedding; auto is mean*")
+    temperature: float = flag(0.02, help="divides the cosine similarities in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
     loss_gen_factor: float | None = flag(
         None,
-        help="weight of the language loss; auto is 1, or more where the contrastive gradient would drown it",
+        help="weight of the SFT loss; auto is 1, or more if the contrastive gradient has the larger norm",
         within=NOT_NEGATIVE,
         unset="auto",
     )
     loss_gen_type: Literal["mixed", "token"] = flag(
-        "mixed", help="divide the summed language loss by the step's supervised tokens, or (token) by its conversations"
+        "mixed", help="divide the summed SFT loss by the step's supervised tokens, or (token) by its conversations"
     )
-    neftune_noise_alpha: float = flag(0.0, help="NEFTune's noise on conversations' embeddings", within=NOT_NEGATIVE)
+    neftune_noise_alpha: float = flag(
+        0.0, help="NEFTune noise on the input embeddings of conversations", within=NOT_NEGATIVE
+    )
     query_instruction: str | None = flag(None, help="put before each query that has no instruction of its own*")
     passage_instruction: str | None = flag(None, help="put before each passage that has no instruction of its own*")
-    instruction_separator: str | None = flag(None, help="stands between instruction and text (default: a newline*)")
+    instruction_separator: str | None = flag(None, help="put between instruction and text (default: a newline*)")
     embedding_template: Literal["plain", "gritlm"] | None = flag(
         None, help="gritlm wraps texts in <|user|> and <|embed|> (default: gritlm under --chat_template gritlm)"
     )
     pool_instruction: bool | None = flag(None, help="pool the instruction's tokens too, as vLLM and llama.cpp do*")
     matryoshka_dims: tuple[int, ...] = flag(
-        (), help="also train vectors cut to these sizes", within=POSITIVE, metavar="N"
+        (), help="also train embeddings truncated to these dimensions", within=POSITIVE, metavar="N"
     )
 
     def __post_init__(self) -> None:
@@ -189,19 +210,22 @@ class ObjectiveConfig:
 
     @property
     def embeds(self) -> bool:
+        """Whether the contrastive objective is trained."""
         return self.mode != "generative"
 
     @property
     def generates(self) -> bool:
+        """Whether the SFT objective is trained."""
         return self.mode != "embedding"
 
     @property
     def gen_weight(self) -> float:
-        """Before any balancing."""
+        """The weight of the SFT loss, before any gradient balancing."""
         return 1.0 if self.loss_gen_factor is None else self.loss_gen_factor
 
     @property
     def balances(self) -> bool:
+        """Whether the SFT gradient is scaled up to the contrastive gradient's norm (--loss_gen_factor auto)."""
         return self.embeds and self.generates and self.loss_gen_factor is None
 
     @property
@@ -214,11 +238,11 @@ class BatchConfig:
     """Batch"""
 
     batch_size: int = flag(32, help="examples per optimizer step, for each objective", within=POSITIVE)
-    generative_batch_size: int | None = flag(None, help="overrides it for conversations", within=POSITIVE)
+    generative_batch_size: int | None = flag(None, help="overrides --batch_size for conversations", within=POSITIVE)
     dataloader_drop_last: bool = flag(False, help="leave out an epoch's last batch if it is smaller")
-    query_max_len: int = flag(256, help="queries are cut to this many tokens", within=POSITIVE)
-    passage_max_len: int = flag(512, help="passages are cut to this many tokens", within=POSITIVE)
-    generative_max_len: int = flag(2048, help="conversations are cut to this many tokens", within=POSITIVE)
+    query_max_len: int = flag(256, help="queries are truncated to this many tokens", within=POSITIVE)
+    passage_max_len: int = flag(512, help="passages are truncated to this many tokens", within=POSITIVE)
+    generative_max_len: int = flag(2048, help="conversations are truncated to this many tokens", within=POSITIVE)
 
 
 @dataclass(frozen=True)
@@ -231,11 +255,13 @@ class MemoryConfig:
         metavar="SIZE",
     )
     micro_batch_tokens: int | None = flag(
-        None, help="tokens per forward pass; a longer sequence runs alone, uncut", within=POSITIVE, unset="auto"
+        None, help="tokens per micro-batch; a longer sequence runs alone, untruncated", within=POSITIVE, unset="auto"
     )
-    num_processes: int | None = flag(None, help="to start on this machine (default: one per GPU)", within=POSITIVE)
+    num_processes: int | None = flag(
+        None, help="processes to start on this machine (default: one per GPU)", within=POSITIVE
+    )
     parallel: Literal["auto", "replicate", "shard"] = flag(
-        "auto", help="a whole base on each device, or a share of it; auto replicates if that fits"
+        "auto", help="replicate the base on each device, or shard it across them; auto replicates if that fits"
     )
 
     def __post_init__(self) -> None:
@@ -257,14 +283,14 @@ class OptimizerConfig:
         help=f"peak learning rate; under --init pissa or gaussian the default is {DEFAULT_RATES['pissa']}",
         within=NOT_NEGATIVE,
     )
-    lr_scheduler_type: Schedule = flag("linear", help="how the rate moves; constant has no warm-up")
-    warmup_ratio: float = flag(0.03, help="share of the steps that warm up, rounded up", within=FRACTION)
+    lr_scheduler_type: Schedule = flag("linear", help="learning rate schedule; constant has no warm-up")
+    warmup_ratio: float = flag(0.03, help="fraction of the steps used for warm-up, rounded up", within=FRACTION)
     warmup_steps: int | None = flag(None, help="overrides --warmup_ratio", within=NOT_NEGATIVE)
-    loraplus_lr_ratio: float = flag(1.0, help="LoRA+: B's rate is this many times A's", within=POSITIVE)
-    weight_decay: float = flag(0.0, help="AdamW's decoupled decay", within=NOT_NEGATIVE)
+    loraplus_lr_ratio: float = flag(1.0, help="LoRA+: B's learning rate is this many times A's", within=POSITIVE)
+    weight_decay: float = flag(0.0, help="AdamW's decoupled weight decay", within=NOT_NEGATIVE)
     max_grad_norm: float = flag(1.0, help="gradients are clipped to this norm; 0 turns it off", within=NOT_NEGATIVE)
     max_steps: int | None = flag(None, help="number of steps; overrides --num_train_epochs", within=POSITIVE)
-    num_train_epochs: float = flag(1.0, help="passes over the objective that needs more steps", within=POSITIVE)
+    num_train_epochs: float = flag(1.0, help="epochs, counted on the objective that needs more steps", within=POSITIVE)
     seed: int = flag(42, help="decides data order, initial adapters and dropout", within=SEED)
 
 
@@ -279,11 +305,15 @@ class RunConfig:
         15.0, help="also save when this many minutes have passed without a checkpoint; 0 is never", within=NOT_NEGATIVE
     )
     save_each_epoch: bool = flag(False, help="also save at the end of each epoch")
-    save_total_limit: int | None = flag(None, help="keep this many, and the best (default: all)", within=POSITIVE)
-    eval_steps: int | None = flag(None, help="also score the held-out rows every this many steps", within=POSITIVE)
-    eval_each_epoch: bool = flag(False, help="also score them at the end of each epoch")
+    save_total_limit: int | None = flag(
+        None, help="keep this many checkpoints, and the best (default: all)", within=POSITIVE
+    )
+    eval_steps: int | None = flag(
+        None, help="also evaluate on the held-out rows every this many steps", within=POSITIVE
+    )
+    eval_each_epoch: bool = flag(False, help="also evaluate at the end of each epoch")
     early_stopping_patience: int | None = flag(
-        None, help="stop after this many scorings without a new best", within=POSITIVE
+        None, help="stop after this many evaluations without a new best", within=POSITIVE
     )
     logging_steps: int = flag(1, help="steps between progress lines where no bar can be drawn", within=POSITIVE)
     merge_and_save: bool = flag(False, help="merge into OUTPUT_DIR/merged after training")
@@ -298,6 +328,8 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """All the flags of `train`, `plan` and `data`, by section."""
+
     base: ModelConfig
     data: DataConfig
     reading: ReadingConfig
@@ -314,6 +346,7 @@ class TrainConfig:
 
     @property
     def draws_noise(self) -> bool:
+        """Whether training draws random numbers in the forward pass, for LoRA dropout or NEFTune."""
         return bool(self.adapter.lora_dropout or self.objective.neftune_noise_alpha)
 
 
@@ -321,8 +354,10 @@ class TrainConfig:
 class MergeConfig:
     run: str = flag(help="a run folder, or one of its checkpoints", positional=True)
     output_dir: str = flag(help="the folder to write the merged model to")
-    base: MergeBase = flag("trained", help="add the adapter to the base as trained, or its change to the original")
-    dtype: Precision = flag("auto", help="type of the written weights; auto keeps the base's stored type")
+    base: MergeBase = flag(
+        "trained", help="merge into the base as it was trained, or add the learned change to the original"
+    )
+    dtype: Precision = flag("auto", help="dtype of the written weights; auto keeps the base's stored dtype")
     chat_only: bool = flag(False, help="leave out the sentence-transformers files")
     overwrite: bool = flag(False, help="replace an earlier merge in OUTPUT_DIR, or on the Hub")
     push_to_hub: str | None = flag(None, help="also upload the folder to this repository", metavar="OWNER/NAME")
