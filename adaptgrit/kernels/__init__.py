@@ -1,1 +1,1 @@
-"""Autograd functions that save memory. Each is probed against the plain computation that it replaces."""
+"""Memory-saving autograd functions. A probe checks each against the plain computation that it replaces."""

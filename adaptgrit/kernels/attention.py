@@ -1,6 +1,7 @@
-"""Attention within sequences laid end to end. `per_sequence` runs anywhere, and is the reference for the CUDA ones.
+"""Attention kernels for packed sequences, in which a token attends only within its own sequence.
 
-Each kernel takes queries, keys and values of [num_tokens, heads, dim], and returns the queries' shape.
+Each kernel takes queries, keys and values of shape [num_tokens, heads, dim], and returns a tensor shaped like the
+queries. `per_sequence` runs on any device, and is the reference for the CUDA kernels.
 """
 
 import inspect
@@ -16,42 +17,53 @@ from torch.nn.attention.varlen import varlen_attn
 
 @dataclass(frozen=True)
 class Visibility:
-    """As in transformers, a causal `window` counts the token itself and a bidirectional one is a distance."""
+    """The attention pattern of a packed batch: its sequences, whether it is causal, and any sliding window.
+
+    As in transformers, a causal `window` includes the token itself, and a bidirectional one is a maximum distance.
+    """
 
     lengths: tuple[int, ...]
-    # int32 [num_sequences + 1]: where each sequence starts, and where the last ends.
+    # cu_seqlens, int32 [num_sequences + 1]: where each sequence starts, and where the last ends.
     boundaries: torch.Tensor
     causal: bool
     window: int | None = None
 
     @property
     def is_windowed(self) -> bool:
+        """Whether the sliding window has any effect, because some sequence is longer than it."""
         return bool(self.window and max(self.lengths) > self.window)
 
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Visibility, float], torch.Tensor]
 
 FLASH = "flash attention"
-# In one pass. The gradient's workspace grows with their number, by 2 MiB each in a 7B model.
+# The most sequences in one micro-batch. Each adds to flash attention's backward workspace: 2 MiB in a 7B model.
 FLASH_MOST_SEQUENCES = 64
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-# The memory-efficient kernel's tile, and the rows of workspace that one call may take: 128 MiB in a 7B model.
-_TILE, _MOST_WORKSPACE_ROWS = 64, 8192
+# The memory-efficient kernel's tile size, and the limit on one call's workspace rows: 128 MiB in a 7B model.
+_TILE, _MAX_WORKSPACE_ROWS = 64, 8192
 
 
 def kernels_for(capability: tuple[int, int] | None, dtype: torch.dtype) -> dict[str, Kernel]:
-    """Those that a GPU of this compute capability can run, the fastest first."""
+    """Return the CUDA kernels that support this compute capability and dtype, by name, fastest first."""
     if capability is None:
         return {}
-    has_flash = capability >= (8, 0) and dtype != torch.float32
-    return ({FLASH: flash} if has_flash else {}) | {"memory-efficient attention": memory_efficient}
+    kernels: dict[str, Kernel] = {}
+    if capability >= (8, 0) and dtype != torch.float32:
+        kernels[FLASH] = flash
+    kernels["memory-efficient attention"] = memory_efficient
+    return kernels
 
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Visibility, scale: float) -> torch.Tensor:
+    """Compute attention with torch's variable-length flash attention."""
     options: dict[str, Any] = {"enable_gqa": True} if _FLASH_TAKES_GROUPS else {}
     if not _FLASH_TAKES_GROUPS:
-        key, value = _for_each_head(query, key, value)
-    reach = sees.window - sees.causal if sees.window and sees.is_windowed else -1
+        key, value = _repeat_kv(query, key, value)
+    # How many tokens away a query may attend; -1 is no limit.
+    reach = -1
+    if sees.window and sees.is_windowed:
+        reach = sees.window - 1 if sees.causal else sees.window
     edges, longest, window = sees.boundaries, max(sees.lengths), (reach, 0 if sees.causal else reach)
     output = varlen_attn(query, key, value, edges, edges, longest, longest, scale=scale, window_size=window, **options)
     assert isinstance(output, torch.Tensor)
@@ -59,21 +71,23 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Vis
 
 
 def flash_workspace_bytes(query: torch.Tensor) -> int:
-    """What its gradient allocates unseen: an fp32 sum for padded queries, and each head's own dK and dV."""
+    """Return the bytes that flash attention's backward pass allocates internally.
+
+    They hold an fp32 accumulator for the padded queries, and a separate dK and dV for each query head.
+    """
     return (4 * (len(query) + 128 * FLASH_MOST_SEQUENCES) + 2 * query.itemsize * len(query)) * query.shape[1:].numel()
 
 
 def memory_efficient(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Visibility, scale: float
 ) -> torch.Tensor:
+    """Compute attention with torch's memory-efficient kernel, in several calls if one would need too much workspace."""
     if sees.is_windowed:
-        # This operator takes a window, but its gradient ignores it.
+        # The operator accepts a sliding window, but its backward pass ignores it.
         return per_sequence(query, key, value, sees, scale)
-    runs = _within_workspace(sees.lengths) if torch.is_grad_enabled() else [slice(0, len(sees.lengths))]
+    runs = _split_by_workspace(sees.lengths) if torch.is_grad_enabled() else [slice(0, len(sees.lengths))]
     sizes = [sum(sees.lengths[run]) for run in runs]
-    pieces = [
-        states.split(sizes) if len(runs) > 1 else [states] for states in (query, *_for_each_head(query, key, value))
-    ]
+    pieces = [states.split(sizes) if len(runs) > 1 else [states] for states in (query, *_repeat_kv(query, key, value))]
     outputs = []
     for run, *flat in zip(runs, *pieces, strict=True):
         edges, longest = sees.boundaries[run.start : run.stop + 1], max(sees.lengths[run])
@@ -87,27 +101,30 @@ def memory_efficient(
 
 
 def memory_efficient_workspace_bytes(longest: int, num_heads: int, head_dim: int) -> int:
-    """The most that its gradient allocates unseen, in fp32, for sequences up to this length."""
-    return 4 * max(_MOST_WORKSPACE_ROWS, _workspace_rows(longest)) * num_heads * _in_whole_tiles(head_dim)
+    """Return the most bytes that this kernel's backward pass allocates, in fp32, for sequences up to `longest`."""
+    return 4 * max(_MAX_WORKSPACE_ROWS, _workspace_rows(longest)) * num_heads * _round_up_to_tile(head_dim)
 
 
-def _within_workspace(lengths: tuple[int, ...]) -> list[slice]:
-    """Divide sequences into calls, since the gradient's workspace pads every one of a call to its longest."""
+def _split_by_workspace(lengths: tuple[int, ...]) -> list[slice]:
+    """Split the sequences into slices, one per kernel call, that each stay within the workspace limit.
+
+    The backward workspace pads every sequence of a call to the longest one.
+    """
     runs, start, longest = [], 0, 0
     for index, length in enumerate(lengths):
         longest = max(longest, length)
-        if index > start and (index + 1 - start) * _workspace_rows(longest) > _MOST_WORKSPACE_ROWS:
+        if index > start and (index + 1 - start) * _workspace_rows(longest) > _MAX_WORKSPACE_ROWS:
             runs.append(slice(start, index))
             start, longest = index, length
     return [*runs, slice(start, len(lengths))]
 
 
 def _workspace_rows(length: int) -> int:
-    """For one sequence and head: the sums for its padded queries, and for a tile each of keys and of values."""
-    return _in_whole_tiles(length) + 2 * _TILE
+    """Return the workspace rows per sequence and head: accumulators for the padded queries, a K tile and a V tile."""
+    return _round_up_to_tile(length) + 2 * _TILE
 
 
-def _in_whole_tiles(size: int) -> int:
+def _round_up_to_tile(size: int) -> int:
     return -(-size // _TILE) * _TILE
 
 
@@ -119,11 +136,12 @@ def per_sequence(
     scale: float,
     softcap: float | None = None,
 ) -> torch.Tensor:
-    # On a GPU, SDPA shares keys between heads only in flash attention, and otherwise falls to quadratic memory.
-    # In a forecast, half precision stands for a GPU.
+    """Compute attention separately for each sequence with SDPA, or eagerly if the logits are soft-capped."""
+    # On a GPU, SDPA supports grouped-query attention only in flash attention, and otherwise takes quadratic memory.
+    # A memory forecast runs on the meta device, where half precision stands for a GPU.
     if softcap or query.is_cuda or query.dtype != torch.float32:
-        key, value = _for_each_head(query, key, value)
-    # Neighbours of one length run as a batch.
+        key, value = _repeat_kv(query, key, value)
+    # Consecutive sequences of equal length run as one batch.
     runs = [(length, len(list(run))) for length, run in itertools.groupby(sees.lengths)]
     sizes = [length * count for length, count in runs]
     pieces = [states.split(sizes) if len(runs) > 1 else [states] for states in (query, key, value)]
@@ -134,7 +152,8 @@ def per_sequence(
     return torch.cat(outputs) if len(runs) > 1 else outputs[0]
 
 
-def _for_each_head(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _repeat_kv(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Repeat the key and value heads of grouped-query attention, so that each query head has one."""
     group_size = query.shape[1] // key.shape[1]
     if group_size == 1:
         return key, value
@@ -144,7 +163,7 @@ def _for_each_head(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) 
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Visibility, scale: float, softcap: float | None
 ) -> torch.Tensor:
-    """Over [count, heads, length, dim]."""
+    """Compute attention for a batch of equally long sequences, shaped [count, heads, length, dim]."""
     length = query.shape[2]
     window = sees.window or length
     if not softcap and length <= window:
@@ -160,5 +179,5 @@ def _attend(
 def _scaled_dot_product(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, **mask: Any
 ) -> torch.Tensor:
-    shares_keys = key.shape[1] != query.shape[1]
-    return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=shares_keys, **mask)
+    is_gqa = key.shape[1] != query.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=is_gqa, **mask)

@@ -1,23 +1,25 @@
-"""The language loss, without ever holding the logits of a whole batch."""
+"""Computes the SFT loss in chunks of rows, so that a whole micro-batch's logits are never in memory at once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-# From states to fp32 logits.
+# The LM head: maps hidden states to fp32 logits.
 Head = Callable[[torch.Tensor], torch.Tensor]
 
 LOGITS_PER_CHUNK = 2**24
-# Each chunk reads the whole head, so chunks grow with the pass until their arithmetic hides that.
+# Every chunk reads the whole LM head. To amortise that, chunks grow with the micro-batch, to 1 / _NUM_CHUNKS of it,
+# until at _ENOUGH_ROWS their arithmetic hides the cost of the read.
 _NUM_CHUNKS = 8
 _ENOUGH_ROWS = 1024
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """The loss is a sum over rows, so d loss / d hidden[i] depends on row i alone, and a head's gradient adds up.
+    """Cross-entropy that computes its gradients during the forward pass, one chunk at a time.
 
-    Each chunk's gradient is therefore taken while its logits exist, and backward only multiplies it.
+    The loss is a sum over rows, so d loss / d hidden[i] depends on row i alone, and the head's gradients add up over
+    chunks. Each chunk's gradients are therefore computed while its logits exist, and backward only scales them.
     """
 
     @staticmethod
@@ -27,31 +29,35 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         targets: torch.Tensor,
         head: Head,
         num_rows: int,
-        trains: bool,
+        needs_grad: bool,
         *trained: torch.Tensor,
     ) -> torch.Tensor:
-        total, of_rows = hidden.new_zeros((), dtype=torch.float32), []
-        of_head = [torch.zeros_like(parameter) for parameter in trained if trains]
+        total, grad_hidden = hidden.new_zeros((), dtype=torch.float32), []
+        grad_head = [torch.zeros_like(parameter) for parameter in trained if needs_grad]
         for rows, row_targets in zip(hidden.detach().split(num_rows), targets.split(num_rows), strict=True):
-            loss, gradients = _score_chunk(rows, row_targets[:, None], head, [rows, *trained] if trains else [])
+            leaves = [rows, *trained] if needs_grad else []
+            loss, gradients = _chunk_loss_and_gradients(rows, row_targets[:, None], head, leaves)
             total += loss
-            of_rows += gradients[:1]
-            for summed, gradient in zip(of_head, gradients[1:], strict=True):
+            grad_hidden += gradients[:1]
+            for summed, gradient in zip(grad_head, gradients[1:], strict=True):
                 summed += gradient
-        if trains:
-            ctx.save_for_backward(torch.cat(of_rows), *of_head)
+        if needs_grad:
+            ctx.save_for_backward(torch.cat(grad_hidden), *grad_head)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad_total: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        of_rows, *of_head = ((gradient.float() * grad_total).to(gradient.dtype) for gradient in ctx.saved_tensors)
-        return of_rows, None, None, None, None, *of_head
+        grad_hidden, *grad_head = ((saved.float() * grad_total).to(saved.dtype) for saved in ctx.saved_tensors)
+        return grad_hidden, None, None, None, None, *grad_head
 
 
-def _score_chunk(
+def _chunk_loss_and_gradients(
     rows: torch.Tensor, targets: torch.Tensor, head: Head, leaves: list[torch.Tensor]
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The summed loss, and its gradient for each leaf: that of the logits is softmax less 1 at the target."""
+    """Return a chunk's summed loss, and its gradient for each tensor in `leaves`.
+
+    The gradient of the logits is their softmax, minus 1 at the target.
+    """
     with torch.set_grad_enabled(bool(leaves)):
         logits = head(rows.requires_grad_())
     log_probabilities = logits.log_softmax(-1)
@@ -65,6 +71,9 @@ def _score_chunk(
 def chunked_cross_entropy(
     hidden: torch.Tensor, targets: torch.Tensor, head: Head, vocab_size: int, trained: Sequence[torch.Tensor] = ()
 ) -> torch.Tensor:
-    """Cross-entropy of `head(hidden)` [num_rows, vocab_size], summed over rows in fp32. `head` uses `trained`."""
+    """Return the cross-entropy of the logits `head(hidden)` [num_rows, vocab_size], summed over rows in fp32.
+
+    `trained` lists the trainable parameters that `head` uses, so that they receive gradients.
+    """
     num_rows = max(1, LOGITS_PER_CHUNK // vocab_size, min(_ENOUGH_ROWS, len(hidden) // _NUM_CHUNKS))
     return _ChunkedCrossEntropy.apply(hidden, targets, head, num_rows, torch.is_grad_enabled(), *trained)

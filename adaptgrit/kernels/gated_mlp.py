@@ -1,4 +1,4 @@
-"""The second half of a gated MLP, as one autograd function. The model's own MLP is the plain reference."""
+"""Fuses a gated MLP's activation and down projection into one autograd function. The model's MLP is the reference."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +7,15 @@ import torch
 
 from adaptgrit.kernels.lora_linear import FrozenLinear
 
-# From gate and up to activation(gate) * up, differentiably. Its backward pass may overwrite both.
+# Computes activation(gate) * up, differentiably. Its backward pass may overwrite both inputs.
 Gating = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class _GatedDown(torch.autograd.Function):
-    """y = down(h), with h = activation(gate) * up.
+    """Computes y = down(h), with h = activation(gate) * up.
 
-    Plain autograd saves four tensors of the MLP's inner width: gate, its activation, up and h. This saves gate and
-    up, and computes h again, which takes no matrix product.
+    Plain autograd saves four tensors of the MLP's intermediate size: gate, its activation, up and h. This saves only
+    gate and up, and recomputes h in the backward pass, which needs no matmul.
     """
 
     @staticmethod
@@ -48,6 +48,6 @@ class _GatedDown(torch.autograd.Function):
 def gated_down(
     gate: torch.Tensor, up: torch.Tensor, a: torch.Tensor, b: torch.Tensor, down: FrozenLinear, gating: Gating
 ) -> torch.Tensor:
-    """`gate` and `up` are [..., inner]; `a` and `b` adapt the down projection."""
+    """Return down(gating(gate, up)), where `down` has the LoRA factors `a` and `b`. Inputs are [..., intermediate]."""
     rows = (states.reshape(-1, states.shape[-1]) for states in (gate, up))
     return _GatedDown.apply(*rows, a, b, down, gating).view(*gate.shape[:-1], len(b))

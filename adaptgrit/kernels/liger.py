@@ -1,4 +1,4 @@
-"""liger-kernel's Triton kernels, under the signatures of the portable ones. It is imported when first called."""
+"""Wraps liger-kernel's Triton kernels in the signatures of the portable ones. liger is imported on first use."""
 
 import importlib.util
 
@@ -12,7 +12,8 @@ def is_installed() -> bool:
 def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float) -> torch.Tensor:
     from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 
-    # "gemma" computes in fp32. In place, it would overwrite a gradient that a residual connection may share.
+    # The "gemma" casting mode computes in fp32. The last argument turns off the in-place backward pass, which would
+    # overwrite a gradient that a residual connection may share.
     return LigerRMSNormFunction.apply(x, scale, eps, 0.0, "gemma", False)
 
 

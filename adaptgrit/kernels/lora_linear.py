@@ -1,4 +1,4 @@
-"""A frozen linear layer plus its adapter, as one autograd function. PEFT's own forward is the plain reference."""
+"""Fuses a frozen linear layer and its LoRA adapter into one autograd function. PEFT's forward is the reference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +10,13 @@ import torch.nn.functional as F
 
 @dataclass(frozen=True)
 class FrozenLinear:
-    """y = x W^T + bias + (s u A^T) B^T, where u is x after dropout, or x itself. With low = s u A^T:
+    """The forward and backward arithmetic of a frozen linear layer with a LoRA adapter.
+
+    y = x W^T + bias + (s u A^T) B^T, where s is the LoRA scale, and u is x after any dropout. With low = s u A^T:
 
         d low = dy B        dB = dy^T low        dA = s (d low)^T u        dx = dy W        du = s (d low) A
 
-    W and the bias are fetched for one product and then dropped, since W may be quantised or sharded.
+    W and the bias are fetched for one matmul and then dropped, since W may be quantised or sharded.
     """
 
     weight: Callable[[], torch.Tensor]
@@ -24,38 +26,41 @@ class FrozenLinear:
     def forward(
         self, x: torch.Tensor, u: torch.Tensor, a: torch.Tensor, b: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """y and low."""
+        """Return the output y, and the rank-sized activation `low` that the backward pass needs."""
         low = (u @ a.to(x.dtype).T).mul_(self.scale)
-        if u is x and _folds(x, a):
-            return F.linear(x, self._folded(a, b), self.bias()), low
+        if u is x and _should_merge(x, a):
+            return F.linear(x, self._merged_weight(a, b), self.bias()), low
         return F.linear(x, self.weight(), self.bias()).addmm_(low, b.to(x.dtype).T), low
 
     def backward_adapter(
         self, grad_y: torch.Tensor, u: torch.Tensor, low: torch.Tensor, b: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """s (d low), dA and dB."""
+        """Return s (d low), and the gradients dA and dB of the LoRA factors."""
         grad_low = (grad_y @ b.to(u.dtype)).mul_(self.scale)
         return grad_low, (u.T @ grad_low).T.to(b.dtype), (grad_y.T @ low).to(b.dtype)
 
     def backward_input(
         self, grad_y: torch.Tensor, grad_low: torch.Tensor, a: torch.Tensor, b: torch.Tensor
     ) -> torch.Tensor:
-        """dx + du."""
-        if _folds(grad_y, a):
-            return grad_y @ self._folded(a, b)
+        """Return the input's gradient dx + du, for a layer without dropout."""
+        if _should_merge(grad_y, a):
+            return grad_y @ self._merged_weight(a, b)
         return (grad_y @ self.weight()).addmm_(grad_low, a.to(grad_y.dtype))
 
-    def _folded(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def _merged_weight(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return torch.addmm(self.weight(), b, a, alpha=self.scale)
 
 
-def _folds(rows: torch.Tensor, factor: torch.Tensor) -> bool:
-    """Adding s B A to W is cheaper than adding to many rows. 16 bits, or a GPU's TF32, would round the change away."""
+def _should_merge(rows: torch.Tensor, factor: torch.Tensor) -> bool:
+    """Return whether to add s B A to W before the matmul, instead of adding the adapter's output to every row.
+
+    That is cheaper when there are many rows. It needs true fp32: 16 bits, or a GPU's TF32, would round the update away.
+    """
     return rows.dtype == factor.dtype and not rows.is_cuda and len(rows) > rows.shape[1]
 
 
 class _LoraLinear(torch.autograd.Function):
-    """Saves only u and the narrow `low`."""
+    """A LoRA layer whose only saved activations are the adapter's input u and the rank-sized `low`."""
 
     @staticmethod
     def forward(
@@ -82,7 +87,10 @@ class _LoraLinear(torch.autograd.Function):
 def lora_linear(
     x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, frozen: FrozenLinear, dropout: float = 0.0
 ) -> torch.Tensor:
-    """`x` [..., in] has the weight's type; the factors `a` [rank, in] and `b` [out, rank] are fp32."""
+    """Return the output of the frozen layer plus its LoRA adapter.
+
+    `x` [..., in] has the weight's dtype. The factors `a` [rank, in] and `b` [out, rank] are fp32.
+    """
     rows = x.reshape(-1, x.shape[-1])
     dropped = F.dropout(rows, dropout) if dropout else None
     return _LoraLinear.apply(rows, dropped, a, b, frozen).view(*x.shape[:-1], len(b))

@@ -1,4 +1,4 @@
-"""RMSNorm with a frozen scale, as one autograd function. The model's own norm is the plain reference."""
+"""RMSNorm with a frozen weight, as one autograd function. The model's norm layer is the reference."""
 
 from typing import Any
 
@@ -6,15 +6,15 @@ import torch
 
 
 class _RmsNorm(torch.autograd.Function):
-    """y = x r w, with r = (mean(x^2) + eps)^-1/2. With g = dy w:    dx = r (g - x r^2 mean(g x))
+    """Computes y = x r w, with r = (mean(x^2) + eps)^-1/2. With g = dy w:    dx = r (g - x r^2 mean(g x))
 
-    It computes in fp32 and saves x in its own type, where plain autograd saves an fp32 copy.
+    It computes in fp32 but saves x in its original dtype, whereas plain autograd saves an fp32 copy.
     """
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, scale: torch.Tensor, eps: float) -> torch.Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=scale.dtype)
-        r = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=scale.dtype)
+        r = norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, r)
         ctx.scale = scale
         return (x * r).mul_(scale).to(x.dtype)
@@ -28,5 +28,5 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float) -> torch.Tensor:
-    """`x` is [..., dim], and `scale` is fp32 [dim]."""
+    """Return the RMSNorm of `x` [..., dim] with the frozen fp32 weight `scale` [dim]."""
     return _RmsNorm.apply(x, scale, eps)

@@ -1,11 +1,12 @@
-"""Rotary position embedding without temporaries. The model's own `apply_rotary_pos_emb` is the plain reference."""
+"""Rotary position embedding without temporary tensors. The model's `apply_rotary_pos_emb` is the reference."""
 
 from typing import Any
 
 import torch
 
 
-def _turn(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, sign: int) -> torch.Tensor:
+def _apply_rotation(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, sign: int) -> torch.Tensor:
+    """Return `x` rotated by the angles, or by their negatives if `sign` is -1. Dimensions beyond `cos` are copied."""
     width = cos.shape[-1]
     first, second, sin = slice(0, width // 2), slice(width // 2, width), sin[..., : width // 2]
     y = torch.empty_like(x)
@@ -18,22 +19,25 @@ def _turn(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, sign: int) -> t
 
 
 class _Rotate(torch.autograd.Function):
-    """Turns each pair (x[i], x[i + width / 2]) by its angle. The gradient is turned back by the same angle."""
+    """Rotates each pair (x[i], x[i + width / 2]) by its angle. Backward rotates the gradient by the opposite angle."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         ctx.angles = cos, sin
-        return _turn(x, cos, sin, 1)
+        return _apply_rotation(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         cos, sin = ctx.angles
-        return _turn(grad_y, cos, sin, -1), None, None
+        return _apply_rotation(grad_y, cos, sin, -1), None, None
 
 
 def rotate(
     query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """States are [batch, heads, num_tokens, dim], and `cos` and `sin` [batch, num_tokens, width of at most dim]."""
+    """Return `query` and `key`, both [batch, heads, num_tokens, dim], with the rotary embedding applied.
+
+    `cos` and `sin` are [batch, num_tokens, width], where width is at most dim.
+    """
     cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     return _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
