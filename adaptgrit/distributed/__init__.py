@@ -1,1 +1,1 @@
-"""Several processes. Only this folder calls torch.distributed."""
+"""Multi-process training. Only this package calls torch.distributed."""

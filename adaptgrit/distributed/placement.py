@@ -1,4 +1,4 @@
-"""Where a launcher has put this process, read from the environment without importing torch."""
+"""Reads this process's rank and world size from the launcher's environment variables, without importing torch."""
 
 import os
 import re
@@ -9,19 +9,21 @@ from adaptgrit.errors import InputError
 
 @dataclass(frozen=True)
 class Placement:
+    """A process's global rank, the world size, and its rank within its node."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
 
 
 def find_placement() -> Placement | None:
-    """None outside torchrun, accelerate launch and an srun of several tasks."""
+    """Return this process's placement, or None unless torchrun, accelerate launch or a multi-task srun started it."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return _read("RANK", "WORLD_SIZE", "LOCAL_RANK")
-    # A batch script has SLURM_NTASKS too, though it is one process. Only srun sets the step's count.
-    # The shell of `srun --pty` is one process too, whatever that count is.
+        return _read_placement("RANK", "WORLD_SIZE", "LOCAL_RANK")
+    # SLURM_NTASKS is also set in a batch script, which is one process. Only srun sets SLURM_STEP_NUM_TASKS.
+    # The shell of `srun --pty` is also one process, whatever the number of tasks.
     if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "SLURM_PTY_PORT" not in os.environ:
-        return _read("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+        return _read_placement("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     return None
 
 
@@ -30,10 +32,14 @@ def is_main_process() -> bool:
 
 
 def meeting_point() -> dict[str, str]:
-    """The variables by which torch finds rank 0. Slurm sets neither, so they follow from its job."""
+    """Return MASTER_ADDR and MASTER_PORT, the rendezvous address at which torch finds rank 0.
+
+    Slurm sets neither, so they are derived from its node list and its job and step ids. Variables that are already set
+    take precedence.
+    """
     found = {}
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
-        # The first of a list such as gpu[07-09,12],big1.
+        # Take the first host of a node list such as gpu[07-09,12],big1.
         first = re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0]
         step = int(os.environ.get("SLURM_JOB_ID", 0)) + 97 * int(os.environ.get("SLURM_STEP_ID", 0))
         found = {"MASTER_ADDR": first, "MASTER_PORT": str(20_000 + step % 10_000)}
@@ -43,7 +49,7 @@ def meeting_point() -> dict[str, str]:
     return found
 
 
-def _read(*names: str) -> Placement:
+def _read_placement(*names: str) -> Placement:
     try:
         return Placement(*(int(os.environ.get(name, 0)) for name in names))
     except ValueError:

@@ -1,7 +1,8 @@
-"""The processes of a run. A single one is a world too, whose collectives do nothing.
+"""The processes of a run and the collectives between them. With a single process, the collectives are no-ops.
 
-Every collective opens with a meeting. A rank that has to break off, for a signal or for want of memory, goes to the
-next meeting and says so, and all ranks then raise the same exception. None is left waiting in a collective.
+Every collective starts with `sync_or_abort`, a barrier that also carries abort requests. A rank that must stop, because
+of a signal or an out-of-memory error, reports it at the next barrier, and all ranks then raise the same exception. No
+rank is left blocked in a collective.
 """
 
 import os
@@ -21,32 +22,35 @@ from adaptgrit.distributed.placement import Placement, find_placement, meeting_p
 from adaptgrit.distributed.watch import Watch
 from adaptgrit.errors import InputError, Interrupted, RunError, summarise
 
-# Tokenising, a download or a step may take hours, so no wait is too long. The watch notices a rank that has died.
+# Tokenising, a download or a step may take hours, so barriers must not time out. The watchdog detects dead ranks.
 _NO_TIMEOUT = timedelta(days=7)
-_JOINING = timedelta(minutes=15)
-# NCCL chooses its algorithm by the size of the message.
-_WARM_UP_VALUES = (1, 2**16, 2**24)
+_CONNECT_TIMEOUT = timedelta(minutes=15)
+# Element counts of the warm-up messages. There are several because NCCL picks its algorithm by message size.
+_WARM_UP_SIZES = (1, 2**16, 2**24)
 
 
 class PeerOutOfMemory(MemoryError):
-    """On some rank, which has told the others."""
+    """Raised on every rank once some rank has reported an out-of-memory error."""
 
 
 def is_collective_error(error: BaseException) -> bool:
+    """Return whether the error comes from torch.distributed or NCCL."""
     return isinstance(error, dist.DistError) or "NCCL" in str(error)
 
 
 @dataclass
 class World:
+    """This process's place among the ranks of a run, with collectives that all ranks can abort together."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    # Once the base is sharded, a pass is itself a series of collectives, which ranks can only leave together.
+    # With a sharded base, each micro-batch is itself a series of collectives, which ranks can only abort together.
     is_sharded: bool = False
     # The number of the signal that asks the run to stop, or 0.
     stop_signal: int = 0
-    # Meetings are on the host, so that they never wait for a GPU.
+    # The gloo group for barriers. It runs on the host, so that a barrier never waits for a GPU.
     host_group: Any = None
     watch: Watch | None = None
 
@@ -55,20 +59,27 @@ class World:
         return self.rank == 0
 
     def sync_or_abort(self, out_of_memory: bool = False) -> None:
-        stop, ran_out = self._largest([self.stop_signal, out_of_memory])
-        # A sharded model that has run out of memory cannot be saved, so a stop waits for the restart.
+        """Wait for all ranks, then raise the same exception on each if any of them must stop.
+
+        A stop signal raises `Interrupted`. A rank that passes `out_of_memory` makes all raise `PeerOutOfMemory`.
+        """
+        stop, ran_out = self._max_over_ranks([self.stop_signal, out_of_memory])
+        # A sharded model that has run out of memory cannot be saved, so the stop is deferred until the restart.
         if stop and not (ran_out and self.is_sharded):
             raise Interrupted(stop)
         if ran_out:
             raise PeerOutOfMemory
 
     def before_gather(self) -> None:
-        """Meet before weights are gathered, to hear of a rank that has run out of memory. A stop waits."""
-        if self._largest([0, False])[1]:
+        """Sync before an all-gather of weights, and raise if a rank is out of memory. Stop signals are deferred."""
+        if self._max_over_ranks([0, False])[1]:
             raise PeerOutOfMemory
 
     def raise_if_aborted(self) -> None:
-        """Called often within a pass, so that a stop or another rank's failure need not wait for its end."""
+        """Raise if another rank has failed or, unless the base is sharded, if a stop signal has arrived.
+
+        Called often within a micro-batch, so that neither has to wait for its end.
+        """
         if self.watch:
             self.watch.raise_failure()
             self.stop_signal = self.stop_signal or self.watch.stop_signal
@@ -76,52 +87,61 @@ class World:
             self.sync_or_abort()
 
     def before_microbatch(self) -> None:
+        """Check for an abort. With a sharded base also sync, since ranks then run each micro-batch in lockstep."""
         self.raise_if_aborted()
         if self.is_sharded:
             self.sync_or_abort()
 
     def agree_on_counts(self, *wanted: int) -> list[int]:
-        """How many of each kind this rank must run: in lockstep, as many as any other."""
+        """Return how many micro-batches of each kind this rank must run.
+
+        That is `wanted`, or with a sharded base the maximum over all ranks, which must run in lockstep.
+        """
         if not self.is_sharded:
             return list(wanted)
         self.sync_or_abort()
-        return self._largest(wanted)
+        return self._max_over_ranks(wanted)
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum the tensor over all ranks in place, and return it."""
         self.sync_or_abort()
         if self.size > 1:
             dist.all_reduce(tensor, group=None if tensor.is_cuda else self.host_group)
         return tensor
 
-    def join_rows(self, own: torch.Tensor, places: torch.Tensor, num_rows: int) -> torch.Tensor:
-        """Every rank's rows, each at its place. The gradient flows back to this rank's own."""
-        everyone = self.sum_(own.new_zeros(num_rows, own.shape[1]).index_copy_(0, places, own.detach()))
-        return everyone.index_copy_(0, places, own)
+    def join_rows(self, local: torch.Tensor, indices: torch.Tensor, num_rows: int) -> torch.Tensor:
+        """Return a [num_rows, dim] tensor of all ranks' rows, each rank's `local` rows at its `indices`.
+
+        The gradient flows back to this rank's rows only.
+        """
+        all_rows = self.sum_(local.new_zeros(num_rows, local.shape[1]).index_copy_(0, indices, local.detach()))
+        return all_rows.index_copy_(0, indices, local)
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's JSON value."""
+        """All-gather a JSON-serialisable value, and return every rank's in rank order."""
         self.sync_or_abort()
         return gather_json(value, self.host_group) if self.size > 1 else [value]
 
     def require_same(self, value: Any, what: str, remedy: str) -> None:
+        """Raise `InputError` on every rank unless all of them pass the same `value`."""
         values = self.gather(value)
         if others := [rank for rank, other in enumerate(values) if other != values[0]]:
             raise InputError(f"ranks 0 and {others[0]} differ in {what}.\n{remedy}.")
 
     def local_share(self, costs: Sequence[int]) -> list[int]:
-        """This rank's items, by number."""
+        """Divide items among the ranks by cost, and return the indices of this rank's items in order."""
         return sorted(balance(costs, self.size)[self.rank])
 
     @contextmanager
     def one_per_node_first(self) -> Iterator[None]:
-        """For work that leaves its result in a cache, which the node's other ranks then find."""
+        """Run the block on each node's first rank before the others, which then find its result in a cache."""
         if self.local_rank:
             self.sync_or_abort()
         yield
         if not self.local_rank:
             self.sync_or_abort()
 
-    def _largest(self, values: Sequence[int]) -> list[int]:
+    def _max_over_ranks(self, values: Sequence[int]) -> list[int]:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values)
@@ -131,12 +151,15 @@ class World:
 
 @contextmanager
 def joining_world() -> Iterator[World]:
-    """An error on any rank leaves this block on all of them, with its real cause."""
+    """Connect to the other ranks, if there are any, and yield the `World`.
+
+    An error on any rank is raised from this block on all of them, with its real cause.
+    """
     place = find_placement() or Placement()
     if place.size == 1:
         yield World()
         return
-    # The connection outlasts the run, since a launcher's store could not set up another for a second run.
+    # The default process group outlives the run, because a launcher's store cannot set up another for a second run.
     if not dist.is_initialized():
         _connect(place)
     world = World(place.rank, place.size, place.local_rank, host_group=dist.new_group(None, _NO_TIMEOUT, "gloo"))
@@ -148,6 +171,7 @@ def joining_world() -> Iterator[World]:
 
 
 def _connect(place: Placement) -> None:
+    """Select this rank's GPU, if there is one, and initialise the default process group."""
     os.environ |= meeting_point()
     device = None
     if torch.cuda.is_available():
@@ -157,9 +181,13 @@ def _connect(place: Placement) -> None:
         device = torch.device("cuda", place.local_rank % num_gpus)
         torch.cuda.set_device(device)
     try:
-        # Its own timeout is enough for this group, whose collectives begin only once all ranks have met.
+        # The connection timeout also suffices for this group's collectives, which start only after a barrier.
         dist.init_process_group(
-            "nccl" if device else "gloo", rank=place.rank, world_size=place.size, timeout=_JOINING, device_id=device
+            "nccl" if device else "gloo",
+            rank=place.rank,
+            world_size=place.size,
+            timeout=_CONNECT_TIMEOUT,
+            device_id=device,
         )
         if device:
             _warm_up_collectives(device, place.size)
@@ -171,9 +199,12 @@ def _connect(place: Placement) -> None:
 
 
 def _warm_up_collectives(device: torch.device, size: int) -> None:
-    """NCCL allocates buffers at the first use of each algorithm, which must come before free memory is measured."""
-    for num_values in _WARM_UP_VALUES:
-        values = torch.zeros(size, -(-num_values // size), device=device)
+    """Run each collective at several sizes, so that NCCL allocates its buffers before free memory is measured.
+
+    NCCL allocates them on the first use of each algorithm.
+    """
+    for num_elements in _WARM_UP_SIZES:
+        values = torch.zeros(size, -(-num_elements // size), device=device)
         dist.all_reduce(values)
         dist.all_gather(list(values), values[0].clone())
     torch.cuda.synchronize(device)
