@@ -1,4 +1,4 @@
-"""How a base that already embeds does so, read from its sentence-transformers files."""
+"""Reads an embedding model's pooling, attention, prompts and length limits from its sentence-transformers files."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from adaptgrit.errors import InputError, summarise
 
-# sentence-transformers' long-standing key for each of our poolings.
+# Maps each --pooling_method to its key in sentence-transformers' long-standing pooling config format.
 POOLING_KEYS = {
     "cls": "pooling_mode_cls_token",
     "mean": "pooling_mode_mean_tokens",
@@ -16,11 +16,14 @@ POOLING_KEYS = {
 
 
 def read_conventions(folder: Path) -> dict[str, Any]:
-    """Values for the flags, and under "unsupported" what the base does that no flag can. Empty for other bases."""
+    """Return the flag values that the folder's sentence-transformers files imply, or {} if it has no such files.
+
+    The "unsupported" entry lists the model's sentence-transformers modules that no flag can reproduce.
+    """
     if not (folder / "modules.json").is_file():
         return {}
     try:
-        return _read(folder)
+        return _parse_files(folder)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"the sentence-transformers files in {folder} cannot be read ({summarise(error)}).\n"
@@ -28,28 +31,28 @@ def read_conventions(folder: Path) -> dict[str, Any]:
         ) from None
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    def content(*names: str) -> Any:
+def _parse_files(folder: Path) -> dict[str, Any]:
+    def read_json(*names: str) -> Any:
         return json.loads(path.read_bytes()) if (path := folder.joinpath(*names)).is_file() else {}
 
-    paths = {module["type"].rpartition(".")[2]: module["path"] for module in content("modules.json")}
+    paths = {module["type"].rpartition(".")[2]: module["path"] for module in read_json("modules.json")}
     pooling = json.loads((folder / paths["Pooling"] / "config.json").read_bytes()) if "Pooling" in paths else {}
-    by_key = {key: method for method, key in POOLING_KEYS.items()}
+    method_by_key = {key: method for method, key in POOLING_KEYS.items()}
     methods = pooling.get("pooling_mode") or [
-        by_key.get(key, key) for key, on in pooling.items() if key.startswith("pooling_mode_") and on
+        method_by_key.get(key, key) for key, on in pooling.items() if key.startswith("pooling_mode_") and on
     ]
-    transformer = content("sentence_bert_config.json")
+    transformer = read_json("sentence_bert_config.json")
     overrides = transformer.get("config_kwargs") or transformer.get("config_args") or {}
-    prompts = content("config_sentence_transformers.json").get("prompts") or {}
-    longest = transformer.get("max_seq_length") or content("tokenizer_config.json").get("model_max_length")
-    longest = longest and min(longest, 2**30)
+    prompts = read_json("config_sentence_transformers.json").get("prompts") or {}
+    max_length = transformer.get("max_seq_length") or read_json("tokenizer_config.json").get("model_max_length")
+    max_length = max_length and min(max_length, 2**30)
     return {
         "pooling_method": methods if isinstance(methods, str) else "+".join(methods) or "mean",
-        "attn": "cccc" if (content("config.json") | overrides).get("is_causal", True) else "bbcc",
+        "attn": "cccc" if (read_json("config.json") | overrides).get("is_causal", True) else "bbcc",
         "pool_instruction": pooling.get("include_prompt", True),
         "query_prompt": prompts.get("query") or "",
         "passage_prompt": next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), ""),
-        "query_max_len": transformer.get("query_length") or longest,
-        "passage_max_len": transformer.get("document_length") or longest,
+        "query_max_len": transformer.get("query_length") or max_length,
+        "passage_max_len": transformer.get("document_length") or max_length,
         "unsupported": sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}),
     }

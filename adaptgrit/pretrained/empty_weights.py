@@ -1,7 +1,7 @@
-"""Builds modules whose parameters have shapes and no memory, without affecting any other thread.
+"""Builds modules with their parameters on the meta device, without affecting other threads.
 
-accelerate's and PEFT's `init_empty_weights` replace a method of `nn.Module`. Meanwhile every thread's new layers land
-on the meta device, and two threads that overlap leave the replacement in place for good.
+accelerate's and PEFT's `init_empty_weights` patch a method of `nn.Module`. While the patch is active, layers created by
+any thread land on the meta device, and two overlapping threads leave the patch in place permanently.
 """
 
 import threading
@@ -29,5 +29,5 @@ def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.P
     return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-# Registered for good, since changing torch's table of hooks could break a thread that is reading it.
+# The hook is never removed, since changing torch's table of hooks could break a thread that is iterating over it.
 nn.modules.module.register_module_parameter_registration_hook(_move_to_meta)  # type: ignore[arg-type]

@@ -1,4 +1,7 @@
-"""Finds a base model's files, on disk or on the Hub. Weights are fetched apart, once all checks have passed."""
+"""Locates a base model's files, on disk or on the Hub.
+
+Config and tokenizer files are downloaded first. The weights are downloaded separately, once all checks have passed.
+"""
 
 import json
 import logging
@@ -21,8 +24,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-class _NoBar(tqdm):
-    """The small files come at once, and are looked up at every start."""
+class _HiddenProgressBar(tqdm):
+    """A disabled progress bar for the small files, which download quickly and are looked up at every start."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
@@ -30,7 +33,11 @@ class _NoBar(tqdm):
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """`name` is a Hub name, with the commit as `revision`, or an absolute path, with no revision."""
+    """The location of a base model, and the local `folder` that holds its files.
+
+    For a Hub model, `name` is the repository and `revision` the commit. For a local model, `name` is an absolute path
+    and `revision` is None.
+    """
 
     name: str
     revision: str | None
@@ -38,7 +45,7 @@ class ModelFiles:
 
     @property
     def has_weights(self) -> bool:
-        """Whether they are here, with nothing left to download."""
+        """Whether all weight files are on disk, with nothing left to download."""
         for name in _WEIGHT_FILES:
             index = self.folder / f"{name}.index.json"
             if all((self.folder / file).is_file() for file in (_read_index(index) if index.is_file() else [name])):
@@ -46,6 +53,7 @@ class ModelFiles:
         return False
 
     def fetch_weights(self) -> list[Path]:
+        """Return the paths of the weight files, downloading any that are missing. Prefers safetensors to `.bin`."""
         for name in _WEIGHT_FILES:
             if (index := self.folder / f"{name}.index.json").is_file():
                 return [self._fetch_shard(shard) for shard in _read_index(index)]
@@ -62,11 +70,12 @@ class ModelFiles:
         raise InputError(f"{self.name} lacks {name}, which its index lists.\nCopy or download the model again.")
 
     def _fetch(self, name: str) -> Path | None:
+        """Return the local path of one file, downloading it if needed, or None if the model has no such file."""
         if (path := self.folder / name).is_file():
             return path
         if self.revision is None:
             return None
-        with _hub_faults(self.name, self.revision):
+        with _translating_hub_errors(self.name, self.revision):
             try:
                 return Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
             except hub_errors.RemoteEntryNotFoundError:
@@ -79,6 +88,10 @@ class ModelFiles:
 
 
 def locate_model(name: str, revision: str | None = None, with_code: bool = False) -> ModelFiles:
+    """Resolve a local path or Hub name to the model's files, downloading everything but the weights.
+
+    `with_code` also downloads the repository's Python files.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         files = ModelFiles(str(path.resolve()), None, path.resolve())
@@ -87,7 +100,7 @@ def locate_model(name: str, revision: str | None = None, with_code: bool = False
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"the model folder {name} does not exist.\nCheck the path.")
     else:
-        with _hub_faults(name, revision):
+        with _translating_hub_errors(name, revision):
             folder = _fetch_small_files(name, revision, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
         files = ModelFiles(name, folder.name, folder)
     if not (files.folder / "config.json").is_file():
@@ -98,13 +111,16 @@ def locate_model(name: str, revision: str | None = None, with_code: bool = False
 
 
 def _fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Download all but the weights, and return their folder. Offline, a model that transformers cached is enough."""
+    """Download the files that match `patterns` and return their folder. Offline, use what transformers has cached."""
     try:
         return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar)
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, tqdm_class=_HiddenProgressBar
+            )
         )
     except hub_errors.LocalEntryNotFoundError:
-        # The client wants every file that matches, also those of a folder such as original/ that no loader reads.
+        # snapshot_download needs every matching file in the cache, even in folders such as original/ that no loader
+        # reads. A cached config.json is enough to find the snapshot.
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         if not isinstance(config, str):
             raise
@@ -113,6 +129,7 @@ def _fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> 
 
 
 def _read_index(index: Path) -> list[str]:
+    """Return the sorted names of the shards that a checkpoint index lists."""
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -120,15 +137,17 @@ def _read_index(index: Path) -> list[str]:
 
 
 @contextmanager
-def _hub_faults(name: str, revision: str | None) -> Iterator[None]:
+def _translating_hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    """Turn any exception from the Hub client into an `InputError` with a cause and a remedy."""
     try:
         yield
     except Exception as error:
-        raise InputError(_explain(error, name, revision)) from error
+        raise InputError(_describe_hub_error(error, name, revision)) from error
 
 
-def _explain(error: BaseException, name: str, revision: str | None) -> str:
-    # The client reports most failures as a miss in its cache, with the real one as the cause.
+def _describe_hub_error(error: BaseException, name: str, revision: str | None) -> str:
+    """Return the user-facing message for a failed Hub request."""
+    # huggingface_hub reports most failures as a cache miss, with the real error as `__cause__`.
     cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__ else error
     if isinstance(cause, hub_errors.GatedRepoError):
         return f"{name} is a gated model.\nAccept its terms at https://huggingface.co/{name}, then run `hf auth login`."

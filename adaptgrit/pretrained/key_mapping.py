@@ -1,4 +1,4 @@
-"""Matches the keys of a checkpoint with the tensors of the model that loads it.
+"""Maps a checkpoint's keys to the state-dict names of the model that loads it.
 
 This is the only file that uses transformers' tables of renamed and fused weights.
 """
@@ -14,19 +14,20 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-# gritlm's trainer saves its own wrapper, which holds the model under this name.
+# gritlm's trainer saves its wrapper module, so every key of its checkpoints has this extra prefix.
 _WRAPPER_PREFIX = "model."
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """Stored tensors that load in another shape, as Mixtral's experts do."""
+    """Checkpoint tensors that transformers fuses or reshapes on loading, such as Mixtral's experts."""
 
     name: str
     converter: Any
     pattern_by_key: dict[str, str]
 
     def run(self, read: Callable[[str], torch.Tensor], model: PreTrainedModel) -> dict[str, torch.Tensor]:
+        """Read the source tensors with `read`, convert them, and return the results by state-dict name."""
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.pattern_by_key.items():
             converter.add_tensor(self.name, key, pattern, partial(read, key))
@@ -36,7 +37,11 @@ class Conversion:
 
 @dataclass(frozen=True)
 class KeyMapping:
-    """`names` maps each stored key that loads as it is to the model's name for it."""
+    """How a checkpoint's keys load into a model.
+
+    `names` maps each key whose tensor loads unchanged to its state-dict name. `conversions` covers those that must be
+    fused or reshaped first.
+    """
 
     wrapper_prefix: str
     names: dict[str, str]
@@ -44,10 +49,12 @@ class KeyMapping:
 
     @property
     def used(self) -> set[str]:
+        """The checkpoint keys that the model loads, directly or through a conversion."""
         return {*self.names, *(key for conversion in self.conversions for key in conversion.pattern_by_key)}
 
 
 def match_keys(model: PreTrainedModel, keys: Sequence[str]) -> KeyMapping:
+    """Return the mapping from checkpoint `keys` to `model`, stripping gritlm's prefix if that matches more keys."""
     plain = _match(model, keys, "")
     if not all(key.startswith(_WRAPPER_PREFIX) for key in keys):
         return plain
@@ -65,7 +72,7 @@ def _match(model: PreTrainedModel, keys: Sequence[str], wrapper_prefix: str) -> 
 
     names: dict[str, str] = {}
     conversions: dict[str, Conversion] = {}
-    # Experts are stacked in the order of their numbers.
+    # Sort naturally (2 before 10), since experts are stacked in the order in which their keys are added.
     for key in sorted(keys, key=dot_natural_key):
         bare = key.removeprefix(wrapper_prefix)
         renamed, pattern = rename_source_key(bare, renamings, converters)

@@ -12,6 +12,8 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Quantised:
+    """A 4-bit weight: its packed codes and bitsandbytes' `QuantState`."""
+
     codes: torch.Tensor
     state: Any
 
@@ -25,22 +27,27 @@ class Quantised:
         return self.codes.nbytes + scales
 
     @property
-    def is_misread(self) -> bool:
-        """bitsandbytes' AVX-512 kernel takes each row to start a block, and else applies the wrong scales."""
+    def has_unaligned_rows(self) -> bool:
+        """Whether bitsandbytes' AVX-512 kernel would dequantise this weight with the wrong scales.
+
+        The kernel assumes that every row starts a new quantisation block.
+        """
         return self.codes.is_cpu and self.shape[1] % self.state.blocksize != 0
 
     def dequantise(self) -> torch.Tensor:
+        """Return the dense [out, in] weight."""
         state = self.state
-        if self.is_misread:
+        if self.has_unaligned_rows:
+            # Treat the weight as a single row, so that the kernel's assumption holds.
             state = copy.copy(state)
             state.shape = (1, self.shape.numel())
         return bnb.functional.dequantize_4bit(self.codes, state).view(self.shape)
 
 
 def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised:
-    """Quantise an [out, in] weight from fp32; it dequantises to `dtype`."""
+    """Quantise an [out, in] weight to NF4, computing in fp32. The result dequantises to `dtype`."""
     if weight.is_meta:
-        # bitsandbytes keeps its first table of scales for all later calls, so that one must have values.
+        # bitsandbytes caches the first lookup table that it builds for scales, so build it from a real tensor.
         bnb.functional.quantize_blockwise(torch.ones(256))
     codes, state = bnb.functional.quantize_4bit(
         weight.float().contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4"
@@ -50,7 +57,7 @@ def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised:
 
 
 def dense_weight(layer: nn.Linear) -> torch.Tensor:
-    """The [out, in] weight of a plain or a quantised layer."""
+    """Return the [out, in] weight of a linear layer, dequantising it if the layer is 4-bit."""
     if isinstance(layer, bnb.nn.Linear4bit):
         return Quantised(layer.weight.data, layer.quant_state).dequantise()
     return layer.weight
@@ -59,14 +66,14 @@ def dense_weight(layer: nn.Linear) -> torch.Tensor:
 def read_stored(
     codes: torch.Tensor, statistics: dict[str, torch.Tensor], dtype: torch.dtype, device: torch.device
 ) -> Quantised:
-    """A weight that bitsandbytes saved, to dequantise to `dtype`."""
+    """Rebuild a 4-bit weight from the tensors that bitsandbytes saved. The result dequantises to `dtype`."""
     state = bnb.functional.QuantState.from_dict(statistics, device)
     state.dtype = dtype
     return Quantised(codes.view(torch.uint8).view(-1, 1).to(device), state)
 
 
-class _FrozenProduct(torch.autograd.Function):
-    """Dequantises again going backward, so that no dense weight is kept."""
+class _DequantisedMatmul(torch.autograd.Function):
+    """The matmul of a frozen 4-bit layer. Backward dequantises again, so no dense weight is saved for it."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, layer: nn.Linear) -> torch.Tensor:
@@ -78,14 +85,17 @@ class _FrozenProduct(torch.autograd.Function):
         return grad_y @ dense_weight(ctx.layer), None
 
 
-class _MisreadLayer(bnb.nn.Linear4bit):
+class _UnalignedLinear4bit(bnb.nn.Linear4bit):
+    """A `Linear4bit` that dequantises through `Quantised`, for weights where `has_unaligned_rows` is true."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _FrozenProduct.apply(x.to(self.compute_dtype), self).to(x.dtype)
+        return _DequantisedMatmul.apply(x.to(self.compute_dtype), self).to(x.dtype)
 
 
 def build_layer(weight: Quantised) -> nn.Linear:
+    """Return a bitsandbytes 4-bit linear layer, without a bias, around an already quantised weight."""
     out_features, in_features = weight.shape
-    layer = (_MisreadLayer if weight.is_misread else bnb.nn.Linear4bit)(
+    layer = (_UnalignedLinear4bit if weight.has_unaligned_rows else bnb.nn.Linear4bit)(
         in_features,
         out_features,
         bias=False,
@@ -97,6 +107,6 @@ def build_layer(weight: Quantised) -> nn.Linear:
         weight.codes, quant_state=weight.state, quant_type=weight.state.quant_type, module=layer, bnb_quantized=True
     )
     layer.quant_state = weight.state
-    # Left on, an evaluation pass on some CPUs repacks the codes in place, and gradients after it are wrong.
+    # With this on, an eval-mode forward on some CPUs repacks the codes in place, which makes later gradients wrong.
     layer.support_avx512bf16_for_cpu = False
     return layer
