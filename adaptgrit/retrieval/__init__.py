@@ -1,1 +1,1 @@
-"""Ranking, BM25 and retrieval metrics. Nothing here knows about models."""
+"""Exact search, BM25 and retrieval metrics. This package does not depend on any model code."""

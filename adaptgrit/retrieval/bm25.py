@@ -10,11 +10,14 @@ from adaptgrit.retrieval.search import Ranking
 
 
 def rank_by_bm25(ranking: Ranking, queries: Sequence[str], passages: Sequence[str]) -> None:
-    """Lucene's formula, with k1 = 1.5 and b = 0.75, over lower-cased words; no stemming and no stop words."""
+    """Add every query's BM25 score for every passage to `ranking`.
+
+    This uses Lucene's formula, with k1 = 1.5 and b = 0.75, over lower-cased words, without stemming or stop words.
+    """
     import bm25s
 
     index = bm25s.BM25()
-    # The library takes no corpus without a word, and no query can hold this one.
+    # bm25s rejects a corpus with no words, so an empty passage gets the placeholder "-", which no query can match.
     index.index([_words(text) or ["-"] for text in passages], show_progress=False)
     for row, query in enumerate(queries):
         words = [word for word in _words(query) if word in index.vocab_dict]

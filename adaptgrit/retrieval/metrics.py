@@ -6,16 +6,19 @@ import numpy as np
 
 CUTOFF = 10
 
-# A query's grade for each judged passage, by the passage's number. One above 0 is relevant.
+# One query's relevance judgements (qrels), by passage index. A grade above 0 means relevant.
 Grades = Mapping[int, float]
 
 
 def ranking_scores(top: np.ndarray, judged: Iterable[Grades]) -> dict[str, np.ndarray]:
-    """Each query's scores, from the numbers of its best passages [num_queries, up to CUTOFF]."""
+    """Return nDCG, recall and MRR at CUTOFF for each query, by metric name.
+
+    `top` holds the indices of each query's best passages, with shape [num_queries, at most CUTOFF].
+    """
     gains, ideal, num_relevant = np.zeros((len(top), CUTOFF)), np.zeros((len(top), CUTOFF)), np.zeros(len(top))
     for row, grades in enumerate(judged):
         relevant = sorted((grade for grade in grades.values() if grade > 0), reverse=True)
-        gains[row, : top.shape[1]] = [max(0, grades.get(number, 0)) for number in top[row].tolist()]
+        gains[row, : top.shape[1]] = [max(0, grades.get(index, 0)) for index in top[row].tolist()]
         ideal[row, : len(relevant)], num_relevant[row] = relevant[:CUTOFF], len(relevant)
     discounts, hits = 1 / np.log2(np.arange(CUTOFF) + 2), gains > 0
     return {

@@ -1,4 +1,4 @@
-"""Exact search. Passages come a chunk at a time, and only each query's best are kept."""
+"""Exact nearest-neighbour search. Passages are scored in chunks, and only each query's top k are kept."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,22 +7,26 @@ import torch
 
 _SCORES_PER_TILE = 2**22
 PASSAGES_PER_CHUNK = 8192
-_RANKS_HELD = 2**22
-_SIGN_FREE = 2**31 - 1
+_MAX_RANKING_ENTRIES = 2**22
+_MAGNITUDE_BITS = 2**31 - 1
 
 
 class Ranking:
-    """Of equal scores, the passage with the higher `precedence` (a permutation) comes first; by default the earlier."""
+    """A running top-`depth` list of passages for each query.
+
+    Ties go to the passage with the higher `precedence`, which is a permutation of the passage indices. By default they
+    go to the earlier passage.
+    """
 
     def __init__(self, num_queries: int, num_passages: int, depth: int, precedence: np.ndarray | None = None) -> None:
         order = np.arange(num_passages - 1, -1, -1) if precedence is None else precedence
         self._precedence, self._depth = torch.from_numpy(order.astype(np.int64)), min(depth, num_passages)
-        # Score and precedence share one integer, so that one top-k settles ties too.
+        # Each key packs the score (high 32 bits) and the precedence (low 32 bits), so one top-k also breaks ties.
         self._keys = torch.full((num_queries, self._depth), torch.iinfo(torch.int64).min)
         self._num_seen = 0
 
     def add_passages(self, queries: torch.Tensor, passages: torch.Tensor) -> None:
-        """The next passages' unit vectors. The work runs where the queries are."""
+        """Score the next chunk of passages by cosine. Both inputs are unit vectors; the queries' device is used."""
         num_rows = max(1, _SCORES_PER_TILE // (len(passages) + self._depth))
         passages = passages.to(queries.device)
         for first in range(0, len(queries), num_rows):
@@ -30,35 +34,43 @@ class Ranking:
         self._num_seen += len(passages)
 
     def add_scores(self, scores: torch.Tensor, first_query: int, first_passage: int) -> None:
+        """Merge a [queries, passages] block of scores, starting at the given indices, into the ranking."""
         rows = slice(first_query, first_query + len(scores))
         precedence = self._precedence[first_passage : first_passage + scores.shape[1]].to(scores.device)
         # Adding 0 turns -0 into 0.
-        keys = _in_order((scores.float() + 0).view(torch.int32)).long().bitwise_left_shift_(32).add_(precedence)
+        keys = (
+            _flip_negative_floats((scores.float() + 0).view(torch.int32))
+            .long()
+            .bitwise_left_shift_(32)
+            .add_(precedence)
+        )
         best = keys.topk(min(self._depth, keys.shape[1])).values.cpu()
         self._keys[rows] = torch.cat([self._keys[rows], best], dim=1).topk(self._depth).values
 
     @property
     def passages(self) -> np.ndarray:
-        """[num_queries, depth], the best first."""
+        """The indices of each query's top passages, best first, with shape [num_queries, depth]."""
         return self._precedence.argsort()[self._keys & (2**32 - 1)].numpy()
 
     @property
     def scores(self) -> np.ndarray:
-        return _in_order((self._keys >> 32).int()).view(torch.float32).numpy()
+        """The scores of `passages`, in the same shape and order."""
+        return _flip_negative_floats((self._keys >> 32).int()).view(torch.float32).numpy()
 
 
 def nearest_allowed(
     queries: torch.Tensor, passages: torch.Tensor, count: int, allows: Callable[[int, np.ndarray], np.ndarray]
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Yield each query's number, with the numbers and scores of its `count` nearest passages that it `allows`.
+    """Yield (query index, passage indices, scores) for each query's `count` nearest allowed passages.
 
-    Only the queries that are left short are searched again, more deeply, so they come last. Queries go in blocks, which
-    bounds memory at any depth.
+    `allows(query index, passage indices)` returns a boolean mask. Queries with too few allowed passages are searched
+    again at a greater depth, so they are yielded last. Queries are processed in blocks, which bounds memory at any
+    depth.
     """
     pending, depth = list(range(len(queries))), 2 * count + 32
     while pending:
-        depth, short = min(depth, len(passages)), []
-        block_size = max(1, _RANKS_HELD // depth)
+        depth, unfinished = min(depth, len(passages)), []
+        block_size = max(1, _MAX_RANKING_ENTRIES // depth)
         for first in range(0, len(pending), block_size):
             rows = pending[first : first + block_size]
             ranking, block = Ranking(len(rows), len(passages), depth), queries[rows]
@@ -69,10 +81,10 @@ def nearest_allowed(
                 if len(allowed) == count or depth == len(passages):
                     yield row, nearest[allowed], scores[allowed]
                 else:
-                    short.append(row)
-        pending, depth = short, 8 * depth
+                    unfinished.append(row)
+        pending, depth = unfinished, 8 * depth
 
 
-def _in_order(bits: torch.Tensor) -> torch.Tensor:
-    """Between the bits of floats and integers that sort as those floats do, in either direction."""
-    return torch.where(bits < 0, bits ^ _SIGN_FREE, bits)
+def _flip_negative_floats(bits: torch.Tensor) -> torch.Tensor:
+    """Convert float32 bit patterns to int32s that sort as the floats do. The conversion is its own inverse."""
+    return torch.where(bits < 0, bits ^ _MAGNITUDE_BITS, bits)
