@@ -1,1 +1,1 @@
-"""Folders that other tools load: merged weights and the PEFT adapter."""
+"""Exports a run in formats that other tools load: a merged model and a PEFT adapter."""

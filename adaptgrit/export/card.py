@@ -1,4 +1,4 @@
-"""The model card, and the serving commands in it."""
+"""Writes a merged model's card, including the commands that serve it."""
 
 import re
 import shlex
@@ -15,7 +15,7 @@ _SKILLS = {"unified": "retrieve and to answer", "embedding": "retrieve", "genera
 
 
 def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: bool) -> str:
-    """Markdown with indented code, which reads as well in a terminal."""
+    """Return Markdown that shows how to serve the model at `path`. Its indented code also reads well in a terminal."""
     objective, quoted = manifest.settings.objective, shlex.quote(path)
     blocks: dict[str, list[str]] = {}
     if objective.generates or (manifest.has_head and not embeds):
@@ -25,7 +25,8 @@ def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: 
             f'print(pipeline("text-generation", {path!r})({prompt}))',
         ]
         # With modules.json in the folder, vLLM would otherwise serve embeddings.
-        blocks["Answer with vLLM:"] = [f"vllm serve {quoted}" + " --runner generate" * embeds]
+        runner = " --runner generate" if embeds else ""
+        blocks["Answer with vLLM:"] = [f"vllm serve {quoted}{runner}"]
     if embeds:
         blocks["Embed with sentence-transformers:"] = [
             "from sentence_transformers import SentenceTransformer",
@@ -43,19 +44,20 @@ def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: 
             override = "" if objective.embeds_causally else """ --hf-overrides '{"is_causal": false}'"""
             title = f"Embed with vLLM ({'; '.join(notes)}):" if notes else "Embed with vLLM:"
             blocks[title] = [f"vllm serve {quoted} --runner pooling{override}"]
-    return "\n\n".join(title + "\n\n" + _as_code(lines) for title, lines in blocks.items())
+    return "\n\n".join(title + "\n\n" + _indent_as_code(lines) for title, lines in blocks.items())
 
 
-def _as_code(lines: list[str]) -> str:
+def _indent_as_code(lines: list[str]) -> str:
     return "\n".join(f"    {piece}" for line in lines for piece in line.splitlines())
 
 
-def _as_text(name: str) -> str:
-    """Neither Markdown nor HTML reads a character reference as markup."""
+def _escape_markup(name: str) -> str:
+    """Escape `name` with character references, which neither Markdown nor HTML interprets as markup."""
     return re.sub(r"[^a-zA-Z0-9/. -]", lambda match: f"&#{ord(match[0])};", name)
 
 
-def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, found: Verification) -> None:
+def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, verification: Verification) -> None:
+    """Write the model card, README.md, with the training settings, the verification result and `serving`."""
     settings = checkpoint.manifest.settings
     objective, on_hub = settings.objective, settings.base.revision is not None
     base_name = settings.base.model if on_hub else Path(settings.base.model).name
@@ -72,13 +74,15 @@ def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: s
         )
     if objective.matryoshka_dims:
         facts["Vectors may be cut to"] = ", ".join(map(str, objective.matryoshka_dims))
-    facts |= {f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in found.deviation.items()}
-    facts["Check against the trained model"] = found.verdict
+    facts |= {
+        f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in verification.deviation.items()
+    }
+    facts["Check against the trained model"] = verification.verdict
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     (folder / "README.md").write_text(
         f"---\n{yaml.safe_dump(header)}---\n\n"
         f"# A model trained to {_SKILLS[objective.mode]}\n\n"
-        f"Made from <code>{_as_text(base_name)}</code> with adaptgrit. The base model's licence applies.\n\n"
+        f"Made from <code>{_escape_markup(base_name)}</code> with adaptgrit. The base model's licence applies.\n\n"
         f"| | |\n|---|---|\n{table}\n\n## Use\n\n{serving}\n",
         encoding="utf-8",
     )

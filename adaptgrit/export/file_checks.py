@@ -1,4 +1,4 @@
-"""Reads a merged folder's files back, and compares what they say with the base and with the run."""
+"""Checks a merged folder's files against the base checkpoint and the run's settings."""
 
 import json
 from pathlib import Path
@@ -15,11 +15,15 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def reject(finding: str) -> NoReturn:
+    """Raise a `RunError` for a failed check that can only be caused by a bug in adaptgrit."""
     raise RunError(f"{finding}, so nothing was written.\nThis is a fault in adaptgrit: please report it.")
 
 
 def check_layout(folder: Path, base: StoredWeights, unties: bool) -> None:
-    """The folder must have the keys and shapes of the base's checkpoint, but for untied and grown vocabularies."""
+    """Raise `RunError` unless the merged weights have the base checkpoint's keys and shapes.
+
+    The embedding and LM head may differ: they can be untied, and can gain rows for added tokens.
+    """
     expected, found = _expected_shapes(base, unties), _written_shapes(folder)
     for key in sorted(expected.keys() | found.keys()):
         if key not in found:
@@ -31,6 +35,7 @@ def check_layout(folder: Path, base: StoredWeights, unties: bool) -> None:
 
 
 def _expected_shapes(base: StoredWeights, unties: bool) -> Shapes:
+    """Return the shape that each merged tensor should have, by key. 4-bit weights get their dequantised shape."""
     shapes: Shapes = {}
     for key in (key for key in base.files.keys if key not in base.statistic_keys):
         name, shape = base.keys.names.get(key, ""), base.files.shape(key)
@@ -40,12 +45,14 @@ def _expected_shapes(base: StoredWeights, unties: bool) -> Shapes:
         elif base.added_ids and name.replace(".bias", ".weight") in base.vocabulary:
             shape = (max(shape[0], base.added_ids[-1] + 1), *shape[1:])
         shapes[key.removeprefix(base.keys.wrapper_prefix)] = shape
-    for name in base.vocabulary.keys() - base.keys.names.values() if unties else ():
-        shapes[name] = (base.vocabulary[name].out_features, base.vocabulary[name].in_features)
+    if unties:
+        for name in base.vocabulary.keys() - base.keys.names.values():
+            shapes[name] = (base.vocabulary[name].out_features, base.vocabulary[name].in_features)
     return shapes
 
 
 def _written_shapes(folder: Path) -> Shapes:
+    """Return the shapes in the folder's safetensors shards, by key, after checking that the index matches them."""
     shapes: Shapes = {}
     files: dict[str, str] = {}
     for path in folder.glob("*.safetensors"):
@@ -62,7 +69,7 @@ def _written_shapes(folder: Path) -> Shapes:
 
 
 def read_embedding_files(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """How sentence-transformers will embed with this folder, which must be how the run did."""
+    """Return the settings in the folder's sentence-transformers files. Raise `RunError` if the run's were different."""
     objective, batch = manifest.settings.objective, manifest.settings.batch
     trained: dict[str, Any] = {
         "pooling_method": objective.pooling_method,

@@ -1,4 +1,7 @@
-"""`merge --push_to_hub`. The repository is checked before the merge, and touched only once the folder is verified."""
+"""Implements `merge --push_to_hub`.
+
+The repository is checked before the merge, and is only written to after the merged folder has been verified.
+"""
 
 import logging
 import shlex
@@ -12,11 +15,18 @@ from adaptgrit.errors import InputError, RunError, summarise
 
 logger = logging.getLogger(__name__)
 
-# Left from an earlier upload, these would be loaded in place of the new files, or beside them.
-_STALE = ["model*.safetensors", "model.safetensors.index.json", "modules.json", "chat_template.jinja", "adapter_*"]
+# Files to delete from an earlier upload, which would otherwise be loaded instead of the new files or alongside them.
+_STALE_PATTERNS = [
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "modules.json",
+    "chat_template.jinja",
+    "adapter_*",
+]
 
 
 def check_repository(name: str, public: bool, overwrite: bool) -> None:
+    """Raise `InputError` unless the name is valid, the user is logged in, and `public` and `overwrite` allow it."""
     if name.count("/") != 1:
         raise InputError(f"--push_to_hub {name} names no repository.\nGive it as OWNER/NAME.")
     api = HfApi()
@@ -37,11 +47,17 @@ def check_repository(name: str, public: bool, overwrite: bool) -> None:
 
 
 def push_folder(folder: Path, name: str, public: bool) -> None:
+    """Upload `folder` to the Hub repository `name`, creating the repository if needed."""
     api = HfApi()
     try:
         url = api.create_repo(name, private=not public, exist_ok=True)
-        api.upload_folder(repo_id=name, folder_path=folder, delete_patterns=_STALE, commit_message="Add merged model")
+        api.upload_folder(
+            repo_id=name, folder_path=folder, delete_patterns=_STALE_PATTERNS, commit_message="Add merged model"
+        )
     except Exception as error:
-        again = shlex.join(["hf", "upload", name, str(folder), ".", *["--private"] * (not public)])
-        raise RunError(f"{folder} is whole, but its upload failed ({summarise(error)}).\nTry `{again}`.") from error
+        command = ["hf", "upload", name, str(folder), "."]
+        if not public:
+            command.append("--private")
+        retry = shlex.join(command)
+        raise RunError(f"{folder} is whole, but its upload failed ({summarise(error)}).\nTry `{retry}`.") from error
     logger.info("Uploaded to %s.", url)

@@ -11,6 +11,7 @@ MAX_SHARD_BYTES = 2**30
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Write `tensors` under transformers' file names, with an index if they need more than one shard."""
     shards: list[tuple[Path, list[str]]] = []
     pending: dict[str, torch.Tensor] = {}
     pending_bytes = total_bytes = 0

@@ -1,4 +1,4 @@
-"""The files beside the weights that make one folder load in transformers and in sentence-transformers."""
+"""Writes the config and tokenizer files that let a merged folder load in transformers and sentence-transformers."""
 
 import copy
 import json
@@ -31,7 +31,8 @@ def write_json(path: Path, content: Any) -> None:
 def write_model_files(
     folder: Path, base: BaseModel, manifest: Manifest, architecture: str, dtype: torch.dtype, unties: bool
 ) -> None:
-    # It says "is_causal": true, without which sentence-transformers' override of it is dropped.
+    """Write the config, tokenizer and generation config, and copy the base's processor configs and any trusted code."""
+    # The base's config has "is_causal": true. Without that key, sentence-transformers' override of it is dropped.
     config = copy.deepcopy(base.config)
     config.dtype = config.get_text_config().dtype = dtype
     if unties:
@@ -46,7 +47,10 @@ def write_model_files(
 
 
 def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> bool:
-    """Returns False, having written nothing, if sentence-transformers could not be made to tokenise as training did."""
+    """Write the sentence-transformers files, and return whether they were written.
+
+    If sentence-transformers cannot be made to tokenise as training did, this warns and writes nothing.
+    """
     objective, batch = manifest.settings.objective, manifest.settings.batch
     tokenizer_args = _tokenizer_args(folder, base, manifest)
     if tokenizer_args is None:
@@ -56,7 +60,7 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
             manifest.eos_token,
         )
         return False
-    # The type names and pooling keys are the long-standing ones, which vLLM and llama.cpp read too.
+    # Use sentence-transformers' long-standing module types and pooling keys, which vLLM and llama.cpp also read.
     modules = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     write_json(
         folder / "modules.json",
@@ -97,7 +101,10 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
 
 
 def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[str, Any] | None:
-    """These reach sentence-transformers' own tokenizer only, so chat prompts are tokenised as before."""
+    """Return the tokenizer arguments with which sentence-transformers tokenises as training did, or None if none do.
+
+    They apply only to the tokenizer that sentence-transformers loads, so they do not affect chat prompts.
+    """
 
     def load(**arguments: Any) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code, **arguments)

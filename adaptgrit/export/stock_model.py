@@ -1,6 +1,6 @@
-"""Loads a folder with transformers' own `from_pretrained`, and runs it in fp32 with one block in memory at a time.
+"""Loads a folder with transformers' `from_pretrained`, and runs it in fp32 with one block in memory at a time.
 
-Verification shares nothing with our own loader, so that a fault in that cannot hide itself.
+Verification does not use adaptgrit's loader, so that a bug in that loader cannot hide itself.
 """
 
 import logging
@@ -24,18 +24,23 @@ from adaptgrit.pretrained.base import BaseModel, attention_options
 
 @dataclass(frozen=True)
 class StockModel:
+    """A model loaded by unmodified transformers, with its decoder blocks offloaded to disk."""
+
     lm: PreTrainedModel
-    # The blocks' parameters by name, each read from the disk when it is asked for.
+    # The blocks' parameters by name, each read from disk on access.
     offloaded: Mapping[str, torch.Tensor]
     # The model's tensors that transformers did not find in the folder.
     missing: set[str]
 
 
 def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
-    """transformers writes to `scratch` the weights that it loads in another shape than they are stored in."""
+    """Load `base` with its blocks offloaded to disk, and return it ready to run in fp32.
+
+    `scratch` is the offload folder, where transformers writes the weights that it reshapes on loading.
+    """
     skeleton = base.build_skeleton(torch.float32)
     stack = next(iter(find_blocks(skeleton))).rpartition(".")[0]
-    # It draws random numbers for a missing head.
+    # Seeded, because transformers initialises a missing LM head randomly.
     with seeded(CPU), _silencing_transformers():
         lm, info = AutoModelForCausalLM.from_pretrained(
             base.files.folder,
@@ -48,7 +53,8 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
         )
     hooks = (getattr(module, "_hf_hook", None) for module in lm.modules())
     offloaded = next(hook.weights_map.dataset for hook in hooks if hook and getattr(hook, "offload", False))
-    # accelerate's hooks would compute in the stored dtype. Removing them as it does would load every weight.
+    # Remove accelerate's hooks, which would compute in the stored dtype. `offload` is cleared first, since removing an
+    # offloading hook would load all its weights.
     for module in lm.modules():
         if hook := getattr(module, "_hf_hook", None):
             hook.offload = False
@@ -58,18 +64,24 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
 
 
 def _device_map(skeleton: nn.Module, stack: str) -> dict[str, str]:
-    """The blocks stay on the disk. Entries must not overlap, so the rest is listed on the way down to them."""
-    places: dict[str, str] = {}
+    """Return a `device_map` that puts the list of blocks, named `stack`, on disk and everything else on the CPU.
+
+    Entries must not overlap, so the siblings at each level of the path to the blocks are listed one by one.
+    """
+    device_map: dict[str, str] = {}
     path = stack.split(".")
     for depth in range(len(path)):
         parent = skeleton.get_submodule(".".join(path[:depth]))
         members = (*parent.named_children(), *parent.named_parameters("", False), *parent.named_buffers("", False))
-        places |= {".".join([*path[:depth], name]): "cpu" for name, _ in members if name != path[depth]}
-    return places | {stack: "disk"}
+        device_map |= {".".join([*path[:depth], name]): "cpu" for name, _ in members if name != path[depth]}
+    return device_map | {stack: "disk"}
 
 
 def _compute_in_fp32(lm: PreTrainedModel, offloaded: Mapping[str, torch.Tensor]) -> None:
-    """Each block is read when it runs and dropped after. The two vocabulary matrices stay in their stored dtype."""
+    """Make `lm` compute in fp32, with hooks that load each block before its forward pass and free it afterwards.
+
+    The embedding and LM head weights stay in their stored dtype.
+    """
 
     def read_block(prefix: str, block: nn.Module, _: Any) -> None:
         stored = {name: offloaded[f"{prefix}.{name}"].float() for name, _ in block.named_parameters()}
@@ -91,7 +103,7 @@ def _compute_in_fp32(lm: PreTrainedModel, offloaded: Mapping[str, torch.Tensor])
 
 @contextmanager
 def _silencing_transformers() -> Iterator[None]:
-    """Its progress bar, its report on keys and accelerate's note on offloading describe nothing that a user did."""
+    """Hide transformers' progress bar and load report, and accelerate's offloading note. None concerns the user."""
 
     def hide_bar(factory: Any, arguments: Any, options: Any) -> Any:
         return factory(*arguments, **options | {"disable": True})

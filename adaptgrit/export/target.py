@@ -1,4 +1,4 @@
-"""Where a merge may write: a new or empty folder, or an earlier merge that holds nothing of the user's."""
+"""Checks that a merge's output folder is new, empty, or an earlier merge that holds none of the user's files."""
 
 import glob
 import os
@@ -18,18 +18,21 @@ _STANDARD_FILES = (
 
 
 def copied_files(base: BaseModel) -> list[Path]:
-    """The base's files that a merged folder takes over unchanged."""
+    """Return the base's files that are copied unchanged into a merged folder."""
     patterns = ["*processor_config.json", "*.py"] if base.trust_remote_code else ["*processor_config.json"]
     return [path for pattern in patterns for path in base.files.folder.glob(pattern)]
 
 
 def standard_files(base: BaseModel) -> list[str]:
-    """Patterns for all that a merge of this base writes, by which one that kept no record of its files is told."""
+    """Return glob patterns for every file that a merge of `base` can write.
+
+    They identify adaptgrit's files in an earlier merge that has no record of its files.
+    """
     return [*_STANDARD_FILES, *(glob.escape(path.name) for path in copied_files(base))]
 
 
 def check_place(target: Path, needed: dict[str, Path]) -> None:
-    """Refuse a folder that holds one of the `needed` inputs, or that cannot be swapped for another."""
+    """Raise `InputError` if `target` contains one of the `needed` input folders, or cannot be replaced by a rename."""
     resolved = target.resolve()
     for what, folder in needed.items():
         if folder.resolve().is_relative_to(resolved):
@@ -39,6 +42,7 @@ def check_place(target: Path, needed: dict[str, Path]) -> None:
 
 
 def check_replaceable(target: Path, base: BaseModel, overwrite: bool) -> None:
+    """Raise `InputError` unless `target` is absent, empty, or an unedited earlier merge and `overwrite` is set."""
     if not target.exists():
         return
     if not target.is_dir():

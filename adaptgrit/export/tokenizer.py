@@ -1,4 +1,4 @@
-"""The tokenizer as the run used it."""
+"""Prepares the tokenizer that is saved with an exported model."""
 
 import copy
 
@@ -8,11 +8,12 @@ from adaptgrit.runs.manifest import Manifest
 
 
 def as_trained(tokenizer: PreTrainedTokenizerBase, manifest: Manifest) -> PreTrainedTokenizerBase:
+    """Return a copy of `tokenizer` with the run's EOS token, chat template and added stop tokens."""
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.eos_token = manifest.eos_token
     if manifest.chat_template is not None:
         tokenizer.chat_template = manifest.chat_template
-    # A new token is plain text, which decoding keeps, unless it ends replies.
-    ends = [token for token in manifest.stop_tokens if token in manifest.settings.adapter.add_tokens]
-    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in ends], special_tokens=True)
+    # Only added stop tokens are marked special. Other added tokens stay plain text, so that decoding keeps them.
+    stops = [token for token in manifest.stop_tokens if token in manifest.settings.adapter.add_tokens]
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in stops], special_tokens=True)
     return tokenizer

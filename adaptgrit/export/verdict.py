@@ -1,57 +1,68 @@
-"""Decides whether a merged model is the trained one, from how far both it and the untrained model are from that."""
+"""Decides whether a merged model reproduces the trained model.
+
+The merged model's distance from the trained one is compared with the untrained model's, and with rounding noise.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
-# Two correct computations differ by up to this many times the noise that one simulated rounding makes.
+# Two correct computations differ by up to this multiple of the noise measured by rounding the activations once.
 _NOISE_MARGIN = 4
-# Other devices and thread counts sum in another order, which moves even fp32 this far.
+# The order of summation depends on the device and its settings, which moves even fp32 outputs by this much.
 _FP32_NOISE = 1e-4
-# As shares of what training changed: a deviation that could be a part of the adapters gone wrong, and one that cannot.
+# Deviations as fractions of the change from training. A large one could mean that some adapters were merged wrongly,
+# and a negligible one could not.
 _LARGE_SHARE, _NEGLIGIBLE_SHARE = 1 / 4, 1 / 100
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Relative distances between outputs of one kind, logits or embeddings."""
+    """Relative distances between the models' outputs of one kind, either logits or embeddings."""
 
-    # Of the merged model from the trained one, and of the untrained model from it.
+    # The merged model's distance from the trained model.
     deviation: float
+    # The untrained model's distance from the trained model.
     change: float
-    # Of the merged model from itself, when its activations are rounded to the coarsest dtype involved.
+    # How far the merged model's outputs move when its activations are rounded to the coarsest dtype involved.
     noise: float
-    # The size of the weights' rounding error against what training changed in them.
+    # The norm of the weights' rounding error divided by the norm of their change in training.
     rounded_share: float
-    # The largest deviation that is accepted in that dtype, whatever the rest says.
+    # The largest deviation that is ever accepted in the coarsest dtype.
     ceiling: float
 
     @property
     def explained(self) -> float:
-        """The largest deviation that rounding accounts for. A change smaller than a weight's last bit is just lost."""
+        """The largest deviation that rounding accounts for, including updates lost below a weight's last bit."""
         lost = min(1.0, self.rounded_share) * self.change
         return min(self.ceiling, max(_NOISE_MARGIN * self.noise, _FP32_NOISE) + lost)
 
     @property
     def is_negligible(self) -> bool:
+        """Whether the deviation is small enough to accept without measuring the noise."""
         return self.deviation <= min(self.ceiling, max(_NEGLIGIBLE_SHARE * self.change, _FP32_NOISE))
 
     @property
     def is_rounding(self) -> bool:
+        """Whether rounding accounts for the deviation."""
         return self.is_negligible or self.deviation <= self.explained
 
     @property
     def is_wrong(self) -> bool:
-        least = min(self.ceiling, _LARGE_SHARE * self.change, _NOISE_MARGIN * self.explained)
-        return not self.is_rounding and self.deviation > least
+        """Whether rounding does not account for the deviation, and it is large enough to reject the merge."""
+        threshold = min(self.ceiling, _LARGE_SHARE * self.change, _NOISE_MARGIN * self.explained)
+        return not self.is_rounding and self.deviation > threshold
 
     @property
     def shows_training(self) -> bool:
-        """Whether the untrained model would have failed where the merged one passes, or is the trained one."""
+        """Whether the merge is clearly closer to the trained model than the untrained one is, or nothing changed."""
         return self.deviation <= _LARGE_SHARE * self.change or not self.change
 
 
 def judge(evidence: list[Evidence]) -> Literal["verified", "cannot tell", "wrong"]:
-    """Both kinds of output come from the same weights, so one that shows the training is enough."""
+    """Return the verdict on a merge, given the evidence from each kind of output.
+
+    Logits and embeddings come from the same weights, so it is enough that one of them shows the effect of training.
+    """
     if any(kind.is_wrong for kind in evidence):
         return "wrong"
     is_clear = all(kind.is_rounding for kind in evidence) and any(kind.shows_training for kind in evidence)
