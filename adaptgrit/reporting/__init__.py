@@ -1,1 +1,1 @@
-"""What a run tells of itself: report.html, and the trackers."""
+"""Reports on a run: report.html, experiment trackers and terminal output."""

@@ -1,4 +1,7 @@
-"""--report_to. A tracker that fails is dropped with a warning, since metrics.jsonl has everything."""
+"""Sends metrics to the trackers that --report_to names.
+
+A tracker that fails is dropped with a warning, since metrics.jsonl holds the same data.
+"""
 
 import logging
 import os
@@ -21,7 +24,7 @@ class _TensorBoard:
     def __init__(self, folder: Path, config: TrainConfig, resumed_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # Steps that a resumed run repeats are hidden.
+        # `purge_step` hides the old events of the steps that a resumed run repeats.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_step + 1 if resumed_step else 0)
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -48,7 +51,7 @@ class _WandB:
             config=flatten(config),
             settings=wandb.Settings(console="off"),
         )
-        # Its own step may only grow, and a resumed run repeats some of ours.
+        # Plot against a "step" metric, since wandb's built-in step can only increase and a resumed run repeats steps.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -58,32 +61,35 @@ class _WandB:
         self._run.finish()
 
 
-_KINDS = {"tensorboard": _TensorBoard, "wandb": _WandB}
+_TRACKER_CLASSES = {"tensorboard": _TensorBoard, "wandb": _WandB}
 
 
 class Trackers:
+    """The run's active TensorBoard and wandb trackers."""
+
     def __init__(self) -> None:
-        self._open: dict[str, Any] = {}
+        self._active: dict[str, Any] = {}
 
     def start(self, folder: Path, config: TrainConfig, resumed_step: int) -> None:
-        for name in sorted(_KINDS.keys() & {*config.run.report_to}):
+        for name in sorted(_TRACKER_CLASSES.keys() & {*config.run.report_to}):
             with self._dropping_on_failure(name):
-                self._open[name] = _KINDS[name](folder, config, resumed_step)
+                self._active[name] = _TRACKER_CLASSES[name](folder, config, resumed_step)
 
     def log(self, line: dict[str, Any]) -> None:
+        """Send one line of metrics.jsonl to every tracker, with its keys prefixed by "train/" or "eval/"."""
         values = {
             f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}": value
             for key, value in line.items()
             if key != "step" and value is not None
         }
-        for name, tracker in list(self._open.items()):
+        for name, tracker in list(self._active.items()):
             with self._dropping_on_failure(name):
                 tracker.log(line["step"], values)
 
     def close(self) -> None:
-        for name in list(self._open):
+        for name in list(self._active):
             with self._dropping_on_failure(name):
-                self._open.pop(name).close()
+                self._active.pop(name).close()
 
     @contextmanager
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
@@ -92,5 +98,5 @@ class Trackers:
         except ImportError:
             logger.warning("%s is not installed, so the run goes on without it. `pip install %s` adds it.", name, name)
         except Exception as error:
-            self._open.pop(name, None)
+            self._active.pop(name, None)
             logger.warning("%s failed (%s), so the run goes on without it.", name, summarise(error))

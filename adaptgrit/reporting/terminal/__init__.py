@@ -1,1 +1,1 @@
-"""All that is drawn in a terminal or a notebook. Other packages log, or report through a callable."""
+"""All terminal and notebook output. Other packages only log, or report through a callback."""

@@ -1,4 +1,4 @@
-"""The report of `adaptgrit data`, on standard output."""
+"""Formats the report of `adaptgrit data` for standard output."""
 
 import re
 from typing import Any
@@ -16,7 +16,7 @@ _MAX_SPANS = 12
 
 
 def format_data_report(report: dict[str, Any]) -> str:
-    """The report as text, with the width and colours that standard output takes."""
+    """Return the report as text, using the width and colours that standard output supports."""
     console = Console(highlight=False, markup=False, emoji=False)
     console.begin_capture()
     for title, sources in (("Training", report["sources"]), ("Held out", report["eval_sources"])):
@@ -37,6 +37,7 @@ def format_data_report(report: dict[str, Any]) -> str:
 
 
 def _source_blocks(source: dict[str, Any]) -> list[Text | Table]:
+    """Return one source's summary and, if it has samples, its tables of token lengths and of samples."""
     facts = [f"{source['rows']:,} {'row gives' if source['rows'] == 1 else 'rows give'} {summarise_source(source)}."]
     if source["weight"] != 1:
         facts.append(f"Weight: {source['weight']:g} passes per epoch.")
@@ -55,18 +56,19 @@ def _source_blocks(source: dict[str, Any]) -> list[Text | Table]:
     samples.add_column(style="dim", no_wrap=True)
     samples.add_column(overflow="fold")
     for sample in source["samples"]:
-        samples.add_row(sample["kind"], _sample(sample["spans"]))
+        samples.add_row(sample["kind"], _format_sample(sample["spans"]))
     return [*blocks, lengths, samples]
 
 
-def _sample(spans: list[dict[str, Any]]) -> Text:
-    return Text.assemble(*map(_span, spans[:_MAX_SPANS]), " …" if len(spans) > _MAX_SPANS else "")
+def _format_sample(spans: list[dict[str, Any]]) -> Text:
+    return Text.assemble(*map(_format_span, spans[:_MAX_SPANS]), " …" if len(spans) > _MAX_SPANS else "")
 
 
-def _span(span: dict[str, Any]) -> Text:
+def _format_span(span: dict[str, Any]) -> Text:
+    """Return a span of a sample, shortened if it is long, and bracketed if its tokens are trained on or pooled."""
     text, half = span["text"], _MAX_SPAN_CHARACTERS // 2
     if len(text) > _MAX_SPAN_CHARACTERS:
         text = f"{text[:half]} … {text[-half:]}"
-    # Newlines are spelled, since it matters on which side of a mark they fall, and they also end the line.
+    # Show each newline as \n before breaking the line, since it matters whether it is inside or outside the brackets.
     text = re.sub("\n+", lambda run: "\\n" * len(run[0]) + "\n", printable(text, keep_lines=True))
     return Text(f"⟦{text}⟧", "green") if span["marked"] else Text(text)

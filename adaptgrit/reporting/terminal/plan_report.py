@@ -1,4 +1,4 @@
-"""The forecast of `adaptgrit plan`, as plain text for standard output."""
+"""Formats the memory forecast of `adaptgrit plan` as plain text for standard output."""
 
 from typing import Any
 
@@ -32,7 +32,12 @@ def format_plan(plan: dict[str, Any]) -> str:
     lines.append("")
 
     fits = plan["fits"] and plan["fits_host"]
-    verdict = "It fits" if fits else "It fits the device, but not the host" if plan["fits"] else "It does not fit"
+    if fits:
+        verdict = "It fits"
+    elif plan["fits"]:
+        verdict = "It fits the device, but not the host"
+    else:
+        verdict = "It does not fit"
     where = f"on {'a GPU' if on_gpu else 'the CPU'} in {plan['dtype']}"
     lines.append(f"{verdict}: {format_size(plan['peak_bytes'])} of {format_size(plan['limit_bytes'])}, {where}.")
     if on_gpu:

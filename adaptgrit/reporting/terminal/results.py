@@ -1,4 +1,4 @@
-"""The results of `train`, `merge` and `ask`, as plain text for standard output."""
+"""Formats the results of `train`, `merge`, `ask` and `env` as plain text for standard output."""
 
 import shlex
 import textwrap
@@ -23,11 +23,10 @@ def format_training(result: TrainResult) -> str:
         lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
     best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
     source = result.output_dir if best in (None, newest) else best
-    lines += [
-        "",
-        *[f"An earlier step scored best: {best}"] * (source == best),
-        f"Report: {result.output_dir / 'report.html'}",
-    ]
+    lines.append("")
+    if source == best:
+        lines.append(f"An earlier step scored best: {best}")
+    lines.append(f"Report: {result.output_dir / 'report.html'}")
     follow_up = f"Next: adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
     return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
 

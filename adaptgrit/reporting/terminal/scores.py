@@ -1,4 +1,4 @@
-"""The table of `adaptgrit eval`, as plain text for standard output."""
+"""Formats the metrics of `adaptgrit eval` as plain-text tables for standard output."""
 
 from typing import Any
 
@@ -8,12 +8,13 @@ _TABLES = (("ndcg@10", "recall@10", "mrr@10"), ("loss_gen", "perplexity", "exact
 
 
 def format_scores(result: dict[str, Any]) -> str:
+    """Return a table of retrieval metrics and one of generation metrics, leaving out either if it has no results."""
     titles = (
         f"{result['num_queries']:,} queries, {result['num_passages']:,} passages",
         f"{result['num_conversations']:,} conversations",
     )
     blocks = [
-        _table(title, names, [row for row in result["rows"] if names[0] in row])
+        _format_table(title, names, [row for row in result["rows"] if names[0] in row])
         for title, all_names in zip(titles, _TABLES, strict=True)
         if (names := [name for name in all_names if name in result])
     ]
@@ -23,26 +24,29 @@ def format_scores(result: dict[str, Any]) -> str:
     return "\n\n".join([*blocks, note])
 
 
-def _table(title: str, names: list[str], rows: list[dict[str, Any]]) -> str:
+def _format_table(title: str, names: list[str], rows: list[dict[str, Any]]) -> str:
+    is_retrieval = "@" in names[0]
     cells = [[title, *names]]
     for row in rows:
-        label = printable(row["model"]) + (
-            f" at {row['truncate_dim']}" if row["truncate_dim"] and "@" in names[0] else ""
-        )
-        cells.append([label, *(_value(row, name) for name in names)])
+        label = printable(row["model"])
+        if row["truncate_dim"] and is_retrieval:
+            label += f" at {row['truncate_dim']}"
+        cells.append([label, *(_format_metric(row, name) for name in names)])
         if row["differences"]:
-            cells.append(["  change", *(_change(row, name) for name in names)])
+            cells.append(["  change", *(_format_change(row, name) for name in names)])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-def _value(row: dict[str, Any], name: str) -> str:
-    spread = " [{:.3f}, {:.3f}]".format(*row["intervals"][name]) if name in row["intervals"] else ""
-    return f"{row[name]:.3f}{spread}"
+def _format_metric(row: dict[str, Any], name: str) -> str:
+    interval = " [{:.3f}, {:.3f}]".format(*row["intervals"][name]) if name in row["intervals"] else ""
+    return f"{row[name]:.3f}{interval}"
 
 
-def _change(row: dict[str, Any], name: str) -> str:
+def _format_change(row: dict[str, Any], name: str) -> str:
+    """Return a metric's difference from the first row, with its interval and a * if that interval excludes 0."""
     if name not in row["differences"]:
         return ""
     low, high = row["difference_intervals"][name]
-    return f"{row['differences'][name]:+.3f} [{low:+.3f}, {high:+.3f}]" + "*" * (low > 0 or high < 0)
+    marker = "*" if low > 0 or high < 0 else ""
+    return f"{row['differences'][name]:+.3f} [{low:+.3f}, {high:+.3f}]{marker}"

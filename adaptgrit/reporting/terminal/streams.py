@@ -1,4 +1,4 @@
-"""Standard streams whose reader may go away, as `head` does, or a terminal when its connection drops."""
+"""Handles standard streams whose reader has gone away, such as a pipe to `head` or a disconnected terminal."""
 
 import errno
 import io
@@ -9,13 +9,13 @@ from typing import Any, TextIO
 
 
 def discard_output(stream: TextIO) -> None:
-    """Send what is left in `stream`, and all that follows, nowhere. Python's last flush would otherwise fail too."""
+    """Redirect `stream`, with its buffered output, to the null device. Python's flush at exit would otherwise fail."""
     with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class ProgressStream:
-    """Wraps a stream of progress messages and drops any that cannot be written, since none is worth the work."""
+    """Wraps a stream of progress messages and ignores write errors, so that a lost message never stops a run."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream or io.StringIO()
@@ -27,7 +27,7 @@ class ProgressStream:
         return len(text)
 
     def flush(self) -> None:
-        """Each write is flushed already."""
+        """Do nothing, since `write` already flushes."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
