@@ -18,8 +18,9 @@ from adaptgrit.model.outputs import ProbeRecord, compute_outputs, encode_probes
 from adaptgrit.pretrained.architecture import find_projections
 from adaptgrit.pretrained.base import open_base
 from adaptgrit.pretrained.stored_weights import StoredWeights
-from adaptgrit.runs.checkpoint import Checkpoint, TrainState
+from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
+from adaptgrit.runs.state import TrainState
 from benchmarks.harness import isolated, judge
 from benchmarks.synthetic import SHAPES, random_model
 

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from adaptgrit.adapters.factors import Factors, WeightFreezer, add_product
 from adaptgrit.adapters.pissa import PissaSplitter
+from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.pretrained.architecture import find_projections
 
-FREEZER = WeightFreezer(bits=4, dtype=torch.float32, scale=1.0)
+FREEZER = WeightFreezer(bits=4, dtype=torch.float32)
 RANK = 16
 
 
@@ -25,7 +26,9 @@ def split_exactly(weight: torch.Tensor, num_rounds: int) -> Factors:
 
 
 def split_fast(weight: torch.Tensor, num_rounds: int) -> Factors:
-    return PissaSplitter(FREEZER, RANK, num_rounds, seed=42).split("weight", weight)
+    return PissaSplitter(FREEZER, num_rounds, seed=42).split(
+        "weight", weight, AdapterSpec("linear", weight.shape, RANK, 1.0)
+    )
 
 
 def measure(weights: list[torch.Tensor], split: Callable[[torch.Tensor, int], Factors], num_rounds: int) -> str:

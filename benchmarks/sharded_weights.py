@@ -7,7 +7,7 @@ from torch import nn
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.distributed.world import joining_world
 from adaptgrit.sizes import MIB
-from adaptgrit.training.setup.build import set_up_run
+from adaptgrit.training.setup.build import set_up_trainer
 
 
 def frozen_bytes(model: nn.Module) -> int:
@@ -22,8 +22,8 @@ def main() -> None:
     for parallel in ("replicate", "shard"):
         with joining_world() as world, tempfile.TemporaryDirectory() as folder:
             flags = {"model": "HuggingFaceTB/SmolLM2-135M", "train_data": [{"text": "a b"}], "output_dir": folder}
-            run = set_up_run(resolve_train_config(None, flags | {"parallel": parallel}), world=world)
-            print(f"{parallel}, rank {world.rank}: {frozen_bytes(run.model) / MIB:.1f} MiB", flush=True)
+            run = set_up_trainer(resolve_train_config(None, flags | {"parallel": parallel}), world=world)
+            print(f"{parallel}, rank {world.rank}: {frozen_bytes(run.module.model) / MIB:.1f} MiB", flush=True)
 
 
 if __name__ == "__main__":

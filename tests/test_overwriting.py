@@ -12,7 +12,7 @@ import adaptgrit
 from adaptgrit import atomic
 from adaptgrit.export import merge as merging
 from adaptgrit.inference.engine import Engine
-from adaptgrit.training import module as step
+from adaptgrit.training.module import TrainModule
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 
@@ -67,14 +67,14 @@ def test_merge_replaces_no_added_or_edited_file(name, refusal, run):
 
 
 def test_files_that_come_while_a_run_trains_stay(cli, flags, monkeypatch):
-    names, real = ["checkpoint-1/notes.txt", "report.html", "adapter/README.md"], step.compute_gradients
+    names, real = ["checkpoint-1/notes.txt", "report.html", "adapter/README.md"], TrainModule.compute_gradients
 
     def compute_gradients(run, plan):
         for name in names if plan.step == 2 else []:
-            (run.folder / name).write_text(MINE)
+            (flags["output_dir"] / name).write_text(MINE)
         return real(run, plan)
 
-    monkeypatch.setattr(step, "compute_gradients", compute_gradients)
+    monkeypatch.setattr(TrainModule, "compute_gradients", compute_gradients)
     status, _, errors = cli("train", **flags | {"max_steps": 3}, save_steps=1, save_total_limit=1)
     assert [(flags["output_dir"] / name).read_text() for name in names] == [MINE] * 3
     assert sorted(path.name for path in flags["output_dir"].glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]

@@ -46,7 +46,7 @@ def test_a_batch_of_labels_holds_no_list_of_matching_pairs(llama):
     schedule = prepare_job(config, locate_data(config), open_base(str(llama)), untracked).schedule
     tracemalloc.start()
     try:
-        batch = schedule.plan(1).retrieval
+        batch = schedule.batch(1).batches["contrastive"]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -68,6 +68,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
+def peak_memory_bytes(device: torch.device) -> int:
+    """Return the peak so far: of allocated memory on a GPU, and of the process's resident memory on a CPU."""
+    return backend_of(device).peak_bytes(device)
+
+
 def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -77,9 +77,14 @@ def num_evaluations_since_best(scores: dict[int, dict[str, float]]) -> int:
 
 
 def merits_of(scores: dict[int, dict[str, float]]) -> dict[int, float]:
-    """Return, for each evaluated step, the sum over the objectives by which the best checkpoint is picked."""
+    """Return the merit of each evaluated step."""
     first_scores = {name: value for step in sorted(scores, reverse=True) for name, value in scores[step].items()}
-    return {step: sum(kind.merit(found, first_scores) for kind in OBJECTIVES) for step, found in scores.items()}
+    return {step: merit(found, first_scores) for step, found in scores.items()}
+
+
+def merit(scores: dict[str, float], first_scores: dict[str, float]) -> float:
+    """Return the one number by which the best checkpoint is picked: the sum of the objectives' terms."""
+    return sum(kind.merit(scores, first_scores) for kind in OBJECTIVES)
 
 
 def _step_of(folder: Path) -> int:

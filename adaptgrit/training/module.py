@@ -10,7 +10,7 @@ import torch
 
 from adaptgrit.adapters.layers import Adapters
 from adaptgrit.backends.cuda import allowing_tf32
-from adaptgrit.backends.devices import backend_of
+from adaptgrit.backends.devices import peak_memory_bytes
 from adaptgrit.dataset.batching.schedule import Batch, StepBatch
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.distributed.world import World
@@ -124,4 +124,4 @@ class TrainModule:
     @property
     def peak_memory_bytes(self) -> int:
         """The most device memory in use so far, with the paged optimizer state that torch does not count."""
-        return backend_of(self.model.device).peak_bytes(self.model.device) + self.optimizer.paged_bytes
+        return peak_memory_bytes(self.model.device) + self.optimizer.paged_bytes

@@ -18,9 +18,8 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import kernels_for, per_sequence
 from adaptgrit.model.fastpaths.fusion import find_fusions
-from adaptgrit.training.module import compute_gradients
-from adaptgrit.training.run import Run
-from adaptgrit.training.setup.build import set_up_run
+from adaptgrit.training.setup.build import set_up_trainer
+from adaptgrit.training.trainer import Trainer
 from benchmarks.gpu.scale import Rows, Scale
 
 # Blocks are alike, so two at full width show what thirty-two would.
@@ -43,7 +42,7 @@ def parity(scale: Scale) -> Rows:
             for dtype in dtypes:
                 case = {"model": name, "bits": bits, "dtype": dtype}
                 with _started(flags | {"bits": bits, "dtype": dtype}) as run:
-                    taken = run.model.fast_paths
+                    taken = run.module.model.fast_paths
                     yield case | {"taken": taken, "passed": not capability or taken.keys() == _CUDA_PATHS}
                     errors = {path: _distance(_gradient(run), exact) for path in _each_path(run)}
                 yield case | {"errors": errors, "passed": max(errors.values()) <= 2 * errors["plain"] < 1}
@@ -58,7 +57,7 @@ def optimizers(scale: Scale) -> Rows:
             whole = adaptgrit.train(**flags, optim=optim, output_dir=Path(name) / optim).output_dir
             stopped = shutil.copytree(whole, f"{whole}-resumed", ignore=shutil.ignore_patterns("checkpoint-4"))
             resuming = flags | {"optim": optim, "output_dir": stopped, "resume": True}
-            is_paged = set_up_run(resolve_train_config(None, resuming)).optimizer.paged_bytes > 0
+            is_paged = set_up_trainer(resolve_train_config(None, resuming)).module.optimizer.paged_bytes > 0
             resumed = _distance(_learned(adaptgrit.train(**resuming).output_dir), _learned(whole))
             from_torch = _distance(_learned(whole), _learned(Path(name) / "adamw_torch"))
             should_page = optim.startswith("paged") and torch.cuda.is_available()
@@ -77,24 +76,24 @@ def merge_on_the_cpu(scale: Scale) -> Rows:
 
 
 @contextmanager
-def _started(flags: dict[str, Any]) -> Iterator[Run]:
+def _started(flags: dict[str, Any]) -> Iterator[Trainer]:
     with tempfile.TemporaryDirectory() as folder:
-        run = set_up_run(resolve_train_config(None, flags | {"output_dir": folder}))
+        run = set_up_trainer(resolve_train_config(None, flags | {"output_dir": folder}))
         generator = torch.Generator().manual_seed(0)
-        for parameter in run.adapters.parameters:
+        for parameter in run.module.adapters.parameters:
             parameter.data += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
         yield run
 
 
-def _strip(run: Run) -> None:
-    run.model.unfuse()
-    run.model.set_packing(False)
-    run.model.uses_chunked_loss, run.model.attention_kernel = False, per_sequence
+def _strip(run: Trainer) -> None:
+    run.module.model.unfuse()
+    run.module.model.set_packing(False)
+    run.module.model.uses_chunked_loss, run.module.model.attention_kernel = False, per_sequence
 
 
-def _each_path(run: Run) -> Iterator[str]:
+def _each_path(run: Trainer) -> Iterator[str]:
     """Sets the model up for each path in turn."""
-    model, capability = run.model, compute_capability(run.model.device)
+    model, capability = run.module.model, compute_capability(run.module.model.device)
     yield "all"
     _strip(run)
     yield "plain"
@@ -107,13 +106,13 @@ def _each_path(run: Run) -> Iterator[str]:
         yield name
     for fusion in find_fusions(model.lm.base_model, with_liger=bool(capability) and liger.is_installed()):
         _strip(run)
-        fusion.install()
+        model.fuse(fusion)
         yield fusion.name
 
 
-def _gradient(run: Run) -> torch.Tensor:
-    compute_gradients(run, run.job.schedule.plan(1))
-    return run.optimizer.gradients.to("cpu", copy=True)
+def _gradient(run: Trainer) -> torch.Tensor:
+    run.module.compute_gradients(run.schedule.batch(1))
+    return run.module.optimizer.gradients.to("cpu", copy=True)
 
 
 def _learned(folder: Path) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
-from adaptgrit.training.setup.build import set_up_run
+from adaptgrit.training.setup.build import set_up_trainer
 from benchmarks.gpu.scale import Rows, Scale
 from benchmarks.speed.comparison import OURS, Settings, best_peer, compare, loss_gap
 from benchmarks.speed.work import Work, now
@@ -40,7 +40,7 @@ def contrastive(scale: Scale) -> Rows:
 def _time_start(flags: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         start = now()
-        set_up_run(resolve_train_config(None, flags | {"output_dir": folder}))
+        set_up_trainer(resolve_train_config(None, flags | {"output_dir": folder}))
         return now() - start
 
 

@@ -5,16 +5,17 @@ import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-from adaptgrit.backends.devices import peak_memory_bytes
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.batching.schedule import RetrievalBatch, StepPlan
+from adaptgrit.dataset.batching.conversations import ConversationBatch
+from adaptgrit.dataset.batching.pairs import RetrievalBatch
+from adaptgrit.dataset.batching.schedule import StepBatch
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.pretrained.architecture import find_projections
 from adaptgrit.pretrained.base import open_base
 from adaptgrit.progress import untracked
-from adaptgrit.training.module import compute_gradients, train_step
-from adaptgrit.training.setup.build import set_up_run
+from adaptgrit.training.rates import learning_rate
+from adaptgrit.training.setup.build import set_up_trainer
 from adaptgrit.training.setup.job import prepare_job
 from benchmarks.speed.work import LEARNING_RATE, NUM_WARM_UP_ROWS, RANK, Timing, Work, compute_dtype, matmul_rate, now
 
@@ -45,34 +46,42 @@ def settings_of(work: Work, output_dir: str, **flags: Any) -> TrainConfig:
 
 def size_of(work: Work) -> Size:
     config, base = settings_of(work, "."), open_base(work.model)
-    plan = prepare_job(config, locate_data(config), base, untracked).schedule.plan(1)
+    batch = prepare_job(config, locate_data(config), base, untracked).schedule.batch(1)
     projections, sizes = find_projections(base.build_skeleton(compute_dtype())), base.config
     per_token = sum(
         4 * p.in_features * p.out_features + 6 * RANK * (p.in_features + p.out_features) for p in projections
     )
-    texts = plan.retrieval.queries + plan.retrieval.passages if plan.retrieval else []
-    num_scores = sum(len(text) ** 2 for text in texts) + sum(len(chat) ** 2 / 2 for chat in plan.conversations)
+    texts, chats = (
+        batch.batches[name].sequences if name in batch.batches else [] for name in ("contrastive", "language")
+    )
+    num_scores = sum(len(text) ** 2 for text in texts) + sum(len(chat) ** 2 / 2 for chat in chats)
     attention = 12 * sizes.num_hidden_layers * sizes.hidden_size * num_scores
-    head = 4 * sizes.hidden_size * sizes.vocab_size * sum(int(chat.mask.sum()) for chat in plan.conversations)
+    head = 4 * sizes.hidden_size * sizes.vocab_size * sum(int(chat.mask.sum()) for chat in chats)
     labelled = [
-        {"input_ids": chat.ids.tolist(), "labels": (chat.ids * chat.mask - 100 * ~chat.mask).tolist()}
-        for chat in plan.conversations
+        {"input_ids": chat.ids.tolist(), "labels": (chat.ids * chat.mask - 100 * ~chat.mask).tolist()} for chat in chats
     ]
-    return Size(plan.num_tokens, per_token * plan.num_tokens + attention + head, labelled)
+    return Size(batch.num_tokens, per_token * batch.num_tokens + attention + head, labelled)
 
 
 def time_adaptgrit(work: Work, **flags: Any) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
-        run = set_up_run(settings_of(work, folder, **flags))
-    whole, few = run.job.schedule.plan(1), slice(NUM_WARM_UP_ROWS)
-    pairs = whole.retrieval and RetrievalBatch(whole.retrieval.queries[few], whole.retrieval.passages[few], [0, 1], [])
-    compute_gradients(run, StepPlan(1, pairs, whole.conversations[few]))
-    seconds, losses, rates = [], [], [matmul_rate(run.model.config)]
+        trainer = set_up_trainer(settings_of(work, folder, **flags))
+    module, schedule = trainer.module, trainer.schedule
+    module.compute_gradients(_first_rows(schedule.batch(1)))
+    seconds, losses, rates = [], [], [matmul_rate(module.model.config)]
     for step in range(1, work.num_steps + 1):
-        start = now()
-        losses.append(train_step(run, run.job.schedule.plan(step)).loss)
+        start, rate = now(), learning_rate(trainer.lr_config, step, schedule.num_steps)
+        losses.append(module.train_step(schedule.batch(step), rate).loss)
         seconds.append(now() - start)
-        rates.append(matmul_rate(run.model.config))
-    return Timing(
-        seconds, losses[0], peak_memory_bytes(run.model.device) + run.optimizer.paged_bytes, statistics.mean(rates)
-    )
+        rates.append(matmul_rate(module.model.config))
+    return Timing(seconds, losses[0], module.peak_memory_bytes, statistics.mean(rates))
+
+
+def _first_rows(whole: StepBatch) -> StepBatch:
+    """Return a few rows of each objective, for warming up."""
+    batches, few = dict(whole.batches), slice(NUM_WARM_UP_ROWS)
+    if pairs := batches.get("contrastive"):
+        batches["contrastive"] = RetrievalBatch(pairs.queries[few], pairs.passages[few], [0, 1], [])
+    if chats := batches.get("language"):
+        batches["language"] = ConversationBatch(chats.sequences[few], NUM_WARM_UP_ROWS)
+    return StepBatch(whole.step, batches)

@@ -46,7 +46,7 @@ def sweep_rates(trials: Trials, flags: dict[str, Any], first_rate: float) -> Swe
         for rate in untried:
             scores = trials.trained("validation", **flags, learning_rate=rate)
             found[rate] = {name: score for name, score in scores.items() if name != ignored}
-        best = max(found, key=lambda rate: merit(found[rate], untrained["loss_gen"]))
+        best = max(found, key=lambda rate: merit(found[rate], untrained))
     return best, dict(sorted(found.items()))
 
 

@@ -7,10 +7,15 @@ from peft import LoraConfig, get_peft_model
 
 from adaptgrit.adapters.factors import WeightFreezer
 from adaptgrit.adapters.pissa import PissaSplitter
+from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.model.outputs import encode_probes
 from tests.support import tiny
 from tests.support.reference import cases, distance, load_stock, start_run
+
+
+def rank_8(scale):
+    return AdapterSpec("linear", (192, 128), 8, scale)
 
 
 def spectral_weight():
@@ -36,17 +41,17 @@ def test_factors_equal_pefts_exact_pissa():
     layer = torch.nn.Sequential(torch.nn.Linear(128, 192, bias=False))
     layer[0].weight.data = spectral_weight()
     get_peft_model(layer, LoraConfig(r=8, lora_alpha=20, target_modules=["0"], init_lora_weights="pissa"))
-    freezer = WeightFreezer(16, torch.float32, scale=2.5)
-    factors = PissaSplitter(freezer, 8, 1, seed=0).split("layer", spectral_weight())
+    freezer = WeightFreezer(16, torch.float32)
+    factors = PissaSplitter(freezer, 1, seed=0).split("layer", spectral_weight(), rank_8(2.5))
     # Singular vectors are defined up to their sign.
     assert distance(factors.a.abs(), layer[0].lora_A["default"].weight.abs()) < 1e-3
     assert distance(factors.b.abs(), layer[0].lora_B["default"].weight.abs()) < 1e-3
-    assert distance(freezer.freeze(spectral_weight(), factors), layer[0].base_layer.weight) < 1e-3
+    assert distance(freezer.freeze(spectral_weight(), factors, 2.5), layer[0].base_layer.weight) < 1e-3
 
 
 def test_the_svd_is_seeded_and_leaves_the_global_generator_alone():
     def split(seed):
-        return PissaSplitter(WeightFreezer(16, torch.float32, 1.0), 8, 1, seed).split("layer", spectral_weight()).a
+        return PissaSplitter(WeightFreezer(16, torch.float32), 1, seed).split("layer", spectral_weight(), rank_8(1)).a
 
     first = split(0)
     torch.rand(3)
@@ -64,8 +69,8 @@ def test_rounds_save_the_error_that_an_exact_svd_saves():
         principal = left[:, :8] * values[:8] @ right[:8]
         target = weight - nf4(weight - principal)
         ratio = (target - principal).norm() / (weight - nf4(weight)).norm()
-        pissa = PissaSplitter(WeightFreezer(4, torch.float32, 2.0), 8, num_rounds, seed=0)
-        pissa.split("layer", weight)
+        pissa = PissaSplitter(WeightFreezer(4, torch.float32), num_rounds, seed=0)
+        pissa.split("layer", weight, rank_8(2.0))
         assert pissa.error_saved == pytest.approx(1 - ratio.item(), abs=3e-3)
         saved.append(pissa.error_saved)
     assert saved == sorted(saved)

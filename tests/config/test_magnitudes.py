@@ -40,7 +40,7 @@ def test_no_flag_takes_a_number_that_is_not_finite():
     ids=lambda given: "-".join(given),
 )
 def test_training_refuses_before_the_model_loads(given, flags, refusal, monkeypatch):
-    monkeypatch.delattr(setup, "assemble_model")
+    monkeypatch.delattr(setup, "build_model")
     assert refusal("train", **flags | given).startswith(f"error: --{next(iter(given))} ")
 
 
@@ -61,13 +61,13 @@ def test_a_penalty_that_overflows_the_logits_is_refused(penalty, temperature, ll
 
 
 def test_a_plan_for_a_trillion_tokens_traces_far_fewer(model_of, monkeypatch):
-    filler = GritModel.filler
+    filler = GritModel.dummy_sequences
 
     def bounded(model, num_tokens, length):
         assert num_tokens < 10**7
         return filler(model, num_tokens, length)
 
-    monkeypatch.setattr(GritModel, "filler", bounded)
+    monkeypatch.setattr(GritModel, "dummy_sequences", bounded)
     forecast = adaptgrit.plan(model=model_of("bloom"), mode="generative", generative_max_len=1e12, lora_r=4)
     # One fp32 state of 32 values for each token.
     assert forecast["peak_bytes"] > 1e12 * 32 * 4

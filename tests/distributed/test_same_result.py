@@ -7,18 +7,17 @@ import torch
 
 import adaptgrit
 from adaptgrit.adapters import pissa
-from adaptgrit.config.files import resolve_train_config
 from adaptgrit.distributed.world import World, joining_world
 from adaptgrit.kernels import tiling
-from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel
-from adaptgrit.training.setup import build as setup
+from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.training.setup import checks
 from benchmarks.sharded_weights import frozen_bytes
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
-from tests.support.reference import cases, distance
+from tests.support.reference import cases, distance, start_run
 
-FITS = {
+PLANS = {
     "replay": MicrobatchPlan(40),
     "keep": MicrobatchPlan(40, kept_tokens=10_000),
     "blocks": MicrobatchPlan(40, "blocks", 10_000),
@@ -55,7 +54,7 @@ def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model
     flags |= {"batch_size": 4, "generative_batch_size": 2, "eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(1, 1)]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"})
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
-    monkeypatch.setattr(setup, "settle_fit", lambda *_: dict.fromkeys(("embed", "score"), FITS[fit]))
+    monkeypatch.setattr(checks, "choose_plans", lambda *_: dict.fromkeys(("contrastive", "language"), PLANS[fit]))
 
     assert train_in(int(size), flags | {"parallel": parallel}) == pytest.approx(alone.after, rel=1e-5)
     folders = flags["output_dir"], alone.output_dir
@@ -87,15 +86,15 @@ def test_a_resume_on_another_process_count_agrees_to_rounding(flags, tmp_path):
 @pytest.mark.parametrize("bits", cases([16, 4], keep=[4]))
 def test_each_of_two_ranks_holds_half_the_base_and_does_half_the_svds(bits, flags, tmp_path, monkeypatch):
     flags |= {"model": tiny.save_model(tmp_path / "base", "llama", num_hidden_layers=6), "bits": bits, "init": "pissa"}
-    whole = frozen_bytes(setup.set_up_run(resolve_train_config(None, flags)).model)
+    whole = frozen_bytes(start_run(**flags).model)
     splits, real = [], pissa.PissaSplitter.split
     monkeypatch.setattr(
-        pissa.PissaSplitter, "split", lambda self, name, weight: splits.append(name) or real(self, name, weight)
+        pissa.PissaSplitter, "split", lambda self, name, *rest: splits.append(name) or real(self, name, *rest)
     )
 
     def hold(_):
         with joining_world() as world:
-            run = setup.set_up_run(resolve_train_config(None, flags | {"parallel": "shard"}), world=world)
+            run = start_run(world, **flags, parallel="shard")
             return frozen_bytes(run.model), list(filter(None, splits))
 
     (first, first_splits), (second, second_splits) = in_ranks(2, hold)
@@ -104,7 +103,7 @@ def test_each_of_two_ranks_holds_half_the_base_and_does_half_the_svds(bits, flag
     assert abs(len(first_splits) - len(second_splits)) <= 2
 
 
-@pytest.mark.parametrize("failing", cases(["embed", "score"], keep=["embed"]))
+@pytest.mark.parametrize("failing", cases(["embed", "lm_loss"], keep=["embed"]))
 def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(failing, flags, tmp_path, monkeypatch):
     flags |= {"learning_rate": 1e-3, "micro_batch_tokens": 64}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"}).output_dir
@@ -127,11 +126,11 @@ def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(failing, flags, 
 def test_sharded_codes_are_never_held_as_16_bit_floats(flags, model_of, tmp_path):
     """CUDA's copy of those would alter the codes that spell NaN. Mixtral has unquantised matrices beside them."""
     flags |= {"model": model_of("mixtral"), "bits": 4, "dtype": "bf16", "parallel": "shard"}
-    alone = setup.set_up_run(resolve_train_config(None, flags)).probes.untrained["logits"]
+    alone = start_run(**flags).probes.untrained["logits"]
 
     def inspect(_):
         with joining_world() as world:
-            run = setup.set_up_run(resolve_train_config(None, flags), world=world)
+            run = start_run(world, **flags)
             types = {layer.base_layer.weight.dtype for layer in run.adapters.layers.values()}
             return types, torch.equal(run.probes.untrained["logits"], alone)
 

@@ -11,27 +11,31 @@ import torch
 
 import adaptgrit
 from adaptgrit.model import build as assembly
-from adaptgrit.training import module as step
+from adaptgrit.model.grit import GritModel
+from adaptgrit.objectives.microbatches import Microbatches
 from adaptgrit.training import saving
+from adaptgrit.training.module import TrainModule
 from tests.support import tiny
 from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until
 from tests.support.reference import cases
+from tests.training.test_saving import before_step
 
 DEMANDING = {"max_steps": 5, "batch_size": 4, "init": "pissa", "bits": 4, "lora_dropout": 0.2, "optim": "adamw_8bit"}
 
 
 def during_step(monkeypatch, number, act):
-    """After its first pass."""
-    real, passes = step._forward, []
+    """After its first micro-batch."""
+    real, steps = Microbatches.pack, []
+    before_step(monkeypatch, steps.append)
 
-    def forward(run, current, *rest):
-        if current == number:
-            passes.append(current)
-            if len(passes) == 2:
+    def pack(*arguments):
+        if steps and steps[-1] == number:
+            steps.append(number)
+            if steps.count(number) == 3:
                 act()
-        return real(run, current, *rest)
+        return real(*arguments)
 
-    monkeypatch.setattr(step, "_forward", forward)
+    monkeypatch.setattr(Microbatches, "pack", pack)
 
 
 @pytest.mark.parametrize(
@@ -105,11 +109,12 @@ def test_a_rank_that_fails_ends_the_others_with_its_cause(parallel, flags, monke
 
 
 def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(flags, monkeypatch):
-    real = step._forward
+    real, steps = GritModel.forward, [0]
+    before_step(monkeypatch, steps.append)
 
     def train(rank):
-        spoiled = lambda run, number, *rest: real(run, number, *rest) * (torch.nan if number == 2 else 1)  # noqa: E731
-        monkeypatch.setattr(step, "_forward", spoiled if rank else real)
+        spoiled = lambda *inputs: real(*inputs) * (torch.nan if steps[-1] == 2 else 1)  # noqa: E731
+        monkeypatch.setattr(GritModel, "forward", spoiled if rank else real)
         return adaptgrit.train(**flags | {"max_steps": 3}, mode="generative").num_steps
 
     assert in_ranks(2, train) == [3, 3]
@@ -168,7 +173,7 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
     whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
 
     def train(rank):
-        real, models, steps, budgets, hooks = step.compute_gradients, [], [], [], []
+        real, models, steps, budgets, hooks = TrainModule.compute_gradients, [], [], [], []
 
         def fail(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -177,14 +182,14 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
             assert all(model() in (None, run.model.lm) for model in models), "the first model is still in memory"
             models.append(weakref.ref(run.model.lm))
             steps.append(plan.step)
-            budgets.append(run.memory.fit["score"].tokens)
+            budgets.append(run.memory.plans["language"].max_tokens)
             if (str(rank), str(plan.step)) == (failing_rank, failing_step) and not hooks:
                 module = run.model.lm.model.norm if place == "loss" else run.model.lm.model.layers[1].mlp
                 in_backward = lambda _, __, output: output.register_hook(fail) and None  # noqa: E731
                 hooks.append(module.register_forward_hook(in_backward if place == "backward" else fail).id)
             return real(run, plan)
 
-        monkeypatch.setattr(step, "compute_gradients", compute_gradients)
+        monkeypatch.setattr(TrainModule, "compute_gradients", compute_gradients)
         adaptgrit.train(**flags, parallel="shard")
         assert budgets[-1] < budgets[0]
         return steps

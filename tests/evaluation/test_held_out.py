@@ -3,17 +3,17 @@
 import pytest
 
 import adaptgrit
-from adaptgrit.evaluation import held_out
+from adaptgrit.objectives import evaluator, held_out
 from adaptgrit.objectives.microbatches import Microbatches
 from tests.support import tiny
 
 
 def test_windows_give_the_scores_of_eval_and_bound_what_is_held(flags, monkeypatch):
-    monkeypatch.setattr(held_out, "SEQUENCES_PER_WINDOW", 16, raising=False)
-    monkeypatch.setattr(held_out, "QUERIES_PER_TILE", 5, raising=False)
-    sizes, run = set(), Microbatches.run
+    monkeypatch.setattr(held_out, "SEQUENCES_PER_WINDOW", 16)
+    monkeypatch.setattr(evaluator, "QUERIES_PER_TILE", 5)
+    sizes, run = set(), Microbatches.pack
     monkeypatch.setattr(
-        Microbatches, "run", lambda passes, group: sizes.add(len(passes.sequences)) or run(passes, group)
+        Microbatches, "pack", lambda passes, group: sizes.add(len(passes.sequences)) or run(passes, group)
     )
     rows = tiny.pair_rows(40, seed=1)
     sources = [rows[:25], [*rows[25:], *(row | {"query": "why"} for row in rows[:15])], tiny.chat_rows(40, seed=1)]

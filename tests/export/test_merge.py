@@ -16,7 +16,6 @@ import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.examples import Text
 from adaptgrit.export import shards, weights
-from adaptgrit.training.trainer import run_training
 from tests.support import tiny
 from tests.support.reference import cases, distance, load_stock, start_run
 
@@ -30,7 +29,7 @@ TEXTS = [
 def train(flags):
     """The run, with the trained model still in memory."""
     run = start_run(**flags)
-    run_training(run, lambda *_: None)
+    run.train()
     return run
 
 

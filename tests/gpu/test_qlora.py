@@ -8,11 +8,18 @@ import pytest
 
 import adaptgrit
 from adaptgrit.kernels import liger
-from adaptgrit.training.module import compute_gradients
 from tests.gpu.fast_paths import expected_attention, expected_fast_paths
 from tests.support import tiny
 from tests.support.ranks import steps_of, stored, wait_until
-from tests.support.reference import PlainModel, distance, disturb_adapters, gradients_of, load_stock, start_run
+from tests.support.reference import (
+    PlainModel,
+    compute_gradients,
+    distance,
+    disturb_adapters,
+    gradients_of,
+    load_stock,
+    start_run,
+)
 from tests.support.simulated_cuda import counting_syncs
 from tests.support.simulated_cuda.triton_kernels import interpreting_liger
 
@@ -22,7 +29,7 @@ from tests.support.simulated_cuda.triton_kernels import interpreting_liger
 def test_the_host_waits_only_for_the_two_losses(flags):
     run = start_run(**flags, bits=4, micro_batch_tokens=60)
     with counting_syncs() as syncs:
-        compute_gradients(run, run.job.schedule.plan(1))
+        compute_gradients(run, run.job.schedule.batch(1))
     assert syncs.total() == 2, syncs
 
 
@@ -33,7 +40,7 @@ def test_liger_gives_the_gradient_of_plain_peft(is_simulated, half, llama, flags
         run = start_run(**flags | {"train_data": tiny.chat_rows(2)})
         assert run.model.fast_paths == expected_fast_paths("llama", half)
         disturb_adapters(run)
-        compute_gradients(run, run.job.schedule.plan(1))
+        compute_gradients(run, run.job.schedule.batch(1))
     plain = PlainModel(load_stock(llama), llama, run)
     expected = plain.gradients(plain.loss_gen(tiny.chat_rows(2)))
     assert distance(gradients_of(run), expected) < {"fp16": 0.02, "bf16": 0.15}[half]

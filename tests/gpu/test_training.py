@@ -9,12 +9,11 @@ import torch
 
 import adaptgrit
 from adaptgrit.kernels import tiling
-from adaptgrit.model.checkpointing import MicrobatchPlan
+from adaptgrit.objectives.microbatches import MicrobatchPlan
 from adaptgrit.planning.machine import imagined_machine
 from adaptgrit.sizes import MIB
-from adaptgrit.training.module import compute_gradients
 from adaptgrit.training.setup import build as setup
-from adaptgrit.training.trainer import run_training
+from adaptgrit.training.setup import checks
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.inference.test_generation import MESSAGES, stock_reply
 from tests.support import tiny
@@ -22,6 +21,7 @@ from tests.support.ranks import steps_of, stored
 from tests.support.reference import (
     PlainModel,
     PlainObjective,
+    compute_gradients,
     distance,
     disturb_adapters,
     gradients_of,
@@ -29,7 +29,7 @@ from tests.support.reference import (
     start_run,
 )
 from tests.training.test_adapter_options import CHATS, OPTIONS
-from tests.training.test_module import FITS
+from tests.training.test_module import PLANS
 
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.15}
 SMOKE_CASES = {("mistral", "bf16"): pytest.mark.smoke("l4"), ("qwen3", "fp16"): pytest.mark.smoke("t4")}
@@ -49,10 +49,10 @@ def test_every_fit_gives_the_gradient_of_plain_peft(family, dtype, require_dtype
     disturb_adapters(run)
     plain = PlainModel(load_stock(folder), folder, run)
     expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
-    run.state.loss_scale = 1.0
-    for fit in FITS:
-        run.memory.fit = {"embed": fit, "score": fit}
-        compute_gradients(run, run.job.schedule.plan(1))
+    run.scaler.scale = 1.0
+    for fit in PLANS:
+        run.memory.plans = {"contrastive": fit, "language": fit}
+        compute_gradients(run, run.job.schedule.batch(1))
         assert distance(gradients_of(run), expected) < TOLERANCE[dtype], fit
 
 
@@ -110,13 +110,13 @@ def test_replies_equal_stock_transformers(trained):
 def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
     """The gradient must be that of the loss that was reported, which a step along it shows."""
     run = start_run(**flags, dtype="fp32", lora_dropout=0.5, temperature=1)
-    run.memory.fit, plan = dict.fromkeys(run.memory.fit, MicrobatchPlan(60, recompute)), run.job.schedule.plan(1)
+    run.memory.plans, plan = dict.fromkeys(run.memory.plans, MicrobatchPlan(60, recompute)), run.job.schedule.batch(1)
     disturb_adapters(run)
     compute_gradients(run, plan)
     norm, losses = run.optimizer.gradient_norm(), []
     direction = run.optimizer.gradients / norm
     for distance_along in (0.02, -0.04):
-        run.optimizer.values += distance_along * direction
+        run.optimizer.parameters += distance_along * direction
         losses.append(sum(compute_gradients(run, plan)))
     assert (losses[0] - losses[1]) / 0.04 == pytest.approx(norm, rel=5e-3)
 
@@ -126,13 +126,13 @@ def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monk
     wide = tiny.save_model(tmp_path / "wide", "llama", intermediate_size=4096)
     flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}
     expected = adaptgrit.train(**flags | {"output_dir": tmp_path / "free"}, num_processes=1, micro_batch_tokens=512)
-    monkeypatch.setattr(setup, "settle_fit", lambda *_: {"score": MicrobatchPlan(100_000)})
+    monkeypatch.setattr(checks, "choose_plans", lambda *_: {"language": MicrobatchPlan(100_000)})
     if when == "step 1":
-        monkeypatch.setattr(setup.MemoryManager, "try_worst_passes", lambda _: None)
+        monkeypatch.setattr(setup.MemoryManager, "try_largest_microbatches", lambda _: None)
     # All the rows in one micro-batch need several times these 256 MiB.
     cap = imagined_machine("cuda", 0).runtime_bytes // MIB + 256
     try:
-        run_training(run := start_run(**flags, max_memory=f"{cap}MiB"), lambda *_: None)
+        (run := start_run(**flags, max_memory=f"{cap}MiB")).train()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert f"Memory ran out in {when}" in caplog.text

@@ -43,8 +43,8 @@ def test_cudnn_attention_is_off_in_every_forward_pass_and_on_again_afterwards(fl
 @pytest.mark.parametrize("taken", [0, 2 * GIB])
 def test_the_allocators_cap_leaves_room_for_cudas_libraries(taken, flags, monkeypatch):
     """`taken` is what they, or another program, take while the model loads."""
-    assemble = setup.assemble_model
-    monkeypatch.setattr(setup, "assemble_model", lambda *given: (memory.take_outside(taken), assemble(*given))[1])
+    assemble = setup.build_model
+    monkeypatch.setattr(setup, "build_model", lambda *given: (memory.take_outside(taken), assemble(*given))[1])
     monkeypatch.setattr(memory, "fraction", 1.0)
     with memory.taken_outside():
         start_run(**flags)
@@ -138,7 +138,7 @@ def test_the_forecast_counts_that_workspace(flags):
     run = start_run(**flags, dtype="fp32")
     costs, config = run.memory._planner.costs, run.model.config
     # The kernel sums in fp32, for up to 8,192 padded tokens a call, with each head padded to 64.
-    assert costs.of_pass("embed", "none", 16, 16, True).peak > 4 * 8192 * config.num_attention_heads * 64
+    assert costs.of_microbatch("embed", "none", 16, 16, True).peak > 4 * 8192 * config.num_attention_heads * 64
 
 
 def test_a_bf16_run_that_reconnects_to_a_t4_goes_on_in_fp16(require_dtype, cli, flags, monkeypatch, tmp_path):

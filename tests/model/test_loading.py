@@ -13,7 +13,6 @@ from transformers import BitsAndBytesConfig
 import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.training.trainer import run_training
 from tests.support import tiny
 from tests.support.reference import distance, load_stock, start_run
 
@@ -201,7 +200,7 @@ def test_a_base_that_is_stored_in_four_bits(family, quant_type, nested, refusal,
     run = start_run(**flags)
     batch = pack([Tokens.masked_from(IDS[0].tolist(), 0)], "cpu")
     assert distance(run.model.stock_logits(batch), stock(IDS).logits[0]) < 1e-5
-    run_training(run, lambda *_: None)
+    run.train()
     assert "no 16-bit original" in refusal("merge", run.folder, output_dir=tmp_path / "merged", base="original")
     merged = adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
     assert set(load_file(merged / "model.safetensors")) == set(load_file(dense / "model.safetensors"))

@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import adaptgrit
+from adaptgrit.backends.devices import BACKENDS
 from adaptgrit.config.files import preset_names
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.model.checkpointing import activation_checkpointing
@@ -66,13 +67,13 @@ def test_a_trace_of_three_blocks_gives_the_real_peak_of_six(family, flags, tmp_p
     depth |= {"layer_types": ["sliding_attention", "full_attention"] * 3} if "gemma" in family else {}
     run = start_run(**flags | {"model": tiny.save_model(tmp_path / "base", family, **depth), "bits": 4})
     # With one shorter row, a padded model needs the mask that a forecast always counts.
-    costs = ModelCosts(run.job.base, run.config, on_gpu=False)
-    batch = pack(run.model.filler(1100, 100) + run.model.filler(99, 99), "cpu")
-    for task in ("embed", "score"):
+    costs = ModelCosts(run.spec, BACKENDS["cpu"])
+    batch = pack(run.model.dummy_sequences(1100, 100) + run.model.dummy_sequences(99, 99), "cpu")
+    for task in ("embed", "lm_loss"):
         for level in ("none", "blocks", "offload"):
             with activation_checkpointing(run.model.lm, level):
                 measured = measured_peak(lambda: run.model(batch, task).sum().backward())  # noqa: B023
-            cost = costs.of_pass(task, level, 1200, 100)
+            cost = costs.of_microbatch(task, level, 1200, 100)
             assert 0.9 < cost.peak / measured < 1.1, (task, level)
 
 

@@ -7,7 +7,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.training.setup.build import set_up_run
+from adaptgrit.distributed.world import World
+from adaptgrit.progress import untracked
+from adaptgrit.training.setup.build import build_trainer
+from adaptgrit.training.setup.checks import check_run
 from tests.support import tiny
 
 
@@ -16,8 +19,30 @@ def cases(values, keep):
     return [value if value in keep else pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-def start_run(**flags):
-    return set_up_run(resolve_train_config(None, flags))
+class StartedRun:
+    """A trainer that is ready for its next step, with the parts that tests look into."""
+
+    def __init__(self, checked, trainer):
+        self.job, self.config, self.spec, self.folder = checked.job, checked.job.config, checked.spec, checked.folder
+        self.trainer, self.module, live = trainer, trainer.module, trainer.saver.live
+        self.model, self.adapters, self.world = self.module.model, self.module.adapters, self.module.world
+        self.optimizer, self.memory, self.scaler = self.module.optimizer, self.module.memory, self.module.scaler
+        self.manifest, self.principal, self.probes = live.manifest, live.principal, live.probes
+
+    def train(self):
+        return self.trainer.train(lambda *_: None)
+
+
+def start_run(world=None, **flags):
+    world = world or World()
+    checked = check_run(resolve_train_config(None, flags), world, untracked)
+    return StartedRun(checked, build_trainer(checked, world, untracked))
+
+
+def compute_gradients(run, batch):
+    """Returns loss_emb and loss_gen, with None for the one that the run lacks."""
+    losses = run.module.compute_gradients(batch)
+    return losses.get("contrastive"), losses.get("language")
 
 
 def disturb_adapters(run):

@@ -15,11 +15,18 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.objectives.neftune import noisy_embeddings
-from adaptgrit.training.module import compute_gradients
-from adaptgrit.training.trainer import run_training
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
-from tests.support.reference import PlainModel, PlainObjective, cases, distance, disturb_adapters, load_stock, start_run
+from tests.support.reference import (
+    PlainModel,
+    PlainObjective,
+    cases,
+    compute_gradients,
+    distance,
+    disturb_adapters,
+    load_stock,
+    start_run,
+)
 
 TEXT = "why the <tool> lamp turns green"
 CHATS = [*tiny.chat_rows(), {"instruction": "why <tool> lamp", "output": "the <call> basil <tool>"}]
@@ -49,7 +56,7 @@ def test_an_option_resumes_and_merges_exactly(case, model_of, flags, tmp_path):
     family, option = case.split("-")
     flags |= {"model": model_of(family), "train_data": [tiny.pair_rows(), CHATS], "max_steps": 3} | OPTIONS[option]
     run = start_run(**flags, save_steps=2)
-    run_training(run, lambda *_: None)
+    run.train()
     copy = shutil.copytree(run.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoint-3"))
     adaptgrit.train(**flags | {"output_dir": copy}, resume=True)
     for path in run.folder.glob("checkpoint-3/*.safetensors"):
@@ -103,7 +110,7 @@ def test_a_peft_adapter_is_continued_with_pefts_gradients(options, model_of, fla
     (loss := plain_loss(model, base)).backward()
 
     run = start_run(init_from=tmp_path / "peft", train_data=flags["train_data"], output_dir=flags["output_dir"])
-    assert sum(compute_gradients(run, run.job.schedule.plan(1))) == pytest.approx(loss.item(), rel=1e-5)
+    assert sum(compute_gradients(run, run.job.schedule.batch(1))) == pytest.approx(loss.item(), rel=1e-5)
     assert len(run.adapters.parameters) == len(trained)
     for name, parameter in trained.items():
         layer, _, end = name.removeprefix("base_model.model.").partition(".lora_")
@@ -119,7 +126,7 @@ def test_a_peft_adapter_is_continued_with_pefts_gradients(options, model_of, fla
 
 def test_new_rows_get_the_gradient_of_a_resized_stock_model(flags, tmp_path):
     run = start_run(**flags | {"train_data": CHATS, "learning_rate": 0}, add_tokens=["<tool>", "<call>"])
-    run_training(run, lambda *_: None)
+    run.train()
     merged = adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
     plain = PlainObjective(load_stock(merged), merged)
     turns = [
@@ -127,7 +134,7 @@ def test_new_rows_get_the_gradient_of_a_resized_stock_model(flags, tmp_path):
         {"role": "assistant", "content": CHATS[-1]["output"]},
     ]
     plain.loss_gen([*CHATS[:-1], {"messages": turns}]).backward()
-    compute_gradients(run, run.job.schedule.plan(1))
+    compute_gradients(run, run.job.schedule.batch(1))
     (rows,) = run.adapters.added_rows.values()
     assert distance(rows.grad, plain.lm.get_input_embeddings().weight.grad[run.job.base.added_ids]) < 1e-5
 
@@ -141,7 +148,7 @@ def test_loraplus_follows_pefts_optimizer(flags):
         optimizer.zero_grad()
         plain.loss_gen(tiny.chat_rows()).backward()
         optimizer.step()
-    run_training(run, lambda *_: None)
+    run.train()
     assert (
         distance(*(torch.cat([p.flatten() for p in side]) for side in (run.adapters.parameters, plain.parameters)))
         < 1e-3
@@ -152,12 +159,12 @@ def test_loraplus_follows_pefts_optimizer(flags):
 def test_neftune_bounds_each_sequences_noise_as_transformers_does_alone(family, model_of, flags):
     run = start_run(**flags | {"model": model_of(family)})
     embedding, seen = run.model.lm.get_input_embeddings(), []
-    texts = [*run.model.filler(100, 100), *run.model.filler(25, 25)]
+    texts = [*run.model.dummy_sequences(100, 100), *run.model.dummy_sequences(25, 25)]
     with (
         noisy_embeddings(run.model, [100, 25], 5.0),
         embedding.register_forward_hook(lambda *call: seen.append(call[2])),
     ):
-        run.model(pack(texts, "cpu"), "score")
+        run.model(pack(texts, "cpu"), "lm_loss")
     noise = (seen[0] - embedding.weight[0]).flatten(0, 1)
     embedding.neftune_noise_alpha = 5.0
     for ours in (noise[:100], noise[100:125]):

@@ -11,18 +11,18 @@ from safetensors.torch import load_file
 import adaptgrit
 from adaptgrit.kernels import cross_entropy as language
 from adaptgrit.kernels import lora_linear, tiling
-from adaptgrit.model.checkpointing import MicrobatchPlan
 from adaptgrit.model.grit import GritModel
+from adaptgrit.objectives import contrastive
+from adaptgrit.objectives.microbatches import MicrobatchPlan
 from adaptgrit.planning.machine import Machine
+from adaptgrit.runs.state import plan_to_json
 from adaptgrit.training import memory
-from adaptgrit.training import module as step
-from adaptgrit.training import trainer as loop
-from adaptgrit.training import validation as scoring
+from adaptgrit.training.module import TrainModule
 from adaptgrit.training.optimizer import FlatAdamW
 from adaptgrit.training.setup import build as setup
 from adaptgrit.training.setup import preflight
 from tests.support import tiny
-from tests.support.reference import distance, disturb_adapters, gradients_of, start_run
+from tests.support.reference import compute_gradients, distance, disturb_adapters, gradients_of, start_run
 
 
 def learned(folder):
@@ -48,14 +48,14 @@ def fail_once(monkeypatch, owner, name, is_armed, after=0, error=None):
     ("owner", "name", "after"),
     [
         pytest.param(GritModel, "hidden_states", 1, id="first-pass"),
-        pytest.param(step, "contrastive_loss", 0, id="similarity"),
+        pytest.param(contrastive, "contrastive_loss", 0, id="similarity"),
         pytest.param(lora_linear._LoraLinear, "backward", 5, id="backward"),
         pytest.param(lora_linear._LoraLinear, "backward", 20, id="replay"),
         pytest.param(GritModel, "head", 1, id="language-loss"),
         pytest.param(language._ChunkedCrossEntropy, "backward", 1, id="language-backward"),
         pytest.param(FlatAdamW, "gradient_norm", 0, id="norm"),
         pytest.param(torch.optim.AdamW, "step", 0, id="update"),
-        pytest.param(scoring, "evaluate", 0, id="evaluation"),
+        pytest.param(contrastive.Contrastive, "evaluate", 0, id="evaluation"),
     ],
 )
 def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, flags, tmp_path, monkeypatch, caplog):
@@ -65,9 +65,13 @@ def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, f
     # The language passes come first, and would take every failure that is meant for the contrastive ones.
     waits = name == "hidden_states" or owner is lora_linear._LoraLinear
     fail_once(
-        monkeypatch, owner, name, lambda: run.state.step >= 1 and (not waits or run.memory._active == "embed"), after
+        monkeypatch,
+        owner,
+        name,
+        lambda: run.trainer.step >= 1 and (not waits or run.memory._active == "contrastive"),
+        after,
     )
-    loop.run_training(run, lambda *_: None)
+    run.train()
 
     assert caplog.text.count("Memory ran out") == 1
     assert distance(learned(run.folder), expected) < 1e-4
@@ -75,26 +79,26 @@ def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, f
     saved = json.loads((run.folder / "checkpoint-3" / "state.json").read_text())["fit"]
     assert (
         saved
-        == {task: vars(fit) for task, fit in run.memory.fit.items()}
-        != dict.fromkeys(saved, vars(MicrobatchPlan(64)))
+        == dict(zip(("embed", "score"), map(plan_to_json, run.memory.plans.values()), strict=True))
+        != dict.fromkeys(saved, plan_to_json(MicrobatchPlan(64)))
     )
 
 
 def test_a_resumed_run_repeats_the_shrunken_fit(flags, tmp_path, monkeypatch):
     run = start_run(**flags, save_steps=1)
-    first_fit = run.memory.fit
+    first_fit = run.memory.plans
     fail_once(monkeypatch, GritModel, "hidden_states", lambda: True, error=RuntimeError("can't allocate memory"))
-    loop.run_training(run, lambda *_: None)
+    run.train()
     stopped = shutil.copytree(run.folder, tmp_path / "stopped", ignore=shutil.ignore_patterns("checkpoint-2"))
-    assert start_run(output_dir=stopped, resume=True).memory.fit == run.memory.fit != first_fit
-    assert start_run(output_dir=stopped, resume=True, micro_batch_tokens=7).memory.fit["score"].tokens == 7
+    assert start_run(output_dir=stopped, resume=True).memory.plans == run.memory.plans != first_fit
+    assert start_run(output_dir=stopped, resume=True, micro_batch_tokens=7).memory.plans["language"].max_tokens == 7
 
 
 def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(step, "compute_gradients", exhausted)
+    monkeypatch.setattr(TrainModule, "compute_gradients", exhausted)
     status, _, errors = cli("train", **flags)
     assert status == 1
     assert "memory ran out in step 1, even in the thriftiest way" in errors
@@ -103,10 +107,10 @@ def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch)
 def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(flags, tmp_path, monkeypatch, caplog):
     expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
     monkeypatch.setattr(preflight, "this_machine", lambda *_: Machine("cuda", 2**33, 2**33, 0))
-    monkeypatch.setattr(setup, "hold_to", lambda *_: None)
+    monkeypatch.setattr(setup, "_limit_memory", lambda *_: None)
     fail_once(monkeypatch, memory, "pack", lambda: True, after=1)
     run = start_run(**flags)
-    loop.run_training(run, lambda *_: None)
+    run.train()
     assert "the trial of the fullest pass" in caplog.text
     assert distance(learned(run.folder), expected) < 1e-4
 
@@ -122,13 +126,13 @@ def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(fla
 def test_a_kept_token_runs_forward_at_most_twice(fit, num_forwards, flags, monkeypatch):
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
     run, rows = start_run(**flags, mode="embedding"), []
-    run.memory.fit = {"embed": fit}
+    run.memory.plans = {"contrastive": fit}
     up_proj = run.model.lm.model.layers[0].mlp.up_proj
     up_proj.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
-    plan = run.job.schedule.plan(1)
-    step.compute_gradients(run, plan)
+    plan = run.job.schedule.batch(1)
+    compute_gradients(run, plan)
     assert sum(rows) == num_forwards * plan.num_tokens
-    assert (max(rows) == 16) == (fit.recompute == "offload")
+    assert (max(rows) == 16) == (fit.checkpointing == "offload")
 
 
 @pytest.mark.parametrize("recompute", ["blocks", "offload"])
@@ -136,14 +140,14 @@ def test_recomputing_sees_the_dropout_of_the_first_pass(recompute, flags, monkey
     """The gradient must be that of the loss that was reported, which a step along it shows."""
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
     run = start_run(**flags, mode="generative", lora_dropout=0.5, target_modules=["up_proj", "down_proj"])
-    run.memory.fit, plan = {"score": MicrobatchPlan(10_000, recompute)}, run.job.schedule.plan(1)
+    run.memory.plans, plan = {"language": MicrobatchPlan(10_000, recompute)}, run.job.schedule.batch(1)
     disturb_adapters(run)
-    step.compute_gradients(run, plan)
+    compute_gradients(run, plan)
     norm, direction = gradients_of(run).norm().item(), run.optimizer.gradients / run.optimizer.gradient_norm()
     losses = []
     for distance_along in (0.02, -0.04):
-        run.optimizer.values += distance_along * direction
-        losses.append(step.compute_gradients(run, plan)[1])
+        run.optimizer.parameters += distance_along * direction
+        losses.append(compute_gradients(run, plan)[1])
     assert (losses[0] - losses[1]) / 0.04 == pytest.approx(norm, rel=2e-3)
 
 
@@ -163,7 +167,7 @@ def test_free_disk_is_checked_first(refusal, flags, tmp_path, monkeypatch):
 
 def test_only_the_objective_that_ran_out_shrinks(flags, monkeypatch):
     run = start_run(**flags)
-    before = run.memory.fit
+    before = run.memory.plans
     fail_once(monkeypatch, GritModel, "head", lambda: True)
-    loop.run_training(run, lambda *_: None)
-    assert [run.memory.fit[task] == before[task] for task in ("embed", "score")] == [True, False]
+    run.train()
+    assert [run.memory.plans[task] == before[task] for task in ("contrastive", "language")] == [True, False]

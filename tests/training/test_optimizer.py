@@ -8,6 +8,7 @@ from transformers import get_scheduler
 
 from adaptgrit.config.settings import OptimizerConfig
 from adaptgrit.training import optimizer as flat
+from adaptgrit.training.balancing import GradientBalancer
 from adaptgrit.training.rates import learning_rate
 
 REFERENCES = {
@@ -30,7 +31,7 @@ def add_gradients(parameters, step):
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
 @pytest.mark.parametrize("name", REFERENCES)
 def test_flat_buffers_update_as_separate_tensors_do(name, monkeypatch):
-    monkeypatch.setattr(flat, "_BUFFER_VALUES", 512)
+    monkeypatch.setattr(flat, "_BUFFER_SIZE", 512)
     ours, theirs = matrices(), matrices()
     optimizer = flat.FlatAdamW(ours, OptimizerConfig(weight_decay=0.1, max_grad_norm=2.0), name)
     reference = REFERENCES[name](theirs, lr=0.01, weight_decay=0.1)
@@ -74,12 +75,14 @@ def test_rates_equal_transformers(schedule):
 
 
 @pytest.mark.parametrize(
-    ("rest", "part", "lengthened", "ratio"),
+    ("rest", "part", "scaled", "ratio"),
     [(6, 2, 6, 3), (1, 2, 2, 0.5), (0, 2, 2, 0), (6, 0, 0, math.nan), (6, 6e-6, 0.06, 1e6)],
 )
-def test_balancing_lengthens_only_the_shorter_part_and_only_so_far(rest, part, lengthened, ratio):
+def test_balancing_scales_up_only_the_smaller_part_and_only_so_far(rest, part, scaled, ratio):
     optimizer = flat.FlatAdamW(matrices(), OptimizerConfig(), "adamw_torch")
-    own = torch.zeros_like(optimizer.gradients)
-    optimizer.gradients[0], optimizer.gradients[1], own[1] = rest, part, part
-    assert optimizer.balance(own) == pytest.approx(ratio, nan_ok=True)
-    assert optimizer.gradients[:2].tolist() == pytest.approx([rest, lengthened])
+    balancer = GradientBalancer(optimizer.gradients, ["part"])
+    optimizer.gradients[0] = rest
+    with balancer.separating("part"):
+        optimizer.gradients[1] = part
+    assert balancer.balance()["part"] == pytest.approx(ratio, nan_ok=True)
+    assert optimizer.gradients[:2].tolist() == pytest.approx([rest, scaled])

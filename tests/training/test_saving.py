@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 import adaptgrit
 from adaptgrit.atomic import digest_of
 from adaptgrit.cli.main import run_command
-from adaptgrit.training import module as step
+from adaptgrit.training.module import TrainModule
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 
@@ -30,8 +30,8 @@ def saved_steps(folder):
 
 
 def before_step(monkeypatch, act):
-    real = step.compute_gradients
-    monkeypatch.setattr(step, "compute_gradients", lambda run, plan: (act(plan.step), real(run, plan))[1])
+    real = TrainModule.compute_gradients
+    monkeypatch.setattr(TrainModule, "compute_gradients", lambda run, plan: (act(plan.step), real(run, plan))[1])
 
 
 @pytest.mark.parametrize("max_steps", [2, 9])
@@ -59,14 +59,14 @@ def test_a_stored_diverged_model_is_passed_over(cli, refusal, flags, tmp_path):
 
 
 def test_a_model_whose_last_gradient_was_not_finite_prunes_nothing(flags, monkeypatch):
-    real = step.compute_gradients
+    real = TrainModule.compute_gradients
 
     def spoiled(run, plan):
         losses = real(run, plan)
         run.optimizer.gradients[0] += math.nan if plan.step == 3 else 0
         return losses
 
-    monkeypatch.setattr(step, "compute_gradients", spoiled)
+    monkeypatch.setattr(TrainModule, "compute_gradients", spoiled)
     with pytest.raises(adaptgrit.RunError, match="step 3, though saved, may have diverged"):
         adaptgrit.train(**flags | {"max_steps": 3}, save_steps=1, save_total_limit=1)
     assert saved_steps(flags["output_dir"]) == [2, 3]

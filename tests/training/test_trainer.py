@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import adaptgrit
 from adaptgrit.runs import checkpoint
-from adaptgrit.training import module as step_module
+from adaptgrit.training.module import TrainModule
 from tests.support import tiny
 from tests.support.reference import PlainModel, load_stock, start_run
 
@@ -143,14 +143,14 @@ def test_resume_refuses_another_experiment_by_name(refusal, flags):
 
 
 def test_gradients_that_stay_not_finite_stop_the_run_and_spoil_nothing(cli, flags, monkeypatch):
-    real = step_module.compute_gradients
+    real = TrainModule.compute_gradients
 
     def spoiled(run, plan):
         losses = real(run, plan)
         run.optimizer.gradients[0] += math.nan if plan.step not in (1, 3) else 0
         return losses
 
-    monkeypatch.setattr(step_module, "compute_gradients", spoiled)
+    monkeypatch.setattr(TrainModule, "compute_gradients", spoiled)
     status, _, errors = cli("train", **flags | {"max_steps": 20}, save_steps=1)
     assert status == 1
     assert "step 2 is not finite, so its update is skipped" in errors

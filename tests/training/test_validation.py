@@ -2,14 +2,17 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from sentence_transformers.sentence_transformer import losses
 
 import adaptgrit
 from adaptgrit.evaluation import held_out as scorer
+from adaptgrit.objectives.base import Evaluation
 from adaptgrit.objectives.contrastive_loss import contrastive_loss
-from adaptgrit.training import validation as scoring
+from adaptgrit.objectives.scores import Score
+from adaptgrit.training.module import TrainModule
 from tests.support import tiny
 from tests.support.ranks import steps_of
 from tests.support.reference import start_run
@@ -29,9 +32,9 @@ def linked_pairs():
 def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
     options = flags | {"train_data": [linked_pairs(), tiny.chat_rows(10) * 2], "eval_fraction": 0.25}
     run = start_run(**options, train_group_size=3, batch_size=64)
-    held_out, plan = run.job.data.held_out, run.job.schedule.plan(1)
-    assert (held_out.count("pairs"), len(plan.retrieval.queries)) == (15, 45)
-    assert (held_out.count("conversations"), len(plan.conversations)) == (4, 16)
+    held_out, plan = run.job.data.held_out, run.job.schedule.batch(1)
+    assert (held_out.count("pairs"), len(plan.batches["contrastive"].queries)) == (15, 45)
+    assert (held_out.count("conversations"), len(plan.batches["language"].sequences)) == (4, 16)
     scored = set()
 
     def note(task, sequences, description):
@@ -39,7 +42,12 @@ def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
         return torch.zeros(len(sequences), 2) if task == "embed" else torch.ones(())
 
     scorer._score_retrieval(note, held_out), scorer._score_replies(note, held_out)
-    trained = {tokens.key for tokens in plan.retrieval.queries + plan.retrieval.passages + plan.conversations}
+    trained = {
+        tokens.key
+        for tokens in plan.batches["contrastive"].queries
+        + plan.batches["contrastive"].passages
+        + plan.batches["language"].sequences
+    }
     assert len(scored) >= 22
     assert not scored & trained
 
@@ -55,7 +63,9 @@ def test_rows_that_all_hang_together_cannot_be_split(refusal, flags, tmp_path):
 
 def test_a_run_stops_early_and_keeps_its_best(flags, cli, monkeypatch):
     scripted = iter([3.0, 2.5, 2.0, 2.0, 2.4])
-    monkeypatch.setattr(scoring, "evaluate", lambda *_: ({"loss_gen": next(scripted)}, []))
+    monkeypatch.setattr(
+        TrainModule, "evaluate", lambda *_: [Evaluation({"loss_gen": Score.mean_of(np.array([next(scripted)]))})]
+    )
     options = {"eval_fraction": 0.3, "eval_steps": 2, "early_stopping_patience": 2, "save_total_limit": 1}
     result = adaptgrit.train(**flags | options | {"max_steps": 50}, merge_and_save=True)
     assert (result.num_steps, result.best_checkpoint.name) == (8, "checkpoint-4")

@@ -16,8 +16,7 @@ from adaptgrit.results import TrainResult
 from adaptgrit.runs.folder import check_run_folder, locking_run
 from adaptgrit.signals import handling_signals
 from adaptgrit.training.memory import RestartNeeded
-from adaptgrit.training.setup.build import build_trainer
-from adaptgrit.training.setup.checks import check_run
+from adaptgrit.training.setup.build import set_up_trainer
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, 
     """Train to the end, building the model anew whenever a sharded one has run out of memory."""
 
     def attempt(restart_plans: Plans | None) -> TrainResult:
-        trainer = build_trainer(check_run(config, world, reporter.track, restart_plans), world, reporter.track)
+        trainer = set_up_trainer(config, world, reporter.track, restart_plans)
         handlers.enter_context(handling_signals(lambda number: _ask_to_stop(world, number)))
         return trainer.train(reporter.show_step)
 

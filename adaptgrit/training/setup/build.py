@@ -10,6 +10,7 @@ from adaptgrit.atomic import writing_file
 from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.backends.devices import backend_of
 from adaptgrit.config.files import CONFIG_FILE, dump_config
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World
 from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.model.build import AdaptedModel, build_model
@@ -17,9 +18,9 @@ from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import CheckpointLoader
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs
 from adaptgrit.planning.costs import ModelCosts
-from adaptgrit.planning.forecast import Planner
+from adaptgrit.planning.forecast import Planner, Plans
 from adaptgrit.planning.machine import Machine, remeasured, tightest
-from adaptgrit.progress import Track
+from adaptgrit.progress import Track, untracked
 from adaptgrit.reporting.metrics_log import MetricsLog
 from adaptgrit.reporting.page import write_report
 from adaptgrit.runs.checkpoint import Checkpoint
@@ -34,13 +35,21 @@ from adaptgrit.training.memory import MemoryManager, log_forecast
 from adaptgrit.training.module import TrainModule
 from adaptgrit.training.optimizer import FlatAdamW
 from adaptgrit.training.saving import Saver
-from adaptgrit.training.setup.checks import CheckedRun
+from adaptgrit.training.setup.checks import CheckedRun, check_run
 from adaptgrit.training.setup.preflight import choose_plans
 from adaptgrit.training.setup.resuming import HeldOutReview, forget_scores, restore, review_held_out
 from adaptgrit.training.trainer import Trainer
 from adaptgrit.training.validation import Validator
 
 logger = logging.getLogger(__name__)
+
+
+def set_up_trainer(
+    config: TrainConfig, world: World | None = None, track: Track = untracked, restart_plans: Plans | None = None
+) -> Trainer:
+    """Check a run, and then load it. Without a `world`, it runs in this process alone."""
+    world = world or World()
+    return build_trainer(check_run(config, world, track, restart_plans), world, track)
 
 
 def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:

@@ -30,7 +30,7 @@ def test_unmixed_sources_come_in_the_released_order(job_of):
 def test_a_step_shuffles_only_the_pass_that_it_takes(job_of, monkeypatch):
     job, seeds, build = job_of(numbered_pairs(4), source_weights=[10_000]), [], np.random.RandomState
     monkeypatch.setattr(np.random, "RandomState", lambda seed: seeds.append(seed) or build(seed))
-    taken = texts(job, job.schedule.plan(5000).retrieval.queries)
+    taken = texts(job, job.schedule.batch(5000).batches["contrastive"].queries)
     # The other generator picks the passages.
     assert len(seeds) == 2
     assert taken == [f"q{n}" for n in shuffled(4, 1, 0, 0, 4999)]

@@ -17,11 +17,14 @@ def epoch_steps(job, epoch=0):
 
 
 def queries(job, epoch=0):
-    return [texts(job, job.schedule.plan(step).retrieval.queries) for step in epoch_steps(job, epoch)]
+    return [texts(job, job.schedule.batch(step).batches["contrastive"].queries) for step in epoch_steps(job, epoch)]
 
 
 def answers(job, epoch=0):
-    found = (replies(job.data.preparer.encoder, job.schedule.plan(n).conversations) for n in epoch_steps(job, epoch))
+    found = (
+        replies(job.data.preparer.encoder, job.schedule.batch(n).batches["language"].sequences)
+        for n in epoch_steps(job, epoch)
+    )
     return [[text.removesuffix("<|im_end|>") for text in batch] for batch in found]
 
 
@@ -38,8 +41,14 @@ def test_a_step_depends_on_the_seed_and_its_number_alone(job_of):
 
     def plans(steps, **flags):
         job = job_of(rows, numbered_chats(7), batch_size=4, **flags)
-        found = {step: job.schedule.plan(step) for step in steps}
-        return {n: texts(job, p.retrieval.queries + p.retrieval.passages + p.conversations) for n, p in found.items()}
+        found = {step: job.schedule.batch(step) for step in steps}
+        return {
+            n: texts(
+                job,
+                p.batches["contrastive"].queries + p.batches["contrastive"].passages + p.batches["language"].sequences,
+            )
+            for n, p in found.items()
+        }
 
     steps = range(1, 10)
     assert plans(steps) == plans(reversed(steps), max_steps=50, micro_batch_tokens=16)
@@ -96,7 +105,7 @@ def test_a_cap_keeps_the_same_random_rows_in_every_epoch(job_of, dump):
 def test_passages_are_distinct_and_known_positives_masked_across_rows(job_of):
     rows = [pair("q", "one"), pair("q", "two"), pair("r", "one", "three"), pair("s", "three", "two")]
     job = job_of(rows)
-    batch = job.schedule.plan(1).retrieval
+    batch = job.schedule.batch(1).batches["contrastive"]
     asked, passages = texts(job, batch.queries), texts(job, batch.passages)
     assert sorted(passages) == ["one", "three", "two"]
     positives = [(query, passages[column]) for query, column in zip(asked, batch.positives, strict=True)]
@@ -108,7 +117,7 @@ def test_passages_are_distinct_and_known_positives_masked_across_rows(job_of):
 def test_hard_negatives_are_limited_by_the_group_and_never_a_known_positive(job_of):
     sources = [pair("q", "p", "known", "n0", "n1", "n2")], [pair("q", "known", "n0")]
     job = job_of(*sources, train_group_size=3)
-    batches = [texts(job, job.schedule.plan(step).retrieval.passages) for step in range(1, 41)]
+    batches = [texts(job, job.schedule.batch(step).batches["contrastive"].passages) for step in range(1, 41)]
     assert {len(batch) for batch in batches if batch[0] == "p"} == {3}
     assert {text for batch in batches if batch[0] == "p" for text in batch[1:]} == {"n0", "n1", "n2"}
 
@@ -141,4 +150,4 @@ def test_data_without_negatives_is_refused(sources, flags, remedy, job_of):
 def test_one_negative_anywhere_is_enough(sources, flags, job_of):
     schedule = job_of(*sources, **flags).schedule
     schedule.check_negatives()
-    assert len(schedule.plan(1).retrieval.passages) == 2
+    assert len(schedule.batch(1).batches["contrastive"].passages) == 2

@@ -12,15 +12,22 @@ from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
 from adaptgrit.model.fastpaths import fusion, kernel_probes
 from adaptgrit.model.grit import GritModel
-from adaptgrit.training.module import compute_gradients
 from tests.support import tiny
-from tests.support.reference import PlainModel, distance, disturb_adapters, gradients_of, load_stock, start_run
+from tests.support.reference import (
+    PlainModel,
+    compute_gradients,
+    distance,
+    disturb_adapters,
+    gradients_of,
+    load_stock,
+    start_run,
+)
 
 
 def error_against_peft(run):
     disturb_adapters(run)
     plain = PlainModel(load_stock(run.config.base.model), run.config.base.model, run)
-    compute_gradients(run, run.job.schedule.plan(1))
+    compute_gradients(run, run.job.schedule.batch(1))
     expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
     return distance(gradients_of(run), expected)
 
@@ -103,14 +110,14 @@ def test_a_step_reads_no_value_until_its_last_pass_is_queued(flags, monkeypatch)
     run = start_run(**flags, micro_batch_tokens=60)
     monkeypatch.setattr(GritModel, "forward", lambda *inputs: events.append("pass") or forward(*inputs))
     with Watch():
-        compute_gradients(run, run.job.schedule.plan(1))
+        compute_gradients(run, run.job.schedule.batch(1))
     assert events == ["pass"] * (len(events) - 2) + ["read"] * 2
 
 
 def test_tf32_holds_within_a_step_only(flags):
     run, seen = start_run(**flags, tf32=True), set()
     run.model.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.fp32_precision))
-    compute_gradients(run, run.job.schedule.plan(1))
+    compute_gradients(run, run.job.schedule.batch(1))
     assert seen == {"tf32"} != {torch.backends.cuda.matmul.fp32_precision}
 
 

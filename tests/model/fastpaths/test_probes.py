@@ -79,7 +79,7 @@ def test_two_threads_can_embed_and_score_at_once(family, model_of, flags):
     def compute(task):
         return run.model(batch, task)
 
-    tasks = ["embed", "score"] * 40
+    tasks = ["embed", "lm_loss"] * 40
     expected = {task: compute(task) for task in tasks[:2]}
     with ThreadPoolExecutor(2) as pool:
         assert all(
