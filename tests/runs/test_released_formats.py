@@ -7,6 +7,13 @@ from pathlib import Path
 import pytest
 
 import adaptgrit
+from adaptgrit.config.compatibility import MEANING_OF_ABSENT
+from adaptgrit.config.files import resolve_train_config
+from adaptgrit.config.flags import flags_of
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.runs.manifest import read_manifest
+from adaptgrit.runs.state import TrainState
 from tests.support.ranks import steps_of
 
 
@@ -18,3 +25,21 @@ def test_it_merges_and_resumes_as_its_release_did(name, tmp_path, monkeypatch):
     expected = json.loads(Path("losses.json").read_text())
     assert [line["loss"] for line in steps_of(run)] == pytest.approx(expected, rel=1e-4)
     assert adaptgrit.merge(run, "after", dtype="fp32").verified
+
+
+def test_a_flag_that_an_old_run_lacks_has_a_stated_meaning(tmp_path, monkeypatch):
+    """A new flag needs an entry, or old runs would take its default for new ones."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "format-1"))
+    stored = json.loads(Path("run/adaptgrit.json").read_text())["settings"]
+    assert MEANING_OF_ABSENT.keys() == flags_of(TrainConfig).keys() - stored.keys()
+    assert read_manifest(Path("run")).settings.run.save_minutes == 0
+    assert resolve_train_config(None, {"output_dir": "run", "resume": True}).run.save_minutes == 0
+
+
+def test_state_json_keeps_its_keys():
+    stored = json.loads((Path(__file__).parent / "format-1/run/checkpoint-2/state.json").read_text())
+    state = TrainState.from_json(stored)
+    assert state.plans == {"contrastive": MicrobatchPlan(115, "none", 230), "language": MicrobatchPlan(133)}
+    written = state.to_json()
+    assert [plan.pop("lanes") for plan in written["fit"].values()] == [1, 1]
+    assert written | {"digests": stored["digests"]} == stored | {"is_timed": False}
