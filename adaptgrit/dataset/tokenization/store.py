@@ -22,7 +22,7 @@ from adaptgrit.dataset.spacing import gist
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 4
+STORE_VERSION = 5
 
 # An example is `count` sequences from `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its place in the source, and `key` is equal for duplicates. `question` is equal for

@@ -5,10 +5,12 @@ import datetime
 import gzip
 import json
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from adaptgrit.dataset.rows import MAX_NESTING, MAX_ROW_CHARACTERS
+from adaptgrit.dataset.sources.text import detect_encoding
 from adaptgrit.errors import InputError
 from tests.dataset.support import FORMS, as_jsonl, as_table, chat, numbered_pairs, pair, read_examples
 from tests.support import tiny
@@ -17,6 +19,7 @@ EXAMPLES = [pair("café?", "1,50 €"), pair("why", "a; b")]
 CSV = 'query,pos\ncafé?,"1,50 €"\nwhy,a; b\n'
 JSONL = as_jsonl(EXAMPLES)
 ARRAY = json.dumps(EXAMPLES, indent=2, ensure_ascii=False)
+FILLER = as_jsonl([pair("q", "p") | {"note": "x" * 2**20}])
 MESSY = {
     "semicolons.csv": 'query;pos\ncafé?;1,50 €\nwhy;"a; b"\n',
     "sep_line.csv": "\ufeffsep=|\r\nquery|pos\r\ncafé?|1,50 €\r\nwhy|a; b\r\n",
@@ -56,17 +59,63 @@ def test_a_guessed_code_page_is_announced(cli, weightless, write):
     assert "read as Windows-1252 it has café, €" in errors
 
 
-def test_another_code_page_is_asked_for(dump, refused, write):
+def test_another_code_page_is_asked_for(cli, dump, weightless, write):
     path = write("rows.csv", "\n".join(["query,pos", "why,so", "почему,потому"]).encode("cp1251"))
-    assert "near line 3).\nSave it as UTF-8, or name its code page, as in --data_encoding" in refused(path)
+    _, _, errors = cli("data", model=weightless, train_data=path)
+    assert "read as Windows-1252 it has ïî÷åìó, ïîòîìó. If that is wrong, pass --data_encoding" in errors
     assert dump(path, data_encoding="cp1251") == [pair("why", "so"), pair("почему", "потому")]
 
 
-def test_one_stray_byte_does_not_garble_the_rest_of_a_file(dump, refused, write):
-    filler = as_jsonl([pair("q", "p") | {"note": "x" * 2**20}])
-    path = write("rows.jsonl", b'{"query": "caf\xe9", "pos": "p"}\n' + (filler + JSONL).encode())
-    assert 'line 1: "query" has a broken character at position 4' in refused(path)
-    assert dump(path, skip_bad_rows=True) == [pair("q", "p"), *EXAMPLES]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_named_code_page_leaves_unicode_files_alone(encoding, dump, write):
+    assert dump(write("rows.csv", CSV.encode(encoding)), data_encoding="cp1251") == EXAMPLES
+
+
+def test_a_stray_byte_in_the_sample_is_announced_and_can_be_found(cli, dump, refused, weightless, write):
+    path = write("rows.jsonl", b'{"query": "caf\xe9", "pos": "p"}\n' + (FILLER + JSONL).encode())
+    _, _, errors = cli("data", model=weightless, train_data=path)
+    assert "read as Windows-1252 it has café, cafÃ©" in errors
+    assert 'line 1: "query" has a broken character at position 4' in refused(path, data_encoding="utf-8")
+    assert dump(path, skip_bad_rows=True, data_encoding="utf-8") == [pair("q", "p"), *EXAMPLES]
+
+
+def test_a_file_in_no_candidate_encoding_has_bad_rows_until_its_code_page_is_named(dump, refused, write):
+    path = write("rows.csv", "query,pos\nwhy,so\nこれは、本です,ab\n".encode("shift_jis"))
+    assert 'line 3: "query" has a broken character' in refused(path)
+    assert dump(path, data_encoding="shift_jis") == [pair("why", "so"), pair("これは、本です", "ab")]
+
+
+def test_a_stray_byte_past_the_sample_makes_only_its_row_bad(refused, write):
+    path = write("rows.jsonl", (JSONL + FILLER * 2).encode() + b'{"query": "caf\xe9", "pos": "p"}\n')
+    assert 'line 5: "query" has a broken character at position 4' in refused(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    ["query,pos\ncafé,a\nwhy,b\n", "query,pos\ncafé,ab\nwhy,b\n", FILLER * 3 + JSONL],
+    ids=["odd length", "even length", "long ASCII opening"],
+)
+def test_few_accents_are_enough_and_only_a_guess_warns(text, encoding, write, monkeypatch):
+    monkeypatch.setattr("adaptgrit.dataset.sources.text.logger", logger := Mock())
+    content = text.encode(encoding)
+    assert content.decode(detect_encoding(write("rows", content), None)) == text
+    assert logger.warning.called == (encoding != "utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("padding", range(4))
+def test_a_sample_does_not_end_inside_a_character(encoding, padding, write):
+    text = "text" + " " * padding + "\n" + "a lamp 😀😀😀😀😀😀😀😀 日本語\n" * 60_000
+    content = text.encode(encoding)
+    assert content.decode(detect_encoding(write("rows.csv", content), None)) == text
+
+
+@pytest.mark.parametrize("text", ["{[<>]}|#$%^&*", "∑∫≈→ │──┤", "\x1b[0m é", "a\u200bb", "Ã©", "# coding: cp1251 é"])
+def test_utf8_that_looks_messy_is_still_utf8(text, write):
+    for count in (1, 2, 500):
+        rows = [pair(text, text)] * count
+        assert read_examples(write("rows.jsonl", rows)) == rows
 
 
 def test_text_stays_as_typed(write):
