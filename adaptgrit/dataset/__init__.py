@@ -1,1 +1,1 @@
-"""From files to the packed batches of a step."""
+"""Reads data files, tokenises their rows, and builds the packed batches of each training step."""

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from adaptgrit.dataset.keys import is_among, places_of_shared
+from adaptgrit.dataset.keys import indices_of_shared, is_among
 from adaptgrit.dataset.sources.source import Source
 from adaptgrit.dataset.tokenization.store import TokenStore
 
@@ -16,7 +16,10 @@ SequenceKind = Literal["queries", "positives", "passages", "conversations"]
 
 @dataclass(frozen=True)
 class Part:
-    """One source. `pairs` and `conversations` are the store's entries that its cap leaves."""
+    """One tokenised source.
+
+    `pairs` and `conversations` are the store's entries that --source_max_rows and any split leave.
+    """
 
     source: Source
     fingerprint: str
@@ -25,14 +28,14 @@ class Part:
     conversations: np.ndarray
     weight: float = 1.0
     from_cache: bool = False
-    # The examples that --eval_fraction put on the other side.
+    # How many examples --eval_fraction put on the other side of the split.
     num_split_off: int = 0
 
     def examples(self, kind: Kind) -> np.ndarray:
         return self.pairs if kind == "pairs" else self.conversations
 
     def sequence_numbers(self, kind: SequenceKind) -> np.ndarray:
-        """The store's numbers for all sequences of this kind, in the order of their examples."""
+        """Return the store's indices of all sequences of this kind, in the order of their examples."""
         if kind == "queries":
             return self.pairs["first"]
         if kind == "conversations":
@@ -43,13 +46,16 @@ class Part:
         return np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
     def sequence_keys(self, kind: SequenceKind) -> np.ndarray:
+        """Return the hashes (`Tokens.key`) of all sequences of this kind, in the order of their examples."""
         return self.store.sequences["key"][self.sequence_numbers(kind)]
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """All tokenised sources of the training data, or of the held-out data."""
+
     parts: tuple[Part, ...]
-    # The sorted keys of passages that belong to the other side of a split, and so serve as no negatives here.
+    # The sorted keys of passages that belong to the other side of a split, and so must not be negatives here.
     barred: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def count(self, kind: Kind) -> int:
@@ -60,26 +66,30 @@ class Corpus:
         return any(part.store.summary.num_chats for part in self.parts)
 
     def are_positives(self, query_key: int, passage_keys: np.ndarray) -> np.ndarray:
-        """As fast for a query with a million known positives as for a query with one."""
+        """Return a mask of the passages that are known positives of the query.
+
+        This is as fast for a query with a million known positives as for a query with one.
+        """
         return is_among(passage_keys, self._positives_of(query_key))
 
     def find_positives(self, query_key: int, ordered_keys: np.ndarray) -> np.ndarray:
-        """The places of the query's known positives among sorted, distinct passage keys."""
-        return places_of_shared(ordered_keys, self._positives_of(query_key))
+        """Return the indices of the query's known positives in an array of sorted, distinct passage keys."""
+        return indices_of_shared(ordered_keys, self._positives_of(query_key))
 
     def _positives_of(self, query_key: int) -> np.ndarray:
-        """The sorted keys of every passage that any row, of any source, gives as a positive of this query."""
-        queries, positives = self._matches
+        """Return the sorted keys of every passage that any row, of any source, gives as a positive of this query."""
+        queries, positives = self._query_positive_keys
         key = np.uint64(query_key)
         return positives[queries.searchsorted(key, "left") : queries.searchsorted(key, "right")]
 
     def shared_instruction(self, role: str) -> str | None:
-        """The instruction that all queries, or all passages, have; None if they differ."""
+        """Return the instruction that all queries, or all passages, have; None if they differ."""
         found = {text for part in self.parts for text in part.store.summary.instructions.get(role, [])}
         return found.pop() if len(found) == 1 else None
 
     @cached_property
-    def _matches(self) -> tuple[np.ndarray, np.ndarray]:
+    def _query_positive_keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two aligned arrays with the keys of every (query, positive), sorted by query and then by positive."""
         queries = np.concatenate(
             [np.repeat(part.sequence_keys("queries"), part.pairs["num_positives"]) for part in self.parts]
         )

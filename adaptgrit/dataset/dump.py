@@ -14,21 +14,30 @@ from adaptgrit.dataset.tokenization.store import Summary
 
 
 def dump_examples(path: Path, data: Data) -> None:
-    """Texts are whole, although their tokens may be cut."""
+    """Write the training examples to `path` as JSONL.
+
+    Texts are written whole, even where their tokens are truncated.
+    """
     with path.open("w", encoding="utf-8") as file:
         for part in data.train.parts:
-            kept = {is_pair: np.zeros(part.store.summary.num_rows, bool) for is_pair in (True, False)}
-            kept[True][part.pairs["row"]] = kept[False][part.conversations["row"]] = True
+            has_pair = np.zeros(part.store.summary.num_rows, bool)
+            has_conversation = np.zeros(part.store.summary.num_rows, bool)
+            has_pair[part.pairs["row"]] = True
+            has_conversation[part.conversations["row"]] = True
             entries = iter(part.pairs)
             for number, row in enumerate(part.source.rows()):
-                if kept[True][number] or kept[False][number]:
-                    for example in data.preparer.layouts.read_examples(row, Summary()):
-                        if kept[isinstance(example, Pair)][number]:
-                            if isinstance(example, Pair):
-                                example = _without_barred(example, part, next(entries), data.train.barred)
-                            file.write(json.dumps(example.to_json(), ensure_ascii=False) + "\n")
+                if not has_pair[number] and not has_conversation[number]:
+                    continue
+                for example in data.preparer.layouts.read_examples(row, Summary()):
+                    is_kept = has_pair[number] if isinstance(example, Pair) else has_conversation[number]
+                    if not is_kept:
+                        continue
+                    if isinstance(example, Pair):
+                        example = _without_barred(example, part, next(entries), data.train.barred)
+                    file.write(json.dumps(example.to_json(), ensure_ascii=False) + "\n")
 
 
 def _without_barred(pair: Pair, part: Part, entry: np.void, barred: np.ndarray) -> Pair:
+    """Return the pair without the negatives whose keys are in `barred` (see `Corpus.barred`)."""
     keys = part.store.sequences["key"][entry["first"] + 1 + entry["num_positives"] : entry["first"] + entry["count"]]
     return Pair(pair.query, pair.positives, tuple(itertools.compress(pair.negatives, ~is_among(keys, barred))))

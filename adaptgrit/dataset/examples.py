@@ -1,11 +1,11 @@
-"""What a row means, whatever its file or layout."""
+"""The examples that rows are parsed into, whatever their file format or layout, and the errors that reject a row."""
 
 from dataclasses import dataclass
 from typing import Any
 
 
 class BadRow(Exception):
-    """A fault in one row. Whoever knows the file and the line adds them."""
+    """An error in one row. The caller that knows the file and the line adds them to the message."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)
@@ -13,11 +13,13 @@ class BadRow(Exception):
 
 
 class DroppedRow(Exception):
-    """A sound row that has nothing to teach. Its text is the reason under which it is counted."""
+    """Raised for a valid row that has nothing to train on. The message is the reason it is counted under."""
 
 
 @dataclass(frozen=True)
 class Text:
+    """A query or passage, with its embedding instruction if it has one."""
+
     text: str
     instruction: str = ""
 
@@ -27,6 +29,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Pair:
+    """A retrieval example: a query, its positive passages and any hard negatives."""
+
     query: Text
     positives: tuple[Text, ...]
     negatives: tuple[Text, ...] = ()
@@ -45,19 +49,22 @@ class Pair:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages in the form that chat templates take. An assistant message with `"weight": 0` is context only."""
+    """A chat example, in the form that chat templates take. An assistant message with `"weight": 0` is context only."""
 
     messages: tuple[dict[str, Any], ...]
     tools: tuple[dict[str, Any], ...] = ()
 
     @property
     def question(self) -> str:
-        """All that the user says, since dialogues often open alike."""
+        """All the user's messages, joined. The first alone would not do, since dialogues often open alike."""
         return " ".join(message["content"] for message in self.messages if message["role"] == "user")
 
     @property
     def supervised_turns(self) -> list[int]:
-        """An opening message of the assistant answers nothing, so it is context too."""
+        """The indices of the assistant messages to train on.
+
+        An assistant message that opens the conversation answers nothing, so it is context only.
+        """
         return [
             number
             for number, message in enumerate(self.messages)
@@ -70,7 +77,7 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Completion:
-    """Text that no template touches. Without a prompt it is supervised whole."""
+    """A raw-text example, to which no chat template is applied. Without a prompt, all of it is supervised."""
 
     prompt: str | None
     completion: str

@@ -1,4 +1,7 @@
-"""--eval_fraction. Examples that share a query, a positive, a prompt or a row form a group, which is never divided."""
+"""Splits a held-out set off the training data, for --eval_fraction.
+
+Examples that share a query, a positive, a prompt or a row form a group, and a group is never divided.
+"""
 
 import dataclasses
 
@@ -9,27 +12,29 @@ from adaptgrit.dataset.keys import distinct, is_among
 from adaptgrit.errors import InputError
 
 _KINDS: tuple[Kind, ...] = ("pairs", "conversations")
-# Not --seed, so that runs of several seeds are scored on the same rows.
+# Fixed rather than --seed, so that runs with different seeds are evaluated on the same rows.
 _SEED = 0
 
 
 def hold_out(corpus: Corpus, fraction: float) -> tuple[Corpus, Corpus]:
-    """The rest and the held-out share. A passage of one side is no hard negative on the other."""
+    """Split the corpus and return (training, held-out). A passage of one side is no hard negative on the other."""
     if not corpus.count("pairs") + corpus.count("conversations"):
         return corpus, Corpus(())
     sizes = [len(part.examples(kind)) for part in corpus.parts for kind in _KINDS]
     kinds = np.repeat(np.arange(len(sizes)) % 2, sizes)
-    chosen = np.split(_choose(_find_groups(corpus, sum(sizes)), kinds, fraction), np.cumsum(sizes)[:-1])
-    sides: tuple[list[Part], list[Part]] = [], []
+    chosen = np.split(_choose_held_out(_find_groups(corpus, sum(sizes)), kinds, fraction), np.cumsum(sizes)[:-1])
+    train: list[Part] = []
+    held_out: list[Part] = []
     for part, pairs, conversations in zip(corpus.parts, chosen[::2], chosen[1::2], strict=True):
-        sides[0].append(_subset(part, ~pairs, ~conversations))
-        sides[1].append(_subset(part, pairs, conversations))
-    held_positives = distinct(np.concatenate([part.sequence_keys("positives") for part in sides[1]]))
-    trained = distinct(np.concatenate([part.sequence_keys("passages") for part in sides[0]]))
-    return Corpus(tuple(sides[0]), held_positives), Corpus(tuple(sides[1]), trained[~is_among(trained, held_positives)])
+        train.append(_subset(part, ~pairs, ~conversations))
+        held_out.append(_subset(part, pairs, conversations))
+    held_positives = distinct(np.concatenate([part.sequence_keys("positives") for part in held_out]))
+    trained = distinct(np.concatenate([part.sequence_keys("passages") for part in train]))
+    return Corpus(tuple(train), held_positives), Corpus(tuple(held_out), trained[~is_among(trained, held_positives)])
 
 
 def _subset(part: Part, pairs: np.ndarray, conversations: np.ndarray) -> Part:
+    """Return the part with only the examples that the two boolean masks select."""
     return dataclasses.replace(
         part,
         pairs=part.pairs[pairs],
@@ -39,7 +44,7 @@ def _subset(part: Part, pairs: np.ndarray, conversations: np.ndarray) -> Part:
 
 
 def _find_groups(corpus: Corpus, num_examples: int) -> np.ndarray:
-    """For each example, the lowest number in its connected component."""
+    """Return each example's group id: the lowest example index in its connected component."""
     links: list[tuple[np.ndarray, np.ndarray]] = []
     first = first_row = 0
     for part in corpus.parts:
@@ -65,16 +70,17 @@ def _find_groups(corpus: Corpus, num_examples: int) -> np.ndarray:
     return groups
 
 
-def _choose(groups: np.ndarray, kinds: np.ndarray, fraction: float) -> np.ndarray:
+def _choose_held_out(groups: np.ndarray, kinds: np.ndarray, fraction: float) -> np.ndarray:
+    """Return a mask of the examples to hold out: random whole groups, up to `fraction` of each kind."""
     counts = np.zeros((len(groups), len(_KINDS)), np.int64)
     np.add.at(counts, (groups, kinds), 1)
     totals, is_chosen = counts.sum(0), np.zeros(len(groups), bool)
-    room = np.minimum(np.ceil(np.round(fraction * totals, 6)), np.maximum(totals - 1, 0))
+    remaining = np.minimum(np.ceil(np.round(fraction * totals, 6)), np.maximum(totals - 1, 0))
     order = np.random.RandomState(_SEED).permutation(distinct(groups))
     for group in order:
-        if (counts[group] <= room).all():
-            is_chosen[group], room = True, room - counts[group]
-            if not room.any():
+        if (counts[group] <= remaining).all():
+            is_chosen[group], remaining = True, remaining - counts[group]
+            if not remaining.any():
                 break
     for kind, total, num_chosen in zip(_KINDS, totals, counts[is_chosen].sum(0), strict=True):
         if total and not num_chosen:

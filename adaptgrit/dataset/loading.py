@@ -1,4 +1,4 @@
-"""From the data flags to corpora, through the cache of token stores."""
+"""Loads the data that the flags name as tokenised corpora, through the on-disk token cache."""
 
 import dataclasses
 import itertools
@@ -35,8 +35,8 @@ _MAX_ROWS_COUNTED = 200_000
 
 
 @dataclass(frozen=True)
-class Located:
-    """A source, with the weight and cap of the entry that named it."""
+class WeightedSource:
+    """A source, with the --source_weights and --source_max_rows values of the entry that named it."""
 
     source: Source
     weight: float = 1.0
@@ -45,27 +45,36 @@ class Located:
 
 @dataclass(frozen=True)
 class Sources:
-    train: list[Located]
-    held_out: list[Located]
+    """The training and held-out sources, located but not yet read."""
+
+    train: list[WeightedSource]
+    held_out: list[WeightedSource]
 
 
 @dataclass(frozen=True)
 class Data:
+    """The tokenised training and held-out data, and the preparer that tokenised them."""
+
     train: Corpus
     held_out: Corpus
     preparer: Preparer
 
 
 def locate_data(config: TrainConfig) -> Sources:
-    """Needs no model, so a mistyped path is reported before anything is downloaded."""
+    """Resolve --train_data and --eval_data to sources.
+
+    This needs no model, so a mistyped path is reported before anything is downloaded.
+    """
     data = config.data
     options = ReadOptions(_layout_reader(config).score_header, config.reading.data_encoding)
     train = [
-        Located(source, data.weight_of(number), data.max_rows_of(number))
+        WeightedSource(source, data.weight_of(number), data.max_rows_of(number))
         for number, entry in enumerate(data.train_data)
         for source in locate_sources(entry, options)
     ]
-    held_out = [Located(source) for entry in data.eval_data for source in locate_sources(entry, options, held_out=True)]
+    held_out = [
+        WeightedSource(source) for entry in data.eval_data for source in locate_sources(entry, options, held_out=True)
+    ]
     return Sources(train, held_out)
 
 
@@ -76,6 +85,7 @@ def load_data(
     template: str,
     track: Track = untracked,
 ) -> Data:
+    """Tokenise the sources or open their cached tokens, apply --eval_fraction, and return the corpora."""
     objective, batch = config.objective, config.batch
     preparer = Preparer(
         _layout_reader(config),
@@ -92,8 +102,8 @@ def load_data(
         config.reading.data_encoding,
     )
 
-    def load(located: Sequence[Located]) -> Corpus:
-        return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in located))
+    def load(weighted: Sequence[WeightedSource]) -> Corpus:
+        return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in weighted))
 
     remove_abandoned_stores(cache_folder() / "tokens")
     data = Data(load(sources.train), load(sources.held_out), preparer)
@@ -104,13 +114,14 @@ def load_data(
 
 
 def _layout_reader(config: TrainConfig) -> LayoutReader:
-    # Unified reads rows as auto does, so the two share their stores.
+    # --mode unified reads rows as --mode auto does, so the two share their token stores.
     mode = "auto" if config.objective.mode == "unified" else config.objective.mode
     return LayoutReader.for_flags(mode, config.reading)
 
 
-def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainConfig, track: Track) -> Part:
-    source, skips = located.source, config.reading.skip_bad_rows
+def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config: TrainConfig, track: Track) -> Part:
+    """Open or write one source's token store, and return its examples within --source_max_rows."""
+    source, skip_bad_rows = weighted.source, config.reading.skip_bad_rows
     fingerprint = source.fingerprint()
     folder = cache_folder() / "tokens" / combine_fingerprints(fingerprint, recipe)
     cache, remedy = f"the token cache in {cache_folder()}", "or set ADAPTGRIT_CACHE to another folder"
@@ -120,33 +131,39 @@ def _load_part(located: Located, preparer: Preparer, recipe: str, config: TrainC
         raise system_refusal(f"{cache} cannot be read", error, f"Check its permissions, {remedy}") from None
     if store is None:
         try:
-            with closing(_checked_chunks(source, preparer, skips, track)) as chunks:
+            with closing(_checked_chunks(source, preparer, skip_bad_rows, track)) as chunks:
                 store = write_store(folder, chunks)
         except OSError as error:
             raise system_refusal(f"{cache} cannot be written", error, f"Free some space, {remedy}") from None
     summary = store.summary
-    check_rows(source, summary, skips)
+    check_rows(source, summary, skip_bad_rows)
     pairs, conversations = store.pairs, store.conversations
-    if located.max_rows is not None:
+    if weighted.max_rows is not None:
         rows = distinct(np.concatenate([pairs["row"], conversations["row"]]))
         kept = np.zeros(summary.num_rows, bool)
-        kept[np.random.RandomState(config.optimizer.seed).permutation(rows)[: located.max_rows]] = True
+        kept[np.random.RandomState(config.optimizer.seed).permutation(rows)[: weighted.max_rows]] = True
         pairs, conversations = (examples[kept[examples["row"]]] for examples in (pairs, conversations))
-    return Part(source, fingerprint, store, pairs, conversations, located.weight, from_cache=cached is not None)
+    return Part(source, fingerprint, store, pairs, conversations, weighted.weight, from_cache=cached is not None)
 
 
-def _checked_chunks(source: Source, preparer: Preparer, skips: bool, track: Track) -> Generator[Chunk, None, None]:
+def _checked_chunks(
+    source: Source, preparer: Preparer, skip_bad_rows: bool, track: Track
+) -> Generator[Chunk, None, None]:
+    """Yield the source's tokenised chunks. Raise InputError at a bad row, unless bad rows are skipped."""
     seen = Summary()
     with closing(prepare_chunks(preparer, track(source.rows(), f"Tokenising {source.name}"))) as chunks:
         for chunk in chunks:
             seen.add(chunk.summary)
-            if seen.num_bad_rows and not skips:
-                raise _bad_row_error(source, seen, _count_remaining_faults(source, preparer, seen))
+            if seen.num_bad_rows and not skip_bad_rows:
+                raise _bad_row_error(source, seen, _count_remaining_bad_rows(source, preparer, seen))
             yield chunk
 
 
-def _count_remaining_faults(source: Source, preparer: Preparer, seen: Summary) -> bool:
-    """Read on without tokenising, for the count in the message. Returns whether rows are left uncounted."""
+def _count_remaining_bad_rows(source: Source, preparer: Preparer, seen: Summary) -> bool:
+    """Read on without tokenising, and add to `seen` for the count in the error message.
+
+    Return whether rows are left uncounted.
+    """
     if seen.num_bad_rows == seen.num_rows:
         return False
     rows = itertools.islice(source.rows(), seen.num_rows, None)
@@ -154,15 +171,16 @@ def _count_remaining_faults(source: Source, preparer: Preparer, seen: Summary) -
         seen.num_rows += 1
         try:
             preparer.layouts.read_examples(row, Summary())
-        except BadRow as fault:
-            seen.note_fault(row.place, fault)
+        except BadRow as bad_row:
+            seen.note_bad_row(row.place, bad_row)
     return next(rows, None) is not None
 
 
-def check_rows(source: Source, summary: Summary, skips: bool) -> None:
+def check_rows(source: Source, summary: Summary, skip_bad_rows: bool) -> None:
+    """Raise InputError if the source is empty, has only bad rows, or has bad rows that are not to be skipped."""
     if not summary.num_rows:
         raise InputError(f"{source.name} has no rows.\nGive a file with data, or leave it out.")
-    if summary.num_bad_rows and (not skips or summary.num_bad_rows == summary.num_rows):
+    if summary.num_bad_rows and (not skip_bad_rows or summary.num_bad_rows == summary.num_rows):
         raise _bad_row_error(source, summary)
 
 
@@ -171,11 +189,12 @@ def _bad_row_error(source: Source, summary: Summary, more_rows: bool = False) ->
     if summary.num_bad_rows < summary.num_rows:
         total = f"the first {summary.num_rows:,}" if more_rows else f"{summary.num_rows:,}"
         remedy += f", or pass --skip_bad_rows to leave such rows out ({summary.num_bad_rows:,} of {total} here)"
-    # A place or a cause may quote the row.
+    # The location or the cause may quote text from the row, so its line breaks are removed.
     return InputError(" ".join(f"{source.name}, {place}: {cause}.".splitlines()) + f"\n{remedy}.")
 
 
 def check_fields_used(summaries: Sequence[Summary], config: ReadingConfig) -> None:
+    """Raise InputError if a column-mapping flag, such as --dataset_field, matched no row of any source."""
     used = {name for summary in summaries for name in summary.layouts}
     mapped = {
         DATASET_FIELD: config.dataset_field,

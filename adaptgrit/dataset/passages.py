@@ -1,4 +1,7 @@
-"""A text for each line of a text file, or for each row of a data file. None is left out, so numbers stay aligned."""
+"""Reads texts to embed or search: one for each line of a text file, or each row of a data file.
+
+No line or row is left out, so that output positions stay aligned with the input.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,7 +11,7 @@ from typing import Any
 
 from adaptgrit.config.inference import Role, TextsConfig
 from adaptgrit.dataset.examples import BadRow, DroppedRow, Text
-from adaptgrit.dataset.layouts.fields import Fields, is_blank, optional_text, quoted, unspell
+from adaptgrit.dataset.layouts.fields import Fields, is_blank, optional_text, parse_list_cell, quoted
 from adaptgrit.dataset.layouts.pairs import parse_passages, parse_text
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Row, check_limits, plain_name, too_large
 from adaptgrit.dataset.sources.beir import is_beir
@@ -25,7 +28,7 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Passage:
-    """`name` is the row's id or, if it has none, its place."""
+    """One text to embed or search. `name` is the row's id or, if it has none, its location, such as "line 12"."""
 
     name: str
     text: Text
@@ -33,7 +36,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class Passages:
-    """Read anew each time that it is iterated, so that its size costs no memory."""
+    """An iterable over the passages of some sources. Each iteration reads them again, so none are held in memory."""
 
     sources: Sequence[Source]
     role: Role
@@ -44,8 +47,8 @@ class Passages:
             for row in source.rows_or_lines() if isinstance(source, FileSource) else source.rows():
                 try:
                     yield self._read(row, f"{source.name}, {row.place}" if len(self.sources) > 1 else row.place)
-                except BadRow as fault:
-                    raise InputError(f"{source.name}, {row.place}: {fault.cause}.\n{fault.remedy}.") from None
+                except BadRow as bad_row:
+                    raise InputError(f"{source.name}, {row.place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
 
     def _read(self, row: Row, place: str) -> Passage:
         if isinstance(row.value, BadRow | DroppedRow):
@@ -64,15 +67,17 @@ class Passages:
         return Passage(name or place, self._text(fields, column))
 
     def _text(self, fields: Fields, column: str) -> Text:
+        """Return the column's text: the first passage of a column of positives, else the text after any title."""
         value: Any = fields[column]
         if column in _POSITIVES:
             return next(iter(parse_passages(value, column)), Text(""))
-        text = Text("") if is_blank(value) else parse_text(unspell(value), f'"{column}"')
+        text = Text("") if is_blank(value) else parse_text(parse_list_cell(value), f'"{column}"')
         title = optional_text(fields.get("title"), '"title"') if self.role == "document" and not self.column else ""
         return Text(" ".join(part for part in (title, text.text) if part.strip()), text.instruction)
 
 
 def open_passages(entry: str, role: Role, config: TextsConfig) -> Passages:
+    """Return the passages of a data entry. Of a BEIR folder, `role` chooses the corpus or the queries."""
     known = {plain_name(config.text_field)} if config.text_field else set(_COLUMNS[role])
     options = ReadOptions(lambda names: int(not known.isdisjoint(map(plain_name, names))), config.data_encoding)
     if is_beir(folder := Path(os.path.expanduser(entry))):  # noqa: PTH111

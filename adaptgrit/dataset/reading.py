@@ -1,4 +1,4 @@
-"""Examples as text, in memory, for the commands that score or mine them."""
+"""Reads examples into memory as text, without tokenising, for the commands that evaluate or mine them."""
 
 import logging
 from collections.abc import Sequence
@@ -16,17 +16,19 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Placed:
-    """`place` names the source and the line."""
+    """An example with its location. `place` names the source and the line."""
 
     place: str
     example: Example
 
 
 def read_options(reading: ReadingConfig) -> ReadOptions:
+    """Return the options for opening files under these reading flags."""
     return ReadOptions(LayoutReader.for_flags("auto", reading).score_header, reading.data_encoding)
 
 
 def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -> list[Placed]:
+    """Return every example of the sources that `mode` uses, and log how many rows were left out and why."""
     layouts, found, summaries = LayoutReader.for_flags(mode, reading), [], []
     for source in sources:
         summaries.append(summary := Summary())
@@ -34,8 +36,8 @@ def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -
             summary.num_rows += 1
             try:
                 found += [Placed(f"{source.name}, {row.place}", one) for one in layouts.read_examples(row, summary)]
-            except BadRow as fault:
-                summary.note_fault(row.place, fault)
+            except BadRow as bad_row:
+                summary.note_bad_row(row.place, bad_row)
         check_rows(source, summary, reading.skip_bad_rows)
         for reason, count in (dict(summary.dropped) | {"bad row": summary.num_bad_rows}).items():
             if count:

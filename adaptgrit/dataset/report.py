@@ -1,4 +1,7 @@
-"""What a run would train on, as plain data: `adaptgrit data` shows all of it, and `train` a line per source."""
+"""Describes the data that a run would train on, as JSON-ready values.
+
+`adaptgrit data` shows all of it, and `train` one line per source.
+"""
 
 import itertools
 import logging
@@ -20,6 +23,7 @@ LIMIT_FLAGS = {"query": "query_max_len", "passage": "passage_max_len", "conversa
 
 
 def describe_source(part: Part) -> dict[str, Any]:
+    """Return one source's entry in the report: its counts, token lengths, and the rows truncated or left out."""
     summary = part.store.summary
     dropped = dict(summary.dropped)
     if summary.num_bad_rows:
@@ -46,7 +50,7 @@ def describe_source(part: Part) -> dict[str, Any]:
 
 
 def find_overlap(train: Corpus, held_out: Corpus) -> dict[str, int]:
-    """How many distinct held-out queries, positive passages and conversations are trained on too."""
+    """Count the distinct held-out queries, positive passages and conversations that are also trained on."""
 
     def shared(train_keys: list[np.ndarray], held_out_keys: list[np.ndarray]) -> int:
         return int(is_among(distinct(np.concatenate(held_out_keys)), distinct(np.concatenate(train_keys))).sum())
@@ -62,7 +66,10 @@ def find_overlap(train: Corpus, held_out: Corpus) -> dict[str, int]:
 
 
 def sample_rows(part: Part, tokenizer: Any, count: int) -> list[dict[str, Any]]:
-    """The first examples, decoded from their stored tokens into runs of marked (trained or pooled) and plain text."""
+    """Return the first `count` pairs and conversations, decoded from their stored tokens.
+
+    Each text is a list of spans, in which trained or pooled tokens are marked.
+    """
     samples = []
     for entry in part.pairs[:count]:
         query, *passages = part.store.read_example(entry)
@@ -77,6 +84,7 @@ def sample_rows(part: Part, tokenizer: Any, count: int) -> list[dict[str, Any]]:
 
 
 def summarise_source(source: dict[str, Any]) -> str:
+    """Return a one-line summary of a `describe_source` result."""
     counts = [_counted(source[kind], kind) for kind in ("pairs", "conversations") if source[kind]]
     notes = [f"{count:,} cut by --{LIMIT_FLAGS[kind]}" for kind, count in source["truncated"].items()]
     if source["estimated_lengths"]:
@@ -91,10 +99,12 @@ def summarise_source(source: dict[str, Any]) -> str:
 
 
 def summarise_overlap(overlap: dict[str, int]) -> str:
+    """Return a `find_overlap` result as text, which is empty if nothing is shared."""
     return ", ".join(_counted(count, kind) for kind, count in overlap.items() if count)
 
 
 def describe_briefly(data: Data, config: TrainConfig, uses_default_template: bool) -> None:
+    """Log one line per source, and any bad rows, overlap with held-out data or use of the default template."""
     for label, corpus in (("Data", data.train), ("Held out", data.held_out)):
         for source in map(describe_source, corpus.parts):
             logger.info("%s: %s: %s.", label, source["name"], summarise_source(source))
@@ -107,10 +117,12 @@ def describe_briefly(data: Data, config: TrainConfig, uses_default_template: boo
 
 
 def _counted(count: int, plural: str) -> str:
+    """Return the count with its noun, in the singular or the plural."""
     return f"{count:,} {plural if count > 1 else plural.replace('ies', 'y').removesuffix('s')}"
 
 
 def _percentiles(counts: Counter[int]) -> dict[str, int]:
+    """Return the report's percentiles of a histogram of lengths."""
     lengths = sorted(counts)
     cumulative = np.cumsum([counts[length] for length in lengths])
     return {
@@ -119,10 +131,11 @@ def _percentiles(counts: Counter[int]) -> dict[str, int]:
 
 
 def _spans(tokens: Tokens, tokenizer: Any) -> list[dict[str, Any]]:
+    """Decode the tokens, and return a span of text for each run of equal mask values."""
     spans, end, shown = [], 0, ""
     for marked, run in itertools.groupby(tokens.mask.tolist()):
         end += len(list(run))
-        # Decoded on its own, a run would lose its opening space to SentencePiece.
+        # Decode from the start each time, because SentencePiece drops the leading space of a run decoded alone.
         text = tokenizer.backend_tokenizer.decode(tokens.ids[:end].tolist(), skip_special_tokens=False)
         spans.append({"text": text[len(shown) :], "marked": marked})
         shown = text

@@ -1,4 +1,4 @@
-"""A row as a reader gives it, and the limits on one."""
+"""The raw row that file readers yield, and the limits on its size and nesting."""
 
 import re
 from dataclasses import dataclass
@@ -16,12 +16,15 @@ class Number(str):
 
 
 class Cell(str):
-    """The text of a table cell, which may spell a list."""
+    """The text of a CSV or TSV cell, which may be a serialised list."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """`place` locates it for the user, such as "line 12". A reader may give a BadRow or DroppedRow as `value`."""
+    """One unparsed row. `place` is its location for messages, such as "line 12".
+
+    A reader may give a BadRow or DroppedRow as `value`, to report that row and go on reading.
+    """
 
     place: str
     value: Any
@@ -36,7 +39,7 @@ def too_deep() -> BadRow:
 
 
 def check_limits(value: Any) -> int:
-    """Returns the size of the value, in characters."""
+    """Return the size of the value in characters. Raise BadRow if it is too large or too deeply nested."""
     level, num_characters = [value], 0
     for _ in range(MAX_NESTING + 1):
         below: list[Any] = []
@@ -45,7 +48,7 @@ def check_limits(value: Any) -> int:
                 num_characters += len(item)
             elif isinstance(item, dict | list | tuple):
                 below.extend(item.values() if isinstance(item, dict) else item)
-        # A value counts as a character, which also bounds the work on a list that holds itself.
+        # Each nested value counts as one character, which also bounds the work on a list that contains itself.
         num_characters += len(below)
         if num_characters > MAX_ROW_CHARACTERS:
             raise too_large()
@@ -56,5 +59,5 @@ def check_limits(value: Any) -> int:
 
 @lru_cache(maxsize=4096)
 def plain_name(name: Any) -> str:
-    """A column or role name without its letter case and stray spaces."""
+    """Normalise a column or role name: lower case, trimmed, with underscores for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").replace("\u200b", "").strip().lower())

@@ -1,1 +1,1 @@
-"""From the fields of a row to examples."""
+"""Parses the fields of a row into examples, for each supported data layout."""

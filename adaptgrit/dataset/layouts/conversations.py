@@ -1,4 +1,4 @@
-"""The layouts of conversations and raw text."""
+"""Parses the layouts of conversations and raw text."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,12 +12,12 @@ from adaptgrit.dataset.layouts.fields import (
     is_blank,
     list_of,
     optional_text,
-    parse_spelled,
+    parse_if_string,
+    parse_list_cell,
+    parse_serialised,
     plain_json,
     quoted,
     required_text,
-    structured,
-    unspell,
 )
 from adaptgrit.dataset.rows import Cell, plain_name
 
@@ -34,7 +34,7 @@ _ROLES = {
 
 
 def read_messages(fields: Fields, column: str) -> Conversation:
-    """OpenAI's and ShareGPT's layouts. Each is also found with the other's names inside it."""
+    """Parse a row in OpenAI's or ShareGPT's layout. Either may use the other's key names in its messages."""
     return _conversation(fields, parse_messages(fields[column], column))
 
 
@@ -46,6 +46,7 @@ def read_alpaca(fields: Fields) -> Conversation:
 
 
 def read_exchange(fields: Fields, prompt: str, response: str) -> Conversation:
+    """Parse two columns as a user's message and the assistant's reply."""
     user, assistant = (required_text(fields[column], f'"{column}"') for column in (prompt, response))
     # Only beside these names is "history" known to mean earlier turns.
     history = _history(fields) if (prompt, response) == ("query", "response") else []
@@ -53,6 +54,7 @@ def read_exchange(fields: Fields, prompt: str, response: str) -> Conversation:
 
 
 def read_prompt_completion(fields: Fields) -> Conversation | Completion:
+    """Parse TRL's layout: two strings are raw text, and messages are a chat with only the completion supervised."""
     prompt, completion = (_messages_or_text(fields[column]) for column in ("prompt", "completion"))
     if not isinstance(prompt, list) and not isinstance(completion, list):
         return Completion(optional_text(prompt, '"prompt"'), required_text(completion, '"completion"'))
@@ -70,8 +72,9 @@ def read_prompt_completion(fields: Fields) -> Conversation | Completion:
 
 
 def read_text(fields: Fields, column: str = "text") -> Conversation | Completion:
-    turns = as_list(unspell(fields[column]))
-    # Raw text may well be JSON, so a cell counts as turns only if it spells a list of texts.
+    """Parse a column as raw text or, if it lists several texts, as alternating user and assistant turns."""
+    turns = as_list(parse_list_cell(fields[column]))
+    # Raw text may well be JSON, so a cell counts as turns only if it holds a serialised list of texts.
     if turns is None or (isinstance(fields[column], Cell) and {type(turn) for turn in turns} != {str}):
         return Completion(None, required_text(fields[column], f'"{column}"'))
     if len(turns) == 1:
@@ -80,6 +83,7 @@ def read_text(fields: Fields, column: str = "text") -> Conversation | Completion
 
 
 def parse_messages(value: Any, column: str) -> list[Message]:
+    """Return a column's messages with standard roles and keys. Raise BadRow if there are none."""
     items = list_of(value, f'"{column}"')
     if not items:
         raise BadRow(f'"{column}" is empty', "Give it at least a question and a reply")
@@ -91,6 +95,7 @@ def _message(role: str, content: str) -> Message:
 
 
 def _history(fields: Fields) -> list[Message]:
+    """Return the messages of Alpaca's "history", a list of [instruction, reply] pairs."""
     messages = []
     for exchange in list_of(fields.get("history"), '"history"'):
         turns = as_list(exchange)
@@ -108,14 +113,18 @@ def _alternating(turns: list[Any], column: str) -> list[Message]:
 
 
 def _messages_or_text(value: Any) -> Any:
-    """A cell counts as messages only if it spells some, since a completion may well be JSON."""
+    """Return the value as a list if it is one, and otherwise unchanged.
+
+    A table cell counts as a list only if it holds serialised messages, since a completion may well be JSON.
+    """
     if not isinstance(value, Cell):
         return value if (items := as_list(value)) is None else items
-    items = as_list(parse_spelled(value))
+    items = as_list(parse_serialised(value))
     return items if items and all(isinstance(item, Mapping) and "role" in item for item in items) else value
 
 
 def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
+    """Build a conversation from the messages and the row's system prompt and tools, and check that it has a reply."""
     for column in ("image", "images", "audios", "videos"):
         if not is_blank(media := fields.get(column)) and as_list(media) != []:
             raise BadRow(f'the row has "{column}", and only text can be trained on', "Remove such rows")
@@ -132,16 +141,16 @@ def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
 
 
 def _parse_message(value: Any, what: str) -> Message:
-    fields = Fields(structured(value), what)
+    fields = Fields(parse_if_string(value), what)
     speaker = plain_name(optional_text(fields.first("role", "from"), f"the role in {what}"))
     if speaker not in _ROLES:
         cause = f"{what} has the unknown role {quoted(speaker)}" if speaker else f"{what} has no role"
         raise BadRow(cause, "Use system, user, assistant or tool")
     role, content = _ROLES[speaker], fields.first("content", "value")
     if speaker in ("function_call", "tool_call"):
-        content, calls = None, structured(content)
+        content, calls = None, parse_if_string(content)
     else:
-        calls = structured(fields.first("tool_calls", "function_call"))
+        calls = parse_if_string(fields.first("tool_calls", "function_call"))
     if role == "tool" and isinstance(content, Mapping):
         raise BadRow(f"the content of {what} is an object", "Give the tool's result as a JSON string")
 
@@ -158,6 +167,7 @@ def _parse_message(value: Any, what: str) -> Message:
 
 
 def _reply_details(fields: Fields, calls: Any, what: str) -> Message:
+    """Return an assistant message's optional keys: its reasoning, tool calls and a weight of 0."""
     details: Message = {}
     if reasoning := optional_text(
         fields.first("reasoning_content", "reasoning", "thinking"), f"the reasoning in {what}"
@@ -176,6 +186,7 @@ def _reply_details(fields: Fields, calls: Any, what: str) -> Message:
 
 
 def _parse_content(value: Any, what: str) -> str:
+    """Return a message's content as a string, joining its text parts if it is a list."""
     if (parts := as_list(value)) is None:
         return optional_text(value, what)
     texts = []
@@ -192,10 +203,13 @@ def _parse_content(value: Any, what: str) -> str:
 
 
 def _parse_call(value: Any, what: str) -> dict[str, Any]:
-    """Arguments become an object. Templates write them as JSON, so a string would be encoded twice."""
-    call = Fields(structured(value), what)
-    function = Fields(structured(call["function"]), what) if call.get("function") else call
-    arguments = structured(function.first("arguments", "parameters"))
+    """Return a tool call in OpenAI's form, with its arguments as an object.
+
+    Templates write the arguments as JSON, so a string would be encoded twice.
+    """
+    call = Fields(parse_if_string(value), what)
+    function = Fields(parse_if_string(call["function"]), what) if call.get("function") else call
+    arguments = parse_if_string(function.first("arguments", "parameters"))
     if not is_blank(arguments) and not isinstance(arguments, Mapping):
         raise BadRow(f"the arguments of {what} are {describe(arguments)}", "Make them a JSON object")
     name = required_text(function.get("name"), f"the name of {what}")
@@ -205,7 +219,8 @@ def _parse_call(value: Any, what: str) -> dict[str, Any]:
 
 
 def _parse_tool(value: Any) -> dict[str, Any]:
-    tool = structured(value)
+    """Return a tool's schema, wrapped as {"type": "function", ...} if it has no type."""
+    tool = parse_if_string(value)
     if not isinstance(tool, Mapping):
         raise BadRow(f'an entry of "tools" is {describe(tool)}', "Make each a JSON schema of a function")
     schema = plain_json(tool, '"tools"')

@@ -19,26 +19,28 @@ TEXT_FIELD = "--text_field"
 
 @dataclass(frozen=True)
 class Layout:
+    """A data layout: the columns that identify it, and the function that parses a row of it."""
+
     name: str
     columns: tuple[str, ...]
     read: Callable[[Fields], Example]
 
 
-def _pair(name: str, query: str, positive: str) -> Layout:
+def _pair_layout(name: str, query: str, positive: str) -> Layout:
     return Layout(name, (query, positive), partial(pairs.read_labelled, query=query, positive=positive))
 
 
-def _exchange(name: str, prompt: str, response: str) -> Layout:
+def _exchange_layout(name: str, prompt: str, response: str) -> Layout:
     return Layout(name, (prompt, response), partial(conversations.read_exchange, prompt=prompt, response=response))
 
 
-# The first whose columns a row has is its layout.
+# Order matters: a row gets the first layout whose columns it has.
 LAYOUTS = (
     Layout("ms-swift", ("messages", "positive_messages"), pairs.read_swift),
     Layout("query/pos", ("query", "pos"), pairs.read_standard),
-    _pair("Tevatron", "query", "positive_passages"),
-    _pair("sentence-transformers", "anchor", "positive"),
-    _pair("sentence-transformers", "query", "positive"),
+    _pair_layout("Tevatron", "query", "positive_passages"),
+    _pair_layout("sentence-transformers", "anchor", "positive"),
+    _pair_layout("sentence-transformers", "query", "positive"),
     Layout("messages", ("messages",), partial(conversations.read_messages, column="messages")),
     Layout("ShareGPT", ("conversations",), partial(conversations.read_messages, column="conversations")),
     Layout("Alpaca", ("instruction", "output"), conversations.read_alpaca),
@@ -52,7 +54,11 @@ _PARTNERS_OF_TEXT = {"query", "question", "anchor", "prompt", "instruction", "po
 
 @dataclass(frozen=True)
 class LayoutReader:
-    """`mode` settles layouts that could serve either objective; the fields are the user's own columns."""
+    """Detects each row's layout and parses it into examples.
+
+    `mode` settles layouts that could serve either objective. The other fields hold the column names from the flags of
+    the same names.
+    """
 
     mode: str = "auto"
     dataset_field: tuple[str, ...] = ()
@@ -64,7 +70,7 @@ class LayoutReader:
         return cls(mode, reading.dataset_field, reading.retrieval_field, reading.text_field)
 
     def read_examples(self, row: Row, summary: Summary) -> list[Example]:
-        """The row's examples that the mode trains on."""
+        """Return the row's examples that the mode trains on, and count its layouts and drops in `summary`."""
         if isinstance(row.value, DroppedRow):
             summary.dropped[str(row.value)] += 1
             return []
@@ -84,14 +90,14 @@ class LayoutReader:
         return examples
 
     def detect(self, row: Row) -> tuple[Fields, list[Layout]]:
-        """One layout, or two where both flags map the row's columns."""
+        """Return the row's fields and its layout, or several layouts if several flags map its columns."""
         if isinstance(row.value, BadRow):
             raise row.value
         check_limits(row.value)
         fields = Fields(row.value, "the row")
         _refuse_table_by_columns(fields)
-        mapped = self._matching(self._mapped, fields)
-        # As in TRL, "text" gives way to a row's own turns.
+        mapped = self._matching(self._flag_layouts, fields)
+        # As in TRL, "text" is ignored in a row that also has messages or a completion.
         if self.text_field == "text" and fields.first("messages", "conversations", "completion") is not None:
             mapped = [layout for layout in mapped if layout.name != TEXT_FIELD]
         if mapped:
@@ -107,19 +113,24 @@ class LayoutReader:
         return fields, [self._resolve_unclear(fields)]
 
     def score_header(self, names: Sequence[str]) -> int:
+        """Return the column count of the widest layout that these names complete, or 0 if they complete none."""
         present = {plain_name(name) for name in names}
-        known = [layout.columns for layout in (*self._mapped, *LAYOUTS, _TEXT)] + [*_AMBIGUOUS, ("chosen", "rejected")]
+        known = [layout.columns for layout in (*self._flag_layouts, *LAYOUTS, _TEXT)] + [
+            *_AMBIGUOUS,
+            ("chosen", "rejected"),
+        ]
         return max((len(columns) for columns in known if present.issuperset(columns)), default=0)
 
     @cached_property
-    def _mapped(self) -> list[Layout]:
+    def _flag_layouts(self) -> list[Layout]:
+        """The layouts that --retrieval_field, --dataset_field and --text_field define."""
         layouts = []
         if self.retrieval_field:
             query, positive, *negatives = columns = tuple(map(plain_name, self.retrieval_field))
             read = partial(pairs.read_labelled, query=query, positive=positive, negatives=negatives)
             layouts.append(Layout(RETRIEVAL_FIELD, columns, read))
         if self.dataset_field:
-            layouts.append(_exchange(DATASET_FIELD, *map(plain_name, self.dataset_field)))
+            layouts.append(_exchange_layout(DATASET_FIELD, *map(plain_name, self.dataset_field)))
         if self.text_field:
             column = plain_name(self.text_field)
             layouts.append(Layout(TEXT_FIELD, (column,), partial(conversations.read_text, column=column)))
@@ -130,11 +141,14 @@ class LayoutReader:
         return [layout for layout in layouts if all(column in names for column in layout.columns)]
 
     def _resolve_unclear(self, fields: Fields) -> Layout:
+        """Return the layout of a row that matches none in LAYOUTS, or raise a BadRow that says what to change."""
         found = ", ".join(map(quoted, list(fields)[:12])) or "none"
         for first, second in _AMBIGUOUS:
             if first in fields and second in fields:
                 if self.mode in ("embedding", "generative"):
-                    return (_pair if self.mode == "embedding" else _exchange)(f"{first}/{second}", first, second)
+                    return (_pair_layout if self.mode == "embedding" else _exchange_layout)(
+                        f"{first}/{second}", first, second
+                    )
                 raise BadRow(
                     f"the columns ({found}) could teach answering or retrieval",
                     f"Pass {DATASET_FIELD} {first} {second} to answer, "
@@ -154,7 +168,8 @@ class LayoutReader:
         )
 
     def _near_miss(self, fields: Fields) -> str:
-        for layout in (*self._mapped, *LAYOUTS):
+        """Return a hint that names a column missing from a partly matched layout, or "" if there is none."""
+        for layout in (*self._flag_layouts, *LAYOUTS):
             present = [column for column in layout.columns if column in fields]
             if absent := [column for column in layout.columns if present and column not in fields]:
                 return f': "{absent[0]}" is missing beside "{present[0]}"'
@@ -162,7 +177,7 @@ class LayoutReader:
 
 
 def _refuse_table_by_columns(fields: Fields) -> None:
-    """What pandas' `to_json` writes by default: for each column, an object from row number to value."""
+    """Raise BadRow for the default form of pandas' `to_json`: per column, an object from row number to value."""
     if fields and all(isinstance(cells, dict) and str(next(iter(cells), "")).isdigit() for cells in fields.values()):
         raise BadRow(
             "the row is a whole table, stored column by column", 'Save it with to_json(orient="records", lines=True)'
@@ -170,14 +185,15 @@ def _refuse_table_by_columns(fields: Fields) -> None:
 
 
 def _refuse_preferences(fields: Fields) -> None:
+    """Raise BadRow for preference data: a "chosen" column, or a boolean "label" on a reply."""
     label = fields.get("label")
-    # Beside whole conversations, a label of 0 or 1 is as likely a class as a verdict.
-    has_verdict = as_boolean(label) is not None and (
+    # Beside whole conversations, a label of 0 or 1 is as likely a class as a preference.
+    is_labelled = as_boolean(label) is not None and (
         not is_blank(fields.get("completion"))
         or (str(label).strip().isalpha() and fields.first("messages", "conversations", "output") is not None)
     )
-    if has_verdict or not is_blank(fields.get("chosen")):
+    if is_labelled or not is_blank(fields.get("chosen")):
         raise BadRow(
-            f'"{"label" if has_verdict else "chosen"}" marks preference data, which adaptgrit does not train on',
+            f'"{"label" if is_labelled else "chosen"}" marks preference data, which adaptgrit does not train on',
             'Keep the good replies only, as "messages" or as "prompt" and "completion"',
         )

@@ -1,4 +1,4 @@
-"""Reading values out of a row: names without their case, text as it was typed, lists however they were stored."""
+"""Reads values out of a row: names in any letter case, text as it was typed, and lists however they were stored."""
 
 import ast
 import datetime
@@ -14,12 +14,12 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.rows import Cell, Number, check_limits, plain_name, too_deep
 from adaptgrit.dataset.sources.json_rows import DECODER
 
-# A string or a closing bracket as Python prints it, and any gap with no comma between it and a next item.
+# Matches a string or closing bracket as Python prints it, then any whitespace that alone parts it from the next item.
 _PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s+(?=['"\[{]))?""")
 
 
 class Fields(dict[str, Any]):
-    """An object's values by plain name. Of names that are then equal, the one with a value counts."""
+    """An object's values, keyed by `plain_name`. Where two keys normalise alike, the one that is not null counts."""
 
     def __init__(self, value: Any, what: str) -> None:
         if not isinstance(value, Mapping):
@@ -32,10 +32,12 @@ class Fields(dict[str, Any]):
                 raise BadRow(f'{what} has two fields named "{name}"', "Rename or remove one of them")
 
     def first(self, *names: str) -> Any:
+        """Return the value of the first of these fields that is present and not null; otherwise None."""
         return next((self[name] for name in names if self.get(name) is not None), None)
 
 
 def describe(value: Any) -> str:
+    """Return the value's type in words for an error message, such as "a list"."""
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     kinds = {Number: "a number", numbers.Number: "a number", str: "text", Mapping: "an object", list: "a list"}
@@ -43,13 +45,17 @@ def describe(value: Any) -> str:
 
 
 def is_blank(value: Any) -> bool:
+    """Return whether the value is None, NaN, or text of only whitespace."""
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def optional_text(value: Any, what: str) -> str:
-    """Numbers, dates and booleans count as text, spelled as they were typed where the format kept that."""
+    """Return the value as text, or "" if it is missing. `what` names the value in error messages.
+
+    Numbers, dates and booleans count as text, written as they were typed where the format kept that.
+    """
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if isinstance(value, str):
@@ -66,6 +72,7 @@ def optional_text(value: Any, what: str) -> str:
 
 
 def required_text(value: Any, what: str) -> str:
+    """Return the value as text, as `optional_text` does, but raise BadRow if it is blank."""
     text = optional_text(value, what)
     if not text.strip():
         raise BadRow(f"{what} is empty", "Give it some text")
@@ -73,6 +80,7 @@ def required_text(value: Any, what: str) -> str:
 
 
 def _check_encodable(text: str, what: str) -> None:
+    """Raise BadRow if the text has a lone surrogate, which is what an undecodable byte is read as."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -82,14 +90,14 @@ def _check_encodable(text: str, what: str) -> None:
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """None for anything that is not a list, a tuple or an array."""
+    """Return a list, a tuple or an array as a list, and None for anything else."""
     if isinstance(value, list | tuple):
         return list(value)
     return value.tolist() if getattr(value, "ndim", 0) else None
 
 
-def parse_spelled(text: str) -> Any:
-    """The list or object that a text spells, as JSON or as Python or NumPy prints it; otherwise the text itself."""
+def parse_serialised(text: str) -> Any:
+    """Return the list or object in a text, written as JSON or as Python or NumPy prints it; otherwise the text."""
     if not text.lstrip().startswith(("[", "{")):
         return text
     try:
@@ -112,32 +120,39 @@ def _evaluate_printed(text: str) -> Any:
         return ast.literal_eval(source)
 
 
-def unspell(value: Any) -> Any:
-    """A cell is a list only if it spells one of texts, so that a passage such as [1] stays a passage."""
+def parse_list_cell(value: Any) -> Any:
+    """Return the list that a table cell holds in serialised form, and any other value unchanged.
+
+    Only a list of texts counts, so that a passage such as [1] stays a passage.
+    """
     if isinstance(value, Cell) and re.match(r"""\s*\[\s*(["'\[{]|\]\s*$)""", value):
-        return parse_spelled(value)
+        return parse_serialised(value)
     return value
 
 
 def quoted(text: Any) -> str:
-    """For a message, in which a whole passage that stands where a name should would bury the rest."""
+    """Quote a value for an error message, cut to 40 characters so that a whole passage cannot bury the rest."""
     return f'"{text}"' if len(text := str(text)) <= 40 else f'"{text[:40]}…"'
 
 
-def structured(value: Any) -> Any:
-    """For fields that are never plain text, and that tables and some exports store as a string."""
-    return parse_spelled(value) if isinstance(value, str) else value
+def parse_if_string(value: Any) -> Any:
+    """Parse a string that holds a list or an object, and return any other value unchanged.
+
+    Use it for fields that are never plain text, and that tables and some exports store as a string.
+    """
+    return parse_serialised(value) if isinstance(value, str) else value
 
 
 def list_of(value: Any, what: str) -> list[Any]:
-    items = [] if is_blank(value) else as_list(structured(value))
+    """Return the value as a list, which is empty if the value is blank. Raise BadRow if it is no list."""
+    items = [] if is_blank(value) else as_list(parse_if_string(value))
     if items is None:
         raise BadRow(f"{what} is {describe(value)}", "Make it a list")
     return items
 
 
 def plain_json(value: Any, what: str) -> Any:
-    """Tool schemas and arguments as a program would hold them, with numbers as numbers."""
+    """Convert a tool schema or arguments to ordinary JSON values, with each `Number` as an int or a float."""
     if isinstance(value, Number):
         return int(value) if value.lstrip("-").isdigit() and len(value) < 1000 else float(value)
     if isinstance(value, Mapping):
@@ -148,7 +163,7 @@ def plain_json(value: Any, what: str) -> Any:
 
 
 def as_boolean(value: Any) -> bool | None:
-    """True or False for 1, 0, true and false however they are typed; otherwise None."""
+    """Return True or False for 1, 0, true and false, whether text or not; otherwise None."""
     return {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}.get(
         str(value).strip().lower()
     )

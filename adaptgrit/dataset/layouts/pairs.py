@@ -1,4 +1,4 @@
-"""The layouts of retrieval pairs."""
+"""Parses the layouts of retrieval pairs."""
 
 import dataclasses
 import re
@@ -14,19 +14,20 @@ from adaptgrit.dataset.layouts.fields import (
     is_blank,
     list_of,
     optional_text,
+    parse_list_cell,
     required_text,
-    unspell,
 )
 
 NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages)(?:_?(\d+))?")
 
 
 def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
+    """Parse the named columns as a pair. Without `negatives`, every column named like a negative is used."""
     if negatives is None:
         numbered = [(int(match[3] or 0), name) for name in fields if (match := NEGATIVE_COLUMN.fullmatch(name))]
         negatives = [name for _, name in sorted(numbered)]
     pair = Pair(
-        parse_text(unspell(fields[query]), f'"{query}"'),
+        parse_text(parse_list_cell(fields[query]), f'"{query}"'),
         parse_passages(fields[positive], positive),
         tuple(text for column in negatives for text in parse_passages(fields.get(column), column)),
     )
@@ -34,7 +35,7 @@ def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str
 
 
 def read_standard(fields: Fields) -> Pair:
-    """gritlm's layout, and BGE's, in which "prompt" is the query's instruction."""
+    """Parse gritlm's layout, or BGE's, in which "prompt" is the query's instruction."""
     pair = read_pair(fields, "query", "pos")
     instruction = optional_text(fields.get("prompt"), '"prompt"')
     if pair.query.instruction or not instruction.strip():
@@ -43,7 +44,7 @@ def read_standard(fields: Fields) -> Pair:
 
 
 def read_labelled(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
-    """A pair that may carry sentence-transformers' "label"."""
+    """Parse a pair that may carry sentence-transformers' "label". A row labelled 0 is dropped."""
     label = fields.get("label")
     if as_boolean(label) is False:
         raise DroppedRow("labelled 0, so no positive")
@@ -56,6 +57,8 @@ def read_labelled(fields: Fields, query: str, positive: str, negatives: Sequence
 
 
 def read_swift(fields: Fields) -> Pair:
+    """Parse ms-swift's layout, in which the query and each passage are lists of messages."""
+
     def passages(column: str) -> tuple[Text, ...]:
         entries = list_of(fields.get(column), f'"{column}"')
         return tuple(_text_of_messages(entry if as_list(entry) is not None else [entry], column) for entry in entries)
@@ -73,6 +76,7 @@ def _with_positives(pair: Pair, column: str) -> Pair:
 
 
 def _text_of_messages(value: Any, column: str) -> Text:
+    """Join the messages into one text, with the system messages as its instruction."""
     messages = parse_messages(value, column)
     instruction = "\n".join(message["content"] for message in messages if message["role"] == "system")
     text = "\n".join(message["content"] for message in messages if message["role"] != "system")
@@ -80,12 +84,14 @@ def _text_of_messages(value: Any, column: str) -> Text:
 
 
 def parse_passages(value: Any, column: str) -> tuple[Text, ...]:
-    items = as_list(unspell(value))
+    """Return the passages in a column that holds one or a list of them, without blank ones."""
+    items = as_list(parse_list_cell(value))
     present = [item for item in ([value] if items is None else items) if not is_blank(item)]
     return tuple(parse_text(item, f'a passage in "{column}"') for item in present)
 
 
 def parse_text(value: Any, what: str) -> Text:
+    """Parse a query or passage given as a string, as [instruction, text], or as an object with a title and text."""
     if isinstance(value, Mapping):
         fields = Fields(value, what)
         parts = [optional_text(fields.get("title"), what), optional_text(fields.first("text", "contents"), what)]

@@ -1,1 +1,1 @@
-"""From the names given as data to rows of fields."""
+"""Resolves data entries (paths, globs and Hub names) to sources, and reads their rows."""

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, read a batch at a time."""
+"""Reads Parquet and Arrow files, a batch at a time."""
 
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -16,6 +16,7 @@ _BATCH_ROWS = 512
 
 
 def read_arrow(file: IO[bytes], start: bytes) -> Iterator[Row]:
+    """Return the rows of a Parquet, Arrow or Arrow stream file. `start`, its first bytes, tells which it is."""
     if start.startswith(PARQUET_MAGIC):
         batches = pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
     elif start.startswith(ARROW_FILE_MAGIC):
@@ -32,12 +33,16 @@ def read_arrow(file: IO[bytes], start: bytes) -> Iterator[Row]:
 
 
 def number_columnar_rows(rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    """Yield the dicts as numbered rows, without the null keys that Arrow adds to nested objects."""
     for number, row in enumerate(rows, 1):
         yield Row(f"row {number}", {column: _without_null_keys(value) for column, value in row.items()})
 
 
 def _without_null_keys(value: Any) -> Any:
-    """Arrow gives all objects of a column the same keys, so one tool's schema gains every other's as nulls."""
+    """Return the value without its None-valued keys, at any depth.
+
+    Arrow gives all objects of a column the same keys, so one tool's schema gains every other's as nulls.
+    """
     if isinstance(value, dict):
         return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
     return [_without_null_keys(item) for item in value] if isinstance(value, list) else value

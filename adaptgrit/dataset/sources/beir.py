@@ -1,4 +1,4 @@
-"""A BEIR folder, as rows of the standard retrieval layout."""
+"""Reads a BEIR folder as rows of the standard retrieval layout."""
 
 import contextlib
 import dataclasses
@@ -19,13 +19,20 @@ _CONTENTS = "A BEIR folder holds corpus.jsonl, queries.jsonl and qrels/."
 
 
 def is_beir(folder: Path) -> bool:
-    """Two of its three parts are enough, or a folder that lacks one would be trained on as raw text."""
-    return (folder / "qrels").is_dir() + sum(any(folder.glob(f"{name}.jsonl*")) for name in ("corpus", "queries")) > 1
+    """Return whether the folder has at least two of corpus.jsonl, queries.jsonl and qrels/.
+
+    Two are enough, or a folder that lacks one would be trained on as raw text.
+    """
+    has_files = [any(folder.glob(f"{name}.jsonl*")) for name in ("corpus", "queries")]
+    return all(has_files) or (any(has_files) and (folder / "qrels").is_dir())
 
 
 @dataclass(frozen=True)
 class BeirSource:
-    """A passage with a score above 0 is a positive, and one judged 0 or less is a hard negative."""
+    """One split of a BEIR folder, with a row per query.
+
+    A passage with a score above 0 is a positive, and one judged 0 or less is a hard negative.
+    """
 
     name: str
     corpus: FileSource
@@ -57,21 +64,27 @@ class BeirSource:
             yield Row(f'query "{query}"', value)
 
     def read_judgements(self) -> dict[str, dict[str, float]]:
+        """Return the qrels as {query id: {passage id: score}}."""
         judgements: dict[str, dict[str, float]] = {}
         for place, fields in _fields_of(self.qrels):
             try:
-                query, passage, score = _judgement(fields)
-            except BadRow as fault:
-                raise InputError(f"{self.qrels.name}, {place}: {fault.cause}.\n{fault.remedy}.") from None
+                query, passage, score = _parse_judgement(fields)
+            except BadRow as bad_row:
+                raise InputError(f"{self.qrels.name}, {place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
             judgements.setdefault(query, {})[passage] = score
         return judgements
 
 
 def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options: ReadOptions) -> BeirSource:
+    """Return the source for `split` or, without one, for the only split or the first of `preferred` that exists."""
     files = [path for path in sorted(folder.glob("qrels/[!.]*")) if data_suffix(path.name) in DATA_SUFFIXES]
     if not (splits := {path.name.partition(".")[0]: path for path in files}):
         raise InputError(f"{folder} has no qrels/*.tsv.\n{_CONTENTS}")
-    wanted = [split] if split else [*splits] if len(splits) == 1 else preferred
+    wanted = preferred
+    if split:
+        wanted = [split]
+    elif len(splits) == 1:
+        wanted = list(splits)
     chosen = next((name for name in wanted if name in splits), None)
     if chosen is None:
         raise InputError(
@@ -91,7 +104,8 @@ def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options
     return BeirSource(f"{folder}@{chosen}", find("corpus.jsonl"), find("queries.jsonl"), qrels)
 
 
-def _judgement(fields: Fields) -> tuple[str, str, float]:
+def _parse_judgement(fields: Fields) -> tuple[str, str, float]:
+    """Return the query id, passage id and score of a qrels row."""
     if absent := [column for column in _QRELS_COLUMNS if plain_name(column) not in fields]:
         raise BadRow(f'there is no column "{absent[0]}"', "Give the file a header of query-id, corpus-id and score")
     query, passage = (required_text(fields[plain_name(name)], f'"{name}"').strip() for name in _QRELS_COLUMNS[:2])
@@ -106,17 +120,19 @@ def _judgement(fields: Fields) -> tuple[str, str, float]:
 
 
 def _fields_of(file: FileSource) -> Iterator[tuple[str, Fields]]:
+    """Yield each row's location and fields. Raise InputError at a bad row."""
     for row in file.rows():
         try:
             if isinstance(row.value, BadRow):
                 raise row.value
             fields = Fields(row.value, "the row")
-        except BadRow as fault:
-            raise InputError(f"{file.name}, {row.place}: {fault.cause}.\n{fault.remedy}.") from None
+        except BadRow as bad_row:
+            raise InputError(f"{file.name}, {row.place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
         yield row.place, fields
 
 
 def read_by_id(file: FileSource, wanted: Container[str]) -> dict[str, dict[str, Any]]:
+    """Return {id: {"title", "text"}} for the rows of a corpus or queries file whose id is in `wanted`."""
     found = {}
     for _, fields in _fields_of(file):
         if (identifier := str(fields.get("_id", fields.get("id"))).strip()) in wanted:

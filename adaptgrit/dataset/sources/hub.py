@@ -1,4 +1,4 @@
-"""Data sets on the Hub."""
+"""Opens data sets on the Hugging Face Hub."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,10 @@ from adaptgrit.errors import InputError, summarise
 
 
 def open_hub_split(name: str, config: str | None, wanted: Sequence[str], options: ReadOptions) -> tuple[Source, ...]:
-    """The parts of the first wanted split that exists. We read its files, since `datasets` re-types their text."""
+    """Download the first split in `wanted` that exists, and return its sources.
+
+    Its files are read directly where possible, since `datasets` converts their text to other types.
+    """
     import datasets
 
     try:
@@ -31,6 +34,7 @@ def open_hub_split(name: str, config: str | None, wanted: Sequence[str], options
 
 
 def _explain(error: Exception, name: str) -> str:
+    """Return the message, with cause and remedy, for a data set that failed to load."""
     if isinstance(error, ValueError) and "config" in str(error).lower():
         listing = " ".join(str(error).split("Example of usage")[0].split()).rstrip(".")
         return f"the data set {name} needs one of its configs: {listing}.\nName it, as in {name}:CONFIG."

@@ -1,4 +1,4 @@
-"""JSON lines and JSON arrays, read a row at a time, with numbers kept as they were typed."""
+"""Reads JSON lines and JSON arrays a row at a time, with numbers kept as they were typed."""
 
 import json
 import re
@@ -15,8 +15,8 @@ DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=
 _BLOCK_CHARACTERS = 2**16
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _BLANK = " \t\r\n\ufeff\x1a\0"
-# What people write that JSON forbids, by how the text goes on where the decoder stops.
-_SLIPS = {
+# Explanations of common syntax errors, keyed by the text at the position where the decoder stops.
+_COMMON_MISTAKES = {
     "```": "a Markdown fence is not data",
     "//": "JSON has no comments",
     "/*": "JSON has no comments",
@@ -27,6 +27,7 @@ _SLIPS = {
 
 
 def read_json(file: IO[str], name: str) -> Iterator[Row]:
+    """Return the rows of a JSONL file, a JSON array, or a series of indented objects."""
     start = file.read(_BLOCK_CHARACTERS).lstrip(_BLANK)
     file.seek(0)
     # An indented object opens with a brace on a line of its own, or goes on with a key on its second line.
@@ -34,11 +35,14 @@ def read_json(file: IO[str], name: str) -> Iterator[Row]:
     return _read_values(file, name) if spans_lines else _read_lines(file)
 
 
-def explain_fault(error: json.JSONDecodeError) -> str:
+def explain_json_error(error: json.JSONDecodeError) -> str:
+    """Return the likely cause of a JSON syntax error in plain words, or else the decoder's message."""
     rest = error.doc[error.pos :]
     if rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
         return "a comma follows the last item"
-    return next((cause for start, cause in _SLIPS.items() if rest.startswith(start)), error.msg.removesuffix(" at"))
+    return next(
+        (cause for start, cause in _COMMON_MISTAKES.items() if rest.startswith(start)), error.msg.removesuffix(" at")
+    )
 
 
 def _read_lines(file: IO[str]) -> Iterator[Row]:
@@ -54,11 +58,12 @@ def _read_lines(file: IO[str]) -> Iterator[Row]:
 
 
 def _decode_line(text: str) -> Any:
+    """Return the line's JSON value, or a BadRow if it is invalid."""
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
         return BadRow(
-            f"not valid JSON at column {error.colno} ({explain_fault(error)})",
+            f"not valid JSON at column {error.colno} ({explain_json_error(error)})",
             "Write one JSON object per line",
         )
     except RecursionError:
@@ -66,7 +71,10 @@ def _decode_line(text: str) -> Any:
 
 
 def _read_values(file: IO[str], name: str) -> Iterator[Row]:
-    """The items of an array, or objects one after another. No row can be found after a fault, so a fault is final."""
+    """Yield the items of an array, or objects that follow one another.
+
+    A syntax error raises InputError, because the start of the next row cannot be found after one.
+    """
     buffer, position, line, number, in_array = "", 0, 1, 0, False
 
     def read_more() -> bool:
@@ -75,8 +83,8 @@ def _read_values(file: IO[str], name: str) -> Iterator[Row]:
         buffer, position = buffer[position:] + block, 0
         return bool(block)
 
-    def fatal(fault: BadRow, at_line: int) -> InputError:
-        return InputError(f"{name}, line {at_line}: {fault.cause}.\n{fault.remedy}.")
+    def fatal(bad_row: BadRow, at_line: int) -> InputError:
+        return InputError(f"{name}, line {at_line}: {bad_row.cause}.\n{bad_row.remedy}.")
 
     while position < len(buffer) or read_more():
         gap = _BETWEEN_ROWS.match(buffer, position)
@@ -96,8 +104,8 @@ def _read_values(file: IO[str], name: str) -> Iterator[Row]:
                     raise fatal(too_large(), line) from None
                 if maybe_cut_short and read_more():
                     continue
-                fault = BadRow(f"not valid JSON ({explain_fault(error)})", "Mend the file there")
-                raise fatal(fault, at_line) from None
+                bad_row = BadRow(f"not valid JSON ({explain_json_error(error)})", "Mend the file there")
+                raise fatal(bad_row, at_line) from None
             number += 1
             yield Row(f"line {line} (row {number})", value)
         line += buffer.count("\n", position, end)

@@ -31,23 +31,24 @@ _HELD_OUT_NAME = re.compile(r"(^|[^a-z])(test|dev|val|valid|validation|eval|held
 
 
 def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool = False) -> list[Source]:
+    """Return the sources that one entry names. `held_out` makes test, dev or validation the default split."""
     if isinstance(entry, PythonRows):
         return [PythonSource(PYTHON_ROWS, entry.rows)]
     if entry == PYTHON_ROWS:
         raise InputError("these settings were saved from a run on rows held in Python.\nGive the data again.")
-    name, split, bounds = _parse(entry)
+    name, split, bounds = _parse_entry(entry)
     splits = ("test", "dev", "validation") if held_out else ("train",)
     if not (paths := _local_paths(name)):
         hub = _HUB_NAME.fullmatch(name)
         if not hub or _looks_local(name):
-            raise _missing(name)
+            raise _missing_error(name)
         parts = open_hub_split(hub["name"], hub["config"], [split] if split else splits, options)
         return [SlicedSource(entry, parts, *bounds)]
 
-    found = _expand(paths)
+    found = _find_data(paths)
     if not found:
         raise InputError(f"{name} holds no data files.\nTheir names must end in {', '.join(DATA_SUFFIXES)}, or .gz.")
-    # Of several files, @train would seem to pick some and take all.
+    # With several files, @train is refused too: it would seem to select some of them, but take all.
     if split and (split != "train" or len(found) > 1) and not all(path.is_dir() for path in found):
         raise InputError(f"{name} has no split {split}: only BEIR folders and Hub data sets do.\nName the file itself.")
     if not held_out and len(found) > 1:
@@ -62,26 +63,28 @@ def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool
 
 
 def absolute_entry(entry: str | PythonRows) -> str | PythonRows:
-    """The entry as it can be given from any folder."""
-    if isinstance(entry, PythonRows) or not _local_paths(_parse(entry)[0]):
+    """Return the entry with any local path made absolute, so that it works from any folder."""
+    if isinstance(entry, PythonRows) or not _local_paths(_parse_entry(entry)[0]):
         return entry
-    return str(_expanded(entry).absolute())
+    return str(_expand_user(entry).absolute())
 
 
-def _parse(entry: str) -> tuple[str, str | None, tuple[str, str]]:
+def _parse_entry(entry: str) -> tuple[str, str | None, tuple[str, str]]:
+    """Split an entry into its name, split and slice bounds. An existing path or a data file's name stays whole."""
     match = _ENTRY.fullmatch(entry)
-    if not match or os.path.lexists(_expanded(entry)) or data_suffix(entry) in DATA_SUFFIXES:
+    if not match or os.path.lexists(_expand_user(entry)) or data_suffix(entry) in DATA_SUFFIXES:
         return entry, None, ("", "")
     return match["name"], match["split"] or None, (match["start"] or "", match["stop"] or "")
 
 
-def _expanded(name: str) -> Path:
+def _expand_user(name: str) -> Path:
     # Unlike `Path.expanduser`, this does not raise for an unknown user.
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _local_paths(name: str) -> list[Path]:
-    path = _expanded(name)
+    """Return the paths that a name or glob matches, if any."""
+    path = _expand_user(name)
     if name and os.path.lexists(path):
         return [path]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if glob.has_magic(name) else []  # noqa: PTH207
@@ -90,10 +93,11 @@ def _local_paths(name: str) -> list[Path]:
 
 
 def _looks_local(name: str) -> bool:
+    """Return whether a name that matches no file is more likely a mistyped path than a Hub data set."""
     return data_suffix(name) in (*DATA_SUFFIXES, ".txt", ".xlsx") or Path(name.partition("/")[0]).is_dir()
 
 
-def _missing(name: str) -> InputError:
+def _missing_error(name: str) -> InputError:
     if glob.has_magic(name):
         return InputError(f"no file matches {name}.\nCheck the pattern; the current folder is {Path.cwd()}.")
     path = Path(name)
@@ -103,12 +107,15 @@ def _missing(name: str) -> InputError:
     )
 
 
-def _expand(paths: Iterable[Path]) -> list[Path]:
-    """Data files and BEIR folders, each once. A file that was named is data whatever its suffix."""
+def _find_data(paths: Iterable[Path]) -> list[Path]:
+    """Return the data files and BEIR folders at or under the paths, each once.
+
+    A file that is named directly counts as data whatever its suffix.
+    """
     found: list[Path] = []
     for path in paths:
         if path.is_dir() and not is_beir(path):
-            found += _expand(child for child in sorted(path.iterdir()) if _may_hold_data(child))
+            found += _find_data(child for child in sorted(path.iterdir()) if _may_hold_data(child))
         elif path.is_dir() or path.is_file():
             found.append(path)
         elif not path.exists():
@@ -125,6 +132,7 @@ def _may_hold_data(path: Path) -> bool:
 
 
 def _warn_of_held_out(name: str, paths: list[Path]) -> None:
+    """Warn if a training folder or glob includes a file that is named like a test or validation split."""
     shared = os.path.commonpath(paths)
     if suspects := [str(path) for path in paths if _HELD_OUT_NAME.search(str(path).removeprefix(shared))]:
         logger.warning("%s includes %s, which is trained on too. Name the files to leave it out.", name, suspects[0])

@@ -1,4 +1,4 @@
-"""The sources that are one file, or rows held in Python."""
+"""The `Source` interface, and the sources for one file, for rows held in Python, and for a slice of others."""
 
 import errno
 import itertools
@@ -24,8 +24,8 @@ from adaptgrit.errors import InputError, summarise
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow", ".feather")
 
-# Past the end of any source, and still an index that Python takes.
-_FURTHEST_BOUND = 2**53
+# Slice bounds are clamped to this, which is past the end of any source and still a valid Python index.
+_MAX_SLICE_BOUND = 2**53
 
 _ARROW_MAGIC = (arrow_rows.PARQUET_MAGIC, arrow_rows.ARROW_FILE_MAGIC, arrow_rows.ARROW_STREAM_MAGIC)
 _UNREADABLE = {
@@ -39,39 +39,51 @@ _UNREADABLE = {
 
 
 class Source(Protocol):
+    """A named sequence of rows that can be read more than once."""
+
     @property
     def name(self) -> str: ...
 
     def fingerprint(self) -> str:
-        """Changes when the rows do, and not when they only move."""
+        """Return a hash that changes when the rows do, and not when the file is only moved."""
 
     def rows(self) -> Iterator[Row]: ...
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How to read text files: `score_header` recognises a table's header, and `code_page` is --data_encoding."""
+
     score_header: ScoreHeader
     code_page: str | None = None
 
 
 def data_suffix(name: str) -> str:
+    """Return the file name's lower-case suffix, ignoring a final .gz."""
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
 def system_refusal(what: str, error: OSError, remedy: str) -> InputError:
-    """An error in the system's own words. `remedy` is used unless the cause is the limit on open files."""
+    """Return an InputError that quotes the operating system's message.
+
+    `remedy` is used unless the cause is the limit on open files.
+    """
     if error.errno in (errno.EMFILE, errno.ENFILE):
         remedy = "Close some files, or raise the limit with `ulimit -n`"
     return InputError(f"{what}: {error.strerror or summarise(error)}.\n{remedy}.")
 
 
 def combine_fingerprints(*parts: Any) -> str:
+    """Return one hash of several JSON-serialisable values."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
 @dataclass(frozen=True)
 class FileSource:
-    """The content decides the format; the suffix only settles text that begins like neither JSON nor a table."""
+    """One data file.
+
+    Its content decides the format; the suffix only settles text that begins like neither JSON nor a table.
+    """
 
     name: str
     path: Path
@@ -96,14 +108,15 @@ class FileSource:
         return self._reporting_damage(self._read(as_lines=False))
 
     def rows_or_lines(self) -> Iterator[Row]:
-        """Text without the suffix of a data file gives its lines, blank ones too."""
+        """Return the rows or, for a text file without a data suffix, its lines, blank ones included."""
         return self._reporting_damage(self._read(as_lines=data_suffix(self.name) not in DATA_SUFFIXES))
 
     def _reporting_damage(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Yield the rows, and turn read and decompression errors into an InputError that names the file."""
         try:
             yield from rows
         except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
-            # Libraries report damage without an error number, unless it has made them seek to no valid place.
+            # Libraries report a corrupt file with no errno, or with EINVAL if it made them seek to an invalid offset.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise self._unreadable(error) from None
             raise InputError(f"{self.name} is damaged: {summarise(error)}.\nCopy or export it again.") from None
@@ -133,20 +146,20 @@ class FileSource:
 
 @dataclass(frozen=True)
 class PythonSource:
-    """A list of dicts, or a `datasets.Dataset`."""
+    """Rows held in Python: a list of dicts, or a `datasets.Dataset`."""
 
     name: str
     items: Any
 
     def fingerprint(self) -> str:
-        # A Dataset's own fingerprint is random after some transforms, so the rows are read.
+        # A Dataset's own fingerprint is random after some transforms, so the rows themselves are hashed.
         digest = xxhash.xxh3_128()
         for row in self.rows():
             try:
                 check_limits(row.value)
-                digest.update(json.dumps(row.value, default=_spell).encode())
-            except BadRow as fault:
-                digest.update(fault.cause.encode())
+                digest.update(json.dumps(row.value, default=_to_jsonable).encode())
+            except BadRow as bad_row:
+                digest.update(bad_row.cause.encode())
             except (ValueError, TypeError):
                 digest.update(ascii(row.value).encode())
         return digest.hexdigest()
@@ -160,7 +173,8 @@ class PythonSource:
         return (Row(f"row {number}", item) for number, item in enumerate(self.items, 1))
 
 
-def _spell(value: Any) -> Any:
+def _to_jsonable(value: Any) -> Any:
+    """Return a stand-in for a value that `json` cannot serialise: a list for an array, else a string."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -171,7 +185,7 @@ def _dataset_rows(dataset: Any) -> Iterable[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class SlicedSource:
-    """Rows `start` to `stop` of the parts in turn. Each bound is a count, a negative count or a percentage."""
+    """Rows `start` to `stop` of the concatenated parts. Each bound is a count, a negative count or a percentage."""
 
     name: str
     parts: tuple[Source, ...]
@@ -187,11 +201,13 @@ class SlicedSource:
         return itertools.islice(self._all_rows(), span.start, span.stop)
 
     def span(self, num_rows: int) -> slice:
+        """Return the bounds as row indices. `num_rows` matters only for percentages and negative counts."""
+
         def position(bound: str) -> int | None:
             if not bound:
                 return None
-            number = max(-_FURTHEST_BOUND, min(float(bound.removesuffix("%")), _FURTHEST_BOUND))
-            count = min(round(number * num_rows / 100 if bound.endswith("%") else number), _FURTHEST_BOUND)
+            number = max(-_MAX_SLICE_BOUND, min(float(bound.removesuffix("%")), _MAX_SLICE_BOUND))
+            count = min(round(number * num_rows / 100 if bound.endswith("%") else number), _MAX_SLICE_BOUND)
             return max(0, num_rows + count) if count < 0 else count
 
         return slice(position(self.start), position(self.stop))

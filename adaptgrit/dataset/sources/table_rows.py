@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and people write them. Every cell stays text."""
+"""Reads CSV and TSV, as spreadsheets and people write them. Every cell stays text."""
 
 import csv
 import itertools
@@ -10,7 +10,7 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Cell, Row, plain_name, too_large
 from adaptgrit.errors import InputError
 
-# How many of these column names are of use; 0 if they do not make a layout.
+# Rates a candidate header: returns how many of its column names a layout uses, or 0 if they match no layout.
 ScoreHeader = Callable[[Sequence[str]], int]
 
 _FENCE = "```"
@@ -19,6 +19,7 @@ _NAME = re.compile(r"[^\W\d][\w.-]*( \w+)?")
 
 
 def read_table(file: IO[str], name: str, score_header: ScoreHeader, is_tsv: bool) -> Iterator[Row]:
+    """Yield each row as a dict from column name to cell, after finding the header, the delimiter and the quoting."""
     start = list(itertools.islice(_lines(file, name), _MAX_LINES_ABOVE_HEADER))
     # A header of one column shows no delimiter, so the first one tried wins.
     num_above, delimiter = _find_header(start, "\t,;|" if is_tsv else ",\t;|", score_header)
@@ -26,13 +27,14 @@ def read_table(file: IO[str], name: str, score_header: ScoreHeader, is_tsv: bool
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         # Spreadsheets quote their TSV, and most programs do not; there a cell may well begin with a quotation mark.
-        quoted = delimiter != "\t" or _quotes_are_sound(_reader(file, name, num_above, delimiter, quoted=True))
+        quoted = delimiter != "\t" or _quotes_pair_up(_reader(file, name, num_above, delimiter, quoted=True))
         yield from _read_rows(_reader(file, name, num_above, delimiter, quoted), name, num_above, fenced)
     finally:
         csv.field_size_limit(previous_limit)
 
 
 def _lines(file: IO[str], name: str) -> Iterator[str]:
+    """Yield the file's lines from its start. Raise InputError at one that is longer than a row may be."""
     file.seek(0)
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
@@ -41,6 +43,7 @@ def _lines(file: IO[str], name: str) -> Iterator[str]:
 
 
 def _reader(file: IO[str], name: str, num_above: int, delimiter: str, quoted: bool) -> Any:
+    """Return a `csv.reader` that starts at the header, which has `num_above` lines above it."""
     lines = _lines(file, name)
     header = next(itertools.islice(lines, num_above, None), "").lstrip("\ufeff")
     # A writer that puts a space after every delimiter of the header does so in every row.
@@ -55,7 +58,10 @@ def _reader(file: IO[str], name: str, num_above: int, delimiter: str, quoted: bo
 
 
 def _find_header(lines: list[str], delimiters: str, score_header: ScoreHeader) -> tuple[int, str]:
-    """The first line that names the most known columns, or failing that the first of several cells."""
+    """Return the number of lines above the header, and the delimiter.
+
+    The header is the first line that names the most known columns or, failing that, the first with several cells.
+    """
     declared = re.match(r'[\ufeff"]*sep=(.)', lines[0], re.IGNORECASE) if lines else None
     candidates = []
     for delimiter in declared[1] if declared else delimiters:
@@ -66,7 +72,7 @@ def _find_header(lines: list[str], delimiters: str, score_header: ScoreHeader) -
             cells = [cell.strip().strip('"') for cell in line[:10_000].lstrip("\ufeff").split(delimiter)]
             names = [cell for cell in cells if cell]
             score = score_header(names)
-            # Under a header as wide, a lone "text" or "messages" is a value rather than the name of a column.
+            # Below a header-like line of the same width, a lone "text" or "messages" is a value, not a column name.
             if score == 1 and len(cells) == len(above):
                 score = 0
             if not above and len(cells) > 1 and all(_NAME.fullmatch(cell) for cell in cells):
@@ -75,7 +81,8 @@ def _find_header(lines: list[str], delimiters: str, score_header: ScoreHeader) -
     return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else (0, ",")
 
 
-def _quotes_are_sound(reader: Any) -> bool:
+def _quotes_pair_up(reader: Any) -> bool:
+    """Return whether the reader gets to the end of the file without a quoting error."""
     try:
         for _ in reader:
             pass
@@ -98,10 +105,10 @@ def _read_rows(reader: Any, name: str, num_above: int, fenced: bool) -> Iterator
         if cells is None:
             return
         if not header:
-            header = _distinct(cells, name)
+            header = _checked_header(cells, name)
         elif fenced and cells == [_FENCE]:
             fenced = False
-        elif not any(cell.strip(" \t\xa0\x1a") for cell in cells) or _repeats(cells, header):
+        elif not any(cell.strip(" \t\xa0\x1a") for cell in cells) or _is_repeated_header(cells, header):
             continue
         elif any(cell.strip() for cell in cells[len(header) :]):
             cause = f"the row has {len(cells)} cells, but the header has {len(header)}"
@@ -115,12 +122,13 @@ def _read_rows(reader: Any, name: str, num_above: int, fenced: bool) -> Iterator
             yield Row(place, {column: Cell(cell) if cell else None for column, cell in padded if column.strip()})
 
 
-def _repeats(cells: list[str], header: list[str]) -> bool:
-    """Files that were joined keep a header at each seam."""
+def _is_repeated_header(cells: list[str], header: list[str]) -> bool:
+    """Return whether the row repeats the header, as it does where files were concatenated."""
     return len(header) > 1 and [cell.lstrip("\ufeff") for cell in cells] == header
 
 
-def _distinct(header: list[str], name: str) -> list[str]:
+def _checked_header(header: list[str], name: str) -> list[str]:
+    """Return the header. Raise InputError if two columns have the same name."""
     names = [plain_name(column) for column in header if column.strip()]
     if len(names) > 1 and names[-1].isdigit() and names.count(names[-1]) > 1:
         raise InputError(f"{name} begins with values rather than a header.\nAdd a line that names the columns.")

@@ -13,14 +13,15 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset.examples import BadRow, Conversation
-from adaptgrit.dataset.spacing import respaced
+from adaptgrit.dataset.spacing import normalise_spacing
 from adaptgrit.errors import InputError, summarise
 
 Message = dict[str, Any]
 
-_MARK = "Xq7Zk"
+# Text that no template contains, used to find where a trial message is rendered.
+_PROBE = "Xq7Zk"
 _QUESTION = {"role": "user", "content": "Question"}
-_REPLY = {"role": "assistant", "content": _MARK}
+_REPLY = {"role": "assistant", "content": _PROBE}
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _REPLIES_PER_LENGTH_CHECK = 16
 _OTHER_TEMPLATE = "Mend the row, or choose another --chat_template"
@@ -35,7 +36,7 @@ class Transcript:
 
 
 class ChatFormat:
-    """A template, and what a few trial renderings show about it."""
+    """Renders conversations with a chat template, whose features it learns from a few trial renderings."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
         self.tokenizer = tokenizer
@@ -43,27 +44,30 @@ class ChatFormat:
         exchange = [_QUESTION, _REPLY]
         try:
             prompt = self._render([_QUESTION], as_prompt=True)
-            head, found, at_end = self._render(exchange).partition(_MARK)
-            midway = self._render([*exchange, _QUESTION]).partition(_MARK)[2]
-        except BadRow as fault:
-            raise InputError(f"{fault.cause}, even for a plain exchange.\nChoose another --chat_template.") from None
+            head, found, at_end = self._render(exchange).partition(_PROBE)
+            midway = self._render([*exchange, _QUESTION]).partition(_PROBE)[2]
+        except BadRow as bad_row:
+            raise InputError(f"{bad_row.cause}, even for a plain exchange.\nChoose another --chat_template.") from None
         if not found:
             raise InputError("the chat template leaves out the assistant's reply.\nChoose another --chat_template.")
-        self.terminator = self._find_terminator(at_end, _shared_start(at_end, midway))
+        self.terminator = self._find_terminator(at_end, _common_prefix(at_end, midway))
         before, self._writes_terminator, after = at_end.partition(self.terminator)
-        # What a reply ends in, and what the template writes after that, which the model never has to produce.
+        # `_closing` ends a reply. `_trailer` is what the template writes after it, which the model never produces.
         self._closing = (before if self._writes_terminator else "") + self.terminator
         self._trailer = after if self._writes_terminator else at_end
         # Some templates put a space between the prompt and the reply.
         self._opening = gap if (gap := head.removeprefix(prompt)).isspace() else ""
-        self._takes_system = self._shows([{"role": "system", "content": _MARK}, _QUESTION])
-        self._takes_reasoning = self._shows([_QUESTION, _REPLY | {"content": "Answer", "reasoning_content": _MARK}])
-        self._takes_results = self._shows(_tool_exchange(result=_MARK))
+        self._takes_system = self._renders_probe([{"role": "system", "content": _PROBE}, _QUESTION])
+        self._takes_reasoning = self._renders_probe(
+            [_QUESTION, _REPLY | {"content": "Answer", "reasoning_content": _PROBE}]
+        )
+        self._takes_results = self._renders_probe(_tool_exchange(result=_PROBE))
 
     def transcribe(self, conversation: Conversation, is_too_long: Callable[[str], bool]) -> list[Transcript]:
-        """Usually one transcript. A template that rewrites earlier turns, as Qwen3's does, needs one per reply.
+        """Render the conversation, and return its transcripts with the supervised replies located.
 
-        Each reply renders all before it again, so once a prompt is too long only the last is added, for its length.
+        There is usually one. A template that rewrites earlier turns, as Qwen3's does, needs one per reply. Each reply
+        renders all turns before it again, so once a prompt is too long only the last reply is added, for its length.
         """
         transcripts: list[Transcript] = []
         turns, tools, past_limit = conversation.supervised_turns, conversation.tools, False
@@ -82,10 +86,11 @@ class ChatFormat:
         _check_names_shown(tools, prompt, "tools")
         _check_names_shown([call for other in context for call in other.get("tool_calls", ())], prompt, "tool calls")
         if not self._takes_results and any(other["role"] == "tool" for other in context):
-            raise _left_out("tool results")
+            raise _left_out_error("tool results")
         return transcripts
 
     def prompt(self, context: Conversation) -> str:
+        """Render the conversation with the generation prompt, as inference sends it."""
         return self._render(self._for_template(context.messages), context.tools, as_prompt=True)
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), as_prompt: bool = False) -> str:
@@ -100,34 +105,41 @@ class ChatFormat:
         except Exception as error:
             raise BadRow(f"the chat template fails ({summarise(error)})", _OTHER_TEMPLATE) from None
 
-    def _shows(self, messages: Sequence[Message]) -> bool:
+    def _renders_probe(self, messages: Sequence[Message]) -> bool:
+        """Return whether the template renders these messages and keeps the probe text in them."""
         try:
-            return _MARK in self._render(messages, as_prompt=messages[-1]["role"] != "assistant")
+            return _PROBE in self._render(messages, as_prompt=messages[-1]["role"] != "assistant")
         except BadRow:
             return False
 
     def _find_terminator(self, at_end: str, always: str) -> str:
-        """The EOS if every reply ends in it, else the first special token after a reply, else the EOS after all."""
+        """Return the end-of-turn token: the EOS if every reply ends in it, else the first special token after a reply.
+
+        If there is none, the EOS is used after all. `at_end` is the text after a final reply, and `always` is the start
+        of it that follows earlier replies too.
+        """
         if self.tokenizer.eos_token in always:
             return self.tokenizer.eos_token
         special = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in at_end]
         return min(special, key=lambda token: (at_end.index(token), -len(token)), default=self.tokenizer.eos_token)
 
     def _for_template(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages with their reasoning and system turns in the form that this template supports."""
         if self._takes_reasoning:
             messages = [_with_reasoning_apart(message) for message in messages]
         return list(messages) if self._takes_system else _without_system_turns(messages)
 
     def _reply(self, prompt: str, context: list[Message], message: Message, tools: Sequence[Any]) -> str:
+        """Return the text to supervise for `message`: what follows `prompt`, with the end-of-turn token."""
         reasoning, content = message.get("reasoning_content", ""), message["content"]
         opens_reasoning = prompt.rstrip().endswith("<think>")
         if (rendered := self._render([*context, message], tools)).startswith(prompt):
-            reply = self._ended(rendered[len(prompt) :])
+            reply = self._with_terminator(rendered[len(prompt) :])
             # Templates trim and re-space a reply, which is no loss.
-            shown = _squeezed("<think>" * opens_reasoning + reply)
-            if "tool_calls" in message or (_squeezed(reasoning) in shown and _squeezed(content) in shown):
+            shown = _without_spaces(f"<think>{reply}" if opens_reasoning else reply)
+            if "tool_calls" in message or (_without_spaces(reasoning) in shown and _without_spaces(content) in shown):
                 return reply
-        # This template strips reasoning, or prompts otherwise than it records, so the reply is taken as written.
+        # This template strips reasoning, or its generation prompt differs from its history: use the reply as written.
         if "tool_calls" in message:
             opening, reply = "", self._recorded_calls(context, message, tools)
         else:
@@ -137,28 +149,32 @@ class ChatFormat:
         return re.sub(r"^\s*<think>\n?", "", reply) if opens_reasoning else opening + reply
 
     def _recorded_calls(self, context: list[Message], message: Message, tools: Sequence[Any]) -> str:
-        """What the template writes for the message, from where it would write the text of a plain reply."""
+        """Return what the template writes for a tool-call message, from where a plain reply's text would start."""
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         rendered = self._render([*context, bare], tools)
-        head = _shared_start(rendered, self._render([*context, _REPLY], tools).rpartition(_MARK)[0])
-        # Two different tags may begin alike.
-        return self._ended(rendered[len(re.sub(r"<[^<>\s]*\Z", "", head)) :])
+        head = _common_prefix(rendered, self._render([*context, _REPLY], tools).rpartition(_PROBE)[0])
+        # Two different tags may begin alike, so the common prefix must not end inside a tag.
+        return self._with_terminator(rendered[len(re.sub(r"<[^<>\s]*\Z", "", head)) :])
 
-    def _ended(self, reply: str) -> str:
+    def _with_terminator(self, reply: str) -> str:
+        """Return the reply ending in its end-of-turn token, without what the template writes after that."""
         reply = reply.removesuffix(self._trailer) if reply.endswith(self._trailer) else reply.rstrip()
         return reply if self._writes_terminator else reply + self.terminator
 
 
-def _shared_start(first: str, second: str) -> str:
+def _common_prefix(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071
 
 
-def _squeezed(text: str) -> str:
-    return respaced(text, "")
+def _without_spaces(text: str) -> str:
+    return normalise_spacing(text, "")
 
 
 def _with_reasoning_apart(message: Message) -> Message:
-    """A template with a place for reasoning would otherwise write an empty block before the one in the text."""
+    """Return the message with an opening <think> block moved to `reasoning_content`.
+
+    A template with a place for reasoning would otherwise write an empty block before the one in the text.
+    """
     if message["role"] != "assistant" or "reasoning_content" in message:
         return message
     if not (block := _INLINE_REASONING.match(message["content"])):
@@ -167,7 +183,10 @@ def _with_reasoning_apart(message: Message) -> Message:
 
 
 def _without_system_turns(messages: Sequence[Message]) -> list[Message]:
-    """Gemma and early Mistral have no system turn, so its text opens the user's next turn, or stands in for it."""
+    """Return the messages with each system text put before the user's next turn, or made a user turn itself.
+
+    Gemma and early Mistral have no system turn.
+    """
     kept: list[Message] = []
     pending: list[str] = []
     for message in messages:
@@ -185,6 +204,7 @@ def _without_system_turns(messages: Sequence[Message]) -> list[Message]:
 
 
 def _tool_exchange(result: str) -> list[Message]:
+    """Return a trial conversation with one tool call and its result."""
     # Mistral's templates demand an identifier of nine letters or digits.
     call = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": {}}}
     return [
@@ -195,13 +215,16 @@ def _tool_exchange(result: str) -> list[Message]:
 
 
 def _check_names_shown(tools: Sequence[dict[str, Any]], text: str, what: str) -> None:
-    """Templates without tools skip what they do not know, which would teach an empty or groundless reply."""
+    """Raise BadRow unless the name of every tool or call appears in the rendered text.
+
+    Templates without tools skip what they do not know, which would teach an empty or groundless reply.
+    """
     functions = [tool.get("function", tool) for tool in tools]
     if any(str(function.get("name", "")) not in text for function in functions if isinstance(function, dict)):
-        raise _left_out(what)
+        raise _left_out_error(what)
 
 
-def _left_out(what: str) -> BadRow:
+def _left_out_error(what: str) -> BadRow:
     return BadRow(
         f"the chat template leaves out the conversation's {what}",
         "Choose a --chat_template that has tools, such as qwen2_5",

@@ -1,4 +1,4 @@
-"""From examples to tokens. Every pooling mask and every loss mask is decided here."""
+"""Tokenises examples. Every pooling mask and every loss mask is decided here."""
 
 import copy
 import itertools
@@ -16,16 +16,16 @@ from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
-# Tokenising takes over a hundred bytes a character, so of a longer text only the opening is tokenised.
-_MOST_CHARACTERS_WHOLE = 2**19
-_FEWEST_OPENING_CHARACTERS = 2**16
+# Tokenising takes over a hundred bytes a character, so only the start (the opening) of a longer text is tokenised.
+_MAX_CHARACTERS_TOKENISED_WHOLE = 2**19
+_MIN_OPENING_CHARACTERS = 2**16
 # An opening has this many tokens past those that are kept, since its last few may differ from the whole text's.
 _SPARE_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Tokens within their limit, and their number before the cut, which for a huge text is an estimate."""
+    """A truncated sequence, and its length before truncation, which for a huge text is an estimate."""
 
     tokens: Tokens
     full_length: int
@@ -33,13 +33,18 @@ class Encoded:
 
     @classmethod
     def of_opening(cls, tokens: Tokens, length: int, opening: str, text: str) -> Self:
-        """`length` is that of the opening, and the rest of the text is taken to be as dense in tokens."""
+        """Return the result for a text of which only the start, `opening`, may have been tokenised.
+
+        `length` is the opening's token count, and the rest of the text is taken to be as dense in tokens.
+        """
         if len(opening) == len(text):
             return cls(tokens, length)
         return cls(tokens, length * len(text) // len(opening), is_estimate=True)
 
 
 class Encoder:
+    """Tokenises texts for embedding, with a pooling mask, and conversations for SFT, with a loss mask."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -49,7 +54,7 @@ class Encoder:
         pools_instruction: bool = False,
         as_gritlm: bool = False,
     ) -> None:
-        """`separator` stands between an instruction and its text."""
+        """Copy the tokenizer and find the special tokens it adds. `separator` joins an instruction to its text."""
         self._separator, self._pools_instruction = separator, pools_instruction
         self._tokenizer, self._as_gritlm = tokenizer, as_gritlm
         self.template = template
@@ -60,13 +65,13 @@ class Encoder:
         self.eos: int = tokenizer.eos_token_id
         self._eos_text: str = tokenizer.eos_token
         sample = self.backend.encode("a")
-        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
-        self._leading: list[int] = sample.ids[: own[0]]
-        self._trailing: list[int] = sample.ids[own[-1] + 1 :]
+        text_indices = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        self._leading: list[int] = sample.ids[: text_indices[0]]
+        self._trailing: list[int] = sample.ids[text_indices[-1] + 1 :]
         # A tokenizer that ends texts itself may do so with another token than its EOS, as Qwen3-Embedding's does.
         if pools_eos and not self._trailing:
             self._trailing.append(self.eos)
-        # It has nothing more to add, and some trim the spaces off the offsets that masks are made from.
+        # The post-processor has nothing more to add, and some trim spaces off the offsets that masks are made from.
         self.backend.post_processor = None
         self._prefix_length = lru_cache(maxsize=1024)(self._count_prefix)
 
@@ -85,31 +90,32 @@ class Encoder:
 
     @property
     def recipe(self) -> list[Any]:
-        """Everything that decides the tokens of an example, as JSON."""
+        """Everything that decides the tokens of an example, as JSON values, for the token cache's key."""
         special = self._tokenizer.special_tokens_map
         instructions = [self._separator, self._pools_instruction, self._as_gritlm]
         return [self.backend.to_str(), self._leading, self._trailing, special, self.template, instructions]
 
     @cached_property
     def chat(self) -> ChatFormat:
-        """Made when first needed, so that a faulty template stops only a run that uses it."""
+        """The chat format. It is built on first use, so that a broken template stops only a run that uses it."""
         return ChatFormat(self._tokenizer, self.template)
 
     def prefix(self, instruction: str) -> str:
-        """What stands before a text that has this instruction."""
+        """Return the string that is put before a text with this instruction."""
         if self._as_gritlm:
             bare = instruction.strip("\t\n :")
             return f"<|user|>\n{bare}\n<|embed|>\n" if bare else "<|embed|>\n"
         return instruction + self._separator if instruction else ""
 
     def opening(self, text: str, num_tokens: int) -> str:
-        """The text or, if it is huge, a start of it that has the same first `num_tokens` tokens, and more after them.
+        """Return the text or, if it is huge, a start of it with the same first `num_tokens` tokens and some more.
 
-        Words are tokenised apart, so those before the last are settled. A BPE merge joins only neighbours, so there
-        the start of a word is settled too, which matters for tokenizers that take a whole text as one word.
+        Words are tokenised separately, so the tokens of all but the last word are final. A BPE merge joins only
+        neighbours, so there the start of a word is final too, which matters for tokenizers that take a whole text as
+        one word.
         """
-        size = _FEWEST_OPENING_CHARACTERS
-        while len(text) > max(_MOST_CHARACTERS_WHOLE, size, num_tokens):
+        size = _MIN_OPENING_CHARACTERS
+        while len(text) > max(_MAX_CHARACTERS_TOKENISED_WHOLE, size, num_tokens):
             words = self.backend.encode(text[:size], add_special_tokens=False).word_ids
             has_spare = len(words) > num_tokens + _SPARE_TOKENS
             if has_spare and (isinstance(self.backend.model, BPE) or words[num_tokens] != words[-1]):
@@ -118,12 +124,14 @@ class Encoder:
         return text
 
     def encode_text(self, text: Text, max_length: int) -> Encoded:
+        """Tokenise a query or passage with its instruction, and return it with its pooling mask."""
         return self.encode_prefixed(self.prefix(text.instruction), text.text, max_length)
 
     def encode_prefixed(self, prefix: str, text: str, max_length: int, takes_any: bool = False) -> Encoded:
-        """The tokenizer's default encoding, whose own special tokens survive the cut.
+        """Tokenise `prefix + text` as the tokenizer does by default, keeping its special tokens when truncating.
 
-        With `takes_any`, a text without a token of its own is pooled over whatever there is, if need be an EOS.
+        A text that adds no token to pool raises BadRow. With `takes_any`, it is instead pooled over whatever tokens
+        there are, if need be an EOS.
         """
         opening = self.opening(whole := prefix + text, max_length)
         body = self.backend.encode(opening, add_special_tokens=False).ids
@@ -139,15 +147,16 @@ class Encoder:
             if takes_any:
                 ids = self._leading + body + self._trailing or [self.eos]
                 return Encoded(Tokens.masked_from(ids, 0), len(ids))
-            raise BadRow(
-                f"the text {quoted(text)} has no token of its own to pool",
-                "Lengthen it" + ", or end --instruction_separator with a newline" * bool(prefix),
-            )
+            remedy = "Lengthen it"
+            if prefix:
+                remedy += ", or end --instruction_separator with a newline"
+            raise BadRow(f"the text {quoted(text)} has no token of its own to pool", remedy)
         start = len(self._leading) + num_unpooled if num_unpooled else 0
         tokens = Tokens.masked_from(self._leading + body[:room] + self._trailing, start)
         return Encoded.of_opening(tokens, len(self._leading) + len(body) + len(self._trailing), opening, whole)
 
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
+        """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""
         if isinstance(example, Completion):
             prompt = example.prompt or ""
             opening = self.opening(text := prompt + example.completion, max_length)
@@ -170,42 +179,46 @@ class Encoder:
         if not encoded:
             raise DroppedRow("no reply within --generative_max_len")
         if len(encoded) < len(sequences):
-            # A reply that was lost with its whole transcript still counts as a cut.
+            # A reply that was lost with its whole transcript still counts as truncation.
             longest = max(sequences, key=lambda sequence: sequence.full_length)
             encoded[-1] = replace(longest, tokens=encoded[-1].tokens)
         return encoded
 
     def far_exceeds(self, prompt: str | Conversation, num_tokens: int) -> bool:
-        """Whether the opening of a huge prompt already has more tokens than this, so that the rest need not be read."""
+        """Return whether the start of a huge prompt alone exceeds `num_tokens`, so the rest need not be tokenised."""
         text = prompt if isinstance(prompt, str) else self.chat.prompt(prompt)
         return len(self.opening(text, num_tokens)) < len(text)
 
     def encode_prompt(self, prompt: str | Conversation) -> list[int]:
-        """What a model continues: raw text, or the turns before a reply."""
+        """Return the token ids for a model to continue: raw text, or the turns before a reply."""
         if isinstance(prompt, str):
-            return self._encode_completion(Completion(None, prompt), ends=False).ids.tolist()
+            return self._encode_completion(Completion(None, prompt), add_eos=False).ids.tolist()
         return self.backend.encode(self.chat.prompt(prompt), add_special_tokens=False).ids
 
     def _is_longer(self, text: str, num_tokens: int) -> bool:
         return len(self.backend.encode(self.opening(text, num_tokens))) > num_tokens
 
     def _count_prefix(self, prefix: str) -> int:
-        """Counted on its own, as sentence-transformers counts a prompt."""
+        """Return the prefix's token count when tokenised alone, as sentence-transformers counts a prompt."""
         return len(self.backend.encode(prefix, add_special_tokens=False)) if prefix else 0
 
-    def _encode_completion(self, example: Completion, ends: bool = True) -> Tokens:
+    def _encode_completion(self, example: Completion, add_eos: bool = True) -> Tokens:
+        """Tokenise raw text with the completion supervised, and end it with an EOS if `add_eos` is set."""
         prompt = example.prompt or ""
         encoding = self.backend.encode(prompt + example.completion, add_special_tokens=False)
-        # Text that was formatted by hand often spells its own BOS and EOS.
+        # Text that was formatted by hand often contains the BOS and EOS already.
         leading = [] if encoding.ids[: len(self._leading)] == self._leading else self._leading
-        trailing = [self.eos] if ends and encoding.ids[-1:] != [self.eos] else []
+        trailing = [self.eos] if add_eos and encoding.ids[-1:] != [self.eos] else []
         num_prompt = sum(end <= len(prompt) for _, end in encoding.offsets)
         return Tokens.masked_from(leading + encoding.ids + trailing, len(leading) + num_prompt)
 
     def _encode_transcript(self, transcript: Transcript) -> Tokens:
-        """The template writes any BOS itself, as in `apply_chat_template`."""
+        """Tokenise a rendered chat with its replies supervised.
+
+        No BOS is added: the template writes any itself, as in `apply_chat_template`.
+        """
         ids, starts, ends = self._encode_piece(transcript.text, 0, len(transcript.text))
-        # At inference a reply cannot share its first token with the prompt, so where it would, the text is cut.
+        # At inference a reply cannot share its first token with the prompt, so the text is split where it would.
         if cuts := [start for start, _ in transcript.replies if np.any((starts < start) & (ends > start))]:
             spans = itertools.pairwise([0, *cuts, len(transcript.text)])
             ids, starts, ends = np.concatenate([self._encode_piece(transcript.text, *span) for span in spans], axis=1)
@@ -215,7 +228,7 @@ class Encoder:
         return Tokens(ids.astype(np.int32), mask)
 
     def _encode_piece(self, text: str, start: int, end: int) -> np.ndarray:
-        """[3, num_tokens]: the ids of text[start:end], and where in the text each begins and ends."""
+        """Return a [3, num_tokens] array: the ids of text[start:end], and each one's start and end in `text`."""
         anchor = self._anchor if start else ""
         encoding = self.backend.encode(anchor + text[start:end], add_special_tokens=False)
         offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T

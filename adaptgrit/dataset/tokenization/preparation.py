@@ -1,4 +1,4 @@
-"""From the rows of one source to tokenised chunks, on several processes if there are many rows."""
+"""Tokenises the rows of one source in chunks, on several processes if there are many rows."""
 
 import itertools
 import multiprocessing
@@ -21,7 +21,7 @@ _MAX_WORKERS = 16
 
 @dataclass(frozen=True)
 class Limits:
-    """The most tokens of each kind of sequence."""
+    """The maximum length, in tokens, of each kind of sequence."""
 
     query: int
     passage: int
@@ -30,23 +30,26 @@ class Limits:
 
 @dataclass(frozen=True)
 class Preparer:
+    """Parses and tokenises rows. `instructions` holds the default instruction of queries and of passages."""
+
     layouts: LayoutReader
     encoder: Encoder
     limits: Limits
     instructions: dict[str, str] = field(default_factory=dict)
 
     def prepare_chunk(self, first_number: int, rows: list[Row]) -> Chunk:
+        """Tokenise consecutive rows, numbered from `first_number`. Bad rows are counted in the chunk's summary."""
         builder = ChunkBuilder()
         summary = builder.summary
         for number, row in enumerate(rows, first_number):
             summary.num_rows += 1
             try:
-                # Nothing of a row is kept until all of it has proved sound.
+                # Encode all of a row's examples before recording any, so that a bad row leaves no tokens behind.
                 encoded = [
                     (example, self._encode(example, summary)) for example in self.layouts.read_examples(row, summary)
                 ]
-            except BadRow as fault:
-                summary.note_fault(row.place, fault)
+            except BadRow as bad_row:
+                summary.note_bad_row(row.place, bad_row)
                 continue
             for example, sequences in encoded:
                 if sequences:
@@ -54,10 +57,12 @@ class Preparer:
         return builder.finish()
 
     def _texts(self, pair: Pair) -> list[tuple[str, Text]]:
+        """Return (role, text) for the query and each passage, with default instructions filled in."""
         roles = [("query", pair.query), *(("passage", text) for text in pair.positives + pair.negatives)]
         return [(role, Text(text.text, text.instruction or self.instructions.get(role, ""))) for role, text in roles]
 
     def _encode(self, example: Example, summary: Summary) -> list[tuple[str, Encoded]]:
+        """Return (kind, tokens) for each of the example's sequences, or nothing if the example is dropped."""
         if isinstance(example, Pair):
             texts = self._texts(example)
             return [(role, self.encoder.encode_text(text, getattr(self.limits, role))) for role, text in texts]
@@ -71,39 +76,45 @@ class Preparer:
     def _record(
         self, builder: ChunkBuilder, number: int, example: Example, sequences: list[tuple[str, Encoded]]
     ) -> None:
+        """Add a tokenised example to the chunk, and its lengths and instructions to the chunk's summary."""
         summary, limits = builder.summary, vars(self.limits)
         for kind, sequence in sequences:
             summary.lengths.setdefault(kind, Counter())[sequence.full_length] += 1
-            summary.num_estimated_lengths += sequence.is_estimate
+            if sequence.is_estimate:
+                summary.num_estimated_lengths += 1
         summary.truncated.update({kind for kind, sequence in sequences if sequence.full_length > limits[kind]})
         if isinstance(example, Pair):
             for role, text in self._texts(example):
                 summary.note_instruction(role, text.instruction)
-        summary.num_chats += isinstance(example, Conversation)
+        if isinstance(example, Conversation):
+            summary.num_chats += 1
         builder.add(number, example, [sequence.tokens for _, sequence in sequences])
 
 
 def prepare_chunks(preparer: Preparer, rows: Iterable[Row]) -> Generator[Chunk, None, None]:
-    """In input order, with a bounded number of rows in memory."""
+    """Yield the tokenised chunks in input order, with a bounded number of rows in memory."""
     batches = _numbered_batches(rows)
-    opening = list(itertools.islice(batches, 4))
+    first_batches = list(itertools.islice(batches, 4))
     num_workers = min(_MAX_WORKERS, len(os.sched_getaffinity(0)))
-    if len(opening) < 4 or num_workers == 1 or multiprocessing.current_process().daemon:
-        yield from itertools.starmap(preparer.prepare_chunk, itertools.chain(opening, batches))
+    if len(first_batches) < 4 or num_workers == 1 or multiprocessing.current_process().daemon:
+        yield from itertools.starmap(preparer.prepare_chunk, itertools.chain(first_batches, batches))
     else:
-        yield from starmap_in_workers(preparer.prepare_chunk, itertools.chain(opening, batches), num_workers)
+        yield from starmap_in_workers(preparer.prepare_chunk, itertools.chain(first_batches, batches), num_workers)
 
 
 def _numbered_batches(rows: Iterable[Row]) -> Iterator[tuple[int, list[Row]]]:
-    """Bounded in characters too, or a file of long documents would be held in memory nearly whole."""
+    """Yield (index of the first row, rows) for each chunk.
+
+    Chunks are bounded in characters as well as rows, or a file of long documents would be held in memory nearly whole.
+    """
     batch: list[Row] = []
     first_number = num_characters = 0
     for row in rows:
         try:
             num_characters += check_limits(row.value)
             batch.append(row)
-        except BadRow as fault:
-            batch.append(Row(row.place, BadRow(fault.cause, fault.remedy)))
+        except BadRow as bad_row:
+            batch.append(Row(row.place, BadRow(bad_row.cause, bad_row.remedy)))
         if len(batch) == ROWS_PER_CHUNK or num_characters >= CHARACTERS_PER_CHUNK:
             yield first_number, batch
             batch, first_number, num_characters = [], first_number + len(batch), 0

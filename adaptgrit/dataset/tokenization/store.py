@@ -1,4 +1,4 @@
-"""One source's tokens on disk, as flat arrays that are mapped into memory. It is a cache: deleting it loses nothing."""
+"""Stores one source's tokens on disk, as flat memory-mapped arrays. It is a cache: deleting it loses nothing."""
 
 import glob
 import json
@@ -24,9 +24,9 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
 STORE_VERSION = 5
 
-# An example is `count` sequences from `first`: a query, its positives and its negatives, or a conversation's
-# transcripts. `row` is its place in the source, and `key` is equal for duplicates. `question` is equal for
-# queries and prompts of one wording.
+# An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
+# transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
+# `question` hashes the query or prompt, ignoring letter case and spacing.
 _EXAMPLE = np.dtype(
     [("row", "<i8"), ("first", "<i8"), ("count", "<i4"), ("num_positives", "<i4"), ("key", "<u8"), ("question", "<u8")]
 )
@@ -38,7 +38,7 @@ _ARRAYS: dict[str, np.dtype] = {
     "pairs": _EXAMPLE,
     "conversations": _EXAMPLE,
 }
-# A smaller file is read instead, since a process may hold only some 65,000 mappings.
+# A smaller file is read rather than memory-mapped, since a process may hold only some 65,000 mappings.
 _FEWEST_BYTES_MAPPED = 2**16
 _SECONDS_UNTIL_ABANDONED = 24 * 3600
 
@@ -50,15 +50,18 @@ def cache_folder() -> Path:
 
 @dataclass
 class Summary:
-    """What became of a source's rows. `lengths` counts the sequences of each kind by their length before the cut."""
+    """Counts of a source's rows: read, bad, dropped and truncated.
+
+    `lengths` counts the sequences of each kind by their length before truncation.
+    """
 
     num_rows: int = 0
     num_bad_rows: int = 0
     # Conversations that went through the chat template, as opposed to raw text.
     num_chats: int = 0
-    # Sequences so long that only their opening was tokenised.
+    # Sequences so long that only their start was tokenised.
     num_estimated_lengths: int = 0
-    # The place, cause and remedy of the first bad row.
+    # The location, cause and remedy of the first bad row.
     first_fault: list[str] = field(default_factory=list)
     layouts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
@@ -67,9 +70,10 @@ class Summary:
     # Up to two per role, which is enough to tell whether all texts share one.
     instructions: dict[str, list[str]] = field(default_factory=dict)
 
-    def note_fault(self, place: str, fault: BadRow) -> None:
+    def note_bad_row(self, place: str, bad_row: BadRow) -> None:
+        """Count a bad row, and keep its details if it is the first."""
         self.num_bad_rows += 1
-        self.first_fault = self.first_fault or [place, fault.cause, fault.remedy]
+        self.first_fault = self.first_fault or [place, bad_row.cause, bad_row.remedy]
 
     def note_instruction(self, role: str, instruction: str) -> None:
         seen = self.instructions.setdefault(role, [])
@@ -77,6 +81,7 @@ class Summary:
             seen.append(instruction)
 
     def add(self, other: "Summary") -> None:
+        """Add another summary's counts to this one."""
         self.num_rows += other.num_rows
         self.num_bad_rows += other.num_bad_rows
         self.num_chats += other.num_chats
@@ -101,6 +106,8 @@ class Chunk:
 
 
 class ChunkBuilder:
+    """Collects tokenised examples, and packs them into the arrays of a `Chunk`."""
+
     def __init__(self) -> None:
         self.summary = Summary()
         self._sequences: list[Tokens] = []
@@ -124,28 +131,33 @@ class ChunkBuilder:
 
 
 class TokenStore:
+    """Read access to one source's cached tokens."""
+
     def __init__(self, folder: Path) -> None:
-        """Raises FileNotFoundError, ValueError or KeyError if the folder is absent or damaged."""
+        """Open and verify the store. Raise FileNotFoundError, ValueError or KeyError if it is absent or damaged."""
         index = json.loads((folder / "index.json").read_bytes())
         self.summary = Summary()
         self.summary.add(Summary(**index["summary"]))
         if index["digests"] != _digests(folder):
             raise ValueError(f"{folder} has changed since it was written")
-        arrays = {name: _map(folder / f"{name}.bin", dtype, index["sizes"][name]) for name, dtype in _ARRAYS.items()}
+        arrays = {
+            name: _load_array(folder / f"{name}.bin", dtype, index["sizes"][name]) for name, dtype in _ARRAYS.items()
+        }
         self._ids, self._mask = arrays["ids"], arrays["mask"]
         self.sequences, self.pairs, self.conversations = arrays["sequences"], arrays["pairs"], arrays["conversations"]
 
     def read(self, sequence: int) -> Tokens:
+        """Return a copy of the tokens of the sequence with this index."""
         start, length, _ = self.sequences[sequence].item()
         return Tokens(np.array(self._ids[start : start + length]), np.array(self._mask[start : start + length]))
 
     def read_example(self, example: Any) -> list[Tokens]:
-        """The sequences of one entry of `pairs` or `conversations`."""
+        """Return the sequences of one entry of `pairs` or `conversations`."""
         return [self.read(example["first"] + offset) for offset in range(example["count"])]
 
 
 def open_store(folder: Path) -> TokenStore | None:
-    """None if the store is absent or damaged. Any other OSError, such as a lack of permission, is raised."""
+    """Return the store, or None if it is absent or damaged. Other OSErrors, such as no permission, are raised."""
     try:
         return TokenStore(folder)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
@@ -153,6 +165,7 @@ def open_store(folder: Path) -> TokenStore | None:
 
 
 def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
+    """Write the chunks to `folder` atomically, replacing a damaged store, and return the opened store."""
     if folder.exists() and not open_store(folder):
         remove_folder(folder)
     summary, sizes = Summary(), dict.fromkeys(_ARRAYS, 0)
@@ -193,11 +206,15 @@ def remove_abandoned_stores(parent: Path) -> None:
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    """A damaged array of the right size would train on wrong tokens without a word."""
+    """Return a checksum of each array's file.
+
+    Without them, a damaged array of the right size would silently train on wrong tokens.
+    """
     return {name: digest_of(folder / f"{name}.bin") for name in _ARRAYS}
 
 
-def _map(path: Path, dtype: np.dtype, size: int) -> np.ndarray:
+def _load_array(path: Path, dtype: np.dtype, size: int) -> np.ndarray:
+    """Return a read-only array of `size` items: memory-mapped, or read into memory if the file is small."""
     if path.stat().st_size != size * dtype.itemsize:
         raise ValueError(f"{path} has the wrong size")
     if size * dtype.itemsize < _FEWEST_BYTES_MAPPED:

@@ -7,28 +7,32 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.dataset.sources.json_rows import explain_fault
+from adaptgrit.dataset.sources.json_rows import explain_json_error
 from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, suggest
 
-_OWN_FOLDER = Path(__file__).parent / "chat_templates"
+_BUNDLED_FOLDER = Path(__file__).parent / "chat_templates"
 
 
 def built_in_templates() -> dict[str, Path]:
-    """Ours, and the models' own templates that trl ships. trl is located, not imported, which would take seconds."""
+    """Return the paths, by name, of adaptgrit's templates and the models' templates that trl ships.
+
+    trl is located and not imported, which would take seconds.
+    """
     trl = importlib.util.find_spec("trl")
     folders = [Path(trl.origin).parent / "chat_templates"] if trl and trl.origin else []
-    paths = [path for folder in (*folders, _OWN_FOLDER) for path in sorted(folder.glob("*.jinja"))]
+    paths = [path for folder in (*folders, _BUNDLED_FOLDER) for path in sorted(folder.glob("*.jinja"))]
     return {path.stem: path for path in paths if not path.stem.endswith("_training")}
 
 
 def absolute_template(choice: str | None) -> str | None:
-    """The same choice, from whichever folder the run is taken up again."""
+    """Return --chat_template with a file's path made absolute, so that the run can resume from any folder."""
     is_file = choice and choice not in built_in_templates() and Path(choice).expanduser().is_file()
     return str(Path(choice).expanduser().absolute()) if choice and is_file else choice
 
 
 def resolve_template(choice: str | None, tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the Jinja source for --chat_template. The default is the model's template, or else `plain`."""
     if choice is None:
         if isinstance(named := tokenizer.chat_template, dict) and "default" not in named:
             raise InputError(
@@ -47,7 +51,7 @@ def resolve_template(choice: str | None, tokenizer: PreTrainedTokenizerBase) -> 
         )
     template = _read_template(path)
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    return "{{- bos_token }}\n" + template if path.parent == _OWN_FOLDER and adds_bos else template
+    return "{{- bos_token }}\n" + template if path.parent == _BUNDLED_FOLDER and adds_bos else template
 
 
 def _read_template(path: Path) -> str:
@@ -67,13 +71,14 @@ def _read_template(path: Path) -> str:
 
 
 def _template_in_json(text: str, path: Path) -> str:
+    """Return the "chat_template" of a JSON file, or "" if it has none."""
     try:
         template = json.loads(text)["chat_template"]
         # A tokenizer's config may list several by name.
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}["default"]
     except json.JSONDecodeError as error:
-        cause = explain_fault(error)
+        cause = explain_json_error(error)
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({cause}).\nMend the file there.") from None
     except (KeyError, TypeError, RecursionError):
         return ""
@@ -81,7 +86,7 @@ def _template_in_json(text: str, path: Path) -> str:
 
 
 def with_terminator_replaced(template: str, old: str, new: str) -> str:
-    """A template that writes the token `new` wherever this one writes `old`."""
+    """Return a template that writes the token `new` wherever this one writes `old`."""
     opening = f"{{%- filter replace({json.dumps(old)}, {json.dumps(new)}) %}}\n"
     # Jinja drops a template's last newline, but not one before a closing tag.
     return opening + template.removesuffix("\n") + "{% endfilter %}"

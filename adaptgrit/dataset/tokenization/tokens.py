@@ -16,6 +16,7 @@ class Tokens:
 
     @classmethod
     def masked_from(cls, ids: list[int], start: int) -> "Tokens":
+        """Return tokens whose mask is true from index `start` on."""
         return cls(np.asarray(ids, np.int32), np.arange(len(ids)) >= start)
 
     def __len__(self) -> int:
@@ -23,5 +24,9 @@ class Tokens:
 
     @cached_property
     def key(self) -> int:
-        """Equal for sequences that the model cannot tell apart, such as passages that differ only past the cut."""
+        """A 64-bit hash of the ids and the mask.
+
+        It is equal for sequences that the model cannot tell apart, such as passages that differ only past the
+        truncation.
+        """
         return xxhash.xxh3_64_intdigest(self.ids.tobytes() + self.mask.tobytes())

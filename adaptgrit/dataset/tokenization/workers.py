@@ -1,7 +1,7 @@
 """Forked processes that map a function over some inputs, and never outlive their parent.
 
-`ProcessPoolExecutor` does not serve: its workers wait for ever once the parent is killed, and the parent waits for ever
-if a worker is killed while it sends a result. Here each worker has a pipe of its own, whose end the parent sees.
+`ProcessPoolExecutor` is unsuitable: its workers wait for ever once the parent is killed, and the parent waits for ever
+if a worker is killed while it sends a result. Here each worker has a separate pipe, which the parent sees close.
 """
 
 import gc
@@ -26,18 +26,21 @@ from adaptgrit.errors import RunError
 Result = TypeVar("Result")
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGHUP, signal.SIGTERM}
-_SECONDS_BETWEEN_LOOKS = 0.2
+_PARENT_POLL_SECONDS = 0.2
 
 
 def starmap_in_workers(
     function: Callable[..., Result], inputs: Iterable[tuple[Any, ...]], num_workers: int
 ) -> Generator[Result, None, None]:
-    """Like `itertools.starmap`, with one input at a time in each worker. Closing the generator kills the workers."""
+    """Yield `function(*arguments)` for each input, in order, like `itertools.starmap`.
+
+    Each worker has one input at a time. Closing the generator kills the workers.
+    """
     with ExitStack() as workers:
         pipes = [_start_worker(function, workers) for _ in range(num_workers)]
         pending: deque[Callable[[], Result]] = deque()
         for pipe, arguments in zip(itertools.cycle(pipes), inputs):
-            # The oldest input is this worker's, which gets its next one before the caller sees the result.
+            # The oldest pending input is this worker's. Send its next input before yielding, to keep it busy.
             finished = [pending.popleft()()] if len(pending) == num_workers else []
             pending.append(_submit(pipe, function, arguments))
             yield from finished
@@ -45,11 +48,11 @@ def starmap_in_workers(
 
 
 def _submit(pipe: Connection, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Callable[[], Result]:
-    """Send an input to a worker, and return what fetches its result."""
+    """Send an input to a worker, and return a function that waits for its result."""
     try:
         pickled = pickle.dumps(arguments)
     except (pickle.PicklingError, AttributeError, TypeError):
-        # Rows held in Python may have any object in an extra column, so these are done in this process.
+        # Rows held in Python may have any object in an extra column, so unpicklable inputs run in this process.
         return partial(function, *arguments)
     with _reporting_death():
         pipe.send_bytes(pickled)
@@ -66,6 +69,7 @@ def _receive(pipe: Connection) -> Any:
 
 @contextmanager
 def _reporting_death() -> Iterator[None]:
+    """Turn a broken pipe to a worker into a RunError."""
     try:
         yield
     except (EOFError, OSError):
@@ -76,27 +80,31 @@ def _reporting_death() -> Iterator[None]:
 
 
 def _start_worker(function: Callable[..., Any], workers: ExitStack) -> Connection:
-    """A forked worker inherits the tokenizer, and needs no `__main__` guard in the user's script or notebook."""
-    ours, theirs = multiprocessing.Pipe()
-    workers.enter_context(ours)
+    """Fork a worker, register its clean-up with `workers`, and return the parent's end of its pipe.
+
+    A forked worker inherits the tokenizer, and needs no `__main__` guard in the user's script or notebook.
+    """
+    parent_end, worker_end = multiprocessing.Pipe()
+    workers.enter_context(parent_end)
     process = multiprocessing.get_context("fork").Process(
-        target=_serve, args=(function, theirs, os.getpid()), daemon=True
+        target=_serve, args=(function, worker_end, os.getpid()), daemon=True
     )
-    # Signals wait until the worker has dropped the handlers that it inherits.
+    # Block signals until the worker has replaced the handlers that it inherits.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         # Python warns of forking beside threads; the workers take none of their locks.
-        with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        with worker_end, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             process.start()
         workers.callback(process.join)
         workers.callback(process.kill)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    return ours
+    return parent_end
 
 
 def _serve(function: Callable[..., Any], pipe: Connection, parent: int) -> None:
-    # A collection writes to every inherited object, which would give each worker its own copy of them all.
+    """Run a worker's loop: receive an input, call the function, and send back its result or exception."""
+    # Garbage collection writes to every inherited object, so copy-on-write would duplicate them all in each worker.
     gc.freeze()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # Ctrl-C and a hang-up reach every process of the terminal, and it is for the parent to act on them.
@@ -104,7 +112,7 @@ def _serve(function: Callable[..., Any], pipe: Connection, parent: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
             pickled = pipe.recv_bytes()
@@ -116,8 +124,8 @@ def _serve(function: Callable[..., Any], pipe: Connection, parent: int) -> None:
             pipe.send(result)
 
 
-def _exit_with(parent: int) -> None:
-    """End this process once its parent has ended, however that came about. An orphan is given another parent."""
+def _exit_with_parent(parent: int) -> None:
+    """End this process once its parent has ended, however that came about. An orphan's parent id changes."""
     while os.getppid() == parent:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_PARENT_POLL_SECONDS)
     os._exit(1)
