@@ -16,8 +16,9 @@ _BLOCK_BYTES = 2**20
 _RELIABLE_ENCODINGS = ("utf_8", "utf_16", "utf_32")
 # The library confuses similar code pages on short files, so Windows-1252 is the only one that it may guess.
 _CANDIDATE_ENCODINGS = [*_RELIABLE_ENCODINGS, "utf_16_le", "utf_16_be", "cp1252"]
-# The library's default of 0.2 rejects valid text that is rich in punctuation or symbols, as JSON is.
-_MESS_THRESHOLD = 1.0
+# The library's default of 0.2 rejects valid text that is rich in punctuation, symbols or control characters.
+# UTF-16 that is read as UTF-8 has a NUL for every other character and measures about 4, so it is still rejected.
+_MESS_THRESHOLD = 3.0
 _DISPLAY_NAMES = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16-LE", "utf_16_be": "UTF-16-BE"}
 
 

@@ -118,6 +118,11 @@ def test_utf8_that_looks_messy_is_still_utf8(text, write):
         assert read_examples(write("rows.jsonl", rows)) == rows
 
 
+def test_utf8_with_control_characters_is_still_utf8(write):
+    text = "\x19\x19\x08\x19\x7f é"
+    assert read_examples(write("rows.csv", f"query,pos\nwhy,{text}\n")) == [pair("why", text)]
+
+
 def test_text_stays_as_typed(write):
     typed = ["1.50", "null", "007", "2024-03-01", "NA", "1e5", "true", " padded "]
     rows = [{"query": text, "pos": text} for text in typed]
