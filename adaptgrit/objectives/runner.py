@@ -93,6 +93,8 @@ class ValidationRunner:
     model: GritModel
     world: World
     max_tokens: int
+    # Returns the context in which the model runs, which applies the objective's memory strategy.
+    running: Callable[[], AbstractContextManager[None]]
     track: Track
 
     def embed_window(self, window: Window) -> torch.Tensor:
@@ -113,4 +115,6 @@ class ValidationRunner:
     ) -> torch.Tensor:
         (microbatches,) = batch.pad_across_ranks(batch.split_local(self.max_tokens))
         tracked = self.track(microbatches, description, len(microbatches)) if description else microbatches
-        return batch.gather_rows(torch.cat([rows_of(microbatch).cpu() for microbatch in tracked]), microbatches)
+        with self.running():
+            rows = [rows_of(microbatch).cpu() for microbatch in tracked]
+        return batch.gather_rows(torch.cat(rows), microbatches)

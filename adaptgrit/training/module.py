@@ -115,9 +115,9 @@ class TrainModule:
         """Score held-out rows on each objective, with smaller micro-batches if memory runs out."""
 
         def evaluate_on(name: str) -> Evaluation:
-            runner = ValidationRunner(self.model, self.world, self.memory.plans[name].max_tokens, track)
-            with self.memory.running(name):
-                return self.objectives[name].evaluate(runner, corpus)
+            max_tokens, running = self.memory.plans[name].max_tokens, partial(self.memory.running, name)
+            runner = ValidationRunner(self.model, self.world, max_tokens, running, track)
+            return self.objectives[name].evaluate(runner, corpus)
 
         return self.memory.retrying(lambda: [*map(evaluate_on, self.objectives)], "evaluation")
 
