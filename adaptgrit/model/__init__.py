@@ -1,1 +1,1 @@
-"""From a stored base model to a GritModel with adapters."""
+"""Builds a `GritModel` from a pretrained base, and runs it: attention, pooling, generation and fast paths."""

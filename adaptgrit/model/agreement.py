@@ -1,4 +1,4 @@
-"""How close two computations of the same thing are, and must be."""
+"""Measures how closely two computations of the same result agree, and sets the tolerance for each dtype."""
 
 from collections.abc import Callable
 
@@ -7,24 +7,30 @@ import torch
 from adaptgrit.backends.devices import is_out_of_memory
 from adaptgrit.errors import summarise
 
-# How far apart, relatively, rounding can put two correct computations of a deep model.
+# The largest relative error that rounding can cause between two correct computations of a deep model.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The mean over rows of |found - expected| / |expected|; infinite if either is not finite."""
+    """Return the mean over rows of |found - expected| / |expected|, or infinity if either is not finite."""
     found, expected = found.float().cpu(), expected.float().cpu()
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
     return errors.mean().nan_to_num(torch.inf, torch.inf).item()
 
 
 def centred(logits: torch.Tensor) -> torch.Tensor:
-    """Softmax ignores an offset, and a large one (GPT-2's is about -100) would hide real differences."""
+    """Return the logits in fp32, with each row's mean subtracted.
+
+    Softmax ignores a constant offset, and a large one (GPT-2's is about -100) would hide real differences.
+    """
     return logits.float() - logits.float().mean(-1, keepdim=True)
 
 
 def failure_of(check: Callable[[], str | None]) -> str | None:
-    """What a check of a fast path finds wrong. To raise is a fault too."""
+    """Run a fast path's check. Return the reason that it failed, or None if it passed.
+
+    An exception counts as a failure, except that an out-of-memory error is re-raised.
+    """
     try:
         return check()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""From token states to one unit vector per text, as sentence-transformers pools them."""
+"""Pools hidden states into one unit vector per text, in the same way as sentence-transformers."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,10 @@ from adaptgrit.dataset.batching.packing import PackedBatch
 
 
 def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Tensor:
-    """[num_tokens, dim] to fp32 [num_sequences, dim]. Normalising makes a weighted sum equal a weighted mean."""
+    """Pool hidden states of [num_tokens, dim] into fp32 unit vectors of [num_sequences, dim].
+
+    The weighted sum is not divided by the total weight, because normalising gives the same vector as for the mean.
+    """
     weights = _token_weights(batch, method).float()
     # A sum per sequence is deterministic on CUDA, which index_add is not.
     sums = [states.sum(0) for states in (hidden.float() * weights[:, None]).split(batch.lengths)]
@@ -21,6 +24,7 @@ def truncate_vectors(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
 
 
 def _token_weights(batch: PackedBatch, method: Pooling) -> torch.Tensor:
+    """Return each token's weight in its sequence's pooled vector."""
     starts = batch.positions == 0
     if method == "mean":
         return batch.mask

@@ -1,1 +1,1 @@
-"""Faster ways to run the model, each checked against the stock one before it is used."""
+"""Fused kernels, sequence packing and the chunked loss: start-up probes enable those that match the stock model."""

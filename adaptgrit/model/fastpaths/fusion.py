@@ -1,4 +1,7 @@
-"""Finds the modules of our own instance of a stock model that a fused kernel could run. `probes` decides if it does."""
+"""Finds the modules of a loaded transformers model that a fused kernel could run.
+
+Nothing is changed here: `kernel_probes` decides which fusions are applied, and only to our instance of the model.
+"""
 
 import inspect
 import types
@@ -25,12 +28,12 @@ _STOCK_ROTATION = "apply_rotary_pos_emb"
 
 @dataclass(frozen=True)
 class Fusion:
-    """One kernel for one `part` of the model, as a new forward function for each of its modules."""
+    """A fused kernel for one `part` of the model, given as a replacement `forward` for each module it covers."""
 
     part: str
     forwards: dict[nn.Module, Forward]
     uses_liger: bool = False
-    # An option of the run that the kernel does not cover.
+    # Why the kernel cannot be used, if the run sets an option that it does not support.
     obstacle: str | None = None
 
     @property
@@ -39,7 +42,7 @@ class Fusion:
 
 
 def find_fusions(decoder: nn.Module, with_liger: bool) -> Iterator[Fusion]:
-    """Of several for one part, the fastest comes first."""
+    """Return the fusions that apply to `decoder`. Where several cover the same part, the fastest comes first."""
     modules = list(decoder.modules())
     fusions = [Fusion("adapters", {m: partial(_run_adapted, m) for m in modules if isinstance(m, LoraLayer)})]
     for uses_liger in [True, False] if with_liger else [False]:
@@ -47,7 +50,8 @@ def find_fusions(decoder: nn.Module, with_liger: bool) -> Iterator[Fusion]:
     return (fusion for fusion in fusions if fusion.forwards)
 
 
-def _operands(layer: Any) -> tuple[torch.Tensor, torch.Tensor, FrozenLinear]:
+def _lora_operands(layer: Any) -> tuple[torch.Tensor, torch.Tensor, FrozenLinear]:
+    """Return a PEFT LoRA layer's A, B and frozen base layer, in the form that the fused kernels take."""
     base = layer.base_layer
     frozen = FrozenLinear(partial(dense_weight, base), lambda: base.bias, layer.scaling[ADAPTER])
     return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, frozen
@@ -58,10 +62,11 @@ def _dropout_rate(layer: Any) -> float:
 
 
 def _run_adapted(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    return lora_linear(x, *_operands(layer), _dropout_rate(layer) if layer.lora_dropout[ADAPTER].training else 0.0)
+    return lora_linear(x, *_lora_operands(layer), _dropout_rate(layer) if layer.lora_dropout[ADAPTER].training else 0.0)
 
 
 def _gated_mlps(modules: list[nn.Module], uses_liger: bool) -> Fusion:
+    """Return the fusion for gated MLPs whose down projection has an adapter. Liger's kernel covers SiLU only."""
     forwards: dict[nn.Module, Forward] = {}
     for mlp in modules:
         activation = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
@@ -82,16 +87,18 @@ def _plain_gating(activation: Forward, gate: torch.Tensor, up: torch.Tensor) -> 
 
 def _run_gated(mlp: Any, gating: Gating, x: torch.Tensor) -> torch.Tensor:
     gate, up = mlp.gate_up_proj(x).chunk(2, -1) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj(x), mlp.up_proj(x))
-    return gated_down(gate, up, *_operands(mlp.down_proj), gating)
+    return gated_down(gate, up, *_lora_operands(mlp.down_proj), gating)
 
 
 def _norms(modules: list[nn.Module], uses_liger: bool) -> Fusion:
+    """Return the fusion for RMSNorm modules that take a single input."""
     forwards: dict[nn.Module, Forward] = {}
     for norm in modules:
         eps, weight = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None), getattr(norm, "weight", 0)
         is_rms_norm = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
         if is_rms_norm and eps and isinstance(weight, torch.Tensor) and weight.ndim == 1:
-            # A large constant normalises to ones, so this is the scale whether a family stores it or it less 1.
+            # A large constant input normalises to ones, so the output is the effective scale. This holds whether the
+            # model family multiplies by `weight` or by `1 + weight`.
             scale = norm.forward(torch.full(weight.shape, 2.0**14, device=weight.device)).detach().float()
             forwards[norm] = partial(_run_norm, liger.rms_norm if uses_liger else rms_norm, scale, eps)
     return Fusion("RMSNorm", forwards, uses_liger)
@@ -102,15 +109,21 @@ def _run_norm(kernel: Forward, scale: torch.Tensor, eps: float, x: torch.Tensor)
 
 
 def _rotations(modules: list[nn.Module], uses_liger: bool) -> Fusion:
+    """Return the fusion for the attention modules that apply rotary position embeddings (RoPE)."""
     kernel = liger.rotate if uses_liger else rotate
     forwards: dict[nn.Module, Forward] = {
-        module: partial(forward, module) for module in modules if (forward := _rotating_with(type(module), kernel))
+        module: partial(forward, module)
+        for module in modules
+        if (forward := _forward_with_rope_kernel(type(module), kernel))
     }
     return Fusion("RoPE", forwards, uses_liger)
 
 
-def _rotating_with(kind: type[nn.Module], kernel: Forward) -> Forward | None:
-    """The class's own forward function, finding `kernel` under the stock rotation's name. The class is untouched."""
+def _forward_with_rope_kernel(kind: type[nn.Module], kernel: Forward) -> Forward | None:
+    """Return a copy of the class's `forward` that calls `kernel` in place of `apply_rotary_pos_emb`.
+
+    Return None if `forward` does not call that function. The class itself is not modified.
+    """
     stock = inspect.unwrap(kind.forward)
     if not isinstance(stock, types.FunctionType) or _STOCK_ROTATION not in stock.__code__.co_names:
         return None

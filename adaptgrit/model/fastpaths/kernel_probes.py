@@ -1,4 +1,4 @@
-"""Turns on each kernel whose values and gradients equal the plain path's, on the real modules and the real device."""
+"""Enables each kernel whose outputs and gradients match plain PyTorch, tested on the real modules and device."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -21,59 +21,70 @@ from adaptgrit.model.overrides import Forward
 
 logger = logging.getLogger(__name__)
 
-# Compares the whole model, as it is now, with the plain path.
+# Compares the whole model, with the kernels enabled so far, against the plain path. Returns the mismatch, or None.
 Check = Callable[[], str | None]
 
-# Uneven, and past the kernels' blocks of 64 and 128 tokens.
+# Sequence lengths for the attention probe. They are uneven, and cross the kernels' block sizes of 64 and 128 tokens.
 _LENGTHS = (131, 1, 70, 9)
 _WINDOW = 6
 
 
 def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) -> None:
+    """Apply the fastest fusion that passes its probe to each part of the model.
+
+    All fusions are undone if the whole model then fails `check_whole`.
+    """
     on_gpu = compute_capability(model.device) is not None
     if on_gpu and not liger.is_installed():
         logger.info("liger-kernel is not installed, so element-wise work runs in plain torch.")
     fusions = list(find_fusions(model.lm.base_model, with_liger=on_gpu and liger.is_installed()))
-    faults = _try_fusions(model, batch, [fusion for fusion in fusions if not fusion.obstacle])
+    failures = _try_fusions(model, batch, [fusion for fusion in fusions if not fusion.obstacle])
     for fusion in fusions:
         if fusion.part in model.fused:
             continue
         if fusion.obstacle:
             logger.info("The %s kernel steps aside, because %s.", fusion.name, fusion.obstacle)
-        elif fault := faults.get(fusion.name):
-            logger.warning("The %s kernel is turned off, because %s.", fusion.name, fault)
+        elif failure := failures.get(fusion.name):
+            logger.warning("The %s kernel is turned off, because %s.", fusion.name, failure)
         else:
             model.fuse(fusion)
-    if fault := failure_of(check_whole):
+    if failure := failure_of(check_whole):
         model.unfuse()
-        logger.warning("The fused kernels are turned off, because with them %s.", fault)
+        logger.warning("The fused kernels are turned off, because with them %s.", failure)
 
 
 def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
+    """Enable the first variable-length attention kernel that matches per-sequence attention, if any does."""
     kernels = kernels_for(compute_capability(model.device), model.dtype)
     if kernels and getattr(model.config, "attn_logit_softcapping", None):
         logger.info("Attention runs a sequence at a time, because no CUDA kernel of torch's caps its scores.")
         return
     for name, kernel in kernels.items():
         model.attention_kernel = kernel
-        if fault := failure_of(partial(_attention_fault, model, kernel)) or failure_of(check_whole):
+        if failure := failure_of(partial(_attention_mismatch, model, kernel)) or failure_of(check_whole):
             model.attention_kernel = per_sequence
-            logger.warning("The %s kernel is turned off, because %s.", name, fault)
+            logger.warning("The %s kernel is turned off, because %s.", name, failure)
         else:
             model.fused["attention"] = name
             return
 
 
 def _try_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) -> dict[str, str]:
-    """Each is tried from within a real pass, where a module has its real arguments and, if sharded, its weights."""
-    faults: dict[str, str] = {}
+    """Test each fusion on one module of each kind. Return the reason for each failure, by fusion name.
+
+    The tests run from hooks inside a real forward pass, where a module has its real arguments and, if the model is
+    sharded, its gathered weights.
+    """
+    failures: dict[str, str] = {}
     tried: set[tuple[str, nn.Module]] = set()
 
     def trial(fusion: Fusion, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (fusion.name, module) not in tried:
             tried.add((fusion.name, module))
-            if fault := failure_of(partial(_module_fault, module, fusion.forwards[module], args, kwargs, model.dtype)):
-                faults[fusion.name] = fault
+            if failure := failure_of(
+                partial(_module_mismatch, module, fusion.forwards[module], args, kwargs, model.dtype)
+            ):
+                failures[fusion.name] = failure
 
     with ExitStack() as hooks:
         for fusion in fusions:
@@ -81,79 +92,93 @@ def _try_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) ->
             for module in one_of_each.values():
                 hooks.enter_context(module.register_forward_pre_hook(partial(trial, fusion), with_kwargs=True))
         model.hidden_states(batch, causal=True)
-    return faults
+    return failures
 
 
 def _kind_of(module: nn.Module) -> tuple[object, ...]:
-    """Layers of one class can differ by a setting, as where only some of them rotate."""
+    """Return a key that is equal for modules with the same class, settings and parameter shapes.
+
+    The class is not enough: layers can differ by a setting, as in models where only some layers apply RoPE.
+    """
     settings = {name: value for name, value in vars(module).items() if isinstance(value, int | float | str | None)}
     settings.pop("layer_idx", None)
     return (type(module), *settings.items(), *(parameter.shape for parameter in module.parameters()))
 
 
-def _module_fault(
+def _module_mismatch(
     module: nn.Module, fused: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
 ) -> str | None:
+    """Compare `fused` with the module's stock `forward`. Return the mismatch, or None if they agree."""
+
     def run(forward: Forward, x: torch.Tensor) -> torch.Tensor:
         output = forward(x, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": x})
         return output[0] if isinstance(output, tuple) else output
 
     hidden = args[0] if args else kwargs["hidden_states"]
     with seeded(hidden.device, "probe"), _random_adapters(module) as factors:
-        return _difference(partial(run, fused), partial(run, module.forward), [hidden], factors, dtype)
+        return _compare_with_plain(partial(run, fused), partial(run, module.forward), [hidden], factors, dtype)
 
 
 @contextmanager
 def _random_adapters(module: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """LoRA starts with B = 0, at which a wrong kernel could pass."""
+    """Fill the module's trainable parameters with random numbers for the duration, and yield them.
+
+    LoRA starts with B = 0, at which a wrong kernel could pass the probe.
+    """
     factors: list[torch.Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    values = [factor.data for factor in factors]
+    originals = [factor.data for factor in factors]
     try:
         for factor in factors:
             factor.data = torch.randn_like(factor) * 0.3 * factor.shape[-1] ** -0.5
         yield factors
     finally:
-        for factor, value in zip(factors, values, strict=True):
-            factor.data = value
+        for factor, original in zip(factors, originals, strict=True):
+            factor.data = original
 
 
-def _attention_fault(model: GritModel, kernel: Kernel) -> str | None:
+def _attention_mismatch(model: GritModel, kernel: Kernel) -> str | None:
+    """Compare `kernel` with per-sequence attention, causal and bidirectional. Return the mismatch, or None."""
     config = model.config
     num_heads = config.num_attention_heads
-    num_shared = getattr(config, "num_key_value_heads", None) or num_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
     like = partial(torch.empty, dtype=model.dtype, device=model.device)
-    states = [like(sum(_LENGTHS), heads, width) for heads in (num_heads, num_shared, num_shared)]
+    states = [like(sum(_LENGTHS), heads, head_dim) for heads in (num_heads, num_kv_heads, num_kv_heads)]
     boundaries = torch.tensor(np.cumsum((0, *_LENGTHS)), dtype=torch.int32, device=model.device)
     for causal in (True, False):
         for window in {None, _WINDOW if getattr(config, "sliding_window", None) else None}:
-            sees = Visibility(_LENGTHS, boundaries, causal, window)
-            fast, plain = (_bound(attend, sees, 0.8 * width**-0.5) for attend in (kernel, per_sequence))
+            visibility = Visibility(_LENGTHS, boundaries, causal, window)
+            fast, plain = (
+                _bind_attention(attend, visibility, 0.8 * head_dim**-0.5) for attend in (kernel, per_sequence)
+            )
             with seeded(model.device, "probe"):
-                if fault := _difference(fast, plain, states, [], model.dtype):
-                    return fault
+                if failure := _compare_with_plain(fast, plain, states, [], model.dtype):
+                    return failure
     return None
 
 
-def _bound(kernel: Kernel, sees: Visibility, scale: float) -> Callable[..., torch.Tensor]:
-    return lambda query, key, value: kernel(query, key, value, sees, scale)
+def _bind_attention(kernel: Kernel, visibility: Visibility, scale: float) -> Callable[..., torch.Tensor]:
+    return lambda query, key, value: kernel(query, key, value, visibility, scale)
 
 
 @torch.enable_grad()
-def _difference(
+def _compare_with_plain(
     fast: Callable[..., torch.Tensor],
     plain: Callable[..., torch.Tensor],
     like: Sequence[torch.Tensor],
     factors: Sequence[torch.Tensor],
     dtype: torch.dtype,
 ) -> str | None:
-    """On random inputs of the shapes of `like`."""
+    """Compare the outputs and gradients of `fast` and `plain`. Return the mismatch, or None if within tolerance.
+
+    The inputs are random tensors shaped like `like`. Gradients are taken for the inputs and for `factors`.
+    """
     inputs = [torch.randn_like(tensor) for tensor in like]
-    direction, results = None, []
+    grad_output, results = None, []
     for compute in (plain, fast):
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]
         output = compute(*leaves)
-        direction = torch.randn_like(output) if direction is None else direction
-        results.append([output, *torch.autograd.grad(output, [*leaves, *factors], direction.clone())])
+        grad_output = torch.randn_like(output) if grad_output is None else grad_output
+        results.append([output, *torch.autograd.grad(output, [*leaves, *factors], grad_output.clone())])
     error = max(relative_error(found.flatten(), expected.flatten()) for expected, found in zip(*results, strict=True))
     return f"it differs from the plain path by {error:.1e}" if error > TOLERANCES[dtype] else None

@@ -1,4 +1,7 @@
-"""Start-up checks on a few tokens of the real model: is the plain path sound, and does each fast path equal it?"""
+"""Start-up probes, run on a few tokens of the real model.
+
+They check that the plain path (the stock model with no fast path enabled) is sound, and that each fast path matches it.
+"""
 
 import logging
 from dataclasses import dataclass
@@ -19,22 +22,25 @@ from adaptgrit.model.grit import GritModel
 
 logger = logging.getLogger(__name__)
 
-# Some models amplify rounding. Up to this many times the usual, fast paths are judged by the model's own noise.
-_NOISIEST = 3
+# Some models amplify rounding errors. Their fast paths are judged against the model's measured noise, provided that it
+# is at most this many times the dtype's usual tolerance. A noisier model is refused.
+_MAX_NOISE_FACTOR = 3
 
 
 @dataclass(frozen=True)
 class _Reference:
-    """The plain path's states for a batch, by whether they are causal."""
+    """The plain path's hidden states for a batch, keyed by whether attention is causal."""
 
     batch: PackedBatch
     states: dict[bool, torch.Tensor]
     tolerance: float
 
     def error(self, model: GritModel) -> float:
+        """Return the largest relative error of the model's hidden states against the reference."""
         return max(relative_error(model.hidden_states(self.batch, causal), x) for causal, x in self.states.items())
 
-    def fault(self, model: GritModel) -> str | None:
+    def mismatch(self, model: GritModel) -> str | None:
+        """Describe the error if it exceeds the tolerance. Otherwise return None."""
         return f"its outputs change by {error:.1e}" if (error := self.error(model)) > self.tolerance else None
 
 
@@ -42,59 +48,67 @@ class _Reference:
 def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
     name, reference = type(model.lm).__name__, _check_plain_path(model, adapters, texts, bidirectional)
-    turn_on_fusions(model, reference.batch, partial(reference.fault, model))
+    turn_on_fusions(model, reference.batch, partial(reference.mismatch, model))
     model.set_packing(True)
-    if fault := failure_of(lambda: _packing_fault(model, reference)):
+    if failure := failure_of(lambda: _packing_failure(model, reference)):
         model.set_packing(False)
-        logger.warning("%s runs on padded batches, sorted by length, because %s.", name, fault)
+        logger.warning("%s runs on padded batches, sorted by length, because %s.", name, failure)
     else:
-        turn_on_attention_kernel(model, partial(reference.fault, model))
-    fault = failure_of(lambda: _head_fault(model, reference.batch))
-    model.uses_chunked_loss = fault is None
-    if fault:
-        logger.warning("%s computes full logits, which takes more memory, because %s.", name, fault)
+        turn_on_attention_kernel(model, partial(reference.mismatch, model))
+    failure = failure_of(lambda: _head_mismatch(model, reference.batch))
+    model.uses_chunked_loss = failure is None
+    if failure:
+        logger.warning("%s computes full logits, which takes more memory, because %s.", name, failure)
     logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
 def _check_plain_path(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> _Reference:
+    """Raise `InputError` if the stock model is unfit for training. Return the reference for the fast paths."""
     name, batch, rounding = type(model.lm).__name__, pack(texts, model.device), TOLERANCES[model.dtype]
     try:
         _check_adapters_run(model, adapters, batch)
         _check_directions(model, texts[0], bidirectional)
-        alone = {causal: _run_alone(model, texts, causal) for causal in (True, False)[: 1 + bidirectional]}
+        causal_modes = [True, False] if bidirectional else [True]
+        alone = {causal: _run_alone(model, texts, causal) for causal in causal_modes}
         noise = _Reference(batch, alone, rounding).error(model)
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
-    if noise > _NOISIEST * rounding:
-        raise InputError(
-            f"{name} cannot run texts in a batch: padded, its outputs change by {noise:.1e}.\n"
-            "Choose another base model" + ", or --dtype fp32" * (model.dtype != torch.float32) + "."
-        )
+    if noise > _MAX_NOISE_FACTOR * rounding:
+        remedy = "Choose another base model"
+        if model.dtype != torch.float32:
+            remedy += ", or --dtype fp32"
+        raise InputError(f"{name} cannot run texts in a batch: padded, its outputs change by {noise:.1e}.\n{remedy}.")
     return _Reference(batch, alone, max(rounding, 2 * noise))
 
 
 @torch.no_grad()
 def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
-    """Tiling is right only if MLPs and norms treat each token alone. As the last resort, it has no fallback."""
+    """Raise `InputError` if sequence tiling changes the model's outputs.
+
+    Tiling is correct only if the MLPs and norms treat each token independently. It is the last memory strategy to be
+    tried, so there is nothing to fall back on.
+    """
     batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
     reference = _Reference(batch, {True: model.hidden_states(batch, causal=True)}, TOLERANCES[model.dtype])
     with activation_checkpointing(model.lm, "offload"):
-        fault = failure_of(lambda: reference.fault(model))
-    if fault:
+        failure = failure_of(lambda: reference.mismatch(model))
+    if failure:
         raise InputError(
-            f"{type(model.lm).__name__} fits only if it runs in tiles, and then {fault}.\n"
+            f"{type(model.lm).__name__} fits only if it runs in tiles, and then {failure}.\n"
             "Use shorter sequences, or a larger device."
         )
 
 
 def _run_alone(model: GritModel, texts: list[Tokens], causal: bool) -> torch.Tensor:
+    """Return the texts' hidden states, concatenated. Each text runs separately, so no padding or packing is used."""
     return torch.cat([model.hidden_states(pack([tokens], model.device), causal) for tokens in texts])
 
 
 def _check_adapters_run(model: GritModel, adapters: Adapters, batch: PackedBatch) -> None:
-    # An expert runs only for the tokens that are routed to it.
+    """Raise `InputError` if a forward pass skips an adapted layer, or gives hidden states that are not finite."""
+    # MoE experts are exempt, because an expert runs only for the tokens that are routed to it.
     idle = {layer: name for name, layer in adapters.layers.items() if ".experts." not in name}
 
     def note_call(layer: torch.nn.Module, inputs: object) -> None:
@@ -119,6 +133,10 @@ def _check_adapters_run(model: GritModel, adapters: Adapters, batch: PackedBatch
 
 
 def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> None:
+    """Raise `InputError` unless attention is causal and, if `bidirectional`, can also see later tokens.
+
+    The test changes the second half of a text, and measures how far the first half's hidden states move.
+    """
     name, kept = type(model.lm).__name__, len(text) // 2
     other_ending = Tokens(np.concatenate([text.ids[:kept], text.ids[: len(text) - kept]]), text.mask)
 
@@ -137,14 +155,15 @@ def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> No
 
 
 def packing_obstacle(model: GritModel) -> str | None:
-    """Why the model cannot be packed, as far as its class and config tell."""
+    """Return why the model's class or config rules out sequence packing, or None if neither does."""
     if not getattr(model.lm, "_supports_attention_backend", False):
         return "it takes no custom attention function"
     other_types = set(getattr(model.config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
     return f"it has layers of type {min(other_types)}" if other_types else None
 
 
-def _packing_fault(model: GritModel, reference: _Reference) -> str | None:
+def _packing_failure(model: GritModel, reference: _Reference) -> str | None:
+    """Run a packed batch. Return why the model cannot use packing, or None if it matches the reference."""
     if obstacle := packing_obstacle(model):
         return obstacle
     layer_types = getattr(model.config, "layer_types", None)
@@ -153,11 +172,12 @@ def _packing_fault(model: GritModel, reference: _Reference) -> str | None:
     has_window = "sliding_attention" in layer_types if layer_types else getattr(model.config, "sliding_window", None)
     if has_window and not packing.windows_seen:
         return "it does not pass its sliding window to a custom attention function"
-    fault = reference.fault(model)
-    return fault and f"packed, {fault}"
+    failure = reference.mismatch(model)
+    return f"packed, {failure}" if failure else None
 
 
-def _head_fault(model: GritModel, batch: PackedBatch) -> str | None:
+def _head_mismatch(model: GritModel, batch: PackedBatch) -> str | None:
+    """Compare the chunked loss's logits with the stock model's. Return the mismatch, or None if they agree."""
     with model.precise_logits():
         hidden = model.hidden_states(batch, causal=True)
         with model.gathered_head():
