@@ -1,1 +1,1 @@
-"""All that differs between a CPU and a GPU: memory, the allocator, precision, and how micro-batches are run."""
+"""Device-specific code: the CPU and CUDA backends, their memory, dtypes and executors, and meta-device tracing."""

@@ -1,4 +1,4 @@
-"""Counts the bytes that code would hold, by running it on the meta device."""
+"""Measures the memory that code would allocate, by running it on the meta device."""
 
 import weakref
 from collections.abc import Hashable
@@ -16,16 +16,19 @@ _aten = torch.ops.aten
 
 
 class MemoryTrace(TorchDispatchMode):
-    """Follows every storage that is made while it is entered. A copy to the CPU is counted as host memory."""
+    """Tracks the bytes of every meta storage that is created inside the context.
+
+    `live` is the current total and `peak` its maximum. Copies to the CPU are counted separately, in `host`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = self.host = 0
-        self._followed: set[int] = set()
+        self._tracked: set[int] = set()
 
     def __enter__(self) -> "MemoryTrace":
         TORCH_STATE_LOCK.acquire()
-        # On this device SDPA would choose its quadratic kernel, which real devices do not use.
+        # On the meta device SDPA would choose its math kernel, whose memory is quadratic. Real devices do not use it.
         self._overrides = torch.library.Library("aten", "IMPL")
         self._overrides.impl("scaled_dot_product_attention", _fused_attention, "AutogradMeta")
         return super().__enter__()
@@ -38,32 +41,32 @@ class MemoryTrace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
-            # Stock code asks whether it may skip a mask; no is the answer that costs more.
+            # transformers reads a scalar to decide whether it may skip a mask. Answer no, which costs more memory.
             return args[0].new_zeros((), device="cpu").item()
         if func is _aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             self.host += args[0].nbytes
             return torch.empty_like(args[0])
-        result = _run_remembering(func, args, kwargs)
+        result = _run_cached(func, args, kwargs)
         inputs = {
             id(leaf.untyped_storage()) for leaf in _leaves(*args, *kwargs.values()) if isinstance(leaf, torch.Tensor)
         }
         for leaf in _leaves(result):
             if isinstance(leaf, torch.Tensor) and leaf.is_meta:
                 storage = leaf.untyped_storage()
-                if id(storage) not in inputs and id(storage) not in self._followed:
-                    self._follow(storage)
+                if id(storage) not in inputs and id(storage) not in self._tracked:
+                    self._track(storage)
         if "_varlen_attn_backward" in func.name():
             self.peak = max(self.peak, self.live + flash_workspace_bytes(args[1]))
         return result
 
-    def _follow(self, storage: torch.UntypedStorage) -> None:
-        self._followed.add(id(storage))
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        self._tracked.add(id(storage))
         self.live += storage.nbytes()
         self.peak = max(self.peak, self.live)
         weakref.finalize(storage, self._release, id(storage), storage.nbytes())
 
     def _release(self, identity: int, num_bytes: int) -> None:
-        self._followed.discard(identity)
+        self._tracked.discard(identity)
         self.live -= num_bytes
 
 
@@ -76,12 +79,16 @@ def _fused_attention(
     is_causal: bool = False,
     **_: Any,
 ) -> torch.Tensor:
+    """Stand in for SDPA with a flash kernel, whose memory is linear in the sequence length."""
     mask = None if attn_mask is None else attn_mask.to(query.dtype)
     return _aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
 
 
 def _leaves(*values: Any) -> list[Any]:
-    """An operator's arguments nest one level at most, and torch's general flattening would double a trace's time."""
+    """Return an operator's arguments as a flat list.
+
+    They nest one level at most, and torch's general pytree flattening would double the time of a trace.
+    """
     return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
 
 
@@ -89,10 +96,13 @@ _layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 _MAX_LAYOUTS = 100_000
 
 
-def _run_remembering(func: Any, args: Any, kwargs: Any) -> Any:
-    """Most meta kernels are slow Python, and blocks and tiles repeat the same calls."""
+def _run_cached(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operator, or return an empty tensor of the layout that the same call gave before.
+
+    Most meta kernels are slow Python code, and decoder blocks and sequence tiles repeat the same calls.
+    """
     if func is _aten._grouped_mm.default and args[0].ndim == 2 and args[1].ndim == 3:
-        # The experts' product, whose meta kernel takes bf16 only.
+        # The grouped matmul of MoE experts. Its meta kernel accepts only bf16, so build the result directly.
         return args[0].new_empty(len(args[0]), args[1].shape[2])
     leaves = _leaves(*args, *kwargs.values())
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -8,11 +8,14 @@ import torch
 
 # The buffers of optimizers that no longer exist. Their finalisers append to it at any moment, without the lock.
 _spare: list[torch.Tensor] = []
-_taking = threading.Lock()
+_spare_lock = threading.Lock()
 
 
 def reuse_paged_buffers(optimizer: Any) -> None:
-    """Make a bitsandbytes optimizer take spare buffers for its state, and hand all on when it is collected."""
+    """Make a bitsandbytes optimizer reuse spare paged buffers for its state.
+
+    When the optimizer is garbage-collected, all of its paged buffers become spares.
+    """
     allocate, held = type(optimizer).get_state_buffer, []
     owner = weakref.proxy(optimizer)
 
@@ -29,17 +32,18 @@ def reuse_paged_buffers(optimizer: Any) -> None:
 
 
 def _take_spare(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
-    """The smallest spare buffer that holds this parameter's state."""
-    with _taking:
+    """Remove and return the smallest spare buffer that can hold this parameter's state, or None if none can."""
+    with _spare_lock:
         fitting = [
-            (buffer.numel(), place)
-            for place, buffer in enumerate(_spare)
+            (buffer.numel(), index)
+            for index, buffer in enumerate(_spare)
             if buffer.dtype == dtype and buffer.numel() >= parameter.numel()
         ]
         return _spare.pop(min(fitting)[1]) if fitting else None
 
 
 def _cleared_view(buffer: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """Return a zeroed view of `buffer` in the parameter's shape, marked as paged for bitsandbytes."""
     # The host may touch managed memory only while no kernel does.
     torch.cuda.synchronize()
     view: Any = buffer.view(-1)[: parameter.numel()].view(parameter.shape).zero_()
