@@ -1,4 +1,4 @@
-"""The order in which one objective takes its examples, epoch after epoch."""
+"""Shuffles one objective's examples and divides them into batches, epoch after epoch."""
 
 import itertools
 import logging
@@ -16,22 +16,24 @@ from adaptgrit.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_PASS_STREAM, _MIXING_STREAM, _BATCH_ORDER_STREAM, PASSAGES_STREAM = range(4)
-# An epoch's order is held in memory, at up to 8 bytes an example, and may take a quarter of the machine's.
+_SOURCE_ORDER_STREAM, _MIXING_STREAM, _BATCH_ORDER_STREAM, PASSAGES_STREAM = range(4)
+# An epoch's order is held in memory, at up to 8 bytes per example, and may use a quarter of the machine's RAM.
 _MACHINE_BYTES_PER_EXAMPLE = 32
-_SPARE_PASSES_HELD = 4096
+_EXTRA_CACHED_PERMUTATIONS = 4096
 
 
 def seeded_generator(*identity: int) -> np.random.RandomState:
+    """Return a random generator that is seeded by the given integers."""
     # NumPy promises this generator's stream for all versions, so a run resumes in the same order after an upgrade.
     return np.random.RandomState(identity)
 
 
 class BatchCycle:
-    """One objective's endless sequence of batches.
+    """One objective's endless sequence of batches, addressed by index.
 
-    A source gives one shuffled pass after another, and each epoch takes the next stretch of them, its quota, so a light
-    source is still seen whole in time. A pass is shuffled only when a batch needs it, so a heavy source costs no more.
+    Each source is an endless stream of permutations of its examples. An epoch takes the next `size * weight` examples
+    from that stream (the source's quota), so a source with a low weight is still seen in full eventually. A permutation
+    is computed only when a batch needs it, so a high weight adds no cost.
     """
 
     def __init__(self, corpus: Corpus, kind: Kind, batch_size: int, mixes_sources: bool, config: TrainConfig) -> None:
@@ -40,15 +42,15 @@ class BatchCycle:
         self._sizes = [len(part.examples(kind)) for part in corpus.parts]
         self._quotas = _quotas(self._sizes, [part.weight for part in corpus.parts], kind)
         if kind == "pairs" and not mixes_sources:
-            # However light its source, a pair is not left without an in-batch negative.
+            # Take at least two pairs from a source, however low its weight, so that each has an in-batch negative.
             self._quotas = [max(quota, min(2, size)) for quota, size in zip(self._quotas, self._sizes, strict=True)]
         present = [number for number, quota in enumerate(self._quotas) if quota]
         for part, size, quota in zip(corpus.parts, self._sizes, self._quotas, strict=True):
             if size and not quota:
                 logger.warning("At a weight of %g, %s gives none of its %s.", part.weight, part.source.name, kind)
-        # A batch is drawn from one pool of sources.
+        # Each batch is drawn from one pool: all the sources if they are mixed, and otherwise a single source.
         self.pools = [present] if mixes_sources and present else [[number] for number in present]
-        # For each pool: where each source's quota starts, and the examples in its epoch and in a full batch.
+        # For each pool: the offset of each source's quota, and (examples per epoch, examples per full batch).
         self._starts = [[0, *itertools.accumulate(self._quotas[part] for part in pool)] for pool in self.pools]
         self._extents = []
         for pool, starts in zip(self.pools, self._starts, strict=True):
@@ -59,60 +61,66 @@ class BatchCycle:
         self._first_batches = [0, *itertools.accumulate(-(-total // size) for total, size in self._extents)]
         self.num_batches = self._first_batches[-1]
         self._epoch_order = lru_cache(maxsize=1)(self._shuffle_epoch)
-        self._pass_order = lru_cache(maxsize=2 * len(present) + _SPARE_PASSES_HELD)(self._shuffle_pass)
+        self._source_order = lru_cache(maxsize=2 * len(present) + _EXTRA_CACHED_PERMUTATIONS)(self._shuffle_source)
 
     def batch(self, index: int) -> list[tuple[int, int]]:
-        """The (part, example) numbers of a batch. The index counts on from epoch to epoch."""
+        """Return the (part, example) indices of a batch. `index` keeps counting across epochs."""
         epoch, position = divmod(index, self.num_batches)
         batch_order, mixing = self._epoch_order(epoch)
         number = int(batch_order[position])
         pool = bisect_right(self._first_batches, number) - 1
-        start, end = _span(number - self._first_batches[pool], *self._extents[pool], self._avoids_single)
+        start, end = _batch_span(number - self._first_batches[pool], *self._extents[pool], self._avoids_single)
         places = range(start, end) if mixing is None else mixing[start:end].tolist()
         return [self._example(pool, place, epoch) for place in places]
 
     def _example(self, pool: int, place: int, epoch: int) -> tuple[int, int]:
-        """The example at a place among the pool's quotas, laid end to end."""
+        """Return the (part, example) indices at position `place` in the pool's concatenated quotas."""
         member = bisect_right(self._starts[pool], place) - 1
         part = self.pools[pool][member]
         number, offset = divmod(epoch * self._quotas[part] + place - self._starts[pool][member], self._sizes[part])
-        return part, int(self._pass_order(part, number)[offset])
+        return part, int(self._source_order(part, number)[offset])
 
     def _shuffle_epoch(self, epoch: int) -> tuple[range | np.ndarray, np.ndarray | None]:
-        """The order of the batches where there are several pools, and of the examples where one pool mixes sources."""
-        self._pass_order.cache_clear()
+        """Return an epoch's batch order and example order.
+
+        Batches are shuffled only if there are several pools. The example order is None unless one pool mixes sources.
+        """
+        self._source_order.cache_clear()
         if len(self.pools) > 1:
             return self._permutation(self.num_batches, _BATCH_ORDER_STREAM, epoch), None
         mixing = self._permutation(self._starts[0][-1], _MIXING_STREAM, epoch) if len(self.pools[0]) > 1 else None
         return range(self.num_batches), mixing
 
-    def _shuffle_pass(self, part: int, number: int) -> np.ndarray:
-        return self._permutation(self._sizes[part], _PASS_STREAM, part, number)
+    def _shuffle_source(self, part: int, number: int) -> np.ndarray:
+        """Return permutation `number` in a source's stream of permutations."""
+        return self._permutation(self._sizes[part], _SOURCE_ORDER_STREAM, part, number)
 
     def _permutation(self, count: int, *identity: int) -> np.ndarray:
-        """What NumPy's `permutation` gives, in the narrowest type that holds it."""
+        """Return the same order as NumPy's `permutation`, in the smallest integer dtype that holds it."""
         order = np.arange(count, dtype=np.min_scalar_type(count))
         seeded_generator(*self._identity, *identity).shuffle(order)
         return order
 
 
 def _quotas(sizes: Sequence[int], weights: Sequence[float], kind: Kind) -> list[int]:
-    """The number of examples that an epoch takes from each source."""
+    """Return how many examples an epoch takes from each source. Refuse an epoch too large to shuffle in memory."""
     wanted = [size * weight for size, weight in zip(sizes, weights, strict=True)]
-    most = psutil.virtual_memory().total // _MACHINE_BYTES_PER_EXAMPLE
-    if sum(wanted) > max(most, sum(sizes)):
+    max_examples = psutil.virtual_memory().total // _MACHINE_BYTES_PER_EXAMPLE
+    if sum(wanted) > max(max_examples, sum(sizes)):
         raise InputError(
-            f"--source_weights make an epoch of {sum(wanted):.3g} {kind}, and this machine can shuffle {most:.3g}.\n"
+            f"--source_weights make an epoch of {sum(wanted):.3g} {kind}, "
+            f"and this machine can shuffle {max_examples:.3g}.\n"
             "A weight is a number of passes per epoch, so divide them all by the same number."
         )
     return [math.ceil(round(count, 6)) for count in wanted]
 
 
-def _span(number: int, total: int, batch_size: int, avoids_single: bool) -> tuple[int, int]:
-    """Where a pool's batch of this number starts and ends."""
+def _batch_span(number: int, total: int, batch_size: int, avoids_single: bool) -> tuple[int, int]:
+    """Return the start and end positions of batch `number` within its pool's epoch."""
     start, end = number * batch_size, min((number + 1) * batch_size, total)
     if avoids_single and total > batch_size > 1 and total % batch_size == 1:
-        # A pair alone has no in-batch negatives, so it takes one from the batch before, or shares one with it.
+        # A last batch of one pair would have no in-batch negatives, so it takes a pair from the batch before. At a
+        # batch size of 2, the two batches share that pair.
         if end == total:
             return total - 2, total
         if end == total - 1 and batch_size > 2:

@@ -1,4 +1,4 @@
-"""Sequences laid end to end, and their division into forward passes."""
+"""Packs sequences end to end without padding, and splits a batch into micro-batches by a token budget."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,17 +8,21 @@ import torch
 
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
-_GROUPS_SEARCHED = 64
+_MICROBATCHES_SEARCHED = 64
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """`ids`, `positions` and `mask` are [num_tokens]. Positions start again from 0 with each sequence."""
+    """Sequences concatenated without padding.
+
+    `ids`, `positions` and `mask` are [num_tokens]. Positions restart from 0 at each sequence.
+    """
 
     ids: torch.Tensor
     positions: torch.Tensor
     mask: torch.Tensor
-    # The rows that predict a masked token, which is the next one. Found on the host, so that the device need not wait.
+    # The indices of the tokens whose next token is set in `mask`, and so is a prediction target. They are computed on
+    # the host, which avoids a device synchronisation.
     predicting: torch.Tensor
     lengths: tuple[int, ...]
     # int32 [num_sequences + 1]: where each sequence starts, and where the last ends.
@@ -26,6 +30,7 @@ class PackedBatch:
 
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
+    """Concatenate the sequences into a `PackedBatch` on `device`."""
     ids = np.concatenate([tokens.ids for tokens in sequences], dtype=np.int64)
     positions = np.concatenate([np.arange(len(tokens)) for tokens in sequences])
     mask = np.concatenate([tokens.mask for tokens in sequences])
@@ -37,7 +42,10 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, so that the host goes on to prepare the next pass while the GPU works."""
+    """Return the array as a tensor on `device`.
+
+    A copy to a GPU goes through pinned memory, so the host can prepare the next micro-batch while the GPU works.
+    """
     tensor = torch.from_numpy(array)
     return (tensor.pin_memory() if torch.device(device).type == "cuda" else tensor).to(device, non_blocking=True)
 
@@ -49,22 +57,26 @@ def split_by_budget(
     alone_above: int | None = None,
     most_sequences: int | None = None,
 ) -> list[list[int]]:
-    """Group sequence numbers so that no group of several exceeds `budget` tokens, padding included if `padded`.
+    """Split sequences into micro-batches of at most `budget` tokens. Return the sequence indices of each.
 
-    Longest first, each into the first group with room, which also keeps like lengths together for padding.
+    Padding counts towards the budget if `padded`. A sequence longer than `budget` or `alone_above` gets a micro-batch
+    to itself, and no micro-batch holds more than `most_sequences`.
+
+    Sequences are placed longest first, each in the first micro-batch with room. That also keeps similar lengths
+    together, which reduces padding.
     """
-    groups: list[list[int]] = []
+    microbatches: list[list[int]] = []
     room: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         length = lengths[index]
-        # Only the newest groups are searched, which keeps a batch of tens of thousands from taking quadratic time.
-        for number in range(max(0, len(groups) - _GROUPS_SEARCHED), len(groups)):
-            cost = lengths[groups[number][0]] if padded else length
-            if cost <= room[number] and len(groups[number]) != most_sequences:
-                groups[number].append(index)
+        # Search only the newest micro-batches, so that tens of thousands of sequences do not take quadratic time.
+        for number in range(max(0, len(microbatches) - _MICROBATCHES_SEARCHED), len(microbatches)):
+            cost = lengths[microbatches[number][0]] if padded else length
+            if cost <= room[number] and len(microbatches[number]) != most_sequences:
+                microbatches[number].append(index)
                 room[number] -= cost
                 break
         else:
-            groups.append([index])
+            microbatches.append([index])
             room.append(0 if alone_above is not None and length > alone_above else budget - length)
-    return groups
+    return microbatches

@@ -20,8 +20,9 @@ _PAIRS_CHECKED_FIRST = 1000
 class RetrievalBatch:
     """One step's queries and distinct passages. `passages[positives[i]]` is the positive of query i.
 
-    `masked` lists each query that is known to match other passages too, with all of its matches. Equal queries share
-    one array, so a batch of class labels takes no more memory than any other.
+    `masked` holds (query index, indices of all its known positives) for each query that matches more than one of the
+    passages, so that the loss does not treat those as negatives. Equal queries share one array, so a batch of class
+    labels takes no more memory than any other.
     """
 
     queries: list[Tokens]
@@ -39,6 +40,8 @@ class RetrievalBatch:
 
 
 class PairSampler(Sampler):
+    """Builds the `RetrievalBatch` of each step, which depends only on the data, the settings and the step number."""
+
     def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
         self._corpus, self._seed, self._batch_size = corpus, config.optimizer.seed, config.batch.batch_size
         self._num_negatives = config.objective.train_group_size - 1
@@ -46,6 +49,7 @@ class PairSampler(Sampler):
         self.steps_per_epoch = self._pairs.num_batches
 
     def batch(self, step: int) -> RetrievalBatch:
+        """Return the batch of `step` (counted from 1), sampling a positive and hard negatives for each query."""
         generator = seeded_generator(self._seed, PASSAGES_STREAM, step)
         queries: list[Tokens] = []
         passages: list[Tokens] = []
@@ -71,6 +75,7 @@ class PairSampler(Sampler):
         return RetrievalBatch(queries, passages, positives, self._masked(queries, np.fromiter(columns, np.uint64)))
 
     def _masked(self, queries: list[Tokens], passage_keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        """Return `RetrievalBatch.masked`: each query with several known positives in the batch, and their indices."""
         order = passage_keys.argsort().astype(np.int32)
         ordered = passage_keys[order]
         matches = {key: order[self._corpus.find_positives(key, ordered)] for key in {query.key for query in queries}}
@@ -80,12 +85,13 @@ class PairSampler(Sampler):
         """Refuse sources in which no query could ever share a batch with a passage that does not match it."""
         for pool in self._pairs.pools:
             parts = [self._corpus.parts[number] for number in pool]
-            # The first few pairs nearly always settle it, which spares reading the keys of millions.
-            openings = [dataclasses.replace(part, pairs=part.pairs[:_PAIRS_CHECKED_FIRST]) for part in parts]
-            if not (self._has_negative(openings) or self._has_negative(parts)):
+            # The first few pairs nearly always have a negative, which avoids reading the keys of millions.
+            first_pairs = [dataclasses.replace(part, pairs=part.pairs[:_PAIRS_CHECKED_FIRST]) for part in parts]
+            if not (self._has_negative(first_pairs) or self._has_negative(parts)):
                 raise self._no_negatives(parts)
 
     def _has_negative(self, parts: list[Part]) -> bool:
+        """Return whether any query in `parts` could be batched with a passage that is not one of its positives."""
         if self._batch_size == 1:
             rows = (
                 part.store.sequences["key"][pair["first"] : pair["first"] + pair["count"]]
@@ -96,7 +102,8 @@ class PairSampler(Sampler):
         queries = distinct(np.concatenate([part.sequence_keys("queries") for part in parts]))
         keys = [part.sequence_keys("passages" if self._num_negatives else "positives") for part in parts]
         passages = distinct(np.concatenate(keys))
-        # A query passed over has all the passages as known positives, so the work is bounded by the data's size.
+        # The search continues only past queries that have every passage as a known positive, so its work is bounded by
+        # the size of the data.
         return any(not self._corpus.are_positives(query, passages).all() for query in queries)
 
     def _no_negatives(self, parts: list[Part]) -> InputError:
