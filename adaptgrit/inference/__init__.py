@@ -1,1 +1,1 @@
-"""Using a model: embedding, generating, searching and mining."""
+"""Runs a model for inference: `adaptgrit.load`, and the `embed`, `generate`, `ask` and `mine` commands."""

@@ -27,19 +27,20 @@ from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 
 logger = logging.getLogger(__name__)
 
-# A model that embeds only the opening of a passage may still read on in it.
+# A source may have this many tokens in the prompt, even if the model embeds fewer of them.
 _SOURCE_TOKENS = 512
-# The most that a model which states no context length is given to read.
-_MOST_SOURCES = 10_000
-# Rounding to bf16 leaves more than this of a vector's cosine with itself.
-_SAME_VECTOR = 0.995
+# The maximum number of sources for a model that states no context length.
+_MAX_SOURCES = 10_000
+# A vector's cosine with a recomputed copy of itself stays above this, even after rounding to bf16.
+_MIN_SELF_COSINE = 0.995
 
 
 def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
+    """Retrieve the passages nearest to the prompt, and answer from them. Return the "answer" and its "sources"."""
     passages = open_passages(config.corpus, "document", config.texts)
     count, opened = count_passages(passages, config.corpus), open_model(config.model, config.load)
     stored = _open_vectors(config.vectors, count, opened.base.vector_width) if config.vectors else None
-    keys = np.fromiter((_key(passage.text.text) for passage in passages), np.uint64, count)
+    keys = np.fromiter((_passage_key(passage.text.text) for passage in passages), np.uint64, count)
     num_sources = min(config.num_sources, int(np.count_nonzero(distinct(keys))))
     tokens_per_source = _tokens_per_source(opened, config, num_sources)
     engine = Engine(opened, track)
@@ -58,7 +59,9 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
         key=lambda item: ranks[item[0]],
     )
 
-    prompt = _with_sources(config.prompt, [_cut(opened, passage.text.text, tokens_per_source) for _, passage in found])
+    prompt = _with_sources(
+        config.prompt, [_truncate(opened, passage.text.text, tokens_per_source) for _, passage in found]
+    )
     (answer,) = engine.generate([prompt_tokens(opened, prompt, config.sampling)], config.sampling)
     sources = [
         {"id": passage.name, "score": float(scores[number]), "text": passage.text.text} for number, passage in found
@@ -66,22 +69,22 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     return {"answer": answer.strip(), "sources": sources}
 
 
-def _key(text: str) -> int:
-    """Equal for repeats of a passage, and 0 for a blank one."""
+def _passage_key(text: str) -> int:
+    """Return a hash that identifies duplicate passages, or 0 for a blank passage."""
     return xxhash.xxh3_64_intdigest(text.encode()) if text.strip() else 0
 
 
 def _best_distinct(scores: np.ndarray, keys: np.ndarray, count: int) -> list[int]:
-    """The numbers of the best passages that are not blank, the best first. Of repeats, only the best is taken."""
+    """Return the indices of the `count` best passages, best first, skipping blank ones and duplicates."""
     order = np.argsort(-scores, kind="stable")
     order = order[keys[order] != 0]
     return order[np.sort(np.unique(keys[order], return_index=True)[1])[:count]].tolist()
 
 
 def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -> int:
-    """Each source's share of the context that the question and the reply leave.
+    """Return the token limit of each source, within its share of the context left by the question and the reply.
 
-    Refuses so many sources that their numbers alone would fill the context.
+    Raise `InputError` if there are so many sources that their numbering alone would fill the context.
     """
 
     def num_fixed_tokens(count: int) -> int:
@@ -94,9 +97,9 @@ def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -
             return True
         return False
 
-    # A fault of the question itself is raised as such.
+    # Raise any error in the question itself here, so that it is not blamed on --num_sources.
     num_fixed_tokens(1)
-    counts = range(1, min(num_sources, opened.base.max_positions or _MOST_SOURCES) + 1)
+    counts = range(1, min(num_sources, opened.base.max_positions or _MAX_SOURCES) + 1)
     if num_sources not in counts or overflows(num_sources):
         raise InputError(
             f"--num_sources is {config.num_sources:,}, and the model's context has room for no more than "
@@ -110,16 +113,19 @@ def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -
 
 
 def _with_sources(question: str, texts: list[str]) -> str:
+    """Return the prompt that lists the numbered passages and then asks the question."""
     sources = "".join(f"[{number}] {text}\n\n" for number, text in enumerate(texts, 1))
     return f"Answer the question from these passages.\n\n{sources}Question: {question}"
 
 
-def _cut(opened: OpenModel, text: str, num_tokens: int) -> str:
+def _truncate(opened: OpenModel, text: str, num_tokens: int) -> str:
+    """Return the text of the first `num_tokens` tokens."""
     offsets = opened.encoder.backend.encode(opened.encoder.opening(text, num_tokens), add_special_tokens=False).offsets
     return text if len(offsets) <= num_tokens else text[: offsets[num_tokens][0]]
 
 
 def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
+    """Return the --vectors file as a memory map, after checking its dtype and shape against the corpus and model."""
     remedy = "Write it with `adaptgrit embed`, from this corpus and this model"
     try:
         vectors = np.lib.format.open_memmap(Path(name).expanduser(), "r")
@@ -138,11 +144,14 @@ def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
 def _checked_chunks(
     stored: np.ndarray, passages: Passages, engine: Engine, config: AskConfig
 ) -> Iterator[torch.Tensor]:
-    """Another model's vectors would give plausible nonsense, so a few are computed again."""
+    """Yield the stored vectors in fp32 chunks, after checking a few of them by embedding their passages again.
+
+    Without the check, another model's vectors would give plausible but meaningless results.
+    """
     stride = max(1, (len(stored) - 1) // 2)
-    again = engine.embed_all((passage.text for passage in itertools.islice(passages, 0, None, stride)), "document")
-    cosines = (truncate_vectors(again, stored.shape[1]) * torch.tensor(stored[::stride], dtype=torch.float32)).sum(1)
-    if not cosines.min() >= _SAME_VECTOR:
+    fresh = engine.embed_all((passage.text for passage in itertools.islice(passages, 0, None, stride)), "document")
+    cosines = (truncate_vectors(fresh, stored.shape[1]) * torch.tensor(stored[::stride], dtype=torch.float32)).sum(1)
+    if not cosines.min() >= _MIN_SELF_COSINE:
         raise InputError(
             f"--vectors {config.vectors} does not hold this model's vectors for {config.corpus}.\n"
             "Write it again with `adaptgrit embed`, with the same model and length limit."

@@ -1,4 +1,4 @@
-"""`adaptgrit embed`: texts stream in, and vectors stream out."""
+"""`adaptgrit embed`: streams texts through the model, and writes their vectors to a .npy file."""
 
 import logging
 from pathlib import Path
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def embed_file(config: EmbedConfig, track: Track) -> Path:
+    """Write a vector for each text of the input to --output, and return its path."""
     target = Path(config.output).expanduser()
     with claiming_file(target, "--output", overwrite=True) as writing:
         _embed(config, target, writing, track)
@@ -48,7 +49,10 @@ def _embed(config: EmbedConfig, target: Path, writing: WriteOutput, track: Track
 
 
 def count_passages(passages: Passages, name: str) -> int:
-    """Reads them all, so that a bad row shows before the model loads."""
+    """Return the number of passages. Warn about blank ones, and raise `InputError` if all are blank.
+
+    Every row is read, so a bad row is reported before the model loads.
+    """
     num_texts = num_blank = 0
     first_blank = ""
     for passage in passages:

@@ -1,4 +1,4 @@
-"""`adaptgrit mine`: for each query, the nearest passages that are not known to match it."""
+"""`adaptgrit mine`: adds hard negatives to each pair, the nearest passages that are not known to match its query."""
 
 import dataclasses
 import itertools
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def mine_negatives(config: MineConfig, track: Track) -> Path:
+    """Write the training pairs with mined hard negatives to --output, and return its path."""
     target = Path(config.output).expanduser()
     with claiming_file(target, "--output", config.overwrite) as writing:
         _mine(config, writing, track)
@@ -38,10 +39,10 @@ def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
     pairs, candidates = _read(config)
     texts, number_of = list(candidates.values()), {key: number for number, key in enumerate(candidates)}
     known = KnownMatches(pairs, list(candidates))
-    rows_of: dict[Text, list[int]] = {}
+    rows_by_query: dict[Text, list[int]] = {}
     for row, pair in enumerate(pairs):
-        rows_of.setdefault(pair.query, []).append(row)
-    queries, gists = list(rows_of), [gist(query.text) for query in rows_of]
+        rows_by_query.setdefault(pair.query, []).append(row)
+    queries, gists = list(rows_by_query), [gist(query.text) for query in rows_by_query]
 
     engine = Engine(open_model(config.model, config.load), track)
     query_vectors = engine.embed_all(track(queries, "Embedding queries", len(queries)), "query")
@@ -54,7 +55,7 @@ def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
     num_added = num_short = num_above = 0
     rankings = nearest_allowed(query_vectors.to(engine.device), vectors, config.range_max, are_negatives)
     for query, nearest, scores in rankings:
-        for row in rows_of[queries[query]]:
+        for row in rows_by_query[queries[query]]:
             positives = [number_of[gist(text.text)] for text in pairs[row].positives]
             lowest = (vectors[positives] @ query_vectors[query]).min().item()
             given = {number_of[gist(text.text)]: text for text in pairs[row].negatives}
@@ -84,10 +85,14 @@ def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
 def _choose_ranks(
     nearest: np.ndarray, scores: np.ndarray, lowest: float, kept: Container[int], config: MineConfig
 ) -> list[int]:
-    """The first ranks within the range and the margin that hold none of the row's own negatives."""
+    """Return the ranks in `nearest` of the passages to add as negatives.
+
+    They are the best ranks from --range_min on that score at least --margin below `lowest`, the score of the row's
+    weakest positive. Passages in `kept`, which the row already has as negatives, are skipped.
+    """
     first = config.range_min
     if config.margin is not None:
-        # No cosine is below -1, and a wider margin may not fit the scores' type.
+        # Clamp the threshold: no cosine is below -1, and a huge margin could overflow fp32.
         highest = np.float32(max(lowest - config.margin, -2))
         first = max(first, bisect_left(scores, True, key=lambda score: score <= highest))
     unused = (rank for rank in range(first, len(nearest)) if nearest[rank] not in kept)
@@ -95,10 +100,13 @@ def _choose_ranks(
 
 
 def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:
-    """The pairs, and every distinct passage by its gist, whatever its instruction."""
+    """Return the pairs, and the candidate passages keyed by `gist`.
+
+    Passages that differ only in letter case, spacing or instruction count as one candidate.
+    """
     sources = [source for entry in config.train_data for source in locate_sources(entry, read_options(config.reading))]
-    of_pairs = dataclasses.replace(config.reading, text_field=None)
-    pairs = [row.example for row in read_sources(sources, "embedding", of_pairs) if isinstance(row.example, Pair)]
+    pair_reading = dataclasses.replace(config.reading, text_field=None)
+    pairs = [row.example for row in read_sources(sources, "embedding", pair_reading) if isinstance(row.example, Pair)]
     if not pairs:
         raise InputError('--train_data has no retrieval pairs.\nGive rows with "query" and "pos".')
     texts = [text for pair in pairs for text in pair.positives + pair.negatives]
@@ -106,9 +114,9 @@ def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:
         passages = open_passages(
             config.corpus, "document", TextsConfig(config.reading.text_field, config.reading.data_encoding)
         )
-        # Without the positives' instruction, a negative could be told by that alone.
-        found, usual = (passage.text for passage in passages), texts[0].instruction
-        texts += [Text(text.text, text.instruction or usual) for text in found if text.text.strip()]
+        # Corpus passages default to the positives' instruction, or its absence alone would give a negative away.
+        found, default_instruction = (passage.text for passage in passages), texts[0].instruction
+        texts += [Text(text.text, text.instruction or default_instruction) for text in found if text.text.strip()]
     candidates: dict[str, Text] = {}
     for text in texts:
         candidates.setdefault(gist(text.text), text)
