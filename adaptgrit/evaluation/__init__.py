@@ -1,1 +1,1 @@
-"""Scores for retrieval and for replies, in training and in `adaptgrit eval`."""
+"""Compares models for `adaptgrit eval`, on retrieval and on replies, and collects samples for a run's report."""

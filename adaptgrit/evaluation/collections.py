@@ -1,4 +1,4 @@
-"""Queries, the passages that they are ranked against, and the judgements."""
+"""Builds retrieval test collections from training pairs or from BEIR data sets."""
 
 import logging
 from collections.abc import Sequence
@@ -19,19 +19,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Collection:
+    """Queries, the passages to rank for them, and relevance judgements (qrels).
+
+    `judged` has one entry per query, and `ids` one per passage.
+    """
+
     queries: list[Text]
     judged: list[Grades]
     passages: list[Text]
     ids: list[str]
 
     def new_ranking(self) -> Ranking:
-        """As in trec_eval, a tie goes to the id that sorts last."""
+        """Return an empty ranking for these queries. As in trec_eval, a tie goes to the id that sorts last."""
         order = sorted(range(len(self.ids)), key=self.ids.__getitem__)
         return Ranking(len(self.queries), len(self.passages), CUTOFF, np.argsort(order))
 
 
 def collection_of_pairs(pairs: Sequence[Pair]) -> Collection:
-    """A passage's text is its id, so that the order of the rows settles no tie."""
+    """Return a collection that ranks each distinct query against all the pairs' positives and negatives.
+
+    A passage's text serves as its id, so that tie-breaking does not depend on the order of the rows.
+    """
     numbers: dict[Text, int] = {}
     judged: dict[Text, dict[int, float]] = {}
     for pair in pairs:
@@ -42,11 +50,12 @@ def collection_of_pairs(pairs: Sequence[Pair]) -> Collection:
 
 
 def is_beir_source(source: Source) -> bool:
+    """Return whether `source` is a BEIR data set or a slice of one."""
     return isinstance(source.parts[0] if isinstance(source, SlicedSource) else source, BeirSource)
 
 
 def collection_of_beir(given: Source) -> Collection:
-    """The judged queries, or a slice of them, against the whole corpus."""
+    """Return a collection that ranks a BEIR data set's judged queries, or a slice of them, against its corpus."""
     source = given.parts[0] if isinstance(given, SlicedSource) else given
     assert isinstance(source, BeirSource)
     judgements = source.read_judgements()

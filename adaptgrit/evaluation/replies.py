@@ -1,4 +1,4 @@
-"""The loss of held-out replies, and whether generated ones match them."""
+"""Evaluates replies: tokenises held-out rows for the SFT loss, and matches generated replies with the references."""
 
 import logging
 import re
@@ -26,15 +26,18 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:
 
 
 def encode_replies(rows: Sequence[Placed], opened: OpenModel, max_length: int, skips: bool) -> list[list[Tokens]]:
-    """A row that cannot be scored has no sequences, so that all models keep the same rows in the same places."""
+    """Return the supervised sequences of each row. A bad row raises `InputError` unless `skips` is set.
+
+    A row that cannot be evaluated gets an empty list, so that the rows stay aligned across the models being compared.
+    """
     limit, encoded = min(max_length, opened.base.max_positions or max_length), []
     for row in rows:
         assert not isinstance(row.example, Pair)
         try:
             encoded.append([sequence.tokens for sequence in opened.encoder.encode_supervised(row.example, limit)])
-        except (BadRow, DroppedRow) as fault:
-            if isinstance(fault, BadRow) and not skips:
-                raise InputError(f"{row.place}: {fault.cause}.\nMend the row, or pass --skip_bad_rows.") from None
+        except (BadRow, DroppedRow) as error:
+            if isinstance(error, BadRow) and not skips:
+                raise InputError(f"{row.place}: {error.cause}.\nMend the row, or pass --skip_bad_rows.") from None
             encoded.append([])
     if rows and not any(encoded):
         raise InputError(f"no conversation has a reply within {limit:,} tokens.\nRaise --generative_max_len.")
@@ -46,7 +49,7 @@ def encode_replies(rows: Sequence[Placed], opened: OpenModel, max_length: int, s
 
 
 def encode_questions(rows: Sequence[Placed], opened: OpenModel, match: str) -> list[tuple[list[int], str]]:
-    """The prompt before each last reply, and that reply."""
+    """Return (prompt token ids, reference answer) for each row. The answer is the row's last supervised reply."""
     questions = []
     for row in rows:
         example = row.example
@@ -70,27 +73,35 @@ def encode_questions(rows: Sequence[Placed], opened: OpenModel, match: str) -> l
 def score_matches(
     engine: Engine, questions: list[tuple[list[int], str]], match: str, max_new_tokens: int, track: Track
 ) -> Score:
+    """Generate a reply to each question, and return the fraction that match their reference answers."""
     order = sorted(range(len(questions)), key=lambda number: len(questions[number][0]))
     batches = [order[first : first + _PROMPTS_PER_BATCH] for first in range(0, len(order), _PROMPTS_PER_BATCH)]
-    essence, matches = final_number if match == "number" else plain_words, np.zeros(len(questions))
-    num_cut = 0
+    normalise, matches = final_number if match == "number" else plain_words, np.zeros(len(questions))
+    num_truncated = 0
     for batch in track(batches, "Generating replies", len(batches)):
         replies = engine.generate([questions[number][0] for number in batch], SamplingConfig(max_new_tokens))
         for number, reply in zip(batch, replies, strict=True):
-            num_cut += len(engine.opened.encoder.backend.encode(reply)) >= max_new_tokens
-            matches[number] = essence(reply) == essence(questions[number][1])
-    if num_cut:
-        logger.warning("%d replies were cut by --max_new_tokens, and may have lost their answers.", num_cut)
+            num_truncated += len(engine.opened.encoder.backend.encode(reply)) >= max_new_tokens
+            matches[number] = normalise(reply) == normalise(questions[number][1])
+    if num_truncated:
+        logger.warning("%d replies were cut by --max_new_tokens, and may have lost their answers.", num_truncated)
     return Score.mean_of(matches)
 
 
 def final_number(text: str) -> Decimal | None:
-    """The one that stands alone after GSM8K's mark, which is also a Markdown heading's, or else the last."""
+    """Return the text's final answer as a number, or None if it has no number.
+
+    A number after GSM8K's "####" marker is preferred, but only if it ends the line, because "####" also starts a
+    Markdown heading. Otherwise the last number in the text is taken.
+    """
     found = re.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1] or _NUMBER.findall(text)
     return Decimal(re.sub("[$,]", "", found[-1])) if found else None
 
 
 def plain_words(text: str) -> list[str]:
-    """Without letter case, and without the punctuation around words. Signs and inner marks stay, as in -1.5."""
+    """Return the text's words, case-folded and without the punctuation around them.
+
+    Minus signs and punctuation inside a word are kept, as in -1.5.
+    """
     marks = string.punctuation.replace("-", "")
     return list(filter(None, (word.strip(marks) for word in text.casefold().split())))
