@@ -1,1 +1,1 @@
-"""The formats of a run folder and its checkpoints."""
+"""Reads, writes and checks a run folder: its manifest, metrics and checkpoints."""

@@ -1,4 +1,4 @@
-"""Whether a folder may take a new run, or continue its own."""
+"""Names the files of a run folder, and checks that a folder is safe to start a run in or to resume from."""
 
 import json
 import logging
@@ -28,8 +28,9 @@ SAMPLES_FILE = "samples.json"
 WANDB_ID_FILE = "wandb_id"
 
 _WRITTEN_BY_A_RUN = (CONFIG_FILE, METRICS_FILE, REPORT_FILE, SAMPLES_FILE, WANDB_ID_FILE, ADAPTER_FOLDER, MERGED_FOLDER)
-# These do not change what a step computes beyond rounding, or are compared by content instead of by name.
-_FREE_ON_RESUME = {
+# Flags that may differ on --resume. They either change a step's result by no more than rounding, or name something that
+# is compared by its content.
+_MAY_CHANGE_ON_RESUME = {
     *flags_of(RunConfig),
     *flags_of(MemoryConfig),
     *("eval_data", "max_steps", "num_train_epochs", "trust_remote_code", "dtype"),
@@ -38,7 +39,7 @@ _FREE_ON_RESUME = {
 
 
 def locking_run(folder: Path) -> AbstractContextManager[None]:
-    """Keep any other process or thread from training in `folder`."""
+    """Return a context that locks `folder`, so that no other process or thread can train in it."""
     if not folder.exists():
         check_creatable(folder, "--output_dir")
     elif not folder.is_dir() or not os.access(folder, os.W_OK):
@@ -63,7 +64,10 @@ def check_run_folder(folder: Path, resume: bool) -> None:
 
 
 def check_report_is_ours(folder: Path) -> None:
-    """The report and its samples have names that a user may well choose too, so they are told by their content."""
+    """Raise `InputError` if report.html or samples.json exists and was not written by adaptgrit.
+
+    A user could well have files with these names, so they are recognised by their content.
+    """
     for path, is_ours in ((folder / REPORT_FILE, _is_report), (folder / SAMPLES_FILE, _are_samples)):
         if os.path.lexists(path) and not (path.is_file() and is_ours(path.read_bytes())):
             raise not_ours(path, "--output_dir")
@@ -82,11 +86,15 @@ def _are_samples(content: bytes) -> bool:
 
 
 def check_same_run(stored: Manifest, manifest: Manifest) -> None:
-    before, now = flatten(stored.settings), flatten(manifest.settings)
+    """Raise `InputError` if the settings, data or chat template differ from those of the run being resumed.
+
+    A change of dtype only logs a warning.
+    """
+    before, current = flatten(stored.settings), flatten(manifest.settings)
     changes = [
-        f"--{name} was {_shown(name, before[name])} and is {_shown(name, now[name])}"
-        for name in now
-        if name not in _FREE_ON_RESUME and before[name] != now[name]
+        f"--{name} was {_format_flag_value(name, before[name])} and is {_format_flag_value(name, current[name])}"
+        for name in current
+        if name not in _MAY_CHANGE_ON_RESUME and before[name] != current[name]
     ]
     if manifest.data_fingerprints != stored.data_fingerprints:
         changes.append("the rows of --train_data are not the same")
@@ -97,17 +105,18 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
             f"{manifest.settings.run.output_dir} cannot be resumed: {'; '.join(changes)}.\n"
             "Undo the change, or start a new run in another --output_dir."
         )
-    if before["dtype"] != now["dtype"]:
+    if before["dtype"] != current["dtype"]:
         logger.warning(
-            "The run was trained in %s and goes on in %s, which rounds otherwise.", before["dtype"], now["dtype"]
+            "The run was trained in %s and goes on in %s, which rounds otherwise.", before["dtype"], current["dtype"]
         )
 
 
-def _shown(name: str, value: object) -> str:
+def _format_flag_value(name: str, value: object) -> str:
     return (flags_of(TrainConfig)[name].unset or "none") if value is None else repr(value)
 
 
 def check_same_base(stored: Manifest, name: str, fingerprint: str, flag: str = "--model") -> None:
+    """Raise `InputError` unless `fingerprint` is that of the base weights that the run was trained on."""
     if fingerprint != stored.base_fingerprint:
         raise InputError(
             f"the weights of {name} are not those that the run was trained on.\nPoint {flag} at the same base."

@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line per step, and a line per evaluation."""
+"""Reads and writes a run's metrics.jsonl, which has one line per training step and one per evaluation."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ METRICS_FILE = "metrics.jsonl"
 
 
 def append_metrics(run_folder: Path, line: dict[str, Any]) -> None:
-    """A value that is not finite is written as null, since JSON has no NaN."""
+    """Append a line to metrics.jsonl. A value that is not finite is written as null, since JSON has no NaN."""
     finite = {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
     }
@@ -22,13 +22,13 @@ def append_metrics(run_folder: Path, line: dict[str, Any]) -> None:
 
 
 def sync_metrics(run_folder: Path) -> None:
-    """Before a checkpoint, so that a power cut cannot keep a step and lose its line."""
+    """Flush metrics.jsonl to disk. Call before a checkpoint, so a power cut cannot keep a step but lose its line."""
     with (run_folder / METRICS_FILE).open("a") as file:
         os.fsync(file.fileno())
 
 
 def read_metrics(run_folder: Path) -> list[dict[str, Any]]:
-    """Without any line that was cut short."""
+    """Return the lines of metrics.jsonl, skipping any that was only partly written."""
     path, lines = run_folder / METRICS_FILE, []
     for text in path.read_bytes().splitlines() if path.exists() else []:
         with contextlib.suppress(ValueError):
@@ -37,7 +37,7 @@ def read_metrics(run_folder: Path) -> list[dict[str, Any]]:
 
 
 def read_scores(run_folder: Path) -> dict[int, dict[str, float]]:
-    """The held-out scores, by step."""
+    """Return the evaluation metrics by step, without their "eval_" prefix. Skip an evaluation that has a null."""
     found = {
         line["step"]: {key.removeprefix("eval_"): value for key, value in line.items() if key.startswith("eval_")}
         for line in read_metrics(run_folder)
@@ -46,11 +46,15 @@ def read_scores(run_folder: Path) -> dict[int, dict[str, float]]:
 
 
 def trim_metrics(run_folder: Path, last_step: int) -> None:
+    """Remove the lines of the steps after `last_step`."""
     _rewrite(run_folder, [line for line in read_metrics(run_folder) if line["step"] <= last_step])
 
 
 def retire_scores(run_folder: Path) -> None:
-    """Rename the scores so far to `earlier_eval_*`, so that none is compared with a score on other held-out rows."""
+    """Rename the logged `eval_*` metrics to `earlier_eval_*`, so they are not compared with those of other rows.
+
+    Call when the held-out rows change.
+    """
     lines = [
         {f"earlier_{key}" if key.startswith("eval_") else key: value for key, value in line.items()}
         for line in read_metrics(run_folder)
