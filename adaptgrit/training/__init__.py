@@ -1,1 +1,1 @@
-"""Set-up, the loop, the step and the optimizer."""
+"""Trains the adapters: launch and set-up, the training loop and step, the optimizer, validation and saving."""

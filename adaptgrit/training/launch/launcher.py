@@ -1,4 +1,7 @@
-"""Starts a process for each GPU, and shows what they report. Both directions are JSON, in a temporary folder."""
+"""Starts one worker process per GPU, and displays what the workers report.
+
+The flags go to the workers, and their events come back, as JSON files in a temporary folder.
+"""
 
 import json
 import logging
@@ -27,10 +30,14 @@ logger = logging.getLogger(__name__)
 
 FLAGS_FILE, EVENTS_FILE = "flags.json", "events.jsonl"
 _WORKER = "adaptgrit.training.launch.worker"
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
 
 def num_processes_to_start(config: TrainConfig) -> int:
+    """Return how many processes to train in: --num_processes, or one per GPU.
+
+    Return 1 if an external launcher such as torchrun has already started this process as a rank.
+    """
     if find_placement():
         return 1
     wanted, num_gpus = config.memory.num_processes, torch.cuda.device_count()
@@ -40,6 +47,10 @@ def num_processes_to_start(config: TrainConfig) -> int:
 
 
 def train_in_processes(config: TrainConfig, num_processes: int, reporter: Reporter) -> TrainResult:
+    """Train in `num_processes` workers, forwarding signals to them. Return rank 0's result.
+
+    A Ctrl-C that follows an earlier signal kills the workers.
+    """
     signals: list[int] = []
     first: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="adaptgrit-") as name:
@@ -48,25 +59,32 @@ def train_in_processes(config: TrainConfig, num_processes: int, reporter: Report
         (folder / EVENTS_FILE).touch()
         launcher = torchrun.start(_WORKER, name, num_processes, folder / "failure", worker_variables(num_processes))
 
-        def pass_on(number: int) -> None:
+        def forward_signal(number: int) -> None:
             launcher.send_signal(signal.SIGKILL if signals and number == signal.SIGINT else number)
             signals.append(number)
 
         try:
-            with handling_signals(pass_on):
-                for event in _follow(folder / EVENTS_FILE, launcher):
+            with handling_signals(forward_signal):
+                for event in _tail_events(folder / EVENTS_FILE, launcher):
                     _show(event, reporter)
                     first = event | first
         finally:
             launcher.kill()
-        killing = (folder / "failure").read_text() if (folder / "failure").exists() else None
-    return _conclude(first, killing, signals)
+        kill_reason = (folder / "failure").read_text() if (folder / "failure").exists() else None
+    return _result_or_raise(first, kill_reason, signals)
 
 
 def _write_flags(path: Path, config: TrainConfig) -> None:
-    def spell(value: Any) -> Any:
-        """Any other object may stand in an unused column, and is a bad row in a used one."""
-        return value.tolist() if hasattr(value, "tolist") else str(value) if isinstance(value, date) else {"?": None}
+    """Write the run's flags as JSON for the workers, including any rows that were given as Python objects."""
+
+    def to_json(value: Any) -> Any:
+        """Return a JSON-serialisable form of a value that `json` cannot write."""
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if isinstance(value, date):
+            return str(value)
+        # A placeholder for any other object: harmless in an unused column, and a bad row in a used one.
+        return {"?": None}
 
     flags = flatten(config)
     for name in ("train_data", "eval_data"):
@@ -74,14 +92,15 @@ def _write_flags(path: Path, config: TrainConfig) -> None:
             [row.value for row in PythonSource("", entry.rows).rows()] if isinstance(entry, PythonRows) else entry
             for entry in getattr(config.data, name)
         ]
-    path.write_text(json.dumps(flags, default=spell))
+    path.write_text(json.dumps(flags, default=to_json))
 
 
-def _follow(path: Path, launcher: Any) -> Iterator[dict[str, Any]]:
+def _tail_events(path: Path, launcher: Any) -> Iterator[dict[str, Any]]:
+    """Yield the events that the workers append to `path`, until the launcher exits."""
     with path.open("rb") as file:
         unfinished, is_running = b"", True
         while is_running:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
             is_running = launcher.poll() is None
             *lines, unfinished = (unfinished + file.read()).split(b"\n")
             yield from map(json.loads, lines)
@@ -97,8 +116,12 @@ def _show(event: dict[str, Any], reporter: Reporter) -> None:
             reporter.show_count(description, completed, total)
 
 
-def _conclude(first: dict[str, Any], killing: str | None, signals: list[int]) -> TrainResult:
-    """`first` has the first event of each kind."""
+def _result_or_raise(first: dict[str, Any], kill_reason: str | None, signals: list[int]) -> TrainResult:
+    """Return the run's result, or raise the error that best explains why the workers ended.
+
+    `first` holds the first event of each kind, `kill_reason` the launcher's account of a killed worker, and `signals`
+    the signals that this process received.
+    """
     if "result" in first and not signals:
         result = first["result"]
         return TrainResult(
@@ -106,9 +129,9 @@ def _conclude(first: dict[str, Any], killing: str | None, signals: list[int]) ->
         )
     if "input_error" in first:
         raise InputError(first["input_error"])
-    if killing and not signals and ("SIGTERM" not in killing or "run_error" not in first):
-        hint = " The system does that when memory runs out." if "SIGKILL" in killing else ""
-        raise RunError(f"{killing}.{hint}\nEarlier checkpoints are intact: pass --resume.")
+    if kill_reason and not signals and ("SIGTERM" not in kill_reason or "run_error" not in first):
+        hint = " The system does that when memory runs out." if "SIGKILL" in kill_reason else ""
+        raise RunError(f"{kill_reason}.{hint}\nEarlier checkpoints are intact: pass --resume.")
     if "run_error" in first and not (signals and "interrupted" in first):
         raise RunError(first["run_error"])
     if signals and "step" in first and not first.keys() & {"interrupted", "result"}:

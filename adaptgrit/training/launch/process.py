@@ -1,4 +1,4 @@
-"""One process's part in a run, from joining the others to the last checkpoint."""
+"""Runs one rank of a training run, from joining the process group to saving the last checkpoint."""
 
 import logging
 import signal
@@ -22,8 +22,10 @@ logger = logging.getLogger(__name__)
 
 
 def train_in_this_process(config: TrainConfig, reporter: Reporter) -> TrainResult:
+    """Train as one rank, or as the only process, and return the result. Rank 0 locks and checks the run folder."""
     folder = Path(config.run.output_dir).expanduser()
-    # The handlers outlast the world, whose end is where the other ranks wait for the one that saves.
+    # The signal handlers must outlive the process group, because the other ranks wait at its exit for the rank that
+    # saves.
     with ExitStack() as handlers, joining_world() as world, machine_faults(), ExitStack() as stack:
         stack.enter_context(backend_of(pick_device()).training(pick_device()))
         if config.memory.num_processes not in (None, world.size):
@@ -33,17 +35,17 @@ def train_in_this_process(config: TrainConfig, reporter: Reporter) -> TrainResul
             check_run_folder(folder, config.run.resume)
         result = _train_with_restarts(config, reporter, world, handlers)
     if world.stop_signal:
-        # It came during the last save, and whatever would follow the run should not start.
+        # The signal arrived during the last save. Raise anyway, so that whatever follows the run does not start.
         raise Interrupted(world.stop_signal)
     return result
 
 
 def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, handlers: ExitStack) -> TrainResult:
-    """Train to the end, building the model anew whenever a sharded one has run out of memory."""
+    """Train to the end and return the result. Rebuild the model whenever a sharded one runs out of memory."""
 
     def attempt(restart_plans: Plans | None) -> TrainResult:
         trainer = set_up_trainer(config, world, reporter.track, restart_plans)
-        handlers.enter_context(handling_signals(lambda number: _ask_to_stop(world, number)))
+        handlers.enter_context(handling_signals(lambda number: _request_stop(world, number)))
         return trainer.train(reporter.show_step)
 
     plans = None
@@ -52,12 +54,13 @@ def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, 
             return attempt(plans)
         except RestartNeeded as restart:
             plans = restart.plans
-        # Outside the handler, whose traceback would keep the model alive.
+        # Free memory outside the `except` block, whose traceback would keep the model alive.
         world.is_sharded = False
         release_memory()
 
 
-def _ask_to_stop(world: World, number: int) -> None:
+def _request_stop(world: World, number: int) -> None:
+    """Record a signal, so that the trainer saves and stops. In a single process, a further Ctrl-C stops at once."""
     if world.stop_signal and number == signal.SIGINT and world.size == 1:
         raise KeyboardInterrupt
     world.stop_signal = number

@@ -1,4 +1,4 @@
-"""A process that `launch` has started. Rank 0 reports its progress, and every rank how it ended."""
+"""The entry point of a process that `launcher` starts. Rank 0 reports progress, and any rank reports its failure."""
 
 import json
 import logging
@@ -21,6 +21,8 @@ _SECONDS_BETWEEN_COUNTS = 0.25
 
 
 class EventWriter(logging.Handler):
+    """A reporter and log handler that appends events to a JSONL file, for the launching process to display."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._file = path.open("ab", buffering=0)
@@ -47,12 +49,14 @@ class EventWriter(logging.Handler):
         self.show_count(description, None, total)
 
     def _report(self, **event: Any) -> None:
+        """Write an event on rank 0 only."""
         if is_main_process():
             self.write(**event)
 
 
 def main(folder: Path) -> None:
-    # Until training starts there is nothing to save, and no call for a traceback.
+    """Train with the flags stored in `folder`, and write the outcome to its events file."""
+    # Until training starts there is nothing to save, so let Ctrl-C end the process without a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     die_with_parent()
     from adaptgrit.training.launch.launcher import EVENTS_FILE, FLAGS_FILE
@@ -71,7 +75,7 @@ def main(folder: Path) -> None:
         events.write(interrupted=stop.signal_number)
     except (InputError, RunError) as error:
         events.write(**{"input_error" if isinstance(error, InputError) else "run_error": str(error)})
-        # A normal exit would wait for collectives that can never end.
+        # Exit at once: a normal exit would wait for collectives that can never complete.
         os._exit(1)
     except Exception as error:
         events.write(run_error=f"on rank {os.environ['RANK']}: {type(error).__name__}: {summarise(error)}.")

@@ -1,1 +1,1 @@
-"""All that happens before the first step: checking the job, planning its memory, loading the model and resuming."""
+"""Prepares a run for its first step (checks, memory plan, model, resuming), and backs `plan` and `data`."""

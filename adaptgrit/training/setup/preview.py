@@ -1,4 +1,4 @@
-"""`adaptgrit data`: the job that `train` would prepare, described instead of run."""
+"""`adaptgrit data`: prepares the data as `train` would, and describes it without training."""
 
 import logging
 from contextlib import nullcontext
@@ -23,6 +23,7 @@ _NUM_SAMPLES = 2
 
 
 def preview_data(config: TrainConfig, dump: Path | None, overwrite: bool, track: Track = untracked) -> dict[str, Any]:
+    """Return the report that `adaptgrit data --json` prints. If `dump` is given, also write the examples to it."""
     with claiming_file(dump, "--dump", overwrite) if dump else nullcontext() as writing_dump:
         return _preview(config, writing_dump, track)
 
