@@ -36,7 +36,10 @@ from adaptgrit.runs.rebuilding import check_adapters
 
 @dataclass(frozen=True)
 class Verification:
-    """The distances from the trained model of the merged one and of the untrained one, by kind of output."""
+    """The verdict on a merge, with its relative errors for each kind of output (logits or embeddings).
+
+    `deviation` is the merged model's distance from the trained model, and `change` is the untrained model's.
+    """
 
     verdict: Verdict
     deviation: dict[str, float]
@@ -46,15 +49,15 @@ class Verification:
 def verify_folder(
     folder: Path, target: Path, checkpoint: Checkpoint, merger: WeightMerger, embeds: bool, trust_remote_code: bool
 ) -> Verification:
-    """Check the `folder` that is to become `target`, and raise `RunError` if it is wrong.
+    """Verify the merged `folder` that is to become `target`. Return the verdict, or raise `RunError` if it is wrong.
 
-    With `embeds`, the embeddings are made as its sentence-transformers files say.
+    With `embeds`, embeddings are computed with the settings in the folder's sentence-transformers files.
     """
     manifest, probes = checkpoint.manifest, checkpoint.probes
     check_adapters(checkpoint)
     check_layout(folder, merger.weights, merger.unties)
     merged = open_base(str(folder), trust_remote_code=trust_remote_code)
-    if not _are_same(encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens), probes.texts):
+    if not _same_tokens(encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens), probes.texts):
         raise RunError(
             "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
             "Point --model at the base with its original tokenizer."
@@ -63,7 +66,7 @@ def verify_folder(
     if embeds:
         exported = read_embedding_files(folder, manifest)
         pooling, is_causal = exported["pooling_method"], exported["attn"] == "cccc"
-        if probes.prompted and not _are_same(_encode_as_exported(merged, exported), probes.prompted):
+        if probes.prompted and not _same_tokens(_encode_as_exported(merged, exported), probes.prompted):
             reject("the exported prompts and tokenizer do not give the tokens that were trained on")
 
     with scratch_folder(target) as scratch:
@@ -74,7 +77,7 @@ def verify_folder(
         deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
         if merger.replaces_quantised_base:
             return Verification("another model", deviation, change)
-        evidence = _weigh(model, probes, found, merger, DTYPES[manifest.settings.base.dtype])
+        evidence = _gather_evidence(model, probes, found, merger, DTYPES[manifest.settings.base.dtype])
     if (verdict := judge(list(evidence.values()))) == "wrong":
         name, worst = next((name, kind) for name, kind in evidence.items() if kind.is_wrong)
         remedy = "Merge on the kind of device, and with the library versions, that trained the run."
@@ -86,12 +89,15 @@ def verify_folder(
     return Verification(verdict, deviation, change)
 
 
-def _are_same(found: list[Tokens], expected: list[Tokens]) -> bool:
+def _same_tokens(found: list[Tokens], expected: list[Tokens]) -> bool:
     return [tokens.key for tokens in found] == [tokens.key for tokens in expected]
 
 
 def _encode_as_exported(merged: BaseModel, exported: dict[str, Any]) -> list[Tokens]:
-    """The prompted probes, from the folder's own prompts, limits and tokenizer arguments. No EOS is added for it."""
+    """Return the prompted probes, encoded with the folder's prompts, length limits and tokenizer arguments.
+
+    No EOS token is appended here, so the exported tokenizer has to add any that training used.
+    """
     folder = merged.files.folder
     arguments = json.loads((folder / "sentence_bert_config.json").read_bytes()).get("tokenizer_args", {})
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=merged.trust_remote_code, **arguments)
@@ -103,7 +109,10 @@ def _encode_as_exported(merged: BaseModel, exported: dict[str, Any]) -> list[Tok
 
 
 def _check_weights(stock: StockModel, merger: WeightMerger) -> None:
-    """Every tensor must load, and each projection hold its own adapter, which the outputs alone could hide."""
+    """Reject the merge unless every tensor loads, and each projection equals its base weight plus its adapter.
+
+    Comparing the model's outputs alone could miss a wrongly merged adapter.
+    """
     head = merger.weights.head_weight.removesuffix("weight")
     if missing := sorted(name for name in stock.missing if merger.weights.has_head or not name.startswith(head)):
         reject(f"transformers does not find {missing[0]} in the merged weights")
@@ -113,11 +122,19 @@ def _check_weights(stock: StockModel, merger: WeightMerger) -> None:
             reject(f"the merged {name} differs from the trained model's base plus adapter")
 
 
-def _weigh(
-    model: GritModel, probes: ProbeRecord, found: dict[str, torch.Tensor], merger: WeightMerger, trained: torch.dtype
+def _gather_evidence(
+    model: GritModel,
+    probes: ProbeRecord,
+    found: dict[str, torch.Tensor],
+    merger: WeightMerger,
+    train_dtype: torch.dtype,
 ) -> dict[str, Evidence]:
-    """The evidence of each kind of output. The noise takes another forward pass, so it is measured only if needed."""
-    dtypes = [trained, *merger.rounded_to]
+    """Return the `Evidence` for each kind of output.
+
+    Measuring the rounding noise takes another forward pass, so it is skipped in fp32 or if every deviation is
+    negligible.
+    """
+    dtypes = [train_dtype, *merger.rounded_to]
     coarsest = max((dtype for dtype in dtypes if dtype in TOLERANCES), key=TOLERANCES.__getitem__)
     deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
     evidence = {
@@ -132,7 +149,7 @@ def _weigh(
 
 
 def _rounding_activations(model: GritModel, dtype: torch.dtype) -> ExitStack:
-    """Until it is left, every module of the decoder rounds its output, much as 16-bit arithmetic would."""
+    """Return a context in which every decoder module rounds its output to `dtype`, imitating 16-bit arithmetic."""
 
     def round_output(_: Any, __: Any, output: Any) -> Any:
         if not (isinstance(output, torch.Tensor) and output.dtype == torch.float32):
