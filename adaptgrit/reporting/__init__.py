@@ -1,1 +1,1 @@
-"""Reports on a run: report.html, experiment trackers and terminal output."""
+"""Reports on a run: the metrics log, report.html, experiment trackers, terminal output and `adaptgrit env`."""

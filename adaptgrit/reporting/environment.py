@@ -1,4 +1,7 @@
-"""`adaptgrit env`. It reads named variables only, none of which holds a token, a path or an address."""
+"""`adaptgrit env`: describes the installed versions and the hardware, for a bug report.
+
+Only a fixed list of environment variables is read, none of which holds a token, a path or an address.
+"""
 
 import os
 import platform
@@ -25,13 +28,14 @@ _VARIABLES = (*DEVICE_VARIABLES, "HF_HUB_OFFLINE", "WORLD_SIZE")
 
 
 def describe_environment() -> dict[str, str]:
+    """Return the system, package versions, GPUs and relevant environment variables, by name."""
     facts = {"system": platform.platform(), "python": platform.python_version()}
     facts |= {name: _version(name) for name in _PACKAGES}
     facts["host"] = f"{len(os.sched_getaffinity(0))} cores, {format_size(psutil.virtual_memory().total)}"
     try:
         facts |= _gpus()
     except Exception as error:
-        # A broken torch is what some reports are about.
+        # Report the error and carry on, since a broken torch may be the subject of the bug report.
         facts["gpu"] = f"unknown ({summarise(error)})"
     return facts | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 

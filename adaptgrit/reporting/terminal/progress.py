@@ -1,4 +1,4 @@
-"""Messages and progress bars on standard error, or inline in a notebook."""
+"""Shows log messages and progress bars on standard error, or inline in a notebook."""
 
 import importlib.util
 import logging
@@ -26,6 +26,7 @@ _logger = logging.getLogger("adaptgrit")
 
 @contextmanager
 def _taking_over_logger() -> Iterator[None]:
+    """Stop the package's logger from propagating, and default its level to INFO, until the context exits."""
     level, propagates = _logger.level, _logger.propagate
     _logger.setLevel(level or logging.INFO)
     # A notebook's root logger often has a handler, which would show each record again.
@@ -37,18 +38,21 @@ def _taking_over_logger() -> Iterator[None]:
         _logger.propagate = propagates
 
 
-_OWN_LOGGER = SharedContext(_taking_over_logger)
+_LOGGER_TAKEOVER = SharedContext(_taking_over_logger)
 
 
 class Display(logging.Handler):
-    """While entered, it shows its thread's log records of the package. Where no bar can be drawn, steps are lines."""
+    """A context manager that shows progress bars, and the package's log records from the thread that created it.
+
+    Where bars cannot be drawn, as in a log file, it prints a line every `logging_steps` training steps.
+    """
 
     def __init__(self, logging_steps: int = 1, quiet: bool = False) -> None:
         super().__init__()
         self._logging_steps = logging_steps
         self._console = Console(file=cast(IO[str], ProgressStream(sys.stderr)), quiet=quiet)
         has_widgets = importlib.util.find_spec("ipywidgets") is not None
-        self._draws = not quiet and (has_widgets if self._console.is_jupyter else self._console.is_interactive)
+        self._draws_bars = not quiet and (has_widgets if self._console.is_jupyter else self._console.is_interactive)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
@@ -66,7 +70,7 @@ class Display(logging.Handler):
         self._thread = threading.get_ident()
 
     def __enter__(self) -> Self:
-        _OWN_LOGGER.__enter__()
+        _LOGGER_TAKEOVER.__enter__()
         _logger.addHandler(self)
         return self
 
@@ -74,7 +78,7 @@ class Display(logging.Handler):
         if self._bars.live.is_started:
             self._bars.stop()
         _logger.removeHandler(self)
-        _OWN_LOGGER.__exit__()
+        _LOGGER_TAKEOVER.__exit__()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.thread != self._thread:
@@ -83,7 +87,8 @@ class Display(logging.Handler):
         self._console.print(Text.assemble(label, printable(record.getMessage(), keep_lines=True)), soft_wrap=True)
 
     def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
-        if not self._draws:
+        """Yield the items while a progress bar counts them."""
+        if not self._draws_bars:
             yield from items
             return
         bar = self._add_bar(description, total)
@@ -95,7 +100,8 @@ class Display(logging.Handler):
             self._remove_bar(bar)
 
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
-        if not self._draws:
+        """Set the bar named `description` to `completed`, creating it if needed. A count of None removes the bar."""
+        if not self._draws_bars:
             return
         if description not in self._counting_bars:
             self._counting_bars[description] = self._add_bar(description, total)
@@ -105,19 +111,20 @@ class Display(logging.Handler):
             self._bars.update(self._counting_bars[description], completed=completed)
 
     def show_step(self, line: dict[str, Any], num_steps: int) -> None:
+        """Show a training step's losses, with the speed and the time left averaged over recent steps."""
         self._recent.append(line)
         step, seconds = line["step"], sum(recent["seconds"] for recent in self._recent)
         losses = [f"{name} {loss:.3f}" for name, loss in line.items() if name.startswith("loss_") and loss is not None]
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((num_steps - step) * seconds / len(self._recent)))
         figures = "  ".join([*losses, f"{speed:,.0f} tok/s", f"{left} left"])
-        if self._draws:
+        if self._draws_bars:
             if self._training_bar is None:
                 self._training_bar = self._add_bar("Training", num_steps)
             self._bars.update(self._training_bar, completed=step, figures=figures)
             if step == num_steps:
                 self._remove_bar(self._training_bar)
-        if step == num_steps or (not self._draws and step % self._logging_steps == 0):
+        if step == num_steps or (not self._draws_bars and step % self._logging_steps == 0):
             self._console.print(Text(f"step {step}/{num_steps}  {figures}"), soft_wrap=True)
 
     def _add_bar(self, description: str, total: int | None) -> TaskID:
@@ -126,6 +133,6 @@ class Display(logging.Handler):
 
     def _remove_bar(self, bar: TaskID) -> None:
         self._bars.remove_task(bar)
-        # Downloads draw bars of their own, so the terminal is given back between ours.
+        # Release the terminal whenever no bar is left, because downloads draw progress bars of their own.
         if not self._bars.tasks:
             self._bars.stop()
