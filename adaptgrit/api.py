@@ -1,6 +1,6 @@
-"""One function per command. Torch is imported only once the settings are known to be sound.
+"""The Python API: one function per command. Torch is imported only after the settings have been validated.
 
-Each takes its command's flags as keywords, and raises `InputError` for a fault in the input.
+Each function takes its command's flags as keywords, and raises `InputError` for invalid input.
 """
 
 import dataclasses
@@ -27,22 +27,22 @@ Location = str | os.PathLike[str]
 
 
 def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
-    """Train adapters and write a run folder.
+    """Train adapters, write a run folder, and return a `TrainResult`.
 
     Takes the flags of `adaptgrit train` as keywords; `model`, `train_data` and `output_dir` are required. `config`
-    is a YAML file of flags or the name of a preset, and keywords beat it.
+    is a YAML file of flags or the name of a preset, and keywords override it.
 
-    Raises `InputError` for a fault in the input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
+    Raises `InputError` for invalid input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
     finished step, and then raises `KeyboardInterrupt`.
     """
-    settings = _with_data(_resolve(config, flags))
+    settings = _require_train_data(_resolve(config, flags))
 
     from adaptgrit.backends.allocator import release_memory
     from adaptgrit.backends.devices import machine_faults
     from adaptgrit.reporting.terminal.progress import Display
     from adaptgrit.training.launch.launcher import num_processes_to_start, train_in_processes
 
-    # One of several ranks must not unwind alone: the others would wait for it.
+    # Under an external launcher, a signal must not raise in one rank alone: the others would wait for it forever.
     unwinding = nullcontext() if find_placement() else unwinding_on_signals()
     with unwinding, Display(settings.run.logging_steps, quiet=not is_main_process()) as display, machine_faults():
         if (num_processes := num_processes_to_start(settings)) > 1:
@@ -62,17 +62,17 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
 
 
 def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
-    """Fold the adapters of a run or checkpoint into dense weights, and verify the written folder.
+    """Merge the adapters of a run or checkpoint into the base weights, verify the folder, and return the result.
 
     Takes the flags of `adaptgrit merge` as keywords, such as `base`, `dtype` and `chat_only`.
 
-    Raises `InputError` for a fault in the input, and `RunError` if the folder is not the trained model.
+    Raises `InputError` for invalid input, and `RunError` if the written folder does not reproduce the trained model.
     """
     settings = from_keywords(MergeConfig, run=run, output_dir=output_dir, **flags)
 
     from adaptgrit.export.merge import merge_run
 
-    with _working() as track:
+    with _command_context() as track:
         return merge_run(settings, track)
 
 
@@ -84,29 +84,29 @@ def data(
     Returns what `adaptgrit data --json` prints. `dump` names a file for the examples, as JSONL, and `overwrite`
     lets it replace an earlier dump.
     """
-    settings = _with_data(_resolve(config, flags, output_dir=os.curdir))
+    settings = _require_train_data(_resolve(config, flags, output_dir=os.curdir))
 
     from adaptgrit.training.setup.preview import preview_data
 
-    with _working() as track:
+    with _command_context() as track:
         return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite, track)
 
 
 def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
     """Forecast the memory of `train`, given the same arguments; only `model` is needed, and only its config.json.
 
-    Returns what `adaptgrit plan --json` prints. A job that does not fit is no error: `fits` is then false.
+    Returns what `adaptgrit plan --json` prints. A job that does not fit raises no error: `fits` is then false.
     """
     settings = _resolve(config, flags, output_dir=os.curdir)
 
     from adaptgrit.training.setup.preflight import plan_run
 
-    with _working() as track:
+    with _command_context() as track:
         return plan_run(settings, track)
 
 
 def load(model: Location, **flags: Any) -> "Model":
-    """One object that embeds and answers, from a run folder, a checkpoint, a merged folder or a stock model.
+    """Load a run folder, a checkpoint, a merged folder or a stock model. Return a `Model` that embeds and generates.
 
     Pooling, prompts and length limits are read from the model. Takes the model flags of `adaptgrit embed` as keywords.
     """
@@ -116,17 +116,20 @@ def load(model: Location, **flags: Any) -> "Model":
     from adaptgrit.inference.model import Model
     from adaptgrit.inference.opening import open_model
 
-    with _working() as track:
+    with _command_context() as track:
         return Model(Engine(open_model(os.fspath(model), settings), track))
 
 
 def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> dict[str, Any]:
-    """Score one model or several. Returns what `adaptgrit eval --json` prints; its own keys are the first model's."""
+    """Evaluate one model or several on the same data.
+
+    Returns what `adaptgrit eval --json` prints. Its top-level results are those of the first model.
+    """
     settings = from_keywords(EvalConfig, model=model, eval_data=eval_data, **flags)
 
     from adaptgrit.evaluation.comparison import compare_models
 
-    with _working() as track:
+    with _command_context() as track:
         return compare_models(settings, track)
 
 
@@ -136,31 +139,37 @@ def embed(model: Location, input: Location, output: Location, **flags: Any) -> P
 
     from adaptgrit.inference.embedding import embed_file
 
-    with _working() as track:
+    with _command_context() as track:
         return embed_file(settings, track)
 
 
 def generate(model: Location, prompt: str, *, stream: bool = False, **flags: Any) -> Any:
-    """The reply to one prompt; with `stream`, an iterator over its pieces. For several prompts, use `load`."""
+    """Return the reply to one prompt or, with `stream`, an iterator over its pieces.
+
+    The model is loaded on every call, so use `load` for several prompts.
+    """
     settings = from_keywords(GenerateConfig, model=model, prompt=prompt, **flags)
 
     from adaptgrit.inference.engine import Engine
     from adaptgrit.inference.model import prompt_tokens, reply_to
     from adaptgrit.inference.opening import open_model
 
-    with _working() as track:
+    with _command_context() as track:
         opened = open_model(settings.model, settings.load, embeds=False)
         ids = prompt_tokens(opened, settings.prompt, settings.sampling)
         return reply_to(Engine(opened, track), ids, settings.sampling, stream)
 
 
 def ask(model: Location, corpus: Location, prompt: str, **flags: Any) -> dict[str, Any]:
-    """Retrieve from `corpus` and answer. Returns the `answer`, and `sources` with `id`, `score` and `text`."""
+    """Answer `prompt` from passages retrieved from `corpus`.
+
+    Returns the `answer`, and its `sources`, each with an `id`, a `score` and a `text`.
+    """
     settings = from_keywords(AskConfig, model=model, corpus=corpus, prompt=prompt, **flags)
 
     from adaptgrit.inference.asking import ask_corpus
 
-    with _working() as track:
+    with _command_context() as track:
         return ask_corpus(settings, track)
 
 
@@ -170,19 +179,20 @@ def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Pa
 
     from adaptgrit.inference.mining import mine_negatives
 
-    with _working() as track:
+    with _command_context() as track:
         return mine_negatives(settings, track)
 
 
 def env() -> dict[str, str]:
-    """Versions and devices, for a bug report. It holds no secrets."""
+    """Return package versions and device details for a bug report. They include no secrets."""
     from adaptgrit.reporting.environment import describe_environment
 
     return describe_environment()
 
 
 @contextmanager
-def _working() -> Iterator[Track]:
+def _command_context() -> Iterator[Track]:
+    """Set up a command's signal handling, terminal display and device error messages. Yield its progress tracker."""
     from adaptgrit.backends.devices import machine_faults
     from adaptgrit.reporting.terminal.progress import Display
 
@@ -191,14 +201,14 @@ def _working() -> Iterator[Track]:
 
 
 def _resolve(config: Location | None, flags: dict[str, Any], **defaults: Any) -> TrainConfig:
-    """Resolve the settings of a run, and show any warning about those that a resume leaves out."""
+    """Return a run's settings from `config` and `flags`, showing any warning about those that a resume leaves out."""
     from adaptgrit.reporting.terminal.progress import Display
 
     with Display(quiet=not is_main_process()):
         return resolve_train_config(config, flags, **defaults)
 
 
-def _with_data(settings: TrainConfig) -> TrainConfig:
+def _require_train_data(settings: TrainConfig) -> TrainConfig:
     if not settings.data.train_data:
         raise InputError("--train_data is missing.\nGive one or more files, folders, globs or Hub data sets.")
     return settings
