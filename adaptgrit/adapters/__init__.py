@@ -1,1 +1,1 @@
-"""The trainable parameters: LoRA, PiSSA, DoRA and the rows of new tokens."""
+"""The trainable parameters and their initialisation: LoRA, PiSSA, DoRA and the embedding rows of new tokens."""

@@ -1,1 +1,1 @@
-"""Multi-process training. Only this package calls torch.distributed."""
+"""Multi-process training: ranks, collectives and sharding. Only this package calls torch.distributed."""

@@ -1,1 +1,1 @@
-"""Memory-saving autograd functions. A probe checks each against the plain computation that it replaces."""
+"""Attention kernels and memory-saving autograd functions. Probes check them against the plain computation."""

@@ -1,1 +1,1 @@
-"""What is trained for: the `Objective` interface, the contrastive and SFT objectives, and their micro-batching."""
+"""The `Objective` interface, the contrastive and SFT objectives, and their micro-batching and evaluation."""
