@@ -44,7 +44,7 @@ class AdapterInit:
             self.principal[name] = Factors(0 * factors.a, 0 * factors.b)
         return factors
 
-    def split_across_ranks(
+    def precompute_pissa_across_ranks(
         self,
         specs: Mapping[str, AdapterSpec],
         lm: PreTrainedModel,
@@ -53,7 +53,10 @@ class AdapterInit:
         world: World,
         track: Track,
     ) -> None:
-        """Run PiSSA's SVDs before loading, a share on each rank. The others hold zeros there, so a sum joins them."""
+        """Divide PiSSA's SVDs among the ranks, before the model loads.
+
+        Each rank fills in its own layers in a zeroed buffer, and an all-reduce gives every rank all the factors.
+        """
         specs = {name: spec for name, spec in specs.items() if spec.kind == "linear"}
         if not (self.splitter and specs and world.size > 1):
             return

@@ -11,13 +11,17 @@ OutputGradient = torch.Tensor | float
 
 
 class Executor:
+    """This is where `.backward()` is called. `Lanes` is the variant that runs several micro-batches at once."""
+
     def forward(self, microbatches: Sequence[Forward]) -> list[torch.Tensor]:
         return [run() for run in microbatches]
 
-    def backward(self, microbatches: Sequence[Forward], gradients: Sequence[OutputGradient]) -> list[torch.Tensor]:
+    def backward(
+        self, microbatches: Sequence[Forward], output_gradients: Sequence[OutputGradient]
+    ) -> list[torch.Tensor]:
         """Run each micro-batch forward and backward, accumulating into `.grad`. Return the detached outputs."""
         outputs = []
-        for run, gradient in zip(microbatches, gradients, strict=True):
+        for run, gradient in zip(microbatches, output_gradients, strict=True):
             output = run()
             output.backward(as_tensor(gradient, output))
             outputs.append(output.detach())

@@ -27,11 +27,13 @@ class Lanes(Executor):
         with self._thread_pool() as run_each:
             return list(run_each(operator.call, microbatches))
 
-    def backward(self, microbatches: Sequence[Forward], gradients: Sequence[OutputGradient]) -> list[torch.Tensor]:
+    def backward(
+        self, microbatches: Sequence[Forward], output_gradients: Sequence[OutputGradient]
+    ) -> list[torch.Tensor]:
         outputs = []
         with self._thread_pool() as run_each:
             # Gradients are added in the micro-batches' order, whichever ends first, so that every run rounds alike.
-            for output, pending in run_each(self._differentiate, microbatches, gradients):
+            for output, pending in run_each(self._differentiate, microbatches, output_gradients):
                 outputs.append(output)
                 while pending:
                     total, gradient = pending.pop()

@@ -19,7 +19,7 @@ from adaptgrit.reporting.terminal.plan_report import format_plan
 from adaptgrit.reporting.terminal.results import format_answer, format_environment, format_merge, format_training
 from adaptgrit.reporting.terminal.scores import format_scores
 from adaptgrit.reporting.terminal.streams import ProgressStream, discard_output
-from adaptgrit.reporting.terminal.text import harmless, printable
+from adaptgrit.reporting.terminal.text import printable, printable_reply
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "train": format_training,
@@ -81,7 +81,7 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
         print(json.dumps(result, indent=2))
     elif command == "generate":
         for piece in itertools.chain(result, ["\n"]):
-            print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+            print(printable_reply(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     elif command == "data":
         from adaptgrit.reporting.terminal.data_report import format_data_report
 

@@ -71,7 +71,7 @@ class SamplingConfig:
 
 
 @dataclass(frozen=True)
-class TextsConfig:
+class TextReadingConfig:
     """Reading texts"""
 
     text_field: str | None = flag(None, help="the column that holds each row's text", metavar="COLUMN")
@@ -88,7 +88,7 @@ class EmbedConfig:
     output: str = flag(help="the .npy file to write", metavar="FILE")
     role: Role = flag("document", help="decides the prompt and the length limit")
     truncate_dim: int | None = flag(None, help=_TRUNCATE_DIM, within=POSITIVE)
-    texts: TextsConfig
+    texts: TextReadingConfig
     load: LoadConfig
 
 
@@ -107,7 +107,7 @@ class AskConfig:
     prompt: str = flag(help="the question")
     vectors: str | None = flag(None, help="what `embed` wrote for this corpus and model", metavar="FILE")
     num_sources: int = flag(3, help="passages to answer from", within=POSITIVE)
-    texts: TextsConfig
+    texts: TextReadingConfig
     sampling: SamplingConfig
     load: LoadConfig
 

@@ -18,7 +18,9 @@ SequenceKind = Literal["queries", "positives", "passages", "conversations"]
 class Part:
     """One tokenised source.
 
-    `pairs` and `conversations` are the store's entries that --source_max_rows and any split leave.
+    `pairs` and `conversations` are index tables, with an entry for each example that --source_max_rows and any split
+    leave. An entry says where its sequences are in `store`: `count` of them, from number `first`. A pair's are its
+    query, its `num_positives` positives and then its negatives. A sequence's key is a hash of its tokens.
     """
 
     source: Source
@@ -56,7 +58,7 @@ class Corpus:
 
     parts: tuple[Part, ...]
     # The sorted keys of passages that belong to the other side of a split, and so must not be negatives here.
-    barred: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    excluded_negatives: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def count(self, kind: Kind) -> int:
         return sum(len(part.examples(kind)) for part in self.parts)

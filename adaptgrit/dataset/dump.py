@@ -33,11 +33,13 @@ def dump_examples(path: Path, data: Data) -> None:
                     if not is_kept:
                         continue
                     if isinstance(example, Pair):
-                        example = _without_barred(example, part, next(entries), data.train.barred)
+                        example = _without_excluded(example, part, next(entries), data.train.excluded_negatives)
                     file.write(json.dumps(example.to_json(), ensure_ascii=False) + "\n")
 
 
-def _without_barred(pair: Pair, part: Part, entry: np.void, barred: np.ndarray) -> Pair:
-    """Return the pair without the negatives whose keys are in `barred` (see `Corpus.barred`)."""
+def _without_excluded(pair: Pair, part: Part, entry: np.void, excluded_negatives: np.ndarray) -> Pair:
+    """Return the pair without the negatives whose keys are in `excluded_negatives`."""
     keys = part.store.sequences["key"][entry["first"] + 1 + entry["num_positives"] : entry["first"] + entry["count"]]
-    return Pair(pair.query, pair.positives, tuple(itertools.compress(pair.negatives, ~is_among(keys, barred))))
+    return Pair(
+        pair.query, pair.positives, tuple(itertools.compress(pair.negatives, ~is_among(keys, excluded_negatives)))
+    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.config.inference import Role, TextsConfig
+from adaptgrit.config.inference import Role, TextReadingConfig
 from adaptgrit.dataset.examples import BadRow, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import Fields, is_blank, optional_text, parse_list_cell, quoted
 from adaptgrit.dataset.layouts.pairs import parse_passages, parse_text
@@ -76,7 +76,7 @@ class Passages:
         return Text(" ".join(part for part in (title, text.text) if part.strip()), text.instruction)
 
 
-def open_passages(entry: str, role: Role, config: TextsConfig) -> Passages:
+def open_passages(entry: str, role: Role, config: TextReadingConfig) -> Passages:
     """Return the passages of a data entry. Of a BEIR folder, `role` chooses the corpus or the queries."""
     known = {plain_name(config.text_field)} if config.text_field else set(_COLUMNS[role])
     options = ReadOptions(lambda names: int(not known.isdisjoint(map(plain_name, names))), config.data_encoding)

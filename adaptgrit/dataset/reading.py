@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Placed:
+class LocatedExample:
     """An example with its location. `place` names the source and the line."""
 
     place: str
@@ -27,7 +27,7 @@ def read_options(reading: ReadingConfig) -> ReadOptions:
     return ReadOptions(LayoutReader.for_flags("auto", reading).score_header, reading.data_encoding)
 
 
-def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -> list[Placed]:
+def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -> list[LocatedExample]:
     """Return every example of the sources that `mode` uses, and log how many rows were left out and why."""
     layouts, found, summaries = LayoutReader.for_flags(mode, reading), [], []
     for source in sources:
@@ -35,7 +35,9 @@ def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -
         for row in source.rows():
             summary.num_rows += 1
             try:
-                found += [Placed(f"{source.name}, {row.place}", one) for one in layouts.read_examples(row, summary)]
+                found += [
+                    LocatedExample(f"{source.name}, {row.place}", one) for one in layouts.read_examples(row, summary)
+                ]
             except BadRow as bad_row:
                 summary.note_bad_row(row.place, bad_row)
         check_rows(source, summary, reading.skip_bad_rows)

@@ -8,7 +8,7 @@ from typing import Any
 from adaptgrit.backends.allocator import release_memory
 from adaptgrit.config.inference import EvalConfig
 from adaptgrit.dataset.examples import Pair
-from adaptgrit.dataset.reading import Placed, read_options, read_sources
+from adaptgrit.dataset.reading import LocatedExample, read_options, read_sources
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
@@ -61,7 +61,7 @@ def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
     }
 
 
-def _read(config: EvalConfig) -> tuple[list[Collection], list[Placed]]:
+def _read(config: EvalConfig) -> tuple[list[Collection], list[LocatedExample]]:
     """Return the collections and the conversations. Each BEIR folder is one collection, and all other pairs one."""
     options = read_options(config.reading)
     sources = [source for entry in config.eval_data for source in locate_sources(entry, options, held_out=True)]
@@ -80,7 +80,7 @@ def _read(config: EvalConfig) -> tuple[list[Collection], list[Placed]]:
     return collections, conversations
 
 
-def _open_candidate(name: str, config: EvalConfig, conversations: list[Placed], embeds: bool) -> _Candidate:
+def _open_candidate(name: str, config: EvalConfig, conversations: list[LocatedExample], embeds: bool) -> _Candidate:
     opened = open_model(name, config.load, embeds)
     opened.base.check_vector_sizes(config.truncate_dim, "--truncate_dim")
     replies = encode_replies(conversations, opened, config.generative_max_len, config.reading.skip_bad_rows)

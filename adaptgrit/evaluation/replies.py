@@ -10,7 +10,7 @@ import numpy as np
 
 from adaptgrit.config.inference import SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Pair
-from adaptgrit.dataset.reading import Placed
+from adaptgrit.dataset.reading import LocatedExample
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
@@ -25,7 +25,9 @@ _PROMPTS_PER_BATCH = 8
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
-def encode_replies(rows: Sequence[Placed], opened: OpenModel, max_length: int, skips: bool) -> list[list[Tokens]]:
+def encode_replies(
+    rows: Sequence[LocatedExample], opened: OpenModel, max_length: int, skips: bool
+) -> list[list[Tokens]]:
     """Return the supervised sequences of each row. A bad row raises `InputError` unless `skips` is set.
 
     A row that cannot be evaluated gets an empty list, so that the rows stay aligned across the models being compared.
@@ -48,7 +50,7 @@ def encode_replies(rows: Sequence[Placed], opened: OpenModel, max_length: int, s
     return encoded
 
 
-def encode_questions(rows: Sequence[Placed], opened: OpenModel, match: str) -> list[tuple[list[int], str]]:
+def encode_questions(rows: Sequence[LocatedExample], opened: OpenModel, match: str) -> list[tuple[list[int], str]]:
     """Return (prompt token ids, reference answer) for each row. The answer is the row's last supervised reply."""
     questions = []
     for row in rows:

@@ -65,7 +65,7 @@ def _write_merge(
     check_space(output_dir, sum(sizes.values()) * itemsize, "the merged model", "choose another disk")
     weights = StoredWeights(base, skeleton)
     # transformers offloads a second copy of the weights that it fuses as it loads, such as experts.
-    fused = sum(sizes.get(conversion.name, 0) for conversion in weights.keys.conversions)
+    fused = sum(sizes.get(conversion.name, 0) for conversion in weights.key_mapping.conversions)
     check_space(output_dir, (sum(sizes.values()) + fused) * itemsize, "verifying the merge", "choose another disk")
     merger = WeightMerger(spec, weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
 

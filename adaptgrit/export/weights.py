@@ -17,7 +17,7 @@ from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import Checkpoint
 
 _NUM_SAMPLED_ROWS = 8
-# Of a row's largest value: what merging in fp32, before the one rounding, may add to the error.
+# The tolerance for merging in fp32 before the one rounding, relative to a row's largest value.
 _FP32_SLACK = 1e-6
 
 
@@ -51,7 +51,7 @@ class RowSample:
         return cls(rows, values.float(), dtype)
 
     def matches(self, weight: torch.Tensor) -> bool:
-        """Whether each value is the nearest that `dtype` has. So a bug shows however small the adapter's change is."""
+        """Whether the sampled rows are the exact values rounded to `dtype`, however small the adapter's change is."""
         least_error = (self.values.to(self.dtype).float() - self.values).abs()
         slack = _FP32_SLACK * self.values.abs().amax(1, keepdim=True)
         return bool(((weight[self.rows].float() - self.values).abs() <= least_error + slack).all())
@@ -65,15 +65,15 @@ class WeightMerger:
         spec: ModelSpec,
         weights: StoredWeights,
         checkpoint: Checkpoint,
-        base: MergeBase,
+        merge_into: MergeBase,
         dtype: torch.dtype | None,
         device: torch.device,
     ) -> None:
         """A `dtype` of None keeps each tensor's stored dtype."""
         self.weights, self._checkpoint = weights, checkpoint
-        self._base, self._dtype, self._device = base, dtype, device
+        self._merge_into, self._dtype, self._device = merge_into, dtype, device
         self._spec, self._freezer = spec, spec.freezer
-        self._used = weights.keys.used
+        self._used = weights.key_mapping.used
         self._num_parameters: Counter[torch.dtype] = Counter()
         self.rounding = RoundingCost()
         # The dtypes in which some tensor has lost digits.
@@ -84,7 +84,7 @@ class WeightMerger:
     @property
     def replaces_quantised_base(self) -> bool:
         """Whether training saw the 4-bit base and this is the original, which is by design another model."""
-        return self._base == "original" and self._freezer.bits == 4
+        return self._merge_into == "original" and self._freezer.bits == 4
 
     @property
     def written_dtype(self) -> torch.dtype:
@@ -92,7 +92,7 @@ class WeightMerger:
 
     def merge(self, key: str) -> tuple[str, torch.Tensor]:
         """Return the key under which to write a stored tensor, and its merged value."""
-        tensor, name = self.weights.read(key), self.weights.keys.names.get(key, "")
+        tensor, name = self.weights.read(key), self.weights.key_mapping.names.get(key, "")
         projection = self.weights.projections.get(name)
         quantised = self.weights.as_quantised(name, tensor, self._freezer.dtype, self._device)
         if key in self._used and (quantised or tensor.is_floating_point()):
@@ -107,7 +107,7 @@ class WeightMerger:
                 merged = self._add_adapter(key, projection.name, frozen, dtype).cpu()
                 tensor = merged.T if projection.transposed else merged
             self._num_parameters[dtype] += tensor.numel()
-        return key.removeprefix(self.weights.keys.wrapper_prefix), tensor
+        return key.removeprefix(self.weights.key_mapping.wrapper_prefix), tensor
 
     @property
     def unties(self) -> bool:
@@ -116,8 +116,8 @@ class WeightMerger:
         return adapted and bool(self.weights.ties)
 
     def untied(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield the merged embedding or LM head that the base stores only as the other one, with its key."""
-        key_of = {name: key for key, name in self.weights.keys.names.items()}
+        """If merging unties the embedding and the LM head, yield the one that the base does not store, with its key."""
+        key_of = {name: key for key, name in self.weights.key_mapping.names.items()}
         stored = [key_of[name] for name in self.weights.vocabulary if name in key_of]
         for name in self.weights.vocabulary.keys() - key_of.keys() if self.unties else ():
             tensor = self.weights.read(stored[0])
@@ -133,7 +133,7 @@ class WeightMerger:
     def _frozen(self, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
         """Return the weight that the adapter is added to. At 4 bits, training saw unadapted ones quantised too."""
         weight = projection.as_out_in(stored, self._device)
-        if self._base == "original":
+        if self._merge_into == "original":
             return weight
         if principal := self._checkpoint.principal.get(projection.name):
             return self._freezer.freeze_dense(weight, principal, self._spec.adapters[projection.name].scale)
@@ -141,7 +141,7 @@ class WeightMerger:
 
     def _sample_rows(self, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> None:
         if factors := self._checkpoint.factors.get(name):
-            added = factors if self._base == "trained" else factors.minus(self._checkpoint.principal.get(name))
+            added = factors if self._merge_into == "trained" else factors.minus(self._checkpoint.principal.get(name))
             self.samples[f"{name}.weight"] = RowSample.of(frozen, added, self._spec.adapters[name].scale, dtype)
 
     def _add_adapter(self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -149,7 +149,7 @@ class WeightMerger:
         if factors is None:
             return self._cast(key, frozen, dtype)
         change, scale = factors.minus(principal).to(self._device), self._spec.adapters[name].scale
-        exact = add_product(frozen, factors if self._base == "trained" else change, scale)
+        exact = add_product(frozen, factors if self._merge_into == "trained" else change, scale)
         if factors.magnitude is not None:
             exact *= (factors.magnitude.to(exact.device) / exact.norm(dim=1).clamp_min(1e-12))[:, None]
         rounded = self._cast(key, exact, dtype)

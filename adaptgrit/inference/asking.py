@@ -120,7 +120,7 @@ def _with_sources(question: str, texts: list[str]) -> str:
 
 def _truncate(opened: OpenModel, text: str, num_tokens: int) -> str:
     """Return the text of the first `num_tokens` tokens."""
-    offsets = opened.encoder.backend.encode(opened.encoder.opening(text, num_tokens), add_special_tokens=False).offsets
+    offsets = opened.encoder.backend.encode(opened.encoder.excerpt(text, num_tokens), add_special_tokens=False).offsets
     return text if len(offsets) <= num_tokens else text[: offsets[num_tokens][0]]
 
 

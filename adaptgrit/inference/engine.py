@@ -23,7 +23,7 @@ from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.build import build_model
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.loading import CheckpointLoader
+from adaptgrit.model.loading import BaseWeightLoader
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
@@ -149,7 +149,7 @@ def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritMo
     if stored:
         spec.log_adapters(stored.manifest.settings.adapter.title)
     init = AdapterInit(principal=stored.principal if stored else {})
-    built = build_model(spec, CheckpointLoader(spec, weights, init, device), track=track)
+    built = build_model(spec, BaseWeightLoader(spec, weights, init, device), track=track)
     if source and stored:
         check_same_base(stored.manifest, spec.base.files.name, weights.fingerprint, "--base_model")
         built.adapters.load(stored.factors, stored.added_rows)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from adaptgrit.config.inference import MineConfig, TextsConfig
+from adaptgrit.config.inference import MineConfig, TextReadingConfig
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.passages import open_passages
 from adaptgrit.dataset.reading import read_options, read_sources
@@ -112,7 +112,7 @@ def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:
     texts = [text for pair in pairs for text in pair.positives + pair.negatives]
     if config.corpus:
         passages = open_passages(
-            config.corpus, "document", TextsConfig(config.reading.text_field, config.reading.data_encoding)
+            config.corpus, "document", TextReadingConfig(config.reading.text_field, config.reading.data_encoding)
         )
         # Corpus passages default to the positives' instruction, or its absence alone would give a negative away.
         found, default_instruction = (passage.text for passage in passages), texts[0].instruction

@@ -18,7 +18,7 @@ from adaptgrit.progress import Track, untracked
 
 
 class WeightSource(Protocol):
-    """Fills a model that has no weights yet: from a checkpoint or, for a memory forecast, with shapes alone."""
+    """Fills a model that has no weights yet: from the base's files or, for a memory forecast, with shapes alone."""
 
     lm: PreTrainedModel
     device: torch.device

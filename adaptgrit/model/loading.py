@@ -21,7 +21,7 @@ from adaptgrit.pretrained.stored_weights import StoredWeights
 logger = logging.getLogger(__name__)
 
 
-class CheckpointLoader:
+class BaseWeightLoader:
     """Each projection is frozen as it is read: PiSSA's part is taken out, and the rest is cast or quantised."""
 
     def __init__(self, spec: ModelSpec, weights: StoredWeights, init: AdapterInit, device: torch.device) -> None:

@@ -97,7 +97,7 @@ class Contrastive(Objective):
         if not corpus.count("pairs"):
             return Evaluation()
         queries = HeldOutSequences.of(corpus, "queries").distinct()
-        passages = HeldOutSequences.of(corpus, "passages").distinct(without=corpus.barred)
+        passages = HeldOutSequences.of(corpus, "passages").distinct(excluded=corpus.excluded_negatives)
         ranking = Ranking(len(queries), len(passages), CUTOFF)
         rank_by_embeddings(runner, queries.windows(), passages.windows(), {None: ranking})
         top, order = ranking.passages, passages.keys.argsort()

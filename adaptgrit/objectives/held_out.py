@@ -22,7 +22,7 @@ class HeldOutSequences:
 
     corpus: Corpus
     kind: SequenceKind
-    # For each sequence: its part, its number in that part's store, and its key.
+    # For each sequence: its part, its number in that part's store, and its key, which is a hash of its tokens.
     parts: np.ndarray
     numbers: np.ndarray
     keys: np.ndarray
@@ -34,11 +34,11 @@ class HeldOutSequences:
         keys = np.concatenate([part.sequence_keys(kind) for part in corpus.parts])
         return cls(corpus, kind, parts, np.concatenate(numbers), keys)
 
-    def distinct(self, without: np.ndarray | None = None) -> Self:
-        """Keep the first of each set of equal sequences, in order, unless its key is in the sorted `without`."""
+    def distinct(self, excluded: np.ndarray | None = None) -> Self:
+        """Keep the first of each set of equal sequences, in order, unless its key is in the sorted `excluded`."""
         kept = np.sort(np.unique(self.keys, return_index=True)[1])
-        if without is not None:
-            kept = kept[~is_among(self.keys[kept], without)]
+        if excluded is not None:
+            kept = kept[~is_among(self.keys[kept], excluded)]
         return replace(self, parts=self.parts[kept], numbers=self.numbers[kept], keys=self.keys[kept])
 
     def __len__(self) -> int:

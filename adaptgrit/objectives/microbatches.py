@@ -16,7 +16,7 @@ from adaptgrit.model.grit import GritModel
 # The indices of the sequences in one micro-batch. An empty one is a dummy, which adds nothing to a loss or a gradient.
 Microbatch = list[int]
 _DUMMY = Tokens(np.zeros(2, np.int32), np.zeros(2, bool))
-# If one of the concurrent series had more than this times its share of the tokens, running them so would gain nothing.
+# Micro-batches run one at a time if the busiest concurrent worker would get more than this times the mean tokens.
 _MAX_IMBALANCE = 1.08
 
 
@@ -42,7 +42,10 @@ class Microbatches:
     sequences: Sequence[Tokens]
 
     def split_local(self, max_tokens: int) -> list[Microbatch]:
-        """Return this rank's micro-batches, the largest last. Ranks get like numbers of tokens, or else a dummy."""
+        """Return this rank's micro-batches, the largest last.
+
+        Ranks get similar numbers of tokens. A rank without any sequence gets one dummy micro-batch.
+        """
         local = self.world.local_share([len(tokens) for tokens in self.sequences])
         splits = self.model.split([self.sequences[index] for index in local], max_tokens)
         return sorted(([local[place] for place in split] for split in splits), key=self.size) or [[]]
@@ -57,7 +60,7 @@ class Microbatches:
         return self.split_local(plan.max_tokens), 1
 
     def _split_evenly(self, max_tokens: int, concurrency: int) -> list[Microbatch]:
-        """Split all the sequences into micro-batches of like size, whose number is a multiple of `concurrency`."""
+        """Split all the sequences into micro-batches of similar size, whose number is a multiple of `concurrency`."""
         lengths = [len(tokens) for tokens in self.sequences]
         num_rounds = -(-sum(lengths) // (concurrency * max_tokens))
         while True:
@@ -70,10 +73,10 @@ class Microbatches:
         """Count its tokens, padding included."""
         return self.model.padded_size(self.sequences, microbatch) if microbatch else 0
 
-    def pad_across_ranks(self, *series: list[Microbatch]) -> list[list[Microbatch]]:
-        """Put dummies before each series, since all ranks must run a sharded model equally often."""
-        counts = self.world.agree_on_counts(*map(len, series))
-        return [[[] for _ in range(count - len(each))] + each for each, count in zip(series, counts, strict=True)]
+    def pad_across_ranks(self, *lists: list[Microbatch]) -> list[list[Microbatch]]:
+        """Put dummies before each list of micro-batches, since all ranks must run a sharded model equally often."""
+        counts = self.world.agree_on_counts(*map(len, lists))
+        return [[[] for _ in range(count - len(each))] + each for each, count in zip(lists, counts, strict=True)]
 
     def pack(self, microbatch: Microbatch) -> PackedBatch:
         """Return a micro-batch on the device. Call it just before running it: this is where a stop is noticed."""

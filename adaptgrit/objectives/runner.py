@@ -70,11 +70,11 @@ class TrainRunner:
         # The last micro-batches keep their activations. There is always room for those that run at one time.
         tokens_from_end = np.cumsum([batch.size(microbatch) for microbatch in reversed(microbatches)])
         num_kept = max(concurrency, int(np.sum(tokens_from_end <= self.plan.kept_tokens)))
-        cached, kept = batch.pad_across_ranks(microbatches[:-num_kept], microbatches[-num_kept:])
+        rerun, kept = batch.pad_across_ranks(microbatches[:-num_kept], microbatches[-num_kept:])
         loss = backward_cached(
-            [partial(forward, microbatch) for microbatch in cached],
+            [partial(forward, microbatch) for microbatch in rerun],
             [partial(forward, microbatch) for microbatch in kept],
-            lambda local_vectors: loss_of(batch.gather_rows(local_vectors, cached + kept)),
+            lambda local_vectors: loss_of(batch.gather_rows(local_vectors, rerun + kept)),
             self.scale,
             backend_of(self.model.device).executor(concurrency, self.parameters),
             self.world.before_microbatch,

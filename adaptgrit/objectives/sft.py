@@ -28,6 +28,7 @@ class Sft(Objective):
 
     @classmethod
     def stored_name(cls) -> str:
+        # Fixed by the stored format. It has nothing to do with evaluation scores.
         return "score"
 
     @property

@@ -84,9 +84,15 @@ class BaseModel:
                 f"Give a size from 1 to {self.vector_width}."
             )
 
-    @cached_property
+    @property
     def skeleton(self) -> PreTrainedModel:
         """A shared model without weights, for looking up names and shapes. Nothing may change it."""
+        # Python 3.11's cached_property has a lock of its own, which would deadlock if it were taken before this one.
+        with TORCH_STATE_LOCK:
+            return self._skeleton
+
+    @cached_property
+    def _skeleton(self) -> PreTrainedModel:
         return self.build_skeleton(torch.float32)
 
     def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:

@@ -27,20 +27,20 @@ class StoredWeights:
         self.name = base.files.name
         self.declared_dtype = base.stored_dtype
         self.files = WeightFiles(base.files.fetch_weights())
-        self.keys: KeyMapping = match_keys(skeleton, self.files.keys)
+        self.key_mapping: KeyMapping = match_keys(skeleton, self.files.keys)
         self.projections = {f"{projection.name}.weight": projection for projection in find_projections(skeleton)}
         self.ties: dict[str, str] = dict(getattr(skeleton, "all_tied_weights_keys", None) or {})
         self._quant_state_keys: dict[str, dict[str, str]] = {}
         for match in filter(None, map(_QUANT_STATE_KEY.fullmatch, self.files.keys)):
-            self._quant_state_keys.setdefault(self.keys.names.get(match[1], ""), {})[match[2]] = match[0]
+            self._quant_state_keys.setdefault(self.key_mapping.names.get(match[1], ""), {})[match[2]] = match[0]
         self.statistic_keys = {key for keys in self._quant_state_keys.values() for key in keys.values()}
-        self._used = self.keys.used | self.statistic_keys
+        self._used = self.key_mapping.used | self.statistic_keys
         self._digests: set[bytes] = set()
 
         self.vocabulary = {f"{matrix.name}.weight": matrix for matrix in find_vocabulary(skeleton)}
         self.embedding_weight, self.head_weight = self.vocabulary
         self.added_ids, self._num_tokens = base.added_ids, self.vocabulary[self.embedding_weight].out_features
-        key_of = {name: key for key, name in self.keys.names.items()}
+        key_of = {name: key for key, name in self.key_mapping.names.items()}
         self.head_key = key_of.get(self.head_weight) or key_of.get(self.ties.get(self.head_weight, ""))
         self.has_head = self.head_key is not None
         if quantised := sorted(self._quant_state_keys.keys() - self.projections.keys()):
@@ -58,7 +58,7 @@ class StoredWeights:
         tensor = self.files.read(key)
         if key in self._used:
             self._digests.add(xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data))
-        if self.added_ids and self.keys.names.get(key, "").replace(".bias", ".weight") in self.vocabulary:
+        if self.added_ids and self.key_mapping.names.get(key, "").replace(".bias", ".weight") in self.vocabulary:
             # Zero the rows of new tokens, even where they reuse spare rows. The trained rows are added on top.
             tensor = torch.cat([tensor, tensor.new_zeros(max(0, self._num_tokens - len(tensor)), *tensor.shape[1:])])
             tensor[self.added_ids] = 0
@@ -68,10 +68,10 @@ class StoredWeights:
         self, model: PreTrainedModel, wanted: Callable[[str], bool] = lambda _: True
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield (state-dict name, tensor) for each name that `wanted` accepts, converting tensors where needed."""
-        for key, name in self.keys.names.items():
+        for key, name in self.key_mapping.names.items():
             if wanted(name):
                 yield name, self.read(key)
-        for conversion in self.keys.conversions:
+        for conversion in self.key_mapping.conversions:
             if wanted(conversion.name):
                 yield from conversion.run(self.read, model).items()
 

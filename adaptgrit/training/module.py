@@ -78,12 +78,12 @@ class TrainModule:
                 break
         grad_ratios = self.balancer.balance()
         balanced_norm = self.optimizer.gradient_norm() if grad_ratios else grad_norm
-        # The last point at which a rank can have the step dropped or done again.
+        # The last chance for any rank to abort or retry the step. No weight may change before it.
         self.world.sync_or_abort()
         if math.isfinite(grad_norm):
             self.optimizer.update(learning_rate, balanced_norm)
         else:
-            # The scale was not the cause, and left low it would let small gradients vanish for thousands of steps.
+            # Lowering the loss scale did not help, so restore it. Left low, it would let small gradients underflow.
             self.scaler.scale = first_scale
         self.scaler.grow_if_due(batch.step)
         return StepMetrics(loss, losses, grad_ratios, grad_norm, learning_rate)
@@ -91,18 +91,18 @@ class TrainModule:
     def compute_gradients(self, batch: StepBatch) -> dict[str, float]:
         """Accumulate every objective's gradient over the global batch. Return the losses, by objective."""
         self.optimizer.gradients.zero_()
-        shares = {}
+        local_losses = {}
         with torch.enable_grad(), self.adapters.dropout(), allowing_tf32(self.allows_tf32):
             # The order decides how the sum rounds, so a resumed run depends on it.
             for name in reversed(list(batch.batches)):
                 with self.balancer.separating(name), self.memory.running(name):
-                    shares[name] = self._backward(self.objectives[name], batch.step, batch.batches[name])
+                    local_losses[name] = self._backward(self.objectives[name], batch.step, batch.batches[name])
         # Each loss is already normalised over the global batch, so ranks sum and never average.
         for gradients in (self.optimizer.gradients, *self.balancer.parts.values()):
             self.world.sum_(gradients).div_(self.scaler.scale)
         # The host waits for the device only here, when every micro-batch has been queued.
-        losses = self.world.sum_(torch.stack([shares[name].double() for name in batch.batches])).tolist()
-        return dict(zip(batch.batches, losses, strict=True))
+        losses = self.world.sum_(torch.stack([local_losses[name].double() for name in batch.batches]))
+        return {name: loss.item() for name, loss in zip(batch.batches, losses, strict=True)}
 
     def _backward(self, objective: Objective, step: int, batch: Batch) -> torch.Tensor:
         plan, scale = self.memory.plans[objective.name], self.scaler.scale * objective.weight

@@ -36,7 +36,8 @@ class Diverged(RunError):
 class Saver:
     """Writes checkpoints, the PEFT adapter and the report. Every rank holds the adapters whole, so rank 0 writes alone.
 
-    `live` is the run as it started or resumed, with the parameters that are being trained in place of stored ones.
+    `live` is a `Checkpoint` whose factors are the model's own parameters, so it always has the current weights. Each
+    save writes a copy of it with that step's state and probe outputs.
     """
 
     def __init__(
@@ -93,7 +94,7 @@ class Saver:
                 logger.info("Step %d is saved.", state.step)
 
     def finish(self, state: TrainState) -> None:
-        """Save the last step, and bring the adapter and the report up to it, also in a run that resumed at its end."""
+        """Save the last step, and write its adapter and report, even if a resumed run had no step left to take."""
         self.save(state)
         if not self.is_healthy:
             raise Diverged(f"the last gradient was not finite, so step {state.step}, though saved, may have diverged")

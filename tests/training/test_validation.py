@@ -1,6 +1,7 @@
 """Held-out rows during a run."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import torch
 from sentence_transformers.sentence_transformer import losses
 
 import adaptgrit
-from adaptgrit.evaluation import held_out as scorer
 from adaptgrit.objectives.base import Evaluation
 from adaptgrit.objectives.contrastive_loss import contrastive_loss
 from adaptgrit.objectives.scores import Score
@@ -37,17 +37,14 @@ def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
     assert (held_out.count("conversations"), len(plan.batches["language"].sequences)) == (4, 16)
     scored = set()
 
-    def note(task, sequences, description):
-        scored.update(tokens.key for tokens in sequences)
-        return torch.zeros(len(sequences), 2) if task == "embed" else torch.ones(())
+    def note(window):
+        scored.update(tokens.key for tokens in window.sequences)
+        return torch.zeros(len(window.sequences), 2)
 
-    scorer._score_retrieval(note, held_out), scorer._score_replies(note, held_out)
-    trained = {
-        tokens.key
-        for tokens in plan.batches["contrastive"].queries
-        + plan.batches["contrastive"].passages
-        + plan.batches["language"].sequences
-    }
+    runner = SimpleNamespace(embed_window=note, window_losses=lambda window: note(window)[:, 0])
+    for objective in run.job.objectives.values():
+        objective.evaluate(runner, held_out)
+    trained = {tokens.key for batch in plan.batches.values() for tokens in batch.sequences}
     assert len(scored) >= 22
     assert not scored & trained
 

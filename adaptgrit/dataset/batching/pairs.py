@@ -62,14 +62,17 @@ class PairSampler(Sampler):
                 passages.append(passage)
             return columns[passage.key]
 
-        for number, example in self._pairs.batch(step - 1):
-            part = self._corpus.parts[number]
-            _, first, count, num_positives, *_ = part.pairs[example].item()
+        for part_index, example_index in self._pairs.batch(step - 1):
+            part = self._corpus.parts[part_index]
+            entry = part.pairs[example_index]
+            first, count, num_positives = int(entry["first"]), int(entry["count"]), int(entry["num_positives"])
             queries.append(part.store.read(first))
             positives.append(column_of(part.store.read(first + 1 + generator.randint(num_positives))))
             candidates = generator.permutation(np.arange(first + 1 + num_positives, first + count))
             keys = part.store.sequences["key"][candidates]
-            excluded = self._corpus.are_positives(queries[-1].key, keys) | is_among(keys, self._corpus.barred)
+            excluded = self._corpus.are_positives(queries[-1].key, keys) | is_among(
+                keys, self._corpus.excluded_negatives
+            )
             for index in candidates[~excluded][: self._num_negatives]:
                 column_of(part.store.read(index))
         return RetrievalBatch(queries, passages, positives, self._masked(queries, np.fromiter(columns, np.uint64)))

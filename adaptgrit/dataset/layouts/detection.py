@@ -83,7 +83,8 @@ class LayoutReader:
             except DroppedRow as reason:
                 summary.dropped[str(reason)] += 1
                 continue
-            if self.mode == ("generative" if isinstance(example, Pair) else "embedding"):
+            mode_that_skips_it = "generative" if isinstance(example, Pair) else "embedding"
+            if self.mode == mode_that_skips_it:
                 summary.dropped[f"not used by --mode {self.mode}"] += 1
             else:
                 examples.append(example)

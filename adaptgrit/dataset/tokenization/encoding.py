@@ -17,10 +17,10 @@ from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
-# Tokenising takes over a hundred bytes a character, so only the start (the opening) of a longer text is tokenised.
+# Tokenising takes over a hundred bytes a character, so only the start of a longer text is tokenised.
 _MAX_CHARACTERS_TOKENISED_WHOLE = 2**19
 _MIN_OPENING_CHARACTERS = 2**16
-# An opening has this many tokens past those that are kept, since its last few may differ from the whole text's.
+# That start has this many tokens past those that are kept, since its last few may differ from the whole text's.
 _SPARE_TOKENS = 1024
 
 
@@ -33,14 +33,14 @@ class Encoded:
     is_estimate: bool = False
 
     @classmethod
-    def of_opening(cls, tokens: Tokens, length: int, opening: str, text: str) -> Self:
-        """Return the result for a text of which only the start, `opening`, may have been tokenised.
+    def from_excerpt(cls, tokens: Tokens, length: int, excerpt: str, text: str) -> Self:
+        """Build an `Encoded` for `text`, of which only the start, `excerpt`, was tokenised if it is huge.
 
-        `length` is the opening's token count, and the rest of the text is taken to be as dense in tokens.
+        `length` counts the tokens of `excerpt`. The whole text's count is estimated in proportion to its characters.
         """
-        if len(opening) == len(text):
+        if len(excerpt) == len(text):
             return cls(tokens, length)
-        return cls(tokens, length * len(text) // len(opening), is_estimate=True)
+        return cls(tokens, length * len(text) // len(excerpt), is_estimate=True)
 
 
 class Encoder:
@@ -111,7 +111,7 @@ class Encoder:
             return f"<|user|>\n{bare}\n<|embed|>\n" if bare else "<|embed|>\n"
         return instruction + self._separator if instruction else ""
 
-    def opening(self, text: str, num_tokens: int) -> str:
+    def excerpt(self, text: str, num_tokens: int) -> str:
         """Return the text or, if it is huge, a start of it with the same first `num_tokens` tokens and some more.
 
         Words are tokenised separately, so the tokens of all but the last word are final. A BPE merge joins only
@@ -137,10 +137,10 @@ class Encoder:
         A text that adds no token to pool raises BadRow. With `takes_any`, it is instead pooled over whatever tokens
         there are, if need be an EOS.
         """
-        opening = self.opening(whole := prefix + text, max_length)
-        body = self.backend.encode(opening, add_special_tokens=False).ids
+        excerpt = self.excerpt(whole := prefix + text, max_length)
+        body = self.backend.encode(excerpt, add_special_tokens=False).ids
         room = max(0, max_length - len(self._leading) - len(self._trailing))
-        num_prefix = self._prefix_length(self.opening(prefix, max_length))
+        num_prefix = self._prefix_length(self.excerpt(prefix, max_length))
         if room <= num_prefix:
             raise BadRow(
                 f"within {max_length} tokens, the instruction and special tokens leave none for the text",
@@ -157,21 +157,21 @@ class Encoder:
             raise BadRow(f"the text {quoted(text)} has no token of its own to pool", remedy)
         start = len(self._leading) + num_unpooled if num_unpooled else 0
         tokens = Tokens.masked_from(self._leading + body[:room] + self._trailing, start)
-        return Encoded.of_opening(tokens, len(self._leading) + len(body) + len(self._trailing), opening, whole)
+        return Encoded.from_excerpt(tokens, len(self._leading) + len(body) + len(self._trailing), excerpt, whole)
 
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
         """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""
         if isinstance(example, Completion):
             prompt = example.prompt or ""
-            opening = self.opening(text := prompt + example.completion, max_length)
-            tokens = self._encode_completion(Completion(prompt[: len(opening)], opening[len(prompt) :]))
-            sequences = [Encoded.of_opening(tokens, len(tokens), opening, text)]
+            excerpt = self.excerpt(text := prompt + example.completion, max_length)
+            tokens = self._encode_completion(Completion(prompt[: len(excerpt)], excerpt[len(prompt) :]))
+            sequences = [Encoded.from_excerpt(tokens, len(tokens), excerpt, text)]
         else:
             sequences = []
             for transcript in self.chat.transcribe(example, lambda prompt: self._is_longer(prompt, max_length)):
-                opening = self.opening(transcript.text, max_length)
-                tokens = self._encode_transcript(Transcript(opening, transcript.replies))
-                sequences.append(Encoded.of_opening(tokens, len(tokens), opening, transcript.text))
+                excerpt = self.excerpt(transcript.text, max_length)
+                tokens = self._encode_transcript(Transcript(excerpt, transcript.replies))
+                sequences.append(Encoded.from_excerpt(tokens, len(tokens), excerpt, transcript.text))
         encoded = []
         for sequence in sequences:
             ids, mask = sequence.tokens.ids, sequence.tokens.mask
@@ -191,7 +191,7 @@ class Encoder:
     def far_exceeds(self, prompt: str | Conversation, num_tokens: int) -> bool:
         """Return whether the start of a huge prompt alone exceeds `num_tokens`, so the rest need not be tokenised."""
         text = prompt if isinstance(prompt, str) else self.chat.prompt(prompt)
-        return len(self.opening(text, num_tokens)) < len(text)
+        return len(self.excerpt(text, num_tokens)) < len(text)
 
     def encode_prompt(self, prompt: str | Conversation) -> list[int]:
         """Return the token ids for a model to continue: raw text, or the turns before a reply."""
@@ -200,7 +200,7 @@ class Encoder:
         return self.backend.encode(self.chat.prompt(prompt), add_special_tokens=False).ids
 
     def _is_longer(self, text: str, num_tokens: int) -> bool:
-        return len(self.backend.encode(self.opening(text, num_tokens))) > num_tokens
+        return len(self.backend.encode(self.excerpt(text, num_tokens))) > num_tokens
 
     def _count_prefix(self, prefix: str) -> int:
         """Return the prefix's token count when tokenised alone, as sentence-transformers counts a prompt."""
@@ -211,10 +211,10 @@ class Encoder:
         prompt = example.prompt or ""
         encoding = self.backend.encode(prompt + example.completion, add_special_tokens=False)
         # Text that was formatted by hand often contains the BOS and EOS already.
-        leading = [] if encoding.ids[: len(self._leading)] == self._leading else self._leading
+        excerpt = [] if encoding.ids[: len(self._leading)] == self._leading else self._leading
         trailing = [self.eos] if add_eos and encoding.ids[-1:] != [self.eos] else []
         num_prompt = sum(end <= len(prompt) for _, end in encoding.offsets)
-        return Tokens.masked_from(leading + encoding.ids + trailing, len(leading) + num_prompt)
+        return Tokens.masked_from(excerpt + encoding.ids + trailing, len(excerpt) + num_prompt)
 
     def _encode_transcript(self, transcript: Transcript) -> Tokens:
         """Tokenise a rendered chat with its replies supervised.

@@ -9,6 +9,6 @@ def printable(text: str, keep_lines: bool = False) -> str:
     return re.sub(pattern, lambda match: ascii(match[0])[1:-1], text)
 
 
-def harmless(text: str) -> str:
+def printable_reply(text: str) -> str:
     """Return a model's reply with control characters escaped, keeping newlines and tabs since it may hold code."""
     return "\t".join(printable(piece, keep_lines=True) for piece in text.split("\t"))

@@ -77,7 +77,7 @@ def train_in_processes(config: TrainConfig, num_processes: int, reporter: Report
 def _write_flags(path: Path, config: TrainConfig) -> None:
     """Write the run's flags as JSON for the workers, including any rows that were given as Python objects."""
 
-    def to_json(value: Any) -> Any:
+    def json_fallback(value: Any) -> Any:
         """Return a JSON-serialisable form of a value that `json` cannot write."""
         if hasattr(value, "tolist"):
             return value.tolist()
@@ -92,7 +92,7 @@ def _write_flags(path: Path, config: TrainConfig) -> None:
             [row.value for row in PythonSource("", entry.rows).rows()] if isinstance(entry, PythonRows) else entry
             for entry in getattr(config.data, name)
         ]
-    path.write_text(json.dumps(flags, default=to_json))
+    path.write_text(json.dumps(flags, default=json_fallback))
 
 
 def _tail_events(path: Path, launcher: Any) -> Iterator[dict[str, Any]]:

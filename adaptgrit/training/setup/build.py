@@ -15,7 +15,7 @@ from adaptgrit.distributed.world import World
 from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.model.build import AdaptedModel, build_model
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.loading import CheckpointLoader
+from adaptgrit.model.loading import BaseWeightLoader
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner, Plans
@@ -53,7 +53,7 @@ def set_up_trainer(
 
 
 def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
-    """Return a trainer that is ready for its next step. The run's folder is written last, once nothing can refuse."""
+    """Return a trainer that is ready for its next step. The run folder is written after every check has passed."""
     job, config, folder, stored = run.job, run.job.config, run.folder, run.checkpoint
     module, principal = _build_module(run, world, track)
     manifest = dataclasses.replace(run.manifest, base_fingerprint=run.weights.fingerprint)
@@ -138,8 +138,8 @@ def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedMod
         init.principal = earlier.principal
     elif adapter.init == "pissa":
         init.splitter = PissaSplitter(spec.freezer, adapter.pissa_iters, seed)
-    loader = CheckpointLoader(spec, weights, init, run.device)
-    init.split_across_ranks(spec.adapters, loader.lm, weights, run.device, world, track)
+    loader = BaseWeightLoader(spec, weights, init, run.device)
+    init.precompute_pissa_across_ranks(spec.adapters, loader.lm, weights, run.device, world, track)
     built = build_model(spec, loader, world if run.planner.shards else None, track)
     if init.splitter and init.splitter.error_saved is not None:
         logger.info(
@@ -156,7 +156,7 @@ def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedMod
 
 
 def _manage_memory(run: CheckedRun, planner: Planner, model: GritModel, world: World) -> MemoryManager:
-    """Confirm the plans or choose others. They assumed fast paths and free memory that only loading could show."""
+    """Plan again if the loaded model's fast paths, or the free memory, differ from what the forecast assumed."""
     plans, has_assumed_paths = run.plans, all(world.gather(planner.costs.holds_for(model.fast_paths)))
     if not has_assumed_paths:
         everyone = world.gather(model.fast_paths)
@@ -173,7 +173,7 @@ def _manage_memory(run: CheckedRun, planner: Planner, model: GritModel, world: W
 
 def _probe_untrained(model: GritModel, run: CheckedRun) -> ProbeRecord:
     """Record the model's outputs before training, against which a merge is later judged."""
-    texts, prompted = run.job.probes, run.job.prompted_probes
+    texts, prompted = run.job.probe_tokens, run.job.prompted_probe_tokens
     outputs = compute_outputs(model, texts, run.weights.has_head, run.spec.embeds, prompted)
     return ProbeRecord(texts, outputs, outputs, prompted)
 
@@ -181,7 +181,7 @@ def _probe_untrained(model: GritModel, run: CheckedRun) -> ProbeRecord:
 def _write_run_folder(run: CheckedRun, manifest: Manifest, forgets_scores: bool) -> None:
     run.folder.mkdir(parents=True, exist_ok=True)
     if forgets_scores:
-        # Before the manifest names the new rows, so that a kill leaves no old score under their name.
+        # Set the old scores aside before the manifest records the new held-out rows, in case of a kill between.
         forget_scores(run.folder)
     manifest.write(run.folder)
     with writing_file(run.folder / CONFIG_FILE) as path:

@@ -45,12 +45,12 @@ class Job:
         return self.data.preparer.encoder.template if in_use else None
 
     @property
-    def probes(self) -> list[Tokens]:
+    def probe_tokens(self) -> list[Tokens]:
         """The fixed texts on which checkpoints record the model's outputs."""
         return encode_probes(self.base.tokenizer, self.config.adapter.add_tokens)
 
     @property
-    def prompted_probes(self) -> list[Tokens]:
+    def prompted_probe_tokens(self) -> list[Tokens]:
         if not self.config.objective.embeds:
             return []
         limits = {"query": self.config.batch.query_max_len, "document": self.config.batch.passage_max_len}

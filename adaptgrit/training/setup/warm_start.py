@@ -26,7 +26,7 @@ _FIXED_FLAGS = ("lora_r", "lora_alpha", "use_rslora", "use_dora", "add_tokens")
 
 @dataclass(frozen=True)
 class WarmStart:
-    """A PEFT adapter has no `manifest`, so nothing says which weights it was trained on."""
+    """The adapters that --init_from loads. A PEFT adapter has no `manifest`, so its base cannot be checked."""
 
     factors: dict[str, Factors]
     principal: dict[str, Factors] = field(default_factory=dict)

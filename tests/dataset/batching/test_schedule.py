@@ -136,7 +136,7 @@ def test_hard_negatives_are_limited_by_the_group_and_never_a_known_positive(job_
 )
 def test_data_without_negatives_is_refused(sources, flags, remedy, job_of):
     with pytest.raises(InputError, match=f"loss would always be 0.\n.*{remedy}"):
-        job_of(*sources, **flags).schedule.check_negatives()
+        job_of(*sources, **flags).schedule.check()
 
 
 @pytest.mark.parametrize(
@@ -149,5 +149,5 @@ def test_data_without_negatives_is_refused(sources, flags, remedy, job_of):
 )
 def test_one_negative_anywhere_is_enough(sources, flags, job_of):
     schedule = job_of(*sources, **flags).schedule
-    schedule.check_negatives()
+    schedule.check()
     assert len(schedule.batch(1).batches["contrastive"].passages) == 2
