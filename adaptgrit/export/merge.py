@@ -74,7 +74,7 @@ def _write_merge(
         write_shards(
             folder, itertools.chain(map(merger.merge, track(keys, "Merging weights", len(keys))), merger.untied())
         )
-        check_same_base(manifest, base.files.name, weights.fingerprint, "--base_model")
+        check_same_base(manifest, base, weights.fingerprint, "--base_model")
         write_model_files(folder, base, manifest, type(skeleton).__name__, merger.written_dtype, merger.unties)
         wants_embedding = manifest.settings.objective.embeds and not config.chat_only
         embeds = wants_embedding and write_embedding_files(folder, base, manifest)

@@ -151,7 +151,7 @@ def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritMo
     init = AdapterInit(principal=stored.principal if stored else {})
     built = build_model(spec, BaseWeightLoader(spec, weights, init, device), track=track)
     if source and stored:
-        check_same_base(stored.manifest, spec.base.files.name, weights.fingerprint, "--base_model")
+        check_same_base(stored.manifest, spec.base, weights.fingerprint, "--base_model")
         built.adapters.load(stored.factors, stored.added_rows)
         check_rebuilt(built.model, stored, source)
     return built.model, weights.has_head

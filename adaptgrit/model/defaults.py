@@ -64,7 +64,7 @@ def fill_embedding_flags(
     found = read_conventions(base.files.folder) if embeds else {}
     if found and given.get("query_instruction") is None and given.get("passage_instruction") is None:
         found |= _instructions_of(found["query_prompt"], found["passage_prompt"])
-    inherited = {name: found[name] for name in unset if name in found}
+    inherited = {name: found[name] for name in unset if found.get(name) is not None}
     if inherited.get("pooling_method", "mean") not in POOLING_KEYS:
         raise InputError(
             f"{base.files.name} pools by {found['pooling_method']}, which adaptgrit does not.\n"

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from adaptgrit.backends.devices import seed_of
 from adaptgrit.model.grit import GritModel
@@ -41,7 +41,9 @@ def continue_prompts(
     if not settings["do_sample"]:
         settings = {name: value for name, value in settings.items() if name not in ("temperature", "top_p", "top_k")}
     input_ids, attention_mask = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
-    with _SeededSampling(seed) if settings["do_sample"] and seed is not None else nullcontext():
+    with ExitStack() as drawing:
+        if settings["do_sample"] and seed is not None:
+            hooks = _with_own_generator(hooks, seed, drawing)
         sequences = model.unpacked_lm().generate(
             input_ids=input_ids, attention_mask=attention_mask, generation_config=GenerationConfig(**settings), **hooks
         )
@@ -49,8 +51,27 @@ def continue_prompts(
     return [reply[: next((n for n, token in enumerate(reply) if token in stops), None)] for reply in replies]
 
 
+def _with_own_generator(hooks: dict[str, Any], seed: int, drawing: ExitStack) -> dict[str, Any]:
+    """Add hooks that make `generate` sample from a generator of its own, which it has no argument for.
+
+    The mode that redirects the draw slows every torch call, so it is on only from the logits to the stop check.
+    """
+    mode = _SeededSampling(seed)
+
+    def before_draw(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        drawing.enter_context(mode)
+        return logits
+
+    def after_draw(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        drawing.close()
+        return ids.new_zeros(len(ids), dtype=torch.bool)
+
+    criteria = StoppingCriteriaList([after_draw, *hooks.get("stopping_criteria", [])])
+    return hooks | {"logits_processor": LogitsProcessorList([before_draw]), "stopping_criteria": criteria}
+
+
 class _SeededSampling(TorchFunctionMode):
-    """Makes this thread draw its tokens from a generator of its own, which `generate` has no argument for."""
+    """Gives this thread's `torch.multinomial` a seeded generator. It is a CPU's, so all devices draw alike."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()

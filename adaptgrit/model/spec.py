@@ -39,6 +39,8 @@ class ModelSpec:
         if adapters is None:
             adapters = resolve_adapters(base.skeleton, config.adapter)
             _check_adapters_can_train(adapters, config)
+        else:
+            _check_adapters_fit(adapters, base)
         dtype, embedding = DTYPES[config.base.dtype], EmbeddingSpec.of(config)
         return cls(
             base, config.base.bits, dtype, embedding, config.objective.embeds, adapters, config.adapter.lora_dropout
@@ -68,6 +70,14 @@ class ModelSpec:
         if others := matrices_outside(self.base.skeleton, find_projections(self.base.skeleton)):
             state = "frozen and unquantised" if self.bits == 4 else "frozen"
             logger.warning("Left %s: %s (%s parameters).", state, ", ".join(others), f"{sum(others.values()):,}")
+
+
+def _check_adapters_fit(adapters: Mapping[str, AdapterSpec], base: BaseModel) -> None:
+    """Refuse a base of another architecture before it loads. One of the same is told later, by its fingerprint."""
+    layers = (*find_projections(base.skeleton), *find_vocabulary(base.skeleton))
+    shapes = {layer.name: (layer.out_features, layer.in_features) for layer in layers}
+    if any(shapes.get(name) != spec.shape for name, spec in adapters.items()):
+        raise base.not_the_trained_one("--base_model")
 
 
 def _check_adapters_can_train(adapters: Mapping[str, AdapterSpec], config: TrainConfig) -> None:

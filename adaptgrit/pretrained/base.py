@@ -84,6 +84,13 @@ class BaseModel:
                 f"Give a size from 1 to {self.vector_width}."
             )
 
+    def not_the_trained_one(self, flag: str) -> InputError:
+        """Return the error for a base that differs from the one that a run was trained on."""
+        return InputError(
+            f"the weights of {self.files.name} are not those that the run was trained on.\n"
+            f"Point {flag} at the same base."
+        )
+
     @property
     def skeleton(self) -> PreTrainedModel:
         """A shared model without weights, for looking up names and shapes. Nothing may change it."""

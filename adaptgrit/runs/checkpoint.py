@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import get_args
 
 import torch
 from safetensors import SafetensorError
@@ -109,7 +110,7 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         principal = factors_from_tensors(_read(folder / _PRINCIPAL)) if has_principal else {}
         if {*factors} != {*manifest.targets} or (has_principal and {*principal} != {*factors}):
             raise ValueError("its adapters are not those that its manifest lists")
-        if manifest.adapters is not None and {*manifest.adapters} != {*factors}:
+        if manifest.adapters is not None and not _specs_match(manifest.adapters, factors):
             raise ValueError("its adapters are not those that its manifest describes")
         added_rows = _read(folder / _ROWS) if manifest.settings.adapter.add_tokens else {}
         tensors = _read(folder / _PROBES)
@@ -126,6 +127,13 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
     if has_diverged:
         raise Damaged(f"{folder} holds a model that has diverged.\nUse an earlier checkpoint.")
     return checkpoint
+
+
+def _specs_match(specs: dict[str, AdapterSpec], factors: dict[str, Factors]) -> bool:
+    """Whether these specs are valid, and give the shapes of these factors."""
+    shapes = {name: [tuple(tensor.shape) for tensor in each.tensors.values()] for name, each in factors.items()}
+    has_known_kinds = all(spec.kind in get_args(MatrixKind) for spec in specs.values())
+    return has_known_kinds and {name: spec.parameter_shapes for name, spec in specs.items()} == shapes
 
 
 def read_optimizer_state(folder: Path) -> dict[str, torch.Tensor]:

@@ -14,6 +14,7 @@ from adaptgrit.config.settings import MemoryConfig, RunConfig, TrainConfig
 from adaptgrit.errors import InputError
 from adaptgrit.locks import locking
 from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours, not_ours
+from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.runs.checkpoint import is_checkpoint, list_checkpoints
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import METRICS_FILE
@@ -115,9 +116,7 @@ def _format_flag_value(name: str, value: object) -> str:
     return (flags_of(TrainConfig)[name].unset or "none") if value is None else repr(value)
 
 
-def check_same_base(stored: Manifest, name: str, fingerprint: str, flag: str = "--model") -> None:
-    """Raise `InputError` unless `fingerprint` is that of the base weights that the run was trained on."""
+def check_same_base(stored: Manifest, base: BaseModel, fingerprint: str, flag: str = "--model") -> None:
+    """Raise `InputError` unless the `fingerprint` of the base's weights is the one that the run recorded."""
     if fingerprint != stored.base_fingerprint:
-        raise InputError(
-            f"the weights of {name} are not those that the run was trained on.\nPoint {flag} at the same base."
-        )
+        raise base.not_the_trained_one(flag)

@@ -61,7 +61,7 @@ def read_manifest(folder: Path) -> Manifest:
             novelty = f"the setting {min(unknown)!r}"
         else:
             return _from_json(content)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise Damaged(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
     raise InputError(f"{path} has {novelty}, which is newer than this adaptgrit.\nUpgrade adaptgrit.")
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import shutil
 
 import pytest
 import torch
@@ -91,3 +93,21 @@ def test_a_manifest_without_specs_gives_the_same_ones(flags):
     (checkpoint / "adaptgrit.json").write_text(json.dumps(manifest))
     assert read_checkpoint(checkpoint).adapters == recorded
     assert {spec.kind for spec in recorded.values()} == {"linear", "embedding", "head"}
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("phi3", {}), ("llama", {"hidden_size": 64})])
+def test_a_base_of_other_shapes_is_refused(family, sizes, trained, refusal, tmp_path):
+    other = tiny.save_model(tmp_path / "other", family, **sizes)
+    assert "not those that the run was trained on" in refusal("generate", trained, prompt="why", base_model=other)
+    assert "--base_model" in refusal("merge", trained, output_dir=tmp_path / "merged", base_model=other)
+
+
+@pytest.mark.parametrize(
+    "edit", [{"rank": 2}, {"rank": math.inf}, {"dora": True}, {"shape": []}, {"shape": "ab"}, {"kind": "x"}], ids=str
+)
+def test_an_edited_spec_is_damage(edit, trained, refusal, tmp_path):
+    checkpoint = shutil.copytree(trained / "checkpoint-2", tmp_path / "checkpoint")
+    manifest = json.loads((checkpoint / "adaptgrit.json").read_text())
+    manifest["adapters"]["model.layers.0.self_attn.q_proj"] |= edit
+    (checkpoint / "adaptgrit.json").write_text(json.dumps(manifest))
+    assert "is damaged" in refusal("generate", checkpoint, prompt="why")

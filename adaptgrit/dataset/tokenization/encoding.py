@@ -211,10 +211,10 @@ class Encoder:
         prompt = example.prompt or ""
         encoding = self.backend.encode(prompt + example.completion, add_special_tokens=False)
         # Text that was formatted by hand often contains the BOS and EOS already.
-        excerpt = [] if encoding.ids[: len(self._leading)] == self._leading else self._leading
+        leading = [] if encoding.ids[: len(self._leading)] == self._leading else self._leading
         trailing = [self.eos] if add_eos and encoding.ids[-1:] != [self.eos] else []
         num_prompt = sum(end <= len(prompt) for _, end in encoding.offsets)
-        return Tokens.masked_from(excerpt + encoding.ids + trailing, len(excerpt) + num_prompt)
+        return Tokens.masked_from(leading + encoding.ids + trailing, len(leading) + num_prompt)
 
     def _encode_transcript(self, transcript: Transcript) -> Tokens:
         """Tokenise a rendered chat with its replies supervised.

@@ -65,7 +65,7 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     validator = Validator(module, job.data.held_out, sampler, folder, log, track)
     review = HeldOutReview(manifest.held_out_fingerprints)
     if run.resumed_from and stored:
-        check_same_base(stored.manifest, job.base.files.name, manifest.base_fingerprint)
+        check_same_base(stored.manifest, job.base, manifest.base_fingerprint)
         review = review_held_out(validator, manifest, world)
         restore(module, stored, run.resumed_from)
     manifest = dataclasses.replace(manifest, held_out_fingerprints=review.fingerprints)
@@ -150,7 +150,7 @@ def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedMod
     world.require_same(weights.fingerprint, "the base's weights", "Give every node the same model")
     if start := run.warm_start:
         if start.manifest:
-            check_same_base(start.manifest, spec.base.files.name, weights.fingerprint)
+            check_same_base(start.manifest, spec.base, weights.fingerprint)
         built.adapters.load(start.factors, start.added_rows)
     return built, init.principal
 
