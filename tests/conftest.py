@@ -8,6 +8,9 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 if not os.environ.get("ADAPTGRIT_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     collect_ignore = ["gpu"]
+elif os.environ["ADAPTGRIT_TEST_GPU"] != "1":
+    # Triton reads this as it is imported, which transformers does below, before the simulation is installed.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
 
