@@ -151,6 +151,7 @@ def test_a_batch_of_tens_of_thousands_never_holds_its_similarity_matrix(plan):
     assert forecast["parts"]["loss"] < 30_000 * 60_000 * 4 / 10
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_gets_the_smallest_changes(cli, plan, tmp_path):
     options = {"mode": "generative", "lora_r": 64}
     forecast = plan(LLAMA_8B, "8GiB", bits=4, **options)
