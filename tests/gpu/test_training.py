@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from bitsandbytes.functional import create_dynamic_map
 
 import adaptgrit
 from adaptgrit.kernels import tiling
@@ -81,7 +82,15 @@ def test_a_run_scores_resumes_and_merges(case, require_dtype, model_of, flags, t
     assert steps_of(run.output_dir)[-1]["loss"] < steps_of(run.output_dir)[0]["loss"]
     copy = shutil.copytree(run.output_dir, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoint-4"))
     adaptgrit.train(**flags | {"output_dir": copy}, resume=True)
-    assert distance(*(stored(folder, 4, "optimizer")["first_moment"] for folder in (copy, run.output_dir))) < 0.05
+    assert distance(first_moment(copy, 4), first_moment(run.output_dir, 4)) < 0.05
+
+
+def first_moment(folder, step):
+    """8-bit state is stored as codes, with a scale for each block of 256."""
+    state = stored(folder, step, "optimizer")
+    if "first_moment_scale" not in state:
+        return state["first_moment"]
+    return create_dynamic_map()[state["first_moment"].long()].view(-1, 256) * state["first_moment_scale"][:, None]
 
 
 @pytest.mark.parametrize("source", [".", "merged"])
