@@ -74,6 +74,9 @@ def test_a_run_scores_resumes_and_merges(case, require_dtype, model_of, flags, t
     flags |= (OPTIONS | {"nf4": {"bits": 4, "init": "pissa"}, "tf32": {"tf32": True}})[option]
     flags |= {"model": model_of(family), "dtype": dtype, "train_data": [tiny.pair_rows(), CHATS], "max_steps": 4}
     flags |= {"eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(2, 1)], "save_steps": 2, "num_processes": 1}
+    if option == "head":
+        # One adapted layer has to move further before the change stands clear of bf16's rounding.
+        flags["learning_rate"] *= 4
     run = adaptgrit.train(**flags, merge_and_save=True)
     log = capsys.readouterr().err
     assert "turned off" not in log
