@@ -6,6 +6,8 @@ The merged model's distance from the trained one is compared with the untrained 
 from dataclasses import dataclass
 from typing import Literal
 
+from adaptgrit.model.agreement import MAX_NOISE_FACTOR
+
 # Two correct computations differ by up to this multiple of the noise measured by rounding the activations once.
 _NOISE_MARGIN = 4
 # The order of summation depends on the device and its settings, which moves even fp32 outputs by this much.
@@ -27,8 +29,13 @@ class Evidence:
     noise: float
     # The norm of the weights' rounding error divided by the norm of their change in training.
     rounded_share: float
-    # The largest deviation that is ever accepted in the coarsest dtype.
-    ceiling: float
+    # The usual tolerance of the coarsest dtype.
+    tolerance: float
+
+    @property
+    def ceiling(self) -> float:
+        """The largest deviation that is accepted: the tolerance, or more if this model is measured to be noisier."""
+        return max(self.tolerance, min(_NOISE_MARGIN * self.noise, MAX_NOISE_FACTOR * self.tolerance))
 
     @property
     def explained(self) -> float:

@@ -7,8 +7,11 @@ import torch
 from adaptgrit.backends.devices import is_out_of_memory
 from adaptgrit.errors import summarise
 
-# The largest relative error that rounding can cause between two correct computations of a deep model.
+# The largest relative error that rounding usually causes between two correct computations of a deep model.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
+# Some models amplify rounding, above all on short texts under bidirectional attention. They may reach this many times
+# their dtype's tolerance.
+MAX_NOISE_FACTOR = 3
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:

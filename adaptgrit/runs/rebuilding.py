@@ -1,17 +1,22 @@
 """Finds the base of a checkpoint, and checks that a model rebuilt from the two is the one that was trained."""
 
+import logging
 from pathlib import Path
 
+import torch
+
 from adaptgrit.adapters.spec import spec_for
-from adaptgrit.backends.devices import DTYPES
+from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES
 from adaptgrit.config.files import code_needs_consent
 from adaptgrit.errors import InputError, RunError
-from adaptgrit.model.agreement import TOLERANCES
+from adaptgrit.model.agreement import MAX_NOISE_FACTOR, TOLERANCES
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, recompute_outputs
 from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
+
+logger = logging.getLogger(__name__)
 
 _ADAPTER_TOLERANCE = 1e-6
 
@@ -51,8 +56,18 @@ def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
     trained = stored.manifest.settings
     as_trained = model.with_embedding(trained.objective.pooling_method, trained.objective.embeds_causally)
     deviation = max(compare_outputs(recompute_outputs(as_trained, stored.probes), stored.probes.trained).values())
-    if deviation > max(TOLERANCES[model.dtype], TOLERANCES[DTYPES[trained.base.dtype]]):
+    coarsest = max(model.dtype, DTYPES[trained.base.dtype], key=TOLERANCES.__getitem__)
+    if deviation <= TOLERANCES[coarsest]:
+        return
+    if coarsest == torch.float32 or deviation > MAX_NOISE_FACTOR * TOLERANCES[coarsest]:
         raise RunError(
             f"the model rebuilt from {source} is {deviation:.1e} from the saved one, which is beyond rounding.\n"
             "Use the kind of device, and the library versions, that trained the run."
         )
+    logger.warning(
+        "The model rebuilt from %s is %.1e from the saved one on the probe texts. That is more than %s's usual "
+        "rounding, which some models amplify; its base and its adapters are the saved ones.",
+        source,
+        deviation,
+        DTYPE_NAMES[coarsest],
+    )

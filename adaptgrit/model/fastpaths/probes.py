@@ -15,16 +15,12 @@ from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
-from adaptgrit.model.agreement import TOLERANCES, centred, failure_of, relative_error
+from adaptgrit.model.agreement import MAX_NOISE_FACTOR, TOLERANCES, centred, failure_of, relative_error
 from adaptgrit.model.checkpointing import activation_checkpointing
 from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions
 from adaptgrit.model.grit import GritModel
 
 logger = logging.getLogger(__name__)
-
-# Some models amplify rounding errors. Their fast paths are judged against the model's measured noise, provided that it
-# is at most this many times the dtype's usual tolerance. A noisier model is refused.
-_MAX_NOISE_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,8 @@ def _check_plain_path(model: GritModel, adapters: Adapters, texts: list[Tokens],
         raise
     except Exception as error:
         raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
-    if noise > _MAX_NOISE_FACTOR * rounding:
+    # A model that amplifies rounding has its fast paths judged by its own noise, unless that is beyond all bounds.
+    if noise > MAX_NOISE_FACTOR * rounding:
         remedy = "Choose another base model"
         if model.dtype != torch.float32:
             remedy += ", or --dtype fp32"
