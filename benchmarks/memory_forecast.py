@@ -71,9 +71,9 @@ def flags_of(job: Job, models: Path) -> dict[str, Any]:
     }
 
 
-def describe(passes: dict[str, Any]) -> str:
-    way = {"none": "keep", "blocks": "blocks", "offload": "tiles"}[passes["recompute"]]
-    return (way + " + replay").removeprefix("keep + ") if "replaying" in passes["summary"] else way
+def describe(plan: dict[str, Any]) -> str:
+    strategy = {"none": "none", "blocks": "checkpointing", "offload": "offloading"}[plan["recompute"]]
+    return f"{strategy} + gradient caching".removeprefix("none + ") if "replaying" in plan["summary"] else strategy
 
 
 def run_job(job: Job, flags: dict[str, Any], idle_mib: int) -> list[tuple[float, bool, float]]:
@@ -107,7 +107,9 @@ def main() -> None:
     flags = [flags_of(job, arguments.models) for job in jobs]
     idle_mib = isolated(adaptgrit.plan, **flags[0])["parts"]["runtime"] // MIB
 
-    print_header("Model", "Bits", "Mode", "Way", "Budget, GiB", "Forecast", "Measured", "Error", "Gradient moved by")
+    print_header(
+        "Model", "Bits", "Mode", "Strategy", "Budget, GiB", "Forecast", "Measured", "Error", "Gradient moved by"
+    )
     with ThreadPoolExecutor(arguments.at_once) as pool:
         errors, kept, distances = zip(
             *(row for rows in pool.map(partial(run_job, idle_mib=idle_mib), jobs, flags) for row in rows), strict=True

@@ -51,11 +51,11 @@ def show(title: str, entry: Figures) -> Figures:
 def targets_of(title: str, figures: list[Figures], bits: int) -> dict[str, bool]:
     sides, peer = {entry.side: entry for entry in figures}, best_peer(figures)
     ours = sides[OURS]
-    ratios = {"the tuned peer": (peer.seconds / ours.seconds, 1.7)}
+    ratios = {"the tuned baseline": (peer.seconds / ours.seconds, 1.7)}
     if USUAL in sides:
-        ratios["the usual peer"] = (sides[USUAL].seconds / ours.seconds, 4)
+        ratios["the usual baseline"] = (sides[USUAL].seconds / ours.seconds, 4)
     if "unified" not in title:
-        ratios["the tuned peer in its memory"] = (peer.seconds / sides.get(OURS_HELD, ours).seconds, 1.25)
+        ratios["the tuned baseline in its memory"] = (peer.seconds / sides.get(OURS_HELD, ours).seconds, 1.25)
     if bits == 4:
         ratios = {name: (ratio, 1) for name, (ratio, _) in ratios.items()}
     else:
@@ -92,7 +92,7 @@ def main() -> None:
             work = dataclasses.replace(blank, **rows["SFT"], **rows["contrastive"])
             size, both = size_of(work), list(found.values())
             sides = [one_after_another(USUAL, [figures[0] for figures in both], size)] * (not arguments.search)
-            sides += [one_after_another("peer, tuned", list(map(best_peer, both)), size)]
+            sides += [one_after_another("baseline, tuned", list(map(best_peer, both)), size)]
             sides += [Figures(OURS, size, isolated(time_adaptgrit, work))]
             found["unified"] = [show(f"unified, {bits} bits", entry) for entry in sides]
         for kind, figures in found.items():

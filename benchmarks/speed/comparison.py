@@ -12,9 +12,9 @@ from benchmarks.speed.peers import time_sentence_transformers, time_trl
 from benchmarks.speed.work import Timing, Work
 
 Settings = dict[str, dict[str, Any]]
-USUAL = "peer, usual"
+USUAL = "baseline, usual"
 OURS = "adaptgrit"
-OURS_HELD = "adaptgrit, held to the peer's memory"
+OURS_HELD = "adaptgrit, limited to the baseline's memory"
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def compare(
         yield Figures(USUAL, size, time_peer(dataclasses.replace(work, num_steps=1), usual))
     peers = []
     for name, options in tuned.items():
-        peers.append(Figures(f"peer, {name}", size, time_peer(work, options)))
+        peers.append(Figures(f"baseline, {name}", size, time_peer(work, options)))
         yield peers[-1]
     yield (ours := Figures(OURS, size, run(time_adaptgrit, work)))
     limit = min(peers, key=lambda peer: peer.seconds).timing.peak_bytes
@@ -66,7 +66,7 @@ def compare(
 
 
 def best_peer(figures: list[Figures]) -> Figures:
-    return min((entry for entry in figures if entry.side.startswith("peer")), key=lambda entry: entry.seconds)
+    return min((entry for entry in figures if entry.side.startswith("baseline")), key=lambda entry: entry.seconds)
 
 
 def one_after_another(side: str, parts: list[Figures], size: Size) -> Figures:
