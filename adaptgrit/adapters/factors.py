@@ -35,6 +35,15 @@ class Factors:
         a, b = torch.cat([self.a - initial.a, initial.a], dim=-2), torch.cat([self.b, self.b - initial.b], dim=-1)
         return Factors(a, b, self.magnitude)
 
+    def plus(self, fixed: "Factors | None", scale: float) -> "Factors":
+        """Return factors of a higher rank whose product, at `scale`, also holds that of `fixed` at scale 1."""
+        if fixed is None:
+            return self
+        fixed = fixed.to(self.a.device)
+        return Factors(
+            torch.cat([self.a, fixed.a], dim=-2), torch.cat([self.b, fixed.b / scale], dim=-1), self.magnitude
+        )
+
 
 def add_product(weight: torch.Tensor, factors: Factors, scale: float) -> torch.Tensor:
     """Return weight + scale * b @ a, in fp32.

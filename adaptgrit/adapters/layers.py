@@ -13,6 +13,7 @@ from torch import nn
 
 from adaptgrit.adapters.dora import rescale_output, row_norms
 from adaptgrit.adapters.factors import Factors
+from adaptgrit.adapters.sink import add_change
 from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.adapters.vocabulary import VocabularyChange, starting_rows
 from adaptgrit.pretrained.architecture import find_vocabulary
@@ -36,6 +37,8 @@ class Adapters:
         # The embedding's and the LM head's rows for new tokens. A tied head uses the embedding's.
         self.added_rows: dict[str, torch.Tensor] = {}
         self.head_parameters: list[torch.Tensor] = []
+        # Rank-one changes that are added beside an adapter and never trained: those that keep the attention sink.
+        self.fixed_changes: dict[str, Factors] = {}
 
     def attach_vocabulary(self, lm: Any, base: BaseModel, initial_factors: InitialFactors, has_head: bool) -> None:
         """Attach adapters and new-token rows to the embedding and the LM head. Call it before sharding."""
@@ -70,13 +73,35 @@ class Adapters:
             live = self._register(name, initial_factors(name), layer.base_layer.weight.device)
             layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight = live.a, live.b
             layer.r[ADAPTER], layer.scaling[ADAPTER] = spec.rank, spec.scale
+            layer.fixed_change = None
             if spec.use_dora:
-                magnitude = nn.Parameter(row_norms(layer.base_layer, live, spec.scale))
+                magnitude = nn.Parameter(row_norms(layer, live, spec.scale))
                 live = self.factors[name] = Factors(live.a, live.b, magnitude)
                 layer.register_forward_hook(partial(rescale_output, live, spec.scale))
                 layer.is_rescaled = True
             self.layers[name] = layer
         self.layers = dict(sorted(self.layers.items()))
+
+    @torch.no_grad()
+    def add_fixed_change(self, name: str, change: Factors) -> None:
+        """Add `change` to what a layer computes now. Under DoRA it goes inside the rescaling, as it will in PEFT."""
+        layer, live, scale = self.layers[name], self.factors[name], self.specs[name].scale
+        if live.magnitude is None:
+            self._attach_fixed_change(name, change)
+            return
+        rescaling = live.magnitude / row_norms(layer, live, scale)
+        self._attach_fixed_change(name, Factors(change.a, change.b / rescaling[:, None]))
+        live.magnitude.copy_(rescaling * row_norms(layer, live, scale))
+
+    def _attach_fixed_change(self, name: str, change: Factors) -> None:
+        layer = self.layers[name]
+        layer.fixed_change = self.fixed_changes[name] = change.to(self.factors[name].a.device)
+        layer.register_forward_hook(partial(add_change, layer.fixed_change), prepend=True)
+
+    def attach_fixed_changes(self, changes: Mapping[str, Factors]) -> None:
+        """Attach the stored `fixed_changes` of adapters whose own values are loaded next."""
+        for name, change in changes.items():
+            self._attach_fixed_change(name, change)
 
     def _register(self, name: str, initial: Factors, device: torch.device) -> Factors:
         """Make fp32 parameters of the initial factors, and list them in the order of their names."""

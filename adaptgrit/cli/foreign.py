@@ -313,9 +313,6 @@ RULES: dict[str, Rule] = {
     ),
     "fsdp": _fsdp,
     "deepspeed": _deepspeed,
-    "adam_beta1": _fixed_at(0.9),
-    "adam_beta2": _fixed_at(0.999),
-    "adam_epsilon": _fixed_at(1e-8),
     **dict.fromkeys(("do_train", "do_eval"), _needless("the data that is given decides")),
     **dict.fromkeys(("dataloader_num_workers", "remove_unused_columns"), _needless("rows are tokenised once, ahead")),
     **dict.fromkeys(

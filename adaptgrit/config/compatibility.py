@@ -5,7 +5,11 @@ from typing import Any
 # Each flag that a run of format 1 may lack, with the value that gives such a run's behaviour. A flag's own default is
 # for new runs, and may differ.
 MEANING_OF_ABSENT: dict[str, Any] = {
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.999,
+    "adam_epsilon": 1e-8,
     "add_tokens": (),
+    "attention_sink": "off",
     "dataloader_drop_last": False,
     "early_stopping_patience": None,
     "embedding_template": None,

@@ -1,7 +1,7 @@
 """How a model turns a text into a vector."""
 
 from dataclasses import dataclass, fields
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from adaptgrit.config.flags import flatten
 from adaptgrit.config.settings import Pooling, TrainConfig, check_pooling
@@ -20,14 +20,16 @@ class EmbeddingSpec:
     pool_instruction: bool
     query_max_len: int
     passage_max_len: int
+    # Not a flag: the token that begins every text, where the attention sink is kept.
+    sink_token: str | None = None
 
     def __post_init__(self) -> None:
         check_pooling(self.pooling_method, self.attn)
 
     @classmethod
-    def of(cls, config: TrainConfig) -> Self:
+    def of(cls, config: TrainConfig, sink_token: str | None = None) -> Self:
         """Take them from the settings of a run, once these are adapted to its base."""
-        flags = flatten(config)
+        flags: dict[str, Any] = flatten(config) | {"sink_token": sink_token}
         return cls(**{field.name: flags[field.name] for field in fields(cls)})
 
     @property

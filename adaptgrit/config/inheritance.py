@@ -1,13 +1,14 @@
 """Reads the settings that a run inherits from --init_from. They are defaults, which any flag overrides."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from adaptgrit.config.compatibility import MEANING_OF_ABSENT
-from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
+from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_PREFIX, PEFT_SINK_KEY, PEFT_WEIGHTS
 from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.settings import DEFAULT_RATES, AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError, summarise
@@ -16,6 +17,7 @@ _INHERITED_FROM_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
     *("model", "revision", "bits", "chat_template", "attn", "pooling_method", "embedding_template"),
     *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction", "learning_rate"),
+    "attention_sink",
 }
 # PEFT options that are refused, because the loaded adapter would compute something different from what PEFT does.
 _UNSUPPORTED = (
@@ -32,8 +34,11 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     folder = Path(name).expanduser()
     try:
         if (folder / MANIFEST_FILE).is_file():
-            settings = MEANING_OF_ABSENT | json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
-            values = {key: value for key, value in settings.items() if key in _INHERITED_FROM_RUN}
+            settings = json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
+            if settings["mode"] == "generative" and settings.get("attention_sink") == "off":
+                # That run had no vectors, so the question is still open.
+                settings["attention_sink"] = "auto"
+            values = {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
         elif (folder / PEFT_CONFIG).is_file():
             values = _peft_settings(folder) | _residual_base(folder, model)
         else:
@@ -50,6 +55,21 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     if model not in (None, values["model"]):
         values["revision"] = None
     return convert_values(values, TrainConfig)
+
+
+@dataclass(frozen=True)
+class ExportedSink:
+    """The token of an exported adapter whose last rank keeps the attention sink, and that adapter's scale."""
+
+    token: str
+    scale: float
+
+
+def read_exported_sink(folder: Path) -> ExportedSink | None:
+    with safe_open(folder / PEFT_WEIGHTS, "numpy") as file:
+        token = (file.metadata() or {}).get(PEFT_SINK_KEY)
+    config = json.loads((folder / PEFT_CONFIG).read_bytes())
+    return ExportedSink(token, config["lora_alpha"] / config["r"]) if token else None
 
 
 def _residual_base(folder: Path, model: str | None) -> dict[str, Any]:
@@ -98,9 +118,11 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
         else layers
     )
     values = {key: config.get(key) for key in ("revision", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
+    values |= {"lora_r": config["r"], "attention_sink": "off"}
+    if sink := read_exported_sink(folder):
+        values |= {"lora_r": config["r"] - 1, "lora_alpha": sink.scale * (config["r"] - 1), "attention_sink": "keep"}
     return values | {
         "model": config.get("base_model_name_or_path"),
-        "lora_r": config["r"],
         "target_modules": sorted(names),
         # Use PiSSA's lower learning rate: whatever the adapter's label, its factors may be as large as PiSSA's.
         "learning_rate": DEFAULT_RATES["pissa"],

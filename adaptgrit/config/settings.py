@@ -172,6 +172,9 @@ class ObjectiveConfig:
         "auto", help="bbcc embeds bidirectionally, cccc causally; auto is bbcc*"
     )
     pooling_method: Pooling = flag("auto", help="how hidden states are pooled into one embedding; auto is mean*")
+    attention_sink: Literal["auto", "keep", "off"] = flag(
+        "auto", help="keep the first token's attention sink under bbcc; auto does so where the base would lose one"
+    )
     temperature: float = flag(0.02, help="divides the cosine similarities in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
     loss_gen_factor: float | None = flag(
@@ -291,6 +294,9 @@ class OptimizerConfig:
     warmup_ratio: float = flag(0.03, help="fraction of the steps used for warm-up, rounded up", within=FRACTION)
     warmup_steps: int | None = flag(None, help="overrides --warmup_ratio", within=NOT_NEGATIVE)
     loraplus_lr_ratio: float = flag(1.0, help="LoRA+: B's learning rate is this many times A's", within=POSITIVE)
+    adam_beta1: float = flag(0.9, help="AdamW's decay rate for the mean of the gradient", within=BELOW_ONE)
+    adam_beta2: float = flag(0.999, help="AdamW's decay rate for the mean of its square", within=BELOW_ONE)
+    adam_epsilon: float = flag(1e-8, help="added to AdamW's denominator", within=POSITIVE)
     weight_decay: float = flag(0.0, help="AdamW's decoupled weight decay", within=NOT_NEGATIVE)
     max_grad_norm: float = flag(1.0, help="gradients are clipped to this norm; 0 turns it off", within=NOT_NEGATIVE)
     max_steps: int | None = flag(None, help="number of steps; overrides --num_train_epochs", within=POSITIVE)

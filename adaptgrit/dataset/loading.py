@@ -84,12 +84,13 @@ def load_data(
     tokenizer: PreTrainedTokenizerBase,
     template: str,
     track: Track = untracked,
+    sink_token: str | None = None,
 ) -> Data:
     """Tokenise the sources or open their cached tokens, apply --eval_fraction, and return the corpora."""
     objective, batch = config.objective, config.batch
     preparer = Preparer(
         _layout_reader(config),
-        Encoder.for_objective(tokenizer, template, objective),
+        Encoder.for_objective(tokenizer, template, objective, sink_token),
         Limits(batch.query_max_len, batch.passage_max_len, batch.generative_max_len),
         {"query": objective.query_instruction or "", "passage": objective.passage_instruction or ""},
     )

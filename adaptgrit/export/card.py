@@ -12,6 +12,7 @@ from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
 
 _SKILLS = {"unified": "retrieve and to answer", "embedding": "retrieve", "generative": "answer"}
+_VLLM_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: bool) -> str:
@@ -34,6 +35,10 @@ def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: 
             'print(model.similarity(model.encode_query("A question"), model.encode_document("A passage")))',
         ]
         notes = []
+        if manifest.sink_token:
+            notes.append(
+                f"each text must begin with `{manifest.sink_token}`, which only some tokenizers add themselves"
+            )
         if any(manifest.prompts.values()):
             notes.append("put its prompt from config_sentence_transformers.json before each text")
             if not objective.pool_instruction and objective.pooling_method != "lasttoken":
@@ -56,6 +61,14 @@ def _escape_markup(name: str) -> str:
     return re.sub(r"[^a-zA-Z0-9/. -]", lambda match: f"&#{ord(match[0])};", name)
 
 
+def _describe_adapter_rank(checkpoint: Checkpoint) -> str:
+    """Give the rank of RUN/adapter, which PiSSA doubles and the sink raises by one, and vLLM's limit for it."""
+    rank = max(spec.rank for spec in checkpoint.adapters.values()) * (2 if checkpoint.principal else 1)
+    rank += bool(checkpoint.sink_changes)
+    limit = next((limit for limit in _VLLM_RANK_LIMITS if limit >= rank), None)
+    return f"rank {rank}; " + (f"vLLM needs `--max-lora-rank {limit}`" if limit else "that is more than vLLM takes")
+
+
 def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, verification: Verification) -> None:
     """Write the model card, README.md, with the training settings, the verification result and `serving`."""
     settings = checkpoint.manifest.settings
@@ -72,6 +85,10 @@ def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: s
         facts["Embedding"] = (
             f"{objective.pooling_method} pooling, {'causal' if objective.embeds_causally else 'bidirectional'}"
         )
+    if token := checkpoint.manifest.sink_token:
+        facts["Attention sink"] = f"kept; every embedded text begins with <code>{_escape_markup(token)}</code>"
+    if not checkpoint.added_rows:
+        facts["The run's PEFT adapter"] = _describe_adapter_rank(checkpoint)
     if objective.matryoshka_dims:
         facts["Vectors may be cut to"] = ", ".join(map(str, objective.matryoshka_dims))
     facts |= {

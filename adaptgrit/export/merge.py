@@ -59,7 +59,7 @@ def _write_merge(
     config: MergeConfig, checkpoint: Checkpoint, base: BaseModel, output_dir: Path, track: Track
 ) -> MergeResult:
     manifest, target = checkpoint.manifest, output_dir.resolve()
-    spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters), base.skeleton
+    spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token), base.skeleton
     sizes = {name: p.numel() for name, p in skeleton.named_parameters() if name not in skeleton.all_tied_weights_keys}
     itemsize = DTYPES.get(config.dtype, base.stored_dtype).itemsize
     check_space(output_dir, sum(sizes.values()) * itemsize, "the merged model", "choose another disk")
@@ -111,6 +111,7 @@ def _record(checkpoint: Checkpoint, config: MergeConfig, found: Verification) ->
         "attn": objective.attn,
         "pooling_method": objective.pooling_method,
         "prompts": manifest.prompts,
+        "sink_token": manifest.sink_token,
         "pool_instruction": objective.pool_instruction,
         "instruction_separator": objective.instruction_separator,
         "embedding_template": objective.embedding_template,

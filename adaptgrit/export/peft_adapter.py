@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from statistics import mode
 
+import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.adapters.factors import factors_to_tensors
+from adaptgrit.adapters.factors import Factors, factors_to_tensors
 from adaptgrit.backends.devices import CPU
-from adaptgrit.config.filenames import PEFT_PREFIX, PEFT_WEIGHTS
+from adaptgrit.config.filenames import PEFT_PREFIX, PEFT_SINK_KEY, PEFT_WEIGHTS
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.ownership import writing_recorded_folder
 from adaptgrit.runs.checkpoint import Checkpoint
@@ -18,11 +19,21 @@ from adaptgrit.runs.folder import ADAPTER_FILES
 
 
 def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Write what training changed as a PEFT adapter. PiSSA's has twice the rank, since it subtracts its start."""
+    """Write what training changed as a PEFT adapter. PiSSA's has twice the rank, since it subtracts its start.
+
+    The attention sink's change takes one more rank. Every layer gets that rank, as zeros where it has no change, since
+    servers expect one rank throughout.
+    """
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(f"{target} is read-only")
     manifest, specs = checkpoint.manifest, checkpoint.adapters
     changes = {name: pair.to(CPU).minus(checkpoint.principal.get(name)) for name, pair in checkpoint.factors.items()}
+    metadata = {"format": "pt"}
+    if (sink := checkpoint.sink) and sink.changes:
+        metadata[PEFT_SINK_KEY] = sink.token
+        for name, change in changes.items():
+            zeros = Factors(torch.zeros_like(change.a[:1]), torch.zeros_like(change.b[:, :1]))
+            changes[name] = change.plus(sink.changes.get(name, zeros), specs[name].scale)
     ranks = {name: len(change.a) for name, change in changes.items()}
     # PEFT's scale is alpha / rank.
     alphas = {name: _as_int_if_whole(specs[name].scale * rank) for name, rank in ranks.items()}
@@ -44,12 +55,12 @@ def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrain
     with writing_recorded_folder(target, ADAPTER_FILES, "--output_dir") as folder:
         config.save_pretrained(folder)
         tensors = factors_to_tensors(changes, prefix=PEFT_PREFIX)
-        if name := manifest.adapted_embedding:
+        if embedding := manifest.adapted_embedding:
             # PEFT holds an embedding's factors the other way round.
             for ours, theirs in ("AB", "BA"):
-                matrix = tensors.pop(f"{PEFT_PREFIX}{name}.lora_{ours}.weight")
-                tensors[f"{PEFT_PREFIX}{name}.lora_embedding_{theirs}"] = matrix.T.contiguous()
-        save_file(tensors, folder / PEFT_WEIGHTS, metadata={"format": "pt"})
+                matrix = tensors.pop(f"{PEFT_PREFIX}{embedding}.lora_{ours}.weight")
+                tensors[f"{PEFT_PREFIX}{embedding}.lora_embedding_{theirs}"] = matrix.T.contiguous()
+        save_file(tensors, folder / PEFT_WEIGHTS, metadata=metadata)
         as_trained(tokenizer, manifest).save_pretrained(folder)
 
 

@@ -54,10 +54,13 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
     objective, batch = manifest.settings.objective, manifest.settings.batch
     tokenizer_args = _tokenizer_args(folder, base, manifest)
     if tokenizer_args is None:
+        steps = [f"begin each text with {manifest.sink_token}"] if manifest.sink_token else []
+        if objective.pooling_method == "lasttoken":
+            steps.append(f"append {manifest.eos_token} to each text and take the last token's state")
         logger.warning(
-            "sentence-transformers cannot be made to append this tokenizer's EOS, which lasttoken pools, so its files "
-            "are left out. To embed, append %s to each text and take the last token's state.",
-            manifest.eos_token,
+            "sentence-transformers cannot be made to add the special tokens that training did, so its files are left "
+            "out. To embed, %s.",
+            ", and ".join(steps),
         )
         return False
     # Use sentence-transformers' long-standing module types and pooling keys, which vLLM and llama.cpp also read.
@@ -113,9 +116,13 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
     arguments: dict[str, Any] = {"padding_side": "right", "truncation_side": "right"}
     if tokenizer.pad_token is None:
         arguments["pad_token"] = tokenizer.eos_token
-    encoder = Encoder(tokenizer, "", pools_eos=manifest.settings.objective.pooling_method == "lasttoken")
+    pools_eos = manifest.settings.objective.pooling_method == "lasttoken"
+    encoder = Encoder(tokenizer, "", pools_eos, sink_token=manifest.sink_token)
     expected = encoder.encode_text(Text(PROBE_TEXTS[0]), max_length=2**16).tokens.ids.tolist()
     if tokenizer(PROBE_TEXTS[0])["input_ids"] == expected:
         return arguments
-    arguments |= {"add_bos_token": expected[0] == tokenizer.bos_token_id, "add_eos_token": True}
+    arguments |= {"add_bos_token": expected[0] == tokenizer.bos_token_id, "add_eos_token": pools_eos}
+    if manifest.sink_token and not encoder.leading:
+        # As a BOS, the token also comes before a caller's own prompt, which a stored prompt would not.
+        arguments |= {"bos_token": manifest.sink_token, "add_bos_token": True}
     return arguments if load(**arguments)(PROBE_TEXTS[0])["input_ids"] == expected else None

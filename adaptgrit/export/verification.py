@@ -57,7 +57,8 @@ def verify_folder(
     check_adapters(checkpoint)
     check_layout(folder, merger.weights, merger.unties)
     merged = open_base(str(folder), trust_remote_code=trust_remote_code)
-    if not _same_tokens(encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens), probes.texts):
+    texts = encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens, manifest.sink_token)
+    if not _same_tokens(texts, probes.texts):
         raise RunError(
             "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
             "Point --model at the base with its original tokenizer."
@@ -96,7 +97,7 @@ def _same_tokens(found: list[Tokens], expected: list[Tokens]) -> bool:
 def _encode_as_exported(merged: BaseModel, exported: dict[str, Any]) -> list[Tokens]:
     """Return the prompted probes, encoded with the folder's prompts, length limits and tokenizer arguments.
 
-    No EOS token is appended here, so the exported tokenizer has to add any that training used.
+    No EOS or sink token is added here, so the exported tokenizer has to add any that training used.
     """
     folder = merged.files.folder
     arguments = json.loads((folder / "sentence_bert_config.json").read_bytes()).get("tokenizer_args", {})

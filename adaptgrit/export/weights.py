@@ -142,14 +142,17 @@ class WeightMerger:
     def _sample_rows(self, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> None:
         if factors := self._checkpoint.factors.get(name):
             added = factors if self._merge_into == "trained" else factors.minus(self._checkpoint.principal.get(name))
-            self.samples[f"{name}.weight"] = RowSample.of(frozen, added, self._spec.adapters[name].scale, dtype)
+            scale = self._spec.adapters[name].scale
+            added = added.plus(self._checkpoint.sink_changes.get(name), scale)
+            self.samples[f"{name}.weight"] = RowSample.of(frozen, added, scale, dtype)
 
     def _add_adapter(self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)
         if factors is None:
             return self._cast(key, frozen, dtype)
         change, scale = factors.minus(principal).to(self._device), self._spec.adapters[name].scale
-        exact = add_product(frozen, factors if self._merge_into == "trained" else change, scale)
+        added = factors if self._merge_into == "trained" else change
+        exact = add_product(frozen, added.plus(self._checkpoint.sink_changes.get(name), scale), scale)
         if factors.magnitude is not None:
             exact *= (factors.magnitude.to(exact.device) / exact.norm(dim=1).clamp_min(1e-12))[:, None]
         rounded = self._cast(key, exact, dtype)

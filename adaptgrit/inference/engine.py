@@ -152,6 +152,7 @@ def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritMo
     built = build_model(spec, BaseWeightLoader(spec, weights, init, device), track=track)
     if source and stored:
         check_same_base(stored.manifest, spec.base, weights.fingerprint, "--base_model")
+        built.adapters.attach_fixed_changes(stored.sink_changes)
         built.adapters.load(stored.factors, stored.added_rows)
         check_rebuilt(built.model, stored, source)
     return built.model, weights.has_head

@@ -64,7 +64,8 @@ class OpenModel:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder.for_objective(self.tokenizer, resolve_template(None, self.tokenizer), self.spec.embedding)
+        template, embedding = resolve_template(None, self.tokenizer), self.spec.embedding
+        return Encoder.for_objective(self.tokenizer, template, embedding, embedding.sink_token)
 
     def encode_text(self, text: Text, role: Role, prompt: str | None = None) -> Encoded:
         """Tokenise a text for embedding, after `prompt`, or else its own instruction, or else its role's prompt."""
@@ -121,7 +122,7 @@ def _spec_of_run(name: str, checkpoint: Checkpoint, flags: LoadConfig) -> ModelS
             f"{flags.bits}.\nLeave --bits out, or merge it first."
         )
     base = open_trained_base(checkpoint.manifest, flags.base_model, flags.trust_remote_code)
-    return ModelSpec.of_run(settings, base, checkpoint.adapters)
+    return ModelSpec.of_run(settings, base, checkpoint.adapters, checkpoint.manifest.sink_token)
 
 
 def _within_context(settings: dict[str, Any], base: BaseModel) -> EmbeddingSpec:
@@ -129,10 +130,11 @@ def _within_context(settings: dict[str, Any], base: BaseModel) -> EmbeddingSpec:
 
 
 def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the embedding settings and prompts that a merge recorded. For any other model, only its length limits."""
+    """Return the embedding settings and prompts that a merge recorded. Other models give limits and token only."""
     if not (path := base.files.folder / RECORD_FILE).is_file():
         found = read_conventions(base.files.folder)
-        return convert_values({key: found.get(key) for key in ("query_max_len", "passage_max_len")}, TrainConfig), {}
+        limits = convert_values({key: found.get(key) for key in ("query_max_len", "passage_max_len")}, TrainConfig)
+        return limits | {"sink_token": found.get("sink_token")}, {}
     try:
         record = json.loads(path.read_bytes())
         # Its prompts are whole, so no instruction is wanted beside them.
@@ -140,4 +142,4 @@ def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str]]:
         prompts = {role: record["prompts"][role] for role in ("query", "document")}
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({summarise(error)}).\nMerge again, or remove the file.") from None
-    return convert_values(flags, TrainConfig), prompts
+    return convert_values(flags, TrainConfig) | {"sink_token": record.get("sink_token")}, prompts

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,22 @@ PACKED_ATTENTION = "adaptgrit_packed"
 
 
 @dataclass(frozen=True)
+class AttentionCall:
+    """One attention module's tensors in a forward pass, each [num_tokens, heads, dim], after any QK-norm and RoPE."""
+
+    module: torch.nn.Module
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    output: torch.Tensor
+    scale: float
+
+
+# Returns the output that the model goes on with.
+Intercept = Callable[[AttentionCall], torch.Tensor]
+
+
+@dataclass(frozen=True)
 class Packing:
     """The sequence boundaries and the direction of one forward call. As an argument, it is never shared state."""
 
@@ -22,13 +39,15 @@ class Packing:
     kernel: Kernel
     # Lets the start-up probe see that the model passes its window on, which a few tokens could not show.
     windows_seen: set[int] = field(default_factory=set)
+    # Lets the search for the attention sink look into every attention call.
+    intercept: Intercept | None = None
 
 
 def attend(module: Any, *inputs: Any, packing: Packing | None = None, **options: Any) -> tuple[torch.Tensor, Any]:
     """Run packed attention for a call that has a `packing`, and the model's stock attention for any other."""
     if packing:
         query, key, value, *_ = inputs
-        return packed_attention(query, key, value, packing, **options)
+        return packed_attention(query, key, value, packing, module, **options)
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     return ALL_ATTENTION_FUNCTIONS.get_interface(module.config.stock_attention, eager)(module, *inputs, **options)
 
@@ -38,6 +57,7 @@ def packed_attention(
     key: torch.Tensor,
     value: torch.Tensor,
     packing: Packing,
+    module: Any = None,
     *,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -52,6 +72,8 @@ def packed_attention(
     # The gradient of an index would be copied into a new tensor of zeros, where that of a squeeze is a view.
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     output = per_sequence(q, k, v, sees, scale, softcap) if softcap else packing.kernel(q, k, v, sees, scale)
+    if packing.intercept:
+        output = packing.intercept(AttentionCall(module, q, k, v, output, scale))
     return output.unsqueeze(0), None
 
 

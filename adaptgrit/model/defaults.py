@@ -32,6 +32,10 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
     brings_prompts = embedding.get("query_instruction") or embedding.get("passage_instruction")
     if config.data.chat_template == "gritlm" and not config.objective.embedding_template:
         embedding["embedding_template"] = "plain" if brings_prompts else "gritlm"
+    is_auto = config.objective.attention_sink == "auto" and config.objective.embeds
+    if is_auto and read_conventions(base.files.folder).get("attn") == "bbcc":
+        # The base has been trained to embed as it attends now.
+        embedding["attention_sink"] = "off"
     if base.is_quantised and config.adapter.init == "pissa":
         raise InputError(
             f"{base.files.name} is stored in 4 bits, and PiSSA has to split the weights before they are quantised.\n"
@@ -45,6 +49,22 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
         logger.info("The model takes %d tokens at most, so that is the value of --%s.", base.max_positions, flags)
     bits = 4 if base.is_quantised else config.base.bits
     return with_values(config, model=base.files.name, revision=base.files.revision, bits=bits, **too_long, **embedding)
+
+
+def sink_obstacle(config: TrainConfig) -> str | None:
+    """Return why a run with these resolved settings has no attention sink to keep, or None if it may have one."""
+    if not config.objective.embeds:
+        return "no retrieval pairs are trained on"
+    if config.objective.embeds_causally:
+        return "causal attention keeps it anyway"
+    if config.objective.pooling_method == "cls":
+        return "--pooling_method cls would pool the sink, which is the same for every text"
+    return None
+
+
+def sink_token_of_base(base: BaseModel) -> str | None:
+    """Return the token that the base's sentence-transformers files put before each text, as a merge of ours may."""
+    return read_conventions(base.files.folder).get("sink_token")
 
 
 def lengths_past_context(flags: Mapping[str, Any], base: BaseModel) -> dict[str, Any]:

@@ -26,10 +26,14 @@ _MAX_PROBE_TOKENS = 24
 _NUM_LOGIT_COLUMNS = 1024
 
 
-def encode_probes(tokenizer: PreTrainedTokenizerBase, added_tokens: Sequence[str] = ()) -> list[Tokens]:
+def encode_probes(
+    tokenizer: PreTrainedTokenizerBase, added_tokens: Sequence[str] = (), sink_token: str | None = None
+) -> list[Tokens]:
     """Return the tokenised probe texts, followed by a text made of `added_tokens` if there are any."""
     texts = [*PROBE_TEXTS, *([" ".join(added_tokens)] if added_tokens else [])]
-    return [Tokens.masked_from(tokenizer(text)["input_ids"][:_MAX_PROBE_TOKENS], 0) for text in texts]
+    sink = [tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else []
+    sequences = (tokenizer(text)["input_ids"][:_MAX_PROBE_TOKENS] for text in texts)
+    return [Tokens.masked_from(ids if ids[:1] == sink else sink + ids, 0) for ids in sequences]
 
 
 def encode_prompted_probes(encoder: Encoder, prompts: Mapping[str, str], limits: Mapping[str, int]) -> list[Tokens]:

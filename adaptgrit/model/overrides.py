@@ -1,7 +1,7 @@
 """The one place that replaces a module's `forward`. It is set on our own instance, and never on a library's class."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,3 +30,12 @@ def wrapping_forwards(wrappers: Mapping[nn.Module, Wrapper]) -> Iterator[None]:
         yield
     finally:
         replace_forwards(before)
+
+
+@contextmanager
+def hooking(hooks: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Within the block, give each module a forward hook, which runs after any that it has."""
+    with ExitStack() as stack:
+        for module, hook in hooks.items():
+            stack.enter_context(module.register_forward_hook(hook))
+        yield

@@ -34,14 +34,20 @@ class ModelSpec:
     adapter_dropout: float = 0.0
 
     @classmethod
-    def of_run(cls, config: TrainConfig, base: BaseModel, adapters: Mapping[str, AdapterSpec] | None = None) -> Self:
+    def of_run(
+        cls,
+        config: TrainConfig,
+        base: BaseModel,
+        adapters: Mapping[str, AdapterSpec] | None = None,
+        sink_token: str | None = None,
+    ) -> Self:
         """Describe the model that a run trains. A checkpoint brings its `adapters`; a new run's follow from flags."""
         if adapters is None:
             adapters = resolve_adapters(base.skeleton, config.adapter)
             _check_adapters_can_train(adapters, config)
         else:
             _check_adapters_fit(adapters, base)
-        dtype, embedding = DTYPES[config.base.dtype], EmbeddingSpec.of(config)
+        dtype, embedding = DTYPES[config.base.dtype], EmbeddingSpec.of(config, sink_token)
         return cls(
             base, config.base.bits, dtype, embedding, config.objective.embeds, adapters, config.adapter.lora_dropout
         )

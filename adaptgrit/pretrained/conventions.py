@@ -43,6 +43,7 @@ def _parse_files(folder: Path) -> dict[str, Any]:
     ]
     transformer = read_json("sentence_bert_config.json")
     overrides = transformer.get("config_kwargs") or transformer.get("config_args") or {}
+    tokenizer = transformer.get("processor_kwargs") or transformer.get("tokenizer_args") or {}
     prompts = read_json("config_sentence_transformers.json").get("prompts") or {}
     max_length = transformer.get("max_seq_length") or read_json("tokenizer_config.json").get("model_max_length")
     max_length = max_length and min(max_length, 2**30)
@@ -54,5 +55,6 @@ def _parse_files(folder: Path) -> dict[str, Any]:
         "passage_prompt": next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), ""),
         "query_max_len": transformer.get("query_length") or max_length,
         "passage_max_len": transformer.get("document_length") or max_length,
+        "sink_token": tokenizer.get("bos_token") if tokenizer.get("add_bos_token") else None,
         "unsupported": sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}),
     }

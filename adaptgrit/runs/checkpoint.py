@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from adaptgrit.adapters.factors import Factors, factors_from_tensors, factors_to_tensors
+from adaptgrit.adapters.sink import Sink
 from adaptgrit.adapters.spec import AdapterSpec, spec_for
 from adaptgrit.atomic import digest_of, writing_folder
 from adaptgrit.config.filenames import MANIFEST_FILE
@@ -28,10 +29,11 @@ from adaptgrit.runs.state import TrainState
 _FACTORS = "factors.safetensors"
 _PRINCIPAL = "principal.safetensors"
 _ROWS = "added_rows.safetensors"
+_SINK = "sink.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 _PROBES = "probes.safetensors"
 _STATE = "state.json"
-CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _OPTIMIZER, _PROBES, _STATE)
+CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _SINK, _OPTIMIZER, _PROBES, _STATE)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class Checkpoint:
     principal: dict[str, Factors]
     probes: ProbeRecord
     added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
+    sink_changes: dict[str, Factors] = field(default_factory=dict)
+
+    @property
+    def sink(self) -> Sink | None:
+        return Sink(self.manifest.sink_token, self.sink_changes) if self.manifest.sink_token else None
 
     @cached_property
     def adapters(self) -> dict[str, AdapterSpec]:
@@ -88,6 +95,8 @@ class Checkpoint:
                 save_file(
                     {name: rows.detach().to("cpu", copy=True) for name, rows in self.added_rows.items()}, folder / _ROWS
                 )
+            if self.sink_changes:
+                save_file(factors_to_tensors(self.sink_changes), folder / _SINK)
             save_file(optimizer, folder / _OPTIMIZER)
             save_file(probes, folder / _PROBES)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
@@ -113,6 +122,9 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         if manifest.adapters is not None and not _specs_match(manifest.adapters, factors):
             raise ValueError("its adapters are not those that its manifest describes")
         added_rows = _read(folder / _ROWS) if manifest.settings.adapter.add_tokens else {}
+        sink_changes = factors_from_tensors(_read(folder / _SINK)) if manifest.sink_layers else {}
+        if sorted(sink_changes) != manifest.sink_layers or not sink_changes.keys() <= factors.keys():
+            raise ValueError("its attention sink is not the one that its manifest lists")
         tensors = _read(folder / _PROBES)
 
         def section(name: str) -> dict[str, torch.Tensor]:
@@ -122,7 +134,7 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         masks = section("prompted_mask")
         prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
         probes = ProbeRecord(texts, section("untrained"), section("trained"), prompted, tensors.get("adapters"))
-        checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows)
+        checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows, sink_changes)
         has_diverged = checkpoint.has_diverged
     if has_diverged:
         raise Damaged(f"{folder} holds a model that has diverged.\nUse an earlier checkpoint.")

@@ -1,7 +1,7 @@
 """adaptgrit.json, which describes a run. No later command asks the user for anything that it holds."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,9 @@ class Manifest:
     held_out_fingerprints: list[str] | None = None
     # By the name of the adapted layer. None where a run did not record them; see `Checkpoint.adapters`.
     adapters: dict[str, AdapterSpec] | None = None
+    # The token that begins every embedded text, and the layers whose fixed changes keep it an attention sink.
+    sink_token: str | None = None
+    sink_layers: list[str] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         with writing_file(folder / MANIFEST_FILE) as path:
@@ -88,6 +91,8 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "adapted_embedding": manifest.adapted_embedding,
         "held_out_fingerprints": manifest.held_out_fingerprints,
         "adapters": adapters or None,
+        "sink_token": manifest.sink_token,
+        "sink_layers": manifest.sink_layers,
     }
 
 
@@ -111,4 +116,6 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         adapted_embedding=content.get("adapted_embedding"),
         held_out_fingerprints=content.get("held_out_fingerprints"),
         adapters=adapters or None,
+        sink_token=content.get("sink_token"),
+        sink_layers=content.get("sink_layers", []),
     )

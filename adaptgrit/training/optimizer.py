@@ -80,7 +80,7 @@ class FlatAdamW:
                 buffer.grad = gradients
             groups.append({"params": buffers, "ratio": ratio})
         self._buffers = [buffer for group in groups for buffer in group["params"]]
-        self._adamw = _build_adamw(groups, name, config.weight_decay)
+        self._adamw = _build_adamw(groups, name, config)
 
     @property
     def paged_bytes(self) -> int:
@@ -128,12 +128,17 @@ def flat_norm(flat: torch.Tensor) -> float:
     return flat.view(-1, _BLOCK).norm(dim=1).double().norm().item()
 
 
-def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, weight_decay: float) -> Any:
+def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, config: OptimizerConfig) -> Any:
     """Build the optimizer with its state allocated, so that a lack of memory shows before the first step."""
     buffers = [buffer for group in groups for buffer in group["params"]]
+    options: dict[str, Any] = {
+        "betas": (config.adam_beta1, config.adam_beta2),
+        "eps": config.adam_epsilon,
+        "weight_decay": config.weight_decay,
+    }
     if name == "adamw_torch":
         # The fused update allocates nothing, so it cannot run out of memory half way.
-        adamw = torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
+        adamw = torch.optim.AdamW(groups, **options, fused=True)
         for buffer in buffers:
             moments = {key: torch.zeros_like(buffer) for key in ("exp_avg", "exp_avg_sq")}
             adamw.state[buffer] = {"step": buffer.new_zeros(()), **moments}
@@ -143,7 +148,7 @@ def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, weight_decay
         "paged_adamw_8bit": bnb.optim.PagedAdamW8bit,
         "adamw_8bit": bnb.optim.AdamW8bit,
     }
-    quantised = kinds[name](groups, weight_decay=weight_decay, min_8bit_size=0)
+    quantised = kinds[name](groups, **options, min_8bit_size=0)
     reuse_paged_buffers(quantised)
     for group_number, group in enumerate(quantised.param_groups):
         for number, buffer in enumerate(group["params"]):

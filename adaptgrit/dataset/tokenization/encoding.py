@@ -54,8 +54,12 @@ class Encoder:
         separator: str = "\n",
         pools_instruction: bool = False,
         as_gritlm: bool = False,
+        sink_token: str | None = None,
     ) -> None:
-        """Copy the tokenizer and find the special tokens it adds. `separator` joins an instruction to its text."""
+        """Copy the tokenizer and find the special tokens it adds. `separator` joins an instruction to its text.
+
+        A `sink_token` begins each text for embedding as a BOS would, unless the tokenizer adds a BOS itself.
+        """
         self._separator, self._pools_instruction = separator, pools_instruction
         self._tokenizer, self._as_gritlm = tokenizer, as_gritlm
         self.template = template
@@ -67,7 +71,8 @@ class Encoder:
         self._eos_text: str = tokenizer.eos_token
         sample = self.backend.encode("a")
         text_indices = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
-        self._leading: list[int] = sample.ids[: text_indices[0]]
+        self.leading: list[int] = sample.ids[: text_indices[0]]
+        self._text_leading = self.leading or ([tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else [])
         self._trailing: list[int] = sample.ids[text_indices[-1] + 1 :]
         # A tokenizer that ends texts itself may do so with another token than its EOS, as Qwen3-Embedding's does.
         if pools_eos and not self._trailing:
@@ -78,7 +83,11 @@ class Encoder:
 
     @classmethod
     def for_objective(
-        cls, tokenizer: PreTrainedTokenizerBase, template: str, objective: ObjectiveConfig | EmbeddingSpec
+        cls,
+        tokenizer: PreTrainedTokenizerBase,
+        template: str,
+        objective: ObjectiveConfig | EmbeddingSpec,
+        sink_token: str | None,
     ) -> Self:
         """Make the encoder that a run's flags, or a trained model's way of embedding, call for."""
         separator = "\n" if objective.instruction_separator is None else objective.instruction_separator
@@ -90,6 +99,7 @@ class Encoder:
             separator,
             bool(objective.pool_instruction),
             objective.embedding_template == "gritlm",
+            sink_token,
         )
 
     @property
@@ -97,7 +107,15 @@ class Encoder:
         """Everything that decides the tokens of an example, as JSON values, for the token cache's key."""
         special = self._tokenizer.special_tokens_map
         instructions = [self._separator, self._pools_instruction, self._as_gritlm]
-        return [self.backend.to_str(), self._leading, self._trailing, special, self.template, instructions]
+        return [
+            self.backend.to_str(),
+            self.leading,
+            self._text_leading,
+            self._trailing,
+            special,
+            self.template,
+            instructions,
+        ]
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -139,7 +157,7 @@ class Encoder:
         """
         excerpt = self.excerpt(whole := prefix + text, max_length)
         body = self.backend.encode(excerpt, add_special_tokens=False).ids
-        room = max(0, max_length - len(self._leading) - len(self._trailing))
+        room = max(0, max_length - len(self._text_leading) - len(self._trailing))
         num_prefix = self._prefix_length(self.excerpt(prefix, max_length))
         if room <= num_prefix:
             raise BadRow(
@@ -149,15 +167,15 @@ class Encoder:
         num_unpooled = 0 if self._pools_instruction else num_prefix
         if len(body) <= num_unpooled:
             if takes_any:
-                ids = self._leading + body + self._trailing or [self.eos]
+                ids = self._text_leading + body + self._trailing or [self.eos]
                 return Encoded(Tokens.masked_from(ids, 0), len(ids))
             remedy = "Lengthen it"
             if prefix:
                 remedy += ", or end --instruction_separator with a newline"
             raise BadRow(f"the text {quoted(text)} has no token of its own to pool", remedy)
-        start = len(self._leading) + num_unpooled if num_unpooled else 0
-        tokens = Tokens.masked_from(self._leading + body[:room] + self._trailing, start)
-        return Encoded.from_excerpt(tokens, len(self._leading) + len(body) + len(self._trailing), excerpt, whole)
+        start = len(self._text_leading) + num_unpooled if num_unpooled else 0
+        tokens = Tokens.masked_from(self._text_leading + body[:room] + self._trailing, start)
+        return Encoded.from_excerpt(tokens, len(self._text_leading) + len(body) + len(self._trailing), excerpt, whole)
 
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
         """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""
@@ -211,7 +229,7 @@ class Encoder:
         prompt = example.prompt or ""
         encoding = self.backend.encode(prompt + example.completion, add_special_tokens=False)
         # Text that was formatted by hand often contains the BOS and EOS already.
-        leading = [] if encoding.ids[: len(self._leading)] == self._leading else self._leading
+        leading = [] if encoding.ids[: len(self.leading)] == self.leading else self.leading
         trailing = [self.eos] if add_eos and encoding.ids[-1:] != [self.eos] else []
         num_prompt = sum(end <= len(prompt) for _, end in encoding.offsets)
         return Tokens.masked_from(leading + encoding.ids + trailing, len(leading) + num_prompt)

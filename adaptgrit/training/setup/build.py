@@ -38,6 +38,7 @@ from adaptgrit.training.saving import Saver
 from adaptgrit.training.setup.checks import CheckedRun, check_run
 from adaptgrit.training.setup.preflight import choose_plans
 from adaptgrit.training.setup.resuming import HeldOutReview, forget_scores, restore, review_held_out
+from adaptgrit.training.setup.sink import keep_sink
 from adaptgrit.training.trainer import Trainer
 from adaptgrit.training.validation import Validator
 
@@ -54,9 +55,14 @@ def set_up_trainer(
 
 def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     """Return a trainer that is ready for its next step. The run folder is written after every check has passed."""
+    reserved_before = backend_of(run.device).reserved_bytes(run.device)
+    _limit_memory(run, run.planner.machine, reserved_before)
+    built, principal = _load_model(run, world, track)
+    run = run.with_job(keep_sink(run.job, built, run.weights.has_head, world, track))
+    module = _build_module(run, built, world, reserved_before)
     job, config, folder, stored = run.job, run.job.config, run.folder, run.checkpoint
-    module, principal = _build_module(run, world, track)
-    manifest = dataclasses.replace(run.manifest, base_fingerprint=run.weights.fingerprint)
+    changes = built.adapters.fixed_changes
+    manifest = dataclasses.replace(run.manifest, base_fingerprint=run.weights.fingerprint, sink_layers=sorted(changes))
     probes = stored.probes if stored else _probe_untrained(module.model, run)
     log, sampler = (
         MetricsLog(folder, config, world.is_main),
@@ -88,17 +94,14 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
         write_report(folder, config, job.data, job.schedule.num_steps, module.memory.forecast_bytes)
 
     state = stored.state if stored else TrainState(0, module.memory.plans, module.scaler.scale, world.size)
-    live = Checkpoint(manifest, state, module.adapters.factors, principal, probes, module.adapters.added_rows)
+    live = Checkpoint(manifest, state, module.adapters.factors, principal, probes, module.adapters.added_rows, changes)
     saver = Saver(folder, config.run, module, live, job.base.tokenizer, report)
     return Trainer(module, job.schedule, validator, saver, log, config.optimizer, config.run, state.step)
 
 
-def _build_module(run: CheckedRun, world: World, track: Track) -> tuple[TrainModule, dict[str, Factors]]:
-    """Return the module at step 0, and PiSSA's initial factors if it has any."""
+def _build_module(run: CheckedRun, built: AdaptedModel, world: World, reserved_before: int) -> TrainModule:
+    """Return the module at step 0. `reserved_before` is what the allocator held before the model loaded."""
     config, planner, backend = run.job.config, run.planner, backend_of(run.device)
-    reserved_before = backend.reserved_bytes(run.device)
-    _limit_memory(run, planner.machine, reserved_before)
-    built, principal = _load_model(run, world, track)
     if backend.is_gpu:
         # The probes have made cuBLAS, cuSOLVER and Triton take their memory. Paged state is not allocated yet.
         machine = tightest(remeasured(planner.machine, run.device, reserved_before), world)
@@ -107,7 +110,7 @@ def _build_module(run: CheckedRun, world: World, track: Track) -> tuple[TrainMod
     adapters, objectives = built.adapters, run.job.objectives
     optimizer = FlatAdamW(adapters.parameters, config.optimizer, run.optimizer_name, adapters.loraplus_parameters)
     balancer = GradientBalancer(optimizer.gradients, [name for name, each in objectives.items() if each.is_balanced])
-    module = TrainModule(
+    return TrainModule(
         model=built.model,
         adapters=adapters,
         objectives=objectives,
@@ -119,7 +122,6 @@ def _build_module(run: CheckedRun, world: World, track: Track) -> tuple[TrainMod
         noise_seed=config.optimizer.seed if config.draws_noise else None,
         allows_tf32=config.base.tf32,
     )
-    return module, principal
 
 
 def _limit_memory(run: CheckedRun, machine: Machine, reserved_before: int) -> None:
@@ -148,6 +150,8 @@ def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedMod
             adapter.pissa_iters,
         )
     world.require_same(weights.fingerprint, "the base's weights", "Give every node the same model")
+    if earlier and earlier.sink:
+        built.adapters.attach_fixed_changes(earlier.sink.changes)
     if start := run.warm_start:
         if start.manifest:
             check_same_base(start.manifest, spec.base, weights.fingerprint)

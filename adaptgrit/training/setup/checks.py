@@ -1,5 +1,6 @@
 """Checks and plans a run, up to the point where its weights load. Nothing is written to its folder here."""
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,7 @@ from adaptgrit.training.optimizer import resolve_optimizer
 from adaptgrit.training.setup.job import Job, prepare_job, with_trained_terminators
 from adaptgrit.training.setup.preflight import check_disk, choose_plans, plan_job
 from adaptgrit.training.setup.resuming import pick_run_dtype
+from adaptgrit.training.setup.sink import plan_sink
 from adaptgrit.training.setup.warm_start import WarmStart, read_warm_start
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,11 @@ class CheckedRun:
     checkpoint: Checkpoint | None
     warm_start: WarmStart | None
 
+    def with_job(self, job: Job) -> "CheckedRun":
+        """Return the run once its attention sink is settled. Its plans stand, since no text has grown."""
+        spec = ModelSpec.of_run(job.config, job.base, self.spec.adapters, job.sink_token)
+        return dataclasses.replace(self, job=job, spec=spec, manifest=_describe_run(job, spec, self.weights))
+
 
 def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Plans | None = None) -> CheckedRun:
     """Read the data, plan the memory, and raise `InputError` for whatever would stop the run.
@@ -74,8 +81,12 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
         logger.info(
             "The run gets no adapter folder, since no PEFT adapter fits the untouched base once it has new tokens."
         )
-    spec = ModelSpec.of_run(job.config, job.base)
-    warm_start = None if stored else read_warm_start(job.config.adapter, spec.adapters)
+    adapters = ModelSpec.of_run(job.config, job.base).adapters
+    warm_start = None if stored else read_warm_start(job.config.adapter, adapters)
+    earlier = stored or warm_start
+    with world.one_per_node_first():
+        job = plan_sink(job, earlier.sink if earlier else None, bool(stored), track)
+    spec = ModelSpec.of_run(job.config, job.base, adapters, job.sink_token)
     describe_briefly(job.data, job.config, uses_default_template=not job.base.tokenizer.chat_template)
 
     planner, optimizer_name = plan_job(job, spec, world), resolve_optimizer(config.optimizer.optim, device)
@@ -140,6 +151,7 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights) -> Manifest
         adapted_embedding=next((name for name in targets if spec.adapters[name].kind == "embedding"), None),
         held_out_fingerprints=sorted(part.fingerprint for part in job.data.held_out.parts),
         adapters=dict(spec.adapters),
+        sink_token=job.sink_token,
     )
 
 

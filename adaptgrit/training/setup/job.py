@@ -1,7 +1,7 @@
 """A run's settings and tokenised data, which `train`, `plan` and `data` all prepare in the same way."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adaptgrit.config.flags import with_values
@@ -10,10 +10,11 @@ from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import Data, Sources, load_data
 from adaptgrit.dataset.sources.locate import absolute_entry
+from adaptgrit.dataset.tokenization.sink_token import choose_sink_token
 from adaptgrit.dataset.tokenization.templates import absolute_template, resolve_template, with_terminator_replaced
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
-from adaptgrit.model.defaults import adapt_to_base
+from adaptgrit.model.defaults import adapt_to_base, sink_obstacle, sink_token_of_base
 from adaptgrit.model.outputs import encode_probes, encode_prompted_probes
 from adaptgrit.objectives.base import Objective
 from adaptgrit.objectives.registry import enabled_objectives
@@ -37,6 +38,8 @@ class Job:
     # The objectives that have examples to train on, by name.
     objectives: dict[str, Objective]
     schedule: Schedule
+    # The token that begins each embedded text. Under --attention_sink auto, the loaded model may yet go without it.
+    sink_token: str | None
 
     @property
     def template(self) -> str | None:
@@ -47,7 +50,7 @@ class Job:
     @property
     def probe_tokens(self) -> list[Tokens]:
         """The fixed texts on which checkpoints record the model's outputs."""
-        return encode_probes(self.base.tokenizer, self.config.adapter.add_tokens)
+        return encode_probes(self.base.tokenizer, self.config.adapter.add_tokens, self.sink_token)
 
     @property
     def prompted_probe_tokens(self) -> list[Tokens]:
@@ -83,7 +86,21 @@ def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: T
         chat_template=absolute_template(config.data.chat_template),
         init_from=config.adapter.init_from and str(Path(config.adapter.init_from).expanduser().absolute()),
     )
-    return _tokenise(config, sources, base, resolve_template(config.data.chat_template, base.tokenizer), track)
+    template = resolve_template(config.data.chat_template, base.tokenizer)
+    sink_token = sink_token_of_base(base) if config.objective.embeds else None
+    if not (sink_token or config.objective.attention_sink == "off" or sink_obstacle(config)):
+        sink_token = choose_sink_token(base.tokenizer, template)
+    job = _tokenise(config, sources, base, template, sink_token, track)
+    # Only the rows tell whether a run of --mode auto embeds anything.
+    return job if job.config.objective.embeds else replace(job, sink_token=None)
+
+
+def with_sink(job: Job, setting: str, token: str | None, track: Track) -> Job:
+    """Return the job with --attention_sink resolved to `setting`. It is tokenised again if its token changes."""
+    config, requested = (with_values(each, attention_sink=setting) for each in (job.config, job.requested))
+    if token == job.sink_token:
+        return replace(job, config=config, requested=requested)
+    return _tokenise(requested, job.sources, job.base, job.data.preparer.encoder.template, token, track)
 
 
 def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> Job:
@@ -112,7 +129,7 @@ def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> 
         template = with_terminator_replaced(template, token, replacement)
     if tokenizer.eos_token in untrained:
         tokenizer.eos_token = replacement
-    return _tokenise(job.requested, job.sources, job.base, template, track)
+    return _tokenise(job.requested, job.sources, job.base, template, job.sink_token, track)
 
 
 def _terminator_candidates(base: BaseModel) -> list[int]:
@@ -125,14 +142,17 @@ def _terminator_candidates(base: BaseModel) -> list[int]:
     return [number for number in candidates if number is not None and number < len(tokenizer)]
 
 
-def _tokenise(config: TrainConfig, sources: Sources, base: BaseModel, template: str, track: Track) -> Job:
-    data = load_data(sources, config, base.tokenizer, template, track)
+def _tokenise(
+    config: TrainConfig, sources: Sources, base: BaseModel, template: str, sink_token: str | None, track: Track
+) -> Job:
+    data = load_data(sources, config, base.tokenizer, template, track, sink_token)
     resolved = with_values(config, mode=_resolve_mode(config.objective.mode, data.train))
     if sources.held_out:
         _check_held_out(data.held_out, resolved)
     enabled = enabled_objectives(resolved)
     schedule = Schedule({name: each.sampler(data.train) for name, each in enabled.items()}, resolved.optimizer)
-    return Job(resolved, config, base, sources, data, {name: enabled[name] for name in schedule.samplers}, schedule)
+    objectives = {name: enabled[name] for name in schedule.samplers}
+    return Job(resolved, config, base, sources, data, objectives, schedule, sink_token)
 
 
 def _resolve_mode(mode: str, corpus: Corpus) -> str:

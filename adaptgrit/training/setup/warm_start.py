@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from adaptgrit.adapters.factors import Factors, factors_from_tensors
+from adaptgrit.adapters.sink import Sink
 from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from adaptgrit.config.flags import from_keywords
-from adaptgrit.config.inheritance import inherited_settings
+from adaptgrit.config.inheritance import inherited_settings, read_exported_sink
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.errors import InputError
 from adaptgrit.pretrained.architecture import names_module
@@ -32,6 +33,7 @@ class WarmStart:
     principal: dict[str, Factors] = field(default_factory=dict)
     added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
     manifest: Manifest | None = None
+    sink: Sink | None = None
 
 
 def read_warm_start(config: AdapterConfig, specs: Mapping[str, AdapterSpec]) -> WarmStart | None:
@@ -46,10 +48,10 @@ def read_warm_start(config: AdapterConfig, specs: Mapping[str, AdapterSpec]) -> 
                 f"--init_from {name} has --{key} {getattr(earlier, key)}, which cannot change.\nLeave --{key} out."
             )
     if (folder := Path(name).expanduser()).joinpath(PEFT_CONFIG).is_file():
-        start = WarmStart(_read_peft(folder, list(specs)))
+        start = _split_off_sink(folder, _read_peft(folder, list(specs)))
     else:
         stored = read_checkpoint(folder := find_checkpoint(name))
-        start = WarmStart(stored.factors, stored.principal, stored.added_rows, stored.manifest)
+        start = WarmStart(stored.factors, stored.principal, stored.added_rows, stored.manifest, stored.sink)
     wanted = {layer: spec.parameter_shapes for layer, spec in specs.items()}
     found = {layer: [tuple(tensor.shape) for tensor in pair.tensors.values()] for layer, pair in start.factors.items()}
     if wrong := sorted(layer for layer in wanted.keys() | found.keys() if wanted.get(layer) != found.get(layer)):
@@ -59,6 +61,19 @@ def read_warm_start(config: AdapterConfig, specs: Mapping[str, AdapterSpec]) -> 
         )
     logger.info("Starting from the adapters of %s, with a new optimizer and schedule.", folder)
     return start
+
+
+def _split_off_sink(folder: Path, factors: dict[str, Factors]) -> WarmStart:
+    """Take the attention sink's change, which must not train, out of the last rank of an adapter that we exported."""
+    if not (record := read_exported_sink(folder)):
+        return WarmStart(factors)
+    trained = {name: Factors(each.a[:-1], each.b[:, :-1], each.magnitude) for name, each in factors.items()}
+    changes = {
+        name: Factors(each.a[-1:].float(), record.scale * each.b[:, -1:].float())
+        for name, each in factors.items()
+        if each.b[:, -1].any()
+    }
+    return WarmStart(trained, sink=Sink(record.token, changes))
 
 
 def _read_peft(folder: Path, targets: list[str]) -> dict[str, Factors]:

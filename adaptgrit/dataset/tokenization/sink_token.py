@@ -1,0 +1,23 @@
+"""Chooses the token that begins every embedded text, and so becomes the attention sink."""
+
+from transformers import PreTrainedTokenizerBase
+
+from adaptgrit.dataset import builtin
+from adaptgrit.dataset.tokenization.encoding import Encoder
+
+
+def choose_sink_token(tokenizer: PreTrainedTokenizerBase, template: str) -> str | None:
+    """Return the tokenizer's BOS if it adds one, and otherwise the special token that chats hold least.
+
+    The change that keeps the sink also acts on this token within a chat. A token that opens chats opens every turn too,
+    as ChatML's does, and is never chosen. A BOS sees only itself there in any case.
+    """
+    encoder = Encoder(tokenizer, template, pools_eos=False)
+    if encoder.leading:
+        return tokenizer.convert_ids_to_tokens(encoder.leading[0])
+    chats = builtin.calibration_chats(encoder, max_length=2**16)
+    ends_of_text = sorted(token for token in tokenizer.get_added_vocab() if "endoftext" in token.replace("_", ""))
+    named = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token]
+    ids = {token: tokenizer.convert_tokens_to_ids(token) for token in [*ends_of_text, *named] if token}
+    candidates = [token for token, number in ids.items() if all(chat.ids[0] != number for chat in chats)]
+    return min(candidates, key=lambda token: sum((chat.ids == ids[token]).sum() for chat in chats), default=None)

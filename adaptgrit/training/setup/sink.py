@@ -1,0 +1,68 @@
+"""Settles --attention_sink. Texts are tokenised with the sink token, and once more if the loaded model goes without."""
+
+import logging
+
+from adaptgrit.adapters.sink import Sink
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.distributed.world import World
+from adaptgrit.errors import InputError
+from adaptgrit.model.build import AdaptedModel
+from adaptgrit.model.defaults import sink_obstacle, sink_token_of_base
+from adaptgrit.model.sink import SinkKeeper, SinkNotKept
+from adaptgrit.pretrained.architecture import find_projections, short_name
+from adaptgrit.progress import Track
+from adaptgrit.training.setup.job import Job, with_sink
+
+logger = logging.getLogger(__name__)
+
+
+def plan_sink(job: Job, earlier: Sink | None, is_resumed: bool, track: Track) -> Job:
+    """Resolve what can be known before the weights load. `earlier` is the sink of the adapters that are continued."""
+    asked = job.config.objective.attention_sink
+    if earlier and earlier.changes:
+        if asked == "off":
+            raise InputError(
+                "these adapters were trained with the attention sink kept, and are another model without it.\n"
+                "Leave --attention_sink out."
+            )
+        return with_sink(job, "keep", earlier.token, track)
+    if is_resumed:
+        return with_sink(job, "off" if asked == "auto" else asked, earlier.token if earlier else None, track)
+    if not (obstacle := sink_obstacle(job.config)):
+        return job
+    if asked == "keep":
+        raise InputError(f"--attention_sink keep has no use here: {obstacle}.\nLeave it out.")
+    return with_sink(job, "off", job.sink_token, track)
+
+
+def keep_sink(job: Job, built: AdaptedModel, has_head: bool, world: World, track: Track) -> Job:
+    """Keep the loaded model's sink if the job asks for that. Return the job with --attention_sink keep or off."""
+    if (asked := job.config.objective.attention_sink) == "off" or built.adapters.fixed_changes:
+        return job
+    encoder, token_of_base = job.data.preparer.encoder, sink_token_of_base(job.base)
+    plain = Encoder.for_objective(job.base.tokenizer, encoder.template, job.config.objective, token_of_base)
+    keeper = SinkKeeper(
+        built.model, built.adapters, find_projections(job.base.skeleton), encoder, plain, has_head, world
+    )
+    try:
+        if not job.sink_token:
+            raise SinkNotKept("the tokenizer has no special token that could begin each text")
+        check = keeper.keep(only_if_needed=asked == "auto")
+    except SinkNotKept as outcome:
+        if outcome.is_needless:
+            logger.info("Attention sink: nothing to do, since %s.", outcome)
+        else:
+            logger.warning("The attention sink is not kept, because %s. Retrieval may train less well.", outcome)
+        with world.one_per_node_first():
+            return with_sink(job, "off", token_of_base, track)
+    changes = built.adapters.fixed_changes
+    logger.info(
+        "Attention sink: kept on %s, by a rank-one change to %s in %d blocks. Its state is %.0f%% off, not %.0f%%%s.",
+        job.sink_token,
+        short_name(next(iter(changes))),
+        len(changes),
+        100 * check.drift_with,
+        100 * check.drift_without,
+        "" if check.chat_loss_change is None else f", and the chat loss moves by {check.chat_loss_change:+.2%}",
+    )
+    return with_sink(job, "keep", job.sink_token, track)
