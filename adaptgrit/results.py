@@ -1,8 +1,8 @@
 """The results that the commands return. Each can be used as a path to the folder that was written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 Verdict = Literal["verified", "cannot tell", "another model"]
 
@@ -43,6 +43,10 @@ class TrainResult(_WrittenFolder):
 
     `before` and `after` hold the evaluation metrics on the held-out rows, if there were any. `best_checkpoint` is the
     checkpoint that evaluated best. Loading the run folder itself always gives the newest checkpoint.
+
+    `findings` has what `train` prints beside those metrics. Its "retrieval" gives nDCG@10 before, after and for BM25,
+    with intervals, and the queries that got worse. Its "chat_loss" is that of a few built-in chats, and its "notes"
+    say in words what all this means.
     """
 
     num_steps: int
@@ -50,3 +54,4 @@ class TrainResult(_WrittenFolder):
     after: dict[str, float]
     best_checkpoint: Path | None = None
     merged: MergeResult | None = None
+    findings: dict[str, Any] = field(default_factory=dict)

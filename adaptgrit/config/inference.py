@@ -10,6 +10,7 @@ from adaptgrit.errors import InputError
 Role = Literal["document", "query"]
 
 _MODEL = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
+_RETRIEVER = f"{_MODEL}, a sentence-transformers encoder, or bm25"
 _TRUNCATE_DIM = "truncate each embedding to this many dimensions, and normalise again"
 # Below this temperature the likeliest token has all the probability, as at 0, and dividing by it may overflow fp32.
 _MIN_TEMPERATURE = 1e-30
@@ -114,7 +115,7 @@ class AskConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MineConfig:
-    model: str = flag(help=_MODEL, positional=True)
+    model: str = flag(help=_RETRIEVER, positional=True)
     train_data: tuple[str | PythonRows, ...] = flag(
         help="one or more sources of retrieval pairs", takes_rows=True, metavar="SOURCE"
     )
@@ -124,13 +125,23 @@ class MineConfig:
     range_min: int = flag(0, help="skip this many nearest passages, which may be false negatives", within=NOT_NEGATIVE)
     range_max: int = flag(100, help="look no further than this many nearest passages", within=POSITIVE)
     margin: float | None = flag(
-        None, help="a negative's cosine must be at least this far below the lowest positive's", within=NOT_NEGATIVE
+        None,
+        help="a negative's cosine, or BM25 score, must be at least this far below the lowest positive's",
+        within=NOT_NEGATIVE,
+    )
+    teacher: str | None = flag(
+        None, help="a cross-encoder or embedding model that drops false negatives and scores each row", metavar="MODEL"
+    )
+    teacher_margin: float = flag(
+        0.0, help="the teacher must score a negative more than this below the lowest positive", within=NOT_NEGATIVE
     )
     overwrite: bool = flag(False, help="replace the output file")
     reading: ReadingConfig
     load: LoadConfig
 
     def __post_init__(self) -> None:
+        if self.teacher_margin and not self.teacher:
+            raise InputError("--teacher_margin is set, but there is no teacher.\nGive --teacher, or use --margin.")
         if self.range_max - self.range_min < self.num_negatives:
             raise InputError(
                 f"--range_min {self.range_min} and --range_max {self.range_max} leave no room for "
@@ -140,7 +151,7 @@ class MineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    model: tuple[str, ...] = flag(help=f"{_MODEL}; several are compared with the first", positional=True)
+    model: tuple[str, ...] = flag(help=f"{_RETRIEVER}; several are compared with the first", positional=True)
     eval_data: tuple[str | PythonRows, ...] = flag(
         help="pairs, BEIR folders or conversations", takes_rows=True, metavar="SOURCE"
     )

@@ -177,6 +177,12 @@ class ObjectiveConfig:
     )
     temperature: float = flag(0.02, help="divides the cosine similarities in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
+    distill_weight: float = flag(
+        0.0, help="weight of the KL loss against a teacher's pos_scores and neg_scores", within=NOT_NEGATIVE
+    )
+    teacher_temperature: float = flag(
+        1.0, help="divides the teacher's scores; 1 suits logits, and about 0.05 cosines", within=POSITIVE
+    )
     loss_gen_factor: float | None = flag(
         None,
         help="weight of the SFT loss; auto is 1, or more if the contrastive gradient has the larger norm",
@@ -204,6 +210,13 @@ class ObjectiveConfig:
         check_pooling(self.pooling_method, self.attn)
         if self.matryoshka_dims and not self.embeds:
             raise InputError("--matryoshka_dims is set, but no retrieval pairs are trained on.\nLeave it out.")
+        if self.distill_weight and not self.embeds:
+            raise InputError("--distill_weight is set, but no retrieval pairs are trained on.\nLeave it out.")
+        if self.distill_weight and self.train_group_size == 1:
+            raise InputError(
+                "--distill_weight compares a query's own passages, and --train_group_size 1 takes only one.\n"
+                "Raise --train_group_size."
+            )
         if self.neftune_noise_alpha and not self.generates:
             raise InputError("--neftune_noise_alpha is set, but no conversations are trained on.\nLeave it out.")
 

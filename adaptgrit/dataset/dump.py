@@ -40,6 +40,6 @@ def dump_examples(path: Path, data: Data) -> None:
 def _without_excluded(pair: Pair, part: Part, entry: np.void, excluded_negatives: np.ndarray) -> Pair:
     """Return the pair without the negatives whose keys are in `excluded_negatives`."""
     keys = part.store.sequences["key"][entry["first"] + 1 + entry["num_positives"] : entry["first"] + entry["count"]]
-    return Pair(
-        pair.query, pair.positives, tuple(itertools.compress(pair.negatives, ~is_among(keys, excluded_negatives)))
-    )
+    is_kept = (~is_among(keys, excluded_negatives)).tolist()
+    scores = itertools.compress(pair.scores, [True] * len(pair.positives) + is_kept)
+    return Pair(pair.query, pair.positives, tuple(itertools.compress(pair.negatives, is_kept)), tuple(scores))

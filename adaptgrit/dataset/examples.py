@@ -34,17 +34,23 @@ class Pair:
     query: Text
     positives: tuple[Text, ...]
     negatives: tuple[Text, ...] = ()
+    # A teacher's score for each positive and then each negative, if the row has them and they are used.
+    scores: tuple[float, ...] = ()
 
     @property
     def question(self) -> str:
         return self.query.text
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        row: dict[str, Any] = {
             "query": self.query.to_json(),
             "pos": [text.to_json() for text in self.positives],
             "neg": [text.to_json() for text in self.negatives],
         }
+        if self.scores:
+            edge = len(self.positives)
+            row |= {"pos_scores": list(self.scores[:edge]), "neg_scores": list(self.scores[edge:])}
+        return row
 
 
 @dataclass(frozen=True)

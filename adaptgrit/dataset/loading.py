@@ -117,7 +117,7 @@ def load_data(
 def _layout_reader(config: TrainConfig) -> LayoutReader:
     # --mode unified reads rows as --mode auto does, so the two share their token stores.
     mode = "auto" if config.objective.mode == "unified" else config.objective.mode
-    return LayoutReader.for_flags(mode, config.reading)
+    return LayoutReader.for_flags(mode, config.reading, reads_scores=config.objective.distill_weight > 0)
 
 
 def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config: TrainConfig, track: Track) -> Part:

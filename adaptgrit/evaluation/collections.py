@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from adaptgrit.dataset.passages import Passages
 from adaptgrit.dataset.sources.beir import BeirSource
 from adaptgrit.dataset.sources.source import SlicedSource, Source
 from adaptgrit.errors import InputError
+from adaptgrit.objectives.evaluator import score_ranking
+from adaptgrit.objectives.scores import Score
 from adaptgrit.retrieval.metrics import CUTOFF, Grades
 from adaptgrit.retrieval.search import Ranking
 
@@ -28,11 +30,22 @@ class Collection:
     judged: list[Grades]
     passages: list[Text]
     ids: list[str]
+    # By query, the passage that is the query itself, and so is no result.
+    own_passages: dict[int, int] = field(default_factory=dict)
 
     def new_ranking(self) -> Ranking:
         """Return an empty ranking for these queries. As in trec_eval, a tie goes to the id that sorts last."""
         order = sorted(range(len(self.ids)), key=self.ids.__getitem__)
-        return Ranking(len(self.queries), len(self.passages), CUTOFF, np.argsort(order))
+        return Ranking(len(self.queries), len(self.passages), CUTOFF + bool(self.own_passages), np.argsort(order))
+
+    def score(self, ranking: Ranking) -> dict[str, Score]:
+        """Return nDCG, recall and MRR for each query, from a filled `new_ranking`."""
+        top = ranking.passages
+        for query, own in self.own_passages.items():
+            others = top[query][top[query] != own]
+            # No passage has the index -1, so it is never relevant.
+            top[query] = np.pad(others, (0, top.shape[1] - len(others)), constant_values=-1)
+        return score_ranking(top[:, :CUTOFF], self.judged)
 
 
 def collection_of_pairs(pairs: Sequence[Pair]) -> Collection:
@@ -77,4 +90,12 @@ def collection_of_beir(given: Source) -> Collection:
         )
     numbers |= {name: number for number, name in enumerate(missing, len(passages))}
     judged: list[Grades] = [{numbers[name]: grade for name, grade in grades.items()} for grades in judgements.values()]
-    return Collection([queries[query] for query in judgements], judged, list(passages.values()), list(passages))
+    # As in BEIR, a query does not find itself, as ArguAna's would. Where queries are numbered after the passages that
+    # answer them, that passage is judged relevant, and stays.
+    own_passages = {
+        row: numbers[query]
+        for row, (query, grades) in enumerate(judgements.items())
+        if query in passages and grades.get(query, 0) <= 0
+    }
+    texts = [queries[query] for query in judgements]
+    return Collection(texts, judged, list(passages.values()), list(passages), own_passages)

@@ -1,10 +1,8 @@
 """Evaluates replies: tokenises held-out rows for the SFT loss, and matches generated replies with the references."""
 
 import logging
-import re
-import string
 from collections.abc import Sequence
-from decimal import Decimal
+from contextlib import suppress
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from adaptgrit.dataset.examples import BadRow, Completion, Conversation, Dropped
 from adaptgrit.dataset.reading import LocatedExample
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
+from adaptgrit.evaluation.answers import Reference, final_number, without_reasoning
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import encode_within_context
 from adaptgrit.inference.opening import OpenModel
@@ -22,7 +21,7 @@ from adaptgrit.progress import Track
 logger = logging.getLogger(__name__)
 
 _PROMPTS_PER_BATCH = 8
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_END_OF_THINKING = "</think>"
 
 
 def encode_replies(
@@ -50,7 +49,9 @@ def encode_replies(
     return encoded
 
 
-def encode_questions(rows: Sequence[LocatedExample], opened: OpenModel, match: str) -> list[tuple[list[int], str]]:
+def encode_questions(
+    rows: Sequence[LocatedExample], opened: OpenModel, match: str
+) -> list[tuple[list[int], Reference]]:
     """Return (prompt token ids, reference answer) for each row. The answer is the row's last supervised reply."""
     questions = []
     for row in rows:
@@ -58,12 +59,15 @@ def encode_questions(rows: Sequence[LocatedExample], opened: OpenModel, match: s
         if isinstance(example, Conversation):
             turn = example.supervised_turns[-1]
             prompt: str | Conversation = Conversation(example.messages[:turn], example.tools)
-            answer = example.messages[turn]["content"]
+            try:
+                answer = _reference_of(example, opened)
+            except BadRow as error:
+                raise InputError(f"{row.place}: {error.cause}.\n{error.remedy}.") from None
         elif isinstance(example, Completion) and example.prompt:
-            prompt, answer = example.prompt, example.completion
+            prompt, answer = example.prompt, Reference(without_reasoning(example.completion, [_END_OF_THINKING]))
         else:
             raise InputError(f"{row.place}: raw text has no answer to match.\nLeave --match out.")
-        if match == "number" and final_number(answer) is None:
+        if match == "number" and not answer.tool_names and final_number(answer.text) is None:
             raise InputError(f"{row.place}: the reply holds no number.\nUse --match exact.")
         try:
             questions.append((encode_within_context(opened, prompt), answer))
@@ -73,37 +77,41 @@ def encode_questions(rows: Sequence[LocatedExample], opened: OpenModel, match: s
 
 
 def score_matches(
-    engine: Engine, questions: list[tuple[list[int], str]], match: str, max_new_tokens: int, track: Track
+    engine: Engine, questions: list[tuple[list[int], Reference]], match: str, max_new_tokens: int, track: Track
 ) -> Score:
     """Generate a reply to each question, and return the fraction that match their reference answers."""
     order = sorted(range(len(questions)), key=lambda number: len(questions[number][0]))
     batches = [order[first : first + _PROMPTS_PER_BATCH] for first in range(0, len(order), _PROMPTS_PER_BATCH)]
-    normalise, matches = final_number if match == "number" else plain_words, np.zeros(len(questions))
-    num_truncated = 0
+    matches, num_truncated = np.zeros(len(questions)), 0
     for batch in track(batches, "Generating replies", len(batches)):
-        replies = engine.generate([questions[number][0] for number in batch], SamplingConfig(max_new_tokens))
+        replies = engine.generate_ids([questions[number][0] for number in batch], SamplingConfig(max_new_tokens))
         for number, reply in zip(batch, replies, strict=True):
-            num_truncated += len(engine.opened.encoder.backend.encode(reply)) >= max_new_tokens
-            matches[number] = normalise(reply) == normalise(questions[number][1])
+            num_truncated += len(reply) >= max_new_tokens
+            matches[number] = questions[number][1].is_matched_by(_answer_in(reply, engine.opened), match)
     if num_truncated:
         logger.warning("%d replies were cut by --max_new_tokens, and may have lost their answers.", num_truncated)
     return Score.mean_of(matches)
 
 
-def final_number(text: str) -> Decimal | None:
-    """Return the text's final answer as a number, or None if it has no number.
+def _reference_of(example: Conversation, opened: OpenModel) -> Reference:
+    """Return the last supervised reply. Its tool calls are written as the chat template would have the model do."""
+    turn = example.supervised_turns[-1]
+    message = example.messages[turn]
+    if not (calls := message.get("tool_calls")):
+        return Reference(without_reasoning(message["content"], [_END_OF_THINKING]))
+    bare = {"role": "assistant", "content": "", "tool_calls": calls}
+    context = [other | {"weight": 0} if other["role"] == "assistant" else other for other in example.messages[:turn]]
+    transcript = opened.encoder.chat.transcribe(Conversation((*context, bare), example.tools), lambda _: False)[-1]
+    ids = opened.encoder.backend.encode(transcript.text[slice(*transcript.replies[-1])]).ids
+    text = _answer_in(ids, opened).removesuffix(opened.encoder.chat.terminator)
+    return Reference(text, tuple(call["function"]["name"] for call in calls))
 
-    A number after GSM8K's "####" marker is preferred, but only if it ends the line, because "####" also starts a
-    Markdown heading. Otherwise the last number in the text is taken.
-    """
-    found = re.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1] or _NUMBER.findall(text)
-    return Decimal(re.sub("[$,]", "", found[-1])) if found else None
 
-
-def plain_words(text: str) -> list[str]:
-    """Return the text's words, case-folded and without the punctuation around them.
-
-    Minus signs and punctuation inside a word are kept, as in -1.5.
-    """
-    marks = string.punctuation.replace("-", "")
-    return list(filter(None, (word.strip(marks) for word in text.casefold().split())))
+def _answer_in(ids: list[int], opened: OpenModel) -> str:
+    """Decode a reply without its reasoning. Special tokens go last, since one of them may be what ends that."""
+    backend, closings = opened.encoder.backend, [_END_OF_THINKING]
+    with suppress(InputError):
+        closings += filter(None, [opened.encoder.chat.end_of_reasoning])
+    if (answer := without_reasoning(text := backend.decode(ids, skip_special_tokens=False), closings)) != text:
+        ids = backend.encode(answer).ids
+    return backend.decode(ids, skip_special_tokens=True)

@@ -1,12 +1,18 @@
-"""A few held-out examples in words, for the report. They are evenly spaced, and never picked by their result."""
+"""What the report keeps of an evaluation: each query's score, and a few examples in words.
+
+The examples are evenly spaced, and never picked by their result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.loading import Data
+from adaptgrit.evaluation.baseline import describe_held_out
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.base import Evaluation
@@ -24,8 +30,12 @@ _LONGEST_PROMPT, _LONGEST_ANSWER = 256, 32
 @dataclass(frozen=True)
 class ReportSampler:
     base: BaseModel
-    held_out: Corpus
+    data: Data
     stop_tokens: list[str]
+
+    @cached_property
+    def _held_out(self) -> dict[str, Any]:
+        return describe_held_out(self.data)
 
     def take(self, evaluations: Sequence[Evaluation], model: GritModel | None) -> dict[str, Any]:
         """Return an entry of samples.json. Answers are generated only if there is a `model` and replies were scored."""
@@ -40,8 +50,12 @@ class ReportSampler:
             if isinstance(row, Retrieved)
         ]
         scores_replies = any(Sft.loss_name in each.scores for each in evaluations)
-        answers = sample_answers(model, self.held_out, self.base, self.stop_tokens) if model and scores_replies else []
-        return {"retrievals": retrievals, "answers": answers}
+        answers = (
+            sample_answers(model, self.data.held_out, self.base, self.stop_tokens) if model and scores_replies else []
+        )
+        ndcg = next((each.scores["ndcg@10"] for each in evaluations if "ndcg@10" in each.scores), None)
+        retrieval = ndcg and self._held_out | {"ndcg@10": ndcg.sums.tolist()}
+        return {"retrievals": retrievals, "answers": answers, "retrieval": retrieval}
 
 
 def sample_answers(model: GritModel, corpus: Corpus, base: BaseModel, stop_tokens: list[str]) -> list[dict[str, Any]]:

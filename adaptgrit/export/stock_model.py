@@ -3,16 +3,13 @@
 Verification does not use adaptgrit's loader, so that a bug in that loader cannot hide itself.
 """
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -20,6 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from adaptgrit.backends.devices import CPU, seeded
 from adaptgrit.pretrained.architecture import find_blocks
 from adaptgrit.pretrained.base import BaseModel, attention_options
+from adaptgrit.pretrained.hub import silencing_transformers
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
     skeleton = base.build_skeleton(torch.float32)
     stack = next(iter(find_blocks(skeleton))).rpartition(".")[0]
     # Seeded, because transformers initialises a missing LM head randomly.
-    with seeded(CPU), _silencing_transformers():
+    with seeded(CPU), silencing_transformers():
         lm, info = AutoModelForCausalLM.from_pretrained(
             base.files.folder,
             dtype="auto",
@@ -99,18 +97,3 @@ def _compute_in_fp32(lm: PreTrainedModel, offloaded: Mapping[str, torch.Tensor])
         block.register_forward_pre_hook(partial(read_block, prefix))
         block.register_forward_hook(drop_block)
     embedding.register_forward_hook(lambda _, __, states: states.float())
-
-
-@contextmanager
-def _silencing_transformers() -> Iterator[None]:
-    """Hide transformers' progress bar and load report, and accelerate's offloading note. None concerns the user."""
-
-    def hide_bar(factory: Any, arguments: Any, options: Any) -> Any:
-        return factory(*arguments, **options | {"disable": True})
-
-    with ExitStack() as stack:
-        stack.callback(transformers.logging.set_tqdm_hook, transformers.logging.set_tqdm_hook(hide_bar))
-        for logger in map(logging.getLogger, ("transformers", "accelerate")):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield

@@ -39,6 +39,7 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     """Retrieve the passages nearest to the prompt, and answer from them. Return the "answer" and its "sources"."""
     passages = open_passages(config.corpus, "document", config.texts)
     count, opened = count_passages(passages, config.corpus), open_model(config.model, config.load)
+    opened.check_embeds()
     stored = _open_vectors(config.vectors, count, opened.base.vector_width) if config.vectors else None
     keys = np.fromiter((_passage_key(passage.text.text) for passage in passages), np.uint64, count)
     num_sources = min(config.num_sources, int(np.count_nonzero(distinct(keys))))

@@ -30,6 +30,7 @@ def _embed(config: EmbedConfig, target: Path, writing: WriteOutput, track: Track
     passages = open_passages(config.input, config.role, config.texts)
     num_texts = count_passages(passages, config.input)
     opened = open_model(config.model, config.load)
+    opened.check_embeds()
     width = config.truncate_dim or opened.base.vector_width
     opened.base.check_vector_sizes([width], "--truncate_dim")
     check_space(target, 4 * num_texts * width, "the output", "choose another disk")

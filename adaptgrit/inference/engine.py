@@ -81,14 +81,16 @@ class Engine:
 
     def generate(self, prompts: Sequence[list[int]], sampling: SamplingConfig, **hooks: Any) -> list[str]:
         """Return the reply to each tokenised prompt. The prompts run as one batch."""
+        return [self._decode(reply) for reply in self.generate_ids(prompts, sampling, **hooks)]
+
+    def generate_ids(self, prompts: Sequence[list[int]], sampling: SamplingConfig, **hooks: Any) -> list[list[int]]:
         self._require_head()
         room = (self.opened.base.max_positions or 2**62) - max(map(len, prompts))
         names = ("temperature", "top_p", "top_k", "repetition_penalty")
         settings = self._generation | {name: value for name in names if (value := getattr(sampling, name)) is not None}
         settings |= {"do_sample": sampling.samples, "max_new_tokens": min(sampling.max_new_tokens, room)}
         with self._exclusive():
-            replies = continue_prompts(self._model, prompts, settings, sampling.seed, **hooks)
-        return [self._decode(reply) for reply in replies]
+            return continue_prompts(self._model, prompts, settings, sampling.seed, **hooks)
 
     def stream(self, prompt: list[int], sampling: SamplingConfig) -> Iterator[str]:
         """Yield the reply in pieces. A thread of its own generates it, so whoever reads it may use the model too."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from adaptgrit.backends.allocator import release_memory
 from adaptgrit.config.inference import MineConfig, TextReadingConfig
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.passages import open_passages
@@ -17,9 +18,10 @@ from adaptgrit.dataset.reading import read_options, read_sources
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.spacing import gist
 from adaptgrit.errors import InputError
-from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.external import ModelKind, retriever_kind
 from adaptgrit.inference.matching import KnownMatches
-from adaptgrit.inference.opening import open_model
+from adaptgrit.inference.scoring import build_search
+from adaptgrit.inference.teaching import CANDIDATES_PER_NEGATIVE, Teacher
 from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.progress import Track
 from adaptgrit.retrieval.search import nearest_allowed
@@ -36,54 +38,73 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
 
 
 def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
-    pairs, candidates = _read(config)
-    texts, number_of = list(candidates.values()), {key: number for number, key in enumerate(candidates)}
-    known = KnownMatches(pairs, list(candidates))
+    pairs, corpus = _read(config)
+    kind = retriever_kind(config.model, config.load)
+    teacher = Teacher.open(config.teacher, config.load) if config.teacher else None
+    count = config.num_negatives * (CANDIDATES_PER_NEGATIVE if teacher else 1)
+    pairs, found, num_above = _find_candidates(pairs, corpus, kind, count, config, track)
+    if teacher:
+        release_memory()
+        mined = teacher.review(pairs, found, config, track)
+    else:
+        mined = [
+            Pair(pair.query, pair.positives, (*pair.negatives, *new)) for pair, new in zip(pairs, found, strict=True)
+        ]
+    with writing() as staging, staging.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(pair.to_json(), ensure_ascii=False) + "\n" for pair in mined)
+
+    added = [len(after.negatives) - len(before.negatives) for before, after in zip(pairs, mined, strict=True)]
+    logger.info(
+        "Added %s negatives to %s pairs, from %s passages.", *(f"{n:,}" for n in (sum(added), len(pairs), len(corpus)))
+    )
+    if num_short := sum(count < config.num_negatives for count in added):
+        logger.warning(
+            "%s pairs got fewer than %d, within the range and the margin.", f"{num_short:,}", config.num_negatives
+        )
+    if teacher:
+        logger.info("To learn from the teacher's scores, train with %s.", teacher.training_flags(config.num_negatives))
+    elif num_above:
+        logger.info(
+            "%s of them outscore a positive, and may be unmarked matches; --margin or --teacher leaves those out.",
+            f"{num_above:,}",
+        )
+
+
+def _find_candidates(
+    pairs: list[Pair], corpus: dict[str, Text], kind: ModelKind, count: int, config: MineConfig, track: Track
+) -> tuple[list[Pair], list[list[Text]], int]:
+    """Return the pairs without any given negative that is a known match, and up to `count` new candidates for each.
+
+    The last value counts the candidates that outscore a positive.
+    """
+    texts, number_of = list(corpus.values()), {key: number for number, key in enumerate(corpus)}
+    known = KnownMatches(pairs, list(corpus))
     rows_by_query: dict[Text, list[int]] = {}
     for row, pair in enumerate(pairs):
         rows_by_query.setdefault(pair.query, []).append(row)
     queries, gists = list(rows_by_query), [gist(query.text) for query in rows_by_query]
-
-    engine = Engine(open_model(config.model, config.load), track)
-    query_vectors = engine.embed_all(track(queries, "Embedding queries", len(queries)), "query")
-    vectors = engine.embed_all(track(texts, "Embedding passages", len(texts)), "document")
+    search = build_search(config.model, kind, config.load, queries, texts, track)
 
     def are_negatives(query: int, passages: np.ndarray) -> np.ndarray:
         return ~known.are_matches(gists[query], passages)
 
-    negatives: dict[int, tuple[Text, ...]] = {}
-    num_added = num_short = num_above = 0
-    rankings = nearest_allowed(query_vectors.to(engine.device), vectors, config.range_max, are_negatives)
-    for query, nearest, scores in rankings:
+    cleaned, num_above = list(pairs), 0
+    found: list[list[Text]] = [[] for _ in pairs]
+    for query, nearest, scores in nearest_allowed(search, config.range_max, are_negatives):
         for row in rows_by_query[queries[query]]:
-            positives = [number_of[gist(text.text)] for text in pairs[row].positives]
-            lowest = (vectors[positives] @ query_vectors[query]).min().item()
-            given = {number_of[gist(text.text)]: text for text in pairs[row].negatives}
+            pair = pairs[row]
+            lowest = float(search.scores(query, [number_of[gist(text.text)] for text in pair.positives]).min())
+            given = {number_of[gist(text.text)]: text for text in pair.negatives}
             kept = dict(itertools.compress(given.items(), are_negatives(query, np.fromiter(given, np.int64))))
-            ranks = _choose_ranks(nearest, scores, lowest, kept, config)
-            negatives[row] = (*kept.values(), *(texts[number] for number in nearest[ranks]))
-            num_added, num_short = num_added + len(ranks), num_short + (len(ranks) < config.num_negatives)
+            ranks = _choose_ranks(nearest, scores, lowest, kept, count, config)
+            cleaned[row] = Pair(pair.query, pair.positives, tuple(kept.values()))
+            found[row] = [texts[number] for number in nearest[ranks]]
             num_above += int((scores[ranks] > lowest).sum())
-
-    with writing() as staging, staging.open("w", encoding="utf-8") as file:
-        for row, pair in enumerate(pairs):
-            mined = Pair(pair.query, pair.positives, negatives[row])
-            file.write(json.dumps(mined.to_json(), ensure_ascii=False) + "\n")
-    logger.info(
-        "Added %s negatives to %s pairs, from %s passages.", *(f"{n:,}" for n in (num_added, len(pairs), len(texts)))
-    )
-    if num_short:
-        logger.warning(
-            "%s pairs got fewer than %d, within the range and the margin.", f"{num_short:,}", config.num_negatives
-        )
-    if num_above:
-        logger.info(
-            "%s of them outscore a positive, and may be unmarked matches; --margin leaves those out.", f"{num_above:,}"
-        )
+    return cleaned, found, num_above
 
 
 def _choose_ranks(
-    nearest: np.ndarray, scores: np.ndarray, lowest: float, kept: Container[int], config: MineConfig
+    nearest: np.ndarray, scores: np.ndarray, lowest: float, kept: Container[int], count: int, config: MineConfig
 ) -> list[int]:
     """Return the ranks in `nearest` of the passages to add as negatives.
 
@@ -92,11 +113,11 @@ def _choose_ranks(
     """
     first = config.range_min
     if config.margin is not None:
-        # Clamp the threshold: no cosine is below -1, and a huge margin could overflow fp32.
+        # Clamp the threshold: no score is below -1, and a huge margin could overflow fp32.
         highest = np.float32(max(lowest - config.margin, -2))
         first = max(first, bisect_left(scores, True, key=lambda score: score <= highest))
     unused = (rank for rank in range(first, len(nearest)) if nearest[rank] not in kept)
-    return list(itertools.islice(unused, min(config.num_negatives, len(nearest))))
+    return list(itertools.islice(unused, min(count, len(nearest))))
 
 
 def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:

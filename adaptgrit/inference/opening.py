@@ -53,6 +53,17 @@ class OpenModel:
     prompts: dict[str, str]
     micro_batch_tokens: int | None
     stored: tuple[Path, Checkpoint] | None = None
+    # The base's sentence-transformers modules that its vectors depend on, and that adaptgrit does not run.
+    missing_modules: tuple[str, ...] = ()
+
+    def check_embeds(self) -> None:
+        """Refuse to give vectors that would differ from those of sentence-transformers."""
+        if self.missing_modules:
+            raise InputError(
+                f"{self.base.files.name} has a {' and a '.join(self.missing_modules)} module after pooling, which "
+                "adaptgrit does not run.\nEmbed with sentence-transformers, or give --pooling_method for the vectors "
+                "before that module."
+            )
 
     @property
     def base(self) -> BaseModel:
@@ -69,6 +80,7 @@ class OpenModel:
 
     def encode_text(self, text: Text, role: Role, prompt: str | None = None) -> Encoded:
         """Tokenise a text for embedding, after `prompt`, or else its own instruction, or else its role's prompt."""
+        self.check_embeds()
         if prompt is None:
             prompt = self.encoder.prefix(text.instruction) if text.instruction else self.prompts[role]
         limit = self.spec.embedding.query_max_len if role == "query" else self.spec.embedding.passage_max_len
@@ -94,7 +106,7 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
     chosen = {
         key: value for key, value in flatten(flags).items() if key in _OVERRIDABLE and value not in (None, "auto")
     }
-    stored = None
+    stored, missing_modules = None, ()
     if (Path(name).expanduser() / MANIFEST_FILE).is_file():
         stored = (folder := find_checkpoint(name)), read_checkpoint(folder)
         trained, prompts = _spec_of_run(name, stored[1], flags), stored[1].manifest.prompts
@@ -104,9 +116,11 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
         base = open_base(name, flags.revision, flags.trust_remote_code)
         recorded, prompts = _read_record(base)
         given = recorded | chosen
+        if "pooling_method" not in given:
+            missing_modules = tuple(read_conventions(base.files.folder).get("unsupported", ()))
         embedding = _within_context(given | fill_embedding_flags(given, _STOCK_EMBEDDING, base, embeds), base)
         spec = ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds)
-    opened = OpenModel(spec, dict(prompts), flags.micro_batch_tokens, stored)
+    opened = OpenModel(spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules)
     defaults = {"query": embedding.query_instruction, "document": embedding.passage_instruction}
     for role, instruction in (("query", flags.query_instruction), ("document", flags.passage_instruction)):
         if instruction is not None or role not in prompts:

@@ -32,8 +32,10 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
     brings_prompts = embedding.get("query_instruction") or embedding.get("passage_instruction")
     if config.data.chat_template == "gritlm" and not config.objective.embedding_template:
         embedding["embedding_template"] = "plain" if brings_prompts else "gritlm"
-    is_auto = config.objective.attention_sink == "auto" and config.objective.embeds
-    if is_auto and read_conventions(base.files.folder).get("attn") == "bbcc":
+    found = read_conventions(base.files.folder) if config.objective.embeds else {}
+    if found.get("unsupported"):
+        logger.warning("The base's own %s module is neither trained nor exported.", " and ".join(found["unsupported"]))
+    if config.objective.attention_sink == "auto" and found.get("attn") == "bbcc":
         # The base has been trained to embed as it attends now.
         embedding["attention_sink"] = "off"
     if base.is_quantised and config.adapter.init == "pissa":
@@ -90,8 +92,6 @@ def fill_embedding_flags(
             f"{base.files.name} pools by {found['pooling_method']}, which adaptgrit does not.\n"
             "Choose a --pooling_method."
         )
-    if found.get("unsupported"):
-        logger.warning("The base's own %s module is neither trained nor exported.", " and ".join(found["unsupported"]))
     if inherited:
         kept = ", ".join(f"--{name} {value!r}" for name, value in inherited.items())
         logger.info("From the base's sentence-transformers files: %s.", kept)

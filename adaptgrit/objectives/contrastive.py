@@ -11,18 +11,19 @@ import torch
 
 from adaptgrit.backends.meta import META, MemoryTrace
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.batching.pairs import PairSampler, RetrievalBatch
+from adaptgrit.dataset.batching.pairs import PairSampler, RetrievalBatch, TeacherScores
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
 from adaptgrit.objectives.base import Evaluation, Objective
 from adaptgrit.objectives.contrastive_loss import contrastive_loss, queries_per_tile
+from adaptgrit.objectives.distillation import distillation_loss
 from adaptgrit.objectives.evaluator import EvalRunner, rank_by_embeddings, score_ranking
 from adaptgrit.objectives.held_out import HeldOutSequences, evenly_spaced
 from adaptgrit.objectives.runner import TrainRunner
 from adaptgrit.objectives.workload import HeldOutLoad, Load
-from adaptgrit.retrieval.metrics import CUTOFF
+from adaptgrit.retrieval.metrics import CUTOFF, Grades
 from adaptgrit.retrieval.search import Ranking
 
 _NUM_RETRIEVALS_SHOWN = 4
@@ -39,6 +40,26 @@ class Retrieved:
     query: Tokens
     nearest: Tokens
     rank: int | None
+
+
+@dataclass(frozen=True)
+class HeldOutSearch:
+    """A corpus's distinct queries, and the distinct passages to rank for them. `order` sorts the passages' keys."""
+
+    queries: HeldOutSequences
+    passages: HeldOutSequences
+    order: np.ndarray
+    sorted_keys: np.ndarray
+
+    def grades_of(self, row: int) -> Grades:
+        found = self.queries.corpus.find_positives(self.queries.keys[row], self.sorted_keys)
+        return dict.fromkeys(self.order[found].tolist(), 1)
+
+
+def held_out_search(corpus: Corpus) -> HeldOutSearch:
+    passages = HeldOutSequences.of(corpus, "passages").distinct(excluded=corpus.excluded_negatives)
+    order = passages.keys.argsort()
+    return HeldOutSearch(HeldOutSequences.of(corpus, "queries").distinct(), passages, order, passages.keys[order])
 
 
 class Contrastive(Objective):
@@ -67,15 +88,29 @@ class Contrastive(Objective):
         return PairSampler(corpus, self.config)
 
     def backward(self, runner: TrainRunner, batch: RetrievalBatch) -> torch.Tensor:
-        options = self.config.objective
-
         def loss_of(vectors: torch.Tensor) -> torch.Tensor:
             queries, passages = vectors.split([len(batch.queries), len(batch.passages)])
-            return contrastive_loss(
-                queries, passages, batch.positives, batch.masked, options.temperature, options.matryoshka_dims
-            )
+            return self._loss(queries, passages, batch.positives, batch.masked, batch.teacher)
 
         return runner.backward_embedding_loss(batch.sequences, loss_of)
+
+    def _loss(
+        self,
+        queries: torch.Tensor,
+        passages: torch.Tensor,
+        positives: list[int],
+        masked: list[tuple[int, np.ndarray]],
+        teacher: TeacherScores | None,
+    ) -> torch.Tensor:
+        """Return InfoNCE plus any distillation loss, which needs the same vectors and so no further forward pass."""
+        options, dims = self.config.objective, self.config.objective.matryoshka_dims
+        loss = contrastive_loss(queries, passages, positives, masked, options.temperature, dims)
+        if teacher is None:
+            return loss
+        divergence = distillation_loss(
+            queries, passages, teacher, options.temperature, options.teacher_temperature, dims
+        )
+        return loss + options.distill_weight * divergence
 
     def assumed_load(self) -> Load:
         batch = self.config.batch
@@ -96,15 +131,11 @@ class Contrastive(Objective):
         """Rank all distinct held-out passages for each distinct held-out query."""
         if not corpus.count("pairs"):
             return Evaluation()
-        queries = HeldOutSequences.of(corpus, "queries").distinct()
-        passages = HeldOutSequences.of(corpus, "passages").distinct(excluded=corpus.excluded_negatives)
+        search = held_out_search(corpus)
+        queries, passages, grades_of = search.queries, search.passages, search.grades_of
         ranking = Ranking(len(queries), len(passages), CUTOFF)
         rank_by_embeddings(runner, queries.windows(), passages.windows(), {None: ranking})
-        top, order = ranking.passages, passages.keys.argsort()
-        sorted_keys = passages.keys[order]
-
-        def grades_of(row: int) -> dict[int, int]:
-            return dict.fromkeys(order[corpus.find_positives(queries.keys[row], sorted_keys)].tolist(), 1)
+        top = ranking.passages
 
         def example(row: int) -> Retrieved:
             grades = grades_of(row)
@@ -123,13 +154,15 @@ class Contrastive(Objective):
         """Return the peak of a step's vectors, their gradients and the loss, by running it on the meta device."""
         num_vectors, num_passages = num_queries + num_passages, min(num_passages, _MAX_PASSAGES_TRACED)
         num_traced = min(num_queries, _MAX_TILES_TRACED * queries_per_tile(num_passages))
-        dims = self.config.objective.matryoshka_dims
+        teacher, shape = None, (num_traced, self.config.objective.train_group_size)
+        if self.config.objective.distill_weight:
+            teacher = TeacherScores(np.zeros(shape, np.float32), np.zeros(shape, np.int64), np.arange(num_traced))
         with torch.enable_grad(), MemoryTrace() as trace:
             vectors = torch.empty(num_traced + num_passages, hidden_size, device=META, requires_grad=True)
             joined = World().join_rows(torch.cat([vectors]), torch.arange(len(vectors), device=META), len(vectors))
             queries, passages = joined.split([num_traced, num_passages])
             # Any tile may have a mask.
             masked = [(row, np.zeros(1, np.int32)) for row in range(0, num_traced, queries_per_tile(num_passages))]
-            contrastive_loss(queries, passages, [0] * num_traced, masked, 1.0, dims).backward()
+            self._loss(queries, passages, [0] * num_traced, masked, teacher).backward()
         # Each vector that was left out takes no more than the mean of those that were traced.
         return trace.peak * num_vectors // len(vectors)

@@ -50,15 +50,25 @@ def rank_by_embeddings(
 
     The queries' vectors are held on `device`. Those of a window of passages are dropped once they are ranked.
     """
-    tiles = [tile.to(device) for window in queries for tile in runner.embed_window(window).split(QUERIES_PER_TILE)]
+    rank_by_vectors(map(runner.embed_window, queries), map(runner.embed_window, passages), rankings, device)
+
+
+def rank_by_vectors(
+    queries: Iterable[torch.Tensor],
+    passages: Iterable[torch.Tensor],
+    rankings: Mapping[int | None, Ranking],
+    device: torch.device,
+) -> None:
+    """Do what `rank_by_embeddings` does, for unit vectors that come a window at a time."""
+    tiles = [tile.to(device) for window in queries for tile in window.split(QUERIES_PER_TILE)]
     tiles_by_dim = {dim: [truncate_vectors(tile, dim) for tile in tiles] for dim in rankings}
     first_passage = 0
     for window in passages:
-        vectors = runner.embed_window(window).to(device)
+        vectors = window.to(device)
         for dim, ranking in rankings.items():
             _rank_window(ranking, tiles_by_dim[dim], truncate_vectors(vectors, dim), first_passage)
         first_passage += len(vectors)
-        del vectors
+        del vectors, window
 
 
 def score_ranking(top: np.ndarray, judgements: Iterable[Grades]) -> dict[str, Score]:

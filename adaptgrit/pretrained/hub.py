@@ -5,13 +5,14 @@ Config and tokenizer files are downloaded first. The weights are downloaded sepa
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import tqdm
 
@@ -87,10 +88,12 @@ class ModelFiles:
                 raise
 
 
-def locate_model(name: str, revision: str | None = None, with_code: bool = False) -> ModelFiles:
+def locate_model(
+    name: str, revision: str | None = None, with_code: bool = False, config_files: Sequence[str] = ("config.json",)
+) -> ModelFiles:
     """Resolve a local path or Hub name to the model's files, downloading everything but the weights.
 
-    `with_code` also downloads the repository's Python files.
+    `with_code` also downloads the repository's Python files. The model must have one of `config_files`.
     """
     path = Path(name).expanduser()
     if path.is_dir():
@@ -103,7 +106,7 @@ def locate_model(name: str, revision: str | None = None, with_code: bool = False
         with _translating_hub_errors(name, revision):
             folder = _fetch_small_files(name, revision, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
         files = ModelFiles(name, folder.name, folder)
-    if not (files.folder / "config.json").is_file():
+    if not any((files.folder / file).is_file() for file in config_files):
         holds_adapters = any((files.folder / file).exists() for file in (MANIFEST_FILE, PEFT_CONFIG))
         remedy = "It holds adapters; merge them first." if holds_adapters else "Give a model in transformers' format."
         raise InputError(f"{name} has no config.json.\n{remedy}")
@@ -165,3 +168,18 @@ def _describe_hub_error(error: BaseException, name: str, revision: str | None) -
         f"the Hub cannot be reached, and {name} is not in the local cache ({summarise(cause)}).\n"
         "Check the network and HF_HUB_OFFLINE, or give a local folder instead."
     )
+
+
+@contextmanager
+def silencing_transformers() -> Iterator[None]:
+    """Hide transformers' progress bar and load report, and accelerate's offloading note. None concerns the user."""
+
+    def hide_bar(factory: Any, arguments: Any, options: Any) -> Any:
+        return factory(*arguments, **options | {"disable": True})
+
+    with ExitStack() as stack:
+        stack.callback(transformers.logging.set_tqdm_hook, transformers.logging.set_tqdm_hook(hide_bar))
+        for logger in map(logging.getLogger, ("transformers", "accelerate")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

@@ -17,6 +17,7 @@ from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.report import describe_source, summarise_source
 from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.reporting.charts import Chart, Series, line_chart
+from adaptgrit.reporting.findings import derive_findings
 from adaptgrit.runs.folder import REPORT_FILE, SAMPLES_FILE, check_report_is_ours
 from adaptgrit.runs.history import best_checkpoint
 from adaptgrit.runs.metrics import read_metrics, read_scores
@@ -24,17 +25,18 @@ from adaptgrit.sizes import GIB, format_size
 
 
 def record_samples(folder: Path, step: int, samples: dict[str, Any]) -> None:
-    """Store an evaluation's sample retrievals and answers. Only those of step 0 and the newest are kept."""
+    """Store an evaluation's scores by query and its samples. Only those of step 0 and the newest are kept."""
     check_report_is_ours(folder)
-    kept = {"before": samples} if step == 0 else _read_samples(folder) | {"after": samples}
+    samples = samples | {"step": step}
+    kept = {"before": samples} if step == 0 else read_samples(folder) | {"after": samples}
     with writing_file(folder / SAMPLES_FILE) as path:
-        path.write_text(json.dumps(kept, indent=2) + "\n")
+        path.write_text(json.dumps(kept) + "\n")
 
 
 def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, forecast_bytes: int) -> None:
     check_report_is_ours(folder)
     steps, scores = [line for line in read_metrics(folder) if "loss" in line], read_scores(folder)
-    last, samples = max((line["step"] for line in steps), default=0), _read_samples(folder)
+    last, samples = max((line["step"] for line in steps), default=0), read_samples(folder)
     before, scored = scores.get(0, {}), max(scores, default=0)
     seconds, num_tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
     titles = {metric: title for kind in OBJECTIVES for metric, title in kind.metric_titles.items()}
@@ -52,6 +54,7 @@ def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, 
         },
         scored_step=scored,
         scores=[(titles.get(key, key), before.get(key), after) for key, after in scores.get(scored, {}).items()],
+        findings=derive_findings(samples, scored or last),
         best=best_checkpoint(folder),
         charts=_charts(steps, scores, last, forecast_bytes),
         retrievals=_beside(samples, "retrievals", "query"),
@@ -97,7 +100,7 @@ def _charts(
     return [chart for chart in charts if chart]
 
 
-def _read_samples(folder: Path) -> dict[str, Any]:
+def read_samples(folder: Path) -> dict[str, Any]:
     try:
         return json.loads((folder / SAMPLES_FILE).read_bytes())
     except (OSError, ValueError):

@@ -1,6 +1,8 @@
 """Exact nearest-neighbour search. Passages are scored in chunks, and only each query's top k are kept."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -58,8 +60,42 @@ class Ranking:
         return _flip_negative_floats((self._keys >> 32).int()).view(torch.float32).numpy()
 
 
+class Search(Protocol):
+    """Scores a fixed list of queries against a fixed list of passages, both given by index."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of queries and of passages."""
+
+    def fill(self, ranking: Ranking, queries: Sequence[int]) -> None:
+        """Rank all passages for these queries, which are the ranking's rows."""
+
+    def scores(self, query: int, passages: Sequence[int]) -> np.ndarray:
+        """Return one query's scores for these passages."""
+
+
+@dataclass(frozen=True)
+class DenseSearch:
+    """A `Search` by the cosine of unit vectors. Rankings are computed on the queries' device."""
+
+    queries: torch.Tensor
+    passages: torch.Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.queries), len(self.passages)
+
+    def fill(self, ranking: Ranking, queries: Sequence[int]) -> None:
+        block = self.queries[list(queries)]
+        for chunk in self.passages.split(PASSAGES_PER_CHUNK):
+            ranking.add_passages(block, chunk)
+
+    def scores(self, query: int, passages: Sequence[int]) -> np.ndarray:
+        return (self.passages[list(passages)] @ self.queries[query].cpu()).numpy()
+
+
 def nearest_allowed(
-    queries: torch.Tensor, passages: torch.Tensor, count: int, allows: Callable[[int, np.ndarray], np.ndarray]
+    search: Search, count: int, allows: Callable[[int, np.ndarray], np.ndarray]
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Yield (query index, passage indices, scores) for each query's `count` nearest allowed passages.
 
@@ -67,18 +103,18 @@ def nearest_allowed(
     again at a greater depth, so they are yielded last. Queries are processed in blocks, which bounds memory at any
     depth.
     """
-    pending, depth = list(range(len(queries))), 2 * count + 32
+    num_queries, num_passages = search.shape
+    pending, depth = list(range(num_queries)), 2 * count + 32
     while pending:
-        depth, unfinished = min(depth, len(passages)), []
+        depth, unfinished = min(depth, num_passages), []
         block_size = max(1, _MAX_RANKING_ENTRIES // depth)
         for first in range(0, len(pending), block_size):
             rows = pending[first : first + block_size]
-            ranking, block = Ranking(len(rows), len(passages), depth), queries[rows]
-            for chunk in passages.split(PASSAGES_PER_CHUNK):
-                ranking.add_passages(block, chunk)
+            ranking = Ranking(len(rows), num_passages, depth)
+            search.fill(ranking, rows)
             for row, nearest, scores in zip(rows, ranking.passages, ranking.scores, strict=True):
                 allowed = np.flatnonzero(allows(row, nearest))[: min(count, depth)]
-                if len(allowed) == count or depth == len(passages):
+                if len(allowed) == count or depth == num_passages:
                     yield row, nearest[allowed], scores[allowed]
                 else:
                     unfinished.append(row)

@@ -81,7 +81,9 @@ def _is_report(content: bytes) -> bool:
 def _are_samples(content: bytes) -> bool:
     try:
         stages = json.loads(content or "{}").items()
-        return all(stage in ("before", "after") and [*found] == ["retrievals", "answers"] for stage, found in stages)
+        return all(
+            stage in ("before", "after") and [*found][:2] == ["retrievals", "answers"] for stage, found in stages
+        )
     except (ValueError, TypeError, AttributeError):
         return False
 

@@ -48,6 +48,8 @@ class Manifest:
     # The token that begins every embedded text, and the layers whose fixed changes keep it an attention sink.
     sink_token: str | None = None
     sink_layers: list[str] = field(default_factory=list)
+    # Why the run goes without a sink that it tried to keep.
+    sink_failure: str | None = None
 
     def write(self, folder: Path) -> None:
         with writing_file(folder / MANIFEST_FILE) as path:
@@ -93,6 +95,7 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "adapters": adapters or None,
         "sink_token": manifest.sink_token,
         "sink_layers": manifest.sink_layers,
+        "sink_failure": manifest.sink_failure,
     }
 
 
@@ -118,4 +121,5 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         adapters=adapters or None,
         sink_token=content.get("sink_token"),
         sink_layers=content.get("sink_layers", []),
+        sink_failure=content.get("sink_failure"),
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,12 +14,14 @@ from adaptgrit.backends.cuda import allowing_tf32
 from adaptgrit.backends.devices import peak_memory_bytes
 from adaptgrit.dataset.batching.schedule import Batch, StepBatch
 from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.base import Evaluation, Objective
+from adaptgrit.objectives.evaluator import Window, evaluate_loss
 from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.objectives.runner import TrainRunner, ValidationRunner
-from adaptgrit.progress import Track
+from adaptgrit.progress import Track, untracked
 from adaptgrit.training.balancing import GradientBalancer
 from adaptgrit.training.loss_scale import LossScaler
 from adaptgrit.training.memory import MemoryManager
@@ -120,6 +123,11 @@ class TrainModule:
             return self.objectives[name].evaluate(runner, corpus)
 
         return self.memory.retrying(lambda: [*map(evaluate_on, self.objectives)], "evaluation")
+
+    def mean_token_loss(self, sequences: list[Tokens]) -> float:
+        """Return the loss of a few short conversations. They run about one at a time, whatever the run trains."""
+        runner = ValidationRunner(self.model, self.world, max(map(len, sequences)), nullcontext, untracked)
+        return self.memory.retrying(lambda: evaluate_loss(runner, [Window(sequences)]).value, "evaluation")
 
     @property
     def peak_memory_bytes(self) -> int:

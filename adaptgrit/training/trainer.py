@@ -60,6 +60,7 @@ class Trainer:
             before=self.validator.scores.get(0, {}),
             after=self.validator.scores.get(self.step, {}),
             best_checkpoint=best_checkpoint(self.saver.folder) if self.module.world.is_main else None,
+            findings=self.validator.findings(self.step),
         )
 
     def _loop(self, show_step: ShowStep) -> None:

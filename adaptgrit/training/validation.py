@@ -1,6 +1,7 @@
-"""Evaluates the held-out rows during a run, and keeps their scores."""
+"""Evaluates the held-out rows and the built-in chats during a run, and keeps their scores."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ from typing import Any
 
 from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import summarise
 from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.progress import Track
+from adaptgrit.reporting.findings import derive_findings
 from adaptgrit.reporting.metrics_log import MetricsLog
-from adaptgrit.reporting.page import record_samples
+from adaptgrit.reporting.page import read_samples, record_samples
 from adaptgrit.runs.history import num_evaluations_since_best
 from adaptgrit.training.module import TrainModule
 
@@ -32,6 +35,8 @@ class Validation:
 class Validator:
     module: TrainModule
     held_out: Corpus
+    # The built-in chats whose loss shows whether general chat ability survives. None are run without an LM head.
+    general_chats: list[Tokens]
     sampler: ReportSampler
     folder: Path
     log: MetricsLog
@@ -42,10 +47,14 @@ class Validator:
     def validate(self, step: int) -> bool:
         """Evaluate the model and record its scores. Return whether they are the best so far."""
         # A resumed run has evaluated the step that it starts from, unless it was stopped in doing so.
-        if not self.held_out.parts or step in self.scores:
+        if step in self.scores:
             return False
         self.record(step, self.evaluate())
-        return num_evaluations_since_best(self.scores) == 0
+        return step in self.scores and num_evaluations_since_best(self.scores) == 0
+
+    def findings(self, step: int) -> dict[str, Any]:
+        """Return what the evaluations say of the model at this step. Only the main rank keeps them."""
+        return derive_findings(read_samples(self.folder) if self.module.world.is_main else {}, step)
 
     def has_stalled(self, patience: int | None) -> bool:
         """Whether the last `patience` evaluations have brought no new best."""
@@ -57,17 +66,20 @@ class Validator:
         evaluations, world = self.module.evaluate(self.held_out, self.track), self.module.world
         # Ranks act on the scores, so all take those of rank 0.
         scores = world.gather({name: score.value for each in evaluations for name, score in each.scores.items()})[0]
+        chat_loss = self.module.mean_token_loss(self.general_chats) if self.general_chats else None
         samples = None
         if world.is_main:
             with _without_samples_on_failure():
                 # One rank cannot generate from a sharded base.
                 samples = self.sampler.take(evaluations, None if world.is_sharded else self.module.model)
+                samples["chat_loss"] = chat_loss if chat_loss and math.isfinite(chat_loss) else None
         return Validation(scores, samples)
 
     def record(self, step: int, validation: Validation) -> None:
-        self.scores[step] = scores = validation.scores
-        self.log.record({"step": step} | {f"eval_{name}": value for name, value in scores.items()})
-        logger.info("Held out, at step %d: %s", step, "  ".join(f"{key} {value:.3f}" for key, value in scores.items()))
+        if scores := validation.scores:
+            self.scores[step] = scores
+            self.log.record({"step": step} | {f"eval_{name}": value for name, value in scores.items()})
+            logger.info("Held out, at step %d: %s", step, "  ".join(f"{k} {value:.3f}" for k, value in scores.items()))
         if validation.samples:
             with _without_samples_on_failure():
                 record_samples(self.folder, step, validation.samples)

@@ -91,6 +91,27 @@ def save_model(folder, family, tokenizer=None, dtype=torch.float32, **overrides)
     return folder
 
 
+def save_model_with_sink(folder, family="llama", tokenizer=None):
+    """Save a model whose first token grows large in block 0, as long as it attends to itself alone.
+
+    That block's attention is all but uniform and its output large. Every later token averages several values, which
+    partly cancel.
+    """
+    model = build_model(family, hidden_size=64, num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1)
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.weight.data *= 0.1
+    attention.o_proj.weight.data *= 30
+    for block in model.model.layers:
+        block.mlp.down_proj.weight.data *= 0.1
+    # As in a trained model, the first token's key and value stand out.
+    model.get_input_embeddings().weight.data[:, :8] *= 0.05
+    model.get_input_embeddings().weight.data[:2, :8] = 2 * torch.eye(2, 8)
+    attention.v_proj.weight.data[:, :2] *= 4
+    model.save_pretrained(folder)
+    (tokenizer or build_tokenizer(adds_bos=False)).save_pretrained(folder)
+    return folder
+
+
 def sentence(generator, shortest, longest):
     return " ".join(generator.choices(WORDS, k=generator.randint(shortest, longest)))
 

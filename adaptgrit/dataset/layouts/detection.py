@@ -56,18 +56,20 @@ _PARTNERS_OF_TEXT = {"query", "question", "anchor", "prompt", "instruction", "po
 class LayoutReader:
     """Detects each row's layout and parses it into examples.
 
-    `mode` settles layouts that could serve either objective. The other fields hold the column names from the flags of
-    the same names.
+    `mode` settles layouts that could serve either objective. The `*_field` values are the column names from the flags
+    of the same names.
     """
 
     mode: str = "auto"
     dataset_field: tuple[str, ...] = ()
     retrieval_field: tuple[str, ...] = ()
     text_field: str | None = None
+    # Whether a pair comes with its teacher's scores. Otherwise those columns are not looked at.
+    reads_scores: bool = False
 
     @classmethod
-    def for_flags(cls, mode: str, reading: ReadingConfig) -> Self:
-        return cls(mode, reading.dataset_field, reading.retrieval_field, reading.text_field)
+    def for_flags(cls, mode: str, reading: ReadingConfig, reads_scores: bool = False) -> Self:
+        return cls(mode, reading.dataset_field, reading.retrieval_field, reading.text_field, reads_scores)
 
     def read_examples(self, row: Row, summary: Summary) -> list[Example]:
         """Return the row's examples that the mode trains on, and count its layouts and drops in `summary`."""
@@ -75,7 +77,7 @@ class LayoutReader:
             summary.dropped[str(row.value)] += 1
             return []
         fields, layouts = self.detect(row)
-        examples = []
+        examples: list[Example] = []
         for layout in layouts:
             summary.layouts[layout.name] += 1
             try:
@@ -86,6 +88,8 @@ class LayoutReader:
             mode_that_skips_it = "generative" if isinstance(example, Pair) else "embedding"
             if self.mode == mode_that_skips_it:
                 summary.dropped[f"not used by --mode {self.mode}"] += 1
+            elif self.reads_scores and isinstance(example, Pair):
+                examples.append(pairs.with_teacher_scores(example, fields))
             else:
                 examples.append(example)
         return examples

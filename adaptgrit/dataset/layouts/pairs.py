@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from adaptgrit.dataset.examples import BadRow, DroppedRow, Pair, Text
@@ -14,11 +15,15 @@ from adaptgrit.dataset.layouts.fields import (
     is_blank,
     list_of,
     optional_text,
+    parse_if_string,
     parse_list_cell,
+    quoted,
     required_text,
 )
 
 NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages)(?:_?(\d+))?")
+# Scores are stored in fp32.
+_LARGEST_SCORE = 1e37
 
 
 def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
@@ -67,6 +72,35 @@ def read_swift(fields: Fields) -> Pair:
     return _with_positives(
         Pair(query, passages("positive_messages"), passages("negative_messages")), "positive_messages"
     )
+
+
+def with_teacher_scores(pair: Pair, fields: Fields) -> Pair:
+    """Return the pair with its row's "pos_scores" and "neg_scores", as FlagEmbedding names them, if it has any."""
+    given = {column: _parse_scores(fields.get(f"{column}_scores"), f'"{column}_scores"') for column in ("pos", "neg")}
+    if not any(given.values()):
+        return pair
+    scores: list[float] = []
+    for column, texts in (("pos", pair.positives), ("neg", pair.negatives)):
+        # A blank passage has been left out, and so its score is.
+        if len(items := as_list(parse_list_cell(fields.get(column))) or []) == len(given[column]) > len(texts):
+            given[column] = [score for score, item in zip(given[column], items, strict=True) if not is_blank(item)]
+        if len(given[column]) != len(texts):
+            raise BadRow(
+                f'"{column}_scores" has {len(given[column])} scores for {len(texts)} passages',
+                "Give one score for each passage, or none in this row",
+            )
+        scores += given[column]
+    return dataclasses.replace(pair, scores=tuple(scores))
+
+
+def _parse_scores(value: Any, what: str) -> list[float]:
+    """Parse a list of numbers, or a single one."""
+    items = [] if is_blank(value) else as_list(parse_if_string(value))
+    with suppress(TypeError, ValueError, OverflowError):
+        scores = [float(str(item)) for item in ([value] if items is None else items)]
+        if all(abs(score) <= _LARGEST_SCORE for score in scores):
+            return scores
+    raise BadRow(f"{what} is {quoted(value)}", "Make it a list of finite numbers")
 
 
 def _with_positives(pair: Pair, column: str) -> Pair:

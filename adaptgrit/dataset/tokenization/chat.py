@@ -7,7 +7,9 @@ would send, so text that quotes a marker cannot move it.
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -92,6 +94,15 @@ class ChatFormat:
     def prompt(self, context: Conversation) -> str:
         """Render the conversation with the generation prompt, as inference sends it."""
         return self._render(self._for_template(context.messages), context.tools, as_prompt=True)
+
+    @cached_property
+    def end_of_reasoning(self) -> str:
+        """What the template writes between a reply's reasoning and its answer, or "" if it has no place for one."""
+        with suppress(BadRow):
+            rendered = self._render([_QUESTION, _REPLY | dict.fromkeys(("reasoning_content", "thinking"), _PROBE)])
+            if len(pieces := rendered.split(_PROBE)) == 3:
+                return pieces[1].strip()
+        return ""
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), as_prompt: bool = False) -> str:
         try:

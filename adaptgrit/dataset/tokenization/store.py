@@ -22,7 +22,7 @@ from adaptgrit.dataset.spacing import gist
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 5
+STORE_VERSION = 6
 
 # An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
@@ -30,7 +30,8 @@ STORE_VERSION = 5
 _EXAMPLE = np.dtype(
     [("row", "<i8"), ("first", "<i8"), ("count", "<i4"), ("num_positives", "<i4"), ("key", "<u8"), ("question", "<u8")]
 )
-_SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("key", "<u8")])
+# `score` is a teacher's for a passage, and otherwise NaN.
+_SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("key", "<u8"), ("score", "<f4")])
 _ARRAYS: dict[str, np.dtype] = {
     "ids": np.dtype("<i4"),
     "mask": np.dtype(bool),
@@ -111,6 +112,7 @@ class ChunkBuilder:
     def __init__(self) -> None:
         self.summary = Summary()
         self._sequences: list[Tokens] = []
+        self._scores: list[float] = []
         self._examples: dict[str, list[tuple[int, ...]]] = {"pairs": [], "conversations": []}
 
     def add(self, row: int, example: Example, sequences: Sequence[Tokens]) -> None:
@@ -119,9 +121,12 @@ class ChunkBuilder:
         question = xxhash.xxh3_64_intdigest(gist(example.question).encode())
         self._examples[kind].append((row, len(self._sequences), len(sequences), num_positives, key, question))
         self._sequences += sequences
+        scores = example.scores if isinstance(example, Pair) else ()
+        self._scores += [np.nan] * (len(sequences) - len(scores)) + list(scores)
 
     def finish(self) -> Chunk:
-        sequences = np.array([(0, len(tokens), tokens.key) for tokens in self._sequences], _SEQUENCE)
+        sequences = np.array([(0, len(tokens), tokens.key, 0) for tokens in self._sequences], _SEQUENCE)
+        sequences["score"] = self._scores
         sequences["start"] = np.cumsum(sequences["length"]) - sequences["length"]
         arrays = {kind: np.array(examples, _EXAMPLE) for kind, examples in self._examples.items()}
         for name in ("ids", "mask"):
@@ -148,7 +153,7 @@ class TokenStore:
 
     def read(self, sequence: int) -> Tokens:
         """Return a copy of the tokens of the sequence with this index."""
-        start, length, _ = self.sequences[sequence].item()
+        start, length, *_ = self.sequences[sequence].item()
         return Tokens(np.array(self._ids[start : start + length]), np.array(self._mask[start : start + length]))
 
     def read_example(self, example: Any) -> list[Tokens]:

@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from typing import Any
 
+from adaptgrit.reporting.terminal.text import printable
 from adaptgrit.results import MergeResult, TrainResult
 
 _VERDICTS = {
@@ -21,6 +22,10 @@ def format_training(result: TrainResult) -> str:
     if compared := [name for name in result.after if name in result.before]:
         lines += ["", f"{'held out':<12}{'before':>8}{'after':>8}"]
         lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
+    if retrieval := result.findings.get("retrieval"):
+        lines += ["", *_format_retrieval(retrieval)]
+    if notes := result.findings.get("notes"):
+        lines += ["", *notes]
     best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
     source = result.output_dir if best in (None, newest) else best
     lines.append("")
@@ -29,6 +34,27 @@ def format_training(result: TrainResult) -> str:
     lines.append(f"Report: {result.output_dir / 'report.html'}")
     follow_up = f"Next: adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
     return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
+
+
+def _format_retrieval(found: dict[str, Any]) -> list[str]:
+    """Return the lines that set nDCG@10 beside BM25's, and name the queries that lost most."""
+    lines = [
+        f"{found['num_queries']:,} queries, {found['num_passages']:,} passages",
+        f"{'':<8}{'ndcg@10 [95% interval]':<25}after, less this row",
+    ]
+    for name, score in found["ndcg@10"].items():
+        line = "{:<8}{:.3f} [{:.3f}, {:.3f}]".format(
+            "BM25" if name == "bm25" else name, score["value"], *score["interval"]
+        )
+        if gain := found["gain_over"].get(name):
+            line += "     {:+.3f} [{:+.3f}, {:+.3f}]".format(gain["value"], *gain["interval"])
+        lines.append(line)
+    if "worst" in found:
+        lines += ["", f"{found['num_better']:,} queries got better, and {found['num_worse']:,} got worse."]
+        for each in found["worst"][:3]:
+            query = " ".join(printable(each["query"]).split())
+            lines.append(f"  {each['before']:.2f} to {each['after']:.2f}  {query[:80]}{'…' * (len(query) > 80)}")
+    return lines
 
 
 def format_merge(result: MergeResult) -> str:

@@ -16,7 +16,7 @@ def format_scores(result: dict[str, Any]) -> str:
     blocks = [
         _format_table(title, names, [row for row in result["rows"] if names[0] in row])
         for title, all_names in zip(titles, _TABLES, strict=True)
-        if (names := [name for name in all_names if name in result])
+        if (names := [name for name in all_names if any(name in row for row in result["rows"])])
     ]
     note = "Brackets hold 95% bootstrap intervals."
     if len(result["rows"]) > 1:
@@ -32,7 +32,7 @@ def _format_table(title: str, names: list[str], rows: list[dict[str, Any]]) -> s
         if row["truncate_dim"] and is_retrieval:
             label += f" at {row['truncate_dim']}"
         cells.append([label, *(_format_metric(row, name) for name in names)])
-        if row["differences"]:
+        if row["differences"].keys() & set(names):
             cells.append(["  change", *(_format_change(row, name) for name in names)])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

@@ -11,6 +11,7 @@ from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.backends.devices import backend_of
 from adaptgrit.config.files import CONFIG_FILE, dump_config
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.builtin import general_chats
 from adaptgrit.distributed.world import World
 from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.model.build import AdaptedModel, build_model
@@ -66,9 +67,10 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     probes = stored.probes if stored else _probe_untrained(module.model, run)
     log, sampler = (
         MetricsLog(folder, config, world.is_main),
-        ReportSampler(job.base, job.data.held_out, job.stop_tokens),
+        ReportSampler(job.base, job.data, job.stop_tokens),
     )
-    validator = Validator(module, job.data.held_out, sampler, folder, log, track)
+    chats = general_chats(job.data.preparer.encoder, config.batch.generative_max_len) if run.weights.has_head else []
+    validator = Validator(module, job.data.held_out, chats, sampler, folder, log, track)
     review = HeldOutReview(manifest.held_out_fingerprints)
     if run.resumed_from and stored:
         check_same_base(stored.manifest, job.base, manifest.base_fingerprint)

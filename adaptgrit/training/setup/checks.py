@@ -63,7 +63,9 @@ class CheckedRun:
     def with_job(self, job: Job) -> "CheckedRun":
         """Return the run once its attention sink is settled. Its plans stand, since no text has grown."""
         spec = ModelSpec.of_run(job.config, job.base, self.spec.adapters, job.sink_token)
-        return dataclasses.replace(self, job=job, spec=spec, manifest=_describe_run(job, spec, self.weights))
+        return dataclasses.replace(
+            self, job=job, spec=spec, manifest=_describe_run(job, spec, self.weights, self.checkpoint)
+        )
 
 
 def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Plans | None = None) -> CheckedRun:
@@ -83,9 +85,8 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
         )
     adapters = ModelSpec.of_run(job.config, job.base).adapters
     warm_start = None if stored else read_warm_start(job.config.adapter, adapters)
-    earlier = stored or warm_start
     with world.one_per_node_first():
-        job = plan_sink(job, earlier.sink if earlier else None, bool(stored), track)
+        job = plan_sink(job, stored, warm_start, track)
     spec = ModelSpec.of_run(job.config, job.base, adapters, job.sink_token)
     describe_briefly(job.data, job.config, uses_default_template=not job.base.tokenizer.chat_template)
 
@@ -96,7 +97,7 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
             check_disk(planner, folder)
         weights = StoredWeights(job.base, job.base.skeleton)
         job = with_trained_terminators(job, weights, track)
-    manifest = _describe_run(job, spec, weights)
+    manifest = _describe_run(job, spec, weights, stored)
     _check_ranks_agree(job, planner.shards, world)
     if stored:
         check_same_run(stored.manifest, manifest)
@@ -133,7 +134,7 @@ def _read_job(config: TrainConfig, folder: Path, world: World, track: Track) -> 
     return prepare_job(config, sources, base, track)
 
 
-def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights) -> Manifest:
+def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Checkpoint | None) -> Manifest:
     targets = list(spec.adapters)
     first_projection = weights.projections.get(f"{targets[0]}.weight")
     return Manifest(
@@ -152,6 +153,7 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights) -> Manifest
         held_out_fingerprints=sorted(part.fingerprint for part in job.data.held_out.parts),
         adapters=dict(spec.adapters),
         sink_token=job.sink_token,
+        sink_failure=stored.manifest.sink_failure if stored else job.sink_failure,
     )
 
 

@@ -40,6 +40,8 @@ class Job:
     schedule: Schedule
     # The token that begins each embedded text. Under --attention_sink auto, the loaded model may yet go without it.
     sink_token: str | None
+    # Why the run goes without a sink that it tried to keep.
+    sink_failure: str | None = None
 
     @property
     def template(self) -> str | None:

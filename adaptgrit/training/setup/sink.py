@@ -1,8 +1,8 @@
 """Settles --attention_sink. Texts are tokenised with the sink token, and once more if the loaded model goes without."""
 
+import dataclasses
 import logging
 
-from adaptgrit.adapters.sink import Sink
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
@@ -11,14 +11,17 @@ from adaptgrit.model.defaults import sink_obstacle, sink_token_of_base
 from adaptgrit.model.sink import SinkKeeper, SinkNotKept
 from adaptgrit.pretrained.architecture import find_projections, short_name
 from adaptgrit.progress import Track
+from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.training.setup.job import Job, with_sink
+from adaptgrit.training.setup.warm_start import WarmStart
 
 logger = logging.getLogger(__name__)
 
 
-def plan_sink(job: Job, earlier: Sink | None, is_resumed: bool, track: Track) -> Job:
-    """Resolve what can be known before the weights load. `earlier` is the sink of the adapters that are continued."""
-    asked = job.config.objective.attention_sink
+def plan_sink(job: Job, stored: Checkpoint | None, warm_start: WarmStart | None, track: Track) -> Job:
+    """Resolve what can be known before the weights load. Adapters that are continued keep the sink that they have."""
+    asked, start = job.config.objective.attention_sink, stored or warm_start
+    earlier = start.sink if start else None
     if earlier and earlier.changes:
         if asked == "off":
             raise InputError(
@@ -26,8 +29,10 @@ def plan_sink(job: Job, earlier: Sink | None, is_resumed: bool, track: Track) ->
                 "Leave --attention_sink out."
             )
         return with_sink(job, "keep", earlier.token, track)
-    if is_resumed:
-        return with_sink(job, "off" if asked == "auto" else asked, earlier.token if earlier else None, track)
+    if stored:
+        # The command that began the run must resume it. Any other `keep` is refused later, as a changed setting.
+        setting = "off" if asked == "auto" or stored.manifest.sink_failure else asked
+        return with_sink(job, setting, stored.manifest.sink_token, track)
     if not (obstacle := sink_obstacle(job.config)):
         return job
     if asked == "keep":
@@ -54,15 +59,17 @@ def keep_sink(job: Job, built: AdaptedModel, has_head: bool, world: World, track
         else:
             logger.warning("The attention sink is not kept, because %s. Retrieval may train less well.", outcome)
         with world.one_per_node_first():
-            return with_sink(job, "off", token_of_base, track)
+            job = with_sink(job, "off", token_of_base, track)
+        return job if outcome.is_needless else dataclasses.replace(job, sink_failure=str(outcome))
     changes = built.adapters.fixed_changes
     logger.info(
-        "Attention sink: kept on %s, by a rank-one change to %s in %d blocks. Its state is %.0f%% off, not %.0f%%%s.",
+        "Attention sink: kept on %s, by a rank-one change to %s in %s. "
+        "That cuts the drift of the first token's state from %.0f%% to %.0f%%%s.",
         job.sink_token,
         short_name(next(iter(changes))),
-        len(changes),
-        100 * check.drift_with,
+        "1 block" if len(changes) == 1 else f"{len(changes)} blocks",
         100 * check.drift_without,
-        "" if check.chat_loss_change is None else f", and the chat loss moves by {check.chat_loss_change:+.2%}",
+        100 * check.drift_with,
+        "" if check.chat_loss_change is None else f", and moves the chat loss by {check.chat_loss_change:+.2%}",
     )
     return with_sink(job, "keep", job.sink_token, track)

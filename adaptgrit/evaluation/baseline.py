@@ -1,0 +1,54 @@
+"""What a run's held-out retrieval scores have to be read against: BM25, and any overlap with the training rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from adaptgrit.dataset.corpus import Corpus, Part, SequenceKind
+from adaptgrit.dataset.examples import Pair, Text
+from adaptgrit.dataset.keys import distinct, is_among
+from adaptgrit.dataset.loading import Data
+from adaptgrit.dataset.tokenization.store import Summary
+from adaptgrit.evaluation.collections import Collection
+from adaptgrit.objectives.contrastive import held_out_search
+from adaptgrit.retrieval.bm25 import rank_by_bm25
+
+_QUERY_CHARACTERS_KEPT = 160
+
+
+def describe_held_out(data: Data) -> dict[str, Any]:
+    """Return the held-out queries and BM25's nDCG@10 for each, in the order in which the model's are computed.
+
+    The rows are read again, since BM25 gets whole texts and the token store holds truncated ones.
+    """
+    search = held_out_search(data.held_out)
+    texts = {key: text for part in data.held_out.parts for key, text in _texts_by_key(part, data)}
+    queries, passages = ([texts[key] for key in each.keys.tolist()] for each in (search.queries, search.passages))
+    judged = [search.grades_of(row) for row in range(len(queries))]
+    collection = Collection([*map(Text, queries)], judged, [*map(Text, passages)], passages)
+    ranking = collection.new_ranking()
+    rank_by_bm25(ranking, queries, passages)
+    return {
+        "queries": [query[:_QUERY_CHARACTERS_KEPT] for query in queries],
+        "bm25": collection.score(ranking)["ndcg@10"].sums.tolist(),
+        "num_passages": len(passages),
+        "num_queries_in_training": _count_in_training(search.queries.keys, data.train, "queries"),
+        "num_passages_in_training": _count_in_training(search.passages.keys, data.train, "passages"),
+    }
+
+
+def _texts_by_key(part: Part, data: Data) -> Iterator[tuple[int, str]]:
+    """Yield the whole text of each query and passage of the part's pairs, with the key of its tokens."""
+    entries = {int(entry["row"]): entry for entry in part.pairs}
+    for number, row in zip(range(max(entries, default=-1) + 1), part.source.rows(), strict=False):
+        if (entry := entries.get(number)) is not None:
+            [pair] = [each for each in data.preparer.layouts.read_examples(row, Summary()) if isinstance(each, Pair)]
+            keys = part.store.sequences["key"][entry["first"] : entry["first"] + entry["count"]].tolist()
+            yield from zip(keys, (text.text for text in (pair.query, *pair.positives, *pair.negatives)), strict=True)
+
+
+def _count_in_training(keys: np.ndarray, train: Corpus, kind: SequenceKind) -> int:
+    trained = distinct(np.concatenate([part.sequence_keys(kind) for part in train.parts]))
+    # Under --eval_fraction, a training row may list a held-out passage as a negative that is never used.
+    return int((is_among(keys, trained) & ~is_among(keys, train.excluded_negatives)).sum())

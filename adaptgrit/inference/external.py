@@ -1,0 +1,163 @@
+"""Models that adaptgrit does not run itself: sentence-transformers encoders and cross-encoders, and BM25."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from adaptgrit.backends.devices import DTYPES, machine_faults, pick_device, pick_dtype
+from adaptgrit.config.filenames import MANIFEST_FILE
+from adaptgrit.config.inference import LoadConfig, Role
+from adaptgrit.dataset.examples import Text
+from adaptgrit.errors import InputError, summarise
+from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
+from adaptgrit.pretrained.hub import locate_model, silencing_transformers
+from adaptgrit.progress import Track
+from adaptgrit.shared_state import TORCH_STATE_LOCK
+
+logger = logging.getLogger(__name__)
+
+# "decoder" is any model that adaptgrit runs itself, a run folder included.
+ModelKind = Literal["decoder", "encoder", "cross-encoder", "bm25"]
+
+_TEXTS_PER_WINDOW = 256
+
+
+def model_kind(name: str, flags: LoadConfig) -> ModelKind:
+    """Tell what MODEL is from its small files. Raise `InputError` if it needs a library that is absent."""
+    kind = _kind_of(name, flags)
+    if kind in ("encoder", "cross-encoder") and not find_spec("sentence_transformers"):
+        raise InputError(
+            f"{name} runs in sentence-transformers, which is not installed.\n"
+            'Install it with `pip install "adaptgrit[baselines]"`.'
+        )
+    return kind
+
+
+def retriever_kind(name: str, flags: LoadConfig) -> ModelKind:
+    """Return `model_kind` for a model that has to search a corpus, which a cross-encoder cannot."""
+    if (kind := model_kind(name, flags)) == "cross-encoder":
+        raise InputError(
+            f"{name} is a cross-encoder, which scores a pair and cannot search.\n"
+            "Give an embedding model or bm25. A cross-encoder can be the --teacher of `mine`."
+        )
+    return kind
+
+
+def _kind_of(name: str, flags: LoadConfig) -> ModelKind:
+    path = Path(name).expanduser()
+    if name.casefold() == "bm25" and not path.is_dir():
+        return "bm25"
+    if (path / MANIFEST_FILE).is_file():
+        return "decoder"
+    folder = locate_model(name, flags.revision, config_files=("config.json", "modules.json")).folder
+    if not (folder / "config.json").is_file():
+        return "encoder"
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        family, classes = config["model_type"], config.get("architectures") or []
+    except (ValueError, KeyError, TypeError):
+        # Opening it as a decoder says what is wrong.
+        return "decoder"
+    if any(each.endswith("ForSequenceClassification") for each in classes):
+        return "cross-encoder"
+    if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder"):
+        return "encoder"
+    if not (found := read_conventions(folder)):
+        return "decoder"
+    needs_its_modules = flags.pooling_method == "auto" and (
+        found["unsupported"] or found["pooling_method"] not in POOLING_KEYS
+    )
+    return "encoder" if needs_its_modules or family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else "decoder"
+
+
+@dataclass(frozen=True)
+class SentenceEncoder:
+    """A sentence-transformers model. It keeps its own pooling, and its prompts and length limit unless flags say."""
+
+    model: Any
+    flags: LoadConfig
+    device: torch.device
+
+    @classmethod
+    def load(cls, name: str, flags: LoadConfig) -> "SentenceEncoder":
+        from sentence_transformers import SentenceTransformer
+
+        if flags.bits or flags.attn != "auto" or flags.pooling_method != "auto":
+            logger.warning("%s runs as it is stored: --bits, --attn and --pooling_method are for decoders.", name)
+        with _loading(name):
+            return cls(SentenceTransformer(name, **_load_options(flags)), flags, pick_device())
+
+    def embed(self, texts: Sequence[Text], role: Role, track: Track) -> Iterator[torch.Tensor]:
+        """Yield the texts' fp32 unit vectors on the CPU, in order, a window at a time."""
+        firsts = range(0, len(texts), _TEXTS_PER_WINDOW)
+        for first in track(firsts, f"Embedding {'queries' if role == 'query' else 'passages'}", len(firsts)):
+            window = texts[first : first + _TEXTS_PER_WINDOW]
+            by_instruction: dict[str, list[int]] = {}
+            for number, text in enumerate(window):
+                by_instruction.setdefault(text.instruction, []).append(number)
+            vectors = [
+                self._encode([window[n].text for n in group], role, key) for key, group in by_instruction.items()
+            ]
+            yield torch.cat(vectors)[np.concatenate([*by_instruction.values()]).argsort()]
+
+    def _encode(self, texts: list[str], role: Role, own_instruction: str) -> torch.Tensor:
+        flags, is_query = self.flags, role == "query"
+        instruction = own_instruction or (flags.query_instruction if is_query else flags.passage_instruction)
+        # None leaves the choice to the model's stored prompts.
+        options: dict[str, Any] = {"prompt": f"{instruction}\n" if instruction else instruction}
+        limit, own_limit = flags.query_max_len if is_query else flags.passage_max_len, self.model.max_seq_length
+        if limit and own_limit and limit < own_limit:
+            options["processing_kwargs"] = {"text": {"max_length": limit}}
+        encode = self.model.encode_query if is_query else self.model.encode_document
+        with machine_faults():
+            vectors = encode(texts, convert_to_tensor=True, show_progress_bar=False, **options)
+        return torch.nn.functional.normalize(vectors.float(), dim=-1).cpu()
+
+
+def score_with_cross_encoder(
+    name: str, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]], track: Track
+) -> np.ndarray:
+    """Return a cross-encoder's raw logit for each (query, passage). Instructions are not shown to it."""
+    from sentence_transformers import CrossEncoder
+
+    with _loading(name):
+        model = CrossEncoder(name, activation_fn=torch.nn.Identity(), **_load_options(flags))
+    if model.num_labels != 1:
+        raise InputError(f"{name} gives {model.num_labels} scores for a pair.\nGive a reranker, which gives one.")
+    firsts, scores = range(0, len(pairs), _TEXTS_PER_WINDOW), []
+    for first in track(firsts, "Scoring with the teacher", len(firsts)):
+        window = [(query.text, passage.text) for query, passage in pairs[first : first + _TEXTS_PER_WINDOW]]
+        with machine_faults():
+            scores.append(model.predict(window, show_progress_bar=False))
+    return np.concatenate(scores)
+
+
+def _load_options(flags: LoadConfig) -> dict[str, Any]:
+    device = pick_device()
+    return {
+        "device": str(device),
+        "revision": flags.revision,
+        "trust_remote_code": flags.trust_remote_code,
+        "model_kwargs": {"dtype": DTYPES[pick_dtype(flags.dtype, device)]},
+    }
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        with TORCH_STATE_LOCK, silencing_transformers():
+            yield
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+        remedy = (
+            "Read its code, then pass --trust_remote_code" if "trust_remote_code" in str(error) else "Check its files"
+        )
+        raise InputError(f"sentence-transformers cannot load {name}: {summarise(error)}.\n{remedy}.") from error

@@ -1,0 +1,100 @@
+"""Says what a run's scores mean: beside BM25, with their intervals, and whether they can be trusted at all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from adaptgrit.objectives.scores import Score, interval
+
+# With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
+_FEWEST_QUERIES = 100
+# With fewer, the first ten hold so much of the collection that guessing scores well.
+_FEWEST_PASSAGES = 30
+# The share by which the loss on the built-in chats may rise before general chat ability counts as harmed.
+_CHAT_LOSS_RISE = 0.1
+_NUM_WORST_SHOWN = 5
+
+
+def derive_findings(samples: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """Return `TrainResult.findings` for a step, from the stages of samples.json. Its "notes" are whole sentences."""
+    before, after = samples.get("before", {}), samples.get("after", {})
+    findings: dict[str, Any] = {"notes": []}
+    if after.get("step") != step:
+        return findings
+    if after.get("retrieval"):
+        findings["retrieval"] = _describe_retrieval(before.get("retrieval"), after["retrieval"])
+        findings["notes"] += _judge_retrieval(findings["retrieval"])
+    if before.get("chat_loss") and after.get("chat_loss"):
+        findings["chat_loss"] = {"before": before["chat_loss"], "after": after["chat_loss"]}
+        findings["notes"].append(_judge_chat(before["chat_loss"], after["chat_loss"]))
+    return findings
+
+
+def _describe_retrieval(before: Mapping[str, Any] | None, after: Mapping[str, Any]) -> dict[str, Any]:
+    per_query = {"after": after["ndcg@10"], "bm25": after["bm25"]}
+    if before and before["queries"] == after["queries"]:
+        per_query = {"before": before["ndcg@10"]} | per_query
+    scores = {name: Score.mean_of(np.array(values)) for name, values in per_query.items()}
+    trained = scores["after"]
+    found = {key: value for key, value in after.items() if key.startswith("num_")} | {
+        "num_queries": len(after["queries"]),
+        "ndcg@10": {name: _estimate(score.value, score.resampled) for name, score in scores.items()},
+        "gain_over": {
+            name: _estimate(trained.value - score.value, trained.resampled - score.resampled)
+            for name, score in scores.items()
+            if score is not trained
+        },
+    }
+    if "before" in scores:
+        changes = trained.sums - scores["before"].sums
+        worst = [row for row in changes.argsort(kind="stable")[:_NUM_WORST_SHOWN] if changes[row] < 0]
+        found |= {"num_better": int((changes > 0).sum()), "num_worse": int((changes < 0).sum())}
+        found["worst"] = [
+            {"query": after["queries"][row], "before": per_query["before"][row], "after": per_query["after"][row]}
+            for row in worst
+        ]
+    return found
+
+
+def _estimate(value: float, resampled: np.ndarray) -> dict[str, Any]:
+    return {"value": value, "interval": interval(resampled)}
+
+
+def _judge_retrieval(found: Mapping[str, Any]) -> list[str]:
+    notes = [_judge_against_bm25(found["gain_over"]["bm25"])]
+    if gain := found["gain_over"].get("before"):
+        low, high = gain["interval"]
+        if high < 0:
+            notes.append(f"Training made retrieval worse, by {-gain['value']:.3f}. Try a lower --learning_rate.")
+        elif low <= 0:
+            notes.append("These rows cannot tell whether training helped retrieval: the change's interval includes 0.")
+    sizes = {"queries": _FEWEST_QUERIES, "passages": _FEWEST_PASSAGES}
+    if too_few := [f"{fewest} {kind}" for kind, fewest in sizes.items() if found[f"num_{kind}"] < fewest]:
+        notes.append(f"The held-out set is too small to tell models apart. Hold out at least {' and '.join(too_few)}.")
+    for kind in ("passages", "queries"):
+        if count := found[f"num_{kind}_in_training"]:
+            notes.append(
+                f"Of the {found[f'num_{kind}']:,} held-out {kind}, {count:,} also occur in training, so the scores may "
+                f"not hold for new {kind}."
+            )
+    return notes
+
+
+def _judge_against_bm25(gain: Mapping[str, Any]) -> str:
+    low, high = gain["interval"]
+    if high < 0:
+        return f"The model loses to BM25, by {-gain['value']:.3f}: keyword search would serve these queries better."
+    if low > 0:
+        return f"The model beats BM25, by {gain['value']:.3f}."
+    if gain["value"] < 0:
+        return f"The model loses to BM25, by {-gain['value']:.3f}, though that is within the interval."
+    return "The model is level with BM25, within the interval."
+
+
+def _judge_chat(before: float, after: float) -> str:
+    verdict = "has suffered" if after > before * (1 + _CHAT_LOSS_RISE) else "has survived"
+    return (
+        f"General chat ability {verdict}: the loss on a few built-in chats went from {before:.3f} to {after:.3f} "
+        f"({after / before - 1:+.0%})."
+    )
