@@ -15,7 +15,7 @@ from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.inheritance import inherited_settings
-from adaptgrit.config.settings import DEFAULT_RATES, TrainConfig
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, suggest, summarise
 
 logger = logging.getLogger(__name__)
@@ -46,8 +46,6 @@ def resolve_train_config(
         values = _stored_settings(folder, values) | values
     elif values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
-    if "init" in values:
-        values.setdefault("learning_rate", DEFAULT_RATES[values["init"]])
     return build(TrainConfig, defaults | values)
 
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_PREFIX, PEFT_SINK_KEY, PEFT_WEIGHTS
 from adaptgrit.config.flags import convert_values, flags_of
-from adaptgrit.config.settings import DEFAULT_RATES, AdapterConfig, TrainConfig
+from adaptgrit.config.settings import AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError, summarise
 
 _INHERITED_FROM_RUN = {
@@ -19,6 +19,8 @@ _INHERITED_FROM_RUN = {
     *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction", "learning_rate"),
     "attention_sink",
 }
+# A PEFT adapter continues at a low learning rate: whatever its label, its factors may be as large as PiSSA's.
+_PEFT_RATE = 2e-4
 # PEFT options that are refused, because the loaded adapter would compute something different from what PEFT does.
 _UNSUPPORTED = (
     *("modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication"),
@@ -124,6 +126,5 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
     return values | {
         "model": config.get("base_model_name_or_path"),
         "target_modules": sorted(names),
-        # Use PiSSA's lower learning rate: whatever the adapter's label, its factors may be as large as PiSSA's.
-        "learning_rate": DEFAULT_RATES["pissa"],
+        "learning_rate": _PEFT_RATE,
     }

@@ -16,11 +16,17 @@ def check_magnitudes(config: TrainConfig) -> None:
     Only the flags that this run uses are checked, so call it after the mode is resolved.
     """
     adapter, objective, optimizer = config.adapter, config.objective, config.optimizer
-    lr, alpha = optimizer.learning_rate, adapter.lora_alpha or adapter.lora_r
+    lr, alpha = optimizer.peak_rate, adapter.lora_alpha or adapter.lora_r
     _refuse_overflow("learning_rate", lr, lr, "Lower")
     _refuse_overflow("loraplus_lr_ratio", optimizer.loraplus_lr_ratio, lr * optimizer.loraplus_lr_ratio, "Lower")
     _refuse_overflow("weight_decay", optimizer.weight_decay, lr * optimizer.weight_decay, "Lower")
     _refuse_overflow("neftune_noise_alpha", objective.neftune_noise_alpha, objective.neftune_noise_alpha, "Lower")
+    _refuse_overflow("adam_epsilon", optimizer.adam_epsilon, 1 / optimizer.adam_epsilon, "Raise")
+    if objective.distill_weight:
+        weight, temperature = objective.distill_weight, objective.teacher_temperature
+        _refuse_overflow("distill_weight", weight, weight, "Lower", _LARGEST_GRADIENT_FACTOR)
+        _refuse_overflow("teacher_temperature", temperature, 1 / temperature, "Raise")
+        _refuse_overflow("teacher_temperature", temperature, temperature, "Lower")
     if objective.embeds:
         temperature = objective.temperature
         _refuse_overflow("temperature", temperature, 1 / temperature, "Raise", _LARGEST_GRADIENT_FACTOR)

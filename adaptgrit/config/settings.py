@@ -19,7 +19,10 @@ OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_
 
 # The default learning rate for each --init. It is lower where the factors start larger than plain LoRA's, because a
 # step then moves their product further.
-DEFAULT_RATES = {"lora": 1e-3, "pissa": 2e-4, "gaussian": 2e-4}
+DEFAULT_RATES = {"lora": 3e-3, "pissa": 6e-4, "gaussian": 6e-4}
+# Those were measured on models up to this hidden size. A step changes a layer's output in proportion to its width, so
+# the default of a wider model is that much lower.
+WIDEST_AT_FULL_RATE = 1024
 # A checkpoint saved only because of --save_minutes is kept while it is among this many newest checkpoints.
 NUM_TIMED_KEPT = 2
 
@@ -175,7 +178,7 @@ class ObjectiveConfig:
     attention_sink: Literal["auto", "keep", "off"] = flag(
         "auto", help="keep the first token's attention sink under bbcc; auto does so where the base would lose one"
     )
-    temperature: float = flag(0.02, help="divides the cosine similarities in the contrastive loss", within=POSITIVE)
+    temperature: float = flag(0.05, help="divides the cosine similarities in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
     distill_weight: float = flag(
         0.0, help="weight of the KL loss against a teacher's pos_scores and neg_scores", within=NOT_NEGATIVE
@@ -298,10 +301,12 @@ class OptimizerConfig:
     """Optimizer"""
 
     optim: OptimizerName = flag("auto", help="auto is paged_adamw_32bit on CUDA and adamw_torch on CPU")
-    learning_rate: float = flag(
-        DEFAULT_RATES["lora"],
-        help=f"peak learning rate; under --init pissa or gaussian the default is {DEFAULT_RATES['pissa']}",
+    learning_rate: float | None = flag(
+        None,
+        help=f"peak learning rate; auto is {DEFAULT_RATES['lora']}, or {DEFAULT_RATES['pissa']} under --init pissa or "
+        f"gaussian, and falls in proportion for a hidden size above {WIDEST_AT_FULL_RATE}",
         within=NOT_NEGATIVE,
+        unset="auto",
     )
     lr_scheduler_type: Schedule = flag("linear", help="learning rate schedule; constant has no warm-up")
     warmup_ratio: float = flag(0.03, help="fraction of the steps used for warm-up, rounded up", within=FRACTION)
@@ -315,6 +320,12 @@ class OptimizerConfig:
     max_steps: int | None = flag(None, help="number of steps; overrides --num_train_epochs", within=POSITIVE)
     num_train_epochs: float = flag(1.0, help="epochs, counted on the objective that needs more steps", within=POSITIVE)
     seed: int = flag(42, help="decides data order, initial adapters and dropout", within=SEED)
+
+    @property
+    def peak_rate(self) -> float:
+        """The learning rate, which is known once the settings are adapted to the base."""
+        assert self.learning_rate is not None
+        return self.learning_rate
 
 
 @dataclass(frozen=True)

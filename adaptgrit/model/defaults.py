@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from adaptgrit.config.flags import flatten, with_values
-from adaptgrit.config.settings import TrainConfig
+from adaptgrit.config.settings import DEFAULT_RATES, WIDEST_AT_FULL_RATE, TrainConfig
 from adaptgrit.errors import InputError
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
@@ -25,7 +25,7 @@ _TRAINING_DEFAULTS = {
 
 
 def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
-    """Return a run's settings with its base pinned, its lengths within the context, and no "auto" for embedding."""
+    """Return a run's settings with its base pinned, its lengths within the context, and no "auto" left."""
     base.check_vector_sizes(config.objective.matryoshka_dims, "--matryoshka_dims")
     embedding = fill_embedding_flags(flatten(config), _TRAINING_DEFAULTS, base, config.objective.embeds)
     # An instruction that the base brings is already in the base's format.
@@ -50,6 +50,9 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
         flags = ", --".join(too_long)
         logger.info("The model takes %d tokens at most, so that is the value of --%s.", base.max_positions, flags)
     bits = 4 if base.is_quantised else config.base.bits
+    if config.optimizer.learning_rate is None:
+        share = min(1.0, WIDEST_AT_FULL_RATE / base.config.get_text_config().hidden_size)
+        config = with_values(config, learning_rate=float(f"{DEFAULT_RATES[config.adapter.init] * share:.2g}"))
     return with_values(config, model=base.files.name, revision=base.files.revision, bits=bits, **too_long, **embedding)
 
 

@@ -117,10 +117,10 @@ def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]
 
 
 def _changed_flags(config: TrainConfig) -> dict[str, str]:
-    """Return the flags that differ from their defaults, and the learning rate, whose default depends on --init."""
+    """Return the flags that differ from their defaults."""
     declared = flags_of(TrainConfig)
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else repr(value).strip("'")
         for name, value in flatten(config).items()
-        if (value not in (declared[name].default, [], "") and name != "resume") or name == "learning_rate"
+        if value not in (declared[name].default, [], "") and name != "resume"
     }

@@ -1,68 +1,107 @@
-"""What the study asks. Rates are chosen on the validation rows, and all else is reported on the test rows."""
+"""What the study asks. Settings are chosen on validation rows, and test rows score the defaults and their baselines."""
 
-from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from adaptgrit.config.settings import DEFAULT_RATES
-from adaptgrit.runs.history import merit
-from benchmarks.study.trials import Scores, Trials
+from benchmarks.study.trials import Trial
 
-# The best rate, and the scores of those tried.
-Sweep = tuple[float, dict[float, Scores]]
-# A name, a rate, and the scores of each seed.
-Row = tuple[str, float | None, list[Scores]]
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+ENCODER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+_SEEDS = (1, 2, 3)
+# What each tuning run differs from.
+_CENTRE = {"learning_rate": 5e-3, "temperature": 0.05}
 
-RATES = (5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2, 2e-2)
-_LORA, _PISSA = {"init": "lora", "bits": 16}, {"init": "pissa", "bits": 16}
-# Each arm's flags, and the rate at which its search starts.
-ARMS: dict[str, tuple[dict[str, Any], float]] = {
-    "LoRA": (_LORA, 2e-3),
-    "LoRA, embedding only": (_LORA | {"mode": "embedding"}, 1e-3),
-    "LoRA, generative only": (_LORA | {"mode": "generative"}, 5e-3),
-    "LoRA, plain sum": (_LORA | {"loss_gen_factor": 1}, 2e-3),
-    "PiSSA": (_PISSA, 2e-4),
-    "LoRA, 4 bits": (_LORA | {"bits": 4}, 5e-3),
-    "PiSSA, 4 bits": (_PISSA | {"bits": 4}, 1e-3),
+
+@dataclass(frozen=True)
+class Row:
+    """A table's row, with a trial for each seed. It is compared with the row that is named `against`."""
+
+    name: str
+    trials: tuple[Trial, ...]
+    against: str | None = None
+
+
+def _tuning(task: str, common: dict[str, Any], changes: dict[str, dict[str, Any]]) -> list[Row]:
+    def trial(change: dict[str, Any]) -> tuple[Trial]:
+        return (Trial(task, "validation", "trained", SMALL, common | _CENTRE | change),)
+
+    centre = "LoRA at 0.005, temperature 0.05"
+    return [Row(centre, trial({})), *(Row(name, trial(change), centre) for name, change in changes.items())]
+
+
+def _rates(*rates: float, **flags: Any) -> dict[str, dict[str, Any]]:
+    method = ("PiSSA" if flags.get("init") == "pissa" else "LoRA") + (", 4 bits," if flags.get("bits") == 4 else "")
+    return {f"{method} at {rate:g}": flags | {"learning_rate": rate} for rate in rates}
+
+
+def _trained(task: str, model: str = SMALL, seeds: tuple[int, ...] = (1,), **options: Any) -> tuple[Trial, ...]:
+    mining, threads = options.pop("mining", {}), options.pop("threads", None)
+    return tuple(Trial(task, "test", "trained", model, options | {"seed": seed}, mining, threads) for seed in seeds)
+
+
+def _beside_baselines(task: str, against: str) -> list[Row]:
+    return [
+        Row("BM25", (Trial(task, "test", "bm25"),)),
+        Row("MiniLM", (Trial(task, "test", "encoder", ENCODER),)),
+        Row("SmolLM2-135M-Instruct", _trained(task), against),
+        Row("SmolLM2-360M-Instruct", _trained(task, LARGER), against),
+    ]
+
+
+def _unified(suffix: str, **options: Any) -> list[Row]:
+    specialists = [f"Embedding only{suffix}", f"Generative only{suffix}"]
+    return [
+        Row(specialists[0], _trained("xquad", mode="embedding", **options), f"Unified{suffix}"),
+        Row(specialists[1], _trained("xquad", mode="generative", **options), f"Unified{suffix}"),
+        Row(f"Unified{suffix}", _trained("xquad", **options)),
+    ]
+
+
+def _teacher() -> list[Row]:
+    flags = {"mode": "embedding", "train_group_size": 4, "passage_max_len": 128, "max_steps": 12, "seeds": _SEEDS}
+    plain = {"model": "bm25", "num_negatives": 3}
+    taught, first = plain | {"teacher": RERANKER}, "Negatives from BM25"
+    return [
+        Row(first, _trained("xquad", mining=plain, **flags)),
+        Row("Filtered by the teacher", _trained("xquad", mining=taught, **flags), first),
+        Row("Filtered, and distilled", _trained("xquad", mining=taught, distill_weight=1, **flags), first),
+    ]
+
+
+_TEMPERATURES = {f"Temperature {value}": {"temperature": value} for value in (0.02, 0.1)}
+_TUNED_ENCODER = Trial("banking77", "test", "tuned encoder", ENCODER, {"learning_rate": 1e-4})
+
+QUESTIONS: dict[str, list[Row]] = {
+    "tuning-xquad": _tuning(
+        "xquad",
+        {},
+        _rates(1e-3, 2e-3, 1e-2)
+        | _rates(5e-4, 1e-3, 2e-3, init="pissa")
+        | _rates(5e-3, bits=4)
+        | _TEMPERATURES
+        | {"Sink off": {"attention_sink": "off"}, "Plain sum of the losses": {"loss_gen_factor": 1}},
+    ),
+    "tuning-banking77": _tuning(
+        "banking77",
+        {"max_steps": 50},
+        _rates(2e-3, 1e-2)
+        | _TEMPERATURES
+        | {
+            "Sink off": {"attention_sink": "off"},
+            "Causal, last token": {"attn": "cccc", "pooling_method": "lasttoken"},
+            "Weighted mean": {"pooling_method": "weightedmean"},
+            "Batch 16, twice the steps": {"batch_size": 16, "max_steps": 100},
+            "Batch 64, half the steps": {"batch_size": 64, "max_steps": 25},
+            "AdamW's second beta at 0.95": {"adam_beta2": 0.95},
+        },
+    ),
+    "quickstart": [
+        Row(f"{name}, seed {seed}", _trained("quickstart", seeds=(seed,), threads=threads))
+        for name, threads in (("One thread", 1), ("Two threads", 2))
+        for seed in (1, 2, 3, 4, 5)
+    ],
+    "banking77": [Row("MiniLM, tuned", (_TUNED_ENCODER,)), *_beside_baselines("banking77", "MiniLM, tuned")],
+    "pubmedqa": _beside_baselines("pubmedqa", "BM25"),
+    "unified": [*_unified("", seeds=_SEEDS), *_unified(", 4 bits", bits=4)],
+    "teacher": _teacher(),
 }
-# Each is an arm with one change.
-_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
-    "LoRA": {"causal embedding": {"attn": "cccc"}, "default rate": {"learning_rate": DEFAULT_RATES["lora"]}},
-    "PiSSA": {"default rate": {"learning_rate": DEFAULT_RATES["pissa"]}},
-    "PiSSA, 4 bits": {"5 rounds": {"pissa_iters": 5}},
-}
-_UNTRAINED_METRIC = {"embedding": "loss_gen", "generative": "ndcg@10"}
-
-
-def sweep_arms(trials: Trials, seed: int) -> dict[str, Sweep]:
-    return {name: sweep_rates(trials, flags | {"seed": seed}, first) for name, (flags, first) in ARMS.items()}
-
-
-def sweep_rates(trials: Trials, flags: dict[str, Any], first_rate: float) -> Sweep:
-    """The search goes on until both neighbours of the best rate are worse. A specialist is judged on its own skill."""
-    untrained, best = trials.untrained("validation", bits=16), first_rate
-    found: dict[float, Scores] = {}
-    ignored = _UNTRAINED_METRIC.get(flags.get("mode", ""))
-    while untried := [rate for rate in _around(best) if rate not in found]:
-        for rate in untried:
-            scores = trials.trained("validation", **flags, learning_rate=rate)
-            found[rate] = {name: score for name, score in scores.items() if name != ignored}
-        best = max(found, key=lambda rate: merit(found[rate], untrained))
-    return best, dict(sorted(found.items()))
-
-
-def _around(rate: float) -> Sequence[float]:
-    return RATES[max(0, RATES.index(rate) - 1) : RATES.index(rate) + 2]
-
-
-def final_rows(trials: Trials, rates: dict[str, float], seeds: Sequence[int]) -> Iterator[Row]:
-    for bits in (16, 4):
-        yield "Untrained" + ", 4 bits" * (bits == 4), None, [trials.untrained("test", bits=bits)]
-    for arm, rate in rates.items():
-        flags = ARMS[arm][0] | {"learning_rate": rate}
-        yield arm, rate, [trials.trained("test", **flags, seed=seed) for seed in seeds]
-        for name, change in _VARIANTS.get(arm, {}).items():
-            varied = flags | change
-            by_seed = [trials.trained("test", **varied, seed=seed) for seed in seeds]
-            yield f"{arm}, {name}", varied["learning_rate"], by_seed
-        for base in ("trained", "original") if flags["bits"] == 4 else ():
-            yield f"{arm}, merged on the {base} base", rate, [trials.merged("test", base, **flags, seed=seeds[0])]

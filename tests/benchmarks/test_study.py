@@ -1,62 +1,58 @@
 """The study's logic, at toy size."""
 
-import math
-from types import SimpleNamespace
+import json
 
 import pytest
 
-from benchmarks.study.__main__ import run_study
-from benchmarks.study.questions import sweep_rates
-from benchmarks.study.trials import Trials, read_splits
+from benchmarks.study import trials
+from benchmarks.study.questions import QUESTIONS, Row
+from benchmarks.study.tables import format_table
+from benchmarks.study.tasks import read_task
+from benchmarks.study.trials import Study, Trial
 from tests.support import tiny
 
 
 @pytest.fixture
-def splits(tmp_path):
-    for name, rows in (("xquad", tiny.pair_rows), ("taskmaster", tiny.chat_rows)):
+def study(tmp_path):
+    for name, rows in (("xquad", tiny.pair_rows), ("taskmaster", tiny.chat_rows), ("banking77", tiny.pair_rows)):
         (tmp_path / name).mkdir()
         tiny.write_jsonl(tmp_path / name / "train.jsonl", rows(16))
         tiny.write_jsonl(tmp_path / name / "test.jsonl", rows(6, seed=1))
-    return read_splits(tmp_path)
+    return Study(tmp_path, tmp_path / "study")
 
 
-def test_validation_rows_are_not_trained_on(splits):
-    assert [[len(rows) for rows in splits[name]] for name in ("train", "validation")] == [[12, 14], [4, 2]]
-    assert not [row for rows in splits["validation"] for row in rows if any(row in each for each in splits["train"])]
+@pytest.mark.parametrize("name", ["xquad", "banking77"])
+def test_validation_rows_are_not_trained_on(name, study):
+    task = read_task(name, study.data)
+    assert task.held_out["validation"]
+    assert not [row for row in task.held_out["validation"] if any(row in source for source in task.train)]
 
 
-@pytest.mark.parametrize(
-    ("peak", "tried"),
-    [(1e-3, [5e-4, 1e-3, 2e-3]), (2e-4, [1e-4, 2e-4, 5e-4, 1e-3, 2e-3]), (2e-2, [5e-4, 1e-3, 2e-3, 5e-3, 1e-2, 2e-2])],
-)
-def test_the_sweep_follows_the_scores_until_the_best_is_enclosed(peak, tried):
-    trials = SimpleNamespace(
-        untrained=lambda *_, **__: {"loss_gen": 2},
-        trained=lambda _, learning_rate, **__: {"ndcg@10": 0.5, "loss_gen": abs(math.log(learning_rate / peak))},
-    )
-    best, found = sweep_rates(trials, {}, 1e-3)
-    assert (best, list(found)) == (peak, tried)
+def test_settings_are_varied_on_validation_rows_only():
+    for name, rows in QUESTIONS.items():
+        assert {trial.split for row in rows for trial in row.trials} == {"validation" if "tuning" in name else "test"}
+        assert {row.against for row in rows} <= {None, *(row.name for row in rows)}
 
 
-def test_a_specialist_is_judged_on_its_own_skill():
-    trials = SimpleNamespace(
-        untrained=lambda *_, **__: {"loss_gen": 2},
-        trained=lambda _, learning_rate, **__: {"ndcg@10": learning_rate, "loss_gen": 100 * learning_rate},
-    )
-    assert [sweep_rates(trials, {"mode": mode}, 1e-3)[0] for mode in ("embedding", "unified")] == [2e-2, 5e-5]
+def test_differences_are_paired_by_example_and_by_seed(study):
+    """Both vary widely, and the second row is 0.1 ahead on each, so a paired interval has no width."""
+    rows = []
+    for name, gain in (("first", 0), ("second", 0.1), ("unfinished", None)):
+        rows.append(Row(name, tuple(Trial("t", "test", "trained", name, {"seed": n}) for n in range(3)), "first"))
+        for seed, trial in enumerate(rows[-1].trials if gain is not None else ()):
+            values = [gain + seed / 10 + example / 20 for example in range(9)]
+            (path := study.folder / f"{trial.name}.json").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"scores": {"ndcg@10": [values, [1] * 9]}}))
+    assert format_table(study, rows).splitlines()[3:] == ["| second | 0.400 | +0.100 (+0.100 to +0.100) |"]
 
 
 @pytest.mark.slow
-def test_the_study_writes_its_table_and_repeats_no_work(llama, splits, tmp_path, monkeypatch):
-    common = {"model": str(llama), "max_steps": 1, "warmup_ratio": 0, "lora_r": 4, "passage_max_len": 32}
-    run_study(Trials(tmp_path / "study", splits, common), [1])
-    table = (tmp_path / "study" / "table.md").read_text()
-    assert len(table.splitlines()) == 19
-    assert (tmp_path / "study" / "rates.png").read_bytes().startswith(b"\x89PNG")
-
-    for command in ("train", "eval", "merge"):
-        monkeypatch.setattr(f"adaptgrit.{command}", lambda *_, **__: pytest.fail("work was repeated"))
-    run_study(Trials(tmp_path / "study", splits, common), [1])
-    assert (tmp_path / "study" / "table.md").read_text() == table
-    with pytest.raises(SystemExit, match="other settings"):
-        Trials(tmp_path / "study", splits, common | {"max_steps": 2})
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_a_trial_is_scored_and_never_repeated(split, llama, study, monkeypatch):
+    flags, mining = {"max_steps": 1, "lora_r": 4}, {"model": "bm25", "num_negatives": 1}
+    trial = Trial("xquad", split, "trained", str(llama), flags, mining)
+    monkeypatch.setattr(trials, "isolated", lambda function, *arguments: function(*arguments))
+    study.run_if_free(trial)
+    assert study.result(trial)["scores"].keys() == {"ndcg@10", "loss_gen"}
+    monkeypatch.setattr("adaptgrit.train", lambda **_: pytest.fail("work was repeated"))
+    study.run_if_free(trial)

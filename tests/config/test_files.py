@@ -2,9 +2,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from transformers import LlamaConfig
 
 from adaptgrit import InputError
 from adaptgrit.config.files import PRESETS, dump_config, preset_names, resolve_train_config
+from adaptgrit.model.defaults import adapt_to_base
+from adaptgrit.pretrained.base import open_base
 
 REQUIRED = {"model": "base", "train_data": "rows.jsonl", "output_dir": "run"}
 CLEAN = "learning_rate: 2e-5\nquery_instruction: für 1.50\nmax_steps: null\nresume: no\nlora_r: 8\n"
@@ -115,14 +118,17 @@ def test_a_resume_keeps_the_commit_only_for_the_same_repository(model, revision,
 
 
 @pytest.mark.parametrize(
-    ("content", "flags", "rate"),
+    ("content", "flags", "width", "rate"),
     [
-        ("", {}, 1e-3),
-        ("", {"init": "pissa"}, 2e-4),
-        ("init: gaussian\n", {}, 2e-4),
-        ("init: pissa\n", {"init": "lora"}, 1e-3),
-        ("learning_rate: 0\n", {"init": "pissa"}, 0),
+        ("", {}, 576, 3e-3),
+        ("", {"init": "pissa"}, 1024, 6e-4),
+        ("init: gaussian\n", {}, 2048, 3e-4),
+        ("init: pissa\n", {"init": "lora"}, 4096, 7.5e-4),
+        ("learning_rate: 0\n", {"init": "pissa"}, 576, 0),
+        ("learning_rate: 1e-3\n", {}, 4096, 1e-3),
     ],
 )
-def test_the_default_rate_follows_the_init(content, flags, rate, tmp_path):
-    assert read(tmp_path, content, **flags).optimizer.learning_rate == rate
+def test_the_default_rate_follows_the_init_and_the_width(content, flags, width, rate, tmp_path):
+    LlamaConfig(hidden_size=width).save_pretrained(tmp_path / "base")
+    config = adapt_to_base(read(tmp_path, content, **flags), open_base(str(tmp_path / "base")))
+    assert config.optimizer.learning_rate == rate

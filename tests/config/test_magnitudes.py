@@ -32,6 +32,7 @@ def test_no_flag_takes_a_number_that_is_not_finite():
         {"learning_rate": 1e39},
         {"loraplus_lr_ratio": 1e308},
         {"weight_decay": 1e308},
+        {"adam_epsilon": 1e-50},
         {"lora_alpha": 1e30},
         {"lora_alpha": 1e-45, "init": "pissa"},
         {"pissa_iters": 1e12, "init": "pissa", "bits": 4},

@@ -142,3 +142,12 @@ def test_work_is_balanced_by_tokens():
     shares = [World(rank, 2).local_share(lengths) for rank in (0, 1)]
     assert sorted(shares[0] + shares[1]) == list(range(8))
     assert abs(sum(lengths[i] for i in shares[0]) - sum(lengths[i] for i in shares[1])) <= 5
+
+
+@pytest.mark.parametrize("parallel", cases(["replicate", "shard"], keep=["shard"]))
+def test_the_attention_sink_is_that_of_one_process(parallel, flags, tmp_path):
+    flags |= {"model": tiny.save_model_with_sink(tmp_path / "base"), "use_dora": True, "learning_rate": 0}
+    alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"})
+    train_in(2, flags | {"parallel": parallel})
+    for name in ("sink", "factors"):
+        torch.testing.assert_close(stored(flags["output_dir"], 2, name), stored(alone.output_dir, 2, name))

@@ -3,7 +3,9 @@ from decimal import Decimal
 import pytest
 
 import adaptgrit
-from adaptgrit.evaluation.replies import final_number, plain_words
+from adaptgrit.dataset.tokenization.templates import built_in_templates
+from adaptgrit.evaluation.answers import final_number, plain_words
+from adaptgrit.inference.engine import Engine
 from tests.support import tiny
 
 
@@ -22,6 +24,71 @@ from tests.support import tiny
 )
 def test_the_final_number(text, number):
     assert final_number(text) == (number and Decimal(number))
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["1/4", "0.25", "so $\\frac{1}{4}$", "¼", "#### 2 / 8", "2.5e-1"],
+        ["-1 1/2", "\u22121.5", "-1½", "-3/2", "-\\dfrac{3}{2}"],
+        ["at 3:30", "3:30."],
+    ],
+)
+def test_a_compound_number_is_read_whole(spellings):
+    assert len({*map(final_number, spellings)}) == 1
+    assert final_number(spellings[0]) not in [*map(final_number, ["3/4", "4", "1/2", "2", "4:30", "30", "1/0"])]
+
+
+def call(name="water", **arguments):
+    return {"content": "", "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}]}
+
+
+@pytest.mark.parametrize(
+    ("template", "reference", "right", "wrong"),
+    [
+        (
+            "qwen3",
+            {"content": "Basil", "reasoning_content": "Hm."},
+            ["<think>\nMint? No.\n</think>\n\nbasil.", "Basil"],
+            ["<think>\nBasil\n</think>\n\nMint", "<think>\nBasil"],
+        ),
+        (
+            "plain",
+            {"content": "<think>Hm.</think>Basil"},
+            ["Let me see.</think> Basil", "Basil"],
+            ["<think>Hm.</think>"],
+        ),
+        (
+            "qwen2_5",
+            call(pot=1, plant="mint"),
+            ['Sure.\n<tool_call>\n{"arguments":{"plant":"mint","pot":1},"name":"water"}\n</tool_call>'],
+            ["", '<tool_call>\n{"name": "water", "arguments": {"pot": 2, "plant": "mint"}}\n</tool_call>'],
+        ),
+        (
+            "qwen3_6",
+            call(pot=1),
+            ["Hm.</think><tool_call>\n<function=water>\n<parameter=pot>\n1\n</parameter>\n</function>\n</tool_call>"],
+            ["</think><tool_call>\n<function=water>\n<parameter=pot>\n2\n</parameter>\n</function>\n</tool_call>"],
+        ),
+        (
+            "gptoss",
+            {"content": "Basil"},
+            ["<|channel|>analysis<|message|>Mint?<|end|><|start|>assistant<|channel|>final<|message|>Basil"],
+            ["<|channel|>analysis<|message|>Basil<|end|><|start|>assistant<|channel|>final<|message|>Mint"],
+        ),
+    ],
+)
+def test_the_answer_or_the_call_is_compared_and_not_the_reasoning(
+    template, reference, right, wrong, monkeypatch, tmp_path
+):
+    markers = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+    tokenizer = tiny.build_tokenizer(True, built_in_templates()[template].read_text(), tiny.SPECIAL_TOKENS + markers)
+    model = tiny.save_model(tmp_path / "model", "llama", tokenizer)
+    rows = [{"messages": [{"role": "user", "content": "which"}, {"role": "assistant"} | reference]}]
+    for replies, share in ((right, 1), (wrong, 0)):
+        ids = tokenizer(replies, add_special_tokens=False).input_ids
+        monkeypatch.setattr(Engine, "generate_ids", lambda *_, ids=ids: ids)
+        assert adaptgrit.eval(model, rows * len(replies), match="exact")["exact_match"] == share
 
 
 def test_case_and_outer_marks_do_not_count():

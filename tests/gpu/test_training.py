@@ -149,3 +149,15 @@ def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monk
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert f"Memory ran out in {when}" in caplog.text
     assert distance(*(stored(f, 2, "optimizer")["first_moment"] for f in (run.folder, expected.output_dir))) < 1e-4
+
+
+@pytest.mark.parametrize("option", ["plain", "nf4"])
+def test_a_run_keeps_the_sink_and_distils(option, flags, tmp_path):
+    rows = [row | {"pos_scores": [2.0], "neg_scores": [0.5]} for row in tiny.pair_rows()]
+    flags |= {"model": tiny.save_model_with_sink(tmp_path / "base"), "train_data": rows, "num_processes": 1}
+    flags |= {"bits": 4, "init": "pissa"} if option == "nf4" else {}
+    run = adaptgrit.train(**flags, distill_weight=1, merge_and_save=True)
+    assert (run.output_dir / "checkpoint-2" / "sink.safetensors").exists()
+    texts = [row["query"] for row in rows]
+    expected = adaptgrit.load(run.merged, dtype="fp32").encode(texts, convert_to_tensor=True)
+    assert distance(adaptgrit.load(run).encode(texts, convert_to_tensor=True), expected) < 0.03

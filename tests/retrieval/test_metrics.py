@@ -101,3 +101,13 @@ def test_eval_gives_the_scores_of_training(flags, cli):
     assert f"{run.after['loss_gen'] - run.before['loss_gen']:+.3f} [{low:+.3f}, {high:+.3f}]*\n" in table
     against_itself = cli("eval", run.output_dir, run.output_dir, eval_data=flags["train_data"])[1]
     assert "+0.000 [+0.000, +0.000]\n" in against_itself
+
+
+def test_a_query_that_is_in_the_corpus_does_not_find_itself(tmp_path):
+    """As in ArguAna. The second query is numbered after its own answer, which has to stay."""
+    texts = {"a": "red fox den", "b": "red fox", "c": "blue sea", "d": "blue sea wave"}
+    tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"_id": name, "text": text} for name, text in texts.items()])
+    tiny.write_jsonl(tmp_path / "queries.jsonl", [{"_id": name, "text": texts[name]} for name in "ac"])
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "qrels" / "test.tsv").write_text("query-id\tcorpus-id\tscore\na\tb\t1\nc\tc\t1\n")
+    assert adaptgrit.eval("bm25", tmp_path)["mrr@10"] == 1

@@ -85,13 +85,13 @@ class PlainObjective:
         }
         return F.normalize(pooled[pooling], dim=0)
 
-    def loss_emb(self, rows, query_instruction="", passage_instruction="", **options):
+    def loss_emb(self, rows, query_instruction="", passage_instruction="", temperature=0.05, **options):
         passages = list(dict.fromkeys(text for row in rows for text in row["pos"] + row.get("neg", [])))
         candidates = torch.stack([self.embed(text, instruction=passage_instruction, **options) for text in passages])
         losses = []
         for row in rows:
             others = {other["pos"][0] for other in rows if other["query"] == row["query"]} - {row["pos"][0]}
-            scores = candidates @ self.embed(row["query"], instruction=query_instruction, **options) / 0.02
+            scores = candidates @ self.embed(row["query"], instruction=query_instruction, **options) / temperature
             allowed = [index for index, text in enumerate(passages) if text not in others]
             losses.append(scores[allowed].logsumexp(0) - scores[passages.index(row["pos"][0])])
         return torch.stack(losses).mean()

@@ -33,8 +33,9 @@ def add_gradients(parameters, step):
 def test_flat_buffers_update_as_separate_tensors_do(name, monkeypatch):
     monkeypatch.setattr(flat, "_BUFFER_SIZE", 512)
     ours, theirs = matrices(), matrices()
-    optimizer = flat.FlatAdamW(ours, OptimizerConfig(weight_decay=0.1, max_grad_norm=2.0), name)
-    reference = REFERENCES[name](theirs, lr=0.01, weight_decay=0.1)
+    config = OptimizerConfig(weight_decay=0.1, max_grad_norm=2.0, adam_beta1=0.8, adam_beta2=0.95, adam_epsilon=1e-5)
+    optimizer = flat.FlatAdamW(ours, config, name)
+    reference = REFERENCES[name](theirs, lr=0.01, weight_decay=0.1, betas=(0.8, 0.95), eps=1e-5)
     for step in range(4):
         optimizer.gradients.zero_()
         reference.zero_grad()
