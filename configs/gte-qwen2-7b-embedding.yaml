@@ -5,6 +5,8 @@ bits: 4
 mode: embedding
 batch_size: 128
 train_group_size: 4
-learning_rate: 5e-5
+# The rate is that of E5-Mistral's LoRA of rank 16 (Wang et al. 2024), and the temperature is too.
+learning_rate: 1e-4
+temperature: 0.02
 save_steps: 100
 save_total_limit: 3

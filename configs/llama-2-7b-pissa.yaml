@@ -11,6 +11,7 @@ pissa_iters: 5
 lora_r: 128
 batch_size: 128
 generative_max_len: 512
+# The rate is the paper's (Meng et al. 2024).
 learning_rate: 2e-5
 lr_scheduler_type: cosine
 save_steps: 100

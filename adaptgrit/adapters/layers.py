@@ -83,25 +83,20 @@ class Adapters:
         self.layers = dict(sorted(self.layers.items()))
 
     @torch.no_grad()
-    def add_fixed_change(self, name: str, change: Factors) -> None:
-        """Add `change` to what a layer computes now. Under DoRA it goes inside the rescaling, as it will in PEFT."""
+    def add_fixed_change(self, name: str, change: Factors, is_stored: bool) -> None:
+        """Add `change` to what a layer computes now. Under DoRA it goes inside the rescaling, as it will in PEFT.
+
+        A stored change is in that form already.
+        """
         layer, live, scale = self.layers[name], self.factors[name], self.specs[name].scale
-        if live.magnitude is None:
-            self._attach_fixed_change(name, change)
-            return
-        rescaling = live.magnitude / row_norms(layer, live, scale)
-        self._attach_fixed_change(name, Factors(change.a, change.b / rescaling[:, None]))
-        live.magnitude.copy_(rescaling * row_norms(layer, live, scale))
-
-    def _attach_fixed_change(self, name: str, change: Factors) -> None:
-        layer = self.layers[name]
-        layer.fixed_change = self.fixed_changes[name] = change.to(self.factors[name].a.device)
-        layer.register_forward_hook(partial(add_change, layer.fixed_change), prepend=True)
-
-    def attach_fixed_changes(self, changes: Mapping[str, Factors]) -> None:
-        """Attach the stored `fixed_changes` of adapters whose own values are loaded next."""
-        for name, change in changes.items():
-            self._attach_fixed_change(name, change)
+        change = change.to(live.a.device)
+        if live.magnitude is not None:
+            rescaling = live.magnitude / row_norms(layer, live, scale)
+            change = change if is_stored else Factors(change.a, change.b / rescaling[:, None])
+        layer.fixed_change = self.fixed_changes[name] = change
+        layer.register_forward_hook(partial(add_change, change), prepend=True)
+        if live.magnitude is not None:
+            live.magnitude.copy_(rescaling * row_norms(layer, live, scale))
 
     def _register(self, name: str, initial: Factors, device: torch.device) -> Factors:
         """Make fp32 parameters of the initial factors, and list them in the order of their names."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.files import read_named_config
-from adaptgrit.config.flags import NOT_NEGATIVE, POSITIVE, Flag, flags_of
+from adaptgrit.config.flags import POSITIVE, Flag, flags_of
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.placement import find_placement
 from adaptgrit.errors import InputError
@@ -122,16 +122,6 @@ def _one_of(**rules: Rule) -> Rule:
     return lambda state, flag, value: rules.get(
         value.lower(), _refused("it has no counterpart", f"Use {' or '.join(rules)}")
     )(state, flag, value)
-
-
-def _fixed_at(usual: float) -> Rule:
-    """Return a rule that refuses every number except `usual`."""
-
-    def check(state: Translation, flag: str, value: str) -> None:
-        if Flag(flag, float, usual, "", NOT_NEGATIVE).convert(value) != usual:
-            _refused(f"it is fixed at {usual:g}", "Leave it out")(state, flag, value)
-
-    return check
 
 
 def _batch(state: Translation, flag: str, value: str) -> None:

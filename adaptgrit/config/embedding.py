@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from adaptgrit.config.flags import flatten
 from adaptgrit.config.settings import Pooling, TrainConfig, check_pooling
+from adaptgrit.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class EmbeddingSpec:
 
     def __post_init__(self) -> None:
         check_pooling(self.pooling_method, self.attn)
+        if self.sink_token and self.pooling_method == "cls":
+            raise InputError(
+                "--pooling_method cls would pool this model's attention sink, which is the same for every text.\n"
+                "Use another --pooling_method."
+            )
 
     @classmethod
     def of(cls, config: TrainConfig, sink_token: str | None = None) -> Self:

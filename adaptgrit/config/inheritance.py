@@ -17,7 +17,7 @@ _INHERITED_FROM_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
     *("model", "revision", "bits", "chat_template", "attn", "pooling_method", "embedding_template"),
     *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction", "learning_rate"),
-    "attention_sink",
+    *("attention_sink", "temperature"),
 }
 # A PEFT adapter continues at a low learning rate: whatever its label, its factors may be as large as PiSSA's.
 _PEFT_RATE = 2e-4
@@ -37,8 +37,9 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     try:
         if (folder / MANIFEST_FILE).is_file():
             settings = json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
-            if settings["mode"] == "generative" and settings.get("attention_sink") == "off":
-                # That run had no vectors, so the question is still open.
+            had_no_use = settings["mode"] == "generative" or settings["attn"] == "cccc"
+            if had_no_use and settings.get("attention_sink") == "off":
+                # That run had no bidirectional vectors, so the question is still open.
                 settings["attention_sink"] = "auto"
             values = {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
         elif (folder / PEFT_CONFIG).is_file():

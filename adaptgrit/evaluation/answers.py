@@ -13,25 +13,31 @@ from typing import Any
 
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\w))?"
 # A number with a sign, which may be a fraction with a whole part, or numbers joined as in 3:30, 2^10 or 24/12/2020.
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d+ (?=\d+/\d))?{_DECIMAL}(?:(?:[:^]|/| / )-?{_DECIMAL})*")
+_NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d{{1,3}} (?=\d+/\d))?{_DECIMAL}(?:[:^/]-?{_DECIMAL})*")
+_WRITTEN_FRACTION = re.compile(r"\\[dt]?frac\s*(\{[-\d.,\s]+\}|\d)\s*(\{[\d.,\s]+\}|\d)|[¼-¾⅐-⅞]")
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The text of the right reply, without its reasoning. A reply that calls tools also has their names."""
+    """The text of the right reply, without its reasoning. A reply that calls tools also has each name and arguments."""
 
     text: str
-    tool_names: tuple[str, ...] = ()
+    calls: tuple[tuple[str, Any], ...] = ()
 
     def is_matched_by(self, reply: str, match: str) -> bool:
         """Compare calls by their names and their JSON, or word by word if the template writes them otherwise."""
-        if not self.tool_names:
+        if not self.calls:
             normalise = final_number if match == "number" else plain_words
             return normalise(reply) == normalise(self.text)
-        if calls := _json_objects(self.text):
-            has_names = all(re.search(rf"{re.escape(name)}(?!\w)", reply) for name in self.tool_names)
-            return has_names and _json_objects(reply) == calls
-        return reply.split() == self.text.split()
+        objects = _json_objects(self.text)
+        if len(objects) == len(self.calls) and all(
+            arguments in (found, *found.values()) for found, (_, arguments) in zip(objects, self.calls, strict=True)
+        ):
+            has_names = all(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", reply) for name, _ in self.calls)
+            return has_names and _json_objects(reply) == objects
+        # Text may come before the calls, but no other call.
+        words, expected = reply.split(), self.text.split()
+        return words[-len(expected) :] == expected and words.count(expected[0]) == expected.count(expected[0])
 
 
 def without_reasoning(reply: str, closings: Sequence[str]) -> str:
@@ -47,12 +53,11 @@ def final_number(text: str) -> Fraction | str | None:
     A number after GSM8K's "####" marker is preferred, but only if it ends the line, because "####" also starts a
     Markdown heading. Otherwise the last number in the text is taken.
     """
-    text = re.sub(
-        r"\\[dt]?frac\{\s*(-?[\d.]+)\s*\}\{\s*([\d.]+)\s*\}|[¼-¾⅐-⅞]", _spell_fraction, text.replace("\u2212", "-")
-    )
+    text = _WRITTEN_FRACTION.sub(_spell_fraction, text.replace("\u2212", "-").replace("\u2044", "/"))
+    text = re.sub(r"(?<=\d)\)?[ \t]*/[ \t]*\(?(?=-?\d)", "/", text)
     if not (found := re.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1] or _NUMBER.findall(text)):
         return None
-    written = re.sub("[$,]", "", found[-1]).replace(" / ", "/")
+    written = re.sub("[$,]", "", found[-1])
     *whole, rest = written.removeprefix("-").split(" ")
     with suppress(ArithmeticError, ValueError):
         numerator, _, denominator = rest.partition("/")
@@ -72,7 +77,8 @@ def plain_words(text: str) -> list[str]:
 
 def _spell_fraction(match: re.Match[str]) -> str:
     """Write LaTeX's or Unicode's fraction with a slash, and apart from a whole number before it."""
-    spelled = f"{match[1]}/{match[2]}" if match[1] else unicodedata.normalize("NFKC", match[0]).replace("\u2044", "/")
+    parts = match.groups() if match[1] else unicodedata.normalize("NFKC", match[0]).split("\u2044")
+    spelled = "/".join(part.strip("{ }") for part in parts)
     return f" {spelled}" if match.string[: match.start()][-1:].isdigit() else spelled
 
 

@@ -60,6 +60,8 @@ def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
             rows.append(("BM25", None, _score_bm25(collections)))
             continue
         if kind == "encoder":
+            if conversations:
+                logger.info("%s runs in sentence-transformers, so it is scored on retrieval alone.", name)
             by_dim = _score_encoder(name, collections, config, track)
         else:
             by_dim = _score(candidates[name], collections, config, track)

@@ -67,7 +67,7 @@ def encode_questions(
             prompt, answer = example.prompt, Reference(without_reasoning(example.completion, [_END_OF_THINKING]))
         else:
             raise InputError(f"{row.place}: raw text has no answer to match.\nLeave --match out.")
-        if match == "number" and not answer.tool_names and final_number(answer.text) is None:
+        if match == "number" and not answer.calls and final_number(answer.text) is None:
             raise InputError(f"{row.place}: the reply holds no number.\nUse --match exact.")
         try:
             questions.append((encode_within_context(opened, prompt), answer))
@@ -87,7 +87,8 @@ def score_matches(
         replies = engine.generate_ids([questions[number][0] for number in batch], SamplingConfig(max_new_tokens))
         for number, reply in zip(batch, replies, strict=True):
             num_truncated += len(reply) >= max_new_tokens
-            matches[number] = questions[number][1].is_matched_by(_answer_in(reply, engine.opened), match)
+            prompt, reference = questions[number]
+            matches[number] = reference.is_matched_by(_answer_in(reply, engine.opened, prompt), match)
     if num_truncated:
         logger.warning("%d replies were cut by --max_new_tokens, and may have lost their answers.", num_truncated)
     return Score.mean_of(matches)
@@ -104,14 +105,17 @@ def _reference_of(example: Conversation, opened: OpenModel) -> Reference:
     transcript = opened.encoder.chat.transcribe(Conversation((*context, bare), example.tools), lambda _: False)[-1]
     ids = opened.encoder.backend.encode(transcript.text[slice(*transcript.replies[-1])]).ids
     text = _answer_in(ids, opened).removesuffix(opened.encoder.chat.terminator)
-    return Reference(text, tuple(call["function"]["name"] for call in calls))
+    return Reference(text, tuple((call["function"]["name"], call["function"]["arguments"]) for call in calls))
 
 
-def _answer_in(ids: list[int], opened: OpenModel) -> str:
+def _answer_in(ids: list[int], opened: OpenModel, prompt: Sequence[int] = ()) -> str:
     """Decode a reply without its reasoning. Special tokens go last, since one of them may be what ends that."""
     backend, closings = opened.encoder.backend, [_END_OF_THINKING]
     with suppress(InputError):
         closings += filter(None, [opened.encoder.chat.end_of_reasoning])
-    if (answer := without_reasoning(text := backend.decode(ids, skip_special_tokens=False), closings)) != text:
+    text = backend.decode(ids, skip_special_tokens=False)
+    # Some templates open the reasoning in the prompt.
+    opens_reasoning = backend.decode(prompt[-16:], skip_special_tokens=False).rstrip().endswith("<think>")
+    if (answer := without_reasoning(f"<think>{text}" if opens_reasoning else text, closings)) != text:
         ids = backend.encode(answer).ids
     return backend.decode(ids, skip_special_tokens=True)

@@ -3,6 +3,7 @@
 The examples are evenly spaced, and never picked by their result.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ import numpy as np
 
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import Data
+from adaptgrit.errors import summarise
 from adaptgrit.evaluation.baseline import describe_held_out
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
@@ -20,6 +22,8 @@ from adaptgrit.objectives.contrastive import Retrieved
 from adaptgrit.objectives.held_out import evenly_spaced
 from adaptgrit.objectives.sft import Sft
 from adaptgrit.pretrained.base import BaseModel
+
+logger = logging.getLogger(__name__)
 
 _NUM_ANSWERS = 2
 _NUM_CANDIDATES = 64
@@ -50,9 +54,12 @@ class ReportSampler:
             if isinstance(row, Retrieved)
         ]
         scores_replies = any(Sft.loss_name in each.scores for each in evaluations)
-        answers = (
-            sample_answers(model, self.data.held_out, self.base, self.stop_tokens) if model and scores_replies else []
-        )
+        answers = []
+        if model and scores_replies:
+            try:
+                answers = sample_answers(model, self.data.held_out, self.base, self.stop_tokens)
+            except Exception as error:
+                logger.warning("The report gets no samples of this step's answers (%s).", summarise(error))
         ndcg = next((each.scores["ndcg@10"] for each in evaluations if "ndcg@10" in each.scores), None)
         retrieval = ndcg and self._held_out | {"ndcg@10": ndcg.sums.tolist()}
         return {"retrievals": retrievals, "answers": answers, "retrieval": retrieval}

@@ -35,10 +35,6 @@ def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: 
             'print(model.similarity(model.encode_query("A question"), model.encode_document("A passage")))',
         ]
         notes = []
-        if manifest.sink_token:
-            notes.append(
-                f"each text must begin with `{manifest.sink_token}`, which only some tokenizers add themselves"
-            )
         if any(manifest.prompts.values()):
             notes.append("put its prompt from config_sentence_transformers.json before each text")
             if not objective.pool_instruction and objective.pooling_method != "lasttoken":
@@ -49,6 +45,8 @@ def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: 
             override = "" if objective.embeds_causally else """ --hf-overrides '{"is_causal": false}'"""
             title = f"Embed with vLLM ({'; '.join(notes)}):" if notes else "Embed with vLLM:"
             blocks[title] = [f"vllm serve {quoted} --runner pooling{override}"]
+            if token := manifest.sink_token:
+                blocks[title].append(f"# Begin each text with {token!r}, unless the tokenizer adds it.")
     return "\n\n".join(title + "\n\n" + _indent_as_code(lines) for title, lines in blocks.items())
 
 
@@ -66,7 +64,9 @@ def _describe_adapter_rank(checkpoint: Checkpoint) -> str:
     rank = max(spec.rank for spec in checkpoint.adapters.values()) * (2 if checkpoint.principal else 1)
     rank += bool(checkpoint.sink_changes)
     limit = next((limit for limit in _VLLM_RANK_LIMITS if limit >= rank), None)
-    return f"rank {rank}; " + (f"vLLM needs `--max-lora-rank {limit}`" if limit else "that is more than vLLM takes")
+    return f"rank {rank}; " + (
+        f"vLLM needs <code>--max-lora-rank {limit}</code>" if limit else "that is more than vLLM takes"
+    )
 
 
 def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, verification: Verification) -> None:

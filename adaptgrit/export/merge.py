@@ -8,13 +8,14 @@ import torch
 
 from adaptgrit.atomic import check_space
 from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES, pick_device
+from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError
 from adaptgrit.export.card import serving_commands, write_card
 from adaptgrit.export.pushing import check_repository, push_folder
 from adaptgrit.export.shards import write_shards
 from adaptgrit.export.sidecars import write_embedding_files, write_json, write_model_files
-from adaptgrit.export.target import RECORD_FILE, check_place, check_replaceable, standard_files
+from adaptgrit.export.target import check_place, check_replaceable, standard_files
 from adaptgrit.export.verification import Verification, verify_folder
 from adaptgrit.export.weights import WeightMerger
 from adaptgrit.model.spec import ModelSpec

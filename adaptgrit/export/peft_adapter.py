@@ -17,6 +17,15 @@ from adaptgrit.ownership import writing_recorded_folder
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import ADAPTER_FILES
 
+_SINK_NOTE = """This adapter's last rank keeps the base's attention sink under bidirectional attention.
+Every text that it embeds must begin with this token, unless the tokenizer adds it as its BOS:
+
+    {token}
+
+Chats need no such token. `adaptgrit train --init_from` knows the last rank by the metadata of the weights file, which
+PEFT's `save_pretrained` does not keep.
+"""
+
 
 def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:
     """Write what training changed as a PEFT adapter. PiSSA's has twice the rank, since it subtracts its start.
@@ -61,6 +70,8 @@ def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrain
                 matrix = tensors.pop(f"{PEFT_PREFIX}{embedding}.lora_{ours}.weight")
                 tensors[f"{PEFT_PREFIX}{embedding}.lora_embedding_{theirs}"] = matrix.T.contiguous()
         save_file(tensors, folder / PEFT_WEIGHTS, metadata=metadata)
+        if sink and sink.changes:
+            (folder / "README.md").write_text(_SINK_NOTE.format(token=sink.token), encoding="utf-8")
         as_trained(tokenizer, manifest).save_pretrained(folder)
 
 

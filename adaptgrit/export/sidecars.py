@@ -121,7 +121,9 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
     expected = encoder.encode_text(Text(PROBE_TEXTS[0]), max_length=2**16).tokens.ids.tolist()
     if tokenizer(PROBE_TEXTS[0])["input_ids"] == expected:
         return arguments
-    arguments |= {"add_bos_token": expected[0] == tokenizer.bos_token_id, "add_eos_token": pools_eos}
+    arguments |= {"add_bos_token": expected[0] == tokenizer.bos_token_id, "add_eos_token": bool(encoder.trailing)}
+    if encoder.trailing and encoder.trailing[-1] != tokenizer.eos_token_id:
+        arguments["eos_token"] = tokenizer.convert_ids_to_tokens(encoder.trailing[-1])
     if manifest.sink_token and not encoder.leading:
         # As a BOS, the token also comes before a caller's own prompt, which a stored prompt would not.
         arguments |= {"bos_token": manifest.sink_token, "add_bos_token": True}

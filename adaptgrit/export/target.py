@@ -4,11 +4,10 @@ import glob
 import os
 from pathlib import Path
 
+from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.errors import InputError
 from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours
 from adaptgrit.pretrained.base import BaseModel
-
-RECORD_FILE = "adaptgrit_merge.json"
 
 _STANDARD_FILES = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),

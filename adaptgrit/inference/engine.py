@@ -24,6 +24,7 @@ from adaptgrit.model.build import build_model
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import BaseWeightLoader
+from adaptgrit.model.sink import add_fixed_changes
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
@@ -154,7 +155,7 @@ def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritMo
     built = build_model(spec, BaseWeightLoader(spec, weights, init, device), track=track)
     if source and stored:
         check_same_base(stored.manifest, spec.base, weights.fingerprint, "--base_model")
-        built.adapters.attach_fixed_changes(stored.sink_changes)
+        add_fixed_changes(built.model, built.adapters, stored.sink_changes, are_stored=True)
         built.adapters.load(stored.factors, stored.added_rows)
         check_rebuilt(built.model, stored, source)
     return built.model, weights.has_head

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,16 +59,18 @@ def _kind_of(name: str, flags: LoadConfig) -> ModelKind:
     if (path / MANIFEST_FILE).is_file():
         return "decoder"
     folder = locate_model(name, flags.revision, config_files=("config.json", "modules.json")).folder
+    declared = _read_object(folder / "config_sentence_transformers.json").get("model_type", "SentenceTransformer")
+    config = _read_object(folder / "config.json")
+    family, classes = config.get("model_type"), config.get("architectures") or []
+    if declared == "CrossEncoder" or any(each.endswith("ForSequenceClassification") for each in classes):
+        return "cross-encoder"
+    if declared != "SentenceTransformer":
+        raise InputError(f"{name} is a {declared}.\nGive a model that embeds a text as one dense vector.")
     if not (folder / "config.json").is_file():
         return "encoder"
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        family, classes = config["model_type"], config.get("architectures") or []
-    except (ValueError, KeyError, TypeError):
+    if family is None:
         # Opening it as a decoder says what is wrong.
         return "decoder"
-    if any(each.endswith("ForSequenceClassification") for each in classes):
-        return "cross-encoder"
     if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder"):
         return "encoder"
     if not (found := read_conventions(folder)):
@@ -76,7 +78,15 @@ def _kind_of(name: str, flags: LoadConfig) -> ModelKind:
     needs_its_modules = flags.pooling_method == "auto" and (
         found["unsupported"] or found["pooling_method"] not in POOLING_KEYS
     )
-    return "encoder" if needs_its_modules or family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else "decoder"
+    generates = family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in (config.get("auto_map") or {})
+    return "decoder" if generates and not needs_its_modules else "encoder"
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    """Return a file's JSON object, or {} if there is none. Whoever loads the model reports a damaged file."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
 from adaptgrit.config.embedding import EmbeddingSpec
-from adaptgrit.config.filenames import MANIFEST_FILE
+from adaptgrit.config.filenames import MANIFEST_FILE, RECORD_FILE
 from adaptgrit.config.flags import convert_values, flatten
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
@@ -17,7 +17,6 @@ from adaptgrit.dataset.examples import BadRow, Conversation, Text
 from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
 from adaptgrit.dataset.tokenization.templates import resolve_template
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.export.target import RECORD_FILE
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.model.defaults import fill_embedding_flags, lengths_past_context
 from adaptgrit.model.spec import ModelSpec

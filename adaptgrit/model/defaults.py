@@ -1,10 +1,13 @@
 """Resolves the settings that depend on the base model."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import DEFAULT_RATES, WIDEST_AT_FULL_RATE, TrainConfig
 from adaptgrit.errors import InputError
@@ -68,7 +71,9 @@ def sink_obstacle(config: TrainConfig) -> str | None:
 
 
 def sink_token_of_base(base: BaseModel) -> str | None:
-    """Return the token that the base's sentence-transformers files put before each text, as a merge of ours may."""
+    """Return the token that begins the base's texts, by its merge record or its sentence-transformers files."""
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads((base.files.folder / RECORD_FILE).read_bytes()).get("sink_token")
     return read_conventions(base.files.folder).get("sink_token")
 
 

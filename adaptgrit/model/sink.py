@@ -1,6 +1,6 @@
 """Keeps a loaded model's attention sink under bidirectional attention, and checks the result. See `adapters.sink`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -70,8 +70,7 @@ class SinkKeeper:
         drift_without = self._drift(self.plain_encoder, depth)
         if only_if_needed and drift_without <= _MAX_DRIFT:
             raise SinkNotKept("the base keeps it unaided", is_needless=True)
-        changes = self.world.gather(self._fit(depth))[0]
-        changes = {name: change.to(self.model.device) for name, change in changes.items()}
+        changes = {name: self._of_main_rank(change) for name, change in self._fit(depth).items()}
         loss_before = self._chat_loss()
         with hooking({self.adapters.layers[name]: partial(add_change, change) for name, change in changes.items()}):
             drift, loss = self._drift(self.encoder, depth), self._chat_loss()
@@ -80,7 +79,7 @@ class SinkKeeper:
         loss_change = loss / loss_before - 1 if loss and loss_before else None
         if loss_change and not abs(loss_change) <= _MAX_CHAT_LOSS_CHANGE:
             raise SinkNotKept(f"the change to the queries would move the loss on chats by {loss_change:+.1%}")
-        self._commit(changes)
+        add_fixed_changes(self.model, self.adapters, changes, are_stored=False)
         return SinkCheck(drift_without, drift, loss_change)
 
     def _locate_sink(self) -> tuple[int, float]:
@@ -138,15 +137,9 @@ class SinkKeeper:
         losses = [self.model.sequence_losses(pack(microbatch, self.model.device)) for microbatch in microbatches]
         return self.world.gather(float(torch.cat(losses).sum()))[0]
 
-    def _commit(self, changes: dict[str, Factors]) -> None:
-        """Add the changes from within a forward pass, since DoRA reads weights that may be sharded at other times."""
-        layers = self.adapters.layers
-
-        def commit(name: str, *_: object) -> None:
-            self.adapters.add_fixed_change(name, changes[name])
-
-        with hooking({layers[name]: partial(commit, name) for name in changes}):
-            self.model.hidden_states(pack([Tokens.masked_from([0], 0)], self.model.device), causal=True)
+    def _of_main_rank(self, change: Factors) -> Factors:
+        own = (tensor if self.world.is_main else torch.zeros_like(tensor) for tensor in (change.a, change.b))
+        return Factors(*(self.world.sum_(tensor.contiguous()) for tensor in own)).to(self.model.device)
 
     def _encode(self, encoder: Encoder, texts: Sequence[str]) -> list[Tokens]:
         return [encoder.encode_prefixed("", text, self._max_length, takes_any=True).tokens for text in texts]
@@ -154,3 +147,18 @@ class SinkKeeper:
     @property
     def _max_length(self) -> int:
         return min(MICROBATCH_TOKENS, getattr(self.model.config, "max_position_embeddings", None) or MICROBATCH_TOKENS)
+
+
+@torch.no_grad()
+def add_fixed_changes(model: GritModel, adapters: Adapters, changes: Mapping[str, Factors], are_stored: bool) -> None:
+    """Add changes to the adapters from within a forward pass, since DoRA reads weights that may be sharded otherwise.
+
+    Stored ones are added to the initial adapters, before their trained values are loaded.
+    """
+
+    def add(name: str, *_: object) -> None:
+        adapters.add_fixed_change(name, changes[name], are_stored)
+
+    if changes:
+        with hooking({adapters.layers[name]: partial(add, name) for name in changes}):
+            model.hidden_states(pack([Tokens.masked_from([0], 0)], model.device), causal=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,6 +25,9 @@ from adaptgrit.training.balancing import GradientBalancer
 from adaptgrit.training.loss_scale import LossScaler
 from adaptgrit.training.memory import MemoryManager
 from adaptgrit.training.optimizer import FlatAdamW
+
+# A plan for embedding has no room for logits, so conversations run in small micro-batches.
+_MAX_CHAT_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,16 @@ class TrainModule:
         return self.memory.retrying(lambda: [*map(evaluate_on, self.objectives)], "evaluation")
 
     def mean_token_loss(self, sequences: list[Tokens]) -> float:
-        """Return the loss of a few short conversations. They run about one at a time, whatever the run trains."""
-        runner = ValidationRunner(self.model, self.world, max(map(len, sequences)), nullcontext, untracked)
-        return self.memory.retrying(lambda: evaluate_loss(runner, [Window(sequences)]).value, "evaluation")
+        """Return the loss of a few short conversations, whatever the run trains, under its last objective's plan."""
+        name = list(self.objectives)[-1]
+        running = partial(self.memory.running, name)
+
+        def evaluate() -> float:
+            max_tokens = max(min(self.memory.plans[name].max_tokens, _MAX_CHAT_TOKENS), *map(len, sequences))
+            runner = ValidationRunner(self.model, self.world, max_tokens, running, untracked)
+            return evaluate_loss(runner, [Window(sequences)]).value
+
+        return self.memory.retrying(evaluate, "evaluation")
 
     @property
     def peak_memory_bytes(self) -> int:

@@ -63,7 +63,8 @@ class Validator:
     def evaluate(self) -> Validation:
         """Evaluate the model as it is, and record nothing."""
         trim_allocators()
-        evaluations, world = self.module.evaluate(self.held_out, self.track), self.module.world
+        world = self.module.world
+        evaluations = self.module.evaluate(self.held_out, self.track) if self.held_out.parts else []
         # Ranks act on the scores, so all take those of rank 0.
         scores = world.gather({name: score.value for each in evaluations for name, score in each.scores.items()})[0]
         chat_loss = self.module.mean_token_loss(self.general_chats) if self.general_chats else None
@@ -90,4 +91,4 @@ def _without_samples_on_failure() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logger.warning("The report gets no samples of this step (%s).", summarise(error))
+        logger.warning("The report gets no samples or baseline of this step (%s).", summarise(error))

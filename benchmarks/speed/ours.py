@@ -17,7 +17,17 @@ from adaptgrit.progress import untracked
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.setup.build import set_up_trainer
 from adaptgrit.training.setup.job import prepare_job
-from benchmarks.speed.work import LEARNING_RATE, NUM_WARM_UP_ROWS, RANK, Timing, Work, compute_dtype, matmul_rate, now
+from benchmarks.speed.work import (
+    LEARNING_RATE,
+    NUM_WARM_UP_ROWS,
+    RANK,
+    TEMPERATURE,
+    Timing,
+    Work,
+    compute_dtype,
+    matmul_rate,
+    now,
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,9 @@ def settings_of(work: Work, output_dir: str, **flags: Any) -> TrainConfig:
         "batch_size": max(len(work.pairs), len(work.chats)),
         "lora_r": RANK,
         "learning_rate": LEARNING_RATE,
+        "temperature": TEMPERATURE,
+        # The peers have no sink token, and both sides must train on the same tokens.
+        "attention_sink": "off",
         "max_steps": work.num_steps,
         "output_dir": output_dir,
     }

@@ -56,7 +56,7 @@ def test_a_transformers_command(train):
         --fsdp "full_shard auto_wrap" --fsdp_transformer_layer_cls_to_wrap NoSuchLayer --deepspeed ds.json
         --optim paged_adamw_32bit --report_to none""")
     assert_settings(settings, batch_size=4, dtype="bf16", tf32=True, parallel="shard", optim="paged_adamw_32bit")
-    assert [line["learning_rate"] for line in steps_of(Path("run"))] == pytest.approx([0, 5e-4, 1e-3, 5e-4])
+    assert [line["learning_rate"] for line in steps_of(Path("run"))] == pytest.approx([0, 1.5e-3, 3e-3, 1.5e-3])
     assert sorted(path.name for path in Path("run").glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
     assert re.findall(r"Held out, at step (\d)", errors) == ["0", "2", "4"]
     assert "names no adapter" in errors
@@ -179,7 +179,6 @@ def test_the_batch_counts_every_process(monkeypatch):
         ("--batch_size 3 --per_device_train_batch_size 2", "means --batch_size 2"),
         ("--init_weights loftq", "Use true or gaussian or pissa"),
         ("--resume_from_checkpoint elsewhere/checkpoint-5", "--init_from"),
-        ("--adam_beta2 0.95", "fixed at 0.999"),
         ("--optim adafactor", "one of auto"),
         ("--dataset_split test", "goes with --data_path"),
         ("""--deepspeed '{"optimizer": {"params": {"lr": 3e-5}}}'""", "its optimizer has values of its own"),

@@ -29,7 +29,19 @@ def test_the_final_number(text, number):
 @pytest.mark.parametrize(
     "spellings",
     [
-        ["1/4", "0.25", "so $\\frac{1}{4}$", "¼", "#### 2 / 8", "2.5e-1"],
+        [
+            "1/4",
+            "0.25",
+            "so $\\frac{1}{4}$",
+            "¼",
+            "#### 2 / 8",
+            "1 /4",
+            "(1)/(4)",
+            "1\u20444",
+            "\\frac14",
+            "in 2020 1/4",
+            "2.5e-1",
+        ],
         ["-1 1/2", "\u22121.5", "-1½", "-3/2", "-\\dfrac{3}{2}"],
         ["at 3:30", "3:30."],
     ],
@@ -37,6 +49,12 @@ def test_the_final_number(text, number):
 def test_a_compound_number_is_read_whole(spellings):
     assert len({*map(final_number, spellings)}) == 1
     assert final_number(spellings[0]) not in [*map(final_number, ["3/4", "4", "1/2", "2", "4:30", "30", "1/0"])]
+
+
+XML_CALL = (
+    "<tool_call>\n<function=water>\n<parameter=pot>\n{}\n</parameter>\n"
+    '<parameter=options>\n{{"a": 1}}\n</parameter>\n</function>\n</tool_call>'
+)
 
 
 def call(name="water", **arguments):
@@ -70,6 +88,13 @@ def call(name="water", **arguments):
             ["Hm.</think><tool_call>\n<function=water>\n<parameter=pot>\n1\n</parameter>\n</function>\n</tool_call>"],
             ["</think><tool_call>\n<function=water>\n<parameter=pot>\n2\n</parameter>\n</function>\n</tool_call>"],
         ),
+        (
+            "qwen3_6",
+            call(pot=1, options={"a": 1}),
+            [f"Hm.</think>I will.\n{XML_CALL.format(1)}"],
+            [f"</think>{XML_CALL.format(2)}", f"</think>{XML_CALL.format(2)}\n{XML_CALL.format(1)}"],
+        ),
+        ("qwen3_6", {"content": "Basil"}, ["Mint?</think>Basil"], ["Basil"]),
         (
             "gptoss",
             {"content": "Basil"},

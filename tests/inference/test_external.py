@@ -145,3 +145,14 @@ def test_models_that_cannot_do_the_job_are_refused(encoder, reranker, data_files
     monkeypatch.setattr(external, "find_spec", lambda _: None)
     assert "adaptgrit[baselines]" in refusal("mine", encoder, **mining)
     assert not mining["output"].exists()
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"), [("CrossEncoder", "cannot search"), ("SparseEncoder", "dense vector")]
+)
+def test_a_model_is_what_its_sentence_transformers_files_declare(
+    declared, message, llama, data_files, refusal, tmp_path
+):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "config_sentence_transformers.json").write_text(json.dumps({"model_type": declared}))
+    assert message in refusal("eval", folder, eval_data=data_files)

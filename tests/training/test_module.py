@@ -123,7 +123,7 @@ def test_loss_emb_equals_sentence_transformers(flags):
     encoder = SentenceTransformer(modules=[transformer, Pooling(32, "mean")], device="cpu")
     rows = tiny.pair_rows()
     columns = [[row["query"] for row in rows], *([row[name][0] for row in rows] for name in ("pos", "neg"))]
-    expected = MultipleNegativesRankingLoss(encoder, scale=50)([encoder.preprocess(texts) for texts in columns], None)
+    expected = MultipleNegativesRankingLoss(encoder, scale=20)([encoder.preprocess(texts) for texts in columns], None)
 
     run = start_run(**flags, mode="embedding", attn="cccc")
     assert compute_gradients(run, run.job.schedule.batch(1))[0] == pytest.approx(expected.item(), rel=EXACT)

@@ -32,7 +32,7 @@ def test_the_run_folder(flags):
         **flags | {"max_steps": 5}, save_steps=2, save_total_limit=2, loss_gen_factor=0.5
     ).output_dir
     names = {"adaptgrit.json", "config.yaml", "metrics.jsonl", "adapter", "checkpoint-4", "checkpoint-5", "report.html"}
-    assert {path.name for path in folder.iterdir()} == names
+    assert {path.name for path in folder.iterdir()} == names | {"samples.json"}
     assert json.loads((folder / "adaptgrit.json").read_text())["format_version"] == 1
     lines = tiny.read_jsonl(folder / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]

@@ -76,7 +76,7 @@ def test_a_run_stops_early_and_keeps_its_best(flags, cli, monkeypatch):
 def test_matryoshka_is_the_mean_of_sentence_transformers_losses(flags, refusal):
     run = start_run(**flags, matryoshka_dims=[8, 16], mode="embedding")
     queries, passages = torch.nn.functional.normalize(torch.randn(2, 6, 32), dim=-1)
-    stock = losses.MultipleNegativesRankingLoss(None, scale=50)
+    stock = losses.MultipleNegativesRankingLoss(None, scale=20)
     parts = [stock.compute_loss_from_embeddings([queries[:, :n], passages[:, :n]], None) for n in (8, 16, 32)]
     found = contrastive_loss(queries, passages, range(6), [], 0.05, run.config.objective.matryoshka_dims)
     assert found.item() == pytest.approx(sum(parts).item() / 3, rel=1e-5)

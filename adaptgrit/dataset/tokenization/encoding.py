@@ -73,10 +73,10 @@ class Encoder:
         text_indices = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         self.leading: list[int] = sample.ids[: text_indices[0]]
         self._text_leading = self.leading or ([tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else [])
-        self._trailing: list[int] = sample.ids[text_indices[-1] + 1 :]
+        self.trailing: list[int] = sample.ids[text_indices[-1] + 1 :]
         # A tokenizer that ends texts itself may do so with another token than its EOS, as Qwen3-Embedding's does.
-        if pools_eos and not self._trailing:
-            self._trailing.append(self.eos)
+        if pools_eos and not self.trailing:
+            self.trailing.append(self.eos)
         # The post-processor has nothing more to add, and some trim spaces off the offsets that masks are made from.
         self.backend.post_processor = None
         self._prefix_length = lru_cache(maxsize=1024)(self._count_prefix)
@@ -111,7 +111,7 @@ class Encoder:
             self.backend.to_str(),
             self.leading,
             self._text_leading,
-            self._trailing,
+            self.trailing,
             special,
             self.template,
             instructions,
@@ -157,7 +157,7 @@ class Encoder:
         """
         excerpt = self.excerpt(whole := prefix + text, max_length)
         body = self.backend.encode(excerpt, add_special_tokens=False).ids
-        room = max(0, max_length - len(self._text_leading) - len(self._trailing))
+        room = max(0, max_length - len(self._text_leading) - len(self.trailing))
         num_prefix = self._prefix_length(self.excerpt(prefix, max_length))
         if room <= num_prefix:
             raise BadRow(
@@ -167,15 +167,15 @@ class Encoder:
         num_unpooled = 0 if self._pools_instruction else num_prefix
         if len(body) <= num_unpooled:
             if takes_any:
-                ids = self._text_leading + body + self._trailing or [self.eos]
+                ids = self._text_leading + body + self.trailing or [self.eos]
                 return Encoded(Tokens.masked_from(ids, 0), len(ids))
             remedy = "Lengthen it"
             if prefix:
                 remedy += ", or end --instruction_separator with a newline"
             raise BadRow(f"the text {quoted(text)} has no token of its own to pool", remedy)
         start = len(self._text_leading) + num_unpooled if num_unpooled else 0
-        tokens = Tokens.masked_from(self._text_leading + body[:room] + self._trailing, start)
-        return Encoded.from_excerpt(tokens, len(self._text_leading) + len(body) + len(self._trailing), excerpt, whole)
+        tokens = Tokens.masked_from(self._text_leading + body[:room] + self.trailing, start)
+        return Encoded.from_excerpt(tokens, len(self._text_leading) + len(body) + len(self.trailing), excerpt, whole)
 
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
         """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""

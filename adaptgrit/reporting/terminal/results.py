@@ -23,7 +23,7 @@ def format_training(result: TrainResult) -> str:
         lines += ["", f"{'held out':<12}{'before':>8}{'after':>8}"]
         lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
     if retrieval := result.findings.get("retrieval"):
-        lines += ["", *_format_retrieval(retrieval)]
+        lines += ["", *_format_retrieval(retrieval, result.num_steps)]
     if notes := result.findings.get("notes"):
         lines += ["", *notes]
     best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
@@ -36,10 +36,10 @@ def format_training(result: TrainResult) -> str:
     return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
 
 
-def _format_retrieval(found: dict[str, Any]) -> list[str]:
+def _format_retrieval(found: dict[str, Any], step: int) -> list[str]:
     """Return the lines that set nDCG@10 beside BM25's, and name the queries that lost most."""
     lines = [
-        f"{found['num_queries']:,} queries, {found['num_passages']:,} passages",
+        f"{found['num_queries']:,} queries, {found['num_passages']:,} passages, at step {step:,}",
         f"{'':<8}{'ndcg@10 [95% interval]':<25}after, less this row",
     ]
     for name, score in found["ndcg@10"].items():

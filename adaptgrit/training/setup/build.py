@@ -18,6 +18,7 @@ from adaptgrit.model.build import AdaptedModel, build_model
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import BaseWeightLoader
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs
+from adaptgrit.model.sink import add_fixed_changes
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner, Plans
 from adaptgrit.planning.machine import Machine, remeasured, tightest
@@ -153,7 +154,7 @@ def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedMod
         )
     world.require_same(weights.fingerprint, "the base's weights", "Give every node the same model")
     if earlier and earlier.sink:
-        built.adapters.attach_fixed_changes(earlier.sink.changes)
+        add_fixed_changes(built.model, built.adapters, earlier.sink.changes, are_stored=True)
     if start := run.warm_start:
         if start.manifest:
             check_same_base(start.manifest, spec.base, weights.fingerprint)

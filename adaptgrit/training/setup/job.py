@@ -89,12 +89,12 @@ def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: T
         init_from=config.adapter.init_from and str(Path(config.adapter.init_from).expanduser().absolute()),
     )
     template = resolve_template(config.data.chat_template, base.tokenizer)
-    sink_token = sink_token_of_base(base) if config.objective.embeds else None
+    sink_token = sink_token_of_base(base)
     if not (sink_token or config.objective.attention_sink == "off" or sink_obstacle(config)):
         sink_token = choose_sink_token(base.tokenizer, template)
     job = _tokenise(config, sources, base, template, sink_token, track)
     # Only the rows tell whether a run of --mode auto embeds anything.
-    return job if job.config.objective.embeds else replace(job, sink_token=None)
+    return job if job.config.objective.embeds else replace(job, sink_token=sink_token_of_base(base))
 
 
 def with_sink(job: Job, setting: str, token: str | None, track: Track) -> Job:

@@ -34,6 +34,11 @@ def plan_sink(job: Job, stored: Checkpoint | None, warm_start: WarmStart | None,
         setting = "off" if asked == "auto" or stored.manifest.sink_failure else asked
         return with_sink(job, setting, stored.manifest.sink_token, track)
     if not (obstacle := sink_obstacle(job.config)):
+        if warm_start and asked == "off" and not job.sink_token:
+            logger.info(
+                "These adapters record no attention sink, so it stays off and their vectors hold. If they have not "
+                "learned to retrieve yet, --attention_sink auto trains better."
+            )
         return job
     if asked == "keep":
         raise InputError(f"--attention_sink keep has no use here: {obstacle}.\nLeave it out.")

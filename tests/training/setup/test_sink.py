@@ -11,6 +11,7 @@ import yaml
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
+from tokenizers import processors
 from transformers import AutoTokenizer
 
 import adaptgrit
@@ -114,7 +115,7 @@ def test_sentence_transformers_gives_our_vectors_on_every_call(kept):
     folder = kept.merged.output_dir
     assert distance(torch.from_numpy(theirs.encode(TEXTS)), stock_vectors(load_stock(folder), folder)) < 1e-4
     assert 0 not in AutoTokenizer.from_pretrained(folder)("basil").input_ids
-    assert "rank 9; vLLM needs `--max-lora-rank 16`" in (folder / "README.md").read_text()
+    assert "rank 9; vLLM needs <code>--max-lora-rank 16</code>" in (folder / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -180,6 +181,38 @@ def test_a_merge_as_the_next_base_keeps_its_token_and_needs_no_change(kept, flag
     run = adaptgrit.train(**flags | {"model": kept.merged, "learning_rate": 0, "max_steps": 1}, merge_and_save=True)
     assert not list(run.output_dir.rglob("sink.safetensors"))
     assert distance(our_vectors(run.merged), our_vectors(kept)) < 1e-4
+
+
+@pytest.mark.parametrize("options", cases([{"mode": "generative"}, {"attention_sink": "off"}], []), ids=str)
+def test_a_merge_without_embedding_files_still_brings_its_token(options, kept, flags, tmp_path):
+    merged = adaptgrit.merge(kept, tmp_path / "merged", chat_only=True)
+    run = adaptgrit.train(**flags | options | {"model": merged, "learning_rate": 0, "max_steps": 1})
+    assert distance(our_vectors(run), our_vectors(kept)) < 1e-4
+
+
+def test_a_tokenizer_that_ends_texts_itself_keeps_doing_so(flags, tmp_path):
+    tokenizer = tiny.build_tokenizer(adds_bos=False)
+    ending = processors.TemplateProcessing(single="$A <|im_end|>", special_tokens=[("<|im_end|>", 3)])
+    tokenizer.backend_tokenizer.post_processor = ending
+    flags["model"] = tiny.save_model_with_sink(tmp_path / "base", tokenizer=tokenizer)
+    run = adaptgrit.train(**flags, merge_and_save=True)
+    assert setting_of(run.output_dir) == "keep"
+    theirs = SentenceTransformer(str(run.merged.output_dir))
+    assert distance(theirs.encode(TEXTS, convert_to_tensor=True), our_vectors(run)) < 1e-4
+
+
+def test_the_sink_itself_cannot_be_pooled(kept, data_files, refusal, tmp_path):
+    assert "same for every text" in refusal("eval", kept.output_dir, eval_data=data_files, pooling_method="cls")
+    flags = {"init_from": kept.output_dir, "train_data": data_files, "output_dir": tmp_path}
+    assert "same for every text" in refusal("train", **flags, pooling_method="cls")
+
+
+@pytest.mark.slow
+def test_a_resumed_dora_run_scores_the_untrained_model_as_a_new_run_does(flags, tmp_path):
+    flags["use_dora"], held_out = True, tiny.chat_rows(3, 1)
+    adaptgrit.train(**flags)
+    fresh = adaptgrit.train(**flags | {"output_dir": tmp_path / "fresh"}, eval_data=held_out)
+    assert adaptgrit.train(**flags, eval_data=held_out, resume=True).before == pytest.approx(fresh.before, rel=1e-6)
 
 
 def test_a_resumed_run_is_the_uninterrupted_one(kept, tmp_path):
