@@ -10,8 +10,6 @@ ENCODER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-
 _SEEDS = (1, 2, 3)
 # What each tuning run differs from.
 _CENTRE = {"learning_rate": 5e-3, "temperature": 0.05}
-# The 135M model meets its baselines in a CPU's default, fp32. The rest is too slow for that, and takes a GPU's default.
-_BF16: dict[str, Any] = {"dtype": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Row:
 
 def _tuning(task: str, common: dict[str, Any], changes: dict[str, dict[str, Any]]) -> list[Row]:
     def trial(change: dict[str, Any]) -> tuple[Trial]:
-        return (Trial(task, "validation", "trained", SMALL, common | _BF16 | _CENTRE | change),)
+        return (Trial(task, "validation", "trained", SMALL, common | _CENTRE | change),)
 
     centre = "LoRA at 0.005, temperature 0.05"
     return [Row(centre, trial({})), *(Row(name, trial(change), centre) for name, change in changes.items())]
@@ -46,7 +44,7 @@ def _beside_baselines(task: str, against: str) -> list[Row]:
         Row("BM25", (Trial(task, "test", "bm25"),)),
         Row("MiniLM", (Trial(task, "test", "encoder", ENCODER),)),
         Row("SmolLM2-135M-Instruct", _trained(task), against),
-        Row("SmolLM2-360M-Instruct", _trained(task, LARGER, **_BF16), against),
+        Row("SmolLM2-360M-Instruct", _trained(task, LARGER), against),
     ]
 
 
@@ -61,7 +59,6 @@ def _unified(suffix: str, **options: Any) -> list[Row]:
 
 def _teacher() -> list[Row]:
     flags = {"mode": "embedding", "train_group_size": 4, "passage_max_len": 128, "max_steps": 12, "seeds": _SEEDS}
-    flags |= _BF16
     plain = {"model": "bm25", "num_negatives": 3}
     taught, first = plain | {"teacher": RERANKER}, "Negatives from BM25"
     return [
@@ -105,6 +102,6 @@ QUESTIONS: dict[str, list[Row]] = {
     ],
     "banking77": [Row("MiniLM, tuned", (_TUNED_ENCODER,)), *_beside_baselines("banking77", "MiniLM, tuned")],
     "pubmedqa": _beside_baselines("pubmedqa", "BM25"),
-    "unified": [*_unified("", seeds=_SEEDS, **_BF16), *_unified(", 4 bits", bits=4, **_BF16)],
+    "unified": [*_unified("", seeds=_SEEDS), *_unified(", 4 bits", bits=4)],
     "teacher": _teacher(),
 }
