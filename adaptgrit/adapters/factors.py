@@ -12,7 +12,10 @@ _KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 @dataclass(frozen=True)
 class Factors:
-    """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]. DoRA adds a `magnitude` [out]."""
+    """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]. DoRA adds a `magnitude` [out].
+
+    Those of fused experts have the experts as a first dimension.
+    """
 
     a: torch.Tensor
     b: torch.Tensor
@@ -22,6 +25,14 @@ class Factors:
     def tensors(self) -> dict[str, torch.Tensor]:
         """The tensors, by the suffix of their keys in PEFT's files."""
         return {key: tensor for key, tensor in zip(_KEYS, vars(self).values(), strict=True) if tensor is not None}
+
+    @classmethod
+    def stack(cls, by_expert: "list[Factors]") -> "Factors":
+        return cls(torch.stack([each.a for each in by_expert]), torch.stack([each.b for each in by_expert]))
+
+    def of_matrix(self, index: int) -> "Factors":
+        """Return one expert's factors. Those of a single layer are returned as they are."""
+        return Factors(self.a[index], self.b[index]) if self.a.ndim == 3 else self
 
     def to(self, device: torch.device) -> "Factors":
         return Factors(*(tensor.to(device) for tensor in self.tensors.values()))

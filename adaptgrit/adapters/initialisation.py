@@ -1,7 +1,7 @@
 """The values that the adapters start from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -29,14 +29,14 @@ class AdapterInit:
     splitter: PissaSplitter | None = None
     principal: dict[str, Factors] = field(default_factory=dict)
 
-    def principal_of(self, name: str, spec: AdapterSpec, weight: torch.Tensor) -> Factors | None:
-        """Return the part of a projection's [out, in] weight that moves into its adapter, if any does."""
+    def principal_of(self, name: str, spec: AdapterSpec, matrices: Iterable[torch.Tensor], bits: int) -> Factors | None:
+        """Return the part of a projection's [out, in] matrices that moves into its adapter, if any does."""
         if self.splitter and name not in self.principal:
-            self.principal[name] = self.splitter.split(name, weight, spec).to(CPU)
+            self.principal[name] = self.splitter.split(name, matrices, spec, bits).to(CPU)
         return self.principal.get(name)
 
     def initial_factors(self, name: str, spec: AdapterSpec) -> Factors:
-        if spec.kind == "linear" and name in self.principal:
+        if spec.is_in_block and name in self.principal:
             return self.principal[name]
         factors = self._random_factors(name, spec)
         if self.splitter:
@@ -47,6 +47,7 @@ class AdapterInit:
     def precompute_pissa_across_ranks(
         self,
         specs: Mapping[str, AdapterSpec],
+        quantised: Collection[str],
         lm: PreTrainedModel,
         weights: StoredWeights,
         device: torch.device,
@@ -57,7 +58,7 @@ class AdapterInit:
 
         Each rank fills in its own layers in a zeroed buffer, and an all-reduce gives every rank all the factors.
         """
-        specs = {name: spec for name, spec in specs.items() if spec.kind == "linear"}
+        specs = {name: spec for name, spec in specs.items() if spec.is_in_block}
         if not (self.splitter and specs and world.size > 1):
             return
         shapes = [shape for spec in specs.values() for shape in spec.parameter_shapes[:2]]
@@ -65,12 +66,14 @@ class AdapterInit:
         views = (piece.view(shape) for piece, shape in zip(flat.split([*map(math.prod, shapes)]), shapes, strict=True))
         self.principal |= {name: Factors(next(views), next(views)) for name in specs}
         names, sizes = list(specs), [math.prod(spec.shape) for spec in specs.values()]
-        local = {f"{names[number]}.weight" for number in world.local_share(sizes)}
+        share = {names[number] for number in world.local_share(sizes)}
+        local = {key for key, projection in weights.projections.items() if projection.name in share}
         for key, stored in track(weights.tensors(lm, local.__contains__), "Splitting weights", len(local)):
-            name = weights.projections[key].name
+            name, projection = weights.projections[key].name, weights.projections[key]
             # The loader reports a weight of the wrong shape.
-            if (weight := weights.projections[key].as_out_in(stored, device)).shape == specs[name].shape:
-                found = self.splitter.split(name, weight, specs[name])
+            if (stored.mT if projection.transposed else stored).shape == specs[name].shape:
+                matrices, bits = projection.matrices(stored, device), 4 if name in quantised else 16
+                found = self.splitter.split(name, matrices, specs[name], bits)
                 self.principal[name].a.copy_(found.a)
                 self.principal[name].b.copy_(found.b)
         world.sum_(flat)

@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from adaptgrit.adapters.dora import rescale_output, row_norms
+from adaptgrit.adapters.experts import StackAdapter
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.sink import add_change
 from adaptgrit.adapters.spec import AdapterSpec
@@ -33,6 +34,7 @@ class Adapters:
     def __init__(self, specs: Mapping[str, AdapterSpec], dropout: float, bits: int) -> None:
         self.specs, self._dropout, self._bits = specs, dropout, bits
         self.layers: dict[str, LoraLayer] = {}
+        self._stack_adapters: list[StackAdapter] = []
         self.factors: dict[str, Factors] = {}
         # The embedding's and the LM head's rows for new tokens. A tied head uses the embedding's.
         self.added_rows: dict[str, torch.Tensor] = {}
@@ -57,9 +59,16 @@ class Adapters:
                 self.head_parameters = change.parameters
 
     def attach_block(self, block_name: str, block: Any, initial_factors: InitialFactors) -> None:
-        """Wrap a loaded block's target projections in PEFT's LoRA layers. Call it before sharding the block."""
+        """Put PEFT's LoRA layers on a loaded block's targets, and adapters on its experts. Call it before sharding."""
         prefix = f"{block_name}."
-        names = [name for name in self.specs if name.startswith(prefix)]
+        in_block = {name: spec for name, spec in self.specs.items() if name.startswith(prefix)}
+        for name, spec in in_block.items():
+            if spec.kind == "experts":
+                stack = block.get_submodule(name.removeprefix(prefix))
+                live = self._register(name, initial_factors(name), stack.weight.device)
+                stack.adapter = StackAdapter(live, spec.scale, self._dropout)
+                self._stack_adapters.append(stack.adapter)
+        names = [name for name, spec in in_block.items() if spec.kind == "linear"]
         if not names:
             return
         pattern = "|".join(re.escape(name.removeprefix(prefix)) for name in names)
@@ -137,7 +146,9 @@ class Adapters:
     @contextmanager
     def dropout(self) -> Iterator[None]:
         """Turn on the adapters' dropout within the block. It is off at all other times."""
-        modules = nn.ModuleList(layer.lora_dropout for layer in self.layers.values()).train()
+        modules = nn.ModuleList(
+            [*(layer.lora_dropout for layer in self.layers.values()), *self._stack_adapters]
+        ).train()
         try:
             yield
         finally:

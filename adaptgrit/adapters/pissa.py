@@ -1,5 +1,6 @@
 """PiSSA (Meng et al. 2024): the adapter starts as a weight's principal components, and the rest is frozen."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -31,18 +32,26 @@ class PissaSplitter:
     plain_error: float = 0.0
     split_error: float = 0.0
 
-    def split(self, name: str, weight: torch.Tensor, spec: AdapterSpec) -> Factors:
-        """Return the initial factors of the layer `name`, whose weight is [out, in]."""
-        weight = weight.float()
-        with seeded(weight.device, self.seed, "pissa", name):
-            factors = principal_factors(weight, spec.rank, spec.scale)
-            if self.freezer.bits != 4:
-                return factors
+    def split(self, name: str, matrices: Iterable[torch.Tensor], spec: AdapterSpec, bits: int) -> Factors:
+        """Return the initial factors of the projection `name`, which is frozen in `bits`.
+
+        `matrices` has its [out, in] weight, or that of each of its experts.
+        """
+        found = []
+        for expert, matrix in enumerate(matrices):
+            with seeded(matrix.device, self.seed, "pissa", name, *([expert] if spec.kind == "experts" else [])):
+                found.append(self._split_matrix(matrix.float(), spec, bits))
+        return Factors.stack(found) if spec.kind == "experts" else found[0]
+
+    def _split_matrix(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> Factors:
+        factors = principal_factors(weight, spec.rank, spec.scale)
+        if bits != 4:
+            return factors
+        unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
+        # Each further round lets the adapter also absorb what quantising the last residual lost.
+        for _ in range(self.num_rounds - 1):
+            factors = principal_factors(unexplained, spec.rank, spec.scale)
             unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
-            # Each further round lets the adapter also absorb what quantising the last residual lost.
-            for _ in range(self.num_rounds - 1):
-                factors = principal_factors(unexplained, spec.rank, spec.scale)
-                unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
         self.plain_error += (weight - self.freezer.freeze_dense(weight)).square().sum().item()
         self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item()
         return factors

@@ -16,6 +16,7 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "embedding_template": None,
     "eval_each_epoch": False,
     "eval_fraction": 0.0,
+    "expert_lora_r": None,
     "init_from": None,
     "loraplus_lr_ratio": 1.0,
     "loss_gen_type": "mixed",

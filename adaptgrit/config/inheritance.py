@@ -1,14 +1,20 @@
 """Reads the settings that a run inherits from --init_from. They are defaults, which any flag overrides."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from adaptgrit.config.compatibility import MEANING_OF_ABSENT
-from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_PREFIX, PEFT_SINK_KEY, PEFT_WEIGHTS
+from adaptgrit.config.filenames import (
+    MANIFEST_FILE,
+    PEFT_CONFIG,
+    PEFT_PREFIX,
+    PEFT_SINK_KEY,
+    PEFT_TOKENS_KEY,
+    PEFT_WEIGHTS,
+)
 from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError, summarise
@@ -22,10 +28,7 @@ _INHERITED_FROM_RUN = {
 # A PEFT adapter continues at a low learning rate: whatever its label, its factors may be as large as PiSSA's.
 _PEFT_RATE = 2e-4
 # PEFT options that are refused, because the loaded adapter would compute something different from what PEFT does.
-_UNSUPPORTED = (
-    *("modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication"),
-    *("trainable_token_indices", "target_parameters", "alora_invocation_tokens", "use_qalora"),
-)
+_UNSUPPORTED = ("modules_to_save", "lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora")
 
 
 def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
@@ -58,21 +61,6 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     if model not in (None, values["model"]):
         values["revision"] = None
     return convert_values(values, TrainConfig)
-
-
-@dataclass(frozen=True)
-class ExportedSink:
-    """The token of an exported adapter whose last rank keeps the attention sink, and that adapter's scale."""
-
-    token: str
-    scale: float
-
-
-def read_exported_sink(folder: Path) -> ExportedSink | None:
-    with safe_open(folder / PEFT_WEIGHTS, "numpy") as file:
-        token = (file.metadata() or {}).get(PEFT_SINK_KEY)
-    config = json.loads((folder / PEFT_CONFIG).read_bytes())
-    return ExportedSink(token, config["lora_alpha"] / config["r"]) if token else None
 
 
 def _residual_base(folder: Path, model: str | None) -> dict[str, Any]:
@@ -109,8 +97,16 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
             f"{folder} uses {what}, which adaptgrit cannot continue.\nMerge it with PEFT, and train on that."
         )
     with safe_open(folder / PEFT_WEIGHTS, "numpy") as file:
-        keys = file.keys()
+        keys, metadata = file.keys(), file.metadata() or {}
+    if config.get("trainable_token_indices") and PEFT_TOKENS_KEY not in metadata:
+        raise InputError(
+            f"{folder} uses trainable_token_indices, which adaptgrit can continue only in its own adapters.\n"
+            "Merge it with PEFT, and train on that."
+        )
+    parameters = config.get("target_parameters") or []
     layers = sorted({key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key})
+    # PEFT stores the adapter of a parameter under the name of its module.
+    layers = [layer for layer in layers if not (parameters and layer.endswith((".experts", ".base_layer")))]
     is_by_name = isinstance(config["target_modules"], list) and not (
         config.get("layers_to_transform") is not None or config.get("exclude_modules")
     )
@@ -122,10 +118,12 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
     )
     values = {key: config.get(key) for key in ("revision", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
     values |= {"lora_r": config["r"], "attention_sink": "off"}
-    if sink := read_exported_sink(folder):
-        values |= {"lora_r": config["r"] - 1, "lora_alpha": sink.scale * (config["r"] - 1), "attention_sink": "keep"}
+    if PEFT_SINK_KEY in metadata:
+        alpha = config["lora_alpha"] / config["r"] * (config["r"] - 1)
+        values |= {"lora_r": config["r"] - 1, "lora_alpha": alpha, "attention_sink": "keep"}
     return values | {
         "model": config.get("base_model_name_or_path"),
-        "target_modules": sorted(names),
+        "target_modules": sorted([*names, *parameters]),
+        "add_tokens": json.loads(metadata.get(PEFT_TOKENS_KEY, "[]")),
         "learning_rate": _PEFT_RATE,
     }

@@ -131,6 +131,11 @@ class AdapterConfig:
     )
     pissa_iters: int = flag(1, help="alternating SVD and quantisation rounds, with --bits 4", within=POSITIVE)
     lora_r: int = flag(16, help="adapter rank", within=POSITIVE)
+    expert_lora_r: int | None = flag(
+        None,
+        help="rank of each expert's adapter, or 0 for none (default: rank / active experts)",
+        within=NOT_NEGATIVE,
+    )
     lora_alpha: float | None = flag(None, help="the adapter is scaled by alpha / rank (default: rank)", within=POSITIVE)
     lora_dropout: float = flag(0.0, help="dropout on the adapter's input", within=BELOW_ONE)
     target_modules: tuple[str, ...] = flag(
@@ -145,6 +150,8 @@ class AdapterConfig:
             object.__setattr__(self, "lora_alpha", float(self.lora_r))
         if self.target_modules == ("all-linear",):
             object.__setattr__(self, "target_modules", ())
+        if self.use_dora and self.expert_lora_r:
+            raise InputError("--use_dora does not cover fused experts.\nLeave it out, or --expert_lora_r.")
         if len({token for token in self.add_tokens if token.strip()}) < len(self.add_tokens):
             raise InputError("--add_tokens has a blank token, or one twice.\nGive each once.")
 

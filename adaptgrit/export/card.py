@@ -87,7 +87,7 @@ def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: s
         )
     if token := checkpoint.manifest.sink_token:
         facts["Attention sink"] = f"kept; every embedded text begins with <code>{_escape_markup(token)}</code>"
-    if not checkpoint.added_rows:
+    if checkpoint.manifest.has_peft_adapter:
         facts["The run's PEFT adapter"] = _describe_adapter_rank(checkpoint)
     if objective.matryoshka_dims:
         facts["Vectors may be cut to"] = ", ".join(map(str, objective.matryoshka_dims))

@@ -35,14 +35,11 @@ def check_layout(folder: Path, base: StoredWeights, unties: bool) -> None:
 
 
 def _expected_shapes(base: StoredWeights, unties: bool) -> Shapes:
-    """Return the shape that each merged tensor should have, by key. 4-bit weights get their dequantised shape."""
+    """Return the shape that each merged tensor should have, by key. Quantised weights get their dequantised shape."""
     shapes: Shapes = {}
     for key in (key for key in base.files.keys if key not in base.statistic_keys):
-        name, shape = base.key_mapping.names.get(key, ""), base.files.shape(key)
-        if f"{key}.absmax" in base.statistic_keys:
-            shape = (base.projections[name].out_features, base.projections[name].in_features)
-            shape = shape[::-1] if base.projections[name].transposed else shape
-        elif base.added_ids and name.replace(".bias", ".weight") in base.vocabulary:
+        name, shape = base.key_mapping.names.get(key, ""), base.dense_shape(key)
+        if base.added_ids and name.replace(".bias", ".weight") in base.vocabulary:
             shape = (max(shape[0], base.added_ids[-1] + 1), *shape[1:])
         shapes[key.removeprefix(base.key_mapping.wrapper_prefix)] = shape
     if unties:

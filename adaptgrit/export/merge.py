@@ -1,6 +1,5 @@
 """`adaptgrit merge`. The folder is written under a temporary name, and gets its own only once it is verified."""
 
-import itertools
 import logging
 from pathlib import Path
 
@@ -12,9 +11,10 @@ from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError
 from adaptgrit.export.card import serving_commands, write_card
+from adaptgrit.export.embedding_files import write_embedding_files
 from adaptgrit.export.pushing import check_repository, push_folder
 from adaptgrit.export.shards import write_shards
-from adaptgrit.export.sidecars import write_embedding_files, write_json, write_model_files
+from adaptgrit.export.side_files import write_json, write_model_files
 from adaptgrit.export.target import check_place, check_replaceable, standard_files
 from adaptgrit.export.verification import Verification, verify_folder
 from adaptgrit.export.weights import WeightMerger
@@ -71,12 +71,9 @@ def _write_merge(
     merger = WeightMerger(spec, weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
 
     with writing_recorded_folder(target, standard_files(base), "--output_dir") as folder:
-        keys = [key for key in weights.files.keys if key not in weights.statistic_keys]
-        write_shards(
-            folder, itertools.chain(map(merger.merge, track(keys, "Merging weights", len(keys))), merger.untied())
-        )
+        write_shards(folder, merger.merged_tensors(track))
         check_same_base(manifest, base, weights.fingerprint, "--base_model")
-        write_model_files(folder, base, manifest, type(skeleton).__name__, merger.written_dtype, merger.unties)
+        write_model_files(folder, base, manifest, merger.written_dtype, merger.unties)
         wants_embedding = manifest.settings.objective.embeds and not config.chat_only
         embeds = wants_embedding and write_embedding_files(folder, base, manifest)
 

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from adaptgrit.backends.devices import CPU, seeded
 from adaptgrit.pretrained.architecture import find_blocks
 from adaptgrit.pretrained.base import BaseModel, attention_options
 from adaptgrit.pretrained.hub import silencing_transformers
+from adaptgrit.pretrained.wrappers import tower_prefixes
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
     stack = next(iter(find_blocks(skeleton))).rpartition(".")[0]
     # Seeded, because transformers initialises a missing LM head randomly.
     with seeded(CPU), silencing_transformers():
-        lm, info = AutoModelForCausalLM.from_pretrained(
+        lm, info = base.auto_class.from_pretrained(
             base.files.folder,
             dtype="auto",
             device_map=_device_map(skeleton, stack),
@@ -58,11 +59,13 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
             hook.offload = False
             remove_hook_from_module(module)
     _compute_in_fp32(lm, offloaded)
-    return StockModel(lm, offloaded, set(info["missing_keys"]))
+    return StockModel(
+        lm, offloaded, {key for key in info["missing_keys"] if not key.startswith(tower_prefixes(skeleton))}
+    )
 
 
 def _device_map(skeleton: nn.Module, stack: str) -> dict[str, str]:
-    """Return a `device_map` that puts the list of blocks, named `stack`, on disk and everything else on the CPU.
+    """Return a `device_map` that puts the list of blocks, named `stack`, and any towers on disk, and the rest on the CPU.
 
     Entries must not overlap, so the siblings at each level of the path to the blocks are listed one by one.
     """
@@ -72,28 +75,33 @@ def _device_map(skeleton: nn.Module, stack: str) -> dict[str, str]:
         parent = skeleton.get_submodule(".".join(path[:depth]))
         members = (*parent.named_children(), *parent.named_parameters("", False), *parent.named_buffers("", False))
         device_map |= {".".join([*path[:depth], name]): "cpu" for name, _ in members if name != path[depth]}
-    return device_map | {stack: "disk"}
+    towers = device_map.keys() & {prefix.removesuffix(".") for prefix in tower_prefixes(skeleton)}
+    return device_map | dict.fromkeys([stack, *towers], "disk")
 
 
 def _compute_in_fp32(lm: PreTrainedModel, offloaded: Mapping[str, torch.Tensor]) -> None:
     """Make `lm` compute in fp32, with hooks that load each block before its forward pass and free it afterwards.
 
-    The embedding and LM head weights stay in their stored dtype.
+    Embedding tables and the LM head stay in their stored dtype.
     """
 
     def read_block(prefix: str, block: nn.Module, _: Any) -> None:
-        stored = {name: offloaded[f"{prefix}.{name}"].float() for name, _ in block.named_parameters()}
+        absent = [name for name, tensor in block.state_dict().items() if tensor.is_meta]
+        stored = {name: offloaded[f"{prefix}.{name}"] for name in absent}
+        stored = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in stored.items()}
         block.load_state_dict(stored, strict=False, assign=True)
 
     def drop_block(block: nn.Module, *_: Any) -> None:
         empty = {name: parameter.to("meta") for name, parameter in block.named_parameters()}
         block.load_state_dict(empty, strict=False, assign=True)
 
-    embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+    tables = [module for module in lm.get_decoder().modules() if isinstance(module, nn.Embedding)]
+    large = {lm.get_output_embeddings().weight, *(table.weight for table in tables)}
     for tensor in (*lm.parameters(), *lm.buffers()):
-        if tensor.is_floating_point() and not (tensor.is_meta or tensor is embedding.weight or tensor is head.weight):
+        if tensor.is_floating_point() and not (tensor.is_meta or tensor in large):
             tensor.data = tensor.data.float()
     for prefix, block in find_blocks(lm).items():
         block.register_forward_pre_hook(partial(read_block, prefix))
         block.register_forward_hook(drop_block)
-    embedding.register_forward_hook(lambda _, __, states: states.float())
+    for table in tables:
+        table.register_forward_hook(lambda _, __, states: states.float())

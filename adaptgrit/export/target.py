@@ -8,18 +8,24 @@ from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.errors import InputError
 from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours
 from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.hub import LICENCE_FILES
 
 _STANDARD_FILES = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("config.json", "generation_config.json", "README.md", RECORD_FILE, *TOKENIZER_FILES),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
 )
+# Only known kinds of file are copied, since a local base may lie beside logs or notes, and a merge may be published.
+_COPIED_FILES = (
+    *("*processor_config.json", "chat_template.json", "*SYSTEM_PROMPT.txt", *LICENCE_FILES),
+    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
+)
 
 
 def copied_files(base: BaseModel) -> list[Path]:
     """Return the base's files that are copied unchanged into a merged folder."""
-    patterns = ["*processor_config.json", "*.py"] if base.trust_remote_code else ["*processor_config.json"]
-    return [path for pattern in patterns for path in base.files.folder.glob(pattern)]
+    patterns = [*_COPIED_FILES, "*.py"] if base.trust_remote_code else _COPIED_FILES
+    return [path for pattern in patterns for path in base.files.folder.glob(pattern) if path.is_file()]
 
 
 def standard_files(base: BaseModel) -> list[str]:

@@ -11,14 +11,14 @@ import torch
 from transformers import AutoTokenizer
 
 from adaptgrit.atomic import scratch_folder
-from adaptgrit.backends.devices import DTYPES
+from adaptgrit.backends.devices import CPU, DTYPES
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import RunError
 from adaptgrit.export.file_checks import check_layout, read_embedding_files, reject
 from adaptgrit.export.stock_model import StockModel, load_stock_model
 from adaptgrit.export.verdict import Evidence, judge
-from adaptgrit.export.weights import WeightMerger
+from adaptgrit.export.weights import RowSample, WeightMerger
 from adaptgrit.model.agreement import TOLERANCES
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import (
@@ -56,7 +56,7 @@ def verify_folder(
     manifest, probes = checkpoint.manifest, checkpoint.probes
     check_adapters(checkpoint)
     check_layout(folder, merger.weights, merger.unties)
-    merged = open_base(str(folder), trust_remote_code=trust_remote_code)
+    merged = open_base(str(folder), trust_remote_code=trust_remote_code).as_loaded_by(manifest.base_record)
     texts = encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens, manifest.sink_token)
     if not _same_tokens(texts, probes.texts):
         raise RunError(
@@ -117,9 +117,9 @@ def _check_weights(stock: StockModel, merger: WeightMerger) -> None:
     head = merger.weights.head_weight.removesuffix("weight")
     if missing := sorted(name for name in stock.missing if merger.weights.has_head or not name.startswith(head)):
         reject(f"transformers does not find {missing[0]} in the merged weights")
-    for name, sample in merger.samples.items():
-        weight = stock.offloaded[name]
-        if not sample.matches(weight.T if merger.weights.projections[name].transposed else weight):
+    for name, samples in merger.samples.items():
+        matrices = merger.weights.projections[name].matrices(stock.offloaded[name], CPU)
+        if not all(map(RowSample.matches, samples, matrices)):
             reject(f"the merged {name} differs from the trained model's base plus adapter")
 
 
@@ -159,6 +159,6 @@ def _rounding_activations(model: GritModel, dtype: torch.dtype) -> ExitStack:
         return rounded.where(rounded.isfinite(), output)
 
     hooks = ExitStack()
-    for module in model.lm.base_model.modules():
+    for module in model.decoder.modules():
         hooks.enter_context(module.register_forward_hook(round_output))
     return hooks

@@ -14,9 +14,11 @@ from adaptgrit.errors import InputError
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.architecture import Projection
 from adaptgrit.pretrained.stored_weights import StoredWeights
+from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint
 
-_NUM_SAMPLED_ROWS = 8
+# For a layer, and for each of its experts.
+_NUM_SAMPLED_ROWS = {"linear": 8, "experts": 2}
 # The tolerance for merging in fp32 before the one rounding, relative to a row's largest value.
 _FP32_SLACK = 1e-6
 
@@ -43,8 +45,8 @@ class RowSample:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, frozen: torch.Tensor, factors: Factors, scale: float, dtype: torch.dtype) -> "RowSample":
-        rows, factors = torch.linspace(0, len(frozen) - 1, _NUM_SAMPLED_ROWS).long(), factors.to(CPU)
+    def of(cls, frozen: torch.Tensor, factors: Factors, scale: float, dtype: torch.dtype, count: int) -> "RowSample":
+        rows, factors = torch.linspace(0, len(frozen) - 1, count).long(), factors.to(CPU)
         values = frozen[rows.to(frozen.device)].cpu().double() + scale * factors.b[rows].double() @ factors.a.double()
         if factors.magnitude is not None:
             values = F.normalize(values, dim=1) * factors.magnitude[rows, None]
@@ -78,8 +80,8 @@ class WeightMerger:
         self.rounding = RoundingCost()
         # The dtypes in which some tensor has lost digits.
         self.rounded_to: set[torch.dtype] = set()
-        # By the weight's name.
-        self.samples: dict[str, RowSample] = {}
+        # By the weight's name, with one sample for each expert if it has any.
+        self.samples: dict[str, list[RowSample]] = {}
 
     @property
     def replaces_quantised_base(self) -> bool:
@@ -90,24 +92,50 @@ class WeightMerger:
     def written_dtype(self) -> torch.dtype:
         return self._num_parameters.most_common(1)[0][0]
 
-    def merge(self, key: str) -> tuple[str, torch.Tensor]:
-        """Return the key under which to write a stored tensor, and its merged value."""
+    def merged_tensors(self, track: Track) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield each tensor of the merged checkpoint, under the base's key and in the base's layout."""
+        weights, lm, prefix = self.weights, self._spec.base.skeleton, self.weights.key_mapping.wrapper_prefix
+        conversions = [each for each in weights.key_mapping.conversions if each.name in weights.projections]
+        apart = weights.statistic_keys.union(*(each.pattern_by_key for each in conversions))
+        sources = [*(key for key in weights.files.keys if key not in apart), *conversions]
+        for source in track(sources, "Merging weights", len(sources)):
+            if isinstance(source, str):
+                yield source.removeprefix(prefix), self._merge_stored(source)
+                continue
+            # The adapter belongs to the fused weight, which is taken apart again once it is merged.
+            first_key, (fused,) = next(iter(source.pattern_by_key)), source.run(weights.read, lm).values()
+            fused = self._merge_projection(first_key, weights.projections[source.name], fused)
+            for key, piece in source.undo(fused, weights.dense_shape, lm).items():
+                yield key.removeprefix(prefix), piece
+        yield from self._untied()
+
+    def _merge_stored(self, key: str) -> torch.Tensor:
+        """Return the merged value of a tensor that is written as it loads. Towers and unused tensors stay untouched."""
         tensor, name = self.weights.read(key), self.weights.key_mapping.names.get(key, "")
-        projection = self.weights.projections.get(name)
-        quantised = self.weights.as_quantised(name, tensor, self._freezer.dtype, self._device)
-        if key in self._used and (quantised or tensor.is_floating_point()):
-            dtype = self._dtype or (self.weights.declared_dtype if quantised else tensor.dtype)
-            if name in self.weights.vocabulary:
-                tensor = self._merge_vocabulary(key, name, tensor, dtype)
-            elif projection is None:
-                tensor = self._cast(key, tensor, dtype)
-            else:
-                frozen = quantised.dequantise() if quantised else self._frozen(projection, tensor)
-                self._sample_rows(projection.name, frozen, dtype)
-                merged = self._add_adapter(key, projection.name, frozen, dtype).cpu()
-                tensor = merged.T if projection.transposed else merged
-            self._num_parameters[dtype] += tensor.numel()
-        return key.removeprefix(self.weights.key_mapping.wrapper_prefix), tensor
+        if projection := self.weights.projections.get(name):
+            return self._merge_projection(key, projection, tensor)
+        if key not in self._used or not tensor.is_floating_point():
+            return tensor.to(self.weights.declared_dtype) if self.weights.is_stored_quantised(key) else tensor
+        dtype = self._dtype_for(key, tensor)
+        self._num_parameters[dtype] += tensor.numel()
+        if name in self.weights.vocabulary:
+            return self._merge_vocabulary(key, name, tensor, dtype)
+        return self._cast(key, tensor, dtype)
+
+    def _dtype_for(self, key: str, stored: torch.Tensor) -> torch.dtype:
+        return self._dtype or (self.weights.declared_dtype if self.weights.is_stored_quantised(key) else stored.dtype)
+
+    def _merge_projection(self, key: str, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
+        """Return the merged weight in the layout of `stored`. Experts are merged one at a time."""
+        dtype = self._dtype_for(key, stored)
+        quantised = self.weights.as_quantised(projection.weight_name, stored, self._freezer.dtype, self._device)
+        merged = torch.empty(projection.shape, dtype=dtype)
+        matrices = [quantised.dequantise()] if quantised else self._frozen(projection, stored)
+        for index, (frozen, result) in enumerate(zip(matrices, merged.view(-1, *merged.shape[-2:]), strict=True)):
+            self._sample_rows(projection, index, frozen, dtype)
+            result.copy_(self._add_adapter(key, projection.name, frozen, dtype, index))
+        self._num_parameters[dtype] += merged.numel()
+        return merged.mT if projection.transposed else merged
 
     @property
     def unties(self) -> bool:
@@ -115,7 +143,7 @@ class WeightMerger:
         adapted = any(matrix.name in self._checkpoint.factors for matrix in self.weights.vocabulary.values())
         return adapted and bool(self.weights.ties)
 
-    def untied(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _untied(self) -> Iterator[tuple[str, torch.Tensor]]:
         """If merging unties the embedding and the LM head, yield the one that the base does not store, with its key."""
         key_of = {name: key for key, name in self.weights.key_mapping.names.items()}
         stored = [key_of[name] for name in self.weights.vocabulary if name in key_of]
@@ -130,24 +158,35 @@ class WeightMerger:
             stored = stored.float().index_copy_(0, torch.tensor(self.weights.added_ids), rows)
         return self._add_adapter(key, module, stored, dtype)
 
-    def _frozen(self, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
-        """Return the weight that the adapter is added to. At 4 bits, training saw unadapted ones quantised too."""
-        weight = projection.as_out_in(stored, self._device)
-        if self._merge_into == "original":
-            return weight
-        if principal := self._checkpoint.principal.get(projection.name):
-            return self._freezer.freeze_dense(weight, principal, self._spec.adapters[projection.name].scale)
-        return self._freezer.freeze_dense(weight)
+    def _frozen(self, projection: Projection, stored: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield the matrices that the adapter is added to. At 4 bits, training saw unadapted ones quantised too."""
+        freezer = self._spec.freezer_of(projection.name)
+        for index, weight in enumerate(projection.matrices(stored, self._device)):
+            if self._merge_into == "original":
+                yield weight
+            elif principal := self._factors_of(projection.name, index)[1]:
+                yield freezer.freeze_dense(weight, principal, self._spec.adapters[projection.name].scale)
+            else:
+                yield freezer.freeze_dense(weight)
 
-    def _sample_rows(self, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> None:
-        if factors := self._checkpoint.factors.get(name):
-            added = factors if self._merge_into == "trained" else factors.minus(self._checkpoint.principal.get(name))
-            scale = self._spec.adapters[name].scale
-            added = added.plus(self._checkpoint.sink_changes.get(name), scale)
-            self.samples[f"{name}.weight"] = RowSample.of(frozen, added, scale, dtype)
-
-    def _add_adapter(self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _factors_of(self, name: str, index: int) -> tuple[Factors | None, Factors | None]:
+        """Return the trained factors and PiSSA's initial ones, of a layer or of its expert with this index."""
         factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)
+        return factors and factors.of_matrix(index), principal and principal.of_matrix(index)
+
+    def _sample_rows(self, projection: Projection, index: int, frozen: torch.Tensor, dtype: torch.dtype) -> None:
+        factors, principal = self._factors_of(projection.name, index)
+        if factors:
+            added = factors if self._merge_into == "trained" else factors.minus(principal)
+            scale = self._spec.adapters[projection.name].scale
+            added = added.plus(self._checkpoint.sink_changes.get(projection.name), scale)
+            sample = RowSample.of(frozen, added, scale, dtype, _NUM_SAMPLED_ROWS[projection.kind])
+            self.samples.setdefault(projection.weight_name, []).append(sample)
+
+    def _add_adapter(
+        self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype, index: int = 0
+    ) -> torch.Tensor:
+        factors, principal = self._factors_of(name, index)
         if factors is None:
             return self._cast(key, frozen, dtype)
         change, scale = factors.minus(principal).to(self._device), self._spec.adapters[name].scale

@@ -113,6 +113,7 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
         spec = dataclasses.replace(trained, dtype=dtype, embedding=embedding, embeds=embeds)
     else:
         base = open_base(name, flags.revision, flags.trust_remote_code)
+        base.check_holds_no_adapter()
         recorded, prompts = _read_record(base)
         given = recorded | chosen
         if "pooling_method" not in given:

@@ -39,6 +39,8 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Visibility, float],
 FLASH = "flash attention"
 # The most sequences in one micro-batch. Each adds to flash attention's backward workspace: 2 MiB in a 7B model.
 FLASH_MOST_SEQUENCES = 64
+# Gemma 4's global layers have larger heads than flash attention takes.
+_FLASH_LARGEST_HEAD = 256
 _FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 # The memory-efficient kernel's tile size, and the limit on one call's workspace rows: 128 MiB in a 7B model.
 _TILE, _MAX_WORKSPACE_ROWS = 64, 8192
@@ -57,6 +59,8 @@ def kernels_for(capability: tuple[int, int] | None, dtype: torch.dtype) -> dict[
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Visibility, scale: float) -> torch.Tensor:
     """Compute attention with torch's variable-length flash attention."""
+    if query.shape[-1] > _FLASH_LARGEST_HEAD:
+        return per_sequence(query, key, value, sees, scale)
     options: dict[str, Any] = {"enable_gqa": True} if _FLASH_TAKES_GROUPS else {}
     if not _FLASH_TAKES_GROUPS:
         key, value = _repeat_kv(query, key, value)
@@ -135,8 +139,12 @@ def per_sequence(
     sees: Visibility,
     scale: float,
     softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Compute attention separately for each sequence with SDPA, or eagerly if the logits are soft-capped."""
+    """Compute attention separately for each sequence with SDPA, or eagerly if the logits are soft-capped.
+
+    `sinks` are gpt-oss's learned logits, one for each head, which join every softmax and have no value.
+    """
     # On a GPU, SDPA supports grouped-query attention only in flash attention, and otherwise takes quadratic memory.
     # A memory forecast runs on the meta device, where half precision stands for a GPU.
     if softcap or query.is_cuda or query.dtype != torch.float32:
@@ -148,7 +156,11 @@ def per_sequence(
     outputs = []
     for (length, count), *flat in zip(runs, *pieces, strict=True):
         q, k, v = (states.unflatten(0, (count, length)).transpose(1, 2) for states in flat)
-        outputs.append(_attend(q, k, v, sees, scale, softcap).transpose(1, 2).flatten(0, 1))
+        if sinks is None:
+            output = _attend(q, k, v, sees, scale, softcap)
+        else:
+            output = _attend_with_sinks(q, k, v, sees, scale, sinks)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs) if len(runs) > 1 else outputs[0]
 
 
@@ -168,12 +180,36 @@ def _attend(
     window = sees.window or length
     if not softcap and length <= window:
         return _scaled_dot_product(query, key, value, scale, is_causal=sees.causal)
-    everything = torch.ones(length, length, dtype=torch.bool, device=query.device)
-    visible = everything.tril(0).triu(1 - window) if sees.causal else everything.tril(window).triu(-window)
+    visible = _visible(length, sees, query.device)
     if not softcap:
         return _scaled_dot_product(query, key, value, scale, attn_mask=query.new_zeros(()).where(visible, -torch.inf))
     scores = torch.tanh((query * scale) @ key.mT / softcap) * softcap
     return scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _attend_with_sinks(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Visibility, scale: float, sinks: torch.Tensor
+) -> torch.Tensor:
+    """As `_attend`, with one more token in front, whose value is zero and whose logit is the head's sink.
+
+    One more feature carries that logit: it is the sink in each query, 1 in that token's key, and 0 in the others. So
+    SDPA's fused kernels still apply. They want head sizes in multiples of 8.
+    """
+    length, head_dim = query.shape[2:]
+    query, key, value = (F.pad(states, (0, 8, 1, 0)) for states in (query, key, value))
+    query[..., head_dim] = (sinks / scale).to(query.dtype)[:, None]
+    key[:, :, 0, head_dim] = 1
+    if length <= (sees.window or length):
+        return _scaled_dot_product(query, key, value, scale, is_causal=sees.causal)[:, :, 1:, :head_dim]
+    visible = F.pad(_visible(length, sees, query.device), (1, 0, 1, 0), value=True)
+    mask = query.new_zeros(()).where(visible, -torch.inf)
+    return _scaled_dot_product(query, key, value, scale, attn_mask=mask)[:, :, 1:, :head_dim]
+
+
+def _visible(length: int, sees: Visibility, device: torch.device) -> torch.Tensor:
+    """Return which keys each query of one sequence attends to, as [length, length]."""
+    window, everything = sees.window or length, torch.ones(length, length, dtype=torch.bool, device=device)
+    return everything.tril(0).triu(1 - window) if sees.causal else everything.tril(window).triu(-window)
 
 
 def _scaled_dot_product(

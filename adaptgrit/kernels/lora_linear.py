@@ -94,3 +94,21 @@ def lora_linear(
     rows = x.reshape(-1, x.shape[-1])
     dropped = F.dropout(rows, dropout) if dropout else None
     return _LoraLinear.apply(rows, dropped, a, b, frozen).view(*x.shape[:-1], len(b))
+
+
+class _FrozenMatmul(torch.autograd.Function):
+    """A frozen layer without an adapter. Backward fetches the weight again, so no dense copy of it is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Callable[[], torch.Tensor], bias: Any) -> torch.Tensor:
+        ctx.weight = weight
+        return F.linear(x, weight(), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return grad_y @ ctx.weight(), None, None
+
+
+def frozen_linear(x: torch.Tensor, weight: Callable[[], torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
+    """Return the output of a frozen layer, whose [out, in] weight may be quantised or sharded."""
+    return _FrozenMatmul.apply(x, weight, bias)

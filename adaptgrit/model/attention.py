@@ -39,6 +39,8 @@ class Packing:
     kernel: Kernel
     # Lets the start-up probe see that the model passes its window on, which a few tokens could not show.
     windows_seen: set[int] = field(default_factory=set)
+    # Lets it see that each of a hybrid's other layers is given the boundaries.
+    mixers_seen: set[torch.nn.Module] = field(default_factory=set)
     # Lets the search for the attention sink look into every attention call.
     intercept: Intercept | None = None
 
@@ -62,6 +64,7 @@ def packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attend within each sequence. Takes [1, heads, num_tokens, dim] and returns [1, num_tokens, heads, dim]."""
@@ -71,7 +74,10 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # The gradient of an index would be copied into a new tensor of zeros, where that of a squeeze is a view.
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    output = per_sequence(q, k, v, sees, scale, softcap) if softcap else packing.kernel(q, k, v, sees, scale)
+    if softcap or s_aux is not None:
+        output = per_sequence(q, k, v, sees, scale, softcap, s_aux)
+    else:
+        output = packing.kernel(q, k, v, sees, scale)
     if packing.intercept:
         output = packing.intercept(AttentionCall(module, q, k, v, output, scale))
     return output.unsqueeze(0), None

@@ -1,17 +1,20 @@
 """Builds a `GritModel` from a `ModelSpec`, for training, inference and memory planning alike."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from adaptgrit.adapters.experts import find_stacked_experts, run_experts
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.layers import Adapters
 from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
 from adaptgrit.distributed.world import World
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.overrides import replace_forwards
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.architecture import find_blocks
 from adaptgrit.progress import Track, untracked
@@ -60,6 +63,7 @@ def build_model(
     blocks = find_blocks(lm)
     for name, block in track(blocks.items(), "Loading blocks", len(blocks)):
         source.load_block(name, block)
+        replace_forwards({experts: partial(run_experts, experts) for experts in find_stacked_experts(block)})
         adapters.attach_block(name, block, source.initial_factors)
         if shard_over:
             shard_block(block, source.device, shard_over)

@@ -64,12 +64,18 @@ def _run_checkpointed(
         return checkpoint(lambda states: forward(states, *args, **kwargs), hidden, use_reentrant=False)
 
 
-def _run_in_tiles(forward: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+def _run_in_tiles(forward: Callable[[torch.Tensor], Any], hidden: torch.Tensor) -> Any:
     # Checkpointing restores the generator, so a block's second run draws this number again, and the same dropout.
-    draw, device = torch.randint(2**31, ()).item(), hidden.device
+    draw, device, num_extras = torch.randint(2**31, ()).item(), hidden.device, 0
 
     def run_tile(tile: torch.Tensor, number: int) -> torch.Tensor:
+        nonlocal num_extras
         with seeded(device, draw, number):
-            return forward(tile[None])[0]
+            output = forward(tile[None])
+        # Some mixtures of experts also return their routing, which nothing here uses.
+        states, *extras = output if isinstance(output, tuple) else [output]
+        num_extras = len(extras)
+        return states[0]
 
-    return run_tiled(hidden, run_tile)
+    states = run_tiled(hidden, run_tile)
+    return (states, *[None] * num_extras) if num_extras else states

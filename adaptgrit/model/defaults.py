@@ -11,6 +11,7 @@ from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import DEFAULT_RATES, WIDEST_AT_FULL_RATE, TrainConfig
 from adaptgrit.errors import InputError
+from adaptgrit.pretrained.architecture import find_blocks, find_causal_blocks
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
 
@@ -30,7 +31,7 @@ _TRAINING_DEFAULTS = {
 def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
     """Return a run's settings with its base pinned, its lengths within the context, and no "auto" left."""
     base.check_vector_sizes(config.objective.matryoshka_dims, "--matryoshka_dims")
-    embedding = fill_embedding_flags(flatten(config), _TRAINING_DEFAULTS, base, config.objective.embeds)
+    embedding = fill_embedding_flags(flatten(config), _training_defaults(config, base), base, config.objective.embeds)
     # An instruction that the base brings is already in the base's format.
     brings_prompts = embedding.get("query_instruction") or embedding.get("passage_instruction")
     if config.data.chat_template == "gritlm" and not config.objective.embedding_template:
@@ -57,6 +58,28 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
         share = min(1.0, WIDEST_AT_FULL_RATE / base.config.get_text_config().hidden_size)
         config = with_values(config, learning_rate=float(f"{DEFAULT_RATES[config.adapter.init] * share:.2g}"))
     return with_values(config, model=base.files.name, revision=base.files.revision, bits=bits, **too_long, **embedding)
+
+
+def _training_defaults(config: TrainConfig, base: BaseModel) -> dict[str, Any]:
+    """A hybrid embeds causally, from its last token: that is the only one for which every layer has read the text."""
+    if base.is_legacy or config.objective.attn == "bbcc" or not find_causal_blocks(base.skeleton):
+        return _TRAINING_DEFAULTS
+    return _TRAINING_DEFAULTS | {"attn": "cccc", "pooling_method": "lasttoken"}
+
+
+def explain_hybrid(config: TrainConfig, base: BaseModel) -> None:
+    """Say how a model embeds if some of its blocks can only look back. Refuse bidirectional attention if all do."""
+    if not (config.objective.embeds and (causal := find_causal_blocks(base.skeleton))):
+        return
+    num_blocks = len(find_blocks(base.skeleton))
+    others = ", ".join(str(number) for number in range(num_blocks) if number not in causal)
+    fact = f"{len(causal)} of the model's {num_blocks} blocks are recurrent or convolutional, and can only look back"
+    if config.objective.embeds_causally:
+        logger.info("%s. It embeds causally, with %s pooling.", fact, config.objective.pooling_method)
+    elif others:
+        logger.warning("%s. Those that look both ways are numbers %s.", fact, others)
+    else:
+        raise InputError(f"{base.files.name} cannot attend in both directions.\nPass --attn cccc to embed causally.")
 
 
 def sink_obstacle(config: TrainConfig) -> str | None:

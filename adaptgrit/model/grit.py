@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -21,9 +22,11 @@ from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility
 from adaptgrit.kernels.cross_entropy import LOGITS_PER_CHUNK, chunked_cross_entropy
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fastpaths.fusion import Fusion
+from adaptgrit.model.fastpaths.mixers import chunk_size_of, run_sequences_apart
 from adaptgrit.model.overrides import replace_forwards, wrapping_forwards
 from adaptgrit.model.pooling import pool
 from adaptgrit.model.views import with_config
+from adaptgrit.pretrained.architecture import find_blocks, find_mixers
 
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
 Task = Literal["embed", "lm_loss"]
@@ -55,8 +58,18 @@ class GritModel(nn.Module):
         self.attention_kernel: Kernel = per_sequence
         # The name of the kernel that runs each fused part.
         self.fused: dict[str, str] = {}
+        self._fused_modules: list[nn.Module] = []
         self.config.stock_attention = self.config._attn_implementation
-        self._takes_positions = "position_ids" in inspect.signature(lm.base_model.forward).parameters
+        self._takes_positions = "position_ids" in inspect.signature(self.decoder.forward).parameters
+        # A hybrid's layers that mix tokens without attention.
+        self.mixers = [mixer for block in find_blocks(lm).values() for mixer in find_mixers(block)]
+        replace_forwards({mixer: partial(run_sequences_apart, mixer, mixer.forward) for mixer in self.mixers})
+        self._chunk_size = chunk_size_of(self.mixers)
+
+    @property
+    def decoder(self) -> PreTrainedModel:
+        """The text model, without the LM head or any multimodal wrapper."""
+        return self.lm.get_decoder()
 
     @property
     def packs_sequences(self) -> bool:
@@ -70,10 +83,11 @@ class GritModel(nn.Module):
     def fuse(self, fusion: Fusion) -> None:
         """Run one part of the model, such as its norms, through a fused kernel."""
         replace_forwards(fusion.forwards)
+        self._fused_modules += fusion.forwards
         self.fused[fusion.part] = fusion.name
 
     def unfuse(self) -> None:
-        replace_forwards(dict.fromkeys(self.lm.base_model.modules()))
+        replace_forwards(dict.fromkeys(self._fused_modules))
         self.fused.clear()
 
     def with_embedding(self, pooling: Pooling, embeds_causally: bool) -> Self:
@@ -108,19 +122,24 @@ class GritModel(nn.Module):
         # LongRoPE switches frequencies for the whole micro-batch once any position is past the original context.
         alone_above = self._rope_settings.get("longrope", {}).get("original_max_position_embeddings")
         max_sequences = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
-        lengths = [len(tokens) for tokens in sequences]
+        lengths = [self._in_whole_chunks(len(tokens)) for tokens in sequences]
         return split_by_budget(lengths, max_tokens, not self.packs_sequences, alone_above, max_sequences)
 
     def padded_size(self, sequences: Sequence[Tokens], indices: Sequence[int]) -> int:
         """Count the tokens that the micro-batch of these `indices` runs, padding included."""
-        lengths = [len(sequences[index]) for index in indices]
+        lengths = [self._in_whole_chunks(len(sequences[index])) for index in indices]
         return sum(lengths) if self.packs_sequences else max(lengths) * len(lengths)
 
     def dummy_sequences(self, num_tokens: int, length: int) -> list[Tokens]:
         """Return the micro-batch of `num_tokens`, in sequences of up to `length`, that takes the most memory."""
-        num_whole, rest = divmod(num_tokens, length)
+        length = self._in_whole_chunks(length)
+        num_whole, rest = divmod(max(num_tokens, length), length)
         lengths = [length] * num_whole + ([rest] if rest and self.packs_sequences else [])
         return [Tokens(np.zeros(size, np.int32), np.ones(size, bool)) for size in lengths]
+
+    def _in_whole_chunks(self, length: int) -> int:
+        """Return the length that a sequence counts for. A hybrid's mixers pad each one to whole chunks."""
+        return -(-length // self._chunk_size) * self._chunk_size
 
     def forward(self, batch: PackedBatch, task: Task) -> torch.Tensor:
         """Return unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens, in fp32."""
@@ -149,7 +168,7 @@ class GritModel(nn.Module):
 
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
         """Return the last layer's states, [num_tokens, dim]."""
-        return self._run(self.lm.base_model, "last_hidden_state", batch, causal)
+        return self._run(self.decoder, "last_hidden_state", batch, causal)
 
     def stock_logits(self, batch: PackedBatch) -> torch.Tensor:
         """Return the logits of every token, [num_tokens, vocab_size], from the stock model's own forward pass."""
@@ -168,7 +187,7 @@ class GritModel(nn.Module):
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
         """Return fp32 logits for hidden states, scaled and capped as the model's config declares."""
         logits = self.lm.get_output_embeddings()(hidden.to(self.dtype)).float()
-        if factor := getattr(self.config, "logit_scale", None):
+        if factor := getattr(self.config, "logit_scale", None) or getattr(self.config, "output_multiplier", None):
             logits = logits * factor
         if divisor := getattr(self.config, "logits_scaling", None):
             logits = logits / divisor

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import nn
@@ -34,6 +35,7 @@ class BaseWeightLoader:
         def is_outside(name: str) -> bool:
             return not name.startswith(self._block_prefixes)
 
+        self._spec.log_stored_format()
         self._load(is_outside)
         finish_loading(self.lm, self._weights, self.device)
         self._refuse_absent(name for name, p in self.lm.named_parameters() if p.is_meta and is_outside(name))
@@ -56,23 +58,24 @@ class BaseWeightLoader:
         for name, tensor in weights.tensors(self.lm, wanted):
             projection, expected = weights.projections.get(name), self._expected[name]
             if projection and (quantised := weights.as_quantised(name, tensor, self._spec.dtype, self.device)):
-                replace_projection(self.lm, projection, quantised)
+                replace_projection(self.lm, projection, [quantised])
             elif tensor.shape != expected.shape:
                 raise InputError(
                     f"{name} of {weights.name} is stored as {list(tensor.shape)}, but its config.json describes "
                     f"{list(expected.shape)}.\nCheck that config and weights belong together."
                 )
             elif projection:
-                self._freeze(projection, projection.as_out_in(tensor, self.device))
+                self._freeze(projection, tensor)
             else:
                 assign(self.lm, name, tensor.to(self.device, expected.dtype))
 
-    def _freeze(self, projection: Projection, weight: torch.Tensor) -> None:
-        adapter = self._spec.adapters.get(projection.name)
-        if adapter and (principal := self._init.principal_of(projection.name, adapter, weight)):
-            frozen = self._spec.freezer.freeze(weight, principal, adapter.scale)
+    def _freeze(self, projection: Projection, stored: torch.Tensor) -> None:
+        adapter, freezer = self._spec.adapters.get(projection.name), self._spec.freezer_of(projection.name)
+        matrices = partial(projection.matrices, stored, self.device)
+        if adapter and (principal := self._init.principal_of(projection.name, adapter, matrices(), freezer.bits)):
+            frozen = (freezer.freeze(m, principal.of_matrix(n), adapter.scale) for n, m in enumerate(matrices()))
         else:
-            frozen = self._spec.freezer.freeze(weight)
+            frozen = (freezer.freeze(matrix) for matrix in matrices())
         replace_projection(self.lm, projection, frozen)
 
     def _refuse_absent(self, absent: Iterable[str]) -> None:

@@ -104,7 +104,8 @@ def compute_adapter_outputs(
     rows = []
     for name in sorted(factors):
         change = factors[name].to(CPU).minus(principal[name].to(CPU) if name in principal else None)
-        outputs = specs[name].scale * change.b.double() @ (change.a.double() @ sinusoids(change.a.shape[1]))
+        outputs = specs[name].scale * change.b.double() @ (change.a.double() @ sinusoids(change.a.shape[-1]))
+        outputs = outputs.flatten(0, -2)
         if change.magnitude is not None:
             outputs += change.magnitude[:, None]
         rows.append((outputs * sinusoids(len(outputs))).sum(0))

@@ -161,4 +161,4 @@ def _respond_to_runs(
 
 def _run(model: GritModel, sequences: Sequence[Tokens], causal: bool, intercept: Intercept | None) -> None:
     batch = pack(sequences, model.device)
-    model.run_packed(model.lm.base_model, batch, dataclasses.replace(model.packing(batch, causal), intercept=intercept))
+    model.run_packed(model.decoder, batch, dataclasses.replace(model.packing(batch, causal), intercept=intercept))

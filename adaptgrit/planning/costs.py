@@ -25,12 +25,10 @@ from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointin
 from adaptgrit.model.grit import Task
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.planning.shapes import ShapesOnly
-from adaptgrit.pretrained.architecture import find_blocks, find_projections
+from adaptgrit.pretrained.architecture import attention_shapes, count_active_experts, find_blocks
 
 logger = logging.getLogger(__name__)
 
-# Blocks are alike, so the cost of any depth follows from these two. The first block saves less than the others.
-_DEPTHS = (2, 3)
 # These fast paths assume nothing of a model's own code.
 _SAFE_PATHS = {"adapters", "loss"}
 # Token ids and masks are real arrays even in a trace, so the cost of more is scaled from that of this many.
@@ -53,7 +51,7 @@ class ModelCosts:
     def __init__(self, spec: ModelSpec, backend: Backend, fast_paths: Mapping[str, str] | None = None) -> None:
         """`fast_paths` are those that passed the start-up probes. Until these have run, all are expected to."""
         self.spec, self.base, self.backend, lm = spec, spec.base, backend, spec.base.skeleton
-        self._largest_shape = max(((p.out_features, p.in_features) for p in find_projections(lm)), key=math.prod)
+        self._largest_shape = max((each.shape[-2:] for each in spec.base.projections), key=math.prod)
         sizes = {name: parameter.numel() for name, parameter in lm.named_parameters()}
         self.num_parameters = sum(size for name, size in sizes.items() if name not in lm.all_tied_weights_keys)
         self.num_trainable_parameters = spec.count_trainable_parameters()
@@ -63,9 +61,16 @@ class ModelCosts:
         self.hidden_size = lm.get_output_embeddings().weight.shape[1]
         self.stored_itemsize = spec.base.stored_dtype.itemsize
         self.adapter_bytes = torch.float32.itemsize * self.num_trainable_parameters
-        self.dequantised_block_bytes = max(self.block_parameters) * spec.dtype.itemsize if spec.bits == 4 else 0
+        stacks = [each for each in spec.base.projections if each.num_experts]
+        num_active = count_active_experts(lm)
+        num_idle = sum((each.num_experts - num_active) * math.prod(each.shape[1:]) for each in stacks)
+        # The blocks' parameters that one token goes through.
+        self.active_parameters = sum(self.block_parameters) - num_idle
+        self.largest_stack_parameters = max((math.prod(each.shape) for each in stacks), default=0)
+        largest_block = max(self.block_parameters) * self.active_parameters // sum(self.block_parameters)
+        self.dequantised_block_bytes = largest_block * spec.dtype.itemsize if spec.bits == 4 else 0
 
-        self.shapes = ShapesOnly(spec, max(_DEPTHS), backend, fast_paths)
+        self.shapes = ShapesOnly(spec, backend, fast_paths)
         built = build_model(self.shapes.spec, self.shapes)
         self.model, self._adapters = built.model, built.adapters
         for parameter in self._adapters.parameters:
@@ -75,6 +80,18 @@ class ModelCosts:
         self.of_microbatch = cache(self._cost_microbatch)
         self.of_freezing = cache(self._trace_freezing)
         self.of_logits = cache(self._trace_logits)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether the costs so far come from the model's own code, and not from a Llama of its size."""
+        return self._stand_in is None or (self._stand_in.base is self.base and self._stand_in.is_traced)
+
+    @property
+    def largest_read_bytes(self) -> int:
+        """The host memory of reading the largest tensor. Experts are held twice while they are fused or dequantised."""
+        is_fp8 = self.base.stored_format and self.base.stored_format.method == "fp8"
+        stack = 2 * self.largest_stack_parameters * (torch.float32.itemsize if is_fp8 else self.stored_itemsize)
+        return max(stack, self.largest_tensor_parameters * self.stored_itemsize)
 
     def holds_for(self, fast_paths: Mapping[str, str]) -> bool:
         """Whether a model with these fast paths takes no more memory than this one. Liger saves what our kernels do."""
@@ -99,7 +116,8 @@ class ModelCosts:
             weight = torch.empty(self._largest_shape, dtype=self.base.stored_dtype, device=META)
             # Every round after the second takes what that one does.
             splitter = PissaSplitter(freezer, min(2, pissa_rounds), seed=0)
-            freezer.freeze(weight, splitter.split("", weight, adapter) if pissa_rounds else None, adapter.scale)
+            principal = splitter.split("", [weight], adapter, freezer.bits).of_matrix(0) if pissa_rounds else None
+            freezer.freeze(weight, principal, adapter.scale)
         return trace.peak
 
     def _cost_microbatch(
@@ -111,7 +129,7 @@ class ModelCosts:
             return MicrobatchCost(*(size * num_tokens // limit for size in dataclasses.astuple(traced)))
         if self._stand_in is None:
             try:
-                cost = self._extrapolate(task, level, self.model.dummy_sequences(num_tokens, length), trains)
+                cost = self._trace(task, level, self.model.dummy_sequences(num_tokens, length), trains)
                 return dataclasses.replace(cost, peak=cost.peak + (self._attention_workspace(length) if trains else 0))
             except Exception as error:
                 self._stand_in = self._simpler_model(error)
@@ -119,16 +137,19 @@ class ModelCosts:
 
     def _attention_workspace(self, longest: int) -> int:
         """Return the backward workspace of a GPU without flash attention, whose kernel cannot be traced."""
-        config = self.model.config
         if not (self.backend.is_gpu and self.model.packs_sequences) or self.model.attention_kernel is flash:
             return 0
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return memory_efficient_workspace_bytes(longest, config.num_attention_heads, head_dim)
+        shapes = attention_shapes(self.model.config)
+        return max(memory_efficient_workspace_bytes(longest, num_heads, head_dim) for num_heads, _, head_dim in shapes)
 
     def _simpler_model(self, error: Exception) -> "ModelCosts":
         """Return the next model to try after a failed trace: this one with fewer fast paths, and then a Llama."""
-        safe = {part: name for part, name in self.model.fast_paths.items() if part in _SAFE_PATHS}
-        if safe != self.model.fast_paths:
+        paths = self.model.fast_paths
+        # Of the fused kernels, RoPE's meets the most variants.
+        safe = {
+            part: name for part, name in paths.items() if (part != "RoPE" if "RoPE" in paths else part in _SAFE_PATHS)
+        }
+        if safe != paths:
             # If a fast path is what failed, its start-up probe will turn it off too.
             return ModelCosts(self.spec, self.backend, safe)
         if self.model.config.model_type == "llama":
@@ -150,31 +171,21 @@ class ModelCosts:
             num_hidden_layers=len(self.block_parameters),
             num_attention_heads=getattr(config, "num_attention_heads", 1),
         )
-        base = dataclasses.replace(self.base, config=llama)
+        base = dataclasses.replace(self.base, config=llama, stored_format=None, record=None)
         on_all_projections = AdapterConfig(lora_r=min(largest.rank, config.hidden_size), use_dora=largest.use_dora)
-        return dataclasses.replace(self.spec, base=base, adapters=resolve_adapters(base.skeleton, on_all_projections))
+        return dataclasses.replace(self.spec, base=base, adapters=resolve_adapters(base, on_all_projections))
 
-    def _extrapolate(self, task: Task, level: Checkpointing, sequences: list[Tokens], trains: bool) -> MicrobatchCost:
-        """Return the cost at the model's full depth, from traces of two shallow models."""
-        depth = len(self.block_parameters)
-        if depth <= max(_DEPTHS):
-            return self._trace(task, level, sequences, depth, trains)
-        shallow, deep = (dataclasses.astuple(self._trace(task, level, sequences, n, trains)) for n in _DEPTHS)
-        num_more = depth - max(_DEPTHS)
-        return MicrobatchCost(*(b + max(0, b - a) * num_more for a, b in zip(shallow, deep, strict=True)))
-
-    def _trace(
-        self, task: Task, level: Checkpointing, sequences: list[Tokens], depth: int, trains: bool
-    ) -> MicrobatchCost:
-        self.shapes.keep_blocks(depth)
+    def _trace(self, task: Task, level: Checkpointing, sequences: list[Tokens], trains: bool) -> MicrobatchCost:
+        """Trace one block of each kind, and add what the others keep for the backward pass."""
         with (
             torch.set_grad_enabled(trains),
             activation_checkpointing(self.model.lm, level, self.backend.is_gpu),
             self._adapters.dropout(),
             MemoryTrace() as trace,
         ):
-            output = self.model(pack(sequences, META), task)
+            with self.shapes.sample.skipping(trace) as kept:
+                output = self.model(pack(sequences, META), task)
             activations = trace.live
             if trains:
                 output.backward(torch.empty_like(output))
-        return MicrobatchCost(activations, trace.host, trace.peak)
+        return MicrobatchCost(activations + kept["device"], trace.host + kept["host"], trace.peak + kept["device"])

@@ -174,7 +174,7 @@ class Planner:
         return self.costs.of_freezing(pissa_rounds) + untraced * self.costs.largest_projection_parameters
 
     def _loading(self, pissa_rounds: int) -> Phase:
-        stored = self.costs.largest_tensor_parameters * self.costs.stored_itemsize
+        stored = self.costs.largest_read_bytes
         workspace = self._freezing_bytes(pissa_rounds)
         # On a CPU the two share one pool, and are never held at once.
         host = stored if self.machine.is_gpu else max(0, stored - workspace)
@@ -218,7 +218,7 @@ class Planner:
         costs, itemsize = self.costs, self.costs.stored_itemsize
         model = itemsize * costs.num_parameters
         arithmetic = self._freezing_bytes(pissa_rounds=0) + 3 * 4 * costs.largest_projection_parameters
-        writing = min(MAX_SHARD_BYTES, model) + itemsize * costs.largest_tensor_parameters
+        writing = min(MAX_SHARD_BYTES, model) + costs.largest_read_bytes + 2 * itemsize * costs.largest_stack_parameters
         verifying = model - itemsize * sum(costs.block_parameters) + 4 * max(costs.block_parameters)
         return self._phase(
             {"workspace": arithmetic}, costs.adapter_bytes + self._principal_bytes + max(writing, verifying)

@@ -5,6 +5,7 @@ from typing import Any
 
 from adaptgrit.config.settings import NUM_TIMED_KEPT
 from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Forecast, Planner, Plans
 from adaptgrit.planning.remedies import find_remedies
 from adaptgrit.runs.state import plan_to_json
@@ -32,6 +33,7 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
         "limit_bytes": planner.machine.memory,
         "host_limit_bytes": planner.machine.host_memory,
         "peak_phase": forecast.peak_phase,
+        "traced": planner.costs.is_traced,
         "phases": {
             name: {"peak_bytes": phase.peak_bytes, "parts": phase.parts, "host_bytes": phase.host_bytes}
             for name, phase in forecast.phases.items()
@@ -74,10 +76,19 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
     num_checkpoints = min(num_saves, (options.save_total_limit or num_saves) + 1)
     model = costs.num_parameters * costs.stored_itemsize
     return {
-        "download": 0 if costs.base.files.has_weights else model,
+        "download": 0 if costs.base.files.has_weights else _download_bytes(costs),
         "run": num_checkpoints * (factors + planner.optimizer_bytes) + min(2, num_saves) * factors,
         "merged": model,
     }
+
+
+def _download_bytes(costs: ModelCosts) -> int:
+    """Return the size of the text model as it is stored. FP8 takes a byte for each value, and the others about half."""
+    base, model = costs.base, costs.num_parameters * costs.stored_itemsize
+    if not base.stored_format:
+        return model
+    num_quantised = sum(math.prod(each.shape) for each in base.projections if each.name in base.quantisable)
+    return model - round(num_quantised * (costs.stored_itemsize - (1 if base.stored_format.method == "fp8" else 0.54)))
 
 
 def _exchange_bytes(planner: Planner, plans: Plans) -> dict[str, int]:
@@ -102,7 +113,7 @@ def _flops(planner: Planner, name: str, plan: MicrobatchPlan) -> int:
     is_lm_loss = planner.workload.objectives[name].task == "lm_loss"
     num_forwards = (1 if plan.checkpointing == "none" else 2) + planner.for_objective(name).cached_share(plan)
     # The backward pass costs one forward pass for a frozen weight, and two for attention and the adapters.
-    frozen = 2 * sum(costs.block_parameters) * (num_forwards + 1)
+    frozen = 2 * costs.active_parameters * (num_forwards + 1)
     attention = 4 * len(costs.block_parameters) * config.hidden_size * load.longest / (2 if is_lm_loss else 1)
     head = 4 * config.hidden_size * config.vocab_size if is_lm_loss else 0
     per_token = frozen + head + (attention + 2 * costs.num_trainable_parameters) * (num_forwards + 2)

@@ -1,4 +1,4 @@
-"""The `WeightSource` of a memory forecast: a model of a few blocks whose tensors have shapes and no values."""
+"""The `WeightSource` of a memory forecast: a model whose tensors have shapes and no values."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,25 +14,27 @@ from adaptgrit.backends.meta import META
 from adaptgrit.distributed.sharding import is_divisible
 from adaptgrit.kernels.attention import FLASH, flash
 from adaptgrit.model.fastpaths.fusion import find_fusions
+from adaptgrit.model.fastpaths.kernel_probes import has_learned_sinks
 from adaptgrit.model.fastpaths.probes import packing_obstacle
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.spec import ModelSpec
-from adaptgrit.pretrained.architecture import find_blocks, find_projections, find_vocabulary, short_name
+from adaptgrit.planning.blocks import BlockSample
+from adaptgrit.pretrained.architecture import find_blocks
 from adaptgrit.pretrained.filling import assign, replace_projection
 
 
 class ShapesOnly:
-    """Measures the whole model's frozen weights, and then keeps its last `depth` blocks. `spec` describes those.
+    """Measures the model's frozen weights. Its `spec` has adapters only in the blocks that `sample` traces.
 
-    The last blocks stand for all, since some models open with a few of a cheaper kind. `fast_paths` are those that
-    passed the start-up probes, or None to assume that all will.
+    `fast_paths` are those that passed the start-up probes, or None to assume that all will.
     """
 
     device, has_head = META, True
 
-    def __init__(self, spec: ModelSpec, depth: int, backend: Backend, fast_paths: Mapping[str, str] | None) -> None:
+    def __init__(self, spec: ModelSpec, backend: Backend, fast_paths: Mapping[str, str] | None) -> None:
         self.lm = lm = spec.base.build_skeleton(spec.dtype)
         self._backend, self._fast_paths = backend, fast_paths
+        self.sample = BlockSample(find_blocks(lm), spec.adapters)
         self.weight_bytes = self._freeze_all(spec)
         # What sharding divides: each block's matrices, and the embedding and the LM head.
         blocks = find_blocks(lm)
@@ -40,23 +42,9 @@ class ShapesOnly:
         self.vocabulary_bytes = [lm.get_input_embeddings().weight.nbytes]
         if not lm.all_tied_weights_keys:
             self.vocabulary_bytes.append(lm.get_output_embeddings().weight.nbytes)
-        self._stack = lm.get_submodule(next(iter(blocks)).rpartition(".")[0])
-        self._blocks = list(self._stack)[-depth:]
-        self.keep_blocks(len(self._blocks))
-        # A layer that is adapted in any block is adapted in all of these.
-        by_short_name = {short_name(name): adapter for name, adapter in spec.adapters.items()}
-        adapters = {
-            layer.name: dataclasses.replace(adapter, shape=(layer.out_features, layer.in_features))
-            for layer in (*find_projections(lm), *find_vocabulary(lm))
-            if (adapter := by_short_name.get(layer.short_name))
-        }
+        skipped = tuple(f"{name}." for name in self.sample.skipped)
+        adapters = {name: adapter for name, adapter in spec.adapters.items() if not name.startswith(skipped)}
         self.spec = dataclasses.replace(spec, adapters=adapters)
-
-    def keep_blocks(self, depth: int) -> None:
-        """Make the model run its last `depth` blocks only."""
-        del self._stack[:]
-        self._stack.extend(self._blocks[-depth:])
-        self.lm.config.get_text_config().num_hidden_layers = depth
 
     def load_outside_blocks(self) -> None:
         """Every tensor has its shape already."""
@@ -71,25 +59,25 @@ class ShapesOnly:
         passed = self._fast_paths
         model.set_packing(packing_obstacle(model) is None if passed is None else "batches" in passed)
         model.uses_chunked_loss = passed is None or "loss" in passed
-        for fusion in find_fusions(self.lm.base_model, with_liger=False):
+        for fusion in find_fusions(model.decoder, with_liger=False):
             if not fusion.obstacle and (passed is None or fusion.part in passed):
                 model.fuse(fusion)
         # Only GPUs that have flash attention have bf16.
         has_flash = model.dtype == torch.bfloat16 if passed is None else passed.get("attention") == FLASH
-        caps_scores = getattr(model.config, "attn_logit_softcapping", None)
-        if self._backend.is_gpu and has_flash and model.packs_sequences and not caps_scores:
+        needs_more = getattr(model.config, "attn_logit_softcapping", None) or has_learned_sinks(model)
+        if self._backend.is_gpu and has_flash and model.packs_sequences and not needs_more:
             model.attention_kernel, model.fused["attention"] = flash, FLASH
 
     def _freeze_all(self, spec: ModelSpec) -> int:
         """Give each projection the form that loading would. Return the bytes of all the model's weights."""
-        lm, projections = self.lm, find_projections(self.lm)
-        frozen = cache(lambda *shape: spec.freezer.freeze(torch.empty(shape, device=META)))
-        counted = {f"{projection.name}.weight" for projection in projections} | set(lm.all_tied_weights_keys)
+        lm, projections = self.lm, spec.base.projections
+        frozen = cache(lambda freezer, shape: freezer.freeze(torch.empty(shape, device=META)))
+        counted = {projection.weight_name for projection in projections} | set(lm.all_tied_weights_keys)
         num_bytes = sum(tensor.nbytes for name, tensor in lm.state_dict().items() if name not in counted)
         for projection in projections:
-            weight = frozen(projection.out_features, projection.in_features)
-            replace_projection(lm, projection, weight)
-            num_bytes += weight.nbytes
+            matrix = frozen(spec.freezer_of(projection.name), projection.shape[-2:])
+            replace_projection(lm, projection, [matrix])
+            num_bytes += matrix.nbytes * (projection.num_experts or 1)
         for name, buffer in list(lm.named_buffers()):
             assign(lm, name, buffer.to(META))
         lm.requires_grad_(False)

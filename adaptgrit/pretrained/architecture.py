@@ -1,8 +1,8 @@
 """Finds a model's blocks and projections from its structure, so that no family needs its own code."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -10,13 +10,22 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from adaptgrit.errors import InputError, suggest
+from adaptgrit.pretrained.wrappers import tower_prefixes
 
-MatrixKind = Literal["linear", "embedding", "head"]
+MatrixKind = Literal["linear", "experts", "embedding", "head"]
+
+# What transformers calls the number of experts that each token goes through.
+_ACTIVE_EXPERTS_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+# Other trainers' names for the two halves of the experts' fused input projection.
+_FUSED_HALVES = ("gate_proj", "up_proj")
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A linear layer inside a block. `transposed` ones, GPT-2's, store their weight as [in, out]."""
+    """A linear layer inside a block, or one projection of all its experts.
+
+    `transposed` ones, such as GPT-2's and gpt-oss's, store their matrices as [in, out].
+    """
 
     name: str
     in_features: int
@@ -24,14 +33,35 @@ class Projection:
     transposed: bool
     # The embedding and the head count as [vocabulary, width] matrices, where --target_modules names them.
     kind: MatrixKind = "linear"
+    num_experts: int = 0
 
     @property
     def short_name(self) -> str:
         return short_name(self.name)
 
-    def as_out_in(self, stored: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """Return the stored weight as [out, in], on the device."""
-        return (stored.T if self.transposed else stored).to(device).contiguous()
+    @property
+    def weight_name(self) -> str:
+        """The weight's name in the stock model's state dict. Fused experts are parameters, and not layers."""
+        return self.name if self.num_experts else f"{self.name}.weight"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[out, in], after the number of experts if there are any."""
+        matrix = (self.out_features, self.in_features)
+        return (self.num_experts, *matrix) if self.num_experts else matrix
+
+    def matrices(self, stored: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
+        """Yield the stored weight as [out, in], on the device: once for a layer, and once for each of its experts."""
+        for matrix in stored if self.num_experts else [stored]:
+            yield (matrix.T if self.transposed else matrix).to(device).contiguous()
+
+    def is_named_by(self, target: str) -> bool:
+        """Whether this entry of --target_modules means the projection."""
+        names = [self.name]
+        if self.num_experts:
+            experts = self.name.rpartition(".")[0]
+            names += [experts, *(f"{experts}.{half}" for half in _FUSED_HALVES if self.short_name == "gate_up_proj")]
+        return any(names_module(target, name) for name in names)
 
 
 def short_name(name: str) -> str:
@@ -49,18 +79,79 @@ def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
     raise InputError(f"{type(model).__name__} has no list of decoder blocks to adapt.\nChoose another base model.")
 
 
-def find_projections(model: PreTrainedModel) -> list[Projection]:
-    """Return every linear layer of the blocks that an adapter may go on."""
+def find_projections(model: PreTrainedModel, is_legacy: bool = False) -> list[Projection]:
+    """Return the blocks' projections, which are quantised and may get an adapter. See `BaseModel.is_legacy`."""
     projections = []
     for block_name, block in find_blocks(model).items():
-        # A layer beside a list of experts routes between them; a small change there sends tokens elsewhere.
-        routers = {child for module in block.modules() if hasattr(module, "experts") for child in module.children()}
+        routers = _find_routers(block, is_legacy)
         for name, module in block.named_modules(prefix=block_name):
             if isinstance(module, Conv1D):
                 projections.append(Projection(name, module.nx, module.nf, transposed=True))
             elif isinstance(module, nn.Linear) and module not in routers:
                 projections.append(Projection(name, module.in_features, module.out_features, transposed=False))
+            elif not is_legacy:
+                projections += _expert_projections(name, module)
     return projections
+
+
+def _find_routers(block: nn.Module, is_legacy: bool) -> set[nn.Module]:
+    """Return the layers that choose between experts. A small change there sends tokens elsewhere."""
+    routers: set[nn.Module] = set()
+    for mixture in (module for module in block.modules() if hasattr(module, "experts")):
+        # The children of a block that holds its experts itself, as Gemma 4's does, serve other ends too.
+        if is_legacy or mixture is not block:
+            routers.update(mixture.children())
+        for name, child in () if is_legacy else mixture.named_children():
+            if name in ("router", "gate"):
+                routers.update(child.modules())
+    return routers
+
+
+def _expert_projections(name: str, module: Any) -> list[Projection]:
+    """Return the stacked weights of a module that follows transformers' interface for fused experts, or []."""
+    if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
+        return []
+    projections = []
+    for short, weight in module.named_parameters(recurse=False):
+        if short in ("gate_up_proj", "up_proj", "down_proj"):
+            count, out_features, in_features = (weight.mT if module.is_transposed else weight).shape
+            projections.append(
+                Projection(f"{name}.{short}", in_features, out_features, module.is_transposed, "experts", count)
+            )
+    return projections
+
+
+def count_active_experts(model: PreTrainedModel) -> int:
+    """Return how many experts each token goes through, or 1 if the config does not say."""
+    counts = (getattr(model.config.get_text_config(), key, None) for key in _ACTIVE_EXPERTS_KEYS)
+    return next((count for count in counts if isinstance(count, int) and count > 0), 1)
+
+
+def find_mixers(block: nn.Module) -> list[nn.Module]:
+    """Return the layers that mix tokens without attention: convolutions, linear attention and state-space layers.
+
+    They are told by the causal convolution along the sequence that each of them has.
+    """
+    return [module for module in block.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def find_causal_blocks(model: PreTrainedModel) -> list[int]:
+    """Return the numbers of the blocks that have a mixer and no attention, and so can only look back."""
+    return [
+        number
+        for number, block in enumerate(find_blocks(model).values())
+        if find_mixers(block) and not any(type(module).__name__.endswith("Attention") for module in block.modules())
+    ]
+
+
+def attention_shapes(config: Any) -> set[tuple[int, int, int]]:
+    """Return each kind of attention layer's query heads, key heads and head size. Gemma 4's layers differ in them."""
+    shapes = set()
+    for layer in config.per_layer_config if config.is_heterogeneous else [config]:
+        num_heads = layer.num_attention_heads
+        head_dim = getattr(layer, "head_dim", None) or layer.hidden_size // num_heads
+        shapes.add((num_heads, getattr(layer, "num_key_value_heads", None) or num_heads, head_dim))
+    return shapes
 
 
 def find_vocabulary(model: PreTrainedModel) -> tuple[Projection, Projection]:
@@ -78,28 +169,23 @@ def names_module(target: str, name: str) -> bool:
     return name == target or name.endswith(f".{target}")
 
 
-def select_targets(model: PreTrainedModel, wanted: Sequence[str], rank: int) -> list[Projection]:
-    """Return the layers that --target_modules names, or all projections if it is empty."""
-    projections = find_projections(model)
+def select_targets(
+    model: PreTrainedModel, projections: Sequence[Projection], wanted: Sequence[str]
+) -> list[Projection]:
+    """Return the layers that --target_modules names, or all `projections` if it is empty."""
     if not projections:
         raise InputError(f"{type(model).__name__} has no linear layers in its blocks.\nChoose another base model.")
-    projections += find_vocabulary(model) if wanted else ()
+    if not wanted:
+        return list(projections)
+    layers = [*projections, *find_vocabulary(model)]
     for target in wanted:
-        if not any(names_module(target, projection.name) for projection in projections):
-            known = short_names(projections)
+        if not any(layer.is_named_by(target) for layer in layers):
+            known = short_names(layers)
             raise InputError(
                 f"--target_modules {target} is no projection, embedding or head of {type(model).__name__}."
                 f"{suggest(target, known)}\nChoose among {' '.join(known)}, or leave it out for all projections."
             )
-    targets = [p for p in projections if not wanted or any(names_module(target, p.name) for target in wanted)]
-    smallest = min(targets, key=lambda projection: min(projection.in_features, projection.out_features))
-    if rank > (limit := min(smallest.in_features, smallest.out_features)):
-        raise InputError(
-            f"--lora_r {rank} is larger than the layer {smallest.name}, which is "
-            f"{smallest.out_features} x {smallest.in_features}.\n"
-            f"Use a rank of at most {limit}, or leave that layer out with --target_modules."
-        )
-    return targets
+    return [layer for layer in layers if any(map(layer.is_named_by, wanted))]
 
 
 def short_names(projections: Iterable[Projection]) -> list[str]:
@@ -108,18 +194,22 @@ def short_names(projections: Iterable[Projection]) -> list[str]:
 
 def matrices_outside(model: PreTrainedModel, projections: Iterable[Projection]) -> dict[str, int]:
     """Count the parameters of the blocks' matrices that are not among `projections`, by name within a block."""
-    covered = {f"{projection.name}.weight" for projection in projections}
+    covered = {projection.weight_name for projection in projections}
     sizes: dict[str, int] = {}
     for block_name, block in find_blocks(model).items():
         for name, parameter in block.named_parameters():
-            if parameter.ndim > 1 and f"{block_name}.{name}" not in covered:
+            if parameter.ndim > 1 and not name.endswith("bias") and f"{block_name}.{name}" not in covered:
                 short = name.removesuffix(".weight")
                 sizes[short] = sizes.get(short, 0) + parameter.numel()
     return sizes
 
 
 def peft_targets(model: PreTrainedModel, full: list[str]) -> list[str]:
-    """Return PEFT's `target_modules`: short names, which every server reads, unless they match other layers too."""
+    """Return PEFT's `target_modules`: short names, which every server reads, unless they match other layers too.
+
+    They would match a wrapper's towers, and PEFT takes them to mean fused experts as well.
+    """
     short = list(dict.fromkeys(map(short_name, full)))
-    matched = {name for name, _ in model.named_modules() if any(names_module(target, name) for target in short)}
-    return short if matched == set(full) else full
+    names = [name for name, _ in model.named_modules()] + [each.name for each in find_projections(model)]
+    matched = {name for name in names if any(names_module(target, name) for target in short)}
+    return short if matched == set(full) and not tower_prefixes(model) else full

@@ -15,11 +15,17 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.quantizers.quantizers_utils import should_convert_module
 
-from adaptgrit.config.settings import TrainConfig
+from adaptgrit.config.filenames import PEFT_CONFIG
 from adaptgrit.errors import InputError, summarise
+from adaptgrit.pretrained.architecture import Projection, find_projections
 from adaptgrit.pretrained.empty_weights import empty_weights
 from adaptgrit.pretrained.hub import ModelFiles, locate_model
+from adaptgrit.pretrained.key_mapping import match_keys
+from adaptgrit.pretrained.record import BaseRecord
+from adaptgrit.pretrained.stored_formats import StoredFormat, quantised_keys
+from adaptgrit.pretrained.wrappers import drop_towers, publishers_class
 from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 
@@ -30,15 +36,62 @@ class BaseModel:
     files: ModelFiles
     config: Any
     trust_remote_code: bool
-    # Whether bitsandbytes has already quantised it to 4 bits. `config` describes it without that.
-    is_quantised: bool = False
+    # How its weights are quantised, if they are. `config` describes it without that.
+    stored_format: StoredFormat | None = None
     # --add_tokens, each with the ids that used to spell it. `config` and `tokenizer` have room for them.
     added_tokens: dict[str, list[int]] = field(default_factory=dict)
+    # How the run that is being continued or rebuilt loaded it.
+    record: BaseRecord | None = None
+    # Whether that run has no such record. It built the model with `AutoModelForCausalLM`, towers included, left fused
+    # experts frozen and unquantised, and at 4 bits quantised every other projection.
+    is_legacy: bool = False
+    # The chat template and EOS token of the adapters that are continued, which replace the tokenizer's own.
+    chat_template: str | None = None
+    eos_token: str | None = None
+
+    def as_loaded_by(self, record: BaseRecord | None) -> "BaseModel":
+        """Return this base as an earlier run loaded it, whose manifest has this `record` or none."""
+        return replace(self, record=record, is_legacy=record is None)
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether bitsandbytes has quantised it to 4 bits, in which form it is trained."""
+        return self.stored_format is not None and self.stored_format.method == "bitsandbytes"
+
+    @cached_property
+    def projections(self) -> list[Projection]:
+        return find_projections(self.skeleton, self.is_legacy)
+
+    @cached_property
+    def quantisable(self) -> frozenset[str]:
+        """The projections that --bits 4 quantises. Those that a quantised checkpoint stores unquantised stay so."""
+        if self.record and self.record.quantised:
+            return frozenset(self.record.quantised)
+        if self.is_legacy or not self.stored_format:
+            return frozenset(each.name for each in self.projections)
+        if (keys := self.files.list_keys()) is not None:
+            stored = set(match_keys(self.skeleton, quantised_keys(keys)).name_by_key.values())
+            return frozenset(each.name for each in self.projections if each.weight_name in stored)
+        # bitsandbytes leaves fused experts alone, and MXFP4 takes nothing else.
+        kinds = {"bitsandbytes": ["linear"], "mxfp4": ["experts"]}.get(self.stored_format.method, ["linear", "experts"])
+        skipped = list(self.stored_format.skipped)
+        return frozenset(p.name for p in self.projections if p.kind in kinds and should_convert_module(p.name, skipped))
+
+    def check_holds_no_adapter(self) -> None:
+        """Refuse a folder whose weights transformers would load with an adapter on top, which we would not."""
+        if (self.files.folder / PEFT_CONFIG).is_file():
+            raise InputError(
+                f"{self.files.name} holds both full weights and an adapter, which transformers would apply to them.\n"
+                f"Move {PEFT_CONFIG} away to use the weights alone, or train with this folder as --init_from too."
+            )
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = _load_tokenizer(self.files, self.trust_remote_code)
+        tokenizer = load_tokenizer(self.files, self.trust_remote_code)
         tokenizer.add_tokens([AddedToken(token, normalized=False) for token in self.added_tokens])
+        tokenizer.eos_token = self.eos_token or tokenizer.eos_token
+        if self.chat_template:
+            set_chat_template(tokenizer, self.chat_template)
         return tokenizer
 
     @property
@@ -54,6 +107,14 @@ class BaseModel:
         spellings = {token: self.tokenizer.encode(token, add_special_tokens=False) or [0] for token in tokens}
         grown = replace(self, config=copy.deepcopy(self.config), added_tokens=spellings)
         sizes = grown.config.get_text_config()
+        if (
+            getattr(sizes, "hidden_size_per_layer_input", 0)
+            and max(grown.added_ids) >= sizes.vocab_size_per_layer_input
+        ):
+            raise InputError(
+                f"{self.files.name} also looks each token up in a table for every layer, which has no room for new "
+                "ones.\nLeave --add_tokens out."
+            )
         sizes.vocab_size = max(sizes.vocab_size, max(grown.added_ids) + 1)
         return grown
 
@@ -102,13 +163,17 @@ class BaseModel:
     def _skeleton(self) -> PreTrainedModel:
         return self.build_skeleton(torch.float32)
 
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForCausalLM if self.is_legacy else publishers_class(self.config)
+
     def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
-        """Build the stock model with its parameters on the meta device. Buffers, such as RoPE's, are real."""
+        """Build the stock model, less any towers, with its parameters on the meta device. Buffers are real."""
         config = copy.deepcopy(self.config)
         try:
             # transformers changes torch's default dtype while it builds.
             with TORCH_STATE_LOCK, empty_weights():
-                return AutoModelForCausalLM.from_config(
+                model = self.auto_class.from_config(
                     config, dtype=dtype, trust_remote_code=self.trust_remote_code, **attention_options(config)
                 )
         except (ValueError, KeyError, TypeError, ImportError) as error:
@@ -116,6 +181,11 @@ class BaseModel:
                 f"{self.files.name} ({config.model_type}) cannot be built as a causal language model: "
                 f"{summarise(error)}.\nChoose a decoder-only base model, such as a Llama, Mistral or Qwen."
             ) from error
+        if model.get_output_embeddings() is None:
+            raise InputError(f"{type(model).__name__} has no language-model head.\nChoose a decoder-only base model.")
+        if not self.is_legacy:
+            drop_towers(model)
+        return model
 
 
 def open_base(name: str, revision: str | None = None, trust_remote_code: bool = False) -> BaseModel:
@@ -124,18 +194,18 @@ def open_base(name: str, revision: str | None = None, trust_remote_code: bool = 
     config = _read_config(files, trust_remote_code)
     if config.is_encoder_decoder:
         raise InputError(f"{name} ({config.model_type}) is an encoder-decoder model.\nChoose a decoder-only one.")
-    quantisation = vars(config).pop("quantization_config", None)
-    if quantisation and not (quantisation.get("load_in_4bit") or quantisation.get("_load_in_4bit")):
-        raise InputError(
-            f"{name} is stored quantised, and not in the 4 bits of bitsandbytes.\n"
-            "Give its 16-bit original; --bits 4 quantises while loading."
-        )
-    return BaseModel(files, config, trust_remote_code, is_quantised=bool(quantisation))
+    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
+    quantisation = next(filter(None, found), None)
+    return BaseModel(files, config, trust_remote_code, StoredFormat.of(quantisation, name) if quantisation else None)
 
 
-def open_base_of(config: TrainConfig) -> BaseModel:
-    base = open_base(config.base.model, config.base.revision, config.base.trust_remote_code)
-    return base.with_tokens(config.adapter.add_tokens)
+def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str) -> None:
+    """Make `template` the one that chats are rendered with. Named templates for other uses stay."""
+    named = tokenizer.chat_template
+    if not isinstance(named, dict):
+        tokenizer.chat_template = template
+    elif named.get("default") != template:
+        tokenizer.chat_template = named | dict.fromkeys({"default"} | (named.keys() & {"tool_use"}), template)
 
 
 def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
@@ -164,7 +234,7 @@ def attention_options(config: Any) -> dict[str, str]:
     return {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
 
 
-def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+def load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     remedy = "Give a model that has a tokenizer.json with an end-of-sequence token."
     try:
         tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)

@@ -13,6 +13,8 @@ POOLING_KEYS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+# The names under which sentence-transformers looks for a document's prompt, in order.
+PASSAGE_PROMPT_NAMES = ("document", "passage", "corpus")
 
 
 def read_conventions(folder: Path) -> dict[str, Any]:
@@ -47,12 +49,13 @@ def _parse_files(folder: Path) -> dict[str, Any]:
     prompts = read_json("config_sentence_transformers.json").get("prompts") or {}
     max_length = transformer.get("max_seq_length") or read_json("tokenizer_config.json").get("model_max_length")
     max_length = max_length and min(max_length, 2**30)
+    config = read_json("config.json") | overrides
     return {
         "pooling_method": methods if isinstance(methods, str) else "+".join(methods) or "mean",
-        "attn": "cccc" if (read_json("config.json") | overrides).get("is_causal", True) else "bbcc",
+        "attn": "cccc" if (config | (overrides.get("text_config") or {})).get("is_causal", True) else "bbcc",
         "pool_instruction": pooling.get("include_prompt", True),
         "query_prompt": prompts.get("query") or "",
-        "passage_prompt": next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), ""),
+        "passage_prompt": next(filter(None, map(prompts.get, PASSAGE_PROMPT_NAMES)), ""),
         "query_max_len": transformer.get("query_length") or max_length,
         "passage_max_len": transformer.get("document_length") or max_length,
         "sink_token": tokenizer.get("bos_token") if tokenizer.get("add_bos_token") else None,

@@ -1,5 +1,6 @@
 """Puts tensors into a model that was built without weights."""
 
+from collections.abc import Iterable
 from typing import cast
 
 import torch
@@ -8,6 +9,7 @@ from transformers import PreTrainedModel
 
 from adaptgrit.pretrained import nf4
 from adaptgrit.pretrained.architecture import Projection
+from adaptgrit.pretrained.expert_stack import ExpertStack
 from adaptgrit.pretrained.stored_weights import StoredWeights
 
 
@@ -30,8 +32,16 @@ def assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
     setattr(module, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
 
-def replace_projection(model: nn.Module, projection: Projection, weight: torch.Tensor | nf4.Quantised) -> None:
-    """Replace a projection by a frozen [out, in] layer, so that no later code has to handle transposed ones."""
+def replace_projection(
+    model: nn.Module, projection: Projection, matrices: Iterable[torch.Tensor | nf4.Quantised]
+) -> None:
+    """Replace a projection by its frozen [out, in] matrices, so that no later code has to handle transposed ones."""
+    if projection.num_experts:
+        path, _, attribute = projection.name.rpartition(".")
+        delattr(model.get_submodule(path), attribute)
+        model.get_submodule(path).add_module(attribute, ExpertStack(projection.num_experts, matrices))
+        return
+    (weight,) = matrices
     if isinstance(weight, nf4.Quantised):
         layer = nf4.build_layer(weight)
     else:

@@ -18,10 +18,12 @@ from huggingface_hub.utils import tqdm
 
 from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG
 from adaptgrit.errors import InputError, summarise
+from adaptgrit.pretrained.weight_files import WeightFiles
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+LICENCE_FILES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", *LICENCE_FILES]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -52,6 +54,13 @@ class ModelFiles:
             if all((self.folder / file).is_file() for file in (_read_index(index) if index.is_file() else [name])):
                 return True
         return False
+
+    def list_keys(self) -> list[str] | None:
+        """Return the checkpoint's keys, or None if that would take a download."""
+        for name in _WEIGHT_FILES:
+            if (index := self.folder / f"{name}.index.json").is_file():
+                return list(_read_weight_map(index))
+        return WeightFiles(self.fetch_weights()).keys if self.has_weights else None
 
     def fetch_weights(self) -> list[Path]:
         """Return the paths of the weight files, downloading any that are missing. Prefers safetensors to `.bin`."""
@@ -133,8 +142,12 @@ def _fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> 
 
 def _read_index(index: Path) -> list[str]:
     """Return the sorted names of the shards that a checkpoint index lists."""
+    return sorted(set(_read_weight_map(index).values()))
+
+
+def _read_weight_map(index: Path) -> dict[str, str]:
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return {key: str(shard) for key, shard in json.loads(index.read_bytes())["weight_map"].items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{index} is damaged.\nCopy or download the model again.") from None
 

@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import bitsandbytes as bnb
 import torch
-import torch.nn.functional as F
 from torch import nn
+
+from adaptgrit.kernels.lora_linear import frozen_linear
 
 
 @dataclass(frozen=True)
@@ -72,24 +74,11 @@ def read_stored(
     return Quantised(codes.view(torch.uint8).view(-1, 1).to(device), state)
 
 
-class _DequantisedMatmul(torch.autograd.Function):
-    """The matmul of a frozen 4-bit layer. Backward dequantises again, so no dense weight is saved for it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, layer: nn.Linear) -> torch.Tensor:
-        ctx.layer = layer
-        return F.linear(x, dense_weight(layer), layer.bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad_y @ dense_weight(ctx.layer), None
-
-
 class _UnalignedLinear4bit(bnb.nn.Linear4bit):
     """A `Linear4bit` that dequantises through `Quantised`, for weights where `has_unaligned_rows` is true."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _DequantisedMatmul.apply(x.to(self.compute_dtype), self).to(x.dtype)
+        return frozen_linear(x.to(self.compute_dtype), partial(dense_weight, self), self.bias).to(x.dtype)
 
 
 def build_layer(weight: Quantised) -> nn.Linear:

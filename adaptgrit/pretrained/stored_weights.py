@@ -7,15 +7,15 @@ import torch
 import xxhash
 from transformers import PreTrainedModel
 
+from adaptgrit.backends.devices import CPU
 from adaptgrit.errors import InputError
 from adaptgrit.pretrained import nf4
-from adaptgrit.pretrained.architecture import find_projections, find_vocabulary
+from adaptgrit.pretrained.architecture import find_vocabulary
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.key_mapping import KeyMapping, match_keys
+from adaptgrit.pretrained.stored_formats import QUANT_STATE_KEY, DequantisedFiles
 from adaptgrit.pretrained.weight_files import WeightFiles
 
-# bitsandbytes stores a 4-bit weight's quantisation state under the weight's key plus one of these suffixes.
-_QUANT_STATE_KEY = re.compile(r"(.+\.weight)\.((nested_)?(absmax|quant_map)|quant_state\.\w+)")
 # Buffers that older versions of transformers saved, and that current versions compute.
 _OBSOLETE_BUFFER = re.compile(r"(inv_freq|masked_bias|position_ids|\.(attn|attention)\.bias)$")
 
@@ -26,38 +26,45 @@ class StoredWeights:
     def __init__(self, base: BaseModel, skeleton: PreTrainedModel) -> None:
         self.name = base.files.name
         self.declared_dtype = base.stored_dtype
-        self.files = WeightFiles(base.files.fetch_weights())
+        paths, stored_format = base.files.fetch_weights(), None if base.is_quantised else base.stored_format
+        self.files = DequantisedFiles(paths, stored_format) if stored_format else WeightFiles(paths)
         self.key_mapping: KeyMapping = match_keys(skeleton, self.files.keys)
-        self.projections = {f"{projection.name}.weight": projection for projection in find_projections(skeleton)}
+        self.projections = {projection.weight_name: projection for projection in base.projections}
         self.ties: dict[str, str] = dict(getattr(skeleton, "all_tied_weights_keys", None) or {})
+        # By the key of a weight that bitsandbytes quantised.
         self._quant_state_keys: dict[str, dict[str, str]] = {}
-        for match in filter(None, map(_QUANT_STATE_KEY.fullmatch, self.files.keys)):
-            self._quant_state_keys.setdefault(self.key_mapping.names.get(match[1], ""), {})[match[2]] = match[0]
+        for match in filter(None, map(QUANT_STATE_KEY.fullmatch, self.files.keys)):
+            self._quant_state_keys.setdefault(match[1], {})[match[2]] = match[0]
         self.statistic_keys = {key for keys in self._quant_state_keys.values() for key in keys.values()}
-        self._used = self.key_mapping.used | self.statistic_keys
+        self._used = self.key_mapping.used
+        self._used |= {key for weight in self._used for key in self._quant_state_keys.get(weight, {}).values()}
         self._digests: set[bytes] = set()
 
         self.vocabulary = {f"{matrix.name}.weight": matrix for matrix in find_vocabulary(skeleton)}
         self.embedding_weight, self.head_weight = self.vocabulary
         self.added_ids, self._num_tokens = base.added_ids, self.vocabulary[self.embedding_weight].out_features
-        key_of = {name: key for key, name in self.key_mapping.names.items()}
+        self._key_of = key_of = {name: key for key, name in self.key_mapping.names.items()}
         self.head_key = key_of.get(self.head_weight) or key_of.get(self.ties.get(self.head_weight, ""))
         self.has_head = self.head_key is not None
-        if quantised := sorted(self._quant_state_keys.keys() - self.projections.keys()):
+        if quantised := [name for name in self.vocabulary if key_of.get(name) in self._quant_state_keys]:
             raise InputError(
                 f"{self.name} stores {quantised[0]} quantised, which is no projection.\nGive its 16-bit original."
             )
-        if absent := [name for name in self.projections if name not in key_of]:
+        converted = {conversion.name for conversion in self.key_mapping.conversions if conversion.has_one_result}
+        if absent := [name for name in self.projections if name not in key_of and name not in converted]:
             raise self.incomplete(absent)
 
     def read(self, key: str) -> torch.Tensor:
         """Return the tensor for a checkpoint key, and add it to the fingerprint if the model uses it.
 
-        If tokens were added, the embedding and LM head are grown to hold them.
+        If tokens were added, the embedding and LM head are grown to hold them. A layer that bitsandbytes quantised is
+        returned as its codes, for `as_quantised`. Any other 4-bit tensor, such as an expert's, is dequantised.
         """
         tensor = self.files.read(key)
         if key in self._used:
             self._digests.add(xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data))
+        if key in self._quant_state_keys and self.key_mapping.names.get(key) not in self.projections:
+            return self._read_quantised(key, tensor, self.declared_dtype, CPU).dequantise()
         if self.added_ids and self.key_mapping.names.get(key, "").replace(".bias", ".weight") in self.vocabulary:
             # Zero the rows of new tokens, even where they reuse spare rows. The trained rows are added on top.
             tensor = torch.cat([tensor, tensor.new_zeros(max(0, self._num_tokens - len(tensor)), *tensor.shape[1:])])
@@ -79,8 +86,24 @@ class StoredWeights:
         self, name: str, codes: torch.Tensor, dtype: torch.dtype, device: torch.device
     ) -> nf4.Quantised | None:
         """Return `codes` as a 4-bit weight if the checkpoint stores `name` quantised, and otherwise None."""
-        statistics = {kind: self.read(key) for kind, key in self._quant_state_keys.get(name, {}).items()}
-        return nf4.read_stored(codes, statistics, dtype, device) if statistics else None
+        key = self._key_of.get(name, "")
+        is_codes = key in self._quant_state_keys and name in self.projections
+        return self._read_quantised(key, codes, dtype, device) if is_codes else None
+
+    def _read_quantised(self, key: str, codes: torch.Tensor, dtype: torch.dtype, device: torch.device) -> nf4.Quantised:
+        statistics = {kind: self.read(statistic) for kind, statistic in self._quant_state_keys[key].items()}
+        return nf4.read_stored(codes, statistics, dtype, device)
+
+    def is_stored_quantised(self, key: str) -> bool:
+        return key in self._quant_state_keys or self.files.is_dequantised(key)
+
+    def dense_shape(self, key: str) -> tuple[int, ...]:
+        """Return the shape that a stored tensor has, or would have in an unquantised checkpoint."""
+        if key not in self._quant_state_keys:
+            return self.files.shape(key)
+        shape = tuple(self._read_quantised(key, torch.empty(0, dtype=torch.uint8), self.declared_dtype, CPU).shape)
+        projection = self.projections.get(self.key_mapping.names.get(key, ""))
+        return shape[::-1] if projection and projection.transposed else shape
 
     @property
     def fingerprint(self) -> str:
@@ -92,8 +115,9 @@ class StoredWeights:
 
     @property
     def unused(self) -> list[str]:
-        """The checkpoint keys that the model does not load, apart from obsolete buffers."""
-        return [key for key in self.files.keys if key not in self._used and not _OBSOLETE_BUFFER.search(key)]
+        """The checkpoint keys that the model does not load, apart from towers and obsolete buffers."""
+        expected = self._used | self.key_mapping.tower_keys | self.statistic_keys
+        return [key for key in self.files.keys if key not in expected and not _OBSOLETE_BUFFER.search(key)]
 
     def incomplete(self, names: list[str]) -> InputError:
         """Return the error to raise when the checkpoint lacks the tensors `names`."""

@@ -28,6 +28,10 @@ class WeightFiles:
         """All keys, grouped by shard so that reading in this order opens each shard once."""
         return list(self._paths)
 
+    def is_dequantised(self, key: str) -> bool:
+        """Whether `read` returns this tensor in another dtype than it is stored in."""
+        return False
+
     def read(self, key: str) -> torch.Tensor:
         """Return a copy of the tensor, so that no memory-mapped file stays resident or changes under the model."""
         path = self._paths[key]

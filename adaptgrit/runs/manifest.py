@@ -12,6 +12,7 @@ from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flags_of, flatten
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError, summarise
+from adaptgrit.pretrained.record import BaseRecord
 
 # Covers the run folder and its checkpoints. Raising it takes a migration from every earlier version.
 FORMAT_VERSION = 1
@@ -50,6 +51,12 @@ class Manifest:
     sink_layers: list[str] = field(default_factory=list)
     # Why the run goes without a sink that it tried to keep.
     sink_failure: str | None = None
+    # None where a run did not record it; see `BaseModel.is_legacy`.
+    base_record: BaseRecord | None = None
+    # Whether the base is a multimodal wrapper, whose towers the run left out.
+    is_wrapper: bool = False
+    # Whether PEFT can express what the run trains, so that it has an adapter folder.
+    has_peft_adapter: bool = True
 
     def write(self, folder: Path) -> None:
         with writing_file(folder / MANIFEST_FILE) as path:
@@ -96,6 +103,9 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "sink_token": manifest.sink_token,
         "sink_layers": manifest.sink_layers,
         "sink_failure": manifest.sink_failure,
+        "base": manifest.base_record and manifest.base_record.to_json(),
+        "is_wrapper": manifest.is_wrapper,
+        "has_peft_adapter": manifest.has_peft_adapter,
     }
 
 
@@ -122,4 +132,7 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         sink_token=content.get("sink_token"),
         sink_layers=content.get("sink_layers", []),
         sink_failure=content.get("sink_failure"),
+        base_record=BaseRecord.from_json(content["base"]) if content.get("base") else None,
+        is_wrapper=content.get("is_wrapper", False),
+        has_peft_adapter=content.get("has_peft_adapter", not content["settings"].get("add_tokens")),
     )

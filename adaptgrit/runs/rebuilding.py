@@ -31,13 +31,17 @@ def open_trained_base(manifest: Manifest, moved_to: str | None, trust_remote_cod
     if not (moved_to or trained.revision or Path(name).is_dir()):
         raise InputError(f"the run's base model is no longer in {name}.\nGive its new place as --base_model.")
     base = open_base(name, trained.revision if name == trained.model else None, trained.trust_remote_code)
-    return base.with_tokens(manifest.settings.adapter.add_tokens)
+    return base.as_loaded_by(manifest.base_record).with_tokens(manifest.settings.adapter.add_tokens)
 
 
 def check_adapters(stored: Checkpoint) -> None:
     """Raise `RunError` unless each stored adapter, at its stored scale, does what it did in training."""
     specs, flags = stored.adapters, stored.manifest.settings.adapter
-    wrong = [name for name, spec in specs.items() if spec != spec_for(name, spec.kind, spec.shape, flags)]
+    # A run that began with --init_from has that adapter's scales, which need not follow from the flags.
+    from_flags = {} if flags.init_from and stored.probes.adapters is not None else specs
+    wrong = [
+        name for name, spec in from_flags.items() if spec.scale != spec_for(name, spec.kind, spec.shape, flags).scale
+    ]
     if (trained := stored.probes.adapters) is not None:
         found = compute_adapter_outputs(stored.factors, stored.principal, specs)
         for name, row, expected in zip(sorted(stored.factors), found, trained, strict=True):

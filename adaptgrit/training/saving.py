@@ -132,7 +132,7 @@ class Saver:
                 self._spared.add(folder)
 
     def _export_adapter(self, step: int) -> None:
-        if self._exported_step != step and not self.live.added_rows:
+        if self._exported_step != step and self.live.manifest.has_peft_adapter:
             write_peft_adapter(self.folder / ADAPTER_FOLDER, self.live, self._tokenizer)
             self._exported_step = step
 

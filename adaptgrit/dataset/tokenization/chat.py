@@ -24,6 +24,10 @@ Message = dict[str, Any]
 _PROBE = "Xq7Zk"
 _QUESTION = {"role": "user", "content": "Question"}
 _REPLY = {"role": "assistant", "content": _PROBE}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "look_up", "description": "Looks up.", "parameters": {"type": "object", "properties": {}}},
+}
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _REPLIES_PER_LENGTH_CHECK = 16
 _OTHER_TEMPLATE = "Mend the row, or choose another --chat_template"
@@ -43,6 +47,7 @@ class ChatFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
         self.tokenizer = tokenizer
         self.template = template
+        self._tools_template = template_for_tools(tokenizer, template)
         exchange = [_QUESTION, _REPLY]
         try:
             prompt = self._render([_QUESTION], as_prompt=True)
@@ -63,7 +68,7 @@ class ChatFormat:
         self._takes_reasoning = self._renders_probe(
             [_QUESTION, _REPLY | {"content": "Answer", "reasoning_content": _PROBE}]
         )
-        self._takes_results = self._renders_probe(_tool_exchange(result=_PROBE))
+        self._takes_results = self._renders_probe(_tool_exchange(result=_PROBE), self._tools_template != template)
 
     def transcribe(self, conversation: Conversation, is_too_long: Callable[[str], bool]) -> list[Transcript]:
         """Render the conversation, and return its transcripts with the supervised replies located.
@@ -109,17 +114,17 @@ class ChatFormat:
             return self.tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
-                chat_template=self.template,
+                chat_template=self._tools_template if tools else self.template,
                 add_generation_prompt=as_prompt,
                 tokenize=False,
             )
         except Exception as error:
             raise BadRow(f"the chat template fails ({summarise(error)})", _OTHER_TEMPLATE) from None
 
-    def _renders_probe(self, messages: Sequence[Message]) -> bool:
+    def _renders_probe(self, messages: Sequence[Message], with_tools: bool = False) -> bool:
         """Return whether the template renders these messages and keeps the probe text in them."""
         try:
-            return _PROBE in self._render(messages, as_prompt=messages[-1]["role"] != "assistant")
+            return _PROBE in self._render(messages, [_TOOL] if with_tools else [], messages[-1]["role"] != "assistant")
         except BadRow:
             return False
 
@@ -171,6 +176,12 @@ class ChatFormat:
         """Return the reply ending in its end-of-turn token, without what the template writes after that."""
         reply = reply.removesuffix(self._trailer) if reply.endswith(self._trailer) else reply.rstrip()
         return reply if self._writes_terminator else reply + self.terminator
+
+
+def template_for_tools(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
+    """Return the template for rows with tools. As in transformers, a model's `tool_use` one replaces its default."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    return named.get("tool_use", template) if named.get("default") == template else template
 
 
 def _common_prefix(first: str, second: str) -> str:

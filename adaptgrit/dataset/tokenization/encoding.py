@@ -14,7 +14,7 @@ from adaptgrit.config.embedding import EmbeddingSpec
 from adaptgrit.config.settings import ObjectiveConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import quoted
-from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
+from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript, template_for_tools
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Tokenising takes over a hundred bytes a character, so only the start of a longer text is tokenised.
@@ -114,6 +114,7 @@ class Encoder:
             self.trailing,
             special,
             self.template,
+            template_for_tools(self._tokenizer, self.template),
             instructions,
         ]
 

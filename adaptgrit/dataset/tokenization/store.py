@@ -42,6 +42,7 @@ _ARRAYS: dict[str, np.dtype] = {
 # A smaller file is read rather than memory-mapped, since a process may hold only some 65,000 mappings.
 _FEWEST_BYTES_MAPPED = 2**16
 _SECONDS_UNTIL_ABANDONED = 24 * 3600
+_NUM_SAMPLED_CONVERSATIONS = 10_000
 
 
 def cache_folder() -> Path:
@@ -159,6 +160,12 @@ class TokenStore:
     def read_example(self, example: Any) -> list[Tokens]:
         """Return the sequences of one entry of `pairs` or `conversations`."""
         return [self.read(example["first"] + offset) for offset in range(example["count"])]
+
+    def supervised_ids(self, conversations: np.ndarray) -> set[int]:
+        """Return the distinct tokens that are supervised in an evenly spaced sample of these `conversations`."""
+        sample = conversations[:: max(1, len(conversations) // _NUM_SAMPLED_CONVERSATIONS)]
+        sequences = (tokens for example in sample for tokens in self.read_example(example))
+        return {token for tokens in sequences for token in tokens.ids[tokens.mask].tolist()}
 
 
 def open_store(folder: Path) -> TokenStore | None:

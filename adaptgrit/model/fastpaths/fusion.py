@@ -127,6 +127,11 @@ def _forward_with_rope_kernel(kind: type[nn.Module], kernel: Forward) -> Forward
     stock = inspect.unwrap(kind.forward)
     if not isinstance(stock, types.FunctionType) or _STOCK_ROTATION not in stock.__code__.co_names:
         return None
+    # The kernel stands in for Llama's function. Gemma 4's takes other arguments, and gpt-oss's half as many angles.
+    rotation = stock.__globals__.get(_STOCK_ROTATION)
+    rotation = getattr(rotation, "forward", rotation)
+    if "rotate_half" not in stock.__globals__ or not rotation or "x" in inspect.signature(rotation).parameters:
+        return None
     names = stock.__globals__ | {_STOCK_ROTATION: kernel}
     forward = types.FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
     forward.__kwdefaults__ = stock.__kwdefaults__

@@ -1,5 +1,6 @@
 """Enables each kernel whose outputs and gradients match plain PyTorch, tested on the real modules and device."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from adaptgrit.model.agreement import TOLERANCES, failure_of, relative_error
 from adaptgrit.model.fastpaths.fusion import Fusion, find_fusions
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.overrides import Forward
+from adaptgrit.pretrained.architecture import attention_shapes
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) ->
     on_gpu = compute_capability(model.device) is not None
     if on_gpu and not liger.is_installed():
         logger.info("liger-kernel is not installed, so element-wise work runs in plain torch.")
-    fusions = list(find_fusions(model.lm.base_model, with_liger=on_gpu and liger.is_installed()))
+    fusions = list(find_fusions(model.decoder, with_liger=on_gpu and liger.is_installed()))
     failures = _try_fusions(model, batch, [fusion for fusion in fusions if not fusion.obstacle])
     for fusion in fusions:
         if fusion.part in model.fused:
@@ -59,6 +61,9 @@ def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
     if kernels and getattr(model.config, "attn_logit_softcapping", None):
         logger.info("Attention runs a sequence at a time, because no CUDA kernel of torch's caps its scores.")
         return
+    if kernels and has_learned_sinks(model):
+        logger.info("Attention runs a sequence at a time, because torch's packed kernels take no learned sinks.")
+        return
     for name, kernel in kernels.items():
         model.attention_kernel = kernel
         if failure := failure_of(partial(_attention_mismatch, model, kernel)) or failure_of(check_whole):
@@ -67,6 +72,10 @@ def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
         else:
             model.fused["attention"] = name
             return
+
+
+def has_learned_sinks(model: GritModel) -> bool:
+    return any(name.endswith(".sinks") for name, _ in model.decoder.named_parameters())
 
 
 def _try_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) -> dict[str, str]:
@@ -139,13 +148,10 @@ def _random_adapters(module: nn.Module) -> Iterator[list[torch.Tensor]]:
 def _attention_mismatch(model: GritModel, kernel: Kernel) -> str | None:
     """Compare `kernel` with per-sequence attention, causal and bidirectional. Return the mismatch, or None."""
     config = model.config
-    num_heads = config.num_attention_heads
-    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
     like = partial(torch.empty, dtype=model.dtype, device=model.device)
-    states = [like(sum(_LENGTHS), heads, head_dim) for heads in (num_heads, num_kv_heads, num_kv_heads)]
     boundaries = torch.tensor(np.cumsum((0, *_LENGTHS)), dtype=torch.int32, device=model.device)
-    for causal in (True, False):
+    for (num_heads, num_kv_heads, head_dim), causal in itertools.product(attention_shapes(config), (True, False)):
+        states = [like(sum(_LENGTHS), heads, head_dim) for heads in (num_heads, num_kv_heads, num_kv_heads)]
         for window in {None, _WINDOW if getattr(config, "sliding_window", None) else None}:
             visibility = Visibility(_LENGTHS, boundaries, causal, window)
             fast, plain = (

@@ -19,6 +19,7 @@ from adaptgrit.model.agreement import MAX_NOISE_FACTOR, TOLERANCES, centred, fai
 from adaptgrit.model.checkpointing import activation_checkpointing
 from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions
 from adaptgrit.model.grit import GritModel
+from adaptgrit.pretrained.architecture import find_blocks, find_mixers
 
 logger = logging.getLogger(__name__)
 
@@ -153,9 +154,10 @@ def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> No
 
 def packing_obstacle(model: GritModel) -> str | None:
     """Return why the model's class or config rules out sequence packing, or None if neither does."""
-    if not getattr(model.lm, "_supports_attention_backend", False):
+    if not (model.decoder._supports_attention_backend or model.decoder._can_set_attn_implementation()):
         return "it takes no custom attention function"
-    other_types = set(getattr(model.config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+    blocks = zip(getattr(model.config, "layer_types", None) or [], find_blocks(model.lm).values(), strict=False)
+    other_types = {kind for kind, block in blocks if not find_mixers(block)} - {"full_attention", "sliding_attention"}
     return f"it has layers of type {min(other_types)}" if other_types else None
 
 
@@ -165,7 +167,9 @@ def _packing_failure(model: GritModel, reference: _Reference) -> str | None:
         return obstacle
     layer_types = getattr(model.config, "layer_types", None)
     packing = model.packing(reference.batch, causal=True)
-    model.run_packed(model.lm.base_model, reference.batch, packing)
+    model.run_packed(model.decoder, reference.batch, packing)
+    if unaware := [mixer for mixer in model.mixers if mixer not in packing.mixers_seen]:
+        return f"it does not pass sequence boundaries to {type(unaware[0]).__name__}"
     has_window = "sliding_attention" in layer_types if layer_types else getattr(model.config, "sliding_window", None)
     if has_window and not packing.windows_seen:
         return "it does not pass its sliding window to a custom attention function"

@@ -144,7 +144,7 @@ def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedMod
     elif adapter.init == "pissa":
         init.splitter = PissaSplitter(spec.freezer, adapter.pissa_iters, seed)
     loader = BaseWeightLoader(spec, weights, init, run.device)
-    init.precompute_pissa_across_ranks(spec.adapters, loader.lm, weights, run.device, world, track)
+    init.precompute_pissa_across_ranks(spec.adapters, spec.quantised, loader.lm, weights, run.device, world, track)
     built = build_model(spec, loader, world if run.planner.shards else None, track)
     if init.splitter and init.splitter.error_saved is not None:
         logger.info(

@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from adaptgrit.adapters.spec import resolve_adapters
+from adaptgrit.adapters.spec import AdapterSpec, resolve_adapters
 from adaptgrit.backends.devices import compute_capability, pick_device
 from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import OptimizerName, TrainConfig
@@ -16,18 +17,21 @@ from adaptgrit.dataset.report import describe_briefly
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.export.target import check_replaceable
-from adaptgrit.model.spec import ModelSpec
+from adaptgrit.model.defaults import explain_hybrid
+from adaptgrit.model.spec import ModelSpec, check_adapters_can_train
 from adaptgrit.planning.forecast import Planner, Plans
 from adaptgrit.pretrained.architecture import peft_targets
-from adaptgrit.pretrained.base import open_base_of
+from adaptgrit.pretrained.record import BaseRecord
 from adaptgrit.pretrained.stored_weights import StoredWeights
+from adaptgrit.pretrained.wrappers import tower_prefixes
 from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import MERGED_FOLDER, check_same_run
 from adaptgrit.runs.history import newest_intact
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.training.optimizer import resolve_optimizer
-from adaptgrit.training.setup.job import Job, prepare_job, with_trained_terminators
+from adaptgrit.training.setup.base import open_base_of
+from adaptgrit.training.setup.job import Job, prepare_job, warn_of_untrained_tokens, with_trained_terminators
 from adaptgrit.training.setup.preflight import check_disk, choose_plans, plan_job
 from adaptgrit.training.setup.resuming import pick_run_dtype
 from adaptgrit.training.setup.sink import plan_sink
@@ -77,14 +81,11 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
     source, stored = ((config.run.resume or restart_plans) and newest_intact(folder)) or (None, None)
     world.require_same(source and source.name, "their newest checkpoint", "Put --output_dir where all nodes see it")
     with world.one_per_node_first():
-        job = _read_job(with_values(config, dtype=pick_run_dtype(config, folder, device)), folder, world, track)
+        job = _read_job(with_values(config, dtype=pick_run_dtype(config, folder, device)), folder, stored, world, track)
     job.schedule.check()
-    if job.base.added_tokens:
-        logger.info(
-            "The run gets no adapter folder, since no PEFT adapter fits the untouched base once it has new tokens."
-        )
-    adapters = ModelSpec.of_run(job.config, job.base).adapters
-    warm_start = None if stored else read_warm_start(job.config.adapter, adapters)
+    explain_hybrid(job.config, job.base)
+    warm_start = None if stored else read_warm_start(job.config.adapter, job.base)
+    adapters = _choose_adapters(job, stored, warm_start)
     with world.one_per_node_first():
         job = plan_sink(job, stored, warm_start, track)
     spec = ModelSpec.of_run(job.config, job.base, adapters, job.sink_token)
@@ -98,6 +99,9 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
         weights = StoredWeights(job.base, job.base.skeleton)
         job = with_trained_terminators(job, weights, track)
     manifest = _describe_run(job, spec, weights, stored)
+    warn_of_untrained_tokens(job, weights, spec)
+    if obstacle := _peft_obstacle(spec):
+        logger.info("The run gets no adapter folder, since PEFT cannot add new tokens %s.", obstacle)
     _check_ranks_agree(job, planner.shards, world)
     if stored:
         check_same_run(stored.manifest, manifest)
@@ -125,25 +129,46 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
     )
 
 
-def _read_job(config: TrainConfig, folder: Path, world: World, track: Track) -> Job:
+def _read_job(config: TrainConfig, folder: Path, stored: Checkpoint | None, world: World, track: Track) -> Job:
     """Tokenise the data. That can take long, so the quick checks come first."""
-    sources, base = locate_data(config), open_base_of(config)
+    sources, base = locate_data(config), open_base_of(config, stored.manifest if stored else None)
     if config.run.merge_and_save and world.is_main:
         check_replaceable(folder / MERGED_FOLDER, base, overwrite=True)
-    resolve_adapters(base.skeleton, config.adapter)
+    if not config.adapter.init_from:
+        resolve_adapters(base, config.adapter)
     return prepare_job(config, sources, base, track)
 
 
+def _choose_adapters(job: Job, stored: Checkpoint | None, warm_start: WarmStart | None) -> Mapping[str, AdapterSpec]:
+    """Return the run's adapters. Those that came through --init_from keep their own ranks and scales."""
+    if stored and job.config.adapter.init_from:
+        return stored.adapters
+    if warm_start:
+        check_adapters_can_train(warm_start.specs, job.config)
+        return warm_start.specs
+    return ModelSpec.of_run(job.config, job.base).adapters
+
+
+def _peft_obstacle(spec: ModelSpec) -> str | None:
+    """Return what keeps PEFT from expressing the run's new tokens, if it has any."""
+    if not spec.base.added_tokens:
+        return None
+    if not all(adapter.is_in_block for adapter in spec.adapters.values()):
+        return "beside an adapter on the embedding or the LM head"
+    return "to an LM head with a bias" if spec.base.skeleton.get_output_embeddings().bias is not None else None
+
+
 def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Checkpoint | None) -> Manifest:
-    targets = list(spec.adapters)
+    targets, lm = list(spec.adapters), job.base.skeleton
     first_projection = weights.projections.get(f"{targets[0]}.weight")
+    record = BaseRecord(type(lm).__name__, tuple(sorted(spec.quantised)), weights.key_mapping.renamings)
     return Manifest(
         settings=job.config,
         base_fingerprint="",
         data_fingerprints=[part.fingerprint for part in job.data.train.parts],
         has_head=weights.has_head,
         targets=targets,
-        peft_targets=peft_targets(job.base.skeleton, targets),
+        peft_targets=peft_targets(lm, [name for name in targets if spec.adapters[name].kind != "experts"]),
         transposed=bool(first_projection and first_projection.transposed),
         prompts=job.prompts,
         chat_template=job.template,
@@ -154,6 +179,9 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Che
         adapters=dict(spec.adapters),
         sink_token=job.sink_token,
         sink_failure=stored.manifest.sink_failure if stored else job.sink_failure,
+        base_record=None if job.base.is_legacy else record,
+        is_wrapper=bool(tower_prefixes(lm)),
+        has_peft_adapter=not _peft_obstacle(spec),
     )
 
 

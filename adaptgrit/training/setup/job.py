@@ -16,14 +16,19 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.model.defaults import adapt_to_base, sink_obstacle, sink_token_of_base
 from adaptgrit.model.outputs import encode_probes, encode_prompted_probes
+from adaptgrit.model.spec import ModelSpec
 from adaptgrit.objectives.base import Objective
 from adaptgrit.objectives.registry import enabled_objectives
+from adaptgrit.pretrained.architecture import short_name
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.pretrained.terminator import is_untrained
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)
+
+# Each check reads the whole LM head.
+_MAX_TOKENS_CHECKED = 32
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Job:
     @property
     def template(self) -> str | None:
         """The chat template, if the run uses or sets one."""
-        in_use = self.data.train.has_chats or self.config.data.chat_template
+        in_use = self.data.train.has_chats or self.config.data.chat_template or self.base.chat_template
         return self.data.preparer.encoder.template if in_use else None
 
     @property
@@ -132,6 +137,26 @@ def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> 
     if tokenizer.eos_token in untrained:
         tokenizer.eos_token = replacement
     return _tokenise(job.requested, job.sources, job.base, template, job.sink_token, track)
+
+
+def warn_of_untrained_tokens(job: Job, weights: StoredWeights, spec: ModelSpec) -> None:
+    """Warn of reserved tokens in the replies whose rows of the LM head are untrained, and stay frozen."""
+    if not (job.stop_tokens and weights.head_key) or any(each.kind == "head" for each in spec.adapters.values()):
+        return
+    tokenizer = job.base.tokenizer
+    reserved = set(tokenizer.get_added_vocab().values()) - set(job.base.added_ids)
+    stops = tokenizer.convert_tokens_to_ids(job.stop_tokens)
+    in_replies = {token for part in job.data.train.parts for token in part.store.supervised_ids(part.conversations)}
+    if not (candidates := sorted(reserved.intersection(in_replies).difference(stops))[:_MAX_TOKENS_CHECKED]):
+        return
+    head = weights.files.read(weights.head_key)
+    if untrained := [token for token in candidates if is_untrained(head, token)]:
+        logger.warning(
+            "Replies hold %s, which the base never learned and cannot tell from its other reserved tokens, so it will "
+            "not learn to write them. Add %s to --target_modules, or use new tokens with --add_tokens.",
+            " ".join(tokenizer.convert_ids_to_tokens(untrained)),
+            short_name(weights.head_weight.removesuffix(".weight")),
+        )
 
 
 def _terminator_candidates(base: BaseModel) -> list[int]:

@@ -15,7 +15,7 @@ from adaptgrit.config.magnitudes import check_magnitudes
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.distributed.world import World
-from adaptgrit.model.defaults import adapt_to_base
+from adaptgrit.model.defaults import adapt_to_base, explain_hybrid
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.forecast import Planner, Plans
@@ -23,9 +23,9 @@ from adaptgrit.planning.machine import imagined_machine, this_machine, tightest
 from adaptgrit.planning.remedies import refuse_unless_it_fits
 from adaptgrit.planning.report import disk_bytes, report_plan
 from adaptgrit.planning.workload import Workload, assumed_workload, measured_workload
-from adaptgrit.pretrained.base import open_base_of
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.training.setup.base import open_base_of
 from adaptgrit.training.setup.job import Job, prepare_job
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
         config = adapt_to_base(config, base)
         workload = assumed_workload(config)
     check_magnitudes(config)
+    explain_hybrid(config, base)
     # Half precision is slow on a CPU, so with a size it stands for a question about a GPU.
     kind = "cuda" if max_memory and config.base.dtype != "fp32" else device.type
     costs = ModelCosts(ModelSpec.of_run(config, base), BACKENDS[kind])

@@ -12,9 +12,9 @@ from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows
 from adaptgrit.errors import InputError
 from adaptgrit.ownership import WriteOutput, claiming_file
-from adaptgrit.pretrained.base import open_base_of
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
+from adaptgrit.training.setup.base import open_base_of
 from adaptgrit.training.setup.job import prepare_job, with_trained_terminators
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from adaptgrit.errors import InputError
 from adaptgrit.model.build import AdaptedModel
 from adaptgrit.model.defaults import sink_obstacle, sink_token_of_base
 from adaptgrit.model.sink import SinkKeeper, SinkNotKept
-from adaptgrit.pretrained.architecture import find_projections, short_name
+from adaptgrit.pretrained.architecture import short_name
 from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.training.setup.job import Job, with_sink
@@ -51,9 +51,7 @@ def keep_sink(job: Job, built: AdaptedModel, has_head: bool, world: World, track
         return job
     encoder, token_of_base = job.data.preparer.encoder, sink_token_of_base(job.base)
     plain = Encoder.for_objective(job.base.tokenizer, encoder.template, job.config.objective, token_of_base)
-    keeper = SinkKeeper(
-        built.model, built.adapters, find_projections(job.base.skeleton), encoder, plain, has_head, world
-    )
+    keeper = SinkKeeper(built.model, built.adapters, job.base.projections, encoder, plain, has_head, world)
     try:
         if not job.sink_token:
             raise SinkNotKept("the tokenizer has no special token that could begin each text")

@@ -1,34 +1,43 @@
 """--init_from: the adapters of an earlier run or of PEFT, matched with this run's layers before any weight loads."""
 
+import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from peft.utils.other import get_pattern_key
+from safetensors import safe_open
 from safetensors.torch import load_file
 
-from adaptgrit.adapters.factors import Factors, factors_from_tensors
+from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.sink import Sink
 from adaptgrit.adapters.spec import AdapterSpec
-from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
+from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_SINK_KEY, PEFT_WEIGHTS
 from adaptgrit.config.flags import from_keywords
-from adaptgrit.config.inheritance import inherited_settings, read_exported_sink
+from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.errors import InputError
-from adaptgrit.pretrained.architecture import names_module
+from adaptgrit.export.peft_layout import from_peft_tensors
+from adaptgrit.pretrained.architecture import Projection, select_targets
+from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.runs.checkpoint import find_checkpoint, read_checkpoint
 from adaptgrit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
-_FIXED_FLAGS = ("lora_r", "lora_alpha", "use_rslora", "use_dora", "add_tokens")
+_FIXED_FLAGS = ("lora_r", "expert_lora_r", "lora_alpha", "use_rslora", "use_dora", "add_tokens")
 
 
 @dataclass(frozen=True)
 class WarmStart:
-    """The adapters that --init_from loads. A PEFT adapter has no `manifest`, so its base cannot be checked."""
+    """The adapters that --init_from loads, each with its own rank and scale.
 
+    A PEFT adapter has no `manifest`, so its base cannot be checked.
+    """
+
+    specs: dict[str, AdapterSpec]
     factors: dict[str, Factors]
     principal: dict[str, Factors] = field(default_factory=dict)
     added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -36,8 +45,8 @@ class WarmStart:
     sink: Sink | None = None
 
 
-def read_warm_start(config: AdapterConfig, specs: Mapping[str, AdapterSpec]) -> WarmStart | None:
-    """Return the adapters that --init_from names, if it is given. They must have the shapes of `specs`."""
+def read_warm_start(config: AdapterConfig, base: BaseModel) -> WarmStart | None:
+    """Return the adapters that --init_from names, if it is given. They must be on the layers that the flags target."""
     if not (name := config.init_from):
         return None
     inherited = inherited_settings(name, None)
@@ -47,14 +56,17 @@ def read_warm_start(config: AdapterConfig, specs: Mapping[str, AdapterSpec]) -> 
             raise InputError(
                 f"--init_from {name} has --{key} {getattr(earlier, key)}, which cannot change.\nLeave --{key} out."
             )
+    targets = select_targets(base.skeleton, base.projections, config.target_modules)
     if (folder := Path(name).expanduser()).joinpath(PEFT_CONFIG).is_file():
-        start = _split_off_sink(folder, _read_peft(folder, list(specs)))
+        start = _read_peft(folder, targets)
     else:
         stored = read_checkpoint(folder := find_checkpoint(name))
-        start = WarmStart(stored.factors, stored.principal, stored.added_rows, stored.manifest, stored.sink)
-    wanted = {layer: spec.parameter_shapes for layer, spec in specs.items()}
-    found = {layer: [tuple(tensor.shape) for tensor in pair.tensors.values()] for layer, pair in start.factors.items()}
-    if wrong := sorted(layer for layer in wanted.keys() | found.keys() if wanted.get(layer) != found.get(layer)):
+        start = WarmStart(
+            stored.adapters, stored.factors, stored.principal, stored.added_rows, stored.manifest, stored.sink
+        )
+    # A short name such as down_proj also targets fused experts, which the earlier adapters may have left out.
+    wanted = {target.name: target.shape for target in targets if target.name in start.factors or not target.num_experts}
+    if wrong := sorted(layer for layer in wanted.keys() | start.factors.keys() if not _fits(start, layer, wanted)):
         raise InputError(
             f"--init_from {name} does not match this run's adapters, as at {wrong[0]}.\n"
             "Give its own base as --model, and leave --target_modules out."
@@ -63,34 +75,28 @@ def read_warm_start(config: AdapterConfig, specs: Mapping[str, AdapterSpec]) -> 
     return start
 
 
-def _split_off_sink(folder: Path, factors: dict[str, Factors]) -> WarmStart:
-    """Take the attention sink's change, which must not train, out of the last rank of an adapter that we exported."""
-    if not (record := read_exported_sink(folder)):
-        return WarmStart(factors)
-    trained = {name: Factors(each.a[:-1], each.b[:, :-1], each.magnitude) for name, each in factors.items()}
-    changes = {
-        name: Factors(each.a[-1:].float(), record.scale * each.b[:, -1:].float())
-        for name, each in factors.items()
-        if each.b[:, -1].any()
-    }
-    return WarmStart(trained, sink=Sink(record.token, changes))
+def _fits(start: WarmStart, layer: str, wanted: dict[str, tuple[int, ...]]) -> bool:
+    if not (spec := start.specs.get(layer)) or spec.shape != wanted.get(layer):
+        return False
+    return spec.parameter_shapes == [tuple(tensor.shape) for tensor in start.factors[layer].tensors.values()]
 
 
-def _read_peft(folder: Path, targets: list[str]) -> dict[str, Factors]:
-    tensors = {}
-    for key, tensor in load_file(folder / PEFT_WEIGHTS).items():
-        layer, is_adapter, end = key.removeprefix(PEFT_PREFIX).partition(".lora_")
-        if not is_adapter:
-            # PEFT saves an adapted embedding's frozen weight too.
-            if ".base_layer." in key:
-                continue
-            raise InputError(f"{folder} also holds {key}, which is no adapter.\nMerge it with PEFT, and train on that.")
-        if end.startswith("embedding_"):
-            end, tensor = "B.weight" if end.endswith("A") else "A.weight", tensor.T
-        # An adapter of the bare decoder lacks the first part of each name.
-        name = next((target for target in targets if names_module(layer, target)), layer)
-        tensors[f"{name}.lora_{end}"] = tensor
-    try:
-        return factors_from_tensors(tensors)
-    except KeyError as absent:
-        raise InputError(f"{folder} lacks {absent}.\nCopy it again.") from None
+def _read_peft(folder: Path, targets: Sequence[Projection]) -> WarmStart:
+    """Read a PEFT adapter. In one that we exported, the last rank may keep the attention sink, and must not train."""
+    config = json.loads((folder / PEFT_CONFIG).read_bytes())
+    parameters = config.get("target_parameters") or []
+    targets = [each for each in targets if not each.num_experts or any(map(each.is_named_by, parameters))]
+    factors, added_rows = from_peft_tensors(load_file(folder / PEFT_WEIGHTS), targets, folder)
+    with safe_open(folder / PEFT_WEIGHTS, "pt") as file:
+        sink_token = (file.metadata() or {}).get(PEFT_SINK_KEY)
+    alphas, specs, changes = config.get("alpha_pattern") or {}, {}, {}
+    for target in (target for target in targets if target.name in factors):
+        pair, alpha = factors[target.name], alphas.get(get_pattern_key(alphas, target.name), config["lora_alpha"])
+        rank = pair.a.shape[-2]
+        scale = alpha / (rank**0.5 if config.get("use_rslora") else rank)
+        if sink_token and not target.num_experts:
+            rank, factors[target.name] = rank - 1, Factors(pair.a[:-1], pair.b[:, :-1], pair.magnitude)
+            if pair.b[:, -1].any():
+                changes[target.name] = Factors(pair.a[-1:].float(), scale * pair.b[:, -1:].float())
+        specs[target.name] = AdapterSpec(target.kind, target.shape, rank, scale, bool(config.get("use_dora")))
+    return WarmStart(specs, factors, added_rows=added_rows, sink=Sink(sink_token, changes) if sink_token else None)

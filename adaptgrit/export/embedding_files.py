@@ -1,49 +1,23 @@
-"""Writes the config and tokenizer files that let a merged folder load in transformers and sentence-transformers."""
+"""Writes the files that let a merged folder embed in sentence-transformers."""
 
-import copy
 import json
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.tokenization.encoding import Encoder
-from adaptgrit.export.target import copied_files
-from adaptgrit.export.tokenizer import as_trained
-from adaptgrit.model.generation import generation_settings
+from adaptgrit.export.side_files import write_json
 from adaptgrit.model.outputs import PROBE_TEXTS
 from adaptgrit.pretrained.base import BaseModel, attention_options
-from adaptgrit.pretrained.conventions import POOLING_KEYS
+from adaptgrit.pretrained.conventions import PASSAGE_PROMPT_NAMES, POOLING_KEYS
 from adaptgrit.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
-
-def write_json(path: Path, content: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def write_model_files(
-    folder: Path, base: BaseModel, manifest: Manifest, architecture: str, dtype: torch.dtype, unties: bool
-) -> None:
-    """Write the config, tokenizer and generation config, and copy the base's processor configs and any trusted code."""
-    # The base's config has "is_causal": true. Without that key, sentence-transformers' override of it is dropped.
-    config = copy.deepcopy(base.config)
-    config.dtype = config.get_text_config().dtype = dtype
-    if unties:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    if manifest.has_head:
-        config.architectures = [architecture]
-    config.save_pretrained(folder)
-    as_trained(base.tokenizer, manifest).save_pretrained(folder)
-    write_json(folder / "generation_config.json", generation_settings(base, manifest.stop_tokens))
-    for path in copied_files(base):
-        shutil.copyfile(path, folder / path.name)
+_SETTINGS_FILE = "config_sentence_transformers.json"
 
 
 def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> bool:
@@ -72,13 +46,17 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
             for number, (kind, path) in enumerate(modules.items())
         ],
     )
+    direction: dict[str, Any] = {"is_causal": objective.embeds_causally}
+    if base.config.get_text_config() is not base.config:
+        # A wrapper's text model reads its own config.
+        direction["text_config"] = dict(direction)
     write_json(
         folder / "sentence_bert_config.json",
         {
             "max_seq_length": batch.passage_max_len,
             "query_length": batch.query_max_len,
             "do_lower_case": False,
-            "config_args": {"is_causal": objective.embeds_causally},
+            "config_args": direction,
             "model_args": attention_options(base.config),
             "tokenizer_args": tokenizer_args,
         },
@@ -92,15 +70,19 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
         | {key: method == objective.pooling_method for method, key in POOLING_KEYS.items()},
     )
     write_json(
-        folder / "config_sentence_transformers.json",
-        {
-            "model_type": "SentenceTransformer",
-            "prompts": manifest.prompts,
-            "default_prompt_name": None,
-            "similarity_fn_name": "cosine",
-        },
+        folder / _SETTINGS_FILE,
+        {"model_type": "SentenceTransformer", **_prompt_settings(base, manifest), "similarity_fn_name": "cosine"},
     )
     return True
+
+
+def _prompt_settings(base: BaseModel, manifest: Manifest) -> dict[str, Any]:
+    """Return the base's named prompts and its default one, with the trained prompts for queries and documents."""
+    path = base.files.folder / _SETTINGS_FILE
+    own = json.loads(path.read_bytes()) if path.is_file() else {}
+    prompts = own.get("prompts") or {}
+    synonyms = dict.fromkeys(prompts.keys() & PASSAGE_PROMPT_NAMES, manifest.prompts["document"])
+    return {"prompts": prompts | synonyms | manifest.prompts, "default_prompt_name": own.get("default_prompt_name")}
 
 
 def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[str, Any] | None:

@@ -1,0 +1,80 @@
+"""Runs a mixture's experts on frozen `ExpertStack`s, with an adapter for each expert.
+
+The references are transformers' own forward pass of the experts, and PEFT's `target_parameters`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from adaptgrit.adapters.factors import Factors
+from adaptgrit.kernels.lora_linear import FrozenLinear, frozen_linear, lora_linear
+from adaptgrit.pretrained.expert_stack import ExpertStack
+
+# Applies one projection of the expert with this number to its rows.
+Project = Callable[[int, torch.Tensor], torch.Tensor]
+
+
+class StackAdapter(nn.Module):
+    """The factors of all of a stack's experts: `a` is [experts, rank, in] and `b` is [experts, out, rank]."""
+
+    def __init__(self, factors: Factors, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.a, self.b, self.scale = factors.a, factors.b, scale
+        self.dropout = nn.Dropout(dropout)
+
+
+def find_stacked_experts(block: nn.Module) -> list[nn.Module]:
+    """Return the block's modules whose weights have become `ExpertStack`s, and so need `run_experts`."""
+    return [module for module in block.modules() if isinstance(getattr(module, "down_proj", None), ExpertStack)]
+
+
+def run_experts(experts: Any, *inputs: torch.Tensor, **named_inputs: torch.Tensor) -> torch.Tensor:
+    """The forward function of transformers' `experts` module. Only the experts that have tokens are dequantised.
+
+    The inputs are the hidden states [tokens, dim], and each token's experts and their weights, both [tokens, active].
+    """
+    hidden, chosen, weights = (*inputs, *named_inputs.values())
+    num_tokens, num_active = chosen.shape
+    experts_in_order, order = chosen.flatten().sort(stable=True)
+    counts = _count_tokens(chosen, experts.down_proj.num_experts)
+    up, down = (
+        _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj"),
+        _projection(experts, "down_proj"),
+    )
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    by_expert = hidden.index_select(0, order // num_active).split(counts)
+    outputs = torch.cat([down(n, activate(up(n, rows))) for n, rows in enumerate(by_expert) if len(rows)])
+    if getattr(experts, "has_post_expert_norm", False):
+        outputs = experts._apply_post_expert_norm(outputs, experts_in_order)
+    outputs = outputs.index_select(0, order.argsort()).view(num_tokens, num_active, -1)
+    return (weights[:, None].to(outputs.dtype) @ outputs).squeeze(1)
+
+
+def _count_tokens(chosen: torch.Tensor, num_experts: int) -> list[int]:
+    """Return each expert's number of tokens."""
+    if chosen.is_meta:
+        # A forecast assumes the worst routing: all tokens choose the same experts, whose temporaries are then largest.
+        return [len(chosen)] * chosen.shape[1]
+    return chosen.flatten().bincount(minlength=num_experts).tolist()
+
+
+def _projection(experts: nn.Module, name: str) -> Project:
+    stack, adapter = getattr(experts, name), getattr(experts, name).adapter
+    # Unbinding once gives the stack one gradient, where indexing would give it a whole one for each expert.
+    factors = list(zip(adapter.a.unbind(), adapter.b.unbind(), strict=True)) if adapter else []
+
+    def bias_of(expert: int) -> torch.Tensor | None:
+        return getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None
+
+    def project(expert: int, rows: torch.Tensor) -> torch.Tensor:
+        weight = partial(stack.dense, expert)
+        if not adapter:
+            return frozen_linear(rows, weight, bias_of(expert))
+        frozen = FrozenLinear(weight, partial(bias_of, expert), adapter.scale)
+        return lora_linear(rows, *factors[expert], frozen, adapter.dropout.p if adapter.dropout.training else 0.0)
+
+    return project
