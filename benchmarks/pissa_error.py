@@ -27,7 +27,7 @@ def split_exactly(weight: torch.Tensor, num_rounds: int) -> Factors:
 
 def split_fast(weight: torch.Tensor, num_rounds: int) -> Factors:
     return PissaSplitter(FREEZER, num_rounds, seed=42).split(
-        "weight", weight, AdapterSpec("linear", weight.shape, RANK, 1.0)
+        "weight", [weight], AdapterSpec("linear", weight.shape, RANK, 1.0), bits=4
     )
 
 

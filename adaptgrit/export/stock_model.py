@@ -65,7 +65,7 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
 
 
 def _device_map(skeleton: nn.Module, stack: str) -> dict[str, str]:
-    """Return a `device_map` that puts the list of blocks, named `stack`, and any towers on disk, and the rest on the CPU.
+    """Return a `device_map` that puts the blocks, whose list is `stack`, and any towers on disk.
 
     Entries must not overlap, so the siblings at each level of the path to the blocks are listed one by one.
     """

@@ -42,7 +42,7 @@ def test_factors_equal_pefts_exact_pissa():
     layer[0].weight.data = spectral_weight()
     get_peft_model(layer, LoraConfig(r=8, lora_alpha=20, target_modules=["0"], init_lora_weights="pissa"))
     freezer = WeightFreezer(16, torch.float32)
-    factors = PissaSplitter(freezer, 1, seed=0).split("layer", spectral_weight(), rank_8(2.5))
+    factors = PissaSplitter(freezer, 1, seed=0).split("layer", [spectral_weight()], rank_8(2.5), 16)
     # Singular vectors are defined up to their sign.
     assert distance(factors.a.abs(), layer[0].lora_A["default"].weight.abs()) < 1e-3
     assert distance(factors.b.abs(), layer[0].lora_B["default"].weight.abs()) < 1e-3
@@ -51,7 +51,8 @@ def test_factors_equal_pefts_exact_pissa():
 
 def test_the_svd_is_seeded_and_leaves_the_global_generator_alone():
     def split(seed):
-        return PissaSplitter(WeightFreezer(16, torch.float32), 1, seed).split("layer", spectral_weight(), rank_8(1)).a
+        splitter = PissaSplitter(WeightFreezer(16, torch.float32), 1, seed)
+        return splitter.split("layer", [spectral_weight()], rank_8(1), 16).a
 
     first = split(0)
     torch.rand(3)
@@ -70,7 +71,7 @@ def test_rounds_save_the_error_that_an_exact_svd_saves():
         target = weight - nf4(weight - principal)
         ratio = (target - principal).norm() / (weight - nf4(weight)).norm()
         pissa = PissaSplitter(WeightFreezer(4, torch.float32), num_rounds, seed=0)
-        pissa.split("layer", weight, rank_8(2.0))
+        pissa.split("layer", [weight], rank_8(2.0), 4)
         assert pissa.error_saved == pytest.approx(1 - ratio.item(), abs=3e-3)
         saved.append(pissa.error_saved)
     assert saved == sorted(saved)

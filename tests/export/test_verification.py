@@ -98,9 +98,9 @@ def test_a_fault_in_the_merger_shows_in_the_weights_where_outputs_hide_it(
 ):
     real = weights.WeightMerger._add_adapter
 
-    def add_adapter(self, key, name, frozen, dtype):
+    def add_adapter(self, key, name, frozen, dtype, index=0):
         share = (FAULTS | SLIGHT_FAULTS)[fault](name)
-        return torch.lerp(frozen.float(), real(self, key, name, frozen, torch.float32), share).to(dtype)
+        return torch.lerp(frozen.float(), real(self, key, name, frozen, torch.float32, index), share).to(dtype)
 
     run = run_of(5e-4, "bf16")
     monkeypatch.setattr(weights.WeightMerger, "_add_adapter", add_adapter)

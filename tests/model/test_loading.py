@@ -135,7 +135,7 @@ def test_a_model_of_its_own_code_needs_consent_each_time(refusal, flags, tmp_pat
         (lambda base: edit_config(base, model_type="unheard_of"), "upgrade transformers"),
         (
             lambda base: edit_config(base, quantization_config={"quant_method": "gptq"}),
-            "not in the 4 bits of bitsandbytes",
+            "not in MXFP4, FP8 or the 4 bits of bitsandbytes",
         ),
         (lambda base: (base / "config.json").write_text('{"model_type": "t5"}'), "encoder-decoder"),
         (lambda base: (base / "config.json").write_text('{"model_type": "vit"}'), "(vit) cannot be built"),
@@ -156,13 +156,13 @@ def test_an_unusable_base_is_refused(damage, cause, refusal, flags, tmp_path):
     [
         ("llama", "q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj (14 layers"),
         ("gpt2", "c_attn, c_proj, c_fc (8 layers"),
-        ("mixtral", "q_proj, k_proj, v_proj, o_proj (8 layers"),
+        ("mixtral", "o_proj; of rank 2 on each expert's gate_up_proj, each expert's down_proj (12 layers"),
     ],
 )
 def test_targets_are_printed_and_so_is_what_stays_frozen(family, targets, cli, model_of, flags):
     _, _, errors = cli("train", **flags | {"model": model_of(family)})
     assert targets in errors
-    assert ("Left frozen: mlp.gate, mlp.experts.gate_up_proj, mlp.experts.down_proj" in errors) == (family == "mixtral")
+    assert ("Left frozen: mlp.gate (" in errors) == (family == "mixtral")
 
 
 def test_lengths_are_held_to_the_models_context(cli, model_of, flags):

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft.tuners.lora import ParamWrapper
+from transformers import AutoConfig, AutoTokenizer
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.distributed.world import World
@@ -62,7 +63,8 @@ def distance(found, expected):
 
 def load_stock(folder, **options):
     """Eager attention applies every mask and cap literally."""
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
+    kind = tiny.publishers_class(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
 
 
 class PlainObjective:
@@ -73,9 +75,9 @@ class PlainObjective:
         prefix = instruction + "\n" if instruction else ""
         ids = self.tokenizer(prefix + text)["input_ids"] + [self.tokenizer.eos_token_id] * (pooling == "lasttoken")
         skipped = len(self.tokenizer(prefix)["input_ids"]) if prefix else 0
-        self.lm.config.is_causal = causal
+        self.lm.config.get_text_config().is_causal = causal
         states = self.lm.base_model(torch.tensor([ids]), use_cache=False).last_hidden_state[0, skipped:]
-        self.lm.config.is_causal = True
+        self.lm.config.get_text_config().is_causal = True
         weights = torch.arange(skipped + 1.0, len(ids) + 1)
         pooled = {
             "mean": states.mean(0),
@@ -117,22 +119,33 @@ class PlainModel(PlainObjective):
     """Stock PEFT on `base`, holding the same adapter values as `run`."""
 
     def __init__(self, base, folder, run):
-        adapter = run.config.adapter
-        transposed = base.config.model_type == "gpt2" and run.config.base.bits == 16
+        specs = run.adapters.specs
         lora = LoraConfig(
-            r=adapter.lora_r,
-            lora_alpha=adapter.lora_alpha,
+            rank_pattern={name: spec.rank for name, spec in specs.items()},
+            alpha_pattern={name: spec.rank * run.config.adapter.scale for name, spec in specs.items()},
             target_modules=list(run.adapters.layers),
-            fan_in_fan_out=transposed,
+            target_parameters=[name for name, spec in specs.items() if spec.kind == "experts"] or None,
+            fan_in_fan_out=base.config.model_type == "gpt2" and run.config.base.bits == 16,
         )
         super().__init__(get_peft_model(base, lora).eval().base_model.model, folder)
-        self.parameters = []
+        stacks = {
+            f"{name.replace('.base_layer', '')}.{module.parameter_name}": module
+            for name, module in self.lm.named_modules()
+            if isinstance(module, ParamWrapper)
+        }
+        # Each of PEFT's matrices, with the function that gives a tensor of its shape the layout of ours.
+        self.parameters = {}
         for name, factors in run.adapters.factors.items():
-            layer = self.lm.get_submodule(name)
+            layer = stacks.get(name) or self.lm.get_submodule(name)
             layer.get_base_layer().support_avx512bf16_for_cpu = False
-            for matrix, values in ((layer.lora_A, factors.a), (layer.lora_B, factors.b)):
-                matrix["default"].weight.data.copy_(values.data)
-                self.parameters.append(matrix["default"].weight)
+            a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            # PEFT has the experts first in A, and last in B.
+            shape = (len(b), specs[name].rank, -1)
+            self.parameters[a] = lambda tensor: tensor
+            self.parameters[b] = lambda tensor, shape=shape: tensor.view(shape).permute(2, 0, 1)
+            a.data.copy_(factors.a.data.view_as(a))
+            self.parameters[b](b.data).copy_(factors.b.data)
 
     def gradients(self, loss):
-        return torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, self.parameters)])
+        found = torch.autograd.grad(loss, list(self.parameters), materialize_grads=True)
+        return torch.cat([arrange(each).flatten() for arrange, each in zip(self.parameters.values(), found, strict=True)])

@@ -1,5 +1,6 @@
 """Tiny random models of each family, with a small real tokenizer, and rows to train them on."""
 
+import copy
 import json
 import random
 
@@ -38,6 +39,68 @@ FAMILIES = {
     "falcon": ("falcon", {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}),
     "mixtral": ("mixtral", _GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}),
 }
+_TWO_KINDS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_QWEN35 = _GROUPED | _TWO_KINDS | {"head_dim": 16, "rope_parameters": _QWEN_ROPE | {"partial_rotary_factor": 0.5}}
+_QWEN35 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_GEMMA4 = _GEMMA | {"global_head_dim": 16, "final_logit_softcapping": 2.0, "vocab_size_per_layer_input": VOCAB_SIZE}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4}
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0, "original_max_position_embeddings": 8}
+# Wrappers, mixtures of experts and hybrids, in the classes that their publishers use.
+RECENT_FAMILIES = {
+    "qwen3.5": ("qwen3_5", {"text_config": _QWEN35, "vision_config": _QWEN_TOWER}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe",
+        {"text_config": _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 24}, "vision_config": _QWEN_TOWER},
+    ),
+    "qwen3-moe": ("qwen3_moe", _GROUPED | _QWEN_EXPERTS),
+    "qwen3-vl": (
+        "qwen3_vl",
+        {
+            "text_config": _GROUPED | {"head_dim": 8, "rope_parameters": _QWEN_ROPE},
+            "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+        },
+    ),
+    "gemma3-wrapper": (
+        "gemma3",
+        {"text_config": _GEMMA, "vision_config": _TOWER | {"image_size": 4, "patch_size": 2}, "mm_tokens_per_image": 4},
+    ),
+    "gemma4": (
+        "gemma4",
+        {
+            "text_config": _GEMMA4
+            | {"num_hidden_layers": 4, "layer_types": 2 * _GEMMA["layer_types"], "num_kv_shared_layers": 2}
+            | {"hidden_size_per_layer_input": 8},
+            "vision_config": _GEMMA4_TOWER,
+            "audio_config": _TOWER | {"output_proj_dims": 16, "subsampling_conv_channels": [4, 4]},
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4",
+        {
+            "text_config": _GEMMA4
+            | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
+            | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+            "vision_config": _GEMMA4_TOWER,
+        },
+    ),
+    "ministral3": (
+        "mistral3",
+        {
+            "text_config": _GROUPED
+            | {"model_type": "ministral3", "head_dim": 8, "max_position_embeddings": 512}
+            | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.1}},
+            "vision_config": _TOWER | {"head_dim": 8, "image_size": 4, "patch_size": 2},
+            "tie_word_embeddings": False,
+        },
+    ),
+    "gpt-oss": ("gpt_oss", _GEMMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0}),
+    "lfm2": ("lfm2", _GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+}
 # Families that the code was not written for, to exercise the start-up probes.
 OTHER_FAMILIES = {
     "opt": ("opt", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
@@ -67,12 +130,23 @@ def build_tokenizer(adds_bos=True, template=CHATML, special_tokens=SPECIAL_TOKEN
     )
 
 
+def publishers_class(config):
+    is_wrapper = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+
+
 def build_model(family, **overrides):
-    model_type, sizes = (FAMILIES | OTHER_FAMILIES)[family]
+    """`overrides` are for the text model's config."""
+    model_type, sizes = copy.deepcopy((FAMILIES | RECENT_FAMILIES | OTHER_FAMILIES)[family])
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **tokens | sizes | overrides)
+    if "text_config" in sizes:
+        # Gemma 4 puts the padding token in the place of images.
+        sizes["text_config"] = tokens | {"pad_token_id": 0} | sizes["text_config"] | overrides
+    else:
+        sizes = tokens | sizes | overrides
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = publishers_class(config).from_config(config)
     # At their default size the blocks barely change a state, and biases are 0, which would hide mistakes.
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -86,8 +160,12 @@ def in_whole_blocks(family):
 
 
 def save_model(folder, family, tokenizer=None, dtype=torch.float32, **overrides):
-    build_model(family, **overrides).to(dtype).save_pretrained(folder)
+    model = build_model(family, **overrides).to(dtype)
+    model.save_pretrained(folder)
     (tokenizer or build_tokenizer()).save_pretrained(folder)
+    if hasattr(model.config, "vision_config"):
+        # The publishers' own processors need torchvision.
+        (folder / "processor_config.json").write_text('{"processor_class": "TokenizersBackend"}')
     return folder
 
 

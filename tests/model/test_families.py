@@ -1,0 +1,120 @@
+"""Wrappers, mixtures of experts and hybrids, against their publishers' classes."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from sentence_transformers import SentenceTransformer
+
+import adaptgrit
+from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.objectives.microbatches import MicrobatchPlan
+from tests.export.test_merge import TEXTS, embed, layout_of, tensors_of, tokens_of, train
+from tests.support import tiny
+from tests.support.reference import (
+    PlainModel,
+    PlainObjective,
+    cases,
+    compute_gradients,
+    distance,
+    disturb_adapters,
+    gradients_of,
+    load_stock,
+    start_run,
+)
+
+FAMILIES = [*tiny.RECENT_FAMILIES, "mixtral"]
+HYBRIDS = ("qwen3.5", "qwen3.5-moe", "lfm2")
+# One sequence at a time, all in one pack, and both ways of recomputing.
+PLANS = [MicrobatchPlan(1), MicrobatchPlan(10_000), MicrobatchPlan(200, "blocks"), MicrobatchPlan(200, "offload")]
+
+
+@pytest.mark.parametrize("family", cases(FAMILIES, keep=["qwen3.5-moe", "gemma4", "gpt-oss"]))
+def test_packed_gradients_equal_stock_peft_on_one_sequence_at_a_time(family, model_of, flags, monkeypatch):
+    monkeypatch.setattr("adaptgrit.kernels.tiling.TILE_TOKENS", 16)
+    base = model_of(family)
+    run = start_run(**flags | {"model": base, "attn": "bbcc", "lora_alpha": 6, "attention_sink": "off"})
+    assert run.model.packs_sequences
+    assert run.model.uses_chunked_loss
+    disturb_adapters(run)
+    plain = PlainModel(load_stock(base), base, run)
+    losses = plain.loss_emb(tiny.pair_rows()), plain.loss_gen(tiny.chat_rows())
+    expected = plain.gradients(sum(losses))
+    for plan in PLANS:
+        run.memory.plans = {"contrastive": plan, "language": plan}
+        found = compute_gradients(run, run.job.schedule.batch(1))
+        assert found == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+        assert distance(gradients_of(run), expected) < 1e-5
+
+
+@pytest.mark.parametrize("family", cases(FAMILIES, keep=["qwen3.5-moe", "gemma3-wrapper", "gpt-oss"]))
+def test_after_four_bit_pissa_every_export_is_the_trained_model(family, model_of, flags, tmp_path):
+    base = model_of(family)
+    run = train(flags | {"model": base, "bits": 4, "init": "pissa"})
+    result = adaptgrit.merge(run.folder, tmp_path / "merged")
+    merged = result.output_dir
+    assert result.verified
+    assert layout_of(merged) == layout_of(base)
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (base, merged)]
+    assert configs[0]["architectures"] == configs[1]["architectures"]
+
+    loss = compute_gradients(run, run.job.schedule.batch(1))[1]
+    assert PlainObjective(load_stock(merged), merged).loss_gen(tiny.chat_rows()).item() == pytest.approx(loss, rel=1e-5)
+    assert run.config.objective.embeds_causally == (family in HYBRIDS)
+    np.testing.assert_allclose(SentenceTransformer(str(merged), device="cpu").encode(TEXTS), embed(run), atol=1e-5)
+
+    before, after = tensors_of(base), tensors_of(merged)
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    assert {key for key in before if ".experts." in key and "bias" not in key} <= changed
+    assert not [key for key in changed if any(part in key for part in ("vis", "audio", "projector", "router", "gate."))]
+
+    ids = tokens_of(run, TEXTS[2]).ids[None]
+    expected = load_stock(adaptgrit.merge(run.folder, tmp_path / "original", base="original").output_dir)(ids).logits
+    with_adapter = PeftModel.from_pretrained(load_stock(base), run.folder / "adapter")
+    assert distance(with_adapter(input_ids=ids).logits, expected) < 1e-5 < 1e-2 < distance(load_stock(base)(ids).logits, expected)
+    again = start_run(init_from=run.folder / "adapter", train_data=tiny.chat_rows(), output_dir=tmp_path / "again")
+    with torch.no_grad():
+        assert distance(again.model.stock_logits(tokens_of(run, TEXTS[2])), expected[0]) < 1e-5
+
+
+@pytest.mark.parametrize("family", cases(FAMILIES, keep=["lfm2"]))
+def test_replies_are_those_of_stock_generate(family, model_of):
+    stock, tokenizer = load_stock(model_of(family)), tiny.build_tokenizer()
+    chats = [[{"role": "user", "content": text}] for text in TEXTS]
+    model = adaptgrit.load(model_of(family))
+    for chat, reply in zip(chats, model.generate(TEXTS, max_new_tokens=6, temperature=0), strict=True):
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        ids = stock.generate(prompt, max_new_tokens=6, do_sample=False, eos_token_id=[0, 3])[0, prompt.shape[1] :]
+        assert reply == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_the_towers_are_never_loaded(model_of, flags):
+    names = dict(start_run(**flags | {"model": model_of("gemma4")}).model.lm.named_parameters())
+    assert all(name.startswith(("model.language_model.", "lm_head.")) for name in names)
+
+
+def test_a_hybrid_says_which_blocks_look_both_ways_and_lowers_the_rank_of_narrow_layers(cli, model_of, flags):
+    status, _, errors = cli("train", **flags | {"model": model_of("qwen3.5"), "attn": "bbcc", "max_steps": 1})
+    assert status == 0
+    assert "2 of the model's 3 blocks are recurrent or convolutional" in errors
+    assert "look both ways are numbers 1." in errors
+    assert "of rank 2 on in_proj_b, in_proj_a" in errors
+
+
+@pytest.mark.parametrize(("options", "rank"), [({}, 2), ({"expert_lora_r": 3}, 3), ({"expert_lora_r": 0}, None)])
+def test_experts_have_their_own_rank_and_are_held_in_four_bits(options, rank, model_of, flags):
+    run = start_run(**flags | {"model": model_of("qwen3-moe"), "bits": 4} | options)
+    factors = run.adapters.factors.get("model.layers.0.mlp.experts.down_proj")
+    assert (factors and factors.a.shape) == (rank and (4, rank, 24))
+    assert run.model.lm.model.layers[0].mlp.experts.down_proj.weight.nbytes == 4 * 32 * 24 // 2
+
+
+def test_only_the_experts_that_have_tokens_are_dequantised(flags, tmp_path, monkeypatch):
+    run = start_run(**flags | {"model": tiny.save_model(tmp_path / "base", "qwen3-moe", num_experts=16), "bits": 4})
+    stack, used = run.model.lm.model.layers[0].mlp.experts.down_proj, []
+    dense = stack.dense
+    monkeypatch.setattr(stack, "dense", lambda expert: used.append(expert) or dense(expert))
+    run.model(pack(run.model.dummy_sequences(1, 1), "cpu"), "embed")
+    assert len(used) == 2
