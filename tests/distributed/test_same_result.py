@@ -34,6 +34,8 @@ MATRIX += [
     f"llama-4-2-{parallel}-{fit}" for parallel in ("replicate", "shard") for fit in ("keep", "blocks", "offload")
 ]
 MATRIX += [f"{family}-16-2-shard-keep" for family in ("mistral", "gpt2", "gemma2", "mixtral", "opt")]
+MATRIX += [f"{family}-4-2-shard-blocks" for family in tiny.RECENT_FAMILIES]
+MATRIX += ["qwen3-moe-4-3-replicate-replay", "gpt-oss-16-3-shard-offload"]
 
 
 def train_in(size, flags):
@@ -49,7 +51,7 @@ def train_in(size, flags):
 )
 def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model_of, tmp_path, monkeypatch):
     """A step has two chats, so a third rank has none. At rate 0, Adam's first moment is a sum of gradients."""
-    family, bits, size, parallel, fit = case.split("-")
+    family, bits, size, parallel, fit = case.rsplit("-", 4)
     flags |= {"model": model_of(family), "bits": bits, "init": "pissa", "learning_rate": 0, "max_grad_norm": 0}
     flags |= {"batch_size": 4, "generative_batch_size": 2, "eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(1, 1)]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"})
@@ -124,7 +126,7 @@ def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(failing, flags, 
 
 
 def test_sharded_codes_are_never_held_as_16_bit_floats(flags, model_of, tmp_path):
-    """CUDA's copy of those would alter the codes that spell NaN. Mixtral has unquantised matrices beside them."""
+    """CUDA's copy of those would alter the codes that spell NaN. Mixtral's router is a dense matrix beside them."""
     flags |= {"model": model_of("mixtral"), "bits": 4, "dtype": "bf16", "parallel": "shard"}
     alone = start_run(**flags).probes.untrained["logits"]
 

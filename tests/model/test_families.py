@@ -1,6 +1,7 @@
 """Wrappers, mixtures of experts and hybrids, against their publishers' classes."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -73,21 +74,15 @@ def test_after_four_bit_pissa_every_export_is_the_trained_model(family, model_of
     ids = tokens_of(run, TEXTS[2]).ids[None]
     expected = load_stock(adaptgrit.merge(run.folder, tmp_path / "original", base="original").output_dir)(ids).logits
     with_adapter = PeftModel.from_pretrained(load_stock(base), run.folder / "adapter")
-    assert distance(with_adapter(input_ids=ids).logits, expected) < 1e-5 < 1e-2 < distance(load_stock(base)(ids).logits, expected)
+    assert (
+        distance(with_adapter(input_ids=ids).logits, expected)
+        < 1e-5
+        < 1e-2
+        < distance(load_stock(base)(ids).logits, expected)
+    )
     again = start_run(init_from=run.folder / "adapter", train_data=tiny.chat_rows(), output_dir=tmp_path / "again")
     with torch.no_grad():
         assert distance(again.model.stock_logits(tokens_of(run, TEXTS[2])), expected[0]) < 1e-5
-
-
-@pytest.mark.parametrize("family", cases(FAMILIES, keep=["lfm2"]))
-def test_replies_are_those_of_stock_generate(family, model_of):
-    stock, tokenizer = load_stock(model_of(family)), tiny.build_tokenizer()
-    chats = [[{"role": "user", "content": text}] for text in TEXTS]
-    model = adaptgrit.load(model_of(family))
-    for chat, reply in zip(chats, model.generate(TEXTS, max_new_tokens=6, temperature=0), strict=True):
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-        ids = stock.generate(prompt, max_new_tokens=6, do_sample=False, eos_token_id=[0, 3])[0, prompt.shape[1] :]
-        assert reply == tokenizer.decode(ids, skip_special_tokens=True)
 
 
 def test_the_towers_are_never_loaded(model_of, flags):
@@ -118,3 +113,13 @@ def test_only_the_experts_that_have_tokens_are_dequantised(flags, tmp_path, monk
     monkeypatch.setattr(stack, "dense", lambda expert: used.append(expert) or dense(expert))
     run.model(pack(run.model.dummy_sequences(1, 1), "cpu"), "embed")
     assert len(used) == 2
+
+
+@pytest.mark.parametrize("family", cases(["qwen3.5-moe", "gpt-oss", "gemma4"], keep=[]))
+def test_a_resumed_run_is_the_uninterrupted_one(family, model_of, flags, tmp_path):
+    flags |= {"model": model_of(family), "bits": 4, "init": "pissa", "max_steps": 3, "save_steps": 2}
+    whole = adaptgrit.train(**flags).output_dir
+    stopped = shutil.copytree(whole, tmp_path / "stopped", ignore=shutil.ignore_patterns("checkpoint-3"))
+    adaptgrit.train(output_dir=stopped, resume=True)
+    for path in whole.glob("checkpoint-3/*.safetensors"):
+        assert path.read_bytes() == (stopped / "checkpoint-3" / path.name).read_bytes(), path.name

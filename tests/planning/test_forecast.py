@@ -61,10 +61,11 @@ def measured_peak(work):
     return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
 
 
-@pytest.mark.parametrize("family", cases(tiny.FAMILIES, keep=["llama", "bloom"]))
-def test_a_trace_of_three_blocks_gives_the_real_peak_of_six(family, flags, tmp_path):
+@pytest.mark.parametrize("family", cases(tiny.FAMILIES | tiny.RECENT_FAMILIES, keep=["llama", "bloom"]))
+def test_a_trace_of_each_kind_of_block_gives_the_real_peak_of_six(family, flags, tmp_path):
     depth = {"n_layer": 6} if family in ("gpt2", "bloom") else {"num_hidden_layers": 6}
-    depth |= {"layer_types": ["sliding_attention", "full_attention"] * 3} if "gemma" in family else {}
+    if kinds := getattr(tiny.build_model(family).config.get_text_config(), "layer_types", None):
+        depth["layer_types"] = kinds[:2] * 3
     run = start_run(**flags | {"model": tiny.save_model(tmp_path / "base", family, **depth), "bits": 4})
     # With one shorter row, a padded model needs the mask that a forecast always counts.
     costs = ModelCosts(run.spec, BACKENDS["cpu"])
@@ -75,6 +76,7 @@ def test_a_trace_of_three_blocks_gives_the_real_peak_of_six(family, flags, tmp_p
                 measured = measured_peak(lambda: run.model(batch, task).sum().backward())  # noqa: B023
             cost = costs.of_microbatch(task, level, 1200, 100)
             assert 0.9 < cost.peak / measured < 1.1, (task, level)
+    assert costs.is_traced
 
 
 def test_the_items_equal_a_hand_calculation(plan):

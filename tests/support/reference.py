@@ -148,4 +148,6 @@ class PlainModel(PlainObjective):
 
     def gradients(self, loss):
         found = torch.autograd.grad(loss, list(self.parameters), materialize_grads=True)
-        return torch.cat([arrange(each).flatten() for arrange, each in zip(self.parameters.values(), found, strict=True)])
+        return torch.cat(
+            [arrange(each).flatten() for arrange, each in zip(self.parameters.values(), found, strict=True)]
+        )

@@ -43,7 +43,12 @@ _TWO_KINDS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 _QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _QWEN35 = _GROUPED | _TWO_KINDS | {"head_dim": 16, "rope_parameters": _QWEN_ROPE | {"partial_rotary_factor": 0.5}}
-_QWEN35 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_QWEN35 |= {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
 _GEMMA4 = _GEMMA | {"global_head_dim": 16, "final_logit_softcapping": 2.0, "vocab_size_per_layer_input": VOCAB_SIZE}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
@@ -55,7 +60,10 @@ RECENT_FAMILIES = {
     "qwen3.5": ("qwen3_5", {"text_config": _QWEN35, "vision_config": _QWEN_TOWER}),
     "qwen3.5-moe": (
         "qwen3_5_moe",
-        {"text_config": _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 24}, "vision_config": _QWEN_TOWER},
+        {
+            "text_config": _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 24},
+            "vision_config": _QWEN_TOWER,
+        },
     ),
     "qwen3-moe": ("qwen3_moe", _GROUPED | _QWEN_EXPERTS),
     "qwen3-vl": (

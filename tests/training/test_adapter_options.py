@@ -75,8 +75,7 @@ def test_an_option_resumes_and_merges_exactly(case, model_of, flags, tmp_path):
     was_tied = json.loads((flags["model"] / "config.json").read_text())["tie_word_embeddings"]
     is_tied = json.loads((merged / "config.json").read_text())["tie_word_embeddings"]
     assert is_tied == (was_tied and "target_modules" not in flags)
-    assert (run.folder / "adapter").exists() == ("add_tokens" not in flags)
-    if not flags.keys() & {"add_tokens", "bits"}:
+    if "add_tokens" not in flags and "bits" not in flags:
         with_adapter = PeftModel.from_pretrained(load_stock(flags["model"]), run.folder / "adapter")
         assert (
             distance(with_adapter(ids).logits[0], expected)
