@@ -62,15 +62,17 @@ class Adapters:
         """Put PEFT's LoRA layers on a loaded block's targets, and adapters on its experts. Call it before sharding."""
         prefix = f"{block_name}."
         in_block = {name: spec for name, spec in self.specs.items() if name.startswith(prefix)}
+        if names := [name for name, spec in in_block.items() if spec.kind == "linear"]:
+            self._attach_layers(prefix, block, names, initial_factors)
+        # The experts come second, since PEFT freezes every parameter that it finds in the block.
         for name, spec in in_block.items():
             if spec.kind == "experts":
                 stack = block.get_submodule(name.removeprefix(prefix))
                 live = self._register(name, initial_factors(name), stack.weight.device)
                 stack.adapter = StackAdapter(live, spec.scale, self._dropout)
                 self._stack_adapters.append(stack.adapter)
-        names = [name for name, spec in in_block.items() if spec.kind == "linear"]
-        if not names:
-            return
+
+    def _attach_layers(self, prefix: str, block: Any, names: list[str], initial_factors: InitialFactors) -> None:
         pattern = "|".join(re.escape(name.removeprefix(prefix)) for name in names)
         # PEFT reads this to choose its layer for bitsandbytes weights.
         block.is_loaded_in_4bit = self._bits == 4

@@ -96,8 +96,7 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
 
     tokenizer = load()
     arguments: dict[str, Any] = {"padding_side": "right", "truncation_side": "right"}
-    if tokenizer.pad_token is None:
-        arguments["pad_token"] = tokenizer.eos_token
+    arguments["pad_token"] = tokenizer.pad_token or tokenizer.eos_token
     pools_eos = manifest.settings.objective.pooling_method == "lasttoken"
     encoder = Encoder(tokenizer, "", pools_eos, sink_token=manifest.sink_token)
     expected = encoder.encode_text(Text(PROBE_TEXTS[0]), max_length=2**16).tokens.ids.tolist()

@@ -79,7 +79,7 @@ def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrain
         save_file(tensors, folder / PEFT_WEIGHTS, metadata=metadata)
         if sink and sink.changes:
             (folder / "README.md").write_text(_SINK_NOTE.format(token=sink.token), encoding="utf-8")
-        save_tokenizer(as_trained(tokenizer, manifest), folder)
+        save_tokenizer(as_trained(tokenizer, manifest), tokens, folder)
 
 
 def _model_class_options(manifest: Manifest) -> dict[str, Any]:

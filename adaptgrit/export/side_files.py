@@ -58,7 +58,7 @@ def _merged_config(base: BaseModel, manifest: Manifest, dtype: torch.dtype, unti
 def _write_tokenizer(folder: Path, base: BaseModel, manifest: Manifest) -> None:
     """Save the trained tokenizer, and bring the older files that say the same things into line with it."""
     tokenizer = as_trained(base.tokenizer, manifest)
-    save_tokenizer(tokenizer, folder)
+    save_tokenizer(tokenizer, base.added_tokens, folder)
     added = {token: tokenizer.convert_tokens_to_ids(token) for token in base.added_tokens}
     template = tokenizer.chat_template
     if isinstance(template, dict):

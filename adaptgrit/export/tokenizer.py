@@ -1,11 +1,17 @@
 """Prepares the tokenizer that is saved with an exported model."""
 
 import copy
+import json
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from transformers import AddedToken, PreTrainedTokenizerBase
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from adaptgrit.pretrained.base import set_chat_template
+from adaptgrit.dataset.tokenization.added_tokens import can_be_taken_for_bytes
+from adaptgrit.errors import InputError
+from adaptgrit.pretrained.base import BaseModel, set_chat_template
 from adaptgrit.runs.manifest import Manifest
 
 
@@ -21,5 +27,25 @@ def as_trained(tokenizer: PreTrainedTokenizerBase, manifest: Manifest) -> PreTra
     return tokenizer
 
 
-def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, added_tokens: Iterable[str], folder: Path) -> None:
+    """Save the tokenizer. A family's own class would discard a decoder that respells added tokens, so it is not named."""
     tokenizer.save_pretrained(folder)
+    if any(map(can_be_taken_for_bytes, added_tokens)):
+        path = folder / "tokenizer_config.json"
+        config = json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def check_added_tokens_decode(base: BaseModel) -> None:
+    """Refuse a token that an export would garble. transformers gives some families their own class, whatever is named."""
+    if not (at_risk := [token for token in base.added_tokens if can_be_taken_for_bytes(token)]):
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        save_tokenizer(base.tokenizer, at_risk, Path(folder))
+        reloaded: Any = AutoTokenizer.from_pretrained(folder, config=base.config, trust_remote_code=False)
+    for token in at_risk:
+        if (decoded := reloaded.decode([reloaded.convert_tokens_to_ids(token)])) != token:
+            raise InputError(
+                f"--add_tokens {token} would decode as {decoded}, since transformers reads its letters as bytes in a "
+                f"{base.config.model_type} model.\nLeave it out, or spell it in ASCII."
+            )

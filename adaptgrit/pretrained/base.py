@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from transformers import (
-    AddedToken,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -18,6 +17,7 @@ from transformers import (
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from adaptgrit.config.filenames import PEFT_CONFIG
+from adaptgrit.dataset.tokenization.added_tokens import add_tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.pretrained.architecture import Projection, find_projections
 from adaptgrit.pretrained.empty_weights import empty_weights
@@ -88,7 +88,7 @@ class BaseModel:
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = load_tokenizer(self.files, self.trust_remote_code)
-        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in self.added_tokens])
+        add_tokens(tokenizer, self.added_tokens)
         tokenizer.eos_token = self.eos_token or tokenizer.eos_token
         if self.chat_template:
             set_chat_template(tokenizer, self.chat_template)

@@ -101,7 +101,7 @@ def test_reserved_tokens_that_cannot_be_learned_are_named(targets, warns, flags,
     assert (status, "Replies hold <r1>" in errors) == (0, warns)
 
 
-@pytest.mark.parametrize("family", cases(["llama", "qwen2", "gpt2", "gemma3", "qwen3-moe"], keep=["qwen2"]))
+@pytest.mark.parametrize("family", cases(["llama", "gpt2", "gemma3", "qwen3-moe"], keep=["gpt2"]))
 def test_added_tokens_decode_as_typed_and_their_adapter_loads(family, model_of, flags, tmp_path):
     # Nine tokens are one more than the embedding has spare rows for.
     tokens = ["café", "<tool call>", "größe", "日本", "a.b*", *(f"<new{number}>" for number in range(4))]
@@ -121,3 +121,7 @@ def test_added_tokens_decode_as_typed_and_their_adapter_loads(family, model_of, 
     assert distance(with_adapter(batch.ids[None]).logits[0], expected) < 1e-5
     again = start_run(init_from=exported[0], train_data=rows, output_dir=tmp_path / "again")
     assert distance(again.model.stock_logits(batch), expected) < 1e-5
+
+
+def test_a_token_that_the_familys_tokenizer_would_garble_is_refused(model_of, flags, refusal):
+    assert "café would decode as caf" in refusal("train", **flags | {"model": model_of("qwen2")}, add_tokens="café")

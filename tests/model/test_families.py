@@ -47,7 +47,8 @@ def test_packed_gradients_equal_stock_peft_on_one_sequence_at_a_time(family, mod
         run.memory.plans = {"contrastive": plan, "language": plan}
         found = compute_gradients(run, run.job.schedule.batch(1))
         assert found == pytest.approx([loss.item() for loss in losses], rel=1e-5)
-        assert distance(gradients_of(run), expected) < 1e-5
+        # Gemma 4 does not scale its attention scores down, which magnifies rounding.
+        assert distance(gradients_of(run), expected) < (5e-5 if "gemma4" in family else 1e-5)
 
 
 @pytest.mark.parametrize("family", cases(FAMILIES, keep=["qwen3.5-moe", "gemma3-wrapper", "gpt-oss"]))
@@ -68,8 +69,11 @@ def test_after_four_bit_pissa_every_export_is_the_trained_model(family, model_of
 
     before, after = tensors_of(base), tensors_of(merged)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
+    assert not [name for name, start in run.principal.items() if torch.equal(start.a, run.adapters.factors[name].a)]
     assert {key for key in before if ".experts." in key and "bias" not in key} <= changed
-    assert not [key for key in changed if any(part in key for part in ("vis", "audio", "projector", "router", "gate."))]
+    assert not [
+        key for key in changed if any(part in key for part in ("vis", "audio", "projector", "router", ".gate."))
+    ]
 
     ids = tokens_of(run, TEXTS[2]).ids[None]
     expected = load_stock(adaptgrit.merge(run.folder, tmp_path / "original", base="original").output_dir)(ids).logits

@@ -17,6 +17,7 @@ from adaptgrit.dataset.report import describe_briefly
 from adaptgrit.distributed.world import World
 from adaptgrit.errors import InputError
 from adaptgrit.export.target import check_replaceable
+from adaptgrit.export.tokenizer import check_added_tokens_decode
 from adaptgrit.model.defaults import explain_hybrid
 from adaptgrit.model.spec import ModelSpec, check_adapters_can_train
 from adaptgrit.planning.forecast import Planner, Plans
@@ -136,6 +137,8 @@ def _read_job(config: TrainConfig, folder: Path, stored: Checkpoint | None, worl
         check_replaceable(folder / MERGED_FOLDER, base, overwrite=True)
     if not config.adapter.init_from:
         resolve_adapters(base, config.adapter)
+        if not stored:
+            check_added_tokens_decode(base)
     return prepare_job(config, sources, base, track)
 
 
