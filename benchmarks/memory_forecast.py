@@ -44,6 +44,8 @@ JOBS = (
     Job("smollm2-360m", 16, "generative", 1, 384, (4000,)),
     Job("tinyllama-1.1b", 16, "unified", 2, 64, (6000,)),
     Job("tinyllama-1.1b", 4, "generative", 1, 192, (1850,)),
+    Job("qwen3-moe-120m", 16, "embedding", 4, 512, (3000, 900)),
+    Job("qwen3-moe-120m", 4, "unified", 2, 1024, (3000, 420), "pissa"),
 )
 
 

@@ -18,6 +18,14 @@ CASES = {
     "`llama-2-7b-pissa`": ("llama-2-7b-hf", "22GiB", {}),
     "`bloom-7b`": ("bloom-7b1", "22GiB", {}),
     "`t4-16gb`": ("qwen2.5-7b-instruct", "14.5GiB", {"dtype": "fp16"}),
+    "`qwen3-30b-a3b`": ("qwen3-30b-a3b", "22GiB", {}),
+    "`gpt-oss-20b`": ("gpt-oss-20b", "16GiB", {}),
+    "`qwen3.5-9b`": ("qwen3.5-9b", "14.5GiB", {}),
+    "`gemma-4-e4b`": ("gemma-4-e4b-it", "14.5GiB", {}),
+    "Gemma 4 26B-A4B": ("gemma-4-26b-a4b", "22GiB", {"bits": 4}),
+    "Devstral Small 2, 24B": ("devstral-small-2-24b", "22GiB", {"bits": 4}),
+    "Qwen3-VL-8B": ("qwen3-vl-8b-instruct", "14.5GiB", {"bits": 4}),
+    "LFM2.5-1.2B": ("lfm2.5-1.2b-thinking", "8GiB", {"bits": 4}),
     "Llama-3.1-8B, one sequence of 100,000 tokens": ("llama-3.1-8b-instruct", "22GiB", _LONG),
     "Llama-3.1-8B, unified at 2,048 tokens": ("llama-3.1-8b-instruct", "8GiB", {"bits": 4, "passage_max_len": 2048}),
 }
@@ -34,8 +42,8 @@ def main() -> None:
         plan = adaptgrit.plan(config=preset, model=configs / model, max_memory=limit, **{"dtype": "bf16"} | flags)
         passes = "; ".join(f"{name}: {fit['summary']}" for name, fit in plan["passes"].items())
         print_row([title, limit, *(f"{plan[key] / GIB:.1f}" for key in ("peak_bytes", "host_bytes")), passes])
-        fits.append(plan["fits"])
-    judge({"Every job fits": all(fits)})
+        fits.append(plan["fits"] and plan["traced"])
+    judge({"Every job fits, by a trace of its own model": all(fits)})
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 SHAPES = {
     "toy": ("llama", (64, 128, 2, 4, 2), 512, False),
     "qwen2-40m": ("qwen2", (512, 4096, 4, 8, 2), 12000, False),
+    "qwen3-moe-120m": ("qwen3_moe", (512, 1024, 8, 8, 2), 12000, False),
     "smollm2-135m": ("llama", (576, 1536, 30, 9, 3), 49152, True),
     "smollm2-360m": ("llama", (960, 2560, 32, 15, 5), 49152, True),
     "tinyllama-1.1b": ("llama", (2048, 5632, 22, 32, 4), 32000, False),
@@ -25,6 +26,7 @@ SHAPES = {
     "llama-3.1-8b": ("llama", (4096, 14336, 32, 32, 8), 128256, False),
     "llama-3.1-70b": ("llama", (8192, 28672, 80, 64, 8), 128256, False),
 }
+_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 _TEMPLATE = (
     "{% for message in messages %}{{ message['role'] }} {{ message['content'] }} </s> {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
@@ -35,7 +37,7 @@ def config_of(name: str, **overrides: int) -> Any:
     family, sizes, vocabulary, tied = SHAPES[name]
     options = {"vocab_size": vocabulary, "tie_word_embeddings": tied, "max_position_embeddings": 131072}
     options |= dict(zip(_SIZES, sizes, strict=True)) | {"eos_token_id": 1, "dtype": "bfloat16"} | overrides
-    return transformers.AutoConfig.for_model(family, **options)
+    return transformers.AutoConfig.for_model(family, **(_EXPERTS if family == "qwen3_moe" else {}) | options)
 
 
 def random_model(name: str, parent: Path, **overrides: int) -> Path:

@@ -52,6 +52,11 @@ def test_the_page_of_flags_is_current():
     assert script["PAGE"].read_text() == script["render"](), "run `make format`"
 
 
+def test_the_table_of_families_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "write_families.py"))
+    assert script["PAGE"].read_text().endswith(script["render"]()), "run `make format`"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -28,7 +28,7 @@ def as_trained(tokenizer: PreTrainedTokenizerBase, manifest: Manifest) -> PreTra
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, added_tokens: Iterable[str], folder: Path) -> None:
-    """Save the tokenizer. A family's own class would discard a decoder that respells added tokens, so it is not named."""
+    """Save the tokenizer, under the generic class if its decoder respells added tokens. A family's would not."""
     tokenizer.save_pretrained(folder)
     if any(map(can_be_taken_for_bytes, added_tokens)):
         path = folder / "tokenizer_config.json"
@@ -37,7 +37,7 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, added_tokens: Iterable[st
 
 
 def check_added_tokens_decode(base: BaseModel) -> None:
-    """Refuse a token that an export would garble. transformers gives some families their own class, whatever is named."""
+    """Refuse a token that an export would garble: transformers loads some families with their own class regardless."""
     if not (at_risk := [token for token in base.added_tokens if can_be_taken_for_bytes(token)]):
         return
     with tempfile.TemporaryDirectory() as folder:

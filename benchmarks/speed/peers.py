@@ -28,7 +28,8 @@ def time_trl(work: Work, labelled: list[dict[str, list[int]]], **options: Any) -
     """`options` are those of SFTConfig."""
     from trl import SFTConfig, SFTTrainer
 
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(work.model, **_loading(work)), _lora("CAUSAL_LM"))
+    base = AutoModelForCausalLM.from_pretrained(work.model, **_loading(work))
+    model = get_peft_model(base, _lora("CAUSAL_LM", base.config))
     tokenizer = AutoTokenizer.from_pretrained(work.model)
 
     def build(rows: list[Any], common: dict[str, Any]) -> Any:
@@ -56,7 +57,7 @@ def time_sentence_transformers(work: Work, gradient_checkpointing: bool = False,
     config = transformer.auto_model.config
     config.is_causal = config.use_cache = False
     model = st.SentenceTransformer(modules=[transformer, modules.Pooling(config.hidden_size, "mean")])
-    model.add_adapter(_lora("FEATURE_EXTRACTION"))
+    model.add_adapter(_lora("FEATURE_EXTRACTION", config))
     kind = losses.CachedMultipleNegativesRankingLoss if caching else losses.MultipleNegativesRankingLoss
 
     def build(rows: list[Any], common: dict[str, Any]) -> Any:
@@ -81,8 +82,14 @@ def _loading(work: Work) -> dict[str, Any]:
     return options
 
 
-def _lora(task: str) -> LoraConfig:
-    return LoraConfig(task_type=task, r=RANK, lora_alpha=RANK, target_modules="all-linear")
+def _lora(task: str, config: Any) -> LoraConfig:
+    """Return adaptgrit's default adapters, in which the active experts share the rank."""
+    options: dict[str, Any] = {"target_modules": "all-linear"}
+    if num_active := getattr(config, "num_experts_per_tok", None):
+        ranks = dict.fromkeys(("experts.gate_up_proj", "experts.down_proj"), RANK // num_active)
+        options = {"target_modules": r".*self_attn\.._proj", "target_parameters": list(ranks)}
+        options |= {"rank_pattern": ranks, "alpha_pattern": ranks}
+    return LoraConfig(task_type=task, r=RANK, lora_alpha=RANK, **options)
 
 
 class _Stopwatch(TrainerCallback):

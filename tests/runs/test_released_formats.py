@@ -15,9 +15,12 @@ from adaptgrit.objectives.microbatches import MicrobatchPlan
 from adaptgrit.runs.manifest import read_manifest
 from adaptgrit.runs.state import TrainState
 from tests.support.ranks import steps_of
+from tests.support.reference import cases
 
 
-@pytest.mark.parametrize("name", ["format-1"])
+@pytest.mark.parametrize(
+    "name", cases(["format-1", "format-1-mixtral", "format-1-qwen3.5"], keep=["format-1", "format-1-mixtral"])
+)
 def test_it_merges_and_resumes_as_its_release_did(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / name, tmp_path / name))
     assert adaptgrit.merge("run", "before", dtype="fp32").verified
