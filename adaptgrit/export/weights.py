@@ -13,6 +13,7 @@ from adaptgrit.config.settings import MergeBase
 from adaptgrit.errors import InputError
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.architecture import Projection
+from adaptgrit.pretrained.key_mapping import Conversion
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint
@@ -97,7 +98,7 @@ class WeightMerger:
         weights, lm, prefix = self.weights, self._spec.base.skeleton, self.weights.key_mapping.wrapper_prefix
         conversions = [each for each in weights.key_mapping.conversions if each.name in weights.projections]
         apart = weights.statistic_keys.union(*(each.pattern_by_key for each in conversions))
-        sources = [*(key for key in weights.files.keys if key not in apart), *conversions]
+        sources: list[str | Conversion] = [*(key for key in weights.files.keys if key not in apart), *conversions]
         for source in track(sources, "Merging weights", len(sources)):
             if isinstance(source, str):
                 yield source.removeprefix(prefix), self._merge_stored(source)

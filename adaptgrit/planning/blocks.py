@@ -56,6 +56,6 @@ class BlockSample:
 def _structure_of(block: nn.Module) -> Iterator[Hashable]:
     """Yield what tells a block's kind: its modules' classes, shapes and switches, such as a sliding window."""
     for module in block.modules():
-        yield type(module)
+        yield type(module).__name__
         yield tuple(parameter.shape for parameter in module.parameters(recurse=False))
         yield tuple(value for value in vars(module).values() if isinstance(value, bool | str | None))
