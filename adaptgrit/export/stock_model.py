@@ -18,7 +18,7 @@ from adaptgrit.backends.devices import CPU, seeded
 from adaptgrit.pretrained.architecture import find_blocks
 from adaptgrit.pretrained.base import BaseModel, attention_options
 from adaptgrit.pretrained.hub import silencing_transformers
-from adaptgrit.pretrained.wrappers import tower_prefixes
+from adaptgrit.pretrained.wrappers import find_decoder, tower_prefixes
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _compute_in_fp32(lm: PreTrainedModel, offloaded: Mapping[str, torch.Tensor])
         empty = {name: parameter.to("meta") for name, parameter in block.named_parameters()}
         block.load_state_dict(empty, strict=False, assign=True)
 
-    tables = [module for module in lm.get_decoder().modules() if isinstance(module, nn.Embedding)]
+    tables = [module for module in find_decoder(lm).modules() if isinstance(module, nn.Embedding)]
     large = {lm.get_output_embeddings().weight, *(table.weight for table in tables)}
     for tensor in (*lm.parameters(), *lm.buffers()):
         if tensor.is_floating_point() and not (tensor.is_meta or tensor in large):

@@ -15,6 +15,7 @@ from adaptgrit.backends.devices import seeded
 from adaptgrit.kernels.tiling import run_tiled
 from adaptgrit.model.overrides import Wrapper, wrapping_forwards
 from adaptgrit.pretrained.architecture import find_blocks
+from adaptgrit.pretrained.wrappers import find_decoder
 
 # none:    every activation is kept for the backward pass.
 # blocks:  only each block's input is kept, and the block runs again in the backward pass.
@@ -34,7 +35,7 @@ def activation_checkpointing(
     wrappers: dict[nn.Module, Wrapper] = dict.fromkeys(blocks, checkpointed)
     if level == "offload":
         # The final norm's input is as large as a block's, and would stay on the device for each kept micro-batch.
-        wrappers |= dict.fromkeys(_token_wise_children(lm.get_decoder()), checkpointed)
+        wrappers |= dict.fromkeys(_token_wise_children(find_decoder(lm)), checkpointed)
         wrappers |= {child: _run_in_tiles for block in blocks for child in _token_wise_children(block)}
     return wrapping_forwards(wrappers)
 

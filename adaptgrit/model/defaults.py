@@ -11,7 +11,7 @@ from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import DEFAULT_RATES, WIDEST_AT_FULL_RATE, TrainConfig
 from adaptgrit.errors import InputError
-from adaptgrit.pretrained.architecture import find_blocks, find_causal_blocks
+from adaptgrit.pretrained.architecture import find_attention_blocks, find_blocks, find_causal_blocks, find_mixers
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
 
@@ -69,10 +69,13 @@ def _training_defaults(config: TrainConfig, base: BaseModel) -> dict[str, Any]:
 
 def explain_hybrid(config: TrainConfig, base: BaseModel) -> None:
     """Say how a model embeds if some of its blocks can only look back. Refuse bidirectional attention if all do."""
-    if not (config.objective.embeds and (causal := find_causal_blocks(base.skeleton))):
+    blocks = find_blocks(base.skeleton).values()
+    if not (config.objective.embeds and any(map(find_mixers, blocks))):
         return
-    num_blocks = len(find_blocks(base.skeleton))
-    others = ", ".join(str(number) for number in range(num_blocks) if number not in causal)
+    if not (causal := find_causal_blocks(base.skeleton)):
+        logger.info("Beside their attention, the model's blocks have recurrent layers, which can only look back.")
+        return
+    num_blocks, others = len(blocks), ", ".join(map(str, find_attention_blocks(base.skeleton)))
     fact = f"{len(causal)} of the model's {num_blocks} blocks are recurrent or convolutional, and can only look back"
     if config.objective.embeds_causally:
         logger.info("%s. It embeds causally, with %s pooling.", fact, config.objective.pooling_method)

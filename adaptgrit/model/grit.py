@@ -27,6 +27,7 @@ from adaptgrit.model.overrides import replace_forwards, wrapping_forwards
 from adaptgrit.model.pooling import pool
 from adaptgrit.model.views import with_config
 from adaptgrit.pretrained.architecture import find_blocks, find_mixers
+from adaptgrit.pretrained.wrappers import find_decoder
 
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
 Task = Literal["embed", "lm_loss"]
@@ -69,7 +70,7 @@ class GritModel(nn.Module):
     @property
     def decoder(self) -> PreTrainedModel:
         """The text model, without the LM head or any multimodal wrapper."""
-        return self.lm.get_decoder()
+        return find_decoder(self.lm)
 
     @property
     def packs_sequences(self) -> bool:

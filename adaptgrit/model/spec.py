@@ -1,6 +1,7 @@
 """What a model is. Training, inference, planning and merging all start from this description."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -88,7 +89,10 @@ class ModelSpec:
             logger.warning("The experts get no adapters, since DoRA does not cover fused experts.")
         if others := matrices_outside(self.base.skeleton, self.base.projections):
             state = "frozen and unquantised" if self.bits == 4 else "frozen"
-            logger.info("Left %s: %s (%s parameters).", state, ", ".join(others), f"{sum(others.values()):,}")
+            # Routers and convolutions are small. Experts that do not follow transformers' interface are not.
+            is_large = sum(others.values()) > sum(math.prod(each.shape) for each in self.base.projections)
+            log = logger.warning if is_large else logger.info
+            log("Left %s: %s (%s parameters).", state, ", ".join(others), f"{sum(others.values()):,}")
 
     @property
     def uses_dora(self) -> bool:

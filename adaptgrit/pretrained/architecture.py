@@ -83,11 +83,11 @@ def find_projections(model: PreTrainedModel, is_legacy: bool = False) -> list[Pr
     """Return the blocks' projections, which are quantised and may get an adapter. See `BaseModel.is_legacy`."""
     projections = []
     for block_name, block in find_blocks(model).items():
-        routers = _find_routers(block, is_legacy)
+        left_out = _find_routers(block, is_legacy) | (set() if is_legacy else _find_state_space_weights(block))
         for name, module in block.named_modules(prefix=block_name):
             if isinstance(module, Conv1D):
                 projections.append(Projection(name, module.nx, module.nf, transposed=True))
-            elif isinstance(module, nn.Linear) and module not in routers:
+            elif isinstance(module, nn.Linear) and module not in left_out:
                 projections.append(Projection(name, module.in_features, module.out_features, transposed=False))
             elif not is_legacy:
                 projections += _expert_projections(name, module)
@@ -105,6 +105,15 @@ def _find_routers(block: nn.Module, is_legacy: bool) -> set[nn.Module]:
             if name in ("router", "gate"):
                 routers.update(child.modules())
     return routers
+
+
+def _find_state_space_weights(block: nn.Module) -> set[nn.Module]:
+    """Return a Mamba layer's projections after its first, which can be neither quantised nor adapted.
+
+    Its kernels read their weights directly, and PEFT refuses them. Such a layer is told by its skip connection `D`.
+    """
+    mixers = (mixer for mixer in find_mixers(block) if hasattr(mixer, "D"))
+    return {child for mixer in mixers for name, child in mixer.named_children() if name != "in_proj"}
 
 
 def _expert_projections(name: str, module: Any) -> list[Projection]:
@@ -135,13 +144,16 @@ def find_mixers(block: nn.Module) -> list[nn.Module]:
     return [module for module in block.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
 
 
+def find_attention_blocks(model: PreTrainedModel) -> list[int]:
+    """Return the numbers of the blocks that have attention."""
+    blocks = enumerate(find_blocks(model).values())
+    return [n for n, block in blocks if any(type(module).__name__.endswith("Attention") for module in block.modules())]
+
+
 def find_causal_blocks(model: PreTrainedModel) -> list[int]:
     """Return the numbers of the blocks that have a mixer and no attention, and so can only look back."""
-    return [
-        number
-        for number, block in enumerate(find_blocks(model).values())
-        if find_mixers(block) and not any(type(module).__name__.endswith("Attention") for module in block.modules())
-    ]
+    attending = find_attention_blocks(model)
+    return [n for n, block in enumerate(find_blocks(model).values()) if find_mixers(block) and n not in attending]
 
 
 def attention_shapes(config: Any) -> set[tuple[int, int, int]]:

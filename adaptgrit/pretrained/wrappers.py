@@ -21,11 +21,19 @@ def publishers_class(config: Any) -> Any:
     return AutoModelForMultimodalLM if is_wrapper else AutoModelForCausalLM
 
 
+def find_decoder(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the text model without its LM head. Llama 4's `get_decoder` stops short of it."""
+    decoder = model.get_decoder()
+    if model.get_output_embeddings() not in decoder.children():
+        return decoder
+    return next((child for child in decoder.children() if isinstance(child, PreTrainedModel)), decoder)
+
+
 def drop_towers(model: PreTrainedModel) -> None:
     """Replace every module that has weights, and is neither the decoder nor the LM head, with an `AbsentTower`."""
     if model.config.get_text_config() is model.config:
         return
-    for name in list(_modules_beside(model, {model.get_decoder(), model.get_output_embeddings()})):
+    for name in list(_modules_beside(model, {find_decoder(model), model.get_output_embeddings()})):
         model.set_submodule(name, AbsentTower())
     ties = model.all_tied_weights_keys
     model.all_tied_weights_keys = {name: ties[name] for name in ties if not name.startswith(tower_prefixes(model))}

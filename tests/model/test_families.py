@@ -27,7 +27,7 @@ from tests.support.reference import (
 )
 
 FAMILIES = [*tiny.RECENT_FAMILIES, "mixtral"]
-HYBRIDS = ("qwen3.5", "qwen3.5-moe", "lfm2")
+HYBRIDS = ("qwen3.5", "qwen3.5-moe", "lfm2", "granite4")
 # One sequence at a time, all in one pack, and both ways of recomputing.
 PLANS = [MicrobatchPlan(1), MicrobatchPlan(10_000), MicrobatchPlan(200, "blocks"), MicrobatchPlan(200, "offload")]
 

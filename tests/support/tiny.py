@@ -108,6 +108,12 @@ RECENT_FAMILIES = {
     ),
     "gpt-oss": ("gpt_oss", _GEMMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0}),
     "lfm2": ("lfm2", _GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "granite4": (
+        "granitemoehybrid",
+        _GROUPED
+        | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 24}
+        | {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_chunk_size": 16},
+    ),
 }
 # Families that the code was not written for, to exercise the start-up probes.
 OTHER_FAMILIES = {
