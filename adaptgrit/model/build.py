@@ -17,6 +17,7 @@ from adaptgrit.model.grit import GritModel
 from adaptgrit.model.overrides import replace_forwards
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.architecture import find_blocks
+from adaptgrit.pretrained.wrappers import find_decoder
 from adaptgrit.progress import Track, untracked
 
 
@@ -68,7 +69,7 @@ def build_model(
         if shard_over:
             shard_block(block, source.device, shard_over)
     if shard_over:
-        finish_sharding(lm.get_decoder(), source.device)
+        finish_sharding(find_decoder(lm), source.device)
         # NCCL's collectives time out, and the slowest rank may still be loading.
         shard_over.sync_or_abort()
         shard_over.is_sharded = True

@@ -15,14 +15,15 @@ from torch.nn.utils.rnn import pad_sequence
 from adaptgrit.model.attention import Packing
 from adaptgrit.model.overrides import Forward
 
-# A recurrent layer works in chunks of this many tokens, and a shorter sequence costs it a whole one.
+# A recurrent layer works in chunks, of this many tokens unless it says. A shorter sequence costs it a whole one.
 _RECURRENT_CHUNK = 64
 _CONVOLUTION_CHUNK = 8
 
 
 def chunk_size_of(mixers: Iterable[nn.Module]) -> int:
     """Return the multiple to which these layers may pad each sequence, which is 1 if there are none."""
-    return max((_RECURRENT_CHUNK if hasattr(mixer, "A_log") else _CONVOLUTION_CHUNK for mixer in mixers), default=1)
+    usual = {mixer: _RECURRENT_CHUNK if hasattr(mixer, "A_log") else _CONVOLUTION_CHUNK for mixer in mixers}
+    return max((getattr(mixer, "chunk_size", size) for mixer, size in usual.items()), default=1)
 
 
 def run_sequences_apart(
