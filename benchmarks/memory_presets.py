@@ -4,6 +4,7 @@ CONFIGS holds a folder with a config.json for each model named below.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import adaptgrit
@@ -11,6 +12,7 @@ from adaptgrit.sizes import GIB
 from benchmarks.harness import judge, print_header, print_row
 
 _LONG = {"bits": 4, "mode": "generative", "batch_size": 1, "generative_max_len": 100_000}
+_LEAN = {"mode": "generative", "generative_max_len": 1024, "optim": "paged_adamw_8bit"}
 CASES = {
     "`mistral-7b-unified`": ("mistral-7b-v0.1", "22GiB", {}),
     "`mistral-7b-chat`": ("mistral-7b-v0.2", "22GiB", {}),
@@ -43,6 +45,12 @@ def main() -> None:
         passes = "; ".join(f"{name}: {fit['summary']}" for name, fit in plan["passes"].items())
         print_row([title, limit, *(f"{plan[key] / GIB:.1f}" for key in ("peak_bytes", "host_bytes")), passes])
         fits.append(plan["fits"] and plan["traced"])
+    print()
+    print_header("Model", "Least GiB, with the defaults", "With SFT alone, of 1,024 tokens, and 8-bit AdamW")
+    for model in ("qwen3-30b-a3b", "gpt-oss-20b"):
+        # Where nothing fits, the forecast is that of the thriftiest strategy.
+        ask = partial(adaptgrit.plan, model=configs / model, bits=4, dtype="bf16", max_memory="2GiB")
+        print_row([model, *(f"{ask(**flags)['peak_bytes'] / GIB:.1f}" for flags in ({}, _LEAN))])
     judge({"Every job fits, by a trace of its own model": all(fits)})
 
 

@@ -28,7 +28,15 @@ def llama_like(model_type, hidden, inner, layers, heads, kv_heads, vocabulary):
 LLAMA_8B = llama_like("llama", 4096, 14336, 32, 32, 8, 128256)
 MISTRAL_7B = llama_like("mistral", 4096, 14336, 32, 32, 8, 32000)
 QWEN_7B = llama_like("qwen2", 3584, 18944, 28, 28, 4, 152064)
+QWEN3_MOE = llama_like("qwen3_moe", 2048, 6144, 48, 32, 4, 151936) | {"head_dim": 128, "moe_intermediate_size": 768}
+GPT_OSS = llama_like("gpt_oss", 2880, 2880, 24, 64, 8, 201088) | {"num_local_experts": 32, "num_experts_per_tok": 4}
+QWEN35_TEXT = llama_like("qwen3_5_text", 4096, 12288, 32, 16, 4, 248320)
+GEMMA4_TEXT = llama_like("gemma4_text", 2560, 10240, 42, 8, 2, 262144) | {"num_kv_shared_layers": 18}
 PRESETS = {
+    "qwen3-30b-a3b": (QWEN3_MOE | {"num_experts": 128, "num_experts_per_tok": 8}, "22GiB"),
+    "gpt-oss-20b": (GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, "16GiB"),
+    "qwen3.5-9b": ({"model_type": "qwen3_5", "text_config": QWEN35_TEXT}, "14.5GiB"),
+    "gemma-4-e4b": ({"model_type": "gemma4", "text_config": GEMMA4_TEXT | {"tie_word_embeddings": True}}, "14.5GiB"),
     "mistral-7b-unified": (MISTRAL_7B, "22GiB"),
     "mistral-7b-chat": (MISTRAL_7B, "22GiB"),
     "gte-qwen2-7b-embedding": (QWEN_7B, "22GiB"),
@@ -102,7 +110,9 @@ def test_the_items_equal_a_hand_calculation(plan):
 @pytest.mark.parametrize("name", cases(PRESETS, keep=["mistral-7b-unified"]))
 def test_each_preset_fits_its_card(name, plan):
     assert {*PRESETS, "quickstart"} == set(preset_names())
-    assert plan(*PRESETS[name], config=name)["fits"]
+    forecast = plan(*PRESETS[name], config=name)
+    assert forecast["fits"]
+    assert forecast["traced"]
 
 
 @pytest.mark.parametrize(

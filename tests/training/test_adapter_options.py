@@ -95,8 +95,9 @@ def plain_loss(model, folder):
         {"use_rslora": True, "target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1]},
         {"use_dora": True, "target_modules": "all-linear"},
         {"target_modules": ["embed_tokens", "up_proj", "lm_head", "absent"]},
+        {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}},
     ],
-    ids=["rslora", "dora", "vocabulary"],
+    ids=["rslora", "dora", "vocabulary", "patterns"],
 )
 def test_a_peft_adapter_is_continued_with_pefts_gradients(options, model_of, flags, tmp_path, monkeypatch):
     monkeypatch.setattr("adaptgrit.kernels.cross_entropy.LOGITS_PER_CHUNK", 3 * tiny.VOCAB_SIZE)
@@ -215,9 +216,7 @@ def test_what_cannot_be_exact_is_refused_by_name(wrong, cause, refusal, flags):
     assert cause in refusal("train", **flags | wrong)
 
 
-@pytest.mark.parametrize(
-    "options", [{"init_lora_weights": "pissa"}, {"modules_to_save": ["norm"]}, {"rank_pattern": {"q_proj": 2}}]
-)
+@pytest.mark.parametrize("options", [{"init_lora_weights": "pissa"}, {"modules_to_save": ["norm"]}])
 def test_a_peft_adapter_that_is_more_than_lora_is_refused(options, refusal, flags, tmp_path):
     get_peft_model(load_stock(flags["model"]), LoraConfig(r=4, **options)).save_pretrained(tmp_path / "peft")
     assert next(iter(options)) in refusal("train", **flags, init_from=tmp_path / "peft")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import BitsAndBytesConfig
 
 from adaptgrit.kernels import cross_entropy as language
@@ -89,6 +90,9 @@ def test_four_bits_equal_stock_qlora(family, flags, monkeypatch, tmp_path):
         # Stock transformers quantises no subclass of Linear.
         patch.setattr("transformers.models.falcon.modeling_falcon.FalconLinear", torch.nn.Linear)
         base = load_stock(folder, quantization_config=nf4, device_map="cpu")
+    # Nor does it quantise fused experts.
+    for matrix in (matrix for stack in base.parameters() if stack.ndim == 3 for matrix in stack.data):
+        matrix.copy_(dequantize_4bit(*quantize_4bit(matrix, compress_statistics=True, quant_type="nf4")))
     run, plain = step_and_reference(flags | {"model": folder, "bits": 4}, base)
     assert_step_equals(run, plain, plain.loss_emb(tiny.pair_rows()), plain.loss_gen(tiny.chat_rows()))
 

@@ -154,7 +154,9 @@ def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> No
 
 def packing_obstacle(model: GritModel) -> str | None:
     """Return why the model's class or config rules out sequence packing, or None if neither does."""
-    if not (model.decoder._supports_attention_backend or model.decoder._can_set_attn_implementation()):
+    # Some hybrids do not declare their support, although their attention layers have it.
+    is_open_hybrid = model.mixers and model.decoder._can_set_attn_implementation()
+    if not (model.decoder._supports_attention_backend or is_open_hybrid):
         return "it takes no custom attention function"
     blocks = zip(getattr(model.config, "layer_types", None) or [], find_blocks(model.lm).values(), strict=False)
     other_types = {kind for kind, block in blocks if not find_mixers(block)} - {"full_attention", "sliding_attention"}
