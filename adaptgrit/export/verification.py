@@ -33,6 +33,10 @@ from adaptgrit.results import Verdict
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.rebuilding import check_adapters
 
+# In a mixture of experts, rounding now and then sends a token to another expert, which moves the outputs much further
+# than rounding usually does. One trial may miss that, so such a model gets up to this many, each rounded differently.
+_ROUNDING_SCALES = tuple(1 + trial / 9 for trial in range(9))
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -144,18 +148,28 @@ def _gather_evidence(
     }
     if coarsest == torch.float32 or all(kind.is_negligible for kind in evidence.values()):
         return evidence
-    with _rounding_activations(model, coarsest):
-        noise = compare_outputs(recompute_outputs(model, probes), found)
-    return {name: dataclasses.replace(kind, noise=noise[name]) for name, kind in evidence.items()}
+    has_experts = any(hasattr(module, "experts") for module in model.decoder.modules())
+    for scale in _ROUNDING_SCALES if has_experts else _ROUNDING_SCALES[:1]:
+        with _rounding_activations(model, coarsest, scale):
+            noise = compare_outputs(recompute_outputs(model, probes), found)
+        evidence = {
+            name: dataclasses.replace(kind, noise=max(kind.noise, noise[name])) for name, kind in evidence.items()
+        }
+        if all(kind.is_rounding for kind in evidence.values()):
+            break
+    return evidence
 
 
-def _rounding_activations(model: GritModel, dtype: torch.dtype) -> ExitStack:
-    """Return a context in which every decoder module rounds its output to `dtype`, imitating 16-bit arithmetic."""
+def _rounding_activations(model: GritModel, dtype: torch.dtype, scale: float) -> ExitStack:
+    """Return a context in which every decoder module rounds its output to `dtype`, imitating 16-bit arithmetic.
+
+    The output is rounded at `scale` times its size, so that each scale gives other errors of the same magnitude.
+    """
 
     def round_output(_: Any, __: Any, output: Any) -> Any:
         if not (isinstance(output, torch.Tensor) and output.dtype == torch.float32):
             return output
-        rounded = output.to(dtype).float()
+        rounded = (output * scale).to(dtype).float() / scale
         return rounded.where(rounded.isfinite(), output)
 
     hooks = ExitStack()
