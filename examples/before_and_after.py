@@ -25,7 +25,7 @@ def find_pages(model: str, questions: list[str], pages: list[str]) -> list[str]:
         model, model_kwargs={"dtype": torch.float32}, processor_kwargs={"chat_template": None}
     )
     if model == BASE:
-        # Embed as training does. A merged folder says this itself.
+        # The base is given bidirectional attention and mean pooling, which a merged folder declares itself.
         encoder[0].auto_model.config.is_causal = False
         encoder[1].pooling_mode = "mean"
     scores = encoder.similarity(encoder.encode_query(questions), encoder.encode_document(pages))
