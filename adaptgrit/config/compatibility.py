@@ -31,3 +31,10 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "use_rslora": False,
     "warmup_steps": None,
 }
+
+# What a preset has said in an earlier release, where it says otherwise now. A run that took such a value keeps it when
+# it is resumed with the same --config.
+FORMER_PRESET_VALUES: dict[str, dict[str, Any]] = {
+    "gte-qwen2-7b-embedding": {"learning_rate": 5e-5},
+    "quickstart": {"batch_size": 12},
+}

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from adaptgrit.config.compatibility import MEANING_OF_ABSENT
+from adaptgrit.config.compatibility import FORMER_PRESET_VALUES, MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.inheritance import inherited_settings
@@ -40,10 +40,13 @@ def resolve_train_config(
     From highest to lowest precedence: `flags`, the `config` file, the settings of a resumed run or of --init_from, and
     the defaults.
     """
-    values = read_named_config(config) | convert_values(flags, TrainConfig)
+    given = convert_values(flags, TrainConfig)
+    values = read_named_config(config) | given
     folder = Path(values.get("output_dir", os.curdir)).expanduser()
     if values.get("resume") and (folder / CONFIG_FILE).is_file():
-        values = _stored_settings(folder, values) | values
+        stored = _stored_settings(folder, values)
+        former = FORMER_PRESET_VALUES.get(str(config), {})
+        values = stored | values | {key: value for key, value in former.items() if stored.get(key) == value} | given
     elif values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
     return build(TrainConfig, defaults | values)

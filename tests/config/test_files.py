@@ -132,3 +132,10 @@ def test_the_default_rate_follows_the_init_and_the_width(content, flags, width, 
     LlamaConfig(hidden_size=width).save_pretrained(tmp_path / "base")
     config = adapt_to_base(read(tmp_path, content, **flags), open_base(str(tmp_path / "base")))
     assert config.optimizer.learning_rate == rate
+
+
+@pytest.mark.parametrize(("stored", "flags", "expected"), [(12, {}, 12), (12, {"batch_size": 4}, 4), (8, {}, 24)])
+def test_a_run_resumes_with_what_its_preset_said_then(stored, flags, expected, tmp_path):
+    (tmp_path / "config.yaml").write_text(f"batch_size: {stored}\n")
+    config = resolve_train_config("quickstart", flags | {"output_dir": tmp_path, "resume": True})
+    assert config.batch.batch_size == expected
