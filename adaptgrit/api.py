@@ -123,7 +123,7 @@ def load(model: Location, **flags: Any) -> "Model":
 def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> dict[str, Any]:
     """Evaluate one model or several on the same data.
 
-    Returns what `adaptgrit eval --json` prints. Its top-level results are those of the first model.
+    Returns what `adaptgrit eval --json` prints. Each top-level metric is that of the first model that has it.
     """
     settings = from_keywords(EvalConfig, model=model, eval_data=eval_data, **flags)
 

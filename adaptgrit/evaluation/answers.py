@@ -15,6 +15,9 @@ _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[e
 # A number with a sign, which may be a fraction with a whole part, or numbers joined as in 3:30, 2^10 or 24/12/2020.
 _NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d{{1,3}} (?=\d+/\d))?{_DECIMAL}(?:[:^/]-?{_DECIMAL})*")
 _WRITTEN_FRACTION = re.compile(r"\\[dt]?frac\s*(\{[-\d.,\s]+\}|\d)\s*(\{[\d.,\s]+\}|\d)|[¼-¾⅐-⅞]")
+_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
+# A fraction of more than numbers, such as \frac{\pi}{4} or 3x/4, after which the text has no number.
+_LAST_SYMBOLIC_FRACTION = re.compile(rf"(-?\\frac{_GROUP}{_GROUP}|(?<![\w.\\])-?[\d.]*(?:\\[a-z]+|[^\W\d])/\d+)\D*$")
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,19 @@ def without_reasoning(reply: str, closings: Sequence[str]) -> str:
 
 
 def final_number(text: str) -> Fraction | str | None:
-    """Return the text's final answer, or None if it has no number. A time, a power or a date is returned as written.
+    """Return the text's final answer, or None if it has no number.
 
     A number after GSM8K's "####" marker is preferred, but only if it ends the line, because "####" also starts a
-    Markdown heading. Otherwise the last number in the text is taken.
+    Markdown heading. Otherwise the last number in the text is taken. A time, a power, a date or a fraction with symbols
+    is returned as written.
     """
     text = _WRITTEN_FRACTION.sub(_spell_fraction, text.replace("\u2212", "-").replace("\u2044", "/"))
     text = re.sub(r"(?<=\d)\)?[ \t]*/[ \t]*\(?(?=-?\d)", "/", text)
-    if not (found := re.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1] or _NUMBER.findall(text)):
+    marked = re.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1]
+    symbolic = _LAST_SYMBOLIC_FRACTION.search(re.sub(r"\\[dt]frac", r"\\frac", text))
+    if symbolic and not marked and re.search(r"\d", symbolic[1]):
+        return "".join(symbolic[1].split())
+    if not (found := marked or _NUMBER.findall(text)):
         return None
     written = re.sub("[$,]", "", found[-1])
     *whole, rest = written.removeprefix("-").split(" ")

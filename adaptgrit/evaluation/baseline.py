@@ -23,29 +23,39 @@ def describe_held_out(data: Data) -> dict[str, Any]:
     The rows are read again, since BM25 gets whole texts and the token store holds truncated ones.
     """
     search = held_out_search(data.held_out)
-    texts = {key: text for part in data.held_out.parts for key, text in _texts_by_key(part, data)}
-    queries, passages = ([texts[key] for key in each.keys.tolist()] for each in (search.queries, search.passages))
-    judged = [search.grades_of(row) for row in range(len(queries))]
-    collection = Collection([*map(Text, queries)], judged, [*map(Text, passages)], passages)
+    searched = set(search.passages.keys.tolist())
+    # Texts that are the same once truncated share a key, and BM25 tells such passages apart.
+    query_texts: dict[int, str] = {}
+    numbers: dict[Text, int] = {}
+    grades: dict[int, dict[int, float]] = {}
+    for pair, (query_key, *keys) in (each for part in data.held_out.parts for each in _pairs_with_keys(part, data)):
+        query_texts[query_key] = pair.query.text
+        for text, key in zip(pair.positives + pair.negatives, keys, strict=True):
+            if key in searched:
+                numbers.setdefault(text, len(numbers))
+        grades.setdefault(query_key, {}).update({numbers[text]: 1 for text in pair.positives})
+    query_keys, passages = search.queries.keys.tolist(), [text.text for text in numbers]
+    queries = [query_texts[key] for key in query_keys]
+    collection = Collection([*map(Text, queries)], [grades[key] for key in query_keys], [*numbers], passages)
     ranking = collection.new_ranking()
     rank_by_bm25(ranking, queries, passages)
     return {
         "queries": [query[:_QUERY_CHARACTERS_KEPT] for query in queries],
         "bm25": collection.score(ranking)["ndcg@10"].sums.tolist(),
         "num_passages": len(passages),
+        "num_passages_cut_alike": len(passages) - len(searched),
         "num_queries_in_training": _count_in_training(search.queries.keys, data.train, "queries"),
         "num_passages_in_training": _count_in_training(search.passages.keys, data.train, "passages"),
     }
 
 
-def _texts_by_key(part: Part, data: Data) -> Iterator[tuple[int, str]]:
-    """Yield the whole text of each query and passage of the part's pairs, with the key of its tokens."""
+def _pairs_with_keys(part: Part, data: Data) -> Iterator[tuple[Pair, list[int]]]:
+    """Yield each of the part's pairs, with the keys of its query's, its positives' and its negatives' tokens."""
     entries = {int(entry["row"]): entry for entry in part.pairs}
     for number, row in zip(range(max(entries, default=-1) + 1), part.source.rows(), strict=False):
         if (entry := entries.get(number)) is not None:
             [pair] = [each for each in data.preparer.layouts.read_examples(row, Summary()) if isinstance(each, Pair)]
-            keys = part.store.sequences["key"][entry["first"] : entry["first"] + entry["count"]].tolist()
-            yield from zip(keys, (text.text for text in (pair.query, *pair.positives, *pair.negatives)), strict=True)
+            yield pair, part.store.sequences["key"][entry["first"] : entry["first"] + entry["count"]].tolist()
 
 
 def _count_in_training(keys: np.ndarray, train: Corpus, kind: SequenceKind) -> int:

@@ -69,7 +69,8 @@ def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
         release_memory()
     if collections and "bm25" not in kinds:
         rows.append(("BM25", None, _score_bm25(collections)))
-    first = rows[0][2]
+    # Each metric is compared with the first row that has it, since BM25 and encoders write no replies.
+    first = {metric: next(each[metric] for *_, each in rows if metric in each) for *_, own in rows for metric in own}
     return _values(first) | {
         "num_queries": sum(len(collection.queries) for collection in collections),
         "num_passages": sum(len(collection.passages) for collection in collections),
@@ -174,7 +175,7 @@ def _values(scores: Scores) -> dict[str, float]:
 
 
 def _describe(scores: Scores, first: Scores) -> dict[str, Any]:
-    shared = [] if scores is first else [name for name in scores if name in first]
+    shared = [name for name in scores if scores[name] is not first[name]]
     return _values(scores) | {
         "intervals": {name: interval(score.resampled) for name, score in scores.items()},
         "differences": {name: scores[name].value - first[name].value for name in shared},

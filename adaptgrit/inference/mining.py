@@ -91,6 +91,9 @@ def _find_candidates(
     cleaned, num_above = list(pairs), 0
     found: list[list[Text]] = [[] for _ in pairs]
     for query, nearest, scores in nearest_allowed(search, config.range_max, are_negatives):
+        if kind == "bm25":
+            # A passage that shares no word with the query is no hard negative.
+            nearest, scores = nearest[scores > 0], scores[scores > 0]
         for row in rows_by_query[queries[query]]:
             pair = pairs[row]
             lowest = float(search.scores(query, [number_of[gist(text.text)] for text in pair.positives]).min())

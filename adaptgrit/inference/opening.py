@@ -122,9 +122,11 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
         spec = ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds)
     opened = OpenModel(spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules)
     defaults = {"query": embedding.query_instruction, "document": embedding.passage_instruction}
+    # The encoder refuses a pooling that does not suit the model's sink token.
+    encoder = opened.encoder
     for role, instruction in (("query", flags.query_instruction), ("document", flags.passage_instruction)):
         if instruction is not None or role not in prompts:
-            opened.prompts[role] = opened.encoder.prefix((defaults[role] if instruction is None else instruction) or "")
+            opened.prompts[role] = encoder.prefix((defaults[role] if instruction is None else instruction) or "")
     return opened
 
 

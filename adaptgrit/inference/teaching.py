@@ -4,13 +4,15 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inference import LoadConfig, MineConfig
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.errors import InputError
 from adaptgrit.inference.external import ModelKind, model_kind
-from adaptgrit.inference.opening import open_model
+from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.inference.scoring import score_pairs
+from adaptgrit.pretrained.conventions import read_conventions
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)
@@ -34,8 +36,12 @@ class Teacher:
             raise InputError(
                 "BM25 cannot tell a false negative.\nGive --teacher a cross-encoder or an embedding model."
             )
-        if kind == "decoder":
-            open_model(name, own)
+        if kind == "decoder" and not _is_trained_to_embed(open_model(name, own)):
+            logger.warning(
+                "%s has no sentence-transformers files, so it is taken for a plain language model, whose cosines make "
+                "a poor teacher. Give a cross-encoder or an embedding model, unless it is one.",
+                name,
+            )
         return cls(name, kind, own)
 
     def review(
@@ -75,3 +81,8 @@ class Teacher:
         """Return the flags with which `train` learns from this teacher's scores."""
         flags = f"--distill_weight 1 --train_group_size {num_negatives + 1}"
         return flags if self.kind == "cross-encoder" else f"{flags} --teacher_temperature 0.05"
+
+
+def _is_trained_to_embed(opened: OpenModel) -> bool:
+    folder = opened.base.files.folder
+    return bool(opened.stored or (folder / RECORD_FILE).is_file() or read_conventions(folder))

@@ -72,6 +72,8 @@ class SinkKeeper:
             raise SinkNotKept("the base keeps it unaided", is_needless=True)
         changes = {name: self._of_main_rank(change) for name, change in self._fit(depth).items()}
         loss_before = self._chat_loss()
+        if self.has_head and loss_before is None:
+            raise SinkNotKept("the chat template refuses the built-in chats, on which the change has to be checked")
         with hooking({self.adapters.layers[name]: partial(add_change, change) for name, change in changes.items()}):
             drift, loss = self._drift(self.encoder, depth), self._chat_loss()
         if not drift <= _MAX_DRIFT:

@@ -72,6 +72,11 @@ def _judge_retrieval(found: Mapping[str, Any]) -> list[str]:
     sizes = {"queries": _FEWEST_QUERIES, "passages": _FEWEST_PASSAGES}
     if too_few := [f"{fewest} {kind}" for kind, fewest in sizes.items() if found[f"num_{kind}"] < fewest]:
         notes.append(f"The held-out set is too small to tell models apart. Hold out at least {' and '.join(too_few)}.")
+    if count := found.get("num_passages_cut_alike"):
+        notes.append(
+            f"{count:,} held-out passages are the same as another once they are cut to --passage_max_len. The model "
+            "was not asked to tell them apart, which flatters its score. Raise that limit, or score it with `eval`."
+        )
     for kind in ("passages", "queries"):
         if count := found[f"num_{kind}_in_training"]:
             notes.append(
@@ -96,5 +101,5 @@ def _judge_chat(before: float, after: float) -> str:
     verdict = "has suffered" if after > before * (1 + _CHAT_LOSS_RISE) else "has survived"
     return (
         f"General chat ability {verdict}: the loss on a few built-in chats went from {before:.3f} to {after:.3f} "
-        f"({after / before - 1:+.0%})."
+        f"({after / before - 1:+.0%}) in this run."
     )

@@ -130,3 +130,10 @@ def test_a_model_matches_the_answers_that_it_has_learned(flags, refusal, tmp_pat
         assert adaptgrit.eval(run, rows, mode="generative", match=match, max_new_tokens=12)["exact_match"] == share
     chats = tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.chat_rows())
     assert "line 1: the reply holds no number" in refusal("eval", run.output_dir, eval_data=chats, match="number")
+
+
+def test_a_fraction_with_symbols_is_more_than_its_denominator():
+    answers = [r"\frac{\pi}{4}", r"\frac{3\pi}{4}", r"\frac{\sqrt{3}}{4}", r"\frac{\sqrt{5}}{4}", "x/4", "3x/4", "4"]
+    assert len({*map(final_number, answers)}) == len(answers)
+    assert final_number(r"After 2 turns it is $\dfrac{3 \pi}{4}$.") == final_number(answers[1])
+    assert final_number(r"x/4 = 2, so x is 8") == 8

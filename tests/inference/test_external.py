@@ -81,6 +81,19 @@ def test_eval_takes_encoders_and_bm25_beside_a_decoder(encoder, with_dense, llam
     assert "loss_gen" in cli("eval", "bm25", llama, eval_data=rows)[1]
 
 
+def test_replies_are_compared_with_the_first_model_that_writes_any(llama, model_of):
+    found = adaptgrit.eval(["bm25", llama, model_of("qwen2")], [ROWS, tiny.chat_rows()])
+    first, second = found["rows"][1:]
+    assert found["loss_gen"] == first["loss_gen"]
+    assert "loss_gen" not in first["differences"]
+    assert second["differences"]["loss_gen"] == pytest.approx(second["loss_gen"] - first["loss_gen"])
+
+
+def test_a_plain_language_model_as_the_teacher_is_warned_of(llama, cli, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    assert "poor teacher" in cli("mine", "bm25", train_data=rows, output=tmp_path / "out.jsonl", teacher=llama)[2]
+
+
 def test_flags_and_rows_set_an_encoders_prompt_and_length(encoder):
     flags = from_keywords(LoadConfig, query_instruction="the", query_max_len=5)
     texts = [Text(PASSAGES[0]), Text(PASSAGES[1], "a"), Text(PASSAGES[2])]
@@ -111,7 +124,7 @@ def test_mining_with_an_encoder_takes_its_nearest(encoder, tmp_path):
 def test_mining_with_bm25_takes_the_passages_that_share_most(tmp_path):
     passages = ["red fox den", "red fox tail", "red hen coop", "blue sea wave"]
     rows = [{"query": "red fox", "pos": passages[:1]}, {"query": "other", "pos": passages[1:]}]
-    for margin, expected in ((None, passages[1:3]), (0.01, passages[2:])):
+    for margin, expected in ((None, passages[1:3]), (0.01, passages[2:3])):
         mined = adaptgrit.mine("bm25", rows, tmp_path / f"{margin}.jsonl", num_negatives=2, margin=margin)
         assert tiny.read_jsonl(mined)[0]["neg"] == expected
 

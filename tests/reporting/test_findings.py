@@ -92,3 +92,10 @@ def test_the_chat_loss_is_stock_transformers_even_with_no_chats_and_nothing_held
         assert run.findings["chat_loss"][stage] == pytest.approx(expected.item(), rel=1e-4)
     assert run.before == run.after == {}
     assert "General chat ability" in (run.output_dir / "report.html").read_text()
+
+
+def test_passages_that_are_the_same_once_cut_are_counted_and_bm25_tells_them_apart(flags):
+    rows = [{"query": f"key{n}", "pos": [f"{['lamp ', 'seed '][n % 2] * 20}key{n}"]} for n in range(12)]
+    findings = adaptgrit.train(**flags | {"eval_data": rows, "passage_max_len": 8, "max_steps": 1}).findings
+    assert (findings["retrieval"]["num_passages"], findings["retrieval"]["ndcg@10"]["bm25"]["value"]) == (12, 1)
+    assert any(note.startswith("10 held-out passages are the same as another") for note in findings["notes"])

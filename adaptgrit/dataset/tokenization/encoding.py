@@ -16,6 +16,7 @@ from adaptgrit.dataset.examples import BadRow, Completion, Conversation, Dropped
 from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript, template_for_tools
 from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.errors import InputError
 
 # Tokenising takes over a hundred bytes a character, so only the start of a longer text is tokenised.
 _MAX_CHARACTERS_TOKENISED_WHOLE = 2**19
@@ -77,6 +78,11 @@ class Encoder:
         # A tokenizer that ends texts itself may do so with another token than its EOS, as Qwen3-Embedding's does.
         if pools_eos and not self.trailing:
             self.trailing.append(self.eos)
+        if pools_eos and sink_token and tokenizer.convert_tokens_to_ids(sink_token) == self.trailing[-1]:
+            raise InputError(
+                f"--pooling_method lasttoken would pool {sink_token}, which this model keeps as its attention sink, "
+                "and which has the same state in every text.\nPool by mean or weightedmean."
+            )
         # The post-processor has nothing more to add, and some trim spaces off the offsets that masks are made from.
         self.backend.post_processor = None
         self._prefix_length = lru_cache(maxsize=1024)(self._count_prefix)

@@ -6,18 +6,21 @@ from adaptgrit.dataset import builtin
 from adaptgrit.dataset.tokenization.encoding import Encoder
 
 
-def choose_sink_token(tokenizer: PreTrainedTokenizerBase, template: str) -> str | None:
+def choose_sink_token(tokenizer: PreTrainedTokenizerBase, template: str, pools_eos: bool = False) -> str | None:
     """Return the tokenizer's BOS if it adds one, and otherwise the special token that chats hold least.
 
     The change that keeps the sink also acts on this token within a chat. A token that opens chats opens every turn too,
-    as ChatML's does, and is never chosen. A BOS sees only itself there in any case.
+    as ChatML's does, and is never chosen. A BOS sees only itself there in any case. Nor is the token that ends a text
+    chosen if that one is pooled, since it would attend to itself too and give every text the same vector.
     """
-    encoder = Encoder(tokenizer, template, pools_eos=False)
+    encoder = Encoder(tokenizer, template, pools_eos)
+    pooled = encoder.trailing[-1] if pools_eos else None
     if encoder.leading:
-        return tokenizer.convert_ids_to_tokens(encoder.leading[0])
+        return None if encoder.leading[0] == pooled else tokenizer.convert_ids_to_tokens(encoder.leading[0])
     chats = builtin.calibration_chats(encoder, max_length=2**16)
     ends_of_text = sorted(token for token in tokenizer.get_added_vocab() if "endoftext" in token.replace("_", ""))
     named = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token]
     ids = {token: tokenizer.convert_tokens_to_ids(token) for token in [*ends_of_text, *named] if token}
-    candidates = [token for token, number in ids.items() if all(chat.ids[0] != number for chat in chats)]
+    taken = {pooled, *(int(chat.ids[0]) for chat in chats)}
+    candidates = [token for token, number in ids.items() if number not in taken]
     return min(candidates, key=lambda token: sum((chat.ids == ids[token]).sum() for chat in chats), default=None)

@@ -20,7 +20,7 @@ def format_scores(result: dict[str, Any]) -> str:
     ]
     note = "Brackets hold 95% bootstrap intervals."
     if len(result["rows"]) > 1:
-        note += " A change is from the first row; * marks one whose interval leaves out 0."
+        note += " A change is from the table's first row; * marks one whose interval leaves out 0."
     return "\n\n".join([*blocks, note])
 
 

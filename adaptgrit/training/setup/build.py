@@ -71,6 +71,11 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
         ReportSampler(job.base, job.data, job.stop_tokens),
     )
     chats = general_chats(job.data.preparer.encoder, config.batch.generative_max_len) if run.weights.has_head else []
+    if run.weights.has_head and not chats:
+        logger.warning(
+            "General chat ability is not checked: the chat template refuses the built-in chats, or "
+            "--generative_max_len cuts off their replies."
+        )
     validator = Validator(module, job.data.held_out, chats, sampler, folder, log, track)
     review = HeldOutReview(manifest.held_out_fingerprints)
     if run.resumed_from and stored:

@@ -96,7 +96,7 @@ def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: T
     template = resolve_template(config.data.chat_template, base.tokenizer)
     sink_token = sink_token_of_base(base)
     if not (sink_token or config.objective.attention_sink == "off" or sink_obstacle(config)):
-        sink_token = choose_sink_token(base.tokenizer, template)
+        sink_token = choose_sink_token(base.tokenizer, template, config.objective.pooling_method == "lasttoken")
     job = _tokenise(config, sources, base, template, sink_token, track)
     # Only the rows tell whether a run of --mode auto embeds anything.
     return job if job.config.objective.embeds else replace(job, sink_token=sink_token_of_base(base))

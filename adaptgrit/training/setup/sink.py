@@ -54,13 +54,17 @@ def keep_sink(job: Job, built: AdaptedModel, has_head: bool, world: World, track
     keeper = SinkKeeper(built.model, built.adapters, job.base.projections, encoder, plain, has_head, world)
     try:
         if not job.sink_token:
-            raise SinkNotKept("the tokenizer has no special token that could begin each text")
+            raise SinkNotKept("the tokenizer has no special token that is free to begin each text")
         check = keeper.keep(only_if_needed=asked == "auto")
     except SinkNotKept as outcome:
         if outcome.is_needless:
             logger.info("Attention sink: nothing to do, since %s.", outcome)
         else:
-            logger.warning("The attention sink is not kept, because %s. Retrieval may train less well.", outcome)
+            logger.warning(
+                "The attention sink is not kept, because %s. Retrieval may train less steadily, and need a lower "
+                "--learning_rate.",
+                outcome,
+            )
         with world.one_per_node_first():
             job = with_sink(job, "off", token_of_base, track)
         return job if outcome.is_needless else dataclasses.replace(job, sink_failure=str(outcome))

@@ -272,3 +272,20 @@ def test_the_token_is_one_that_chats_do_not_begin_with_unless_every_text_does():
     tokenizer.pad_token = "<s>"
     assert choose_sink_token(tokenizer, TOKEN + tiny.CHATML) == "<s>"
     assert choose_sink_token(tiny.build_tokenizer(adds_bos=True), "{{ bos_token }}" + tiny.CHATML) == "<s>"
+
+
+def test_the_token_that_is_pooled_is_never_the_sink(kept):
+    tokenizer = tiny.build_tokenizer(adds_bos=False)
+    assert choose_sink_token(tokenizer, tiny.CHATML, pools_eos=True) == "<s>"
+    tokenizer.bos_token = TOKEN
+    assert choose_sink_token(tokenizer, tiny.CHATML, pools_eos=True) is None
+    with pytest.raises(adaptgrit.InputError, match="keeps as its attention sink"):
+        adaptgrit.load(kept, pooling_method="lasttoken")
+
+
+def test_a_template_that_refuses_the_built_in_chats_does_not_skip_the_check(flags, cli, tmp_path):
+    (template := tmp_path / "strict.jinja").write_text("{{ raise_exception('no') }}")
+    errors = cli("train", **flags | {"mode": "embedding", "max_steps": 1}, chat_template=template)[2]
+    assert setting_of(flags["output_dir"]) == "off"
+    assert "sink is not kept, because the chat template refuses" in errors
+    assert "General chat ability is not checked" in errors
