@@ -104,6 +104,11 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
             "Merge it with PEFT, and train on that."
         )
     parameters = config.get("target_parameters") or []
+    if other := next((name for name in parameters if "experts." not in name), None):
+        raise InputError(
+            f"{folder} adapts {other}, and of bare parameters adaptgrit adapts only the experts, never a router.\n"
+            "Merge it with PEFT, and train on that."
+        )
     layers = sorted({key.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key})
     # PEFT stores the adapter of a parameter under the name of its module.
     layers = [layer for layer in layers if not (parameters and layer.endswith((".experts", ".base_layer")))]
@@ -114,7 +119,8 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
     names = (
         [name for name in config["target_modules"] if any(f".{layer}".endswith(f".{name}") for layer in layers)]
         if is_by_name
-        else layers
+        # A wrapper has another prefix than its text model, on which the adapter may have been made.
+        else [layer.removeprefix("model.") for layer in layers]
     )
     values = {key: config.get(key) for key in ("revision", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
     values |= {"lora_r": config["r"], "attention_sink": "off"}

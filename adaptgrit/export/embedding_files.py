@@ -47,9 +47,12 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
         ],
     )
     direction: dict[str, Any] = {"is_causal": objective.embeds_causally}
+    processing = {}
     if base.config.get_text_config() is not base.config:
         # A wrapper's text model reads its own config.
         direction["text_config"] = dict(direction)
+        # Given token types, Gemma builds its masks as for images, and its sliding window then differs from training's.
+        processing = {"processing_kwargs": {"text": {"return_mm_token_type_ids": False}}}
     write_json(
         folder / "sentence_bert_config.json",
         {
@@ -59,6 +62,7 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
             "config_args": direction,
             "model_args": attention_options(base.config),
             "tokenizer_args": tokenizer_args,
+            **processing,
         },
     )
     write_json(

@@ -15,7 +15,7 @@ import torch
 from adaptgrit.export.target import copied_files
 from adaptgrit.export.tokenizer import as_trained, save_tokenizer
 from adaptgrit.model.generation import generation_settings
-from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.base import BaseModel, load_tokenizer
 from adaptgrit.runs.manifest import Manifest
 
 # Keys that would make a loader import code. They are kept only under --trust_remote_code.
@@ -90,6 +90,8 @@ def _write_tokenizer(folder: Path, base: BaseModel, manifest: Manifest) -> None:
     update("tokenizer_config.json", update_config)
     update("special_tokens_map.json", update_eos)
     update("added_tokens.json", lambda content: content.update(added))
-    update("chat_template.json", lambda _: None)
+    # That file is the processor's, whose template may differ from the tokenizer's by placing images.
+    if tokenizer.chat_template != load_tokenizer(base.files, base.trust_remote_code).chat_template:
+        update("chat_template.json", lambda _: None)
     if not added and (original := base.files.folder / "tokenizer.json").is_file():
         shutil.copyfile(original, folder / original.name)

@@ -20,7 +20,7 @@ def as_trained(tokenizer: PreTrainedTokenizerBase, manifest: Manifest) -> PreTra
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.eos_token = manifest.eos_token
     if manifest.chat_template is not None:
-        set_chat_template(tokenizer, manifest.chat_template)
+        set_chat_template(tokenizer, manifest.chat_template, manifest.named_templates)
     # Only added stop tokens are marked special. Other added tokens stay plain text, so that decoding keeps them.
     stops = [token for token in manifest.stop_tokens if token in manifest.settings.adapter.add_tokens]
     tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in stops], special_tokens=True)

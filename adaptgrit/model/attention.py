@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -74,10 +75,15 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # The gradient of an index would be copied into a new tensor of zeros, where that of a squeeze is a view.
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    # The fused kernels want value heads as wide as the queries', and DeepSeek's are narrower.
+    padding = max(0, q.shape[-1] - v.shape[-1])
+    values = F.pad(v, (0, padding)) if padding else v
     if softcap or s_aux is not None:
-        output = per_sequence(q, k, v, sees, scale, softcap, s_aux)
+        output = per_sequence(q, k, values, sees, scale, softcap, s_aux)
     else:
-        output = packing.kernel(q, k, v, sees, scale)
+        output = packing.kernel(q, k, values, sees, scale)
+    if padding:
+        output = output[..., :-padding]
     if packing.intercept:
         output = packing.intercept(AttentionCall(module, q, k, v, output, scale))
     return output.unsqueeze(0), None

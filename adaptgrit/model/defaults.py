@@ -69,10 +69,10 @@ def _training_defaults(config: TrainConfig, base: BaseModel) -> dict[str, Any]:
 
 def explain_hybrid(config: TrainConfig, base: BaseModel) -> None:
     """Say how a model embeds if some of its blocks can only look back. Refuse bidirectional attention if all do."""
-    blocks = find_blocks(base.skeleton).values()
-    if not (config.objective.embeds and any(map(find_mixers, blocks))):
+    blocks, causal = find_blocks(base.skeleton).values(), find_causal_blocks(base.skeleton)
+    if not (config.objective.embeds and (causal or any(map(find_mixers, blocks)))):
         return
-    if not (causal := find_causal_blocks(base.skeleton)):
+    if not causal:
         logger.info("Beside their attention, the model's blocks have recurrent layers, which can only look back.")
         return
     num_blocks, others = len(blocks), ", ".join(map(str, find_attention_blocks(base.skeleton)))

@@ -145,15 +145,23 @@ def find_mixers(block: nn.Module) -> list[nn.Module]:
 
 
 def find_attention_blocks(model: PreTrainedModel) -> list[int]:
-    """Return the numbers of the blocks that have attention."""
+    """Return the numbers of the blocks that have softmax attention."""
     blocks = enumerate(find_blocks(model).values())
-    return [n for n, block in blocks if any(type(module).__name__.endswith("Attention") for module in block.modules())]
+    found = [n for n, block in blocks if any(type(module).__name__.endswith("Attention") for module in block.modules())]
+    return sorted(set(found) - _find_unconvolved_linear_blocks(model))
 
 
 def find_causal_blocks(model: PreTrainedModel) -> list[int]:
-    """Return the numbers of the blocks that have a mixer and no attention, and so can only look back."""
-    attending = find_attention_blocks(model)
-    return [n for n, block in enumerate(find_blocks(model).values()) if find_mixers(block) and n not in attending]
+    """Return the numbers of the blocks that mix tokens without softmax attention, and so can only look back."""
+    mixing = {n for n, block in enumerate(find_blocks(model).values()) if find_mixers(block)}
+    return sorted((mixing | _find_unconvolved_linear_blocks(model)) - set(find_attention_blocks(model)))
+
+
+def _find_unconvolved_linear_blocks(model: PreTrainedModel) -> set[int]:
+    """Return the blocks of linear attention that have no convolution, as MiniMax's. Only the config tells them."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or []
+    blocks = enumerate(zip(kinds, find_blocks(model).values(), strict=False))
+    return {n for n, (kind, block) in blocks if kind == "linear_attention" and not find_mixers(block)}
 
 
 def attention_shapes(config: Any) -> set[tuple[int, int, int]]:

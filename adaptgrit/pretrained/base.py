@@ -1,13 +1,14 @@
 """A base model as far as it can be known without its weights."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -48,6 +49,8 @@ class BaseModel:
     # The chat template and EOS token of the adapters that are continued, which replace the tokenizer's own.
     chat_template: str | None = None
     eos_token: str | None = None
+    # Their templates for other uses, such as tool_use, by name.
+    named_templates: dict[str, str] = field(default_factory=dict)
 
     def as_loaded_by(self, record: BaseRecord | None) -> "BaseModel":
         """Return this base as an earlier run loaded it, whose manifest has this `record` or none."""
@@ -91,7 +94,7 @@ class BaseModel:
         add_tokens(tokenizer, self.added_tokens)
         tokenizer.eos_token = self.eos_token or tokenizer.eos_token
         if self.chat_template:
-            set_chat_template(tokenizer, self.chat_template)
+            set_chat_template(tokenizer, self.chat_template, self.named_templates)
         return tokenizer
 
     @property
@@ -194,18 +197,27 @@ def open_base(name: str, revision: str | None = None, trust_remote_code: bool = 
     config = _read_config(files, trust_remote_code)
     if config.is_encoder_decoder:
         raise InputError(f"{name} ({config.model_type}) is an encoder-decoder model.\nChoose a decoder-only one.")
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        raise InputError(
+            f"{name} ({config.model_type}) is an encoder, and is not causal.\nChoose a decoder-only model."
+        )
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
     quantisation = next(filter(None, found), None)
     return BaseModel(files, config, trust_remote_code, StoredFormat.of(quantisation, name) if quantisation else None)
 
 
-def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str) -> None:
-    """Make `template` the one that chats are rendered with. Named templates for other uses stay."""
+def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str, others: Mapping[str, str]) -> None:
+    """Make `template` the one that chats are rendered with, also with tools unless `others` has a tool_use.
+
+    `others` are further templates by name. The tokenizer's own for other uses stay.
+    """
     named = tokenizer.chat_template
     if not isinstance(named, dict):
-        tokenizer.chat_template = template
+        tokenizer.chat_template = {"default": template} if others else template
     elif named.get("default") != template:
         tokenizer.chat_template = named | dict.fromkeys({"default"} | (named.keys() & {"tool_use"}), template)
+    if others:
+        tokenizer.chat_template = tokenizer.chat_template | dict(others)
 
 
 def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:

@@ -57,6 +57,8 @@ class Manifest:
     is_wrapper: bool = False
     # Whether PEFT can express what the run trains, so that it has an adapter folder.
     has_peft_adapter: bool = True
+    # The templates for other uses, such as tool_use, that came with the adapter of --init_from.
+    named_templates: dict[str, str] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         with writing_file(folder / MANIFEST_FILE) as path:
@@ -106,6 +108,7 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "base": manifest.base_record and manifest.base_record.to_json(),
         "is_wrapper": manifest.is_wrapper,
         "has_peft_adapter": manifest.has_peft_adapter,
+        "named_templates": manifest.named_templates,
     }
 
 
@@ -132,6 +135,7 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         sink_token=content.get("sink_token"),
         sink_layers=content.get("sink_layers", []),
         sink_failure=content.get("sink_failure"),
+        named_templates=dict(content.get("named_templates", {})),
         base_record=BaseRecord.from_json(content["base"]) if content.get("base") else None,
         is_wrapper=content.get("is_wrapper", False),
         has_peft_adapter=content.get("has_peft_adapter", not content["settings"].get("add_tokens")),

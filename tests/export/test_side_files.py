@@ -55,9 +55,14 @@ def test_rows_with_tools_use_the_named_template_and_exports_keep_both(base, flag
         assert AutoTokenizer.from_pretrained(folder).chat_template == templates
 
 
-def test_a_peft_adapter_brings_its_own_template_and_eos(llama, flags, tmp_path):
+@pytest.mark.parametrize(
+    "template",
+    ["basil " + tiny.CHATML, {"default": "basil " + tiny.CHATML, "tool_use": WITH_TOOLS}],
+    ids=["one", "named"],
+)
+def test_a_peft_adapter_brings_its_own_templates_and_eos(template, llama, flags, tmp_path):
     get_peft_model(load_stock(llama), LoraConfig(r=2)).save_pretrained(adapter := tmp_path / "peft")
-    tokenizer = tiny.build_tokenizer(template="basil " + tiny.CHATML)
+    tokenizer = tiny.build_tokenizer(template=template)
     tokenizer.eos_token = "<|im_end|>"
     tokenizer.save_pretrained(adapter)
     options = {key: flags[key] for key in ("train_data", "output_dir", "max_steps")}

@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from sentence_transformers import SentenceTransformer
+from transformers import AutoModelForCausalLM, AutoProcessor
 
 import adaptgrit
 from adaptgrit.dataset.batching.packing import pack
@@ -32,7 +33,7 @@ HYBRIDS = ("qwen3.5", "qwen3.5-moe", "lfm2", "granite4")
 PLANS = [MicrobatchPlan(1), MicrobatchPlan(10_000), MicrobatchPlan(200, "blocks"), MicrobatchPlan(200, "offload")]
 
 
-@pytest.mark.parametrize("family", cases(FAMILIES, keep=["qwen3.5-moe", "gemma4", "gpt-oss"]))
+@pytest.mark.parametrize("family", cases([*FAMILIES, "deepseek"], keep=["qwen3.5-moe", "gpt-oss"]))
 def test_packed_gradients_equal_stock_peft_on_one_sequence_at_a_time(family, model_of, flags, monkeypatch):
     monkeypatch.setattr("adaptgrit.kernels.tiling.TILE_TOKENS", 16)
     base = model_of(family)
@@ -127,3 +128,59 @@ def test_a_resumed_run_is_the_uninterrupted_one(family, model_of, flags, tmp_pat
     adaptgrit.train(output_dir=stopped, resume=True)
     for path in whole.glob("checkpoint-3/*.safetensors"):
         assert path.read_bytes() == (stopped / "checkpoint-3" / path.name).read_bytes(), path.name
+
+
+def test_linear_attention_without_a_convolution_makes_a_hybrid_too(cli, model_of):
+    errors = cli("plan", model=model_of("minimax"))[2]
+    assert "1 of the model's 2 blocks are recurrent" in errors
+    assert "It embeds causally" in errors
+
+
+def test_narrow_value_heads_are_traced(model_of):
+    assert adaptgrit.plan(model=model_of("deepseek"), lora_r=4, dtype="bf16", max_memory="24GiB")["traced"]
+
+
+@pytest.mark.slow
+def test_a_real_processor_embeds_as_trained_and_keeps_its_own_template(flags, tmp_path):
+    images = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<img>"}
+    tokenizer = tiny.build_tokenizer(special_tokens=[*tiny.SPECIAL_TOKENS, *images.values()])
+    base = tiny.save_model(tmp_path / "base", "gemma3-wrapper", tokenizer)
+    (base / "chat_template.jinja").unlink()
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    files = {
+        "tokenizer_config": config | {"extra_special_tokens": images, "chat_template": tiny.CHATML},
+        "preprocessor_config": {"image_processor_type": "Gemma3ImageProcessor"},
+        "processor_config": {"processor_class": "Gemma3Processor"},
+        "chat_template": {"chat_template": "<img>" + tiny.CHATML},
+    }
+    for name, content in files.items():
+        (base / f"{name}.json").write_text(json.dumps(content))
+    run = adaptgrit.train(**flags | {"model": base}, merge_and_save=True)
+    encoder, texts = SentenceTransformer(str(run.merged.output_dir), device="cpu"), ["water the basil " * tiny.WINDOW]
+    assert type(encoder[0].processor).__name__ == "Gemma3Processor"
+    np.testing.assert_allclose(encoder.encode_document(texts), adaptgrit.load(run).encode_document(texts), atol=1e-5)
+    assert AutoProcessor.from_pretrained(run.merged.output_dir).chat_template.startswith("<img>")
+
+
+def test_an_adapter_of_a_wrappers_text_model_is_continued(model_of, tmp_path):
+    text_model = AutoModelForCausalLM.from_pretrained(model_of("qwen3.5"))
+    config = LoraConfig(r=2, target_modules=r".*\.(q_proj|v_proj)", init_lora_weights=False)
+    (theirs := get_peft_model(text_model, config)).save_pretrained(tmp_path / "peft")
+    run = start_run(init_from=tmp_path / "peft", train_data=tiny.chat_rows(), output_dir=tmp_path / "run")
+    tokens = tokens_of(run, TEXTS[2])
+    with torch.no_grad():
+        assert distance(run.model.stock_logits(tokens), theirs(input_ids=tokens.ids[None]).logits[0]) < 1e-5
+
+
+def test_an_adapter_of_the_router_is_refused_for_that(model_of, refusal, tmp_path):
+    config = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["gate.weight"])
+    get_peft_model(load_stock(model_of("qwen3-moe")), config).save_pretrained(tmp_path / "peft")
+    assert "never a router" in refusal("plan", init_from=tmp_path / "peft")
+
+
+def test_plan_costs_a_peft_adapter_at_its_own_ranks(llama, tmp_path):
+    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], rank_pattern={"q_proj": 12})
+    (theirs := get_peft_model(load_stock(llama), config)).save_pretrained(tmp_path / "peft")
+    assert (
+        adaptgrit.plan(init_from=tmp_path / "peft")["parts"]["adapters"] == 4 * theirs.get_nb_trainable_parameters()[0]
+    )

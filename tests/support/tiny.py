@@ -123,6 +123,13 @@ OTHER_FAMILIES = {
     "granite": ("granite", _GROUPED | {"logits_scaling": 4.0}),
     "gpt_neo": ("gpt_neo", {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global"], 2]]}),
     "bert": ("bert", _SIZES),
+    "minimax": ("minimax", _GROUPED | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}),
+    "deepseek": (
+        "deepseek_v3",
+        _SIZES
+        | {"num_key_value_heads": 4, "first_k_dense_replace": 2}
+        | dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
+    ),
 }
 
 

@@ -18,7 +18,12 @@ def open_base_of(config: TrainConfig, resumed: Manifest | None = None) -> BaseMo
     if earlier:
         base = base.as_loaded_by(earlier.base_record)
         if earlier.settings.adapter.init_from:
-            base = replace(base, chat_template=earlier.chat_template, eos_token=earlier.eos_token)
+            base = replace(
+                base,
+                chat_template=earlier.chat_template,
+                eos_token=earlier.eos_token,
+                named_templates=earlier.named_templates,
+            )
     else:
         if start != base.files.folder:
             base.check_holds_no_adapter()
@@ -28,8 +33,8 @@ def open_base_of(config: TrainConfig, resumed: Manifest | None = None) -> BaseMo
 
 
 def _with_chat_format_of(adapter: Path, base: BaseModel) -> BaseModel:
-    """Return the base with the template and the EOS token that a PEFT adapter was saved with."""
+    """Return the base with the templates and the EOS token that a PEFT adapter was saved with."""
     tokenizer = load_tokenizer(ModelFiles(str(adapter), None, adapter), base.trust_remote_code)
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
-    return replace(base, chat_template=template, eos_token=tokenizer.eos_token)
+    own = tokenizer.chat_template
+    named = dict(own) if isinstance(own, dict) else {"default": own}
+    return replace(base, chat_template=named.pop("default", None), eos_token=tokenizer.eos_token, named_templates=named)

@@ -175,6 +175,7 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Che
         transposed=bool(first_projection and first_projection.transposed),
         prompts=job.prompts,
         chat_template=job.template,
+        named_templates=job.base.named_templates if job.template == job.base.chat_template else {},
         eos_token=job.base.tokenizer.eos_token,
         stop_tokens=job.stop_tokens,
         adapted_embedding=next((name for name in targets if spec.adapters[name].kind == "embedding"), None),

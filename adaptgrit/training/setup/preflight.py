@@ -27,6 +27,7 @@ from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.training.setup.base import open_base_of
 from adaptgrit.training.setup.job import Job, prepare_job
+from adaptgrit.training.setup.warm_start import read_warm_start
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
     explain_hybrid(config, base)
     # Half precision is slow on a CPU, so with a size it stands for a question about a GPU.
     kind = "cuda" if max_memory and config.base.dtype != "fp32" else device.type
-    costs = ModelCosts(ModelSpec.of_run(config, base), BACKENDS[kind])
+    warm_start = read_warm_start(config.adapter, base)
+    costs = ModelCosts(ModelSpec.of_run(config, base, warm_start.specs if warm_start else None), BACKENDS[kind])
     num_processes = config.memory.num_processes or max(1, torch.cuda.device_count())
     if max_memory and not backend_of(device).is_gpu:
         machine = imagined_machine(kind, max_memory)

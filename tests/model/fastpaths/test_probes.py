@@ -44,7 +44,9 @@ def test_a_window_that_only_the_mask_holds_turns_packing_off(flags, tmp_path, mo
     assert not start_run(**flags | {"model": base}).model.packs_sequences
 
 
-def test_an_encoder_is_refused_by_name(refusal, model_of, flags):
+def test_an_encoder_is_refused_by_its_config_or_else_by_its_outputs(refusal, model_of, flags, monkeypatch):
+    assert "(bert) is an encoder" in refusal("plan", model=model_of("bert"))
+    monkeypatch.setattr("adaptgrit.pretrained.base.MODEL_FOR_MASKED_LM_MAPPING", ())
     assert "BertLMHeadModel is not causal" in refusal("train", **flags | {"model": model_of("bert")})
 
 
