@@ -8,6 +8,7 @@ the change works in any tool that serves them.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from adaptgrit.adapters.factors import Factors
 _MARGIN = 12.0
 # The cost of moving a query, against that of a missed margin. A smaller move disturbs other tokens less.
 _SHIFT_PENALTY = 0.03
-# The ridge penalty of both fits, relative to a feature's typical second moment.
-_RIDGE = 0.1
+# The ridge penalties of both fits, relative to a feature's typical second moment, in the order in which they are tried.
+# The first keeps the sink best. A larger one gives a smaller change, which disturbs other tokens less.
+RIDGES = (0.1, 1.0, 0.3)
 _NEWTON_STEPS = 20
 # The penalties tried for a query of fixed length, which has to trade the size of its margin against its spread.
 _FIXED_LENGTH_RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
@@ -50,7 +52,12 @@ class QueryLayout:
 
 
 def fit_change(
-    layout: QueryLayout, own_input: torch.Tensor, own_output: torch.Tensor, others: torch.Tensor, key_gaps: torch.Tensor
+    layout: QueryLayout,
+    own_input: torch.Tensor,
+    own_output: torch.Tensor,
+    others: torch.Tensor,
+    key_gaps: torch.Tensor,
+    ridge: float,
 ) -> Factors:
     """Return the change to a query projection that makes the first token attend to itself.
 
@@ -59,10 +66,10 @@ def fit_change(
     """
     own_input, own_output = own_input.double(), own_output.double()
     moments = _second_moments(others.double())
-    moments.diagonal().add_(_RIDGE * moments.diagonal().median())
+    moments.diagonal().add_(ridge * moments.diagonal().median())
     detector = _solve(moments, own_input)
     shift, heads_per_key = torch.zeros_like(own_output), len(layout.rows) // key_gaps.shape[1]
-    find_shift = _shift_at_fixed_length if layout.has_fixed_length else _least_shift
+    find_shift = _shift_at_fixed_length if layout.has_fixed_length else partial(_least_shift, ridge=ridge)
     for head, (rows, gains) in enumerate(zip(layout.rows, layout.gains, strict=True)):
         shift[rows] = find_shift(key_gaps[:, head // heads_per_key].double() * gains, own_output[rows])
     return Factors((detector / (detector @ own_input)).float()[None], shift.float()[:, None])
@@ -74,13 +81,13 @@ def add_change(change: Factors, layer: Any, inputs: tuple[torch.Tensor], output:
     return output.addcmul(detected.to(output.dtype), change.b[:, 0].to(output.dtype))
 
 
-def _least_shift(gaps: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+def _least_shift(gaps: torch.Tensor, own: torch.Tensor, ridge: float) -> torch.Tensor:
     """Return a small shift of one head's query after which `gaps @ query` reaches the margin nearly everywhere.
 
     It minimises the mean squared shortfall plus a quadratic penalty, by Newton's method. A head that attends to itself
     already is left alone.
     """
-    penalty = _SHIFT_PENALTY * _with_ridge(_second_moments(gaps), _RIDGE)
+    penalty = _SHIFT_PENALTY * _with_ridge(_second_moments(gaps), ridge)
     shortfall, shift = _MARGIN - gaps @ own, torch.zeros_like(own)
     for _ in range(_NEWTON_STEPS):
         is_short = gaps @ shift < shortfall

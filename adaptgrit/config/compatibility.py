@@ -36,5 +36,4 @@ MEANING_OF_ABSENT: dict[str, Any] = {
 # it is resumed with the same --config.
 FORMER_PRESET_VALUES: dict[str, dict[str, Any]] = {
     "gte-qwen2-7b-embedding": {"learning_rate": 5e-5},
-    "quickstart": {"batch_size": 12},
 }

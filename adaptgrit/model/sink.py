@@ -1,6 +1,6 @@
 """Keeps a loaded model's attention sink under bidirectional attention, and checks the result. See `adapters.sink`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.layers import Adapters
-from adaptgrit.adapters.sink import add_change, fit_change
+from adaptgrit.adapters.sink import RIDGES, add_change, fit_change
 from adaptgrit.dataset import builtin
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.tokenization.encoding import Encoder
@@ -70,19 +70,22 @@ class SinkKeeper:
         drift_without = self._drift(self.plain_encoder, depth)
         if only_if_needed and drift_without <= _MAX_DRIFT:
             raise SinkNotKept("the base keeps it unaided", is_needless=True)
-        changes = {name: self._of_main_rank(change) for name, change in self._fit(depth).items()}
-        loss_before = self._chat_loss()
+        loss_before, faults = self._chat_loss(), []
         if self.has_head and loss_before is None:
             raise SinkNotKept("the chat template refuses the built-in chats, on which the change has to be checked")
-        with hooking({self.adapters.layers[name]: partial(add_change, change) for name, change in changes.items()}):
-            drift, loss = self._drift(self.encoder, depth), self._chat_loss()
-        if not drift <= _MAX_DRIFT:
-            raise SinkNotKept(f"with the change to the queries, the first token's state is still {drift:.0%} off")
-        loss_change = loss / loss_before - 1 if loss and loss_before else None
-        if loss_change and not abs(loss_change) <= _MAX_CHAT_LOSS_CHANGE:
-            raise SinkNotKept(f"the change to the queries would move the loss on chats by {loss_change:+.1%}")
-        add_fixed_changes(self.model, self.adapters, changes, are_stored=False)
-        return SinkCheck(drift_without, drift, loss_change)
+        for fitted in self._fit(depth):
+            changes = {name: self._of_main_rank(change) for name, change in fitted.items()}
+            with hooking({self.adapters.layers[name]: partial(add_change, change) for name, change in changes.items()}):
+                drift, loss = self._drift(self.encoder, depth), self._chat_loss()
+            loss_change = loss / loss_before - 1 if loss and loss_before else None
+            if not drift <= _MAX_DRIFT:
+                faults.append(f"with the change to the queries, the first token's state is still {drift:.0%} off")
+            elif loss_change and not abs(loss_change) <= _MAX_CHAT_LOSS_CHANGE:
+                faults.append(f"the change to the queries would move the loss on chats by {loss_change:+.1%}")
+            else:
+                add_fixed_changes(self.model, self.adapters, changes, are_stored=False)
+                return SinkCheck(drift_without, drift, loss_change)
+        raise SinkNotKept(faults[0])
 
     def _locate_sink(self) -> tuple[int, float]:
         """Return the block after which the sink has formed, and the first token's norm there over the median's."""
@@ -106,8 +109,8 @@ class SinkKeeper:
             drifts.append((found - alone)[depth].norm() / alone[depth].norm())
         return self.world.gather(float(torch.stack(drifts).max()))[0]
 
-    def _fit(self, depth: int) -> dict[str, Factors]:
-        """Return the change for each block up to `depth`."""
+    def _fit(self, depth: int) -> Iterator[dict[str, Factors]]:
+        """Yield the change for each block up to `depth`, once for each of `RIDGES`."""
         if not self.model.packs_sequences:
             raise SinkNotKept("the model runs on padded batches, where its queries and keys cannot be observed")
         early = tuple(f"{name}." for name in list(find_blocks(self.model.lm))[: depth + 1])
@@ -121,15 +124,16 @@ class SinkKeeper:
         sequences = self._encode(self.encoder, [*texts, "\n".join(texts)])
         chats = builtin.calibration_chats(self.encoder, self._max_length) if self.has_head else []
         samples = collect_samples(self.model, sources, sequences, chats)
-        changes = {}
-        for source in sources:
-            seen = samples.pop(source.name)
-            others_inputs = torch.cat(seen.others).double()
-            others_inputs[: sum(len(chat) - 1 for chat in chats)] *= _CHAT_WEIGHT**0.5
-            changes[source.name] = fit_change(
-                source.layout, seen.own_input, seen.own_output, others_inputs, torch.cat(seen.key_gaps)
-            )
-        return changes
+        for ridge in RIDGES:
+            changes = {}
+            for source in sources:
+                seen = samples[source.name]
+                others_inputs, key_gaps = torch.cat(seen.others).double(), torch.cat(seen.key_gaps)
+                others_inputs[: sum(len(chat) - 1 for chat in chats)] *= _CHAT_WEIGHT**0.5
+                changes[source.name] = fit_change(
+                    source.layout, seen.own_input, seen.own_output, others_inputs, key_gaps, ridge
+                )
+            yield changes
 
     def _chat_loss(self) -> float | None:
         """Return the summed loss of the built-in general chats, which the change was not fitted on."""

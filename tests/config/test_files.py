@@ -134,8 +134,10 @@ def test_the_default_rate_follows_the_init_and_the_width(content, flags, width, 
     assert config.optimizer.learning_rate == rate
 
 
-@pytest.mark.parametrize(("stored", "flags", "expected"), [(12, {}, 12), (12, {"batch_size": 4}, 4), (8, {}, 24)])
+@pytest.mark.parametrize(
+    ("stored", "flags", "expected"), [(5e-5, {}, 5e-5), (5e-5, {"learning_rate": 0.5}, 0.5), (0.5, {}, 1e-4)]
+)
 def test_a_run_resumes_with_what_its_preset_said_then(stored, flags, expected, tmp_path):
-    (tmp_path / "config.yaml").write_text(f"batch_size: {stored}\n")
-    config = resolve_train_config("quickstart", flags | {"output_dir": tmp_path, "resume": True})
-    assert config.batch.batch_size == expected
+    (tmp_path / "config.yaml").write_text(f"learning_rate: {stored}\n")
+    config = resolve_train_config("gte-qwen2-7b-embedding", flags | {"output_dir": tmp_path, "resume": True})
+    assert config.optimizer.learning_rate == expected

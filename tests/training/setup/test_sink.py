@@ -289,3 +289,13 @@ def test_a_template_that_refuses_the_built_in_chats_does_not_skip_the_check(flag
     assert setting_of(flags["output_dir"]) == "off"
     assert "sink is not kept, because the chat template refuses" in errors
     assert "General chat ability is not checked" in errors
+
+
+def test_a_change_that_fails_its_check_is_fitted_again(flags, monkeypatch):
+    """So large a penalty leaves the queries as they are."""
+    for ridges, setting in (((1e9,), "off"), ((1e9, 0.1), "keep")):
+        monkeypatch.setattr(sink, "RIDGES", ridges)
+        assert (
+            start_run(**flags | {"output_dir": flags["output_dir"] / setting}).config.objective.attention_sink
+            == setting
+        )
