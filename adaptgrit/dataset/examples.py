@@ -1,6 +1,6 @@
 """The examples that rows are parsed into, whatever their file format or layout, and the errors that reject a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -59,6 +59,8 @@ class Conversation:
 
     messages: tuple[dict[str, Any], ...]
     tools: tuple[dict[str, Any], ...] = ()
+    # Variables for the chat template, such as enable_thinking, from the row's "chat_template_kwargs".
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def question(self) -> str:
@@ -78,7 +80,8 @@ class Conversation:
         ]
 
     def to_json(self) -> dict[str, Any]:
-        return {"messages": list(self.messages)} | ({"tools": list(self.tools)} if self.tools else {})
+        extras = {"tools": list(self.tools), "chat_template_kwargs": self.template_kwargs}
+        return {"messages": list(self.messages)} | {name: value for name, value in extras.items() if value}
 
 
 @dataclass(frozen=True)
