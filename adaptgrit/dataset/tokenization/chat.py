@@ -9,28 +9,27 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset.examples import BadRow, Conversation
 from adaptgrit.dataset.spacing import normalise_spacing
-from adaptgrit.errors import InputError, summarise
+from adaptgrit.dataset.tokenization.messages import (
+    Message,
+    has_reasoning,
+    with_calls_linked,
+    with_reasoning_apart,
+    without_reasoning,
+)
+from adaptgrit.dataset.tokenization.renderer import PROBE, QUESTION, REPLY, THINK_TAGS, Renderer, trial_call
+from adaptgrit.errors import InputError
 
-Message = dict[str, Any]
+# Renders messages with one conversation's tools and variables, and takes `as_prompt`.
+Render = Callable[..., str]
 
-# Text that no template contains, used to find where a trial message is rendered.
-_PROBE = "Xq7Zk"
-_QUESTION = {"role": "user", "content": "Question"}
-_REPLY = {"role": "assistant", "content": _PROBE}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "look_up", "description": "Looks up.", "parameters": {"type": "object", "properties": {}}},
-}
-_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 _REPLIES_PER_LENGTH_CHECK = 16
-_OTHER_TEMPLATE = "Mend the row, or choose another --chat_template"
 
 
 @dataclass(frozen=True)
@@ -42,17 +41,17 @@ class Transcript:
 
 
 class ChatFormat:
-    """Renders conversations with a chat template, whose features it learns from a few trial renderings."""
+    """Locates the replies under a chat template, whose features it learns from a few trial renderings."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
         self.tokenizer = tokenizer
         self.template = template
-        self._tools_template = template_for_tools(tokenizer, template)
-        exchange = [_QUESTION, _REPLY]
+        self._renderer = Renderer(tokenizer, template)
+        exchange = [QUESTION, REPLY]
         try:
-            prompt = self._render([_QUESTION], as_prompt=True)
-            head, found, at_end = self._render(exchange).partition(_PROBE)
-            midway = self._render([*exchange, _QUESTION]).partition(_PROBE)[2]
+            prompt = self._renderer.render([QUESTION], as_prompt=True)
+            head, found, at_end = self._renderer.render(exchange).partition(PROBE)
+            midway = self._renderer.render([*exchange, QUESTION]).partition(PROBE)[2]
         except BadRow as bad_row:
             raise InputError(f"{bad_row.cause}, even for a plain exchange.\nChoose another --chat_template.") from None
         if not found:
@@ -64,11 +63,6 @@ class ChatFormat:
         self._trailer = after if self._writes_terminator else at_end
         # Some templates put a space between the prompt and the reply.
         self._opening = gap if (gap := head.removeprefix(prompt)).isspace() else ""
-        self._takes_system = self._renders_probe([{"role": "system", "content": _PROBE}, _QUESTION])
-        self._takes_reasoning = self._renders_probe(
-            [_QUESTION, _REPLY | {"content": "Answer", "reasoning_content": _PROBE}]
-        )
-        self._takes_results = self._renders_probe(_tool_exchange(result=_PROBE), self._tools_template != template)
 
     def transcribe(self, conversation: Conversation, is_too_long: Callable[[str], bool]) -> list[Transcript]:
         """Render the conversation, and return its transcripts with the supervised replies located.
@@ -78,55 +72,59 @@ class ChatFormat:
         """
         transcripts: list[Transcript] = []
         turns, tools, past_limit = conversation.supervised_turns, conversation.tools, False
+        self._renderer.check_variables(conversation.template_kwargs)
+        messages = with_calls_linked(conversation.messages[: turns[-1] + 1])
+        self._check_tool_use(messages)
         for number, turn in enumerate(turns, 1):
             if past_limit and turn != turns[-1]:
                 continue
-            *context, message = self._for_template(conversation.messages[: turn + 1])
+            *context, message = self._renderer.adapt(messages[: turn + 1])
             if not context:
                 raise BadRow("the first reply follows nothing but an empty system message", "Give it a question")
-            prompt = self._render(context, tools, as_prompt=True)
-            reply = self._reply(prompt, context, message, tools)
+            variables = self._renderer.variables_for(message, conversation.template_kwargs)
+            render = partial(self._renderer.render, tools=tools, variables=variables)
+            prompt = render(context, as_prompt=True)
+            reply = self._reply(prompt, context, message, render)
             _check_names_shown(message.get("tool_calls", ()), reply, "tool calls")
             earlier = transcripts.pop().replies if transcripts and prompt.startswith(transcripts[-1].text) else ()
             transcripts.append(Transcript(prompt + reply, (*earlier, (len(prompt), len(prompt) + len(reply)))))
             past_limit = number % _REPLIES_PER_LENGTH_CHECK == 0 and is_too_long(prompt)
         _check_names_shown(tools, prompt, "tools")
         _check_names_shown([call for other in context for call in other.get("tool_calls", ())], prompt, "tool calls")
-        if not self._takes_results and any(other["role"] == "tool" for other in context):
-            raise _left_out_error("tool results")
         return transcripts
 
-    def prompt(self, context: Conversation) -> str:
-        """Render the conversation with the generation prompt, as inference sends it."""
-        return self._render(self._for_template(context.messages), context.tools, as_prompt=True)
+    def prompt(self, context: Conversation, reply: Message | None = None) -> str:
+        """Render the conversation with the generation prompt, as inference sends it.
+
+        Given the expected `reply`, thinking is switched on if it would be in training on that reply.
+        """
+        self._renderer.check_variables(context.template_kwargs)
+        variables = self._renderer.variables_for(reply, context.template_kwargs) if reply else context.template_kwargs
+        messages = self._renderer.adapt(with_calls_linked(context.messages))
+        return self._renderer.render(messages, context.tools, variables, as_prompt=True)
+
+    @cached_property
+    def call_terminator(self) -> str:
+        """The token that ends a reply with tool calls, such as gpt-oss's <|call|>. It is usually `terminator`."""
+        exchange = [QUESTION, trial_call("look_up")]
+        called = self._without_trailer(self._renderer.try_with_tools(exchange))
+        special = [token for token in self.tokenizer.get_added_vocab() if token.strip()]
+        if self._writes_terminator:
+            found = [token for token in special if called.endswith(token)]
+        else:
+            # GLM's templates close no turn. The model stops at the token that opens the result.
+            answered = self._renderer.try_with_tools([*exchange, {"role": "tool", "content": PROBE}])
+            found = [token for token in special if answered.startswith(called + token)]
+        return max(found, key=len) if found and self._renderer.max_calls else self.terminator
 
     @cached_property
     def end_of_reasoning(self) -> str:
         """What the template writes between a reply's reasoning and its answer, or "" if it has no place for one."""
         with suppress(BadRow):
-            rendered = self._render([_QUESTION, _REPLY | dict.fromkeys(("reasoning_content", "thinking"), _PROBE)])
-            if len(pieces := rendered.split(_PROBE)) == 3:
+            exchange = [QUESTION, REPLY | {"reasoning_content": PROBE}]
+            if len(pieces := self._renderer.render(exchange, (), self._renderer.thinking_on).split(PROBE)) == 3:
                 return pieces[1].strip()
-        return ""
-
-    def _render(self, messages: Sequence[Message], tools: Sequence[Any] = (), as_prompt: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                chat_template=self._tools_template if tools else self.template,
-                add_generation_prompt=as_prompt,
-                tokenize=False,
-            )
-        except Exception as error:
-            raise BadRow(f"the chat template fails ({summarise(error)})", _OTHER_TEMPLATE) from None
-
-    def _renders_probe(self, messages: Sequence[Message], with_tools: bool = False) -> bool:
-        """Return whether the template renders these messages and keeps the probe text in them."""
-        try:
-            return _PROBE in self._render(messages, [_TOOL] if with_tools else [], messages[-1]["role"] != "assistant")
-        except BadRow:
-            return False
+        return "" if (tags := self._renderer.reasoning_tags) == THINK_TAGS else tags[1].strip()
 
     def _find_terminator(self, at_end: str, always: str) -> str:
         """Return the end-of-turn token: the EOS if every reply ends in it, else the first special token after a reply.
@@ -139,101 +137,114 @@ class ChatFormat:
         special = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in at_end]
         return min(special, key=lambda token: (at_end.index(token), -len(token)), default=self.tokenizer.eos_token)
 
-    def _for_template(self, messages: Sequence[Message]) -> list[Message]:
-        """Return the messages with their reasoning and system turns in the form that this template supports."""
-        if self._takes_reasoning:
-            messages = [_with_reasoning_apart(message) for message in messages]
-        return list(messages) if self._takes_system else _without_system_turns(messages)
+    def _check_tool_use(self, messages: Sequence[Message]) -> None:
+        """Raise BadRow if the template would skip a tool call or result, as most do with what they do not know."""
+        num_calls = max(len(message.get("tool_calls", ())) for message in messages)
+        if num_calls and not self._renderer.max_calls:
+            raise _left_out_error("tool calls")
+        if any(message["role"] == "tool" for message in messages) and not self._renderer.takes_results:
+            raise _left_out_error("tool results")
+        if num_calls and num_calls > self._renderer.max_calls:
+            raise BadRow(
+                f"a reply makes {num_calls} tool calls at once, and the chat template writes only one",
+                "Follow each call with its result, or choose a --chat_template with parallel calls, such as qwen2_5",
+            )
 
-    def _reply(self, prompt: str, context: list[Message], message: Message, tools: Sequence[Any]) -> str:
+    def _reply(self, prompt: str, context: list[Message], message: Message, render: Render) -> str:
         """Return the text to supervise for `message`: what follows `prompt`, with the end-of-turn token."""
-        reasoning, content = message.get("reasoning_content", ""), message["content"]
-        opens_reasoning = prompt.rstrip().endswith("<think>")
-        if (rendered := self._render([*context, message], tools)).startswith(prompt):
-            reply = self._with_terminator(rendered[len(prompt) :])
-            # Templates trim and re-space a reply, which is no loss.
-            shown = _without_spaces(f"<think>{reply}" if opens_reasoning else reply)
-            if "tool_calls" in message or (_without_spaces(reasoning) in shown and _without_spaces(content) in shown):
+        if "reasoning_content" in (apart := with_reasoning_apart(message)) and self._renderer.closes_thought(prompt):
+            if has_reasoning(message):
+                raise BadRow(
+                    "a reply has reasoning, but the chat template's prompt has thinking switched off",
+                    'Remove the reasoning, or whatever switches thinking off in "chat_template_kwargs" or the template',
+                )
+            message = without_reasoning(apart)
+        if reply := self._reply_as_rendered(prompt, context, message, render):
+            return reply
+        # Some templates drop the reasoning of earlier turns once this reply is added, as gpt-oss's does. If the
+        # reply opens as a first one would, it is rendered as a first one.
+        if any("reasoning_content" in other or "tool_calls" in other for other in context):
+            first_prompt = render([QUESTION], as_prompt=True)
+            header = first_prompt.removeprefix(render([QUESTION]))
+            opens_alike = header and prompt.endswith(header)
+            if opens_alike and (reply := self._reply_as_rendered(first_prompt, [QUESTION], message, render)):
                 return reply
-        # This template strips reasoning, or its generation prompt differs from its history: use the reply as written.
-        if "tool_calls" in message:
-            opening, reply = "", self._recorded_calls(context, message, tools)
+        return self._reply_as_written(prompt, context, message, render)
+
+    def _reply_as_rendered(self, prompt: str, context: list[Message], message: Message, render: Render) -> str | None:
+        """Return what the template adds to `prompt` for the message, or None if it changes one or cuts the other."""
+        if not (rendered := _render_reply(context, message, render)).startswith(prompt):
+            return None
+        reply = self._with_terminator(rendered[len(prompt) :], message)
+        shown = f"<think>{reply}" if prompt.rstrip().endswith("<think>") else reply
+        keys = ("reasoning_content", "content")
+        return reply if all(_is_written(key, [*context, message], shown, rendered, render) for key in keys) else None
+
+    def _reply_as_written(self, prompt: str, context: list[Message], message: Message, render: Render) -> str:
+        """Put the reply together, for a template that strips reasoning or whose prompt differs from its history."""
+        if message.get("tool_calls"):
+            message = with_reasoning_apart(message)
+            opening, reply = "", self._recorded_calls(context, without_reasoning(message), render)
         else:
-            opening, reply = self._opening, content + self._closing
-        if reasoning or (opens_reasoning and "</think>" not in reply):
-            reply = f"<think>\n{reasoning}\n</think>\n\n{reply}"
-        return re.sub(r"^\s*<think>\n?", "", reply) if opens_reasoning else opening + reply
+            opening, reply = self._opening, message["content"] + self._closing
+        reasoning = message.get("reasoning_content", "")
+        before, after = self._renderer.reasoning_tags
+        opens_reasoning = prompt.rstrip().endswith(before.strip())
+        if reasoning or (opens_reasoning and after.strip() not in reply):
+            reply = before + reasoning + after + reply
+        return re.sub(rf"^\s*{re.escape(before.strip())}\n?", "", reply) if opens_reasoning else opening + reply
 
-    def _recorded_calls(self, context: list[Message], message: Message, tools: Sequence[Any]) -> str:
+    def _recorded_calls(self, context: list[Message], message: Message, render: Render) -> str:
         """Return what the template writes for a tool-call message, from where a plain reply's text would start."""
-        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
-        rendered = self._render([*context, bare], tools)
-        head = _common_prefix(rendered, self._render([*context, _REPLY], tools).rpartition(_PROBE)[0])
+        rendered = render([*context, message])
+        head = _common_prefix(rendered, render([*context, REPLY]).rpartition(PROBE)[0])
         # Two different tags may begin alike, so the common prefix must not end inside a tag.
-        return self._with_terminator(rendered[len(re.sub(r"<[^<>\s]*\Z", "", head)) :])
+        reply = rendered[len(re.sub(r"<[^<>\s]*\Z", "", head)) :]
+        if not _is_written("content", [*context, message], reply, rendered, render):
+            raise _text_beside_call_error("the chat template leaves out the text beside a tool call")
+        return self._with_terminator(reply, message)
 
-    def _with_terminator(self, reply: str) -> str:
+    def _without_trailer(self, text: str) -> str:
+        return text.removesuffix(self._trailer) if text.endswith(self._trailer) else text.rstrip()
+
+    def _with_terminator(self, reply: str, message: Message) -> str:
         """Return the reply ending in its end-of-turn token, without what the template writes after that."""
-        reply = reply.removesuffix(self._trailer) if reply.endswith(self._trailer) else reply.rstrip()
+        reply = self._without_trailer(reply)
+        if message.get("tool_calls"):
+            return reply.removesuffix(self.call_terminator) + self.call_terminator
         return reply if self._writes_terminator else reply + self.terminator
-
-
-def template_for_tools(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
-    """Return the template for rows with tools. As in transformers, a model's `tool_use` one replaces its default."""
-    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
-    return named.get("tool_use", template) if named.get("default") == template else template
 
 
 def _common_prefix(first: str, second: str) -> str:
     return os.path.commonprefix([first, second])  # noqa: RUF071
 
 
-def _without_spaces(text: str) -> str:
-    return normalise_spacing(text, "")
+def _render_reply(context: list[Message], message: Message, render: Render) -> str:
+    """Render a reply after its context. If only the text beside a call makes the template fail, the BadRow says so."""
+    try:
+        return render([*context, message])
+    except BadRow as bad_row:
+        if not (message.get("tool_calls") and message["content"]):
+            raise
+        render([*context, message | {"content": ""}])
+        raise _text_beside_call_error(bad_row.cause) from None
 
 
-def _with_reasoning_apart(message: Message) -> Message:
-    """Return the message with an opening <think> block moved to `reasoning_content`.
-
-    A template with a place for reasoning would otherwise write an empty block before the one in the text.
-    """
-    if message["role"] != "assistant" or "reasoning_content" in message:
-        return message
-    if not (block := _INLINE_REASONING.match(message["content"])):
-        return message
-    return message | {"reasoning_content": block[1].strip("\n"), "content": message["content"][block.end() :]}
-
-
-def _without_system_turns(messages: Sequence[Message]) -> list[Message]:
-    """Return the messages with each system text put before the user's next turn, or made a user turn itself.
-
-    Gemma and early Mistral have no system turn.
-    """
-    kept: list[Message] = []
-    pending: list[str] = []
-    for message in messages:
-        if message["role"] == "system":
-            pending += filter(None, [message["content"]])
-        elif not pending:
-            kept.append(message)
-        elif message["role"] == "user":
-            kept.append(message | {"content": "\n\n".join([*pending, message["content"]])})
-            pending = []
-        else:
-            kept += [{"role": "user", "content": "\n\n".join(pending)}, message]
-            pending = []
-    return kept
-
-
-def _tool_exchange(result: str) -> list[Message]:
-    """Return a trial conversation with one tool call and its result."""
-    # Mistral's templates demand an identifier of nine letters or digits.
-    call = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": {}}}
-    return [
-        _QUESTION,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": result, "name": "look_up", "tool_call_id": call["id"]},
-    ]
+def _is_written(key: str, messages: list[Message], reply: str, rendered: str, render: Render) -> bool:
+    """Return whether the last message's text under `key` is in `reply`, which is the end of `rendered`."""
+    *context, message = messages
+    # Templates trim and re-space a reply, which is no loss.
+    if not (text := normalise_spacing(message.get(key, ""), "")):
+        return True
+    if text not in normalise_spacing(reply, ""):
+        return False
+    if key == "content" and not message.get("tool_calls"):
+        return True
+    # A short text may be there by chance, as a part of the answer or of a call.
+    try:
+        return render([*context, message | {key: ""}]) != rendered
+    except BadRow:
+        return True
 
 
 def _check_names_shown(tools: Sequence[dict[str, Any]], text: str, what: str) -> None:
@@ -251,3 +262,7 @@ def _left_out_error(what: str) -> BadRow:
         f"the chat template leaves out the conversation's {what}",
         "Choose a --chat_template that has tools, such as qwen2_5",
     )
+
+
+def _text_beside_call_error(cause: str) -> BadRow:
+    return BadRow(cause, "Remove the text beside the call, or choose a --chat_template that writes it, such as qwen2_5")

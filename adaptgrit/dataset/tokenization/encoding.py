@@ -14,7 +14,8 @@ from adaptgrit.config.embedding import EmbeddingSpec
 from adaptgrit.config.settings import ObjectiveConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import quoted
-from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript, template_for_tools
+from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
+from adaptgrit.dataset.tokenization.renderer import template_for_tools
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 
@@ -233,8 +234,11 @@ class Encoder:
 
     def _encode_completion(self, example: Completion, add_eos: bool = True) -> Tokens:
         """Tokenise raw text with the completion supervised, and end it with an EOS if `add_eos` is set."""
-        prompt = example.prompt or ""
-        encoding = self.backend.encode(prompt + example.completion, add_special_tokens=False)
+        prompt, completion = example.prompt or "", example.completion
+        # Templates write a newline after the EOS, which a model never gets to produce.
+        if add_eos and completion.rstrip().endswith(self._eos_text):
+            completion = completion.rstrip()
+        encoding = self.backend.encode(prompt + completion, add_special_tokens=False)
         # Text that was formatted by hand often contains the BOS and EOS already.
         leading = [] if encoding.ids[: len(self.leading)] == self.leading else self.leading
         trailing = [self.eos] if add_eos and encoding.ids[-1:] != [self.eos] else []

@@ -82,6 +82,8 @@ def test_a_text_that_merges_into_its_instruction_is_refused_unless_that_is_poole
         (Completion("why: ", "the root"), "<s>why: the root<|endoftext|>", " the root<|endoftext|>"),
         (Completion(None, "the root"), "<s>the root<|endoftext|>", "the root<|endoftext|>"),
         (Completion(None, "<s>the root<|endoftext|>"), "<s>the root<|endoftext|>", "the root<|endoftext|>"),
+        (Completion(None, "the root<|endoftext|>\n"), "<s>the root<|endoftext|>", "the root<|endoftext|>"),
+        (Completion("why:", " so<|endoftext|> \n"), "<s>why: so<|endoftext|>", " so<|endoftext|>"),
     ],
 )
 def test_raw_text_gets_one_bos_one_eos_and_no_template(example, whole, supervised):

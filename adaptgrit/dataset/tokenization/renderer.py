@@ -1,0 +1,218 @@
+"""Renders messages with a chat template, in the form that the template reads.
+
+That form is learned from trial renderings, never from a template's name, so edited and future templates work too.
+"""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.tokenization.messages import (
+    CONTENT_PART,
+    Message,
+    has_reasoning,
+    with_calls_linked,
+    with_reasoning_apart,
+    with_reasoning_in,
+    with_string_arguments,
+    without_system_turns,
+)
+from adaptgrit.errors import summarise
+
+Variables = Mapping[str, Any]
+
+# Text that no template contains, used to find where a trial message is rendered.
+PROBE = "Xq7Zk"
+QUESTION = {"role": "user", "content": "Question"}
+REPLY = {"role": "assistant", "content": PROBE}
+# What goes before and after reasoning where a template has no place for it.
+THINK_TAGS = ("<think>\n", "\n</think>\n\n")
+_ANSWER = {"role": "assistant", "content": "Answer"}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "look_up", "description": "Looks up.", "parameters": {"type": "object", "properties": {}}},
+}
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", CONTENT_PART)
+_THINKING_NAME = re.compile(r"\b(?:[a-z]+_)*(?:think|reason)[a-z_]*")
+
+
+class Renderer:
+    """Applies a chat template to standard messages, with reasoning and arguments in the form that it reads."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        self._tools_template = template_for_tools(tokenizer, template)
+        self._takes_system = PROBE in self._try([{"role": "system", "content": PROBE}, QUESTION])
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] = (),
+        variables: Variables | None = None,
+        as_prompt: bool = False,
+    ) -> str:
+        """Return the text of the messages, with the generation prompt if `as_prompt` is set."""
+        if any("reasoning_content" in message for message in messages) and self._reasoning_field:
+            messages = [with_reasoning_in(self._reasoning_field, message) for message in messages]
+        if any("tool_calls" in message for message in messages) and self._wants_string_arguments:
+            messages = [with_string_arguments(message) for message in messages]
+        return self._apply(messages, tools, variables, as_prompt)
+
+    def adapt(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages with their <think> blocks and system turns in the form that this template supports."""
+        if self._reasoning_field:
+            messages = [with_reasoning_apart(message) for message in messages]
+        return list(messages) if self._takes_system else without_system_turns(messages)
+
+    def check_variables(self, variables: Variables) -> None:
+        """Raise BadRow if a row's variable would steer `apply_chat_template` itself or replace a special token."""
+        for name in variables:
+            if name in self._reserved_names:
+                raise BadRow(
+                    f'"{name}" in "chat_template_kwargs" is set by the trainer or the tokenizer, and not by a row',
+                    "Remove it, and keep only variables of the template, such as enable_thinking",
+                )
+
+    def variables_for(self, reply: Message, variables: Variables) -> Variables:
+        """Return a row's variables, with thinking switched on if the reply needs that and the row does not set it."""
+        return {**self.thinking_on, **variables} if has_reasoning(reply) else variables
+
+    def closes_thought(self, prompt: str) -> bool:
+        """Return whether a generation prompt ends with the thought closed, which leaves no room for reasoning."""
+        if prompt.rstrip().endswith("</think>"):
+            return True
+        return bool(self.thinking_on) and prompt.endswith(self._default_prompt)
+
+    @cached_property
+    def thinking_on(self) -> dict[str, bool]:
+        """The variable without which the generation prompt closes an empty thought, or nothing if there is none."""
+        default = self._default_prompt.rstrip()
+        if default.endswith("<think>"):
+            return {}
+        for name in sorted(set(_THINKING_NAME.findall(self._template))):
+            switched = self._generation_prompt({name: True}).rstrip()
+            if switched and switched != default and (default.startswith(switched) or switched.endswith("<think>")):
+                return {name: True}
+        return {}
+
+    @cached_property
+    def reasoning_tags(self) -> tuple[str, str]:
+        """What goes before and after reasoning that the template itself does not write into a reply.
+
+        These are the markers of the template's own channel if it has one. Early Gemma 4 templates write that channel
+        only beside a tool call, though the model uses it before every reply.
+        """
+        prompt = self._try([QUESTION], variables=self.thinking_on)
+        for reply in (_ANSWER, trial_call("look_up")):
+            with suppress(BadRow):
+                bare, reasoned = (
+                    self.render([QUESTION, message], (), self.thinking_on).removeprefix(prompt)
+                    for message in (reply, reply | {"reasoning_content": PROBE})
+                )
+                opening, found, closing = reasoned.removesuffix(bare).partition(PROBE)
+                if found and reasoned.endswith(bare) and opening.strip() and "</think>" not in closing:
+                    return opening, closing
+        return THINK_TAGS
+
+    @cached_property
+    def max_calls(self) -> float:
+        """How many tool calls of one turn the template writes: none, one or any number."""
+        if f"{PROBE}1" not in self.try_with_tools([QUESTION, trial_call(f"{PROBE}1")]):
+            return 0
+        parallel = self.try_with_tools([QUESTION, trial_call(f"{PROBE}1", f"{PROBE}2")])
+        return float("inf") if f"{PROBE}1" in parallel and f"{PROBE}2" in parallel else 1
+
+    @cached_property
+    def takes_results(self) -> bool:
+        """Whether the template writes the results of tool calls."""
+        return PROBE in self.try_with_tools([QUESTION, trial_call("look_up"), {"role": "tool", "content": PROBE}])
+
+    def try_with_tools(self, messages: Sequence[Message]) -> str:
+        """Return the text of a trial conversation that uses a tool, or "" if the template refuses it."""
+        for tools in ([_TOOL], []):
+            with suppress(BadRow):
+                return self.render(with_calls_linked(messages), tools, as_prompt=messages[-1]["role"] != "assistant")
+        return ""
+
+    @cached_property
+    def _reasoning_field(self) -> str | None:
+        """The field from which the template reads a reply's reasoning, or None if it has no place for reasoning."""
+        # The newline would be escaped by a template that merely prints a list of content parts.
+        reasoning = f"{PROBE}\n{PROBE}"
+        for reply in (_ANSWER, trial_call("look_up")):
+            for field in _REASONING_FIELDS:
+                message = with_reasoning_in(field, reply | {"reasoning_content": reasoning})
+                if reasoning in self._try([QUESTION, message], variables=self.thinking_on):
+                    return field
+        return None
+
+    @cached_property
+    def _wants_string_arguments(self) -> bool:
+        """Whether the template writes a string of arguments, and refuses a dict or prints it as Python does."""
+        arguments = {"key": PROBE}
+        call = trial_call("look_up", arguments=arguments)
+        for tools in ([_TOOL], []):
+            as_dict = self._try([QUESTION, call], tools)
+            if PROBE in as_dict and repr(arguments) not in as_dict:
+                return False
+            if json.dumps(arguments) in self._try([QUESTION, with_string_arguments(call)], tools):
+                return True
+        return False
+
+    @cached_property
+    def _reserved_names(self) -> set[str]:
+        """The arguments of `apply_chat_template`, the names it gives the messages, and the special tokens' names."""
+        tokenizer = self._tokenizer
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        special_tokens = {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *tokenizer.special_tokens_map}
+        return {*arguments, "self", "messages", "conversations", *special_tokens}
+
+    @cached_property
+    def _default_prompt(self) -> str:
+        return self._generation_prompt({})
+
+    def _generation_prompt(self, variables: Variables) -> str:
+        """Return what follows the last question in a prompt."""
+        return self._try([QUESTION | {"content": PROBE}], variables=variables).rpartition(PROBE)[2]
+
+    def _try(self, messages: Sequence[Message], tools: Sequence[Any] = (), variables: Variables | None = None) -> str:
+        """Return the text of trial messages exactly as they are given, or "" if the template refuses them."""
+        try:
+            return self._apply(messages, tools, variables, as_prompt=messages[-1]["role"] != "assistant")
+        except BadRow:
+            return ""
+
+    def _apply(
+        self, messages: Sequence[Message], tools: Sequence[Any], variables: Variables | None, as_prompt: bool
+    ) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) or None,
+                chat_template=self._tools_template if tools else self._template,
+                add_generation_prompt=as_prompt,
+                tokenize=False,
+                **(variables or {}),
+            )
+        except Exception as error:
+            cause = f"the chat template fails ({summarise(error)})"
+            raise BadRow(cause, "Mend the row, or choose another --chat_template") from None
+
+
+def template_for_tools(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
+    """Return the template for rows with tools. As in transformers, a model's `tool_use` one replaces its default."""
+    named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+    return named.get("tool_use", template) if named.get("default") == template else template
+
+
+def trial_call(*names: str, arguments: Mapping[str, Any] | None = None) -> Message:
+    """Return a trial reply that calls each of these functions."""
+    calls = [{"function": {"name": name, "arguments": arguments or {}}} for name in names]
+    return with_calls_linked([{"role": "assistant", "content": "", "tool_calls": calls}])[0]
