@@ -14,7 +14,7 @@ from adaptgrit.dataset.examples import BadRow, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import Fields, is_blank, optional_text, parse_list_cell, quoted
 from adaptgrit.dataset.layouts.pairs import parse_passages, parse_text
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Row, check_limits, plain_name, too_large
-from adaptgrit.dataset.sources.beir import is_beir
+from adaptgrit.dataset.sources.beir import is_beir, open_texts
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.sources.source import FileSource, ReadOptions, Source
 from adaptgrit.errors import InputError
@@ -81,6 +81,6 @@ def open_passages(entry: str, role: Role, config: TextReadingConfig) -> Passages
     known = {plain_name(config.text_field)} if config.text_field else set(_COLUMNS[role])
     options = ReadOptions(lambda names: int(not known.isdisjoint(map(plain_name, names))), config.data_encoding)
     if is_beir(folder := Path(os.path.expanduser(entry))):  # noqa: PTH111
-        name = "corpus.jsonl" if role == "document" else "queries.jsonl"
-        entry = str(next(folder.glob(f"{name}*"), folder / name))
+        source = open_texts(folder, "corpus" if role == "document" else "queries", options)
+        return Passages([source], role, config.text_field)
     return Passages(locate_sources(entry, options), role, config.text_field)
