@@ -30,7 +30,7 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
     """Train adapters, write a run folder, and return a `TrainResult`.
 
     Takes the flags of `adaptgrit train` as keywords; `model`, `train_data` and `output_dir` are required. `config`
-    is a YAML file of flags or the name of a preset, and keywords override it.
+    is a YAML file of flags, another trainer's YAML recipe or the name of a preset, and keywords override it.
 
     Raises `InputError` for invalid input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
     finished step, and then raises `KeyboardInterrupt`.
@@ -190,6 +190,20 @@ def env() -> dict[str, str]:
     return describe_environment()
 
 
+def count_processes(wanted: int | None) -> int:
+    """Return the launcher's world size, or else `wanted`, or else the number of GPUs (at least 1).
+
+    Other trainers give their batch size per process, so translating it takes this number.
+    """
+    if place := find_placement():
+        return place.size
+    if wanted:
+        return wanted
+    import torch
+
+    return max(1, torch.cuda.device_count())
+
+
 @contextmanager
 def _command_context() -> Iterator[Track]:
     """Set up a command's signal handling, terminal display and device error messages. Yield its progress tracker."""
@@ -201,11 +215,11 @@ def _command_context() -> Iterator[Track]:
 
 
 def _resolve(config: Location | None, flags: dict[str, Any], **defaults: Any) -> TrainConfig:
-    """Return a run's settings from `config` and `flags`, showing any warning about those that a resume leaves out."""
+    """Return a run's settings from `config` and `flags`, showing any notes on a translation or a resume."""
     from adaptgrit.reporting.terminal.progress import Display
 
     with Display(quiet=not is_main_process()):
-        return resolve_train_config(config, flags, **defaults)
+        return resolve_train_config(config, flags, count_processes, **defaults)
 
 
 def _require_train_data(settings: TrainConfig) -> TrainConfig:

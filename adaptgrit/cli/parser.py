@@ -80,7 +80,8 @@ def _build_parser() -> argparse.ArgumentParser:
             subparser.add_argument("--overwrite", action="store_true", help="replace an earlier --dump")
         if command.settings is TrainConfig:
             subparser.add_argument(
-                "--config", help=f"a flat YAML file of flags, or a preset: {', '.join(preset_names())}"
+                "--config",
+                help=f"a YAML file of flags, ours or another trainer's, or a preset: {', '.join(preset_names())}",
             )
             for foreign in RULES:
                 subparser.add_argument(f"--{foreign}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)

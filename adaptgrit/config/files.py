@@ -1,10 +1,7 @@
 """Reads and writes config files, which are flat YAML mappings of flags, and finds the shipped presets."""
 
-import contextlib
-import json
 import logging
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,15 +11,18 @@ import yaml
 from adaptgrit.config.compatibility import FORMER_PRESET_VALUES, MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
+from adaptgrit.config.foreign.conventions import conclude
+from adaptgrit.config.foreign.recipes import Recipe, read_recipe
+from adaptgrit.config.foreign.state import CountProcesses
 from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.errors import InputError, suggest, summarise
+from adaptgrit.config.yaml_nodes import node_value, read_pairs
+from adaptgrit.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.yaml"
 
-_NESTED = "settings cannot be nested.\nWrite one `flag: value` per line, without sections."
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
@@ -33,15 +33,25 @@ def preset_names() -> list[str]:
 
 
 def resolve_train_config(
-    config: str | os.PathLike[str] | None, flags: Mapping[str, Any], **defaults: Any
+    config: str | os.PathLike[str] | None,
+    flags: Mapping[str, Any],
+    count_processes: CountProcesses = lambda wanted: wanted or 1,
+    **defaults: Any,
 ) -> TrainConfig:
     """Combine every source of settings into a `TrainConfig`.
 
     From highest to lowest precedence: `flags`, the `config` file, the settings of a resumed run or of --init_from, and
-    the defaults.
+    the defaults. If `config` is another trainer's recipe, it is translated and the notes are logged; `count_processes`
+    then turns its batch size per device into a global one.
     """
     given = convert_values(flags, TrainConfig)
-    values = read_named_config(config) | given
+    if recipe := find_recipe(config):
+        translation = recipe.translate(given, {}, count_processes)
+        for note in conclude(translation):
+            logger.info("%s", note)
+        values = convert_values(translation.values, TrainConfig) | given
+    else:
+        values = read_named_config(config) | given
     folder = Path(values.get("output_dir", os.curdir)).expanduser()
     if values.get("resume") and (folder / CONFIG_FILE).is_file():
         stored = _stored_settings(folder, values)
@@ -92,6 +102,11 @@ def read_named_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
     return {} if config is None else read_config(_locate(os.fspath(config)))
 
 
+def find_recipe(config: str | os.PathLike[str] | None) -> Recipe | None:
+    """Return the recipe that --config names, or None unless it is a file in another trainer's terms."""
+    return None if config is None else read_recipe(_locate(os.fspath(config)))
+
+
 def dump_config(config: TrainConfig) -> str:
     """Return the settings as flat YAML, with `resume` set to false."""
     return yaml.safe_dump(flatten(config) | {"resume": False}, sort_keys=False, allow_unicode=True)
@@ -100,9 +115,9 @@ def dump_config(config: TrainConfig) -> str:
 def read_config(path: Path) -> dict[str, Any]:
     """Return a YAML file's typed settings by flag name. A preset's data paths are resolved against its folder."""
     values: dict[str, Any] = {}
-    for key, node in _read_pairs(path):
+    for key, node in read_pairs(path):
         try:
-            entry = convert_values({str(key.value): _node_value(node)}, TrainConfig)
+            entry = convert_values({str(key.value): node_value(node)}, TrainConfig)
             if repeated := entry.keys() & values.keys():
                 raise InputError(f"{repeated.pop()} is set twice.\nKeep one of the two.")
         except InputError as error:
@@ -124,63 +139,3 @@ def _locate(config: str) -> Path:
         f"--config {config} is neither a file nor a preset.{suggest(config, preset_names())}\n"
         f"Give the path of a YAML file, or one of: {', '.join(preset_names())}."
     )
-
-
-def _read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    """Return the file's top-level (key, value) YAML nodes, which keep their line numbers for error messages."""
-    try:
-        raw = path.read_bytes()
-        document = _compose(raw.decode(json.detect_encoding(raw)))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        remedy = "Write one `flag: value` per line, and put quotes around text that holds a colon"
-        if "escape" in str(error.problem):
-            remedy = "Put single quotes around text that holds a backslash"
-        raise InputError(f"{path}, line {line}: not valid YAML ({error.problem}).\n{remedy}.") from None
-    except RecursionError:
-        raise InputError(f"{path}: {_NESTED}") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"{path} cannot be read: {summarise(error)}.\nGive a readable YAML file.") from None
-    if document is None:
-        return []
-    if not isinstance(document, yaml.MappingNode):
-        raise InputError(
-            f"{path} does not hold settings.\nWrite one `flag: value` per line, with a space after the colon."
-        )
-    return document.value
-
-
-def _compose(text: str) -> yaml.Node | None:
-    """Parse YAML into nodes, normalising its whitespace only if it is not a valid mapping as written.
-
-    Normalising every file would also change the tabs inside a block of text.
-    """
-    with contextlib.suppress(yaml.YAMLError):
-        if isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-            return document
-    return yaml.compose(_normalise_whitespace(text), yaml.SafeLoader)
-
-
-def _normalise_whitespace(text: str) -> str:
-    """Replace tabs and no-break spaces in indentation and around values, where YAML rejects them.
-
-    Those inside a value are kept.
-    """
-    gap = "[ \t\xa0]"
-    layout = rf"(?m)^{gap}*(-{gap}+|[\w-]+{gap}*:{gap}+)?|{gap}+(?=\r?$|#)"
-    return re.sub(layout, lambda match: match[0].replace("\t", "  ").replace("\xa0", " "), text)
-
-
-def _node_value(node: yaml.Node) -> Any:
-    """Return a node's value as a string, a list of strings or None.
-
-    Scalars stay strings so that the flag's type decides how to read them. YAML would read 2e-5 as a string and `no` as
-    false.
-    """
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
-    if not isinstance(node, yaml.ScalarNode):
-        raise InputError(_NESTED)
-    return None if node.tag == "tag:yaml.org,2002:null" else node.value

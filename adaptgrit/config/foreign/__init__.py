@@ -1,0 +1,1 @@
+"""Translates other trainers' flags and YAML recipes into adaptgrit's own flags."""

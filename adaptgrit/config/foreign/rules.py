@@ -1,0 +1,311 @@
+"""The rule for each flag of transformers, gritlm, PiSSA, Alpaca, TRL, alignment-handbook, LLaMA-Factory and ms-swift.
+
+Each foreign flag is translated, or ignored with a note, or refused with an alternative. docs/migrating.md lists them.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from adaptgrit.config.foreign.data_rules import (
+    SHARE_FLAGS,
+    goes_with,
+    held_out_share,
+    listed_data,
+    mixer,
+    mixture,
+    named_data,
+    part_of_data,
+)
+from adaptgrit.config.foreign.state import Rule, Translation, means, needless, nothing, one_of, refused, same_as, switch
+
+# A --save_steps that no run reaches.
+_NEVER = "1000000000"
+
+
+def _batch(state: Translation, flag: str, value: str) -> None:
+    """Set the global --batch_size to per-device batch size x accumulation steps x processes."""
+    per_device, num_steps = state.count("per_device_train_batch_size", 8), state.count("gradient_accumulation_steps", 1)
+    state.put(flag, "batch_size", per_device * num_steps * _num_processes(state))
+
+
+def _generative_batch(state: Translation, flag: str, value: str) -> None:
+    """Set the global --generative_batch_size from gritlm's per-device one.
+
+    gritlm accumulates gradients over conversations only when it does not use gradient caching.
+    """
+    caches_gradients = state.is_on("negatives_cross_device") or state.is_on("no_gen_gas")
+    num_steps = 1 if caches_gradients else state.count("gradient_accumulation_steps", 1)
+    state.put(flag, "generative_batch_size", state.count(flag, 1) * num_steps * _num_processes(state))
+
+
+def _num_processes(state: Translation) -> int:
+    return state.count_processes(state.setting("num_processes"))
+
+
+def _no_evaluation(state: Translation, flag: str, value: str) -> None:
+    state.values["eval_steps"] = "none"
+
+
+def _evaluation_by_steps(state: Translation, flag: str, value: str) -> None:
+    if not state.setting("eval_steps"):
+        state.values["eval_steps"] = str(state.setting("logging_steps") or 500)
+
+
+def _last_save_only(state: Translation, flag: str, value: str) -> None:
+    state.values["save_steps"] = _NEVER
+    state.values.setdefault("save_minutes", "0")
+
+
+def _resume(state: Translation, flag: str, value: str) -> None:
+    """Translate --resume_from_checkpoint, which may only name the run folder or its newest checkpoint."""
+    if value.lower() in ("false", "none"):
+        return
+    run = Path(state.setting("output_dir") or "").expanduser()
+    newest = sorted(run.glob("checkpoint-*[0-9]"), key=lambda path: (len(path.name), path.name))[-1:]
+    if value.lower() != "true" and Path(value).expanduser().resolve() not in (
+        path.resolve() for path in (run, *newest)
+    ):
+        refused(
+            "a run resumes from the newest checkpoint in its --output_dir",
+            "Pass --resume, or start a new run with --init_from",
+        )(state, flag, value)
+    state.put(flag, "resume", True)
+
+
+def _fsdp(state: Translation, flag: str, value: str) -> None:
+    if value.strip().lower() not in ("", "false"):
+        state.put(flag, "parallel", "replicate" if re.search("no_shard|shard_grad_op", value) else "shard")
+    if "offload" in value:
+        state.notes.append("--fsdp offload is not needed: the fit decides what goes to the host.")
+
+
+def _deepspeed(state: Translation, flag: str, value: str) -> None:
+    """Take gradient clipping and a WarmupLR schedule from a DeepSpeed config.
+
+    Refuse a config that sets numbers of its own for the optimizer, schedule or batch, or an unsupported type.
+    """
+    state.notes.append("--deepspeed is not needed: the base is sharded if it would not fit, and the rest is small.")
+    try:
+        content = dict(json.loads(value if value.lstrip().startswith("{") else Path(value).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        state.notes.append(f"{value} cannot be read, so any optimizer or schedule in it is not applied.")
+        return
+    for key in ("optimizer", "scheduler", "train_batch_size", "gradient_accumulation_steps"):
+        text = f" {json.dumps(content.get(key))}"
+        if re.search(r'[ \[]-?\d|"type": "(?!AdamW?"|WarmupLR"|WarmupDecayLR")', text, re.IGNORECASE):
+            refused(f"its {key} has values of its own", "Give them as flags, and leave --deepspeed out")(
+                state, flag, value
+            )
+        if '"WarmupLR"' in text:
+            state.put(flag, "lr_scheduler_type", "constant_with_warmup")
+    state.put(flag, "max_grad_norm", content.get("gradient_clipping", "auto"))
+
+
+def _adapter_init(state: Translation, flag: str, value: str) -> None:
+    """Translate PEFT's `init_lora_weights` into --init, unless an existing adapter is loaded."""
+    if re.fullmatch(r"pissa_niter_\d+", value):
+        state.notes.append(f"--{flag} {value} is taken as pissa, whose fast SVD always runs 8 power iterations.")
+        value = "pissa"
+    if "adapter_name_or_path" not in state.given:
+        one_of(true=means("init", "lora"), gaussian=means("init", "gaussian"), pissa=means("init", "pissa"))(
+            state, flag, value
+        )
+
+
+def _earlier_adapter(state: Translation, flag: str, value: str) -> None:
+    """Translate --adapter_name_or_path into --init_from.
+
+    The model's folder is searched first, because PiSSA's scripts name a subfolder of the residual model.
+    """
+    found = [path for path in (Path(state.setting("model") or "", value), Path(value)) if path.is_dir()]
+    if not found:
+        refused("it is no local folder", "Give the original model with --init pissa, or download the adapter")(
+            state, flag, value
+        )
+    state.put(flag, "init_from", str(found[0]))
+
+
+def _if_quantised(usual: Rule) -> Rule:
+    """Return a rule that applies `usual` if the base is quantised, and otherwise ignores the flag with a note."""
+
+    def check(state: Translation, flag: str, value: str) -> None:
+        is_quantised = state.setting("bits") == 4 or state.is_on("qlora") or state.is_on("load_in_4bit")
+        is_quantised = is_quantised or "4" in (state.given.get("quantization_bit"), state.given.get("quant_bits"))
+        (usual if is_quantised else needless("the base is not quantised"))(state, flag, value)
+
+    return check
+
+
+def _targets(state: Translation, flag: str, value: str) -> None:
+    """Translate a list of modules to adapt. LLaMA-Factory's `all` is PEFT's `all-linear`."""
+    state.put(flag, "target_modules", ["all-linear"] if value == "all" else value.replace(",", " ").split())
+
+
+def _only(expected: str, usual: Rule, other: Rule) -> Rule:
+    """Return a rule that applies `usual` if the flag's value matches the pattern `expected`, and otherwise `other`."""
+    return lambda state, flag, value: (usual if re.fullmatch(expected, value) else other)(state, flag, value)
+
+
+_REPLIES = "only replies are trained on"
+_TASKS = "adaptgrit trains on conversations, raw text and retrieval pairs only"
+_NO_SYSTEM = refused("no system message is added to the rows", "Leave it out, and write the message into each row")
+_AUTO_MEMORY = needless("memory is fitted automatically")
+_UNPADDED = needless("batches are always packed, without padding or attention across rows")
+_AUTO_CHOSEN = needless("processes, blocks and kernels are chosen automatically")
+_ADAPTERS = needless("adapters are what is trained")
+_LORA = switch(_ADAPTERS, needless("adaptgrit trains LoRA all the same"))
+_NF4 = needless("4 bits are always NF4 with double quantisation")
+_ONLY_NF4 = refused("4 bits are always NF4 with double quantisation", "Leave it out, or use --bits 16")
+_EVAL_STRATEGY = one_of(no=_no_evaluation, steps=_evaluation_by_steps, epoch=means("eval_each_epoch", True))
+_QUANT_TYPE = _if_quantised(_only("nf4", _NF4, _ONLY_NF4))
+_DOUBLE_QUANT = _if_quantised(switch(_NF4, _ONLY_NF4))
+_QUANT_BITS = _only("4", means("bits", "4"), refused("the base has 4 or 16 bits", "Give 4, or leave it out"))
+_ADAPTERS_ONLY = refused("adaptgrit trains adapters only", "Leave it out, and raise --lora_r for more capacity")
+_WHOLE_LAYERS = refused("no layer is trained whole", "Name it in --target_modules, or use --add_tokens")
+_TOKENISED_AHEAD = needless("rows are tokenised once, ahead")
+_LOGGED = needless("every step is logged in the run folder")
+_PRECISIONS = {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+RULES: dict[str, Rule] = {
+    # transformers
+    "per_device_train_batch_size": _batch,
+    "gradient_accumulation_steps": _batch,
+    **dict.fromkeys(
+        ("per_device_eval_batch_size", "gradient_checkpointing", "gradient_checkpointing_kwargs"), _AUTO_MEMORY
+    ),
+    "save_strategy": one_of(steps=nothing, epoch=means("save_each_epoch", True), no=_last_save_only),
+    "eval_strategy": _EVAL_STRATEGY,
+    "evaluation_strategy": _EVAL_STRATEGY,
+    "bf16": switch(means("dtype", "bf16")),
+    "fp16": switch(means("dtype", "fp16")),
+    "group_by_length": _UNPADDED,
+    "resume_from_checkpoint": _resume,
+    "save_only_model": needless("checkpoints are adapter-sized, and can always be resumed"),
+    "save_safetensors": needless("every tensor is saved as safetensors"),
+    **dict.fromkeys(("attn_implementation", "ddp_backend", "ddp_find_unused_parameters", "ddp_timeout"), _AUTO_CHOSEN),
+    **dict.fromkeys(
+        ("fsdp_transformer_layer_cls_to_wrap", "fsdp_config", "local_rank", "use_liger_kernel"), _AUTO_CHOSEN
+    ),
+    "fsdp": _fsdp,
+    "deepspeed": _deepspeed,
+    **dict.fromkeys(("do_train", "do_eval"), needless("the data that is given decides")),
+    **dict.fromkeys(("dataloader_num_workers", "remove_unused_columns"), _TOKENISED_AHEAD),
+    **dict.fromkeys(("logging_strategy", "logging_dir", "run_name"), _LOGGED),
+    **dict.fromkeys(("log_level", "logging_first_step", "disable_tqdm"), _LOGGED),
+    **dict.fromkeys(
+        ("hub_model_id", "hub_strategy", "hub_private_repo"), needless("`adaptgrit merge --push_to_hub` uploads")
+    ),
+    **dict.fromkeys(
+        ("load_best_model_at_end", "metric_for_best_model", "greater_is_better"),
+        needless("the best checkpoint is kept beside the last, and `adaptgrit merge` takes either"),
+    ),
+    "data_seed": needless("--seed also decides the order of the rows"),
+    "average_tokens_across_devices": needless("the loss is always a mean over all devices' tokens"),
+    "torch_compile": _AUTO_CHOSEN,
+    "lr_scheduler_kwargs": _only("{}", nothing, refused("the schedules take no options", "Leave it out")),
+    "overwrite_output_dir": needless("a run is never overwritten"),
+    "cache_dir": needless("HF_HOME says where downloads go"),
+    # gritlm
+    "normalized": switch(
+        needless("vectors are always normalised"), refused("vectors are always normalised", "Leave it out")
+    ),
+    "negatives_cross_device": switch(
+        needless("negatives always span the whole batch"),
+        refused("negatives always span the whole batch", "Leave it out, or lower the batch"),
+    ),
+    "per_device_generative_bs": _generative_batch,
+    **dict.fromkeys(("no_gen_gas", "no_emb_gas", "split_emb", "split_emb_full"), _AUTO_MEMORY),
+    "use_unique_indices": needless("each objective always passes over all its rows before it repeats one"),
+    "max_example_num_per_dataset": same_as("source_max_rows"),
+    "lora": _LORA,
+    "qlora": switch(means("bits", "4")),
+    # PiSSA and Alpaca
+    "data_path": named_data,
+    "dataset_split": part_of_data,
+    "sub_task": part_of_data,
+    "init_lora_weights": _adapter_init,
+    "init_weights": _adapter_init,
+    "adapter_name_or_path": _earlier_adapter,
+    "lora_rank": same_as("lora_r"),
+    "model_max_length": same_as("generative_max_len"),
+    "merge": same_as("merge_and_save"),
+    "quant_type": _QUANT_TYPE,
+    "double_quant": _DOUBLE_QUANT,
+    "use_lora": _LORA,
+    "full_finetune": switch(_ADAPTERS_ONLY),
+    # TRL
+    "dataset_name": named_data,
+    "dataset_config": part_of_data,
+    "dataset_train_split": part_of_data,
+    "max_seq_length": same_as("generative_max_len"),
+    "max_length": same_as("generative_max_len"),
+    "dataset_text_field": same_as("text_field"),
+    "dataset_test_split": part_of_data,
+    "eos_token": needless("replies end in the template's own token, at which the merged model stops"),
+    **dict.fromkeys(
+        ("assistant_only_loss", "completion_only_loss"),
+        switch(needless(_REPLIES), refused(_REPLIES, 'Give whole texts under "text"')),
+    ),
+    "push_to_hub": switch(refused("training uploads nothing", "Use `adaptgrit merge --push_to_hub OWNER/NAME`")),
+    "load_in_8bit": switch(refused("the base has 4 or 16 bits", "Use --bits 4")),
+    "lora_modules_to_save": _WHOLE_LAYERS,
+    "packing": _UNPADDED,
+    "load_in_4bit": switch(means("bits", "4")),
+    "use_peft": _LORA,
+    "lora_target_modules": _targets,
+    "model_revision": same_as("revision"),
+    "torch_dtype": one_of(**{long: means("dtype", short) for long, short in _PRECISIONS.items()}),
+    "datasets": mixture,
+    **dict.fromkeys(SHARE_FLAGS, held_out_share),
+    "chat_template_path": same_as("chat_template"),
+    "lora_task_type": _only("CAUSAL_LM", needless("the rows decide the task"), refused(_TASKS, "Leave it out")),
+    "bnb_4bit_quant_type": _QUANT_TYPE,
+    **dict.fromkeys(("use_bnb_nested_quant", "bnb_4bit_use_double_quant"), _DOUBLE_QUANT),
+    **dict.fromkeys(("bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"), needless("it follows --dtype")),
+    **dict.fromkeys(("dataset_num_proc", "dataset_streaming", "streaming"), _TOKENISED_AHEAD),
+    **dict.fromkeys(("padding_free", "packing_strategy", "eval_packing", "pad_token"), _UNPADDED),
+    "activation_offloading": _AUTO_MEMORY,
+    # alignment-handbook
+    "dataset_mixer": mixer,
+    "dataset_splits": goes_with("dataset_mixer"),
+    "dataset_mixture": mixture,
+    "preprocessing_num_workers": _TOKENISED_AHEAD,
+    "use_flash_attention_2": _AUTO_CHOSEN,
+    "tokenizer_name_or_path": refused("the tokenizer is the model's", "Leave it out"),
+    "auto_insert_empty_system_msg": switch(_NO_SYSTEM),
+    # LLaMA-Factory and ms-swift
+    "stage": _only("sft", needless("the rows decide the task"), refused(_TASKS, "Leave it out for SFT or raw text")),
+    **dict.fromkeys(("finetuning_type", "train_type", "tuner_type"), _only("lora", _ADAPTERS, _ADAPTERS_ONLY)),
+    **dict.fromkeys(("dataset", "eval_dataset", "val_dataset"), listed_data),
+    **dict.fromkeys(("dataset_dir", "max_samples"), goes_with("dataset", "eval_dataset")),
+    "cutoff_len": same_as("generative_max_len"),
+    "lora_target": _targets,
+    **dict.fromkeys(("additional_target", "modules_to_save"), _WHOLE_LAYERS),
+    "pissa_init": switch(means("init", "pissa")),
+    **dict.fromkeys(("quantization_bit", "quant_bits"), _QUANT_BITS),
+    **dict.fromkeys(("quantization_method", "quant_method"), _if_quantised(_only("bnb|bitsandbytes", _NF4, _ONLY_NF4))),
+    "quantization_type": _QUANT_TYPE,
+    "double_quantization": _DOUBLE_QUANT,
+    "template": needless("rows are put in the model's chat template, unless --chat_template names another"),
+    **dict.fromkeys(("system", "default_system"), _NO_SYSTEM),
+    "train_on_prompt": switch(refused(_REPLIES, "Leave it out")),
+    "mask_history": switch(refused("every reply is trained on", 'Leave it out, and give earlier replies "weight": 0')),
+    "use_hf": needless("names are always looked up on the Hugging Face Hub"),
+    **dict.fromkeys(("flash_attn", "attn_impl", "enable_liger_kernel", "use_unsloth"), _AUTO_CHOSEN),
+    "neat_packing": _UNPADDED,
+    "overwrite_cache": needless("rows are tokenised again whenever they change"),
+    "plot_loss": _LOGGED,
+}
+
+# For flags that adaptgrit shares with other tools: their spelling of a value, and adaptgrit's.
+SYNONYMS: dict[str, dict[str, str]] = {
+    "attn": {"bb": "bbcc", "cc": "cccc"},
+    "bits": {"32": "16"},
+    "dtype": {long: short for long, short in _PRECISIONS.items() if long != short},
+    "max_steps": {"-1": "none"},
+    "optim": {
+        **dict.fromkeys(("adamw_hf", "adamw_torch_fused", "adamw_apex_fused"), "adamw_torch"),
+        **dict.fromkeys(("adamw_bnb_8bit", "adamw_torch_8bit"), "adamw_8bit"),
+    },
+}
