@@ -48,6 +48,11 @@ class ReadingConfig:
         (), help="columns to read as QUERY POSITIVE [NEGATIVE ...]", metavar="COLUMN"
     )
     text_field: str | None = flag(None, help="a column to read as plain text", metavar="COLUMN")
+    column_names: tuple[str, ...] = flag((), help="the header of a CSV, TSV or text file that has none", metavar="NAME")
+    ignore_columns: tuple[str, ...] = flag(
+        (), help="columns to leave out on purpose, or keys within one, such as messages.name", metavar="NAME"
+    )
+    score_threshold: float | None = flag(None, help="the least graded score or label of a pair that matches")
     data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
     skip_bad_rows: bool = flag(False, help="leave out and count rows that cannot be used, instead of stopping")
 
@@ -56,6 +61,8 @@ class ReadingConfig:
             raise InputError("--dataset_field takes two columns.\nName the prompt's, then the response's.")
         if len(self.retrieval_field) == 1:
             raise InputError("--retrieval_field takes two columns or more.\nName the query's, then the positive's.")
+        if len({name.casefold() for name in self.column_names}) < len(self.column_names):
+            raise InputError("--column_names has a name twice.\nGive each column its own, as in negative_1 negative_2.")
         check_encoding(self.data_encoding)
 
 

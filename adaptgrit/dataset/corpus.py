@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+import xxhash
 
 from adaptgrit.dataset.keys import indices_of_shared, is_among
 from adaptgrit.dataset.sources.source import Source
@@ -32,6 +33,12 @@ class Part:
     from_cache: bool = False
     # How many examples --eval_fraction put on the other side of the split.
     num_split_off: int = 0
+
+    @property
+    def example_fingerprint(self) -> str:
+        """A hash of the source's examples, as tokens. Unlike `fingerprint`, it changes with how the rows are read."""
+        tables = (self.store.pairs["key"], self.store.pairs["num_positives"], self.store.conversations["key"])
+        return xxhash.xxh3_128_hexdigest(b"".join(table.tobytes() for table in tables))
 
     def examples(self, kind: Kind) -> np.ndarray:
         return self.pairs if kind == "pairs" else self.conversations

@@ -9,8 +9,9 @@ import numpy as np
 from adaptgrit.dataset.corpus import Part
 from adaptgrit.dataset.examples import Pair
 from adaptgrit.dataset.keys import is_among
+from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.loading import Data
-from adaptgrit.dataset.tokenization.store import Summary
+from adaptgrit.dataset.summary import Summary
 
 
 def dump_examples(path: Path, data: Data) -> None:
@@ -25,7 +26,7 @@ def dump_examples(path: Path, data: Data) -> None:
             has_pair[part.pairs["row"]] = True
             has_conversation[part.conversations["row"]] = True
             entries = iter(part.pairs)
-            for number, row in enumerate(part.source.rows()):
+            for number, row in enumerate(hinted_rows(part.source, data.preparer.layouts)):
                 if not has_pair[number] and not has_conversation[number]:
                     continue
                 for example in data.preparer.layouts.read_examples(row, Summary()):

@@ -36,6 +36,8 @@ class Pair:
     negatives: tuple[Text, ...] = ()
     # A teacher's score for each positive and then each negative, if the row has them and they are used.
     scores: tuple[float, ...] = ()
+    # For each positive of a grounded row, the offset at which the answer ends in it, if it is quoted there.
+    evidence: tuple[int | None, ...] = ()
 
     @property
     def question(self) -> str:

@@ -14,15 +14,17 @@ from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.holding_out import hold_out
 from adaptgrit.dataset.keys import distinct
-from adaptgrit.dataset.layouts.detection import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD, LayoutReader
+from adaptgrit.dataset.layouts.detection import LayoutReader
+from adaptgrit.dataset.layouts.refusals import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD
+from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.sources.locate import locate_sources
-from adaptgrit.dataset.sources.source import ReadOptions, Source, combine_fingerprints, system_refusal
+from adaptgrit.dataset.sources.source import Source, combine_fingerprints, system_refusal
+from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.preparation import Limits, Preparer, prepare_chunks
 from adaptgrit.dataset.tokenization.store import (
     STORE_VERSION,
     Chunk,
-    Summary,
     cache_folder,
     open_store,
     remove_abandoned_stores,
@@ -66,7 +68,7 @@ def locate_data(config: TrainConfig) -> Sources:
     This needs no model, so a mistyped path is reported before anything is downloaded.
     """
     data = config.data
-    options = ReadOptions(_layout_reader(config).score_header, config.reading.data_encoding)
+    options = _layout_reader(config).read_options(config.reading)
     train = [
         WeightedSource(source, data.weight_of(number), data.max_rows_of(number))
         for number, entry in enumerate(data.train_data)
@@ -101,6 +103,7 @@ def load_data(
         preparer.instructions,
         preparer.encoder.recipe,
         config.reading.data_encoding,
+        config.reading.column_names,
     )
 
     def load(weighted: Sequence[WeightedSource]) -> Corpus:
@@ -152,7 +155,8 @@ def _checked_chunks(
 ) -> Generator[Chunk, None, None]:
     """Yield the source's tokenised chunks. Raise InputError at a bad row, unless bad rows are skipped."""
     seen = Summary()
-    with closing(prepare_chunks(preparer, track(source.rows(), f"Tokenising {source.name}"))) as chunks:
+    rows = hinted_rows(source, preparer.layouts)
+    with closing(prepare_chunks(preparer, track(rows, f"Tokenising {source.name}"))) as chunks:
         for chunk in chunks:
             seen.add(chunk.summary)
             if seen.num_bad_rows and not skip_bad_rows:
@@ -167,7 +171,7 @@ def _count_remaining_bad_rows(source: Source, preparer: Preparer, seen: Summary)
     """
     if seen.num_bad_rows == seen.num_rows:
         return False
-    rows = itertools.islice(source.rows(), seen.num_rows, None)
+    rows = itertools.islice(hinted_rows(source, preparer.layouts), seen.num_rows, None)
     for row in itertools.islice(rows, _MAX_ROWS_COUNTED):
         seen.num_rows += 1
         try:

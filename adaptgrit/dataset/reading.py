@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from adaptgrit.config.settings import ReadingConfig
 from adaptgrit.dataset.examples import BadRow, Example
 from adaptgrit.dataset.layouts.detection import LayoutReader
+from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.loading import check_fields_used, check_rows
+from adaptgrit.dataset.report import describe_columns, log_columns
 from adaptgrit.dataset.sources.source import ReadOptions, Source
-from adaptgrit.dataset.tokenization.store import Summary
+from adaptgrit.dataset.summary import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ class LocatedExample:
 
 def read_options(reading: ReadingConfig) -> ReadOptions:
     """Return the options for opening files under these reading flags."""
-    return ReadOptions(LayoutReader.for_flags("auto", reading).score_header, reading.data_encoding)
+    return LayoutReader.for_flags("auto", reading).read_options(reading)
 
 
 def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -> list[LocatedExample]:
@@ -32,7 +34,7 @@ def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -
     layouts, found, summaries = LayoutReader.for_flags(mode, reading), [], []
     for source in sources:
         summaries.append(summary := Summary())
-        for row in source.rows():
+        for row in hinted_rows(source, layouts):
             summary.num_rows += 1
             try:
                 found += [
@@ -44,5 +46,8 @@ def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -
         for reason, count in (dict(summary.dropped) | {"bad row": summary.num_bad_rows}).items():
             if count:
                 logger.info("%s: %s left out (%s).", source.name, f"{count:,}", reason)
+        for note, count in summary.notes.items():
+            logger.info("%s: %s %s.", source.name, f"{count:,}", note)
+        log_columns(source.name, describe_columns(summary, reading))
     check_fields_used(summaries, reading)
     return found

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from adaptgrit.config.settings import TrainConfig
+from adaptgrit.config.settings import ReadingConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.keys import distinct, is_among
+from adaptgrit.dataset.layouts.context import ignoring, is_harmless, plain_path
 from adaptgrit.dataset.loading import Data
+from adaptgrit.dataset.summary import LOST_EVIDENCE, Summary
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 LIMIT_FLAGS = {"query": "query_max_len", "passage": "passage_max_len", "conversation": "generative_max_len"}
 
 
-def describe_source(part: Part) -> dict[str, Any]:
+def describe_source(part: Part, reading: ReadingConfig) -> dict[str, Any]:
     """Return one source's entry in the report: its counts, token lengths, and the rows truncated or left out."""
     summary = part.store.summary
     dropped = dict(summary.dropped)
@@ -43,10 +45,50 @@ def describe_source(part: Part) -> dict[str, Any]:
         "estimated_lengths": summary.num_estimated_lengths,
         "truncated": dict(summary.truncated),
         "dropped": dropped,
+        "notes": dict(summary.notes),
+        "columns": describe_columns(summary, reading),
         "first_bad_row": ": ".join(summary.first_fault[:2]) or None,
         "duplicates": sum(len(kind) - len(distinct(kind["key"])) for kind in (part.pairs, part.conversations)),
         "from_cache": part.from_cache,
     }
+
+
+def describe_columns(summary: Summary, reading: ReadingConfig) -> dict[str, Any]:
+    """Return what each column is `used` as, the rows in which each is `ignored`, and the `unexpected` among those."""
+    on_purpose = set(map(plain_path, reading.ignore_columns))
+    unexpected = [name for name in summary.ignored_columns if not (is_harmless(name) or plain_path(name) in on_purpose)]
+    return {"used": dict(summary.used_columns), "ignored": dict(summary.ignored_columns), "unexpected": unexpected}
+
+
+def summarise_columns(columns: dict[str, Any]) -> list[str]:
+    """Return a sentence on the columns that are used, and one on those that are ignored, where there are any.
+
+    The keys of nested objects are listed only where they say more than that the object is read.
+    """
+    used = [
+        f"{name} as {purpose}"
+        for name, purpose in columns["used"].items()
+        if "." not in name or purpose in ("loss mark", "label", "reasoning")
+    ]
+    ignored = [
+        f"{name} (in {_counted(count, 'rows')})" if name in columns["used"] else name
+        for name, count in columns["ignored"].items()
+    ]
+    return [f"{title}: {', '.join(names)}." for title, names in (("Used", used), ("Ignored", ignored)) if names]
+
+
+def log_columns(source: str, columns: dict[str, Any]) -> None:
+    """Log what becomes of a source's columns, and warn of those that may have been meant as part of its examples."""
+    if sentences := summarise_columns(columns):
+        logger.info("  %s", " ".join(sentences))
+    warn_of_columns(source, columns)
+
+
+def warn_of_columns(source: str, columns: dict[str, Any]) -> None:
+    if names := columns["unexpected"]:
+        logger.warning(
+            "No example of %s holds %s. If that is as intended, %s says so.", source, ", ".join(names), ignoring(*names)
+        )
 
 
 def find_overlap(train: Corpus, held_out: Corpus) -> dict[str, int]:
@@ -90,6 +132,7 @@ def summarise_source(source: dict[str, Any]) -> str:
     if source["estimated_lengths"]:
         notes.append(f"{source['estimated_lengths']:,} too long to count, with a length estimated from the opening")
     notes += [f"{count:,} left out ({reason})" for reason, count in source["dropped"].items()]
+    notes += [f"{count:,} {note}" for note, count in source["notes"].items()]
     if source["duplicates"]:
         notes.append(f"{source['duplicates']:,} repeated")
     if notes and source["split_off"]:
@@ -106,8 +149,15 @@ def summarise_overlap(overlap: dict[str, int]) -> str:
 def describe_briefly(data: Data, config: TrainConfig, uses_default_template: bool) -> None:
     """Log one line per source, and any bad rows, overlap with held-out data or use of the default template."""
     for label, corpus in (("Data", data.train), ("Held out", data.held_out)):
-        for source in map(describe_source, corpus.parts):
+        for source in (describe_source(part, config.reading) for part in corpus.parts):
             logger.info("%s: %s: %s.", label, source["name"], summarise_source(source))
+            log_columns(source["name"], source["columns"])
+            if count := source["notes"].get(LOST_EVIDENCE):
+                logger.warning(
+                    "In %s, the model has to find a passage without seeing the answer in it. Raise "
+                    "--passage_max_len, or split the contexts.",
+                    _counted(count, "pairs"),
+                )
             if source["first_bad_row"]:
                 logger.warning("The first bad row of %s is %s.", source["name"], source["first_bad_row"])
     if shared := summarise_overlap(find_overlap(data.train, data.held_out)):

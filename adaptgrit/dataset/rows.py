@@ -1,11 +1,11 @@
 """The raw row that file readers yield, and the limits on its size and nesting."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.examples import BadRow, Text
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
@@ -20,6 +20,22 @@ class Cell(str):
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What the rest of a source says about one row. See `layouts.survey`."""
+
+    # Whether some row has a question, a context and an answer.
+    has_contexts: bool = False
+    # The lowest and the highest value of each column of graded labels or scores.
+    graded: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # Whether the row's question is also put to many other contexts.
+    is_generic: bool = False
+    # Passages that other rows label as non-matches of this row's query.
+    negatives: tuple[Text, ...] = ()
+    # Whether the row is a non-match that another row takes as a negative.
+    is_kept_as_negative: bool = False
+
+
+@dataclass(frozen=True)
 class Row:
     """One unparsed row. `place` is its location for messages, such as "line 12".
 
@@ -28,6 +44,7 @@ class Row:
 
     place: str
     value: Any
+    hints: Hints = Hints()
 
 
 def too_large() -> BadRow:

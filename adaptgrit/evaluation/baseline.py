@@ -8,8 +8,9 @@ import numpy as np
 from adaptgrit.dataset.corpus import Corpus, Part, SequenceKind
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.keys import distinct, is_among
+from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.loading import Data
-from adaptgrit.dataset.tokenization.store import Summary
+from adaptgrit.dataset.summary import Summary
 from adaptgrit.evaluation.collections import Collection
 from adaptgrit.objectives.contrastive import held_out_search
 from adaptgrit.retrieval.bm25 import rank_by_bm25
@@ -52,7 +53,9 @@ def describe_held_out(data: Data) -> dict[str, Any]:
 def _pairs_with_keys(part: Part, data: Data) -> Iterator[tuple[Pair, list[int]]]:
     """Yield each of the part's pairs, with the keys of its query's, its positives' and its negatives' tokens."""
     entries = {int(entry["row"]): entry for entry in part.pairs}
-    for number, row in zip(range(max(entries, default=-1) + 1), part.source.rows(), strict=False):
+    for number, row in zip(
+        range(max(entries, default=-1) + 1), hinted_rows(part.source, data.preparer.layouts), strict=False
+    ):
         if (entry := entries.get(number)) is not None:
             [pair] = [each for each in data.preparer.layouts.read_examples(row, Summary()) if isinstance(each, Pair)]
             yield pair, part.store.sequences["key"][entry["first"] : entry["first"] + entry["count"]].tolist()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def encode_questions(
         example = row.example
         if isinstance(example, Conversation):
             turn = example.supervised_turns[-1]
-            prompt: str | Conversation = Conversation(example.messages[:turn], example.tools)
+            prompt: str | Conversation = replace(example, messages=example.messages[:turn])
             try:
                 answer = _reference_of(example, opened)
             except BadRow as error:
@@ -102,7 +103,7 @@ def _reference_of(example: Conversation, opened: OpenModel) -> Reference:
         return Reference(without_reasoning(message["content"], [_END_OF_THINKING]))
     bare = {"role": "assistant", "content": "", "tool_calls": calls}
     context = [other | {"weight": 0} if other["role"] == "assistant" else other for other in example.messages[:turn]]
-    transcript = opened.encoder.chat.transcribe(Conversation((*context, bare), example.tools), lambda _: False)[-1]
+    transcript = opened.encoder.chat.transcribe(replace(example, messages=(*context, bare)), lambda _: False)[-1]
     ids = opened.encoder.backend.encode(transcript.text[slice(*transcript.replies[-1])]).ids
     text = _answer_in(ids, opened).removesuffix(opened.encoder.chat.terminator)
     return Reference(text, tuple((call["function"]["name"], call["function"]["arguments"]) for call in calls))

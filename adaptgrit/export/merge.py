@@ -109,6 +109,7 @@ def _record(checkpoint: Checkpoint, config: MergeConfig, found: Verification) ->
         "attn": objective.attn,
         "pooling_method": objective.pooling_method,
         "prompts": manifest.prompts,
+        "answer_prompt": manifest.answer_prompt.to_json(),
         "sink_token": manifest.sink_token,
         "pool_instruction": objective.pool_instruction,
         "instruction_separator": objective.instruction_separator,

@@ -60,7 +60,7 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
         key=lambda item: ranks[item[0]],
     )
 
-    prompt = _with_sources(
+    prompt = opened.answer_prompt.fill(
         config.prompt, [_truncate(opened, passage.text.text, tokens_per_source) for _, passage in found]
     )
     (answer,) = engine.generate([prompt_tokens(opened, prompt, config.sampling)], config.sampling)
@@ -89,7 +89,7 @@ def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -
     """
 
     def num_fixed_tokens(count: int) -> int:
-        return len(prompt_tokens(opened, _with_sources(config.prompt, [""] * count), config.sampling))
+        return len(prompt_tokens(opened, opened.answer_prompt.fill(config.prompt, [""] * count), config.sampling))
 
     def overflows(count: int) -> bool:
         try:
@@ -111,12 +111,6 @@ def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -
     if not share:
         logger.warning("The context has no room for any text of the sources. Lower --num_sources, or shorten --prompt.")
     return min(max(_SOURCE_TOKENS, opened.spec.embedding.passage_max_len), share)
-
-
-def _with_sources(question: str, texts: list[str]) -> str:
-    """Return the prompt that lists the numbered passages and then asks the question."""
-    sources = "".join(f"[{number}] {text}\n\n" for number, text in enumerate(texts, 1))
-    return f"Answer the question from these passages.\n\n{sources}Question: {question}"
 
 
 def _truncate(opened: OpenModel, text: str, num_tokens: int) -> str:

@@ -10,8 +10,8 @@ import torch
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inference import Role, SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
-from adaptgrit.dataset.layouts.conversations import parse_messages
 from adaptgrit.dataset.layouts.fields import optional_text
+from adaptgrit.dataset.layouts.messages import parse_messages
 from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel

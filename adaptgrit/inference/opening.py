@@ -13,6 +13,7 @@ from adaptgrit.config.filenames import MANIFEST_FILE, RECORD_FILE
 from adaptgrit.config.flags import convert_values, flatten
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
 from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
 from adaptgrit.dataset.tokenization.templates import resolve_template
@@ -54,6 +55,7 @@ class OpenModel:
     stored: tuple[Path, Checkpoint] | None = None
     # The base's sentence-transformers modules that its vectors depend on, and that adaptgrit does not run.
     missing_modules: tuple[str, ...] = ()
+    answer_prompt: AnswerPrompt = dataclasses.field(default_factory=AnswerPrompt)
 
     def check_embeds(self) -> None:
         """Refuse to give vectors that would differ from those of sentence-transformers."""
@@ -109,18 +111,19 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
     if (Path(name).expanduser() / MANIFEST_FILE).is_file():
         stored = (folder := find_checkpoint(name)), read_checkpoint(folder)
         trained, prompts = _spec_of_run(name, stored[1], flags), stored[1].manifest.prompts
+        answer_prompt = stored[1].manifest.answer_prompt
         embedding = _within_context(dataclasses.asdict(trained.embedding) | chosen, trained.base)
         spec = dataclasses.replace(trained, dtype=dtype, embedding=embedding, embeds=embeds)
     else:
         base = open_base(name, flags.revision, flags.trust_remote_code)
         base.check_holds_no_adapter()
-        recorded, prompts = _read_record(base)
+        recorded, prompts, answer_prompt = _read_record(base)
         given = recorded | chosen
         if "pooling_method" not in given:
             missing_modules = tuple(read_conventions(base.files.folder).get("unsupported", ()))
         embedding = _within_context(given | fill_embedding_flags(given, _STOCK_EMBEDDING, base, embeds), base)
         spec = ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds)
-    opened = OpenModel(spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules)
+    opened = OpenModel(spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules, answer_prompt)
     defaults = {"query": embedding.query_instruction, "document": embedding.passage_instruction}
     # The encoder refuses a pooling that does not suit the model's sink token.
     encoder = opened.encoder
@@ -145,17 +148,18 @@ def _within_context(settings: dict[str, Any], base: BaseModel) -> EmbeddingSpec:
     return EmbeddingSpec(**settings | lengths_past_context(settings, base))
 
 
-def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str]]:
+def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str], AnswerPrompt]:
     """Return the embedding settings and prompts that a merge recorded. Other models give limits and token only."""
     if not (path := base.files.folder / RECORD_FILE).is_file():
         found = read_conventions(base.files.folder)
         limits = convert_values({key: found.get(key) for key in ("query_max_len", "passage_max_len")}, TrainConfig)
-        return limits | {"sink_token": found.get("sink_token")}, {}
+        return limits | {"sink_token": found.get("sink_token")}, {}, AnswerPrompt()
     try:
         record = json.loads(path.read_bytes())
         # Its prompts are whole, so no instruction is wanted beside them.
         flags = {key: record[key] for key in _RECORDED} | {"query_instruction": "", "passage_instruction": ""}
         prompts = {role: record["prompts"][role] for role in ("query", "document")}
+        answer_prompt = AnswerPrompt.from_json(record.get("answer_prompt"))
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({summarise(error)}).\nMerge again, or remove the file.") from None
-    return convert_values(flags, TrainConfig) | {"sink_token": record.get("sink_token")}, prompts
+    return convert_values(flags, TrainConfig) | {"sink_token": record.get("sink_token")}, prompts, answer_prompt

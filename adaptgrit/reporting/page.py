@@ -62,7 +62,7 @@ def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, 
         sources=[
             (use, source["name"], summarise_source(source))
             for use, corpus in (("Training", data.train), ("Held out", data.held_out))
-            for source in map(describe_source, corpus.parts)
+            for source in (describe_source(part, config.reading) for part in corpus.parts)
         ],
         repeat=shlex.join(["adaptgrit", "train", "--config", str(folder / CONFIG_FILE), "--output_dir", "NEW_FOLDER"]),
         flags=_changed_flags(config),

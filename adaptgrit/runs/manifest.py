@@ -11,6 +11,7 @@ from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flags_of, flatten
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.pretrained.record import BaseRecord
 
@@ -59,6 +60,10 @@ class Manifest:
     has_peft_adapter: bool = True
     # The templates for other uses, such as tool_use, that came with the adapter of --init_from.
     named_templates: dict[str, str] = field(default_factory=dict)
+    # The prompt in which grounded rows were trained, and which `ask` therefore sends.
+    answer_prompt: AnswerPrompt = field(default_factory=AnswerPrompt)
+    # A hash of each source's tokenised examples. None where a run did not record them.
+    example_fingerprints: list[str] | None = None
 
     def write(self, folder: Path) -> None:
         with writing_file(folder / MANIFEST_FILE) as path:
@@ -109,6 +114,8 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "is_wrapper": manifest.is_wrapper,
         "has_peft_adapter": manifest.has_peft_adapter,
         "named_templates": manifest.named_templates,
+        "answer_prompt": manifest.answer_prompt.to_json(),
+        "example_fingerprints": manifest.example_fingerprints,
     }
 
 
@@ -135,6 +142,8 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         sink_token=content.get("sink_token"),
         sink_layers=content.get("sink_layers", []),
         sink_failure=content.get("sink_failure"),
+        answer_prompt=AnswerPrompt.from_json(content.get("answer_prompt")),
+        example_fingerprints=content.get("example_fingerprints"),
         named_templates=dict(content.get("named_templates", {})),
         base_record=BaseRecord.from_json(content["base"]) if content.get("base") else None,
         is_wrapper=content.get("is_wrapper", False),

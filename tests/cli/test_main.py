@@ -45,7 +45,7 @@ def test_spellings_of_flags():
         ({"learning_rat": 1}, "unknown flag --learning_rat. Did you mean --learning_rate?"),
         ({"config": "quickstrat"}, "Did you mean quickstart?"),
         ({"model": "./absent"}, "./absent does not exist"),
-        ({"lora_r": 17}, "--lora_r 17 is larger than the layer model.layers.0.self_attn.k_proj, which is 16 x 32"),
+        ({"lora_r": 33}, "--lora_r 33 is larger than every targeted layer"),
         ({"lora_r": "many"}, "a whole number above 0"),
         ({"bits": 8}, "one of 4, 16"),
         ({"target_modules": "qproj"}, "Did you mean q_proj?"),

@@ -15,7 +15,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from adaptgrit.dataset.examples import Conversation
 from adaptgrit.dataset.layouts.detection import LayoutReader
+from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.sources.source import FileSource, ReadOptions
+from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.templates import built_in_templates
 from tests.support import tiny
@@ -93,8 +95,8 @@ FORMS |= {f"{name}.gz": lambda rows, form=form: gzip.compress(form(rows)) for na
 def read_examples(path, **options):
     """A file's examples in the standard layouts, without a tokenizer."""
     reader = LayoutReader(**options)
-    rows = FileSource(str(path), Path(path), ReadOptions(reader.score_header)).rows()
-    return [layout.read(fields).to_json() for fields, layouts in map(reader.detect, rows) for layout in layouts]
+    rows = hinted_rows(FileSource(str(path), Path(path), ReadOptions(reader.score_header)), reader)
+    return [example.to_json() for row in rows for example in reader.read_examples(row, Summary())]
 
 
 def template_text(name):

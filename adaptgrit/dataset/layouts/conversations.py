@@ -6,63 +6,62 @@ from typing import Any
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow
 from adaptgrit.dataset.layouts.fields import (
     Fields,
-    as_boolean,
     as_list,
     describe,
     is_blank,
+    is_empty,
     list_of,
     optional_text,
     parse_if_string,
     parse_list_cell,
     parse_serialised,
     plain_json,
-    quoted,
     required_text,
 )
-from adaptgrit.dataset.rows import Cell, plain_name
+from adaptgrit.dataset.layouts.messages import Message, is_trained, new_message, parse_messages
+from adaptgrit.dataset.rows import Cell
 
-Message = dict[str, Any]
-
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call", "tool_call"), "assistant"
-    ),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
-}
+# The marks that can switch off a whole row. Beside a row, "weight" or "train" may well mean something else.
+_ROW_MARKS = dict.fromkeys(("loss_weight", "loss_scale", "loss_mask", "label_mask", "sample_weight"), True)
 
 
 def read_messages(fields: Fields, column: str) -> Conversation:
-    """Parse a row in OpenAI's or ShareGPT's layout. Either may use the other's key names in its messages."""
-    return _conversation(fields, parse_messages(fields[column], column))
+    """Parse a column of messages, in any of their spellings."""
+    return _conversation(fields, parse_messages(fields.use("messages", column), column, fields.opener(column)))
 
 
 def read_alpaca(fields: Fields) -> Conversation:
-    parts = [optional_text(fields.get(column), f'"{column}"') for column in ("instruction", "input")]
+    parts = [optional_text(fields.use("prompt", column), f'"{column}"') for column in ("instruction", "input")]
     prompt = required_text("\n\n".join(part for part in parts if part.strip()), '"instruction"')
-    reply = required_text(fields["output"], '"output"')
-    return _conversation(fields, [*_history(fields), _message("user", prompt), _message("assistant", reply)])
+    column = "output" if "output" in fields else "response"
+    return build_exchange(fields, prompt, required_text(fields.use("reply", column), f'"{column}"'), has_history=True)
 
 
 def read_exchange(fields: Fields, prompt: str, response: str) -> Conversation:
     """Parse two columns as a user's message and the assistant's reply."""
-    user, assistant = (required_text(fields[column], f'"{column}"') for column in (prompt, response))
+    user = required_text(fields.use("prompt", prompt), f'"{prompt}"')
+    assistant = required_text(fields.use("reply", response), f'"{response}"')
     # Only beside these names is "history" known to mean earlier turns.
-    history = _history(fields) if (prompt, response) == ("query", "response") else []
-    return _conversation(fields, [*history, _message("user", user), _message("assistant", assistant)])
+    return build_exchange(fields, user, assistant, has_history=(prompt, response) == ("query", "response"))
+
+
+def build_exchange(fields: Fields, prompt: str, reply: str, has_history: bool) -> Conversation:
+    """Return a prompt and its reply as a conversation, after the row's "history" if it `has_history`."""
+    history = _history(fields) if has_history else []
+    return _conversation(fields, [*history, new_message("user", prompt), new_message("assistant", reply)])
 
 
 def read_prompt_completion(fields: Fields) -> Conversation | Completion:
     """Parse TRL's layout: two strings are raw text, and messages are a chat with only the completion supervised."""
-    prompt, completion = (_messages_or_text(fields[column]) for column in ("prompt", "completion"))
+    prompt = _messages_or_text(fields.use("prompt", "prompt"))
+    completion = _messages_or_text(fields.use("reply", "completion"))
     if not isinstance(prompt, list) and not isinstance(completion, list):
-        return Completion(optional_text(prompt, '"prompt"'), required_text(completion, '"completion"'))
+        return _completion(fields, optional_text(prompt, '"prompt"'), required_text(completion, '"completion"'))
 
     def messages_of(value: Any, column: str, role: str) -> list[Message]:
         if isinstance(value, list):
-            return parse_messages(value, column)
-        return [_message(role, required_text(value, f'"{column}"'))]
+            return parse_messages(value, column, fields.opener(column))
+        return [new_message(role, required_text(value, f'"{column}"'))]
 
     context = [
         message | {"weight": 0} if message["role"] == "assistant" else message
@@ -73,31 +72,19 @@ def read_prompt_completion(fields: Fields) -> Conversation | Completion:
 
 def read_text(fields: Fields, column: str = "text") -> Conversation | Completion:
     """Parse a column as raw text or, if it lists several texts, as alternating user and assistant turns."""
-    turns = as_list(parse_list_cell(fields[column]))
+    turns = as_list(parse_list_cell(fields.use("text", column)))
     # Raw text may well be JSON, so a cell counts as turns only if it holds a serialised list of texts.
     if turns is None or (isinstance(fields[column], Cell) and {type(turn) for turn in turns} != {str}):
-        return Completion(None, required_text(fields[column], f'"{column}"'))
+        return _completion(fields, None, required_text(fields[column], f'"{column}"'))
     if len(turns) == 1:
-        return Completion(None, required_text(turns[0], f'"{column}"'))
+        return _completion(fields, None, required_text(turns[0], f'"{column}"'))
     return _conversation(fields, _alternating(turns, column))
-
-
-def parse_messages(value: Any, column: str) -> list[Message]:
-    """Return a column's messages with standard roles and keys. Raise BadRow if there are none."""
-    items = list_of(value, f'"{column}"')
-    if not items:
-        raise BadRow(f'"{column}" is empty', "Give it at least a question and a reply")
-    return [_parse_message(item, f'message {number} of "{column}"') for number, item in enumerate(items, 1)]
-
-
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
 
 
 def _history(fields: Fields) -> list[Message]:
     """Return the messages of Alpaca's "history", a list of [instruction, reply] pairs."""
     messages = []
-    for exchange in list_of(fields.get("history"), '"history"'):
+    for exchange in list_of(fields.use("earlier turns", "history"), '"history"'):
         turns = as_list(exchange)
         if turns is None or len(turns) != 2:
             raise BadRow('an entry of "history" is not a pair', "Write each as [instruction, reply]")
@@ -107,7 +94,7 @@ def _history(fields: Fields) -> list[Message]:
 
 def _alternating(turns: list[Any], column: str) -> list[Message]:
     return [
-        _message("assistant" if number % 2 else "user", required_text(turn, f'turn {number + 1} of "{column}"'))
+        new_message("assistant" if number % 2 else "user", required_text(turn, f'turn {number + 1} of "{column}"'))
         for number, turn in enumerate(turns)
     ]
 
@@ -123,16 +110,27 @@ def _messages_or_text(value: Any) -> Any:
     return items if items and all(isinstance(item, Mapping) and "role" in item for item in items) else value
 
 
+def _check_row_marks(fields: Fields) -> None:
+    if not is_trained(fields, "the row", _ROW_MARKS):
+        raise DroppedRow("every reply has weight 0")
+
+
+def _completion(fields: Fields, prompt: str | None, completion: str) -> Completion:
+    _check_row_marks(fields)
+    return Completion(prompt, completion)
+
+
 def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
     """Build a conversation from the messages and the row's system prompt and tools, and check that it has a reply."""
     for column in ("image", "images", "audios", "videos"):
-        if not is_blank(media := fields.get(column)) and as_list(media) != []:
+        if not is_empty(media := fields.get(column)) and as_list(media) != []:
             raise BadRow(f'the row has "{column}", and only text can be trained on', "Remove such rows")
-    system = optional_text(fields.first("system", "system_prompt"), '"system"')
-    if system.strip() and not (messages and messages[0]["role"] == "system"):
-        messages = [_message("system", system), *messages]
-    tools = [_parse_tool(tool) for tool in list_of(fields.first("tools", "functions"), '"tools"')]
-    conversation = Conversation(tuple(messages), tuple(tools))
+    _check_row_marks(fields)
+    if not (messages and messages[0]["role"] == "system"):
+        system = optional_text(fields.use("system", "system", "system_prompt"), '"system"')
+        messages = [new_message("system", system), *messages] if system.strip() else messages
+    tools = [_parse_tool(tool) for tool in list_of(fields.use("tools", "tools", "functions"), '"tools"')]
+    conversation = Conversation(tuple(messages), tuple(tools), _template_kwargs(fields))
     if not conversation.supervised_turns:
         if any(message.get("weight") == 0 for message in messages):
             raise DroppedRow("every reply has weight 0")
@@ -140,82 +138,13 @@ def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
     return conversation
 
 
-def _parse_message(value: Any, what: str) -> Message:
-    fields = Fields(parse_if_string(value), what)
-    speaker = plain_name(optional_text(fields.first("role", "from"), f"the role in {what}"))
-    if speaker not in _ROLES:
-        cause = f"{what} has the unknown role {quoted(speaker)}" if speaker else f"{what} has no role"
-        raise BadRow(cause, "Use system, user, assistant or tool")
-    role, content = _ROLES[speaker], fields.first("content", "value")
-    if speaker in ("function_call", "tool_call"):
-        content, calls = None, parse_if_string(content)
-    else:
-        calls = parse_if_string(fields.first("tool_calls", "function_call"))
-    if role == "tool" and isinstance(content, Mapping):
-        raise BadRow(f"the content of {what} is an object", "Give the tool's result as a JSON string")
-
-    message = _message(role, _parse_content(content, f"the content of {what}"))
-    if role == "tool":
-        message |= {key: optional_text(fields[key], what) for key in ("name", "tool_call_id") if fields.get(key)}
-    elif role == "user":
-        required_text(message["content"], f"the content of {what}")
-    elif role == "assistant":
-        message |= _reply_details(fields, calls, what)
-        if not message["content"].strip() and "tool_calls" not in message and message.get("weight") != 0:
-            raise BadRow(f"{what} is an empty reply", 'Give it some text, or "weight": 0')
-    return message
-
-
-def _reply_details(fields: Fields, calls: Any, what: str) -> Message:
-    """Return an assistant message's optional keys: its reasoning, tool calls and a weight of 0."""
-    details: Message = {}
-    if reasoning := optional_text(
-        fields.first("reasoning_content", "reasoning", "thinking"), f"the reasoning in {what}"
-    ):
-        details["reasoning_content"] = reasoning
-    if calls := [calls] if isinstance(calls, Mapping) else list_of(calls, f"the tool call in {what}"):
-        details["tool_calls"] = [_parse_call(call, f"a tool call in {what}") for call in calls]
-    if not is_blank(weight := fields.get("weight")):
-        if as_boolean(weight) is None:
-            raise BadRow(
-                f"{what} has the weight {quoted(weight)}", "Use 1 to train on a reply, or 0 to keep it as context"
-            )
-        if not as_boolean(weight):
-            details["weight"] = 0
-    return details
-
-
-def _parse_content(value: Any, what: str) -> str:
-    """Return a message's content as a string, joining its text parts if it is a list."""
-    if (parts := as_list(value)) is None:
-        return optional_text(value, what)
-    texts = []
-    for part in parts:
-        fields = Fields({"text": part} if isinstance(part, str) else part, f"a part of {what}")
-        kind = plain_name(optional_text(fields.get("type"), f"the type of a part of {what}") or "text")
-        if kind not in ("text", "input_text", "output_text"):
-            cause = f"{what} has a part of type {quoted(kind)}, and only text can be trained on"
-            raise BadRow(cause, "Remove the part")
-        if fields.get("text") is None and fields.first(*fields.keys() - {"type"}) is not None:
-            raise BadRow(f'{what} has a part with no "text"', 'Make it text, or parts of "type" and "text"')
-        texts.append(optional_text(fields.get("text"), what))
-    return "".join(texts)
-
-
-def _parse_call(value: Any, what: str) -> dict[str, Any]:
-    """Return a tool call in OpenAI's form, with its arguments as an object.
-
-    Templates write the arguments as JSON, so a string would be encoded twice.
-    """
-    call = Fields(parse_if_string(value), what)
-    function = Fields(parse_if_string(call["function"]), what) if call.get("function") else call
-    arguments = parse_if_string(function.first("arguments", "parameters"))
-    if not is_blank(arguments) and not isinstance(arguments, Mapping):
-        raise BadRow(f"the arguments of {what} are {describe(arguments)}", "Make them a JSON object")
-    name = required_text(function.get("name"), f"the name of {what}")
-    identifier = {"id": optional_text(call["id"], what)} if call.get("id") else {}
-    arguments = {} if is_blank(arguments) else plain_json(arguments, what)
-    return identifier | {"type": "function", "function": {"name": name, "arguments": arguments}}
+def _template_kwargs(fields: Fields) -> dict[str, Any]:
+    value = parse_if_string(fields.use("template variables", "chat_template_kwargs"))
+    if is_blank(value):
+        return {}
+    if not isinstance(value, Mapping):
+        raise BadRow(f'"chat_template_kwargs" is {describe(value)}', "Make it an object with named fields")
+    return plain_json(value, '"chat_template_kwargs"')
 
 
 def _parse_tool(value: Any) -> dict[str, Any]:

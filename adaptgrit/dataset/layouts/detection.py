@@ -1,20 +1,20 @@
 """Chooses a row's layout from its field names."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
 
 from adaptgrit.config.settings import ReadingConfig
 from adaptgrit.dataset.examples import BadRow, DroppedRow, Example, Pair
-from adaptgrit.dataset.layouts import conversations, pairs
-from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank, quoted
+from adaptgrit.dataset.layouts import conversations, grounded, labels, pairs, refusals
+from adaptgrit.dataset.layouts.context import RowContext, plain_path
+from adaptgrit.dataset.layouts.fields import Fields, is_blank, is_empty
+from adaptgrit.dataset.layouts.refusals import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD
 from adaptgrit.dataset.rows import Row, check_limits, plain_name
-from adaptgrit.dataset.tokenization.store import Summary
-
-DATASET_FIELD = "--dataset_field"
-RETRIEVAL_FIELD = "--retrieval_field"
-TEXT_FIELD = "--text_field"
+from adaptgrit.dataset.sources.source import ReadOptions
+from adaptgrit.dataset.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -23,28 +23,49 @@ class Layout:
 
     name: str
     columns: tuple[str, ...]
-    read: Callable[[Fields], Example]
+    read: Callable[[Fields], Example | list[Example]]
 
 
 def _pair_layout(name: str, query: str, positive: str) -> Layout:
-    return Layout(name, (query, positive), partial(pairs.read_labelled, query=query, positive=positive))
+    return Layout(name, (query, positive), partial(pairs.read_pair, query=query, positive=positive))
 
 
-def _exchange_layout(name: str, prompt: str, response: str) -> Layout:
-    return Layout(name, (prompt, response), partial(conversations.read_exchange, prompt=prompt, response=response))
+def _messages_layout(name: str, column: str) -> Layout:
+    return Layout(name, (column,), partial(conversations.read_messages, column=column))
 
 
-# Order matters: a row gets the first layout whose columns it has.
-LAYOUTS = (
+def _exchange_layout(name: str, prompt: str, response: str, context: str | None = None) -> Layout:
+    """Return the layout of a prompt and its reply. A `context` goes into the prompt, and is not trained as a pair."""
+    return Layout(name, (prompt, response), partial(_read_exchange, prompt=prompt, response=response, context=context))
+
+
+def _read_exchange(fields: Fields, prompt: str, response: str, context: str | None) -> list[Example]:
+    if context:
+        return grounded.read_grounded(fields, prompt, context, response, "generative")
+    conversation = conversations.read_exchange(fields, prompt, response)
+    refusals.refuse_rejected_reply(fields)
+    return [conversation]
+
+
+_PAIR_LAYOUTS = (
     Layout("ms-swift", ("messages", "positive_messages"), pairs.read_swift),
     Layout("query/pos", ("query", "pos"), pairs.read_standard),
     _pair_layout("Tevatron", "query", "positive_passages"),
     _pair_layout("sentence-transformers", "anchor", "positive"),
     _pair_layout("sentence-transformers", "query", "positive"),
-    Layout("messages", ("messages",), partial(conversations.read_messages, column="messages")),
-    Layout("ShareGPT", ("conversations",), partial(conversations.read_messages, column="conversations")),
+)
+# Order matters: a row gets the first layout whose columns it has.
+LAYOUTS = (
+    *_PAIR_LAYOUTS,
+    _messages_layout("messages", "messages"),
+    _messages_layout("ShareGPT", "conversations"),
     Layout("Alpaca", ("instruction", "output"), conversations.read_alpaca),
     Layout("prompt/completion", ("prompt", "completion"), conversations.read_prompt_completion),
+)
+# These are tried last, since their columns also stand beside those of other layouts, and mean something else there.
+_LAST_LAYOUTS = (
+    _messages_layout("messages", "conversation"),
+    Layout("Alpaca", ("instruction", "response"), conversations.read_alpaca),
 )
 _AMBIGUOUS = (("query", "response"), ("query", "answer"), ("question", "answer"))
 _TEXT = Layout("text", ("text",), conversations.read_text)
@@ -64,67 +85,137 @@ class LayoutReader:
     dataset_field: tuple[str, ...] = ()
     retrieval_field: tuple[str, ...] = ()
     text_field: str | None = None
+    ignore_columns: tuple[str, ...] = ()
+    score_threshold: float | None = None
     # Whether a pair comes with its teacher's scores. Otherwise those columns are not looked at.
     reads_scores: bool = False
 
     @classmethod
     def for_flags(cls, mode: str, reading: ReadingConfig, reads_scores: bool = False) -> Self:
-        return cls(mode, reading.dataset_field, reading.retrieval_field, reading.text_field, reads_scores)
+        mapping = reading.dataset_field, reading.retrieval_field, reading.text_field
+        return cls(mode, *mapping, reading.ignore_columns, reading.score_threshold, reads_scores)
 
     def read_examples(self, row: Row, summary: Summary) -> list[Example]:
-        """Return the row's examples that the mode trains on, and count its layouts and drops in `summary`."""
-        if isinstance(row.value, DroppedRow):
-            summary.dropped[str(row.value)] += 1
-            return []
-        fields, layouts = self.detect(row)
-        examples: list[Example] = []
-        for layout in layouts:
-            summary.layouts[layout.name] += 1
-            try:
-                example = layout.read(fields)
-            except DroppedRow as reason:
-                summary.dropped[str(reason)] += 1
-                continue
-            mode_that_skips_it = "generative" if isinstance(example, Pair) else "embedding"
-            if self.mode == mode_that_skips_it:
-                summary.dropped[f"not used by --mode {self.mode}"] += 1
-            elif self.reads_scores and isinstance(example, Pair):
-                examples.append(pairs.with_teacher_scores(example, fields))
+        """Return the row's examples that the mode trains on. Count its layouts, columns and drops in `summary`."""
+        context, outcomes = self.read_outcomes(row, summary.layouts.update)
+        examples = [outcome for outcome in outcomes if not isinstance(outcome, DroppedRow)]
+        for reason in (outcome for outcome in outcomes if isinstance(outcome, DroppedRow)):
+            if isinstance(reason, labels.NonMatch) and row.hints.is_kept_as_negative:
+                summary.notes["kept as negatives (no match)"] += 1
             else:
-                examples.append(example)
+                summary.dropped[str(reason)] += 1
+        summary.notes.update(context.notes)
+        if examples:
+            summary.note_columns(context.uses, context.left_out)
         return examples
 
-    def detect(self, row: Row) -> tuple[Fields, list[Layout]]:
-        """Return the row's fields and its layout, or several layouts if several flags map its columns."""
-        if isinstance(row.value, BadRow):
+    def read_outcomes(
+        self, row: Row, count_layouts: Callable[[list[str]], object] = len
+    ) -> tuple[RowContext, list[Example | DroppedRow]]:
+        """Return the record of the row's columns, and each of its examples or the reason why it is left out."""
+        if isinstance(row.value, DroppedRow):
+            return RowContext(), [row.value]
+        fields = self.open_row(row)
+        layouts = self._detect(fields)
+        count_layouts([layout.name for layout in layouts])
+        outcomes: list[Example | DroppedRow] = []
+        for layout in layouts:
+            try:
+                found = layout.read(fields)
+            except DroppedRow as reason:
+                outcomes.append(reason)
+                continue
+            outcomes += [self._finish(each, fields) for each in (found if isinstance(found, list) else [found])]
+        if len(layouts) > 1 and (non_matches := [each for each in outcomes if isinstance(each, labels.NonMatch)]):
+            # The text that does not match the query is no reply to it either.
+            return fields.context, [*non_matches]
+        return fields.context, outcomes
+
+    def open_row(self, row: Row) -> Fields:
+        """Return the row's fields, less those of --ignore_columns. Raise BadRow for anything but a sound object."""
+        if isinstance(row.value, BadRow | DroppedRow):
             raise row.value
         check_limits(row.value)
-        fields = Fields(row.value, "the row")
-        _refuse_table_by_columns(fields)
-        mapped = self._matching(self._flag_layouts, fields)
-        # As in TRL, "text" is ignored in a row that also has messages or a completion.
-        if self.text_field == "text" and fields.first("messages", "conversations", "completion") is not None:
-            mapped = [layout for layout in mapped if layout.name != TEXT_FIELD]
-        if mapped:
-            return fields, mapped
-        _refuse_preferences(fields)
-        if known := self._matching(LAYOUTS, fields):
-            # A table that holds rows of several layouts has every layout's columns in every row.
-            filled = [layout for layout in known if not any(is_blank(fields[name]) for name in layout.columns)]
-            others = [name for layout in known for name in layout.columns]
-            if not is_blank(fields.get("text")) and all(is_blank(fields[name]) for name in others):
-                return fields, [_TEXT]
-            return fields, (filled or known)[:1]
-        return fields, [self._resolve_unclear(fields)]
+        return Fields(row.value, "the row", RowContext(self._ignored, self.score_threshold, row.hints))
 
     def score_header(self, names: Sequence[str]) -> int:
         """Return the column count of the widest layout that these names complete, or 0 if they complete none."""
         present = {plain_name(name) for name in names}
-        known = [layout.columns for layout in (*self._flag_layouts, *LAYOUTS, _TEXT)] + [
-            *_AMBIGUOUS,
-            ("chosen", "rejected"),
-        ]
+        known = [layout.columns for layout in (*self._flag_layouts, *LAYOUTS, *_LAST_LAYOUTS, _TEXT)]
+        known += [*_AMBIGUOUS, ("chosen", "rejected")]
+        question, context, answer = grounded.find_columns(dict.fromkeys(present))
+        if question and context:
+            known.append((question, context, *filter(None, [answer])))
         return max((len(columns) for columns in known if present.issuperset(columns)), default=0)
+
+    def read_options(self, reading: ReadingConfig) -> ReadOptions:
+        """Return the options for opening the files whose rows this reader parses."""
+        return ReadOptions(self.score_header, reading.data_encoding, reading.column_names)
+
+    def _finish(self, example: Example, fields: Fields) -> Example | DroppedRow:
+        """Apply what is common to all layouts: the mode, and a pair's labels, scores and other rows' non-matches."""
+        if self.mode == ("generative" if isinstance(example, Pair) else "embedding"):
+            return DroppedRow(f"not used by --mode {self.mode}")
+        if not isinstance(example, Pair):
+            return example
+        try:
+            pair = labels.apply_labels(example, fields)
+        except labels.NonMatch as non_match:
+            return non_match
+        pair = pairs.with_teacher_scores(pair, fields) if self.reads_scores else pair
+        others = [text for text in fields.context.hints.negatives if text not in pair.positives + pair.negatives]
+        return dataclasses.replace(pair, negatives=(*pair.negatives, *others)) if others else pair
+
+    def _detect(self, fields: Fields) -> list[Layout]:
+        """Return the row's layout, or several layouts if several flags map its columns."""
+        refusals.refuse_table_by_columns(fields)
+        if mapped := self._mapped_layouts(fields):
+            return mapped
+        known = self._matching(LAYOUTS, fields)
+        is_retrieval = any(layout in _PAIR_LAYOUTS for layout in known)
+        refusals.refuse_preferences(fields, may_be_retrieval=is_retrieval or not known)
+        # A table that holds rows of several layouts has every layout's columns in every row.
+        filled = [layout for layout in known if not any(is_blank(fields[name]) for name in layout.columns)]
+        if all(layout.name == "Alpaca" for layout in filled) and (found := self._grounded_layout(fields, bool(known))):
+            return [found]
+        if known:
+            others = [name for layout in known for name in layout.columns]
+            if not is_blank(fields.get("text")) and all(is_blank(fields[name]) for name in others):
+                return [_TEXT]
+            return (filled or known)[:1]
+        return [self._resolve_unclear(fields)]
+
+    def _mapped_layouts(self, fields: Fields) -> list[Layout]:
+        """Return the layouts of the flags whose columns the row has."""
+        mapped = self._matching(self._flag_layouts, fields)
+        # As in TRL, "text" is ignored in a row that also has messages or a completion.
+        if self.text_field == "text" and fields.first("messages", "conversations", "completion") is not None:
+            mapped = [layout for layout in mapped if layout.name != TEXT_FIELD]
+        taken = {column for layout in mapped for column in layout.columns}
+        context = next((name for name in ("context", "contexts") if fields.is_unread(name) and name not in taken), None)
+        return [
+            _exchange_layout(DATASET_FIELD, layout.columns[0], layout.columns[1], context)
+            if context and layout.name == DATASET_FIELD
+            else layout
+            for layout in mapped
+        ]
+
+    def _grounded_layout(self, fields: Fields, has_other_layout: bool) -> Layout | None:
+        """Return the layout of a question with a context, or of one with an answer among rows that have contexts."""
+        question, context, answer = grounded.find_columns(fields)
+        has_context = context and not (has_other_layout and is_empty(fields[context]))
+        if (
+            not question
+            or is_blank(fields[question])
+            or not (has_context or (answer and fields.context.hints.has_contexts))
+        ):
+            return None
+        read = partial(grounded.read_grounded, question=question, context=context, answer=answer, mode=self.mode)
+        return Layout("grounded", (question,), read)
+
+    @cached_property
+    def _ignored(self) -> frozenset[str]:
+        return frozenset(map(plain_path, self.ignore_columns))
 
     @cached_property
     def _flag_layouts(self) -> list[Layout]:
@@ -132,7 +223,7 @@ class LayoutReader:
         layouts = []
         if self.retrieval_field:
             query, positive, *negatives = columns = tuple(map(plain_name, self.retrieval_field))
-            read = partial(pairs.read_labelled, query=query, positive=positive, negatives=negatives)
+            read = partial(pairs.read_pair, query=query, positive=positive, negatives=negatives)
             layouts.append(Layout(RETRIEVAL_FIELD, columns, read))
         if self.dataset_field:
             layouts.append(_exchange_layout(DATASET_FIELD, *map(plain_name, self.dataset_field)))
@@ -147,58 +238,16 @@ class LayoutReader:
 
     def _resolve_unclear(self, fields: Fields) -> Layout:
         """Return the layout of a row that matches none in LAYOUTS, or raise a BadRow that says what to change."""
-        found = ", ".join(map(quoted, list(fields)[:12])) or "none"
         for first, second in _AMBIGUOUS:
             if first in fields and second in fields:
-                if self.mode in ("embedding", "generative"):
-                    return (_pair_layout if self.mode == "embedding" else _exchange_layout)(
-                        f"{first}/{second}", first, second
-                    )
-                raise BadRow(
-                    f"the columns ({found}) could teach answering or retrieval",
-                    f"Pass {DATASET_FIELD} {first} {second} to answer, "
-                    f"{RETRIEVAL_FIELD} {first} {second} to retrieve, or both",
-                )
+                if self.mode == "embedding":
+                    return _pair_layout(f"{first}/{second}", first, second)
+                if self.mode == "generative":
+                    refusals.refuse_preferences(fields, may_be_retrieval=False)
+                    return _exchange_layout(f"{first}/{second}", first, second)
+                raise refusals.ambiguous_columns(fields, first, second)
         if "text" in fields and _PARTNERS_OF_TEXT.isdisjoint(fields):
             return _TEXT
-        if fields.keys() == {"query_id", "corpus_id", "score"}:
-            raise BadRow("the row is a BEIR judgement, which holds no text", "Give the folder that holds qrels/")
-        for name in ("data", "rows", "examples", "train"):
-            if isinstance(inner := fields.get(name), list) and inner and isinstance(inner[0], Mapping):
-                raise BadRow(f'the rows seem to be inside "{name}"', "Save that list alone, or one row per line")
-        raise BadRow(
-            f"the columns ({found}) match no known layout{self._near_miss(fields)}",
-            f'Use "query" and "pos", or "messages", or name yours with {DATASET_FIELD} PROMPT RESPONSE or '
-            f"{RETRIEVAL_FIELD} QUERY POSITIVE",
-        )
-
-    def _near_miss(self, fields: Fields) -> str:
-        """Return a hint that names a column missing from a partly matched layout, or "" if there is none."""
-        for layout in (*self._flag_layouts, *LAYOUTS):
-            present = [column for column in layout.columns if column in fields]
-            if absent := [column for column in layout.columns if present and column not in fields]:
-                return f': "{absent[0]}" is missing beside "{present[0]}"'
-        return ""
-
-
-def _refuse_table_by_columns(fields: Fields) -> None:
-    """Raise BadRow for the default form of pandas' `to_json`: per column, an object from row number to value."""
-    if fields and all(isinstance(cells, dict) and str(next(iter(cells), "")).isdigit() for cells in fields.values()):
-        raise BadRow(
-            "the row is a whole table, stored column by column", 'Save it with to_json(orient="records", lines=True)'
-        )
-
-
-def _refuse_preferences(fields: Fields) -> None:
-    """Raise BadRow for preference data: a "chosen" column, or a boolean "label" on a reply."""
-    label = fields.get("label")
-    # Beside whole conversations, a label of 0 or 1 is as likely a class as a preference.
-    is_labelled = as_boolean(label) is not None and (
-        not is_blank(fields.get("completion"))
-        or (str(label).strip().isalpha() and fields.first("messages", "conversations", "output") is not None)
-    )
-    if is_labelled or not is_blank(fields.get("chosen")):
-        raise BadRow(
-            f'"{"label" if is_labelled else "chosen"}" marks preference data, which adaptgrit does not train on',
-            'Keep the good replies only, as "messages" or as "prompt" and "completion"',
-        )
+        if last := self._matching(_LAST_LAYOUTS, fields):
+            return last[0]
+        raise refusals.unknown_columns(fields, [layout.columns for layout in (*self._flag_layouts, *LAYOUTS)])

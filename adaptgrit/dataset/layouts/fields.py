@@ -7,10 +7,12 @@ import math
 import numbers
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.layouts.context import RowContext, plain_path
 from adaptgrit.dataset.rows import Cell, Number, check_limits, plain_name, too_deep
 from adaptgrit.dataset.sources.json_rows import DECODER
 
@@ -19,21 +21,56 @@ _PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\
 
 
 class Fields(dict[str, Any]):
-    """An object's values, keyed by `plain_name`. Where two keys normalise alike, the one that is not null counts."""
+    """An object's values, keyed by `plain_name`. Where two keys normalise alike, the one that is not null counts.
 
-    def __init__(self, value: Any, what: str) -> None:
+    A parser takes what goes into an example with `use`. Whatever it does not take is named to the user as ignored.
+    """
+
+    def __init__(self, value: Any, what: str, context: RowContext | None = None, path: str = "") -> None:
+        """`path` leads from the row to a nested object, and ends in a dot."""
         if not isinstance(value, Mapping):
             raise BadRow(f"{what} is {describe(value)}", "Make it an object with named fields")
+        self.context, self._path = context or RowContext(), path
+        self._typed_names: dict[str, str] = {}
+        self._unread: dict[str, str] = {}
+        self.context.unread.append(self._unread)
         for key, item in value.items():
-            name = plain_name(key)
+            name, typed = plain_name(key), path + str(key).strip("\ufeff\u200b \t")
+            if not is_empty(item):
+                self._unread[name] = typed
+            if self.context.ignored and plain_path(typed) in self.context.ignored:
+                continue
             if self.get(name) is None:
-                self[name] = item
+                self[name], self._typed_names[name] = item, typed
             elif item is not None and item != self[name]:
                 raise BadRow(f'{what} has two fields named "{name}"', "Rename or remove one of them")
 
     def first(self, *names: str) -> Any:
         """Return the value of the first of these fields that is present and not null; otherwise None."""
         return next((self[name] for name in names if self.get(name) is not None), None)
+
+    def use(self, purpose: str, *names: str) -> Any:
+        """Return `first(*names)`, and record that its field is used as `purpose`."""
+        name = next((name for name in names if self.get(name) is not None), None)
+        if name in self._unread:
+            self.context.uses[self._unread.pop(name)] = purpose
+        return self.get(name) if name else None
+
+    def is_unread(self, name: str) -> bool:
+        """Return whether the field holds something, and has been neither used nor ignored on purpose."""
+        return name in self and name in self._unread
+
+    def name_of(self, name: str) -> str:
+        """Return a field's name as the user typed it, after the path to its object."""
+        return self._typed_names[name]
+
+    def opener(self, name: str) -> "Opener":
+        """Return the function that opens the objects which are nested in a field."""
+        return partial(Fields, context=self.context, path=f"{self._typed_names.get(name, name)}.")
+
+
+# Takes an object and its description for error messages.
+Opener = Callable[[Any, str], Fields]
 
 
 def describe(value: Any) -> str:
@@ -49,6 +86,13 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_empty(value: Any) -> bool:
+    """Return whether the value is blank, or an empty list or object, also as a table cell spells those."""
+    if isinstance(value, list | tuple | dict):
+        return not value
+    return is_blank(value) or (isinstance(value, Cell) and value in ("[]", "{}"))
 
 
 def optional_text(value: Any, what: str) -> str:
@@ -128,6 +172,13 @@ def parse_list_cell(value: Any) -> Any:
     if isinstance(value, Cell) and re.match(r"""\s*\[\s*(["'\[{]|\]\s*$)""", value):
         return parse_serialised(value)
     return value
+
+
+def parse_structured_cell(value: Any) -> Any:
+    """As `parse_list_cell`, but also return an object whose values are all lists, which is several passages."""
+    if isinstance(value, Cell) and isinstance(parsed := parse_serialised(value), Mapping):
+        return parsed if parsed and all(isinstance(item, list) for item in parsed.values()) else value
+    return parse_list_cell(value)
 
 
 def quoted(text: Any) -> str:

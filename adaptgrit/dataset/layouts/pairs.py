@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from adaptgrit.dataset.examples import BadRow, DroppedRow, Pair, Text
-from adaptgrit.dataset.layouts.conversations import parse_messages
+from adaptgrit.dataset.examples import BadRow, Pair, Text
 from adaptgrit.dataset.layouts.fields import (
     Fields,
-    as_boolean,
+    Opener,
     as_list,
     is_blank,
     list_of,
@@ -20,63 +19,74 @@ from adaptgrit.dataset.layouts.fields import (
     quoted,
     required_text,
 )
+from adaptgrit.dataset.layouts.messages import parse_messages
+from adaptgrit.dataset.rows import plain_name
 
-NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages)(?:_?(\d+))?")
+NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages|negative_ctxs)(?:_?(\d+))?")
+_PASSAGE_TEXTS = ("text", "contents", "content", "passage_text", "paragraph_text", "page_content", "sentences")
 # Scores are stored in fp32.
 _LARGEST_SCORE = 1e37
 
 
 def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
-    """Parse the named columns as a pair. Without `negatives`, every column named like a negative is used."""
-    if negatives is None:
-        numbered = [(int(match[3] or 0), name) for name in fields if (match := NEGATIVE_COLUMN.fullmatch(name))]
-        negatives = [name for _, name in sorted(numbered)]
+    """Parse the named columns as a pair. See `read_negatives` for `negatives`."""
     pair = Pair(
-        parse_text(parse_list_cell(fields[query]), f'"{query}"'),
-        parse_passages(fields[positive], positive),
-        tuple(text for column in negatives for text in parse_passages(fields.get(column), column)),
+        parse_text(parse_list_cell(fields.use("query", query)), f'"{query}"', fields.opener(query)),
+        parse_passages(fields.use("positive", positive), positive, fields.opener(positive)),
+        read_negatives(fields, negatives),
     )
     return _with_positives(pair, positive)
 
 
+def read_negatives(fields: Fields, columns: Sequence[str] | None = None) -> tuple[Text, ...]:
+    """Return the passages of `columns`, or else of every column named like a negative, and any "rejected_response"."""
+    if columns is None:
+        numbered = [(int(match[3] or 0), name) for name in fields if (match := NEGATIVE_COLUMN.fullmatch(name))]
+        columns = [name for _, name in sorted(numbered)]
+    if fields.is_unread("rejected_response") and "rejected_response" not in columns:
+        columns = [*columns, "rejected_response"]
+    return tuple(
+        text for name in columns for text in parse_passages(fields.use("negative", name), name, fields.opener(name))
+    )
+
+
 def read_standard(fields: Fields) -> Pair:
-    """Parse gritlm's layout, or BGE's, in which "prompt" is the query's instruction."""
+    """Parse gritlm's layout, or BGE's, in which "prompt" is the query's instruction.
+
+    Under a "type" of symmetric_sts or the like, it is the passages' too.
+    """
     pair = read_pair(fields, "query", "pos")
-    instruction = optional_text(fields.get("prompt"), '"prompt"')
-    if pair.query.instruction or not instruction.strip():
+    if pair.query.instruction or is_blank(fields.get("prompt")):
         return pair
-    return dataclasses.replace(pair, query=Text(pair.query.text, instruction))
+    instruction = optional_text(fields.use("instruction", "prompt"), '"prompt"')
 
+    def instructed(*texts: Text) -> tuple[Text, ...]:
+        return tuple(Text(text.text, text.instruction or instruction) for text in texts)
 
-def read_labelled(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
-    """Parse a pair that may carry sentence-transformers' "label". A row labelled 0 is dropped."""
-    label = fields.get("label")
-    if as_boolean(label) is False:
-        raise DroppedRow("labelled 0, so no positive")
-    if as_boolean(label) is None and re.fullmatch(r"-?[\d.]+", str(label).strip()):
-        raise BadRow(
-            f'"label" is {label}, which does not say whether the texts match',
-            "Use 1 for a match and 0 for none, or remove the column",
-        )
-    return read_pair(fields, query, positive, negatives)
+    if not plain_name(str(fields.get("type"))).startswith("symmetric"):
+        return dataclasses.replace(pair, query=instructed(pair.query)[0])
+    fields.use("symmetry", "type")
+    return Pair(instructed(pair.query)[0], instructed(*pair.positives), instructed(*pair.negatives))
 
 
 def read_swift(fields: Fields) -> Pair:
     """Parse ms-swift's layout, in which the query and each passage are lists of messages."""
 
-    def passages(column: str) -> tuple[Text, ...]:
-        entries = list_of(fields.get(column), f'"{column}"')
-        return tuple(_text_of_messages(entry if as_list(entry) is not None else [entry], column) for entry in entries)
+    def passages(purpose: str) -> tuple[Text, ...]:
+        entries = list_of(fields.use(purpose, column := f"{purpose}_messages"), f'"{column}"')
+        return tuple(_text_of_messages([each] if as_list(each) is None else each, fields, column) for each in entries)
 
-    query = _text_of_messages(fields["messages"], "messages")
-    return _with_positives(
-        Pair(query, passages("positive_messages"), passages("negative_messages")), "positive_messages"
-    )
+    query = _text_of_messages(fields.use("query", "messages"), fields, "messages")
+    pair = Pair(query, passages("positive"), passages("negative") + read_negatives(fields, []))
+    return _with_positives(pair, "positive_messages")
 
 
 def with_teacher_scores(pair: Pair, fields: Fields) -> Pair:
     """Return the pair with its row's "pos_scores" and "neg_scores", as FlagEmbedding names them, if it has any."""
-    given = {column: _parse_scores(fields.get(f"{column}_scores"), f'"{column}_scores"') for column in ("pos", "neg")}
+    given = {
+        column: _parse_scores(fields.use("teacher's scores", f"{column}_scores"), f'"{column}_scores"')
+        for column in ("pos", "neg")
+    }
     if not any(given.values()):
         return pair
     scores: list[float] = []
@@ -109,30 +119,37 @@ def _with_positives(pair: Pair, column: str) -> Pair:
     return pair
 
 
-def _text_of_messages(value: Any, column: str) -> Text:
+def _text_of_messages(value: Any, fields: Fields, column: str) -> Text:
     """Join the messages into one text, with the system messages as its instruction."""
-    messages = parse_messages(value, column)
+    messages = parse_messages(value, column, fields.opener(column))
     instruction = "\n".join(message["content"] for message in messages if message["role"] == "system")
     text = "\n".join(message["content"] for message in messages if message["role"] != "system")
     return Text(required_text(text, f'"{column}"'), instruction)
 
 
-def parse_passages(value: Any, column: str) -> tuple[Text, ...]:
+def parse_passages(value: Any, column: str, opener: Opener = Fields) -> tuple[Text, ...]:
     """Return the passages in a column that holds one or a list of them, without blank ones."""
     items = as_list(parse_list_cell(value))
     present = [item for item in ([value] if items is None else items) if not is_blank(item)]
-    return tuple(parse_text(item, f'a passage in "{column}"') for item in present)
+    return tuple(parse_text(item, f'a passage in "{column}"', opener) for item in present)
 
 
-def parse_text(value: Any, what: str) -> Text:
+def parse_text(value: Any, what: str, opener: Opener = Fields) -> Text:
     """Parse a query or passage given as a string, as [instruction, text], or as an object with a title and text."""
     if isinstance(value, Mapping):
-        fields = Fields(value, what)
-        parts = [optional_text(fields.get("title"), what), optional_text(fields.first("text", "contents"), what)]
-        return Text(required_text(" ".join(part for part in parts if part.strip()), what))
+        return text_of_object(opener(value, what), what)
     if (items := as_list(value)) is None:
         return Text(required_text(value, what))
     if len(items) not in (1, 2):
         raise BadRow(f"{what} is a list of {len(items)} items", "Make it text, or [instruction, text]")
     instruction = optional_text(items[0], what) if len(items) == 2 else ""
     return Text(required_text(items[-1], what), instruction if instruction.strip() else "")
+
+
+def text_of_object(fields: Fields, what: str) -> Text:
+    """Return a passage's text after its title. The text may be a list of sentences, as HotpotQA's is."""
+    body = fields.use("text", *_PASSAGE_TEXTS)
+    if (sentences := as_list(body)) is not None:
+        body = " ".join(optional_text(sentence, what).strip() for sentence in sentences)
+    parts = [optional_text(fields.use("title", "title"), what), optional_text(body, what)]
+    return Text(required_text(" ".join(part for part in parts if part.strip()), what))

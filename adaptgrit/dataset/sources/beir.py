@@ -133,7 +133,9 @@ def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options
             f"Name one, as in {folder}@{next(iter(splits))}."
         )
     qrels_options = dataclasses.replace(
-        options, score_header=lambda names: len({*map(plain_name, _QRELS_COLUMNS)} & {*map(plain_name, names)})
+        options,
+        column_names=None,
+        score_header=lambda names: len({*map(plain_name, _QRELS_COLUMNS)} & {*map(plain_name, names)}),
     )
     if chosen in _by_split(files):
         _check_complete(splits[chosen])

@@ -15,6 +15,9 @@ DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=
 _BLOCK_CHARACTERS = 2**16
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _BLANK = " \t\r\n\ufeff\x1a\0"
+# SQuAD's one object is larger than a row may be, so the articles in its "data" are read one by one.
+_SQUAD_OPENING = re.compile(r'[\s\ufeff]*\{\s*("version"\s*:[^,{\[]*,\s*)?"data"\s*:\s*(?=\[\s*\{[^{\[]*"paragraphs")')
+_SQUAD_CLOSING = re.compile(r'\s*(,\s*"\w+"\s*:[^,{\[]*)*\}\s*')
 # Explanations of common syntax errors, keyed by the text at the position where the decoder stops.
 _COMMON_MISTAKES = {
     "```": "a Markdown fence is not data",
@@ -28,8 +31,11 @@ _COMMON_MISTAKES = {
 
 def read_json(file: IO[str], name: str) -> Iterator[Row]:
     """Return the rows of a JSONL file, a JSON array, or a series of indented objects."""
-    start = file.read(_BLOCK_CHARACTERS).lstrip(_BLANK)
+    start = file.read(_BLOCK_CHARACTERS)
     file.seek(0)
+    if opening := _SQUAD_OPENING.match(start):
+        return _read_values(file, name, wrapper=file.read(opening.end()))
+    start = start.lstrip(_BLANK)
     # An indented object opens with a brace on a line of its own, or goes on with a key on its second line.
     spans_lines = start.startswith("[") or re.match(r'\{\s*\n|\{[^\n]*[,\[{]\s*\n\s+["{]', start)
     return _read_values(file, name) if spans_lines else _read_lines(file)
@@ -70,12 +76,13 @@ def _decode_line(text: str) -> Any:
         return too_deep()
 
 
-def _read_values(file: IO[str], name: str) -> Iterator[Row]:
+def _read_values(file: IO[str], name: str, wrapper: str = "") -> Iterator[Row]:
     """Yield the items of an array, or objects that follow one another.
 
-    A syntax error raises InputError, because the start of the next row cannot be found after one.
+    A syntax error raises InputError, because the start of the next row cannot be found after one. `wrapper` is the
+    text of an object around the array, up to the array, which has been read already.
     """
-    buffer, position, line, number, in_array = "", 0, 1, 0, False
+    buffer, position, line, number, in_array = "", 0, 1 + wrapper.count("\n"), 0, False
 
     def read_more() -> bool:
         nonlocal buffer, position
@@ -92,6 +99,12 @@ def _read_values(file: IO[str], name: str) -> Iterator[Row]:
             pass
         elif buffer[position] == ("]" if in_array else "["):
             in_array, end = not in_array, position + 1
+            if wrapper and not in_array:
+                if not _SQUAD_CLOSING.fullmatch(buffer[end:] + file.read(_BLOCK_CHARACTERS)):
+                    raise fatal(
+                        BadRow('more follows the list "data"', "Save each such object as a file of its own"), line
+                    )
+                return
         else:
             try:
                 value, end = DECODER.raw_decode(buffer, position)

@@ -17,6 +17,7 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.rows import Row, check_limits
 from adaptgrit.dataset.sources import arrow_rows
 from adaptgrit.dataset.sources.json_rows import read_json
+from adaptgrit.dataset.sources.squad import unnest_questions
 from adaptgrit.dataset.sources.table_rows import ScoreHeader, read_table
 from adaptgrit.dataset.sources.text import detect_encoding, open_bytes, open_text
 from adaptgrit.errors import InputError, summarise
@@ -52,10 +53,14 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read text files: `score_header` recognises a table's header, and `code_page` is --data_encoding."""
+    """How to read text files: `score_header` recognises a table's header, and `code_page` is --data_encoding.
+
+    `column_names` is that flag's value, or None where there is no such flag.
+    """
 
     score_header: ScoreHeader
     code_page: str | None = None
+    column_names: tuple[str, ...] | None = None
 
 
 def data_suffix(name: str) -> str:
@@ -105,7 +110,7 @@ class FileSource:
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
-        return self._reporting_damage(self._read(as_lines=False))
+        return unnest_questions(self._reporting_damage(self._read(as_lines=False)))
 
     def rows_or_lines(self) -> Iterator[Row]:
         """Return the rows or, for a text file without a data suffix, its lines, blank ones included."""
@@ -141,7 +146,8 @@ class FileSource:
             elif is_json or data_suffix(self.name) in _JSON_SUFFIXES:
                 yield from read_json(file, self.name)
             else:
-                yield from read_table(file, self.name, self.options.score_header, self._is_tsv)
+                options, suffix = self.options, data_suffix(self.name)
+                yield from read_table(file, self.name, options.score_header, suffix, options.column_names)
 
 
 @dataclass(frozen=True)
@@ -165,6 +171,9 @@ class PythonSource:
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
+        return unnest_questions(self._rows())
+
+    def _rows(self) -> Iterator[Row]:
         if hasattr(self.items, "with_format"):
             # A format such as torch's only re-types the values, but `with_transform` decides what the rows are.
             transformed = self.items.format["type"] == "custom"

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Cell, Row, plain_name, too_large
+from adaptgrit.dataset.sources.headers import check_has_header, choose_delimiter, split_line
 from adaptgrit.errors import InputError
 
 # Rates a candidate header: returns how many of its column names a layout uses, or 0 if they match no layout.
@@ -18,17 +19,33 @@ _MAX_LINES_ABOVE_HEADER = 30
 _NAME = re.compile(r"[^\W\d][\w.-]*( \w+)?")
 
 
-def read_table(file: IO[str], name: str, score_header: ScoreHeader, is_tsv: bool) -> Iterator[Row]:
-    """Yield each row as a dict from column name to cell, after finding the header, the delimiter and the quoting."""
+def read_table(
+    file: IO[str], name: str, score_header: ScoreHeader, suffix: str, column_names: Sequence[str] | None = None
+) -> Iterator[Row]:
+    """Yield each row as a dict from column name to cell, after finding the header, the delimiter and the quoting.
+
+    `column_names` is the header of a file in which no layout recognises one. With None, the first line always is one.
+    """
     start = list(itertools.islice(_lines(file, name), _MAX_LINES_ABOVE_HEADER))
     # A header of one column shows no delimiter, so the first one tried wins.
-    num_above, delimiter = _find_header(start, "\t,;|" if is_tsv else ",\t;|", score_header)
+    num_above, delimiter = _find_header(start, "\t,;|" if suffix == ".tsv" else ",\t;|", score_header)
+    score = score_header(split_line(start[num_above][:10_000], delimiter)) if start else 0
+    header: list[str] = []
+    # Among values, a line that says just "text" is one of them.
+    if column_names and score < (2 if num_above else 1):
+        if len(header := list(column_names)) == 1:
+            lines = enumerate((line.rstrip("\r\n") for line in _lines(file, name)), 1)
+            yield from (Row(f"line {number}", {header[0]: line}) for number, line in lines if line.strip())
+            return
+        num_above, delimiter = 0, choose_delimiter(start, len(header), name)
+    elif column_names is not None and not score:
+        check_has_header(start, num_above, delimiter, name, is_named_table=suffix in (".csv", ".tsv"))
     fenced = any(line.startswith(_FENCE) for line in start[:num_above])
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         # Spreadsheets quote their TSV, and most programs do not; there a cell may well begin with a quotation mark.
         quoted = delimiter != "\t" or _quotes_pair_up(_reader(file, name, num_above, delimiter, quoted=True))
-        yield from _read_rows(_reader(file, name, num_above, delimiter, quoted), name, num_above, fenced)
+        yield from _read_rows(_reader(file, name, num_above, delimiter, quoted), name, num_above, fenced, header)
     finally:
         csv.field_size_limit(previous_limit)
 
@@ -91,8 +108,8 @@ def _quotes_pair_up(reader: Any) -> bool:
     return True
 
 
-def _read_rows(reader: Any, name: str, num_above: int, fenced: bool) -> Iterator[Row]:
-    header: list[str] = []
+def _read_rows(reader: Any, name: str, num_above: int, fenced: bool, header: list[str]) -> Iterator[Row]:
+    """Yield the reader's rows. Without a `header`, its first row is that."""
     while True:
         place = f"line {num_above + reader.line_num + 1}"
         try:

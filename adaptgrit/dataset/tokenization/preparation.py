@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example, Pair, Text
+from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Example, Pair, Text
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.rows import Row, check_limits
+from adaptgrit.dataset.summary import LOST_EVIDENCE, Summary
 from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
-from adaptgrit.dataset.tokenization.store import Chunk, ChunkBuilder, Summary
+from adaptgrit.dataset.tokenization.store import Chunk, ChunkBuilder
 from adaptgrit.dataset.tokenization.workers import starmap_in_workers
 
 ROWS_PER_CHUNK = 1000
@@ -82,13 +83,28 @@ class Preparer:
             summary.lengths.setdefault(kind, Counter())[sequence.full_length] += 1
             if sequence.is_estimate:
                 summary.num_estimated_lengths += 1
-        summary.truncated.update({kind for kind, sequence in sequences if sequence.full_length > limits[kind]})
+        summary.truncated.update(cut := {kind for kind, sequence in sequences if sequence.full_length > limits[kind]})
         if isinstance(example, Pair):
             for role, text in self._texts(example):
                 summary.note_instruction(role, text.instruction)
+            if "passage" in cut and self._loses_evidence(example):
+                summary.notes[LOST_EVIDENCE] += 1
+        if isinstance(example, Completion) and example.completion.rstrip().endswith(
+            self.encoder.backend.id_to_token(self.encoder.eos)
+        ):
+            summary.notes["already ending in the EOS token"] += 1
         if isinstance(example, Conversation):
             summary.num_chats += 1
+            summary.num_with_calls += any("tool_calls" in message for message in example.messages)
         builder.add(number, example, [sequence.tokens for _, sequence in sequences])
+
+    def _loses_evidence(self, pair: Pair) -> bool:
+        """Return whether truncation takes the answer out of a positive that quotes it."""
+        limit, positives = self.limits.passage, (text for _, text in self._texts(pair)[1:])
+        return any(
+            end and self.encoder.encode_text(Text(text.text[:end], text.instruction), limit).full_length > limit
+            for text, end in zip(positives, pair.evidence, strict=False)
+        )
 
 
 def prepare_chunks(preparer: Preparer, rows: Iterable[Row]) -> Generator[Chunk, None, None]:

@@ -5,10 +5,9 @@ import json
 import os
 import shutil
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,13 @@ import pyarrow as pa
 import xxhash
 
 from adaptgrit.atomic import digest_of, remove_folder, writing_folder
-from adaptgrit.dataset.examples import BadRow, Example, Pair
+from adaptgrit.dataset.examples import Example, Pair
 from adaptgrit.dataset.spacing import gist
+from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 6
+STORE_VERSION = 7
 
 # An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
@@ -48,55 +48,6 @@ _NUM_SAMPLED_CONVERSATIONS = 10_000
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "adaptgrit"
     return Path(os.environ.get("ADAPTGRIT_CACHE") or default).expanduser()
-
-
-@dataclass
-class Summary:
-    """Counts of a source's rows: read, bad, dropped and truncated.
-
-    `lengths` counts the sequences of each kind by their length before truncation.
-    """
-
-    num_rows: int = 0
-    num_bad_rows: int = 0
-    # Conversations that went through the chat template, as opposed to raw text.
-    num_chats: int = 0
-    # Sequences so long that only their start was tokenised.
-    num_estimated_lengths: int = 0
-    # The location, cause and remedy of the first bad row.
-    first_fault: list[str] = field(default_factory=list)
-    layouts: Counter[str] = field(default_factory=Counter)
-    dropped: Counter[str] = field(default_factory=Counter)
-    truncated: Counter[str] = field(default_factory=Counter)
-    lengths: dict[str, Counter[int]] = field(default_factory=dict)
-    # Up to two per role, which is enough to tell whether all texts share one.
-    instructions: dict[str, list[str]] = field(default_factory=dict)
-
-    def note_bad_row(self, place: str, bad_row: BadRow) -> None:
-        """Count a bad row, and keep its details if it is the first."""
-        self.num_bad_rows += 1
-        self.first_fault = self.first_fault or [place, bad_row.cause, bad_row.remedy]
-
-    def note_instruction(self, role: str, instruction: str) -> None:
-        seen = self.instructions.setdefault(role, [])
-        if len(seen) < 2 and instruction not in seen:
-            seen.append(instruction)
-
-    def add(self, other: "Summary") -> None:
-        """Add another summary's counts to this one."""
-        self.num_rows += other.num_rows
-        self.num_bad_rows += other.num_bad_rows
-        self.num_chats += other.num_chats
-        self.num_estimated_lengths += other.num_estimated_lengths
-        self.first_fault = self.first_fault or other.first_fault
-        self.layouts.update(other.layouts)
-        self.dropped.update(other.dropped)
-        self.truncated.update(other.truncated)
-        for kind, counts in other.lengths.items():
-            self.lengths.setdefault(kind, Counter()).update({int(length): n for length, n in counts.items()})
-        for role, instructions in other.instructions.items():
-            for instruction in instructions:
-                self.note_instruction(role, instruction)
 
 
 @dataclass(frozen=True)

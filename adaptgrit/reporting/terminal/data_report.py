@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from adaptgrit.dataset.report import summarise_overlap, summarise_source
+from adaptgrit.dataset.report import summarise_columns, summarise_overlap, summarise_source
 from adaptgrit.reporting.terminal.text import printable
 
 _MAX_SPAN_CHARACTERS = 240
@@ -39,6 +39,7 @@ def format_data_report(report: dict[str, Any]) -> str:
 def _source_blocks(source: dict[str, Any]) -> list[Text | Table]:
     """Return one source's summary and, if it has samples, its tables of token lengths and of samples."""
     facts = [f"{source['rows']:,} {'row gives' if source['rows'] == 1 else 'rows give'} {summarise_source(source)}."]
+    facts += summarise_columns(source["columns"])
     if source["weight"] != 1:
         facts.append(f"Weight: {source['weight']:g} passes per epoch.")
     if source["first_bad_row"]:

@@ -35,6 +35,7 @@ from adaptgrit.training.setup.base import open_base_of
 from adaptgrit.training.setup.job import Job, prepare_job, warn_of_untrained_tokens, with_trained_terminators
 from adaptgrit.training.setup.preflight import check_disk, choose_plans, plan_job
 from adaptgrit.training.setup.resuming import pick_run_dtype
+from adaptgrit.training.setup.same_examples import check_same_examples
 from adaptgrit.training.setup.sink import plan_sink
 from adaptgrit.training.setup.warm_start import WarmStart, read_warm_start
 
@@ -106,6 +107,7 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
     _check_ranks_agree(job, planner.shards, world)
     if stored:
         check_same_run(stored.manifest, manifest)
+        check_same_examples(stored.manifest, job)
         if stored.state.step > job.schedule.num_steps:
             raise InputError(f"{folder} is already at step {stored.state.step}.\nAsk for at least as many steps.")
     if job.config.objective.generates and not weights.has_head:
@@ -169,6 +171,7 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Che
         settings=job.config,
         base_fingerprint="",
         data_fingerprints=[part.fingerprint for part in job.data.train.parts],
+        example_fingerprints=[part.example_fingerprint for part in job.data.train.parts],
         has_head=weights.has_head,
         targets=targets,
         peft_targets=peft_targets(lm, [name for name in targets if spec.adapters[name].kind != "experts"]),

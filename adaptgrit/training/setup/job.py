@@ -68,7 +68,15 @@ class Job:
 
     @property
     def stop_tokens(self) -> list[str]:
-        """The tokens that training puts at the end of a reply."""
+        """The tokens that training puts at the end of a reply, or of a turn that calls tools."""
+        has_calls = any(part.store.summary.num_with_calls for part in self.data.train.parts)
+        return list(
+            dict.fromkeys(self.reply_ends + ([self.data.preparer.encoder.chat.call_terminator] if has_calls else []))
+        )
+
+    @property
+    def reply_ends(self) -> list[str]:
+        """The tokens that training puts at the end of a reply in words."""
         num_chats = sum(part.store.summary.num_chats for part in self.data.train.parts)
         num_raw = sum(len(part.store.conversations) for part in self.data.train.parts) - num_chats
         tokens = [self.data.preparer.encoder.chat.terminator] if num_chats else []
@@ -116,7 +124,7 @@ def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> 
         return job
     head = weights.files.read(weights.head_key)
     tokenizer, template = job.base.tokenizer, job.data.preparer.encoder.template
-    frozen = [token for token in job.stop_tokens if token not in job.base.added_tokens]
+    frozen = [token for token in job.reply_ends if token not in job.base.added_tokens]
     untrained = [token for token in frozen if is_untrained(head, tokenizer.convert_tokens_to_ids(token))]
     if not untrained:
         return job

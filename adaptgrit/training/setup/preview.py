@@ -9,7 +9,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.dump import dump_examples
 from adaptgrit.dataset.loading import locate_data
-from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows
+from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows, warn_of_columns
 from adaptgrit.errors import InputError
 from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.pretrained.stored_weights import StoredWeights
@@ -47,10 +47,13 @@ def _preview(config: TrainConfig, writing_dump: WriteOutput | None, track: Track
             dump_examples(path, job.data)
 
     def describe(corpus: Corpus) -> list[dict[str, Any]]:
-        return [
-            describe_source(part) | {"samples": sample_rows(part, base.tokenizer, _NUM_SAMPLES)}
+        described: list[dict[str, Any]] = [
+            describe_source(part, config.reading) | {"samples": sample_rows(part, base.tokenizer, _NUM_SAMPLES)}
             for part in corpus.parts
         ]
+        for source in described:
+            warn_of_columns(source["name"], source["columns"])
+        return described
 
     return {
         "mode": job.config.objective.mode,

@@ -1,8 +1,11 @@
 """What the fields of each layout mean."""
 
+import json
+import shutil
+
 import pytest
 
-from tests.dataset.support import assistant, chat, pair, read_examples, system, user
+from tests.dataset.support import assistant, chat, encoder_for, pair, read_examples, system, template_text, user
 
 CALL = {"type": "function", "function": {"name": "level", "arguments": {"tank": 2}}}
 SCHEMA = {"name": "level", "parameters": {"type": "object"}}
@@ -64,6 +67,52 @@ CASES = {
             ]
         },
         {"messages": [system("s"), user("ab"), assistant("c", weight=0), user("d"), assistant("e")]},
+    ),
+    "ms-swift's text, then parallel calls": (
+        {
+            "messages": [
+                user("q"),
+                assistant("Wait."),
+                *[{"role": "tool_call", "content": json.dumps(CALL["function"])}] * 2,
+            ]
+        },
+        {"messages": [user("q"), assistant("Wait.", tool_calls=[CALL, CALL])]},
+    ),
+    "LLaMA-Factory's reasoning before a call": (
+        {
+            "conversations": said(
+                ("human", "q"), ("function_call", f"<think>\nHm.\n</think>\n{json.dumps(CALL['function'])}")
+            )
+        },
+        {"messages": [user("q"), assistant("", reasoning_content="Hm.", tool_calls=[CALL])]},
+    ),
+    "LLaMA-Factory's parts": (
+        {
+            "messages": [
+                user([{"type": "text", "value": "q"}]) | {"loss_weight": 0.0},
+                assistant(
+                    [
+                        {"type": "reasoning", "value": "Hm."},
+                        {"type": "text", "value": "a"},
+                        {"type": "tool_call", "value": json.dumps(CALL["function"])},
+                    ],
+                    loss_weight=1.0,
+                ),
+            ]
+        },
+        {"messages": [user("q"), assistant("a", reasoning_content="Hm.", tool_calls=[CALL])]},
+    ),
+    "ms-swift's exchanges": (
+        {"system": "s", "conversation": [{"human": "a", "assistant": "b"}, {"human": "c", "assistant": "d"}]},
+        {"messages": [system("s"), *chat(*"abcd")["messages"]]},
+    ),
+    "variables for the template": (
+        chat("q", "a") | {"chat_template_kwargs": '{"enable_thinking": false}'},
+        chat("q", "a") | {"chat_template_kwargs": {"enable_thinking": False}},
+    ),
+    "a symmetric prompt": (
+        pair("q", "p", "n") | {"prompt": "i", "type": "symmetric_sts"},
+        pair(["i", "q"], ["i", "p"], ["i", "n"]),
     ),
     "TRL replies in the prompt are context": (
         {"prompt": chat("a", "b", "c")["messages"], "completion": [assistant("d")]},
@@ -133,3 +182,10 @@ def test_own_columns_leave_other_sources_alone(dump, refused, write):
     ]
     path = write("rows.jsonl", [chat("q", "a")])
     assert "no source has all the columns of --dataset_field ask tell" in refused(path, dataset_field=["ask", "tell"])
+
+
+def test_the_token_that_ends_a_call_stops_the_model_too(preview, weightless, tmp_path):
+    model = shutil.copytree(weightless, tmp_path / "model")
+    encoder_for(template_text("gptoss"))[0].save_pretrained(model)
+    for row, stops in ((chat("q", "a"), ["<|return|>"]), (TOOL_CHAT | {"tools": []}, ["<|return|>", "<|call|>"])):
+        assert preview([row], model=model, chat_template="gptoss")["stop_tokens"] == stops

@@ -1,0 +1,211 @@
+"""Parses grounded rows: a question, its context and an answer. One gives a retrieval pair and a conversation."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from adaptgrit.dataset.answer_prompt import AnswerPrompt
+from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example, Pair, Text
+from adaptgrit.dataset.layouts.conversations import build_exchange
+from adaptgrit.dataset.layouts.fields import (
+    Fields,
+    as_boolean,
+    as_list,
+    is_blank,
+    is_empty,
+    optional_text,
+    parse_if_string,
+    parse_structured_cell,
+    required_text,
+)
+from adaptgrit.dataset.layouts.generic_questions import is_generic
+from adaptgrit.dataset.layouts.labels import LABELS, as_verdict
+from adaptgrit.dataset.layouts.pairs import read_negatives, text_of_object
+
+# Each in order of precedence.
+QUESTIONS = ("question", "query", "instruction", "user_input", "input")
+_ALL_POSITIVE = ("positive_ctxs", "reference_contexts", "gold_passages")
+# These may hold a file's name or an id instead.
+_MAY_BE_CONTEXTS = ("passage", "passages", "paragraph", "paragraphs", "document", "documents", "evidence", "support")
+CONTEXTS = ("context", "contexts", *_ALL_POSITIVE, "retrieved_contexts", "ctxs", *_MAY_BE_CONTEXTS)
+ANSWERS = ("answer", "answers", "response", "output", "long_answer", "correct_answer", "ground_truth", "reference")
+
+NO_ANSWER = "The passages do not answer the question."
+_UNANSWERABLE = re.compile(
+    r"\W*(unanswerable|cannotanswer|no[ _]?answer( present)?|not answerable|n/a|unknown)\W*$"
+    r"|\W*((i'm )?sorry, (but )?)?(i (don['\u2019]t|do not) know|(i |it )?(cannot|can['\u2019]t) (be )?answer"
+    r"|the (\w+ )?(context|passage|text|document)s? (does not|do not|doesn['\u2019]t) "
+    r"(answer|say|contain|mention|provide|specify))",
+    re.IGNORECASE,
+)
+# Such an answer occurs in passages that have nothing to do with the question.
+_NO_EVIDENCE = ("yes", "no", "true", "false", "maybe")
+_MAX_EVIDENCE_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class _Context:
+    """A passage of the row, and whether the row marks it as relevant, if it says."""
+
+    text: Text
+    is_relevant: bool | None = None
+
+
+def find_columns(row: Mapping[str, Any]) -> tuple[str | None, ...]:
+    """Return the names of the question's, the context's and the answer's column, with None for any that is absent."""
+    contexts = [name for name in CONTEXTS if name in row and not (name in _MAY_BE_CONTEXTS and _is_name(row[name]))]
+    contexts.sort(key=lambda name: is_empty(row[name]))
+    return tuple(next((name for name in kind if name in row), None) for kind in (QUESTIONS, contexts, ANSWERS))
+
+
+def _is_name(value: Any) -> bool:
+    """Return whether the value, or the first of a list, is a number or one word of ASCII, as an id or an address is."""
+    first = next(iter(as_list(value) or ()), value)
+    return isinstance(first, int | float) or (isinstance(first, str) and bool(re.fullmatch(r"[!-~]+", first)))
+
+
+def read_grounded(fields: Fields, question: str, context: str | None, answer: str | None, mode: str) -> list[Example]:
+    """Return the row's pair and its conversation, as far as the row has them and `mode` wants them."""
+    asked = _read_question(fields, question)
+    contexts = _read_contexts(fields, context) if context else []
+    answers, start = _read_answers(fields, answer, "unanswerability only" if mode == "embedding" else "reply")
+    is_unanswerable = _is_marked_unanswerable(fields) or bool(
+        answer and (not answers or _UNANSWERABLE.match(answers[0]))
+    )
+    if not contexts and not answers:
+        raise BadRow("the row has neither a context nor an answer", "Give it one or both")
+    examples: list[Example] = []
+    if mode != "generative":
+        found = _make_pair(fields, asked, contexts, answers, start, is_unanswerable)
+        if isinstance(found, Pair):
+            examples.append(found)
+        else:
+            if mode == "embedding" or not answer:
+                raise DroppedRow(found)
+            fields.context.notes.append(f"for SFT only ({found})")
+    elif not answer:
+        raise DroppedRow("not used by --mode generative")
+    if answer and mode != "embedding":
+        examples.append(_make_conversation(fields, asked, contexts, answers[0] if answers else NO_ANSWER))
+    return examples
+
+
+def _make_conversation(fields: Fields, question: str, contexts: list[_Context], reply: str) -> Conversation:
+    prompt = AnswerPrompt().fill(question, [each.text.text for each in contexts]) if contexts else question
+    return build_exchange(fields, prompt, reply, has_history=True)
+
+
+def _make_pair(
+    fields: Fields, question: str, contexts: list[_Context], answers: list[str], start: int, is_unanswerable: bool
+) -> Pair | str:
+    """Return the pair, or the reason why no context is known to be the one that the question should find."""
+    if not contexts:
+        return "no context"
+    if is_unanswerable:
+        return "unanswerable"
+    if fields.context.hints.is_generic or is_generic(question, [each.text.text for each in contexts]):
+        return "a generic instruction"
+    ends = [_find_evidence(each.text.text, answers, start if len(contexts) == 1 else 0) for each in contexts]
+    if any(each.is_relevant is not None for each in contexts):
+        chosen, rule = [bool(each.is_relevant) for each in contexts], "those that the row marks"
+        if not any(chosen):
+            return "no context is marked as relevant"
+    elif len(contexts) == 1:
+        chosen, rule = [True], ""
+    else:
+        chosen, rule = [end is not None for end in ends], "those that hold the answer"
+        if not any(chosen):
+            return "none of several contexts is marked, or holds the answer"
+    if len(contexts) > 1:
+        fields.context.notes.append(f"with several contexts, whose positives are {rule}")
+    positives = [(each.text, end) for each, end, is_chosen in zip(contexts, ends, chosen, strict=True) if is_chosen]
+    negatives = (*(each.text for each in contexts if each.is_relevant is False), *read_negatives(fields))
+    texts, evidence = zip(*positives, strict=True)
+    return Pair(Text(question), texts, negatives, evidence=evidence)
+
+
+def _find_evidence(text: str, answers: list[str], start: int) -> int | None:
+    """Return where an answer ends in the text, looking from `start` first, or None if none is quoted there."""
+    for answer in answers:
+        words = answer.strip().rstrip(".").split()
+        if not words or len(answer) > _MAX_EVIDENCE_CHARACTERS or " ".join(words).casefold() in _NO_EVIDENCE:
+            continue
+        quote = re.compile(r"(?<![a-z\d])" + r"\s+".join(map(re.escape, words)) + r"(?![a-z\d])", re.IGNORECASE)
+        if found := quote.search(text, start) or quote.search(text):
+            return found.end()
+    return None
+
+
+def _read_question(fields: Fields, column: str) -> str:
+    """Return the question. As in Alpaca, an "input" beside an "instruction" is part of it."""
+    columns = [column, "input"] if column == "instruction" else [column]
+    parts = [optional_text(fields.use("question", name), f'"{name}"') for name in columns]
+    return required_text("\n\n".join(part for part in parts if part.strip()), f'"{column}"')
+
+
+def _read_contexts(fields: Fields, column: str) -> list[_Context]:
+    """Parse one passage, a list of them, or an object of equally long lists, as MS MARCO and HotpotQA have."""
+    value, what = parse_structured_cell(fields.use("context", column)), f'a passage in "{column}"'
+    if isinstance(value, Mapping) and value and all(as_list(item) is not None for item in value.values()):
+        lists = {key: as_list(item) or [] for key, item in value.items()}
+        if len({*map(len, lists.values())}) > 1:
+            raise BadRow(f'the lists in "{column}" differ in length', "Make it a list of passages")
+        value = [dict(zip(lists, items, strict=True)) for items in zip(*lists.values(), strict=True)]
+    supporting, contexts = _read_supporting_titles(fields), []
+    for item in [value] if (items := as_list(value)) is None else items:
+        if (titled := as_list(item)) and len(titled) == 2:
+            item = {"title": titled[0], "text": titled[1]}
+        if isinstance(item, Mapping):
+            passage = fields.opener(column)(item, what)
+            mark = next((name for name in LABELS if as_verdict(passage.get(name)) is not None), None)
+            is_relevant = as_verdict(passage.use("label", mark)) if mark else None
+            if supporting:
+                is_relevant = passage.get("title") in supporting
+            contexts.append(_Context(text_of_object(passage, what), is_relevant))
+        elif not is_blank(item):
+            contexts.append(_Context(Text(required_text(item, what))))
+    return [_Context(each.text, True) for each in contexts] if column in _ALL_POSITIVE else contexts
+
+
+def _read_supporting_titles(fields: Fields) -> list[Any]:
+    """Return the titles in HotpotQA's "supporting_facts", which has a list of them or [title, sentence] pairs."""
+    facts = parse_if_string(fields.get("supporting_facts"))
+    if isinstance(facts, Mapping):
+        titles = as_list(facts.get("title")) or []
+    else:
+        titles = [pair[0] for pair in map(as_list, as_list(facts) or []) if pair]
+    if titles:
+        fields.use("label", "supporting_facts")
+    return titles
+
+
+def _read_answers(fields: Fields, column: str | None, use: str) -> tuple[list[str], int]:
+    """Return the accepted answers, of which the first is trained, and where SQuAD says that it starts."""
+    if column is None:
+        return [], 0
+    value, what = fields.use(use, column), f'"{column}"'
+    # An "answer" in a table may well be JSON itself.
+    value = parse_if_string(value) if column == "answers" else value
+    answers, starts = [], []
+    for item in _as_items(value):
+        if isinstance(item, Mapping):
+            answer = fields.opener(column)(item, what)
+            if not answer.keys() & {"text", "value"}:
+                raise BadRow(f'{what} is an object with no "text"', "Make it text")
+            starts += _as_items(answer.use("evidence", "answer_start"))
+            answers += _as_items(answer.use(use, "text", "value")) + _as_items(answer.use("evidence", "aliases"))
+        else:
+            answers.append(item)
+    texts = [text for answer in answers if (text := optional_text(answer, what)).strip()]
+    return texts, int(start) if (start := str(starts[0])[:9] if starts else "").isdecimal() else 0
+
+
+def _as_items(value: Any) -> list[Any]:
+    return [] if is_empty(value) else [value] if (items := as_list(value)) is None else items
+
+
+def _is_marked_unanswerable(fields: Fields) -> bool:
+    marks = {"is_impossible": True, "unanswerable": True, "answerable": False, "is_answerable": False}
+    present = [name for name in marks if as_boolean(fields.get(name)) is not None]
+    return any([as_boolean(fields.use("unanswerability", name)) == marks[name] for name in present])  # noqa: C419
