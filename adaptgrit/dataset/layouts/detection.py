@@ -1,7 +1,7 @@
 """Chooses a row's layout from its field names."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
@@ -40,7 +40,7 @@ def _exchange_layout(name: str, prompt: str, response: str, context: str | None 
 
 
 def _read_exchange(fields: Fields, prompt: str, response: str, context: str | None) -> list[Example]:
-    if context:
+    if context or isinstance(fields[response], list | Mapping):
         return grounded.read_grounded(fields, prompt, context, response, "generative")
     conversation = conversations.read_exchange(fields, prompt, response)
     refusals.refuse_rejected_reply(fields)
@@ -126,8 +126,8 @@ class LayoutReader:
                 outcomes.append(reason)
                 continue
             outcomes += [self._finish(each, fields) for each in (found if isinstance(found, list) else [found])]
-        if len(layouts) > 1 and (non_matches := [each for each in outcomes if isinstance(each, labels.NonMatch)]):
-            # The text that does not match the query is no reply to it either.
+        if non_matches := [each for each in outcomes if isinstance(each, labels.NonMatch)]:
+            # A text that does not match the query is no reply to it, and no ground for one.
             return fields.context, [*non_matches]
         return fields.context, outcomes
 
@@ -177,6 +177,7 @@ class LayoutReader:
         # A table that holds rows of several layouts has every layout's columns in every row.
         filled = [layout for layout in known if not any(is_blank(fields[name]) for name in layout.columns)]
         if all(layout.name == "Alpaca" for layout in filled) and (found := self._grounded_layout(fields, bool(known))):
+            refusals.refuse_preferences(fields, may_be_retrieval=not grounded.find_columns(fields)[2])
             return [found]
         if known:
             others = [name for layout in known for name in layout.columns]
@@ -192,7 +193,12 @@ class LayoutReader:
         if self.text_field == "text" and fields.first("messages", "conversations", "completion") is not None:
             mapped = [layout for layout in mapped if layout.name != TEXT_FIELD]
         taken = {column for layout in mapped for column in layout.columns}
-        context = next((name for name in ("context", "contexts") if fields.is_unread(name) and name not in taken), None)
+        named = [name for name in ("context", "contexts") if fields.is_unread(name)]
+        context = next(
+            (name for name in named if name not in taken and grounded.may_be_context(name, fields[name])), None
+        )
+        if any(name in taken.difference(map(plain_name, self.dataset_field)) for name in named) and len(mapped) > 1:
+            fields.context.notes.append(f"answered without the context, which goes to {RETRIEVAL_FIELD} alone")
         return [
             _exchange_layout(DATASET_FIELD, layout.columns[0], layout.columns[1], context)
             if context and layout.name == DATASET_FIELD
@@ -249,5 +255,6 @@ class LayoutReader:
         if "text" in fields and _PARTNERS_OF_TEXT.isdisjoint(fields):
             return _TEXT
         if last := self._matching(_LAST_LAYOUTS, fields):
+            refusals.refuse_preferences(fields, may_be_retrieval=False)
             return last[0]
         raise refusals.unknown_columns(fields, [layout.columns for layout in (*self._flag_layouts, *LAYOUTS)])

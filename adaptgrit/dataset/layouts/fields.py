@@ -161,7 +161,15 @@ def _evaluate_printed(text: str) -> Any:
     # NumPy prints no commas, and Python would read ['a' 'b'] as one text.
     source = _PRINTED_ITEM.sub(lambda item: f"{item[1]}, " if item[2] else item[1], text.strip())
     with warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(source)
+        return ast.literal_eval(_WithoutArrays().visit(ast.parse(source, mode="eval")))
+
+
+class _WithoutArrays(ast.NodeTransformer):
+    """Replaces `array([...], dtype=...)`, as pandas prints a list within an object, with its list."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
 
 
 def parse_list_cell(value: Any) -> Any:

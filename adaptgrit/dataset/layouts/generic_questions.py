@@ -9,7 +9,7 @@ _TEXTS = (
 )
 _TASKS = (
     "summarise summarize translate rewrite rephrase paraphrase simplify shorten condense proofread correct continue "
-    "extract classify tldr tl"
+    "extract classify fix edit improve analyse analyze tldr tl"
 )
 _GRAMMAR = (
     "a an the this that these those it its they them their he she his her i me my we our you your s is are was were be "
@@ -21,7 +21,8 @@ _REQUESTS = (
     "give tell write provide list make create generate describe explain identify find state say show read answer "
     "discuss mentioned discussed described said talk talking happened happen mean main key important short brief "
     "briefly concise simple own plain point idea topic theme fact detail takeaway gist overview title headline word "
-    "bullet term name question dr"
+    "bullet term name question dr grammar spelling error mistake sentiment tone style author writer trying language "
+    "english french german spanish chinese japanese"
 )
 # Words that name no subject.
 _EMPTY_WORDS = frozenset(f"{_TEXTS} {_TASKS} {_GRAMMAR} {_REQUESTS}".split())
@@ -30,7 +31,7 @@ _POINTS_AT_TEXT = re.compile(
     rf"|^\W*(please )?({'|'.join(_TASKS.split())})\b"
 )
 # Words count as the same if they begin alike for this many letters, which stands in for stemming.
-_STEM_LENGTH = 4
+_STEM_LENGTH = 5
 # A longer question has a subject of its own.
 _MAX_CHARACTERS = 1000
 
@@ -46,5 +47,7 @@ def is_generic(question: str, contexts: Sequence[str]) -> bool:
     subjects = [word for word in words if _EMPTY_WORDS.isdisjoint((word, word.removesuffix("s")))]
     if not (all(map(str.isdigit, subjects)) or _POINTS_AT_TEXT.search(question)):
         return False
-    stems = "|".join(rf"{word}\b" if word.isdigit() else re.escape(word[:_STEM_LENGTH]) for word in subjects)
+    stems = "|".join(
+        rf"{word}\b" if word.isdigit() else re.escape(word.removesuffix("s")[:_STEM_LENGTH]) for word in subjects
+    )
     return not (stems and any(re.search(rf"(?<!\w)({stems})", context, re.IGNORECASE) for context in contexts))

@@ -1,7 +1,7 @@
 """Parses grounded rows: a question, its context and an answer. One gives a retrieval pair and a conversation."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,21 @@ from adaptgrit.dataset.layouts.fields import (
     is_empty,
     optional_text,
     parse_if_string,
+    parse_list_cell,
     parse_structured_cell,
     required_text,
 )
 from adaptgrit.dataset.layouts.generic_questions import is_generic
-from adaptgrit.dataset.layouts.labels import LABELS, as_verdict
-from adaptgrit.dataset.layouts.pairs import read_negatives, text_of_object
+from adaptgrit.dataset.layouts.labels import read_passage_verdicts, read_row_verdicts
+from adaptgrit.dataset.layouts.pairs import PASSAGE_TEXTS, read_negatives, text_of_object
+from adaptgrit.dataset.layouts.refusals import refuse_rejected_reply
+from adaptgrit.dataset.rows import plain_name
 
 # Each in order of precedence.
 QUESTIONS = ("question", "query", "instruction", "user_input", "input")
 _ALL_POSITIVE = ("positive_ctxs", "reference_contexts", "gold_passages")
+# One word of ASCII, or a file's name.
+_NAME = re.compile(r"[!-~]+|[^\n]{1,200}\.(pdf|docx?|txt|md|html?|pptx?|xlsx?|csv|json)", re.IGNORECASE)
 # These may hold a file's name or an id instead.
 _MAY_BE_CONTEXTS = ("passage", "passages", "paragraph", "paragraphs", "document", "documents", "evidence", "support")
 CONTEXTS = ("context", "contexts", *_ALL_POSITIVE, "retrieved_contexts", "ctxs", *_MAY_BE_CONTEXTS)
@@ -54,40 +59,49 @@ class _Context:
 
 def find_columns(row: Mapping[str, Any]) -> tuple[str | None, ...]:
     """Return the names of the question's, the context's and the answer's column, with None for any that is absent."""
-    contexts = [name for name in CONTEXTS if name in row and not (name in _MAY_BE_CONTEXTS and _is_name(row[name]))]
+    contexts = [name for name in CONTEXTS if name in row and may_be_context(name, row[name])]
     contexts.sort(key=lambda name: is_empty(row[name]))
     return tuple(next((name for name in kind if name in row), None) for kind in (QUESTIONS, contexts, ANSWERS))
 
 
-def _is_name(value: Any) -> bool:
-    """Return whether the value, or the first of a list, is a number or one word of ASCII, as an id or an address is."""
+def may_be_context(column: str, value: Any) -> bool:
+    """Return False for an object with no text, and for what is more likely the name or the id of a document."""
     first = next(iter(as_list(value) or ()), value)
-    return isinstance(first, int | float) or (isinstance(first, str) and bool(re.fullmatch(r"[!-~]+", first)))
+    if isinstance(first, Mapping):
+        return any(plain_name(key) in PASSAGE_TEXTS for key in first)
+    is_name = isinstance(first, int | float) or (isinstance(first, str) and _NAME.fullmatch(first))
+    return not (is_name and column in _MAY_BE_CONTEXTS)
 
 
 def read_grounded(fields: Fields, question: str, context: str | None, answer: str | None, mode: str) -> list[Example]:
     """Return the row's pair and its conversation, as far as the row has them and `mode` wants them."""
     asked = _read_question(fields, question)
-    contexts = _read_contexts(fields, context) if context else []
+    contexts = _read_contexts(fields, context, reads_labels=mode != "generative") if context else []
     answers, start = _read_answers(fields, answer, "unanswerability only" if mode == "embedding" else "reply")
-    is_unanswerable = _is_marked_unanswerable(fields) or bool(
-        answer and (not answers or _UNANSWERABLE.match(answers[0]))
-    )
     if not contexts and not answers:
         raise BadRow("the row has neither a context nor an answer", "Give it one or both")
+    is_refusal = bool(answers and _UNANSWERABLE.match(answers[0]))
+    is_marked = _is_marked_unanswerable(fields)
+    if not (answers or is_marked) and (context in _ALL_POSITIVE or any(each.is_relevant for each in contexts)):
+        # The answer is in the passage that the row vouches for, and nobody has written it down.
+        answer = None
+    is_unanswerable = is_marked or is_refusal or bool(answer and not answers)
     examples: list[Example] = []
     if mode != "generative":
         found = _make_pair(fields, asked, contexts, answers, start, is_unanswerable)
         if isinstance(found, Pair):
             examples.append(found)
+        elif mode == "embedding" or not answer:
+            raise DroppedRow(found)
         else:
-            if mode == "embedding" or not answer:
-                raise DroppedRow(found)
             fields.context.notes.append(f"for SFT only ({found})")
     elif not answer:
         raise DroppedRow("not used by --mode generative")
     if answer and mode != "embedding":
-        examples.append(_make_conversation(fields, asked, contexts, answers[0] if answers else NO_ANSWER))
+        if not examples and not is_unanswerable:
+            refuse_rejected_reply(fields)
+        reply = NO_ANSWER if is_unanswerable and not is_refusal else answers[0]
+        examples.append(_make_conversation(fields, asked, contexts, reply))
     return examples
 
 
@@ -144,28 +158,38 @@ def _read_question(fields: Fields, column: str) -> str:
     return required_text("\n\n".join(part for part in parts if part.strip()), f'"{column}"')
 
 
-def _read_contexts(fields: Fields, column: str) -> list[_Context]:
-    """Parse one passage, a list of them, or an object of equally long lists, as MS MARCO and HotpotQA have."""
-    value, what = parse_structured_cell(fields.use("context", column)), f'a passage in "{column}"'
-    if isinstance(value, Mapping) and value and all(as_list(item) is not None for item in value.values()):
-        lists = {key: as_list(item) or [] for key, item in value.items()}
-        if len({*map(len, lists.values())}) > 1:
-            raise BadRow(f'the lists in "{column}" differ in length', "Make it a list of passages")
-        value = [dict(zip(lists, items, strict=True)) for items in zip(*lists.values(), strict=True)]
-    supporting, contexts = _read_supporting_titles(fields), []
-    for item in [value] if (items := as_list(value)) is None else items:
+def _read_contexts(fields: Fields, column: str, reads_labels: bool) -> list[_Context]:
+    """Parse one passage or a list of them, each with what the row says of its relevance."""
+    what, objects = f'a passage in "{column}"', []
+    for item in _list_contexts(fields, column):
         if (titled := as_list(item)) and len(titled) == 2:
             item = {"title": titled[0], "text": titled[1]}
-        if isinstance(item, Mapping):
-            passage = fields.opener(column)(item, what)
-            mark = next((name for name in LABELS if as_verdict(passage.get(name)) is not None), None)
-            is_relevant = as_verdict(passage.use("label", mark)) if mark else None
-            if supporting:
-                is_relevant = passage.get("title") in supporting
-            contexts.append(_Context(text_of_object(passage, what), is_relevant))
-        elif not is_blank(item):
-            contexts.append(_Context(Text(required_text(item, what))))
-    return [_Context(each.text, True) for each in contexts] if column in _ALL_POSITIVE else contexts
+        if not is_blank(item):
+            # A bare text has no keys of its own to report.
+            objects.append(
+                fields.opener(column)(item, what) if isinstance(item, Mapping) else Fields({"text": item}, what)
+            )
+    marks: Sequence[bool | None] = [None] * len(objects)
+    if reads_labels:
+        if column in _ALL_POSITIVE:
+            marks = [True] * len(objects)
+        elif supporting := _read_supporting_titles(fields):
+            marks = [passage.get("title") in supporting for passage in objects]
+        else:
+            by_row = read_row_verdicts(fields, len(objects), lists_only=True) if len(objects) > 1 else None
+            marks = by_row or read_passage_verdicts(objects)
+    return [_Context(text_of_object(passage, what), mark) for passage, mark in zip(objects, marks, strict=True)]
+
+
+def _list_contexts(fields: Fields, column: str) -> list[Any]:
+    """Return the column's items. An object of lists, as MS MARCO and HotpotQA have, gives an object for each text."""
+    value = parse_structured_cell(fields.use("context", column))
+    if not (isinstance(value, Mapping) and all(as_list(item) is not None for item in value.values())):
+        return _as_items(value)
+    table = fields.opener(column)(value, f'"{column}"')
+    count = len(as_list(table.first(*PASSAGE_TEXTS)) or ())
+    lists = {key: _as_items(table.use("context", key)) for key in table if len(_as_items(table[key])) == count}
+    return [dict(zip(lists, items, strict=True)) for items in zip(*lists.values(), strict=True)]
 
 
 def _read_supporting_titles(fields: Fields) -> list[Any]:
@@ -186,7 +210,9 @@ def _read_answers(fields: Fields, column: str | None, use: str) -> tuple[list[st
         return [], 0
     value, what = fields.use(use, column), f'"{column}"'
     # An "answer" in a table may well be JSON itself.
-    value = parse_if_string(value) if column == "answers" else value
+    value = parse_if_string(value) if column == "answers" else parse_list_cell(value)
+    if column == "answers" and isinstance(value, str) and value.lstrip().startswith("{"):
+        raise BadRow(f"{what} begins like an object, and cannot be read as one", "Write it as JSON")
     answers, starts = [], []
     for item in _as_items(value):
         if isinstance(item, Mapping):

@@ -34,13 +34,13 @@ _ROLES = {
 # The keys of an object that holds a whole exchange, as ms-swift's and XTuner's do.
 _EXCHANGE_KEYS = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 # Each key that switches a turn's loss on or off, with the value that means on.
-_LOSS_MARKS = {
+_LOSS_MARKS: dict[str, bool | None] = {
     **dict.fromkeys(("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
     **dict.fromkeys(("train", "training", "trainable", "learn", "train_on", "compute_loss"), True),
     "masked": False,
+    # A mask of part of a turn, or one that trainers read in opposite ways.
+    **dict.fromkeys(("mask", "train_detail", "train_details", "training_details")),
 }
-# A mask of part of a turn, or one that trainers read in opposite ways.
-_UNREADABLE_MARKS = ("mask", "train_detail", "train_details", "training_details")
 _REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -75,14 +75,15 @@ def parse_messages(value: Any, column: str, opener: Opener = Fields) -> list[Mes
     return messages
 
 
-def is_trained(fields: Fields, what: str, marks: Mapping[str, bool] = _LOSS_MARKS) -> bool:
+def is_trained(fields: Fields, what: str, marks: Mapping[str, bool | None] = _LOSS_MARKS) -> bool:
     """Return whether no mark switches this turn's loss off. Raise BadRow for a mark that is neither on nor off."""
     answer = True
-    for key in filter(fields.is_unread, (*marks, *_UNREADABLE_MARKS)):
-        if key not in marks or (value := as_boolean(fields[key])) is None:
+    for key in filter(fields.is_unread, marks):
+        if marks[key] is None or (value := as_boolean(fields[key])) is None:
+            how = 'Write "weight": 1 in its place' if marks[key] is None else "Use 1"
             raise BadRow(
-                f"{what} has the {key} {quoted(fields[key])}, and a reply is trained either whole or not at all",
-                f"Use 1 to train on a reply or 0 to keep it as context, or pass {ignoring(fields.name_of(key))}",
+                f"{what} has the {key} {quoted(fields[key])}, which does not say whether all of a reply is trained",
+                f"{how} to train on a reply or 0 to keep it as context, or pass {ignoring(fields.name_of(key))}",
             )
         fields.use("loss mark", key)
         answer &= value == marks[key]
@@ -120,7 +121,7 @@ def _parse_message(fields: Fields, what: str) -> Message:
         required_text(message["content"], f"the content of {what}")
     # Only replies are trained, so a mark that says so is honoured, and one that asks for more is named as ignored.
     for key in filter(fields.is_unread, _LOSS_MARKS):
-        if as_boolean(fields[key]) == (not _LOSS_MARKS[key]):
+        if {as_boolean(fields[key]), _LOSS_MARKS[key]} == {True, False}:
             fields.use("loss mark", key)
     return message
 

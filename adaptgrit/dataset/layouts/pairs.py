@@ -19,23 +19,40 @@ from adaptgrit.dataset.layouts.fields import (
     quoted,
     required_text,
 )
+from adaptgrit.dataset.layouts.labels import keep_matches, read_passage_verdicts
 from adaptgrit.dataset.layouts.messages import parse_messages
 from adaptgrit.dataset.rows import plain_name
 
 NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages|negative_ctxs)(?:_?(\d+))?")
-_PASSAGE_TEXTS = ("text", "contents", "content", "passage_text", "paragraph_text", "page_content", "sentences")
+PASSAGE_TEXTS = (
+    "text",
+    "contents",
+    "content",
+    "contexts",
+    "passage_text",
+    "paragraph_text",
+    "page_content",
+    "sentences",
+)
 # Scores are stored in fp32.
 _LARGEST_SCORE = 1e37
 
 
 def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str] | None = None) -> Pair:
     """Parse the named columns as a pair. See `read_negatives` for `negatives`."""
+    objects: list[Fields] = []
+
+    def open_positive(value: Any, what: str) -> Fields:
+        objects.append(fields.opener(positive)(value, what))
+        return objects[-1]
+
     pair = Pair(
         parse_text(parse_list_cell(fields.use("query", query)), f'"{query}"', fields.opener(query)),
-        parse_passages(fields.use("positive", positive), positive, fields.opener(positive)),
+        parse_passages(fields.use("positive", positive), positive, open_positive),
         read_negatives(fields, negatives),
     )
-    return _with_positives(pair, positive)
+    verdicts = read_passage_verdicts(objects) if len(objects) == len(pair.positives) else []
+    return keep_matches(_with_positives(pair, positive), verdicts, fields)
 
 
 def read_negatives(fields: Fields, columns: Sequence[str] | None = None) -> tuple[Text, ...]:
@@ -148,7 +165,7 @@ def parse_text(value: Any, what: str, opener: Opener = Fields) -> Text:
 
 def text_of_object(fields: Fields, what: str) -> Text:
     """Return a passage's text after its title. The text may be a list of sentences, as HotpotQA's is."""
-    body = fields.use("text", *_PASSAGE_TEXTS)
+    body = fields.use("text", *PASSAGE_TEXTS)
     if (sentences := as_list(body)) is not None:
         body = " ".join(optional_text(sentence, what).strip() for sentence in sentences)
     parts = [optional_text(fields.use("title", "title"), what), optional_text(body, what)]

@@ -7,7 +7,7 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.layouts.context import ignoring, is_harmless
 from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank, quoted
 from adaptgrit.dataset.layouts.labels import LABELS, SCORES, as_verdict
-from adaptgrit.dataset.rows import Number
+from adaptgrit.dataset.rows import Cell, Number
 
 DATASET_FIELD = "--dataset_field"
 RETRIEVAL_FIELD = "--retrieval_field"
@@ -34,11 +34,11 @@ def refuse_preferences(fields: Fields, may_be_retrieval: bool) -> None:
         or (
             not may_be_retrieval
             and str(label).strip().isalpha()
-            and fields.first("messages", "conversations", "output") is not None
+            and fields.first("messages", "conversations", "conversation", "output", "response") is not None
         )
     )
     rejected = () if may_be_retrieval else ("rejected_response", "rejected_messages")
-    column = "label" if is_labelled else next(filter(fields.is_unread, ("chosen", *rejected)), None)
+    column = "label" if is_labelled else next(filter(fields.is_unread, ("chosen", "kto_tag", *rejected)), None)
     if column:
         remedy = 'Keep the good replies only, as "messages" or as "prompt" and "completion"'
         if column in rejected:
@@ -76,14 +76,18 @@ def unknown_columns(fields: Fields, layouts: Iterable[Sequence[str]]) -> BadRow:
         if isinstance(value, str) and not isinstance(value, Number) and value.strip()
         if name and name not in LABELS + SCORES
     ]
-    telling = [name for name in texts if not is_harmless(name)]
-    texts = telling if len(telling) > 1 or len(texts) < 2 else texts
+    # The texts of an example are most likely the row's longest, and the query comes first.
+    longest = sorted(texts, key=lambda name: (not is_harmless(name), len(fields[name])))[-2:]
+    texts = [name for name in texts if name in longest]
     remedy = 'Use "query" and "pos", or "messages"'
     if len(texts) > 1:
         remedy = f"{_name_columns(*texts[:2])}, if those are the right columns"
     elif texts:
         remedy += f", or pass {shlex.join([TEXT_FIELD, texts[0]])} to train on it as raw text"
-    return BadRow(f"the columns ({_list_names(fields)}) match no known layout{_near_miss(fields, layouts)}", remedy)
+    hint = _near_miss(fields, layouts)
+    if not hint and any(isinstance(value, Cell) for value in fields.values()):
+        hint = " (if those are values, and the file has no header, it needs --column_names)"
+    return BadRow(f"the columns ({_list_names(fields)}) match no known layout{hint}", remedy)
 
 
 def _list_names(fields: Fields) -> str:

@@ -1,5 +1,6 @@
 """Handles text files whose first line is no header: it names the fault, or applies --column_names."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from adaptgrit.errors import InputError
 _DELIMITERS = "\t,;|"
 # A column's name is short, and is neither a sentence nor a number.
 _MAY_BE_NAME = re.compile(r"(?![\d.,-]+$)(\S{0,40}( \S{1,20}){0,2})(?<![.?!])")
-_USUAL_NAMES = ("query", "positive", "negative")
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
@@ -19,27 +19,39 @@ def split_line(line: str, delimiter: str) -> list[str]:
     ]
 
 
-def check_has_header(lines: Sequence[str], header: int, delimiter: str, name: str, is_named_table: bool) -> None:
-    """Raise InputError unless line number `header` looks like column names. No layout has recognised it."""
-    if not lines or all(map(_MAY_BE_NAME.fullmatch, split_line(lines[header][:10_000], delimiter))):
+def may_be_header(cells: Sequence[str]) -> bool:
+    return all(map(_MAY_BE_NAME.fullmatch, cells))
+
+
+def check_has_header(lines: Sequence[str], header: Sequence[str], name: str, is_named_table: bool) -> None:
+    """Raise InputError unless `header`, which no layout has recognised, looks like the names of columns."""
+    if not lines or (may_be_header(header) and (is_named_table or len(header) > 1)):
         return
     filled = [line[:10_000] for line in lines if line.strip()]
     widths = {
         each: {len(split_line(line, each)) for line in filled} for each in (_DELIMITERS if is_named_table else "\t")
     }
-    width = next((max(found) for found in widths.values() if len(found) == 1 and max(found) > 1), 1)
-    if width == 1:
+    delimiter = next((each for each, found in widths.items() if len(found) == 1 and max(found) > 1), None)
+    if delimiter is None:
         raise InputError(
             f"{name} is a document, or a list of texts with no header.\n"
             "To train on each of its lines as raw text, pass --column_names text."
         )
-    names = [*_USUAL_NAMES[:width], *(f"negative_{number}" for number in range(2, width - 1))]
-    if width > 2 and all(re.fullmatch(r"-?[\d.,]+", split_line(line, delimiter)[-1]) for line in filled):
-        names[-1] = "label"
+    names = _suggest_names([split_line(line, delimiter) for line in filled])
     raise InputError(
-        f"{name} begins with values rather than a header, and so has no header to name its columns.\n"
-        f"Add one, or name them in their order, as in {shlex.join(['--column_names', *names])}."
+        f"{name} begins with values rather than a header, unless its columns have names like sentences.\n"
+        f"Give it a header of short names, or name its columns, as in {shlex.join(['--column_names', *names])}."
     )
+
+
+def _suggest_names(rows: list[list[str]]) -> list[str]:
+    """Return names for the columns: the texts are a query and its passages, and the last number is their label."""
+    is_number = [all(re.fullmatch(r"-?[\d.,]+", cell) for cell in column) for column in zip(*rows, strict=True)]
+    if is_number.count(False) < 2:
+        is_number[:2] = False, False
+    texts = itertools.chain(["query", "positive", "negative"], (f"negative_{number}" for number in itertools.count(2)))
+    numbers = ["label", *(f"number_{number}" for number in range(1, sum(is_number)))]
+    return [numbers.pop() if is_numeric else next(texts) for is_numeric in is_number]
 
 
 def choose_delimiter(lines: Sequence[str], width: int, name: str) -> str:

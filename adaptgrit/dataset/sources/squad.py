@@ -24,9 +24,15 @@ def _find_depth(value: Any) -> int | None:
     if not isinstance(value, Mapping):
         return None
     for depth, key in enumerate(_LEVELS):
-        if isinstance(items := value.get(key), list) and (key == "qas" or (items and _holds(items[0], depth + 1))):
+        if isinstance(items := value.get(key), list) and _leads_on(value, items, depth):
             return depth
     return None
+
+
+def _leads_on(value: Mapping[str, Any], items: list[Any], depth: int) -> bool:
+    if _LEVELS[depth] == "qas":
+        return "context" in value and all(isinstance(item, Mapping) and "question" in item for item in items[:1])
+    return bool(items) and _holds(items[0], depth + 1)
 
 
 def _holds(value: Any, depth: int) -> bool:

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Cell, Row, plain_name, too_large
-from adaptgrit.dataset.sources.headers import check_has_header, choose_delimiter, split_line
+from adaptgrit.dataset.sources.headers import check_has_header, choose_delimiter, may_be_header, split_line
 from adaptgrit.errors import InputError
 
 # Rates a candidate header: returns how many of its column names a layout uses, or 0 if they match no layout.
@@ -29,7 +29,17 @@ def read_table(
     start = list(itertools.islice(_lines(file, name), _MAX_LINES_ABOVE_HEADER))
     # A header of one column shows no delimiter, so the first one tried wins.
     num_above, delimiter = _find_header(start, "\t,;|" if suffix == ".tsv" else ",\t;|", score_header)
-    score = score_header(split_line(start[num_above][:10_000], delimiter)) if start else 0
+    names, is_named_table = (
+        split_line(start[num_above][:10_000], delimiter) if start else [],
+        suffix in (".csv", ".tsv"),
+    )
+    # A sentence of a document may have the word "text" between two commas.
+    if (
+        (score := score_header(names)) == 1
+        and column_names is not None
+        and not (is_named_table or may_be_header(names))
+    ):
+        score = 0
     header: list[str] = []
     # Among values, a line that says just "text" is one of them.
     if column_names and score < (2 if num_above else 1):
@@ -39,7 +49,7 @@ def read_table(
             return
         num_above, delimiter = 0, choose_delimiter(start, len(header), name)
     elif column_names is not None and not score:
-        check_has_header(start, num_above, delimiter, name, is_named_table=suffix in (".csv", ".tsv"))
+        check_has_header(start, names, name, is_named_table)
     fenced = any(line.startswith(_FENCE) for line in start[:num_above])
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:

@@ -14,6 +14,7 @@ _SETTLED_USES = {
     *("query", "positive", "negative", "instruction", "title", "text", "teacher's scores"),
     *("messages", "role", "content", "prompt", "reply", "system", "earlier turns"),
 }
+_NEWER_COLUMNS = {"rejected_response", "negative_ctxs", "hard_negative_ctxs"}
 
 
 def check_same_examples(stored: Manifest, job: Job) -> None:
@@ -54,5 +55,5 @@ def check_same_examples(stored: Manifest, job: Job) -> None:
 def _unsettled(summary: Summary) -> list[str]:
     """Return the columns and the notes of a source that show a rule which earlier releases did not have."""
     dropped = [reason for reason in summary.dropped if "weight 0" in reason or "no positive" in reason]
-    columns = [name for name, use in summary.used_columns.items() if use not in _SETTLED_USES]
+    columns = [name for name, use in summary.used_columns.items() if use not in _SETTLED_USES or name in _NEWER_COLUMNS]
     return [*columns, *(f"rows {note}" for note in summary.notes), *(f"rows left out ({each})" for each in dropped)]

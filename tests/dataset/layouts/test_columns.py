@@ -94,6 +94,8 @@ FAULTS = {
     "one bad row.jsonl": [pair("q", "p"), pair("q", "")],
     "triples.tsv": "when is high tide\tAt noon, mostly.\tGulls nest.\nwhere is fuel\tAt pontoon C.\tIt shuts.\n",
     "labelled.csv": 'when is high tide;"At noon; mostly.";1\nwhen is high tide;Gulls nest.;0\n',
+    "score first.tsv": "5.0\tA boat leaves.\tA boat departs.\n0.2\tA gull lands.\tIt is shut.\n",
+    "chapters.txt": "Chapter One\nModels read images, text, and audio.\nThey are big, slow, and dear.\n",
     "document.txt": 'The port opens at six, shuts at ten, and is "lit.\n\nFees are paid here.\n',
 }
 
@@ -120,8 +122,9 @@ def test_every_flag_that_an_error_suggests_leads_to_examples(name, weightless, w
 
 def test_files_without_a_header_are_named_as_such_and_read_whole_with_names(dump, refused, write):
     triples, document = (write(name, FAULTS[name]) for name in ("triples.tsv", "document.txt"))
-    assert "has no header" in refused(triples)
+    assert "values rather than a header" in refused(triples)
     assert "is a document" in refused(document)
+    assert "is a document" in refused(write("chapters.txt", FAULTS["chapters.txt"]))
     with_header = write("other.csv", "anchor,positive\nq,p\n")
     assert dump(triples, with_header, column_names=["query", "pos", "neg"]) == [
         pair("when is high tide", "At noon, mostly.", "Gulls nest."),

@@ -66,8 +66,37 @@ def test_named_columns_keep_the_context_in_the_prompt(dump):
     assert dump([ROW], mode="generative", ignore_columns=["context"]) == [chat(QUESTION, "five")]
 
 
-def test_a_files_name_is_no_context(dump):
-    assert dump([{"question": "q", "answer": "a", "document": "manual.pdf"}], mode="generative") == [chat("q", "a")]
+@pytest.mark.parametrize(
+    "other", [{"document": "HR Manual 2024.pdf"}, {"passage": "p17"}, {"context": {"locale": "en"}}]
+)
+def test_a_name_or_a_setting_is_no_context(other, dump):
+    rows = [{"instruction": "q", "output": "a"} | other]
+    assert dump(rows) == dump(rows, dataset_field=["instruction", "output"]) == [chat("q", "a")]
+
+
+def test_lists_as_pandas_prints_them_within_an_object(write):
+    rows = [
+        {"question": QUESTION, "context": CONTEXT, "answers": f"{{'text': array({texts}, dtype=object)}}"}
+        for texts in (["five"], [])
+    ]
+    expected = [pair(QUESTION, CONTEXT), answered(CONTEXT), answered(CONTEXT, answer=NO_ANSWER)]
+    assert read_examples(write("rows.csv", as_table(rows))) == expected
+
+
+def test_a_gold_passage_without_an_answer_is_a_pair_and_teaches_no_refusal(dump):
+    row = {"question": QUESTION, "answers": [], "positive_ctxs": [{"text": CONTEXT}], "hard_negative_ctxs": [OTHER]}
+    assert dump([row]) == [pair(QUESTION, CONTEXT, OTHER)]
+
+
+def test_an_answer_that_is_labelled_0_or_rejected_is_not_trained(dump, refused, write):
+    path = write("rows.jsonl", [ROW | {"label": 1}, ROW | {"context": OTHER, "label": 0}])
+    assert dump(path) == [pair(QUESTION, CONTEXT, OTHER), answered(CONTEXT)]
+    assert "may mark the reply as a wrong one" in refused(path, mode="generative")
+    assert "preference data" in refused(write("rejected.jsonl", [ROW | {"rejected_response": "six"}]))
+
+
+def test_of_several_accepted_answers_the_first_is_trained(dump):
+    assert dump([{"question": "q", "answer": ["a", "b"]}], dataset_field=["question", "answer"]) == [chat("q", "a")]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +106,7 @@ def test_a_files_name_is_no_context(dump):
         ({"question": QUESTION, "answer": "five"}, chat(QUESTION, "five"), "no context"),
         (ROW | {"answer": None}, answered(CONTEXT, answer=NO_ANSWER), "unanswerable"),
         (ROW | {"answer": "I don't know."}, answered(CONTEXT, answer="I don't know."), "unanswerable"),
-        (ROW | {"answerable": False}, answered(CONTEXT), "unanswerable"),
+        (ROW | {"answerable": False}, answered(CONTEXT, answer=NO_ANSWER), "unanswerable"),
         (ROW | {"question": "Summarise this"}, answered(CONTEXT, question="Summarise this"), "a generic instruction"),
         (
             ROW | {"context": [OTHER] * 2},
@@ -95,6 +124,7 @@ def test_a_row_whose_context_may_not_match_trains_sft_only_and_is_counted(row, c
 def test_which_instructions_are_generic():
     generic = ["TL;DR", "Translate the following text into French.", "What is this passage about?"]
     generic += ["Give me 3 key points from the text above", "Extract all the dates", "Rewrite it for a child"]
+    generic += ["Fix the grammar.", "What is the sentiment of this review?", "Summarize this in plain English."]
     specific = [QUESTION, "Who was Ada Lovelace?", "Given this text, when does the office close?", "Wann schließt es?"]
     assert [question for question in generic + specific if is_generic(question, [CONTEXT])] == generic
 
@@ -109,6 +139,8 @@ def test_an_instruction_in_any_language_is_generic_if_it_is_put_to_many_texts(wr
     ("columns", "negatives"),
     [
         ({"context": [OTHER, CONTEXT]}, []),
+        ({"context": [OTHER, CONTEXT], "labels": [0, 1], "answer": "crane"}, [OTHER]),
+        ({"context": {"contexts": [OTHER, CONTEXT], "labels": ["AIMS", "RESULTS"], "meshes": ["Ports"]}}, []),
         ({"ctxs": [{"text": OTHER, "has_answer": False}, {"text": CONTEXT, "has_answer": True}]}, [OTHER]),
         ({"passages": {"passage_text": [OTHER, CONTEXT], "is_selected": [0, 1]}}, [OTHER]),
         (
@@ -119,11 +151,11 @@ def test_an_instruction_in_any_language_is_generic_if_it_is_put_to_many_texts(wr
             [OTHER],
         ),
     ],
-    ids=["unmarked", "DPR", "MS MARCO", "HotpotQA"],
+    ids=["unmarked", "labels beside", "PubMedQA", "DPR", "MS MARCO", "HotpotQA"],
 )
 def test_the_positives_of_a_list_are_marked_or_hold_the_answer(columns, negatives, dump, preview):
     rows = [{"question": QUESTION, "answer": "five"} | columns]
-    assert dump(rows) == [pair(QUESTION, CONTEXT, *negatives), answered(OTHER, CONTEXT)]
+    assert dump(rows) == [pair(QUESTION, CONTEXT, *negatives), answered(OTHER, CONTEXT, answer=rows[0]["answer"])]
     (note,) = preview(rows)["sources"][0]["notes"]
     assert note.endswith("that the row marks" if negatives else "that hold the answer")
 

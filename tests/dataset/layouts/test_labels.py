@@ -81,3 +81,18 @@ def test_a_non_match_is_no_reply_either(dump):
         pair("q", "right", "wrong"),
         chat("q", "right"),
     ]
+
+
+def test_a_passages_own_label_counts_too(write):
+    def rows(*labels):
+        passages = [{"text": text, "relevance": label} for text, label in zip("ab", labels, strict=True)]
+        return write(
+            "rows.jsonl", [{"query": "lamp", "positive_passages": passages}, {"query": "lamp", "ctxs": passages}]
+        )
+
+    assert read_examples(rows(0, 1)) == read_examples(rows(1, 3), score_threshold=2) == [pair("lamp", "b", "a")] * 2
+
+
+def test_in_nli_the_label_0_is_the_match(write):
+    rows = [{"premise": "q", "hypothesis": text, "label": label} for label, text in enumerate("abc")]
+    assert read_examples(write("rows.jsonl", rows), retrieval_field=("premise", "hypothesis")) == [pair(*"qabc")]
