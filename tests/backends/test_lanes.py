@@ -116,6 +116,7 @@ def test_a_stop_ends_every_lane(flags, monkeypatch):
     assert (threading.active_count(), torch.get_num_threads()) == (before, 2)
 
 
+@pytest.mark.slow
 def test_a_resume_is_the_same_bit_for_bit_and_drops_lanes_that_it_cannot_have(flags, tmp_path):
     flags |= {"max_steps": 3, "lr_scheduler_type": "constant"}
     whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir

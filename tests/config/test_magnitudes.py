@@ -18,7 +18,8 @@ def test_no_flag_takes_a_number_that_is_not_finite():
     numeric = [flag for flag in declared if flag.kind in (int, float, tuple[int, ...], tuple[float, ...])]
     assert len(numeric) > 50
     for flag in numeric:
-        for value in ("nan", "inf", "-inf", "1e999", 10**400, -1):
+        # A cross-encoder's scores may be negative.
+        for value in ("nan", "inf", "-inf", "1e999", 10**400, *([] if flag.name == "score_threshold" else [-1])):
             with pytest.raises(InputError, match=f"--{flag.name} cannot be"):
                 flag.convert(value)
 

@@ -104,14 +104,15 @@ def test_the_manual_has_a_row_that_loads_for_each_layout(preview, write):
     rows = "".join(re.findall(r"```jsonl\n(.*?)```", page, re.DOTALL))
     (source,) = preview(write("rows.jsonl", rows), chat_template="qwen2_5")["sources"]
     assert source["layouts"] == {
+        "grounded": 2,
         "query/pos": 3,
         "Tevatron": 1,
         "sentence-transformers": 1,
         "ms-swift": 1,
-        "messages": 2,
+        "messages": 4,
         "ShareGPT": 1,
         "Alpaca": 1,
         "prompt/completion": 2,
         "text": 2,
     }
-    assert (source["pairs"], source["conversations"], source["dropped"]) == (6, 8, {})
+    assert (source["pairs"], source["conversations"], source["dropped"]) == (8, 12, {})

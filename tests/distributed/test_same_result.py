@@ -76,6 +76,7 @@ def test_a_rank_without_any_text_to_embed(parallel, flags, tmp_path):
     assert distance(*(stored(f, 2, "optimizer")["first_moment"] for f in (flags["output_dir"], alone))) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_resume_on_another_process_count_agrees_to_rounding(flags, tmp_path):
     flags |= {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-3, "batch_size": 4, "bits": 4, "init": "pissa"}
     whole = adaptgrit.train(**flags).output_dir

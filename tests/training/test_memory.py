@@ -94,6 +94,7 @@ def test_a_resumed_run_repeats_the_shrunken_fit(flags, tmp_path, monkeypatch):
     assert start_run(output_dir=stopped, resume=True, micro_batch_tokens=7).memory.plans["language"].max_tokens == 7
 
 
+@pytest.mark.slow
 def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")

@@ -67,7 +67,7 @@ _LAST_LAYOUTS = (
     _messages_layout("messages", "conversation"),
     Layout("Alpaca", ("instruction", "response"), conversations.read_alpaca),
 )
-_AMBIGUOUS = (("query", "response"), ("query", "answer"), ("question", "answer"))
+_AMBIGUOUS = (("query", "response"), ("query", "answer"), ("question", "answer"), ("question", "answers"))
 _TEXT = Layout("text", ("text",), conversations.read_text)
 # Beside one of these, "text" is more likely half of an example than the whole.
 _PARTNERS_OF_TEXT = {"query", "question", "anchor", "prompt", "instruction", "pos", "positive", "answer", "summary"}
@@ -209,12 +209,14 @@ class LayoutReader:
     def _grounded_layout(self, fields: Fields, has_other_layout: bool) -> Layout | None:
         """Return the layout of a question with a context, or of one with an answer among rows that have contexts."""
         question, context, answer = grounded.find_columns(fields)
-        has_context = context and not (has_other_layout and is_empty(fields[context]))
-        if (
-            not question
-            or is_blank(fields[question])
-            or not (has_context or (answer and fields.context.hints.has_contexts))
-        ):
+        among_contexts = fields.context.hints.has_contexts
+        if has_other_layout:
+            # An Alpaca row stays one, unless it has a context, or an empty one among rows that have some.
+            has_question = bool(question and not is_blank(fields[question]))
+            fits = has_question and bool(context and (among_contexts or not is_empty(fields[context])))
+        else:
+            fits = bool(context or (answer and among_contexts))
+        if not (question and fits):
             return None
         read = partial(grounded.read_grounded, question=question, context=context, answer=answer, mode=self.mode)
         return Layout("grounded", (question,), read)

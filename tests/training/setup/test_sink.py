@@ -137,6 +137,7 @@ def test_peft_and_the_merge_hold_the_change(options, flags, base):
         assert distance(stock_vectors(peft, base), ours) < 1e-4
 
 
+@pytest.mark.slow
 def test_dora_starts_as_the_same_model_as_lora(flags, tmp_path):
     still = flags | {"learning_rate": 0, "max_steps": 1}
     lora, dora = (adaptgrit.train(**still | {"output_dir": tmp_path / str(n), "use_dora": n}) for n in (False, True))
@@ -293,9 +294,6 @@ def test_a_template_that_refuses_the_built_in_chats_does_not_skip_the_check(flag
 
 def test_a_change_that_fails_its_check_is_fitted_again(flags, monkeypatch):
     """So large a penalty leaves the queries as they are."""
-    for ridges, setting in (((1e9,), "off"), ((1e9, 0.1), "keep")):
+    for ridges, is_kept in (((1e9,), False), ((1e9, 0.1), True)):
         monkeypatch.setattr(sink, "RIDGES", ridges)
-        assert (
-            start_run(**flags | {"output_dir": flags["output_dir"] / setting}).config.objective.attention_sink
-            == setting
-        )
+        assert bool(start_run(**flags).adapters.fixed_changes) == is_kept
