@@ -58,7 +58,7 @@ def _unified(suffix: str, **options: Any) -> list[Row]:
 
 
 def _teacher() -> list[Row]:
-    flags = {"mode": "embedding", "train_group_size": 4, "passage_max_len": 128, "max_steps": 12, "seeds": _SEEDS}
+    flags = {"mode": "embedding", "train_group_size": 4, "passage_max_len": 128, "max_steps": 10}
     plain = {"model": "bm25", "num_negatives": 3}
     taught, first = plain | {"teacher": RERANKER}, "Negatives from BM25"
     return [
