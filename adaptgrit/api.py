@@ -14,6 +14,7 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, LoadConfig, MineConfig
 from adaptgrit.config.settings import MergeConfig, TrainConfig
+from adaptgrit.config.synthesis import SynthesizeConfig
 from adaptgrit.distributed.placement import find_placement, is_main_process
 from adaptgrit.errors import InputError
 from adaptgrit.progress import Track
@@ -134,7 +135,7 @@ def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> 
 
 
 def embed(model: Location, input: Location, output: Location, **flags: Any) -> Path:
-    """Write a unit vector for each line or row of `input` to the .npy file `output`, and return its path."""
+    """Write a unit vector for each line, row or passage of `input` to the .npy file `output`, and return its path."""
     settings = from_keywords(EmbedConfig, model=model, input=input, output=output, **flags)
 
     from adaptgrit.inference.embedding import embed_file
@@ -163,7 +164,8 @@ def generate(model: Location, prompt: str, *, stream: bool = False, **flags: Any
 def ask(model: Location, corpus: Location, prompt: str, **flags: Any) -> dict[str, Any]:
     """Answer `prompt` from passages retrieved from `corpus`.
 
-    Returns the `answer`, and its `sources`, each with an `id`, a `score` and a `text`.
+    Returns the `answer`, whether the model `abstained`, and its `sources`, each with an `id`, a `score` (its cosine),
+    a `text`, and whether the answer `cited` it.
     """
     settings = from_keywords(AskConfig, model=model, corpus=corpus, prompt=prompt, **flags)
 
@@ -181,6 +183,21 @@ def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Pa
 
     with _command_context() as track:
         return mine_negatives(settings, track)
+
+
+def synthesize(
+    model: Location, documents: Location | Sequence[Location], output: Location, **flags: Any
+) -> dict[str, Any]:
+    """Have `model` write questions and answers about `documents`, and save them as grounded rows in `output`.
+
+    Returns what `adaptgrit synthesize --json` prints. Nothing leaves this machine unless `endpoint` is given.
+    """
+    settings = from_keywords(SynthesizeConfig, model=model, documents=documents, output=output, **flags)
+
+    from adaptgrit.synthesis.writing import synthesize_rows
+
+    with _command_context() as track:
+        return synthesize_rows(settings, track)
 
 
 def env() -> dict[str, str]:

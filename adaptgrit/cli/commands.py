@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, MineConfig
 from adaptgrit.config.settings import MergeConfig, TrainConfig
+from adaptgrit.config.synthesis import SynthesizeConfig
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ COMMANDS = {
         has_json=True,
     ),
     "embed": Command(
-        "write an embedding for each line or row",
-        "MODEL --input FILE --output FILE.npy [flags]",
+        "write an embedding for each line, row or passage of a document",
+        "MODEL --input PATH --output FILE.npy [flags]",
         EmbedConfig,
         ("merged --input passages.txt --output passages.npy",),
     ),
@@ -65,7 +66,7 @@ COMMANDS = {
     ),
     "ask": Command(
         "retrieve passages, and answer from them",
-        "MODEL --corpus FILE --prompt TEXT [flags]",
+        "MODEL --corpus PATH --prompt TEXT [flags]",
         AskConfig,
         ('merged --corpus passages.txt --prompt "Why does bread rise?"',),
         has_json=True,
@@ -75,6 +76,16 @@ COMMANDS = {
         "MODEL --train_data SOURCE --output FILE [flags]",
         MineConfig,
         ("merged --train_data pairs.jsonl --output mined.jsonl --margin 0.02",),
+    ),
+    "synthesize": Command(
+        "write questions and answers from documents",
+        "MODEL --documents PATH [PATH ...] --output FILE [flags]",
+        SynthesizeConfig,
+        (
+            "HuggingFaceTB/SmolLM2-1.7B-Instruct --documents manuals --output rows.jsonl",
+            "NAME --endpoint http://localhost:8080/v1 --documents manuals --output rows.jsonl",
+        ),
+        has_json=True,
     ),
     "env": Command("show versions and devices, for a bug report", "[--json]", _NoFlags, ("",), has_json=True),
 }

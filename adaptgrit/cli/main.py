@@ -19,6 +19,7 @@ from adaptgrit.reporting.terminal.plan_report import format_plan
 from adaptgrit.reporting.terminal.results import format_answer, format_environment, format_merge, format_training
 from adaptgrit.reporting.terminal.scores import format_scores
 from adaptgrit.reporting.terminal.streams import ProgressStream, discard_output
+from adaptgrit.reporting.terminal.synthesis import format_synthesis
 from adaptgrit.reporting.terminal.text import printable, printable_reply
 
 _FORMATS: dict[str, Callable[[Any], str]] = {
@@ -29,6 +30,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "ask": format_answer,
     "embed": str,
     "mine": str,
+    "synthesize": format_synthesis,
     "env": format_environment,
 }
 

@@ -5,6 +5,7 @@ from typing import Any
 # Each flag that a run of format 1 may lack, with the value that gives such a run's behaviour. A flag's own default is
 # for new runs, and may differ.
 MEANING_OF_ABSENT: dict[str, Any] = {
+    "abstain_fraction": 0.0,
     "adam_beta1": 0.9,
     "adam_beta2": 0.999,
     "adam_epsilon": 1e-8,
@@ -13,6 +14,7 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "column_names": (),
     "dataloader_drop_last": False,
     "distill_weight": 0.0,
+    "distractor_fraction": 0.0,
     "early_stopping_patience": None,
     "embedding_template": None,
     "eval_each_epoch": False,
@@ -24,6 +26,7 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "loss_gen_type": "mixed",
     "matryoshka_dims": (),
     "neftune_noise_alpha": 0.0,
+    "num_sources": 3,
     "report_to": (),
     "save_each_epoch": False,
     "save_minutes": 0.0,

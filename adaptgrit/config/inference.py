@@ -1,13 +1,18 @@
 """The flags of the commands that run a model: `embed`, `generate`, `ask`, `mine` and `eval`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from adaptgrit.config.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, flag
+from adaptgrit.config.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, Range, flag
 from adaptgrit.config.settings import Pooling, Precision, ReadingConfig, check_encoding
 from adaptgrit.errors import InputError
 
 Role = Literal["document", "query"]
+Retrieval = Literal["auto", "hybrid", "dense", "bm25"]
+ReadAs = Literal["auto", "documents", "rows"]
+
+# With an instruction before it, such a passage is within the 512 tokens that models embed by default.
+PASSAGE_TOKENS = 448
 
 _MODEL = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
 _RETRIEVER = f"{_MODEL}, a sentence-transformers encoder, or bm25"
@@ -16,6 +21,19 @@ _TRUNCATE_DIM = "truncate each embedding to this many dimensions, and normalise 
 _MIN_TEMPERATURE = 1e-30
 # The largest accepted multiplier on the logits. Logits of a few hundred then still fit in fp32.
 _LARGEST_LOGIT_FACTOR = 1e36
+
+
+_CORPUS = "documents, a file that `embed` takes, or a BEIR folder"
+_RETRIEVAL = "by vectors (dense), keywords (bm25) or both; auto is hybrid for documents, and dense for lines and rows"
+
+
+def passage_tokens_flag(default: int) -> Any:
+    limits = Range("from 16 to 32768", lambda value: 16 <= value <= 32768)
+    return flag(default, help="documents are split into passages of at most this many tokens", within=limits)
+
+
+def _read_as_flag() -> Any:
+    return flag("auto", help="documents are split by structure; rows takes each line or row as it is")
 
 
 @dataclass(frozen=True)
@@ -77,16 +95,34 @@ class TextReadingConfig:
 
     text_field: str | None = flag(None, help="the column that holds each row's text", metavar="COLUMN")
     data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+    read_as: ReadAs = _read_as_flag()
+    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
 
     def __post_init__(self) -> None:
         check_encoding(self.data_encoding)
 
 
+@dataclass(frozen=True)
+class CorpusConfig:
+    """A corpus"""
+
+    corpus: str | None = flag(None, help=f"the passages to search: {_CORPUS}", metavar="PATH")
+    read_as: ReadAs = _read_as_flag()
+    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
+
+    def texts(self, reading: ReadingConfig) -> TextReadingConfig:
+        return TextReadingConfig(reading.text_field, reading.data_encoding, self.read_as, self.passage_tokens)
+
+
 @dataclass(frozen=True, kw_only=True)
 class EmbedConfig:
     model: str = flag(help=_MODEL, positional=True)
-    input: str = flag(help="a text file with a text per line, or a data file with one per row", metavar="FILE")
-    output: str = flag(help="the .npy file to write", metavar="FILE")
+    input: str = flag(
+        help="documents, a text file with a text per line, or a data file with one per row", metavar="PATH"
+    )
+    output: str = flag(
+        help="the .npy file to write; documents' passages go beside it, in NAME.ids.jsonl", metavar="FILE"
+    )
     role: Role = flag("document", help="decides the prompt and the length limit")
     truncate_dim: int | None = flag(None, help=_TRUNCATE_DIM, within=POSITIVE)
     texts: TextReadingConfig
@@ -104,13 +140,18 @@ class GenerateConfig:
 @dataclass(frozen=True, kw_only=True)
 class AskConfig:
     model: str = flag(help=_MODEL, positional=True)
-    corpus: str = flag(help="the passages, as a file that `embed` takes or a BEIR folder", metavar="FILE")
+    corpus: str = flag(help=_CORPUS, metavar="PATH")
     prompt: str = flag(help="the question")
+    retrieval: Retrieval = flag("auto", help=_RETRIEVAL)
     vectors: str | None = flag(None, help="what `embed` wrote for this corpus and model", metavar="FILE")
     num_sources: int = flag(3, help="passages to answer from", within=POSITIVE)
     texts: TextReadingConfig
     sampling: SamplingConfig
     load: LoadConfig
+
+    def __post_init__(self) -> None:
+        if self.vectors and self.retrieval == "bm25":
+            raise InputError("--retrieval bm25 does not search --vectors.\nKeep one of the two.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +161,6 @@ class MineConfig:
         help="one or more sources of retrieval pairs", takes_rows=True, metavar="SOURCE"
     )
     output: str = flag(help="the JSONL file to write", metavar="FILE")
-    corpus: str | None = flag(None, help="more passages to draw from, besides those of the pairs", metavar="FILE")
     num_negatives: int = flag(5, help="hard negatives to add to each query", within=POSITIVE)
     range_min: int = flag(0, help="skip this many nearest passages, which may be false negatives", within=NOT_NEGATIVE)
     range_max: int = flag(100, help="look no further than this many nearest passages", within=POSITIVE)
@@ -136,6 +176,7 @@ class MineConfig:
         0.0, help="the teacher must score a negative more than this below the lowest positive", within=NOT_NEGATIVE
     )
     overwrite: bool = flag(False, help="replace the output file")
+    search: CorpusConfig
     reading: ReadingConfig
     load: LoadConfig
 
@@ -161,10 +202,19 @@ class EvalConfig:
     match: Literal["exact", "number"] | None = flag(
         None, help="also generate each last reply, and compare its text or its final number"
     )
-    max_new_tokens: int = flag(256, help="maximum tokens in a reply generated for --match", within=POSITIVE)
+    max_new_tokens: int = flag(256, help="maximum tokens in a reply generated for --match or --corpus", within=POSITIVE)
     generative_max_len: int = flag(2048, help="conversations are truncated to this many tokens", within=POSITIVE)
     truncate_dim: tuple[int, ...] = flag(
         (), help=f"{_TRUNCATE_DIM}; a result row for each", within=POSITIVE, metavar="N"
     )
+    retrieval: Retrieval = flag("auto", help=f"how --corpus is searched for answers: {_RETRIEVAL}")
+    num_sources: int = flag(3, help="passages of --corpus to answer from", within=POSITIVE)
+    search: CorpusConfig
     reading: ReadingConfig
     load: LoadConfig
+
+    def __post_init__(self) -> None:
+        if self.search.corpus and self.mode == "generative":
+            raise InputError("--corpus is searched, which --mode generative rules out.\nKeep one of the two.")
+        if self.retrieval != "auto" and not self.search.corpus:
+            raise InputError("--retrieval says how --corpus is searched for answers.\nGive --corpus, or leave it out.")

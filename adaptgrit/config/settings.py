@@ -7,7 +7,7 @@ error message "Give ...".
 from dataclasses import dataclass
 from typing import Literal
 
-from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, flag
+from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, Range, flag
 from adaptgrit.errors import InputError
 from adaptgrit.sizes import parse_size
 
@@ -102,8 +102,24 @@ class DataConfig:
         metavar="N",
     )
     mix_sources: bool = flag(False, help="let a contrastive batch hold pairs of several sources")
+    distractor_fraction: float = flag(
+        0.5, help="share of grounded rows whose prompt also has other passages, and whose reply cites", within=FRACTION
+    )
+    abstain_fraction: float = flag(
+        0.2,
+        help="share of grounded rows whose prompt has only other passages, and whose reply says so",
+        within=FRACTION,
+    )
+    num_sources: int = flag(
+        3, help="most passages in such a prompt", within=Range("from 1 to 32", lambda value: 1 <= value <= 32)
+    )
 
     def __post_init__(self) -> None:
+        if round(self.distractor_fraction + self.abstain_fraction, 9) > 1:
+            raise InputError(
+                f"--distractor_fraction {self.distractor_fraction:g} and --abstain_fraction {self.abstain_fraction:g} "
+                "add up to more than 1.\nLower one of them."
+            )
         if self.eval_data and self.eval_fraction:
             raise InputError("--eval_data and --eval_fraction are both set.\nKeep one of the two.")
         num_entries = len(self.train_data)

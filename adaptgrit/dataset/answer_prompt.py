@@ -1,9 +1,24 @@
-"""The prompt that puts passages before a question. Grounded rows are trained in it, and `ask` sends it."""
+"""The prompt that puts passages before a question, and how a reply to it cites them or abstains.
 
+Grounded rows are trained in it, and `ask` sends it.
+"""
+
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from string import Template
 from typing import Any, Self
+
+NO_ANSWER = "The passages do not answer the question."
+_UNANSWERABLE = re.compile(
+    r"\W*(unanswerable|cannotanswer|no[ _]?answer( present)?|not answerable|n/a|unknown)\W*$"
+    r"|\W*((i'm )?sorry, (but )?)?(i (don['\u2019]t|do not) know|(i |it )?(cannot|can['\u2019]t) (be )?answer"
+    r"|the (\w+ )?(context|passage|text|document)s? (does not|do not|doesn['\u2019]t) "
+    r"(answer|say|contain|mention|provide|specify))",
+    re.IGNORECASE,
+)
+# Brackets that follow a word at once, as in items[1], are code.
+_CITATION = re.compile(r"\s*(?<!\w)\[(\d{1,4}(?:, ?\d{1,4})*)\]")
 
 
 @dataclass(frozen=True)
@@ -26,3 +41,21 @@ class AnswerPrompt:
     @classmethod
     def from_json(cls, content: dict[str, Any] | None) -> Self:
         return cls(str(content["whole"]), str(content["source"])) if content else cls()
+
+
+def is_abstention(reply: str) -> bool:
+    """Return whether a reply says that there is no answer, in our own words or in other common English ones."""
+    return bool(_UNANSWERABLE.match(reply))
+
+
+def with_citation(answer: str, number: int) -> str:
+    return f"{answer.rstrip()} [{number}]"
+
+
+def cited_numbers(reply: str) -> set[int]:
+    """Return the numbers of the sources that a reply cites, as [2] or [1, 3]."""
+    return {int(number) for numbers in _CITATION.findall(reply) for number in numbers.split(",")}
+
+
+def without_citations(reply: str) -> str:
+    return _CITATION.sub("", reply)

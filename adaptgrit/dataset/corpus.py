@@ -1,6 +1,6 @@
 """Tokenised sources, and the examples that a run takes from each."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -39,6 +39,14 @@ class Part:
         """A hash of the source's examples, as tokens. Unlike `fingerprint`, it changes with how the rows are read."""
         tables = (self.store.pairs["key"], self.store.pairs["num_positives"], self.store.conversations["key"])
         return xxhash.xxh3_128_hexdigest(b"".join(table.tobytes() for table in tables))
+
+    def in_store(self, store: TokenStore, source: Source) -> "Part":
+        """Return the examples of the same rows from another store, which holds the tokens of `source`."""
+        pairs, conversations = (
+            table[np.isin(table["row"], own["row"])]
+            for table, own in ((store.pairs, self.pairs), (store.conversations, self.conversations))
+        )
+        return replace(self, source=source, store=store, pairs=pairs, conversations=conversations)
 
     def examples(self, kind: Kind) -> np.ndarray:
         return self.pairs if kind == "pairs" else self.conversations

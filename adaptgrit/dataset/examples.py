@@ -103,4 +103,13 @@ class Completion:
         return {"prompt": self.prompt, "completion": self.completion}
 
 
+@dataclass(frozen=True)
+class GroundedQuestion:
+    """What a grounded row asks, the contexts that answer it, and the accepted answers. Without answers, it has none."""
+
+    question: str
+    contexts: tuple[str, ...]
+    answers: tuple[str, ...]
+
+
 Example = Pair | Conversation | Completion

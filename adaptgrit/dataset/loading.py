@@ -10,6 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.settings import ReadingConfig, TrainConfig
+from adaptgrit.dataset.cache import cache_folder
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.holding_out import hold_out
@@ -20,12 +21,13 @@ from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.sources.source import Source, combine_fingerprints, system_refusal
 from adaptgrit.dataset.summary import Summary
+from adaptgrit.dataset.tokenization.distractors import DistractedSource
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.preparation import Limits, Preparer, prepare_chunks
 from adaptgrit.dataset.tokenization.store import (
     STORE_VERSION,
     Chunk,
-    cache_folder,
+    TokenStore,
     open_store,
     remove_abandoned_stores,
     write_store,
@@ -113,8 +115,26 @@ def load_data(
     data = Data(load(sources.train), load(sources.held_out), preparer)
     check_fields_used([part.store.summary for part in data.train.parts + data.held_out.parts], config.reading)
     if config.data.eval_fraction:
-        return Data(*hold_out(data.train, config.data.eval_fraction), preparer)
-    return data
+        data = Data(*hold_out(data.train, config.data.eval_fraction), preparer)
+
+    def distracted(*sides: Part) -> Sequence[Part]:
+        """Tokenise a source's grounded rows again, with distractors that stay on their own side of the split."""
+        rows = [part.conversations["row"] for part in sides]
+        settings = config.data.distractor_fraction, config.data.abstain_fraction
+        if not (any(settings) and sides[0].store.summary.layouts["grounded"] and any(map(len, rows))):
+            return sides
+        source = DistractedSource(sides[0].source, rows, config.data, preparer)
+        key = combine_fingerprints(sides[0].fingerprint, recipe, source.recipe)
+        store, _ = _open_or_write(key, source, preparer, config.reading.skip_bad_rows, track)
+        return [part.in_store(store, source) for part in sides]
+
+    if config.data.eval_fraction and data.held_out.parts:
+        train, held_out = zip(*map(distracted, data.train.parts, data.held_out.parts), strict=True)
+    else:
+        train, held_out = (tuple(distracted(part)[0] for part in side.parts) for side in (data.train, data.held_out))
+    return Data(
+        dataclasses.replace(data.train, parts=train), dataclasses.replace(data.held_out, parts=held_out), preparer
+    )
 
 
 def _layout_reader(config: TrainConfig) -> LayoutReader:
@@ -127,18 +147,7 @@ def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config
     """Open or write one source's token store, and return its examples within --source_max_rows."""
     source, skip_bad_rows = weighted.source, config.reading.skip_bad_rows
     fingerprint = source.fingerprint()
-    folder = cache_folder() / "tokens" / combine_fingerprints(fingerprint, recipe)
-    cache, remedy = f"the token cache in {cache_folder()}", "or set ADAPTGRIT_CACHE to another folder"
-    try:
-        store = cached = open_store(folder)
-    except OSError as error:
-        raise system_refusal(f"{cache} cannot be read", error, f"Check its permissions, {remedy}") from None
-    if store is None:
-        try:
-            with closing(_checked_chunks(source, preparer, skip_bad_rows, track)) as chunks:
-                store = write_store(folder, chunks)
-        except OSError as error:
-            raise system_refusal(f"{cache} cannot be written", error, f"Free some space, {remedy}") from None
+    store, is_cached = _open_or_write(combine_fingerprints(fingerprint, recipe), source, preparer, skip_bad_rows, track)
     summary = store.summary
     check_rows(source, summary, skip_bad_rows)
     pairs, conversations = store.pairs, store.conversations
@@ -147,7 +156,25 @@ def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config
         kept = np.zeros(summary.num_rows, bool)
         kept[np.random.RandomState(config.optimizer.seed).permutation(rows)[: weighted.max_rows]] = True
         pairs, conversations = (examples[kept[examples["row"]]] for examples in (pairs, conversations))
-    return Part(source, fingerprint, store, pairs, conversations, weighted.weight, from_cache=cached is not None)
+    return Part(source, fingerprint, store, pairs, conversations, weighted.weight, from_cache=is_cached)
+
+
+def _open_or_write(
+    key: str, source: Source, preparer: Preparer, skip_bad_rows: bool, track: Track
+) -> tuple[TokenStore, bool]:
+    """Return the token store with this key, and whether it was in the cache already."""
+    folder = cache_folder() / "tokens" / key
+    cache, remedy = f"the token cache in {cache_folder()}", "or set ADAPTGRIT_CACHE to another folder"
+    try:
+        if store := open_store(folder):
+            return store, True
+    except OSError as error:
+        raise system_refusal(f"{cache} cannot be read", error, f"Check its permissions, {remedy}") from None
+    try:
+        with closing(_checked_chunks(source, preparer, skip_bad_rows, track)) as chunks:
+            return write_store(folder, chunks), False
+    except OSError as error:
+        raise system_refusal(f"{cache} cannot be written", error, f"Free some space, {remedy}") from None
 
 
 def _checked_chunks(

@@ -32,6 +32,9 @@ class Passage:
 
     name: str
     text: Text
+    # For a part of a document: the document's name, and the offset in `text` at which the title and headings end.
+    document: str | None = None
+    body_start: int = 0
 
 
 @dataclass(frozen=True)

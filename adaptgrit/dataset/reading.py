@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from adaptgrit.config.settings import ReadingConfig
-from adaptgrit.dataset.examples import BadRow, Example
+from adaptgrit.dataset.examples import BadRow, Example, GroundedQuestion, Pair
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.loading import check_fields_used, check_rows
@@ -18,10 +19,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocatedExample:
-    """An example with its location. `place` names the source and the line."""
+    """An example with its location. `place` names the source and the line.
+
+    `grounded` is its row's `RowContext.grounded`. `columns` are those of a kept grounded row, less its negatives.
+    """
 
     place: str
     example: Example
+    grounded: GroundedQuestion | None = None
+    columns: dict[str, Any] | None = None
 
 
 def read_options(reading: ReadingConfig) -> ReadOptions:
@@ -29,19 +35,32 @@ def read_options(reading: ReadingConfig) -> ReadOptions:
     return LayoutReader.for_flags("auto", reading).read_options(reading)
 
 
-def read_sources(sources: Sequence[Source], mode: str, reading: ReadingConfig) -> list[LocatedExample]:
-    """Return every example of the sources that `mode` uses, and log how many rows were left out and why."""
+def read_sources(
+    sources: Sequence[Source], mode: str, reading: ReadingConfig, keeps_grounded: bool = False
+) -> list[LocatedExample]:
+    """Return every example of the sources that `mode` uses, and log how many rows were left out and why.
+
+    With `keeps_grounded`, each grounded row gives one example in any mode: its pair, or else its conversation.
+    """
     layouts, found, summaries = LayoutReader.for_flags(mode, reading), [], []
+    both_skills = LayoutReader.for_flags("auto", reading)
     for source in sources:
         summaries.append(summary := Summary())
         for row in hinted_rows(source, layouts):
             summary.num_rows += 1
             try:
-                found += [
-                    LocatedExample(f"{source.name}, {row.place}", one) for one in layouts.read_examples(row, summary)
-                ]
+                is_kept = keeps_grounded and both_skills.is_grounded(row)
+                context, examples = (both_skills if is_kept else layouts).read_row(row, summary)
             except BadRow as bad_row:
                 summary.note_bad_row(row.place, bad_row)
+                continue
+            columns = None
+            if is_kept and any(not isinstance(example, Pair) for example in examples):
+                columns = {key: value for key, value in row.value.items() if context.uses.get(key) != "negative"}
+            place = f"{source.name}, {row.place}"
+            found += [
+                LocatedExample(place, one, context.grounded, columns) for one in examples[: 1 if is_kept else None]
+            ]
         check_rows(source, summary, reading.skip_bad_rows)
         for reason, count in (dict(summary.dropped) | {"bad row": summary.num_bad_rows}).items():
             if count:

@@ -20,6 +20,14 @@ class Cell(str):
 
 
 @dataclass(frozen=True)
+class Distraction:
+    """Other rows' passages for a grounded row's prompt, and the index among them of its own, which None leaves out."""
+
+    passages: tuple[str, ...]
+    own_index: int | None
+
+
+@dataclass(frozen=True)
 class Hints:
     """What the rest of a source says about one row. See `layouts.survey`."""
 
@@ -33,6 +41,7 @@ class Hints:
     negatives: tuple[Text, ...] = ()
     # Whether the row is a non-match that another row takes as a negative.
     is_kept_as_negative: bool = False
+    distraction: Distraction | None = None
 
 
 @dataclass(frozen=True)

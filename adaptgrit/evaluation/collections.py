@@ -33,14 +33,17 @@ class Collection:
     # By query, the passage that is the query itself, and so is no result.
     own_passages: dict[int, int] = field(default_factory=dict)
 
-    def new_ranking(self) -> Ranking:
+    def new_ranking(self, depth: int = CUTOFF) -> Ranking:
         """Return an empty ranking for these queries. As in trec_eval, a tie goes to the id that sorts last."""
         order = sorted(range(len(self.ids)), key=self.ids.__getitem__)
-        return Ranking(len(self.queries), len(self.passages), CUTOFF + bool(self.own_passages), np.argsort(order))
+        return Ranking(len(self.queries), len(self.passages), depth + bool(self.own_passages), np.argsort(order))
 
     def score(self, ranking: Ranking) -> dict[str, Score]:
         """Return nDCG, recall and MRR for each query, from a filled `new_ranking`."""
-        top = ranking.passages
+        return self.score_top(ranking.passages)
+
+    def score_top(self, top: np.ndarray) -> dict[str, Score]:
+        """Do what `score` does, from the indices of each query's best passages."""
         for query, own in self.own_passages.items():
             others = top[query][top[query] != own]
             # No passage has the index -1, so it is never relevant.

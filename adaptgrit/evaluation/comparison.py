@@ -8,30 +8,36 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from adaptgrit.backends.allocator import release_memory
 from adaptgrit.config.inference import EvalConfig, Role
-from adaptgrit.dataset.examples import Pair, Text
-from adaptgrit.dataset.reading import LocatedExample, read_options, read_sources
-from adaptgrit.dataset.sources.locate import locate_sources
+from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.evaluation.answers import Reference
-from adaptgrit.evaluation.collections import Collection, collection_of_beir, collection_of_pairs, is_beir_source
+from adaptgrit.evaluation.collections import Collection
+from adaptgrit.evaluation.eval_set import EvalSet, read_eval_set
 from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_matches
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.external import ModelKind, SentenceEncoder, retriever_kind
+from adaptgrit.inference.index import cached_vectors
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.objectives.evaluator import Window, evaluate_loss, rank_by_vectors
 from adaptgrit.objectives.scores import Score, interval
 from adaptgrit.progress import Track
 from adaptgrit.retrieval.bm25 import rank_by_bm25
+from adaptgrit.retrieval.fusion import FUSION_DEPTH, fuse
 from adaptgrit.retrieval.search import Ranking
 
 logger = logging.getLogger(__name__)
 
 Scores = dict[str, Score]
+# A model's name, the size of its vectors, and its scores.
+_Row = tuple[str, int | None, Scores]
+# By the size of the vectors, a ranking for each collection.
+_Rankings = dict[int | None, list[Ranking]]
 
 
 @dataclass(frozen=True)
@@ -41,61 +47,57 @@ class _Candidate:
     opened: OpenModel
     replies: list[list[Tokens]]
     questions: list[tuple[list[int], Reference]]
+    source_limits: list[int]
 
 
 def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
     """Return what `adaptgrit eval --json` prints."""
-    collections, conversations = _read(config)
+    data = read_eval_set(config, track)
+    collections = data.collections
     # Every model is opened before any is loaded, so that a problem with the last shows at once.
     kinds = [_check_kind(name, config, bool(collections)) for name in config.model]
     candidates = {
-        name: _open_candidate(name, config, conversations, embeds=bool(collections))
+        name: _open_candidate(name, config, data)
         for name, kind in zip(config.model, kinds, strict=True)
         if kind == "decoder"
     }
-    rows: list[tuple[str, int | None, Scores]] = []
+    keywords = [_rank_by_keywords(collection) for collection in collections]
+    bm25 = _retrieval_scores([ranking.passages for ranking in keywords], collections)
+    rows: list[_Row] = []
+    hybrid_rows: list[_Row] = []
     for name, kind in zip(config.model, kinds, strict=True):
         logger.info("Scoring %s.", name)
         if kind == "bm25":
-            rows.append(("BM25", None, _score_bm25(collections)))
+            rows.append(("BM25", None, dict(bm25)))
             continue
+        replies: Scores = {}
         if kind == "encoder":
-            if conversations:
+            if data.conversations:
                 logger.info("%s runs in sentence-transformers, so it is scored on retrieval alone.", name)
-            by_dim = _score_encoder(name, collections, config, track)
+            by_dim = _rank_by_encoder(name, collections, config, track)
         else:
-            by_dim = _score(candidates[name], collections, config, track)
-        rows += [(name, dim, scores) for dim, scores in by_dim.items()]
+            by_dim, replies = _run_decoder(candidates[name], data, config, track)
+        for dim, rankings in by_dim.items():
+            # The scores of the replies go with the first size.
+            rows.append((name, dim, _retrieval_scores([each.passages for each in rankings], collections) | replies))
+            replies = {}
+            if collections:
+                hybrid_rows.append((name, dim, _retrieval_scores([*map(fuse, rankings, keywords)], collections)))
         release_memory()
     if collections and "bm25" not in kinds:
-        rows.append(("BM25", None, _score_bm25(collections)))
+        rows.append(("BM25", None, bm25))
     # Each metric is compared with the first row that has it, since BM25 and encoders write no replies.
     first = {metric: next(each[metric] for *_, each in rows if metric in each) for *_, own in rows for metric in own}
+    questions = data.exam.questions if data.exam else []
     return _values(first) | {
         "num_queries": sum(len(collection.queries) for collection in collections),
         "num_passages": sum(len(collection.passages) for collection in collections),
-        "num_conversations": len(conversations),
-        "rows": [{"model": name, "truncate_dim": dim} | _describe(scores, first) for name, dim, scores in rows],
+        "num_conversations": len(data.conversations),
+        "num_answerable": sum(bool(question.evidence) for question in questions),
+        "num_unanswerable": sum(not question.evidence for question in questions),
+        "rows": [_describe(row, first) for row in rows],
+        "hybrid_rows": [_describe(row, first) for row in hybrid_rows],
     }
-
-
-def _read(config: EvalConfig) -> tuple[list[Collection], list[LocatedExample]]:
-    """Return the collections and the conversations. Each BEIR folder is one collection, and all other pairs one."""
-    options = read_options(config.reading)
-    sources = [source for entry in config.eval_data for source in locate_sources(entry, options, held_out=True)]
-    folders = [source for source in sources if is_beir_source(source)]
-    rows = read_sources([source for source in sources if source not in folders], config.mode, config.reading)
-    collections = [collection_of_beir(folder) for folder in folders if config.mode != "generative"]
-    if pairs := [row.example for row in rows if isinstance(row.example, Pair)]:
-        collections.append(collection_of_pairs(pairs))
-    conversations = [row for row in rows if not isinstance(row.example, Pair)]
-    if not collections and not conversations:
-        raise InputError("--eval_data has no row left to score.\nGive other rows, or leave --mode out.")
-    if config.match and not conversations:
-        raise InputError("--match needs conversations, and --eval_data has none.\nAdd some, or leave it out.")
-    if config.truncate_dim and not collections:
-        raise InputError("--truncate_dim needs retrieval pairs, and --eval_data has none.\nAdd some, or leave it out.")
-    return collections, conversations
 
 
 def _check_kind(name: str, config: EvalConfig, has_pairs: bool) -> ModelKind:
@@ -107,17 +109,19 @@ def _check_kind(name: str, config: EvalConfig, has_pairs: bool) -> ModelKind:
     return kind
 
 
-def _open_candidate(name: str, config: EvalConfig, conversations: list[LocatedExample], embeds: bool) -> _Candidate:
-    opened = open_model(name, config.load, embeds)
+def _open_candidate(name: str, config: EvalConfig, data: EvalSet) -> _Candidate:
+    opened = open_model(name, config.load, embeds=bool(data.collections or data.exam))
     opened.base.check_vector_sizes(config.truncate_dim, "--truncate_dim")
-    replies = encode_replies(conversations, opened, config.generative_max_len, config.reading.skip_bad_rows)
-    return _Candidate(opened, replies, encode_questions(conversations, opened, config.match) if config.match else [])
+    return _Candidate(
+        opened,
+        encode_replies(data.conversations, opened, config.generative_max_len, config.reading.skip_bad_rows),
+        encode_questions(data.conversations, opened, config.match) if config.match else [],
+        data.exam.source_limits(opened, config) if data.exam else [],
+    )
 
 
-def _score(
-    candidate: _Candidate, collections: list[Collection], config: EvalConfig, track: Track
-) -> dict[int | None, Scores]:
-    """Load a model and return its scores for each embedding size. Those of the replies go with the first size."""
+def _run_decoder(candidate: _Candidate, data: EvalSet, config: EvalConfig, track: Track) -> tuple[_Rankings, Scores]:
+    """Load a model, and return its rankings and the scores of its replies."""
     engine, replies = Engine(candidate.opened, track), {}
     if candidate.replies:
         window = Window([tokens for sequences in candidate.replies for tokens in sequences], "Scoring replies")
@@ -126,46 +130,45 @@ def _score(
         replies["exact_match"] = score_matches(engine, candidate.questions, config.match, config.max_new_tokens, track)
 
     def embed(texts: list[Text], role: Role) -> Iterator[torch.Tensor]:
-        return engine.embed(track(texts, f"Embedding {'queries' if role == 'query' else 'passages'}", len(texts)), role)
+        tracked = track(texts, f"Embedding {'queries' if role == 'query' else 'passages'}", len(texts))
+        is_indexed = role == "document" and config.search.corpus
+        return cached_vectors(engine, tracked) if is_indexed else engine.embed(tracked, role)
 
-    scores = _score_vectors(embed, collections, config, engine.device)
-    next(iter(scores.values())).update(replies)
-    return scores
+    rankings = _rank_by_vectors(embed, data.collections, config, engine.device)
+    if data.exam:
+        replies |= data.exam.score(engine, candidate.source_limits, config, track)
+    return rankings, replies
 
 
-def _score_encoder(
-    name: str, collections: list[Collection], config: EvalConfig, track: Track
-) -> dict[int | None, Scores]:
+def _rank_by_encoder(name: str, collections: list[Collection], config: EvalConfig, track: Track) -> _Rankings:
     encoder = SentenceEncoder.load(name, config.load)
     if max(config.truncate_dim, default=0) > (width := encoder.model.get_embedding_dimension()):
         raise InputError(f"the vectors of {name} have {width} values.\nGive --truncate_dim sizes from 1 to {width}.")
-    return _score_vectors(partial(encoder.embed, track=track), collections, config, encoder.device)
+    return _rank_by_vectors(partial(encoder.embed, track=track), collections, config, encoder.device)
 
 
-def _score_vectors(
+def _rank_by_vectors(
     embed: Callable[[list[Text], Role], Iterator[torch.Tensor]],
     collections: list[Collection],
     config: EvalConfig,
     device: torch.device,
-) -> dict[int | None, Scores]:
-    """Return the retrieval scores of an embedding function for each embedding size."""
+) -> _Rankings:
     dims: list[int | None] = [*config.truncate_dim] or [None]
-    rankings = [{dim: collection.new_ranking() for dim in dims} for collection in collections]
+    rankings = [{dim: collection.new_ranking(FUSION_DEPTH) for dim in dims} for collection in collections]
     for each, by_dim in zip(collections, rankings, strict=True):
         rank_by_vectors(embed(each.queries, "query"), embed(each.passages, "document"), by_dim, device)
-    return {dim: _retrieval_scores([by_dim[dim] for by_dim in rankings], collections) for dim in dims}
+    return {dim: [by_dim[dim] for by_dim in rankings] for dim in dims}
 
 
-def _score_bm25(collections: list[Collection]) -> Scores:
-    rankings = [collection.new_ranking() for collection in collections]
-    for ranking, each in zip(rankings, collections, strict=True):
-        rank_by_bm25(ranking, *([text.text for text in texts] for texts in (each.queries, each.passages)))
-    return _retrieval_scores(rankings, collections)
+def _rank_by_keywords(collection: Collection) -> Ranking:
+    ranking = collection.new_ranking(FUSION_DEPTH)
+    rank_by_bm25(ranking, *([text.text for text in texts] for texts in (collection.queries, collection.passages)))
+    return ranking
 
 
-def _retrieval_scores(rankings: list[Ranking], collections: list[Collection]) -> Scores:
-    """Pool the queries of all the collections."""
-    parts = [each.score(ranking) for ranking, each in zip(rankings, collections, strict=True)]
+def _retrieval_scores(tops: list[np.ndarray], collections: list[Collection]) -> Scores:
+    """Pool the queries of all the collections. `tops` has the indices of their best passages."""
+    parts = [each.score_top(top) for top, each in zip(tops, collections, strict=True)]
     return {name: Score.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
 
 
@@ -174,10 +177,15 @@ def _values(scores: Scores) -> dict[str, float]:
     return values | ({"perplexity": math.exp(min(values["loss_gen"], 700))} if "loss_gen" in values else {})
 
 
-def _describe(scores: Scores, first: Scores) -> dict[str, Any]:
+def _describe(row: _Row, first: Scores) -> dict[str, Any]:
+    model, dim, scores = row
     shared = [name for name in scores if scores[name] is not first[name]]
-    return _values(scores) | {
-        "intervals": {name: interval(score.resampled) for name, score in scores.items()},
-        "differences": {name: scores[name].value - first[name].value for name in shared},
-        "difference_intervals": {name: interval(scores[name].resampled - first[name].resampled) for name in shared},
-    }
+    return (
+        {"model": model, "truncate_dim": dim}
+        | _values(scores)
+        | {
+            "intervals": {name: interval(score.resampled) for name, score in scores.items()},
+            "differences": {name: scores[name].value - first[name].value for name in shared},
+            "difference_intervals": {name: interval(scores[name].resampled - first[name].resampled) for name in shared},
+        }
+    )

@@ -81,18 +81,24 @@ def score_matches(
     engine: Engine, questions: list[tuple[list[int], Reference]], match: str, max_new_tokens: int, track: Track
 ) -> Score:
     """Generate a reply to each question, and return the fraction that match their reference answers."""
-    order = sorted(range(len(questions)), key=lambda number: len(questions[number][0]))
+    replies = generate_answers(engine, [prompt for prompt, _ in questions], max_new_tokens, track)
+    matches = [reference.is_matched_by(reply, match) for reply, (_, reference) in zip(replies, questions, strict=True)]
+    return Score.mean_of(np.array(matches, float))
+
+
+def generate_answers(engine: Engine, prompts: list[list[int]], max_new_tokens: int, track: Track) -> list[str]:
+    """Return the greedy reply to each prompt, without its reasoning. Prompts of like length share a batch."""
+    order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
     batches = [order[first : first + _PROMPTS_PER_BATCH] for first in range(0, len(order), _PROMPTS_PER_BATCH)]
-    matches, num_truncated = np.zeros(len(questions)), 0
+    answers, num_truncated = [""] * len(prompts), 0
     for batch in track(batches, "Generating replies", len(batches)):
-        replies = engine.generate_ids([questions[number][0] for number in batch], SamplingConfig(max_new_tokens))
+        replies = engine.generate_ids([prompts[number] for number in batch], SamplingConfig(max_new_tokens))
         for number, reply in zip(batch, replies, strict=True):
             num_truncated += len(reply) >= max_new_tokens
-            prompt, reference = questions[number]
-            matches[number] = reference.is_matched_by(_answer_in(reply, engine.opened, prompt), match)
+            answers[number] = _answer_in(reply, engine.opened, prompts[number])
     if num_truncated:
         logger.warning("%d replies were cut by --max_new_tokens, and may have lost their answers.", num_truncated)
-    return Score.mean_of(matches)
+    return answers
 
 
 def _reference_of(example: Conversation, opened: OpenModel) -> Reference:

@@ -3,24 +3,23 @@
 import itertools
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
-from adaptgrit.config.inference import AskConfig
+from adaptgrit.config.inference import AskConfig, Retrieval, SamplingConfig
+from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstention
 from adaptgrit.dataset.examples import Text
-from adaptgrit.dataset.keys import distinct
-from adaptgrit.dataset.passages import Passages, open_passages
 from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.inference.embedding import count_passages
+from adaptgrit.inference.embedding import open_with_texts
 from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.index import Corpus, Source, search
 from adaptgrit.inference.model import prompt_tokens
-from adaptgrit.inference.opening import OpenModel, open_model
+from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.progress import Track
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
@@ -36,60 +35,59 @@ _MIN_SELF_COSINE = 0.995
 
 
 def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
-    """Retrieve the passages nearest to the prompt, and answer from them. Return the "answer" and its "sources"."""
-    passages = open_passages(config.corpus, "document", config.texts)
-    count, opened = count_passages(passages, config.corpus), open_model(config.model, config.load)
-    opened.check_embeds()
-    stored = _open_vectors(config.vectors, count, opened.base.vector_width) if config.vectors else None
-    keys = np.fromiter((_passage_key(passage.text.text) for passage in passages), np.uint64, count)
-    num_sources = min(config.num_sources, int(np.count_nonzero(distinct(keys))))
-    tokens_per_source = _tokens_per_source(opened, config, num_sources)
+    """Retrieve the best passages for the prompt, and answer from them. Return the "answer" and its "sources"."""
+    opened, passages, are_documents = open_with_texts(
+        config.model, config.load, config.corpus, "document", config.texts, track
+    )
+    corpus = Corpus(config.corpus, passages)
+    stored = (
+        _open_vectors(config.vectors, len(corpus.is_searched), opened.base.vector_width) if config.vectors else None
+    )
+    num_sources = min(config.num_sources, len(corpus))
+    limit = tokens_per_source(opened, config.prompt, config.sampling, num_sources, config.num_sources)
     engine = Engine(opened, track)
 
-    query = truncate_vectors(
-        engine.embed_all([Text(config.prompt)], "query"), None if stored is None else stored.shape[1]
-    )
-    if stored is None:
-        chunks = engine.embed((passage.text for passage in track(passages, "Embedding", count)), "document")
-    else:
-        chunks = _checked_chunks(stored, passages, engine, config)
-    scores = np.concatenate([(query @ chunk.T)[0].numpy() for chunk in chunks])
-    ranks = {number: rank for rank, number in enumerate(_best_distinct(scores, keys, num_sources))}
-    found = sorted(
-        ((number, passage) for number, passage in enumerate(passages) if number in ranks),
-        key=lambda item: ranks[item[0]],
-    )
-
-    prompt = opened.answer_prompt.fill(
-        config.prompt, [_truncate(opened, passage.text.text, tokens_per_source) for _, passage in found]
-    )
-    (answer,) = engine.generate([prompt_tokens(opened, prompt, config.sampling)], config.sampling)
-    sources = [
-        {"id": passage.name, "score": float(scores[number]), "text": passage.text.text} for number, passage in found
-    ]
-    return {"answer": answer.strip(), "sources": sources}
+    vectors = None if stored is None else _checked_chunks(stored, corpus, engine, config)
+    retrieval = choose_retrieval(config.retrieval, are_documents)
+    (sources,) = search(engine, corpus, [Text(config.prompt)], retrieval, num_sources, track, vectors)
+    answer = NO_ANSWER
+    if sources:
+        prompt = answer_prompt_tokens(opened, config.prompt, sources, limit, config.sampling)
+        answer = engine.generate([prompt], config.sampling)[0].strip()
+    cited = cited_numbers(answer)
+    return {
+        "answer": answer,
+        "sources": [
+            {"id": each.passage.name, "score": each.cosine, "text": each.passage.text.text, "cited": number in cited}
+            for number, each in enumerate(sources, 1)
+        ],
+        "abstained": is_abstention(answer),
+    }
 
 
-def _passage_key(text: str) -> int:
-    """Return a hash that identifies duplicate passages, or 0 for a blank passage."""
-    return xxhash.xxh3_64_intdigest(text.encode()) if text.strip() else 0
+def choose_retrieval(retrieval: Retrieval, are_documents: bool) -> str:
+    """Resolve --retrieval auto."""
+    return retrieval if retrieval != "auto" else "hybrid" if are_documents else "dense"
 
 
-def _best_distinct(scores: np.ndarray, keys: np.ndarray, count: int) -> list[int]:
-    """Return the indices of the `count` best passages, best first, skipping blank ones and duplicates."""
-    order = np.argsort(-scores, kind="stable")
-    order = order[keys[order] != 0]
-    return order[np.sort(np.unique(keys[order], return_index=True)[1])[:count]].tolist()
+def answer_prompt_tokens(
+    opened: OpenModel, question: str, sources: Sequence[Source], source_tokens: int, sampling: SamplingConfig
+) -> list[int]:
+    """Return the prompt that asks the question of these sources, each cut to `source_tokens`."""
+    texts = [_truncate(opened, source.passage.text.text, source_tokens) for source in sources]
+    return prompt_tokens(opened, opened.answer_prompt.fill(question, texts), sampling)
 
 
-def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -> int:
+def tokens_per_source(
+    opened: OpenModel, question: str, sampling: SamplingConfig, num_sources: int, num_wanted: int
+) -> int:
     """Return the token limit of each source, within its share of the context left by the question and the reply.
 
     Raise `InputError` if there are so many sources that their numbering alone would fill the context.
     """
 
     def num_fixed_tokens(count: int) -> int:
-        return len(prompt_tokens(opened, opened.answer_prompt.fill(config.prompt, [""] * count), config.sampling))
+        return len(prompt_tokens(opened, opened.answer_prompt.fill(question, [""] * count), sampling))
 
     def overflows(count: int) -> bool:
         try:
@@ -103,11 +101,11 @@ def _tokens_per_source(opened: OpenModel, config: AskConfig, num_sources: int) -
     counts = range(1, min(num_sources, opened.base.max_positions or _MAX_SOURCES) + 1)
     if num_sources not in counts or overflows(num_sources):
         raise InputError(
-            f"--num_sources is {config.num_sources:,}, and the model's context has room for no more than "
+            f"--num_sources is {num_wanted:,}, and the model's context has room for no more than "
             f"{bisect_left(counts, True, key=overflows):,}, even if they are empty.\nGive fewer."
         )
     room = (opened.base.max_positions or 2**62) - num_fixed_tokens(num_sources)
-    share = (room - min(config.sampling.max_new_tokens, room // 2)) // num_sources
+    share = (room - min(sampling.max_new_tokens, room // 2)) // num_sources
     if not share:
         logger.warning("The context has no room for any text of the sources. Lower --num_sources, or shorten --prompt.")
     return min(max(_SOURCE_TOKENS, opened.spec.embedding.passage_max_len), share)
@@ -136,15 +134,15 @@ def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
     return vectors
 
 
-def _checked_chunks(
-    stored: np.ndarray, passages: Passages, engine: Engine, config: AskConfig
-) -> Iterator[torch.Tensor]:
-    """Yield the stored vectors in fp32 chunks, after checking a few of them by embedding their passages again.
+def _checked_chunks(stored: np.ndarray, corpus: Corpus, engine: Engine, config: AskConfig) -> Iterator[torch.Tensor]:
+    """Yield the searched passages' vectors in fp32 chunks, after checking a few by embedding their passages again.
 
     Without the check, another model's vectors would give plausible but meaningless results.
     """
     stride = max(1, (len(stored) - 1) // 2)
-    fresh = engine.embed_all((passage.text for passage in itertools.islice(passages, 0, None, stride)), "document")
+    fresh = engine.embed_all(
+        (passage.text for passage in itertools.islice(corpus.passages, 0, None, stride)), "document"
+    )
     cosines = (truncate_vectors(fresh, stored.shape[1]) * torch.tensor(stored[::stride], dtype=torch.float32)).sum(1)
     if not cosines.min() >= _MIN_SELF_COSINE:
         raise InputError(
@@ -152,4 +150,6 @@ def _checked_chunks(
             "Write it again with `adaptgrit embed`, with the same model and length limit."
         )
     for first in range(0, len(stored), PASSAGES_PER_CHUNK):
-        yield torch.tensor(stored[first : first + PASSAGES_PER_CHUNK], dtype=torch.float32)
+        rows = slice(first, first + PASSAGES_PER_CHUNK)
+        if corpus.is_searched[rows].any():
+            yield torch.tensor(stored[rows][corpus.is_searched[rows]], dtype=torch.float32)

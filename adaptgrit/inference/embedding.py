@@ -1,18 +1,26 @@
 """`adaptgrit embed`: streams texts through the model, and writes their vectors to a .npy file."""
 
+import json
 import logging
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from adaptgrit.atomic import check_space
-from adaptgrit.config.inference import EmbedConfig
-from adaptgrit.dataset.passages import Passages, open_passages
+from adaptgrit.config.inference import EmbedConfig, LoadConfig, Role, TextReadingConfig
+from adaptgrit.dataset.documents.library import Library
+from adaptgrit.dataset.documents.opening import open_texts
+from adaptgrit.dataset.documents.splitting import TokenLimit
+from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.passages import Passage, Passages
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.opening import open_model
+from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.model.pooling import truncate_vectors
-from adaptgrit.ownership import WriteOutput, claiming_file
+from adaptgrit.ownership import claiming_file
 from adaptgrit.progress import Track
 
 logger = logging.getLogger(__name__)
@@ -21,32 +29,71 @@ logger = logging.getLogger(__name__)
 def embed_file(config: EmbedConfig, track: Track) -> Path:
     """Write a vector for each text of the input to --output, and return its path."""
     target = Path(config.output).expanduser()
-    with claiming_file(target, "--output", overwrite=True) as writing:
-        _embed(config, target, writing, track)
+    with ExitStack() as claims:
+        writing = claims.enter_context(claiming_file(target, "--output", overwrite=True))
+        opened, passages, are_documents = open_with_texts(
+            config.model, config.load, config.input, config.role, config.texts, track
+        )
+        if are_documents:
+            ids_target = target.with_name(f"{target.name.removesuffix('.npy')}.ids.jsonl")
+            writing_ids = claims.enter_context(claiming_file(ids_target, "--output", overwrite=True))
+        with writing() as staging:
+            _write_vectors(staging, opened, passages, config, track)
+            if are_documents:
+                with writing_ids() as ids_staging, ids_staging.open("w", encoding="utf-8") as file:
+                    rows = ({"id": passage.name, "text": passage.text.text} for passage in passages)
+                    file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+                logger.info("Each vector's id and text is in %s.", ids_target)
     return target
 
 
-def _embed(config: EmbedConfig, target: Path, writing: WriteOutput, track: Track) -> None:
-    passages = open_passages(config.input, config.role, config.texts)
-    num_texts = count_passages(passages, config.input)
-    opened = open_model(config.model, config.load)
+def open_with_texts(
+    model: str, flags: LoadConfig, entry: str, role: Role, config: TextReadingConfig, track: Track
+) -> tuple[OpenModel, "CountedPassages", bool]:
+    """Check the texts, and then open the model. Return both, and whether the texts are passages of documents.
+
+    Documents are split so that the model embeds every passage whole.
+    """
+    texts = open_texts(entry, role, config, track)
+    count = 0 if isinstance(texts, Library) else count_passages(texts, entry)
+    opened = open_model(model, flags)
     opened.check_embeds()
+    if not isinstance(texts, Library):
+        return opened, CountedPassages(texts, count), False
+    embedding, backend = opened.spec.embedding, opened.encoder.backend
+    added = len(opened.encode_text(Text("a"), role).tokens)
+    room = (embedding.query_max_len if role == "query" else embedding.passage_max_len) - added
+    limit = TokenLimit(max(room, 1), lambda text: len(backend.encode(text)))
+    passages = texts.split(track, limit)
+    return opened, CountedPassages(passages, len(passages)), True
+
+
+@dataclass(frozen=True)
+class CountedPassages:
+    """Passages that can be read more than once, and whose number is known."""
+
+    passages: Iterable[Passage]
+    count: int
+
+    def __iter__(self) -> Iterator[Passage]:
+        return iter(self.passages)
+
+
+def _write_vectors(path: Path, opened: OpenModel, passages: CountedPassages, config: EmbedConfig, track: Track) -> None:
     width = config.truncate_dim or opened.base.vector_width
     opened.base.check_vector_sizes([width], "--truncate_dim")
-    check_space(target, 4 * num_texts * width, "the output", "choose another disk")
+    check_space(path.parent, 4 * passages.count * width, "the output", "choose another disk")
     engine = Engine(opened, track)
-
-    with writing() as staging, staging.open("wb") as file:
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": "<f4", "fortran_order": False, "shape": (num_texts, width)}
-        )
-        texts, num_written = (passage.text for passage in track(passages, "Embedding", num_texts)), 0
+    with path.open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (passages.count, width)}
+        np.lib.format.write_array_header_1_0(file, header)
+        texts, num_written = (passage.text for passage in track(passages, "Embedding", passages.count)), 0
         for vectors in engine.embed(texts, config.role):
             file.write(truncate_vectors(vectors, config.truncate_dim).numpy().tobytes())
             num_written += len(vectors)
-        if num_written != num_texts:
-            raise RunError(f"{config.input} changed while it was read, so nothing was written.\nRun it again.")
-    logger.info("Embedded %s texts, as %d values each.", f"{num_texts:,}", width)
+    if num_written != passages.count:
+        raise RunError(f"{config.input} changed while it was read, so nothing was written.\nRun it again.")
+    logger.info("Embedded %s texts, as %d values each.", f"{passages.count:,}", width)
 
 
 def count_passages(passages: Passages, name: str) -> int:

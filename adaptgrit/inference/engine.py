@@ -7,16 +7,21 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
+import safetensors.torch
 import torch
+import xxhash
 from transformers import StoppingCriteriaList
 
+from adaptgrit.adapters.factors import factors_to_tensors
 from adaptgrit.adapters.initialisation import AdapterInit
 from adaptgrit.backends.devices import backend_of, machine_faults, pick_device
 from adaptgrit.config.inference import Role, SamplingConfig
 from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.sources.source import combine_fingerprints
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.inference.opening import OpenModel
@@ -45,10 +50,26 @@ class Engine:
         self.opened, self.device, self._track, self._lock = opened, pick_device(), track, threading.Lock()
         self._backend = backend_of(self.device)
         with TORCH_STATE_LOCK, self._backend.using(self.device):
-            self._model, self._has_head = _load(opened, self.device, track)
+            self._model, self._has_head, self._base_fingerprint = _load(opened, self.device, track)
         self._max_tokens = opened.micro_batch_tokens or self._backend.inference_microbatch_tokens
         stops = opened.stored[1].manifest.stop_tokens if opened.stored else []
         self._generation = generation_settings(opened.base, stops)
+
+    @cached_property
+    def embedding_fingerprint(self) -> str:
+        """A hash of all that decides a passage's vector: the weights, their dtype, the tokenizer and the pooling."""
+        spec, digest = self.opened.spec, xxhash.xxh3_128()
+        if self.opened.stored:
+            stored = self.opened.stored[1]
+            factors = (factors_to_tensors(each) for each in (stored.factors, stored.principal, stored.sink_changes))
+            for tensors in (*factors, stored.added_rows):
+                digest.update(safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()}))
+            digest.update(repr(stored.manifest.settings.adapter).encode())
+        settings = spec.bits, str(spec.dtype), repr(spec.embedding), self.opened.prompts["document"]
+        config = spec.base.config.to_json_string()
+        return combine_fingerprints(
+            self._base_fingerprint, digest.hexdigest(), settings, config, self.opened.encoder.recipe
+        )
 
     def windows(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[Window]:
         """Tokenise texts for embedding, and yield them in order, a few thousand tokens at a time."""
@@ -145,8 +166,8 @@ class Engine:
         return torch.cat(outputs)[torch.tensor([*itertools.chain(*microbatches)]).argsort()]
 
 
-def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritModel, bool]:
-    """Return the model, and whether it has an LM head. A run is checked against the outputs that it recorded."""
+def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritModel, bool, str]:
+    """Return the model, whether it has an LM head, and its base's fingerprint. A run is checked against its record."""
     spec, (source, stored) = opened.spec, opened.stored or (None, None)
     weights = StoredWeights(spec.base, spec.base.skeleton)
     if stored:
@@ -158,4 +179,4 @@ def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritMo
         add_fixed_changes(built.model, built.adapters, stored.sink_changes, are_stored=True)
         built.adapters.load(stored.factors, stored.added_rows)
         check_rebuilt(built.model, stored, source)
-    return built.model, weights.has_head
+    return built.model, weights.has_head, weights.fingerprint

@@ -5,16 +5,19 @@ import itertools
 import json
 import logging
 from bisect import bisect_left
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from adaptgrit.backends.allocator import release_memory
-from adaptgrit.config.inference import MineConfig, TextReadingConfig
+from adaptgrit.config.inference import MineConfig
+from adaptgrit.dataset.documents.opening import read_corpus
 from adaptgrit.dataset.examples import Pair, Text
-from adaptgrit.dataset.passages import open_passages
-from adaptgrit.dataset.reading import read_options, read_sources
+from adaptgrit.dataset.layouts.fields import as_list, optional_text
+from adaptgrit.dataset.reading import LocatedExample, read_options, read_sources
+from adaptgrit.dataset.rows import plain_name
 from adaptgrit.dataset.sources.locate import locate_sources
 from adaptgrit.dataset.spacing import gist
 from adaptgrit.errors import InputError
@@ -28,6 +31,8 @@ from adaptgrit.retrieval.search import nearest_allowed
 
 logger = logging.getLogger(__name__)
 
+_MINED_COLUMNS = ("neg", "pos_scores", "neg_scores")
+
 
 def mine_negatives(config: MineConfig, track: Track) -> Path:
     """Write the training pairs with mined hard negatives to --output, and return its path."""
@@ -38,7 +43,8 @@ def mine_negatives(config: MineConfig, track: Track) -> Path:
 
 
 def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
-    pairs, corpus = _read(config)
+    rows, corpus = _read(config, track)
+    pairs = [row.example for row in rows if isinstance(row.example, Pair)]
     kind = retriever_kind(config.model, config.load)
     teacher = Teacher.open(config.teacher, config.load) if config.teacher else None
     count = config.num_negatives * (CANDIDATES_PER_NEGATIVE if teacher else 1)
@@ -51,7 +57,9 @@ def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
             Pair(pair.query, pair.positives, (*pair.negatives, *new)) for pair, new in zip(pairs, found, strict=True)
         ]
     with writing() as staging, staging.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(pair.to_json(), ensure_ascii=False) + "\n" for pair in mined)
+        file.writelines(
+            json.dumps(row, ensure_ascii=False, default=_as_json) + "\n" for row in _output_rows(rows, mined)
+        )
 
     added = [len(after.negatives) - len(before.negatives) for before, after in zip(pairs, mined, strict=True)]
     logger.info(
@@ -123,25 +131,39 @@ def _choose_ranks(
     return list(itertools.islice(unused, min(count, len(nearest))))
 
 
-def _read(config: MineConfig) -> tuple[list[Pair], dict[str, Text]]:
-    """Return the pairs, and the candidate passages keyed by `gist`.
+def _output_rows(rows: list[LocatedExample], mined: list[Pair]) -> Iterator[dict[str, Any]]:
+    """Yield the mined pairs. A grounded row keeps its own columns, so that it still trains its answer."""
+    pairs = (pair.to_json() for pair in mined)
+    for row in rows:
+        pair = next(pairs) if isinstance(row.example, Pair) else {}
+        if row.columns is None:
+            yield pair
+        else:
+            kept = {key: value for key, value in row.columns.items() if plain_name(key) not in _MINED_COLUMNS}
+            yield kept | {key: pair[key] for key in _MINED_COLUMNS if key in pair}
+
+
+def _as_json(value: Any) -> Any:
+    """Convert what Parquet or Python rows may hold and JSON does not, such as arrays and dates."""
+    return optional_text(value, "a value") if (items := as_list(value)) is None else items
+
+
+def _read(config: MineConfig, track: Track) -> tuple[list[LocatedExample], dict[str, Text]]:
+    """Return the pairs and the grounded rows that have none, and the candidate passages keyed by `gist`.
 
     Passages that differ only in letter case, spacing or instruction count as one candidate.
     """
     sources = [source for entry in config.train_data for source in locate_sources(entry, read_options(config.reading))]
-    pair_reading = dataclasses.replace(config.reading, text_field=None)
-    pairs = [row.example for row in read_sources(sources, "embedding", pair_reading) if isinstance(row.example, Pair)]
-    if not pairs:
+    rows = read_sources(sources, "embedding", dataclasses.replace(config.reading, text_field=None), keeps_grounded=True)
+    if not (pairs := [row.example for row in rows if isinstance(row.example, Pair)]):
         raise InputError('--train_data has no retrieval pairs.\nGive rows with "query" and "pos".')
     texts = [text for pair in pairs for text in pair.positives + pair.negatives]
-    if config.corpus:
-        passages = open_passages(
-            config.corpus, "document", TextReadingConfig(config.reading.text_field, config.reading.data_encoding)
-        )
+    if config.search.corpus:
+        passages, _ = read_corpus(config.search.corpus, config.search.texts(config.reading), track)
         # Corpus passages default to the positives' instruction, or its absence alone would give a negative away.
-        found, default_instruction = (passage.text for passage in passages), texts[0].instruction
-        texts += [Text(text.text, text.instruction or default_instruction) for text in found if text.text.strip()]
+        default_instruction = texts[0].instruction
+        texts += [Text(each.text.text, each.text.instruction or default_instruction) for each in passages]
     candidates: dict[str, Text] = {}
     for text in texts:
         candidates.setdefault(gist(text.text), text)
-    return pairs, candidates
+    return rows, candidates

@@ -4,13 +4,14 @@ import re
 import shlex
 from dataclasses import dataclass, field
 
+from adaptgrit.dataset.examples import GroundedQuestion
 from adaptgrit.dataset.rows import Hints, plain_name
 
 # Columns that describe a row and are no part of its example. Leaving them out is listed, and gets no warning.
 _HARMLESS = re.compile(
     r"(\w*_)?(id|ids|idx|index|uuid|url|hash|source|category|language|lang|split|license|timestamp|date)|(doc|q|p|u)id"
     r"|unnamed:_\d+|title|topic|domain|task|type|tags|dataset|subset|model|meta|metadata|version|created_at"
-    r"|(pos|neg)_scores|answer_start|plausible_answers"
+    r"|(pos|neg)_scores|answer_start|plausible_answers|model_written"
 )
 
 
@@ -30,6 +31,8 @@ class RowContext:
     unread: list[dict[str, str]] = field(default_factory=list)
     # Facts about the row that the report counts, such as why it trains one skill only.
     notes: list[str] = field(default_factory=list)
+    # Set for a grounded row that has a known positive and an answer, or that is unanswerable.
+    grounded: GroundedQuestion | None = None
 
     @property
     def left_out(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
@@ -97,6 +98,10 @@ class LayoutReader:
 
     def read_examples(self, row: Row, summary: Summary) -> list[Example]:
         """Return the row's examples that the mode trains on. Count its layouts, columns and drops in `summary`."""
+        return self.read_row(row, summary)[1]
+
+    def read_row(self, row: Row, summary: Summary) -> tuple[RowContext, list[Example]]:
+        """Do what `read_examples` does, and return the record of the row's columns too."""
         context, outcomes = self.read_outcomes(row, summary.layouts.update)
         examples = [outcome for outcome in outcomes if not isinstance(outcome, DroppedRow)]
         for reason in (outcome for outcome in outcomes if isinstance(outcome, DroppedRow)):
@@ -107,7 +112,7 @@ class LayoutReader:
         summary.notes.update(context.notes)
         if examples:
             summary.note_columns(context.uses, context.left_out)
-        return examples
+        return context, examples
 
     def read_outcomes(
         self, row: Row, count_layouts: Callable[[list[str]], object] = len
@@ -130,6 +135,12 @@ class LayoutReader:
             # A text that does not match the query is no reply to it, and no ground for one.
             return fields.context, [*non_matches]
         return fields.context, outcomes
+
+    def is_grounded(self, row: Row) -> bool:
+        """Return whether the row is in the grounded layout."""
+        with suppress(BadRow, DroppedRow):
+            return self._detect(self.open_row(row))[0].name == "grounded"
+        return False
 
     def open_row(self, row: Row) -> Fields:
         """Return the row's fields, less those of --ignore_columns. Raise BadRow for anything but a sound object."""

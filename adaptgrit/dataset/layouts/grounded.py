@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from adaptgrit.dataset.answer_prompt import AnswerPrompt
-from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example, Pair, Text
+from adaptgrit.dataset.answer_prompt import NO_ANSWER, AnswerPrompt, is_abstention, with_citation
+from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example, GroundedQuestion, Pair, Text
 from adaptgrit.dataset.layouts.conversations import build_exchange
 from adaptgrit.dataset.layouts.fields import (
     Fields,
@@ -36,14 +36,6 @@ _MAY_BE_CONTEXTS = ("passage", "passages", "paragraph", "paragraphs", "document"
 CONTEXTS = ("context", "contexts", *_ALL_POSITIVE, "retrieved_contexts", "ctxs", *_MAY_BE_CONTEXTS)
 ANSWERS = ("answer", "answers", "response", "output", "long_answer", "correct_answer", "ground_truth", "reference")
 
-NO_ANSWER = "The passages do not answer the question."
-_UNANSWERABLE = re.compile(
-    r"\W*(unanswerable|cannotanswer|no[ _]?answer( present)?|not answerable|n/a|unknown)\W*$"
-    r"|\W*((i'm )?sorry, (but )?)?(i (don['\u2019]t|do not) know|(i |it )?(cannot|can['\u2019]t) (be )?answer"
-    r"|the (\w+ )?(context|passage|text|document)s? (does not|do not|doesn['\u2019]t) "
-    r"(answer|say|contain|mention|provide|specify))",
-    re.IGNORECASE,
-)
 # Such an answer occurs in passages that have nothing to do with the question.
 _NO_EVIDENCE = ("yes", "no", "true", "false", "maybe")
 _MAX_EVIDENCE_CHARACTERS = 2000
@@ -80,17 +72,23 @@ def read_grounded(fields: Fields, question: str, context: str | None, answer: st
     answers, start = _read_answers(fields, answer, "unanswerability only" if mode == "embedding" else "reply")
     if not contexts and not answers:
         raise BadRow("the row has neither a context nor an answer", "Give it one or both")
-    is_refusal = bool(answers and _UNANSWERABLE.match(answers[0]))
+    is_refusal = bool(answers and is_abstention(answers[0]))
     is_marked = _is_marked_unanswerable(fields)
     if not (answers or is_marked) and (context in _ALL_POSITIVE or any(each.is_relevant for each in contexts)):
         # The answer is in the passage that the row vouches for, and nobody has written it down.
         answer = None
     is_unanswerable = is_marked or is_refusal or bool(answer and not answers)
     examples: list[Example] = []
+    if is_unanswerable:
+        fields.context.grounded = GroundedQuestion(asked, (), ())
     if mode != "generative":
         found = _make_pair(fields, asked, contexts, answers, start, is_unanswerable)
         if isinstance(found, Pair):
             examples.append(found)
+            if answers:
+                fields.context.grounded = GroundedQuestion(
+                    asked, tuple(each.text for each in found.positives), (*answers,)
+                )
         elif mode == "embedding" or not answer:
             raise DroppedRow(found)
         else:
@@ -106,7 +104,16 @@ def read_grounded(fields: Fields, question: str, context: str | None, answer: st
 
 
 def _make_conversation(fields: Fields, question: str, contexts: list[_Context], reply: str) -> Conversation:
-    prompt = AnswerPrompt().fill(question, [each.text.text for each in contexts]) if contexts else question
+    passages = [each.text.text for each in contexts]
+    if distraction := fields.context.hints.distraction:
+        others, index = distraction.passages, distraction.own_index
+        if index is None:
+            passages, reply = [*others], NO_ANSWER
+            fields.context.notes.append("shown no helpful passage, to learn to abstain")
+        else:
+            passages, reply = [*others[:index], *passages, *others[index:]], with_citation(reply, index + 1)
+            fields.context.notes.append("shown distractors too, to learn to cite")
+    prompt = AnswerPrompt().fill(question, passages) if passages else question
     return build_exchange(fields, prompt, reply, has_history=True)
 
 
@@ -120,7 +127,7 @@ def _make_pair(
         return "unanswerable"
     if fields.context.hints.is_generic or is_generic(question, [each.text.text for each in contexts]):
         return "a generic instruction"
-    ends = [_find_evidence(each.text.text, answers, start if len(contexts) == 1 else 0) for each in contexts]
+    ends = [find_evidence(each.text.text, answers, start if len(contexts) == 1 else 0) for each in contexts]
     if any(each.is_relevant is not None for each in contexts):
         chosen, rule = [bool(each.is_relevant) for each in contexts], "those that the row marks"
         if not any(chosen):
@@ -134,12 +141,13 @@ def _make_pair(
     if len(contexts) > 1:
         fields.context.notes.append(f"with several contexts, whose positives are {rule}")
     positives = [(each.text, end) for each, end, is_chosen in zip(contexts, ends, chosen, strict=True) if is_chosen]
-    negatives = (*(each.text for each in contexts if each.is_relevant is False), *read_negatives(fields))
+    marked = [each.text for each in contexts if each.is_relevant is False]
+    negatives = (*marked, *(text for text in read_negatives(fields) if text not in marked))
     texts, evidence = zip(*positives, strict=True)
     return Pair(Text(question), texts, negatives, evidence=evidence)
 
 
-def _find_evidence(text: str, answers: list[str], start: int) -> int | None:
+def find_evidence(text: str, answers: list[str], start: int) -> int | None:
     """Return where an answer ends in the text, looking from `start` first, or None if none is quoted there."""
     for answer in answers:
         words = answer.strip().rstrip(".").split()

@@ -30,8 +30,15 @@ _FEWEST_USES_OF_GENERIC = 4
 _NEGATIVES_PER_ROW = 16
 
 
+class HintedSource:
+    """The base of a source whose rows come with their hints already."""
+
+
 def hinted_rows(source: Source, reader: LayoutReader) -> Iterator[Row]:
     """Yield the source's rows with their hints. Every reader of examples takes its rows from here."""
+    if isinstance(source, HintedSource):
+        yield from source.rows()
+        return
     survey = None
     for number, row in enumerate(source.rows()):
         if (

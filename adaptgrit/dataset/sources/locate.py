@@ -38,10 +38,10 @@ def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool
         raise InputError("these settings were saved from a run on rows held in Python.\nGive the data again.")
     name, split, bounds = _parse_entry(entry)
     splits = ("test", "dev", "validation") if held_out else ("train",)
-    if not (paths := _local_paths(name)):
+    if not (paths := local_paths(name)):
         hub = _HUB_NAME.fullmatch(name)
         if not hub or _looks_local(name):
-            raise _missing_error(name)
+            raise missing_error(name)
         parts = open_hub_split(hub["name"], hub["config"], [split] if split else splits, options)
         return [SlicedSource(entry, parts, *bounds)]
 
@@ -64,7 +64,7 @@ def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool
 
 def absolute_entry(entry: str | PythonRows) -> str | PythonRows:
     """Return the entry with any local path made absolute, so that it works from any folder."""
-    if isinstance(entry, PythonRows) or not _local_paths(_parse_entry(entry)[0]):
+    if isinstance(entry, PythonRows) or not local_paths(_parse_entry(entry)[0]):
         return entry
     return str(_expand_user(entry).absolute())
 
@@ -82,14 +82,14 @@ def _expand_user(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
-def _local_paths(name: str) -> list[Path]:
+def local_paths(name: str, only_data: bool = True) -> list[Path]:
     """Return the paths that a name or glob matches, if any."""
     path = _expand_user(name)
     if name and os.path.lexists(path):
         return [path]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if glob.has_magic(name) else []  # noqa: PTH207
     # A pattern that names no suffix also matches a README or a licence.
-    return [match for match in matches if name.endswith("*") and _may_hold_data(match)] or matches
+    return [match for match in matches if only_data and name.endswith("*") and _may_hold_data(match)] or matches
 
 
 def _looks_local(name: str) -> bool:
@@ -97,7 +97,7 @@ def _looks_local(name: str) -> bool:
     return data_suffix(name) in (*DATA_SUFFIXES, ".txt", ".xlsx") or Path(name.partition("/")[0]).is_dir()
 
 
-def _missing_error(name: str) -> InputError:
+def missing_error(name: str) -> InputError:
     if glob.has_magic(name):
         return InputError(f"no file matches {name}.\nCheck the pattern; the current folder is {Path.cwd()}.")
     path = Path(name)

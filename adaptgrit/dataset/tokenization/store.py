@@ -2,7 +2,6 @@
 
 import glob
 import json
-import os
 import shutil
 import time
 from collections.abc import Iterable, Sequence
@@ -22,7 +21,7 @@ from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 7
+STORE_VERSION = 8
 
 # An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
@@ -43,11 +42,6 @@ _ARRAYS: dict[str, np.dtype] = {
 _FEWEST_BYTES_MAPPED = 2**16
 _SECONDS_UNTIL_ABANDONED = 24 * 3600
 _NUM_SAMPLED_CONVERSATIONS = 10_000
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "adaptgrit"
-    return Path(os.environ.get("ADAPTGRIT_CACHE") or default).expanduser()
 
 
 @dataclass(frozen=True)

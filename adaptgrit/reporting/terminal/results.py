@@ -71,13 +71,20 @@ def format_merge(result: MergeResult) -> str:
 
 
 def format_answer(result: dict[str, Any]) -> str:
-    lines = [result["answer"].expandtabs(4), "", "Sources:"]
+    lines = [
+        result["answer"].expandtabs(4),
+        "",
+        "Sources:" if result["sources"] else "No passage has a word of the question.",
+    ]
     for number, source in enumerate(result["sources"], 1):
         text = " ".join(source["text"].split())
         excerpt = textwrap.wrap(
             text, 96, initial_indent="    ", subsequent_indent="    ", max_lines=2, placeholder=" …"
         )
-        lines += [f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f})", *excerpt]
+        lines += [
+            f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f}{', cited' * source['cited']})",
+            *excerpt,
+        ]
     return "\n".join(lines)
 
 

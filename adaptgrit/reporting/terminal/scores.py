@@ -4,22 +4,30 @@ from typing import Any
 
 from adaptgrit.reporting.terminal.text import printable
 
-_TABLES = (("ndcg@10", "recall@10", "mrr@10"), ("loss_gen", "perplexity", "exact_match"))
+_TABLES = (
+    ("ndcg@10", "recall@10", "mrr@10"),
+    ("loss_gen", "perplexity", "exact_match"),
+    ("answer_em", "answer_f1", "right_citation"),
+    ("wrong_abstention", "right_abstention"),
+)
 
 
 def format_scores(result: dict[str, Any]) -> str:
-    """Return a table of retrieval metrics and one of generation metrics, leaving out either if it has no results."""
+    """Return tables of the metrics of retrieval, replies, answers and abstention, leaving out those with no results."""
     titles = (
         f"{result['num_queries']:,} queries, {result['num_passages']:,} passages",
         f"{result['num_conversations']:,} conversations",
+        f"{result['num_answerable']:,} answerable questions",
+        f"{result['num_answerable']:,} answerable, {result['num_unanswerable']:,} not",
     )
+    rows = result["rows"] + [row | {"model": f"{row['model']} + BM25"} for row in result["hybrid_rows"]]
     blocks = [
-        _format_table(title, names, [row for row in result["rows"] if names[0] in row])
+        _format_table(title, names, [row for row in rows if names[0] in row])
         for title, all_names in zip(titles, _TABLES, strict=True)
         if (names := [name for name in all_names if any(name in row for row in result["rows"])])
     ]
     note = "Brackets hold 95% bootstrap intervals."
-    if len(result["rows"]) > 1:
+    if len(rows) > 1:
         note += " A change is from the table's first row; * marks one whose interval leaves out 0."
     return "\n\n".join([*blocks, note])
 

@@ -1,0 +1,86 @@
+"""Splits a document's sections into passages within a token limit, each under the title and its headings."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from adaptgrit.dataset.documents.parsing import Document, Section
+
+# Up to five Latin letters, or any other character but a lone space.
+_TOKEN = re.compile(r"[A-Za-z]{1,5}|\S|\n| {2,8}")
+# A block is cut to this many characters for each token of the limit before its tokens are counted.
+_MAX_CHARACTERS_PER_TOKEN = 64
+
+
+def estimate_tokens(text: str) -> int:
+    """Count tokens without a tokenizer, so that every command and model sees the same passages. It errs high."""
+    return len(_TOKEN.findall(text))
+
+
+@dataclass(frozen=True)
+class TokenLimit:
+    """The most tokens that a passage may have, headings included, and the function that counts them."""
+
+    max_tokens: int
+    count: Callable[[str], int] = estimate_tokens
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A part of a section. `anchor` is its heading or page, and `heading` the line that is put before `body`."""
+
+    anchor: str
+    heading: str
+    body: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.heading}\n\n{self.body}" if self.heading else self.body
+
+
+def split_document(document: Document, default_title: str, limits: Sequence[TokenLimit]) -> Iterator[Chunk]:
+    """Yield chunks that keep to all the limits. Each limit splits only what the ones before it leave too long."""
+    for section in document.sections:
+        if not re.search(r"\w", section.text):
+            continue
+        names = list(dict.fromkeys(filter(None, [document.title or default_title, *section.headings])))
+        heading, bodies = _heading_within(names, limits), [section.text.strip()]
+        for limit in limits:
+            room = limit.max_tokens - (limit.count(f"{heading}\n\n") + 1 if heading else 0)
+            bodies = [part for body in bodies for part in _split(body, max(room, 1), limit.count)]
+        yield from (Chunk(_anchor(section, document.title), heading, body) for body in bodies)
+
+
+def _anchor(section: Section, title: str) -> str:
+    if section.page:
+        return f"page={section.page}"
+    return " > ".join(section.headings[len(section.headings) > 1 and section.headings[0] == title :])
+
+
+def _heading_within(names: list[str], limits: Sequence[TokenLimit]) -> str:
+    """Join the title and the headings in at most half of a passage. Those in the middle are the first to go."""
+
+    def fits(heading: str) -> bool:
+        return all(2 * limit.count(f"{heading}\n\n") <= limit.max_tokens for limit in limits)
+
+    while len(names) > 2 and not fits(" > ".join(names)):
+        del names[1]
+    heading = " > ".join(names)
+    while heading and not fits(heading):
+        heading = heading[: len(heading) * 3 // 4].rstrip()
+    return heading
+
+
+def _split(text: str, room: int, count: Callable[[str], int]) -> list[str]:
+    """Split at paragraphs, or else at lines, sentences or words, into parts of about equal length."""
+    from semantic_text_splitter import TextSplitter
+
+    def size(part: str) -> int:
+        return count(part) if len(part) <= _MAX_CHARACTERS_PER_TOKEN * room else len(part)
+
+    if (total := size(text)) <= room:
+        return [text]
+    # Filling each part to the limit would often leave a last one of a few words.
+    even = min(room, math.ceil(1.25 * total / math.ceil(total / room)))
+    return [part for part in TextSplitter.from_callback(size, even).chunks(text) if re.search(r"\w", part)]

@@ -1,0 +1,130 @@
+"""Searches a corpus by vectors, keywords or both. What is costly to compute is kept in the cache."""
+
+import itertools
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import xxhash
+
+from adaptgrit.atomic import writing_folder
+from adaptgrit.dataset.cache import CacheTable, cache_folder
+from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.passages import Passage
+from adaptgrit.dataset.sources.source import combine_fingerprints
+from adaptgrit.inference.engine import Engine
+from adaptgrit.model.pooling import truncate_vectors
+from adaptgrit.progress import Track
+from adaptgrit.retrieval.bm25 import Bm25Index
+from adaptgrit.retrieval.fusion import FUSION_DEPTH, fuse
+from adaptgrit.retrieval.search import Ranking
+
+logger = logging.getLogger(__name__)
+
+# Vectors are saved after this many passages, so an interrupted command loses little.
+_PASSAGES_PER_WRITE = 512
+# A smaller corpus is indexed for BM25 as quickly as its index would load.
+FEWEST_PASSAGES_FOR_KEPT_BM25 = 2000
+
+
+@dataclass(frozen=True)
+class Source:
+    """A passage that was found for a question, and the cosine of their vectors."""
+
+    passage: Passage
+    cosine: float
+
+
+class Corpus:
+    """The passages that can be found: all but blank ones and repeats. They are read again whenever they are needed."""
+
+    def __init__(self, name: str, passages: Iterable[Passage]) -> None:
+        self.name, self.passages = name, passages
+        keys = np.fromiter((_key_of(passage.text.text) for passage in passages), np.uint64)
+        self.is_searched = np.zeros(len(keys), bool)
+        self.is_searched[np.unique(keys, return_index=True)[1]] = True
+        self.is_searched &= keys != 0
+        self._size, self.fingerprint = int(self.is_searched.sum()), xxhash.xxh3_128_hexdigest(keys.tobytes())
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __iter__(self) -> Iterator[Passage]:
+        return itertools.compress(self.passages, self.is_searched)
+
+
+def search(
+    engine: Engine,
+    corpus: Corpus,
+    questions: Sequence[Text],
+    retrieval: str,
+    count: int,
+    track: Track,
+    vectors: Iterable[torch.Tensor] | None = None,
+) -> list[list[Source]]:
+    """Return up to `count` sources for each question, best first. `vectors` are the corpus's in chunks, if known."""
+    queries, depth = engine.embed_all(questions, "query"), max(count, FUSION_DEPTH)
+    dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
+    if retrieval != "dense":
+        keyword_index(corpus).fill(keywords, (question.text for question in questions))
+    if retrieval == "bm25":
+        # A passage that shares no word with the question has not been found.
+        best = [row[scores > 0][:count] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
+    else:
+        texts = (passage.text for passage in track(corpus, "Indexing", len(corpus)))
+        for chunk in cached_vectors(engine, texts) if vectors is None else vectors:
+            queries = truncate_vectors(queries, chunk.shape[1])
+            dense.add_passages(queries, chunk)
+        best = list((dense.passages if retrieval == "dense" else fuse(dense, keywords))[:, :count])
+    wanted = {int(number) for row in best for number in row}
+    found = {number: passage for number, passage in enumerate(corpus) if number in wanted}
+    known = [dict(zip(*row, strict=True)) for row in zip(dense.passages, dense.scores, strict=True)]
+    sources = []
+    for query, numbers, cosines in zip(queries, best, known, strict=True):
+        if others := [number for number in numbers if retrieval == "bm25" or number not in cosines]:
+            embedded = torch.cat([*cached_vectors(engine, (found[number].text for number in others), quiet=True)])
+            cosines |= zip(others, (truncate_vectors(embedded, len(query)) @ query).tolist(), strict=True)
+        sources.append([Source(found[number], float(cosines[number])) for number in numbers])
+    return sources
+
+
+def cached_vectors(engine: Engine, texts: Iterable[Text], quiet: bool = False) -> Iterator[torch.Tensor]:
+    """Yield the passages' vectors in chunks. Only those that this model has not embedded before are embedded."""
+    remaining, num_new, num_texts = iter(texts), 0, 0
+    with closing(CacheTable(engine.embedding_fingerprint)) as cache:
+        while chunk := list(itertools.islice(remaining, _PASSAGES_PER_WRITE)):
+            keys = [xxhash.xxh3_128_hexdigest(f"{text.instruction}\0{text.text}".encode()) for text in chunk]
+            stored = cache.get(keys)
+            if new := {key: text for key, text in zip(keys, chunk, strict=True) if key not in stored}:
+                rows = engine.embed_all(new.values(), "document").numpy()
+                cache.put((fresh := {key: row.tobytes() for key, row in zip(new, rows, strict=True)}).items())
+                stored |= fresh
+            num_new, num_texts = num_new + len(new), num_texts + len(chunk)
+            joined = bytearray().join(stored[key] for key in keys)
+            yield torch.frombuffer(joined, dtype=torch.float32).view(len(keys), -1)
+    if not quiet:
+        logger.info("Passages embedded: %s. Already in the index: %s.", f"{num_new:,}", f"{num_texts - num_new:,}")
+
+
+def keyword_index(corpus: Corpus) -> Bm25Index:
+    """Return the corpus's BM25 index. The cache keeps the newest one for each corpus name."""
+    if len(corpus) < FEWEST_PASSAGES_FOR_KEPT_BM25:
+        return Bm25Index.build(passage.text.text for passage in corpus)
+    folder = cache_folder() / "index" / f"bm25-{combine_fingerprints(corpus.name)}" / corpus.fingerprint
+    with suppress(OSError, ValueError, EOFError, KeyError):
+        return Bm25Index.load(folder)
+    index = Bm25Index.build(passage.text.text for passage in corpus)
+    shutil.rmtree(folder.parent, ignore_errors=True)
+    # `CacheTable` warns of a cache that cannot be written.
+    with suppress(OSError), writing_folder(folder) as staging:
+        index.save(staging)
+    return index
+
+
+def _key_of(text: str) -> int:
+    """Return a hash that identifies repeated passages, or 0 for a blank one."""
+    return xxhash.xxh3_64_intdigest(text.encode()) if text.strip() else 0

@@ -1,0 +1,34 @@
+"""Formats the result of `adaptgrit synthesize` as plain text for standard output."""
+
+import shlex
+import textwrap
+from typing import Any
+
+
+def format_synthesis(result: dict[str, Any]) -> str:
+    """Return the counts of kept and dropped questions with samples, the files, and the command that comes next."""
+    num_kept = result["num_rows"] + result["num_held_out_rows"]
+    lines = [f"Replies for {result['num_replies']:,} of {result['num_passages']:,} passages.", ""]
+    groups = [("kept", num_kept, result["samples"])]
+    groups += [(f"dropped: {each['reason']}", each["count"], each["samples"]) for each in result["filters"]]
+    for name, count, samples in groups:
+        lines += [f"{count:>7,}  {name}", *(f"{'':11}{_format_sample(sample)}" for sample in samples)]
+    lines += ["", f"Model-written rows: {result['num_rows']:,} in {result['output']}"]
+    follow_up = ["adaptgrit", "train", "--model", "MODEL", "--train_data", result["output"]]
+    if result["held_out"]:
+        count = result["num_held_out_documents"]
+        lines.append(
+            f"Held out: {result['num_held_out_rows']:,} in {result['held_out']}, "
+            f"from {count:,} other document{'s' * (count > 1)}"
+        )
+        follow_up += ["--eval_data", result["held_out"]]
+    if result["num_failed"]:
+        lines.append(f"Passages without a reply: {result['num_failed']:,}. Run again with --overwrite to ask for them.")
+    return "\n".join([*lines, f"Next: {shlex.join([*follow_up, '--output_dir', 'run'])}"])
+
+
+def _format_sample(sample: dict[str, str]) -> str:
+    if "reply" in sample:
+        return textwrap.shorten(sample["reply"], 105, placeholder=" …")
+    question = textwrap.shorten(sample["question"], 150, placeholder=" …")
+    return f"{question} → {textwrap.shorten(sample['answer'], 60, placeholder=' …')}"

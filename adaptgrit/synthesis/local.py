@@ -1,0 +1,49 @@
+"""Writes replies with a model on this machine, a batch of passages at a time."""
+
+from collections.abc import Iterator, Mapping
+
+from adaptgrit.config.flags import flatten, from_keywords
+from adaptgrit.config.inference import LoadConfig, SamplingConfig
+from adaptgrit.config.synthesis import SynthesizeConfig
+from adaptgrit.dataset.examples import Conversation
+from adaptgrit.errors import InputError
+from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.model import encode_within_context
+from adaptgrit.inference.opening import open_model
+from adaptgrit.progress import Track
+from adaptgrit.synthesis.journal import Journal
+from adaptgrit.synthesis.prompting import Reply
+
+
+def write_locally(
+    config: SynthesizeConfig, requests: Mapping[str, list[dict[str, str]]], journal: Journal, track: Track
+) -> Iterator[None]:
+    """Load the model, and return an iterator that adds a reply to the journal for each item that it yields."""
+    flags = flatten(config.local)
+    batch_size = flags.pop("batch_size")
+    opened = open_model(config.model, from_keywords(LoadConfig, **flags), embeds=False)
+    if not opened.tokenizer.chat_template:
+        raise InputError(
+            f"{config.model} has no chat template, so it follows no request.\nGive an instruction-tuned model."
+        )
+    # Reasoning would use up the reply.
+    chats = {
+        key: Conversation(tuple(turns), template_kwargs={"enable_thinking": False}) for key, turns in requests.items()
+    }
+    try:
+        lengths = {key: len(encode_within_context(opened, chat)) for key, chat in chats.items()}
+    except InputError as error:
+        raise InputError(f"{str(error).splitlines()[0]}\nLower --passage_tokens, or give another model.") from None
+    engine, order = Engine(opened, track), sorted(lengths, key=lengths.__getitem__, reverse=True)
+    sampling = SamplingConfig(config.reply_tokens, config.temperature, seed=config.seed)
+
+    def write() -> Iterator[None]:
+        for first in range(0, len(order), batch_size):
+            keys = order[first : first + batch_size]
+            limit = min(config.reply_tokens, (opened.base.max_positions or 2**62) - lengths[keys[0]])
+            replies = engine.generate_ids([opened.encode_prompt(chats[key]) for key in keys], sampling)
+            for key, ids in zip(keys, replies, strict=True):
+                journal.add(key, Reply(opened.encoder.backend.decode(ids), len(ids) >= limit))
+            yield from [None] * len(keys)
+
+    return write()

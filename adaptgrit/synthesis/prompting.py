@@ -1,0 +1,94 @@
+"""The request for questions about a passage, and the parsing of the reply.
+
+The format is plain lines, shown in a worked example, because small models follow that where they would break JSON.
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+_INSTRUCTION = (
+    "You write questions that people would put to a search engine, each with its short answer from the passage. "
+    "Each question asks about a different fact, in your own words and in the language of the passage. It names its "
+    "subject, so that it can be understood without the passage, and never mentions the passage."
+)
+# The example is model-written. Its questions differ in kind, and so do those that follow its pattern.
+_EXAMPLE_PASSAGE = (
+    "Tern 40 kettle > Descaling\n\nHard water leaves lime on the element, which slows boiling. Descale the kettle "
+    "every six weeks: boil 500 ml of water with two spoons of citric acid, then rinse twice. Vinegar damages the "
+    "lid's seal. The amber light blinks when descaling is due."
+)
+_EXAMPLE_QUESTIONS = (
+    ("How often does the Tern 40 kettle need descaling?", "Every six weeks."),
+    ("Why has my kettle become slow to boil?", "Hard water leaves lime on the element."),
+    ("What does a blinking amber light mean on a Tern kettle?", "Descaling is due."),
+    ("Which part of the Tern 40 is harmed by vinegar?", "The lid's seal."),
+)
+_LABEL = r"^[ \t>*#_\-\d.)]*(?:{})[ \t]*\d*[ \t*_]*[:\uff1a][ \t*_]*"
+_QUESTION, _ANSWER = (
+    re.compile(_LABEL.format(words), re.IGNORECASE | re.MULTILINE) for words in ("question|q", "answer|a")
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the writer said about one passage. `is_cut` says that it ran into the token limit."""
+
+    text: str
+    is_cut: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    question: str
+    answer: str
+
+
+def request_for(passage: str, count: int) -> list[dict[str, str]]:
+    """Return the chat that asks for `count` questions about a passage."""
+
+    def asking(text: str, number: int) -> dict[str, str]:
+        task = (
+            f"Write {number} question{'s' * (number > 1)} about this. Vary how they begin, as with How, Why, When, "
+            "Who, Which or Does. Answer each in a few words."
+        )
+        return {"role": "user", "content": f"Passage:\n{text}\n\n{task}"}
+
+    shown = _EXAMPLE_QUESTIONS[:count]
+    return [
+        {"role": "system", "content": _INSTRUCTION},
+        asking(_EXAMPLE_PASSAGE, len(shown)),
+        {"role": "assistant", "content": "\n\n".join(f"Question: {asked}\nAnswer: {said}" for asked, said in shown)},
+        asking(passage, count),
+    ]
+
+
+def parse_reply(reply: Reply) -> list[Draft]:
+    """Return the reply's complete questions and answers, without any reasoning before them."""
+    text = reply.text.rpartition("</think>")[2].strip()
+    if text.startswith("<think>"):
+        return []
+    blocks, drafts = _QUESTION.split(text)[1:], []
+    for block in blocks[:-1] if reply.is_cut else blocks:
+        question, *answers = _ANSWER.split(block)
+        # What follows a blank line is the writer's closing remark.
+        drafts += [_tidy(question, answer.strip().split("\n\n")[0]) for answer in answers[:1]]
+    return [draft for draft in drafts or _parse_json(text) if draft.question and draft.answer]
+
+
+def _parse_json(text: str) -> list[Draft]:
+    """Read the flat JSON objects with a question and an answer, which some models write whatever they are shown."""
+    drafts = []
+    for found in re.findall(r"\{[^{}]*\}", text):
+        with suppress(ValueError, KeyError, RecursionError):
+            fields = {
+                key.lower(): value for key, value in json.loads(found).items() if isinstance(value, str | int | float)
+            }
+            drafts.append(_tidy(str(fields["question"]), str(fields["answer"])))
+    return drafts
+
+
+def _tidy(*texts: str) -> Draft:
+    # A lone surrogate could not be written as UTF-8.
+    return Draft(*(" ".join(text.encode(errors="replace").decode().split()).strip("*` ") for text in texts))
