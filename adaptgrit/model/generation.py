@@ -1,5 +1,6 @@
 """Generates replies, through transformers' own `generate` and its key-value cache."""
 
+import inspect
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from adaptgrit.backends.devices import seed_of
+from adaptgrit.model.fastpaths.kv_cache import growing_cache
 from adaptgrit.model.grit import GritModel
 from adaptgrit.pretrained.base import BaseModel
 
@@ -41,10 +43,14 @@ def continue_prompts(
     if not settings["do_sample"]:
         settings = {name: value for name, value in settings.items() if name not in ("temperature", "top_p", "top_k")}
     input_ids, attention_mask = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
+    lm = model.unpacked_lm()
+    if len(prompts) > 1 and (cache := growing_cache(lm)) is not None:
+        # Later releases of transformers rename the argument.
+        hooks = hooks | {"cache" if "cache" in inspect.signature(lm.forward).parameters else "past_key_values": cache}
     with ExitStack() as drawing:
         if settings["do_sample"] and seed is not None:
             hooks = _with_own_generator(hooks, seed, drawing)
-        sequences = model.unpacked_lm().generate(
+        sequences = lm.generate(
             input_ids=input_ids, attention_mask=attention_mask, generation_config=GenerationConfig(**settings), **hooks
         )
     replies = sequences[:, longest:].tolist()
