@@ -1,6 +1,7 @@
 """Every cell of every notebook, with a tiny model put in after the parameters cell."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import nbformat
@@ -8,6 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 import adaptgrit
+from tests.support.chat_server import chat_server
 from tests.support.reference import cases
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
@@ -21,7 +23,7 @@ vars(sys.modules["google.colab.drive"]).update(mount=lambda path: None, flush_an
 
 
 @pytest.mark.parametrize("path", cases(NOTEBOOKS, keep=NOTEBOOKS[-1:]), ids=lambda path: path.stem)
-def test_every_cell_runs_and_the_plots_are_drawn(path, llama, data_files, tmp_path):
+def test_every_cell_runs_and_the_plots_are_drawn(path, llama, data_files, tmp_path, request):
     notebook = nbformat.read(path, 4)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     assert set(re.findall(r"adaptgrit\.(\w+)", code)) <= set(adaptgrit.__all__)
@@ -30,6 +32,10 @@ def test_every_cell_runs_and_the_plots_are_drawn(path, llama, data_files, tmp_pa
     values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged"), "MAX_STEPS": 2}
     if "pissa" in path.stem:
         values["FILES"] = list(map(str, data_files))
+    if "documents" in path.stem:
+        stack = ExitStack()
+        request.addfinalizer(stack.close)
+        values["ENDPOINT"] = stack.enter_context(chat_server()).url
     place = next(n for n, cell in enumerate(notebook.cells, 1) if "parameters" in cell.metadata.get("tags", []))
     notebook.cells.insert(place, nbformat.v4.new_code_cell("\n".join(f"{k} = {v!r}" for k, v in values.items())))
     notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB))

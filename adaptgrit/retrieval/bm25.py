@@ -1,5 +1,6 @@
 """BM25, the keyword search."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,8 @@ class Bm25Index:
     def build(cls, passages: Iterable[str]) -> Self:
         import bm25s
 
+        # bm25s turns its own debug messages on, which a notebook would show.
+        logging.getLogger("bm25s").setLevel(logging.WARNING)
         index = bm25s.BM25()
         # bm25s rejects a corpus with no words, so an empty passage gets the placeholder "-", which no query can match.
         index.index([split_words(text) or ["-"] for text in passages], show_progress=False)

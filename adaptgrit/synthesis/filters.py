@@ -127,10 +127,8 @@ class Filters:
 
 def _is_supported(answer: str, passage: str) -> bool:
     """Return whether the passage has the answer's words. A bare yes or no has none to check, and so fails."""
-    words, source = (
-        split_words(re.sub(r"^\W*(yes|no)\s*([,.!]|$)", "", answer, flags=re.IGNORECASE)),
-        split_words(passage),
-    )
+    answer, passage = (re.sub(r"(?<=\d),(?=\d{3})", "", text) for text in (answer, passage))
+    words, source = split_words(re.sub(r"(?i)^\W*(yes|no)\s*([,.!]|$)", "", answer)), split_words(passage)
     if not _numbers(answer) <= _numbers(passage) or (_NEGATIONS & {*words} and not _NEGATIONS & {*source}):
         return False
     claimed = _stems(words)
@@ -146,4 +144,4 @@ def _stems(words: list[str]) -> set[str]:
 
 
 def _numbers(text: str) -> set[str]:
-    return {re.sub(r",(?=\d{3})", "", number) for number in re.findall(r"\d+(?:[.,]\d+)*", text)}
+    return set(re.findall(r"\d+(?:[.,]\d+)*", text))

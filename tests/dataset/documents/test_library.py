@@ -1,0 +1,173 @@
+"""What passages each kind of file gives, and what is said about those that give none."""
+
+import logging
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from adaptgrit import InputError
+from adaptgrit.config.inference import TextReadingConfig
+from adaptgrit.dataset.documents import library, parsing
+from adaptgrit.dataset.documents.opening import read_corpus
+from adaptgrit.dataset.documents.splitting import TokenLimit, estimate_tokens, split_document
+from adaptgrit.progress import untracked
+from tests.support import documents, tiny
+
+WRITERS = {
+    "md": documents.write_markdown,
+    "HTML": documents.write_html,
+    "docx": documents.write_docx,
+    "pdf": documents.write_pdf,
+}
+LONG = " ".join(f"word{number}" for number in range(25)) + "."
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "adaptgrit")
+    (tmp_path / "docs").mkdir()
+    return tmp_path / "docs"
+
+
+def passages(entry="docs", **flags):
+    return {each.name: each.text.text for each in read_corpus(entry, TextReadingConfig(**flags), untracked)[0]}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_every_format_gives_the_same_passages_under_title_and_heading(folder, suffix):
+    WRITERS[suffix](folder / f"a.{suffix}")
+    anchors = ["page=1", "page=2"] if suffix == "pdf" else documents.SECTIONS
+    assert passages() == {
+        f"docs/a.{suffix}#{anchor}": f"Garden > {name}\n\n{text}"
+        for anchor, (name, text) in zip(anchors, documents.SECTIONS.items(), strict=True)
+    }
+
+
+def test_markdown_keeps_code_and_tables_and_finds_nested_and_underlined_headings(folder):
+    code, table = "```sh\n# no heading\n```", "| a | b |\n|---|---|\n| 1 | 2 |"
+    text = (
+        f"---\ntitle: 1.50\n---\nIntro.\n\nSet *up*\n===\n\n### `pump`\n\n{code}\n\n## Sizes\n{table}\n\n## Sizes\nBig."
+    )
+    (folder / "a.md").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    assert passages() == {
+        "docs/a.md": "1.50\n\nIntro.",
+        "docs/a.md#Set up > pump": f"1.50 > Set up > pump\n\n{code}",
+        "docs/a.md#Set up > Sizes": f"1.50 > Set up > Sizes\n\n{table}",
+        "docs/a.md#Set up > Sizes (2)": "1.50 > Set up > Sizes\n\nBig.",
+    }
+
+
+def test_a_page_is_read_in_its_declared_code_page_and_an_untitled_one_is_named_after_its_file(folder):
+    (folder / "lamp_guide.html").write_bytes('<head><meta charset="windows-1251"><body><p>Шлюз'.encode("cp1251"))
+    assert passages() == {"docs/lamp_guide.html": "lamp guide\n\nШлюз"}
+
+
+def test_copies_are_dropped_and_short_texts_under_other_titles_are_not(folder, caplog):
+    for suffix, write in WRITERS.items():
+        write(folder / f"garden.{suffix}")
+    documents.write_markdown(folder / "other.md", "Orchard")
+    (folder / "x.md").write_text(f"# One\n{LONG}\n# Two\n{LONG.upper()}")
+    assert [name.partition("#")[0] for name in passages()] == ["docs/garden.HTML"] * 2 + ["docs/other.md"] * 2 + [
+        "docs/x.md"
+    ]
+    assert "Duplicates dropped: 7." in caplog.text
+
+
+def test_each_file_without_text_is_named_and_counted(folder, caplog, monkeypatch):
+    documents.write_pdf(folder / "part.pdf", pages={"Tank": "Four litres.", "Picture": ""})
+    documents.write_pdf(folder / "scan.pdf", pages={"Picture": ""})
+    documents.write_pdf(folder / "locked.pdf", password="secret")
+    (folder / "cut.pdf").write_bytes((folder / "part.pdf").read_bytes()[:200])
+    (folder / "cut.docx").write_bytes(b"PK\x03\x04 nothing")
+    (folder / "binary.txt").write_bytes(bytes(range(256)))
+    (folder / "empty.md").write_text("# Title alone\n")
+    (folder / "huge.txt").write_text("a " * 600_000)
+    (folder / "gone.md").symlink_to("nowhere")
+    os.mkfifo(folder / "pipe.txt")
+    (folder / "loop").symlink_to(folder)
+    for name in ("old.doc", "~$lock.docx", ".hidden.md"):
+        (folder / name).write_text("text")
+    monkeypatch.setattr(parsing, "MAX_TEXT_BYTES", 2**20)
+    assert list(passages()) == ["docs/part.pdf#page=1"]
+    for name in ("locked.pdf", "cut.pdf", "cut.docx", "binary.txt"):
+        assert f"docs/{name} is skipped (damaged" in caplog.text
+    for said in (
+        "scan.pdf is skipped (no text, as in a scan)",
+        "no text on 1 of 2 pages (2)",
+        "more than 1 MiB",
+        ".doc: 1",
+    ):
+        assert said in caplog.text
+    assert "Files skipped: 10." in caplog.text
+
+
+def test_a_folder_of_scans_is_refused(folder):
+    documents.write_pdf(folder / "scan.pdf", pages={"Picture": ""})
+    with pytest.raises(InputError, match="OCR"):
+        passages()
+
+
+def test_what_read_as_lines_or_rows_still_does_unless_the_flag_says_otherwise(folder, caplog):
+    (folder / "1.txt").write_text("one\ntwo\n")
+    documents.write_markdown(folder / "b.md")
+    assert passages("docs/1.txt") == {"line 1": "one", "line 2": "two"}
+    assert passages("docs/1.txt", read_as="documents") == {"docs/1.txt": "one\ntwo"}
+    assert "--read_as" not in caplog.text
+    assert passages("docs/b.md")["line 1"] == "# Garden"
+    assert "`--read_as documents` splits it" in caplog.text
+    (folder / "prices.csv").write_text("item,price\npump,4\n")
+    assert len(passages()) == 3
+    (folder / "prices.csv").unlink()
+    tiny.write_jsonl(folder / "rows.jsonl", [{"id": "r", "text": "a row"}])
+    assert passages() == {"r": "a row"}
+    assert "without its 2 documents" in caplog.text
+    assert len(passages(read_as="documents")) == 3
+
+
+def test_only_a_changed_file_is_parsed_again(folder, monkeypatch):
+    documents.write_pdf(folder / "a.pdf", "First")
+    documents.write_docx(folder / "b.docx", "Second")
+    first, parsed = passages(), []
+    monkeypatch.setattr(
+        library, "parse_document", lambda path, _: parsed.append(path.name) or parsing.parse_document(path, _)
+    )
+    assert passages() == first
+    documents.write_docx(folder / "b.docx", "Third")
+    assert passages()["docs/b.docx#Tank"].startswith("Third")
+    assert parsed == ["b.docx"]
+
+
+def test_a_missing_extra_is_named(folder, monkeypatch):
+    documents.write_pdf(folder / "a.pdf")
+    monkeypatch.setattr("adaptgrit.extras.find_spec", lambda name: name != "pypdfium2")
+    with pytest.raises(InputError, match=r"adaptgrit\[documents\]"):
+        passages()
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.sampled_from(["lamp", "a" * 90, "水温", "12.5", "end.", "end.\n", "end.\n\n"]), min_size=1, max_size=80
+    ),
+    st.integers(0, 30),
+    st.integers(16, 60),
+)
+def test_passages_keep_to_every_limit_and_lose_no_word(words, num_headings, max_tokens):
+    text, limits = " ".join(words), [TokenLimit(max_tokens), TokenLimit(100, lambda text: len(text.encode()))]
+    document = parsing.Document("Title", [parsing.Section(tuple(f"Part {n}" for n in range(num_headings)), text)])
+    chunks = list(split_document(document, "", limits))
+    assert all(estimate_tokens(chunk.text) <= max_tokens and len(chunk.text.encode()) <= 100 for chunk in chunks)
+    assert all(chunk.text.startswith("Title") for chunk in chunks)
+    assert [*filter(str.isalnum, "".join(chunk.body for chunk in chunks))] == [*filter(str.isalnum, text)]
+
+
+def test_a_long_section_is_split_between_paragraphs(folder):
+    paragraphs = [f"Step {number} is this. It is done with care." for number in range(4)]
+    (folder / "1.txt").write_text("\n\n".join(paragraphs))
+    assert passages(passage_tokens=32) == {
+        "docs/1.txt": "\n\n".join(paragraphs[:2]),
+        "docs/1.txt (2)": "\n\n".join(paragraphs[2:]),
+    }

@@ -1,0 +1,55 @@
+"""Which replies can be read, and which of their questions are kept."""
+
+import pytest
+
+from adaptgrit.synthesis import filters, prompting
+from adaptgrit.synthesis.prompting import Draft, Reply, parse_reply
+
+PASSAGE = "The Sprout pump moves 1,200 litres an hour. It rattles when the tank is dry, so refill the tank weekly."
+BOTH = [Draft("Why?", "So."), Draft("How?", "Thus.")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Question: Why?\nAnswer: So.\n\nQuestion: How?\nAnswer: Thus.",
+        "Sure!\n1. **Question:** Why?\n   **Answer:** So.\n2. **Question**: How?\n   - **Answer**: Thus.\n\nMore?",
+        "<think>Question: No?\nAnswer: No.</think>Q1: Why?\r\nA1: So.\r\nQ2: How?\r\nA2: Thus.\nQ3: And?",
+        '```json\n[{"Question": "Why?", "answer": "So."}, {"question": "How?", "answer": "Thus."}, {"question": "Wh',
+    ],
+)
+def test_replies_are_read_as_models_write_them(text):
+    assert parse_reply(Reply(text)) == BOTH
+
+
+def test_an_answer_that_was_cut_is_not_kept():
+    assert parse_reply(Reply("Question: Why?\nAnswer: So.\nQuestion: How?\nAnswer: Th", is_cut=True)) == BOTH[:1]
+    assert not parse_reply(Reply("<think>Question: Why?\nAnswer: So.\nQuestion: How?", is_cut=True))
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "reason"),
+    [
+        ("Why is my Sprout pump noisy?", "Because the tank is dry.", None),
+        ("What is the flow of a Sprout pump?", "1200 litres an hour", None),
+        ("Is a Sprout tank refilled daily or weekly?", "Weekly", None),
+        ("What does the passage say about the pump?", "It rattles", filters.NOT_STANDING_ALONE),
+        ("Which pump is mentioned?", "Sprout", filters.NOT_STANDING_ALONE),
+        ("It rattles when the tank is what?", "dry", filters.COPIED),
+        ("What is the flow of a Sprout pump?", "It moves 1,500 litres an hour", filters.UNSUPPORTED),
+        ("Why is my Sprout pump noisy?", "The bearings are worn", filters.UNSUPPORTED),
+        ("Why is my Sprout pump noisy?", "It rattles when the tank is not dry", filters.UNSUPPORTED),
+        ("Can a Sprout pump be noisy?", "Yes.", filters.UNSUPPORTED),
+        ("Which Sprout pump is noisy?", "The Sprout pump", filters.GIVEN_AWAY),
+    ],
+)
+def test_each_filter_takes_its_own_kind(question, answer, reason):
+    assert filters.Filters().reason_to_drop(Draft(question, answer), PASSAGE) == reason
+
+
+def test_the_worked_example_passes_the_filters_once():
+    _, asked, shown, _ = prompting.request_for("", 4)
+    drafts, judge = parse_reply(Reply(shown["content"])), filters.Filters()
+    assert [judge.reason_to_drop(draft, asked["content"]) for draft in drafts * 2] == [None] * 4 + [
+        filters.REPEATED
+    ] * 4
