@@ -14,7 +14,7 @@ from adaptgrit.dataset.examples import Text
 from adaptgrit.evaluation.replies import generate_answers
 from adaptgrit.inference.asking import answer_prompt_tokens, tokens_per_source
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.index import Corpus, search
+from adaptgrit.inference.index import SearchCorpus, search
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.objectives.scores import Score
 from adaptgrit.progress import Track
@@ -36,7 +36,7 @@ class Exam:
     """Questions, the corpus that they are put to, and how it is searched."""
 
     questions: list[Question]
-    corpus: Corpus
+    corpus: SearchCorpus
     retrieval: str
 
     def source_limits(self, opened: OpenModel, config: EvalConfig) -> list[int]:

@@ -12,7 +12,7 @@ from adaptgrit.evaluation.collections import Collection, collection_of_beir, col
 from adaptgrit.evaluation.corpus import collection_of_corpus, find_in_corpus
 from adaptgrit.evaluation.end_to_end import Exam, Question
 from adaptgrit.inference.asking import choose_retrieval
-from adaptgrit.inference.index import Corpus
+from adaptgrit.inference.index import SearchCorpus
 from adaptgrit.progress import Track
 
 
@@ -56,7 +56,7 @@ def _put_to_corpus(
     if not pairs and not asked:
         raise InputError("--corpus needs pairs or grounded rows, and --eval_data has none.\nAdd some, or leave it out.")
     everything, are_documents = read_corpus(name, config.search.texts(config.reading), track)
-    passages = list(Corpus(name, everything))
+    passages = list(SearchCorpus(name, everything))
     contexts = [text.text for pair in pairs for text in pair.positives] + [
         text for each in asked for text in each.contexts
     ]
@@ -72,5 +72,5 @@ def _put_to_corpus(
         )
         for each in asked
     ]
-    exam = Exam(questions, Corpus(name, passages), choose_retrieval(config.retrieval, are_documents))
+    exam = Exam(questions, SearchCorpus(name, passages), choose_retrieval(config.retrieval, are_documents))
     return [collection] if collection.queries else [], exam if questions else None

@@ -17,7 +17,7 @@ from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.inference.embedding import open_with_texts
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.index import Corpus, Source, search
+from adaptgrit.inference.index import Hit, SearchCorpus, search
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.pooling import truncate_vectors
@@ -39,7 +39,7 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     opened, passages, are_documents = open_with_texts(
         config.model, config.load, config.corpus, "document", config.texts, track
     )
-    corpus = Corpus(config.corpus, passages)
+    corpus = SearchCorpus(config.corpus, passages)
     stored = (
         _open_vectors(config.vectors, len(corpus.is_searched), opened.base.vector_width) if config.vectors else None
     )
@@ -71,7 +71,7 @@ def choose_retrieval(retrieval: Retrieval, are_documents: bool) -> str:
 
 
 def answer_prompt_tokens(
-    opened: OpenModel, question: str, sources: Sequence[Source], source_tokens: int, sampling: SamplingConfig
+    opened: OpenModel, question: str, sources: Sequence[Hit], source_tokens: int, sampling: SamplingConfig
 ) -> list[int]:
     """Return the prompt that asks the question of these sources, each cut to `source_tokens`."""
     texts = [_truncate(opened, source.passage.text.text, source_tokens) for source in sources]
@@ -134,7 +134,9 @@ def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
     return vectors
 
 
-def _checked_chunks(stored: np.ndarray, corpus: Corpus, engine: Engine, config: AskConfig) -> Iterator[torch.Tensor]:
+def _checked_chunks(
+    stored: np.ndarray, corpus: SearchCorpus, engine: Engine, config: AskConfig
+) -> Iterator[torch.Tensor]:
     """Yield the searched passages' vectors in fp32 chunks, after checking a few by embedding their passages again.
 
     Without the check, another model's vectors would give plausible but meaningless results.

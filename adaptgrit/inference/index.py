@@ -32,14 +32,14 @@ FEWEST_PASSAGES_FOR_KEPT_BM25 = 2000
 
 
 @dataclass(frozen=True)
-class Source:
+class Hit:
     """A passage that was found for a question, and the cosine of their vectors."""
 
     passage: Passage
     cosine: float
 
 
-class Corpus:
+class SearchCorpus:
     """The passages that can be found: all but blank ones and repeats. They are read again whenever they are needed."""
 
     def __init__(self, name: str, passages: Iterable[Passage]) -> None:
@@ -59,13 +59,13 @@ class Corpus:
 
 def search(
     engine: Engine,
-    corpus: Corpus,
+    corpus: SearchCorpus,
     questions: Sequence[Text],
     retrieval: str,
     count: int,
     track: Track,
     vectors: Iterable[torch.Tensor] | None = None,
-) -> list[list[Source]]:
+) -> list[list[Hit]]:
     """Return up to `count` sources for each question, best first. `vectors` are the corpus's in chunks, if known."""
     queries, depth = engine.embed_all(questions, "query"), max(count, FUSION_DEPTH)
     dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
@@ -88,7 +88,7 @@ def search(
         if others := [number for number in numbers if retrieval == "bm25" or number not in cosines]:
             embedded = torch.cat([*cached_vectors(engine, (found[number].text for number in others), quiet=True)])
             cosines |= zip(others, (truncate_vectors(embedded, len(query)) @ query).tolist(), strict=True)
-        sources.append([Source(found[number], float(cosines[number])) for number in numbers])
+        sources.append([Hit(found[number], float(cosines[number])) for number in numbers])
     return sources
 
 
@@ -110,7 +110,7 @@ def cached_vectors(engine: Engine, texts: Iterable[Text], quiet: bool = False) -
         logger.info("Passages embedded: %s. Already in the index: %s.", f"{num_new:,}", f"{num_texts - num_new:,}")
 
 
-def keyword_index(corpus: Corpus) -> Bm25Index:
+def keyword_index(corpus: SearchCorpus) -> Bm25Index:
     """Return the corpus's BM25 index. The cache keeps the newest one for each corpus name."""
     if len(corpus) < FEWEST_PASSAGES_FOR_KEPT_BM25:
         return Bm25Index.build(passage.text.text for passage in corpus)
