@@ -44,7 +44,7 @@ def _beside_baselines(task: str, against: str) -> list[Row]:
         Row("BM25", (Trial(task, "test", "bm25"),)),
         Row("MiniLM", (Trial(task, "test", "encoder", ENCODER),)),
         Row("SmolLM2-135M-Instruct", _trained(task), against),
-        Row("SmolLM2-360M-Instruct", _trained(task, LARGER), against),
+        Row("SmolLM2-360M-Instruct, bf16", _trained(task, LARGER, dtype="bf16"), against),
     ]
 
 
@@ -59,6 +59,7 @@ def _unified(suffix: str, **options: Any) -> list[Row]:
 
 def _teacher() -> list[Row]:
     flags = {"mode": "embedding", "train_group_size": 4, "passage_max_len": 128, "max_steps": 10}
+    flags |= {"dtype": "bf16"}
     plain = {"model": "bm25", "num_negatives": 3}
     taught, first = plain | {"teacher": RERANKER}, "Negatives from BM25"
     return [
