@@ -8,6 +8,7 @@ from typing import Any
 from adaptgrit.config.settings import ReadingConfig
 from adaptgrit.dataset.examples import BadRow, Example, GroundedQuestion, Pair
 from adaptgrit.dataset.layouts.detection import LayoutReader
+from adaptgrit.dataset.layouts.fields import parse_structured_cell
 from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.loading import check_fields_used, check_rows
 from adaptgrit.dataset.report import describe_columns, log_columns
@@ -56,7 +57,9 @@ def read_sources(
                 continue
             columns = None
             if is_kept and any(not isinstance(example, Pair) for example in examples):
-                columns = {key: value for key, value in row.value.items() if context.uses.get(key) != "negative"}
+                fields = layouts.open_row(row)
+                named = ((fields.name_of(name), parse_structured_cell(value)) for name, value in fields.items())
+                columns = {name: value for name, value in named if context.uses.get(name) != "negative"}
             place = f"{source.name}, {row.place}"
             found += [
                 LocatedExample(place, one, context.grounded, columns) for one in examples[: 1 if is_kept else None]

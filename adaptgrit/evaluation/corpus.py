@@ -19,7 +19,8 @@ def find_in_corpus(texts: Sequence[str], passages: Sequence[Passage]) -> dict[st
     """Return for each text the indices of the passages that it is.
 
     Those are the ones with the same words, with or without their headings. Failing that, the corpus may be split
-    otherwise, so they are the ones that share most of the shorter text's runs of five words.
+    otherwise, so they are the ones that share most of the shorter text's runs of five words, if together they have
+    most of the text.
     """
     found: dict[str, list[int]] = {text: [] for text in texts}
     by_words: dict[int, list[str]] = {}
@@ -34,12 +35,15 @@ def find_in_corpus(texts: Sequence[str], passages: Sequence[Passage]) -> dict[st
     for text, own in shingles.items():
         for shingle in own:
             owners.setdefault(shingle, []).append(text)
+    covered: dict[str, set[int]] = {text: set() for text in shingles}
     for number, passage in enumerate(passages if owners else ()):
         own = _shingles(passage.text.text[passage.body_start :])
         for text, count in Counter(text for shingle in own for text in owners.get(shingle, ())).items():
             if count >= _SHARED_SHINGLES * min(len(own), len(shingles[text])):
                 found[text].append(number)
-    return found
+                covered[text] |= own & shingles[text]
+    # A sentence that two documents share does not make one stand for the other.
+    return found | {text: [] for text in shingles if len(covered[text]) < _SHARED_SHINGLES * len(shingles[text])}
 
 
 def collection_of_corpus(pairs: Sequence[Pair], passages: Sequence[Passage], found: dict[str, list[int]]) -> Collection:

@@ -1,9 +1,11 @@
 """`adaptgrit ask`: one model retrieves passages, and then answers from them."""
 
 import itertools
+import json
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,10 @@ import torch
 from adaptgrit.config.inference import AskConfig, Retrieval, SamplingConfig
 from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstention
 from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.passages import Passage
 from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, summarise
-from adaptgrit.inference.embedding import open_with_texts
+from adaptgrit.inference.embedding import ids_path, open_with_texts
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.index import Hit, SearchCorpus, search
 from adaptgrit.inference.model import prompt_tokens
@@ -43,6 +46,8 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     stored = (
         _open_vectors(config.vectors, len(corpus.is_searched), opened.base.vector_width) if config.vectors else None
     )
+    if config.vectors and are_documents:
+        _check_same_texts(config.vectors, passages)
     num_sources = min(config.num_sources, len(corpus))
     limit = tokens_per_source(opened, config.prompt, config.sampling, num_sources, config.num_sources)
     engine = Engine(opened, track)
@@ -132,6 +137,17 @@ def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
             f"{width} values.\n{remedy}."
         )
     return vectors
+
+
+def _check_same_texts(name: str, passages: Iterable[Passage]) -> None:
+    """Refuse the vectors of documents unless `embed` recorded these very passages beside them."""
+    with suppress(OSError, ValueError, KeyError, TypeError), ids_path(Path(name).expanduser()).open("rb") as file:
+        if all(json.loads(line)["text"] == each.text.text for line, each in zip(file, passages, strict=True)):
+            return
+    raise InputError(
+        f"{ids_path(Path(name))} is missing, or lists other passages than the documents have now.\n"
+        "Leave --vectors out, since `ask` keeps its own index, or run `adaptgrit embed` again."
+    )
 
 
 def _checked_chunks(

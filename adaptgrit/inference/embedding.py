@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,17 +34,29 @@ def embed_file(config: EmbedConfig, track: Track) -> Path:
         opened, passages, are_documents = open_with_texts(
             config.model, config.load, config.input, config.role, config.texts, track
         )
+        ids_target = ids_path(target)
         if are_documents:
-            ids_target = target.with_name(f"{target.name.removesuffix('.npy')}.ids.jsonl")
             writing_ids = claims.enter_context(claiming_file(ids_target, "--output", overwrite=True))
         with writing() as staging:
             _write_vectors(staging, opened, passages, config, track)
             if are_documents:
                 with writing_ids() as ids_staging, ids_staging.open("w", encoding="utf-8") as file:
-                    rows = ({"id": passage.name, "text": passage.text.text} for passage in passages)
-                    file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+                    file.writelines(id_lines(passages))
                 logger.info("Each vector's id and text is in %s.", ids_target)
+    if not are_documents and ids_target.is_file():
+        # The ids of the vectors that were replaced go too, unless the file is the user's or the input.
+        with suppress(InputError), claiming_file(ids_target, "--output", overwrite=True):
+            if ids_target.resolve() != Path(config.input).expanduser().resolve():
+                ids_target.unlink()
     return target
+
+
+def ids_path(vectors: Path) -> Path:
+    return vectors.with_name(f"{vectors.name.removesuffix('.npy')}.ids.jsonl")
+
+
+def id_lines(passages: Iterable[Passage]) -> Iterator[str]:
+    return (json.dumps({"id": each.name, "text": each.text.text}, ensure_ascii=False) + "\n" for each in passages)
 
 
 def open_with_texts(

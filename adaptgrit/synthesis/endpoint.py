@@ -15,7 +15,7 @@ import openai
 from adaptgrit.config.synthesis import SynthesizeConfig
 from adaptgrit.errors import InputError, RunError, summarise
 from adaptgrit.synthesis.journal import Journal
-from adaptgrit.synthesis.prompting import Reply
+from adaptgrit.synthesis.prompting import Reply, parse_reply
 
 logger = logging.getLogger(__name__)
 
@@ -79,9 +79,16 @@ class EndpointWriter:
         )
 
     def _ask(self, client: openai.OpenAI, key: str, messages: list[dict[str, str]]) -> str | None:
+        was_unreadable = False
         for attempt in itertools.count():
             try:
-                self._journal.add(key, self._request(client, messages))
+                reply = self._request(client, messages)
+                # A reply without a question costs as much as a good one, so it is asked for only once more.
+                may_retry = not (was_unreadable or reply.is_cut) and attempt < self._config.server.max_retries
+                if may_retry and not parse_reply(reply):
+                    was_unreadable = True
+                    raise _Failure("a reply without a question")
+                self._journal.add(key, reply)
                 break
             except _Failure as failure:
                 backoff = FIRST_WAIT_SECONDS * 2**attempt * random.SystemRandom().uniform(0.5, 1)

@@ -10,9 +10,11 @@ from adaptgrit.retrieval.words import split_words
 from adaptgrit.synthesis.prompting import Draft
 
 _NEEDS_PASSAGE = re.compile(
-    r"\b(th(e|is|ese) (\w+ )?(passage|text|excerpt|paragraph|article)s?\b(?! (of|field|file|box|editor))"
-    r"|th(is|ese) (document|section|page|chapter|study|paper|research|trial|report|case)s?\b"
-    r"|the (present |current )?(study|paper|authors?|researchers)\b(?! (of|on|about|that|who|which|comparing|by))"
+    r"\b(th(e|is|ese) (\w+ )?(passage|excerpt)s?\b(?! of)"
+    r"|th(is|ese) (text|paragraph|article|document|section|page|chapter|study|paper|research|trial|report)s?\b"
+    r"|(according to|(mentioned|described|discussed|stated) in) the (text|paragraph|article|document|paper)"
+    r"|the (text|paragraph|article|document|paper) (say|state|mention|describe|suggest|about)"
+    r"|the (present |current )?(study|authors?|researchers)\b(?! (of|on|about|that|who|which|comparing|by))"
     r"|(mentioned|described|discussed|listed|stated) (above|here|earlier)|(is|are|was|were) mentioned)",
     re.IGNORECASE,
 )

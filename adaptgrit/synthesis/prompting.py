@@ -25,6 +25,8 @@ _EXAMPLE_QUESTIONS = (
     ("What does a blinking amber light mean on a Tern kettle?", "Descaling is due."),
     ("Which part of the Tern 40 is harmed by vinegar?", "The lid's seal."),
 )
+# What follows a blank line is the writer's closing remark, unless a colon announces it or it is an item of a list.
+_END_OF_ANSWER = re.compile(r"(?<![:\n])\n\n+(?![\n \t]*([-*]|\d+[.)]) )")
 _LABEL = r"^[ \t>*#_\-\d.)]*(?:{})[ \t]*\d*[ \t*_]*[:\uff1a][ \t*_]*"
 _QUESTION, _ANSWER = (
     re.compile(_LABEL.format(words), re.IGNORECASE | re.MULTILINE) for words in ("question|q", "answer|a")
@@ -72,8 +74,7 @@ def parse_reply(reply: Reply) -> list[Draft]:
     blocks, drafts = _QUESTION.split(text)[1:], []
     for block in blocks[:-1] if reply.is_cut else blocks:
         question, *answers = _ANSWER.split(block)
-        # What follows a blank line is the writer's closing remark.
-        drafts += [_tidy(question, answer.strip().split("\n\n")[0]) for answer in answers[:1]]
+        drafts += [_tidy(question, _END_OF_ANSWER.split(answer.strip())[0]) for answer in answers[:1]]
     return [draft for draft in drafts or _parse_json(text) if draft.question and draft.answer]
 
 

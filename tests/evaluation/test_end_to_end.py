@@ -55,6 +55,7 @@ def test_a_positive_is_found_however_the_corpus_is_split():
         "Title Short one": [2],
         "w1": [],
     }
+    wanted[" ".join([*words[:20], *"abcdefghijklmnopqrstuvwxyz"[::-1]])] = []
     assert find_in_corpus(list(wanted), passages) == wanted
 
 

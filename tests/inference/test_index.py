@@ -113,6 +113,11 @@ def test_embed_writes_ids_and_splits_to_what_the_model_takes(llama, docs, cli, t
         for name in (None, "docs.npy")
     )
     assert [source["id"] for source in found["sources"]] == [source["id"] for source in again["sources"]]
+    (docs / "1.md").write_text("# Part\n\nedited")
+    with pytest.raises(adaptgrit.InputError, match="lists other passages"):
+        adaptgrit.ask(llama, "docs", "E7x", passage_max_len=40, vectors="docs.npy")
+    adaptgrit.embed(llama, "docs/long.txt", "docs.npy")
+    assert not (tmp_path / "docs.ids.jsonl").exists()
 
 
 def test_mine_draws_from_documents(docs, tmp_path):

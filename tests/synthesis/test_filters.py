@@ -22,6 +22,12 @@ def test_replies_are_read_as_models_write_them(text):
     assert parse_reply(Reply(text)) == BOTH
 
 
+def test_an_answer_may_be_a_list():
+    assert parse_reply(Reply("Q: How?\nA: Thus:\n\n1. Hold.\n\n2. Go.\n\nMore?")) == [
+        Draft("How?", "Thus: 1. Hold. 2. Go.")
+    ]
+
+
 def test_an_answer_that_was_cut_is_not_kept():
     assert parse_reply(Reply("Question: Why?\nAnswer: So.\nQuestion: How?\nAnswer: Th", is_cut=True)) == BOTH[:1]
     assert not parse_reply(Reply("<think>Question: Why?\nAnswer: So.\nQuestion: How?", is_cut=True))
@@ -33,6 +39,7 @@ def test_an_answer_that_was_cut_is_not_kept():
         ("Why is my Sprout pump noisy?", "Because the tank is dry.", None),
         ("What is the flow of a Sprout pump?", "1200 litres an hour", None),
         ("Is a Sprout tank refilled daily or weekly?", "Weekly", None),
+        ("How do I load the paper into a Sprout pump?", "Refill the tank", None),
         ("What does the passage say about the pump?", "It rattles", filters.NOT_STANDING_ALONE),
         ("Which pump is mentioned?", "Sprout", filters.NOT_STANDING_ALONE),
         ("It rattles when the tank is what?", "dry", filters.COPIED),

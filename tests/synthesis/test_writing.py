@@ -89,7 +89,7 @@ def test_passages_that_fail_or_are_filtered_are_counted_with_samples(paths, cli)
     }
     with chat_server(lambda text: odd.get(text.split("\n\n")[1]) or questions_about(text)) as server:
         status, printed, errors = cli("synthesize", "writer", endpoint=server.url, **paths)
-    assert (status, len(server.passages)) == (0, 12)
+    assert (status, len(server.passages)) == (0, 13)
     assert "1 (HTTP 400: too long)" in errors
     assert '1  dropped: reply without a question and an answer\n           {"question": "Where' in printed
     assert (

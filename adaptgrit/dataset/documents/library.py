@@ -18,7 +18,7 @@ from adaptgrit.config.inference import TextReadingConfig
 from adaptgrit.dataset.cache import CacheTable
 from adaptgrit.dataset.documents.finding import find_files
 from adaptgrit.dataset.documents.parsing import PARSERS, Document, Section, UnreadableDocument, parse_document
-from adaptgrit.dataset.documents.splitting import Chunk, TokenLimit, split_document
+from adaptgrit.dataset.documents.splitting import TokenLimit, split_document
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.passages import Passage, open_passages
 from adaptgrit.dataset.sources.locate import missing_error
@@ -27,11 +27,13 @@ from adaptgrit.dataset.spacing import gist
 from adaptgrit.errors import InputError
 from adaptgrit.extras import require_extra
 from adaptgrit.progress import Track
+from adaptgrit.retrieval.words import split_words
 
 logger = logging.getLogger(__name__)
 
 # Raise this with any change that would parse a file otherwise.
 _PARSER_VERSION = 1
+_LINK_TARGET = re.compile(r"\]\([^()\s]*\)")
 _FILES_PER_WRITE = 64
 _FILES_NAMED = 20
 # A shorter text, such as "Two years.", means something else under another heading.
@@ -49,12 +51,15 @@ class Library:
     def split(self, track: Track, model_limit: TokenLimit | None = None) -> list[Passage]:
         """Return the distinct passages. Those that `model_limit` would cut short are split further."""
         limits = [TokenLimit(self.max_tokens), *filter(None, [model_limit])]
-        passages, seen, num_duplicates = [], set(), 0
+        passages, seen, seen_documents, num_duplicates = [], set(), set(), 0
         for name, document in track(self.documents.items(), "Splitting documents", len(self.documents)):
-            counts = Counter[str]()
-            for chunk in split_document(document, _title_from_name(name), limits):
+            counts, title = Counter[str](), _title_from_name(name)
+            whole = _duplicate_key(" ".join(" ".join((*each.headings, each.text)) for each in document.sections), name)
+            is_copy = whole in seen_documents
+            seen_documents.add(whole)
+            for chunk in split_document(document, title, limits):
                 counts[chunk.anchor] += 1
-                if (key := _duplicate_key(chunk, _title_from_name(name))) in seen:
+                if (key := _duplicate_key(chunk.body, chunk.heading)) in seen or is_copy:
                     num_duplicates += 1
                     continue
                 seen.add(key)
@@ -69,7 +74,7 @@ class Library:
 def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track) -> Library:
     """Parse the documents that the entries name. Each row of a data file that is named outright is a document too."""
     require_extra(
-        "documents", "reading documents", "bs4", "mammoth", "markdownify", "pypdfium2", "semantic_text_splitter"
+        "documents", "reading documents", "bs4", "lxml", "mammoth", "markdownify", "pypdfium2", "semantic_text_splitter"
     )
     files: list[Path] = []
     others: list[Path] = []
@@ -164,7 +169,8 @@ def _title_from_name(name: str) -> str:
     return " ".join(path.stem.replace("_", " ").split()) if is_telling else ""
 
 
-def _duplicate_key(chunk: Chunk, default_title: str) -> int:
-    stands_alone = len(chunk.body.split()) >= _FEWEST_WORDS_THAT_STAND_ALONE
-    heading = "" if stands_alone else chunk.heading.removeprefix(default_title)
-    return xxhash.xxh3_64_intdigest(gist(f"{heading}\n{chunk.body}").encode())
+def _duplicate_key(text: str, heading: str) -> int:
+    """Return a hash that is the same for copies of a text, also in another format. A short one's includes `heading`."""
+    words = split_words(_LINK_TARGET.sub("", text).replace("_", " "))
+    plain = " ".join(words) if len(words) >= _FEWEST_WORDS_THAT_STAND_ALONE else gist(f"{heading}\n{text}")
+    return xxhash.xxh3_64_intdigest(re.sub(r"[*`]", "", plain).encode())

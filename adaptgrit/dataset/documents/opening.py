@@ -36,7 +36,8 @@ def _are_documents(entry: str, found: FoundFiles, config: TextReadingConfig) -> 
     named = set(found.named)
     if found.data:
         # A folder of manuals may have a stray table, and a folder of rows a README.
-        if len(found.documents) >= len(found.data) and not _reads_as_rows(entry, config):
+        is_described = all(path.stem.upper() in ("README", "LICENSE") for path in found.documents)
+        if not is_described and not _reads_as_rows(entry, config):
             return True
         logger.warning(
             "%s is read as rows, without its %s documents, such as %s. `--read_as documents` reads those instead.",

@@ -1,10 +1,10 @@
 """Turns a file into its title and sections. DOCX goes through HTML, and HTML through Markdown."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -17,11 +17,12 @@ from adaptgrit.errors import summarise
 # The most text, or markup, that one file may hold. A PDF's and a DOCX's pictures do not count.
 MAX_TEXT_BYTES = 64 * 2**20
 
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(?=[\w-]+:)(.*?)\n(---|\.\.\.)[ \t]*(\n|\Z)", re.DOTALL)
-_NOT_CONTENT = (
-    "head, title, script, style, noscript, template, svg, nav, button, [hidden], [role=navigation], "
-    "body > footer, [role=contentinfo], a.headerlink"
+_LOWER = "[a-z\u00df-\u00ff\u03b1-\u03c9\u0430-\u044f]"
+_FRONT_MATTER = re.compile(
+    r"---[ \t]*\n(?=(?:[ \t]*(?:#[^\n]*)?\n)*[\w-]+:)(.*?)\n(---|\.\.\.)[ \t]*(\n|\Z)", re.DOTALL
 )
+_EMBEDDED_PICTURE = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]+")
+_MARKUP_TAG = re.compile(r"</?(a|b|br|code|em|i|img|small|span|strong)\b|<!--", re.IGNORECASE)
 # Programs fill a PDF's title in with the name of the file that it was printed from.
 _PLACEHOLDER_TITLE = re.compile(r"untitled.*|microsoft .* - .*|.*\.[a-z]{3,4}", re.IGNORECASE)
 
@@ -77,7 +78,7 @@ def _parse_text(path: Path, code_page: str | None) -> Document:
 
 
 def _parse_markdown(path: Path, code_page: str | None) -> Document:
-    text, title = _read_text(path, code_page), ""
+    text, title = _EMBEDDED_PICTURE.sub("", _read_text(path, code_page)), ""
     if front := _FRONT_MATTER.match(text):
         with suppress(yaml.YAMLError):
             stated = yaml.load(front[1], yaml.BaseLoader).get("title")
@@ -90,6 +91,8 @@ def _parse_html(path: Path, code_page: str | None) -> Document:
 
     with path.open("rb") as file:
         declared = EncodingDetector.find_declared_encoding(file.read(4096), is_html=True)
+    # Browsers read these as Windows-1252.
+    declared = "cp1252" if declared in ("iso-8859-1", "latin1", "us-ascii") else declared
     return _from_html(_read_text(path, code_page or declared))
 
 
@@ -112,9 +115,11 @@ def _parse_pdf(path: Path, _: str | None) -> Document:
             with closing(pdf[number]) as page:
                 text = page.get_textpage().get_text_bounded()
             _check_size(size := size + len(text))
-            # PDFium marks a hyphen that ends a line. A line that ends no sentence goes on in the next.
-            text = re.sub("[\x02\ufffe]", "", text).replace("\r\n", "\n")
-            sections.append(Section(headings, re.sub(r"(?<=[\w,]) ?\n(?=[a-zß-ÿα-ωа-я])", " ", text), number + 1))
+            # PDFium marks a hyphen that ends a line. It breaks a word, or else is part of a code such as TX-400.
+            text = re.sub(f"(?<={_LOWER})[\x02\ufffe](?={_LOWER})", "", text)
+            text = re.sub("[\x02\ufffe]|(?<=\\w)-\r\n(?=\\w)", "-", text).replace("\r\n", "\n")
+            # A line that ends no sentence goes on in the next.
+            sections.append(Section(headings, re.sub(rf"(?<=[\w,]) ?\n(?={_LOWER})", " ", text), number + 1))
         title = pdf.get_metadata_value("Title").strip()
     return Document("" if _PLACEHOLDER_TITLE.fullmatch(title) else title, sections)
 
@@ -135,30 +140,9 @@ def _headings_by_page(pdf: Any) -> Iterator[tuple[str, ...]]:
 
 
 def _from_html(html: str) -> Document:
-    from bs4 import BeautifulSoup
-    from markdownify import MarkdownConverter
+    from adaptgrit.dataset.documents.web_pages import html_to_markdown
 
-    # Beautiful Soup warns of a page that looks like XML or like an address.
-    with warnings.catch_warnings(action="ignore"):
-        soup = BeautifulSoup(html, "html.parser")
-    title = soup.title.get_text() if soup.title else ""
-    # "head" is left open in some pages, and then holds the body.
-    for element in soup.select(_NOT_CONTENT):
-        if not element.find("body"):
-            element.extract()
-    converter = MarkdownConverter(
-        heading_style="atx",
-        bullets="-",
-        table_infer_header=True,
-        strip=["a", "img", "b", "strong", "i", "em"],
-        escape_asterisks=False,
-        escape_underscores=False,
-    )
-    for heading in soup.find_all(re.compile("^h[1-6]$")):
-        # A heading within a list or a quotation would not be one at the top level of the Markdown.
-        for parent in heading.find_parents(["li", "ul", "ol", "blockquote", "dl", "dd", "dt"]):
-            parent.name = "div"
-    return _split_at_headings(converter.convert_soup(soup.find("main") or soup), title)
+    return _split_at_headings(*html_to_markdown(html))
 
 
 def _split_at_headings(markdown: str, title: str) -> Document:
@@ -176,13 +160,24 @@ def _split_at_headings(markdown: str, title: str) -> Document:
             sections.append(Section(tuple(filter(None, path.values())), "\n".join(lines[start : token.map[0]])))
             parts = parser.parseInline(content.content)[0].children or []
             words = "".join(
-                part.content or " " * part.type.endswith("break") for part in parts if "html" not in part.type
+                part.content or " " * part.type.endswith("break")
+                for part in parts
+                if not _MARKUP_TAG.match(part.content)
             )
             path = {tag: name for tag, name in path.items() if tag < token.tag} | {token.tag: " ".join(words.split())}
             tops += [path["h1"]] if token.tag == "h1" else []
             start = token.map[1]
     sections.append(Section(tuple(filter(None, path.values())), "\n".join(lines[start:])))
-    return Document(" ".join(title.split()) or (tops[0] if len(tops) == 1 else ""), sections)
+    title = " ".join(title.split()) or (tops[0] if len(tops) == 1 else "")
+    return Document(title, [*map(partial(_with_bare_heading, title), sections, [*sections[1:], Section((), "")])])
+
+
+def _with_bare_heading(title: str, section: Section, following: Section) -> Section:
+    """Make a heading that has nothing under it, such as a warning in large type, the text of its section."""
+    is_parent = following.headings[: len(section.headings)] == section.headings
+    if section.text.strip() or is_parent or section.headings == (title,):
+        return section
+    return Section(section.headings, section.headings[-1])
 
 
 PARSERS: dict[str, Callable[[Path, str | None], Document]] = {

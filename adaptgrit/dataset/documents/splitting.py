@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,10 @@ from adaptgrit.dataset.documents.parsing import Document, Section
 
 # Up to five Latin letters, or any other character but a lone space.
 _TOKEN = re.compile(r"[A-Za-z]{1,5}|\S|\n| {2,8}")
-# A block is cut to this many characters for each token of the limit before its tokens are counted.
+_TABLE = re.compile(r"^(?P<header>\|.*\n\|[ :|-]+\n)(\|.*\n?)*+", re.MULTILINE)
+# Such a line is broken first, since the splitter's time grows with the square of a line's length.
+_LONG_LINE = re.compile(r"^.{20000,}", re.MULTILINE)
+# A text with more characters than this for each token of the limit is too long, without counting its tokens.
 _MAX_CHARACTERS_PER_TOKEN = 64
 
 
@@ -81,6 +85,15 @@ def _split(text: str, room: int, count: Callable[[str], int]) -> list[str]:
 
     if (total := size(text)) <= room:
         return [text]
+    text = _LONG_LINE.sub(lambda line: "\n".join(re.findall(r".{1,10000}\S{0,200}", line[0])), text)
+    tables = [table for table in _TABLE.finditer(text) if 3 * count(table["header"]) <= room]
+    room -= max((count(table["header"]) + 1 for table in tables), default=0)
     # Filling each part to the limit would often leave a last one of a few words.
     even = min(room, math.ceil(1.25 * total / math.ceil(total / room)))
-    return [part for part in TextSplitter.from_callback(size, even).chunks(text) if re.search(r"\w", part)]
+    starts, parts = [table.start() for table in tables], []
+    for start, part in TextSplitter.from_callback(size, even).chunk_indices(text):
+        # A table's rows mean nothing without its header.
+        table = tables[number - 1] if (number := bisect_right(starts, start)) else None
+        if re.search(r"\w", part):
+            parts.append(table["header"] + part if table and table.end("header") <= start < table.end() else part)
+    return parts

@@ -127,7 +127,7 @@ def _make_pair(
         return "unanswerable"
     if fields.context.hints.is_generic or is_generic(question, [each.text.text for each in contexts]):
         return "a generic instruction"
-    ends = [find_evidence(each.text.text, answers, start if len(contexts) == 1 else 0) for each in contexts]
+    ends = [_find_evidence(each.text.text, answers, start if len(contexts) == 1 else 0) for each in contexts]
     if any(each.is_relevant is not None for each in contexts):
         chosen, rule = [bool(each.is_relevant) for each in contexts], "those that the row marks"
         if not any(chosen):
@@ -147,7 +147,7 @@ def _make_pair(
     return Pair(Text(question), texts, negatives, evidence=evidence)
 
 
-def find_evidence(text: str, answers: list[str], start: int) -> int | None:
+def _find_evidence(text: str, answers: list[str], start: int) -> int | None:
     """Return where an answer ends in the text, looking from `start` first, or None if none is quoted there."""
     for answer in answers:
         words = answer.strip().rstrip(".").split()

@@ -18,13 +18,13 @@ import xxhash
 from adaptgrit.config.settings import DataConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, GroundedQuestion
-from adaptgrit.dataset.layouts.grounded import find_evidence
 from adaptgrit.dataset.layouts.survey import HintedSource, hinted_rows
 from adaptgrit.dataset.rows import Distraction, Row
 from adaptgrit.dataset.sources.source import Source, combine_fingerprints
 from adaptgrit.dataset.spacing import gist
 from adaptgrit.dataset.tokenization.preparation import Preparer
 from adaptgrit.retrieval.bm25 import Bm25Index
+from adaptgrit.retrieval.words import split_words
 
 # A row's distractors come from the block of rows that it is in, which bounds time and memory.
 _ROWS_PER_BLOCK = 2000
@@ -90,7 +90,7 @@ class DistractedSource(HintedSource):
         if len(passages) < 2:
             return {}
         index, chosen = Bm25Index.build(passages), {}
-        gists, lengths = [*map(gist, passages)], [self._count(text) + _TOKENS_PER_SOURCE for text in passages]
+        gists, lengths = [*map(_spaced_words, passages)], [self._count(text) + _TOKENS_PER_SOURCE for text in passages]
         number_of = {text: number for number, text in enumerate(passages)}
         helpful: dict[str, set[str]] = {}
         for row in rows:
@@ -107,15 +107,12 @@ class DistractedSource(HintedSource):
                 row.room + abstains * lengths[number_of[asked.contexts[0]]],
             )
             others: list[str] = []
+            answers = [*map(_spaced_words, asked.answers)]
             for number in np.argsort(-index.scores(asked.question), kind="stable")[:_CANDIDATES_PER_ROW]:
                 if len(others) == count:
                     break
                 overlaps = any(gists[number] in text or text in gists[number] for text in known)
-                if (
-                    lengths[number] <= room
-                    and not overlaps
-                    and not find_evidence(passages[number], [*asked.answers], 0)
-                ):
+                if lengths[number] <= room and not overlaps and not any(answer in gists[number] for answer in answers):
                     others.append(passages[number])
                     room -= lengths[number]
             if others or not count:
@@ -144,3 +141,8 @@ def _has_one_context(chat: Conversation, asked: GroundedQuestion) -> bool:
     """Return whether the prompt shows one passage. A row that brings several is trained as it is."""
     prompt = AnswerPrompt().fill(asked.question, asked.contexts)
     return len(asked.contexts) == 1 and chat.messages[-2]["content"].endswith(prompt)
+
+
+def _spaced_words(text: str) -> str:
+    """Return a form in which one text is within another if its words are, whatever punctuation or markup they have."""
+    return f" {' '.join(split_words(text.replace('_', ' ')))} "

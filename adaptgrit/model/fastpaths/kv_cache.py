@@ -16,6 +16,8 @@ _TOKENS_PER_GROWTH = 64
 class _GrowingLayer(DynamicLayer):
     """`keys` and `values` are views of longer buffers."""
 
+    keys: torch.Tensor
+    values: torch.Tensor
     _buffers: tuple[torch.Tensor, ...] = ()
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -171,3 +171,54 @@ def test_a_long_section_is_split_between_paragraphs(folder):
         "docs/1.txt": "\n\n".join(paragraphs[:2]),
         "docs/1.txt (2)": "\n\n".join(paragraphs[2:]),
     }
+
+
+@pytest.mark.parametrize(
+    ("html", "expected"),
+    [
+        ("<p>10<sup>6</sup> cycles of H<sub>2</sub>O", "10^6 cycles of H2O"),
+        (
+            "<h2><button>Washable?</button></h2><div hidden>Press <button>Reset</button>.</div>",
+            "Washable?\n\nPress Reset.",
+        ),
+        ("<head><title></title><ol><li>one<li>two</ol>", "1. one\n2. two"),
+        ("<p>a" * 600, "a\n\na"),
+        ("<table><tr><td><h2>Setup</h2><p>Plug in.</table>", "Setup\n\nPlug in."),
+        (
+            "<table><tr><th>Model<th>Dim<tr><td rowspan=2>T<td><img alt=yes src=a.png><tr><td>no</table>",
+            "| Model | Dim |\n| --- | --- |\n| T | yes |\n| T | no |",
+        ),
+        ("<meta charset=iso-8859-1><p>5 €", "5 €"),
+    ],
+    ids=range(7),
+)
+def test_a_page_keeps_what_its_reader_sees(folder, html, expected):
+    (folder / "1.html").write_bytes(html.encode("cp1252"))
+    assert next(iter(passages().values())).startswith(expected)
+
+
+def test_a_heading_alone_is_kept_and_a_picture_is_not(folder):
+    picture = "![lamp](data:image/png;base64," + "AAAA" * 999 + ")"
+    (folder / "1.md").write_text(f"---\n# note\ntitle: T\n---\n## Keep dry\n\n## List<T>\n{picture}")
+    assert list(passages().values()) == ["T > Keep dry\n\nKeep dry", "T > List<T>\n\n![lamp]()"]
+
+
+def test_each_part_of_a_long_table_has_its_header(folder):
+    header, rows = "| Code | Meaning |\n|---|---|\n", [f"| E{number} | hot |" for number in range(40)]
+    (folder / "1.md").write_text(header + "\n".join(rows))
+    texts = list(passages(passage_tokens=100).values())
+    assert all(text.startswith(header) and estimate_tokens(text) <= 100 for text in texts)
+    assert [line for text in texts for line in text.splitlines()[2:]] == rows
+
+
+def test_a_code_keeps_its_hyphen_at_the_end_of_a_line(folder):
+    documents.write_pdf(folder / "a.pdf", pages={"Parts": "Use TX-\n400 or AB-\ncd12 to de-\nscale."})
+    assert passages()["docs/a.pdf#page=1"].endswith("Use TX-400 or AB-cd12 to descale.")
+
+
+def test_a_copy_is_known_in_another_format_and_a_short_fact_stays_with_each_product(folder):
+    (folder / "a.md").write_text(f"**Bold** [link](http://localhost/a) {LONG}")
+    (folder / "b.html").write_text(f"<b>Bold</b> <a href=x>link</a> {LONG}")
+    for name in ("Tern 40", "Tern 60"):
+        (folder / f"{name}.txt").write_text("It lasts 16 hours.")
+    assert list(passages()) == ["docs/Tern 40.txt", "docs/Tern 60.txt", "docs/a.md"]

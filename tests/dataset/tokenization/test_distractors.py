@@ -53,7 +53,7 @@ def test_no_distractor_answers_the_question(dumped):
     rows = [
         {"question": "Who built the lamp?", "context": "Ada built the lamp.", "answer": "Ada"},
         {"question": "who built the  lamp?", "context": "Lovelace built the lamp.", "answer": "Lovelace"},
-        {"question": "When was the lamp built?", "context": "In May the lamp was built by ADA.", "answer": "In May"},
+        {"question": "When was the lamp built?", "context": "In May the lamp was built by _ADA_.", "answer": "In May"},
         {"question": "Where is the lamp?", "context": "Ada built the lamp. It is here.", "answer": "here"},
         {"question": "What is the pump?", "context": "The pump is a toy.", "answer": "a toy"},
     ]
@@ -97,3 +97,12 @@ def test_a_run_trains_and_evaluates_on_them(flags):
     result = adaptgrit.train(**flags | {"train_data": ROWS[:20], "eval_fraction": 0.3})
     assert {"ndcg@10", "loss_gen"} <= result.after.keys()
     assert yaml.safe_load((result.output_dir / "config.yaml").read_text())["abstain_fraction"] == 0.2
+
+
+def test_mining_keeps_a_tables_lists_and_leaves_out_what_is_ignored(tmp_path):
+    (tmp_path / "rows.csv").write_text(
+        "question,contexts,answer,note\nHow long?,\"['For six hours.', 'Blue.']\",six hours,x\n"
+    )
+    mined = adaptgrit.mine("bm25", tmp_path / "rows.csv", tmp_path / "mined.jsonl", ignore_columns="note")
+    expected = {"question": "How long?", "contexts": ["For six hours.", "Blue."], "answer": "six hours", "neg": []}
+    assert tiny.read_jsonl(mined) == [expected]
