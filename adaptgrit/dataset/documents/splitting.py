@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from adaptgrit.dataset.documents.parsing import Document, Section
 
 # Up to five Latin letters, or any other character but a lone space.
 _TOKEN = re.compile(r"[A-Za-z]{1,5}|\S|\n| {2,8}")
+_TYPOGRAPHY = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)} | {0xAD: ""}
 _TABLE = re.compile(r"^(?P<header>\|.*\n\|[ :|-]+\n)(\|.*\n?)*+", re.MULTILINE)
 # Such a line is broken first, since the splitter's time grows with the square of a line's length.
 _LONG_LINE = re.compile(r"^.{20000,}", re.MULTILINE)
@@ -18,7 +20,7 @@ _MAX_CHARACTERS_PER_TOKEN = 64
 
 
 def estimate_tokens(text: str) -> int:
-    """Count tokens without a tokenizer, so that every command and model sees the same passages. It errs high."""
+    """Estimate tokens without a tokenizer, so that every command and model sees the same passages."""
     return len(_TOKEN.findall(text))
 
 
@@ -49,11 +51,16 @@ def split_document(document: Document, default_title: str, limits: Sequence[Toke
         if not re.search(r"\w", section.text):
             continue
         names = list(dict.fromkeys(filter(None, [document.title or default_title, *section.headings])))
-        heading, bodies = _heading_within(names, limits), [section.text.strip()]
+        heading, bodies = _heading_within([*map(_as_typed, names)], limits), [_as_typed(section.text.strip())]
         for limit in limits:
             room = limit.max_tokens - (limit.count(f"{heading}\n\n") + 1 if heading else 0)
             bodies = [part for body in bodies for part in _split(body, max(room, 1), limit.count)]
         yield from (Chunk(_anchor(section, document.title), heading, body) for body in bodies)
+
+
+def _as_typed(text: str) -> str:
+    """Spell words as a question would: with composed accents, and without ligatures or soft hyphens."""
+    return unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY)
 
 
 def _anchor(section: Section, title: str) -> str:

@@ -222,3 +222,8 @@ def test_a_copy_is_known_in_another_format_and_a_short_fact_stays_with_each_prod
     for name in ("Tern 40", "Tern 60"):
         (folder / f"{name}.txt").write_text("It lasts 16 hours.")
     assert list(passages()) == ["docs/Tern 40.txt", "docs/Tern 60.txt", "docs/a.md"]
+
+
+def test_words_are_spelled_as_a_question_would_spell_them(folder):
+    (folder / "1.md").write_text("# Cafe\u0301\nThe \ufb01l\u00adter")
+    assert list(passages().values()) == ["Café\n\nThe filter"]
