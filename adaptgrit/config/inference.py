@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from adaptgrit.config.data import ReadingConfig, check_encoding
 from adaptgrit.config.flags import FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, Range, flag
-from adaptgrit.config.settings import Pooling, Precision, ReadingConfig, check_encoding
+from adaptgrit.config.settings import Pooling, Precision
 from adaptgrit.errors import InputError
 
 Role = Literal["document", "query"]

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import urlsplit
 
+from adaptgrit.config.data import check_encoding
 from adaptgrit.config.flags import BELOW_ONE, NOT_NEGATIVE, POSITIVE, SEED, Range, flag
 from adaptgrit.config.inference import PASSAGE_TOKENS, TextReadingConfig, passage_tokens_flag
-from adaptgrit.config.settings import Precision, check_encoding
+from adaptgrit.config.settings import Precision
 from adaptgrit.errors import InputError
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.config.settings import ReadingConfig, TrainConfig
+from adaptgrit.config.data import ReadingConfig
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.cache import cache_folder
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.examples import BadRow
@@ -116,9 +117,14 @@ def load_data(
     check_fields_used([part.store.summary for part in data.train.parts + data.held_out.parts], config.reading)
     if config.data.eval_fraction:
         data = Data(*hold_out(data.train, config.data.eval_fraction), preparer)
+    return _with_distractors(data, recipe, config, track)
+
+
+def _with_distractors(data: Data, recipe: str, config: TrainConfig, track: Track) -> Data:
+    """Tokenise the sources of grounded rows again, with distractors that stay on their own side of the split."""
+    preparer = data.preparer
 
     def distracted(*sides: Part) -> Sequence[Part]:
-        """Tokenise a source's grounded rows again, with distractors that stay on their own side of the split."""
         rows = [part.conversations["row"] for part in sides]
         settings = config.data.distractor_fraction, config.data.abstain_fraction
         if not (any(settings) and sides[0].store.summary.layouts["grounded"] and any(map(len, rows))):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from adaptgrit.config.settings import ReadingConfig
+from adaptgrit.config.data import ReadingConfig
 from adaptgrit.dataset.examples import BadRow, Example, GroundedQuestion, Pair
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.layouts.fields import parse_structured_cell

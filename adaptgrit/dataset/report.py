@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from adaptgrit.config.settings import ReadingConfig, TrainConfig
+from adaptgrit.config.data import ReadingConfig
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.keys import distinct, is_among
 from adaptgrit.dataset.layouts.context import ignoring, is_harmless, plain_path

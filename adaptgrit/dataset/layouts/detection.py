@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Self
 
-from adaptgrit.config.settings import ReadingConfig
+from adaptgrit.config.data import ReadingConfig
 from adaptgrit.dataset.examples import BadRow, DroppedRow, Example, Pair
 from adaptgrit.dataset.layouts import conversations, grounded, labels, pairs, refusals
 from adaptgrit.dataset.layouts.context import RowContext, plain_path

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from adaptgrit.config.settings import DataConfig
+from adaptgrit.config.data import DataConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, GroundedQuestion
 from adaptgrit.dataset.layouts.survey import HintedSource, hinted_rows
