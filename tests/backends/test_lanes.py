@@ -51,6 +51,7 @@ def passes_seen(monkeypatch):
     return seen
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["embedding", "generative"])
 @pytest.mark.parametrize("family", cases([f for f in tiny.FAMILIES if f not in ("bloom", "falcon")], keep=["llama"]))
 def test_lanes_give_plain_pefts_gradient(family, mode, model_of, flags, passes_seen):
@@ -85,6 +86,7 @@ def test_gradients_are_added_in_order_whichever_pass_ends_first():
     assert value.grad == 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("option", [{"lora_dropout": 0.1}, {"neftune_noise_alpha": 5}, {"micro_batch_tokens": 300}])
 def test_noise_and_small_passes_keep_to_one_lane(option, flags):
     assert {fit.concurrency for fit in start_run(**flags | option).memory.plans.values()} == {1}

@@ -33,6 +33,7 @@ def rows_of(part, scale):
     return rows
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("part", cases(MEASUREMENTS, keep=set(MEASUREMENTS) - {"optimizers"}))
 def test_each_measurement_passes_and_gives_figures(part, scale, monkeypatch):
     for side in (ours, peers):

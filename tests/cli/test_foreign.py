@@ -106,6 +106,7 @@ def test_the_token_loss_is_summed_over_tokens_and_divided_by_conversations(flags
     assert line["loss_gen"] == pytest.approx(loss.item(), rel=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("start", "init"),
     [
@@ -137,6 +138,7 @@ def test_an_alpaca_command(train):
     assert "names no adapter, so it trains LoRA" in errors
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("length", ["max_length", "max_seq_length"])
 def test_a_trl_command(length, train):
     tiny.write_jsonl(Path("rows.jsonl"), [{"body": " ".join(turns), "label": "pos"} for turns in EXCHANGES])

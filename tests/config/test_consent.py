@@ -33,6 +33,7 @@ def armed(flags, tmp_path, monkeypatch):
     return run, sign
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("command", ["train", "plan", "data"])
 def test_a_resumed_run_cannot_consent_to_code(command, armed, refusal):
     run, sign = armed

@@ -45,6 +45,7 @@ def train_in(size, flags):
     return outcomes[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(MATRIX, keep=["llama-4-3-shard-replay", "bloom-16-3-replicate-replay", "llama-4-2-shard-offload"]),

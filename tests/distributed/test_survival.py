@@ -38,6 +38,7 @@ def during_step(monkeypatch, number, act):
     monkeypatch.setattr(Microbatches, "pack", pack)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(
@@ -163,7 +164,7 @@ def test_a_signal_during_the_last_save_spares_it_and_starts_no_merge(flags, monk
     "case",
     cases(
         [f"{place}-{rank}-{number}" for place in ("forward", "backward", "loss") for rank in "01" for number in "14"],
-        keep=["forward-1-4"],
+        keep=[],
     ),
 )
 def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, tmp_path, monkeypatch):

@@ -56,6 +56,7 @@ def layout_of(folder):
     return {key: (tensor.shape, tensor.dtype) for key, tensor in tensors_of(folder).items()}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(
@@ -88,6 +89,7 @@ def test_merged_folder_is_the_trained_model(case, model_of, flags, tmp_path):
     assert (logits_distance(run, original) < 1e-5) == (bits == 16)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("attn", ["bbcc", "cccc"])
 @pytest.mark.parametrize("pooling", ["mean", "weightedmean", "lasttoken", "cls"])
 def test_sentence_transformers_pools_prompts_and_cuts_as_training_did(pooling, attn, flags, tmp_path):
@@ -174,6 +176,7 @@ def test_rounding_to_the_stored_type_happens_once_and_its_cost_is_reported(cli, 
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "wide").dtype == torch.float32
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_a_half_precision_run_verifies(dtype, flags, tmp_path):
     result = adaptgrit.train(**flags, dtype=dtype, bits=4, init="pissa", merge_and_save=True)

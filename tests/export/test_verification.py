@@ -65,6 +65,7 @@ def with_fault(run, fault, folder, is_old=True):
     return folder
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_wrong_factors_are_never_verified(dtype, fault, run_of, cli, tmp_path):
@@ -75,6 +76,7 @@ def test_wrong_factors_are_never_verified(dtype, fault, run_of, cli, tmp_path):
     assert status == 1 or (dtype, fault) != ("fp32", "no adapters")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_wrong_factors_fail_where_the_change_is_clear(dtype, fault, run_of, tmp_path):
@@ -82,6 +84,7 @@ def test_wrong_factors_fail_where_the_change_is_clear(dtype, fault, run_of, tmp_
         adaptgrit.merge(with_fault(run_of(1e-2, dtype), fault, tmp_path / "x"), tmp_path / "merged")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS | SLIGHT_FAULTS)
 def test_wrong_factors_are_named_however_small_the_change(fault, run_of, tmp_path):
     checkpoint = with_fault(run_of(1e-5, "bf16"), fault, tmp_path / "x", is_old=False)
@@ -108,6 +111,7 @@ def test_a_fault_in_the_merger_shows_in_the_weights_where_outputs_hide_it(
         adaptgrit.merge(run, tmp_path / "merged", dtype=written)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "rate", "written", "verdict"),
     [

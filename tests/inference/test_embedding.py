@@ -36,6 +36,7 @@ INSTRUCTIONS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(

@@ -28,6 +28,7 @@ def model(trained):
     return adaptgrit.load(trained)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("family", cases(tiny.FAMILIES | tiny.RECENT_FAMILIES, keep=["mistral", "bloom"]))
 def test_greedy_replies_equal_stock_transformers(family, model_of, flags):
     run = adaptgrit.train(**flags | {"model": model_of(family)}, bits=4, merge_and_save=True)

@@ -49,6 +49,7 @@ def edit_config(folder, **values):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "write", "keeps_keys"),
     [

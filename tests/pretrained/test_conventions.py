@@ -25,6 +25,7 @@ def embedding_base(folder, pooling, include_prompt=True, is_causal=True):
     return encoder, folder / "base"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", [("lasttoken", True, False), ("mean", True, True), ("weightedmean", False, False)])
 def test_training_starts_from_the_bases_vectors_and_the_merge_keeps_its_way(way, flags, tmp_path):
     encoder, base = embedding_base(tmp_path, *way)

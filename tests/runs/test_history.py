@@ -17,6 +17,7 @@ def flip_last_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "damage"),
     [

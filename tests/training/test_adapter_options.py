@@ -49,6 +49,7 @@ MATRIX = [f"{family}-{option}" for family in ("llama", "qwen2", "gemma3") for op
 MATRIX += ["gpt2-dora_pissa", "gpt2-head", "gpt2-tokens", "bloom-neftune", "bloom-tokens"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case", cases(MATRIX, keep=[*(f"llama-{option}" for option in OPTIONS), "qwen2-many_tokens", "gemma3-vocabulary"])
 )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import adaptgrit
 from adaptgrit.cli.main import run_command
-from adaptgrit.config.settings import ReadingConfig
+from adaptgrit.config.data import ReadingConfig
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.layouts import grounded, labels
 from adaptgrit.dataset.layouts.detection import LayoutReader

@@ -36,6 +36,7 @@ def with_wrong_gradient(x):
     return 2 * x - x.detach()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("part", "name", "wrong"),
     [

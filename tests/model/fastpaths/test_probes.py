@@ -19,6 +19,7 @@ def losses_of(folder):
     return [line["loss"] for line in tiny.read_jsonl(folder / "metrics.jsonl")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("owner", "name", "wrong", "notice"),
     [

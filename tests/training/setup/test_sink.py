@@ -151,6 +151,7 @@ def test_the_exported_adapter_has_one_more_rank_and_is_the_trained_model(kept, b
     assert distance(stock_vectors(peft, base), our_vectors(kept)) < 1e-4
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", ["", "adapter"])
 def test_init_from_keeps_the_vectors_and_does_not_train_the_change(source, kept, data_files, tmp_path, refusal):
     flags = {"init_from": kept.output_dir / source, "train_data": data_files, "warmup_ratio": 0.5, "max_steps": 2}
@@ -162,6 +163,7 @@ def test_init_from_keeps_the_vectors_and_does_not_train_the_change(source, kept,
     assert "another model without it" in refusal("train", **flags, output_dir=tmp_path / "off", attention_sink="off")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", ["", "adapter"])
 def test_adapters_without_the_sink_stay_so_through_init_from(source, flags, data_files, tmp_path):
     first = adaptgrit.train(**flags, attention_sink="off").output_dir
@@ -234,6 +236,7 @@ def test_a_merge_without_the_change_is_refused(kept, tmp_path):
         adaptgrit.merge(checkpoint, tmp_path / "merged")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("options", "limits", "reason"),
     [
