@@ -16,6 +16,7 @@ from adaptgrit.dataset.documents.opening import open_texts
 from adaptgrit.dataset.documents.splitting import TokenLimit
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.passages import Passage, Passages
+from adaptgrit.dataset.sources.source import combine_fingerprints
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, open_model
@@ -75,7 +76,7 @@ def open_with_texts(
     embedding, backend = opened.spec.embedding, opened.encoder.backend
     added = len(opened.encode_text(Text("a"), role).tokens)
     room = (embedding.query_max_len if role == "query" else embedding.passage_max_len) - added
-    limit = TokenLimit(max(room, 1), lambda text: len(backend.encode(text)))
+    limit = TokenLimit(max(room, 1), lambda text: len(backend.encode(text)), combine_fingerprints(backend.to_str()))
     passages = texts.split(track, limit)
     return opened, CountedPassages(passages, len(passages)), True
 

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -18,7 +19,7 @@ from adaptgrit.config.inference import TextReadingConfig
 from adaptgrit.dataset.cache import CacheTable
 from adaptgrit.dataset.documents.finding import find_files
 from adaptgrit.dataset.documents.parsing import PARSERS, Document, Section, UnreadableDocument, parse_document
-from adaptgrit.dataset.documents.splitting import TokenLimit, split_document
+from adaptgrit.dataset.documents.splitting import Chunk, TokenLimit, split_document
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.passages import Passage, open_passages
 from adaptgrit.dataset.sources.locate import missing_error
@@ -31,8 +32,8 @@ from adaptgrit.retrieval.words import split_words
 
 logger = logging.getLogger(__name__)
 
-# Raise this with any change that would parse a file otherwise.
-_PARSER_VERSION = 1
+# Raise this with any change that would parse or split a file otherwise.
+_READER_VERSION = 1
 _LINK_TARGET = re.compile(r"\]\([^()\s]*\)")
 _FILES_PER_WRITE = 64
 _FILES_NAMED = 20
@@ -52,14 +53,13 @@ class Library:
         """Return the distinct passages. Those that `model_limit` would cut short are split further."""
         limits = [TokenLimit(self.max_tokens), *filter(None, [model_limit])]
         passages, seen, seen_documents, num_duplicates = [], set(), set(), 0
-        for name, document in track(self.documents.items(), "Splitting documents", len(self.documents)):
-            counts, title = Counter[str](), _title_from_name(name)
-            whole = _duplicate_key(" ".join(" ".join((*each.headings, each.text)) for each in document.sections), name)
-            is_copy = whole in seen_documents
+        for name, (whole, chunks) in self._split_each(limits, track):
+            counts, is_copy = Counter[str](), whole in seen_documents
             seen_documents.add(whole)
-            for chunk in split_document(document, title, limits):
+            for key, *parts in chunks:
+                chunk = Chunk(*parts)
                 counts[chunk.anchor] += 1
-                if (key := _duplicate_key(chunk.body, chunk.heading)) in seen or is_copy:
+                if key in seen or is_copy:
                     num_duplicates += 1
                     continue
                 seen.add(key)
@@ -69,6 +69,32 @@ class Library:
         counts_shown = (f"{n:,}" for n in (len(self.documents), len(passages), num_duplicates, len(self.skipped)))
         logger.info("Documents: %s. Passages: %s. Duplicates dropped: %s. Files skipped: %s.", *counts_shown)
         return passages
+
+    def _split_each(self, limits: list[TokenLimit], track: Track) -> Iterator[tuple[str, Any]]:
+        """Yield each document's name, its duplicate key, and its chunks with theirs. Only new content is split."""
+        recipe = _READER_VERSION, [(limit.max_tokens, limit.tokenizer) for limit in limits]
+        remaining = iter(track(self.documents.items(), "Splitting documents", len(self.documents)))
+        with closing(CacheTable("documents")) as cache:
+            while batch := dict(itertools.islice(remaining, _FILES_PER_WRITE)):
+                keys = {name: combine_fingerprints(recipe, name, _to_json(batch[name])) for name in batch}
+                stored = cache.get([*keys.values()])
+                new = {
+                    key: _split_to_bytes(name, batch[name], limits) for name, key in keys.items() if key not in stored
+                }
+                cache.put(new.items())
+                stored |= new
+                yield from ((name, json.loads(stored[key])) for name, key in keys.items())
+
+
+def _split_to_bytes(name: str, document: Document, limits: list[TokenLimit]) -> bytes:
+    whole = _duplicate_key(" ".join(" ".join((*each.headings, each.text)) for each in document.sections), name)
+    chunks = split_document(document, _title_from_name(name), limits)
+    rows = [(_duplicate_key(each.body, each.heading), each.anchor, each.heading, each.body) for each in chunks]
+    return json.dumps([whole, rows]).encode()
+
+
+def _to_json(document: Document) -> list[Any]:
+    return [document.title, [(each.headings, each.text, each.page) for each in document.sections]]
 
 
 def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track) -> Library:
@@ -127,7 +153,7 @@ def _parse_once(path: Path, code_page: str | None, cache: CacheTable, parsed: di
     if not path.is_file():
         return "a broken link, a pipe or a device"
     try:
-        key = combine_fingerprints(_PARSER_VERSION, digest_of(path), path.suffix.lower(), code_page)
+        key = combine_fingerprints(_READER_VERSION, digest_of(path), path.suffix.lower(), code_page)
         if stored := cache.get([key]).get(key):
             title, sections = json.loads(stored)
             return Document(title, [Section(tuple(headings), text, page) for headings, text, page in sections])
@@ -138,7 +164,7 @@ def _parse_once(path: Path, code_page: str | None, cache: CacheTable, parsed: di
         return "no text, as in a scan" if path.suffix.lower() in (".pdf", ".docx") else "no text"
     # Plain text is read as quickly as the cache is.
     if path.suffix.lower() != ".txt":
-        parsed[key] = json.dumps([document.title, [*map(dataclasses.astuple, document.sections)]]).encode()
+        parsed[key] = json.dumps(_to_json(document)).encode()
     return document
 
 

@@ -30,6 +30,8 @@ class TokenLimit:
 
     max_tokens: int
     count: Callable[[str], int] = estimate_tokens
+    # A hash that tells one `count` from another.
+    tokenizer: str = ""
 
 
 @dataclass(frozen=True)

@@ -127,14 +127,17 @@ def test_what_read_as_lines_or_rows_still_does_unless_the_flag_says_otherwise(fo
     assert len(passages(read_as="documents")) == 3
 
 
-def test_only_a_changed_file_is_parsed_again(folder, monkeypatch):
+def test_only_a_changed_file_is_parsed_and_split_again(folder, monkeypatch):
     documents.write_pdf(folder / "a.pdf", "First")
     documents.write_docx(folder / "b.docx", "Second")
     first, parsed = passages(), []
     monkeypatch.setattr(
         library, "parse_document", lambda path, _: parsed.append(path.name) or parsing.parse_document(path, _)
     )
-    assert passages() == first
+    with monkeypatch.context() as patch:
+        patch.delattr(library, "split_document")
+        assert passages() == first
+    assert passages(passage_tokens=16) != first
     documents.write_docx(folder / "b.docx", "Third")
     assert passages()["docs/b.docx#Tank"].startswith("Third")
     assert parsed == ["b.docx"]
