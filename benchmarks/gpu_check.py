@@ -41,6 +41,7 @@ class Launcher:
     simulated: str | None
     # Where the pack is installed, if one is used.
     site: Path | None
+    traces: Path = REHEARSALS
 
     def run(self, part: str, done: list[str], seconds: float, show: Callable[[list[Row]], None]) -> int | None:
         """Run a worker, and `show` its rows whenever they grow. Return its exit status, or None if time ran out."""
@@ -51,6 +52,7 @@ class Launcher:
         with tempfile.TemporaryDirectory() as name:
             task_file, rows_file = Path(name) / "task.json", Path(name) / "rows.jsonl"
             task = {"part": part, "rows_file": str(rows_file), "models": str(self.models), "done": done}
+            task["traces"] = str(self.traces)
             task_file.write_text(json.dumps(task | {"toy": self.toy, "simulated": self.simulated}))
             rows_file.touch()
             worker = subprocess.Popen([*WORKER, task_file], cwd=ROOT, env=os.environ | variables, process_group=0)
@@ -152,8 +154,9 @@ def main(words: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as site:
         if arguments.pack:
             gpu_pack.install(arguments.pack, Path(site))
+        traces = (arguments.output_dir or REHEARSALS).resolve()
         launcher = Launcher(
-            arguments.models.resolve(), arguments.toy, arguments.simulated, arguments.pack and Path(site)
+            arguments.models.resolve(), arguments.toy, arguments.simulated, arguments.pack and Path(site), traces
         )
         described: list[Row] = []
         if launcher.run(DESCRIBE, [], PART_SECONDS, described.extend) != 0:

@@ -4,36 +4,79 @@ PAIRS is a JSONL file of at least 320 retrieval rows.
 """
 
 import argparse
+import itertools
 import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
 
 import adaptgrit
 from adaptgrit.backends.devices import CPU, peak_memory_bytes
+from adaptgrit.backends.executor import Executor
+from adaptgrit.backends.lanes import Lanes
+from adaptgrit.objectives.microbatches import Microbatches
 from adaptgrit.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 
 BUDGET_GIB = 2.5
+_TITLES = (
+    "Pairs",
+    "Tokens",
+    "Share run twice",
+    "First forward",
+    "Second forward and backward",
+    "Rest",
+    "All",
+    "Peak GiB",
+)
 
 
-def measure(pairs: Path, batch_size: int) -> tuple[int, float, float]:
-    """Tokens a step, milliseconds a token and peak GiB."""
-    with tempfile.TemporaryDirectory() as folder:
+def measure(pairs: Path, batch_size: int) -> tuple[float, ...]:
+    """Return the `_TITLES` that follow the first. Times are milliseconds for each token of the step."""
+    seconds, tokens_by_grad = Counter[str](), Counter[bool]()
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            start, result = time.perf_counter(), function(*arguments)
+            seconds[function.__name__] += time.perf_counter() - start
+            return result
+
+        return run
+
+    def counted(batch: Microbatches, microbatch: list[int], embed: Any = Microbatches.embed) -> torch.Tensor:
+        tokens_by_grad[torch.is_grad_enabled()] += batch.size(microbatch)
+        return embed(batch, microbatch)
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
+        patches.enter_context(mock.patch.object(Microbatches, "embed", counted))
+        for kind, name in itertools.product((Executor, Lanes), ("forward", "backward")):
+            patches.enter_context(mock.patch.object(kind, name, timed(getattr(kind, name))))
         flags = {"bits": 4, "batch_size": batch_size, "max_steps": 1, "max_memory": f"{BUDGET_GIB}GiB"}
-        adaptgrit.train(model="HuggingFaceTB/SmolLM2-135M", train_data=pairs, output_dir=folder, **flags)
+        adaptgrit.train(
+            model="HuggingFaceTB/SmolLM2-135M", train_data=pairs, output_dir=folder, eval_fraction=0, **flags
+        )
         (step,) = read_rows(Path(folder) / "metrics.jsonl")
-    return step["tokens"], 1000 * step["seconds"] / step["tokens"], peak_memory_bytes(CPU) / GIB
+    parts = seconds["forward"], seconds["backward"], step["seconds"] - seconds.total(), step["seconds"]
+    per_token = (1000 * part / step["tokens"] for part in parts)
+    return step["tokens"], tokens_by_grad[False] / step["tokens"], *per_token, peak_memory_bytes(CPU) / GIB
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", type=Path, metavar="PAIRS")
     pairs = parser.parse_args().pairs
-    print_header("Pairs a step", "Tokens a step", "Milliseconds a token", "Peak GiB")
+    print_header(*_TITLES)
     results = []
     for batch_size in (32, 320):
         results.append(isolated(measure, pairs, batch_size))
         print_row([batch_size, f"{results[-1][0]:,}", *(f"{figure:.2f}" for figure in results[-1][1:])])
-    _, time_growth, memory_growth = (large / small - 1 for small, large in zip(*results, strict=True))
+    time_growth, memory_growth = (results[1][column] / results[0][column] - 1 for column in (-2, -1))
     judge(
         {
             "Both stay within the budget": all(peak <= BUDGET_GIB for *_, peak in results),

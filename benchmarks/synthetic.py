@@ -23,6 +23,7 @@ SHAPES = {
     "smollm2-360m": ("llama", (960, 2560, 32, 15, 5), 49152, True),
     "tinyllama-1.1b": ("llama", (2048, 5632, 22, 32, 4), 32000, False),
     "mistral-7b": ("mistral", (4096, 14336, 32, 32, 8), 32000, False),
+    "qwen3-8b": ("qwen3", (4096, 12288, 36, 32, 8), 151936, False),
     "llama-3.1-8b": ("llama", (4096, 14336, 32, 32, 8), 128256, False),
     "llama-3.1-70b": ("llama", (8192, 28672, 80, 64, 8), 128256, False),
 }
@@ -57,11 +58,11 @@ def random_model(name: str, parent: Path, **overrides: int) -> Path:
     with writing_folder(folder) as staging:
         write_shards(staging, ((key, draw(key, tensor.shape)) for key, tensor in skeleton.named_parameters()))
         config.save_pretrained(staging)
-        _tokenizer().save_pretrained(staging)
+        byte_tokenizer().save_pretrained(staging)
     return folder
 
 
-def _tokenizer() -> transformers.PreTrainedTokenizerFast:
+def byte_tokenizer() -> transformers.PreTrainedTokenizerFast:
     """A token for each byte of text, so that a row's length is exact under any family's tokenizer class."""
     tokens = ["<unk>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     backend = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from adaptgrit.adapters.factors import Factors
-from adaptgrit.kernels.lora_linear import FrozenLinear, frozen_linear, lora_linear
+from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, frozen_linear, lora_linear
 from adaptgrit.pretrained.expert_stack import ExpertStack
 
 # Applies one projection of the expert with this number to its rows.
@@ -74,7 +74,7 @@ def _projection(experts: nn.Module, name: str) -> Project:
         weight = partial(stack.dense, expert)
         if not adapter:
             return frozen_linear(rows, weight, bias_of(expert))
-        frozen = FrozenLinear(weight, partial(bias_of, expert), adapter.scale)
-        return lora_linear(rows, *factors[expert], frozen, adapter.dropout.p if adapter.dropout.training else 0.0)
+        group = LoraGroup([LoraLayerOperands(*factors[expert], adapter.scale, weight, partial(bias_of, expert))])
+        return lora_linear(rows, group, adapter.dropout.p if adapter.dropout.training else 0.0)[0]
 
     return project

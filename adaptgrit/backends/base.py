@@ -34,6 +34,8 @@ class Backend(ABC):
     max_microbatch_tokens: ClassVar[Mapping[str, int]]
     # Below this size, a larger micro-batch with activation checkpointing is faster than one without.
     min_microbatch_tokens: ClassVar[int]
+    # Above this size, a dense model's memory is better spent on checkpointing fewer blocks, or on larger tiles.
+    efficient_microbatch_tokens: ClassVar[int]
     inference_microbatch_tokens: ClassVar[int]
     # Temporaries of NF4 quantisation that a trace on the meta device cannot see.
     quantising_bytes_per_parameter: ClassVar[int] = 0
@@ -98,6 +100,10 @@ class Backend(ABC):
     def executor(self, concurrency: int, parameters: Sequence[torch.Tensor]) -> Executor:
         """Return what runs `concurrency` micro-batches at a time, and accumulates the gradients of `parameters`."""
         return Executor()
+
+    def peak_flops(self, device: torch.device, dtype: torch.dtype) -> float | None:
+        """Return the device's published FLOPs a second in `dtype`, or None if they are not known."""
+        return None
 
     @abstractmethod
     def paging_obstacle(self) -> str | None:

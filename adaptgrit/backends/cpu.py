@@ -33,6 +33,7 @@ class CpuBackend(Backend):
     # The LM loss frees each micro-batch before the next, and larger ones leave more holes in the heap.
     max_microbatch_tokens = MappingProxyType({"embed": 2048, "lm_loss": 1024})
     min_microbatch_tokens = 64
+    efficient_microbatch_tokens = 512
     inference_microbatch_tokens = 2048
     # bitsandbytes quantises in plain torch here, inside one operator.
     quantising_bytes_per_parameter = 16

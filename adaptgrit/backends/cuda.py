@@ -10,6 +10,7 @@ from types import MappingProxyType
 import torch
 
 from adaptgrit.backends.base import Backend
+from adaptgrit.backends.cards import find_card
 from adaptgrit.backends.variables import ALLOCATOR_VARIABLES
 from adaptgrit.errors import summarise
 from adaptgrit.shared_state import SharedContext
@@ -33,6 +34,7 @@ class CudaBackend(Backend):
     memory_margin = 0.07
     max_microbatch_tokens = MappingProxyType({"embed": 16384, "lm_loss": 16384})
     min_microbatch_tokens = 512
+    efficient_microbatch_tokens = 2048
     inference_microbatch_tokens = 8192
 
     def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:
@@ -74,6 +76,10 @@ class CudaBackend(Backend):
         with torch.cuda.device(device), _WITHOUT_CUDNN_ATTENTION:
             yield
 
+    def peak_flops(self, device: torch.device, dtype: torch.dtype) -> float | None:
+        card = find_card(torch.cuda.get_device_name(device))
+        return card.flops if card and dtype != torch.float32 else None
+
     def paging_obstacle(self) -> str | None:
         return "WSL2 does not fully support managed memory" if _is_wsl() else None
 
@@ -100,6 +106,11 @@ def allowing_tf32(allowed: bool) -> Iterator[None]:
     finally:
         if allowed:
             matmul.fp32_precision = before
+
+
+def can_pin_activations() -> bool:
+    """Whether offloaded activations may fill the host with pinned memory, of which WSL2 allows little."""
+    return not _is_wsl()
 
 
 def _is_wsl() -> bool:

@@ -12,6 +12,9 @@ from adaptgrit.shared_state import TORCH_STATE_LOCK
 
 META = torch.device("meta")
 
+# This operator of bitsandbytes' cannot run on the meta device, where it compares a shape with a list.
+DEQUANTISE_INTO = "bitsandbytes::dequantize_4bit.out"
+
 _aten = torch.ops.aten
 
 
@@ -104,6 +107,8 @@ def _run_cached(func: Any, args: Any, kwargs: Any) -> Any:
     if func is _aten._grouped_mm.default and args[0].ndim == 2 and args[1].ndim == 3:
         # The grouped matmul of MoE experts. Its meta kernel accepts only bf16, so build the result directly.
         return args[0].new_empty(len(args[0]), args[1].shape[2])
+    if func.name() == DEQUANTISE_INTO and args[0].is_meta:
+        return None
     leaves = _leaves(*args, *kwargs.values())
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if func.is_view or func._schema.is_mutable or not tensors or not tensors[0].is_meta:

@@ -5,14 +5,28 @@ from typing import Any
 
 import torch
 
-# The LM head: maps hidden states to fp32 logits.
+# The LM head: maps hidden states to logits.
 Head = Callable[[torch.Tensor], torch.Tensor]
+# Takes logits, their targets, and whether a gradient is needed. Returns the summed cross-entropy in fp32, and its
+# gradient if so. It may overwrite the logits.
+SoftmaxLoss = Callable[[torch.Tensor, torch.Tensor, bool], tuple[torch.Tensor, torch.Tensor]]
 
 LOGITS_PER_CHUNK = 2**24
 # Every chunk reads the whole LM head. To amortise that, chunks grow with the micro-batch, to 1 / _NUM_CHUNKS of it,
 # until at _ENOUGH_ROWS their arithmetic hides the cost of the read.
 _NUM_CHUNKS = 8
 _ENOUGH_ROWS = 1024
+# A kernel that works in place takes less than a quarter of the plain one's memory for each 16-bit logit.
+_IN_PLACE_GAIN = 4
+
+
+def softmax_loss(logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The portable `SoftmaxLoss`. The gradient of the logits is their softmax, minus 1 at the target."""
+    log_probabilities, targets = logits.log_softmax(-1, dtype=torch.float32), targets[:, None]
+    loss = -log_probabilities.gather(1, targets).sum()
+    if needs_grad:
+        log_probabilities.exp_().scatter_add_(1, targets, log_probabilities.new_full(targets.shape, -1))
+    return loss, log_probabilities
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -28,6 +42,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         hidden: torch.Tensor,
         targets: torch.Tensor,
         head: Head,
+        kernel: SoftmaxLoss,
         num_rows: int,
         needs_grad: bool,
         *trained: torch.Tensor,
@@ -36,7 +51,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         grad_head = [torch.zeros_like(parameter) for parameter in trained if needs_grad]
         for rows, row_targets in zip(hidden.detach().split(num_rows), targets.split(num_rows), strict=True):
             leaves = [rows, *trained] if needs_grad else []
-            loss, gradients = _chunk_loss_and_gradients(rows, row_targets[:, None], head, leaves)
+            loss, gradients = _chunk_loss_and_gradients(rows, row_targets, head, kernel, leaves)
             total += loss
             grad_hidden += gradients[:1]
             for summed, gradient in zip(grad_head, gradients[1:], strict=True):
@@ -48,32 +63,32 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_total: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grad_hidden, *grad_head = ((saved.float() * grad_total).to(saved.dtype) for saved in ctx.saved_tensors)
-        return grad_hidden, None, None, None, None, *grad_head
+        return grad_hidden, None, None, None, None, None, *grad_head
 
 
 def _chunk_loss_and_gradients(
-    rows: torch.Tensor, targets: torch.Tensor, head: Head, leaves: list[torch.Tensor]
+    rows: torch.Tensor, targets: torch.Tensor, head: Head, kernel: SoftmaxLoss, leaves: list[torch.Tensor]
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """Return a chunk's summed loss, and its gradient for each tensor in `leaves`.
-
-    The gradient of the logits is their softmax, minus 1 at the target.
-    """
+    """Return a chunk's summed loss, and its gradient for each tensor in `leaves`."""
     with torch.set_grad_enabled(bool(leaves)):
         logits = head(rows.requires_grad_())
-    log_probabilities = logits.log_softmax(-1)
-    loss = -log_probabilities.gather(1, targets).sum()
-    if not leaves:
-        return loss, []
-    grad_logits = log_probabilities.exp_().scatter_add_(1, targets, logits.new_full(targets.shape, -1))
-    return loss, list(torch.autograd.grad(logits, leaves, grad_logits))
+    loss, grad_logits = kernel(logits.detach(), targets, bool(leaves))
+    return loss, list(torch.autograd.grad(logits, leaves, grad_logits.to(logits.dtype))) if leaves else []
 
 
 def chunked_cross_entropy(
-    hidden: torch.Tensor, targets: torch.Tensor, head: Head, vocab_size: int, trained: Sequence[torch.Tensor] = ()
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    head: Head,
+    vocab_size: int,
+    trained: Sequence[torch.Tensor] = (),
+    kernel: SoftmaxLoss = softmax_loss,
 ) -> torch.Tensor:
     """Return the cross-entropy of the logits `head(hidden)` [num_rows, vocab_size], summed over rows in fp32.
 
-    `trained` lists the trainable parameters that `head` uses, so that they receive gradients.
+    `trained` lists the trainable parameters that `head` uses, so that they receive gradients. Any `kernel` but the
+    portable one must work in place, on a head that gives 16-bit logits with no temporaries.
     """
     num_rows = max(1, LOGITS_PER_CHUNK // vocab_size, min(_ENOUGH_ROWS, len(hidden) // _NUM_CHUNKS))
-    return _ChunkedCrossEntropy.apply(hidden, targets, head, num_rows, torch.is_grad_enabled(), *trained)
+    num_rows *= 1 if kernel is softmax_loss else _IN_PLACE_GAIN
+    return _ChunkedCrossEntropy.apply(hidden, targets, head, kernel, num_rows, torch.is_grad_enabled(), *trained)

@@ -1,99 +1,248 @@
-"""Fuses a frozen linear layer and its LoRA adapter into one autograd function. PEFT's forward is the reference."""
+"""Fuses frozen linear layers and their LoRA adapters into one autograd function. PEFT's forward is the reference."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from adaptgrit.kernels.operands import OperandCache
+
+# cuBLAS's fastest kernels want sizes in multiples of 8 elements, and rows that start on a cache line.
+_SIZE_MULTIPLE, _STRIDE_MULTIPLE = 8, 64
+
 
 @dataclass(frozen=True)
-class FrozenLinear:
-    """The forward and backward arithmetic of a frozen linear layer with a LoRA adapter.
+class LoraLayerOperands:
+    """A frozen layer, and the fp32 factors `a` [rank, in] and `b` [out, rank] of its adapter. The rank may be 0.
 
-    y = x W^T + bias + (s u A^T) B^T, where s is the LoRA scale, and u is x after any dropout. With low = s u A^T:
-
-        d low = dy B        dB = dy^T low        dA = s (d low)^T u        dx = dy W        du = s (d low) A
-
-    W and the bias are fetched for one matmul and then dropped, since W may be quantised or sharded.
+    The weight and the bias are fetched for one matmul and then dropped, since they may be quantised or sharded.
     """
 
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float
     weight: Callable[[], torch.Tensor]
     bias: Callable[[], torch.Tensor | None]
-    scale: float
-
-    def forward(
-        self, x: torch.Tensor, u: torch.Tensor, a: torch.Tensor, b: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the output y, and the rank-sized activation `low` that the backward pass needs."""
-        low = (u @ a.to(x.dtype).T).mul_(self.scale)
-        if u is x and _should_merge(x, a):
-            return F.linear(x, self._merged_weight(a, b), self.bias()), low
-        return F.linear(x, self.weight(), self.bias()).addmm_(low, b.to(x.dtype).T), low
-
-    def backward_adapter(
-        self, grad_y: torch.Tensor, u: torch.Tensor, low: torch.Tensor, b: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Return s (d low), and the gradients dA and dB of the LoRA factors."""
-        grad_low = (grad_y @ b.to(u.dtype)).mul_(self.scale)
-        return grad_low, (u.T @ grad_low).T.to(b.dtype), (grad_y.T @ low).to(b.dtype)
-
-    def backward_input(
-        self, grad_y: torch.Tensor, grad_low: torch.Tensor, a: torch.Tensor, b: torch.Tensor
-    ) -> torch.Tensor:
-        """Return the input's gradient dx + du, for a layer without dropout."""
-        if _should_merge(grad_y, a):
-            return grad_y @ self._merged_weight(a, b)
-        return (grad_y @ self.weight()).addmm_(grad_low, a.to(grad_y.dtype))
-
-    def _merged_weight(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return torch.addmm(self.weight(), b, a, alpha=self.scale)
+    # Dequantises the weight into a given tensor. None where that would cost a copy.
+    write_weight: Callable[[torch.Tensor], None] | None = None
 
 
-def _should_merge(rows: torch.Tensor, factor: torch.Tensor) -> bool:
-    """Return whether to add s B A to W before the matmul, instead of adding the adapter's output to every row.
+class Outputs(NamedTuple):
+    """The layers' outputs side by side and the adapters' rank-sized activations, or the gradients of the two."""
 
-    That is cheaper when there are many rows. It needs true fp32: 16 bits, or a GPU's TF32, would round the update away.
+    full: torch.Tensor
+    low: torch.Tensor
+    # The matrix [full, low], if they are views of one.
+    both: torch.Tensor | None = None
+
+    def low_alone(self) -> torch.Tensor:
+        """Return `low` for saving. As a view, it would keep the whole output alive."""
+        return self.low if self.both is None else self.low.clone()
+
+
+class LoraGroup:
+    """The arithmetic of layers that share an input x, such as q, k and v, or of a single layer.
+
+    W and A are the layers' matrices one above the other, and B has their scaled B's on its diagonal. With u for x after
+    any dropout:
+
+        low = u A^T        y = x W^T + bias + low B^T
+        d low = dy B       dB = dy^T low       dA = (d low)^T u       dx = dy W + (d low) A
+
+    A `stacked` group dequantises its weights into one matrix [W; A]. One matmul then gives [x W^T, low], and one gives
+    dx from [dy, d low], which spares a pass over x and two over dx. Its outputs are not contiguous.
     """
-    return rows.dtype == factor.dtype and not rows.is_cuda and len(rows) > rows.shape[1]
+
+    def __init__(
+        self, layers: Sequence[LoraLayerOperands], cache: OperandCache | None = None, may_stack: bool = False
+    ) -> None:
+        self.layers, self._cache = layers, cache or OperandCache()
+        self.is_stacked = may_stack and all(layer.write_weight for layer in layers)
+        self.widths, ranks = [len(layer.b) for layer in layers], [len(layer.a) for layer in layers]
+        self._spans = list(zip(_slices(self.widths), _slices(ranks), strict=True))
+        self.in_features, self.out_features = layers[0].a.shape[1], sum(self.widths)
+        self._rank = _round_up(sum(ranks), _SIZE_MULTIPLE if self.is_stacked else 1)
+        self._has_padding = self._rank > sum(ranks)
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [factor for layer in self.layers for factor in (layer.a, layer.b)]
+
+    @property
+    def num_factor_elements(self) -> int:
+        """The size of the joined A and B."""
+        return self._rank * (self.in_features + self.out_features)
+
+    def forward(self, x: torch.Tensor, u: torch.Tensor) -> Outputs:
+        a, b = self._factors(x.dtype)
+        if self.is_stacked and u is x:
+            outputs = self._new_stacked_outputs(x)
+            torch.mm(x, self._stacked_weights(a).T, out=outputs.both)
+            for layer, (columns, _) in zip(self.layers, self._spans, strict=True):
+                if (bias := layer.bias()) is not None:
+                    outputs.full[:, columns].add_(bias)
+        else:
+            outputs, merges = Outputs(x.new_empty(len(x), self.out_features), u @ a.T), u is x and self._merges(x)
+            for layer, (columns, _), weight in zip(self.layers, self._spans, self._weights(merges), strict=True):
+                if (bias := layer.bias()) is None:
+                    torch.mm(x, weight().T, out=outputs.full[:, columns])
+                else:
+                    torch.addmm(bias, x, weight().T, out=outputs.full[:, columns])
+            if merges:
+                return outputs
+        outputs.full.addmm_(outputs.low, b.T)
+        return outputs
+
+    def join_gradients(self, grad_outputs: Sequence[torch.Tensor]) -> Outputs:
+        """Return the gradients of the layers' outputs side by side, with room for that of `low`."""
+        first = grad_outputs[0]
+        # Copying a single dy beside d low pays only if dx is the wider.
+        if self.is_stacked and (len(grad_outputs) > 1 or self.in_features > self.out_features):
+            grads = self._new_stacked_outputs(first)
+            for (columns, _), gradient in zip(self._spans, grad_outputs, strict=True):
+                grads.full[:, columns] = gradient
+            return grads
+        full = torch.cat(list(grad_outputs), dim=1) if len(grad_outputs) > 1 else first
+        return Outputs(full, first.new_empty(len(first), self._rank))
+
+    def backward_adapters(self, grads: Outputs, u: torch.Tensor, low: torch.Tensor) -> list[torch.Tensor | None]:
+        """Fill `grads.low`, which may be `low` itself. Return the gradients of `parameters`, unless they accumulate."""
+        grad_b = grads.full.T @ low
+        torch.mm(grads.full, self._factors(u.dtype)[1], out=grads.low)
+        grad_a = (u.T @ grads.low).T
+        found = []
+        for layer, (columns, ranks) in zip(self.layers, self._spans, strict=True):
+            found.append(self._deliver(layer.a, grad_a[ranks], 1.0))
+            found.append(self._deliver(layer.b, grad_b[columns, ranks], layer.scale))
+        return found
+
+    def backward_input(self, grads: Outputs) -> torch.Tensor:
+        """Return dx, for layers without dropout."""
+        a = self._factors(grads.full.dtype)[0]
+        if grads.both is not None:
+            return grads.both @ self._stacked_weights(a)
+        if self._merges(grads.full):
+            return self._times_weights(grads.full, merges=True)
+        return self._times_weights(grads.full, merges=False).addmm_(grads.low, a)
+
+    def backward_dropped_input(self, grads: Outputs) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the gradients of x and of u."""
+        return self._times_weights(grads.full, merges=False), grads.low @ self._factors(grads.full.dtype)[0]
+
+    def _times_weights(self, grad_y: torch.Tensor, merges: bool) -> torch.Tensor:
+        (first, weight), *others = zip(grad_y.split(self.widths, 1), self._weights(merges), strict=True)
+        total = first @ weight()
+        for gradient, weight in others:
+            total.addmm_(gradient, weight())
+        return total
+
+    def _deliver(self, parameter: torch.Tensor, gradient: torch.Tensor, scale: float) -> torch.Tensor | None:
+        if not parameter.requires_grad:
+            return None
+        if self._cache.accumulates and parameter.is_leaf and parameter.grad is not None:
+            parameter.grad.add_(gradient, alpha=scale)
+            return None
+        return gradient.to(parameter.dtype) if scale == 1 else gradient.to(parameter.dtype) * scale
+
+    def _factors(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the joined A and B in `dtype`."""
+
+        def join() -> tuple[torch.Tensor, torch.Tensor]:
+            first = self.layers[0]
+            is_single = len(self.layers) == 1 and not self._has_padding
+            if is_single and first.a.dtype == dtype and first.scale == 1:
+                return first.a.detach(), first.b.detach()
+            a = (first.a.new_zeros if self._has_padding else first.a.new_empty)(
+                self._rank, self.in_features, dtype=dtype
+            )
+            b = (a.new_empty if is_single else a.new_zeros)(self.out_features, self._rank)
+            for layer, (columns, ranks) in zip(self.layers, self._spans, strict=True):
+                a[ranks] = layer.a
+                torch.mul(layer.b, layer.scale, out=b[columns, ranks])
+            return a, b
+
+        return self._cache.factors.get(self, join)
+
+    def _weights(self, merges: bool) -> list[Callable[[], torch.Tensor]]:
+        """Return a function for each layer's dense weight, so that only one need exist at a time."""
+
+        def fetch(layer: LoraLayerOperands) -> torch.Tensor:
+            weight = self._cache.weights.get(id(layer), layer.weight)
+            return torch.addmm(weight, layer.b, layer.a, alpha=layer.scale) if merges else weight
+
+        return [partial(fetch, layer) for layer in self.layers]
+
+    def _stacked_weights(self, a: torch.Tensor) -> torch.Tensor:
+        """Return [W; A]. Each weight is dequantised by itself, with its own scales, exactly as a merge rebuilds it."""
+
+        def stack() -> torch.Tensor:
+            matrix = a.new_empty(self.out_features + self._rank, self.in_features)
+            for layer, (rows, _) in zip(self.layers, self._spans, strict=True):
+                assert layer.write_weight
+                layer.write_weight(matrix[rows])
+            matrix[self.out_features :] = a
+            return matrix
+
+        return self._cache.weights.get(self, stack)
+
+    def _new_stacked_outputs(self, like: torch.Tensor) -> Outputs:
+        width = self.out_features + self._rank
+        both = like.new_empty(len(like), _round_up(width, _STRIDE_MULTIPLE))[:, :width]
+        return Outputs(both[:, : self.out_features], both[:, self.out_features :], both)
+
+    def _merges(self, rows: torch.Tensor) -> bool:
+        """Return whether to add B A to W before the matmul, instead of adding the adapter's output to every row.
+
+        That is cheaper for many rows. It needs true fp32: 16 bits, or a GPU's TF32, would round the update away.
+        """
+        is_exact = rows.dtype == self.layers[0].a.dtype and not rows.is_cuda
+        return is_exact and not self.is_stacked and len(rows) > rows.shape[1]
+
+
+def _slices(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 class _LoraLinear(torch.autograd.Function):
-    """A LoRA layer whose only saved activations are the adapter's input u and the rank-sized `low`."""
+    """LoRA layers whose only saved activations are the adapters' input u and the rank-sized `low`."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, dropped: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, frozen: FrozenLinear
-    ) -> torch.Tensor:
+        ctx: Any, x: torch.Tensor, dropped: torch.Tensor | None, group: LoraGroup, *parameters: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         u = x if dropped is None else dropped
-        y, low = frozen.forward(x, u, a, b)
-        ctx.save_for_backward(u, low, a, b)
-        ctx.frozen, ctx.has_dropout = frozen, dropped is not None
-        return y
+        outputs = group.forward(x, u)
+        ctx.save_for_backward(u, outputs.low_alone())
+        ctx.group, ctx.has_dropout = group, dropped is not None
+        # Autograd forbids changing a function's views in place, which some models do to a layer's output.
+        return tuple(part.detach() for part in outputs.full.split(group.widths, 1))
 
     @staticmethod
-    def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        u, low, a, b = ctx.saved_tensors
-        grad_low, grad_a, grad_b = ctx.frozen.backward_adapter(grad_y, u, low, b)
+    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grads = ctx.group.join_gradients(grad_outputs)
+        grad_parameters = ctx.group.backward_adapters(grads, *ctx.saved_tensors)
         grad_x = grad_dropped = None
         if ctx.needs_input_grad[0] and ctx.has_dropout:
-            grad_x, grad_dropped = grad_y @ ctx.frozen.weight(), grad_low @ a.to(u.dtype)
+            grad_x, grad_dropped = ctx.group.backward_dropped_input(grads)
         elif ctx.needs_input_grad[0]:
-            grad_x = ctx.frozen.backward_input(grad_y, grad_low, a, b)
-        return grad_x, grad_dropped, grad_a, grad_b, None
+            grad_x = ctx.group.backward_input(grads)
+        return grad_x, grad_dropped, None, *grad_parameters
 
 
-def lora_linear(
-    x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, frozen: FrozenLinear, dropout: float = 0.0
-) -> torch.Tensor:
-    """Return the output of the frozen layer plus its LoRA adapter.
-
-    `x` [..., in] has the weight's dtype. The factors `a` [rank, in] and `b` [out, rank] are fp32.
-    """
+def lora_linear(x: torch.Tensor, group: LoraGroup, dropout: float = 0.0) -> list[torch.Tensor]:
+    """Return each layer's output plus its adapter's. `x` [..., in] has the weights' dtype."""
     rows = x.reshape(-1, x.shape[-1])
     dropped = F.dropout(rows, dropout) if dropout else None
-    return _LoraLinear.apply(rows, dropped, a, b, frozen).view(*x.shape[:-1], len(b))
+    outputs = _LoraLinear.apply(rows, dropped, group, *group.parameters)
+    return [y.view(*x.shape[:-1], y.shape[-1]) for y in outputs]
 
 
 class _FrozenMatmul(torch.autograd.Function):

@@ -3,8 +3,9 @@
 The untiled module is the reference.
 """
 
-import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -12,17 +13,32 @@ import torch
 # Maps a tile [num_tokens, dim] and its index to an output of the same shape. A second call must give the same output.
 RunTile = Callable[[torch.Tensor, int], torch.Tensor]
 
+# The smallest tile.
 TILE_TOKENS = 256
 # A very long sequence gets larger tiles rather than more of them, since its other tensors dwarf a tile anyway.
 _MAX_TILES = 16
 
 
-def _tiles(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Split the tensors along their first dimension, and return an iterator over tuples of matching tiles."""
-    size = max(TILE_TOKENS, -(-len(tensors[0]) // _MAX_TILES))
-    tiles = zip(*(tensor.split(size) for tensor in tensors), strict=True)
-    # A memory forecast, on the meta device, needs only the first tile: the others take the same memory.
-    return itertools.islice(tiles, 1) if tensors[0].is_meta else tiles
+@dataclass(frozen=True)
+class Tiling:
+    run_tile: RunTile
+    # The most tokens in a tile. 0 asks for the smallest.
+    num_tokens: int = 0
+    # Returns a context for one loop over the tiles, in which they may share dequantised weights.
+    sharing: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def split(self, *tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Split the tensors into equal tiles along their first dimension, and iterate over tuples of matching ones."""
+        num_tiles = min(_MAX_TILES, -(-len(tensors[0]) // (self.num_tokens or TILE_TOKENS)))
+        size = -(-len(tensors[0]) // num_tiles)
+        if _is_forecast(tensors[0]):
+            # One tile stands for all, and has the largest size that a shorter micro-batch could give.
+            return iter([tuple(tensor[: max(size, self.num_tokens or TILE_TOKENS)] for tensor in tensors)])
+        return zip(*(tensor.split(size) for tensor in tensors), strict=True)
+
+
+def _is_forecast(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta
 
 
 class _TiledBackward(torch.autograd.Function):
@@ -33,20 +49,21 @@ class _TiledBackward(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, anchor: torch.Tensor, run_tile: RunTile) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, anchor: torch.Tensor, tiling: Tiling) -> torch.Tensor:
         ctx.save_for_backward(x)
-        ctx.run_tile = run_tile
+        ctx.tiling = tiling
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        grad_x = torch.empty_like(x)
-        for index, (tile, grad_output, grad_input) in enumerate(_tiles(x, grad_y, grad_x)):
-            leaf = tile.detach().requires_grad_()
-            with torch.enable_grad():
-                ctx.run_tile(leaf, index).backward(grad_output)
-            grad_input.copy_(cast(torch.Tensor, leaf.grad))
+        grad_x = x.new_empty(x.shape)
+        with ctx.tiling.sharing():
+            for index, (tile, grad_output, grad_input) in enumerate(ctx.tiling.split(x, grad_y, grad_x)):
+                leaf = tile.detach().requires_grad_()
+                with torch.enable_grad():
+                    ctx.tiling.run_tile(leaf, index).backward(grad_output)
+                grad_input.copy_(cast(torch.Tensor, leaf.grad))
         return grad_x, None, None
 
 
@@ -54,10 +71,11 @@ class _TiledForward(torch.autograd.Function):
     """Runs the module tile by tile in the forward pass, and is the identity in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, run_tile: RunTile) -> torch.Tensor:
-        y = torch.empty_like(x)
-        for index, (tile, output) in enumerate(_tiles(x, y)):
-            output.copy_(run_tile(tile, index))
+    def forward(ctx: Any, x: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+        y = x.new_empty(x.shape)
+        with tiling.sharing():
+            for index, (tile, output) in enumerate(tiling.split(x, y)):
+                output.copy_(tiling.run_tile(tile, index))
         return y
 
     @staticmethod
@@ -65,9 +83,9 @@ class _TiledForward(torch.autograd.Function):
         return grad_y, None
 
 
-def run_tiled(x: torch.Tensor, run_tile: RunTile) -> torch.Tensor:
-    """Apply `run_tile` to `x` [..., dim] one tile of tokens at a time, and return an output of the same shape."""
+def run_tiled(x: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """Run a module on `x` [..., dim] one tile of tokens at a time, and return an output of the same shape."""
     # The anchor makes backward run even if `x` needs no gradient, because the module's adapters still need theirs.
     anchor = torch.empty(0, requires_grad=True)
-    rows = _TiledBackward.apply(x.reshape(-1, x.shape[-1]), anchor, run_tile)
-    return _TiledForward.apply(rows, run_tile).view_as(x)
+    rows = _TiledBackward.apply(x.reshape(-1, x.shape[-1]), anchor, tiling)
+    return _TiledForward.apply(rows, tiling).view_as(x)

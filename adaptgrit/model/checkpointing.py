@@ -1,21 +1,23 @@
 """Activation checkpointing, activation offloading and sequence tiling: less memory for more arithmetic."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
+from adaptgrit.backends.cuda import can_pin_activations
 from adaptgrit.backends.devices import seeded
-from adaptgrit.kernels.tiling import run_tiled
+from adaptgrit.kernels.offloading import Offloader
+from adaptgrit.kernels.operands import OperandCache
+from adaptgrit.kernels.tiling import Tiling, run_tiled
+from adaptgrit.model.grit import GritModel
 from adaptgrit.model.overrides import Wrapper, wrapping_forwards
 from adaptgrit.pretrained.architecture import find_blocks
-from adaptgrit.pretrained.wrappers import find_decoder
 
 # none:    every activation is kept for the backward pass.
 # blocks:  only each block's input is kept, and the block runs again in the backward pass.
@@ -23,21 +25,32 @@ from adaptgrit.pretrained.wrappers import find_decoder
 Checkpointing = Literal["none", "blocks", "offload"]
 
 
+@contextmanager
 def activation_checkpointing(
-    lm: PreTrainedModel, level: Checkpointing, has_host: bool = True
-) -> AbstractContextManager[None]:
+    model: GritModel, level: Checkpointing, plain_blocks: int = 0, tile_tokens: int = 0, has_host: bool = True
+) -> Iterator[None]:
     """Checkpoint the model's activations within the block. Run the backward passes inside it too.
 
-    A forecast for a CPU passes `has_host` as false, since there the "device" is host memory already.
+    The last `plain_blocks` are left as they are. `tile_tokens` of 0 spends no memory on speed: tiles are the smallest,
+    each dequantises the weights again, and offloading overlaps with nothing. A forecast for a CPU passes `has_host` as
+    false, since there the "device" is host memory already.
     """
-    blocks = [] if level == "none" else list(find_blocks(lm).values())
-    checkpointed = partial(_run_checkpointed, has_host and level == "offload")
-    wrappers: dict[nn.Module, Wrapper] = dict.fromkeys(blocks, checkpointed)
-    if level == "offload":
-        # The final norm's input is as large as a block's, and would stay on the device for each kept micro-batch.
-        wrappers |= dict.fromkeys(_token_wise_children(find_decoder(lm)), checkpointed)
-        wrappers |= {child: _run_in_tiles for block in blocks for child in _token_wise_children(block)}
-    return wrapping_forwards(wrappers)
+    blocks = [] if level == "none" else list(find_blocks(model.lm).values())
+    blocks = blocks[: max(0, len(blocks) - plain_blocks)]
+    with ExitStack() as stack:
+        offloader = None
+        if level == "offload" and has_host and model.device.type != "cpu":
+            offloader = Offloader(overlaps=tile_tokens > 0, pins=can_pin_activations())
+            stack.callback(offloader.finish)
+        checkpointed = partial(_run_checkpointed, offloader)
+        wrappers: dict[nn.Module, Wrapper] = dict.fromkeys(blocks, checkpointed)
+        if level == "offload":
+            # The final norm's input is as large as a block's, and would stay on the device for each kept micro-batch.
+            wrappers |= dict.fromkeys(_token_wise_children(model.decoder), checkpointed)
+            in_tiles = partial(_run_in_tiles, tile_tokens, model.operands)
+            wrappers |= {child: in_tiles for block in blocks for child in _token_wise_children(block)}
+        stack.enter_context(wrapping_forwards(wrappers))
+        yield
 
 
 def _token_wise_children(block: nn.Module) -> list[nn.Module]:
@@ -54,18 +67,19 @@ def _token_wise_children(block: nn.Module) -> list[nn.Module]:
 
 
 def _run_checkpointed(
-    offloads: bool, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any
+    offloader: Offloader | None, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(hidden, *args, **kwargs)
-    device = hidden.device
-    # Not pinned: that allocator rounds sizes up to a power of two, and these tensors fill the host.
-    to_host = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.cpu, lambda saved: saved.to(device, copy=True))
-    with to_host if offloads and device.type != "cpu" else nullcontext():
+    with offloader.saving() if offloader else nullcontext():
         return checkpoint(lambda states: forward(states, *args, **kwargs), hidden, use_reentrant=False)
 
 
-def _run_in_tiles(forward: Callable[[torch.Tensor], Any], hidden: torch.Tensor) -> Any:
+def _run_in_tiles(
+    tile_tokens: int, operands: OperandCache, forward: Callable[[torch.Tensor], Any], hidden: torch.Tensor
+) -> Any:
+    if hidden.shape[:-1].numel() <= tile_tokens:
+        return forward(hidden)
     # Checkpointing restores the generator, so a block's second run draws this number again, and the same dropout.
     draw, device, num_extras = torch.randint(2**31, ()).item(), hidden.device, 0
 
@@ -76,7 +90,13 @@ def _run_in_tiles(forward: Callable[[torch.Tensor], Any], hidden: torch.Tensor) 
         # Some mixtures of experts also return their routing, which nothing here uses.
         states, *extras = output if isinstance(output, tuple) else [output]
         num_extras = len(extras)
-        return states[0]
+        return states.squeeze(0)
 
-    states = run_tiled(hidden, run_tile)
+    def sharing() -> AbstractContextManager[object]:
+        stack = ExitStack()
+        for memo in [operands.factors, operands.weights] if tile_tokens else [operands.factors]:
+            stack.enter_context(memo.holding())
+        return stack
+
+    states = run_tiled(hidden, Tiling(run_tile, tile_tokens, sharing))
     return (states, *[None] * num_extras) if num_extras else states

@@ -19,11 +19,12 @@ from adaptgrit.dataset.batching.packing import PackedBatch, split_by_budget
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.sharding import ShardedMatrix
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
-from adaptgrit.kernels.cross_entropy import LOGITS_PER_CHUNK, chunked_cross_entropy
+from adaptgrit.kernels.cross_entropy import LOGITS_PER_CHUNK, SoftmaxLoss, chunked_cross_entropy, softmax_loss
+from adaptgrit.kernels.operands import OperandCache
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fastpaths.fusion import Fusion
 from adaptgrit.model.fastpaths.mixers import chunk_size_of, run_sequences_apart
-from adaptgrit.model.overrides import replace_forwards, wrapping_forwards
+from adaptgrit.model.overrides import Forward, replace_forwards, wrapping_forwards
 from adaptgrit.model.pooling import pool
 from adaptgrit.model.views import with_config
 from adaptgrit.pretrained.architecture import find_blocks, find_mixers
@@ -32,6 +33,7 @@ from adaptgrit.pretrained.wrappers import find_decoder
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
 Task = Literal["embed", "lm_loss"]
 _HEAD_ROWS_PER_CHUNK = 4096
+_LOGIT_SETTINGS = ("logit_scale", "output_multiplier", "logits_scaling", "final_logit_softcapping")
 
 
 class GritModel(nn.Module):
@@ -57,9 +59,11 @@ class GritModel(nn.Module):
         # The LM head's trainable parameters, if it has any.
         self.head_parameters: list[torch.Tensor] = []
         self.attention_kernel: Kernel = per_sequence
+        self.loss_kernel: SoftmaxLoss = softmax_loss
+        self.operands = OperandCache()
         # The name of the kernel that runs each fused part.
         self.fused: dict[str, str] = {}
-        self._fused_modules: list[nn.Module] = []
+        self._fusions: list[tuple[str, dict[nn.Module, Forward | None]]] = []
         self.config.stock_attention = self.config._attn_implementation
         self._takes_positions = "position_ids" in inspect.signature(self.decoder.forward).parameters
         # A hybrid's layers that mix tokens without attention.
@@ -83,13 +87,15 @@ class GritModel(nn.Module):
 
     def fuse(self, fusion: Fusion) -> None:
         """Run one part of the model, such as its norms, through a fused kernel."""
-        replace_forwards(fusion.forwards)
-        self._fused_modules += fusion.forwards
+        self._fusions.append((fusion.part, replace_forwards(fusion.forwards)))
         self.fused[fusion.part] = fusion.name
 
-    def unfuse(self) -> None:
-        replace_forwards(dict.fromkeys(self._fused_modules))
-        self.fused.clear()
+    def unfuse(self, num_kept: int = 0) -> None:
+        """Undo all the fusions but the first `num_kept`."""
+        while len(self._fusions) > num_kept:
+            part, before = self._fusions.pop()
+            replace_forwards(before)
+            del self.fused[part]
 
     def with_embedding(self, pooling: Pooling, embeds_causally: bool) -> Self:
         """Return a model with the same weights that embeds in another way."""
@@ -151,7 +157,12 @@ class GritModel(nn.Module):
             return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
         hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
         with self.gathered_head():
-            return chunked_cross_entropy(hidden, targets, self.head, self.config.vocab_size, self.head_parameters)
+            return self.chunked_loss(hidden, targets)
+
+    def chunked_loss(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Return the summed cross-entropy of hidden states. A sharded head must be gathered."""
+        vocab_size = self.config.vocab_size
+        return chunked_cross_entropy(hidden, targets, self.head, vocab_size, self.head_parameters, self.loss_kernel)
 
     @torch.no_grad()
     def sequence_losses(self, batch: PackedBatch) -> torch.Tensor:
@@ -161,7 +172,7 @@ class GritModel(nn.Module):
             size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
             chunks = zip(self.hidden_states(batch, causal=True)[rows].split(size), targets.split(size), strict=True)
             with self.gathered_head():
-                losses = torch.cat([F.cross_entropy(self.head(x), ids, reduction="none") for x, ids in chunks])
+                losses = torch.cat([F.cross_entropy(self.head(x).float(), ids, reduction="none") for x, ids in chunks])
         else:
             losses = F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="none")
         by_token = torch.zeros(len(batch.ids), dtype=torch.float64).index_copy_(0, rows.cpu(), losses.cpu().double())
@@ -185,15 +196,21 @@ class GritModel(nn.Module):
         """Hold the whole LM head within the block, if it is sharded."""
         return self.sharded_head.gathered() if self.sharded_head else nullcontext()
 
+    @property
+    def adjusts_logits(self) -> bool:
+        """Whether the model's config declares a scale or a cap for the logits."""
+        return any(getattr(self.config, name, None) for name in _LOGIT_SETTINGS)
+
     def head(self, hidden: torch.Tensor) -> torch.Tensor:
-        """Return fp32 logits for hidden states, scaled and capped as the model's config declares."""
-        logits = self.lm.get_output_embeddings()(hidden.to(self.dtype)).float()
-        if factor := getattr(self.config, "logit_scale", None) or getattr(self.config, "output_multiplier", None):
-            logits = logits * factor
-        if divisor := getattr(self.config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(self.config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
+        """Return the logits of hidden states. Those that are scaled or capped are in fp32."""
+        logits = self.lm.get_output_embeddings()(hidden.to(self.dtype))
+        scale, multiplier, divisor, cap = (getattr(self.config, name, None) for name in _LOGIT_SETTINGS)
+        if scale or multiplier:
+            logits = logits.float() * (scale or multiplier)
+        if divisor:
+            logits = logits.float() / divisor
+        if cap:
+            logits = torch.tanh(logits.float() / cap) * cap
         return logits
 
     def precise_logits(self) -> AbstractContextManager[None]:

@@ -12,20 +12,21 @@ Forward = Callable[..., Any]
 Wrapper = Callable[..., Any]
 
 
-def replace_forwards(forwards: Mapping[nn.Module, Forward | None]) -> None:
-    """Give each module a new forward function or, for None, that of its class again."""
+def replace_forwards(forwards: Mapping[nn.Module, Forward | None]) -> dict[nn.Module, Forward | None]:
+    """Give each module a new forward function or, for None, that of its class again. Return what would undo it."""
+    before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         if forward is None:
             vars(module).pop("forward", None)
         else:
             module.forward = forward
+    return before
 
 
 @contextmanager
 def wrapping_forwards(wrappers: Mapping[nn.Module, Wrapper]) -> Iterator[None]:
     """Within the block, run each module's present forward function, fused or stock, through its wrapper."""
-    before = {module: vars(module).get("forward") for module in wrappers}
-    replace_forwards({module: partial(wrapper, module.forward) for module, wrapper in wrappers.items()})
+    before = replace_forwards({module: partial(wrapper, module.forward) for module, wrapper in wrappers.items()})
     try:
         yield
     finally:

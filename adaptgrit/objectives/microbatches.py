@@ -1,6 +1,7 @@
 """Divides an objective's sequences among the ranks, and each rank's share into micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from adaptgrit.dataset.batching.packing import PackedBatch, pack, to_device
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.balancing import balance
 from adaptgrit.distributed.world import World
-from adaptgrit.model.checkpointing import Checkpointing
+from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
 from adaptgrit.model.grit import GritModel
 
 # The indices of the sequences in one micro-batch. An empty one is a dummy, which adds nothing to a loss or a gradient.
@@ -31,6 +32,27 @@ class MicrobatchPlan:
     kept_tokens: int = 0
     # The number of micro-batches that run at a time, where the backend gains from several.
     concurrency: int = 1
+    # Under "blocks", so many of the last blocks keep their activations.
+    plain_blocks: int = 0
+    # Under "offload", the most tokens in a tile. 0 is the setting that takes least memory.
+    tile_tokens: int = 0
+
+    @contextmanager
+    def applied_to(self, model: GritModel, has_host: bool = True) -> Iterator[None]:
+        """Run the model by this plan within the block, in which the adapters must not change."""
+        with ExitStack() as stack:
+            level = self.checkpointing
+            stack.enter_context(activation_checkpointing(model, level, self.plain_blocks, self.tile_tokens, has_host))
+            if self.holds_factors:
+                stack.enter_context(model.operands.factors.holding())
+            if self.concurrency == 1:
+                stack.enter_context(model.operands.accumulating())
+            yield
+
+    @property
+    def holds_factors(self) -> bool:
+        """Whether the adapters are cast to the compute dtype once a step, rather than for each use."""
+        return self.checkpointing != "offload"
 
 
 @dataclass(frozen=True)

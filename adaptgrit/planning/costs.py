@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from transformers import LlamaConfig
@@ -19,18 +19,18 @@ from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import summarise
 from adaptgrit.kernels.attention import flash, memory_efficient_workspace_bytes
-from adaptgrit.kernels.cross_entropy import chunked_cross_entropy
 from adaptgrit.model.build import build_model
 from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
 from adaptgrit.model.grit import Task
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.planning.shapes import ShapesOnly
-from adaptgrit.pretrained.architecture import attention_shapes, count_active_experts, find_blocks
+from adaptgrit.pretrained.architecture import attention_shapes, count_active_experts, find_blocks, short_name
 
 logger = logging.getLogger(__name__)
 
 # These fast paths assume nothing of a model's own code.
 _SAFE_PATHS = {"adapters", "loss"}
+_NUM_JOINED = {"q_proj": 3, "k_proj": 3, "v_proj": 3, "gate_proj": 2, "up_proj": 2}
 # Token ids and masks are real arrays even in a trace, so the cost of more is scaled from that of this many.
 _MAX_TOKENS_TRACED, _MAX_SEQUENCES_TRACED = 2**21, 2**13
 
@@ -93,6 +93,16 @@ class ModelCosts:
         stack = 2 * self.largest_stack_parameters * (torch.float32.itemsize if is_fp8 else self.stored_itemsize)
         return max(stack, self.largest_tensor_parameters * self.stored_itemsize)
 
+    @cached_property
+    def held_factor_bytes(self) -> int:
+        """The adapters as the fused kernels take them. A joined B has a block for each pair of its layers."""
+        return self.spec.dtype.itemsize * sum(
+            math.prod(spec.parameter_shapes[0])
+            + math.prod(spec.parameter_shapes[1]) * _NUM_JOINED.get(short_name(name), 1)
+            for name, spec in self.spec.adapters.items()
+            if spec.kind == "linear"
+        )
+
     def holds_for(self, fast_paths: Mapping[str, str]) -> bool:
         """Whether a model with these fast paths takes no more memory than this one. Liger saves what our kernels do."""
         assumed = self.model.fast_paths
@@ -106,7 +116,7 @@ class ModelCosts:
         hidden = torch.empty(num_tokens, self.hidden_size, dtype=model.dtype, device=META, requires_grad=True)
         targets = torch.empty(num_tokens, dtype=torch.long, device=META)
         with torch.enable_grad(), MemoryTrace() as trace:
-            chunked_cross_entropy(hidden, targets, model.head, model.config.vocab_size, model.head_parameters)
+            model.chunked_loss(hidden, targets)
         return trace.peak
 
     def _trace_freezing(self, pissa_rounds: int) -> int:
@@ -121,19 +131,19 @@ class ModelCosts:
         return trace.peak
 
     def _cost_microbatch(
-        self, task: Task, level: Checkpointing, num_tokens: int, length: int, trains: bool = True
+        self, task: Task, level: Checkpointing, num_tokens: int, length: int, trains: bool = True, tile_tokens: int = 0
     ) -> MicrobatchCost:
         """Return the cost of `num_tokens` in sequences of at most `length`. Unless it `trains`, only forward."""
         if num_tokens > (limit := min(_MAX_TOKENS_TRACED, _MAX_SEQUENCES_TRACED * length)):
-            traced = self.of_microbatch(task, level, limit, min(length, limit), trains)
+            traced = self.of_microbatch(task, level, limit, min(length, limit), trains, tile_tokens)
             return MicrobatchCost(*(size * num_tokens // limit for size in dataclasses.astuple(traced)))
         if self._stand_in is None:
             try:
-                cost = self._trace(task, level, self.model.dummy_sequences(num_tokens, length), trains)
+                cost = self._trace(task, level, tile_tokens, self.model.dummy_sequences(num_tokens, length), trains)
                 return dataclasses.replace(cost, peak=cost.peak + (self._attention_workspace(length) if trains else 0))
             except Exception as error:
                 self._stand_in = self._simpler_model(error)
-        return self._stand_in.of_microbatch(task, level, num_tokens, length, trains)
+        return self._stand_in.of_microbatch(task, level, num_tokens, length, trains, tile_tokens)
 
     def _attention_workspace(self, longest: int) -> int:
         """Return the backward workspace of a GPU without flash attention, whose kernel cannot be traced."""
@@ -175,11 +185,14 @@ class ModelCosts:
         on_all_projections = AdapterConfig(lora_r=min(largest.rank, config.hidden_size), use_dora=largest.use_dora)
         return dataclasses.replace(self.spec, base=base, adapters=resolve_adapters(base, on_all_projections))
 
-    def _trace(self, task: Task, level: Checkpointing, sequences: list[Tokens], trains: bool) -> MicrobatchCost:
+    def _trace(
+        self, task: Task, level: Checkpointing, tile_tokens: int, sequences: list[Tokens], trains: bool
+    ) -> MicrobatchCost:
         """Trace one block of each kind, and add what the others keep for the backward pass."""
         with (
             torch.set_grad_enabled(trains),
-            activation_checkpointing(self.model.lm, level, self.backend.is_gpu),
+            activation_checkpointing(self.model, level, 0, tile_tokens, self.backend.is_gpu),
+            self.model.operands.accumulating(),
             self._adapters.dropout(),
             MemoryTrace() as trace,
         ):

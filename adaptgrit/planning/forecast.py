@@ -199,9 +199,12 @@ class Planner:
             (self.workload.held_out.get(name) or self.workload.loads[name]).longest,
         )
         num_tokens = max(length, planner.running_tokens(plan))
-        cost = self.costs.of_microbatch(planner.objective.task, plan.checkpointing, num_tokens, length, False)
+        cost = self.costs.of_microbatch(
+            planner.objective.task, plan.checkpointing, num_tokens, length, False, plan.tile_tokens
+        )
         return self._phase(
-            self._resident | {"workspace": cost.peak}, self._principal_bytes + self._held_out_bytes(name)
+            self._resident | {"workspace": cost.peak + planner.held_factor_bytes(plan)},
+            self._principal_bytes + self._held_out_bytes(name),
         )
 
     def _held_out_bytes(self, name: str) -> int:

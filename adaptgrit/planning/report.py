@@ -6,15 +6,10 @@ from typing import Any
 from adaptgrit.config.settings import NUM_TIMED_KEPT
 from adaptgrit.objectives.microbatches import MicrobatchPlan
 from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.flops import ModelFlops
 from adaptgrit.planning.forecast import Forecast, Planner, Plans
 from adaptgrit.planning.remedies import find_remedies
 from adaptgrit.runs.state import plan_to_json
-
-_CHECKPOINTING_WORDS = {
-    "none": "",
-    "blocks": ", recomputing each block",
-    "offload": ", recomputing each block in tiles",
-}
 
 
 def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
@@ -52,7 +47,13 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
 
 def describe_plan(planner: Planner, name: str, plan: MicrobatchPlan) -> str:
     """Return an objective's plan in words, for messages and for `adaptgrit plan`."""
-    words = f"up to {plan.max_tokens // plan.concurrency:,} tokens a pass{_CHECKPOINTING_WORDS[plan.checkpointing]}"
+    words = f"up to {plan.max_tokens // plan.concurrency:,} tokens a pass"
+    if plan.checkpointing != "none":
+        words += ", recomputing each block"
+    if plan.plain_blocks:
+        words += f" but the last {plan.plain_blocks}"
+    if plan.checkpointing == "offload" and plan.tile_tokens < plan.max_tokens:
+        words += f" in tiles of {plan.tile_tokens:,}" if plan.tile_tokens else " in tiles"
     if plan.concurrency > 1:
         words += f", {plan.concurrency} passes at a time"
     if plan.checkpointing == "offload" and planner.machine.is_gpu:
@@ -109,12 +110,7 @@ def _exchange_bytes(planner: Planner, plans: Plans) -> dict[str, int]:
 
 def _flops(planner: Planner, name: str, plan: MicrobatchPlan) -> int:
     """Count a step's matrix products, as if every sequence were the longest."""
-    costs, load, config = planner.costs, planner.workload.loads[name], planner.costs.base.config.get_text_config()
-    is_lm_loss = planner.workload.objectives[name].task == "lm_loss"
-    num_forwards = (1 if plan.checkpointing == "none" else 2) + planner.for_objective(name).cached_share(plan)
-    # The backward pass costs one forward pass for a frozen weight, and two for attention and the adapters.
-    frozen = 2 * costs.active_parameters * (num_forwards + 1)
-    attention = 4 * len(costs.block_parameters) * config.hidden_size * load.longest / (2 if is_lm_loss else 1)
-    head = 4 * config.hidden_size * config.vocab_size if is_lm_loss else 0
-    per_token = frozen + head + (attention + 2 * costs.num_trainable_parameters) * (num_forwards + 2)
-    return round(load.step_tokens * per_token)
+    load, task = planner.workload.loads[name], planner.workload.objectives[name].task
+    recomputed = 0 if plan.checkpointing == "none" else 1 - plan.plain_blocks / len(planner.costs.block_parameters)
+    num_forwards = 1 + recomputed + planner.for_objective(name).cached_share(plan)
+    return round(load.step_tokens * ModelFlops.of(planner.costs).per_token(task, load.longest, 1, num_forwards))

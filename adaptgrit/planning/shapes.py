@@ -1,7 +1,7 @@
 """The `WeightSource` of a memory forecast: a model whose tensors have shapes and no values."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 import torch
@@ -13,7 +13,8 @@ from adaptgrit.backends.base import Backend
 from adaptgrit.backends.meta import META
 from adaptgrit.distributed.sharding import is_divisible
 from adaptgrit.kernels.attention import FLASH, flash
-from adaptgrit.model.fastpaths.fusion import find_fusions
+from adaptgrit.model.fastpaths.block_fusion import find_block_fusions
+from adaptgrit.model.fastpaths.fusion import Fusion, find_fusions
 from adaptgrit.model.fastpaths.kernel_probes import has_learned_sinks
 from adaptgrit.model.fastpaths.probes import packing_obstacle
 from adaptgrit.model.grit import GritModel
@@ -59,14 +60,18 @@ class ShapesOnly:
         passed = self._fast_paths
         model.set_packing(packing_obstacle(model) is None if passed is None else "batches" in passed)
         model.uses_chunked_loss = passed is None or "loss" in passed
-        for fusion in find_fusions(model.decoder, with_liger=False):
-            if not fusion.obstacle and (passed is None or fusion.part in passed):
-                model.fuse(fusion)
+        self._fuse(model, find_fusions(model.decoder, model.operands, with_liger=False))
+        self._fuse(model, find_block_fusions(model.decoder, model.operands, model.fused))
         # Only GPUs that have flash attention have bf16.
         has_flash = model.dtype == torch.bfloat16 if passed is None else passed.get("attention") == FLASH
         needs_more = getattr(model.config, "attn_logit_softcapping", None) or has_learned_sinks(model)
         if self._backend.is_gpu and has_flash and model.packs_sequences and not needs_more:
             model.attention_kernel, model.fused["attention"] = flash, FLASH
+
+    def _fuse(self, model: GritModel, fusions: Iterable[Fusion]) -> None:
+        for fusion in fusions:
+            if not fusion.obstacle and (self._fast_paths is None or fusion.part in self._fast_paths):
+                model.fuse(fusion)
 
     def _freeze_all(self, spec: ModelSpec) -> int:
         """Give each projection the form that loading would. Return the bytes of all the model's weights."""

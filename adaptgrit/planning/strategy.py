@@ -1,5 +1,6 @@
 """Chooses an objective's memory strategy: the fastest `MicrobatchPlan` that fits. No choice changes the result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from adaptgrit.model.checkpointing import Checkpointing
@@ -7,6 +8,9 @@ from adaptgrit.objectives.base import Objective
 from adaptgrit.objectives.microbatches import MicrobatchPlan
 from adaptgrit.objectives.workload import Load
 from adaptgrit.planning.costs import MicrobatchCost, ModelCosts
+
+# Each tile reads all of an MLP's weights, so the largest that fits is the fastest.
+_TILE_SIZES = (4096, 2048, 1024, 512)
 
 
 @dataclass(frozen=True)
@@ -46,14 +50,21 @@ class MicrobatchPlanner:
         """Return the cost of the largest micro-batches that run at one time."""
         costs, task, count = self.costs, self.objective.task, plan.concurrency
         num_tokens = max(self.load.longest, self.running_tokens(plan) // count)
-        cost = costs.of_microbatch(task, plan.checkpointing, num_tokens, self.load.longest)
-        waste, peak_waste = 0, 0
+        cost = costs.of_microbatch(task, plan.checkpointing, num_tokens, self.load.longest, True, plan.tile_tokens)
+        waste, peak_waste, plain = 0, 0, 0
         if plan.checkpointing == "none":
             waste, peak_waste = costs.backend.allocator_overhead(task, cost.activations, costs.dequantised_block_bytes)
+        if plan.plain_blocks:
+            # These are freed before any block is recomputed, which leaves room for blocks larger than the mean.
+            unchecked = costs.of_microbatch(task, "none", num_tokens, self.load.longest, True, 0)
+            plain = (unchecked.activations - cost.activations) * plan.plain_blocks // len(costs.block_parameters)
         # Concurrent micro-batches each hold a gradient of their own.
         gradients = costs.adapter_bytes if count > 1 else 0
-        peak = count * (cost.peak + peak_waste + gradients)
-        return MicrobatchCost(count * (cost.activations + waste), cost.offloaded, peak)
+        peak = count * (cost.peak + plain + peak_waste + gradients) + self.held_factor_bytes(plan)
+        return MicrobatchCost(count * (cost.activations + plain + waste), cost.offloaded, peak)
+
+    def held_factor_bytes(self, plan: MicrobatchPlan) -> int:
+        return self.costs.held_factor_bytes if plan.holds_factors else 0
 
     def running_tokens(self, plan: MicrobatchPlan) -> int:
         """Return the most tokens that run at one time."""
@@ -85,39 +96,65 @@ class MicrobatchPlanner:
         return [("none", False), ("blocks", True), ("offload", True), *both]
 
     def _largest_plan(self, level: Checkpointing, budget: ActivationBudget, keeps_all: bool) -> MicrobatchPlan | None:
-        """Return the plan with the largest micro-batches that the budget holds at this level, if it holds any."""
-
-        def needs(tokens: int) -> tuple[int, int]:
-            plan = self._plan(tokens, level, self.load.step_tokens if keeps_all else 0)
-            return self.device_bytes(plan), self.cost(plan).offloaded + self.kept_bytes(plan)[1]
-
-        backend = self.costs.backend
-        fewest, tokens = (
+        """Return the fastest plan that the budget holds at this level, if it holds any."""
+        backend, kept = self.costs.backend, self.load.step_tokens if keeps_all else 0
+        fewest, efficient, most = (
             self.fixed_tokens or self.running_tokens(MicrobatchPlan(bound))
             for bound in (
                 backend.min_microbatch_tokens if level == "none" else 0,
+                min(self._efficient_tokens, backend.max_microbatch_tokens[self.objective.task]),
                 backend.max_microbatch_tokens[self.objective.task],
             )
         )
-        if not budget.holds(*needs(tokens)):
-            if not budget.holds(*needs(fewest)):
-                return None
-            # Memory is all but linear in the number of tokens.
-            lines = zip(needs(fewest), needs(tokens), (budget.device, budget.host), strict=True)
-            share = min((limit - low) / (high - low) for low, high, limit in lines if high > limit)
-            tokens = max(fewest, int(fewest + share * (tokens - fewest)) // 16 * 16)
-            while not budget.holds(*needs(tokens)):
-                tokens = max(fewest, int(0.9 * tokens))
-        plan = self._plan(tokens, level)
+        tile_tokens = 0
+        if level == "offload":
+            options = (MicrobatchPlan(efficient, level, kept, tile_tokens=size) for size in _TILE_SIZES)
+            tile_tokens = next((plan.tile_tokens for plan in options if budget.holds(*self._needs(plan))), 0)
+
+        def plan_of(tokens: int) -> MicrobatchPlan:
+            at_most = self.max_concurrency if level == "none" else 1
+            concurrency = backend.concurrency_for(min(tokens, self.load.step_tokens), self.load.longest, at_most)
+            return MicrobatchPlan(tokens, level, kept, concurrency, tile_tokens=tile_tokens)
+
+        if not (plan := self._most_tokens(plan_of, fewest, efficient if level == "blocks" else most, budget)):
+            return None
+        if level == "blocks" and (keeps_all or not self.objective.caches_gradients):
+            plan = self._with_plain_blocks(plan, budget)
         # Whoever sets the size of a micro-batch expects it to bound the activations.
         if not self.objective.caches_gradients or (self.fixed_tokens and level == "none"):
             return plan
-        return replace(plan, kept_tokens=self._tokens_to_keep(plan, budget))
+        return replace(plan, kept_tokens=max(kept, self._tokens_to_keep(plan, budget)))
 
-    def _plan(self, tokens: int, level: Checkpointing, kept_tokens: int = 0) -> MicrobatchPlan:
-        at_most = self.max_concurrency if level == "none" else 1
-        concurrency = self.costs.backend.concurrency_for(min(tokens, self.load.step_tokens), self.load.longest, at_most)
-        return MicrobatchPlan(tokens, level, kept_tokens, concurrency)
+    @property
+    def _efficient_tokens(self) -> int:
+        """The micro-batch size that hides the reading of the weights. Each expert sees only a share of the tokens."""
+        costs = self.costs
+        return costs.backend.efficient_microbatch_tokens * sum(costs.block_parameters) // costs.active_parameters
+
+    def _needs(self, plan: MicrobatchPlan) -> tuple[int, int]:
+        """Return a plan's bytes on the device and on the host."""
+        return self.device_bytes(plan), self.cost(plan).offloaded + self.kept_bytes(plan)[1]
+
+    def _most_tokens(
+        self, plan_of: Callable[[int], MicrobatchPlan], fewest: int, tokens: int, budget: ActivationBudget
+    ) -> MicrobatchPlan | None:
+        """Return the plan with the largest micro-batches, from `fewest` to `tokens`, that the budget holds."""
+        if budget.holds(*(most_needs := self._needs(plan_of(tokens)))):
+            return plan_of(tokens)
+        if not budget.holds(*(least_needs := self._needs(plan_of(fewest)))):
+            return None
+        # Memory is all but linear in the number of tokens.
+        lines = zip(least_needs, most_needs, (budget.device, budget.host), strict=True)
+        share = min((limit - low) / (high - low) for low, high, limit in lines if high > limit)
+        tokens = max(fewest, int(fewest + share * (tokens - fewest)) // 16 * 16)
+        while not budget.holds(*self._needs(plan_of(tokens))):
+            tokens = max(fewest, int(0.9 * tokens))
+        return plan_of(tokens)
+
+    def _with_plain_blocks(self, plan: MicrobatchPlan, budget: ActivationBudget) -> MicrobatchPlan:
+        """Checkpoint only as many blocks as the budget demands."""
+        options = (replace(plan, plain_blocks=count) for count in reversed(range(len(self.costs.block_parameters))))
+        return next(option for option in options if budget.holds(*self._needs(option)))
 
     def _tokens_to_keep(self, plan: MicrobatchPlan, budget: ActivationBudget) -> int:
         """Return how many tokens' activations the budget can keep, so that they need no second forward pass."""

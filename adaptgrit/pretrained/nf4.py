@@ -1,6 +1,7 @@
 """NF4 with double quantisation, through bitsandbytes."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -63,6 +64,18 @@ def dense_weight(layer: nn.Linear) -> torch.Tensor:
     if isinstance(layer, bnb.nn.Linear4bit):
         return Quantised(layer.weight.data, layer.quant_state).dequantise()
     return layer.weight
+
+
+def weight_writer(layer: nn.Linear) -> Callable[[torch.Tensor], None] | None:
+    """Return a function that dequantises the layer's weight into a given tensor, or None if that would need a copy.
+
+    bitsandbytes has the kernel for GPUs only. On the meta device, half precision stands for a GPU.
+    """
+    if not isinstance(layer, bnb.nn.Linear4bit):
+        return None
+    if not (layer.weight.is_cuda or (layer.weight.is_meta and layer.quant_state.dtype != torch.float32)):
+        return None
+    return lambda out: bnb.functional.dequantize_4bit(layer.weight.data, layer.quant_state, out=out)
 
 
 def read_stored(

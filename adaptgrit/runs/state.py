@@ -53,8 +53,17 @@ def plan_to_json(plan: MicrobatchPlan) -> dict[str, Any]:
         "recompute": plan.checkpointing,
         "kept_tokens": plan.kept_tokens,
         "lanes": plan.concurrency,
+        "plain_blocks": plan.plain_blocks,
+        "tile_tokens": plan.tile_tokens,
     }
 
 
 def _plan_from_json(content: Mapping[str, Any]) -> MicrobatchPlan:
-    return MicrobatchPlan(content["tokens"], content["recompute"], content["kept_tokens"], content.get("lanes", 1))
+    return MicrobatchPlan(
+        content["tokens"],
+        content["recompute"],
+        content["kept_tokens"],
+        content.get("lanes", 1),
+        content.get("plain_blocks", 0),
+        content.get("tile_tokens", 0),
+    )

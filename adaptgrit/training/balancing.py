@@ -3,7 +3,6 @@
 AdamW divides by the size of the summed gradient, so the objective with the larger norm would take the whole step.
 """
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -31,10 +30,10 @@ class GradientBalancer:
         if part is not None:
             torch.sub(self._gradients, part, out=part)
 
-    def balance(self) -> dict[str, float]:
+    def balance(self) -> dict[str, torch.Tensor]:
         """Scale each part up to the norm of the other objectives' gradient, and never down.
 
-        Return, for each part, that norm over its own.
+        Return, for each part, that norm over its own. The ratios stay on the device, so the host does not wait.
         """
         if not self.parts:
             return {}
@@ -43,6 +42,6 @@ class GradientBalancer:
         reference, ratios = flat_norm(self._gradients), {}
         for name, part in self.parts.items():
             norm = flat_norm(part)
-            ratios[name] = reference / norm if norm else math.nan
-            self._gradients.add_(part, alpha=min(max(1.0, ratios[name]), _MAX_FACTOR) if norm else 1.0)
+            ratios[name] = (reference / norm).where(norm != 0, torch.nan)
+            self._gradients.addcmul_(part, ratios[name].nan_to_num(1.0).clamp(1.0, _MAX_FACTOR).float())
         return ratios

@@ -16,7 +16,6 @@ from adaptgrit.config.flags import with_values
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.distributed.world import PeerOutOfMemory, World, is_collective_error
 from adaptgrit.errors import RunError
-from adaptgrit.model.checkpointing import activation_checkpointing
 from adaptgrit.model.fastpaths.probes import probe_tiling
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import encode_probes
@@ -72,12 +71,11 @@ class MemoryManager:
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
         """Apply an objective's plan within the block. Run both its forward and its backward passes inside."""
-        level, lm, self._active = self.plans[name].checkpointing, self._model.lm, name
-        blocks = find_blocks(lm).values()
-        with activation_checkpointing(lm, level), ExitStack() as hooks:
+        plan, blocks, self._active = self.plans[name], find_blocks(self._model.lm).values(), name
+        with plan.applied_to(self._model), ExitStack() as hooks:
             for block in blocks:
                 hooks.enter_context(block.register_forward_pre_hook(lambda *_: self._world.raise_if_aborted()))
-            with self._planner.machine.backend.running_microbatches(blocks, level != "none", self._budget):
+            with self._planner.machine.backend.running_microbatches(blocks, plan.checkpointing != "none", self._budget):
                 yield
 
     def try_largest_microbatches(self) -> None:

@@ -75,14 +75,16 @@ class TrainModule:
     def _step(self, batch: StepBatch, learning_rate: float) -> StepMetrics:
         first_scale = self.scaler.scale
         while True:
-            losses = self.compute_gradients(batch)
+            on_device = self.compute_gradients(batch)
+            norms = {"before": self.optimizer.gradient_norm()}
+            ratios = self.balancer.balance()
+            norms["balanced"] = self.optimizer.gradient_norm() if ratios else norms["before"]
+            losses, grad_ratios, read_norms = _read_back(on_device, ratios, norms)
+            grad_norm, balanced_norm = read_norms.values()
             loss = sum(self.objectives[name].weight * each for name, each in losses.items())
-            grad_norm = self.optimizer.gradient_norm()
             # After an fp16 overflow the step is repeated rather than skipped, so no example is lost to the scale.
             if not self.scaler.lower_after_overflow(batch.step, loss, grad_norm):
                 break
-        grad_ratios = self.balancer.balance()
-        balanced_norm = self.optimizer.gradient_norm() if grad_ratios else grad_norm
         # The last chance for any rank to abort or retry the step. No weight may change before it.
         self.world.sync_or_abort()
         if math.isfinite(grad_norm):
@@ -93,7 +95,7 @@ class TrainModule:
         self.scaler.grow_if_due(batch.step)
         return StepMetrics(loss, losses, grad_ratios, grad_norm, learning_rate)
 
-    def compute_gradients(self, batch: StepBatch) -> dict[str, float]:
+    def compute_gradients(self, batch: StepBatch) -> dict[str, torch.Tensor]:
         """Accumulate every objective's gradient over the global batch. Return the losses, by objective."""
         self.optimizer.gradients.zero_()
         local_losses = {}
@@ -104,10 +106,11 @@ class TrainModule:
                     local_losses[name] = self._backward(self.objectives[name], batch.step, batch.batches[name])
         # Each loss is already normalised over the global batch, so ranks sum and never average.
         for gradients in (self.optimizer.gradients, *self.balancer.parts.values()):
-            self.world.sum_(gradients).div_(self.scaler.scale)
-        # The host waits for the device only here, when every micro-batch has been queued.
+            self.world.sum_(gradients)
+            if self.scaler.scale != 1:
+                gradients.div_(self.scaler.scale)
         losses = self.world.sum_(torch.stack([local_losses[name].double() for name in batch.batches]))
-        return {name: loss.item() for name, loss in zip(batch.batches, losses, strict=True)}
+        return dict(zip(batch.batches, losses, strict=True))
 
     def _backward(self, objective: Objective, step: int, batch: Batch) -> torch.Tensor:
         plan, scale = self.memory.plans[objective.name], self.scaler.scale * objective.weight
@@ -142,3 +145,9 @@ class TrainModule:
     def peak_memory_bytes(self) -> int:
         """The most device memory in use so far, with the paged optimizer state that torch does not count."""
         return peak_memory_bytes(self.model.device) + self.optimizer.paged_bytes
+
+
+def _read_back(*groups: Mapping[str, torch.Tensor]) -> list[dict[str, float]]:
+    """Return the values of fp64 scalars. This is the one point of a step at which the host waits for the device."""
+    values = iter(torch.stack([scalar for group in groups for scalar in group.values()]).cpu().tolist())
+    return [{name: next(values) for name in group} for group in groups]

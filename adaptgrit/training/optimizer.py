@@ -88,7 +88,7 @@ class FlatAdamW:
         pieces = (piece for state in self._adamw.state.values() for piece in state.values())
         return sum(piece.nbytes for piece in pieces if getattr(piece, "is_paged", False))
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self) -> torch.Tensor:
         return flat_norm(self.gradients)
 
     def update(self, learning_rate: float, gradient_norm: float) -> None:
@@ -123,9 +123,9 @@ class FlatAdamW:
             state["step"] = state["step"] * 0 + int(tensors["num_updates"])
 
 
-def flat_norm(flat: torch.Tensor) -> float:
+def flat_norm(flat: torch.Tensor) -> torch.Tensor:
     """Return the norm of a flat buffer. It is summed in two stages, since one fp32 sum over millions loses digits."""
-    return flat.view(-1, _BLOCK).norm(dim=1).double().norm().item()
+    return flat.view(-1, _BLOCK).norm(dim=1).double().norm()
 
 
 def _build_adamw(groups: list[dict[str, Any]], name: OptimizerName, config: OptimizerConfig) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from adaptgrit.config.settings import OptimizerConfig, RunConfig
 from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.errors import Interrupted
+from adaptgrit.planning.flops import ModelFlops
 from adaptgrit.reporting.metrics_log import MetricsLog
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.history import best_checkpoint
@@ -36,6 +37,9 @@ class Trainer:
     log: MetricsLog
     lr_config: OptimizerConfig
     options: RunConfig
+    flops: ModelFlops
+    # Of all the run's devices together. None if it is not known.
+    peak_flops: float | None
     # The number of steps that are finished.
     step: int = 0
 
@@ -89,13 +93,19 @@ class Trainer:
     def _take_step(self) -> dict[str, Any]:
         """Train one step, and return its line of metrics.jsonl."""
         start, batch = time.perf_counter(), self.schedule.batch(self.step + 1)
+        data_seconds = time.perf_counter() - start
         metrics = self.module.train_step(batch, learning_rate(self.lr_config, batch.step, self.schedule.num_steps))
-        self.step = batch.step
+        self.step, seconds = batch.step, time.perf_counter() - start
+        tasks = {name: objective.task for name, objective in self.module.objectives.items()}
+        flops = sum(self.flops.necessary(tasks[name], each.sequences) for name, each in batch.batches.items())
         return {
             "step": self.step,
             **metrics.to_json(),
             "tokens": batch.num_tokens,
-            "seconds": time.perf_counter() - start,
+            "seconds": seconds,
+            "data_seconds": data_seconds,
+            "flops": round(flops),
+            "mfu": flops / seconds / self.peak_flops if self.peak_flops else None,
             "peak_memory_bytes": self.module.peak_memory_bytes,
         }
 

@@ -17,6 +17,7 @@ from adaptgrit.backends.devices import compute_capability, pick_device
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import kernels_for, per_sequence
+from adaptgrit.kernels.cross_entropy import softmax_loss
 from adaptgrit.model.fastpaths.fusion import find_fusions
 from adaptgrit.training.setup.build import set_up_trainer
 from adaptgrit.training.trainer import Trainer
@@ -24,7 +25,8 @@ from benchmarks.gpu.scale import Rows, Scale
 
 # Blocks are alike, so two at full width show what thirty-two would.
 _SHALLOW = {"num_hidden_layers": 2}
-_CUDA_PATHS = {"batches", "loss", "adapters", "gated MLP", "RMSNorm", "RoPE", "attention"}
+_CUDA_PATHS = {"batches", "loss", "adapters", "gated MLP", "RMSNorm", "RoPE", "QKV", "attention"}
+_CUDA_PATHS |= {"residual norm", "softmax"} if liger.is_installed() else set()
 
 
 def parity(scale: Scale) -> Rows:
@@ -89,6 +91,7 @@ def _strip(run: Trainer) -> None:
     run.module.model.unfuse()
     run.module.model.set_packing(False)
     run.module.model.uses_chunked_loss, run.module.model.attention_kernel = False, per_sequence
+    run.module.model.loss_kernel = softmax_loss
 
 
 def _each_path(run: Trainer) -> Iterator[str]:
@@ -104,10 +107,12 @@ def _each_path(run: Trainer) -> Iterator[str]:
         model.set_packing(True)
         model.attention_kernel = kernel
         yield name
-    for fusion in find_fusions(model.lm.base_model, with_liger=bool(capability) and liger.is_installed()):
-        _strip(run)
+    with_liger = bool(capability) and liger.is_installed()
+    _strip(run)
+    for fusion in find_fusions(model.decoder, model.operands, with_liger):
         model.fuse(fusion)
         yield fusion.name
+        model.unfuse()
 
 
 def _gradient(run: Trainer) -> torch.Tensor:

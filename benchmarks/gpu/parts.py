@@ -16,6 +16,7 @@ MEASUREMENTS = {
     "longest": "capacity:longest_sequence",
     "pissa": "throughput:pissa_start",
     "sft": "throughput:sft",
+    "profile": "profiling:one_step",
     "contrastive": "throughput:contrastive",
 }
 # These tell whether the CUDA path is correct. The rest tell how much fits, and how fast it is.

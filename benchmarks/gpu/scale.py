@@ -26,6 +26,8 @@ class Scale:
     pageable: dict[str, int]
     # Calls a function, in a process of its own where a peak is to be measured.
     run: Callable[..., Any]
+    # Where profiles are saved, if not beside the models.
+    traces: Path | None = None
 
     def model(self, number: int = 0, **overrides: int) -> str:
         return str(self.run(random_model, self.models[number], self.folder, **overrides))

@@ -1,5 +1,6 @@
 """How long PiSSA takes to start, and QLoRA's speed beside the peers'."""
 
+import importlib.util
 import tempfile
 from typing import Any
 
@@ -9,7 +10,9 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
 from adaptgrit.training.setup.build import set_up_trainer
 from benchmarks.gpu.scale import Rows, Scale
-from benchmarks.speed.comparison import OURS, Settings, best_peer, compare, loss_gap
+from benchmarks.speed.comparison import OURS, Figures, Settings, best_peer, compare, loss_gap
+from benchmarks.speed.ours import size_of
+from benchmarks.speed.peers import time_unsloth
 from benchmarks.speed.work import Work, now
 from benchmarks.synthetic import chat_rows, pair_rows
 
@@ -28,7 +31,11 @@ def sft(scale: Scale) -> Rows:
     tuned = {"packed": packed}
     if torch.cuda.is_available() and liger.is_installed():
         tuned["packed, with Liger"] = packed | {"use_liger_kernel": True}
-    yield from _side_by_side(scale, {"chats": chat_rows(scale.num_rows, scale.median_tokens)}, {}, tuned)
+    rows = {"chats": chat_rows(scale.num_rows, scale.median_tokens)}
+    yield from _side_by_side(scale, rows, {}, tuned)
+    if importlib.util.find_spec("unsloth"):
+        size = size_of(work := _work_of(scale, rows))
+        yield Figures("Unsloth", size, scale.run(time_unsloth, work, size.labelled, **packed)).as_json()
 
 
 def contrastive(scale: Scale) -> Rows:
@@ -44,10 +51,13 @@ def _time_start(flags: dict[str, Any]) -> float:
         return now() - start
 
 
+def _work_of(scale: Scale, rows: dict[str, Any]) -> Work:
+    return Work(scale.model(), 4, scale.max_length, num_steps=3, **rows)
+
+
 def _side_by_side(scale: Scale, rows: dict[str, Any], usual: dict[str, Any], tuned: Settings) -> Rows:
     figures, on_gpu = [], torch.cuda.is_available()
-    work = Work(scale.model(), 4, scale.max_length, num_steps=3, **rows)
-    for entry in compare(work, usual, tuned, scale.run, holds_memory=False):
+    for entry in compare(_work_of(scale, rows), usual, tuned, scale.run, holds_memory=False):
         figures.append(entry)
         yield entry.as_json()
     yield {"loss_gap": loss_gap(figures), "passed": loss_gap(figures) < (0.02 if on_gpu else 1e-3)}

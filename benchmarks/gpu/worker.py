@@ -77,7 +77,9 @@ def describe_machine() -> Row:
     return {"card": torch.cuda.get_device_name() if torch.cuda.is_available() else None} | describe_environment()
 
 
-def main(part: str, rows_file: str, models: str, toy: bool, simulated: str | None, done: list[str]) -> None:
+def main(
+    part: str, rows_file: str, models: str, toy: bool, simulated: str | None, done: list[str], traces: str
+) -> None:
     def note(row: Row) -> None:
         with Path(rows_file).open("a") as file:
             file.write(json.dumps(row) + "\n")
@@ -95,7 +97,7 @@ def main(part: str, rows_file: str, models: str, toy: bool, simulated: str | Non
     from benchmarks.gpu.scale import FULL, TOY, Scale
 
     forbid_oversubscription()
-    measure(part, Scale(Path(models), **TOY if toy else FULL), note)
+    measure(part, Scale(Path(models), **TOY if toy else FULL, traces=Path(traces)), note)
 
 
 if __name__ == "__main__":

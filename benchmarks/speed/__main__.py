@@ -56,9 +56,7 @@ def targets_of(title: str, figures: list[Figures], bits: int) -> dict[str, bool]
         ratios["the usual baseline"] = (sides[USUAL].seconds / ours.seconds, 4)
     if "unified" not in title:
         ratios["the tuned baseline in its memory"] = (peer.seconds / sides.get(OURS_HELD, ours).seconds, 1.25)
-    if bits == 4:
-        ratios = {name: (ratio, 1) for name, (ratio, _) in ratios.items()}
-    else:
+    if bits == 16:
         ratios["the matmul rate"] = (ours.as_json()["share_of_matmul_rate"], 0.75)
     targets = {f"{title}: {ratio:.2f} of {name} ({least})": ratio >= least for name, (ratio, least) in ratios.items()}
     return targets | {f"{title}: losses differ by {loss_gap(figures):.0e}": loss_gap(figures) < 1e-3}
@@ -70,8 +68,9 @@ def main() -> None:
     parser.add_argument("--bits", type=int, nargs="+", default=[16, 4])
     parser.add_argument("--work", nargs="+", choices=[*_TUNED, "unified"], default=[*_TUNED, "unified"])
     parser.add_argument("--rows", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--search", action="store_true", help="try every tuned setting, and not the usual ones")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--search", action="store_true", help="try every tuned setting")
+    parser.add_argument("--usual", action="store_true", help="also time the peers' usual settings")
     arguments = parser.parse_args()
     if "unified" in arguments.work and len(set(arguments.work)) < 3:
         parser.error("unified is compared with the sum of the other two, so it needs both")
@@ -86,12 +85,17 @@ def main() -> None:
         blank, found = Work("HuggingFaceTB/SmolLM2-135M", bits, 512, arguments.steps), {}
         for kind in (kind for kind in _TUNED if kind in arguments.work):
             tuned = _TUNED[kind] if arguments.search else dict([next(iter(_TUNED[kind].items()))])
-            sides = compare(dataclasses.replace(blank, **rows[kind]), None if arguments.search else _USUAL[kind], tuned)
+            sides = compare(
+                dataclasses.replace(blank, **rows[kind]),
+                _USUAL[kind] if arguments.usual else None,
+                tuned,
+                per_core=True,
+            )
             found[kind] = [show(f"{kind}, {bits} bits", entry) for entry in sides]
         if "unified" in arguments.work:
             work = dataclasses.replace(blank, **rows["SFT"], **rows["contrastive"])
             size, both = size_of(work), list(found.values())
-            sides = [one_after_another(USUAL, [figures[0] for figures in both], size)] * (not arguments.search)
+            sides = [one_after_another(USUAL, [figures[0] for figures in both], size)] * arguments.usual
             sides += [one_after_another("baseline, tuned", list(map(best_peer, both)), size)]
             sides += [Figures(OURS, size, isolated(time_adaptgrit, work))]
             found["unified"] = [show(f"unified, {bits} bits", entry) for entry in sides]

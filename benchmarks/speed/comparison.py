@@ -1,6 +1,7 @@
 """Runs the sides in turn, and sets their figures beside each other."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from benchmarks.harness import isolated
 from benchmarks.speed.ours import Size, size_of, time_adaptgrit
 from benchmarks.speed.peers import time_sentence_transformers, time_trl
+from benchmarks.speed.per_core import time_one_process_a_core
 from benchmarks.speed.work import Timing, Work
 
 Settings = dict[str, dict[str, Any]]
@@ -44,6 +46,7 @@ def compare(
     tuned: Settings,
     run: Callable[..., Any] = isolated,
     holds_memory: bool = True,
+    per_core: bool = False,
 ) -> Iterator[Figures]:
     """One objective. The peer's usual settings are slow and far behind, so they get one step."""
     size = size_of(work)
@@ -59,6 +62,10 @@ def compare(
     for name, options in tuned.items():
         peers.append(Figures(f"baseline, {name}", size, time_peer(work, options)))
         yield peers[-1]
+        if per_core:
+            timing = time_one_process_a_core(work, size.labelled, **options)
+            peers.append(Figures(f"baseline, {name}, a process a core", size, timing))
+            yield peers[-1]
     yield (ours := Figures(OURS, size, run(time_adaptgrit, work)))
     limit = min(peers, key=lambda peer: peer.seconds).timing.peak_bytes
     if holds_memory and ours.timing.peak_bytes > limit:
@@ -78,5 +85,5 @@ def one_after_another(side: str, parts: list[Figures], size: Size) -> Figures:
 
 
 def loss_gap(figures: list[Figures]) -> float:
-    losses = [entry.timing.loss for entry in figures]
+    losses = [entry.timing.loss for entry in figures if not math.isnan(entry.timing.loss)]
     return (max(losses) - min(losses)) / max(losses)

@@ -26,10 +26,24 @@ from benchmarks.speed.work import (
 
 def time_trl(work: Work, labelled: list[dict[str, list[int]]], **options: Any) -> Timing:
     """`options` are those of SFTConfig."""
+    base = AutoModelForCausalLM.from_pretrained(work.model, **_loading(work))
+    return _time_sft_trainer(get_peft_model(base, _lora("CAUSAL_LM", base.config)), work, labelled, options)
+
+
+def time_unsloth(work: Work, labelled: list[dict[str, list[int]]], **options: Any) -> Timing:
+    """Unsloth patches TRL and transformers for the rest of the process."""
+    from unsloth import FastLanguageModel
+
+    base, _ = FastLanguageModel.from_pretrained(
+        work.model, max_seq_length=work.max_length, dtype=compute_dtype(), load_in_4bit=work.bits == 4
+    )
+    model = FastLanguageModel.get_peft_model(base, r=RANK, lora_alpha=RANK, use_gradient_checkpointing=False)
+    return _time_sft_trainer(model, work, labelled, options)
+
+
+def _time_sft_trainer(model: Any, work: Work, labelled: list[Any], options: dict[str, Any]) -> Timing:
     from trl import SFTConfig, SFTTrainer
 
-    base = AutoModelForCausalLM.from_pretrained(work.model, **_loading(work))
-    model = get_peft_model(base, _lora("CAUSAL_LM", base.config))
     tokenizer = AutoTokenizer.from_pretrained(work.model)
 
     def build(rows: list[Any], common: dict[str, Any]) -> Any:
@@ -93,16 +107,18 @@ def _lora(task: str, config: Any) -> LoraConfig:
 
 
 class _Stopwatch(TrainerCallback):
-    def __init__(self, config: Any) -> None:
-        self._config, self._start = config, 0.0
+    def __init__(self, config: Any, synchronise: Callable[[], object] | None) -> None:
+        self._config, self._start, self._synchronise = config, 0.0, synchronise or (lambda: None)
         self.seconds: list[float] = []
         self.rates = [matmul_rate(config)]
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._synchronise()
         self._start = now()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(now() - self._start)
+        self._synchronise()
         self.rates.append(matmul_rate(self._config))
 
 
@@ -121,7 +137,7 @@ def _time_trainer(build: Callable[..., Any], rows: list[Any], work: Work, config
         for part, num_steps, rate in ((rows[:NUM_WARM_UP_ROWS], 1, 0.0), (rows, work.num_steps, LEARNING_RATE)):
             trainer = build(part, common | {"max_steps": num_steps, "learning_rate": rate})
             trainer.remove_callback(PrinterCallback)
-            trainer.add_callback(watch := _Stopwatch(config))
+            trainer.add_callback(watch := _Stopwatch(config, work.synchronise))
             trainer.train()
     loss = trainer.state.log_history[0]["loss"]
     return Timing(watch.seconds, loss, peak_memory_bytes(pick_device()), statistics.mean(watch.rates))

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,8 @@ class Work:
     num_steps: int
     chats: list[dict[str, Any]] = field(default_factory=list)
     pairs: list[dict[str, Any]] = field(default_factory=list)
+    # Waits for any other processes that share the work.
+    synchronise: Callable[[], object] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import types
 import zipfile
 
 import psutil
@@ -41,6 +42,21 @@ def test_each_measurement_passes_and_gives_figures(part, scale, monkeypatch):
     rows = rows_of(part, scale)
     assert rows
     assert not has_failure(rows), rows[-1].get("error", rows)
+
+
+@pytest.mark.slow
+def test_unsloth_is_timed_where_it_is_installed(scale, monkeypatch):
+    class FastLanguageModel:
+        def from_pretrained(name, max_seq_length, dtype, load_in_4bit):
+            return peers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype), None
+
+        def get_peft_model(base, r, lora_alpha, use_gradient_checkpointing):
+            return peers.get_peft_model(base, peers._lora("CAUSAL_LM", base.config))
+
+    stand_in = types.SimpleNamespace(FastLanguageModel=FastLanguageModel, __spec__=object())
+    monkeypatch.setitem(sys.modules, "unsloth", stand_in)
+    last = rows_of("sft", scale)[-1]
+    assert (last["side"], len(last["seconds"])) == ("Unsloth", 3)
 
 
 def test_parity_notices_a_path_that_goes_wrong_after_its_probe(scale, monkeypatch):

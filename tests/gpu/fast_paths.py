@@ -10,12 +10,14 @@ from adaptgrit.kernels import liger
 
 _PARTS_LACKED = {
     "gemma2": {"attention"},
-    "gpt2": {"gated MLP", "RMSNorm", "RoPE"},
-    "neox": {"gated MLP", "RMSNorm"},
-    "bloom": {"batches", "gated MLP", "RMSNorm", "RoPE", "attention"},
-    "falcon": {"batches", "gated MLP", "RMSNorm", "attention"},
+    "phi3": {"QKV"},
+    "gpt2": {"QKV", "gated MLP", "RMSNorm", "RoPE"},
+    "neox": {"QKV", "gated MLP", "RMSNorm"},
+    "bloom": {"QKV", "batches", "gated MLP", "RMSNorm", "RoPE", "attention"},
+    "falcon": {"QKV", "batches", "gated MLP", "RMSNorm", "attention"},
     "mixtral": {"gated MLP"},
 }
+_LLAMA_BLOCKS = {"llama", "mistral", "qwen2", "qwen3"}
 
 
 def expected_attention(dtype):
@@ -28,7 +30,11 @@ def expected_fast_paths(family, dtype):
     maker = "Liger" if liger.is_installed() else "fused"
     paths = {"batches": "packed batches", "loss": "chunked loss", "adapters": "fused adapters"}
     paths |= {part: f"{maker} {part}" for part in ("gated MLP", "RMSNorm", "RoPE")}
-    paths["attention"] = expected_attention(dtype)
+    paths |= {"QKV": "fused QKV", "attention": expected_attention(dtype)}
+    if liger.is_installed() and family in _LLAMA_BLOCKS:
+        paths["residual norm"] = "Liger residual norm"
+    if liger.is_installed() and dtype != "fp32" and family != "gemma2":
+        paths["softmax"] = "Liger softmax"
     if family.startswith("gemma"):
         # Liger's gate is SiLU, and Gemma's is GELU.
         paths["gated MLP"] = "fused gated MLP"

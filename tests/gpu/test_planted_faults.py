@@ -9,7 +9,7 @@ import torch
 from adaptgrit.backends import devices
 from adaptgrit.errors import InputError
 from adaptgrit.kernels import attention, tiling
-from adaptgrit.kernels.lora_linear import FrozenLinear
+from adaptgrit.kernels.lora_linear import LoraGroup
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.support.reference import start_run
 
@@ -68,14 +68,14 @@ def test_a_device_mix_up_in_a_backward_pass_is_caught(plant):
     """No probe runs this code, so the error itself comes through."""
     plant(tiling._TiledBackward.backward, "tile.detach()", "tile.detach().cpu()")
     weight = torch.ones(8, device="cuda")
-    output = tiling.run_tiled(torch.ones(4, 8, device="cuda"), lambda tile, _: tile * weight)
+    output = tiling.run_tiled(torch.ones(4, 8, device="cuda"), tiling.Tiling(lambda tile, _: tile * weight))
     with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
         output.sum().backward()
 
 
 def test_a_dtype_mix_up_in_a_matmul_is_caught(plant, flags, caplog):
     """The simulation widens 16-bit matmuls to fp32, which must not hide an operand that was fp32 already."""
-    plant(FrozenLinear.backward_adapter, "b.to(u.dtype)", "b")
+    plant(LoraGroup.backward_adapters, "self._factors(u.dtype)", "self._factors(torch.float32)")
     assert "adapters" not in start_run(**flags).model.fast_paths
     assert "expected the same dtype" in caplog.text
 

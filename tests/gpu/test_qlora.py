@@ -8,6 +8,8 @@ import pytest
 
 import adaptgrit
 from adaptgrit.kernels import liger
+from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.pretrained.nf4 import dense_weight
 from tests.gpu.fast_paths import expected_attention, expected_fast_paths
 from tests.support import tiny
 from tests.support.ranks import steps_of, stored, wait_until
@@ -26,24 +28,43 @@ from tests.support.simulated_cuda.triton_kernels import interpreting_liger
 
 @pytest.mark.smoke("t4")
 @pytest.mark.simulated_gpu
-def test_the_host_waits_only_for_the_two_losses(flags):
-    run = start_run(**flags, bits=4, micro_batch_tokens=60)
-    with counting_syncs() as syncs:
-        compute_gradients(run, run.job.schedule.batch(1))
-    assert syncs.total() == 2, syncs
+def test_the_host_waits_once_a_step(flags):
+    run = start_run(**flags, bits=4, optim="adamw_torch")
+    run.scaler.scale = 1.0
+    for plan in (MicrobatchPlan(60), MicrobatchPlan(60, "offload"), MicrobatchPlan(60, "offload", tile_tokens=32)):
+        run.memory.plans = dict.fromkeys(run.memory.plans, plan)
+        with counting_syncs() as syncs:
+            run.module.train_step(run.job.schedule.batch(1), 0.0)
+        assert syncs.total() == 1, syncs
 
 
-def test_liger_gives_the_gradient_of_plain_peft(is_simulated, half, llama, flags):
-    with interpreting_liger() if is_simulated else contextlib.nullcontext():
-        if not liger.is_installed():
-            pytest.skip("liger-kernel is not installed")
-        run = start_run(**flags | {"train_data": tiny.chat_rows(2)})
-        assert run.model.fast_paths == expected_fast_paths("llama", half)
+@pytest.mark.parametrize(
+    ("family", "with_liger"),
+    [pytest.param("qwen2", False, marks=pytest.mark.smoke("l4")), ("qwen3", False), ("qwen3", True)],
+)
+def test_stacked_weights_give_the_gradient_of_plain_peft(
+    family, with_liger, is_simulated, half, model_of, flags, monkeypatch
+):
+    """qwen2 has biases, and qwen3 normalises its queries and keys."""
+    monkeypatch.setattr(liger, "is_installed", lambda: with_liger)
+    folder, rows = model_of(family), tiny.chat_rows(2)
+    with interpreting_liger() if is_simulated and with_liger else contextlib.nullcontext():
+        run = start_run(**flags | {"model": folder, "train_data": rows}, bits=4, lora_alpha=6)
+        assert run.model.fast_paths == expected_fast_paths(family, half)
         disturb_adapters(run)
-        compute_gradients(run, run.job.schedule.batch(1))
-    plain = PlainModel(load_stock(llama), llama, run)
-    expected = plain.gradients(plain.loss_gen(tiny.chat_rows(2)))
-    assert distance(gradients_of(run), expected) < {"fp16": 0.02, "bf16": 0.15}[half]
+        base, run.scaler.scale = load_stock(folder), 1.0
+        for name, layer in run.adapters.layers.items():
+            base.get_submodule(name).weight.data = dense_weight(layer.base_layer).float().cpu()
+        plain = PlainModel(base, folder, run)
+        expected = plain.gradients(plain.loss_gen(rows))
+        for plan in (
+            MicrobatchPlan(1000),
+            MicrobatchPlan(1000, "blocks"),
+            MicrobatchPlan(1000, "offload", tile_tokens=48),
+        ):
+            run.memory.plans = {"language": plan}
+            compute_gradients(run, run.job.schedule.batch(1))
+            assert distance(gradients_of(run), expected) < {"fp16": 0.02, "bf16": 0.15}[half], plan
 
 
 def test_a_paged_run_stops_on_sigterm_resumes_and_merges(adaptgrit_command, half, flags, tmp_path):

@@ -125,7 +125,7 @@ def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
     run.memory.plans, plan = dict.fromkeys(run.memory.plans, MicrobatchPlan(60, recompute)), run.job.schedule.batch(1)
     disturb_adapters(run)
     compute_gradients(run, plan)
-    norm, losses = run.optimizer.gradient_norm(), []
+    norm, losses = run.optimizer.gradient_norm().item(), []
     direction = run.optimizer.gradients / norm
     for distance_along in (0.02, -0.04):
         run.optimizer.parameters += distance_along * direction

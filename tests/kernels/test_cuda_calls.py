@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from adaptgrit.kernels import attention, liger
+from adaptgrit.kernels import attention
 from adaptgrit.kernels.attention import Visibility, flash, kernels_for, memory_efficient, per_sequence
 
 LENGTHS = (9, 4, 1)
@@ -66,18 +66,3 @@ def test_flash_is_asked_for_the_right_window(causal, window, monkeypatch):
     monkeypatch.setattr(attention, "_FLASH_TAKES_GROUPS", False)
     arguments = (*states(4, 2, 2, device="cpu", dtype=torch.float32), visibility(causal, window, "cpu"), 0.3)
     torch.testing.assert_close(flash(*arguments), per_sequence(*arguments))
-
-
-def test_liger_accepts_the_calls(monkeypatch):
-    """All of Liger's own Python runs; only the launch of each Triton kernel is left out."""
-    from triton.runtime.jit import JITFunction
-
-    launched = []
-    monkeypatch.setattr(JITFunction, "run", lambda self, *_, **__: launched.append(self.__name__))
-    x, up = states(4, 4)
-    query, key = (tensor[None].transpose(1, 2) for tensor in states(4, 2))
-    angles = torch.empty(1, sum(LENGTHS), 16, device="meta", dtype=torch.bfloat16)
-    assert shapes_flow_back([liger.rms_norm(x, torch.empty(16, device="meta"), 1e-5)], [x])
-    assert shapes_flow_back([liger.silu_gating(x, up)], [x, up])
-    assert shapes_flow_back(liger.rotate(query, key, angles, angles), [query, key])
-    assert len(launched) == 6

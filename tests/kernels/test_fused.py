@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
-from adaptgrit.kernels.gated_mlp import gated_down
-from adaptgrit.kernels.lora_linear import FrozenLinear, lora_linear
+from adaptgrit.kernels.gated_mlp import GatedMlp, PlainGating, gated_mlp
+from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, lora_linear
+from adaptgrit.kernels.operands import OperandCache
 from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
 
 random = partial(torch.randn, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-WEIGHT, BIAS = random(7, 6), random(7)
-FROZEN = FrozenLinear(lambda: WEIGHT, lambda: BIAS, 1.5)
+# Each is a weight, a bias, an adapter's rank and its scale.
+SIBLINGS = [(random(7, 6), random(7), 3, 1.5), (random(7, 6), None, 2, 1.0), (random(4, 6), random(4), 1, 0.5)]
+DOWN = (random(6, 7), random(6), 3, 2.0)
 
 
 def outcome(compute, inputs):
@@ -24,23 +26,63 @@ def outcome(compute, inputs):
     return [y, *torch.autograd.grad(y.sin().sum(), leaves)]
 
 
-def plain_adapted(x, a, b, dropout=0.0):
-    return F.linear(x, WEIGHT, BIAS) + 1.5 * F.dropout(x, dropout) @ a.T @ b.T
+def factors_for(layers):
+    return [each for w, _, rank, _ in layers for each in (random(rank, w.shape[1]), random(len(w), rank))]
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.4])
-@pytest.mark.parametrize("length", [5, 20], ids=["added", "folded"])
-def test_lora_linear(dropout, length):
-    inputs = random(2, length, 6), random(3, 6), random(7, 3)
-    found = outcome(partial(lora_linear, frozen=FROZEN, dropout=dropout), inputs)
-    torch.testing.assert_close(found, outcome(partial(plain_adapted, dropout=dropout), inputs))
+def group_of(layers, factors, stacks, cache=None):
+    operands = [
+        LoraLayerOperands(a, b, scale, lambda w=w: w, lambda bias=bias: bias, lambda out, w=w: out.copy_(w))
+        for (w, bias, _, scale), a, b in zip(layers, factors[::2], factors[1::2], strict=True)
+    ]
+    return LoraGroup(operands, cache, stacks)
+
+
+def plain_adapted(x, layers, factors, dropout=0.0):
+    return [
+        F.linear(x, w, bias) + scale * F.dropout(x, dropout) @ a.T @ b.T
+        for (w, bias, _, scale), a, b in zip(layers, factors[::2], factors[1::2], strict=True)
+    ]
+
+
+@pytest.mark.parametrize(("count", "dropout"), [(1, 0.0), (1, 0.4), (3, 0.0)])
+@pytest.mark.parametrize(("length", "stacks"), [(1, False), (20, False), (5, True)], ids=["added", "merged", "stacked"])
+def test_lora_linear(count, dropout, length, stacks):
+    layers = SIBLINGS[:count]
+    inputs = random(2, length, 6), *factors_for(layers)
+    found = outcome(lambda x, *own: torch.cat(lora_linear(x, group_of(layers, own, stacks), dropout), -1), inputs)
+    expected = outcome(lambda x, *own: torch.cat(plain_adapted(x, layers, own, dropout), -1), inputs)
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("activation", [F.silu, F.gelu])
-def test_gated_down(activation):
-    inputs = random(2, 5, 6), random(2, 5, 6), random(3, 6), random(7, 3)
-    found = outcome(partial(gated_down, down=FROZEN, gating=lambda gate, up: activation(gate) * up), inputs)
-    torch.testing.assert_close(found, outcome(lambda g, up, a, b: plain_adapted(activation(g) * up, a, b), inputs))
+@pytest.mark.parametrize(("length", "stacks"), [(1, False), (20, False), (5, True)], ids=["added", "merged", "stacked"])
+def test_gated_mlp(activation, length, stacks):
+    def fused(x, *own):
+        groups = group_of(SIBLINGS[:2], own[:4], stacks), group_of([DOWN], own[4:], stacks)
+        return gated_mlp(x, GatedMlp(*groups, PlainGating(activation)))
+
+    def plain(x, *own):
+        gate, up = plain_adapted(x, SIBLINGS[:2], own[:4])
+        return plain_adapted(activation(gate) * up, [DOWN], own[4:])[0]
+
+    inputs = random(2, length, 6), *factors_for([*SIBLINGS[:2], DOWN])
+    torch.testing.assert_close(outcome(fused, inputs), outcome(plain, inputs))
+
+
+def test_held_factors_last_one_step_and_gradients_add_up():
+    cache, x, factors = OperandCache(), random(3, 6), [each.requires_grad_() for each in factors_for(SIBLINGS)]
+    group = group_of(SIBLINGS, factors, True, cache)
+    for _ in range(2):
+        expected = torch.autograd.grad(2 * torch.cat(plain_adapted(x, SIBLINGS, factors), 1).sin().sum(), factors)
+        for factor in factors:
+            factor.grad = torch.zeros_like(factor)
+        with cache.factors.holding(), cache.weights.holding(), cache.accumulating():
+            for _ in range(2):
+                torch.cat(lora_linear(x, group), 1).sin().sum().backward()
+        torch.testing.assert_close([factor.grad for factor in factors], list(expected))
+        for factor in factors:
+            factor.data += 1
 
 
 def test_rms_norm():

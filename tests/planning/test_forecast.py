@@ -11,7 +11,10 @@ from adaptgrit.backends.devices import BACKENDS
 from adaptgrit.config.files import preset_names
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.model.checkpointing import activation_checkpointing
+from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.objectives.workload import Load
 from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.strategy import MicrobatchPlanner
 from adaptgrit.reporting.terminal.plan_report import format_plan
 from adaptgrit.sizes import GIB, parse_size
 from tests.support import tiny
@@ -81,7 +84,7 @@ def test_a_trace_of_each_kind_of_block_gives_the_real_peak_of_six(family, flags,
     batch = pack(run.model.dummy_sequences(1100, 100) + run.model.dummy_sequences(99, 99), "cpu")
     for task in ("embed", "lm_loss"):
         for level in ("none", "blocks", "offload"):
-            with activation_checkpointing(run.model.lm, level):
+            with activation_checkpointing(run.model, level), run.model.operands.accumulating():
                 measured = measured_peak(lambda: run.model(batch, task).sum().backward())  # noqa: B023
             cost = costs.of_microbatch(task, level, 1200, 100)
             assert 0.9 < cost.peak / measured < 1.1, (task, level)
@@ -158,6 +161,29 @@ def test_the_cheapest_way_that_fits_is_taken(max_memory, batch_size, recompute, 
     passes = forecast["passes"]["contrastive"]
     assert forecast["fits"]
     assert (passes["recompute"], passes["kept_tokens"] < forecast["step_tokens"]) == (recompute, replays)
+
+
+@pytest.mark.slow
+def test_spare_memory_goes_to_fewer_checkpointed_blocks_and_larger_tiles(plan):
+    options = {"bits": 4, "mode": "generative", "batch_size": 2, "generative_max_len": 16384}
+    passes = [plan(LLAMA_8B, f"{size}GiB", **options)["passes"]["language"] for size in (9.3, 12, 24, 48)]
+    assert [each["recompute"] for each in passes] == ["offload", "offload", "blocks", "blocks"]
+    assert passes[0]["tile_tokens"] < passes[1]["tile_tokens"] == 4096
+    assert 0 < passes[2]["plain_blocks"] < passes[3]["plain_blocks"] < 32
+    assert f"each block but the last {passes[3]['plain_blocks']}" in passes[3]["summary"]
+
+
+@pytest.mark.parametrize(
+    "strategy", [MicrobatchPlan(1200, "blocks", plain_blocks=4), MicrobatchPlan(1200, "offload", tile_tokens=600)]
+)
+def test_the_forecast_holds_for_plain_blocks_and_larger_tiles(strategy, flags, tmp_path):
+    model = tiny.save_model(tmp_path / "base", "llama", num_hidden_layers=6, intermediate_size=256)
+    run = start_run(**flags | {"model": model, "bits": 4, "mode": "embedding"})
+    load, batch = Load(100, 1200, (6, 6)), pack(run.model.dummy_sequences(1200, 100), "cpu")
+    planner = MicrobatchPlanner(ModelCosts(run.spec, BACKENDS["cpu"]), run.job.objectives["contrastive"], load, None, 1)
+    with strategy.applied_to(run.model):
+        measured = measured_peak(lambda: run.model(batch, "embed").sum().backward())
+    assert 0.97 < planner.cost(strategy).peak / measured < 1.25
 
 
 def test_a_batch_of_tens_of_thousands_never_holds_its_similarity_matrix(plan):

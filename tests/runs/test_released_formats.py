@@ -44,5 +44,6 @@ def test_state_json_keeps_its_keys():
     state = TrainState.from_json(stored)
     assert state.plans == {"contrastive": MicrobatchPlan(115, "none", 230), "language": MicrobatchPlan(133)}
     written = state.to_json()
-    assert [plan.pop("lanes") for plan in written["fit"].values()] == [1, 1]
+    for plan in written["fit"].values():
+        assert [plan.pop(key) for key in ("lanes", "plain_blocks", "tile_tokens")] == [1, 0, 0]
     assert written | {"digests": stored["digests"]} == stored | {"is_timed": False}

@@ -42,7 +42,7 @@ def start_run(world=None, **flags):
 
 def compute_gradients(run, batch):
     """Returns loss_emb and loss_gen, with None for the one that the run lacks."""
-    losses = run.module.compute_gradients(batch)
+    losses = {name: loss.item() for name, loss in run.module.compute_gradients(batch).items()}
     return losses.get("contrastive"), losses.get("language")
 
 

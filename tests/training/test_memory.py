@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import adaptgrit
 from adaptgrit.kernels import cross_entropy as language
 from adaptgrit.kernels import lora_linear, tiling
+from adaptgrit.kernels.lora_linear import LoraGroup
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives import contrastive
 from adaptgrit.objectives.microbatches import MicrobatchPlan
@@ -118,23 +119,32 @@ def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(fla
 
 
 @pytest.mark.parametrize(
-    ("fit", "num_forwards"),
+    ("fit", "gate_passes", "down_passes", "tile"),
     [
-        (MicrobatchPlan(60, "none", 10_000), 1),
-        (MicrobatchPlan(60, "blocks", 10_000), 2),
-        (MicrobatchPlan(60, "offload", 10_000), 2),
+        (MicrobatchPlan(60, "none", 10_000), 2, 2, None),
+        (MicrobatchPlan(60, "blocks", 10_000), 4, 2, None),
+        (MicrobatchPlan(60, "blocks", 10_000, plain_blocks=1), 3, 2, None),
+        (MicrobatchPlan(60, "offload", 10_000), 4, 4, 16),
+        (MicrobatchPlan(60, "offload", 10_000, tile_tokens=24), 4, None, 24),
     ],
 )
-def test_a_kept_token_runs_forward_at_most_twice(fit, num_forwards, flags, monkeypatch):
+def test_only_what_the_backward_pass_needs_runs_again(fit, gate_passes, down_passes, tile, flags, monkeypatch):
+    """The model has two blocks."""
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
-    run, rows = start_run(**flags, mode="embedding"), []
-    run.memory.plans = {"contrastive": fit}
-    up_proj = run.model.lm.model.layers[0].mlp.up_proj
-    up_proj.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
-    plan = run.job.schedule.batch(1)
-    compute_gradients(run, plan)
-    assert sum(rows) == num_forwards * plan.num_tokens
-    assert (max(rows) == 16) == (fit.checkpointing == "offload")
+    run, forward = start_run(**flags, mode="embedding"), LoraGroup.forward
+    width, gate_rows, down_rows = run.model.config.intermediate_size, [], []
+
+    def watched(group, x, u):
+        gate_rows.extend([len(x)] * (group.widths == [width, width]))
+        down_rows.extend([len(x)] * (group.in_features == width))
+        return forward(group, x, u)
+
+    monkeypatch.setattr(LoraGroup, "forward", watched)
+    run.memory.plans, batch = {"contrastive": fit}, run.job.schedule.batch(1)
+    compute_gradients(run, batch)
+    assert sum(gate_rows) == gate_passes * batch.num_tokens
+    assert down_passes is None or sum(down_rows) == down_passes * batch.num_tokens
+    assert tile - 8 < max(gate_rows) <= tile if tile else max(gate_rows) > 24
 
 
 @pytest.mark.parametrize("recompute", ["blocks", "offload"])

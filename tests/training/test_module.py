@@ -23,15 +23,20 @@ from tests.support.reference import (
 
 EXACT = 1e-5
 PADDED_FAMILIES = {"bloom", "falcon"}
-FUSED = {"gpt2": [], "opt": [], "bloom": [], "neox": ["RoPE"], "falcon": ["RoPE"]}
-FUSED |= {"mixtral": ["RMSNorm", "RoPE"], "cohere": ["gated MLP"]}
+FUSED = {"gpt2": [], "opt": ["QKV"], "bloom": [], "neox": ["RoPE"], "falcon": ["RoPE"]}
+FUSED |= {
+    "mixtral": ["RMSNorm", "RoPE", "QKV"],
+    "cohere": ["gated MLP", "QKV"],
+    "phi3": ["gated MLP", "RMSNorm", "RoPE"],
+}
 # One sequence a pass, a few, and all at once; replayed, partly kept and kept; and each way of recomputing.
 PLANS = [
     MicrobatchPlan(1),
     MicrobatchPlan(60, kept_tokens=130),
     MicrobatchPlan(10_000),
-    MicrobatchPlan(60, "blocks", 10_000),
+    MicrobatchPlan(60, "blocks", 10_000, plain_blocks=1),
     MicrobatchPlan(60, "offload", 130),
+    MicrobatchPlan(10_000, "offload", tile_tokens=48),
 ]
 
 
@@ -64,7 +69,7 @@ def test_every_family_equals_plain_peft(family, attn, model_of, flags):
     run, plain = step_and_reference(flags | {"model": model_of(family), "attn": attn, "lora_alpha": 6})
     assert run.model.packs_sequences == (family not in PADDED_FAMILIES)
     assert run.model.uses_chunked_loss
-    assert set(run.model.fused) == {"adapters", *FUSED.get(family, ["gated MLP", "RMSNorm", "RoPE"])}
+    assert set(run.model.fused) == {"adapters", *FUSED.get(family, ["gated MLP", "RMSNorm", "RoPE", "QKV"])}
     assert_step_equals(
         run, plain, plain.loss_emb(tiny.pair_rows(), causal=attn == "cccc"), plain.loss_gen(tiny.chat_rows())
     )

@@ -41,7 +41,7 @@ def test_flat_buffers_update_as_separate_tensors_do(name, monkeypatch):
         reference.zero_grad()
         add_gradients(ours, step)
         add_gradients(theirs, step)
-        norm = optimizer.gradient_norm()
+        norm = optimizer.gradient_norm().item()
         assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs, 2.0).item(), rel=1e-5)
         optimizer.update(0.01, norm)
         reference.step()
@@ -85,5 +85,5 @@ def test_balancing_scales_up_only_the_smaller_part_and_only_so_far(rest, part, s
     optimizer.gradients[0] = rest
     with balancer.separating("part"):
         optimizer.gradients[1] = part
-    assert balancer.balance()["part"] == pytest.approx(ratio, nan_ok=True)
+    assert balancer.balance()["part"].item() == pytest.approx(ratio, nan_ok=True)
     assert optimizer.gradients[:2].tolist() == pytest.approx([rest, scaled])

@@ -8,8 +8,11 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import adaptgrit
+from adaptgrit.backends.cpu import CpuBackend
 from adaptgrit.runs import checkpoint
 from adaptgrit.training.module import TrainModule
 from tests.support import tiny
@@ -19,7 +22,8 @@ from tests.support.reference import PlainModel, load_stock, start_run
 def metrics_of(folder):
     lines = tiny.read_jsonl(folder / "metrics.jsonl")
     return [
-        {key: value for key, value in line.items() if key not in ("seconds", "peak_memory_bytes")} for line in lines
+        {key: value for key, value in line.items() if key not in ("seconds", "data_seconds", "peak_memory_bytes")}
+        for line in lines
     ]
 
 
@@ -176,3 +180,23 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, flags, tmp_path, monk
     assert "No space left" in errors
     assert [path.name for path in flags["output_dir"].glob("*checkpoint*")] == ["checkpoint-1"]
     assert adaptgrit.merge(flags["output_dir"], tmp_path / "merged").verified
+
+
+def test_each_step_logs_its_flops_its_mfu_and_its_wait_for_data(cli, flags, monkeypatch):
+    """torch's own counter, on the stock modules, is the reference."""
+    monkeypatch.setattr(CpuBackend, "peak_flops", lambda *_: 1e9)
+    errors = cli("train", **flags)[2]
+    line = tiny.read_jsonl(flags["output_dir"] / "metrics.jsonl")[0]
+    assert line["mfu"] == pytest.approx(line["flops"] / line["seconds"] / 1e9)
+    assert 0 < line["data_seconds"] < line["seconds"]
+    assert f"MFU {line['mfu']:.0%}" in errors
+    run, unsupervised = start_run(**flags | {"output_dir": flags["output_dir"].parent / "again"}), 0
+    run.model.unfuse()
+    run.model.uses_chunked_loss = False
+    for conversation in (batch := run.job.schedule.batch(1)).batches["language"].sequences:
+        unsupervised += int((~conversation.mask).sum())
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        run.module.compute_gradients(batch)
+    # The stock model also computes the logits of the tokens that are not supervised.
+    needless = 4 * unsupervised * run.model.config.hidden_size * run.model.config.vocab_size
+    assert line["flops"] == pytest.approx(counter.get_total_flops() - needless, rel=0.1)

@@ -5,7 +5,8 @@ Nothing is changed here: `kernel_probes` decides which fusions are applied, and 
 
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,14 +17,17 @@ from torch import nn
 
 from adaptgrit.adapters.layers import ADAPTER
 from adaptgrit.kernels import liger
-from adaptgrit.kernels.gated_mlp import Gating, gated_down
-from adaptgrit.kernels.lora_linear import FrozenLinear, lora_linear
+from adaptgrit.kernels.gated_mlp import GatedMlp, PlainGating, gated_mlp
+from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, lora_linear
+from adaptgrit.kernels.operands import OperandCache
 from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
 from adaptgrit.model.overrides import Forward
-from adaptgrit.pretrained.nf4 import dense_weight
+from adaptgrit.pretrained.nf4 import dense_weight, weight_writer
 
 _STOCK_ROTATION = "apply_rotary_pos_emb"
+# While an attention module runs: its input, and the outputs of the projections that were computed from it as one.
+PROJECTED: ContextVar[tuple[torch.Tensor | None, dict[nn.Module, torch.Tensor]]] = ContextVar("projected")
 
 
 @dataclass(frozen=True)
@@ -41,66 +45,108 @@ class Fusion:
         return f"{'Liger' if self.uses_liger else 'fused'} {self.part}"
 
 
-def find_fusions(decoder: nn.Module, with_liger: bool) -> Iterator[Fusion]:
+def find_fusions(decoder: nn.Module, cache: OperandCache, with_liger: bool) -> Iterator[Fusion]:
     """Return the fusions that apply to `decoder`. Where several cover the same part, the fastest comes first."""
     modules = list(decoder.modules())
-    fusions = [Fusion("adapters", {m: partial(_run_adapted, m) for m in modules if isinstance(m, LoraLayer)})]
+    fusions = [_adapted_layers(decoder, cache)]
     for uses_liger in [True, False] if with_liger else [False]:
-        fusions += [find(modules, uses_liger) for find in (_gated_mlps, _norms, _rotations)]
+        fusions += [
+            _gated_mlps(modules, cache, uses_liger),
+            _norms(modules, uses_liger),
+            _rotations(modules, uses_liger),
+        ]
     return (fusion for fusion in fusions if fusion.forwards)
 
 
-def _lora_operands(layer: Any) -> tuple[torch.Tensor, torch.Tensor, FrozenLinear]:
-    """Return a PEFT LoRA layer's A, B and frozen base layer, in the form that the fused kernels take."""
-    base = layer.base_layer
-    frozen = FrozenLinear(partial(dense_weight, base), lambda: base.bias, layer.scaling[ADAPTER])
-    return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight, frozen
+def lora_operands(layer: Any) -> LoraLayerOperands:
+    """Return a PEFT LoRA layer in the form that the fused kernels take. A frozen linear layer gets rank 0."""
+    if isinstance(layer, LoraLayer):
+        base, a, b, scale = (
+            layer.base_layer,
+            layer.lora_A[ADAPTER].weight,
+            layer.lora_B[ADAPTER].weight,
+            layer.scaling[ADAPTER],
+        )
+    else:
+        empty = partial(torch.empty, device=layer.weight.device)
+        base, a, b, scale = layer, empty(0, layer.in_features), empty(layer.out_features, 0), 1.0
+    return LoraLayerOperands(a, b, scale, partial(dense_weight, base), lambda: base.bias, weight_writer(base))
+
+
+def dropout_obstacle(layers: Iterable[nn.Module]) -> str | None:
+    """Return why these layers cannot run as one, since each drops other inputs, or None if they can."""
+    return "--lora_dropout is set" if any(map(_dropout_rate, layers)) else None
 
 
 def _dropout_rate(layer: Any) -> float:
-    return getattr(layer.lora_dropout[ADAPTER], "p", 0.0)
+    return getattr(layer.lora_dropout[ADAPTER], "p", 0.0) if isinstance(layer, LoraLayer) else 0.0
 
 
-def _run_adapted(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    return lora_linear(x, *_lora_operands(layer), _dropout_rate(layer) if layer.lora_dropout[ADAPTER].training else 0.0)
+def _adapted_layers(decoder: nn.Module, cache: OperandCache) -> Fusion:
+    forwards: dict[nn.Module, Forward] = {}
+    for name, layer in decoder.named_modules():
+        if isinstance(layer, LoraLayer):
+            # A stacked output is not contiguous, which suits a residual sum but not every model's `view`.
+            group = LoraGroup([lora_operands(layer)], cache, may_stack=name.endswith(".o_proj"))
+            forwards[layer] = partial(_run_adapted, layer, group)
+    return Fusion("adapters", forwards)
 
 
-def _gated_mlps(modules: list[nn.Module], uses_liger: bool) -> Fusion:
+def _run_adapted(layer: Any, group: LoraGroup, x: torch.Tensor) -> torch.Tensor:
+    shared_input, ready = PROJECTED.get((None, {}))
+    if shared_input is x and layer in ready:
+        return ready.pop(layer)
+    return lora_linear(x, group, _dropout_rate(layer) if layer.lora_dropout[ADAPTER].training else 0.0)[0]
+
+
+def _gated_mlps(modules: list[nn.Module], cache: OperandCache, uses_liger: bool) -> Fusion:
     """Return the fusion for gated MLPs whose down projection has an adapter. Liger's kernel covers SiLU only."""
     forwards: dict[nn.Module, Forward] = {}
+    covered: list[nn.Module] = []
     for mlp in modules:
-        activation = getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
-        is_gated = hasattr(mlp, "gate_up_proj") or (hasattr(mlp, "gate_proj") and hasattr(mlp, "up_proj"))
-        if activation and is_gated and isinstance(getattr(mlp, "down_proj", None), LoraLayer):
-            if not uses_liger:
-                forwards[mlp] = partial(_run_gated, mlp, partial(_plain_gating, activation))
-            elif "SiLU" in type(activation).__name__:
-                forwards[mlp] = partial(_run_gated, mlp, liger.silu_gating)
-    obstacles = ["--lora_dropout is set" for mlp in forwards if _dropout_rate(mlp.down_proj)]
-    obstacles += ["--use_dora is set" for mlp in forwards if hasattr(mlp.down_proj, "is_rescaled")]
-    return Fusion("gated MLP", forwards, uses_liger, next(iter(obstacles), None))
+        activation, down = (
+            getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None),
+            getattr(mlp, "down_proj", None),
+        )
+        names = ["gate_up_proj"] if hasattr(mlp, "gate_up_proj") else ["gate_proj", "up_proj"]
+        gate_up: list[Any] = [getattr(mlp, name, None) for name in names]
+        if not (
+            activation
+            and isinstance(down, LoraLayer)
+            and all(isinstance(each, LoraLayer | nn.Linear) for each in gate_up)
+        ):
+            continue
+        if not uses_liger or "SiLU" in type(activation).__name__:
+            groups = (LoraGroup([*map(lora_operands, layers)], cache, may_stack=True) for layers in (gate_up, [down]))
+            fused = GatedMlp(next(groups), next(groups), liger.SiluGating() if uses_liger else PlainGating(activation))
+            forwards[mlp] = partial(_run_gated, fused)
+            covered += [*gate_up, down]
+    is_rescaled = any(hasattr(layer, "is_rescaled") for layer in covered)
+    return Fusion(
+        "gated MLP", forwards, uses_liger, dropout_obstacle(covered) or ("--use_dora is set" if is_rescaled else None)
+    )
 
 
-def _plain_gating(activation: Forward, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return activation(gate) * up
+def _run_gated(mlp: GatedMlp, x: torch.Tensor) -> torch.Tensor:
+    return gated_mlp(x, mlp)
 
 
-def _run_gated(mlp: Any, gating: Gating, x: torch.Tensor) -> torch.Tensor:
-    gate, up = mlp.gate_up_proj(x).chunk(2, -1) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj(x), mlp.up_proj(x))
-    return gated_down(gate, up, *_lora_operands(mlp.down_proj), gating)
+def norm_operands(norm: nn.Module) -> tuple[torch.Tensor, float] | None:
+    """Return the fp32 scale and the epsilon of an RMSNorm that takes a single input, and None for any other module."""
+    eps, weight = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None), getattr(norm, "weight", 0)
+    is_rms_norm = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
+    if not (is_rms_norm and eps and isinstance(weight, torch.Tensor) and weight.ndim == 1):
+        return None
+    # A large constant input normalises to ones, so the output is the effective scale. This holds whether the model
+    # family multiplies by `weight` or by `1 + weight`.
+    return type(norm).forward(norm, torch.full(weight.shape, 2.0**14, device=weight.device)).detach().float(), eps
 
 
 def _norms(modules: list[nn.Module], uses_liger: bool) -> Fusion:
-    """Return the fusion for RMSNorm modules that take a single input."""
-    forwards: dict[nn.Module, Forward] = {}
-    for norm in modules:
-        eps, weight = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None), getattr(norm, "weight", 0)
-        is_rms_norm = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
-        if is_rms_norm and eps and isinstance(weight, torch.Tensor) and weight.ndim == 1:
-            # A large constant input normalises to ones, so the output is the effective scale. This holds whether the
-            # model family multiplies by `weight` or by `1 + weight`.
-            scale = norm.forward(torch.full(weight.shape, 2.0**14, device=weight.device)).detach().float()
-            forwards[norm] = partial(_run_norm, liger.rms_norm if uses_liger else rms_norm, scale, eps)
+    kernel = liger.rms_norm if uses_liger else rms_norm
+    forwards: dict[nn.Module, Forward] = {
+        norm: partial(_run_norm, kernel, *operands) for norm in modules if (operands := norm_operands(norm))
+    }
     return Fusion("RMSNorm", forwards, uses_liger)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,7 +15,9 @@ from adaptgrit.backends.devices import compute_capability, seeded
 from adaptgrit.dataset.batching.packing import PackedBatch
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import Kernel, Visibility, kernels_for, per_sequence
+from adaptgrit.kernels.cross_entropy import softmax_loss
 from adaptgrit.model.agreement import TOLERANCES, failure_of, relative_error
+from adaptgrit.model.fastpaths.block_fusion import find_block_fusions
 from adaptgrit.model.fastpaths.fusion import Fusion, find_fusions
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.overrides import Forward
@@ -29,18 +31,24 @@ Check = Callable[[], str | None]
 # Sequence lengths for the attention probe. They are uneven, and cross the kernels' block sizes of 64 and 128 tokens.
 _LENGTHS = (131, 1, 70, 9)
 _WINDOW = 6
+_NUM_LOGIT_ROWS = 3
+LIGER_SOFTMAX = "Liger softmax"
 
 
 def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) -> None:
-    """Apply the fastest fusion that passes its probe to each part of the model.
-
-    All fusions are undone if the whole model then fails `check_whole`.
-    """
+    """Apply the fastest fusion that passes its probe to each part of the model: single modules first, then blocks."""
     on_gpu = compute_capability(model.device) is not None
     if on_gpu and not liger.is_installed():
-        logger.info("liger-kernel is not installed, so element-wise work runs in plain torch.")
-    fusions = list(find_fusions(model.decoder, with_liger=on_gpu and liger.is_installed()))
-    failures = _try_fusions(model, batch, [fusion for fusion in fusions if not fusion.obstacle])
+        logger.warning("liger-kernel is not installed, so element-wise work runs in plain torch, which is slower.")
+    _apply_fusions(model, batch, check_whole, find_fusions(model.decoder, model.operands, _uses_liger(model)))
+    _apply_fusions(model, batch, check_whole, find_block_fusions(model.decoder, model.operands, model.fused))
+
+
+def _apply_fusions(model: GritModel, batch: PackedBatch, check_whole: Check, found: Iterable[Fusion]) -> None:
+    """Apply those that pass their probes, and undo them all if the whole model then fails `check_whole`."""
+    if not (fusions := list(found)):
+        return
+    failures, earlier = _try_fusions(model, batch, [each for each in fusions if not each.obstacle]), len(model.fused)
     for fusion in fusions:
         if fusion.part in model.fused:
             continue
@@ -51,8 +59,32 @@ def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) ->
         else:
             model.fuse(fusion)
     if failure := failure_of(check_whole):
-        model.unfuse()
-        logger.warning("The fused kernels are turned off, because with them %s.", failure)
+        parts = ", ".join(list(model.fused)[earlier:])
+        model.unfuse(earlier)
+        logger.warning("The fused kernels for %s are turned off, because with them %s.", parts, failure)
+
+
+def turn_on_loss_kernel(model: GritModel) -> None:
+    """Enable Liger's kernel for the softmax and its gradient, if it matches ours and the logits stay in 16 bits."""
+    if not _uses_liger(model) or model.adjusts_logits or model.head_parameters or model.dtype == torch.float32:
+        return
+    if failure := failure_of(partial(_softmax_mismatch, model)):
+        logger.warning("The %s kernel is turned off, because %s.", LIGER_SOFTMAX, failure)
+    else:
+        model.loss_kernel, model.fused["softmax"] = liger.softmax_loss, LIGER_SOFTMAX
+
+
+def _softmax_mismatch(model: GritModel) -> str | None:
+    with seeded(model.device, "probe"):
+        logits = 4 * torch.randn(_NUM_LOGIT_ROWS, model.config.vocab_size, dtype=model.dtype, device=model.device)
+        targets = torch.randint(model.config.vocab_size, (_NUM_LOGIT_ROWS,), device=model.device)
+    results = [kernel(logits.clone(), targets, True) for kernel in (liger.softmax_loss, softmax_loss)]
+    error = max(relative_error(found.flatten(), expected.flatten()) for found, expected in zip(*results, strict=True))
+    return f"it differs from the plain path by {error:.1e}" if error > TOLERANCES[model.dtype] / 4 else None
+
+
+def _uses_liger(model: GritModel) -> bool:
+    return compute_capability(model.device) is not None and liger.is_installed()
 
 
 def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
@@ -117,7 +149,7 @@ def _kind_of(module: nn.Module) -> tuple[object, ...]:
 def _module_mismatch(
     module: nn.Module, fused: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
 ) -> str | None:
-    """Compare `fused` with the module's stock `forward`. Return the mismatch, or None if they agree."""
+    """Compare `fused` with the module's present `forward`. Return the mismatch, or None if they agree."""
 
     def run(forward: Forward, x: torch.Tensor) -> torch.Tensor:
         output = forward(x, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": x})

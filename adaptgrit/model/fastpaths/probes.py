@@ -17,7 +17,7 @@ from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
 from adaptgrit.model.agreement import MAX_NOISE_FACTOR, TOLERANCES, centred, failure_of, relative_error
 from adaptgrit.model.checkpointing import activation_checkpointing
-from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions
+from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions, turn_on_loss_kernel
 from adaptgrit.model.grit import GritModel
 from adaptgrit.pretrained.architecture import find_blocks, find_mixers
 
@@ -56,6 +56,8 @@ def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidir
     model.uses_chunked_loss = failure is None
     if failure:
         logger.warning("%s computes full logits, which takes more memory, because %s.", name, failure)
+    else:
+        turn_on_loss_kernel(model)
     logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
@@ -90,7 +92,7 @@ def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
     """
     batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
     reference = _Reference(batch, {True: model.hidden_states(batch, causal=True)}, TOLERANCES[model.dtype])
-    with activation_checkpointing(model.lm, "offload"):
+    with activation_checkpointing(model, "offload"):
         failure = failure_of(lambda: reference.mismatch(model))
     if failure:
         raise InputError(

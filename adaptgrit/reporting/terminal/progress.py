@@ -117,7 +117,8 @@ class Display(logging.Handler):
         losses = [f"{name} {loss:.3f}" for name, loss in line.items() if name.startswith("loss_") and loss is not None]
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((num_steps - step) * seconds / len(self._recent)))
-        figures = "  ".join([*losses, f"{speed:,.0f} tok/s", f"{left} left"])
+        mfu = [f"MFU {line['mfu']:.0%}"] if line.get("mfu") else []
+        figures = "  ".join([*losses, f"{speed:,.0f} tok/s", *mfu, f"{left} left"])
         if self._draws_bars:
             if self._training_bar is None:
                 self._training_bar = self._add_bar("Training", num_steps)

@@ -20,6 +20,7 @@ from adaptgrit.model.loading import BaseWeightLoader
 from adaptgrit.model.outputs import ProbeRecord, compute_outputs
 from adaptgrit.model.sink import add_fixed_changes
 from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.flops import ModelFlops
 from adaptgrit.planning.forecast import Planner, Plans
 from adaptgrit.planning.machine import Machine, remeasured, tightest
 from adaptgrit.progress import Track, untracked
@@ -104,7 +105,9 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     state = stored.state if stored else TrainState(0, module.memory.plans, module.scaler.scale, world.size)
     live = Checkpoint(manifest, state, module.adapters.factors, principal, probes, module.adapters.added_rows, changes)
     saver = Saver(folder, config.run, module, live, job.base.tokenizer, report)
-    return Trainer(module, job.schedule, validator, saver, log, config.optimizer, config.run, state.step)
+    flops, peak = ModelFlops.of(run.planner.costs), backend_of(run.device).peak_flops(run.device, run.spec.dtype)
+    peak = peak and peak * world.size
+    return Trainer(module, job.schedule, validator, saver, log, config.optimizer, config.run, flops, peak, state.step)
 
 
 def _build_module(run: CheckedRun, built: AdaptedModel, world: World, reserved_before: int) -> TrainModule:

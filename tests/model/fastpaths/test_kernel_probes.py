@@ -1,16 +1,18 @@
 """Which kernels a run takes, and that a wrong one changes nothing but the speed."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from adaptgrit.kernels import attention, liger
 from adaptgrit.kernels.attention import per_sequence
-from adaptgrit.kernels.gated_mlp import gated_down
-from adaptgrit.kernels.lora_linear import lora_linear
+from adaptgrit.kernels.gated_mlp import PlainGating
+from adaptgrit.kernels.lora_linear import LoraGroup, lora_linear
 from adaptgrit.kernels.rms_norm import rms_norm
 from adaptgrit.kernels.rotary import rotate
-from adaptgrit.model.fastpaths import fusion, kernel_probes
+from adaptgrit.model.fastpaths import block_fusion, fusion, kernel_probes
 from adaptgrit.model.grit import GritModel
 from tests.support import tiny
 from tests.support.reference import (
@@ -36,13 +38,17 @@ def with_wrong_gradient(x):
     return 2 * x - x.detach()
 
 
+def with_doubled_adapter(x, group, *rest):
+    return lora_linear(x, LoraGroup([replace(layer, scale=2 * layer.scale) for layer in group.layers]), *rest)
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("part", "name", "wrong"),
     [
         # Right where B is 0, as it is at the start of LoRA.
-        ("adapters", "lora_linear", lambda x, a, b, *rest: lora_linear(x, a, 2 * b, *rest)),
-        ("gated MLP", "gated_down", lambda gate, up, *rest: gated_down(up, gate, *rest)),
+        ("adapters", "lora_linear", with_doubled_adapter),
+        ("gated MLP", "PlainGating", lambda _: PlainGating(torch.tanh)),
         ("RMSNorm", "rms_norm", lambda x, *rest: rms_norm(with_wrong_gradient(x), *rest)),
         ("RoPE", "rotate", lambda query, key, cos, sin: rotate(query, key, cos, -sin)),
         ("RoPE", "rotate", lambda *_: 1 / 0),
@@ -56,6 +62,20 @@ def test_a_wrong_kernel_gives_way_to_the_plain_path(part, name, wrong, flags, mo
     assert error_against_peft(run) < 1e-5
 
 
+def test_a_wrong_join_leaves_the_other_kernels_on(flags, monkeypatch, caplog):
+    monkeypatch.setattr(block_fusion, "lora_linear", with_doubled_adapter)
+    run = start_run(**flags)
+    assert list(run.model.fused) == ["adapters", "gated MLP", "RMSNorm", "RoPE"]
+    assert "The fused QKV kernel is turned off" in caplog.text
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj", "down_proj"], ["k_proj", "up_proj", "down_proj"]])
+def test_layers_without_an_adapter_beside_joined_ones(targets, flags):
+    run = start_run(**flags, target_modules=targets)
+    assert ("gated MLP" in run.model.fused, "QKV" in run.model.fused) == (True, "v_proj" in targets)
+    assert error_against_peft(run) < 1e-5
+
+
 def test_on_a_gpu_each_part_takes_the_first_kernel_that_agrees(flags, model_of, monkeypatch, caplog):
     def blind_to_windows(query, key, value, sees, scale):
         return per_sequence(query, key, value, attention.Visibility(sees.lengths, sees.boundaries, sees.causal), scale)
@@ -65,17 +85,18 @@ def test_on_a_gpu_each_part_takes_the_first_kernel_that_agrees(flags, model_of, 
     monkeypatch.setattr(kernel_probes, "compute_capability", lambda _: (8, 0))
     monkeypatch.setattr(kernel_probes, "kernels_for", lambda *_: kernels)
     monkeypatch.setattr(liger, "rms_norm", rms_norm)
-    monkeypatch.setattr(liger, "silu_gating", lambda gate, up: gate.relu() * up)
-    # Liger's own rotation stays, and fails for want of a GPU.
+    monkeypatch.setattr(liger, "SiluGating", lambda: PlainGating(torch.tanh))
+    # Liger's own rotation and residual norm stay, and fail for want of a GPU.
     run = start_run(**flags | {"model": model_of("mistral")})
     assert sorted(run.model.fused.values()) == [
         "Liger RMSNorm",
         "efficient",
+        "fused QKV",
         "fused RoPE",
         "fused adapters",
         "fused gated MLP",
     ]
-    assert caplog.text.count("is turned off") == 3
+    assert caplog.text.count("is turned off") == 4
     calls.clear()
     assert error_against_peft(run) < 1e-5
     assert calls
@@ -96,7 +117,7 @@ def test_the_librarys_classes_are_untouched(flags):
     assert stock[0] is not rotate
 
 
-def test_a_step_reads_no_value_until_its_last_pass_is_queued(flags, monkeypatch):
+def test_a_step_reads_no_value_while_it_computes_gradients(flags, monkeypatch):
     """On a GPU, each of these operators makes the host wait."""
     events, forward = [], GritModel.forward
 
@@ -111,8 +132,8 @@ def test_a_step_reads_no_value_until_its_last_pass_is_queued(flags, monkeypatch)
     run = start_run(**flags, micro_batch_tokens=60)
     monkeypatch.setattr(GritModel, "forward", lambda *inputs: events.append("pass") or forward(*inputs))
     with Watch():
-        compute_gradients(run, run.job.schedule.batch(1))
-    assert events == ["pass"] * (len(events) - 2) + ["read"] * 2
+        run.module.compute_gradients(run.job.schedule.batch(1))
+    assert set(events) == {"pass"}
 
 
 def test_tf32_holds_within_a_step_only(flags):
@@ -128,7 +149,7 @@ def test_a_kernel_that_is_wrong_in_some_layers_only_is_found(tells_layers_apart,
     if not tells_layers_apart:
         monkeypatch.setattr(kernel_probes, "_kind_of", type)
     run = start_run(**flags | {"model": model_of("cohere2")})
-    assert list(run.model.fused) == ["adapters", "gated MLP"] * tells_layers_apart
+    assert list(run.model.fused) == ["adapters", "gated MLP", "QKV"] * tells_layers_apart
     assert error_against_peft(run) < 1e-5
 
 

@@ -26,7 +26,7 @@ def interpreting_liger():
 @functools.cache
 def _adapt_interpreter():
     import triton.language as tl
-    from liger_kernel.ops import rms_norm
+    from liger_kernel.ops import fused_add_rms_norm, rms_norm
     from triton.runtime import interpreter
 
     convert, launch = interpreter._implicit_cvt, interpreter.GridExecutor.__call__
@@ -42,14 +42,17 @@ def _adapt_interpreter():
         if any(place_of(tensor) == HOST for tensor in tensors_in((*args, *kwargs.values()))):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         with _disable_current_modes(), thread_state("in_kernel", True):
-            narrow = {n: x.data for n, x in enumerate(args) if torch.is_tensor(x) and x.dtype == torch.bfloat16}
-            wide = {n: torch.empty_strided(x.shape, x.stride()).copy_(x) for n, x in narrow.items()}
-            widened = [wide.get(n, tl.float32 if x is tl.bfloat16 else x) for n, x in enumerate(args)]
-            launch(executor, *widened, **kwargs)
+            named = dict(enumerate(args)) | kwargs
+            narrow = {n: x.data for n, x in named.items() if torch.is_tensor(x) and x.dtype == torch.bfloat16}
+            # An output may be an input too, and then must have the same copy.
+            copies = {x.data_ptr(): torch.empty_strided(x.shape, x.stride()).copy_(x) for x in narrow.values()}
+            wide = {n: copies[x.data_ptr()] for n, x in narrow.items()}
+            widened = {n: wide.get(n, tl.float32 if x is tl.bfloat16 else x) for n, x in named.items()}
+            launch(executor, *(widened.pop(n) for n in range(len(args))), **widened)
             for n, x in narrow.items():
                 x.copy_(wide[n])
 
     interpreter._implicit_cvt = convert_floats_too
     interpreter.GridExecutor.__call__ = launch_without_bf16
     # The interpreter has no libdevice.
-    rms_norm.rsqrt = lambda x: tl.rsqrt(x)
+    rms_norm.rsqrt = fused_add_rms_norm.rsqrt = lambda x: tl.rsqrt(x)

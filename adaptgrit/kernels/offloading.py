@@ -1,0 +1,100 @@
+"""Activation offloading: keeps saved tensors in host memory between the forward and the backward pass.
+
+Copies go through pinned memory, so the host never waits for them. With `overlaps`, they run on a stream of their own
+while the device computes: a tensor leaves during its block's forward pass, and returns during the backward pass of the
+block after it, which holds one more tensor on the device.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+# torch's allocator of pinned memory rounds each size up to a power of two. Pieces of one such size waste little, and
+# can be reused by a micro-batch of any length.
+PIECE_BYTES = 2**24
+
+
+class _Offloaded:
+    """A tensor's pieces on the host, and its copy on the device once that has been asked for."""
+
+    def __init__(self, tensor: torch.Tensor, earlier: "_Offloaded | None") -> None:
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        # Weak, so that a micro-batch's graph does not keep that of the one before it alive.
+        self.earlier = weakref.ref(earlier) if earlier else lambda: None
+        self.pieces: list[torch.Tensor] = []
+        self.returned: torch.Tensor | None = None
+
+
+class Offloader:
+    """One offloader serves all the blocks of a model. Call `finish` after their backward passes."""
+
+    def __init__(self, overlaps: bool, pins: bool) -> None:
+        self._overlaps, self._pins = overlaps, pins
+        self._newest: Any = lambda: None
+        # The device tensor of the copy that may still be running, which must not be freed before that is over.
+        self._in_flight: torch.Tensor | None = None
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Offload the tensors that autograd saves within the block."""
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            yield
+        self.finish()
+
+    def _pack(self, tensor: torch.Tensor) -> _Offloaded:
+        saved, flat = _Offloaded(tensor, self._newest()), tensor.detach().reshape(-1)
+        self._newest = weakref.ref(saved)
+        with self._copying(flat):
+            saved.pieces = [self._to_host(piece) for piece in flat.split(PIECE_BYTES // flat.itemsize)]
+        return saved
+
+    def _unpack(self, saved: _Offloaded) -> torch.Tensor:
+        if saved.returned is None:
+            self._fetch(saved)
+        self.finish()
+        tensor, saved.returned = saved.returned, None
+        if self._overlaps and (earlier := saved.earlier()) and earlier.returned is None:
+            self._fetch(earlier)
+        assert tensor is not None
+        return tensor
+
+    def finish(self) -> None:
+        """Make the device's later work wait for the copy that is running. The host does not wait."""
+        if self._in_flight is not None and self._in_flight.is_cuda:
+            torch.cuda.current_stream(self._in_flight.device).wait_stream(_copy_stream(self._in_flight.device))
+        self._in_flight = None
+
+    def _to_host(self, piece: torch.Tensor) -> torch.Tensor:
+        if piece.is_meta:
+            # A forecast counts this copy, and allocates nothing.
+            return piece.to("cpu", non_blocking=True)
+        return torch.empty(piece.shape, dtype=piece.dtype, pin_memory=self._pins).copy_(piece, non_blocking=self._pins)
+
+    def _fetch(self, saved: _Offloaded) -> None:
+        saved.returned = torch.empty(saved.shape, dtype=saved.dtype, device=saved.device)
+        targets = saved.returned.view(-1).split(PIECE_BYTES // saved.dtype.itemsize)
+        with self._copying(saved.returned):
+            for target, piece in zip(targets, saved.pieces, strict=True):
+                target.copy_(piece, non_blocking=self._pins)
+
+    @contextmanager
+    def _copying(self, tensor: torch.Tensor) -> Iterator[None]:
+        """Run the block's copies to or from `tensor` after all the work that is queued, and beside what follows."""
+        self.finish()
+        self._in_flight = tensor if self._overlaps else None
+        if not (self._overlaps and tensor.is_cuda):
+            yield
+            return
+        stream = _copy_stream(tensor.device)
+        stream.wait_stream(torch.cuda.current_stream(tensor.device))
+        with torch.cuda.stream(stream):
+            yield
+
+
+@cache
+def _copy_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)

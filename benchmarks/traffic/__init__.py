@@ -1,0 +1,1 @@
+"""Launches, memory traffic, FLOPs and host syncs of a training step, counted without a GPU."""

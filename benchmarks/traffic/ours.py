@@ -1,0 +1,92 @@
+"""adaptgrit's side: its own `TrainModule`, around a model on the meta device."""
+
+import tempfile
+from types import SimpleNamespace
+from typing import Any, cast
+from unittest import mock
+
+import numpy as np
+
+from adaptgrit.adapters.layers import Adapters
+from adaptgrit.backends.devices import BACKENDS
+from adaptgrit.config.files import resolve_train_config
+from adaptgrit.dataset.batching.conversations import ConversationBatch
+from adaptgrit.dataset.batching.schedule import StepBatch
+from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.distributed.world import World
+from adaptgrit.kernels import liger, tiling
+from adaptgrit.model.build import build_model
+from adaptgrit.model.fastpaths.block_fusion import find_block_fusions
+from adaptgrit.model.fastpaths.fusion import find_fusions
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.spec import ModelSpec
+from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.objectives.registry import enabled_objectives
+from adaptgrit.planning.shapes import ShapesOnly
+from adaptgrit.pretrained.base import open_base
+from adaptgrit.training import optimizer
+from adaptgrit.training.balancing import GradientBalancer
+from adaptgrit.training.loss_scale import LossScaler
+from adaptgrit.training.module import TrainModule
+from benchmarks.traffic.counter import Counts, counting
+from benchmarks.traffic.work import RANK, Work
+
+
+class _WholeModel(ShapesOnly):
+    """Every block has its adapters, and every fast path counts as having passed its probe."""
+
+    def __init__(self, spec: ModelSpec, with_liger: bool) -> None:
+        super().__init__(spec, BACKENDS["cuda"], None)
+        self.spec, self._with_liger = spec, with_liger
+
+    def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
+        super().enable_fast_paths(model, adapters)
+        if self._with_liger:
+            model.unfuse()
+            fusions = find_fusions(model.decoder, model.operands, with_liger=True)
+            self._fuse(model, (fusion for fusion in fusions if fusion.part not in model.fused))
+            self._fuse(model, find_block_fusions(model.decoder, model.operands, model.fused))
+            model.loss_kernel = liger.softmax_loss
+
+
+def count_adaptgrit(work: Work, with_liger: bool = True, **strategy: Any) -> Counts:
+    """Count a step up to AdamW's update. `strategy` holds fields of a `MicrobatchPlan`."""
+    module = build_module(work, MicrobatchPlan(work.num_tokens, **strategy), with_liger)
+    with counting() as counts:
+        take_step(module, work)
+    return counts
+
+
+def take_step(module: TrainModule, work: Work) -> None:
+    sequences = [Tokens(np.zeros(work.length, np.int32), np.ones(work.length, bool))] * work.num_sequences
+    with (
+        mock.patch.object(tiling, "_is_forecast", return_value=False),
+        mock.patch.dict(BACKENDS, meta=BACKENDS["cuda"]),
+    ):
+        module.train_step(StepBatch(1, {"language": ConversationBatch(sequences, work.num_sequences)}), 0.0)
+
+
+def build_module(work: Work, plan: MicrobatchPlan, with_liger: bool, dtype: str = "bf16") -> TrainModule:
+    with tempfile.TemporaryDirectory() as folder:
+        work.config().save_pretrained(folder)
+        flags = {"model": folder, "output_dir": ".", "bits": 4, "dtype": dtype, "mode": "generative", "attn": "cccc"}
+        config = resolve_train_config(None, flags | {"lora_r": RANK, "lora_alpha": 2 * RANK, "pooling_method": "mean"})
+        spec = ModelSpec.of_run(config, open_base(folder))
+        built = build_model(spec, _WholeModel(spec, with_liger))
+    with mock.patch.object(optimizer, "_build_adamw"):
+        adamw = optimizer.FlatAdamW(built.adapters.parameters, config.optimizer, "adamw_torch")
+    memory = SimpleNamespace(
+        plans={"language": plan}, running=lambda _: plan.applied_to(built.model), retrying=lambda work, _: work()
+    )
+    return TrainModule(
+        model=built.model,
+        adapters=built.adapters,
+        objectives=enabled_objectives(config),
+        optimizer=adamw,
+        balancer=GradientBalancer(adamw.gradients, []),
+        scaler=LossScaler(spec.dtype),
+        memory=cast(Any, memory),
+        world=World(),
+        noise_seed=None,
+        allows_tf32=False,
+    )

@@ -1,0 +1,56 @@
+"""Offloaded activations come back whole, and each copy is ordered against the computation."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from adaptgrit.kernels import offloading
+
+
+def run_blocks(offloader, x, note=lambda _: None):
+    def block(number, states):
+        note(f"block {number}")
+        return states.sin().sin()
+
+    for number in range(3):
+        with offloader.saving():
+            x = checkpoint(block, number, x, use_reentrant=False)
+    x.sum().backward()
+    offloader.finish()
+
+
+@pytest.mark.parametrize(("overlaps", "pins"), [(True, True), (False, True), (True, False)])
+def test_the_gradient_is_that_of_plain_autograd(overlaps, pins, monkeypatch):
+    monkeypatch.setattr(offloading, "PIECE_BYTES", 2**16)
+    x = torch.randn(999, 257, device="cuda", requires_grad=True)
+    run_blocks(offloading.Offloader(overlaps, pins), x)
+    (expected,) = torch.autograd.grad(x.sin().sin().sin().sin().sin().sin().sum(), x)
+    torch.testing.assert_close(x.grad, expected)
+
+
+@pytest.mark.simulated_gpu
+def test_each_copy_runs_beside_one_block_and_ends_before_its_tensor_is_used_or_freed(monkeypatch):
+    events = []
+
+    class Stream:
+        def __init__(self, name):
+            self.name = name
+
+        def wait_stream(self, other):
+            events.append(f"{self.name} waits")
+
+    @contextmanager
+    def on_stream(stream):
+        yield
+        events.append("copy")
+
+    monkeypatch.setattr(offloading, "_copy_stream", lambda _: Stream("copier"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream("compute"))
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    run_blocks(offloading.Offloader(True, True), torch.randn(4, 4, device="cuda", requires_grad=True), events.append)
+    beside = ["copier waits", "copy", "block {}", "compute waits"]
+    forward = [event.format(number) for number in range(3) for event in beside]
+    backward = [event.format(number) for number in (2, 1) for event in beside]
+    assert events == [*forward, "copier waits", "copy", "compute waits", *backward, "block 0"]
