@@ -13,7 +13,7 @@ test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
 	$(MAKE) -j 2 --output-sync $(SIMULATED) GPU_TESTS="-m smoke"
 
-test-all: lint $(OLDEST)
+test-all: lint $(OLDEST) $(INSTALLED)-all
 	$(BIN)/pytest -n 2 -q
 	$(MAKE) -j 2 --output-sync $(SIMULATED)
 	PYTHONPATH=$(abspath $(OLDEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -n 2 -q -m "not slow" $(PARITY)
@@ -62,6 +62,10 @@ install-check-%: $(INSTALLED)
 # the pytest plugin that the pinned client declares, so test-all loads no plugin by itself.
 $(OLDEST): | $(INSTALLED)
 	$(BIN)/pip install --quiet --target $@ transformers==5.17.0 huggingface_hub==1.33.0
+
+$(INSTALLED)-all: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev-all]"
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

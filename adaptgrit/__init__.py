@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Every submodule is internal.
 import logging
 from typing import TYPE_CHECKING, Any
 
-from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, synthesize, train
+from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, serve, synthesize, train
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.results import MergeResult, TrainResult
 
@@ -30,6 +30,7 @@ __all__ = [
     "merge",
     "mine",
     "plan",
+    "serve",
     "synthesize",
     "train",
 ]

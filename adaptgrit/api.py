@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, LoadConfig, MineConfig
+from adaptgrit.config.serving import ServeConfig
 from adaptgrit.config.settings import MergeConfig, TrainConfig
 from adaptgrit.config.synthesis import SynthesizeConfig
 from adaptgrit.distributed.placement import find_placement, is_main_process
 from adaptgrit.errors import InputError
+from adaptgrit.extras import require_extra
 from adaptgrit.progress import Track
 from adaptgrit.results import MergeResult, TrainResult
 from adaptgrit.signals import unwinding_on_signals
@@ -144,21 +146,38 @@ def embed(model: Location, input: Location, output: Location, **flags: Any) -> P
         return embed_file(settings, track)
 
 
-def generate(model: Location, prompt: str, *, stream: bool = False, **flags: Any) -> Any:
+def generate(model: Location, prompt: str | None = None, *, stream: bool = False, **flags: Any) -> Any:
     """Return the reply to one prompt or, with `stream`, an iterator over its pieces.
 
-    The model is loaded on every call, so use `load` for several prompts.
+    With `input`, a file of prompts, return a row with the `reply` to each or, with `output`, write them and return the
+    path. The model is loaded on every call, so use `load` for prompts that come one by one.
     """
     settings = from_keywords(GenerateConfig, model=model, prompt=prompt, **flags)
+    if stream and settings.input:
+        raise InputError("stream is for one prompt, and input is a file of them.\nKeep one of the two.")
 
+    from adaptgrit.inference.batch_generation import generate_file
     from adaptgrit.inference.engine import Engine
     from adaptgrit.inference.model import prompt_tokens, reply_to
     from adaptgrit.inference.opening import open_model
 
     with _command_context() as track:
+        if not settings.prompt:
+            return generate_file(settings, track)
         opened = open_model(settings.model, settings.load, embeds=False)
         ids = prompt_tokens(opened, settings.prompt, settings.sampling)
         return reply_to(Engine(opened, track), ids, settings.sampling, stream)
+
+
+def serve(model: Location, **flags: Any) -> None:
+    """Serve OpenAI's chat and embedding routes until Ctrl-C or SIGTERM, which lets the running requests finish."""
+    settings = from_keywords(ServeConfig, model=model, **flags)
+    require_extra("serve", "serving", "fastapi", "uvicorn")
+
+    from adaptgrit.serving.server import serve_until_stopped
+
+    with _command_context() as track:
+        serve_until_stopped(settings, track)
 
 
 def ask(model: Location, corpus: Location, prompt: str, **flags: Any) -> dict[str, Any]:

@@ -16,6 +16,21 @@ class _WrittenFolder:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GgufResult:
+    """A GGUF file, and how llama-server's results with it compare with the merged model's.
+
+    `cosines` has the lowest cosine for each kind of text. `chat` has the share of greedy tokens that are the "same
+    token", and the mean "KL divergence". Each is empty if llama-server does not serve that skill.
+    """
+
+    path: Path
+    num_bytes: int
+    cosines: dict[str, float]
+    chat: dict[str, float]
+    has_modelfile: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class MergeResult(_WrittenFolder):
     """The folder that `merge` wrote, and the outcome of verifying it on the probe texts.
 
@@ -35,6 +50,7 @@ class MergeResult(_WrittenFolder):
     verified: bool
     serving: str
     verdict: Verdict = "verified"
+    gguf: GgufResult | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+import adaptgrit
 from adaptgrit.cli.commands import COMMANDS
 from adaptgrit.cli.foreign import translate
 from adaptgrit.cli.parser import parse
 from adaptgrit.config.flags import convert_values
+from tests.support import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -42,7 +44,7 @@ def test_the_python_examples_run(trained, tmp_path, monkeypatch, capsys):
     (tmp_path / "merged").symlink_to(trained / "merged")
     blocks = [block for name in ("using", "serving") for block in blocks_of(ROOT / "docs" / f"{name}.md", "python")]
     for block in blocks:
-        if "mteb" not in block:
+        if "mteb" not in block and "base_url" not in block:
             exec(block, {})
     assert "generated_text" in capsys.readouterr().out
 
@@ -65,3 +67,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.slow
+def test_the_mteb_example_gives_the_score_of_eval(trained, tmp_path):
+    pytest.importorskip("mteb")
+    rows = tiny.pair_rows(30, seed=5)
+    tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"_id": f"d{n}", "text": row["pos"][0]} for n, row in enumerate(rows)])
+    tiny.write_jsonl(tmp_path / "queries.jsonl", [{"_id": f"q{n}", "text": row["query"]} for n, row in enumerate(rows)])
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "qrels" / "test.tsv").write_text(
+        "query-id\tcorpus-id\tscore\n" + "".join(f"q{n}\td{n}\t1\n" for n in range(30))
+    )
+    score = runpy.run_path(str(ROOT / "examples" / "mteb_on_your_data.py"))["ndcg_at_10"](
+        str(trained / "merged"), str(tmp_path)
+    )
+    assert 0 < score == pytest.approx(adaptgrit.eval(trained / "merged", tmp_path)["ndcg@10"], abs=1e-4)

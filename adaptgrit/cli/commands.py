@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, MineConfig
+from adaptgrit.config.serving import ServeConfig
 from adaptgrit.config.settings import MergeConfig, TrainConfig
 from adaptgrit.config.synthesis import SynthesizeConfig
 
@@ -38,7 +39,7 @@ COMMANDS = {
         "merge adapters into dense weights, and verify them",
         "RUN --output_dir DIR [flags]",
         MergeConfig,
-        ("run --output_dir merged",),
+        ("run --output_dir merged", "run --output_dir merged --gguf Q8_0 --llama_cpp ~/llama.cpp"),
     ),
     "plan": Command(
         "forecast memory, from config.json alone",
@@ -62,7 +63,10 @@ COMMANDS = {
         ("merged --input passages.txt --output passages.npy",),
     ),
     "generate": Command(
-        "answer a prompt", "MODEL --prompt TEXT [flags]", GenerateConfig, ('merged --prompt "Why does bread rise?"',)
+        "answer a prompt, or a file of them",
+        "MODEL (--prompt TEXT | --input PATH [--output FILE]) [flags]",
+        GenerateConfig,
+        ('merged --prompt "Why does bread rise?"', "merged --input prompts.txt --output replies.jsonl"),
     ),
     "ask": Command(
         "retrieve passages, and answer from them",
@@ -70,6 +74,12 @@ COMMANDS = {
         AskConfig,
         ('merged --corpus passages.txt --prompt "Why does bread rise?"',),
         has_json=True,
+    ),
+    "serve": Command(
+        "serve chat, embeddings and answers with sources, in OpenAI's API",
+        "MODEL [--host ADDRESS] [--port N] [--api_key KEY] [--corpus PATH] [flags]",
+        ServeConfig,
+        ("merged", "run --corpus manuals --port 8080"),
     ),
     "mine": Command(
         "add hard negatives to pairs",

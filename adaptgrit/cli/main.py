@@ -29,6 +29,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
     "eval": format_scores,
     "ask": format_answer,
     "embed": str,
+    "generate": lambda result: "\n".join(map(json.dumps, result)) if isinstance(result, list) else str(result),
     "mine": str,
     "synthesize": format_synthesis,
     "env": format_environment,
@@ -76,19 +77,19 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
             for note in notes:
                 _print_to_stderr(printable(note))
     as_json = arguments.pop("as_json", False)
-    if command == "generate":
+    if command == "generate" and not arguments.get("input"):
         arguments["stream"] = True
     result = getattr(api, command)(**arguments)
     if as_json:
         print(json.dumps(result, indent=2))
-    elif command == "generate":
+    elif "stream" in arguments:
         for piece in itertools.chain(result, ["\n"]):
             print(printable_reply(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     elif command == "data":
         from adaptgrit.reporting.terminal.data_report import format_data_report
 
         print(format_data_report(result), end="")
-    elif command != "train" or is_main_process():
+    elif result is not None and (command != "train" or is_main_process()):
         print(printable(_FORMATS[command](result), keep_lines=True))
 
 

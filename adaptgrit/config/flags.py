@@ -62,6 +62,8 @@ class Flag:
     metavar: str | None = None
     # Whether the flag also accepts in-memory rows, which become `PythonRows`.
     takes_rows: bool = False
+    # Whether the word "none" is a value like any other, as it is in a prompt or a key.
+    keeps_none: bool = False
 
     @property
     def required(self) -> bool:
@@ -84,7 +86,8 @@ class Flag:
 
     def convert(self, value: Any) -> Any:
         """Return `value` converted to the flag's type. Raise `InputError` if it is invalid or out of range."""
-        if self.default is None and isinstance(value, str) and value.strip().lower() in ("none", "null", self.unset):
+        may_unset = self.default is None and not self.keeps_none
+        if may_unset and isinstance(value, str) and value.strip().lower() in ("none", "null", self.unset):
             return None
         if self.takes_rows:
             return self._to_sources(value)

@@ -15,8 +15,8 @@ ReadAs = Literal["auto", "documents", "rows"]
 # With an instruction before it, such a passage is within the 512 tokens that models embed by default.
 PASSAGE_TOKENS = 448
 
-_MODEL = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
-_RETRIEVER = f"{_MODEL}, a sentence-transformers encoder, or bm25"
+MODEL_HELP = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
+_RETRIEVER = f"{MODEL_HELP}, a sentence-transformers encoder, or bm25"
 _TRUNCATE_DIM = "truncate each embedding to this many dimensions, and normalise again"
 # Below this temperature the likeliest token has all the probability, as at 0, and dividing by it may overflow fp32.
 _MIN_TEMPERATURE = 1e-30
@@ -24,7 +24,7 @@ _MIN_TEMPERATURE = 1e-30
 _LARGEST_LOGIT_FACTOR = 1e36
 
 
-_CORPUS = "documents, a file that `embed` takes, or a BEIR folder"
+CORPUS_HELP = "documents, a file that `embed` takes, or a BEIR folder"
 _RETRIEVAL = "by vectors (dense), keywords (bm25) or both; auto is hybrid for documents, and dense for lines and rows"
 
 
@@ -91,6 +91,27 @@ class SamplingConfig:
 
 
 @dataclass(frozen=True)
+class BatchingConfig:
+    """Many replies at once"""
+
+    max_running: int = flag(32, help="replies that are decoded together; the others wait", within=POSITIVE)
+    kv_cache_tokens: int | None = flag(
+        None,
+        help="tokens that the KV cache holds, of all replies together; auto takes two fifths of the free memory",
+        within=Range("from 2 to 16777216", lambda value: 2 <= value <= 2**24),
+        unset="auto",
+    )
+
+
+@dataclass(frozen=True)
+class SourcesConfig:
+    """Finding sources"""
+
+    retrieval: Retrieval = flag("auto", help=_RETRIEVAL)
+    num_sources: int = flag(3, help="passages to answer from", within=POSITIVE)
+
+
+@dataclass(frozen=True)
 class TextReadingConfig:
     """Reading texts"""
 
@@ -107,7 +128,7 @@ class TextReadingConfig:
 class CorpusConfig:
     """A corpus"""
 
-    corpus: str | None = flag(None, help=f"the passages to search: {_CORPUS}", metavar="PATH")
+    corpus: str | None = flag(None, help=f"the passages to search: {CORPUS_HELP}", metavar="PATH")
     read_as: ReadAs = _read_as_flag()
     passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
 
@@ -117,7 +138,7 @@ class CorpusConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedConfig:
-    model: str = flag(help=_MODEL, positional=True)
+    model: str = flag(help=MODEL_HELP, positional=True)
     input: str = flag(
         help="documents, a text file with a text per line, or a data file with one per row", metavar="PATH"
     )
@@ -132,26 +153,42 @@ class EmbedConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateConfig:
-    model: str = flag(help=_MODEL, positional=True)
-    prompt: str = flag(help="the user's message")
+    model: str = flag(help=MODEL_HELP, positional=True)
+    prompt: str | None = flag(None, help="the user's message", keeps_none=True)
+    input: str | None = flag(
+        None, help="instead, a text file with a prompt per line, or a data file of them", metavar="PATH"
+    )
+    output: str | None = flag(
+        None, help="the JSONL file for the replies to --input", unset="standard output", metavar="FILE"
+    )
+    overwrite: bool = flag(False, help="replace the output file")
+    text_field: str | None = flag(None, help="the column of --input that holds each prompt", metavar="COLUMN")
+    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
     sampling: SamplingConfig
+    batching: BatchingConfig
     load: LoadConfig
+
+    def __post_init__(self) -> None:
+        check_encoding(self.data_encoding)
+        if not (self.prompt or self.input):
+            raise InputError("--prompt is missing.\nGive the user's message, or a file of prompts as --input.")
+        if self.prompt and (self.input or self.output or self.text_field):
+            raise InputError("--prompt is one message, and --input and --output are for a file.\nKeep one of the two.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AskConfig:
-    model: str = flag(help=_MODEL, positional=True)
-    corpus: str = flag(help=_CORPUS, metavar="PATH")
+    model: str = flag(help=MODEL_HELP, positional=True)
+    corpus: str = flag(help=CORPUS_HELP, metavar="PATH")
     prompt: str = flag(help="the question")
-    retrieval: Retrieval = flag("auto", help=_RETRIEVAL)
     vectors: str | None = flag(None, help="what `embed` wrote for this corpus and model", metavar="FILE")
-    num_sources: int = flag(3, help="passages to answer from", within=POSITIVE)
+    sources: SourcesConfig
     texts: TextReadingConfig
     sampling: SamplingConfig
     load: LoadConfig
 
     def __post_init__(self) -> None:
-        if self.vectors and self.retrieval == "bm25":
+        if self.vectors and self.sources.retrieval == "bm25":
             raise InputError("--retrieval bm25 does not search --vectors.\nKeep one of the two.")
 
 

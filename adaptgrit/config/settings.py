@@ -312,7 +312,14 @@ class TrainConfig:
         return bool(self.adapter.lora_dropout or self.objective.neftune_noise_alpha)
 
 
-@dataclass(frozen=True)
+# llama-quantize's types that need no importance matrix.
+_GGUF_TYPES = (
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
+    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
 class MergeConfig:
     run: str = flag(help="a run folder, or one of its checkpoints", positional=True)
     output_dir: str = flag(help="the folder to write the merged model to")
@@ -321,6 +328,15 @@ class MergeConfig:
     )
     dtype: Precision = flag("auto", help="dtype of the written weights; auto keeps the base's stored dtype")
     chat_only: bool = flag(False, help="leave out the sentence-transformers files")
+    embed_only: bool = flag(
+        False, help="mark the attention as bidirectional for TEI; some tools then cannot chat with it"
+    )
+    gguf: str | None = flag(
+        None, help="also write and verify a GGUF of this type, such as Q8_0 or Q4_K_M", metavar="TYPE"
+    )
+    llama_cpp: str | None = flag(
+        None, help="a checkout of llama.cpp, for its converter and any built programs", metavar="DIR"
+    )
     overwrite: bool = flag(False, help="replace an earlier merge in OUTPUT_DIR, or on the Hub")
     push_to_hub: str | None = flag(None, help="also upload the folder to this repository", metavar="OWNER/NAME")
     public: bool = flag(False, help="let that repository be public; it is private otherwise")
@@ -328,3 +344,11 @@ class MergeConfig:
         None, help="where the base model is now, if it has moved", aliases=("model", "model_name_or_path")
     )
     trust_remote_code: bool = flag(False, help="run Python code that comes with the base model")
+
+    def __post_init__(self) -> None:
+        if self.chat_only and self.embed_only:
+            raise InputError("--chat_only and --embed_only rule each other out.\nKeep one of the two.")
+        if self.llama_cpp and not self.gguf:
+            raise InputError("--llama_cpp is for writing a GGUF.\nGive --gguf Q8_0 too, or leave it out.")
+        if self.gguf is not None and self.gguf.upper() not in _GGUF_TYPES:
+            raise InputError(f"--gguf cannot be {self.gguf!r}.\nGive it one of {', '.join(_GGUF_TYPES)}.")

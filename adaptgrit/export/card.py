@@ -1,57 +1,17 @@
 """Writes a merged model's card, including the commands that serve it."""
 
 import re
-import shlex
 from pathlib import Path
 
 import yaml
 
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.export.verification import Verification
+from adaptgrit.results import GgufResult
 from adaptgrit.runs.checkpoint import Checkpoint
-from adaptgrit.runs.manifest import Manifest
 
 _SKILLS = {"unified": "retrieve and to answer", "embedding": "retrieve", "generative": "answer"}
 _VLLM_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
-
-
-def serving_commands(path: str, manifest: Manifest, embeds: bool, has_template: bool) -> str:
-    """Return Markdown that shows how to serve the model at `path`. Its indented code also reads well in a terminal."""
-    objective, quoted = manifest.settings.objective, shlex.quote(path)
-    blocks: dict[str, list[str]] = {}
-    if objective.generates or (manifest.has_head and not embeds):
-        prompt = '[{"role": "user", "content": "Hello"}]' if has_template else '"Hello"'
-        blocks["Answer with transformers:"] = [
-            "from transformers import pipeline",
-            f'print(pipeline("text-generation", {path!r})({prompt}))',
-        ]
-        # With modules.json in the folder, vLLM would otherwise serve embeddings.
-        runner = " --runner generate" if embeds else ""
-        blocks["Answer with vLLM:"] = [f"vllm serve {quoted}{runner}"]
-    if embeds:
-        blocks["Embed with sentence-transformers:"] = [
-            "from sentence_transformers import SentenceTransformer",
-            f"model = SentenceTransformer({path!r})",
-            'print(model.similarity(model.encode_query("A question"), model.encode_document("A passage")))',
-        ]
-        notes = []
-        if any(manifest.prompts.values()):
-            notes.append("put its prompt from config_sentence_transformers.json before each text")
-            if not objective.pool_instruction and objective.pooling_method != "lasttoken":
-                notes.append("vLLM pools the prompt too, unlike a run without --pool_instruction")
-        if objective.pooling_method == "lasttoken":
-            notes.append("end each text with the EOS token")
-        if objective.pooling_method != "weightedmean":
-            override = "" if objective.embeds_causally else """ --hf-overrides '{"is_causal": false}'"""
-            title = f"Embed with vLLM ({'; '.join(notes)}):" if notes else "Embed with vLLM:"
-            blocks[title] = [f"vllm serve {quoted} --runner pooling{override}"]
-            if token := manifest.sink_token:
-                blocks[title].append(f"# Begin each text with {token!r}, unless the tokenizer adds it.")
-    return "\n\n".join(title + "\n\n" + _indent_as_code(lines) for title, lines in blocks.items())
-
-
-def _indent_as_code(lines: list[str]) -> str:
-    return "\n".join(f"    {piece}" for line in lines for piece in line.splitlines())
 
 
 def _escape_markup(name: str) -> str:
@@ -63,13 +23,22 @@ def _describe_adapter_rank(checkpoint: Checkpoint) -> str:
     """Give the rank of RUN/adapter, which PiSSA doubles and the sink raises by one, and vLLM's limit for it."""
     rank = max(spec.rank for spec in checkpoint.adapters.values()) * (2 if checkpoint.principal else 1)
     rank += bool(checkpoint.sink_changes)
+    if any(spec.use_dora for spec in checkpoint.adapters.values()):
+        return f"rank {rank}; vLLM takes no DoRA adapter, so serve this folder"
     limit = next((limit for limit in _VLLM_RANK_LIMITS if limit >= rank), None)
     return f"rank {rank}; " + (
         f"vLLM needs <code>--max-lora-rank {limit}</code>" if limit else "that is more than vLLM takes"
     )
 
 
-def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: str, verification: Verification) -> None:
+def write_card(
+    folder: Path,
+    checkpoint: Checkpoint,
+    base: MergeBase,
+    serving: str,
+    verification: Verification,
+    gguf: GgufResult | None,
+) -> None:
     """Write the model card, README.md, with the training settings, the verification result and `serving`."""
     settings = checkpoint.manifest.settings
     objective, on_hub = settings.objective, settings.base.revision is not None
@@ -95,6 +64,11 @@ def write_card(folder: Path, checkpoint: Checkpoint, base: MergeBase, serving: s
         f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in verification.deviation.items()
     }
     facts["Check against the trained model"] = verification.verdict
+    if gguf:
+        facts |= {
+            f"{gguf.path.name} in llama.cpp: cosine, {kind}": f"{value:.4f}" for kind, value in gguf.cosines.items()
+        }
+        facts |= {f"{gguf.path.name} in llama.cpp: chat, {name}": f"{value:.3f}" for name, value in gguf.chat.items()}
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     (folder / "README.md").write_text(
         f"---\n{yaml.safe_dump(header)}---\n\n"

@@ -1,6 +1,7 @@
 """`adaptgrit merge`. The folder is written under a temporary name, and gets its own only once it is verified."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,13 +10,16 @@ from adaptgrit.atomic import check_space
 from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES, pick_device
 from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
-from adaptgrit.errors import InputError
-from adaptgrit.export.card import serving_commands, write_card
+from adaptgrit.errors import InputError, RunError
+from adaptgrit.export.card import write_card
 from adaptgrit.export.embedding_files import write_embedding_files
+from adaptgrit.export.gguf.tools import LlamaCpp, find_llama_cpp
+from adaptgrit.export.gguf.writing import GgufWriter, vector_obstacle
 from adaptgrit.export.pushing import check_repository, push_folder
 from adaptgrit.export.shards import write_shards
-from adaptgrit.export.side_files import write_json, write_model_files
+from adaptgrit.export.side_files import mark_for_embedding_servers, write_json, write_model_files
 from adaptgrit.export.target import check_place, check_replaceable, standard_files
+from adaptgrit.export.usage import Usage
 from adaptgrit.export.verification import Verification, verify_folder
 from adaptgrit.export.weights import WeightMerger
 from adaptgrit.model.spec import ModelSpec
@@ -26,7 +30,7 @@ from adaptgrit.progress import Track, untracked
 from adaptgrit.results import MergeResult
 from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from adaptgrit.runs.folder import check_same_base
-from adaptgrit.runs.manifest import FORMAT_VERSION
+from adaptgrit.runs.manifest import FORMAT_VERSION, Manifest
 from adaptgrit.runs.rebuilding import open_trained_base
 
 logger = logging.getLogger(__name__)
@@ -43,6 +47,9 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
             f"{base.files.name} is stored in 4 bits, so there is no 16-bit original to merge into.\n"
             "Use --base trained, or load the run's adapter folder on the 16-bit model with PEFT."
         )
+    if config.embed_only and not checkpoint.manifest.settings.objective.embeds:
+        raise InputError(f"{config.run} was not trained to embed.\nLeave --embed_only out.")
+    tools = _find_gguf_tools(config, checkpoint.manifest, base) if config.gguf else None
     output_dir = Path(config.output_dir).expanduser()
     check_place(output_dir, {"the base model": base.files.folder, "the run": source})
     with claiming(output_dir.resolve(), "--output_dir"):
@@ -50,14 +57,14 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         if config.push_to_hub:
             check_repository(config.push_to_hub, config.public, config.overwrite)
         logger.info("Merging %s into %s.", source, base.files.name)
-        result = _write_merge(config, checkpoint, base, output_dir, track)
+        result = _write_merge(config, checkpoint, base, output_dir, tools, track)
         if config.push_to_hub:
             push_folder(output_dir, config.push_to_hub, config.public)
     return result
 
 
 def _write_merge(
-    config: MergeConfig, checkpoint: Checkpoint, base: BaseModel, output_dir: Path, track: Track
+    config: MergeConfig, checkpoint: Checkpoint, base: BaseModel, output_dir: Path, tools: LlamaCpp | None, track: Track
 ) -> MergeResult:
     manifest, target = checkpoint.manifest, output_dir.resolve()
     spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token), base.skeleton
@@ -68,6 +75,10 @@ def _write_merge(
     # transformers offloads a second copy of the weights that it fuses as it loads, such as experts.
     fused = sum(sizes.get(conversion.name, 0) for conversion in weights.key_mapping.conversions)
     check_space(output_dir, (sum(sizes.values()) + fused) * itemsize, "verifying the merge", "choose another disk")
+    if tools:
+        check_space(
+            output_dir, (3 * sum(sizes.values()) + fused) * itemsize, "the merge and its GGUF", "choose another disk"
+        )
     merger = WeightMerger(spec, weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
 
     with writing_recorded_folder(target, standard_files(base), "--output_dir") as folder:
@@ -76,22 +87,50 @@ def _write_merge(
         write_model_files(folder, base, manifest, merger.written_dtype, merger.unties)
         wants_embedding = manifest.settings.objective.embeds and not config.chat_only
         embeds = wants_embedding and write_embedding_files(folder, base, manifest)
+        usage = Usage.of(manifest, base, embeds, config.embed_only)
+        if embeds:
+            mark_for_embedding_servers(folder, base, usage.has_tei_flag)
 
         logger.info("Reloading the folder to compare it with the trained model.")
         found = verify_folder(folder, target, checkpoint, merger, embeds, base.trust_remote_code)
-        has_template = bool(manifest.chat_template or base.tokenizer.chat_template)
-        serving = serving_commands(config.push_to_hub or target.name, manifest, embeds, has_template)
-        write_card(folder, checkpoint, config.base, serving, found)
+        gguf_failure = None
+        if tools and config.gguf:
+            skills = usage.chats, wants_embedding and not vector_obstacle(manifest)
+            writer = GgufWriter(tools, folder, target, manifest, *skills, base.trust_remote_code)
+            try:
+                usage = replace(usage, gguf=writer.write(config.gguf.upper(), merger.written_dtype))
+            except RunError as error:
+                gguf_failure = error
+        write_card(
+            folder, checkpoint, config.base, usage.markdown(config.push_to_hub or target.name), found, usage.gguf
+        )
         write_json(folder / RECORD_FILE, _record(checkpoint, config, found))
     _warn_of_rounding(merger)
+    if gguf_failure:
+        raise RunError(
+            f"there is no GGUF, because {gguf_failure}.\n"
+            f"The merge itself is whole, in {output_dir}. Update llama.cpp and its converter, and pass --overwrite."
+        )
     return MergeResult(
         output_dir=output_dir,
         deviation=found.deviation,
         training_change=found.change,
         verified=found.verdict == "verified",
         verdict=found.verdict,
-        serving=serving_commands(str(output_dir), manifest, embeds, has_template),
+        serving=usage.markdown(str(output_dir)),
+        gguf=usage.gguf and replace(usage.gguf, path=output_dir / usage.gguf.path),
     )
+
+
+def _find_gguf_tools(config: MergeConfig, manifest: Manifest, base: BaseModel) -> LlamaCpp:
+    """Raise `InputError` if a tool is missing, or if llama.cpp could serve nothing of this model."""
+    objective = manifest.settings.objective
+    serves_chat = not config.embed_only and (objective.generates or config.chat_only)
+    if not serves_chat and (obstacle := vector_obstacle(manifest)):
+        raise InputError(f"llama.cpp cannot reproduce this model's vectors: {obstacle}.\nLeave --gguf out.")
+    tools = find_llama_cpp(config.llama_cpp)
+    tools.check_converts(type(base.skeleton).__name__)
+    return tools
 
 
 def _record(checkpoint: Checkpoint, config: MergeConfig, found: Verification) -> dict[str, object]:

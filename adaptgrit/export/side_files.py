@@ -20,6 +20,10 @@ from adaptgrit.runs.manifest import Manifest
 
 # Keys that would make a loader import code. They are kept only under --trust_remote_code.
 _CODE_KEYS = ("auto_map", *(f"{_}{part}_implementation" for part in ("attn", "experts") for _ in ("", "_")))
+# TEI runs a model bidirectionally only if its config has this entry, and llama.cpp's converter then does so too.
+TEI_FLAG = ("use_bidirectional_attention", True)
+# The families for which TEI's source reads it.
+BIDIRECTIONAL_IN_TEI = ("llama", "qwen3")
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -36,12 +40,25 @@ def write_model_files(folder: Path, base: BaseModel, manifest: Manifest, dtype: 
     _write_tokenizer(folder, base, manifest)
 
 
+def mark_for_embedding_servers(folder: Path, base: BaseModel, with_tei_flag: bool) -> None:
+    """Add the config's entries that vLLM and TEI need beside sentence-transformers' files.
+
+    With those files, vLLM refuses a context longer than a passage, for chat too, unless `model_max_length` allows it.
+    """
+    config = json.loads((folder / "config.json").read_bytes())
+    entries = {"model_max_length": base.max_positions} if base.max_positions else {}
+    write_json(folder / "config.json", entries | config | (dict([TEI_FLAG]) if with_tei_flag else {}))
+
+
 def _merged_config(base: BaseModel, manifest: Manifest, dtype: torch.dtype, unties: bool) -> dict[str, Any]:
     config = json.loads((base.files.folder / "config.json").read_bytes())
     text_config = config.get("text_config") or config
     for section in (config, text_config):
         for key in ("quantization_config", "_name_or_path", *(() if base.trust_remote_code else _CODE_KEYS)):
             section.pop(key, None)
+        if section.get("model_type") in BIDIRECTIONAL_IN_TEI:
+            # The base may be a merge that was made for TEI.
+            section.pop(TEI_FLAG[0], None)
         # Without this key, sentence-transformers' override of it is dropped.
         section["is_causal"] = True
         section |= dict.fromkeys({"dtype"} | (section.keys() & {"torch_dtype"}), str(dtype).removeprefix("torch."))

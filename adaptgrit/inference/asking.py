@@ -6,6 +6,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.inference.embedding import ids_path, open_with_texts
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.index import Hit, SearchCorpus, search
+from adaptgrit.inference.index import Hit, SearchCorpus, cached_vectors, search
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.pooling import truncate_vectors
-from adaptgrit.progress import Track
+from adaptgrit.progress import Track, untracked
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 
 logger = logging.getLogger(__name__)
@@ -48,18 +49,51 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     )
     if config.vectors and are_documents:
         _check_same_texts(config.vectors, passages)
-    num_sources = min(config.num_sources, len(corpus))
-    limit = tokens_per_source(opened, config.prompt, config.sampling, num_sources, config.num_sources)
+    wanted = config.sources.num_sources
+    # A question or a number of sources that the context cannot hold is refused before the weights load.
+    tokens_per_source(opened, config.prompt, config.sampling, min(wanted, len(corpus)), wanted)
     engine = Engine(opened, track)
-
     vectors = None if stored is None else _checked_chunks(stored, corpus, engine, config)
-    retrieval = choose_retrieval(config.retrieval, are_documents)
-    (sources,) = search(engine, corpus, [Text(config.prompt)], retrieval, num_sources, track, vectors)
-    answer = NO_ANSWER
-    if sources:
-        prompt = answer_prompt_tokens(opened, config.prompt, sources, limit, config.sampling)
-        answer = engine.generate([prompt], config.sampling)[0].strip()
-    cited = cited_numbers(answer)
+    retriever = Retriever(engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), wanted, vectors)
+    sources, prompt = retriever.prepare(config.prompt, config.sampling, track=track)
+    return describe_answer(engine.generate([prompt], config.sampling)[0] if sources else NO_ANSWER, sources)
+
+
+@dataclass
+class Retriever:
+    """Finds a question's sources, and writes the prompt that answers from them. `vectors` are the corpus's, if known."""
+
+    engine: Engine
+    corpus: SearchCorpus
+    retrieval: str
+    num_sources: int
+    vectors: Iterable[torch.Tensor] | None = None
+
+    def hold_index(self, track: Track) -> None:
+        """Keep the corpus's vectors and keyword index in memory, for many questions."""
+        texts = (passage.text for passage in track(self.corpus, "Indexing", len(self.corpus)))
+        self.vectors = list(cached_vectors(self.engine, texts))
+        self.prepare("?", SamplingConfig(), retrieval="hybrid")
+
+    def prepare(
+        self,
+        question: str,
+        sampling: SamplingConfig,
+        num_sources: int | None = None,
+        retrieval: Retrieval | None = None,
+        track: Track = untracked,
+    ) -> tuple[list[Hit], list[int]]:
+        """Return the sources, best first, and the prompt's tokens."""
+        opened, wanted = self.engine.opened, num_sources or self.num_sources
+        count, method = min(wanted, len(self.corpus)), self.retrieval if retrieval in (None, "auto") else str(retrieval)
+        limit = tokens_per_source(opened, question, sampling, count, wanted)
+        (sources,) = search(self.engine, self.corpus, [Text(question)], method, count, track, self.vectors)
+        return sources, answer_prompt_tokens(opened, question, sources, limit, sampling)
+
+
+def describe_answer(reply: str, sources: Sequence[Hit]) -> dict[str, Any]:
+    """Return what `ask --json` prints."""
+    cited = cited_numbers(answer := reply.strip())
     return {
         "answer": answer,
         "sources": [

@@ -50,10 +50,11 @@ class Engine:
         self.opened, self.device, self._track, self._lock = opened, pick_device(), track, threading.Lock()
         self._backend = backend_of(self.device)
         with TORCH_STATE_LOCK, self._backend.using(self.device):
-            self._model, self._has_head, self._base_fingerprint = _load(opened, self.device, track)
-        self._max_tokens = opened.micro_batch_tokens or self._backend.inference_microbatch_tokens
+            self.model, self.has_head, self._base_fingerprint = _load(opened, self.device, track)
+        self.max_tokens = opened.micro_batch_tokens or self._backend.inference_microbatch_tokens
         stops = opened.stored[1].manifest.stop_tokens if opened.stored else []
         self._generation = generation_settings(opened.base, stops)
+        self.stop_ids = frozenset(self._generation.get("eos_token_id", []))
 
     @cached_property
     def embedding_fingerprint(self) -> str:
@@ -79,7 +80,7 @@ class Engine:
             encoded = self.opened.encode_text(text, role, prompt)
             sequences.append(encoded.tokens)
             num_cut += encoded.full_length > len(encoded.tokens)
-            if (num_tokens := num_tokens + len(encoded.tokens)) >= _MICROBATCHES_PER_WINDOW * self._max_tokens:
+            if (num_tokens := num_tokens + len(encoded.tokens)) >= _MICROBATCHES_PER_WINDOW * self.max_tokens:
                 yield Window(sequences)
                 sequences, num_tokens = [], 0
         if sequences:
@@ -95,24 +96,28 @@ class Engine:
         return torch.cat([torch.empty(0, self.opened.base.vector_width), *self.embed(texts, role, prompt)])
 
     def embed_window(self, window: Window) -> torch.Tensor:
-        return self._run(window, lambda batch: self._model(batch, "embed"))
+        return self._run(window, lambda batch: self.model(batch, "embed"))
 
     def window_losses(self, window: Window) -> torch.Tensor:
-        self._require_head()
-        return self._run(window, self._model.sequence_losses)
+        self.require_head()
+        return self._run(window, self.model.sequence_losses)
 
     def generate(self, prompts: Sequence[list[int]], sampling: SamplingConfig, **hooks: Any) -> list[str]:
         """Return the reply to each tokenised prompt. The prompts run as one batch."""
-        return [self._decode(reply) for reply in self.generate_ids(prompts, sampling, **hooks)]
+        return [self.decode(reply) for reply in self.generate_ids(prompts, sampling, **hooks)]
 
     def generate_ids(self, prompts: Sequence[list[int]], sampling: SamplingConfig, **hooks: Any) -> list[list[int]]:
-        self._require_head()
-        room = (self.opened.base.max_positions or 2**62) - max(map(len, prompts))
+        self.require_head()
+        settings = self.generation_settings(sampling, max(map(len, prompts)))
+        with self.exclusive():
+            return continue_prompts(self.model, prompts, settings, sampling.seed, **hooks)
+
+    def generation_settings(self, sampling: SamplingConfig, prompt_length: int) -> dict[str, Any]:
+        """Return the model's own settings under those of `sampling`, with a reply that stays within the context."""
+        room = (self.opened.base.max_positions or 2**62) - prompt_length
         names = ("temperature", "top_p", "top_k", "repetition_penalty")
         settings = self._generation | {name: value for name in names if (value := getattr(sampling, name)) is not None}
-        settings |= {"do_sample": sampling.samples, "max_new_tokens": min(sampling.max_new_tokens, room)}
-        with self._exclusive():
-            return continue_prompts(self._model, prompts, settings, sampling.seed, **hooks)
+        return settings | {"do_sample": sampling.samples, "max_new_tokens": min(sampling.max_new_tokens, room)}
 
     def stream(self, prompt: list[int], sampling: SamplingConfig) -> Iterator[str]:
         """Yield the reply in pieces. A thread of its own generates it, so whoever reads it may use the model too."""
@@ -129,8 +134,8 @@ class Engine:
             try:
                 for ids in iter(so_far.get, None):
                     # A character may be spread over several tokens.
-                    text = self._decode(ids).rstrip("\ufffd")
-                    if ids[-1] not in self._generation.get("eos_token_id", []) and len(text) > len(shown):
+                    text = self.decode(ids).rstrip("\ufffd")
+                    if ids[-1] not in self.stop_ids and len(text) > len(shown):
                         yield text[len(shown) :]
                         shown = text
                 yield from filter(None, [reply.result()[0][len(shown) :]])
@@ -138,16 +143,16 @@ class Engine:
                 abandoned.set()
 
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """Give the calling thread the model for one micro-batch or one reply, which bounds the device's memory."""
+    def exclusive(self) -> Iterator[None]:
+        """Give the calling thread the model for one micro-batch, step or reply, which bounds the device's memory."""
         with self._lock, self._backend.using(self.device), machine_faults():
             yield
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int]) -> str:
         return self.opened.encoder.backend.decode(ids, skip_special_tokens=True)
 
-    def _require_head(self) -> None:
-        if not self._has_head:
+    def require_head(self) -> None:
+        if not self.has_head:
             raise InputError(
                 f"{self.opened.base.files.name} is stored without a language-model head, so it cannot answer.\n"
                 "Use it to embed only."
@@ -156,12 +161,12 @@ class Engine:
     @torch.no_grad()
     def _run(self, window: Window, rows_of: Callable[[PackedBatch], torch.Tensor]) -> torch.Tensor:
         """Run a window in micro-batches, and return a row for each sequence, in the window's order."""
-        microbatches = self._model.split(window.sequences, self._max_tokens)
+        microbatches = self.model.split(window.sequences, self.max_tokens)
         outputs = []
         track = self._track if window.description else untracked
         for microbatch in track(microbatches, window.description or "", len(microbatches)):
             batch = pack([window.sequences[index] for index in microbatch], self.device)
-            with self._exclusive():
+            with self.exclusive():
                 outputs.append(rows_of(batch).cpu())
         return torch.cat(outputs)[torch.tensor([*itertools.chain(*microbatches)]).argsort()]
 

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -56,6 +57,10 @@ class SearchCorpus:
     def __iter__(self) -> Iterator[Passage]:
         return itertools.compress(self.passages, self.is_searched)
 
+    @cached_property
+    def keywords(self) -> Bm25Index:
+        return keyword_index(self)
+
 
 def search(
     engine: Engine,
@@ -70,7 +75,7 @@ def search(
     queries, depth = engine.embed_all(questions, "query"), max(count, FUSION_DEPTH)
     dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
     if retrieval != "dense":
-        keyword_index(corpus).fill(keywords, (question.text for question in questions))
+        corpus.keywords.fill(keywords, (question.text for question in questions))
     if retrieval == "bm25":
         # A passage that shares no word with the question has not been found.
         best = [row[scores > 0][:count] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ def reply_to(engine: Engine, ids: list[int], sampling: SamplingConfig, stream: b
     return engine.stream(ids, sampling) if stream else engine.generate([ids], sampling)[0]
 
 
-def prompt_tokens(opened: OpenModel, prompt: Prompt, sampling: SamplingConfig) -> list[int]:
+def prompt_tokens(opened: OpenModel, prompt: Prompt | Conversation, sampling: SamplingConfig) -> list[int]:
     """Return the token ids of a prompt, formatted with the chat template.
 
     A string is tokenised as it is if `raw` is set, or if there is neither a chat template nor a system message.
@@ -95,10 +96,12 @@ def prompt_tokens(opened: OpenModel, prompt: Prompt, sampling: SamplingConfig) -
         return encode_within_context(opened, _validate_texts([prompt])[0])
     if sampling.raw:
         raise InputError("raw takes a string, and not messages.\nGive a string, or leave raw out.")
-    system = [{"role": "system", "content": sampling.system}] if sampling.system else []
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
-        return encode_within_context(opened, Conversation(tuple(parse_messages([*system, *turns], "prompt"))))
+        system = parse_messages([{"role": "system", "content": sampling.system}], "system") if sampling.system else []
+        if not isinstance(prompt, Conversation):
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            prompt = Conversation(tuple(parse_messages(turns, "prompt")))
+        return encode_within_context(opened, replace(prompt, messages=(*system, *prompt.messages)))
     except BadRow as error:
         raise InputError(f"{error.cause}.\n{error.remedy}.") from None
 

@@ -30,6 +30,8 @@ class AttentionCall:
 
 # Returns the output that the model goes on with.
 Intercept = Callable[[AttentionCall], torch.Tensor]
+# Takes the module, its new queries, keys and values, and then the scale, window, soft cap and learned sinks.
+CachedAttention = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Packing:
     mixers_seen: set[torch.nn.Module] = field(default_factory=set)
     # Lets the search for the attention sink look into every attention call.
     intercept: Intercept | None = None
+    # Takes the place of `kernel` in decoding, where the keys of earlier steps are in a cache.
+    attend_cached: CachedAttention | None = None
 
 
 def attend(module: Any, *inputs: Any, packing: Packing | None = None, **options: Any) -> tuple[torch.Tensor, Any]:
@@ -75,6 +79,8 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # The gradient of an index would be copied into a new tensor of zeros, where that of a squeeze is a view.
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    if packing.attend_cached:
+        return packing.attend_cached(module, q, k, v, scale, sliding_window, softcap, s_aux).unsqueeze(0), None
     # The fused kernels want value heads as wide as the queries', and DeepSeek's are narrower.
     padding = max(0, q.shape[-1] - v.shape[-1])
     values = F.pad(v, (0, padding)) if padding else v

@@ -29,6 +29,15 @@ def generation_settings(base: BaseModel, stop_tokens: Sequence[str]) -> dict[str
     return {name: value for name, value in content.items() if value is not None}
 
 
+def generation_config(settings: dict[str, Any]) -> GenerationConfig:
+    """Return the settings of one call, which must say `do_sample` and `max_new_tokens`, as transformers takes them."""
+    unused = ("max_length",) if settings["do_sample"] else ("max_length", "temperature", "top_p", "top_k")
+    own = {name: value for name, value in settings.items() if name not in unused}
+    # A static cache would have transformers compile the model.
+    pad = next(iter(settings.get("eos_token_id", [])), 0)
+    return GenerationConfig(**own | {"pad_token_id": pad, "use_cache": True, "cache_implementation": None})
+
+
 @torch.no_grad()
 def continue_prompts(
     model: GritModel, prompts: Sequence[Sequence[int]], settings: dict[str, Any], seed: int | None = None, **hooks: Any
@@ -37,11 +46,6 @@ def continue_prompts(
     stops, longest = settings.get("eos_token_id", []), max(map(len, prompts))
     ids = [[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    # A static cache would have transformers compile the model.
-    settings = settings | {"pad_token_id": next(iter(stops), 0), "use_cache": True, "cache_implementation": None}
-    settings.pop("max_length", None)
-    if not settings["do_sample"]:
-        settings = {name: value for name, value in settings.items() if name not in ("temperature", "top_p", "top_k")}
     input_ids, attention_mask = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
     lm = model.unpacked_lm()
     if len(prompts) > 1 and (cache := growing_cache(lm)) is not None:
@@ -51,7 +55,7 @@ def continue_prompts(
         if settings["do_sample"] and seed is not None:
             hooks = _with_own_generator(hooks, seed, drawing)
         sequences = lm.generate(
-            input_ids=input_ids, attention_mask=attention_mask, generation_config=GenerationConfig(**settings), **hooks
+            input_ids=input_ids, attention_mask=attention_mask, generation_config=generation_config(settings), **hooks
         )
     replies = sequences[:, longest:].tolist()
     return [reply[: next((n for n, token in enumerate(reply) if token in stops), None)] for reply in replies]

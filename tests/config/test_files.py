@@ -83,7 +83,7 @@ def test_faults_name_their_line(content, cause, tmp_path):
 
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_load_and_survive_being_saved(name, tmp_path):
-    config = resolve_train_config(name, {}, output_dir="run")
+    config = resolve_train_config(name, {}, output_dir="run", model="base")
     assert (PRESETS / f"{name}.yaml").read_text().startswith("# ")
     (tmp_path / "saved.yaml").write_text(dump_config(config))
     assert resolve_train_config(tmp_path / "saved.yaml", {}) == config

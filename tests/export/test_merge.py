@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -150,7 +151,11 @@ def test_chat_stops_on_the_end_of_turn_token_and_serving_commands_run(cli, flags
     card = (tmp_path / "merged" / "README.md").read_text()
     assert "vllm serve merged --runner generate" in card
     assert str(tmp_path.parent) not in card
-    python = [line.strip() for line in output.splitlines() if line.startswith("    ") and "vllm" not in line]
+    python = [
+        line.strip()
+        for line in output.splitlines()
+        if line.startswith("    ") and not re.search("vllm|adaptgrit serve", line)
+    ]
     assert len(python) == 5
     exec("\n".join(python))
 

@@ -113,7 +113,7 @@ def test_the_items_equal_a_hand_calculation(plan):
 
 @pytest.mark.parametrize("name", cases(PRESETS, keep=["mistral-7b-unified"]))
 def test_each_preset_fits_its_card(name, plan):
-    assert {*PRESETS, "quickstart"} == set(preset_names())
+    assert {*PRESETS, "quickstart", "ollama"} == set(preset_names())
     forecast = plan(*PRESETS[name], config=name)
     assert forecast["fits"]
     assert forecast["traced"]

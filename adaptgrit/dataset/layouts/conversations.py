@@ -81,6 +81,20 @@ def read_text(fields: Fields, column: str = "text") -> Conversation | Completion
     return _conversation(fields, _alternating(turns, column))
 
 
+def read_open_conversation(fields: Fields, column: str) -> str | Conversation:
+    """Parse a prompt that awaits a reply: a text, or messages, less any reply that they end with."""
+    value = _messages_or_text(fields[column])
+    if isinstance(value, list):
+        messages = parse_messages(value, column, fields.opener(column))
+        while len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages.pop()
+        return _with_context(fields, messages)
+    columns = (column, "input") if column == "instruction" else (column,)
+    text = "\n\n".join(part for name in columns if (part := optional_text(fields.get(name), f'"{name}"')).strip())
+    conversation = _with_context(fields, [new_message("user", text)])
+    return conversation if text and conversation != Conversation((new_message("user", text),)) else text
+
+
 def _history(fields: Fields) -> list[Message]:
     """Return the messages of Alpaca's "history", a list of [instruction, reply] pairs."""
     messages = []
@@ -126,16 +140,21 @@ def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
         if not is_empty(media := fields.get(column)) and as_list(media) != []:
             raise BadRow(f'the row has "{column}", and only text can be trained on', "Remove such rows")
     _check_row_marks(fields)
-    if not (messages and messages[0]["role"] == "system"):
-        system = optional_text(fields.use("system", "system", "system_prompt"), '"system"')
-        messages = [new_message("system", system), *messages] if system.strip() else messages
-    tools = [_parse_tool(tool) for tool in list_of(fields.use("tools", "tools", "functions"), '"tools"')]
-    conversation = Conversation(tuple(messages), tuple(tools), _template_kwargs(fields))
+    conversation = _with_context(fields, messages)
     if not conversation.supervised_turns:
         if any(message.get("weight") == 0 for message in messages):
             raise DroppedRow("every reply has weight 0")
         raise BadRow("the conversation has no reply from the assistant, so there is nothing to learn", "Add one")
     return conversation
+
+
+def _with_context(fields: Fields, messages: list[Message]) -> Conversation:
+    """Return the messages with the row's system prompt, tools and template variables."""
+    if not (messages and messages[0]["role"] == "system"):
+        system = optional_text(fields.use("system", "system", "system_prompt"), '"system"')
+        messages = [new_message("system", system), *messages] if system.strip() else messages
+    tools = [_parse_tool(tool) for tool in list_of(fields.use("tools", "tools", "functions"), '"tools"')]
+    return Conversation(tuple(messages), tuple(tools), _template_kwargs(fields))
 
 
 def _template_kwargs(fields: Fields) -> dict[str, Any]:

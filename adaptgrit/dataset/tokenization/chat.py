@@ -103,6 +103,13 @@ class ChatFormat:
         messages = self._renderer.adapt(with_calls_linked(context.messages))
         return self._renderer.render(messages, context.tools, variables, as_prompt=True)
 
+    def check_shows_tools(self, context: Conversation) -> None:
+        """Raise BadRow if the prompt would leave out the conversation's tools or its calls of them."""
+        calls = [call for message in context.messages for call in message.get("tool_calls", ())]
+        if calls or context.tools:
+            _check_names_shown(context.tools, prompt := self.prompt(context), "tools")
+            _check_names_shown(calls, prompt, "tool calls")
+
     @cached_property
     def call_terminator(self) -> str:
         """The token that ends a reply with tool calls, such as gpt-oss's <|call|>. It is usually `terminator`."""

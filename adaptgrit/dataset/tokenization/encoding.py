@@ -74,7 +74,7 @@ class Encoder:
         sample = self.backend.encode("a")
         text_indices = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         self.leading: list[int] = sample.ids[: text_indices[0]]
-        self._text_leading = self.leading or ([tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else [])
+        self.text_leading = self.leading or ([tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else [])
         self.trailing: list[int] = sample.ids[text_indices[-1] + 1 :]
         # A tokenizer that ends texts itself may do so with another token than its EOS, as Qwen3-Embedding's does.
         if pools_eos and not self.trailing:
@@ -117,7 +117,7 @@ class Encoder:
         return [
             self.backend.to_str(),
             self.leading,
-            self._text_leading,
+            self.text_leading,
             self.trailing,
             special,
             self.template,
@@ -165,7 +165,7 @@ class Encoder:
         """
         excerpt = self.excerpt(whole := prefix + text, max_length)
         body = self.backend.encode(excerpt, add_special_tokens=False).ids
-        room = max(0, max_length - len(self._text_leading) - len(self.trailing))
+        room = max(0, max_length - len(self.text_leading) - len(self.trailing))
         num_prefix = self._prefix_length(self.excerpt(prefix, max_length))
         if room <= num_prefix:
             raise BadRow(
@@ -175,15 +175,15 @@ class Encoder:
         num_unpooled = 0 if self._pools_instruction else num_prefix
         if len(body) <= num_unpooled:
             if takes_any:
-                ids = self._text_leading + body + self.trailing or [self.eos]
+                ids = self.text_leading + body + self.trailing or [self.eos]
                 return Encoded(Tokens.masked_from(ids, 0), len(ids))
             remedy = "Lengthen it"
             if prefix:
                 remedy += ", or end --instruction_separator with a newline"
             raise BadRow(f"the text {quoted(text)} has no token of its own to pool", remedy)
-        start = len(self._text_leading) + num_unpooled if num_unpooled else 0
-        tokens = Tokens.masked_from(self._text_leading + body[:room] + self.trailing, start)
-        return Encoded.from_excerpt(tokens, len(self._text_leading) + len(body) + len(self.trailing), excerpt, whole)
+        start = len(self.text_leading) + num_unpooled if num_unpooled else 0
+        tokens = Tokens.masked_from(self.text_leading + body[:room] + self.trailing, start)
+        return Encoded.from_excerpt(tokens, len(self.text_leading) + len(body) + len(self.trailing), excerpt, whole)
 
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
         """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""

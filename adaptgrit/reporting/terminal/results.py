@@ -6,6 +6,7 @@ from typing import Any
 
 from adaptgrit.reporting.terminal.text import printable
 from adaptgrit.results import MergeResult, TrainResult
+from adaptgrit.sizes import format_size
 
 _VERDICTS = {
     "verified": "Verified: its outputs on the probe texts are the trained model's, within rounding.",
@@ -67,6 +68,10 @@ def format_merge(result: MergeResult) -> str:
     lines += [
         f"{name:<22}{value:>9.1e}{result.training_change[name]:>11.1e}" for name, value in result.deviation.items()
     ]
+    if gguf := result.gguf:
+        lines += ["", f"{gguf.path} ({format_size(gguf.num_bytes)}), in llama-server against the merged model:"]
+        lines += [f"  {f'cosine, {kind}':<28}{value:.4f}" for kind, value in gguf.cosines.items()]
+        lines += [f"  {f'chat, {name}':<28}{value:.4f}" for name, value in gguf.chat.items()]
     return "\n".join([*lines, "", result.serving])
 
 

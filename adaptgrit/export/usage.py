@@ -1,0 +1,177 @@
+"""The commands that serve one merged model in each tool, and where a tool cannot reproduce its vectors."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.export.gguf.presets import CHAT, EMBED, PRESETS_FILE
+from adaptgrit.export.gguf.writing import GGUF_FOLDER, vector_obstacle
+from adaptgrit.export.side_files import BIDIRECTIONAL_IN_TEI
+from adaptgrit.export.tokenizer import as_trained
+from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.results import GgufResult
+from adaptgrit.runs.manifest import Manifest
+
+# A title, and the code under it. A remark has no code.
+Block = tuple[str, list[str]]
+
+# By their source: the families that vLLM keeps causal whatever it is told, and the decoders that TEI runs.
+_ALWAYS_CAUSAL_IN_VLLM = ("gemma2", "mixtral", "bloom", "gpt2", "falcon")
+_CAUSAL_IN_TEI = (*BIDIRECTIONAL_IN_TEI, "mistral", "qwen2")
+_MAX_VLLM_CONTEXT = 32768
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What decides the commands. `embeds` says whether the folder has sentence-transformers' files."""
+
+    manifest: Manifest
+    family: str
+    context_length: int | None
+    chats: bool
+    embeds: bool
+    has_template: bool
+    has_tei_flag: bool
+    # The special tokens, as text, that training put before and after a text, and that the tokenizer does not add.
+    before_text: str
+    after_text: str
+    gguf: GgufResult | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest, base: BaseModel, embeds: bool, embed_only: bool) -> Self:
+        objective, tokenizer = manifest.settings.objective, as_trained(base.tokenizer, manifest)
+        family = base.config.get_text_config().model_type
+        chats = not embed_only and (objective.generates or (manifest.has_head and not embeds))
+        plain, trained = (
+            Encoder(tokenizer, "", False),
+            Encoder.for_objective(tokenizer, "", objective, manifest.sink_token),
+        )
+        before, after = (
+            "".join(tokenizer.convert_ids_to_tokens(ours[len(own) :]))
+            for ours, own in ((trained.text_leading, plain.leading), (trained.trailing, plain.trailing))
+        )
+        has_tei_flag = embeds and not chats and not objective.embeds_causally and family in BIDIRECTIONAL_IN_TEI
+        return cls(
+            manifest,
+            family,
+            base.max_positions,
+            chats,
+            embeds,
+            bool(tokenizer.chat_template),
+            has_tei_flag,
+            before,
+            after,
+        )
+
+    def markdown(self, path: str) -> str:
+        """Return Markdown for the model at `path`. Its indented code also reads well in a terminal."""
+        blocks = [
+            *self._in_python(path),
+            *self._in_vllm(shlex.quote(path)),
+            *self._in_tei(shlex.quote(path)),
+            *self._as_gguf(path),
+        ]
+        return "\n\n".join(
+            "\n\n".join([title, _indent_as_code(lines)] if lines else [title]) for title, lines in blocks
+        )
+
+    @property
+    def _is_causal(self) -> bool:
+        return self.manifest.settings.objective.embeds_causally
+
+    def _in_python(self, path: str) -> Iterator[Block]:
+        skills = " and ".join(name for name, is_on in (("chat", self.chats), ("embeddings", self.embeds)) if is_on)
+        yield f"Serve {skills or 'it'} in OpenAI's API:", [f"adaptgrit serve {shlex.quote(path)}"]
+        if self.chats:
+            prompt = '[{"role": "user", "content": "Hello"}]' if self.has_template else '"Hello"'
+            yield (
+                "Answer with transformers:",
+                ["from transformers import pipeline", f'print(pipeline("text-generation", {path!r})({prompt}))'],
+            )
+        if self.embeds:
+            yield (
+                "Embed with sentence-transformers:",
+                [
+                    "from sentence_transformers import SentenceTransformer",
+                    f"model = SentenceTransformer({path!r})",
+                    'print(model.similarity(model.encode_query("A question"), model.encode_document("A passage")))',
+                ],
+            )
+
+    def _in_vllm(self, path: str) -> Iterator[Block]:
+        if self.chats:
+            # sentence-transformers' files would make vLLM serve embeddings, and cap the context at a passage's length.
+            length = f" --max-model-len {min(self.context_length, _MAX_VLLM_CONTEXT)}" if self.context_length else ""
+            yield "Answer with vLLM:", [f"vllm serve {path}" + (f" --runner generate{length}" if self.embeds else "")]
+        if not self.embeds:
+            return
+        is_stuck = not self._is_causal and self.family in _ALWAYS_CAUSAL_IN_VLLM
+        if obstacle := f"it runs {self.family} causally only" if is_stuck else vector_obstacle(self.manifest):
+            yield f"vLLM cannot reproduce the vectors: {obstacle}.", []
+        else:
+            override = "" if self._is_causal else """ --hf-overrides '{"is_causal": false}'"""
+            yield "Embed with vLLM:", [f"vllm serve {path} --runner pooling{override}", *self._how_to_send()]
+
+    def _in_tei(self, path: str) -> Iterator[Block]:
+        if not self.embeds:
+            return
+        obstacle = vector_obstacle(self.manifest)
+        if self.family not in (_CAUSAL_IN_TEI if self._is_causal else BIDIRECTIONAL_IN_TEI):
+            obstacle = f"it does not run {self.family}{'' if self._is_causal else ' bidirectionally'}"
+        if obstacle:
+            yield f"TEI cannot reproduce the vectors: {obstacle}.", []
+        elif self._is_causal or self.has_tei_flag:
+            yield "Embed with TEI:", [f"text-embeddings-router --model-id {path}", *self._how_to_send()]
+        else:
+            yield (
+                "TEI would embed this folder causally, which gives other vectors. For TEI, merge with --embed_only.",
+                [],
+            )
+
+    def _as_gguf(self, path: str) -> Iterator[Block]:
+        if not self.gguf:
+            caveat = " Their own defaults give other vectors." if self.embeds else ""
+            yield f"For llama.cpp and Ollama, merge with --gguf Q8_0.{caveat}", []
+            return
+        folder = shlex.quote(f"{path}/{GGUF_FOLDER}")
+        names = " or ".join(
+            f'"{name}"' for name, served in ((CHAT, self.gguf.chat), (EMBED, self.gguf.cosines)) if served
+        )
+        sending = self._how_to_send(adds_tokens=True) if self.gguf.cosines else []
+        yield (
+            f"Serve with llama.cpp, and ask for the model {names}:",
+            [f"cd {folder} && llama-server --models-preset {PRESETS_FILE}", *sending],
+        )
+        if self.embeds and not self.gguf.cosines:
+            yield f"llama.cpp cannot reproduce the vectors: {vector_obstacle(self.manifest)}.", []
+        if not self.gguf.has_modelfile:
+            return
+        create = f"cd {folder} && ollama create my-model"
+        if self.embeds and self._is_causal and self.manifest.settings.objective.pooling_method == "lasttoken":
+            yield "Answer and embed with Ollama:", [create, *self._how_to_send()]
+            return
+        yield "Answer with Ollama:", [create]
+        if self.embeds:
+            yield (
+                "Ollama cannot reproduce the vectors: it embeds causally, from the last token. `train --config ollama` suits it.",
+                [],
+            )
+
+    def _how_to_send(self, adds_tokens: bool = False) -> list[str]:
+        """Return comments that say what a client must put around a text, in a tool that adds no prompt."""
+        before, after = ("", "") if adds_tokens else (self.before_text, self.after_text)
+        forms = {
+            role: " + ".join(
+                [*([repr(before + prompt)] if before + prompt else []), "text", *([repr(after)] if after else [])]
+            )
+            for role, prompt in self.manifest.prompts.items()
+        }
+        if len(set(forms.values())) > 1:
+            return [f"# Send each {role} as {form}" for role, form in forms.items()]
+        return [f"# Send each text to embed as {form}" for form in set(forms.values()) - {"text"}]
+
+
+def _indent_as_code(lines: list[str]) -> str:
+    return "\n".join(f"    {piece}" for line in lines for piece in line.splitlines())

@@ -1,0 +1,128 @@
+"""A KV cache of single-token slots, which all sequences share, and a decoder that runs them as one packed batch."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from adaptgrit.dataset.batching.packing import pack, to_device
+from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.model.grit import GritModel
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Sequences that attend in one call: `rows` [count, new] index the step's tokens, and `slots` [count, all] the cache.
+
+    `positions` [count, new] are those of the new tokens. A shorter sequence's slots are padded with its last one.
+    """
+
+    rows: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor
+
+
+class PagedDecoder:
+    """Holds at most `capacity` tokens in all. It needs a model that runs packed, and has attention in every block."""
+
+    splits_prompts = True
+
+    def __init__(self, model: GritModel, capacity: int) -> None:
+        self._model, self._capacity = model, capacity
+        # Freed slots are taken again first, so that a CPU never touches the pages of those it does not need.
+        self._free = list(range(capacity))[::-1]
+        self._slots: dict[Hashable, list[int]] = {}
+        self._layers: dict[nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def step(self, feeds: Mapping[Hashable, Sequence[int]]) -> torch.Tensor:
+        """Append tokens to each sequence, and return the logits that follow each one's last."""
+        model, positions, new_slots = self._model, [], []
+        for key, ids in feeds.items():
+            slots = self._slots.setdefault(key, [])
+            positions += range(len(slots), len(slots) + len(ids))
+            slots += [self._free.pop() for _ in ids]
+            new_slots += slots[-len(ids) :]
+        batch = pack([Tokens.masked_from(list(ids), 0) for ids in feeds.values()], model.device)
+        batch = replace(batch, positions=self._tensor(positions))
+        groups, written = self._groups(feeds), self._tensor(new_slots)
+
+        def attend(
+            module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: object
+        ) -> torch.Tensor:
+            if module not in self._layers:
+                self._layers[module] = (
+                    key.new_empty(self._capacity, *key.shape[1:]),
+                    value.new_empty(self._capacity, *value.shape[1:]),
+                )
+            keys, values = self._layers[module]
+            keys[written], values[written] = key, value
+            output = query.new_empty(*query.shape[:2], value.shape[2])
+            for group in groups:
+                cached = (
+                    store.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape)
+                    for store in (keys, values)
+                )
+                output[group.rows] = _attend(query[group.rows], *cached, group.positions, *options)  # type: ignore[arg-type]
+            return output
+
+        packing = replace(model.packing(batch, causal=True), attend_cached=attend)
+        hidden = model.run_packed(model.decoder, batch, packing).last_hidden_state.squeeze(0)
+        return model.head(hidden[batch.boundaries[1:] - 1])
+
+    def forget(self, key: Hashable) -> None:
+        self._free += self._slots.pop(key, [])[::-1]
+
+    def _groups(self, feeds: Mapping[Hashable, Sequence[int]]) -> list[_Group]:
+        """Group the sequences that have as many new tokens, and lengths within a factor of two, which bounds padding."""
+        members: dict[tuple[int, int], list[tuple[int, list[int]]]] = {}
+        first_row = 0
+        for key, ids in feeds.items():
+            members.setdefault((len(ids), len(self._slots[key]).bit_length()), []).append((first_row, self._slots[key]))
+            first_row += len(ids)
+        groups = []
+        for (num_new, _), sequences in members.items():
+            longest, offsets = max(len(slots) for _, slots in sequences), np.arange(num_new)
+            rows = [first + offsets for first, _ in sequences]
+            positions = [len(slots) - num_new + offsets for _, slots in sequences]
+            padded = [slots + slots[-1:] * (longest - len(slots)) for _, slots in sequences]
+            groups.append(_Group(*map(self._tensor, (rows, positions, padded))))
+        return groups
+
+    def _tensor(self, values: Sequence[object]) -> torch.Tensor:
+        return to_device(np.array(values, np.int64), self._model.device)
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    positions: torch.Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Causal attention of queries at `positions`. All states are [count, tokens, heads, dim]."""
+    count, num_new, num_heads, _ = query.shape
+    group_size = num_heads // key.shape[2]
+    # The query heads that share a key head are laid out as more queries, so that the keys need no repeating.
+    query = query.transpose(1, 2).reshape(count, key.shape[2], group_size * num_new, -1)
+    key, value = key.transpose(1, 2), value.transpose(1, 2)
+    position, columns = positions.repeat(1, group_size)[:, None, :, None], torch.arange(key.shape[2], device=key.device)
+    visible = (columns <= position) & (columns > position - window) if window else columns <= position
+    if softcap or sinks is not None:
+        scores = (query @ key.mT).float() * scale
+        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            # A learned logit for each head joins the softmax, and has no value.
+            column = (
+                sinks.float()[:, None].expand(-1, num_new).reshape(1, key.shape[1], -1, 1).expand(count, -1, -1, -1)
+            )
+            scores = torch.cat([scores, column], dim=-1)
+        output = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+    else:
+        output = F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
+    return output.reshape(count, num_heads, num_new, -1).transpose(1, 2)

@@ -1,0 +1,163 @@
+"""/v1/chat/completions."""
+
+import asyncio
+import json
+import re
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Any
+
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from adaptgrit.config.inference import SamplingConfig
+from adaptgrit.dataset.examples import BadRow, Conversation
+from adaptgrit.dataset.layouts.messages import parse_messages
+from adaptgrit.errors import InputError
+from adaptgrit.inference.model import prompt_tokens
+from adaptgrit.serving.errors import ApiError
+from adaptgrit.serving.replies import Delta, ReplyParser, TextStream, join_deltas
+from adaptgrit.serving.schemas import ChatBody
+from adaptgrit.serving.service import Reply, Service
+
+_MESSAGE_KEYS = {
+    "assistant": {"role", "content", "tool_calls", "reasoning_content", "reasoning"},
+    "tool": {"role", "content", "tool_call_id", "name"},
+}
+
+
+async def complete_chat(service: Service, body: ChatBody, cleanup: ExitStack) -> Response:
+    service.check_name(body.model)
+    if body.stream_options and not body.stream:
+        raise ApiError(400, "stream_options needs stream to be true. Set that, or leave it out.", "stream_options")
+    sampling = body.sampling(service.config.limits.max_new_tokens)
+    prompt, parser = await asyncio.to_thread(_prepare, service, body)
+    completion = _Completion(service, body, prompt, parser, service.start_reply(prompt, sampling, cleanup))
+    if body.stream:
+        return StreamingResponse(completion.events(), media_type="text/event-stream")
+    message = join_deltas([delta async for delta in completion.deltas()])
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": completion.finish_reason}
+    return JSONResponse(completion.header("chat.completion") | {"choices": [choice], "usage": completion.usage})
+
+
+class _Completion:
+    def __init__(self, service: Service, body: ChatBody, prompt: list[int], parser: Any, reply: Reply) -> None:
+        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        self._text = TextStream(service.engine.opened.encoder.backend, stops, keeps_special=parser is not None)
+        self._body, self._num_prompt, self._parser, self._reply = body, len(prompt), ReplyParser(parser), reply
+        self._identity = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
+
+    def header(self, kind: str) -> dict[str, Any]:
+        return self._identity | {"object": kind}
+
+    @property
+    def finish_reason(self) -> str:
+        if self._reply.finish == "length" and not self._text.has_stopped:
+            return "length"
+        return "tool_calls" if self._parser.num_calls else "stop"
+
+    @property
+    def usage(self) -> dict[str, int]:
+        num_new = len(self._text.ids) + (self._reply.finish == "stop")
+        return {
+            "prompt_tokens": self._num_prompt,
+            "completion_tokens": num_new,
+            "total_tokens": self._num_prompt + num_new,
+        }
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        async for deltas in self._parsed():
+            for delta in deltas:
+                yield delta
+                if "tool_calls" in delta and self._body.parallel_tool_calls is False:
+                    return
+
+    async def _parsed(self) -> AsyncIterator[list[Delta]]:
+        async for token in self._reply:
+            yield self._parser.feed(self._text.add(token))
+            if self._text.has_stopped:
+                self._reply.cancel()
+                break
+        yield self._parser.feed(self._text.finish()) + self._parser.finish()
+
+    async def events(self) -> AsyncIterator[str]:
+        """Yield server-sent events. An error after the first can only be one more of them."""
+
+        def event(choices: list[dict[str, Any]], **more: Any) -> str:
+            return f"data: {json.dumps(self.header('chat.completion.chunk') | {'choices': choices} | more)}\n\n"
+
+        def chunk(delta: Delta, finish_reason: str | None = None) -> str:
+            return event([{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}])
+
+        yield chunk({"role": "assistant", "content": ""})
+        try:
+            async for delta in self.deltas():
+                yield chunk(delta)
+        except ApiError as error:
+            yield f"data: {json.dumps(error.to_json())}\n\n"
+            return
+        yield chunk({}, self.finish_reason)
+        if self._body.stream_options and self._body.stream_options.include_usage:
+            yield event([], usage=self.usage)
+        yield "data: [DONE]\n\n"
+
+
+def _prepare(service: Service, body: ChatBody) -> tuple[list[int], Any]:
+    """Return the prompt's tokens and, if this model's replies can be parsed, a parser that has seen them."""
+    opened, tools = service.engine.opened, _tools(service, body)
+    try:
+        conversation = Conversation(tuple(_messages(body)), tuple(tools), _template_variables(service, body))
+        opened.encoder.chat.check_shows_tools(conversation)
+        prompt = prompt_tokens(opened, conversation, SamplingConfig())
+    except BadRow as fault:
+        raise ApiError(400, f"{fault.cause}. Mend the request.", "messages") from None
+    except InputError as error:
+        raise ApiError(
+            400, str(error), "messages", "context_length_exceeded" if "Shorten" in str(error) else None
+        ) from None
+    if not service.response_template:
+        return prompt, None
+    prefix = opened.encoder.backend.decode(prompt, skip_special_tokens=False)
+    return prompt, opened.tokenizer.get_response_parser(service.response_template, prefix=prefix, tools=tools or None)
+
+
+def _messages(body: ChatBody) -> list[dict[str, Any]]:
+    for number, message in enumerate(body.messages):
+        known = _MESSAGE_KEYS.get(str(message.get("role")), {"role", "content"})
+        if unknown := [key for key, value in message.items() if value and key not in known]:
+            raise ApiError(400, f"messages[{number}].{unknown[0][:64]} is not supported. Leave it out.", "messages")
+    # An earlier reply is only context here, and so may be empty.
+    marked = [each | {"weight": 0} if each.get("role") == "assistant" else each for each in body.messages]
+    return parse_messages(marked, "messages")
+
+
+def _tools(service: Service, body: ChatBody) -> list[dict[str, Any]]:
+    if not body.tools or body.tool_choice == "none":
+        return []
+    if "tool_calls" not in (service.response_template or {}).get("fields", {}):
+        raise ApiError(400, "transformers cannot parse this model's tool calls. Leave tools out.", "tools")
+    for tool in body.tools:
+        function = tool.get("function")
+        if (
+            tool.get("type") != "function"
+            or not isinstance(function, dict)
+            or not isinstance(function.get("name"), str)
+        ):
+            raise ApiError(400, 'A tool needs "type": "function", and a "function" with a "name".', "tools")
+        if function.get("strict"):
+            raise ApiError(
+                400, "Arguments are not held to their schema, so strict cannot be true. Leave it out.", "tools"
+            )
+    return body.tools
+
+
+def _template_variables(service: Service, body: ChatBody) -> dict[str, Any]:
+    variables = dict(body.chat_template_kwargs or {})
+    if body.reasoning_effort:
+        variables["reasoning_effort"] = body.reasoning_effort
+    words = set(re.findall(r"\w+", service.engine.opened.encoder.template))
+    if unused := sorted(variables.keys() - words):
+        param = "reasoning_effort" if unused[0] == "reasoning_effort" else "chat_template_kwargs"
+        raise ApiError(400, f"This model's chat template has no {unused[0][:64]}. Leave it out.", param)
+    return variables

@@ -1,0 +1,112 @@
+"""The bodies of requests. A parameter that is not listed is refused, and so is a value that cannot be honoured."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from adaptgrit.config.inference import Retrieval, SamplingConfig
+from adaptgrit.errors import suggest
+from adaptgrit.serving.errors import ApiError
+
+Count = Annotated[int, Field(ge=1)]
+# OpenAI's parameters that are not implemented, with the values at which they ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "store": (False,),
+    "metadata": ({},),
+    "service_tier": ("auto", "default"),
+}
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    model: str | None = None
+    # These say who is asking, and ask for nothing.
+    user: str | None = None
+    safety_identifier: str | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            parsed = cls.model_validate_json(body)
+        except ValidationError as error:
+            fault = error.errors(include_input=False)[0]
+            param = str(fault["loc"][0]) if fault["loc"] else None
+            raise ApiError(400, f"{param or 'The body'}: {fault['msg']}.", param) from None
+        for name, value in (parsed.model_extra or {}).items():
+            if value is not None and value not in _NEUTRAL.get(name, ()):
+                known = f"only as {_NEUTRAL[name][0]!r}" if name in _NEUTRAL else ""
+                hint = "" if known else suggest(name[:64], cls.model_fields)
+                message = f"{name[:64]} is {f'supported {known}' if known else 'not supported'}.{hint} Leave it out."
+                raise ApiError(400, message, name[:64], "unsupported_parameter")
+        return parsed
+
+
+class _Sampled(_Body):
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    max_new_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    seed: int | None = None
+
+    def sampling(self, default_tokens: int, system: str | None = None) -> SamplingConfig:
+        limits = {self.max_tokens, self.max_completion_tokens, self.max_new_tokens} - {None}
+        if len(limits) > 1:
+            raise ApiError(400, "There are two limits on the reply's length. Keep one.", "max_tokens")
+        return SamplingConfig(
+            max_new_tokens=next(iter(limits), None) or default_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            repetition_penalty=self.repetition_penalty,
+            seed=self.seed,
+            system=system,
+        )
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class ChatBody(_Sampled):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=10_000)]
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    tools: Annotated[list[dict[str, Any]], Field(max_length=128)] | None = None
+    # Forcing a call would take constrained decoding.
+    tool_choice: Literal["auto", "none"] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class EmbeddingsBody(_Body):
+    input: Any
+    input_type: Literal["query", "document", "passage"] | None = None
+    dimensions: Count | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+
+
+class AskBody(_Sampled):
+    prompt: Annotated[str, Field(pattern=r"\S")]
+    num_sources: Count | None = None
+    retrieval: Retrieval | None = None
+    system: str | None = None

@@ -1,0 +1,29 @@
+"""A real server on a free port of this process, and OpenAI's own client for it."""
+
+import time
+from contextlib import contextmanager
+
+import openai
+
+from adaptgrit.config.flags import from_keywords
+from adaptgrit.config.serving import ServeConfig
+from adaptgrit.progress import untracked
+from adaptgrit.serving.server import running_server
+
+
+@contextmanager
+def serving(model, **flags):
+    """Yield the running server and a client. The model's name is "tiny"."""
+    config = from_keywords(ServeConfig, model=model, **{"port": 0, "served_model_name": "tiny"} | flags)
+    with (
+        running_server(config, untracked) as server,
+        openai.OpenAI(base_url=server.url, api_key="-", max_retries=0) as client,
+    ):
+        yield server, client
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
