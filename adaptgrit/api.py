@@ -1,11 +1,12 @@
 """The Python API: one function per command. Torch is imported only after the settings have been validated.
 
-Each function takes its command's flags as keywords, and raises `InputError` for invalid input.
+Each function takes its command's flags as keywords, and raises `InputError` for invalid input. A model may be a `Model`
+from `load`, whose weights are then used as they are. Texts and rows may be lists.
 """
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,18 +28,28 @@ if TYPE_CHECKING:
     from adaptgrit.inference.model import Model
 
 Location = str | os.PathLike[str]
+Texts = Location | Iterable[str | Mapping[str, Any]]
 
 
-def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
+def train(
+    *,
+    config: Location | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    quiet: bool = False,
+    **flags: Any,
+) -> TrainResult:
     """Train adapters, write a run folder, and return a `TrainResult`.
 
     Takes the flags of `adaptgrit train` as keywords; `model`, `train_data` and `output_dir` are required. `config`
     is a YAML file of flags, another trainer's YAML recipe or the name of a preset, and keywords override it.
+    `callback` is called with each step's line of metrics.jsonl, as a dict. `quiet` shows only warnings.
 
     Raises `InputError` for invalid input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
     finished step, and then raises `KeyboardInterrupt`.
     """
-    settings = _require_train_data(_resolve(config, flags))
+    if not (callback is None or callable(callback)):
+        raise InputError(f"callback cannot be {callback!r}.\nGive a function that takes a dict of metrics.")
+    settings = _require_train_data(_resolve(config, flags, quiet))
 
     from adaptgrit.backends.allocator import release_memory
     from adaptgrit.backends.devices import machine_faults
@@ -47,7 +58,8 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
 
     # Under an external launcher, a signal must not raise in one rank alone: the others would wait for it forever.
     unwinding = nullcontext() if find_placement() else unwinding_on_signals()
-    with unwinding, Display(settings.run.logging_steps, quiet=not is_main_process()) as display, machine_faults():
+    with unwinding, Display(settings.run.logging_steps, not is_main_process(), quiet) as display, machine_faults():
+        display.on_step = callback
         if (num_processes := num_processes_to_start(settings)) > 1:
             result = train_in_processes(settings, num_processes, display)
         else:
@@ -58,10 +70,17 @@ def train(*, config: Location | None = None, **flags: Any) -> TrainResult:
         return result
     release_memory()
     source = (settings.run.early_stopping_patience and result.best_checkpoint) or result
-    merged = merge(
-        source, result.output_dir / "merged", trust_remote_code=settings.base.trust_remote_code, overwrite=True
+    merging = MergeConfig(
+        run=os.fspath(source),
+        output_dir=str(result.output_dir / "merged"),
+        trust_remote_code=settings.base.trust_remote_code,
+        overwrite=True,
     )
-    return dataclasses.replace(result, merged=merged)
+
+    from adaptgrit.export.merge import merge_run
+
+    with _command_context(quiet) as track:
+        return dataclasses.replace(result, merged=merge_run(merging, track))
 
 
 def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
@@ -120,7 +139,7 @@ def load(model: Location, **flags: Any) -> "Model":
     from adaptgrit.inference.opening import open_model
 
     with _command_context() as track:
-        return Model(Engine(open_model(os.fspath(model), settings), track))
+        return Model(Engine(open_model(os.fspath(model), settings), track), str(os.fspath(model)))
 
 
 def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> dict[str, Any]:
@@ -136,7 +155,7 @@ def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> 
         return compare_models(settings, track)
 
 
-def embed(model: Location, input: Location, output: Location, **flags: Any) -> Path:
+def embed(model: Location, input: Texts, output: Location, **flags: Any) -> Path:
     """Write a unit vector for each line, row or passage of `input` to the .npy file `output`, and return its path."""
     settings = from_keywords(EmbedConfig, model=model, input=input, output=output, **flags)
 
@@ -180,12 +199,16 @@ def serve(model: Location, **flags: Any) -> None:
         serve_until_stopped(settings, track)
 
 
-def ask(model: Location, corpus: Location, prompt: str, **flags: Any) -> dict[str, Any]:
-    """Answer `prompt` from passages retrieved from `corpus`.
+def ask(
+    model: Location, corpus: Texts, prompt: str | Sequence[Mapping[str, Any]] | None = None, **flags: Any
+) -> dict[str, Any]:
+    """Answer `prompt` from passages retrieved from `corpus`. It is a question, or chat messages that end with one.
 
     Returns the `answer`, whether the model `abstained`, and its `sources`, each with an `id`, a `score` (its cosine),
     a `text`, and whether the answer `cited` it.
     """
+    if isinstance(prompt, list | tuple):
+        flags, prompt = flags | {"messages": prompt}, None
     settings = from_keywords(AskConfig, model=model, corpus=corpus, prompt=prompt, **flags)
 
     from adaptgrit.inference.asking import ask_corpus
@@ -241,20 +264,20 @@ def count_processes(wanted: int | None) -> int:
 
 
 @contextmanager
-def _command_context() -> Iterator[Track]:
+def _command_context(quiet: bool = False) -> Iterator[Track]:
     """Set up a command's signal handling, terminal display and device error messages. Yield its progress tracker."""
     from adaptgrit.backends.devices import machine_faults
     from adaptgrit.reporting.terminal.progress import Display
 
-    with unwinding_on_signals(), Display() as display, machine_faults():
+    with unwinding_on_signals(), Display(only_warnings=quiet) as display, machine_faults():
         yield display.track
 
 
-def _resolve(config: Location | None, flags: dict[str, Any], **defaults: Any) -> TrainConfig:
+def _resolve(config: Location | None, flags: dict[str, Any], quiet: bool = False, **defaults: Any) -> TrainConfig:
     """Return a run's settings from `config` and `flags`, showing any notes on a translation or a resume."""
     from adaptgrit.reporting.terminal.progress import Display
 
-    with Display(quiet=not is_main_process()):
+    with Display(quiet=not is_main_process(), only_warnings=quiet):
         return resolve_train_config(config, flags, count_processes, **defaults)
 
 

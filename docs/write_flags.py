@@ -16,7 +16,8 @@ Generated from the flags' declarations. `plan` and `data` take those of `train`,
 | Flag | Of | Meaning |
 |---|---|---|
 | `--config FILE` | `train`, `plan`, `data` | a flat YAML file of flags, or a preset |
-| `--json` | `plan`, `data`, `eval`, `ask`, `synthesize`, `env` | print the result as JSON |
+| `--quiet` | `train` | show no progress, only warnings |
+| `--json` | `train`, `plan`, `data`, `eval`, `ask`, `synthesize`, `env` | print the result as JSON |
 | `--dump FILE` | `data` | write the examples as JSONL, in the standard layouts |
 | `--overwrite` | `data` | replace an earlier `--dump` |"""
 

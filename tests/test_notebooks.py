@@ -22,12 +22,23 @@ vars(sys.modules["google.colab.drive"]).update(mount=lambda path: None, flush_an
 """
 
 
-@pytest.mark.parametrize("path", cases(NOTEBOOKS, keep=NOTEBOOKS[-1:]), ids=lambda path: path.stem)
-def test_every_cell_runs_and_the_plots_are_drawn(path, llama, data_files, tmp_path, request):
+ON_A_T4 = f"""
+import os, sys
+os.environ["TRITON_INTERPRET"] = "1"
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from tests.support.simulated_cuda import install
+install("t4")
+"""
+CASES = [*((path, "cpu") for path in NOTEBOOKS), (NOTEBOOKS[-1], "t4")]
+
+
+@pytest.mark.parametrize("case", cases(CASES, keep=CASES[-2:-1]), ids=lambda case: f"{case[0].stem}-{case[1]}")
+def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_path, request):
+    path, device = case
     notebook = nbformat.read(path, 4)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     assert set(re.findall(r"adaptgrit\.(\w+)", code)) <= set(adaptgrit.__all__)
-    assert code.index("adaptgrit.plan") < code.index("adaptgrit.train")
+    assert code.index("adaptgrit.plan(**flags)") < code.index("adaptgrit.train")
 
     values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged"), "MAX_STEPS": 2}
     if "pissa" in path.stem:
@@ -38,12 +49,15 @@ def test_every_cell_runs_and_the_plots_are_drawn(path, llama, data_files, tmp_pa
         values["ENDPOINT"] = stack.enter_context(chat_server()).url
     place = next(n for n, cell in enumerate(notebook.cells, 1) if "parameters" in cell.metadata.get("tags", []))
     notebook.cells.insert(place, nbformat.v4.new_code_cell("\n".join(f"{k} = {v!r}" for k, v in values.items())))
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB))
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB + (ON_A_T4 if device == "t4" else "")))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in data for data in shown) == 2
     assert any("step 2/2" in data.get("text/plain", "") for data in shown)
+    assert any("adaptgrit run&lt;/title" in data.get("text/html", "") for data in shown)
+    assert "Answer:" in "".join(output.get("text", "") for output in notebook.cells[-3].outputs)
+    assert (tmp_path / "work" / "preset.txt").read_text() == ("t4-16gb" if device == "t4" else "")
     assert list(tmp_path.glob("work/*/checkpoint-2"))
     assert notebook.cells[-1].outputs[0].text == "flushed\n"
     assert '"save_total_limit": 3' in code

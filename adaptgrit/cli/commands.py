@@ -19,6 +19,13 @@ class Command:
     has_json: bool = False
 
 
+# The flags of `train`, `plan` and `data` that --help lists first.
+COMMON_TRAIN_FLAGS = (
+    *("model", "train_data", "output_dir", "eval_data", "eval_fraction", "bits", "batch_size", "num_train_epochs"),
+    *("learning_rate", "init_from", "resume"),
+)
+
+
 @dataclass(frozen=True)
 class _NoFlags:
     pass
@@ -34,6 +41,7 @@ COMMANDS = {
             "--model MODEL --bits 4 --init pissa --train_data pairs.jsonl chats.jsonl --output_dir run",
             "--output_dir run --resume",
         ),
+        has_json=True,
     ),
     "merge": Command(
         "merge adapters into dense weights, and verify them",

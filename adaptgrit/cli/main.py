@@ -16,7 +16,13 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.placement import is_main_process
 from adaptgrit.errors import InputError, RunError, summarise
 from adaptgrit.reporting.terminal.plan_report import format_plan
-from adaptgrit.reporting.terminal.results import format_answer, format_environment, format_merge, format_training
+from adaptgrit.reporting.terminal.results import (
+    format_answer,
+    format_environment,
+    format_merge,
+    format_training,
+    training_as_json,
+)
 from adaptgrit.reporting.terminal.scores import format_scores
 from adaptgrit.reporting.terminal.streams import ProgressStream, discard_output
 from adaptgrit.reporting.terminal.synthesis import format_synthesis
@@ -71,17 +77,21 @@ def _print_to_stderr(message: str) -> None:
 
 def _run(command: str, arguments: dict[str, Any]) -> None:
     """Call the command's function in `api`, and print its result."""
+    as_json, quiet = arguments.pop("as_json", False), arguments.pop("quiet", False)
     if COMMANDS[command].settings is TrainConfig:
         arguments, notes = translate(arguments)
         if is_main_process():
             for note in notes:
                 _print_to_stderr(printable(note))
-    as_json = arguments.pop("as_json", False)
+    if quiet:
+        arguments["quiet"] = True
     if command == "generate" and not arguments.get("input"):
         arguments["stream"] = True
     result = getattr(api, command)(**arguments)
+    if result is None or (command == "train" and not is_main_process()):
+        return
     if as_json:
-        print(json.dumps(result, indent=2))
+        print(json.dumps(training_as_json(result) if command == "train" else result, indent=2))
     elif "stream" in arguments:
         for piece in itertools.chain(result, ["\n"]):
             print(printable_reply(piece) if sys.stdout.isatty() else piece, end="", flush=True)
@@ -89,7 +99,7 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
         from adaptgrit.reporting.terminal.data_report import format_data_report
 
         print(format_data_report(result), end="")
-    elif result is not None and (command != "train" or is_main_process()):
+    else:
         print(printable(_FORMATS[command](result), keep_lines=True))
 
 

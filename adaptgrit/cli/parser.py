@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from adaptgrit import __version__
-from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.cli.commands import COMMANDS, COMMON_TRAIN_FLAGS
 from adaptgrit.cli.foreign import RULES
 from adaptgrit.config.files import preset_names
 from adaptgrit.config.flags import Flag, flags_of
@@ -73,19 +73,26 @@ def _build_parser() -> argparse.ArgumentParser:
         )
         if command.has_json:
             subparser.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
+        if name == "train":
+            subparser.add_argument("--quiet", action="store_true", help="show no progress, only warnings")
         if name == "data":
             subparser.add_argument(
                 "--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts"
             )
             subparser.add_argument("--overwrite", action="store_true", help="replace an earlier --dump")
-        if command.settings is TrainConfig:
-            subparser.add_argument(
+        first = COMMON_TRAIN_FLAGS if command.settings is TrainConfig else ()
+        if first:
+            common = subparser.add_argument_group("What most runs need")
+            for flag_name in first:
+                _add_flag(common, flags_of(TrainConfig)[flag_name])
+            common.add_argument(
                 "--config",
+                metavar="FILE",
                 help=f"a YAML file of flags, ours or another trainer's, or a preset: {', '.join(preset_names())}",
             )
             for foreign in RULES:
                 subparser.add_argument(f"--{foreign}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-        _add_settings(subparser, command.settings)
+        _add_settings(subparser, command.settings, first)
     return parser
 
 
@@ -93,14 +100,16 @@ def _examples(lines: Iterable[str]) -> str:
     return "examples:" + "".join(f"\n  adaptgrit {line}" for line in lines)
 
 
-def _add_settings(parser: Any, settings: type) -> None:
-    """Add the flags of a settings class. Each nested section becomes an argument group, titled by its docstring."""
+def _add_settings(parser: Any, settings: type, listed: Sequence[str]) -> None:
+    """Add the flags that are not `listed` yet. Each nested section becomes a group, titled by its docstring."""
     flags = flags_of(settings)
     for field in dataclasses.fields(settings):
+        if field.name in listed:
+            continue
         if field.name in flags and not dataclasses.is_dataclass(field.type):
             _add_flag(parser, flags[field.name])
         elif isinstance(field.type, type):
-            _add_settings(parser.add_argument_group(field.type.__doc__), field.type)
+            _add_settings(parser.add_argument_group(field.type.__doc__), field.type, listed)
 
 
 def _add_flag(parser: Any, flag: Flag) -> None:

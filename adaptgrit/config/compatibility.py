@@ -27,6 +27,7 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "matryoshka_dims": (),
     "neftune_noise_alpha": 0.0,
     "num_sources": 3,
+    "repeat_of": None,
     "report_to": (),
     "save_each_epoch": False,
     "save_minutes": 0.0,

@@ -57,8 +57,13 @@ def resolve_train_config(
         stored = _stored_settings(folder, values)
         former = FORMER_PRESET_VALUES.get(str(config), {})
         values = stored | values | {key: value for key, value in former.items() if stored.get(key) == value} | given
-    elif values.get("init_from"):
+        return build(TrainConfig, defaults | values)
+    if values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
+    if config and (path := _locate(os.fspath(config))).name == CONFIG_FILE and path.with_name(MANIFEST_FILE).is_file():
+        values.setdefault("repeat_of", str(path.parent.absolute()))
+    if (original := values.get("repeat_of")) and not (Path(original).expanduser() / MANIFEST_FILE).is_file():
+        raise InputError(f"--repeat_of {original} is not a run.\nGive the --output_dir of an earlier run.")
     return build(TrainConfig, defaults | values)
 
 
@@ -108,8 +113,8 @@ def find_recipe(config: str | os.PathLike[str] | None) -> Recipe | None:
 
 
 def dump_config(config: TrainConfig) -> str:
-    """Return the settings as flat YAML, with `resume` set to false."""
-    return yaml.safe_dump(flatten(config) | {"resume": False}, sort_keys=False, allow_unicode=True)
+    """Return the settings as flat YAML, without those that say how this very run was started."""
+    return yaml.safe_dump(flatten(config) | {"resume": False, "repeat_of": None}, sort_keys=False, allow_unicode=True)
 
 
 def read_config(path: Path) -> dict[str, Any]:

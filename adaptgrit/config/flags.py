@@ -26,6 +26,18 @@ class PythonRows:
     rows: Any
 
 
+class InMemory(str):
+    """A Python object that is given in place of a path: a loaded model, or a list. As text, it is the object's name."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any, name: str = PYTHON_ROWS) -> "InMemory":
+        named = cls(name)
+        named.value = value
+        return named
+
+
 @dataclass(frozen=True)
 class Range:
     """A constraint on a numeric flag: its wording in error messages, and the predicate that checks it."""
@@ -62,6 +74,9 @@ class Flag:
     metavar: str | None = None
     # Whether the flag also accepts in-memory rows, which become `PythonRows`.
     takes_rows: bool = False
+    # Whether it also accepts a loaded model, or a list of texts or rows. Either becomes an `InMemory`.
+    takes_model: bool = False
+    takes_list: bool = False
     # Whether the word "none" is a value like any other, as it is in a prompt or a key.
     keeps_none: bool = False
 
@@ -91,6 +106,9 @@ class Flag:
             return None
         if self.takes_rows:
             return self._to_sources(value)
+        if self.takes_list and self._is_data(value):
+            listed = InMemory.of(list(value) if isinstance(value, Iterator) else value)
+            return (listed,) if self.is_list else listed
         if self.is_list:
             kind = typing.get_args(self.kind)[0]
             items = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
@@ -100,6 +118,12 @@ class Flag:
         if self.kind is bool:
             return self._to_boolean(value)
         return self._to_text(value) if self.kind is str else self._to_number(value, self.kind)
+
+    def _is_data(self, value: Any) -> bool:
+        """Where a flag takes several paths, only a list of dicts is data."""
+        if self.is_list and not hasattr(value, "with_format"):
+            return isinstance(value, list | tuple) and any(isinstance(row, Mapping) for row in value)
+        return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
     def _to_sources(self, value: Any) -> tuple[str | PythonRows, ...]:
         def holds_rows(item: Any) -> bool:
@@ -119,7 +143,8 @@ class Flag:
     def _to_text(self, value: Any) -> str:
         if not isinstance(value, str | os.PathLike):
             raise self._invalid_value_error(value, "text")
-        return os.fspath(value)
+        text = os.fspath(value)
+        return text if self.takes_model or self.takes_list else str(text)
 
     def _to_choice(self, value: Any) -> Any:
         by_spelling = {str(choice): choice for choice in self.choices}

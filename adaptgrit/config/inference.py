@@ -128,7 +128,7 @@ class TextReadingConfig:
 class CorpusConfig:
     """A corpus"""
 
-    corpus: str | None = flag(None, help=f"the passages to search: {CORPUS_HELP}", metavar="PATH")
+    corpus: str | None = flag(None, help=f"the passages to search: {CORPUS_HELP}", metavar="PATH", takes_list=True)
     read_as: ReadAs = _read_as_flag()
     passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
 
@@ -138,12 +138,14 @@ class CorpusConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedConfig:
-    model: str = flag(help=MODEL_HELP, positional=True)
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
     input: str = flag(
-        help="documents, a text file with a text per line, or a data file with one per row", metavar="PATH"
+        help="documents, a text file with a text per line, or a data file with one per row",
+        metavar="PATH",
+        takes_list=True,
     )
     output: str = flag(
-        help="the .npy file to write; documents' passages go beside it, in NAME.ids.jsonl", metavar="FILE"
+        help="the .npy file to write; NAME.origin.jsonl and, for documents, NAME.ids.jsonl go beside it", metavar="FILE"
     )
     role: Role = flag("document", help="decides the prompt and the length limit")
     truncate_dim: int | None = flag(None, help=_TRUNCATE_DIM, within=POSITIVE)
@@ -153,10 +155,13 @@ class EmbedConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateConfig:
-    model: str = flag(help=MODEL_HELP, positional=True)
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
     prompt: str | None = flag(None, help="the user's message", keeps_none=True)
     input: str | None = flag(
-        None, help="instead, a text file with a prompt per line, or a data file of them", metavar="PATH"
+        None,
+        help="instead, a text file with a prompt per line, or a data file of them",
+        metavar="PATH",
+        takes_list=True,
     )
     output: str | None = flag(
         None, help="the JSONL file for the replies to --input", unset="standard output", metavar="FILE"
@@ -178,23 +183,33 @@ class GenerateConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class AskConfig:
-    model: str = flag(help=MODEL_HELP, positional=True)
-    corpus: str = flag(help=CORPUS_HELP, metavar="PATH")
-    prompt: str = flag(help="the question")
-    vectors: str | None = flag(None, help="what `embed` wrote for this corpus and model", metavar="FILE")
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    corpus: str = flag(help=CORPUS_HELP, metavar="PATH", takes_list=True)
+    prompt: str | None = flag(None, help="the question", keeps_none=True)
+    messages: str | None = flag(
+        None,
+        help="a JSON list of the chat messages so far, which ends with the question unless --prompt gives it",
+        metavar="FILE",
+        takes_list=True,
+    )
+    vectors: str | None = flag(
+        None, help="what `embed` wrote for this corpus and model", metavar="FILE", takes_list=True
+    )
     sources: SourcesConfig
     texts: TextReadingConfig
     sampling: SamplingConfig
     load: LoadConfig
 
     def __post_init__(self) -> None:
+        if not (self.prompt or self.messages):
+            raise InputError("--prompt is missing.\nGive the question.")
         if self.vectors and self.sources.retrieval == "bm25":
             raise InputError("--retrieval bm25 does not search --vectors.\nKeep one of the two.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class MineConfig:
-    model: str = flag(help=_RETRIEVER, positional=True)
+    model: str = flag(help=_RETRIEVER, positional=True, takes_model=True)
     train_data: tuple[str | PythonRows, ...] = flag(
         help="one or more sources of retrieval pairs", takes_rows=True, metavar="SOURCE"
     )
@@ -208,7 +223,10 @@ class MineConfig:
         within=NOT_NEGATIVE,
     )
     teacher: str | None = flag(
-        None, help="a cross-encoder or embedding model that drops false negatives and scores each row", metavar="MODEL"
+        None,
+        help="a cross-encoder or embedding model that drops false negatives and scores each row",
+        metavar="MODEL",
+        takes_model=True,
     )
     teacher_margin: float = flag(
         0.0, help="the teacher must score a negative more than this below the lowest positive", within=NOT_NEGATIVE
@@ -230,7 +248,9 @@ class MineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    model: tuple[str, ...] = flag(help=f"{_RETRIEVER}; several are compared with the first", positional=True)
+    model: tuple[str, ...] = flag(
+        help=f"{_RETRIEVER}; several are compared with the first", positional=True, takes_model=True
+    )
     eval_data: tuple[str | PythonRows, ...] = flag(
         help="pairs, BEIR folders or conversations", takes_rows=True, metavar="SOURCE"
     )
@@ -245,6 +265,8 @@ class EvalConfig:
     truncate_dim: tuple[int, ...] = flag(
         (), help=f"{_TRUNCATE_DIM}; a result row for each", within=POSITIVE, metavar="N"
     )
+    output: str | None = flag(None, help="a JSONL file for each model's rank or loss on each row", metavar="FILE")
+    overwrite: bool = flag(False, help="replace the output file")
     retrieval: Retrieval = flag("auto", help=f"how --corpus is searched for answers: {_RETRIEVAL}")
     num_sources: int = flag(3, help="passages of --corpus to answer from", within=POSITIVE)
     search: CorpusConfig

@@ -21,9 +21,9 @@ from adaptgrit.errors import InputError, summarise
 
 _INHERITED_FROM_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
-    *("model", "revision", "bits", "chat_template", "attn", "pooling_method", "embedding_template"),
+    *("model", "revision", "bits", "attn", "pooling_method", "embedding_template"),
     *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction", "learning_rate"),
-    *("attention_sink", "temperature"),
+    *("attention_sink", "temperature", "matryoshka_dims", "query_max_len", "passage_max_len", "generative_max_len"),
 }
 # A PEFT adapter continues at a low learning rate: whatever its label, its factors may be as large as PiSSA's.
 _PEFT_RATE = 2e-4
@@ -39,8 +39,10 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     folder = Path(name).expanduser()
     try:
         if (folder / MANIFEST_FILE).is_file():
-            settings = json.loads((folder / MANIFEST_FILE).read_bytes())["settings"]
-            had_no_use = settings["mode"] == "generative" or settings["attn"] == "cccc"
+            manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+            settings = manifest["settings"] | _instructions_in_use(manifest)
+            inherits_embedding = manifest.get("lineage", {}).get("inherits", {}).get("embedding")
+            had_no_use = (settings["mode"] == "generative" and not inherits_embedding) or settings["attn"] == "cccc"
             if had_no_use and settings.get("attention_sink") == "off":
                 # That run had no bidirectional vectors, so the question is still open.
                 settings["attention_sink"] = "auto"
@@ -61,6 +63,19 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     if model not in (None, values["model"]):
         values["revision"] = None
     return convert_values(values, TrainConfig)
+
+
+def _instructions_in_use(manifest: dict[str, Any]) -> dict[str, str]:
+    """Return the instruction flags that give a run's prompts, which may have come from its rows."""
+    settings = manifest["settings"]
+
+    def instruction_of(prompt: str) -> str:
+        if settings.get("embedding_template") == "gritlm":
+            return prompt.removeprefix("<|user|>\n").removesuffix("<|embed|>\n").removesuffix("\n")
+        return prompt.removesuffix("\n" if (separator := settings["instruction_separator"]) is None else separator)
+
+    roles = {"query_instruction": "query", "passage_instruction": "document"}
+    return {flag: instruction_of(manifest["prompts"][role]) for flag, role in roles.items()}
 
 
 def _residual_base(folder: Path, model: str | None) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class LimitsConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
-    model: str = flag(help=MODEL_HELP, positional=True)
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
     host: str = flag("127.0.0.1", help="the address to listen on; 0.0.0.0 opens the server to other machines")
     port: int = flag(
         8000, help="0 takes any free port", within=Range("from 0 to 65535", lambda port: 0 <= port < 2**16)
@@ -48,7 +48,7 @@ class ServeConfig:
     served_model_name: str | None = flag(
         None, help="the model's name in requests", unset="MODEL's last part", metavar="NAME"
     )
-    corpus: str | None = flag(None, help=f"what /v1/ask answers from: {CORPUS_HELP}", metavar="PATH")
+    corpus: str | None = flag(None, help=f"what /v1/ask answers from: {CORPUS_HELP}", metavar="PATH", takes_list=True)
     sources: SourcesConfig
     texts: TextReadingConfig
     limits: LimitsConfig

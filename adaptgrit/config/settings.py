@@ -139,8 +139,6 @@ class ObjectiveConfig:
 
     def __post_init__(self) -> None:
         check_pooling(self.pooling_method, self.attn)
-        if self.matryoshka_dims and not self.embeds:
-            raise InputError("--matryoshka_dims is set, but no retrieval pairs are trained on.\nLeave it out.")
         if self.distill_weight and not self.embeds:
             raise InputError("--distill_weight is set, but no retrieval pairs are trained on.\nLeave it out.")
         if self.distill_weight and self.train_group_size == 1:
@@ -262,6 +260,9 @@ class RunConfig:
 
     output_dir: str = flag(help="the folder to write the run to")
     resume: bool = flag(False, help="continue from the newest checkpoint in the folder, if there is one")
+    repeat_of: str | None = flag(
+        None, help="name what has changed since this run; --config RUN/config.yaml implies it", metavar="RUN"
+    )
     save_steps: int = flag(500, help="steps between checkpoints; the last step always has one", within=POSITIVE)
     save_minutes: float = flag(
         15.0, help="also save when this many minutes have passed without a checkpoint; 0 is never", within=NOT_NEGATIVE
@@ -303,6 +304,9 @@ class TrainConfig:
     run: RunConfig
 
     def __post_init__(self) -> None:
+        # A continued run keeps the sizes of its parent, for its export.
+        if self.objective.matryoshka_dims and not (self.objective.embeds or self.adapter.init_from):
+            raise InputError("--matryoshka_dims is set, but no retrieval pairs are trained on.\nLeave it out.")
         if (self.run.eval_steps or self.run.eval_each_epoch) and not (self.data.eval_data or self.data.eval_fraction):
             raise InputError("there is nothing to score during the run.\nGive --eval_data or --eval_fraction.")
 

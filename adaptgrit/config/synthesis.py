@@ -60,8 +60,12 @@ class LocalWriterConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SynthesizeConfig:
-    model: str = flag(help="the chat model that writes, or its name on the --endpoint", positional=True)
-    documents: tuple[str, ...] = flag(help="one or more files, folders or globs of documents", metavar="PATH")
+    model: str = flag(
+        help="the chat model that writes, or its name on the --endpoint", positional=True, takes_model=True
+    )
+    documents: tuple[str, ...] = flag(
+        help="one or more files, folders or globs of documents", metavar="PATH", takes_list=True
+    )
     output: str = flag(
         help="the JSONL file to write; held-out rows go beside it, in NAME.heldout.jsonl", metavar="FILE"
     )

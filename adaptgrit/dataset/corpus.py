@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -47,6 +47,15 @@ class Part:
             for table, own in ((store.pairs, self.pairs), (store.conversations, self.conversations))
         )
         return replace(self, source=source, store=store, pairs=pairs, conversations=conversations)
+
+    @property
+    def positive_texts(self) -> np.ndarray:
+        """The `text_key` of each positive, in the order of the pairs."""
+        return self.store.sequences["text"][self.sequence_numbers("positives")]
+
+    def locate(self, example: Any) -> dict[str, Any]:
+        """Return the file, line and row number, from 1, of an entry of `pairs` or `conversations`."""
+        return {"file": self.source.name, "line": int(example["line"]), "row": int(example["row"]) + 1}
 
     def examples(self, kind: Kind) -> np.ndarray:
         return self.pairs if kind == "pairs" else self.conversations

@@ -1,5 +1,6 @@
 """The examples that rows are parsed into, whatever their file format or layout, and the errors that reject a row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,13 +19,37 @@ class DroppedRow(Exception):
 
 @dataclass(frozen=True)
 class Text:
-    """A query or passage, with its embedding instruction if it has one."""
+    """A query or passage, with its embedding instruction if it has one.
+
+    A query that is a conversation also has its `turns`, as (role, content). `text` then has a line for each.
+    """
 
     text: str
     instruction: str = ""
+    turns: tuple[tuple[str, str], ...] = ()
 
-    def to_json(self) -> str | list[str]:
-        return [self.instruction, self.text] if self.instruction else self.text
+    @classmethod
+    def of_turns(cls, turns: Sequence[tuple[str, str]]) -> "Text":
+        """A lone message is its bare text, so that a first question gets the vector that a plain query would."""
+        return cls(turns[0][1]) if len(turns) == 1 else cls(join_turns(turns), turns=tuple(turns))
+
+    @property
+    def keywords(self) -> str:
+        """What BM25 searches for. Of a conversation, that is the user's last two messages, lest the rest drown them."""
+        return "\n".join([content for role, content in self.turns if role == "user"][-2:]) or self.text
+
+    def instructed(self, default: str) -> "Text":
+        """Return the text with this instruction, unless it has its own."""
+        return Text(self.text, self.instruction or default, self.turns)
+
+    def to_json(self) -> Any:
+        content = [{"role": role, "content": content} for role, content in self.turns] or self.text
+        return [self.instruction, content] if self.instruction else content
+
+
+def join_turns(turns: Sequence[tuple[str, str]]) -> str:
+    """Return a conversation as the text that is embedded. Models are trained on this form, so it must not change."""
+    return "\n".join(f"{role.capitalize()}: {content}" for role, content in turns)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +14,14 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.cache import cache_folder
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.holding_out import hold_out
 from adaptgrit.dataset.keys import distinct
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.layouts.refusals import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD
 from adaptgrit.dataset.layouts.survey import hinted_rows
 from adaptgrit.dataset.sources.locate import locate_sources
-from adaptgrit.dataset.sources.source import Source, combine_fingerprints, system_refusal
+from adaptgrit.dataset.sources.source import Source, combine_fingerprints, number_python_sources, system_refusal
+from adaptgrit.dataset.splits.holding_out import hold_out
+from adaptgrit.dataset.splits.known_rows import KnownRows
 from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.distractors import DistractedSource
 from adaptgrit.dataset.tokenization.encoding import Encoder
@@ -63,6 +64,20 @@ class Data:
     train: Corpus
     held_out: Corpus
     preparer: Preparer
+    # With this run's own rows.
+    known_rows: KnownRows = dataclasses.field(default_factory=KnownRows)
+    # Whether the rows of an `Ancestry.unrecorded` run were all found among the sources.
+    has_traced_parent: bool = False
+
+
+@dataclass(frozen=True)
+class Ancestry:
+    """What earlier training means for --eval_fraction. See `hold_out` for `splits_by_order`."""
+
+    known_rows: KnownRows = dataclasses.field(default_factory=KnownRows)
+    splits_by_order: bool = False
+    # The sources' fingerprints and the --eval_fraction of a parent that kept no record of its rows.
+    unrecorded: tuple[Sequence[str], float] | None = None
 
 
 def locate_data(config: TrainConfig) -> Sources:
@@ -80,7 +95,9 @@ def locate_data(config: TrainConfig) -> Sources:
     held_out = [
         WeightedSource(source) for entry in data.eval_data for source in locate_sources(entry, options, held_out=True)
     ]
-    return Sources(train, held_out)
+    named = number_python_sources([each.source for each in train + held_out])
+    entries = [dataclasses.replace(each, source=source) for each, source in zip(train + held_out, named, strict=True)]
+    return Sources(entries[: len(train)], entries[len(train) :])
 
 
 def load_data(
@@ -90,6 +107,7 @@ def load_data(
     template: str,
     track: Track = untracked,
     sink_token: str | None = None,
+    ancestry: Ancestry | None = None,
 ) -> Data:
     """Tokenise the sources or open their cached tokens, apply --eval_fraction, and return the corpora."""
     objective, batch = config.objective, config.batch
@@ -113,11 +131,26 @@ def load_data(
         return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in weighted))
 
     remove_abandoned_stores(cache_folder() / "tokens")
-    data = Data(load(sources.train), load(sources.held_out), preparer)
-    check_fields_used([part.store.summary for part in data.train.parts + data.held_out.parts], config.reading)
+    train, held_out, ancestry = load(sources.train), load(sources.held_out), ancestry or Ancestry()
+    check_fields_used([part.store.summary for part in train.parts + held_out.parts], config.reading)
+    known, is_traced = _trace_parent(train, ancestry)
     if config.data.eval_fraction:
-        data = Data(*hold_out(data.train, config.data.eval_fraction), preparer)
-    return _with_distractors(data, recipe, config, track)
+        train, held_out = hold_out(train, config.data.eval_fraction, known, ancestry.splits_by_order)
+    known = known.after(train, held_out if config.data.eval_fraction else Corpus(()))
+    return _with_distractors(Data(train, held_out, preparer, known, is_traced), recipe, config, track)
+
+
+def _trace_parent(corpus: Corpus, ancestry: Ancestry) -> tuple[KnownRows, bool]:
+    """Add the rows of an unrecorded parent's sources that are still here unchanged. Also return whether all are."""
+    if not ancestry.unrecorded:
+        return ancestry.known_rows, False
+    fingerprints, fraction = ancestry.unrecorded
+    by_fingerprint = {part.fingerprint: part for part in corpus.parts}
+    sides = Corpus(tuple(by_fingerprint[each] for each in fingerprints if each in by_fingerprint)), Corpus(())
+    if (is_whole := len(sides[0].parts) == len(fingerprints)) and fraction:
+        with suppress(InputError):
+            sides = hold_out(sides[0], fraction, KnownRows(), by_order=True)
+    return ancestry.known_rows.after(*sides), is_whole
 
 
 def _with_distractors(data: Data, recipe: str, config: TrainConfig, track: Track) -> Data:
@@ -138,8 +171,10 @@ def _with_distractors(data: Data, recipe: str, config: TrainConfig, track: Track
         train, held_out = zip(*map(distracted, data.train.parts, data.held_out.parts), strict=True)
     else:
         train, held_out = (tuple(distracted(part)[0] for part in side.parts) for side in (data.train, data.held_out))
-    return Data(
-        dataclasses.replace(data.train, parts=train), dataclasses.replace(data.held_out, parts=held_out), preparer
+    return dataclasses.replace(
+        data,
+        train=dataclasses.replace(data.train, parts=train),
+        held_out=dataclasses.replace(data.held_out, parts=held_out),
     )
 
 

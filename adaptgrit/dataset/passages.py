@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import Role, TextReadingConfig
 from adaptgrit.dataset.examples import BadRow, DroppedRow, Text
 from adaptgrit.dataset.layouts.fields import Fields, is_blank, optional_text, parse_list_cell, quoted
-from adaptgrit.dataset.layouts.pairs import parse_passages, parse_text
+from adaptgrit.dataset.layouts.pairs import parse_passages, parse_query, parse_text
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Row, check_limits, plain_name, too_large
 from adaptgrit.dataset.sources.beir import is_beir, open_texts
 from adaptgrit.dataset.sources.locate import locate_sources
@@ -22,7 +23,7 @@ from adaptgrit.errors import InputError
 _POSITIVES = ("pos", "positive", "positive_passages")
 _COLUMNS = {
     "document": ("text", "contents", "content", "passage", "document", *_POSITIVES),
-    "query": ("query", "question", "anchor", "text"),
+    "query": ("query", "question", "anchor", "text", "messages"),
 }
 
 
@@ -74,8 +75,10 @@ class Passages:
         value: Any = fields[column]
         if column in _POSITIVES:
             return next(iter(parse_passages(value, column)), Text(""))
+        if self.role == "query":
+            return Text("") if is_blank(value) else parse_query(value, column)
         text = Text("") if is_blank(value) else parse_text(parse_list_cell(value), f'"{column}"')
-        title = optional_text(fields.get("title"), '"title"') if self.role == "document" and not self.column else ""
+        title = optional_text(fields.get("title"), '"title"') if not self.column else ""
         return Text(" ".join(part for part in (title, text.text) if part.strip()), text.instruction)
 
 
@@ -83,7 +86,7 @@ def open_passages(entry: str, role: Role, config: TextReadingConfig) -> Passages
     """Return the passages of a data entry. Of a BEIR folder, `role` chooses the corpus or the queries."""
     known = {plain_name(config.text_field)} if config.text_field else set(_COLUMNS[role])
     options = ReadOptions(lambda names: int(not known.isdisjoint(map(plain_name, names))), config.data_encoding)
-    if is_beir(folder := Path(os.path.expanduser(entry))):  # noqa: PTH111
+    if not isinstance(entry, InMemory) and is_beir(folder := Path(os.path.expanduser(entry))):  # noqa: PTH111
         source = open_texts(folder, "corpus" if role == "document" else "queries", options)
         return Passages([source], role, config.text_field)
     return Passages(locate_sources(entry, options), role, config.text_field)

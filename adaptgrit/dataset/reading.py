@@ -20,12 +20,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocatedExample:
-    """An example with its location. `place` names the source and the line.
+    """An example with its location. `place` names the source and the line, and `location` has them as JSON.
 
     `grounded` is its row's `RowContext.grounded`. `columns` are those of a kept grounded row, less its negatives.
     """
 
     place: str
+    location: dict[str, Any]
     example: Example
     grounded: GroundedQuestion | None = None
     columns: dict[str, Any] | None = None
@@ -47,7 +48,7 @@ def read_sources(
     both_skills = LayoutReader.for_flags("auto", reading)
     for source in sources:
         summaries.append(summary := Summary())
-        for row in hinted_rows(source, layouts):
+        for number, row in enumerate(hinted_rows(source, layouts)):
             summary.num_rows += 1
             try:
                 is_kept = keeps_grounded and both_skills.is_grounded(row)
@@ -61,8 +62,10 @@ def read_sources(
                 named = ((fields.name_of(name), parse_structured_cell(value)) for name, value in fields.items())
                 columns = {name: value for name, value in named if context.uses.get(name) != "negative"}
             place = f"{source.name}, {row.place}"
+            location = {"file": source.name, "line": row.line(number), "row": number + 1}
             found += [
-                LocatedExample(place, one, context.grounded, columns) for one in examples[: 1 if is_kept else None]
+                LocatedExample(place, location, one, context.grounded, columns)
+                for one in examples[: 1 if is_kept else None]
             ]
         check_rows(source, summary, reading.skip_bad_rows)
         for reason, count in (dict(summary.dropped) | {"bad row": summary.num_bad_rows}).items():

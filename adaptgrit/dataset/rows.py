@@ -9,6 +9,7 @@ from adaptgrit.dataset.examples import BadRow, Text
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 64
+_PLACE = re.compile(r"(?:^|, )(?:line|row) (\d+)")
 
 
 class Number(str):
@@ -54,6 +55,11 @@ class Row:
     place: str
     value: Any
     hints: Hints = Hints()
+
+    def line(self, number: int) -> int:
+        """Return the line on which the row with this index begins or, in a source without lines, its number from 1."""
+        found = _PLACE.findall(self.place)
+        return int(found[-1]) if found else number + 1
 
 
 def too_large() -> BadRow:

@@ -30,7 +30,7 @@ def describe_held_out(data: Data) -> dict[str, Any]:
     numbers: dict[Text, int] = {}
     grades: dict[int, dict[int, float]] = {}
     for pair, (query_key, *keys) in (each for part in data.held_out.parts for each in _pairs_with_keys(part, data)):
-        query_texts[query_key] = pair.query.text
+        query_texts[query_key] = pair.query.keywords
         for text, key in zip(pair.positives + pair.negatives, keys, strict=True):
             if key in searched:
                 numbers.setdefault(text, len(numbers))

@@ -1,8 +1,9 @@
 """Builds retrieval test collections from training pairs or from BEIR data sets."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,15 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class JudgedRow:
+    """A row of the data: its file, line and number, the index of its query, and those of its own positives."""
+
+    location: dict[str, Any]
+    query: int
+    positives: Container[int]
+
+
+@dataclass(frozen=True)
 class Collection:
     """Queries, the passages to rank for them, and relevance judgements (qrels).
 
@@ -32,6 +42,7 @@ class Collection:
     ids: list[str]
     # By query, the passage that is the query itself, and so is no result.
     own_passages: dict[int, int] = field(default_factory=dict)
+    rows: list[JudgedRow] = field(default_factory=list)
 
     def new_ranking(self, depth: int = CUTOFF) -> Ranking:
         """Return an empty ranking for these queries. As in trec_eval, a tie goes to the id that sorts last."""
@@ -51,18 +62,23 @@ class Collection:
         return score_ranking(top[:, :CUTOFF], self.judged)
 
 
-def collection_of_pairs(pairs: Sequence[Pair]) -> Collection:
+def collection_of_pairs(rows: Sequence[tuple[dict[str, Any], Pair]]) -> Collection:
     """Return a collection that ranks each distinct query against all the pairs' positives and negatives.
 
-    A passage's text serves as its id, so that tie-breaking does not depend on the order of the rows.
+    Each pair comes with its location. A passage's text serves as its id, so that tie-breaking does not depend on the
+    order of the rows.
     """
     numbers: dict[Text, int] = {}
     judged: dict[Text, dict[int, float]] = {}
-    for pair in pairs:
+    for _, pair in rows:
         for text in pair.positives + pair.negatives:
             numbers.setdefault(text, len(numbers))
         judged.setdefault(pair.query, {}).update({numbers[text]: 1 for text in pair.positives})
-    return Collection(list(judged), list(judged.values()), list(numbers), [text.text for text in numbers])
+    number_of = {query: number for number, query in enumerate(judged)}
+    located = [
+        JudgedRow(where, number_of[pair.query], [numbers[text] for text in pair.positives]) for where, pair in rows
+    ]
+    return Collection(list(judged), list(judged.values()), list(numbers), [text.text for text in numbers], rows=located)
 
 
 def is_beir_source(source: Source) -> bool:
@@ -77,7 +93,9 @@ def collection_of_beir(given: Source) -> Collection:
     judgements = source.read_judgements()
     if isinstance(given, SlicedSource):
         judgements = dict(list(judgements.items())[given.span(len(judgements))])
-    queries = {row.name: row.text for row in Passages([source.queries], "query")}
+    queries, lines = {}, {}
+    for number, (raw, row) in enumerate(zip(source.queries.rows(), Passages([source.queries], "query"), strict=True)):
+        queries[row.name], lines[row.name] = row.text, {"line": raw.line(number), "row": number + 1, "id": row.name}
     passages = {row.name: row.text for row in Passages([source.corpus], "document")}
     if not judgements or not passages:
         raise InputError(
@@ -101,4 +119,8 @@ def collection_of_beir(given: Source) -> Collection:
         if query in passages and grades.get(query, 0) <= 0
     }
     texts = [queries[query] for query in judgements]
-    return Collection(texts, judged, list(passages.values()), list(passages), own_passages)
+    located = [
+        JudgedRow({"file": source.queries.name} | lines[query], row, {n for n, grade in grades.items() if grade > 0})
+        for row, (query, grades) in enumerate(zip(judgements, judged, strict=True))
+    ]
+    return Collection(texts, judged, list(passages.values()), list(passages), own_passages, located)

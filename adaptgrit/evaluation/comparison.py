@@ -1,11 +1,14 @@
 """`adaptgrit eval`: several models, one at a time, on the same rows."""
 
 import dataclasses
+import json
 import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,15 +22,19 @@ from adaptgrit.errors import InputError
 from adaptgrit.evaluation.answers import Reference
 from adaptgrit.evaluation.collections import Collection
 from adaptgrit.evaluation.eval_set import EvalSet, read_eval_set
+from adaptgrit.evaluation.fairness import count_trained_rows, with_equal_limits, with_limits_of
 from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_matches
+from adaptgrit.evaluation.rows import reply_rows, retrieval_rows
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.external import ModelKind, SentenceEncoder, retriever_kind
 from adaptgrit.inference.index import cached_vectors
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.objectives.evaluator import Window, evaluate_loss, rank_by_vectors
 from adaptgrit.objectives.scores import Score, interval
+from adaptgrit.ownership import claiming_file
 from adaptgrit.progress import Track
 from adaptgrit.retrieval.bm25 import rank_by_bm25
+from adaptgrit.retrieval.by_row import scores_by_source
 from adaptgrit.retrieval.fusion import FUSION_DEPTH, fuse
 from adaptgrit.retrieval.search import Ranking
 
@@ -50,25 +57,59 @@ class _Candidate:
     source_limits: list[int]
 
 
+@dataclass
+class _Results:
+    """The scores of the models so far. Each model's results by row go to `write_row` as they come."""
+
+    data: EvalSet
+    keywords: list[Ranking]
+    write_row: Callable[[dict[str, Any]], object]
+    rows: list[_Row] = dataclasses.field(default_factory=list)
+    hybrid_rows: list[_Row] = dataclasses.field(default_factory=list)
+    by_source: dict[str, dict[str, dict[str, float]]] = dataclasses.field(default_factory=dict)
+
+    def add(self, name: str, dim: int | None, rankings: list[Ranking], replies: Scores) -> None:
+        collections, tops = self.data.collections, [each.passages for each in rankings]
+        self.rows.append((name, dim, _retrieval_scores(tops, collections) | replies))
+        if collections and rankings is not self.keywords:
+            self.hybrid_rows.append((name, dim, _retrieval_scores([*map(fuse, rankings, self.keywords)], collections)))
+        by_row = [*chain(*map(retrieval_rows, collections, tops), reply_rows(self.data.conversations, replies))]
+        for row in by_row:
+            self.write_row({"model": name} | ({"truncate_dim": dim} if dim else {}) | row)
+        for source, scores in scores_by_source(by_row).items():
+            self.by_source.setdefault(source, {})[f"{name} at {dim}" if dim else name] = scores
+
+
 def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
-    """Return what `adaptgrit eval --json` prints."""
+    """Return what `adaptgrit eval --json` prints, and write --output."""
+    if not config.output:
+        return _compare(config, len, track)
+    with (
+        claiming_file(Path(config.output).expanduser(), "--output", config.overwrite) as writing,
+        writing() as staging,
+        staging.open("w", encoding="utf-8") as file,
+    ):
+        return _compare(config, lambda row: file.write(json.dumps(row, ensure_ascii=False) + "\n"), track)
+
+
+def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object], track: Track) -> dict[str, Any]:
     data = read_eval_set(config, track)
-    collections = data.collections
+    collections, retrieves = data.collections, bool(data.collections or data.exam)
     # Every model is opened before any is loaded, so that a problem with the last shows at once.
     kinds = [_check_kind(name, config, bool(collections)) for name in config.model]
-    candidates = {
-        name: _open_candidate(name, config, data)
-        for name, kind in zip(config.model, kinds, strict=True)
-        if kind == "decoder"
+    opened = {
+        number: open_model(name, config.load, embeds=retrieves)
+        for number, name in enumerate(config.model)
+        if kinds[number] == "decoder"
     }
-    keywords = [_rank_by_keywords(collection) for collection in collections]
-    bm25 = _retrieval_scores([ranking.passages for ranking in keywords], collections)
-    rows: list[_Row] = []
-    hybrid_rows: list[_Row] = []
-    for name, kind in zip(config.model, kinds, strict=True):
+    config = with_equal_limits(config, [*opened.values()], retrieves)
+    candidates = {number: _prepare(with_limits_of(config, each), config, data) for number, each in opened.items()}
+    trained_on = {str(config.model[n]): count_trained_rows(config.model[n], each, data) for n, each in opened.items()}
+    results = _Results(data, [_rank_by_keywords(collection) for collection in collections], write_row)
+    for number, (name, kind) in enumerate(zip(map(str, config.model), kinds, strict=True)):
         logger.info("Scoring %s.", name)
         if kind == "bm25":
-            rows.append(("BM25", None, dict(bm25)))
+            results.add("BM25", None, results.keywords, {})
             continue
         replies: Scores = {}
         if kind == "encoder":
@@ -76,27 +117,34 @@ def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
                 logger.info("%s runs in sentence-transformers, so it is scored on retrieval alone.", name)
             by_dim = _rank_by_encoder(name, collections, config, track)
         else:
-            by_dim, replies = _run_decoder(candidates[name], data, config, track)
+            by_dim, replies = _run_decoder(candidates[number], data, config, track)
         for dim, rankings in by_dim.items():
+            results.add(name, dim, rankings, replies)
             # The scores of the replies go with the first size.
-            rows.append((name, dim, _retrieval_scores([each.passages for each in rankings], collections) | replies))
             replies = {}
-            if collections:
-                hybrid_rows.append((name, dim, _retrieval_scores([*map(fuse, rankings, keywords)], collections)))
         release_memory()
     if collections and "bm25" not in kinds:
-        rows.append(("BM25", None, bm25))
+        # It was not asked for, so it has no lines in --output.
+        results.write_row = len
+        results.add("BM25", None, results.keywords, {})
+    return _summarise(results) | {"trained_on": trained_on}
+
+
+def _summarise(results: _Results) -> dict[str, Any]:
+    data, rows = results.data, results.rows
     # Each metric is compared with the first row that has it, since BM25 and encoders write no replies.
     first = {metric: next(each[metric] for *_, each in rows if metric in each) for *_, own in rows for metric in own}
     questions = data.exam.questions if data.exam else []
     return _values(first) | {
-        "num_queries": sum(len(collection.queries) for collection in collections),
-        "num_passages": sum(len(collection.passages) for collection in collections),
+        "num_rows": len(data.questions),
+        "num_queries": sum(len(collection.queries) for collection in data.collections),
+        "num_passages": sum(len(collection.passages) for collection in data.collections),
         "num_conversations": len(data.conversations),
         "num_answerable": sum(bool(question.evidence) for question in questions),
         "num_unanswerable": sum(not question.evidence for question in questions),
         "rows": [_describe(row, first) for row in rows],
-        "hybrid_rows": [_describe(row, first) for row in hybrid_rows],
+        "hybrid_rows": [_describe(row, first) for row in results.hybrid_rows],
+        "by_source": results.by_source,
     }
 
 
@@ -109,8 +157,7 @@ def _check_kind(name: str, config: EvalConfig, has_pairs: bool) -> ModelKind:
     return kind
 
 
-def _open_candidate(name: str, config: EvalConfig, data: EvalSet) -> _Candidate:
-    opened = open_model(name, config.load, embeds=bool(data.collections or data.exam))
+def _prepare(opened: OpenModel, config: EvalConfig, data: EvalSet) -> _Candidate:
     opened.base.check_vector_sizes(config.truncate_dim, "--truncate_dim")
     return _Candidate(
         opened,
@@ -144,6 +191,9 @@ def _rank_by_encoder(name: str, collections: list[Collection], config: EvalConfi
     encoder = SentenceEncoder.load(name, config.load)
     if max(config.truncate_dim, default=0) > (width := encoder.model.get_embedding_dimension()):
         raise InputError(f"the vectors of {name} have {width} values.\nGive --truncate_dim sizes from 1 to {width}.")
+    limit = max(config.load.query_max_len or 0, config.load.passage_max_len or 0)
+    if (own_limit := encoder.model.max_seq_length) and own_limit < limit:
+        logger.info("%s reads at most %s tokens of a text, which is less than the others do.", name, own_limit)
     return _rank_by_vectors(partial(encoder.embed, track=track), collections, config, encoder.device)
 
 
@@ -162,7 +212,7 @@ def _rank_by_vectors(
 
 def _rank_by_keywords(collection: Collection) -> Ranking:
     ranking = collection.new_ranking(FUSION_DEPTH)
-    rank_by_bm25(ranking, *([text.text for text in texts] for texts in (collection.queries, collection.passages)))
+    rank_by_bm25(ranking, [each.keywords for each in collection.queries], [each.text for each in collection.passages])
     return ranking
 
 

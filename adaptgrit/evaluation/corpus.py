@@ -3,10 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.passages import Passage
-from adaptgrit.evaluation.collections import Collection
+from adaptgrit.evaluation.collections import Collection, JudgedRow
 from adaptgrit.retrieval.words import split_words
 
 logger = logging.getLogger(__name__)
@@ -46,16 +47,24 @@ def find_in_corpus(texts: Sequence[str], passages: Sequence[Passage]) -> dict[st
     return found | {text: [] for text in shingles if len(covered[text]) < _SHARED_SHINGLES * len(shingles[text])}
 
 
-def collection_of_corpus(pairs: Sequence[Pair], passages: Sequence[Passage], found: dict[str, list[int]]) -> Collection:
+def collection_of_corpus(
+    rows: Sequence[tuple[dict[str, Any], Pair]], passages: Sequence[Passage], found: dict[str, list[int]]
+) -> Collection:
     """Return a collection that ranks the whole corpus for each query that has a positive in it."""
     judged: dict[Text, dict[int, float]] = {}
-    for pair in pairs:
+    for _, pair in rows:
         judged.setdefault(pair.query, {}).update({number: 1 for text in pair.positives for number in found[text.text]})
     kept = {query: grades for query, grades in judged.items() if grades}
     if num_absent := len(judged) - len(kept):
         logger.info("Queries whose passage is not in the corpus, and that are not ranked: %s.", f"{num_absent:,}")
     texts = [passage.text for passage in passages]
-    return Collection(list(kept), list(kept.values()), texts, [text.text for text in texts])
+    number_of = {query: number for number, query in enumerate(kept)}
+    located = [
+        JudgedRow(where, number_of[pair.query], own)
+        for where, pair in rows
+        if (own := {number for text in pair.positives for number in found[text.text]})
+    ]
+    return Collection(list(kept), list(kept.values()), texts, [text.text for text in texts], rows=located)
 
 
 def _shingles(text: str) -> set[int]:

@@ -16,6 +16,7 @@ from adaptgrit.inference.asking import answer_prompt_tokens, tokens_per_source
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.index import SearchCorpus, search
 from adaptgrit.inference.opening import OpenModel
+from adaptgrit.inference.questions import Question as Asked
 from adaptgrit.objectives.scores import Score
 from adaptgrit.progress import Track
 
@@ -48,7 +49,7 @@ class Exam:
         texts, sampling = [Text(each.text) for each in self.questions], SamplingConfig(config.max_new_tokens)
         found = search(engine, self.corpus, texts, self.retrieval, min(config.num_sources, len(self.corpus)), track)
         prompts = {
-            number: answer_prompt_tokens(engine.opened, text.text, sources, limit, sampling)
+            number: answer_prompt_tokens(engine.opened, Asked(text.text), sources, limit, sampling)
             for number, (text, sources, limit) in enumerate(zip(texts, found, limits, strict=True))
             if sources
         }

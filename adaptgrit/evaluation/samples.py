@@ -13,6 +13,7 @@ import numpy as np
 
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import Data
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import summarise
 from adaptgrit.evaluation.baseline import describe_held_out
 from adaptgrit.model.generation import continue_prompts, generation_settings
@@ -40,6 +41,14 @@ class ReportSampler:
     @cached_property
     def _held_out(self) -> dict[str, Any]:
         return describe_held_out(self.data)
+
+    def rows(self, evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:
+        """Return the lines of held_out.jsonl. Their texts are as the model read them, and so may be truncated."""
+        return [
+            {name: _decode(self.base, value.ids) if isinstance(value, Tokens) else value for name, value in row.items()}
+            for each in evaluations
+            for row in each.rows()
+        ]
 
     def take(self, evaluations: Sequence[Evaluation], model: GritModel | None) -> dict[str, Any]:
         """Return an entry of samples.json. Answers are generated only if there is a `model` and replies were scored."""

@@ -16,7 +16,7 @@ _VLLM_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 def _escape_markup(name: str) -> str:
     """Escape `name` with character references, which neither Markdown nor HTML interprets as markup."""
-    return re.sub(r"[^a-zA-Z0-9/. -]", lambda match: f"&#{ord(match[0])};", name)
+    return re.sub(r"[^a-zA-Z0-9/.,() -]", lambda match: f"&#{ord(match[0])};", name)
 
 
 def _describe_adapter_rank(checkpoint: Checkpoint) -> str:
@@ -50,7 +50,7 @@ def write_card(
         "Steps": checkpoint.state.step,
         "Merged into": "the base as it was trained" if base == "trained" else "the original base",
     }
-    if objective.embeds:
+    if checkpoint.manifest.embeds:
         facts["Embedding"] = (
             f"{objective.pooling_method} pooling, {'causal' if objective.embeds_causally else 'bidirectional'}"
         )
@@ -69,10 +69,12 @@ def write_card(
             f"{gguf.path.name} in llama.cpp: cosine, {kind}": f"{value:.4f}" for kind, value in gguf.cosines.items()
         }
         facts |= {f"{gguf.path.name} in llama.cpp: chat, {name}": f"{value:.3f}" for name, value in gguf.chat.items()}
+    lineage = checkpoint.manifest.lineage.describe(with_paths=False)
+    facts |= {title: _escape_markup(fact) for title, fact in lineage.items()}
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     (folder / "README.md").write_text(
         f"---\n{yaml.safe_dump(header)}---\n\n"
-        f"# A model trained to {_SKILLS[objective.mode]}\n\n"
+        f"# A model trained to {_SKILLS[checkpoint.manifest.skills]}\n\n"
         f"Made from <code>{_escape_markup(base_name)}</code> with adaptgrit. The base model's licence applies.\n\n"
         f"| | |\n|---|---|\n{table}\n\n## Use\n\n{serving}\n",
         encoding="utf-8",

@@ -8,7 +8,7 @@ import torch
 
 from adaptgrit.atomic import check_space
 from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES, pick_device
-from adaptgrit.config.filenames import RECORD_FILE
+from adaptgrit.config.filenames import MERGED_ROWS_FILE, RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.export.card import write_card
@@ -28,7 +28,7 @@ from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked
 from adaptgrit.results import MergeResult
-from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
+from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.manifest import FORMAT_VERSION, Manifest
 from adaptgrit.runs.rebuilding import open_trained_base
@@ -47,7 +47,7 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
             f"{base.files.name} is stored in 4 bits, so there is no 16-bit original to merge into.\n"
             "Use --base trained, or load the run's adapter folder on the 16-bit model with PEFT."
         )
-    if config.embed_only and not checkpoint.manifest.settings.objective.embeds:
+    if config.embed_only and not checkpoint.manifest.embeds:
         raise InputError(f"{config.run} was not trained to embed.\nLeave --embed_only out.")
     tools = _find_gguf_tools(config, checkpoint.manifest, base) if config.gguf else None
     output_dir = Path(config.output_dir).expanduser()
@@ -57,14 +57,20 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         if config.push_to_hub:
             check_repository(config.push_to_hub, config.public, config.overwrite)
         logger.info("Merging %s into %s.", source, base.files.name)
-        result = _write_merge(config, checkpoint, base, output_dir, tools, track)
+        result = _write_merge(config, checkpoint, adapters_digest(source), base, output_dir, tools, track)
         if config.push_to_hub:
             push_folder(output_dir, config.push_to_hub, config.public)
     return result
 
 
 def _write_merge(
-    config: MergeConfig, checkpoint: Checkpoint, base: BaseModel, output_dir: Path, tools: LlamaCpp | None, track: Track
+    config: MergeConfig,
+    checkpoint: Checkpoint,
+    digest: str,
+    base: BaseModel,
+    output_dir: Path,
+    tools: LlamaCpp | None,
+    track: Track,
 ) -> MergeResult:
     manifest, target = checkpoint.manifest, output_dir.resolve()
     spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token), base.skeleton
@@ -85,7 +91,7 @@ def _write_merge(
         write_shards(folder, merger.merged_tensors(track))
         check_same_base(manifest, base, weights.fingerprint, "--base_model")
         write_model_files(folder, base, manifest, merger.written_dtype, merger.unties)
-        wants_embedding = manifest.settings.objective.embeds and not config.chat_only
+        wants_embedding = manifest.embeds and not config.chat_only
         embeds = wants_embedding and write_embedding_files(folder, base, manifest)
         usage = Usage.of(manifest, base, embeds, config.embed_only)
         if embeds:
@@ -104,7 +110,9 @@ def _write_merge(
         write_card(
             folder, checkpoint, config.base, usage.markdown(config.push_to_hub or target.name), found, usage.gguf
         )
-        write_json(folder / RECORD_FILE, _record(checkpoint, config, found))
+        write_json(folder / RECORD_FILE, _record(checkpoint, digest, config, found))
+        if checkpoint.known_rows:
+            checkpoint.known_rows.write(folder / MERGED_ROWS_FILE)
     _warn_of_rounding(merger)
     if gguf_failure:
         raise RunError(
@@ -124,8 +132,7 @@ def _write_merge(
 
 def _find_gguf_tools(config: MergeConfig, manifest: Manifest, base: BaseModel) -> LlamaCpp:
     """Raise `InputError` if a tool is missing, or if llama.cpp could serve nothing of this model."""
-    objective = manifest.settings.objective
-    serves_chat = not config.embed_only and (objective.generates or config.chat_only)
+    serves_chat = not config.embed_only and (manifest.generates or config.chat_only)
     if not serves_chat and (obstacle := vector_obstacle(manifest)):
         raise InputError(f"llama.cpp cannot reproduce this model's vectors: {obstacle}.\nLeave --gguf out.")
     tools = find_llama_cpp(config.llama_cpp)
@@ -133,7 +140,7 @@ def _find_gguf_tools(config: MergeConfig, manifest: Manifest, base: BaseModel) -
     return tools
 
 
-def _record(checkpoint: Checkpoint, config: MergeConfig, found: Verification) -> dict[str, object]:
+def _record(checkpoint: Checkpoint, digest: str, config: MergeConfig, found: Verification) -> dict[str, object]:
     """Return what is needed to use the folder as it was trained. It may be published, so it names no local path."""
     manifest = checkpoint.manifest
     objective, batch = manifest.settings.objective, manifest.settings.batch
@@ -144,7 +151,8 @@ def _record(checkpoint: Checkpoint, config: MergeConfig, found: Verification) ->
         "deviation": found.deviation,
         "training_change": found.change,
         "verdict": found.verdict,
-        "mode": objective.mode,
+        "mode": manifest.skills,
+        "checkpoint_digest": digest,
         "attn": objective.attn,
         "pooling_method": objective.pooling_method,
         "prompts": manifest.prompts,

@@ -4,7 +4,7 @@ import glob
 import os
 from pathlib import Path
 
-from adaptgrit.config.filenames import RECORD_FILE
+from adaptgrit.config.filenames import MERGED_ROWS_FILE, RECORD_FILE
 from adaptgrit.errors import InputError
 from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours
 from adaptgrit.pretrained.base import BaseModel
@@ -12,7 +12,7 @@ from adaptgrit.pretrained.hub import LICENCE_FILES
 
 _STANDARD_FILES = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
-    *("config.json", "generation_config.json", "README.md", RECORD_FILE, *TOKENIZER_FILES),
+    *("config.json", "generation_config.json", "README.md", RECORD_FILE, MERGED_ROWS_FILE, *TOKENIZER_FILES),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
 )
 # Only known kinds of file are copied, since a local base may lie beside logs or notes, and a merge may be published.

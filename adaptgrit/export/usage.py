@@ -43,7 +43,7 @@ class Usage:
     def of(cls, manifest: Manifest, base: BaseModel, embeds: bool, embed_only: bool) -> Self:
         objective, tokenizer = manifest.settings.objective, as_trained(base.tokenizer, manifest)
         family = base.config.get_text_config().model_type
-        chats = not embed_only and (objective.generates or (manifest.has_head and not embeds))
+        chats = not embed_only and (manifest.generates or (manifest.has_head and not embeds))
         plain, trained = (
             Encoder(tokenizer, "", False),
             Encoder.for_objective(tokenizer, "", objective, manifest.sink_token),
@@ -155,7 +155,8 @@ class Usage:
         yield "Answer with Ollama:", [create]
         if self.embeds:
             yield (
-                "Ollama cannot reproduce the vectors: it embeds causally, from the last token. `train --config ollama` suits it.",
+                "Ollama cannot reproduce the vectors: it embeds causally, from the last token. "
+                "`train --config ollama` suits it.",
                 [],
             )
 

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import AskConfig, Retrieval, SamplingConfig
 from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstention
-from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.examples import Conversation
+from adaptgrit.dataset.layouts.messages import new_message
 from adaptgrit.dataset.passages import Passage
 from adaptgrit.dataset.sources.source import system_refusal
 from adaptgrit.errors import InputError, summarise
@@ -23,7 +25,9 @@ from adaptgrit.inference.embedding import ids_path, open_with_texts
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.index import Hit, SearchCorpus, cached_vectors, search
 from adaptgrit.inference.model import prompt_tokens
-from adaptgrit.inference.opening import OpenModel
+from adaptgrit.inference.opening import OpenModel, PromptTooLong
+from adaptgrit.inference.origin import read_origin
+from adaptgrit.inference.questions import Question, read_question
 from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.progress import Track, untracked
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
@@ -40,6 +44,7 @@ _MIN_SELF_COSINE = 0.995
 
 def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     """Retrieve the best passages for the prompt, and answer from them. Return the "answer" and its "sources"."""
+    question = read_question(config.prompt, config.messages)
     opened, passages, are_documents = open_with_texts(
         config.model, config.load, config.corpus, "document", config.texts, track
     )
@@ -47,21 +52,27 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     stored = (
         _open_vectors(config.vectors, len(corpus.is_searched), opened.base.vector_width) if config.vectors else None
     )
-    if config.vectors and are_documents:
-        _check_same_texts(config.vectors, passages)
+    origin = None
+    if config.vectors and not isinstance(config.vectors, InMemory):
+        if are_documents:
+            _check_same_texts(config.vectors, passages)
+        if origin := read_origin(config.vectors, passages):
+            origin.check_settings(opened)
     wanted = config.sources.num_sources
     # A question or a number of sources that the context cannot hold is refused before the weights load.
-    tokens_per_source(opened, config.prompt, config.sampling, min(wanted, len(corpus)), wanted)
+    tokens_per_source(opened, question.text, config.sampling, min(wanted, len(corpus)), wanted)
     engine = Engine(opened, track)
+    if origin:
+        origin.check_weights(engine)
     vectors = None if stored is None else _checked_chunks(stored, corpus, engine, config)
     retriever = Retriever(engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), wanted, vectors)
-    sources, prompt = retriever.prepare(config.prompt, config.sampling, track=track)
+    sources, prompt = retriever.prepare(question, config.sampling, track=track)
     return describe_answer(engine.generate([prompt], config.sampling)[0] if sources else NO_ANSWER, sources)
 
 
 @dataclass
 class Retriever:
-    """Finds a question's sources, and writes the prompt that answers from them. `vectors` are the corpus's, if known."""
+    """Finds a question's sources, and writes the prompt that answers from them. `vectors` are the corpus's."""
 
     engine: Engine
     corpus: SearchCorpus
@@ -73,11 +84,11 @@ class Retriever:
         """Keep the corpus's vectors and keyword index in memory, for many questions."""
         texts = (passage.text for passage in track(self.corpus, "Indexing", len(self.corpus)))
         self.vectors = list(cached_vectors(self.engine, texts))
-        self.prepare("?", SamplingConfig(), retrieval="hybrid")
+        self.prepare(Question("?"), SamplingConfig(), retrieval="hybrid")
 
     def prepare(
         self,
-        question: str,
+        question: Question,
         sampling: SamplingConfig,
         num_sources: int | None = None,
         retrieval: Retrieval | None = None,
@@ -86,8 +97,8 @@ class Retriever:
         """Return the sources, best first, and the prompt's tokens."""
         opened, wanted = self.engine.opened, num_sources or self.num_sources
         count, method = min(wanted, len(self.corpus)), self.retrieval if retrieval in (None, "auto") else str(retrieval)
-        limit = tokens_per_source(opened, question, sampling, count, wanted)
-        (sources,) = search(self.engine, self.corpus, [Text(question)], method, count, track, self.vectors)
+        limit = tokens_per_source(opened, question.text, sampling, count, wanted)
+        (sources,) = search(self.engine, self.corpus, [question.query], method, count, track, self.vectors)
         return sources, answer_prompt_tokens(opened, question, sources, limit, sampling)
 
 
@@ -110,11 +121,27 @@ def choose_retrieval(retrieval: Retrieval, are_documents: bool) -> str:
 
 
 def answer_prompt_tokens(
-    opened: OpenModel, question: str, sources: Sequence[Hit], source_tokens: int, sampling: SamplingConfig
+    opened: OpenModel, question: Question, sources: Sequence[Hit], source_tokens: int, sampling: SamplingConfig
 ) -> list[int]:
-    """Return the prompt that asks the question of these sources, each cut to `source_tokens`."""
+    """Return the prompt that asks the question of these sources, each cut to `source_tokens`.
+
+    Before it stand as many of the newest exchanges of its conversation as leave room for the reply.
+    """
     texts = [_truncate(opened, source.passage.text.text, source_tokens) for source in sources]
-    return prompt_tokens(opened, opened.answer_prompt.fill(question, texts), sampling)
+    asked = opened.answer_prompt.fill(question.text, texts)
+    system = [message for message in question.history if message["role"] == "system"]
+    turns = [*(message for message in question.history if message["role"] != "system"), new_message("user", asked)]
+    starts = [number for number, message in enumerate(turns) if message["role"] == "user"]
+
+    def from_turn(first: int) -> list[int]:
+        return prompt_tokens(opened, Conversation((*system, *turns[first:])) if question.history else asked, sampling)
+
+    def fits(first: int) -> bool:
+        with suppress(PromptTooLong):
+            return len(from_turn(first)) + sampling.max_new_tokens <= (opened.base.max_positions or 2**62)
+        return False
+
+    return from_turn(starts[bisect_left(starts[:-1], True, key=fits)])
 
 
 def tokens_per_source(
@@ -160,7 +187,10 @@ def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
     """Return the --vectors file as a memory map, after checking its dtype and shape against the corpus and model."""
     remedy = "Write it with `adaptgrit embed`, from this corpus and this model"
     try:
-        vectors = np.lib.format.open_memmap(Path(name).expanduser(), "r")
+        if isinstance(name, InMemory):
+            vectors = np.asarray(name.value)
+        else:
+            vectors = np.lib.format.open_memmap(Path(name).expanduser(), "r")
     except OSError as error:
         raise system_refusal(f"--vectors {name} cannot be read", error, remedy) from None
     except ValueError as error:

@@ -20,6 +20,7 @@ from adaptgrit.dataset.sources.source import combine_fingerprints
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, open_model
+from adaptgrit.inference.origin import origin_lines, origin_path, text_fingerprint
 from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.ownership import claiming_file
 from adaptgrit.progress import Track
@@ -36,10 +37,13 @@ def embed_file(config: EmbedConfig, track: Track) -> Path:
             config.model, config.load, config.input, config.role, config.texts, track
         )
         ids_target = ids_path(target)
+        writing_origin = claims.enter_context(claiming_file(origin_path(target), "--output", overwrite=True))
         if are_documents:
             writing_ids = claims.enter_context(claiming_file(ids_target, "--output", overwrite=True))
         with writing() as staging:
-            _write_vectors(staging, opened, passages, config, track)
+            origin = _write_vectors(staging, opened, passages, config, track)
+            with writing_origin() as origin_staging, origin_staging.open("w", encoding="utf-8") as file:
+                file.writelines(origin)
             if are_documents:
                 with writing_ids() as ids_staging, ids_staging.open("w", encoding="utf-8") as file:
                     file.writelines(id_lines(passages))
@@ -92,21 +96,30 @@ class CountedPassages:
         return iter(self.passages)
 
 
-def _write_vectors(path: Path, opened: OpenModel, passages: CountedPassages, config: EmbedConfig, track: Track) -> None:
+def _write_vectors(
+    path: Path, opened: OpenModel, passages: CountedPassages, config: EmbedConfig, track: Track
+) -> Iterator[str]:
+    """Write the vectors, and return the lines of the record of their origin."""
     width = config.truncate_dim or opened.base.vector_width
     opened.base.check_vector_sizes([width], "--truncate_dim")
     check_space(path.parent, 4 * passages.count * width, "the output", "choose another disk")
     engine = Engine(opened, track)
+    fingerprints = []
+
+    def texts() -> Iterator[Text]:
+        for passage in track(passages, "Embedding", passages.count):
+            fingerprints.append(text_fingerprint(passage.text))
+            yield passage.text
+
     with path.open("wb") as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": (passages.count, width)}
         np.lib.format.write_array_header_1_0(file, header)
-        texts, num_written = (passage.text for passage in track(passages, "Embedding", passages.count)), 0
-        for vectors in engine.embed(texts, config.role):
+        for vectors in engine.embed(texts(), config.role):
             file.write(truncate_vectors(vectors, config.truncate_dim).numpy().tobytes())
-            num_written += len(vectors)
-    if num_written != passages.count:
+    if len(fingerprints) != passages.count:
         raise RunError(f"{config.input} changed while it was read, so nothing was written.\nRun it again.")
     logger.info("Embedded %s texts, as %d values each.", f"{passages.count:,}", width)
+    return origin_lines(engine, config.role, path, fingerprints)
 
 
 def count_passages(passages: Passages, name: str) -> int:

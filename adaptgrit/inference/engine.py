@@ -10,13 +10,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import safetensors.torch
 import torch
-import xxhash
 from transformers import StoppingCriteriaList
 
-from adaptgrit.adapters.factors import factors_to_tensors
 from adaptgrit.adapters.initialisation import AdapterInit
+from adaptgrit.atomic import digest_of
 from adaptgrit.backends.devices import backend_of, machine_faults, pick_device
 from adaptgrit.config.inference import Role, SamplingConfig
 from adaptgrit.dataset.batching.packing import PackedBatch, pack
@@ -29,6 +27,7 @@ from adaptgrit.model.build import build_model
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import BaseWeightLoader
+from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.sink import add_fixed_changes
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.pretrained.stored_weights import StoredWeights
@@ -49,28 +48,38 @@ class Engine:
     def __init__(self, opened: OpenModel, track: Track = untracked) -> None:
         self.opened, self.device, self._track, self._lock = opened, pick_device(), track, threading.Lock()
         self._backend = backend_of(self.device)
-        with TORCH_STATE_LOCK, self._backend.using(self.device):
-            self.model, self.has_head, self._base_fingerprint = _load(opened, self.device, track)
-        self.max_tokens = opened.micro_batch_tokens or self._backend.inference_microbatch_tokens
+        self.model: GritModel
+        if other := opened.loaded:
+            embedding = opened.spec.embedding
+            self.model = other.model.with_embedding(embedding.pooling_method, embedding.is_causal)
+            self.has_head, self._base_fingerprint, self._lock = other.has_head, other._base_fingerprint, other._lock
+        else:
+            with TORCH_STATE_LOCK, self._backend.using(self.device):
+                self.model, self.has_head, self._base_fingerprint = _load(opened, self.device, track)
+        default_tokens = other.max_tokens if other else self._backend.inference_microbatch_tokens
+        self.max_tokens: int = opened.micro_batch_tokens or default_tokens
         stops = opened.stored[1].manifest.stop_tokens if opened.stored else []
         self._generation = generation_settings(opened.base, stops)
         self.stop_ids = frozenset(self._generation.get("eos_token_id", []))
 
     @cached_property
-    def embedding_fingerprint(self) -> str:
-        """A hash of all that decides a passage's vector: the weights, their dtype, the tokenizer and the pooling."""
-        spec, digest = self.opened.spec, xxhash.xxh3_128()
-        if self.opened.stored:
-            stored = self.opened.stored[1]
-            factors = (factors_to_tensors(each) for each in (stored.factors, stored.principal, stored.sink_changes))
-            for tensors in (*factors, stored.added_rows):
-                digest.update(safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()}))
-            digest.update(repr(stored.manifest.settings.adapter).encode())
-        settings = spec.bits, str(spec.dtype), repr(spec.embedding), self.opened.prompts["document"]
-        config = spec.base.config.to_json_string()
-        return combine_fingerprints(
-            self._base_fingerprint, digest.hexdigest(), settings, config, self.opened.encoder.recipe
-        )
+    def weights_fingerprint(self) -> str:
+        """A hash of the weights, their config and the tokenizer. It is the same on any device and in any folder."""
+        opened = self.opened
+        adapters = opened.stored and (opened.checkpoint_digest, sorted(map(repr, opened.spec.adapters.items())))
+        config = digest_of(opened.base.files.folder / "config.json")
+        tokens = [each.key for each in encode_probes(opened.tokenizer, (), None)], len(opened.tokenizer)
+        return combine_fingerprints(self._base_fingerprint, opened.spec.bits, adapters, config, tokens)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of what decides a passage's vector, up to rounding."""
+        return combine_fingerprints(self.weights_fingerprint, self.opened.vector_settings("document"))
+
+    @cached_property
+    def cache_key(self) -> str:
+        """Names the cache of its passages' vectors, which also depend on the dtype and the form of instructions."""
+        return combine_fingerprints(self.fingerprint, str(self.opened.spec.dtype), self.opened.encoder.recipe)
 
     def windows(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[Window]:
         """Tokenise texts for embedding, and yield them in order, a few thousand tokens at a time."""

@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from adaptgrit.backends.devices import DTYPES, machine_faults, pick_device, pick_dtype
 from adaptgrit.config.filenames import MANIFEST_FILE
+from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.dataset.examples import Text
 from adaptgrit.errors import InputError, summarise
@@ -53,6 +54,8 @@ def retriever_kind(name: str, flags: LoadConfig) -> ModelKind:
 
 
 def _kind_of(name: str, flags: LoadConfig) -> ModelKind:
+    if isinstance(name, InMemory):
+        return "decoder"
     path = Path(name).expanduser()
     if name.casefold() == "bm25" and not path.is_dir():
         return "bm25"

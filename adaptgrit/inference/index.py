@@ -18,6 +18,7 @@ from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.passages import Passage
 from adaptgrit.dataset.sources.source import combine_fingerprints
 from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.origin import text_fingerprint
 from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.progress import Track
 from adaptgrit.retrieval.bm25 import Bm25Index
@@ -75,7 +76,7 @@ def search(
     queries, depth = engine.embed_all(questions, "query"), max(count, FUSION_DEPTH)
     dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
     if retrieval != "dense":
-        corpus.keywords.fill(keywords, (question.text for question in questions))
+        corpus.keywords.fill(keywords, (question.keywords for question in questions))
     if retrieval == "bm25":
         # A passage that shares no word with the question has not been found.
         best = [row[scores > 0][:count] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
@@ -100,9 +101,9 @@ def search(
 def cached_vectors(engine: Engine, texts: Iterable[Text], quiet: bool = False) -> Iterator[torch.Tensor]:
     """Yield the passages' vectors in chunks. Only those that this model has not embedded before are embedded."""
     remaining, num_new, num_texts = iter(texts), 0, 0
-    with closing(CacheTable(engine.embedding_fingerprint)) as cache:
+    with closing(CacheTable(engine.cache_key)) as cache:
         while chunk := list(itertools.islice(remaining, _PASSAGES_PER_WRITE)):
-            keys = [xxhash.xxh3_128_hexdigest(f"{text.instruction}\0{text.text}".encode()) for text in chunk]
+            keys = [*map(text_fingerprint, chunk)]
             stored = cache.get(keys)
             if new := {key: text for key, text in zip(keys, chunk, strict=True) if key not in stored}:
                 rows = engine.embed_all(new.values(), "document").numpy()

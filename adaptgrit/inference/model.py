@@ -1,5 +1,6 @@
 """The `Model` that `adaptgrit.load` returns, and the tokenisation of prompts for generation."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,14 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from adaptgrit.config.flags import from_keywords
+from adaptgrit.config.flags import InMemory, from_keywords
 from adaptgrit.config.inference import Role, SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
 from adaptgrit.dataset.layouts.fields import optional_text
 from adaptgrit.dataset.layouts.messages import parse_messages
+from adaptgrit.dataset.layouts.queries import is_conversation, parse_conversation
 from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.opening import OpenModel
+from adaptgrit.inference.opening import OpenModel, PromptTooLong
 from adaptgrit.model.pooling import truncate_vectors
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -24,12 +26,21 @@ Prompt = str | Sequence[Mapping[str, Any]]
 class Model:
     """A loaded model that both embeds and generates. It is thread-safe: concurrent calls run one at a time."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, name: str | None = None) -> None:
+        self._engine, self._name = engine, name or engine.opened.base.files.name
+
+    def __fspath__(self) -> str:
+        """Its name, which lets the model stand wherever a function takes a model's path, without loading it again."""
+        return InMemory.of(self._engine, self._name)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides a document's vector. Keep it with an index, and rebuild that when it changes."""
+        return self._engine.fingerprint
 
     def encode(
         self,
-        texts: str | Iterable[str],
+        texts: Prompt | Iterable[Prompt],
         /,
         prompt_name: Role | None = None,
         prompt: str | None = None,
@@ -52,16 +63,23 @@ class Model:
         if prompt_name not in (None, "query", "document"):
             raise InputError(f'prompt_name cannot be {prompt_name!r}.\nGive it "query" or "document".')
         self._engine.opened.base.check_vector_sizes([] if truncate_dim is None else [truncate_dim], "truncate_dim")
-        listed = [texts] if isinstance(texts, str) else list(texts)
+        listed: list[Any] = [texts] if isinstance(texts, str) else list(texts)
+        is_single = isinstance(texts, str) or is_conversation(listed)
+        listed = [listed] if is_conversation(listed) else listed
         prefix = "" if prompt is None and prompt_name is None else prompt
-        vectors = self._engine.embed_all(map(Text, _validate_texts(listed)), prompt_name or "document", prefix)
+        vectors = self._engine.embed_all(
+            [*map(_to_text, listed, itertools.count(1))], prompt_name or "document", prefix
+        )
         vectors = truncate_vectors(vectors, truncate_dim)
-        if isinstance(texts, str):
+        if is_single:
             vectors = vectors[0]
         return vectors.numpy() if convert_to_numpy and not convert_to_tensor else vectors
 
-    def encode_query(self, texts: str | Iterable[str], /, **options: Any) -> Any:
-        """Embed texts as `encode` does, with the prompt and the length limit for queries."""
+    def encode_query(self, texts: Prompt | Iterable[Prompt], /, **options: Any) -> Any:
+        """Embed texts as `encode` does, with the prompt and the length limit for queries.
+
+        A query may be a list of chat messages. Its oldest turns are dropped until it is within the limit.
+        """
         return self.encode(texts, "query", **options)
 
     def encode_document(self, texts: str | Iterable[str], /, **options: Any) -> Any:
@@ -93,7 +111,7 @@ def prompt_tokens(opened: OpenModel, prompt: Prompt | Conversation, sampling: Sa
     A string is tokenised as it is if `raw` is set, or if there is neither a chat template nor a system message.
     """
     if isinstance(prompt, str) and (sampling.raw or not (opened.tokenizer.chat_template or sampling.system)):
-        return encode_within_context(opened, _validate_texts([prompt])[0])
+        return encode_within_context(opened, _to_text(prompt, 1).text)
     if sampling.raw:
         raise InputError("raw takes a string, and not messages.\nGive a string, or leave raw out.")
     try:
@@ -111,17 +129,19 @@ def encode_within_context(opened: OpenModel, prompt: str | Conversation) -> list
     # An error from the chat template is ignored here, because `encode_prompt` reports it.
     with suppress(BadRow):
         if (limit := opened.base.max_positions) and opened.encoder.far_exceeds(prompt, limit):
-            raise InputError(f"the prompt has far more tokens than the {limit:,} that the model takes.\nShorten it.")
+            raise PromptTooLong(f"the prompt has far more tokens than the {limit:,} that the model takes.\nShorten it.")
     return opened.encode_prompt(prompt)
 
 
-def _validate_texts(texts: list[Any]) -> list[str]:
-    """Return `texts` unchanged. Raise `InputError` if one is not a string of valid Unicode."""
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str):
-            raise InputError(f"text {number} is of type {type(text).__name__}.\nGive strings.")
-        try:
-            optional_text(text, f"text {number}")
-        except BadRow as error:
-            raise InputError(f"{error.cause}.\nGive valid Unicode.") from None
-    return texts
+def _to_text(value: Any, number: int) -> Text:
+    """Raise `InputError` unless the value is a string of valid Unicode, or a list of chat messages."""
+    try:
+        if isinstance(value, str):
+            return Text(optional_text(value, f"text {number}"))
+        if conversation := parse_conversation(value, f"text {number}"):
+            return conversation
+    except BadRow as error:
+        raise InputError(
+            f"{error.cause}.\n{'Give valid Unicode' if isinstance(value, str) else error.remedy}."
+        ) from None
+    raise InputError(f"text {number} is of type {type(value).__name__}.\nGive strings, or lists of chat messages.")

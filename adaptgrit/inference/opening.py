@@ -10,7 +10,7 @@ from typing import Any
 from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
 from adaptgrit.config.embedding import EmbeddingSpec
 from adaptgrit.config.filenames import MANIFEST_FILE, RECORD_FILE
-from adaptgrit.config.flags import convert_values, flatten
+from adaptgrit.config.flags import InMemory, convert_values, flatten
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
@@ -23,7 +23,7 @@ from adaptgrit.model.defaults import fill_embedding_flags, lengths_past_context
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.pretrained.conventions import read_conventions
-from adaptgrit.runs.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
+from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
 from adaptgrit.runs.rebuilding import open_trained_base
 
 # The embedding settings that a flag can override, and those that a merged folder records.
@@ -44,6 +44,10 @@ _STOCK_EMBEDDING = {
 }
 
 
+class PromptTooLong(InputError):
+    """A prompt leaves no room for a reply."""
+
+
 @dataclass(frozen=True)
 class OpenModel:
     """A model whose weights are not loaded yet. For a run, `stored` is its checkpoint's folder and content."""
@@ -56,6 +60,27 @@ class OpenModel:
     # The base's sentence-transformers modules that its vectors depend on, and that adaptgrit does not run.
     missing_modules: tuple[str, ...] = ()
     answer_prompt: AnswerPrompt = dataclasses.field(default_factory=AnswerPrompt)
+    # The `Engine` that holds its weights already, if a loaded model was given.
+    loaded: Any = None
+    # The `adapters_digest` of the checkpoint that the model is, or that it was merged from.
+    checkpoint_digest: str | None = None
+
+    @property
+    def is_untraced_merge(self) -> bool:
+        """Whether it is a merged folder that does not say which checkpoint it came from."""
+        return not self.checkpoint_digest and (self.base.files.folder / RECORD_FILE).is_file()
+
+    def vector_settings(self, role: Role) -> dict[str, Any]:
+        """Return all but the weights and the tokenizer that decides the vector of a text in this role."""
+        embedding = self.spec.embedding
+        return {
+            "attention": embedding.attn,
+            "pooling method": embedding.pooling_method,
+            "pooling of instructions": bool(embedding.pool_instruction),
+            "sink token": embedding.sink_token,
+            "prompt": self.prompts[role],
+            "length limit": embedding.query_max_len if role == "query" else embedding.passage_max_len,
+        }
 
     def check_embeds(self) -> None:
         """Refuse to give vectors that would differ from those of sentence-transformers."""
@@ -86,7 +111,7 @@ class OpenModel:
             prompt = self.encoder.prefix(text.instruction) if text.instruction else self.prompts[role]
         limit = self.spec.embedding.query_max_len if role == "query" else self.spec.embedding.passage_max_len
         try:
-            return self.encoder.encode_prefixed(prompt, text.text, limit, takes_any=True)
+            return self.encoder.encode_after(prompt, text, limit, takes_any=True)
         except BadRow as fault:
             raise InputError(f"{fault.cause}.\n{fault.remedy}.") from None
 
@@ -97,7 +122,9 @@ class OpenModel:
         except BadRow as fault:
             raise InputError(f"{fault.cause}.\nCheck the messages against the model's chat template.") from None
         if (limit := self.base.max_positions) and len(ids) >= limit:
-            raise InputError(f"the prompt has {len(ids):,} tokens, and the model takes {limit:,} in all.\nShorten it.")
+            raise PromptTooLong(
+                f"the prompt has {len(ids):,} tokens, and the model takes {limit:,} in all.\nShorten it."
+            )
         return ids
 
 
@@ -107,23 +134,32 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
     chosen = {
         key: value for key, value in flatten(flags).items() if key in _OVERRIDABLE and value not in (None, "auto")
     }
-    stored, missing_modules = None, ()
-    if (Path(name).expanduser() / MANIFEST_FILE).is_file():
+    stored, missing_modules, loaded = None, (), name.value if isinstance(name, InMemory) else None
+    if loaded:
+        _check_same_weights(name, loaded.opened, flags)
+        own = loaded.opened
+        stored, prompts, answer_prompt, digest = own.stored, own.prompts, own.answer_prompt, own.checkpoint_digest
+        missing_modules = () if "pooling_method" in chosen else own.missing_modules
+        embedding = _within_context(dataclasses.asdict(own.spec.embedding) | chosen, own.base)
+        spec = dataclasses.replace(own.spec, embedding=embedding)
+    elif (Path(name).expanduser() / MANIFEST_FILE).is_file():
         stored = (folder := find_checkpoint(name)), read_checkpoint(folder)
         trained, prompts = _spec_of_run(name, stored[1], flags), stored[1].manifest.prompts
-        answer_prompt = stored[1].manifest.answer_prompt
+        answer_prompt, digest = stored[1].manifest.answer_prompt, adapters_digest(folder)
         embedding = _within_context(dataclasses.asdict(trained.embedding) | chosen, trained.base)
         spec = dataclasses.replace(trained, dtype=dtype, embedding=embedding, embeds=embeds)
     else:
         base = open_base(name, flags.revision, flags.trust_remote_code)
         base.check_holds_no_adapter()
-        recorded, prompts, answer_prompt = _read_record(base)
+        recorded, prompts, answer_prompt, digest = _read_record(base)
         given = recorded | chosen
         if "pooling_method" not in given:
             missing_modules = tuple(read_conventions(base.files.folder).get("unsupported", ()))
         embedding = _within_context(given | fill_embedding_flags(given, _STOCK_EMBEDDING, base, embeds), base)
         spec = ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds)
-    opened = OpenModel(spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules, answer_prompt)
+    opened = OpenModel(
+        spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules, answer_prompt, loaded, digest
+    )
     defaults = {"query": embedding.query_instruction, "document": embedding.passage_instruction}
     # The encoder refuses a pooling that does not suit the model's sink token.
     encoder = opened.encoder
@@ -131,6 +167,19 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
         if instruction is not None or role not in prompts:
             opened.prompts[role] = encoder.prefix((defaults[role] if instruction is None else instruction) or "")
     return opened
+
+
+def _check_same_weights(name: str, own: OpenModel, flags: LoadConfig) -> None:
+    """Refuse the flags that would need a loaded model to be loaded again."""
+    differs = {
+        "base_model": flags.base_model,
+        "revision": flags.revision,
+        "bits": flags.bits not in (None, own.spec.bits),
+        "dtype": DTYPES.get(flags.dtype, own.spec.dtype) != own.spec.dtype,
+        "attn": flags.attn not in ("auto", own.spec.embedding.attn),
+    }
+    if flag := next(filter(differs.get, differs), None):
+        raise InputError(f"{name} is loaded already, so --{flag} cannot apply to it.\nGive {flag} to `load` instead.")
 
 
 def _spec_of_run(name: str, checkpoint: Checkpoint, flags: LoadConfig) -> ModelSpec:
@@ -148,12 +197,12 @@ def _within_context(settings: dict[str, Any], base: BaseModel) -> EmbeddingSpec:
     return EmbeddingSpec(**settings | lengths_past_context(settings, base))
 
 
-def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str], AnswerPrompt]:
-    """Return the embedding settings and prompts that a merge recorded. Other models give limits and token only."""
+def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str], AnswerPrompt, str | None]:
+    """Return a merge's embedding settings, prompts and checkpoint digest. Other models give limits and token only."""
     if not (path := base.files.folder / RECORD_FILE).is_file():
         found = read_conventions(base.files.folder)
         limits = convert_values({key: found.get(key) for key in ("query_max_len", "passage_max_len")}, TrainConfig)
-        return limits | {"sink_token": found.get("sink_token")}, {}, AnswerPrompt()
+        return limits | {"sink_token": found.get("sink_token")}, {}, AnswerPrompt(), None
     try:
         record = json.loads(path.read_bytes())
         # Its prompts are whole, so no instruction is wanted beside them.
@@ -162,4 +211,5 @@ def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str], Answe
         answer_prompt = AnswerPrompt.from_json(record.get("answer_prompt"))
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({summarise(error)}).\nMerge again, or remove the file.") from None
-    return convert_values(flags, TrainConfig) | {"sink_token": record.get("sink_token")}, prompts, answer_prompt
+    settings = convert_values(flags, TrainConfig) | {"sink_token": record.get("sink_token")}
+    return settings, prompts, answer_prompt, record.get("checkpoint_digest")

@@ -1,7 +1,7 @@
 """Continuous batching: a thread that advances every running reply by one token a step, in a bounded KV cache.
 
-transformers has one too, which cannot serve here. It switches the model's attention implementation while it runs, so the
-model could not embed meanwhile, and all its requests sample from one generator, so none could have a seed.
+transformers has one too, which cannot serve here. It switches the model's attention implementation while it runs, so
+the model could not embed meanwhile, and all its requests sample from one generator, so none could have a seed.
 """
 
 import logging
@@ -52,7 +52,7 @@ class Generation:
 
 
 class Scheduler:
-    """A context manager. Replies start in the order of arrival; if the cache fills, the newest waits and starts again."""
+    """A context manager. Replies start in the order of arrival; if the cache fills, the newest waits and restarts."""
 
     def __init__(self, engine: Engine, config: BatchingConfig) -> None:
         engine.require_head()

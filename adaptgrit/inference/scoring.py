@@ -20,7 +20,7 @@ def build_search(
 ) -> Search:
     """Index the texts with BM25, or embed them. The model is not kept."""
     if kind == "bm25":
-        return Bm25Search([text.text for text in queries], [text.text for text in passages])
+        return Bm25Search([text.keywords for text in queries], [text.text for text in passages])
     if kind == "encoder":
         encoder = SentenceEncoder.load(name, flags)
         query_vectors = torch.cat([*encoder.embed(queries, "query", track)]).to(encoder.device)

@@ -1,7 +1,7 @@
 """The interface between a training objective and the trainer, the memory planner and the report."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -20,10 +20,14 @@ from adaptgrit.objectives.workload import HeldOutLoad, Load, sequence_lengths
 
 @dataclass(frozen=True)
 class Evaluation:
-    """An objective's held-out scores by metric, and a few examples for the report."""
+    """An objective's held-out scores by metric, and a few examples for the report.
+
+    `rows` gives each row's location and result when they are asked for. Any text among them is `Tokens`.
+    """
 
     scores: dict[str, Score] = field(default_factory=dict)
     examples: list[Any] = field(default_factory=list)
+    rows: Callable[[], Iterable[dict[str, Any]]] = tuple
 
 
 class Objective(ABC):

@@ -1,10 +1,11 @@
 """The contrastive objective: each query must be nearer to its positive than to the batch's other passages."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,9 @@ from adaptgrit.objectives.distillation import distillation_loss
 from adaptgrit.objectives.evaluator import EvalRunner, rank_by_embeddings, score_ranking
 from adaptgrit.objectives.held_out import HeldOutSequences, evenly_spaced
 from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.objectives.scores import Score
 from adaptgrit.objectives.workload import HeldOutLoad, Load
+from adaptgrit.retrieval.by_row import RANK_DEPTH, rank_of_row
 from adaptgrit.retrieval.metrics import CUTOFF, Grades
 from adaptgrit.retrieval.search import Ranking
 
@@ -54,6 +57,24 @@ class HeldOutSearch:
     def grades_of(self, row: int) -> Grades:
         found = self.queries.corpus.find_positives(self.queries.keys[row], self.sorted_keys)
         return dict.fromkeys(self.order[found].tolist(), 1)
+
+    def results_by_row(self, top: np.ndarray, scores: Mapping[str, Score]) -> Iterator[dict[str, Any]]:
+        """Yield each pair's result, from the indices of each query's best passages and each query's `scores`."""
+        number_of = {key: number for number, key in enumerate(self.queries.keys.tolist())}
+        relevant = cache(self.grades_of)
+        for part in self.queries.corpus.parts:
+            for entry in part.pairs:
+                first = entry["first"]
+                keys = part.store.sequences["key"][first : first + 1 + entry["num_positives"]]
+                query, own = number_of[int(keys[0])], self.order[self.sorted_keys.searchsorted(keys[1:])]
+                rank, rival = rank_of_row(top[query].tolist(), own.tolist(), relevant(query))
+                yield {
+                    **part.locate(entry),
+                    "query": part.store.read(first),
+                    "rank": rank,
+                    "beaten_by": None if rival is None else self.passages.read(rival),
+                    **{name: float(score.sums[query]) for name, score in scores.items()},
+                }
 
 
 def held_out_search(corpus: Corpus) -> HeldOutSearch:
@@ -133,9 +154,10 @@ class Contrastive(Objective):
             return Evaluation()
         search = held_out_search(corpus)
         queries, passages, grades_of = search.queries, search.passages, search.grades_of
-        ranking = Ranking(len(queries), len(passages), CUTOFF)
+        ranking = Ranking(len(queries), len(passages), RANK_DEPTH)
         rank_by_embeddings(runner, queries.windows(), passages.windows(), {None: ranking})
-        top = ranking.passages
+        deep = ranking.passages
+        top = deep[:, :CUTOFF]
 
         def example(row: int) -> Retrieved:
             grades = grades_of(row)
@@ -144,7 +166,8 @@ class Contrastive(Objective):
 
         rows = range(len(queries))
         examples = [example(row) for row in evenly_spaced(rows, _NUM_RETRIEVALS_SHOWN)]
-        return Evaluation(score_ranking(top, map(grades_of, rows)), examples)
+        scores = score_ranking(top, map(grades_of, rows))
+        return Evaluation(scores, examples, partial(search.results_by_row, deep, scores))
 
     @classmethod
     def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:

@@ -1,8 +1,9 @@
 """Supervised fine-tuning (SFT): the next-token loss of the replies in conversations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
+from typing import Any
 
 import torch
 
@@ -62,7 +63,15 @@ class Sft(Objective):
     def evaluate(self, runner: EvalRunner, corpus: Corpus) -> Evaluation:
         if not corpus.count("conversations"):
             return Evaluation()
-        return Evaluation({"loss_gen": evaluate_loss(runner, HeldOutSequences.of(corpus, "conversations").windows())})
+        loss = evaluate_loss(runner, HeldOutSequences.of(corpus, "conversations").windows())
+
+        def rows() -> Iterator[dict[str, Any]]:
+            entries = [(part, entry) for part in corpus.parts for entry in part.conversations]
+            grouped = loss.grouped([entry["count"] for _, entry in entries])
+            for (part, entry), total, count in zip(entries, grouped.sums, grouped.weights, strict=True):
+                yield part.locate(entry) | {"loss": float(total / count), "tokens": int(count)}
+
+        return Evaluation({"loss_gen": loss}, rows=rows)
 
     @classmethod
     def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:

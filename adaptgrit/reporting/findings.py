@@ -25,6 +25,8 @@ def derive_findings(samples: Mapping[str, Any], step: int) -> dict[str, Any]:
     if after.get("retrieval"):
         findings["retrieval"] = _describe_retrieval(before.get("retrieval"), after["retrieval"])
         findings["notes"] += _judge_retrieval(findings["retrieval"])
+    if len(after.get("by_source", ())) > 1:
+        findings["by_source"] = after["by_source"]
     if before.get("chat_loss") and after.get("chat_loss"):
         findings["chat_loss"] = {"before": before["chat_loss"], "after": after["chat_loss"]}
         findings["notes"].append(_judge_chat(before["chat_loss"], after["chat_loss"]))

@@ -20,6 +20,7 @@ from adaptgrit.reporting.charts import Chart, Series, line_chart
 from adaptgrit.reporting.findings import derive_findings
 from adaptgrit.runs.folder import REPORT_FILE, SAMPLES_FILE, check_report_is_ours
 from adaptgrit.runs.history import best_checkpoint
+from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.metrics import read_metrics, read_scores
 from adaptgrit.sizes import GIB, format_size
 
@@ -33,7 +34,8 @@ def record_samples(folder: Path, step: int, samples: dict[str, Any]) -> None:
         path.write_text(json.dumps(kept) + "\n")
 
 
-def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, forecast_bytes: int) -> None:
+def write_report(folder: Path, manifest: Manifest, data: Data, num_steps: int, forecast_bytes: int) -> None:
+    config = manifest.settings
     check_report_is_ours(folder)
     steps, scores = [line for line in read_metrics(folder) if "loss" in line], read_scores(folder)
     last, samples = max((line["step"] for line in steps), default=0), read_samples(folder)
@@ -64,6 +66,7 @@ def write_report(folder: Path, config: TrainConfig, data: Data, num_steps: int, 
             for use, corpus in (("Training", data.train), ("Held out", data.held_out))
             for source in (describe_source(part, config.reading) for part in corpus.parts)
         ],
+        lineage=manifest.lineage.describe(with_paths=True),
         repeat=shlex.join(["adaptgrit", "train", "--config", str(folder / CONFIG_FILE), "--output_dir", "NEW_FOLDER"]),
         flags=_changed_flags(config),
     )
@@ -122,5 +125,5 @@ def _changed_flags(config: TrainConfig) -> dict[str, str]:
     return {
         name: " ".join(map(str, value)) if isinstance(value, list) else repr(value).strip("'")
         for name, value in flatten(config).items()
-        if value not in (declared[name].default, [], "") and name != "resume"
+        if value not in (declared[name].default, [], "") and name not in ("resume", "repeat_of")
     }

@@ -18,6 +18,8 @@ from adaptgrit.adapters.sink import Sink
 from adaptgrit.adapters.spec import AdapterSpec, spec_for
 from adaptgrit.atomic import digest_of, writing_folder
 from adaptgrit.config.filenames import MANIFEST_FILE
+from adaptgrit.dataset.sources.source import combine_fingerprints
+from adaptgrit.dataset.splits.known_rows import KnownRows
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.model.outputs import ProbeRecord
@@ -33,7 +35,8 @@ _SINK = "sink.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 _PROBES = "probes.safetensors"
 _STATE = "state.json"
-CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _SINK, _OPTIMIZER, _PROBES, _STATE)
+ROWS_FILE = "known_rows.safetensors"
+CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _SINK, _OPTIMIZER, _PROBES, _STATE, ROWS_FILE)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Checkpoint:
     probes: ProbeRecord
     added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
     sink_changes: dict[str, Factors] = field(default_factory=dict)
+    # None where a run did not record them.
+    known_rows: KnownRows | None = None
 
     @property
     def sink(self) -> Sink | None:
@@ -97,6 +102,8 @@ class Checkpoint:
                 )
             if self.sink_changes:
                 save_file(factors_to_tensors(self.sink_changes), folder / _SINK)
+            if self.known_rows:
+                self.known_rows.write(folder / ROWS_FILE)
             save_file(optimizer, folder / _OPTIMIZER)
             save_file(probes, folder / _PROBES)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
@@ -134,7 +141,8 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         masks = section("prompted_mask")
         prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
         probes = ProbeRecord(texts, section("untrained"), section("trained"), prompted, tensors.get("adapters"))
-        checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows, sink_changes)
+        known_rows = KnownRows.read(folder / ROWS_FILE)
+        checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows, sink_changes, known_rows)
         has_diverged = checkpoint.has_diverged
     if has_diverged:
         raise Damaged(f"{folder} holds a model that has diverged.\nUse an earlier checkpoint.")
@@ -151,6 +159,13 @@ def _specs_match(specs: dict[str, AdapterSpec], factors: dict[str, Factors]) -> 
 def read_optimizer_state(folder: Path) -> dict[str, torch.Tensor]:
     with _damage(folder):
         return _read(folder / _OPTIMIZER)
+
+
+def adapters_digest(folder: Path) -> str:
+    """Return a hash that tells this checkpoint's trained weights from any others, wherever it is copied."""
+    with _damage(folder):
+        digests = json.loads((folder / _STATE).read_bytes())["digests"]
+        return combine_fingerprints(*(digests.get(name) for name in (_FACTORS, _PRINCIPAL, _ROWS, _SINK)))
 
 
 def is_timed(folder: Path) -> bool:

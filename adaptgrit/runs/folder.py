@@ -96,7 +96,7 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
     """
     before, current = flatten(stored.settings), flatten(manifest.settings)
     changes = [
-        f"--{name} was {_format_flag_value(name, before[name])} and is {_format_flag_value(name, current[name])}"
+        f"--{name} was {format_flag_value(name, before[name])} and is {format_flag_value(name, current[name])}"
         for name in current
         if name not in _MAY_CHANGE_ON_RESUME and before[name] != current[name]
     ]
@@ -115,7 +115,7 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
         )
 
 
-def _format_flag_value(name: str, value: object) -> str:
+def format_flag_value(name: str, value: object) -> str:
     return (flags_of(TrainConfig)[name].unset or "none") if value is None else repr(value)
 
 

@@ -14,6 +14,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.pretrained.record import BaseRecord
+from adaptgrit.runs.lineage import Lineage
 
 # Covers the run folder and its checkpoints. Raising it takes a migration from every earlier version.
 FORMAT_VERSION = 1
@@ -64,6 +65,24 @@ class Manifest:
     answer_prompt: AnswerPrompt = field(default_factory=AnswerPrompt)
     # A hash of each source's tokenised examples. None where a run did not record them.
     example_fingerprints: list[str] | None = None
+    # Empty where a run did not record it.
+    lineage: Lineage = field(default_factory=Lineage)
+    # Whether --eval_fraction chose its rows by their order, and not by their texts. A resumed run keeps its way.
+    splits_by_order: bool = False
+
+    @property
+    def embeds(self) -> bool:
+        """Whether the model has learned to embed, in this run or an earlier one."""
+        return self.settings.objective.embeds or self.lineage.inherits_embedding
+
+    @property
+    def generates(self) -> bool:
+        return self.settings.objective.generates or self.lineage.inherits_generation
+
+    @property
+    def skills(self) -> str:
+        """The --mode that trains all that the model has learned."""
+        return "unified" if self.embeds and self.generates else self.settings.objective.mode
 
     def write(self, folder: Path) -> None:
         with writing_file(folder / MANIFEST_FILE) as path:
@@ -116,6 +135,8 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "named_templates": manifest.named_templates,
         "answer_prompt": manifest.answer_prompt.to_json(),
         "example_fingerprints": manifest.example_fingerprints,
+        "lineage": manifest.lineage.to_json(),
+        "splits_by_order": manifest.splits_by_order,
     }
 
 
@@ -144,6 +165,8 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         sink_failure=content.get("sink_failure"),
         answer_prompt=AnswerPrompt.from_json(content.get("answer_prompt")),
         example_fingerprints=content.get("example_fingerprints"),
+        lineage=Lineage.from_json(content["lineage"]) if "lineage" in content else Lineage(),
+        splits_by_order=content.get("splits_by_order", True),
         named_templates=dict(content.get("named_templates", {})),
         base_record=BaseRecord.from_json(content["base"]) if content.get("base") else None,
         is_wrapper=content.get("is_wrapper", False),

@@ -58,7 +58,7 @@ def build_app(service: Service, api_key: str | None) -> ASGIApp:
         service.check_name(body.model)
         sampling, answer = body.sampling(service.config.limits.max_new_tokens, body.system), NO_ANSWER
         sources, prompt = await service.in_embedding_thread(
-            service.retriever.prepare, body.prompt, sampling, body.num_sources, body.retrieval
+            service.retriever.prepare, body.question(), sampling, body.num_sources, body.retrieval
         )
         if sources:
             answer = service.engine.decode(

@@ -6,9 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from adaptgrit.config.inference import Retrieval, SamplingConfig
 from adaptgrit.errors import suggest
+from adaptgrit.inference.questions import Question
 from adaptgrit.serving.errors import ApiError
 
 Count = Annotated[int, Field(ge=1)]
+Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=10_000)]
 # OpenAI's parameters that are not implemented, with the values at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
@@ -86,7 +88,7 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class ChatBody(_Sampled):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=10_000)]
+    messages: Messages
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -106,7 +108,17 @@ class EmbeddingsBody(_Body):
 
 
 class AskBody(_Sampled):
-    prompt: Annotated[str, Field(pattern=r"\S")]
+    prompt: Annotated[str, Field(pattern=r"\S")] | Messages | None = None
+    messages: Messages | None = None
     num_sources: Count | None = None
     retrieval: Retrieval | None = None
     system: str | None = None
+
+    def question(self) -> Question:
+        if isinstance(self.prompt, list):
+            return Question.of_messages([*(self.messages or ()), *self.prompt])
+        if self.messages:
+            return Question.of_messages(self.messages, self.prompt)
+        if not self.prompt:
+            raise ApiError(400, "There is no question. Give prompt or messages.", "prompt")
+        return Question(self.prompt)

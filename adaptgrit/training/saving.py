@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.config.settings import RunConfig
 from adaptgrit.errors import RunError, summarise
-from adaptgrit.export.peft_adapter import write_peft_adapter
+from adaptgrit.export.peft.adapter import write_peft_adapter
 from adaptgrit.model.outputs import compute_adapter_outputs, recompute_outputs
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import ADAPTER_FOLDER

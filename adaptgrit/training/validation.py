@@ -11,12 +11,14 @@ from typing import Any
 from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import summarise
+from adaptgrit.errors import InputError, summarise
 from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.progress import Track
 from adaptgrit.reporting.findings import derive_findings
 from adaptgrit.reporting.metrics_log import MetricsLog
 from adaptgrit.reporting.page import read_samples, record_samples
+from adaptgrit.retrieval.by_row import scores_by_source
+from adaptgrit.runs.held_out_rows import write_held_out_rows
 from adaptgrit.runs.history import num_evaluations_since_best
 from adaptgrit.training.module import TrainModule
 
@@ -25,10 +27,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Validation:
-    """The held-out scores of the model at one step and, on the main rank, its samples for the report."""
+    """The held-out scores of the model at one step and, on the main rank, its samples and results by row."""
 
     scores: dict[str, float]
     samples: dict[str, Any] | None
+    rows: list[dict[str, Any]]
 
 
 @dataclass
@@ -68,13 +71,14 @@ class Validator:
         # Ranks act on the scores, so all take those of rank 0.
         scores = world.gather({name: score.value for each in evaluations for name, score in each.scores.items()})[0]
         chat_loss = self.module.mean_token_loss(self.general_chats) if self.general_chats else None
-        samples = None
+        samples, rows = None, []
         if world.is_main:
             with _without_samples_on_failure():
                 # One rank cannot generate from a sharded base.
                 samples = self.sampler.take(evaluations, None if world.is_sharded else self.module.model)
                 samples["chat_loss"] = chat_loss if chat_loss and math.isfinite(chat_loss) else None
-        return Validation(scores, samples)
+                samples["by_source"] = scores_by_source(rows := self.sampler.rows(evaluations))
+        return Validation(scores, samples, rows)
 
     def record(self, step: int, validation: Validation) -> None:
         if scores := validation.scores:
@@ -84,6 +88,11 @@ class Validator:
         if validation.samples:
             with _without_samples_on_failure():
                 record_samples(self.folder, step, validation.samples)
+        if validation.rows and step >= max(self.scores, default=0):
+            try:
+                write_held_out_rows(self.folder, step, validation.rows)
+            except (InputError, OSError) as error:
+                logger.warning("The results by row are not written: %s", str(error).splitlines()[0])
 
 
 @contextmanager

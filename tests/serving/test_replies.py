@@ -32,7 +32,7 @@ def client(tmp_path_factory):
 
 @pytest.fixture
 def say(client, monkeypatch):
-    """A function that has the model write a text. It returns the choice, after checking that a stream gives the same."""
+    """A function that has the model write a text. It returns the choice, which a stream must give too."""
 
     def run(text, messages=QUESTION, **options):
         options |= {"model": "tiny", "messages": messages, "tools": TOOLS}

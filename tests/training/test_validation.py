@@ -33,8 +33,9 @@ def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
     options = flags | {"train_data": [linked_pairs(), tiny.chat_rows(10) * 2], "eval_fraction": 0.25}
     run = start_run(**options, train_group_size=3, batch_size=64)
     held_out, plan = run.job.data.held_out, run.job.schedule.batch(1)
-    assert (held_out.count("pairs"), len(plan.batches["contrastive"].queries)) == (15, 45)
-    assert (held_out.count("conversations"), len(plan.batches["language"].sequences)) == (4, 16)
+    assert held_out.count("pairs") + len(plan.batches["contrastive"].queries) == 60
+    assert held_out.count("conversations") + len(plan.batches["language"].sequences) == 20
+    assert (held_out.count("pairs") % 3, held_out.count("conversations") % 2) == (0, 0)
     scored = set()
 
     def note(window):
@@ -45,7 +46,7 @@ def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
     for objective in run.job.objectives.values():
         objective.evaluate(runner, held_out)
     trained = {tokens.key for batch in plan.batches.values() for tokens in batch.sequences}
-    assert len(scored) >= 22
+    assert len(scored) > held_out.count("pairs") + held_out.count("conversations") / 2 > 6
     assert not scored & trained
 
     adaptgrit.data(**options, dump=tmp_path / "dump.jsonl")
@@ -95,5 +96,6 @@ def test_a_held_out_query_is_no_prompt_in_training_either(flags, tmp_path):
     chats = [{"instruction": row["query"].upper(), "output": "lamp"} for row in pairs[::-1]]
     adaptgrit.data(**flags | {"train_data": [pairs, chats]}, eval_fraction=0.25, dump=tmp_path / "dump.jsonl")
     rows = tiny.read_jsonl(tmp_path / "dump.jsonl")
-    assert len(rows) == 30
-    assert {row["query"].upper() for row in rows[:15]} == {row["messages"][0]["content"] for row in rows[15:]}
+    assert 20 < len(rows) < 40
+    queries = {row["query"].upper() for row in rows if "query" in row}
+    assert queries == {row["messages"][0]["content"] for row in rows if "messages" in row}

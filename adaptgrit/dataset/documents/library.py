@@ -15,6 +15,7 @@ from typing import Any
 import xxhash
 
 from adaptgrit.atomic import digest_of
+from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import TextReadingConfig
 from adaptgrit.dataset.cache import CacheTable
 from adaptgrit.dataset.documents.finding import find_files
@@ -106,12 +107,15 @@ def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track
     others: list[Path] = []
     documents: dict[str, Document] = {}
     for entry in entries:
+        if isinstance(entry, InMemory):
+            documents |= _rows_as_documents(entry, config)
+            continue
         if not (found := find_files(entry)).named:
             raise missing_error(entry)
         files += found.documents
         others += found.others + [path for path in found.data if path not in found.named]
         for path in (path for path in found.data if path in found.named):
-            documents |= _rows_as_documents(path, config)
+            documents |= _rows_as_documents(str(path), config)
     skipped = {}
     for name, outcome in _parse_files(list(dict.fromkeys(files)), config.data_encoding, track):
         if isinstance(outcome, str):
@@ -128,12 +132,12 @@ def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track
     return Library(documents, skipped, config.passage_tokens)
 
 
-def _rows_as_documents(path: Path, config: TextReadingConfig) -> dict[str, Document]:
+def _rows_as_documents(entry: str, config: TextReadingConfig) -> dict[str, Document]:
     documents: dict[str, Document] = {}
-    for row in open_passages(str(path), "document", config):
+    for row in open_passages(entry, "document", config):
         if row.text.text.strip():
             # Rows that share an id are parts of one document.
-            document = documents.setdefault(f"{_name_of(path)}#{row.name}", Document("", []))
+            document = documents.setdefault(f"{_name_of(Path(entry))}#{row.name}", Document("", []))
             document.sections.append(Section((), row.text.text))
     return documents
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import Role, TextReadingConfig
 from adaptgrit.dataset.documents.finding import FoundFiles, find_files
 from adaptgrit.dataset.documents.library import Library, read_library
@@ -14,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 def open_texts(entry: str, role: Role, config: TextReadingConfig, track: Track) -> Library | Passages:
     """Return the entry's documents, or its lines or rows. Whatever can be read as lines or rows is, by default."""
-    if config.read_as == "auto" and role == "document":
+    if config.read_as == "auto" and role == "document" and not isinstance(entry, InMemory):
         are_documents = _are_documents(entry, find_files(entry), config)
     else:
         are_documents = config.read_as == "documents"

@@ -20,7 +20,8 @@ from adaptgrit.dataset.layouts.fields import (
     required_text,
 )
 from adaptgrit.dataset.layouts.labels import keep_matches, read_passage_verdicts
-from adaptgrit.dataset.layouts.messages import parse_messages
+from adaptgrit.dataset.layouts.messages import Message, parse_messages
+from adaptgrit.dataset.layouts.queries import conversation_query, parse_conversation
 from adaptgrit.dataset.rows import plain_name
 
 NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negative|negatives|negative_passages|negative_ctxs)(?:_?(\d+))?")
@@ -47,7 +48,7 @@ def read_pair(fields: Fields, query: str, positive: str, negatives: Sequence[str
         return objects[-1]
 
     pair = Pair(
-        parse_text(parse_list_cell(fields.use("query", query)), f'"{query}"', fields.opener(query)),
+        _noting_turns(parse_query(fields.use("query", query), query, fields.opener(query)), fields),
         parse_passages(fields.use("positive", positive), positive, open_positive),
         read_negatives(fields, negatives),
     )
@@ -78,7 +79,7 @@ def read_standard(fields: Fields) -> Pair:
     instruction = optional_text(fields.use("instruction", "prompt"), '"prompt"')
 
     def instructed(*texts: Text) -> tuple[Text, ...]:
-        return tuple(Text(text.text, text.instruction or instruction) for text in texts)
+        return tuple(text.instructed(instruction) for text in texts)
 
     if not plain_name(str(fields.get("type"))).startswith("symmetric"):
         return dataclasses.replace(pair, query=instructed(pair.query)[0])
@@ -93,7 +94,8 @@ def read_swift(fields: Fields) -> Pair:
         entries = list_of(fields.use(purpose, column := f"{purpose}_messages"), f'"{column}"')
         return tuple(_text_of_messages([each] if as_list(each) is None else each, fields, column) for each in entries)
 
-    query = _text_of_messages(fields.use("query", "messages"), fields, "messages")
+    messages = parse_messages(fields.use("query", "messages"), "messages", fields.opener("messages"))
+    query = _noting_turns(conversation_query(messages, "messages").instructed(_system_text(messages)), fields)
     pair = Pair(query, passages("positive"), passages("negative") + read_negatives(fields, []))
     return _with_positives(pair, "positive_messages")
 
@@ -139,9 +141,24 @@ def _with_positives(pair: Pair, column: str) -> Pair:
 def _text_of_messages(value: Any, fields: Fields, column: str) -> Text:
     """Join the messages into one text, with the system messages as its instruction."""
     messages = parse_messages(value, column, fields.opener(column))
-    instruction = "\n".join(message["content"] for message in messages if message["role"] == "system")
     text = "\n".join(message["content"] for message in messages if message["role"] != "system")
-    return Text(required_text(text, f'"{column}"'), instruction)
+    return Text(required_text(text, f'"{column}"'), _system_text(messages))
+
+
+def _system_text(messages: Sequence[Message]) -> str:
+    return "\n".join(message["content"] for message in messages if message["role"] == "system")
+
+
+def _noting_turns(query: Text, fields: Fields) -> Text:
+    if query.turns:
+        fields.context.notes.append("with a conversation as the query")
+    return query
+
+
+def parse_query(value: Any, column: str, opener: Opener = Fields) -> Text:
+    """Parse a query as `parse_text` does, or as a list of chat messages."""
+    value = parse_list_cell(value)
+    return parse_conversation(value, column, opener) or parse_text(value, f'"{column}"', opener)
 
 
 def parse_passages(value: Any, column: str, opener: Opener = Fields) -> tuple[Text, ...]:

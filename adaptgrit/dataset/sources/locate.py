@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from adaptgrit.config.flags import PYTHON_ROWS, PythonRows
+from adaptgrit.config.flags import PYTHON_ROWS, InMemory, PythonRows
 from adaptgrit.dataset.sources.beir import is_beir, open_beir
 from adaptgrit.dataset.sources.hub import open_hub_split
 from adaptgrit.dataset.sources.source import (
@@ -32,8 +32,8 @@ _HELD_OUT_NAME = re.compile(r"(^|[^a-z])(test|dev|val|valid|validation|eval|held
 
 def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool = False) -> list[Source]:
     """Return the sources that one entry names. `held_out` makes test, dev or validation the default split."""
-    if isinstance(entry, PythonRows):
-        return [PythonSource(PYTHON_ROWS, entry.rows)]
+    if isinstance(entry, PythonRows | InMemory):
+        return [PythonSource(PYTHON_ROWS, entry.value if isinstance(entry, InMemory) else entry.rows)]
     if entry == PYTHON_ROWS:
         raise InputError("these settings were saved from a run on rows held in Python.\nGive the data again.")
     name, split, bounds = _parse_entry(entry)

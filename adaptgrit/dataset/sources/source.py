@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -180,6 +180,16 @@ class PythonSource:
             dataset = self.items if transformed else self.items.with_format(None)
             return arrow_rows.number_columnar_rows(_dataset_rows(dataset))
         return (Row(f"row {number}", item) for number, item in enumerate(self.items, 1))
+
+
+def number_python_sources(sources: Sequence[Source]) -> list[Source]:
+    """Return the sources with distinct names, if several of them are held in Python."""
+    if sum(isinstance(source, PythonSource) for source in sources) < 2:
+        return list(sources)
+    return [
+        PythonSource(f"{source.name} {number}", source.items) if isinstance(source, PythonSource) else source
+        for number, source in enumerate(sources, 1)
+    ]
 
 
 def _to_jsonable(value: Any) -> Any:

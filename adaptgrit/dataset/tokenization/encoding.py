@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -12,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.embedding import EmbeddingSpec
 from adaptgrit.config.settings import ObjectiveConfig
-from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text
+from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text, join_turns
 from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
 from adaptgrit.dataset.tokenization.renderer import template_for_tools
@@ -155,7 +156,21 @@ class Encoder:
 
     def encode_text(self, text: Text, max_length: int) -> Encoded:
         """Tokenise a query or passage with its instruction, and return it with its pooling mask."""
-        return self.encode_prefixed(self.prefix(text.instruction), text.text, max_length)
+        return self.encode_after(self.prefix(text.instruction), text, max_length)
+
+    def encode_after(self, prefix: str, text: Text, max_length: int, takes_any: bool = False) -> Encoded:
+        """Do what `encode_prefixed` does. A conversation that is too long loses its oldest turns, and not its end."""
+        whole = self.encode_prefixed(prefix, text.text, max_length, takes_any)
+        if not text.turns or whole.full_length <= max_length:
+            return whole
+        # Each turn has at least one token.
+        turns = text.turns[-max_length:]
+
+        def from_turn(first: int) -> Encoded:
+            return self.encode_prefixed(prefix, join_turns(turns[first:]), max_length, takes_any)
+
+        first = bisect_left(range(len(turns) - 1), True, key=lambda first: from_turn(first).full_length <= max_length)
+        return replace(whole, tokens=from_turn(first).tokens)
 
     def encode_prefixed(self, prefix: str, text: str, max_length: int, takes_any: bool = False) -> Encoded:
         """Tokenise `prefix + text` as the tokenizer does by default, keeping its special tokens when truncating.

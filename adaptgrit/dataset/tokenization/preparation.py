@@ -54,13 +54,14 @@ class Preparer:
                 continue
             for example, sequences in encoded:
                 if sequences:
-                    self._record(builder, number, example, sequences)
+                    builder.add(number, row.line(number), example, [sequence.tokens for _, sequence in sequences])
+                    self._count(summary, example, sequences)
         return builder.finish()
 
     def _texts(self, pair: Pair) -> list[tuple[str, Text]]:
         """Return (role, text) for the query and each passage, with default instructions filled in."""
         roles = [("query", pair.query), *(("passage", text) for text in pair.positives + pair.negatives)]
-        return [(role, Text(text.text, text.instruction or self.instructions.get(role, ""))) for role, text in roles]
+        return [(role, text.instructed(self.instructions.get(role, ""))) for role, text in roles]
 
     def _encode(self, example: Example, summary: Summary) -> list[tuple[str, Encoded]]:
         """Return (kind, tokens) for each of the example's sequences, or nothing if the example is dropped."""
@@ -74,11 +75,9 @@ class Preparer:
             return []
         return [("conversation", sequence) for sequence in sequences]
 
-    def _record(
-        self, builder: ChunkBuilder, number: int, example: Example, sequences: list[tuple[str, Encoded]]
-    ) -> None:
-        """Add a tokenised example to the chunk, and its lengths and instructions to the chunk's summary."""
-        summary, limits = builder.summary, vars(self.limits)
+    def _count(self, summary: Summary, example: Example, sequences: list[tuple[str, Encoded]]) -> None:
+        """Add a tokenised example's lengths and instructions to the chunk's summary."""
+        limits = vars(self.limits)
         for kind, sequence in sequences:
             summary.lengths.setdefault(kind, Counter())[sequence.full_length] += 1
             if sequence.is_estimate:
@@ -96,7 +95,6 @@ class Preparer:
         if isinstance(example, Conversation):
             summary.num_chats += 1
             summary.num_with_calls += any("tool_calls" in message for message in example.messages)
-        builder.add(number, example, [sequence.tokens for _, sequence in sequences])
 
     def _loses_evidence(self, pair: Pair) -> bool:
         """Return whether truncation takes the answer out of a positive that quotes it."""

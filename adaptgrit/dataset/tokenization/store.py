@@ -16,21 +16,24 @@ import xxhash
 
 from adaptgrit.atomic import digest_of, remove_folder, writing_folder
 from adaptgrit.dataset.examples import Example, Pair
-from adaptgrit.dataset.spacing import gist
+from adaptgrit.dataset.spacing import text_key
 from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 8
+STORE_VERSION = 9
 
 # An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
-# `question` hashes the query or prompt, ignoring letter case and spacing.
+# `question` hashes the query or prompt, ignoring letter case and spacing. `line` is where its row begins, from 1.
 _EXAMPLE = np.dtype(
-    [("row", "<i8"), ("first", "<i8"), ("count", "<i4"), ("num_positives", "<i4"), ("key", "<u8"), ("question", "<u8")]
+    [
+        *(("row", "<i8"), ("line", "<i8"), ("first", "<i8"), ("count", "<i4"), ("num_positives", "<i4")),
+        *(("key", "<u8"), ("question", "<u8")),
+    ]
 )
-# `score` is a teacher's for a passage, and otherwise NaN.
-_SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("key", "<u8"), ("score", "<f4")])
+# `score` is a teacher's for a passage, and otherwise NaN. `text` hashes a passage as `question` does a query.
+_SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("key", "<u8"), ("score", "<f4"), ("text", "<u8")])
 _ARRAYS: dict[str, np.dtype] = {
     "ids": np.dtype("<i4"),
     "mask": np.dtype(bool),
@@ -59,20 +62,23 @@ class ChunkBuilder:
         self.summary = Summary()
         self._sequences: list[Tokens] = []
         self._scores: list[float] = []
+        self._texts: list[int] = []
         self._examples: dict[str, list[tuple[int, ...]]] = {"pairs": [], "conversations": []}
 
-    def add(self, row: int, example: Example, sequences: Sequence[Tokens]) -> None:
+    def add(self, row: int, line: int, example: Example, sequences: Sequence[Tokens]) -> None:
         kind, num_positives = ("pairs", len(example.positives)) if isinstance(example, Pair) else ("conversations", 0)
         key = xxhash.xxh3_64_intdigest(b"".join(tokens.key.to_bytes(8) for tokens in sequences))
-        question = xxhash.xxh3_64_intdigest(gist(example.question).encode())
-        self._examples[kind].append((row, len(self._sequences), len(sequences), num_positives, key, question))
+        question = text_key(example.question)
+        self._examples[kind].append((row, line, len(self._sequences), len(sequences), num_positives, key, question))
         self._sequences += sequences
         scores = example.scores if isinstance(example, Pair) else ()
         self._scores += [np.nan] * (len(sequences) - len(scores)) + list(scores)
+        passages = example.positives + example.negatives if isinstance(example, Pair) else ()
+        self._texts += [0] * (len(sequences) - len(passages)) + [text_key(each.text) for each in passages]
 
     def finish(self) -> Chunk:
-        sequences = np.array([(0, len(tokens), tokens.key, 0) for tokens in self._sequences], _SEQUENCE)
-        sequences["score"] = self._scores
+        sequences = np.array([(0, len(tokens), tokens.key, 0, 0) for tokens in self._sequences], _SEQUENCE)
+        sequences["score"], sequences["text"] = self._scores, np.array(self._texts, np.uint64)
         sequences["start"] = np.cumsum(sequences["length"]) - sequences["length"]
         arrays = {kind: np.array(examples, _EXAMPLE) for kind, examples in self._examples.items()}
         for name in ("ids", "mask"):

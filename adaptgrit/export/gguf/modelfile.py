@@ -84,5 +84,5 @@ def _render(encoder: Encoder, system: str | None, turns: Sequence[str]) -> str:
 
 
 def _go_literal(text: str) -> str:
-    """Return an action that prints `text`, so that neither Go's braces nor the Modelfile's quotes can be ended by it."""
+    """Return an action that prints `text`, escaped so that it ends neither Go's braces nor the Modelfile's quotes."""
     return "{{ " + json.dumps(text.replace('"', "\0"), ensure_ascii=False).replace("\\u0000", "\\x22") + " }}"

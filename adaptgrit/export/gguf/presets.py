@@ -51,7 +51,7 @@ def _section(name: str, options: dict[str, object], overrides: dict[str, bool] |
 
 
 def _architecture_of(gguf: Path) -> str:
-    """Return the prefix of the model's metadata keys. It is the file's first entry: a key, a type, a length and a text."""
+    """Return the prefix of the model's metadata keys. The first entry has it: key, type, length and text."""
     with gguf.open("rb") as file:
         _, found, rest = file.read(4096).partition(_ARCHITECTURE_KEY)
     if not found:

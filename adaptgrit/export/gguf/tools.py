@@ -12,7 +12,10 @@ from adaptgrit.extras import require_extra
 
 _CONVERTER = "convert_hf_to_gguf.py"
 _GET_CONVERTER = "Clone https://github.com/ggml-org/llama.cpp, and give that folder as --llama_cpp"
-_GET_PROGRAMS = "Build llama.cpp in the --llama_cpp folder, or put its programs on the PATH: `conda install -c conda-forge llama.cpp`"
+_GET_PROGRAMS = (
+    "Build llama.cpp in the --llama_cpp folder, or put its programs on the PATH: "
+    "`conda install -c conda-forge llama.cpp`"
+)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class GgufWriter:
     trust_remote_code: bool
 
     def write(self, kind: str, dtype: torch.dtype) -> GgufResult:
-        """Write a file of this type from weights in `dtype`. Raise `RunError` if llama.cpp runs another model from it."""
+        """Write a file of this type from weights in `dtype`. Raise `RunError` if llama.cpp gives other results."""
         with (
             scratch_folder(self.target) as scratch,
             scratch_folder(self.target.with_name(f"{self.target.name}.gguf")) as offload,

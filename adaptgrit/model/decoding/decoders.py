@@ -56,7 +56,7 @@ class SeparateDecoder:
 
 @torch.no_grad()
 def build_decoder(model: GritModel, probe: Sequence[int], capacity: int) -> Decoder:
-    """Return the fastest decoder that gives the stock model's logits for the tokens `probe`, with its cache allocated."""
+    """Return the fastest decoder that gives the stock model's logits for the tokens `probe`, with its cache."""
     if failure := _paging_obstacle(model) or failure_of(lambda: _paging_mismatch(model, probe)):
         logger.info("Replies take turns instead of sharing a batch, because %s.", failure)
         return SeparateDecoder(model)

@@ -15,7 +15,7 @@ from adaptgrit.model.grit import GritModel
 
 @dataclass(frozen=True)
 class _Group:
-    """Sequences that attend in one call: `rows` [count, new] index the step's tokens, and `slots` [count, all] the cache.
+    """Sequences that attend in one call. `rows` [count, new] index the step's tokens, `slots` [count, all] the cache.
 
     `positions` [count, new] are those of the new tokens. A shorter sequence's slots are padded with its last one.
     """
@@ -76,7 +76,7 @@ class PagedDecoder:
         self._free += self._slots.pop(key, [])[::-1]
 
     def _groups(self, feeds: Mapping[Hashable, Sequence[int]]) -> list[_Group]:
-        """Group the sequences that have as many new tokens, and lengths within a factor of two, which bounds padding."""
+        """Group the sequences that have as many new tokens, and lengths within a factor of two, to bound padding."""
         members: dict[tuple[int, int], list[tuple[int, list[int]]]] = {}
         first_row = 0
         for key, ids in feeds.items():

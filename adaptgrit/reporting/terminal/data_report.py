@@ -28,6 +28,11 @@ def format_data_report(report: dict[str, Any]) -> str:
     console.print("Tokens inside ⟦ ⟧ are trained on or, in a query or passage, pooled.")
     if overlap := report["eval_overlap"]:
         console.print(f"Held out but also trained on: {summarise_overlap(overlap) or 'nothing'}.")
+    for found in report["contradictions"]:
+        console.print(f"Rows may contradict one another: {found['kind']} ({found['count']:,} in all).")
+        for rows in found["rows"]:
+            places = (f"{printable(row['file'])}, line {row['line']}" for row in rows)
+            console.print(f"  {' and '.join(places)}", soft_wrap=True)
     if report["stop_tokens"]:
         console.print(f"Replies end in {' or '.join(report['stop_tokens'])}.")
     console.print(

@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import IO, Any, Self, cast
@@ -44,15 +44,18 @@ _LOGGER_TAKEOVER = SharedContext(_taking_over_logger)
 class Display(logging.Handler):
     """A context manager that shows progress bars, and the package's log records from the thread that created it.
 
-    Where bars cannot be drawn, as in a log file, it prints a line every `logging_steps` training steps.
+    Where bars cannot be drawn, as in a log file, it prints a line every `logging_steps` training steps. `quiet`
+    shows nothing, and `only_warnings` no progress.
     """
 
-    def __init__(self, logging_steps: int = 1, quiet: bool = False) -> None:
-        super().__init__()
+    def __init__(self, logging_steps: int = 1, quiet: bool = False, only_warnings: bool = False) -> None:
+        super().__init__(logging.WARNING if only_warnings else logging.NOTSET)
         self._logging_steps = logging_steps
         self._console = Console(file=cast(IO[str], ProgressStream(sys.stderr)), quiet=quiet)
         has_widgets = importlib.util.find_spec("ipywidgets") is not None
-        self._draws_bars = not quiet and (has_widgets if self._console.is_jupyter else self._console.is_interactive)
+        self._draws_bars = not (quiet or only_warnings) and (
+            has_widgets if self._console.is_jupyter else self._console.is_interactive
+        )
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
@@ -67,6 +70,8 @@ class Display(logging.Handler):
         self._training_bar: TaskID | None = None
         self._counting_bars: dict[str, TaskID] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
+        # Is given each training step's metrics.
+        self.on_step: Callable[[dict[str, Any]], object] | None = None
         self._thread = threading.get_ident()
 
     def __enter__(self) -> Self:
@@ -112,6 +117,10 @@ class Display(logging.Handler):
 
     def show_step(self, line: dict[str, Any], num_steps: int) -> None:
         """Show a training step's losses, with the speed and the time left averaged over recent steps."""
+        if self.on_step:
+            self.on_step(dict(line))
+        if self.level >= logging.WARNING:
+            return
         self._recent.append(line)
         step, seconds = line["step"], sum(recent["seconds"] for recent in self._recent)
         losses = [f"{name} {loss:.3f}" for name, loss in line.items() if name.startswith("loss_") and loss is not None]

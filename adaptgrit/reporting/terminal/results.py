@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from typing import Any
 
+from adaptgrit.reporting.terminal.scores import format_by_source
 from adaptgrit.reporting.terminal.text import printable
 from adaptgrit.results import MergeResult, TrainResult
 from adaptgrit.sizes import format_size
@@ -25,6 +26,8 @@ def format_training(result: TrainResult) -> str:
         lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
     if retrieval := result.findings.get("retrieval"):
         lines += ["", *_format_retrieval(retrieval, result.num_steps)]
+    if by_source := result.findings.get("by_source"):
+        lines += ["", format_by_source({name: {"": scores} for name, scores in by_source.items()})]
     if notes := result.findings.get("notes"):
         lines += ["", *notes]
     best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
@@ -35,6 +38,20 @@ def format_training(result: TrainResult) -> str:
     lines.append(f"Report: {result.output_dir / 'report.html'}")
     follow_up = f"Next: adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
     return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
+
+
+def training_as_json(result: TrainResult) -> dict[str, Any]:
+    """Return what `train --json` prints."""
+    merged = result.merged and {"output_dir": str(result.merged.output_dir), "verdict": result.merged.verdict}
+    return {
+        "output_dir": str(result.output_dir),
+        "num_steps": result.num_steps,
+        "before": result.before,
+        "after": result.after,
+        "best_checkpoint": result.best_checkpoint and str(result.best_checkpoint),
+        "findings": result.findings,
+        "merged": merged,
+    }
 
 
 def _format_retrieval(found: dict[str, Any], step: int) -> list[str]:

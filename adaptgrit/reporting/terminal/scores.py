@@ -29,7 +29,26 @@ def format_scores(result: dict[str, Any]) -> str:
     note = "Brackets hold 95% bootstrap intervals."
     if len(rows) > 1:
         note += " A change is from the table's first row; * marks one whose interval leaves out 0."
-    return "\n\n".join([*blocks, note])
+    if len(result["by_source"]) > 1:
+        blocks.append(format_by_source(result["by_source"]))
+    trained = [
+        f"{printable(model)} was trained on {count:,} of these {result['num_rows']:,} rows"
+        + (", which flatters its scores." if count else ".")
+        for model, count in result["trained_on"].items()
+        if count is not None
+    ]
+    return "\n\n".join([*blocks, "\n".join([note, *trained])])
+
+
+def format_by_source(by_source: dict[str, dict[str, dict[str, float]]]) -> str:
+    """Return a table of the main scores, which are given by source and then by model."""
+    found = [(source, model, scores) for source, own in by_source.items() for model, scores in own.items()]
+    names = [name for name in ("ndcg@10", "loss_gen") if any(name in scores for *_, scores in found)]
+    cells = [["by source", "", "rows", *names]]
+    for source, model, scores in found:
+        values = (f"{scores[name]:.3f}" if name in scores else "" for name in names)
+        cells.append([printable(source), printable(model), f"{scores['rows']:,}", *values])
+    return _aligned(cells)
 
 
 def _format_table(title: str, names: list[str], rows: list[dict[str, Any]]) -> str:
@@ -42,6 +61,10 @@ def _format_table(title: str, names: list[str], rows: list[dict[str, Any]]) -> s
         cells.append([label, *(_format_metric(row, name) for name in names)])
         if row["differences"].keys() & set(names):
             cells.append(["  change", *(_format_change(row, name) for name in names)])
+    return _aligned(cells)
+
+
+def _aligned(cells: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 

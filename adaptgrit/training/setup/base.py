@@ -1,4 +1,7 @@
-"""Opens a run's base model. A run that continues earlier adapters loads it as they were trained."""
+"""Opens a run's base model. A run that continues earlier adapters loads it as they were trained.
+
+Its chat template and EOS token are then theirs, with any token that had to be replaced in them.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +20,7 @@ def open_base_of(config: TrainConfig, resumed: Manifest | None = None) -> BaseMo
     earlier = resumed or (read_manifest(start) if start and (start / MANIFEST_FILE).is_file() else None)
     if earlier:
         base = base.as_loaded_by(earlier.base_record)
-        if earlier.settings.adapter.init_from:
+        if config.adapter.init_from:
             base = replace(
                 base,
                 chat_template=earlier.chat_template,

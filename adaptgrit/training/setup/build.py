@@ -39,6 +39,7 @@ from adaptgrit.training.module import TrainModule
 from adaptgrit.training.optimizer import FlatAdamW
 from adaptgrit.training.saving import Saver
 from adaptgrit.training.setup.checks import CheckedRun, check_run
+from adaptgrit.training.setup.differences import compare_with_original
 from adaptgrit.training.setup.preflight import choose_plans
 from adaptgrit.training.setup.resuming import HeldOutReview, forget_scores, restore, review_held_out
 from adaptgrit.training.setup.sink import keep_sink
@@ -66,6 +67,8 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     job, config, folder, stored = run.job, run.job.config, run.folder, run.checkpoint
     changes = built.adapters.fixed_changes
     manifest = dataclasses.replace(run.manifest, base_fingerprint=run.weights.fingerprint, sink_layers=sorted(changes))
+    if not stored:
+        compare_with_original(manifest)
     probes = stored.probes if stored else _probe_untrained(module.model, run)
     log, sampler = (
         MetricsLog(folder, config, world.is_main),
@@ -100,10 +103,11 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
         validator.record(0, review.untrained)
 
     def report() -> None:
-        write_report(folder, config, job.data, job.schedule.num_steps, module.memory.forecast_bytes)
+        write_report(folder, manifest, job.data, job.schedule.num_steps, module.memory.forecast_bytes)
 
     state = stored.state if stored else TrainState(0, module.memory.plans, module.scaler.scale, world.size)
-    live = Checkpoint(manifest, state, module.adapters.factors, principal, probes, module.adapters.added_rows, changes)
+    factors, added_rows = module.adapters.factors, module.adapters.added_rows
+    live = Checkpoint(manifest, state, factors, principal, probes, added_rows, changes, job.data.known_rows)
     saver = Saver(folder, config.run, module, live, job.base.tokenizer, report)
     flops, peak = ModelFlops.of(run.planner.costs), backend_of(run.device).peak_flops(run.device, run.spec.dtype)
     peak = peak and peak * world.size

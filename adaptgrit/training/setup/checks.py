@@ -29,9 +29,11 @@ from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import MERGED_FOLDER, check_same_run
 from adaptgrit.runs.history import newest_intact
+from adaptgrit.runs.lineage import library_versions
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.training.optimizer import resolve_optimizer
 from adaptgrit.training.setup.base import open_base_of
+from adaptgrit.training.setup.differences import compare_with_parent
 from adaptgrit.training.setup.job import Job, prepare_job, warn_of_untrained_tokens, with_trained_terminators
 from adaptgrit.training.setup.preflight import check_disk, choose_plans, plan_job
 from adaptgrit.training.setup.resuming import pick_run_dtype
@@ -42,7 +44,7 @@ from adaptgrit.training.setup.warm_start import WarmStart, read_warm_start
 logger = logging.getLogger(__name__)
 
 # Paths may differ between nodes. What they hold is compared instead.
-_NAMED_BY_NODE = {"model", "train_data", "eval_data", "chat_template", "init_from", "output_dir"}
+_NAMED_BY_NODE = {"model", "train_data", "eval_data", "chat_template", "init_from", "output_dir", "repeat_of"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class CheckedRun:
 
     def with_job(self, job: Job) -> "CheckedRun":
         """Return the run once its attention sink is settled. Its plans stand, since no text has grown."""
-        spec = ModelSpec.of_run(job.config, job.base, self.spec.adapters, job.sink_token)
+        spec = _model_spec(job, self.spec.adapters)
         return dataclasses.replace(
             self, job=job, spec=spec, manifest=_describe_run(job, spec, self.weights, self.checkpoint)
         )
@@ -90,7 +92,7 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
     adapters = _choose_adapters(job, stored, warm_start)
     with world.one_per_node_first():
         job = plan_sink(job, stored, warm_start, track)
-    spec = ModelSpec.of_run(job.config, job.base, adapters, job.sink_token)
+    spec = _model_spec(job, adapters)
     describe_briefly(job.data, job.config, uses_default_template=not job.base.tokenizer.chat_template)
 
     planner, optimizer_name = plan_job(job, spec, world), resolve_optimizer(config.optimizer.optim, device)
@@ -110,6 +112,8 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
         check_same_examples(stored.manifest, job)
         if stored.state.step > job.schedule.num_steps:
             raise InputError(f"{folder} is already at step {stored.state.step}.\nAsk for at least as many steps.")
+    else:
+        compare_with_parent(job, manifest)
     if job.config.objective.generates and not weights.has_head:
         raise InputError(
             f"{job.base.files.name} is stored without a language-model head, so it cannot learn to answer.\n"
@@ -141,7 +145,11 @@ def _read_job(config: TrainConfig, folder: Path, stored: Checkpoint | None, worl
         resolve_adapters(base, config.adapter)
         if not stored:
             check_added_tokens_decode(base)
-    return prepare_job(config, sources, base, track)
+    return prepare_job(config, sources, base, track, stored)
+
+
+def _model_spec(job: Job, adapters: Mapping[str, AdapterSpec]) -> ModelSpec:
+    return dataclasses.replace(ModelSpec.of_run(job.config, job.base, adapters, job.sink_token), embeds=job.embeds)
 
 
 def _choose_adapters(job: Job, stored: Checkpoint | None, warm_start: WarmStart | None) -> Mapping[str, AdapterSpec]:
@@ -189,6 +197,13 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Che
         base_record=None if job.base.is_legacy else record,
         is_wrapper=bool(tower_prefixes(lm)),
         has_peft_adapter=not _peft_obstacle(spec),
+        lineage=dataclasses.replace(
+            job.heritage.lineage,
+            train_data={part.source.name: part.fingerprint for part in job.data.train.parts},
+            eval_data={part.source.name: part.fingerprint for part in job.data.held_out.parts if job.sources.held_out},
+            versions=library_versions(),
+        ),
+        splits_by_order=job.heritage.ancestry.splits_by_order,
     )
 
 

@@ -24,6 +24,8 @@ from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.pretrained.terminator import is_untrained
 from adaptgrit.progress import Track
+from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.training.setup.heritage import Heritage, read_heritage
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +47,14 @@ class Job:
     schedule: Schedule
     # The token that begins each embedded text. Under --attention_sink auto, the loaded model may yet go without it.
     sink_token: str | None
+    heritage: Heritage
     # Why the run goes without a sink that it tried to keep.
     sink_failure: str | None = None
+
+    @property
+    def embeds(self) -> bool:
+        """Whether the model embeds: by this run's training, or by an ancestor's."""
+        return self.config.objective.embeds or self.heritage.lineage.inherits_embedding
 
     @property
     def template(self) -> str | None:
@@ -61,18 +69,17 @@ class Job:
 
     @property
     def prompted_probe_tokens(self) -> list[Tokens]:
-        if not self.config.objective.embeds:
+        if not self.embeds:
             return []
         limits = {"query": self.config.batch.query_max_len, "document": self.config.batch.passage_max_len}
         return encode_prompted_probes(self.data.preparer.encoder, self.prompts, limits)
 
     @property
     def stop_tokens(self) -> list[str]:
-        """The tokens that training puts at the end of a reply, or of a turn that calls tools."""
+        """The tokens that training puts at the end of a reply, or of a tool call, and any that are inherited."""
         has_calls = any(part.store.summary.num_with_calls for part in self.data.train.parts)
-        return list(
-            dict.fromkeys(self.reply_ends + ([self.data.preparer.encoder.chat.call_terminator] if has_calls else []))
-        )
+        call_ends = [self.data.preparer.encoder.chat.call_terminator] if has_calls else []
+        return list(dict.fromkeys([*self.reply_ends, *call_ends, *self.heritage.stop_tokens]))
 
     @property
     def reply_ends(self) -> list[str]:
@@ -92,7 +99,9 @@ class Job:
         return {"query": prefixes["query"], "document": prefixes["passage"]}
 
 
-def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: Track) -> Job:
+def prepare_job(
+    config: TrainConfig, sources: Sources, base: BaseModel, track: Track, resumed: Checkpoint | None = None
+) -> Job:
     """Resolve the settings against the base, make their paths absolute, and tokenise the data."""
     config = with_values(
         adapt_to_base(config, base),
@@ -105,7 +114,7 @@ def prepare_job(config: TrainConfig, sources: Sources, base: BaseModel, track: T
     sink_token = sink_token_of_base(base)
     if not (sink_token or config.objective.attention_sink == "off" or sink_obstacle(config)):
         sink_token = choose_sink_token(base.tokenizer, template, config.objective.pooling_method == "lasttoken")
-    job = _tokenise(config, sources, base, template, sink_token, track)
+    job = _tokenise(config, sources, base, read_heritage(config, base, resumed), template, sink_token, track)
     # Only the rows tell whether a run of --mode auto embeds anything.
     return job if job.config.objective.embeds else replace(job, sink_token=sink_token_of_base(base))
 
@@ -115,12 +124,12 @@ def with_sink(job: Job, setting: str, token: str | None, track: Track) -> Job:
     config, requested = (with_values(each, attention_sink=setting) for each in (job.config, job.requested))
     if token == job.sink_token:
         return replace(job, config=config, requested=requested)
-    return _tokenise(requested, job.sources, job.base, job.data.preparer.encoder.template, token, track)
+    return _tokenise(requested, job.sources, job.base, job.heritage, job.data.preparer.encoder.template, token, track)
 
 
 def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> Job:
     """Return the job with a stop token that the base can produce. It is tokenised again if one had to be replaced."""
-    if not (job.stop_tokens and weights.head_key):
+    if not (job.reply_ends and weights.head_key):
         return job
     head = weights.files.read(weights.head_key)
     tokenizer, template = job.base.tokenizer, job.data.preparer.encoder.template
@@ -144,7 +153,7 @@ def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> 
         template = with_terminator_replaced(template, token, replacement)
     if tokenizer.eos_token in untrained:
         tokenizer.eos_token = replacement
-    return _tokenise(job.requested, job.sources, job.base, template, job.sink_token, track)
+    return _tokenise(job.requested, job.sources, job.base, job.heritage, template, job.sink_token, track)
 
 
 def warn_of_untrained_tokens(job: Job, weights: StoredWeights, spec: ModelSpec) -> None:
@@ -178,16 +187,22 @@ def _terminator_candidates(base: BaseModel) -> list[int]:
 
 
 def _tokenise(
-    config: TrainConfig, sources: Sources, base: BaseModel, template: str, sink_token: str | None, track: Track
+    config: TrainConfig,
+    sources: Sources,
+    base: BaseModel,
+    heritage: Heritage,
+    template: str,
+    sink_token: str | None,
+    track: Track,
 ) -> Job:
-    data = load_data(sources, config, base.tokenizer, template, track, sink_token)
+    data = load_data(sources, config, base.tokenizer, template, track, sink_token, heritage.ancestry)
     resolved = with_values(config, mode=_resolve_mode(config.objective.mode, data.train))
     if sources.held_out:
         _check_held_out(data.held_out, resolved)
     enabled = enabled_objectives(resolved)
     schedule = Schedule({name: each.sampler(data.train) for name, each in enabled.items()}, resolved.optimizer)
     objectives = {name: enabled[name] for name in schedule.samplers}
-    return Job(resolved, config, base, sources, data, objectives, schedule, sink_token)
+    return Job(resolved, config, base, sources, data, objectives, schedule, sink_token, heritage)
 
 
 def _resolve_mode(mode: str, corpus: Corpus) -> str:

@@ -10,6 +10,7 @@ from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.dump import dump_examples
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import describe_source, find_overlap, sample_rows, warn_of_columns
+from adaptgrit.dataset.splits.contradictions import find_contradictions
 from adaptgrit.errors import InputError
 from adaptgrit.ownership import WriteOutput, claiming_file
 from adaptgrit.pretrained.stored_weights import StoredWeights
@@ -63,4 +64,5 @@ def _preview(config: TrainConfig, writing_dump: WriteOutput | None, track: Track
         "sources": describe(job.data.train),
         "eval_sources": describe(job.data.held_out),
         "eval_overlap": find_overlap(job.data.train, job.data.held_out),
+        "contradictions": find_contradictions(job.data.train),
     }

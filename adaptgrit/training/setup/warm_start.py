@@ -19,7 +19,7 @@ from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.errors import InputError
-from adaptgrit.export.peft_layout import from_peft_tensors
+from adaptgrit.export.peft.layout import from_peft_tensors
 from adaptgrit.pretrained.architecture import Projection, select_targets
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.runs.checkpoint import find_checkpoint, read_checkpoint

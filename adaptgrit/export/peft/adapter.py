@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.backends.devices import CPU
 from adaptgrit.config.filenames import PEFT_SINK_KEY, PEFT_TOKENS_KEY, PEFT_WEIGHTS
-from adaptgrit.export.peft_layout import to_peft_tensors
+from adaptgrit.export.peft.layout import to_peft_tensors
 from adaptgrit.export.tokenizer import as_trained, save_tokenizer
 from adaptgrit.ownership import writing_recorded_folder
 from adaptgrit.runs.checkpoint import Checkpoint

@@ -1,0 +1,1 @@
+"""A run's adapters as PEFT stores them."""
