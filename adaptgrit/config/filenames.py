@@ -1,6 +1,7 @@
 """The file names that identify a run folder and a PEFT adapter folder."""
 
 MANIFEST_FILE = "adaptgrit.json"
+ADAPTER_FOLDER = "adapter"
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 # The prefix of every tensor's key in PEFT_WEIGHTS.

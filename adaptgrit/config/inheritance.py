@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import (
+    ADAPTER_FOLDER,
     MANIFEST_FILE,
     PEFT_CONFIG,
     PEFT_PREFIX,
@@ -19,11 +20,13 @@ from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
 from adaptgrit.errors import InputError, summarise
 
+_WAY_OF_EMBEDDING = {
+    *("attn", "pooling_method", "embedding_template", "temperature", "matryoshka_dims", "pool_instruction"),
+    *("query_instruction", "passage_instruction", "instruction_separator", "query_max_len", "passage_max_len"),
+}
 _INHERITED_FROM_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
-    *("model", "revision", "bits", "attn", "pooling_method", "embedding_template"),
-    *("query_instruction", "passage_instruction", "instruction_separator", "pool_instruction", "learning_rate"),
-    *("attention_sink", "temperature", "matryoshka_dims", "query_max_len", "passage_max_len", "generative_max_len"),
+    *("model", "revision", "bits", "learning_rate", "attention_sink", "generative_max_len", *_WAY_OF_EMBEDDING),
 }
 # A PEFT adapter continues at a low learning rate: whatever its label, its factors may be as large as PiSSA's.
 _PEFT_RATE = 2e-4
@@ -39,16 +42,12 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     folder = Path(name).expanduser()
     try:
         if (folder / MANIFEST_FILE).is_file():
-            manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
-            settings = manifest["settings"] | _instructions_in_use(manifest)
-            inherits_embedding = manifest.get("lineage", {}).get("inherits", {}).get("embedding")
-            had_no_use = (settings["mode"] == "generative" and not inherits_embedding) or settings["attn"] == "cccc"
-            if had_no_use and settings.get("attention_sink") == "off":
-                # That run had no bidirectional vectors, so the question is still open.
-                settings["attention_sink"] = "auto"
-            values = {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
+            values = _run_settings(folder)
         elif (folder / PEFT_CONFIG).is_file():
             values = _peft_settings(folder) | _residual_base(folder, model)
+            if run := run_of_adapter(folder):
+                # The adapter is for the unquantised base, and has a rank of its own.
+                values |= {key: value for key, value in _run_settings(run).items() if key in _WAY_OF_EMBEDDING}
         else:
             raise InputError(
                 f"--init_from {name} is neither a run nor a PEFT adapter.\n"
@@ -63,6 +62,23 @@ def inherited_settings(name: str, model: str | None) -> dict[str, Any]:
     if model not in (None, values["model"]):
         values["revision"] = None
     return convert_values(values, TrainConfig)
+
+
+def run_of_adapter(folder: Path) -> Path | None:
+    """Return the run whose own adapter folder this is, if it is one."""
+    folder = folder.absolute()
+    return folder.parent if folder.name == ADAPTER_FOLDER and folder.with_name(MANIFEST_FILE).is_file() else None
+
+
+def _run_settings(folder: Path) -> dict[str, Any]:
+    manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+    settings = manifest["settings"] | _instructions_in_use(manifest)
+    inherits_embedding = manifest.get("lineage", {}).get("inherits", {}).get("embedding")
+    had_no_use = (settings["mode"] == "generative" and not inherits_embedding) or settings["attn"] == "cccc"
+    if had_no_use and settings.get("attention_sink") == "off":
+        # That run had no bidirectional vectors, so the question is still open.
+        settings["attention_sink"] = "auto"
+    return {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
 
 
 def _instructions_in_use(manifest: dict[str, Any]) -> dict[str, str]:

@@ -66,8 +66,6 @@ class Data:
     preparer: Preparer
     # With this run's own rows.
     known_rows: KnownRows = dataclasses.field(default_factory=KnownRows)
-    # Whether the rows of an `Ancestry.unrecorded` run were all found among the sources.
-    has_traced_parent: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,24 +131,25 @@ def load_data(
     remove_abandoned_stores(cache_folder() / "tokens")
     train, held_out, ancestry = load(sources.train), load(sources.held_out), ancestry or Ancestry()
     check_fields_used([part.store.summary for part in train.parts + held_out.parts], config.reading)
-    known, is_traced = _trace_parent(train, ancestry)
+    known = _trace_parent(train, ancestry)
     if config.data.eval_fraction:
         train, held_out = hold_out(train, config.data.eval_fraction, known, ancestry.splits_by_order)
     known = known.after(train, held_out if config.data.eval_fraction else Corpus(()))
-    return _with_distractors(Data(train, held_out, preparer, known, is_traced), recipe, config, track)
+    return _with_distractors(Data(train, held_out, preparer, known), recipe, config, track)
 
 
-def _trace_parent(corpus: Corpus, ancestry: Ancestry) -> tuple[KnownRows, bool]:
-    """Add the rows of an unrecorded parent's sources that are still here unchanged. Also return whether all are."""
+def _trace_parent(corpus: Corpus, ancestry: Ancestry) -> KnownRows:
+    """Return the known rows, with those of an unrecorded parent's sources that are still here unchanged."""
     if not ancestry.unrecorded:
-        return ancestry.known_rows, False
+        return ancestry.known_rows
     fingerprints, fraction = ancestry.unrecorded
     by_fingerprint = {part.fingerprint: part for part in corpus.parts}
     sides = Corpus(tuple(by_fingerprint[each] for each in fingerprints if each in by_fingerprint)), Corpus(())
     if (is_whole := len(sides[0].parts) == len(fingerprints)) and fraction:
         with suppress(InputError):
             sides = hold_out(sides[0], fraction, KnownRows(), by_order=True)
-    return ancestry.known_rows.after(*sides), is_whole
+    known = ancestry.known_rows.after(*sides)
+    return dataclasses.replace(known, is_complete=known.is_complete and is_whole)
 
 
 def _with_distractors(data: Data, recipe: str, config: TrainConfig, track: Track) -> Data:

@@ -104,9 +104,11 @@ def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object], 
     }
     config = with_equal_limits(config, [*opened.values()], retrieves)
     candidates = {number: _prepare(with_limits_of(config, each), config, data) for number, each in opened.items()}
-    trained_on = {str(config.model[n]): count_trained_rows(config.model[n], each, data) for n, each in opened.items()}
+    # A loaded model may share its name with the folder that has replaced it.
+    names = [f"{name} ({n + 1})" if name in config.model[:n] else str(name) for n, name in enumerate(config.model)]
+    trained_on = {names[n]: count_trained_rows(names[n], each, data) for n, each in opened.items()}
     results = _Results(data, [_rank_by_keywords(collection) for collection in collections], write_row)
-    for number, (name, kind) in enumerate(zip(map(str, config.model), kinds, strict=True)):
+    for number, (name, kind) in enumerate(zip(names, kinds, strict=True)):
         logger.info("Scoring %s.", name)
         if kind == "bm25":
             results.add("BM25", None, results.keywords, {})
@@ -115,7 +117,7 @@ def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object], 
         if kind == "encoder":
             if data.conversations:
                 logger.info("%s runs in sentence-transformers, so it is scored on retrieval alone.", name)
-            by_dim = _rank_by_encoder(name, collections, config, track)
+            by_dim = _rank_by_encoder(config.model[number], collections, config, track)
         else:
             by_dim, replies = _run_decoder(candidates[number], data, config, track)
         for dim, rankings in by_dim.items():

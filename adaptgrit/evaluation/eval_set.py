@@ -27,11 +27,14 @@ class EvalSet:
     exam: Exam | None = None
 
     @property
-    def questions(self) -> list[str]:
-        """The query or prompt of each row. A row that gives both a pair and a conversation counts once."""
+    def questions(self) -> list[list[str]]:
+        """The query or the prompt of each row, or both if it gives both a pair and a conversation."""
         located = [(row.location, row.example.question) for row in self.conversations]
         located += [(row.location, each.queries[row.query].text) for each in self.collections for row in each.rows]
-        return list({(where["file"], where["row"]): question for where, question in located}.values())
+        by_row: dict[tuple[str, int], list[str]] = {}
+        for where, question in located:
+            by_row.setdefault((where["file"], where["row"]), []).append(question)
+        return list(by_row.values())
 
 
 def read_eval_set(config: EvalConfig, track: Track) -> EvalSet:

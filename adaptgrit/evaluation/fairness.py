@@ -3,12 +3,10 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Any
 
-from adaptgrit.config.filenames import MERGED_ROWS_FILE, RECORD_FILE
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.inference import EvalConfig
-from adaptgrit.dataset.spacing import text_key
-from adaptgrit.dataset.splits.known_rows import KnownRows
 from adaptgrit.evaluation.eval_set import EvalSet
 from adaptgrit.inference.opening import OpenModel
 
@@ -21,7 +19,7 @@ def with_equal_limits(config: EvalConfig, models: Sequence[OpenModel], retrieves
     That is the longest that any of them was trained with, within the shortest context.
     """
     context = min((each.base.max_positions or 2**62 for each in models), default=2**62)
-    trained = [each for each in models if each.stored or (each.base.files.folder / RECORD_FILE).is_file()] or models
+    trained = [each for each in models if each.is_trained] or models
     limits = {"generative_max_len": min(config.generative_max_len, context)}
     for name in ("query_max_len", "passage_max_len") if retrieves else ():
         if len({getattr(each.spec.embedding, name) for each in models}) > 1:
@@ -32,18 +30,19 @@ def with_equal_limits(config: EvalConfig, models: Sequence[OpenModel], retrieves
 
 def with_limits_of(config: EvalConfig, opened: OpenModel) -> OpenModel:
     limits = {name: getattr(config.load, name) for name in ("query_max_len", "passage_max_len")}
-    within = {name: min(limit, opened.base.max_positions or limit) for name, limit in limits.items() if limit}
+    within: dict[str, Any] = {
+        name: min(limit, opened.base.max_positions or limit) for name, limit in limits.items() if limit
+    }
     embedding = dataclasses.replace(opened.spec.embedding, **within)
     return dataclasses.replace(opened, spec=dataclasses.replace(opened.spec, embedding=embedding))
 
 
 def count_trained_rows(name: str, opened: OpenModel, data: EvalSet) -> int | None:
     """Return how many rows have a query or prompt that the model or an ancestor trained on. None if unknown."""
-    known = (
-        opened.stored[1].known_rows if opened.stored else KnownRows.read(opened.base.files.folder / MERGED_ROWS_FILE)
-    )
-    if not known:
-        if opened.stored or (opened.base.files.folder / RECORD_FILE).is_file():
-            logger.info("%s has no record of its training rows, so any overlap with these is unknown.", name)
-        return None
-    return known.count_trained(map(text_key, data.questions))
+    known = opened.known_rows
+    if opened.is_trained and not (known and known.is_complete):
+        logger.warning(
+            "%s or an ancestor kept no record of its training rows, so any of these may be among them.", name
+        )
+    count = sum(map(known.has_trained_on, data.questions)) if known else None
+    return count if known and (count or known.is_complete) else None

@@ -107,9 +107,8 @@ def _write_merge(
                 usage = replace(usage, gguf=writer.write(config.gguf.upper(), merger.written_dtype))
             except RunError as error:
                 gguf_failure = error
-        write_card(
-            folder, checkpoint, config.base, usage.markdown(config.push_to_hub or target.name), found, usage.gguf
-        )
+        commands = usage.markdown(config.push_to_hub or target.name, is_on_hub=bool(config.push_to_hub))
+        write_card(folder, checkpoint, config.base, commands, found, usage.gguf)
         write_json(folder / RECORD_FILE, _record(checkpoint, digest, config, found))
         if checkpoint.known_rows:
             checkpoint.known_rows.write(folder / MERGED_ROWS_FILE)

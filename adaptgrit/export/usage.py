@@ -7,7 +7,7 @@ from typing import Self
 
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.export.gguf.presets import CHAT, EMBED, PRESETS_FILE
-from adaptgrit.export.gguf.writing import GGUF_FOLDER, vector_obstacle
+from adaptgrit.export.gguf.writing import GGUF_FOLDER, suits_ollama, vector_obstacle
 from adaptgrit.export.side_files import BIDIRECTIONAL_IN_TEI
 from adaptgrit.export.tokenizer import as_trained
 from adaptgrit.pretrained.base import BaseModel
@@ -65,12 +65,14 @@ class Usage:
             after,
         )
 
-    def markdown(self, path: str) -> str:
+    def markdown(self, path: str, is_on_hub: bool = False) -> str:
         """Return Markdown for the model at `path`. Its indented code also reads well in a terminal."""
+        needs_download = is_on_hub and self.gguf is not None
         blocks = [
             *self._in_python(path),
             *self._in_vllm(shlex.quote(path)),
             *self._in_tei(shlex.quote(path)),
+            *([("Fetch the GGUF:", [f"hf download {path} --include 'gguf/*' --local-dir {path}"])] * needs_download),
             *self._as_gguf(path),
         ]
         return "\n\n".join(
@@ -146,19 +148,14 @@ class Usage:
         )
         if self.embeds and not self.gguf.cosines:
             yield f"llama.cpp cannot reproduce the vectors: {vector_obstacle(self.manifest)}.", []
-        if not self.gguf.has_modelfile:
-            return
-        create = f"cd {folder} && ollama create my-model"
-        if self.embeds and self._is_causal and self.manifest.settings.objective.pooling_method == "lasttoken":
-            yield "Answer and embed with Ollama:", [create, *self._how_to_send()]
-            return
-        yield "Answer with Ollama:", [create]
-        if self.embeds:
-            yield (
-                "Ollama cannot reproduce the vectors: it embeds causally, from the last token. "
-                "`train --config ollama` suits it.",
-                [],
-            )
+        embeds = self.embeds and suits_ollama(self.manifest)
+        if self.gguf.has_modelfile:
+            skills = "Answer and embed" if embeds and self.chats else "Embed" if embeds else "Answer"
+            sending = self._how_to_send() if embeds else []
+            yield f"{skills} with Ollama:", [f"cd {folder} && ollama create my-model", *sending]
+        if self.embeds and not embeds:
+            reason = "it embeds causally, from the last token"
+            yield f"Ollama cannot reproduce the vectors: {reason}. `train --config ollama` suits it.", []
 
     def _how_to_send(self, adds_tokens: bool = False) -> list[str]:
         """Return comments that say what a client must put around a text, in a tool that adds no prompt."""

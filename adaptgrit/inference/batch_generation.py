@@ -69,7 +69,7 @@ def _in_order(
 ) -> Iterator[tuple[list[int], Finish]]:
     started: deque[queue.SimpleQueue[Event]] = deque()
     for prompt in prompts:
-        started.append(events := queue.SimpleQueue())
+        started.append(events := queue.SimpleQueue[Event]())
         scheduler.submit(prompt, sampling, events.put)
         if len(started) >= num_ahead:
             yield _collect(started.popleft())

@@ -119,7 +119,7 @@ def _write_vectors(
     if len(fingerprints) != passages.count:
         raise RunError(f"{config.input} changed while it was read, so nothing was written.\nRun it again.")
     logger.info("Embedded %s texts, as %d values each.", f"{passages.count:,}", width)
-    return origin_lines(engine, config.role, path, fingerprints)
+    return origin_lines(engine, config.role, fingerprints)
 
 
 def count_passages(passages: Passages, name: str) -> int:

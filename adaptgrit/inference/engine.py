@@ -56,6 +56,9 @@ class Engine:
         else:
             with TORCH_STATE_LOCK, self._backend.using(self.device):
                 self.model, self.has_head, self._base_fingerprint = _load(opened, self.device, track)
+        self._config_digest: str = (
+            other._config_digest if other else digest_of(opened.base.files.folder / "config.json")
+        )
         default_tokens = other.max_tokens if other else self._backend.inference_microbatch_tokens
         self.max_tokens: int = opened.micro_batch_tokens or default_tokens
         stops = opened.stored[1].manifest.stop_tokens if opened.stored else []
@@ -67,9 +70,8 @@ class Engine:
         """A hash of the weights, their config and the tokenizer. It is the same on any device and in any folder."""
         opened = self.opened
         adapters = opened.stored and (opened.checkpoint_digest, sorted(map(repr, opened.spec.adapters.items())))
-        config = digest_of(opened.base.files.folder / "config.json")
         tokens = [each.key for each in encode_probes(opened.tokenizer, (), None)], len(opened.tokenizer)
-        return combine_fingerprints(self._base_fingerprint, opened.spec.bits, adapters, config, tokens)
+        return combine_fingerprints(self._base_fingerprint, opened.spec.bits, adapters, self._config_digest, tokens)
 
     @cached_property
     def fingerprint(self) -> str:

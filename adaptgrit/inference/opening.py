@@ -9,12 +9,13 @@ from typing import Any
 
 from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
 from adaptgrit.config.embedding import EmbeddingSpec
-from adaptgrit.config.filenames import MANIFEST_FILE, RECORD_FILE
+from adaptgrit.config.filenames import MANIFEST_FILE, MERGED_ROWS_FILE, RECORD_FILE
 from adaptgrit.config.flags import InMemory, convert_values, flatten
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
+from adaptgrit.dataset.splits.known_rows import KnownRows
 from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
 from adaptgrit.dataset.tokenization.templates import resolve_template
 from adaptgrit.errors import InputError, summarise
@@ -64,11 +65,13 @@ class OpenModel:
     loaded: Any = None
     # The `adapters_digest` of the checkpoint that the model is, or that it was merged from.
     checkpoint_digest: str | None = None
+    is_merge: bool = False
+    known_rows: KnownRows | None = None
 
     @property
-    def is_untraced_merge(self) -> bool:
-        """Whether it is a merged folder that does not say which checkpoint it came from."""
-        return not self.checkpoint_digest and (self.base.files.folder / RECORD_FILE).is_file()
+    def is_trained(self) -> bool:
+        """Whether adaptgrit trained it."""
+        return bool(self.stored or self.is_merge)
 
     def vector_settings(self, role: Role) -> dict[str, Any]:
         """Return all but the weights and the tokenizer that decides the vector of a text in this role."""
@@ -138,6 +141,7 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
     if loaded:
         _check_same_weights(name, loaded.opened, flags)
         own = loaded.opened
+        history = own.is_merge, own.known_rows
         stored, prompts, answer_prompt, digest = own.stored, own.prompts, own.answer_prompt, own.checkpoint_digest
         missing_modules = () if "pooling_method" in chosen else own.missing_modules
         embedding = _within_context(dataclasses.asdict(own.spec.embedding) | chosen, own.base)
@@ -145,6 +149,7 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
     elif (Path(name).expanduser() / MANIFEST_FILE).is_file():
         stored = (folder := find_checkpoint(name)), read_checkpoint(folder)
         trained, prompts = _spec_of_run(name, stored[1], flags), stored[1].manifest.prompts
+        history = False, stored[1].known_rows
         answer_prompt, digest = stored[1].manifest.answer_prompt, adapters_digest(folder)
         embedding = _within_context(dataclasses.asdict(trained.embedding) | chosen, trained.base)
         spec = dataclasses.replace(trained, dtype=dtype, embedding=embedding, embeds=embeds)
@@ -152,13 +157,14 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
         base = open_base(name, flags.revision, flags.trust_remote_code)
         base.check_holds_no_adapter()
         recorded, prompts, answer_prompt, digest = _read_record(base)
+        history = (base.files.folder / RECORD_FILE).is_file(), KnownRows.read(base.files.folder / MERGED_ROWS_FILE)
         given = recorded | chosen
         if "pooling_method" not in given:
             missing_modules = tuple(read_conventions(base.files.folder).get("unsupported", ()))
         embedding = _within_context(given | fill_embedding_flags(given, _STOCK_EMBEDDING, base, embeds), base)
         spec = ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds)
     opened = OpenModel(
-        spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules, answer_prompt, loaded, digest
+        spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules, answer_prompt, loaded, digest, *history
     )
     defaults = {"query": embedding.query_instruction, "document": embedding.passage_instruction}
     # The encoder refuses a pooling that does not suit the model's sink token.

@@ -45,6 +45,8 @@ class Generation:
     listener: Callable[[Event], object]
     num_cached: int = 0
     is_over: bool = False
+    # The end-of-turn token, once the reply has ended in one.
+    stop_token: int | None = None
 
     def cancel(self) -> None:
         """Drop the reply before the next step. Any thread may call this, also after it has ended."""
@@ -167,6 +169,7 @@ class Scheduler:
         except Exception as error:
             return _end(generation, error)
         if token in self._engine.stop_ids:
+            generation.stop_token = token
             return _end(generation, "stop")
         generation.ids.append(token)
         generation.listener(token)

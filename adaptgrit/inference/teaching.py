@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inference import LoadConfig, MineConfig
 from adaptgrit.dataset.examples import Pair, Text
@@ -84,5 +83,4 @@ class Teacher:
 
 
 def _is_trained_to_embed(opened: OpenModel) -> bool:
-    folder = opened.base.files.folder
-    return bool(opened.stored or (folder / RECORD_FILE).is_file() or read_conventions(folder))
+    return opened.is_trained or bool(read_conventions(opened.base.files.folder))

@@ -123,7 +123,7 @@ def check_adapters_can_train(adapters: Mapping[str, AdapterSpec], config: TrainC
     for name, spec in adapters.items():
         if spec.kind != "linear" and spec.use_dora:
             raise InputError(f"--use_dora does not cover {name}.\nLeave one of the two out.")
-        if spec.kind == "head" and not config.objective.generates:
+        if spec.kind == "head" and not (config.objective.generates or config.adapter.init_from):
             raise InputError(
                 f"{name} plays no part in embedding, so it would not train.\nLeave it out of --target_modules."
             )

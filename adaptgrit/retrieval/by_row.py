@@ -29,7 +29,7 @@ def scores_by_source(rows: Iterable[dict[str, Any]]) -> dict[str, dict[str, floa
         by_file.setdefault(row["file"], []).append(row)
     found: dict[str, dict[str, float]] = {}
     for file, own in by_file.items():
-        found[file] = scores = {"rows": len({row["row"] for row in own})}
+        scores = found.setdefault(file, {"rows": len({row["row"] for row in own})})
         if queries := {row["query"]: row for row in own if "rank" in row}.values():
             scores |= {name: sum(row[name] for row in queries) / len(queries) for name in _RETRIEVAL_METRICS}
         if replies := [row for row in own if row.get("loss") is not None]:

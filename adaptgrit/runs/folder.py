@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from adaptgrit.atomic import check_creatable
-from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_CONFIG, PEFT_WEIGHTS
+from adaptgrit.config.filenames import ADAPTER_FOLDER, MANIFEST_FILE, PEFT_CONFIG, PEFT_WEIGHTS
 from adaptgrit.config.files import CONFIG_FILE
 from adaptgrit.config.flags import flags_of, flatten
 from adaptgrit.config.settings import MemoryConfig, RunConfig, TrainConfig
@@ -21,7 +21,6 @@ from adaptgrit.runs.metrics import METRICS_FILE
 
 logger = logging.getLogger(__name__)
 
-ADAPTER_FOLDER = "adapter"
 ADAPTER_FILES = (PEFT_CONFIG, PEFT_WEIGHTS, *TOKENIZER_FILES)
 MERGED_FOLDER = "merged"
 REPORT_FILE = "report.html"

@@ -16,8 +16,9 @@ from adaptgrit.dataset.examples import BadRow, Conversation
 from adaptgrit.dataset.layouts.messages import parse_messages
 from adaptgrit.errors import InputError
 from adaptgrit.inference.model import prompt_tokens
+from adaptgrit.inference.opening import PromptTooLong
 from adaptgrit.serving.errors import ApiError
-from adaptgrit.serving.replies import Delta, ReplyParser, TextStream, join_deltas
+from adaptgrit.serving.replies import Delta, ReplyParser, TextStream, closes_calls, join_deltas, without_calls
 from adaptgrit.serving.schemas import ChatBody
 from adaptgrit.serving.service import Reply, Service
 
@@ -46,6 +47,7 @@ class _Completion:
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
         self._text = TextStream(service.engine.opened.encoder.backend, stops, keeps_special=parser is not None)
         self._body, self._num_prompt, self._parser, self._reply = body, len(prompt), ReplyParser(parser), reply
+        self._service = service
         self._identity = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
 
     def header(self, kind: str) -> dict[str, Any]:
@@ -77,9 +79,16 @@ class _Completion:
         async for token in self._reply:
             yield self._parser.feed(self._text.add(token))
             if self._text.has_stopped:
-                self._reply.cancel()
+                self._reply.generation.cancel()
                 break
-        yield self._parser.feed(self._text.finish()) + self._parser.finish()
+        is_cut = self._text.has_stopped or self._reply.finish == "length"
+        yield self._parser.feed(self._text.finish()) + self._parser.finish(is_cut, self._closing_text())
+
+    def _closing_text(self) -> str:
+        """Return the reply's end-of-turn token, if the parser needs it in order to end a tool call."""
+        template, token = self._service.response_template, self._reply.generation.stop_token
+        text = "" if token is None else self._service.engine.opened.encoder.backend.id_to_token(token)
+        return text if template and closes_calls(template, text) else ""
 
     async def events(self) -> AsyncIterator[str]:
         """Yield server-sent events. An error after the first can only be one more of them."""
@@ -114,12 +123,13 @@ def _prepare(service: Service, body: ChatBody) -> tuple[list[int], Any]:
         raise ApiError(400, f"{fault.cause}. Mend the request.", "messages") from None
     except InputError as error:
         raise ApiError(
-            400, str(error), "messages", "context_length_exceeded" if "Shorten" in str(error) else None
+            400, str(error), "messages", "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         ) from None
     if not service.response_template:
         return prompt, None
     prefix = opened.encoder.backend.decode(prompt, skip_special_tokens=False)
-    return prompt, opened.tokenizer.get_response_parser(service.response_template, prefix=prefix, tools=tools or None)
+    template = service.response_template if tools else without_calls(service.response_template)
+    return prompt, opened.tokenizer.get_response_parser(template, prefix=prefix, tools=tools or None)
 
 
 def _messages(body: ChatBody) -> list[dict[str, Any]]:

@@ -24,6 +24,17 @@ def find_response_template(tokenizer: Any) -> Any:
     return getattr(tokenizer, "response_template", None)
 
 
+def without_calls(template: dict[str, Any]) -> dict[str, Any]:
+    """Return the template for a request without tools, whose reply is text even where it looks like a call."""
+    return template | {"fields": {name: field for name, field in template["fields"].items() if name != "tool_calls"}}
+
+
+def closes_calls(template: dict[str, Any], token: str) -> bool:
+    """Return whether an end-of-turn token is part of the marker that ends a tool call, as Llama 3's is."""
+    field = template["fields"].get("tool_calls", {})
+    return token in f"{field.get('close')} {field.get('close_pattern')}".replace("\\", "")
+
+
 class TextStream:
     """Decodes tokens into text that is safe to send: whole characters, which no stop string can yet claim."""
 
@@ -62,7 +73,7 @@ class ReplyParser:
         self._parser, self.num_calls = parser, 0
         self._started: set[str] = set()
         # What was fed since the last delta, which holds any call that is not complete.
-        self._unsent = ""
+        self._unsent, self._is_in_call = "", False
 
     def feed(self, text: str) -> list[Delta]:
         if self._parser is None:
@@ -70,8 +81,14 @@ class ReplyParser:
         self._unsent += text
         return self._deltas(lambda: self._parser.feed(text))
 
-    def finish(self) -> list[Delta]:
-        return self._deltas(lambda: self._parser.finalize()[1]) if self._parser else []
+    def finish(self, is_cut: bool, closing: str) -> list[Delta]:
+        """End the reply. `closing` is fed first if a call is still open."""
+        # Some templates would take the arguments so far for all of them.
+        if self._parser and is_cut and self._is_in_call:
+            self._parser = None
+            return self.feed(self._unsent)
+        closed = self._deltas(lambda: self._parser.feed(closing)) if self._parser and self._is_in_call else []
+        return closed + (self._deltas(lambda: self._parser.finalize()[1]) if self._parser else [])
 
     def _deltas(self, parse: Any) -> list[Delta]:
         try:
@@ -84,6 +101,7 @@ class ReplyParser:
         return deltas
 
     def _deltas_of(self, event: dict[str, Any]) -> Iterable[Delta]:
+        self._is_in_call = event["field"] == "tool_calls" and event["type"] != "region_close"
         if event["type"] == "region_chunk" and (field := _TEXT_FIELDS.get(event["field"])):
             # The space between the template's markers and a field's text is not part of the text.
             if text := event["text"] if field in self._started else event["text"].lstrip():

@@ -57,7 +57,9 @@ def serve_until_stopped(config: ServeConfig, track: Track) -> None:
             if not server.should_exit:
                 raise RunError("the server ended by itself.\nIts own message stands above.")
             logger.info("Stopping once the running requests have finished. Another Ctrl-C drops them.")
-            running.thread.join()
+            # From Python 3.12, uvicorn waits for its connections even when it is told not to. Its thread is a daemon.
+            while running.thread.is_alive() and not server.force_exit:
+                running.thread.join(0.1)
 
 
 @contextmanager
@@ -68,6 +70,8 @@ def running_server(config: ServeConfig, track: Track) -> Iterator[RunningServer]
         raise InputError("--api_key is empty, which would let anyone in.\nGive a key, or leave the flag out.")
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(config.host, config.port))
+        # Or a response's body would wait some 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             logger.warning(
@@ -86,7 +90,7 @@ def running_server(config: ServeConfig, track: Track) -> Iterator[RunningServer]
             )
         finally:
             server.should_exit = True
-            thread.join()
+            thread.join(1 if server.force_exit else None)
 
 
 def _listen(host: str, port: int) -> socket.socket:

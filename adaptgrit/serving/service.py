@@ -11,7 +11,7 @@ from adaptgrit.config.inference import SamplingConfig
 from adaptgrit.config.serving import ServeConfig
 from adaptgrit.inference.asking import Retriever
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.scheduler import Event, Finish, Scheduler
+from adaptgrit.inference.scheduler import Event, Finish, Generation, Scheduler
 from adaptgrit.serving.errors import ApiError
 
 Result = TypeVar("Result")
@@ -54,7 +54,7 @@ class Service:
 
         generation = self.scheduler.submit(prompt, sampling, listen)
         cleanup.callback(generation.cancel)
-        return Reply(events, generation.cancel)
+        return Reply(events, generation)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Reply:
     """An asynchronous iterator of a reply's tokens. Afterwards, `finish` says why it ended."""
 
     events: asyncio.Queue[Event]
-    cancel: Callable[[], None]
+    generation: Generation
     finish: Finish | None = None
 
     async def __aiter__(self) -> AsyncIterator[int]:

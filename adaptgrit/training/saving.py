@@ -10,12 +10,12 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.backends.allocator import trim_allocators
+from adaptgrit.config.filenames import ADAPTER_FOLDER
 from adaptgrit.config.settings import RunConfig
 from adaptgrit.errors import RunError, summarise
 from adaptgrit.export.peft.adapter import write_peft_adapter
 from adaptgrit.model.outputs import compute_adapter_outputs, recompute_outputs
 from adaptgrit.runs.checkpoint import Checkpoint
-from adaptgrit.runs.folder import ADAPTER_FOLDER
 from adaptgrit.runs.history import prune
 from adaptgrit.runs.metrics import sync_metrics
 from adaptgrit.runs.state import TrainState

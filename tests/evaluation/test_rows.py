@@ -43,7 +43,8 @@ def test_a_run_keeps_what_eval_gives_and_spares_a_users_file(flags, files, tmp_p
     run = adaptgrit.train(**flags, eval_data=files)
     adaptgrit.eval(run, files, output=tmp_path / "rows.jsonl")
     kept, expected = tiny.read_jsonl(run.output_dir / "held_out.jsonl"), tiny.read_jsonl(tmp_path / "rows.jsonl")
-    assert kept == [pytest.approx(row | {"model": "checkpoint-2"}, rel=1e-4) for row in expected]
+    assert [row.pop("loss", 0) for row in kept] == pytest.approx([row.pop("loss", 0) for row in expected], rel=1e-4)
+    assert kept == [row | {"model": "checkpoint-2"} for row in expected]
     assert run.findings["by_source"][str(files[1])]["loss_gen"] == pytest.approx(run.after["loss_gen"])
     own = tiny.write_jsonl(run.output_dir / "held_out.jsonl", tiny.pair_rows())
     adaptgrit.train(output_dir=run, resume=True, max_steps=3)

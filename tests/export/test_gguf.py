@@ -52,8 +52,10 @@ def test_a_failed_conversion_keeps_the_merge(checkout, trained, cli, tmp_path):
     assert cli("generate", tmp_path / "merged", prompt="water", max_new_tokens=1)[0] == 0
 
 
-def modelfile_of(template):
-    return modelfile("m.gguf", Encoder(tiny.build_tokenizer(template=template), template, False), ["<|im_end|>"], 99)
+def modelfile_of(template, adds_bos=False):
+    return modelfile(
+        "m.gguf", Encoder(tiny.build_tokenizer(adds_bos, template=template), template, False), ["<|im_end|>"], 99
+    )
 
 
 def test_the_modelfile_has_the_default_system_message_and_the_stop_token():
@@ -64,9 +66,13 @@ def test_the_modelfile_has_the_default_system_message_and_the_stop_token():
 
 
 def test_a_templates_text_stays_text():
-    text = modelfile_of('{{ bos_token }}{{ \'"""{{ .X }}\' }}' + tiny.CHATML)
+    text = modelfile_of('{{ bos_token }}{{ \'"""{{ .X }}\' }}' + tiny.CHATML, adds_bos=True)
     assert (text.count('"""'), "<s>" in text) == (2, False)
     assert r'{{ "\x22\x22\x22{{ .X }}<|im_start|>user\n" }}' in text
+
+
+def test_a_template_without_the_bos_that_ollama_adds_gets_no_modelfile():
+    assert modelfile_of(tiny.CHATML, adds_bos=True) is None
 
 
 def test_a_template_that_counts_its_turns_gets_no_modelfile():

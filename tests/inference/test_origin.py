@@ -34,10 +34,11 @@ def test_a_merge_takes_its_runs_vectors_and_a_successor_does_not(trained, asking
     assert adaptgrit.ask(successor, **asking)["sources"]
 
 
-def test_vectors_that_were_rewritten_are_checked_by_a_sample(trained, asking, capsys):
+def test_vectors_that_were_cast_keep_their_origin(trained, asking, refusal):
     np.save(asking["vectors"], np.load(asking["vectors"]).astype(np.float16))
     assert adaptgrit.ask(trained, **asking)["sources"]
-    assert "only a few vectors are checked" in capsys.readouterr().err
+    asking["corpus"].write_text("\n".join([TEXTS[0], "lamp", *TEXTS[2:]]))
+    assert "line 2 has changed" in refusal("ask", trained, **asking)
 
 
 def test_a_fingerprint_follows_the_vectors_and_not_the_folder(trained, llama, tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from trl import chat_template_utils
 
 from adaptgrit.model.decoding.sampling import Sampler
-from adaptgrit.serving.replies import TextStream
+from adaptgrit.serving.replies import ReplyParser, TextStream, closes_calls
 from tests.support import tiny
 from tests.support.serving import serving
 
@@ -35,7 +35,7 @@ def say(client, monkeypatch):
     """A function that has the model write a text. It returns the choice, which a stream must give too."""
 
     def run(text, messages=QUESTION, **options):
-        options |= {"model": "tiny", "messages": messages, "tools": TOOLS}
+        options = {"model": "tiny", "messages": messages, "tools": TOOLS} | options
         script, starts = [*BACKEND.encode(text, add_special_tokens=False).ids, 0], {}
         monkeypatch.setattr(
             Sampler, "choose", lambda self, ids, _: script[len(ids) - starts.setdefault(self, len(ids))]
@@ -86,6 +86,26 @@ def test_one_call_if_parallel_ones_are_off(say):
 def test_a_broken_call_comes_as_content(call, say):
     choice = say(f"Well. {call}")
     assert (choice.message.tool_calls, choice.message.content) == (None, f"Well. {call}")
+
+
+def test_without_tools_a_call_is_text(say):
+    assert say(CALL % 1, tool_choice="none").message.content == CALL % 1
+
+
+def parsed(template, text, is_cut):
+    parser = ReplyParser(tiny.build_tokenizer().get_response_parser(template, prefix="", tools=TOOLS))
+    closing = "<|eot_id|>" * closes_calls(template, "<|eot_id|>")
+    return [*(delta for letter in text for delta in parser.feed(letter)), *parser.finish(is_cut, closing)]
+
+
+def test_a_call_that_its_end_of_turn_token_closes_is_parsed():
+    [delta] = parsed(chat_template_utils.llama3_template, '{"name": "look_up", "parameters": {"n": 1}}', False)
+    assert delta["tool_calls"][0]["function"] == {"name": "look_up", "arguments": '{"n": 1}'}
+
+
+def test_a_call_that_is_cut_off_is_not_completed():
+    text = "<tool_call>\n<function=look_up>\n<parameter=n>\n1\n</parameter>\n<parameter=m>"
+    assert parsed(chat_template_utils.qwen3_5_template, text, True) == [{"content": text}]
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

@@ -48,8 +48,15 @@ def hold_out(corpus: Corpus, fraction: float, known: KnownRows, by_order: bool =
     if by_order:
         is_chosen = _choose_by_order(groups, counts, wanted)
     else:
-        draws = np.where(groups_among(known.held_out), -1.0, _draws(corpus))
+        was_held_out = groups_among(known.held_out)
+        draws = np.where(was_held_out, -1.0, _draws(corpus))
         is_chosen = _choose_by_draw(np.where(is_trained, np.inf, draws), counts, wanted, fraction)
+        if num_moved := counts[was_held_out & ~is_chosen].sum():
+            logger.warning(
+                "Rows that were held out are now trained on, among %s examples that new rows link to them. "
+                "`adaptgrit data` names rows that share a query.",
+                f"{num_moved:,}",
+            )
     _check_chosen(totals, counts[is_chosen].sum(0), counts[is_trained].sum(0), fraction)
     if not is_chosen.any():
         return corpus, Corpus(())

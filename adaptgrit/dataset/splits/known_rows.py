@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.keys import distinct, is_among
+from adaptgrit.dataset.spacing import text_key
 from adaptgrit.errors import InputError, summarise
 
 
@@ -22,21 +24,29 @@ def _no_keys() -> np.ndarray:
 class KnownRows:
     """The sorted `text_key` of each query, prompt and positive. They depend on neither tokenizer nor length limit.
 
-    `trained` covers a run and all its ancestors. `held_out` has what the run's own --eval_fraction kept from it.
+    `trained` covers a run and all its ancestors. `held_out` has what --eval_fraction has kept from all of them.
     """
 
     trained: np.ndarray = field(default_factory=_no_keys)
     held_out: np.ndarray = field(default_factory=_no_keys)
+    # False if an ancestor kept no record, and so may have been trained on more.
+    is_complete: bool = True
 
     def after(self, train: Corpus, held_out: Corpus) -> "KnownRows":
         """Return the record of a run that goes on from this one, with this split."""
-        return KnownRows(_union([self.trained, *_keys_of(train)]), _union(_keys_of(held_out)))
+        trained, kept = _union([self.trained, *_keys_of(train)]), _union([self.held_out, *_keys_of(held_out)])
+        return KnownRows(trained, kept[~is_among(kept, trained)], self.is_complete)
 
-    def count_trained(self, keys: Iterable[int]) -> int:
-        return int(is_among(np.fromiter(keys, np.uint64), self.trained).sum())
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.trained.tobytes() + self.held_out.tobytes())
+
+    def has_trained_on(self, texts: Iterable[str]) -> bool:
+        return bool(is_among(np.fromiter(map(text_key, texts), np.uint64), self.trained).any())
 
     def write(self, path: Path) -> None:
-        path.write_bytes(save({"trained": self.trained, "held_out": self.held_out}))
+        arrays = {"trained": self.trained, "held_out": self.held_out, "is_complete": np.array([self.is_complete])}
+        path.write_bytes(save(arrays))
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -45,7 +55,7 @@ class KnownRows:
             return None
         try:
             arrays = load(path.read_bytes())
-            return cls(arrays["trained"], arrays["held_out"])
+            return cls(arrays["trained"], arrays["held_out"], bool(arrays["is_complete"].all()))
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged ({summarise(error)}).\nCopy it again, or remove it.") from None
 

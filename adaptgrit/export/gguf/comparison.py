@@ -97,7 +97,7 @@ def compare_chat(post: Post, reference: Reference) -> dict[str, float]:
             divergences.append(_divergence(row, step["top_logprobs"]))
     return {
         "same token": sum(agreements) / len(agreements),
-        "KL divergence": sum(divergences) / max(1, len(divergences)),
+        "KL divergence": sum(divergences) / len(divergences) if divergences else float("nan"),
     }
 
 
@@ -106,7 +106,7 @@ def _divergence(ours: torch.Tensor, likeliest: list[dict[str, Any]]) -> float:
     own = ours[[each["id"] for each in likeliest]]
     theirs = torch.tensor([each["logprob"] for each in likeliest], dtype=torch.float64).exp()
     own, theirs = (torch.cat([each, (1 - each.sum())[None]]).clamp_min(1e-7) for each in (own, theirs))
-    return max(0.0, (own * (own / theirs).log()).sum().item())
+    return (own * (own / theirs).log()).sum().clamp_min(0).item()
 
 
 def _shortened(encoder: Encoder, prompt: str, text: str, limit: int) -> str:

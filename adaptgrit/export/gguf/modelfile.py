@@ -76,11 +76,13 @@ def _find_pieces(encoder: Encoder) -> _Pieces:
 
 
 def _render(encoder: Encoder, system: str | None, turns: Sequence[str]) -> str:
-    """Return our prompt, less any BOS, which Ollama's tokenizer adds."""
+    """Return our prompt, less any BOS, which Ollama's tokenizer adds. Raise ValueError if ours has no such BOS."""
     messages = [{"role": "system", "content": system}] if system else []
     messages += [{"role": "assistant" if n % 2 else "user", "content": turn} for n, turn in enumerate(turns)]
     bos = encoder.backend.decode(encoder.leading, skip_special_tokens=False)
-    return encoder.chat.prompt(Conversation(tuple(messages))).removeprefix(bos)
+    if not (prompt := encoder.chat.prompt(Conversation(tuple(messages)))).startswith(bos):
+        raise ValueError("the chat template writes no BOS")
+    return prompt.removeprefix(bos)
 
 
 def _go_literal(text: str) -> str:

@@ -43,6 +43,12 @@ def vector_obstacle(manifest: Manifest) -> str | None:
     return None
 
 
+def suits_ollama(manifest: Manifest) -> bool:
+    """Whether Ollama, which embeds causally and from the last token, gives the trained vectors."""
+    objective = manifest.settings.objective
+    return manifest.embeds and objective.embeds_causally and objective.pooling_method == "lasttoken"
+
+
 @dataclass(frozen=True)
 class GgufWriter:
     """`folder` is a verified merge that is to become `target`. `chats` and `embeds` say which skills are served."""
@@ -72,7 +78,7 @@ class GgufWriter:
                 logger.info("Checking the unquantised file too, to tell quantisation from a fault.")
                 if fault := _misses(*self._measure(whole, reference)):
                     raise RunError(f"even unquantised, {fault} in llama.cpp")
-            has_modelfile = self.chats and self._write_modelfile(gguf, reference)
+            has_modelfile = self._write_modelfile(gguf, reference)
             size = gguf.stat().st_size
             staging.rename(self.folder / GGUF_FOLDER)
         return GgufResult(
@@ -132,13 +138,17 @@ class GgufWriter:
             ) if self.chats else {}
 
     def _write_modelfile(self, gguf: Path, reference: Reference) -> bool:
+        if not self.chats:
+            if suits := suits_ollama(self.manifest):
+                gguf.with_name(MODELFILE).write_text(f"FROM ./{gguf.name}\n", encoding="utf-8")
+            return suits
         stops = json.loads((self.folder / "generation_config.json").read_bytes()).get("eos_token_id", [])
         tokens = [reference.encoder.backend.id_to_token(number) for number in stops]
         text = modelfile(
             gguf.name, reference.encoder, [*filter(None, tokens)], _context_of(reference, _MAX_CHAT_CONTEXT)
         )
         if text is None:
-            logger.warning("There is no Modelfile, because the chat template cannot be rebuilt in Ollama's language.")
+            logger.warning("There is no Modelfile, because Ollama cannot be made to give the chat template's tokens.")
         else:
             gguf.with_name(MODELFILE).write_text(text, encoding="utf-8")
         return text is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +40,7 @@ class PagedDecoder:
 
     def step(self, feeds: Mapping[Hashable, Sequence[int]]) -> torch.Tensor:
         """Append tokens to each sequence, and return the logits that follow each one's last."""
-        model, positions, new_slots = self._model, [], []
+        model, positions, new_slots = self._model, list[int](), list[int]()
         for key, ids in feeds.items():
             slots = self._slots.setdefault(key, [])
             positions += range(len(slots), len(slots) + len(ids))
@@ -50,7 +51,7 @@ class PagedDecoder:
         groups, written = self._groups(feeds), self._tensor(new_slots)
 
         def attend(
-            module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: object
+            module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any
         ) -> torch.Tensor:
             if module not in self._layers:
                 self._layers[module] = (
@@ -61,11 +62,11 @@ class PagedDecoder:
             keys[written], values[written] = key, value
             output = query.new_empty(*query.shape[:2], value.shape[2])
             for group in groups:
-                cached = (
+                own_keys, own_values = (
                     store.index_select(0, group.slots.flatten()).unflatten(0, group.slots.shape)
                     for store in (keys, values)
                 )
-                output[group.rows] = _attend(query[group.rows], *cached, group.positions, *options)  # type: ignore[arg-type]
+                output[group.rows] = _attend(query[group.rows], own_keys, own_values, group.positions, *options)
             return output
 
         packing = replace(model.packing(batch, causal=True), attend_cached=attend)
@@ -91,7 +92,7 @@ class PagedDecoder:
             groups.append(_Group(*map(self._tensor, (rows, positions, padded))))
         return groups
 
-    def _tensor(self, values: Sequence[object]) -> torch.Tensor:
+    def _tensor(self, values: Any) -> torch.Tensor:
         return to_device(np.array(values, np.int64), self._model.device)
 
 

@@ -212,6 +212,7 @@ def _check_ranks_agree(job: Job, shards: bool, world: World) -> None:
         "the rows of --train_data": [part.fingerprint for part in job.data.train.parts],
         "the rows of --eval_data": [part.fingerprint for part in job.data.held_out.parts],
         "the chat template": job.template,
+        "the rows that earlier runs trained on": job.data.known_rows.digest,
     }
     for what, content in contents.items():
         world.require_same(content, what, "Give every node the same files")

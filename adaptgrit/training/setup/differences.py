@@ -44,10 +44,10 @@ def compare_with_parent(job: Job, manifest: Manifest) -> None:
         logger.warning(
             "An earlier run trained on %s of the held-out examples, which flatters their scores.", f"{count:,}"
         )
-    if heritage.lacks_rows and job.config.data.eval_fraction and not job.data.has_traced_parent:
+    if job.config.data.eval_fraction and not job.data.known_rows.is_complete:
         logger.warning(
-            "--init_from has no record of its rows, so some held-out rows may have been trained on. Give --eval_data "
-            "that is new, or list the earlier files, unchanged, beside the new ones."
+            "An earlier run has no record of its rows, so some held-out rows may have been trained on. For scores that "
+            "you can trust, give --eval_data that is new."
         )
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from adaptgrit.atomic import digest_of
-from adaptgrit.config.filenames import MANIFEST_FILE, MERGED_ROWS_FILE, PEFT_WEIGHTS
+from adaptgrit.config.filenames import MANIFEST_FILE, MERGED_ROWS_FILE, PEFT_WEIGHTS, RECORD_FILE
+from adaptgrit.config.inheritance import run_of_adapter
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import Ancestry
 from adaptgrit.dataset.splits.known_rows import KnownRows
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.runs.checkpoint import ROWS_FILE, Checkpoint, adapters_digest, find_checkpoint, list_checkpoints
-from adaptgrit.runs.folder import ADAPTER_FOLDER
 from adaptgrit.runs.lineage import Lineage
 from adaptgrit.runs.manifest import Manifest, read_manifest
 
@@ -24,33 +24,48 @@ class Heritage:
     ancestry: Ancestry = field(default_factory=Ancestry)
     # The manifest of --init_from, if that is a run and this one is new.
     parent: Manifest | None = None
-    # Whether the parent has no record of the rows that it was trained on.
-    lacks_rows: bool = False
 
 
 def read_heritage(config: TrainConfig, base: BaseModel, resumed: Checkpoint | None = None) -> Heritage:
     """A resumed run takes it from its own checkpoint, since its parent may be gone."""
+    start = config.adapter.init_from
     if resumed:
-        own = resumed.manifest
-        stop_tokens = tuple(own.stop_tokens) if own.settings.adapter.init_from else ()
-        return Heritage(own.lineage, stop_tokens, Ancestry(resumed.known_rows or KnownRows(), own.splits_by_order))
+        own, rows = resumed.manifest, resumed.known_rows or KnownRows(is_complete=not start)
+        return Heritage(own.lineage, tuple(own.stop_tokens) if start else (), Ancestry(rows, own.splits_by_order))
     # The base may itself be a merged run.
-    in_base = KnownRows.read(base.files.folder / MERGED_ROWS_FILE) or KnownRows()
-    if not config.adapter.init_from:
+    in_base = KnownRows.read(base.files.folder / MERGED_ROWS_FILE)
+    in_base = in_base or KnownRows(is_complete=not (base.files.folder / RECORD_FILE).is_file())
+    if not start:
         return Heritage(ancestry=Ancestry(in_base))
-    folder = Path(config.adapter.init_from).expanduser().absolute()
-    if not (folder / MANIFEST_FILE).is_file():
-        newest = list_checkpoints(folder.parent)[-1:] if folder.name == ADAPTER_FOLDER else []
-        rows = KnownRows.read(newest[0] / ROWS_FILE) if newest else None
-        lineage = Lineage(str(folder), digest_of(folder / PEFT_WEIGHTS))
-        return Heritage(lineage, ancestry=Ancestry(rows or in_base), lacks_rows=not rows)
-    folder = find_checkpoint(str(folder))
-    parent, rows = read_manifest(folder), KnownRows.read(folder / ROWS_FILE)
-    if rows and config.data.eval_fraction < parent.settings.data.eval_fraction:
-        # The user wants to train on more of what the parent held out.
-        rows = replace(rows, held_out=rows.held_out[:0])
-    lineage = Lineage(
-        str(folder), adapters_digest(folder), inherits_embedding=parent.embeds, inherits_generation=parent.generates
-    )
-    unrecorded = None if rows else (parent.data_fingerprints, parent.settings.data.eval_fraction)
-    return Heritage(lineage, tuple(parent.stop_tokens), Ancestry(rows or in_base, False, unrecorded), parent, not rows)
+    named = Path(start).expanduser().absolute()
+    if (named / MANIFEST_FILE).is_file():
+        checkpoint = find_checkpoint(str(named))
+        lineage = Lineage(str(checkpoint), adapters_digest(checkpoint))
+    else:
+        lineage = Lineage(str(named), digest_of(named / PEFT_WEIGHTS))
+        if not ((run := run_of_adapter(named)) and (checkpoints := list_checkpoints(run))):
+            return Heritage(lineage, ancestry=Ancestry(replace(in_base, is_complete=False)))
+        checkpoint = checkpoints[-1]
+    parent = read_manifest(checkpoint)
+    lineage = replace(lineage, inherits_embedding=parent.embeds, inherits_generation=parent.generates)
+    ancestry = _ancestry(config, parent, KnownRows.read(checkpoint / ROWS_FILE), in_base)
+    return Heritage(lineage, tuple(parent.stop_tokens), ancestry, parent)
+
+
+def _ancestry(config: TrainConfig, parent: Manifest, rows: KnownRows | None, in_base: KnownRows) -> Ancestry:
+    earlier = parent.settings
+    if rows:
+        # A lower fraction asks to train on some of what the parent held out.
+        is_lower = config.data.eval_fraction < earlier.data.eval_fraction
+        return Ancestry(replace(rows, held_out=rows.held_out[:0]) if is_lower else rows)
+    # The parent's split can be made again only from the same examples. Otherwise all its rows count as trained on.
+    mode = "unified" if config.objective.mode == "auto" else config.objective.mode
+    limits = [
+        (each.batch.query_max_len, each.batch.passage_max_len, each.batch.generative_max_len)
+        for each in (config, earlier)
+    ]
+    reads_alike = (mode, config.reading, limits[0]) == (earlier.objective.mode, earlier.reading, limits[1])
+    is_capped = any(config.data.source_max_rows + earlier.data.source_max_rows)
+    fraction = earlier.data.eval_fraction if reads_alike and not is_capped else 0.0
+    is_complete = in_base.is_complete and not (earlier.adapter.init_from or any(config.data.source_max_rows))
+    return Ancestry(replace(in_base, is_complete=is_complete), unrecorded=(parent.data_fingerprints, fraction))

@@ -1,6 +1,7 @@
 """A run's settings and tokenised data, which `train`, `plan` and `data` all prepare in the same way."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -110,13 +111,24 @@ def prepare_job(
         chat_template=absolute_template(config.data.chat_template),
         init_from=config.adapter.init_from and str(Path(config.adapter.init_from).expanduser().absolute()),
     )
+    heritage = read_heritage(config, base, resumed)
     template = resolve_template(config.data.chat_template, base.tokenizer)
+    # The same template keeps any end-of-turn token that an earlier run had to replace in it.
+    if (earlier := base.chat_template) and _differ_in_one_token(template, earlier, heritage.stop_tokens, base):
+        template = earlier
     sink_token = sink_token_of_base(base)
     if not (sink_token or config.objective.attention_sink == "off" or sink_obstacle(config)):
         sink_token = choose_sink_token(base.tokenizer, template, config.objective.pooling_method == "lasttoken")
-    job = _tokenise(config, sources, base, read_heritage(config, base, resumed), template, sink_token, track)
+    job = _tokenise(config, sources, base, heritage, template, sink_token, track)
     # Only the rows tell whether a run of --mode auto embeds anything.
     return job if job.config.objective.embeds else replace(job, sink_token=sink_token_of_base(base))
+
+
+def _differ_in_one_token(template: str, earlier: str, stop_tokens: Sequence[str], base: BaseModel) -> bool:
+    specials = [token for token in base.tokenizer.get_added_vocab() if token in template]
+    return template != earlier and any(
+        with_terminator_replaced(template, token, stop) == earlier for token in specials for stop in stop_tokens
+    )
 
 
 def with_sink(job: Job, setting: str, token: str | None, track: Track) -> Job:

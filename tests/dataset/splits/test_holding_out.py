@@ -77,6 +77,9 @@ def test_a_run_of_format_1_keeps_its_split_and_its_child_respects_it(tmp_path, m
     assert "has no record of its rows" not in capsys.readouterr().err
     adaptgrit.train(init_from="run", train_data=more, eval_fraction=0.25, output_dir="other")
     assert "has no record of its rows" in capsys.readouterr().err
+    adaptgrit.train(init_from="other", train_data=more, eval_fraction=0.25, output_dir="last")
+    assert "has no record of its rows" in capsys.readouterr().err
+    assert adaptgrit.eval("last", chats(9)[5:])["trained_on"] == {"last": None}
     for steps in (3, 4):
         run = adaptgrit.train(output_dir="run", resume=True, max_steps=steps)
         assert held_out(run) == set(expected["held_out_lines"])
