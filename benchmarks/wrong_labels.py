@@ -17,6 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with banking77/train.jsonl")
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--output_dir", type=Path, default=Path("build/wrong-labels"))
     options = parser.parse_args()
     rows = [json.loads(line) for line in (options.data / "banking77" / "train.jsonl").read_text().splitlines()]
@@ -29,10 +30,11 @@ def main() -> None:
         train_data=rows,
         max_steps=options.steps,
         output_dir=options.output_dir / "run",
+        dtype=options.dtype,
         resume=True,
         quiet=True,
     )
-    adaptgrit.eval(run, rows, output=(output := options.output_dir / "rows.jsonl"), overwrite=True)
+    adaptgrit.eval(run, rows, output=(output := options.output_dir / "rows.jsonl"), overwrite=True, dtype=options.dtype)
     results = sorted(map(json.loads, output.read_text().splitlines()), key=lambda result: -result["rank"])
     worst = {result["line"] - 1 for result in results[: round(WORST_SHARE * len(rows))]}
     found = len(worst.intersection(flipped))

@@ -27,6 +27,8 @@ def documented_commands():
         line for page in PAGES for block in blocks_of(page, "sh") for line in block.replace("\\\n", "").splitlines()
     ]
     found = [match[1] for line in lines if (match := re.search(r"\badaptgrit (\w+ .*)", line))]
+    # A recipe has to exist to be translated. test_manual_commands.py runs that line.
+    found = [line for line in found if "sft.yaml" not in line]
     return found + [f"{name} {example}" for name, command in COMMANDS.items() for example in command.examples]
 
 

@@ -72,9 +72,17 @@ def _build_parser() -> argparse.ArgumentParser:
             epilog=_examples(f"{name} {example}" for example in command.examples),
         )
         if command.has_json:
-            subparser.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
+            subparser.add_argument(
+                "--json",
+                dest="as_json",
+                action="store_true",
+                default=argparse.SUPPRESS,
+                help="print the result as JSON",
+            )
         if name == "train":
-            subparser.add_argument("--quiet", action="store_true", help="show no progress, only warnings")
+            subparser.add_argument(
+                "--quiet", action="store_true", default=argparse.SUPPRESS, help="show no progress, only warnings"
+            )
         if name == "data":
             subparser.add_argument(
                 "--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts"

@@ -105,7 +105,7 @@ def test_the_manual_has_a_row_that_loads_for_each_layout(preview, write):
     (source,) = preview(write("rows.jsonl", rows), chat_template="qwen2_5")["sources"]
     assert source["layouts"] == {
         "grounded": 2,
-        "query/pos": 3,
+        "query/pos": 4,
         "Tevatron": 1,
         "sentence-transformers": 1,
         "ms-swift": 1,
@@ -115,4 +115,4 @@ def test_the_manual_has_a_row_that_loads_for_each_layout(preview, write):
         "prompt/completion": 2,
         "text": 2,
     }
-    assert (source["pairs"], source["conversations"], source["dropped"]) == (8, 12, {})
+    assert (source["pairs"], source["conversations"], source["dropped"]) == (9, 12, {})

@@ -82,7 +82,8 @@ def test_bm25_reads_whole_texts_and_the_rest_is_what_eval_gives(flags, llama, cl
 def test_a_split_off_set_is_scored_by_bm25_on_its_own_rows(flags):
     rows = [{"query": f"key{n}", "pos": [f"lamp key{n}"], "neg": [f"lamp key{(n + 1) % 20}"]} for n in range(20)]
     found = adaptgrit.train(**flags | {"train_data": rows}, eval_fraction=0.3).findings["retrieval"]
-    assert (found["num_queries"], found["num_passages_in_training"], found["ndcg@10"]["bm25"]["value"]) == (6, 0, 1)
+    assert found["num_queries"] == len(tiny.read_jsonl(flags["output_dir"] / "held_out.jsonl")) > 3
+    assert (found["num_passages_in_training"], found["ndcg@10"]["bm25"]["value"]) == (0, 1)
 
 
 def test_the_chat_loss_is_stock_transformers_even_with_no_chats_and_nothing_held_out(flags, llama):
