@@ -10,7 +10,6 @@ from nbclient import NotebookClient
 
 import adaptgrit
 from tests.support.chat_server import chat_server
-from tests.support.reference import cases
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 COLAB = """
@@ -32,7 +31,8 @@ install("t4")
 CASES = [*((path, "cpu") for path in NOTEBOOKS), (NOTEBOOKS[-1], "t4")]
 
 
-@pytest.mark.parametrize("case", cases(CASES, keep=CASES[-2:-1]), ids=lambda case: f"{case[0].stem}-{case[1]}")
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].stem}-{case[1]}")
 def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_path, request):
     path, device = case
     notebook = nbformat.read(path, 4)

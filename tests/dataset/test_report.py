@@ -35,6 +35,7 @@ def test_json(cli, arguments):
         "num_steps": 4,
         "stop_tokens": ["<|im_end|>"],
         "eval_overlap": {"queries": 1, "passages": 1, "conversations": 1},
+        "contradictions": [],
     }
     assert (pairs["layouts"], pairs["rows"], pairs["pairs"]) == ({"query/pos": 100}, 100, 100)
     assert pairs["lengths"]["query"] == {"min": 2, "p50": 51, "p90": 91, "p99": 100, "max": 101}

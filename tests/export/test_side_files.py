@@ -36,7 +36,11 @@ def test_side_files_and_legacy_config_keys_are_kept(base, flags):
         (base / name).write_text("{}")
 
     merged = adaptgrit.train(**flags | {"model": base}, merge_and_save=True).merged.output_dir
-    assert read_json(merged / "config.json") == config | {"is_causal": True, "dtype": "float32"}
+    assert read_json(merged / "config.json") == config | {
+        "is_causal": True,
+        "dtype": "float32",
+        "model_max_length": 2048,
+    }
     for name in ("tokenizer.model", "LICENSE", "preprocessor_config.json", "tokenizer.json"):
         assert (merged / name).read_bytes() == (base / name).read_bytes()
     assert not (merged / "private_notes.md").exists()

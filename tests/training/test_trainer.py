@@ -40,8 +40,10 @@ def test_the_run_folder(flags):
     assert json.loads((folder / "adaptgrit.json").read_text())["format_version"] == 1
     lines = tiny.read_jsonl(folder / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
-    keys = "step loss loss_emb loss_gen grad_norm grad_ratio learning_rate tokens seconds peak_memory_bytes"
-    assert all(" ".join(line) == keys and line.pop("grad_ratio") is None and min(line.values()) > 0 for line in lines)
+    keys = "step loss loss_emb loss_gen grad_norm grad_ratio learning_rate tokens seconds data_seconds flops mfu"
+    for line in lines:
+        assert " ".join(line) == f"{keys} peak_memory_bytes"
+        assert (line.pop("grad_ratio"), line.pop("mfu"), min(line.values()) > 0) == (None, None, True)
     assert lines[0]["loss"] == pytest.approx(lines[0]["loss_emb"] + 0.5 * lines[0]["loss_gen"])
 
 

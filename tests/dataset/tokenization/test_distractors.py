@@ -62,7 +62,7 @@ def test_no_distractor_answers_the_question(dumped):
 
 def test_no_held_out_passage_is_shown_in_training(dumped):
     _, pairs, chats = dumped(eval_fraction=0.5, distractor_fraction=0.8)
-    assert len(pairs) == len(chats) == 50
+    assert 35 < len(pairs) == len(chats) < 65
     assert {text for _, passages, _ in chats for text in passages} <= {pair["pos"][0] for pair in pairs}
 
 

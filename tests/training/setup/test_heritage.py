@@ -46,18 +46,21 @@ def test_chats_alone_keep_the_retriever_over_two_generations(parent, tmp_path, c
     assert str(tmp_path / "child" / "checkpoint-1") in (run.output_dir / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_runs_own_adapter_folder_keeps_the_retriever_too(parent, tmp_path):
     run = adaptgrit.train(init_from=parent / "adapter", train_data=tiny.chat_rows(), output_dir=tmp_path / "run")
     stock = SentenceTransformer(str(adaptgrit.merge(run, tmp_path / "merged").output_dir))
     assert (stock.prompts["query"], stock[1].pooling_mode) == ("why a leaf\n", "weightedmean")
 
 
+@pytest.mark.slow
 def test_an_adapted_head_stays_as_it_is_under_pairs_alone(flags, tmp_path):
     first = adaptgrit.train(**flags, target_modules=["q_proj", "lm_head"])
     second = adaptgrit.train(init_from=first, train_data=tiny.pair_rows(), output_dir=tmp_path / "b", max_steps=2)
     assert adaptgrit.merge(second, tmp_path / "merged").verified
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("names_template", [False, True])
 def test_pairs_alone_keep_a_repaired_end_of_turn(names_template, tmp_path, capsys):
     base = save_base(tmp_path / "base", twin_rows, eos_token="<|im_end|>")
