@@ -41,7 +41,10 @@ def workplace(llama, tmp_path, monkeypatch):
         tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows)
     tiny.write_jsonl(tmp_path / "math.json", [{"query": row["query"], "response": "lamp"} for row in files["pairs"]])
     texts = [row["pos"][0] for row in tiny.pair_rows(12, 3)]
-    tiny.write_jsonl(tmp_path / "rows.heldout.jsonl", [{"question": "Which lamp does basil need in winter?", "context": texts[0], "answer": "lamp"}])
+    tiny.write_jsonl(
+        tmp_path / "rows.heldout.jsonl",
+        [{"question": "Which lamp does basil need in winter?", "context": texts[0], "answer": "lamp"}],
+    )
     for folder in ("manuals", "beir_folder", "beir_folder/qrels"):
         (tmp_path / folder).mkdir()
     contents = {f"manuals/{number}.md": f"Page{number} {text} end{number}." for number, text in enumerate(texts)}
