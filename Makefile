@@ -4,10 +4,11 @@ INSTALLED := .venv/.installed
 DEMO := build/demo
 PACK := build/gpu-pack
 OLDEST := build/oldest-transformers
+COLAB := build/colab
 PARITY := tests/training/test_module.py tests/export tests/model/test_loading.py tests/adapters/test_pissa.py
 SIMULATED := test-t4 test-l4
 
-.PHONY: test test-all $(SIMULATED) lint format demo gpu-pack gpu-check install-check
+.PHONY: test test-all $(SIMULATED) lint format demo gpu-pack gpu-check install-check colab-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
@@ -54,9 +55,15 @@ install-check: install-check-wheel install-check-git
 
 install-check-%: $(INSTALLED)
 	set -e; place=$$(mktemp -d); trap 'rm -rf $$place' EXIT; \
-	$(BIN)/hatchling build --target wheel --directory $$place; cd $$place; $(PYTHON) -m venv env; \
-	env/bin/pip install --quiet --constraint $(CURDIR)/constraints.txt $(if $(filter git,$*),git+file://$(CURDIR),*.whl); \
-	env/bin/adaptgrit train --config quickstart; env/bin/adaptgrit merge runs/quickstart --output_dir merged
+	$(BIN)/hatchling build --target wheel --directory $$place; cd $$place; \
+	PYTHON=$(PYTHON) $(CURDIR)/tests/install_check.sh $(if $(filter git,$*),git+file://$(CURDIR),*.whl --extras)
+
+# The notebooks' tests over Colab's packages, with adaptgrit installed on top as a notebook does it. Its torch takes 5 GB.
+colab-check:
+	$(PYTHON) -m venv $(COLAB)
+	$(COLAB)/bin/pip install --quiet --requirement tests/colab-packages.txt
+	$(COLAB)/bin/pip install --quiet ".[documents,serve]" $$(grep ^torch== tests/colab-packages.txt)
+	$(COLAB)/bin/pytest -q tests/test_notebooks.py
 
 # The oldest transformers that is supported, to be found before the pinned one. Its Hub client lacks
 # the pytest plugin that the pinned client declares, so test-all loads no plugin by itself.

@@ -42,13 +42,13 @@ def main() -> None:
     for title, (model, limit, flags) in CASES.items():
         preset = title.strip("`") if title.startswith("`") else None
         plan = adaptgrit.plan(config=preset, model=configs / model, max_memory=limit, **{"dtype": "bf16"} | flags)
-        passes = "; ".join(f"{name}: {fit['summary']}" for name, fit in plan["passes"].items())
+        passes = "; ".join(f"{each['label']}: {each['summary']}" for each in plan["passes"].values())
         print_row([title, limit, *(f"{plan[key] / GIB:.1f}" for key in ("peak_bytes", "host_bytes")), passes])
         fits.append(plan["fits"] and plan["traced"])
     print()
     print_header("Model", "Least GiB, with the defaults", "With SFT alone, of 1,024 tokens, and 8-bit AdamW")
     for model in ("qwen3-30b-a3b", "gpt-oss-20b"):
-        # Where nothing fits, the forecast is that of the thriftiest strategy.
+        # Where nothing fits, the forecast is that of the leanest strategy.
         ask = partial(adaptgrit.plan, model=configs / model, bits=4, dtype="bf16", max_memory="2GiB")
         print_row([model, *(f"{ask(**flags)['peak_bytes'] / GIB:.1f}" for flags in ({}, _LEAN))])
     judge({"Every job fits, by a trace of its own model": all(fits)})

@@ -33,7 +33,7 @@ class Evaluation:
 class Objective(ABC):
     """One loss that a run trains on. To add one, subclass this and list the class in `registry.OBJECTIVES`."""
 
-    # Its name in the plan and in messages.
+    # Its key in the plan.
     name: ClassVar[str]
     # The key of its loss in metrics.jsonl, which starts with "loss_", and the title of that loss's chart.
     loss_name: ClassVar[str]
@@ -56,6 +56,11 @@ class Objective(ABC):
     def stored_name(cls) -> str:
         """Return its name in state.json and in the seeds of its dropout. Resumed runs depend on it never changing."""
         return cls.name
+
+    @property
+    def label(self) -> str:
+        """Its name in messages."""
+        return self.title.removesuffix(" loss")
 
     @property
     def is_enabled(self) -> bool:

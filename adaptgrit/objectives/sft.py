@@ -20,7 +20,7 @@ from adaptgrit.objectives.workload import Load
 class Sft(Objective):
     name = "language"
     loss_name = "loss_gen"
-    title = "Language loss"
+    title = "SFT loss"
     task = "lm_loss"
     sequence_kinds = ("conversations",)
     length_flags = ("generative_max_len",)

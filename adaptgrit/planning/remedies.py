@@ -43,7 +43,7 @@ def refuse_unless_it_fits(planner: Planner, forecast: Forecast) -> None:
     if planner.workload.held_out and _fits_without_held_out(planner):
         advice += "; fewer held-out rows would do too"
     raise InputError(
-        f"at its thriftiest the run needs {format_size(needed)} of {where}, and {format_size(limit)} is to be had.\n"
+        f"the run needs at least {format_size(needed)} of {where}, and {format_size(limit)} is available.\n"
         f"{advice}; `adaptgrit plan` shows the items."
     )
 

@@ -34,7 +34,8 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
             for name, phase in forecast.phases.items()
         },
         "passes": {
-            name: plan_to_json(plan) | {"summary": describe_plan(planner, name, plan)}
+            name: plan_to_json(plan)
+            | {"label": planner.workload.objectives[name].label, "summary": describe_plan(planner, name, plan)}
             for name, plan in forecast.plans.items()
         },
         "disk_bytes": disk_bytes(planner),
@@ -46,21 +47,25 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
 
 
 def describe_plan(planner: Planner, name: str, plan: MicrobatchPlan) -> str:
-    """Return an objective's plan in words, for messages and for `adaptgrit plan`."""
-    words = f"up to {plan.max_tokens // plan.concurrency:,} tokens a pass"
-    if plan.checkpointing != "none":
-        words += ", recomputing each block"
-    if plan.plain_blocks:
-        words += f" but the last {plan.plain_blocks}"
-    if plan.checkpointing == "offload" and plan.tile_tokens < plan.max_tokens:
-        words += f" in tiles of {plan.tile_tokens:,}" if plan.tile_tokens else " in tiles"
+    """Return an objective's micro-batch size and memory strategy in words, for messages and for `adaptgrit plan`."""
+    words = f"micro-batches of up to {plan.max_tokens // plan.concurrency:,} tokens"
     if plan.concurrency > 1:
-        words += f", {plan.concurrency} passes at a time"
-    if plan.checkpointing == "offload" and planner.machine.is_gpu:
-        words += " from inputs in host memory"
+        words += f", {plan.concurrency} at a time"
+    if plan.checkpointing != "none":
+        words += f", activation {'offloading' if plan.checkpointing == 'offload' else 'checkpointing'}"
+    if plan.plain_blocks:
+        words += f" on all but {plan.plain_blocks} of the blocks"
+    if plan.checkpointing == "offload" and plan.tile_tokens < plan.max_tokens:
+        words += f", sequence tiling by {plan.tile_tokens:,}" if plan.tile_tokens else ", sequence tiling"
     if share := planner.for_objective(name).cached_share(plan):
-        words += f", replaying {math.floor(100 * share)}% of the batch"
+        words += f", gradient caching on {math.floor(100 * share)}% of the batch"
     return words
+
+
+def describe_plans(planner: Planner, plans: Plans) -> list[str]:
+    """Return a line for each objective, with its label and its plan."""
+    objectives = planner.workload.objectives
+    return [f"{objectives[name].label}: {describe_plan(planner, name, plan)}" for name, plan in plans.items()]
 
 
 def disk_bytes(planner: Planner) -> dict[str, int]:

@@ -21,7 +21,7 @@ from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import encode_probes
 from adaptgrit.objectives.microbatches import MicrobatchPlan
 from adaptgrit.planning.forecast import Planner, Plans
-from adaptgrit.planning.report import describe_plan
+from adaptgrit.planning.report import describe_plans
 from adaptgrit.pretrained.architecture import find_blocks
 from adaptgrit.sizes import format_size
 
@@ -117,10 +117,10 @@ class MemoryManager:
         smaller = self.plans | {name: self._smaller_plan(planner, name) for name in blamed}
         if smaller == self.plans:
             raise RunError(
-                f"memory ran out in {what}, even in the thriftiest way. Earlier checkpoints are intact.\n"
+                f"memory ran out in {what}, even under the leanest memory strategy. Earlier checkpoints are intact.\n"
                 "Free the device of other work and pass --resume, or use shorter sequences or --bits 4."
             )
-        words = "; ".join(f"{name}: {describe_plan(planner, name, plan)}" for name, plan in smaller.items())
+        words = "; ".join(describe_plans(planner, smaller))
         if self._world.is_sharded:
             logger.warning(
                 "Memory ran out in %s, so the run restarts from its last checkpoint with less (%s).", what, words
@@ -146,5 +146,5 @@ def log_forecast(planner: Planner, plans: Plans) -> None:
     if machine.num_devices > 1:
         held = "a share of the base" if planner.shards else "the whole base"
         logger.info("  each of %d processes holds %s", machine.num_devices, held)
-    for name, plan in plans.items():
-        logger.info("  %s: %s", name, describe_plan(planner, name, plan))
+    for line in describe_plans(planner, plans):
+        logger.info("  %s", line)

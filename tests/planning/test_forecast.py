@@ -170,7 +170,7 @@ def test_spare_memory_goes_to_fewer_checkpointed_blocks_and_larger_tiles(plan):
     assert [each["recompute"] for each in passes] == ["offload", "offload", "blocks", "blocks"]
     assert passes[0]["tile_tokens"] < passes[1]["tile_tokens"] == 4096
     assert 0 < passes[2]["plain_blocks"] < passes[3]["plain_blocks"] < 32
-    assert f"each block but the last {passes[3]['plain_blocks']}" in passes[3]["summary"]
+    assert f"checkpointing on all but {passes[3]['plain_blocks']} of the blocks" in passes[3]["summary"]
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_what_transformers_opens_offline_trains_offline(hub, flags, monkeypatch)
         ({"model": "team/gated"}, "Accept its terms"),
         ({"revision": "v9"}, "has no revision v9"),
         ({"lora_r": 33}, "at most 32"),
-        ({"max_memory": "100MiB"}, "at its thriftiest"),
+        ({"max_memory": "100MiB"}, "the run needs at least"),
         ({"generative_max_len": 2}, "Raise --generative_max_len"),
     ],
 )

@@ -100,12 +100,19 @@ def test_vectors_are_those_of_embed(client, model, trained, corpus, tmp_path):
     assert [each.truncated for each in found.data] == [False, True]
 
 
+EARLIER = [{"role": "user", "content": TEXTS[0]}, {"role": "assistant", "content": TEXTS[1]}]
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"retrieval": "hybrid", "num_sources": 2}, {"retrieval": "bm25", "prompt": "zebra"}]
+    "options",
+    [{}, {"retrieval": "hybrid", "num_sources": 2}, {"retrieval": "bm25", "prompt": "zebra"}, {"messages": EARLIER}],
 )
 def test_ask_answers_as_the_command_does(options, served, trained, corpus):
     options = {"prompt": TEXTS[2], "max_new_tokens": 6} | options
-    found, expected = httpx.post(f"{served[0].url}/ask", json=options).json(), adaptgrit.ask(trained, corpus, **options)
+    found = httpx.post(f"{served[0].url}/ask", json=options).json()
+    if "messages" in options:
+        options["prompt"] = [*options.pop("messages"), {"role": "user", "content": options["prompt"]}]
+    expected = adaptgrit.ask(trained, corpus, **options)
     for source in expected["sources"]:
         source["score"] = pytest.approx(source["score"], abs=1e-5)
     assert found == expected

@@ -104,7 +104,7 @@ def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch)
     monkeypatch.setattr(TrainModule, "compute_gradients", exhausted)
     status, _, errors = cli("train", **flags)
     assert status == 1
-    assert "memory ran out in step 1, even in the thriftiest way" in errors
+    assert "memory ran out in step 1, even under the leanest memory strategy" in errors
 
 
 def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(flags, tmp_path, monkeypatch, caplog):
@@ -164,7 +164,7 @@ def test_recomputing_sees_the_dropout_of_the_first_pass(recompute, flags, monkey
 
 
 def test_a_job_that_cannot_fit_is_refused(refusal, flags):
-    assert "and 1.0 MiB is to be had" in refusal("train", **flags, max_memory="1MiB")
+    assert "and 1.0 MiB is available" in refusal("train", **flags, max_memory="1MiB")
     assert "such as 24GiB" in refusal("train", **flags, max_memory="24")
     assert not flags["output_dir"].exists()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from adaptgrit.sizes import GIB, format_size
 
-_TITLES = {"contrastive": "contrast", "evaluation": "eval", "svd": "SVD"}
+_TITLES = {"contrastive": "contrast", "language": "SFT", "evaluation": "eval", "svd": "SVD"}
 
 
 def format_plan(plan: dict[str, Any]) -> str:
@@ -20,7 +20,7 @@ def format_plan(plan: dict[str, Any]) -> str:
     ]
 
     disk = ", ".join(f"{name} {format_size(size)}" for name, size in plan["disk_bytes"].items() if size)
-    lines += ["", *(f"{name.capitalize()}: {passes['summary']}." for name, passes in plan["passes"].items())]
+    lines += ["", *(f"{each['label']}: {each['summary']}." for each in plan["passes"].values())]
     lines += [
         f"One step: {plan['step_tokens']:,} tokens, about {plan['step_flops'] / 1e12:,.1f} TFLOP.",
         f"Disk: {disk}.",
