@@ -72,11 +72,6 @@ class LoraGroup:
     def parameters(self) -> list[torch.Tensor]:
         return [factor for layer in self.layers for factor in (layer.a, layer.b)]
 
-    @property
-    def num_factor_elements(self) -> int:
-        """The size of the joined A and B."""
-        return self._rank * (self.in_features + self.out_features)
-
     def forward(self, x: torch.Tensor, u: torch.Tensor) -> Outputs:
         a, b = self._factors(x.dtype)
         if self.is_stacked and u is x:
