@@ -75,7 +75,9 @@ def flags_of(job: Job, models: Path) -> dict[str, Any]:
 
 def describe(plan: dict[str, Any]) -> str:
     strategy = {"none": "none", "blocks": "checkpointing", "offload": "offloading"}[plan["recompute"]]
-    return f"{strategy} + gradient caching".removeprefix("none + ") if "gradient caching" in plan["summary"] else strategy
+    return (
+        f"{strategy} + gradient caching".removeprefix("none + ") if "gradient caching" in plan["summary"] else strategy
+    )
 
 
 def run_job(job: Job, flags: dict[str, Any], idle_mib: int) -> list[tuple[float, bool, float]]:

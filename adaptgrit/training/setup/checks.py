@@ -33,7 +33,7 @@ from adaptgrit.runs.lineage import library_versions
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.training.optimizer import resolve_optimizer
 from adaptgrit.training.setup.base import open_base_of
-from adaptgrit.training.setup.differences import compare_with_parent
+from adaptgrit.training.setup.differences import compare_with_parent, fingerprints_by_source
 from adaptgrit.training.setup.job import Job, prepare_job, warn_of_untrained_tokens, with_trained_terminators
 from adaptgrit.training.setup.preflight import check_disk, choose_plans, plan_job
 from adaptgrit.training.setup.resuming import pick_run_dtype
@@ -199,8 +199,8 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Che
         has_peft_adapter=not _peft_obstacle(spec),
         lineage=dataclasses.replace(
             job.heritage.lineage,
-            train_data={part.source.name: part.fingerprint for part in job.data.train.parts},
-            eval_data={part.source.name: part.fingerprint for part in job.data.held_out.parts if job.sources.held_out},
+            train_data=fingerprints_by_source(job.data.train),
+            eval_data=fingerprints_by_source(job.data.held_out) if job.sources.held_out else {},
             versions=library_versions(),
         ),
         splits_by_order=job.heritage.ancestry.splits_by_order,

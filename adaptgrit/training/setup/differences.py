@@ -7,7 +7,9 @@ import numpy as np
 
 from adaptgrit.config.flags import flags_of, flatten
 from adaptgrit.config.settings import MemoryConfig, RunConfig
+from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.keys import is_among
+from adaptgrit.dataset.sources.locate import absolute_entry
 from adaptgrit.runs.folder import format_flag_value
 from adaptgrit.runs.manifest import Manifest, read_manifest
 from adaptgrit.training.setup.job import Job
@@ -16,6 +18,11 @@ logger = logging.getLogger(__name__)
 
 # These change no result, or name something that is compared by its content.
 _NOT_COMPARED = {*flags_of(RunConfig), *flags_of(MemoryConfig), "init_from", "train_data", "eval_data", "chat_template"}
+
+
+def fingerprints_by_source(corpus: Corpus) -> dict[str, str]:
+    """Files are named by absolute path, so that a later run knows them however and wherever it is started."""
+    return {str(absolute_entry(part.source.name)): part.fingerprint for part in corpus.parts}
 
 
 def compare_with_parent(job: Job, manifest: Manifest) -> None:

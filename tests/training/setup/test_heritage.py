@@ -85,9 +85,11 @@ def test_it_prints_what_differs_from_its_parent(parent, tmp_path, cli):
     assert not any(part in line for part in ("c.jsonl", "max_len", "matryoshka"))
 
 
-def test_a_repeat_names_what_has_changed(parent, tmp_path, cli):
+def test_a_repeat_names_what_has_changed(parent, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     start = shutil.copytree(parent, tmp_path / "parent")
-    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.pair_rows(seed=3))
+    # The saved config names this file by its absolute path.
+    rows = tiny.write_jsonl(Path("rows.jsonl"), tiny.pair_rows(seed=3))
     run = adaptgrit.train(init_from=start, train_data=rows, output_dir=tmp_path / "run", max_steps=1).output_dir
     assert "nothing that it recorded has changed" in cli("train", config=run / "config.yaml", output_dir=run / "a")[2]
 
