@@ -54,6 +54,7 @@ def write_report(folder: Path, manifest: Manifest, data: Data, num_steps: int, f
             "Peak memory": format_size(max((line["peak_memory_bytes"] for line in steps), default=0)),
             "Forecast": format_size(forecast_bytes),
         },
+        titles=titles,
         scored_step=scored,
         scores=[(titles.get(key, key), before.get(key), after) for key, after in scores.get(scored, {}).items()],
         findings=derive_findings(samples, scored or last),

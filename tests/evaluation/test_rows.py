@@ -46,6 +46,7 @@ def test_a_run_keeps_what_eval_gives_and_spares_a_users_file(flags, files, tmp_p
     assert [row.pop("loss", 0) for row in kept] == pytest.approx([row.pop("loss", 0) for row in expected], rel=1e-4)
     assert kept == [row | {"model": "checkpoint-2"} for row in expected]
     assert run.findings["by_source"][str(files[1])]["loss_gen"] == pytest.approx(run.after["loss_gen"])
+    assert f"rows, Reply loss {run.after['loss_gen']:.3f}" in (run.output_dir / "report.html").read_text()
     own = tiny.write_jsonl(run.output_dir / "held_out.jsonl", tiny.pair_rows())
     adaptgrit.train(output_dir=run, resume=True, max_steps=3)
     assert tiny.read_jsonl(own) == tiny.pair_rows()
