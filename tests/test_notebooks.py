@@ -24,7 +24,8 @@ vars(sys.modules["google.colab.drive"]).update(mount=lambda path: None, flush_an
 ON_A_T4 = f"""
 import os, sys
 os.environ["TRITON_INTERPRET"] = "1"
-sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+# IPython 7 puts a folder on the path that has a package named tests.
+sys.path[:] = [{str(Path(__file__).parents[1])!r}, *(each for each in sys.path if not each.endswith("extensions"))]
 from tests.support.simulated_cuda import install
 install("t4")
 """
@@ -37,7 +38,7 @@ def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_pa
     path, device = case
     notebook = nbformat.read(path, 4)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-    assert set(re.findall(r"adaptgrit\.(\w+)", code)) <= set(adaptgrit.__all__)
+    assert set(re.findall(r"adaptgrit\.(?!json)(\w+)", code)) <= set(adaptgrit.__all__)
     assert code.index("adaptgrit.plan(**flags)") < code.index("adaptgrit.train")
 
     values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged"), "MAX_STEPS": 2}

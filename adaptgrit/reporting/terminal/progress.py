@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from adaptgrit.reporting.terminal.text import printable
 from adaptgrit.shared_state import SharedContext
 
 _STEPS_AVERAGED = 20
+_REDRAWS_PER_SECOND = 4
 _logger = logging.getLogger("adaptgrit")
 
 
@@ -56,17 +58,8 @@ class Display(logging.Handler):
         self._draws_bars = not (quiet or only_warnings) and (
             has_widgets if self._console.is_jupyter else self._console.is_interactive
         )
-        self._bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
-            MofNCompleteColumn(),
-            TextColumn("{task.fields[figures]}", markup=False),
-            console=self._console,
-            transient=True,
-            expand=True,
-            refresh_per_second=4,
-            redirect_stdout=False,
-        )
+        self._bars = self._new_bars()
+        self._drawn_at = 0.0
         self._training_bar: TaskID | None = None
         self._counting_bars: dict[str, TaskID] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
@@ -100,7 +93,7 @@ class Display(logging.Handler):
         try:
             for item in items:
                 yield item
-                self._bars.advance(bar)
+                self._update_bar(bar, advance=1)
         finally:
             self._remove_bar(bar)
 
@@ -113,7 +106,7 @@ class Display(logging.Handler):
         if completed is None:
             self._remove_bar(self._counting_bars.pop(description))
         else:
-            self._bars.update(self._counting_bars[description], completed=completed)
+            self._update_bar(self._counting_bars[description], completed=completed)
 
     def show_step(self, line: dict[str, Any], num_steps: int) -> None:
         """Show a training step's losses, with the speed and the time left averaged over recent steps."""
@@ -131,11 +124,32 @@ class Display(logging.Handler):
         if self._draws_bars:
             if self._training_bar is None:
                 self._training_bar = self._add_bar("Training", num_steps)
-            self._bars.update(self._training_bar, completed=step, figures=figures)
+            self._update_bar(self._training_bar, completed=step, figures=figures)
             if step == num_steps:
                 self._remove_bar(self._training_bar)
         if step == num_steps or (not self._draws_bars and step % self._logging_steps == 0):
             self._console.print(Text(f"step {step}/{num_steps}  {figures}"), soft_wrap=True)
+
+    def _new_bars(self) -> Progress:
+        return Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=4)),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=self._console,
+            transient=True,
+            expand=True,
+            # A notebook's widget swallows whatever is printed while it is drawn, so no second thread may draw it.
+            auto_refresh=not self._console.is_jupyter,
+            refresh_per_second=_REDRAWS_PER_SECOND,
+            redirect_stdout=False,
+        )
+
+    def _update_bar(self, bar: TaskID, **changes: Any) -> None:
+        is_due = self._console.is_jupyter and time.monotonic() - self._drawn_at > 1 / _REDRAWS_PER_SECOND
+        self._bars.update(bar, refresh=is_due, **changes)
+        if is_due:
+            self._drawn_at = time.monotonic()
 
     def _add_bar(self, description: str, total: int | None) -> TaskID:
         self._bars.start()
@@ -146,3 +160,5 @@ class Display(logging.Handler):
         # Release the terminal whenever no bar is left, because downloads draw progress bars of their own.
         if not self._bars.tasks:
             self._bars.stop()
+            # In a notebook, stopping closes the widget for good, and drawing on it again would wipe the cell's output.
+            self._bars = self._new_bars()
