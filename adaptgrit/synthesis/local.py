@@ -1,6 +1,7 @@
 """Writes replies with a model on this machine, a batch of passages at a time."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Mapping
 
 from adaptgrit.config.flags import flatten, from_keywords
 from adaptgrit.config.inference import LoadConfig, SamplingConfig
@@ -14,11 +15,13 @@ from adaptgrit.progress import Track
 from adaptgrit.synthesis.journal import Journal
 from adaptgrit.synthesis.prompting import Reply
 
+logger = logging.getLogger(__name__)
+
 
 def write_locally(
     config: SynthesizeConfig, requests: Mapping[str, list[dict[str, str]]], journal: Journal, track: Track
-) -> Iterator[None]:
-    """Load the model, and return an iterator that adds a reply to the journal for each item that it yields."""
+) -> None:
+    """Load the model, and add its reply to each request to the journal."""
     flags = flatten(config.local)
     batch_size = flags.pop("batch_size")
     opened = open_model(config.model, from_keywords(LoadConfig, **flags), embeds=False)
@@ -36,14 +39,10 @@ def write_locally(
         raise InputError(f"{str(error).splitlines()[0]}\nLower --passage_tokens, or give another model.") from None
     engine, order = Engine(opened, track), sorted(lengths, key=lengths.__getitem__, reverse=True)
     sampling = SamplingConfig(config.reply_tokens, config.temperature, seed=config.seed)
-
-    def write() -> Iterator[None]:
-        for first in range(0, len(order), batch_size):
-            keys = order[first : first + batch_size]
-            limit = min(config.reply_tokens, (opened.base.max_positions or 2**62) - lengths[keys[0]])
-            replies = engine.generate_ids([opened.encode_prompt(chats[key]) for key in keys], sampling)
-            for key, ids in zip(keys, replies, strict=True):
-                journal.add(key, Reply(opened.encoder.backend.decode(ids), len(ids) >= limit))
-            yield from [None] * len(keys)
-
-    return write()
+    batches = [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
+    logger.info("Writing questions for %s passages, %d at a time.", f"{len(order):,}", len(batches[0]))
+    for keys in track(batches, "Writing batches of questions", len(batches)):
+        limit = min(config.reply_tokens, (opened.base.max_positions or 2**62) - lengths[keys[0]])
+        replies = engine.generate_ids([opened.encode_prompt(chats[key]) for key in keys], sampling)
+        for key, ids in zip(keys, replies, strict=True):
+            journal.add(key, Reply(opened.encoder.backend.decode(ids), len(ids) >= limit))

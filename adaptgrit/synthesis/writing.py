@@ -103,7 +103,7 @@ def _collect_replies(
     elif requests:
         from adaptgrit.synthesis.local import write_locally
 
-        list(track(write_locally(config, requests, journal, track), "Writing questions", len(requests)))
+        write_locally(config, requests, journal, track)
     replies = [(each, journal.replies[key]) for each, key in zip(passages, keys, strict=True) if key in journal.replies]
     if num_cut := sum(reply.is_cut for _, reply in replies):
         logger.info("Replies cut by --max_new_tokens, which lose their last question: %s.", f"{num_cut:,}")

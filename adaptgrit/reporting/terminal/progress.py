@@ -23,6 +23,7 @@ from adaptgrit.shared_state import SharedContext
 
 _STEPS_AVERAGED = 20
 _REDRAWS_PER_SECOND = 4
+_SECONDS_BETWEEN_LINES = 60
 _logger = logging.getLogger("adaptgrit")
 
 
@@ -46,8 +47,8 @@ _LOGGER_TAKEOVER = SharedContext(_taking_over_logger)
 class Display(logging.Handler):
     """A context manager that shows progress bars, and the package's log records from the thread that created it.
 
-    Where bars cannot be drawn, as in a log file, it prints a line every `logging_steps` training steps. `quiet`
-    shows nothing, and `only_warnings` no progress.
+    Where bars cannot be drawn, as in a log file, it prints a line every `logging_steps` training steps, and a line a
+    minute of any other loop. `quiet` shows nothing, and `only_warnings` no progress.
     """
 
     def __init__(self, logging_steps: int = 1, quiet: bool = False, only_warnings: bool = False) -> None:
@@ -60,6 +61,7 @@ class Display(logging.Handler):
         )
         self._bars = self._new_bars()
         self._drawn_at = 0.0
+        self._printed_at: dict[str, float] = {}
         self._training_bar: TaskID | None = None
         self._counting_bars: dict[str, TaskID] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
@@ -87,7 +89,11 @@ class Display(logging.Handler):
     def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
         """Yield the items while a progress bar counts them."""
         if not self._draws_bars:
-            yield from items
+            self.show_count(description, 0, total)
+            for completed, item in enumerate(items, 1):
+                yield item
+                self.show_count(description, completed, total)
+            self.show_count(description, None, total)
             return
         bar = self._add_bar(description, total)
         try:
@@ -100,6 +106,7 @@ class Display(logging.Handler):
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
         """Set the bar named `description` to `completed`, creating it if needed. A count of None removes the bar."""
         if not self._draws_bars:
+            self._print_count(description, completed, total)
             return
         if description not in self._counting_bars:
             self._counting_bars[description] = self._add_bar(description, total)
@@ -129,6 +136,15 @@ class Display(logging.Handler):
                 self._remove_bar(self._training_bar)
         if step == num_steps or (not self._draws_bars and step % self._logging_steps == 0):
             self._console.print(Text(f"step {step}/{num_steps}  {figures}"), soft_wrap=True)
+
+    def _print_count(self, description: str, completed: int | None, total: int | None) -> None:
+        now = time.monotonic()
+        is_due = now - self._printed_at.setdefault(description, now) >= _SECONDS_BETWEEN_LINES
+        if completed is None:
+            del self._printed_at[description]
+        elif is_due and self.level < logging.WARNING:
+            self._printed_at[description] = now
+            self._console.print(Text(f"{description}: {completed:,}" + (f" of {total:,}" if total else "")))
 
     def _new_bars(self) -> Progress:
         return Progress(

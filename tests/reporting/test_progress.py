@@ -1,0 +1,17 @@
+from types import SimpleNamespace
+
+import pytest
+
+from adaptgrit.reporting.terminal import progress
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, "Writing: 3 of 7\nWriting: 6 of 7\n"), ({"only_warnings": True}, ""), ({"quiet": True}, "")],
+)
+def test_a_log_file_gets_a_line_a_minute_of_a_long_loop(options, expected, monkeypatch, capsys):
+    clock = SimpleNamespace(now=1000, monotonic=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+    for _ in progress.Display(**options).track(range(7), "Writing", 7):
+        clock.now += 25
+    assert capsys.readouterr().err == expected
