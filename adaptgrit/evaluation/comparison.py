@@ -145,7 +145,11 @@ def _summarise(results: _Results) -> dict[str, Any]:
         "num_answerable": sum(bool(question.evidence) for question in questions),
         "num_unanswerable": sum(not question.evidence for question in questions),
         "rows": [_describe(row, first) for row in rows],
-        "hybrid_rows": [_describe(row, first) for row in results.hybrid_rows],
+        # The first hybrid shows what BM25 adds to the first model, and the later ones what another model adds to it.
+        "hybrid_rows": [
+            _describe(row, results.hybrid_rows[0][2] if number else first)
+            for number, row in enumerate(results.hybrid_rows)
+        ],
         "by_source": results.by_source,
     }
 

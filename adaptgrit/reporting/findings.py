@@ -8,7 +8,7 @@ import numpy as np
 from adaptgrit.objectives.scores import Score, interval
 
 # With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
-_FEWEST_QUERIES = 100
+FEWEST_QUERIES = 100
 # With fewer, the first ten hold so much of the collection that guessing scores well.
 _FEWEST_PASSAGES = 30
 # The share by which the loss on the built-in chats may rise before general chat ability counts as harmed.
@@ -59,6 +59,13 @@ def _describe_retrieval(before: Mapping[str, Any] | None, after: Mapping[str, An
     return found
 
 
+def judge_size(num_queries: int, num_passages: int) -> str | None:
+    """Return a note if so few held-out queries or passages cannot rank models."""
+    sizes = (num_queries, FEWEST_QUERIES, "queries"), (num_passages, _FEWEST_PASSAGES, "passages")
+    too_few = " and ".join(f"{fewest} {kind}" for count, fewest, kind in sizes if count < fewest)
+    return f"The held-out set is too small to tell models apart. Hold out at least {too_few}." if too_few else None
+
+
 def _estimate(value: float, resampled: np.ndarray) -> dict[str, Any]:
     return {"value": value, "interval": interval(resampled)}
 
@@ -71,9 +78,8 @@ def _judge_retrieval(found: Mapping[str, Any]) -> list[str]:
             notes.append(f"Training made retrieval worse, by {-gain['value']:.3f}. Try a lower --learning_rate.")
         elif low <= 0:
             notes.append("These rows cannot tell whether training helped retrieval: the change's interval includes 0.")
-    sizes = {"queries": _FEWEST_QUERIES, "passages": _FEWEST_PASSAGES}
-    if too_few := [f"{fewest} {kind}" for kind, fewest in sizes.items() if found[f"num_{kind}"] < fewest]:
-        notes.append(f"The held-out set is too small to tell models apart. Hold out at least {' and '.join(too_few)}.")
+    if too_few := judge_size(found["num_queries"], found["num_passages"]):
+        notes.append(too_few)
     if count := found.get("num_passages_cut_alike"):
         notes.append(
             f"{count:,} held-out passages are the same as another once they are cut to --passage_max_len. The model "

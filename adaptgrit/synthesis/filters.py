@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from adaptgrit.dataset.answer_prompt import is_abstention
 from adaptgrit.dataset.layouts.generic_questions import is_generic
 from adaptgrit.retrieval.words import split_words
-from adaptgrit.synthesis.prompting import Draft
+from adaptgrit.synthesis.prompting import EXAMPLE_SUBJECT, Draft
 
 _NEEDS_PASSAGE = re.compile(
     r"\b(th(e|is|ese) (\w+ )?(passage|excerpt)s?\b(?! of)"
@@ -90,8 +90,9 @@ _SUPPORTED_SHARE = 0.8
 _STEM_LETTERS = 5
 _MAX_QUESTION_WORDS = 100
 
-REASONS = NOT_STANDING_ALONE, COPIED, UNSUPPORTED, GIVEN_AWAY, REPEATED = (
+REASONS = NOT_STANDING_ALONE, FROM_EXAMPLE, COPIED, UNSUPPORTED, GIVEN_AWAY, REPEATED = (
     "does not stand without the passage",
+    "asks about the prompt's example",
     "copies the passage",
     "answer not supported by the passage",
     "gives its answer away",
@@ -114,6 +115,8 @@ class Filters:
             or is_generic(draft.question, [passage])
         ):
             return NOT_STANDING_ALONE
+        if _stems([*EXAMPLE_SUBJECT.intersection(question)]) - _stems(source):
+            return FROM_EXAMPLE
         copied = SequenceMatcher(None, question, source, autojunk=False).find_longest_match().size
         if copied >= min(len(question), max(_FEWEST_COPIED_WORDS, _COPIED_SHARE * len(question))):
             return COPIED

@@ -19,6 +19,8 @@ _EXAMPLE_PASSAGE = (
     "every six weeks: boil 500 ml of water with two spoons of citric acid, then rinse twice. Vinegar damages the "
     "lid's seal. The amber light blinks when descaling is due."
 )
+# A small writer sometimes carries these over into its own questions.
+EXAMPLE_SUBJECT = frozenset({"tern", "kettle"})
 _EXAMPLE_QUESTIONS = (
     ("How often does the Tern 40 kettle need descaling?", "Every six weeks."),
     ("Why has my kettle become slow to boil?", "Hard water leaves lime on the element."),

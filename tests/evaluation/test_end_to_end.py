@@ -59,6 +59,13 @@ def test_a_positive_is_found_however_the_corpus_is_split():
     assert find_in_corpus(list(wanted), passages) == wanted
 
 
+def test_a_later_hybrid_is_compared_with_the_first_hybrid(trained, half):
+    result = adaptgrit.eval([trained, trained / "merged"], ROWS, corpus=half, mode="embedding")
+    first, later = result["hybrid_rows"]
+    assert first["differences"]["ndcg@10"] == pytest.approx(first["ndcg@10"] - result["ndcg@10"]) != 0
+    assert later["differences"]["ndcg@10"] == pytest.approx(later["ndcg@10"] - first["ndcg@10"])
+
+
 def test_the_replies_that_are_scored_are_those_of_ask(trained, half, monkeypatch, cli, tmp_path):
     seen = []
     monkeypatch.setattr(end_to_end, "score_answers", lambda *given: seen.append(given) or score_answers(*given))

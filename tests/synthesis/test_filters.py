@@ -40,6 +40,7 @@ def test_an_answer_that_was_cut_is_not_kept():
         ("What is the flow of a Sprout pump?", "1200 litres an hour", None),
         ("Is a Sprout tank refilled daily or weekly?", "Weekly", None),
         ("How do I load the paper into a Sprout pump?", "Refill the tank", None),
+        ("Why is the pump of the Tern 40 kettle noisy?", "The tank is dry.", filters.FROM_EXAMPLE),
         ("What does the passage say about the pump?", "It rattles", filters.NOT_STANDING_ALONE),
         ("Which pump is mentioned?", "Sprout", filters.NOT_STANDING_ALONE),
         ("It rattles when the tank is what?", "dry", filters.COPIED),

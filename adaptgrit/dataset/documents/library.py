@@ -69,6 +69,8 @@ class Library:
                 passages.append(Passage(place, Text(chunk.text), name, len(chunk.text) - len(chunk.body)))
         counts_shown = (f"{n:,}" for n in (len(self.documents), len(passages), num_duplicates, len(self.skipped)))
         logger.info("Documents: %s. Passages: %s. Duplicates dropped: %s. Files skipped: %s.", *counts_shown)
+        if model_limit and model_limit.max_tokens < self.max_tokens:
+            logger.info("Passages are split to fit the model's limit of %d tokens.", model_limit.max_tokens)
         return passages
 
     def _split_each(self, limits: list[TokenLimit], track: Track) -> Iterator[tuple[str, Any]]:

@@ -69,7 +69,9 @@ def read_grounded(fields: Fields, question: str, context: str | None, answer: st
     """Return the row's pair and its conversation, as far as the row has them and `mode` wants them."""
     asked = _read_question(fields, question)
     contexts = _read_contexts(fields, context, reads_labels=mode != "generative") if context else []
-    answers, start = _read_answers(fields, answer, "unanswerability only" if mode == "embedding" else "reply")
+    answers, start = _read_answers(
+        fields, answer, "the mark of an unanswerable row" if mode == "embedding" else "reply"
+    )
     if not contexts and not answers:
         raise BadRow("the row has neither a context nor an answer", "Give it one or both")
     is_refusal = bool(answers and is_abstention(answers[0]))

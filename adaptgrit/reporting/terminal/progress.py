@@ -61,7 +61,8 @@ class Display(logging.Handler):
         )
         self._bars = self._new_bars()
         self._drawn_at = 0.0
-        self._printed_at: dict[str, float] = {}
+        # When each loop without a bar began, and when it last printed a line.
+        self._loop_times: dict[str, tuple[float, float]] = {}
         self._training_bar: TaskID | None = None
         self._counting_bars: dict[str, TaskID] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
@@ -90,10 +91,12 @@ class Display(logging.Handler):
         """Yield the items while a progress bar counts them."""
         if not self._draws_bars:
             self.show_count(description, 0, total)
-            for completed, item in enumerate(items, 1):
-                yield item
-                self.show_count(description, completed, total)
-            self.show_count(description, None, total)
+            try:
+                for completed, item in enumerate(items, 1):
+                    yield item
+                    self.show_count(description, completed, total)
+            finally:
+                self.show_count(description, None, total)
             return
         bar = self._add_bar(description, total)
         try:
@@ -139,12 +142,15 @@ class Display(logging.Handler):
 
     def _print_count(self, description: str, completed: int | None, total: int | None) -> None:
         now = time.monotonic()
-        is_due = now - self._printed_at.setdefault(description, now) >= _SECONDS_BETWEEN_LINES
+        started, printed = self._loop_times.setdefault(description, (now, now))
         if completed is None:
-            del self._printed_at[description]
-        elif is_due and self.level < logging.WARNING:
-            self._printed_at[description] = now
-            self._console.print(Text(f"{description}: {completed:,}" + (f" of {total:,}" if total else "")))
+            del self._loop_times[description]
+        elif completed and now - printed >= _SECONDS_BETWEEN_LINES and self.level < logging.WARNING:
+            self._loop_times[description] = started, now
+            line = f"{description}: {completed:,}"
+            if total:
+                line += f" of {total:,}, {timedelta(seconds=round((now - started) * (total / completed - 1)))} left"
+            self._console.print(Text(line))
 
     def _new_bars(self) -> Progress:
         return Progress(

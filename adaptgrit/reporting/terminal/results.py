@@ -58,7 +58,7 @@ def _format_retrieval(found: dict[str, Any], step: int) -> list[str]:
     """Return the lines that set nDCG@10 beside BM25's, and name the queries that lost most."""
     lines = [
         f"{found['num_queries']:,} queries, {found['num_passages']:,} passages, at step {step:,}",
-        f"{'':<8}{'ndcg@10 [95% interval]':<25}after, less this row",
+        f"{'':<8}{'ndcg@10 [95% interval]':<25}the trained model's lead",
     ]
     for name, score in found["ndcg@10"].items():
         line = "{:<8}{:.3f} [{:.3f}, {:.3f}]".format(
@@ -68,7 +68,7 @@ def _format_retrieval(found: dict[str, Any], step: int) -> list[str]:
             line += "     {:+.3f} [{:+.3f}, {:+.3f}]".format(gain["value"], *gain["interval"])
         lines.append(line)
     if "worst" in found:
-        lines += ["", f"{found['num_better']:,} queries got better, and {found['num_worse']:,} got worse."]
+        lines += ["", f"Queries that got better: {found['num_better']:,}. Worse: {found['num_worse']:,}."]
         for each in found["worst"][:3]:
             query = " ".join(printable(each["query"]).split())
             lines.append(f"  {each['before']:.2f} to {each['after']:.2f}  {query[:80]}{'…' * (len(query) > 80)}")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from adaptgrit.reporting.findings import judge_size
 from adaptgrit.reporting.terminal.text import printable
 
 _TABLES = (
@@ -28,7 +29,10 @@ def format_scores(result: dict[str, Any]) -> str:
     ]
     note = "Brackets hold 95% bootstrap intervals."
     if len(rows) > 1:
-        note += " A change is from the table's first row; * marks one whose interval leaves out 0."
+        hybrids = ", and a later hybrid's from the first hybrid" * (len(result["hybrid_rows"]) > 1)
+        note += f" A change is from the table's first row{hybrids}; * marks one whose interval leaves out 0."
+    if result["num_queries"] and (too_few := judge_size(result["num_queries"], result["num_passages"])):
+        note += f"\n{too_few}"
     if len(result["by_source"]) > 1:
         blocks.append(format_by_source(result["by_source"]))
     trained = [

@@ -4,6 +4,11 @@ import shlex
 import textwrap
 from typing import Any
 
+from adaptgrit.reporting.findings import FEWEST_QUERIES
+
+# With fewer, an epoch at the default batch size has under ten steps.
+_FEWEST_ROWS_FOR_DEFAULT_BATCH = 300
+
 
 def format_synthesis(result: dict[str, Any]) -> str:
     """Return the counts of kept and dropped questions with samples, the files, and the command that comes next."""
@@ -21,7 +26,14 @@ def format_synthesis(result: dict[str, Any]) -> str:
             f"Held out: {result['num_held_out_rows']:,} in {result['held_out']}, "
             f"from {count:,} other document{'s' * (count > 1)}"
         )
+        if result["num_held_out_rows"] < FEWEST_QUERIES:
+            lines.append(
+                f"It takes about {FEWEST_QUERIES} held-out rows to tell whether training helps. "
+                "Write for more passages, or raise --eval_fraction."
+            )
         follow_up += ["--eval_data", result["held_out"]]
+    if result["num_rows"] < _FEWEST_ROWS_FOR_DEFAULT_BATCH:
+        follow_up += ["--batch_size", "8"]
     if result["num_failed"]:
         lines.append(f"Passages without a reply: {result['num_failed']:,}. Run again with --overwrite to ask for them.")
     return "\n".join([*lines, f"Next: {shlex.join([*follow_up, '--output_dir', 'run'])}"])

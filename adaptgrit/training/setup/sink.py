@@ -71,7 +71,8 @@ def keep_sink(job: Job, built: AdaptedModel, has_head: bool, world: World, track
     changes = built.adapters.fixed_changes
     logger.info(
         "Attention sink: kept on %s, by a rank-one change to %s in %s. "
-        "That cuts the drift of the first token's state from %.0f%% to %.0f%%%s.",
+        "That keeps bidirectional attention from upsetting the model: "
+        "it cuts the drift of the first token's state from %.0f%% to %.0f%%%s.",
         job.sink_token,
         short_name(next(iter(changes))),
         "1 block" if len(changes) == 1 else f"{len(changes)} blocks",
