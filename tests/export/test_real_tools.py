@@ -36,7 +36,7 @@ CHATS = [
 ]
 
 
-def train_and_merge(folder, **flags):
+def train_and_merge(folder, gguf, **flags):
     data = [PRESETS / "quickstart" / name for name in ("pairs.jsonl", "chats.jsonl")]
     run = adaptgrit.train(
         model=BASE,
@@ -48,7 +48,7 @@ def train_and_merge(folder, **flags):
         warmup_ratio=0,
         **flags,
     )
-    return run, adaptgrit.merge(run, folder / "merged", gguf="Q8_0", llama_cpp=os.environ["LLAMA_CPP"])
+    return run, adaptgrit.merge(run, folder / "merged", gguf=gguf, llama_cpp=os.environ["LLAMA_CPP"])
 
 
 def cosines(vectors, expected):
@@ -62,7 +62,7 @@ def prompt_ids(merged, messages):
 
 
 def test_llama_server_serves_both_skills_on_one_port(tmp_path):
-    run, merged = train_and_merge(tmp_path)
+    run, merged = train_and_merge(tmp_path, "Q8_0")
     assert (run.output_dir / "checkpoint-4" / "sink.safetensors").exists()
     assert min(merged.gguf.cosines.values()) >= 0.999
     model = adaptgrit.load(run)
@@ -104,7 +104,7 @@ def ollama(tmp_path):
 
 
 def test_ollama_has_our_prompts_and_the_presets_vectors(ollama, tmp_path):
-    (client, command), (run, merged) = ollama, train_and_merge(tmp_path, config="ollama")
+    (client, command), (run, merged) = ollama, train_and_merge(tmp_path, "F16", config="ollama")
     command("create", "my-model", cwd=merged.gguf.path.parent)
     tokenizer = AutoTokenizer.from_pretrained(merged.output_dir)
     for messages in CHATS:

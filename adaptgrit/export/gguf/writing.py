@@ -74,10 +74,11 @@ class GgufWriter:
             self.tools.quantise(whole, gguf, kind)
             reference = self._load_reference(offload)
             logger.info("Checking %s in llama-server.", gguf.name)
-            if _misses(*(found := self._measure(gguf, reference))):
+            if cost := _misses(*(found := self._measure(gguf, reference))):
                 logger.info("Checking the unquantised file too, to tell quantisation from a fault.")
                 if fault := _misses(*self._measure(whole, reference)):
                     raise RunError(f"even unquantised, {fault} in llama.cpp")
+                logger.warning("Quantised to %s, %s. For less error, merge with a wider type, up to F16.", kind, cost)
             has_modelfile = self._write_modelfile(gguf, reference)
             size = gguf.stat().st_size
             staging.rename(self.folder / GGUF_FOLDER)
