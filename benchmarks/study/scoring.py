@@ -55,7 +55,7 @@ def score_replies(model: str | Path, rows: Rows) -> PerExample:
 
 def _collection(rows: Rows) -> Collection:
     pairs = [Pair(Text(row["query"]), tuple(map(Text, row["pos"]))) for row in rows if "query" in row]
-    return collection_of_pairs(pairs)
+    return collection_of_pairs([({}, pair) for pair in pairs])
 
 
 def _texts(collection: Collection) -> tuple[list[str], list[str]]:

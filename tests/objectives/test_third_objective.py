@@ -93,7 +93,7 @@ def test_it_is_planned_with_data_and_without(cli, flags):
         plan = adaptgrit.plan(**given)
         assert list(plan["passes"]) == ["contrastive", "language", "spread"]
         assert plan["phases"]["spread"]["parts"]["activations"] > 0
-    assert "Spread: up to" in cli("plan", **flags)[1]
+    assert "Spread: micro-batches of up to" in cli("plan", **flags)[1]
 
 
 def test_it_trains_resumes_and_is_reported(cli, flags, tmp_path):

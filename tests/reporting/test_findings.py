@@ -74,7 +74,7 @@ def test_bm25_reads_whole_texts_and_the_rest_is_what_eval_gives(flags, llama, cl
     # A resumed run still knows each query's score before training.
     shutil.rmtree(run.output_dir / "checkpoint-2")
     printed = cli("train", **flags, resume=True)[1]
-    for words in ("15 queries, 15 passages", f"{len(losses)} got worse", "loses to BM25", "too small", "also occur"):
+    for words in ("15 queries, 15 passages", f"Worse: {len(losses)}.", "loses to BM25", "too small", "also occur"):
         assert words in printed
         assert words in page
 
