@@ -91,7 +91,7 @@ def verify_folder(
             f"{worst.change:.1e} and rounding explains {worst.explained:.1e}, so nothing was written.\n{remedy}"
             + (" If that is so, try --dtype fp32." if merger.written_dtype != torch.float32 else "")
         )
-    return Verification(verdict, deviation, change)
+    return Verification(verdict, {name: kind.deviation for name, kind in evidence.items()}, change)
 
 
 def _same_tokens(found: list[Tokens], expected: list[Tokens]) -> bool:
@@ -149,15 +149,27 @@ def _gather_evidence(
     if coarsest == torch.float32 or all(kind.is_negligible for kind in evidence.values()):
         return evidence
     has_experts = any(hasattr(module, "experts") for module in model.decoder.modules())
+    nearest = found
     for scale in _ROUNDING_SCALES if has_experts else _ROUNDING_SCALES[:1]:
         with _rounding_activations(model, coarsest, scale):
-            noise = compare_outputs(recompute_outputs(model, probes), found)
+            rounded = recompute_outputs(model, probes)
+        if has_experts:
+            # The trained outputs may have taken either side of a router's tie, and a pass in fp32 takes only one.
+            nearest = {name: _nearer_rows(nearest[name], rounded[name], probes.trained[name]) for name in found}
+        noise, deviation = compare_outputs(rounded, found), compare_outputs(nearest, probes.trained)
         evidence = {
-            name: dataclasses.replace(kind, noise=max(kind.noise, noise[name])) for name, kind in evidence.items()
+            name: dataclasses.replace(kind, deviation=deviation[name], noise=max(kind.noise, noise[name]))
+            for name, kind in evidence.items()
         }
         if all(kind.is_rounding for kind in evidence.values()):
             break
     return evidence
+
+
+def _nearer_rows(first: torch.Tensor, second: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return, for each row, whichever of `first` and `second` is nearer to `expected`."""
+    is_second = (second - expected).norm(dim=-1) < (first - expected).norm(dim=-1)
+    return second.where(is_second[:, None], first)
 
 
 def _rounding_activations(model: GritModel, dtype: torch.dtype, scale: float) -> ExitStack:

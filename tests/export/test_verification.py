@@ -11,6 +11,7 @@ from adaptgrit.atomic import digest_of
 from adaptgrit.export import merge as merging
 from adaptgrit.export import weights
 from tests.support import tiny
+from tests.support.reference import cases
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +198,11 @@ def test_a_fault_in_our_own_loader_cannot_hide_itself(flags, tmp_path, monkeypat
     monkeypatch.setattr(StoredWeights, "tensors", tensors)
     with pytest.raises(adaptgrit.RunError, match="from the trained model's"):
         adaptgrit.merge(adaptgrit.train(**flags), tmp_path / "merged")
+
+
+@pytest.mark.parametrize("fault", cases(FAULTS, keep=["last block missing"]))
+def test_no_rounding_of_a_mixture_of_experts_hides_wrong_factors(fault, flags, model_of, tmp_path):
+    flags |= {"model": model_of("qwen3-moe"), "dtype": "bf16", "max_steps": 3, "learning_rate": 0.04}
+    run = adaptgrit.train(**flags).output_dir
+    with pytest.raises(adaptgrit.RunError, match="from the trained model's"):
+        adaptgrit.merge(with_fault(run, fault, tmp_path / "faulty"), tmp_path / "merged")
