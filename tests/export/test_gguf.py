@@ -7,6 +7,8 @@ from adaptgrit import extras
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.export import merge
 from adaptgrit.export.gguf.modelfile import modelfile
+from adaptgrit.export.gguf.tools import LlamaCpp
+from adaptgrit.export.gguf.writing import GgufWriter
 from tests.support import tiny
 
 
@@ -50,6 +52,25 @@ def test_a_failed_conversion_keeps_the_merge(checkout, trained, cli, tmp_path):
     assert (status, "converter failed: tokenizer unknown" in errors) == (1, True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["llama.cpp", "merged"]
     assert cli("generate", tmp_path / "merged", prompt="water", max_new_tokens=1)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("unquantised", "status", "words"),
+    [
+        (0.9999, 0, "Quantised to Q4_K_M, its vectors have a cosine of 0.9800"),
+        (0.9, 1, "even unquantised, its vectors have a cosine of 0.9000"),
+    ],
+)
+def test_quantisation_error_is_a_warning_and_any_other_error_a_failure(
+    unquantised, status, words, checkout, trained, cli, tmp_path, monkeypatch
+):
+    cosines = {"unquantised.gguf": unquantised, "model-Q4_K_M.gguf": 0.98}
+    monkeypatch.setattr(LlamaCpp, "convert", lambda *_: None)
+    monkeypatch.setattr(LlamaCpp, "quantise", lambda _, whole, gguf, kind: gguf.touch())
+    monkeypatch.setattr(GgufWriter, "_measure", lambda _, gguf, reference: ({"short queries": cosines[gguf.name]}, {}))
+    found, _, errors = cli("merge", trained, output_dir=tmp_path / "merged", gguf="Q4_K_M", llama_cpp=checkout)
+    assert (found, words in errors) == (status, True)
+    assert (tmp_path / "merged" / "gguf").exists() == (status == 0)
 
 
 def modelfile_of(template, adds_bos=False):
