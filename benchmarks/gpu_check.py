@@ -42,6 +42,7 @@ class Launcher:
     # Where the pack is installed, if one is used.
     site: Path | None
     traces: Path = REHEARSALS
+    test_processes: int = 1
 
     def run(self, part: str, done: list[str], seconds: float, show: Callable[[list[Row]], None]) -> int | None:
         """Run a worker, and `show` its rows whenever they grow. Return its exit status, or None if time ran out."""
@@ -52,7 +53,7 @@ class Launcher:
         with tempfile.TemporaryDirectory() as name:
             task_file, rows_file = Path(name) / "task.json", Path(name) / "rows.jsonl"
             task = {"part": part, "rows_file": str(rows_file), "models": str(self.models), "done": done}
-            task["traces"] = str(self.traces)
+            task |= {"traces": str(self.traces), "test_processes": self.test_processes}
             task_file.write_text(json.dumps(task | {"toy": self.toy, "simulated": self.simulated}))
             rows_file.touch()
             worker = subprocess.Popen([*WORKER, task_file], cwd=ROOT, env=os.environ | variables, process_group=0)
@@ -137,6 +138,7 @@ def _parse(words: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--output_dir", type=Path, help="for the JSON; by default benchmarks/results/gpu")
     parser.add_argument("--pack", type=Path, help="take the packages that `make gpu-pack` put in this folder")
     parser.add_argument("--models", type=Path, default=ROOT / "build" / "models", help="random models take 35 GB here")
+    parser.add_argument("--test_processes", type=int, default=1, help="run so many tests at a time on the card")
     parser.add_argument("--toy", action="store_true", help="measure at a tiny size, which a CPU can do too")
     parser.add_argument("--simulated", choices=["t4", "l4"], help="rehearse on a simulated card; implies --toy")
     arguments = parser.parse_args(words)
@@ -155,9 +157,8 @@ def main(words: list[str] | None = None) -> int:
         if arguments.pack:
             gpu_pack.install(arguments.pack, Path(site))
         traces = (arguments.output_dir or REHEARSALS).resolve()
-        launcher = Launcher(
-            arguments.models.resolve(), arguments.toy, arguments.simulated, arguments.pack and Path(site), traces
-        )
+        models, packages = arguments.models.resolve(), arguments.pack and Path(site)
+        launcher = Launcher(models, arguments.toy, arguments.simulated, packages, traces, arguments.test_processes)
         described: list[Row] = []
         if launcher.run(DESCRIBE, [], PART_SECONDS, described.extend) != 0:
             raise SystemExit("torch could not describe this machine. Its own message, if any, stands above.")

@@ -18,42 +18,48 @@ Row = dict[str, Any]
 # Not a part: it gives one row, about the card and the libraries.
 DESCRIBE = "describe"
 _ERROR_CHARACTERS = 4000
+_DONE_VARIABLE = "ADAPTGRIT_TESTS_DONE"
 
 
 class _TestRecorder:
-    """A pytest plugin that leaves out the tests that are done, and notes a row for each of the others."""
+    """A pytest plugin that notes a row for each test."""
 
-    def __init__(self, done: list[str], note: Callable[[Row], None]) -> None:
-        self._done, self._note = set(done), note
-        self._row: Row = {}
-
-    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        items[:] = [item for item in items if item.nodeid not in self._done]
+    def __init__(self, note: Callable[[Row], None]) -> None:
+        self._note = note
+        self._running: dict[str, Row] = {}
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
             self._note({"passed": False, "error": report.longreprtext[-_ERROR_CHARACTERS:]})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        if report.when == "setup":
-            self._row = {"test": report.nodeid, "seconds": 0}
-        self._row["seconds"] = round(self._row["seconds"] + report.duration, 2)
+        row = self._running.setdefault(report.nodeid, {"test": report.nodeid, "seconds": 0})
+        row["seconds"] = round(row["seconds"] + report.duration, 2)
         if report.failed:
-            self._row |= {"passed": False, "error": report.longreprtext[-_ERROR_CHARACTERS:]}
+            row |= {"passed": False, "error": report.longreprtext[-_ERROR_CHARACTERS:]}
         elif report.skipped:
-            self._row["skipped"] = getattr(report, "wasxfail", None) or report.longrepr[-1]
+            row["skipped"] = getattr(report, "wasxfail", None) or report.longrepr[-1]
         elif report.when == "call":
-            self._row["passed"] = True
-        if report.when == "teardown":
-            self._note(self._row)
+            row["passed"] = True
+        # xdist reports a test whose process crashed once, in none of the usual phases.
+        if report.when not in ("setup", "call"):
+            self._note(self._running.pop(report.nodeid))
 
 
-def run_tests(arguments: list[str], done: list[str], note: Callable[[Row], None]) -> None:
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    """Leave out the tests that are done. This module is a plugin by name, so that xdist's processes load it too."""
+    done = set(json.loads(os.environ[_DONE_VARIABLE]))
+    items[:] = [item for item in items if item.nodeid not in done]
+
+
+def run_tests(arguments: list[str], done: list[str], note: Callable[[Row], None], num_processes: int = 1) -> None:
     import pytest
 
-    # Whatever plugins the machine has, the tests need none.
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    status = pytest.main(["-q", "--tb=short", *arguments], plugins=[_TestRecorder(done, note)])
+    # Of the plugins that the machine has, the tests need at most xdist.
+    os.environ |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", _DONE_VARIABLE: json.dumps(done)}
+    options = ["-q", "--tb=short", "-p", "benchmarks.gpu.worker"]
+    options += ["-p", "xdist.plugin", "-n", str(num_processes)] if num_processes > 1 else []
+    status = pytest.main([*options, *arguments], plugins=[_TestRecorder(note)])
     is_complete = status == pytest.ExitCode.NO_TESTS_COLLECTED and bool(done)
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and not is_complete:
         note({"passed": False, "error": f"pytest ended with {status!r}"})
@@ -78,7 +84,14 @@ def describe_machine() -> Row:
 
 
 def main(
-    part: str, rows_file: str, models: str, toy: bool, simulated: str | None, done: list[str], traces: str
+    part: str,
+    rows_file: str,
+    models: str,
+    toy: bool,
+    simulated: str | None,
+    done: list[str],
+    traces: str,
+    test_processes: int,
 ) -> None:
     def note(row: Row) -> None:
         with Path(rows_file).open("a") as file:
@@ -86,7 +99,7 @@ def main(
 
     if part in TESTS:
         os.environ["ADAPTGRIT_TEST_GPU"] = simulated or "1"
-        run_tests(TESTS[part], done, note)
+        run_tests(TESTS[part], done, note, test_processes)
         return
     if simulated:
         pkgutil.resolve_name("tests.support.simulated_cuda:install")(simulated)

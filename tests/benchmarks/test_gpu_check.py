@@ -207,7 +207,8 @@ time.sleep(600)
     wait_until(has_ended)
 
 
-def test_the_worker_notes_each_test_that_is_not_done(tmp_path):
+@pytest.mark.parametrize("num_processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_worker_notes_each_test_that_is_not_done(num_processes, tmp_path):
     (tmp_path / "test_some.py").write_text(
         "import pytest\n"
         "def test_done(): assert False\n"
@@ -220,7 +221,7 @@ def test_the_worker_notes_each_test_that_is_not_done(tmp_path):
 import json, sys
 sys.path.insert(0, {str(gpu_pack.ROOT)!r})
 from benchmarks.gpu.worker import run_tests
-run_tests(["test_some.py"], ["test_some.py::test_done"], (rows := []).append)
+run_tests(["test_some.py"], ["test_some.py::test_done"], (rows := []).append, {num_processes})
 print(json.dumps(rows))
 """
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
