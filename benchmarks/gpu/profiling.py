@@ -1,14 +1,12 @@
 """Profiles one QLoRA step, which shows where its time goes."""
 
-import tempfile
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from adaptgrit.training.setup.build import set_up_trainer
 from benchmarks.gpu.scale import Rows, Scale
-from benchmarks.speed.ours import settings_of
+from benchmarks.speed.ours import training
 from benchmarks.speed.work import Work, now
 from benchmarks.synthetic import chat_rows
 
@@ -22,14 +20,13 @@ def one_step(scale: Scale) -> Rows:
 
 def _profile(work: Work, path: Path) -> list[dict[str, object]]:
     """Save a trace for Perfetto, and return the step's time followed by the costliest kernels."""
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = set_up_trainer(settings_of(work, folder))
-    trainer.module.train_step(trainer.schedule.batch(1), 0.0)
     on_gpu = ProfilerActivity.CUDA in torch.profiler.supported_activities()
-    with profile(activities=torch.profiler.supported_activities()) as profiler:
-        start = now()
-        trainer.module.train_step(batch := trainer.schedule.batch(2), 0.0)
-        seconds = now() - start
+    with training(work) as trainer:
+        trainer.module.train_step(trainer.schedule.batch(1), 0.0)
+        with profile(activities=torch.profiler.supported_activities()) as profiler:
+            start = now()
+            trainer.module.train_step(batch := trainer.schedule.batch(2), 0.0)
+            seconds = now() - start
     path.parent.mkdir(parents=True, exist_ok=True)
     profiler.export_chrome_trace(str(path))
     events = [event for event in profiler.key_averages() if not on_gpu or event.device_type.name == "CUDA"]

@@ -2,9 +2,12 @@
 
 import statistics
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from adaptgrit.backends.devices import backend_of, pick_device
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.batching.conversations import ConversationBatch
@@ -17,6 +20,7 @@ from adaptgrit.progress import untracked
 from adaptgrit.training.rates import learning_rate
 from adaptgrit.training.setup.build import set_up_trainer
 from adaptgrit.training.setup.job import prepare_job
+from adaptgrit.training.trainer import Trainer
 from benchmarks.speed.work import (
     LEARNING_RATE,
     NUM_WARM_UP_ROWS,
@@ -76,9 +80,20 @@ def size_of(work: Work) -> Size:
     return Size(batch.num_tokens, per_token * batch.num_tokens + attention + head, labelled)
 
 
+@contextmanager
+def training(work: Work, **flags: Any) -> Iterator[Trainer]:
+    """Yield a trainer, with the device's allocator and attention kernels set up as `adaptgrit train` has them."""
+    device = pick_device()
+    with tempfile.TemporaryDirectory() as folder, backend_of(device).training(device):
+        yield set_up_trainer(settings_of(work, folder, **flags))
+
+
 def time_adaptgrit(work: Work, **flags: Any) -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = set_up_trainer(settings_of(work, folder, **flags))
+    with training(work, **flags) as trainer:
+        return _time_steps(trainer, work)
+
+
+def _time_steps(trainer: Trainer, work: Work) -> Timing:
     module, schedule = trainer.module, trainer.schedule
     module.compute_gradients(_first_rows(schedule.batch(1)))
     seconds, losses, rates = [], [], [matmul_rate(module.model.config)]
