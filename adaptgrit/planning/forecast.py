@@ -87,6 +87,7 @@ class Planner:
             self.workload.loads[name].per_device(self.machine.num_devices),
             self.config.memory.micro_batch_tokens,
             self.machine.backend.max_concurrency() if may_overlap and not self.config.draws_noise else 1,
+            self.shards,
         )
 
     def activation_budget(self, name: str) -> ActivationBudget:

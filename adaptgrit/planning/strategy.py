@@ -33,6 +33,7 @@ class MicrobatchPlanner:
     load: Load
     fixed_tokens: int | None
     max_concurrency: int
+    is_sharded: bool = False
 
     def choose(self, budget: ActivationBudget) -> MicrobatchPlan:
         """Return the fastest plan within the budget or, if there is none, the one that takes least memory."""
@@ -116,7 +117,9 @@ class MicrobatchPlanner:
             concurrency = backend.concurrency_for(min(tokens, self.load.step_tokens), self.load.longest, at_most)
             return MicrobatchPlan(tokens, level, kept, concurrency, tile_tokens=tile_tokens)
 
-        if not (plan := self._most_tokens(plan_of, fewest, efficient if level == "blocks" else most, budget)):
+        # Spare memory is better spent on checkpointing fewer blocks, unless each micro-batch gathers all the weights.
+        wanted = efficient if level == "blocks" and not self.is_sharded else most
+        if not (plan := self._most_tokens(plan_of, fewest, wanted, budget)):
             return None
         if level == "blocks" and (keeps_all or not self.objective.caches_gradients):
             plan = self._with_plain_blocks(plan, budget)

@@ -129,6 +129,11 @@ def test_a_70b_is_sharded_only_where_it_has_to_be(count, max_memory, parallel, p
     ring = 2 * (count - 1) / count
     assert forecast["step_exchange_bytes"]["gradients"] == ring * forecast["parts"]["gradients"]
     assert (forecast["step_exchange_bytes"]["weights"] > 0) == (parallel == "shard")
+    if parallel == "shard":
+        # Each micro-batch gathers all the weights, so spare memory makes it larger than the longest chat.
+        chats = forecast["passes"]["language"]
+        assert (chats["recompute"], chats["plain_blocks"]) == ("blocks", 0)
+        assert chats["tokens"] > 2048
 
 
 def test_a_sequence_of_100_000_tokens_fits_with_the_hosts_help(plan):
