@@ -29,7 +29,7 @@ _EXAMPLE_QUESTIONS = (
 )
 # What follows a blank line is the writer's closing remark, unless a colon announces it or it is an item of a list.
 _END_OF_ANSWER = re.compile(r"(?<![:\n])\n\n+(?![\n \t]*([-*]|\d+[.)]) )")
-_LABEL = r"^[ \t>*#_\-\d.)]*(?:{})[ \t]*\d*[ \t*_]*[:\uff1a][ \t*_]*"
+_LABEL = r"^[ \t>*#_\-\d.)]*(?:{})[ \t]*\d*[ \t*_]*[:\uff1a](?:[*_]+(?=\s))?"
 _QUESTION, _ANSWER = (
     re.compile(_LABEL.format(words), re.IGNORECASE | re.MULTILINE) for words in ("question|q", "answer|a")
 )
@@ -94,4 +94,12 @@ def _parse_json(text: str) -> list[Draft]:
 
 def _tidy(*texts: str) -> Draft:
     # A lone surrogate could not be written as UTF-8.
-    return Draft(*(" ".join(text.encode(errors="replace").decode().split()).strip("*` ") for text in texts))
+    return Draft(*(_unwrap(" ".join(text.encode(errors="replace").decode().split())) for text in texts))
+
+
+def _unwrap(text: str) -> str:
+    """Remove Markdown that encloses the whole text, or that began before it. Code such as `*args` keeps its marks."""
+    for mark in ("```", "**", "*"):
+        if text.count(mark) % 2:
+            text = text.removesuffix(mark).rstrip()
+    return re.sub(r"^([*`]+)([^*`]+)\1$", r"\2", text)

@@ -14,12 +14,18 @@ BOTH = [Draft("Why?", "So."), Draft("How?", "Thus.")]
     [
         "Question: Why?\nAnswer: So.\n\nQuestion: How?\nAnswer: Thus.",
         "Sure!\n1. **Question:** Why?\n   **Answer:** So.\n2. **Question**: How?\n   - **Answer**: Thus.\n\nMore?",
+        "```\n**Question: Why?**\nAnswer: **So.**\n*Question: How?*\nAnswer: Thus.\n```",
         "<think>Question: No?\nAnswer: No.</think>Q1: Why?\r\nA1: So.\r\nQ2: How?\r\nA2: Thus.\nQ3: And?",
         '```json\n[{"Question": "Why?", "answer": "So."}, {"question": "How?", "answer": "Thus."}, {"question": "Wh',
     ],
 )
 def test_replies_are_read_as_models_write_them(text):
     assert parse_reply(Reply(text)) == BOTH
+
+
+@pytest.mark.parametrize("answer", ["`host` and `port`", "__init__ does.", "*args and **kwargs", "**Never** do so."])
+def test_code_and_emphasis_within_an_answer_keep_their_marks(answer):
+    assert parse_reply(Reply(f"**Question:** What?\n**Answer:** {answer}")) == [Draft("What?", answer)]
 
 
 def test_an_answer_may_be_a_list():
