@@ -137,6 +137,7 @@ def _summarise(results: _Results) -> dict[str, Any]:
     # Each metric is compared with the first row that has it, since BM25 and encoders write no replies.
     first = {metric: next(each[metric] for *_, each in rows if metric in each) for *_, own in rows for metric in own}
     questions = data.exam.questions if data.exam else []
+    bm25 = _retrieval_scores([each.passages for each in results.keywords], data.collections)
     return _values(first) | {
         "num_rows": len(data.questions),
         "num_queries": sum(len(collection.queries) for collection in data.collections),
@@ -148,6 +149,7 @@ def _summarise(results: _Results) -> dict[str, Any]:
         # The first hybrid shows what BM25 adds to the first model, and the later ones what another model adds to it.
         "hybrid_rows": [
             _describe(row, results.hybrid_rows[0][2] if number else first)
+            | {"over_bm25": _compare_scores(row[2], bm25)}
             for number, row in enumerate(results.hybrid_rows)
         ],
         "by_source": results.by_source,
@@ -235,13 +237,14 @@ def _values(scores: Scores) -> dict[str, float]:
 
 def _describe(row: _Row, first: Scores) -> dict[str, Any]:
     model, dim, scores = row
-    shared = [name for name in scores if scores[name] is not first[name]]
-    return (
-        {"model": model, "truncate_dim": dim}
-        | _values(scores)
-        | {
-            "intervals": {name: interval(score.resampled) for name, score in scores.items()},
-            "differences": {name: scores[name].value - first[name].value for name in shared},
-            "difference_intervals": {name: interval(scores[name].resampled - first[name].resampled) for name in shared},
-        }
-    )
+    intervals = {name: interval(score.resampled) for name, score in scores.items()}
+    described = {"model": model, "truncate_dim": dim} | _values(scores) | {"intervals": intervals}
+    return described | _compare_scores(scores, first)
+
+
+def _compare_scores(scores: Scores, other: Scores) -> dict[str, Any]:
+    shared = [name for name in scores if scores[name] is not other[name]]
+    return {
+        "differences": {name: scores[name].value - other[name].value for name in shared},
+        "difference_intervals": {name: interval(scores[name].resampled - other[name].resampled) for name in shared},
+    }

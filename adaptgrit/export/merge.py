@@ -170,8 +170,8 @@ def _warn_of_rounding(merger: WeightMerger) -> None:
     dtype = merger.written_dtype
     if merger.rounding.share > _NOTABLE_ROUNDING and dtype in (torch.bfloat16, torch.float16):
         logger.warning(
-            "Rounding the weights to %s adds an error %.0f%% as large as what training changed in them. "
-            "To keep more of the change, merge with --dtype %s.",
+            "Rounding the weights to %s adds an error %.0f%% as large as what training changed in them, "
+            "which usually moves the outputs much less. To keep more of the change, merge with --dtype %s.",
             DTYPE_NAMES[dtype],
             100 * merger.rounding.share,
             "fp16 or fp32" if dtype == torch.bfloat16 else "fp32",

@@ -85,7 +85,8 @@ class Usage:
 
     def _in_python(self, path: str) -> Iterator[Block]:
         skills = " and ".join(name for name, is_on in (("chat", self.chats), ("embeddings", self.embeds)) if is_on)
-        yield f"Serve {skills or 'it'} in OpenAI's API:", [f"adaptgrit serve {shlex.quote(path)}"]
+        corpus = " (add --corpus FOLDER to answer from documents)" * (self.chats and self.embeds)
+        yield f"Serve {skills or 'it'} in OpenAI's API{corpus}:", [f"adaptgrit serve {shlex.quote(path)}"]
         if self.chats:
             prompt = '[{"role": "user", "content": "Hello"}]' if self.has_template else '"Hello"'
             yield (

@@ -46,7 +46,7 @@ class Engine:
     """Loads an opened model's weights, and runs it. It is also the `EvalRunner` of `adaptgrit eval`."""
 
     def __init__(self, opened: OpenModel, track: Track = untracked) -> None:
-        self.opened, self.device, self._track, self._lock = opened, pick_device(), track, threading.Lock()
+        self.opened, self.device, self.track, self._lock = opened, pick_device(), track, threading.Lock()
         self._backend = backend_of(self.device)
         self.model: GritModel
         if other := opened.loaded:
@@ -174,8 +174,8 @@ class Engine:
         """Run a window in micro-batches, and return a row for each sequence, in the window's order."""
         microbatches = self.model.split(window.sequences, self.max_tokens)
         outputs = []
-        track = self._track if window.description else untracked
-        for microbatch in track(microbatches, window.description or "", len(microbatches)):
+        track = self.track if window.description else untracked
+        for microbatch in track(microbatches, window.bar_label, len(microbatches)):
             batch = pack([window.sequences[index] for index in microbatch], self.device)
             with self.exclusive():
                 outputs.append(rows_of(batch).cpu())

@@ -106,7 +106,9 @@ def cached_vectors(engine: Engine, texts: Iterable[Text], quiet: bool = False) -
             keys = [*map(text_fingerprint, chunk)]
             stored = cache.get(keys)
             if new := {key: text for key, text in zip(keys, chunk, strict=True) if key not in stored}:
-                rows = engine.embed_all(new.values(), "document").numpy()
+                # A count of `texts` stands still while a chunk is embedded, which takes minutes on a CPU.
+                tracked = engine.track(new.values(), "Embedding new passages", len(new))
+                rows = engine.embed_all(tracked, "document").numpy()
                 cache.put((fresh := {key: row.tobytes() for key, row in zip(new, rows, strict=True)}).items())
                 stored |= fresh
             num_new, num_texts = num_new + len(new), num_texts + len(chunk)

@@ -28,6 +28,11 @@ class Window:
     sequences: list[Tokens]
     description: str | None = None
 
+    @property
+    def bar_label(self) -> str:
+        """The bar counts micro-batches, and says so, since a reader would take the count for one of rows."""
+        return f"{self.description}, in batches"
+
 
 class EvalRunner(Protocol):
     """Runs a model without gradients. Results are on the CPU, in the order of the sequences."""

@@ -99,7 +99,7 @@ class ValidationRunner:
 
     def embed_window(self, window: Window) -> torch.Tensor:
         batch = Microbatches(self.model, self.world, window.sequences)
-        return self._run(batch, batch.embed, window.description)
+        return self._run(batch, batch.embed, window)
 
     def window_losses(self, window: Window) -> torch.Tensor:
         batch = Microbatches(self.model, self.world, window.sequences)
@@ -107,14 +107,12 @@ class ValidationRunner:
         def losses_of(microbatch: Microbatch) -> torch.Tensor:
             return self.model.sequence_losses(batch.pack(microbatch))[: len(microbatch), None]
 
-        return self._run(batch, losses_of, window.description).squeeze(1)
+        return self._run(batch, losses_of, window).squeeze(1)
 
     @torch.no_grad()
-    def _run(
-        self, batch: Microbatches, rows_of: Callable[[Microbatch], torch.Tensor], description: str | None
-    ) -> torch.Tensor:
+    def _run(self, batch: Microbatches, rows_of: Callable[[Microbatch], torch.Tensor], window: Window) -> torch.Tensor:
         (microbatches,) = batch.pad_across_ranks(batch.split_local(self.max_tokens))
-        tracked = self.track(microbatches, description, len(microbatches)) if description else microbatches
+        tracked = self.track(microbatches, window.bar_label, len(microbatches)) if window.description else microbatches
         with self.running():
             rows = [rows_of(microbatch).cpu() for microbatch in tracked]
         return batch.gather_rows(torch.cat(rows), microbatches)

@@ -97,7 +97,10 @@ def _judge_retrieval(found: Mapping[str, Any]) -> list[str]:
 def _judge_against_bm25(gain: Mapping[str, Any]) -> str:
     low, high = gain["interval"]
     if high < 0:
-        return f"The model loses to BM25, by {-gain['value']:.3f}: keyword search would serve these queries better."
+        return (
+            f"The model loses to BM25, by {-gain['value']:.3f}: keyword search would serve these queries better. "
+            "`adaptgrit eval` shows whether the two together do better still."
+        )
     if low > 0:
         return f"The model beats BM25, by {gain['value']:.3f}."
     if gain["value"] < 0:

@@ -1,5 +1,7 @@
 """`eval --corpus`: ranking a whole corpus, the hybrid, and answers and abstention."""
 
+import re
+
 import pytest
 
 import adaptgrit
@@ -9,6 +11,7 @@ from adaptgrit.dataset.passages import Passage
 from adaptgrit.evaluation import end_to_end
 from adaptgrit.evaluation.corpus import find_in_corpus
 from adaptgrit.evaluation.end_to_end import Question, score_answers
+from adaptgrit.reporting.terminal.scores import format_scores
 from tests.support import tiny
 
 ROWS = [
@@ -59,11 +62,15 @@ def test_a_positive_is_found_however_the_corpus_is_split():
     assert find_in_corpus(list(wanted), passages) == wanted
 
 
-def test_a_later_hybrid_is_compared_with_the_first_hybrid(trained, half):
+def test_a_later_hybrid_is_compared_with_the_first_hybrid_and_with_bm25(trained, half):
     result = adaptgrit.eval([trained, trained / "merged"], ROWS, corpus=half, mode="embedding")
     first, later = result["hybrid_rows"]
     assert first["differences"]["ndcg@10"] == pytest.approx(first["ndcg@10"] - result["ndcg@10"]) != 0
     assert later["differences"]["ndcg@10"] == pytest.approx(later["ndcg@10"] - first["ndcg@10"])
+    lead = later["ndcg@10"] - result["rows"][-1]["ndcg@10"]
+    assert later["over_bm25"]["differences"]["ndcg@10"] == pytest.approx(lead)
+    shown = re.search(r"from the first hybrid .*\n  change from BM25 +(\S+)", format_scores(result))
+    assert shown[1] == f"{lead:+.3f}"
 
 
 def test_the_replies_that_are_scored_are_those_of_ask(trained, half, monkeypatch, cli, tmp_path):

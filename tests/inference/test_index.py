@@ -12,6 +12,7 @@ import adaptgrit
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
 from adaptgrit.inference import index
 from adaptgrit.inference.engine import Engine
+from adaptgrit.reporting.terminal import progress
 from adaptgrit.retrieval.fusion import fuse
 from adaptgrit.retrieval.search import Ranking
 from tests.support import tiny
@@ -36,6 +37,12 @@ def ask(cli, docs):
         return printed, int(re.search(r"Passages embedded: (\d+)", errors)[1])
 
     return run
+
+
+def test_a_log_shows_progress_while_a_chunk_is_embedded(docs, cli, llama, monkeypatch):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    errors = cli("ask", llama, corpus="docs", prompt="E7x", max_new_tokens=1)[2]
+    assert re.search(r"Embedding new passages: \d+ of 12", errors)
 
 
 def test_fusion_adds_standardised_leads():

@@ -1,9 +1,11 @@
 """`synthesize`, with a local model and against a stand-in for a server."""
 
 import json
+import shlex
 import socket
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,6 +43,11 @@ def test_rows_are_marked_held_out_by_document_and_train_both_skills(paths, cli, 
     assert "sk-secret" not in printed + errors
     status, _, errors = cli("data", model=llama, train_data=paths["output"])
     assert (status, "warning" in errors.lower()) == (0, False)
+
+    monkeypatch.chdir(paths["output"].parent)
+    mining, training = (shlex.split(line.replace("MODEL", str(llama)))[2:] for line in printed.splitlines()[-2:])
+    assert cli(*mining)[0] == cli(*training, max_steps=1)[0] == 0
+    assert all("neg" in row for row in tiny.read_jsonl(Path(training[training.index("--train_data") + 1])))
 
 
 def test_faults_are_retried_and_each_reply_is_paid_for_once(paths):

@@ -70,7 +70,7 @@ def read_grounded(fields: Fields, question: str, context: str | None, answer: st
     asked = _read_question(fields, question)
     contexts = _read_contexts(fields, context, reads_labels=mode != "generative") if context else []
     answers, start = _read_answers(
-        fields, answer, "the mark of an unanswerable row" if mode == "embedding" else "reply"
+        fields, answer, "a check that the question is answerable" if mode == "embedding" else "reply"
     )
     if not contexts and not answers:
         raise BadRow("the row has neither a context nor an answer", "Give it one or both")

@@ -21,7 +21,10 @@ def format_scores(result: dict[str, Any]) -> str:
         f"{result['num_answerable']:,} answerable questions",
         f"{result['num_answerable']:,} answerable, {result['num_unanswerable']:,} not",
     )
-    rows = result["rows"] + [row | {"model": f"{row['model']} + BM25"} for row in result["hybrid_rows"]]
+    rows = result["rows"] + [
+        row | {"model": f"{row['model']} + BM25", "is_later_hybrid": number > 0}
+        for number, row in enumerate(result["hybrid_rows"])
+    ]
     blocks = [
         _format_table(title, names, [row for row in rows if names[0] in row])
         for title, all_names in zip(titles, _TABLES, strict=True)
@@ -29,8 +32,9 @@ def format_scores(result: dict[str, Any]) -> str:
     ]
     note = "Brackets hold 95% bootstrap intervals."
     if len(rows) > 1:
-        hybrids = ", and a later hybrid's from the first hybrid" * (len(result["hybrid_rows"]) > 1)
-        note += f" A change is from the table's first row{hybrids}; * marks one whose interval leaves out 0."
+        note += (
+            " A change is from the table's first row unless it names another; * marks one whose interval leaves out 0."
+        )
     if result["num_queries"] and (too_few := judge_size(result["num_queries"], result["num_passages"])):
         note += f"\n{too_few}"
     if len(result["by_source"]) > 1:
@@ -64,7 +68,10 @@ def _format_table(title: str, names: list[str], rows: list[dict[str, Any]]) -> s
             label += f" at {row['truncate_dim']}"
         cells.append([label, *(_format_metric(row, name) for name in names)])
         if row["differences"].keys() & set(names):
-            cells.append(["  change", *(_format_change(row, name) for name in names)])
+            change = "  change from the first hybrid" if row.get("is_later_hybrid") else "  change"
+            cells.append([change, *(_format_change(row, name) for name in names)])
+        if "over_bm25" in row:
+            cells.append(["  change from BM25", *(_format_change(row["over_bm25"], name) for name in names)])
     return _aligned(cells)
 
 
@@ -79,7 +86,7 @@ def _format_metric(row: dict[str, Any], name: str) -> str:
 
 
 def _format_change(row: dict[str, Any], name: str) -> str:
-    """Return a metric's difference from the first row, with its interval and a * if that interval excludes 0."""
+    """Return a metric's difference from another row, with its interval and a * if that interval excludes 0."""
     if name not in row["differences"]:
         return ""
     low, high = row["difference_intervals"][name]

@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from adaptgrit.reporting.findings import FEWEST_QUERIES
@@ -11,7 +12,7 @@ _FEWEST_ROWS_FOR_DEFAULT_BATCH = 300
 
 
 def format_synthesis(result: dict[str, Any]) -> str:
-    """Return the counts of kept and dropped questions with samples, the files, and the command that comes next."""
+    """Return the counts of kept and dropped questions with samples, the files, and the commands that come next."""
     num_kept = result["num_rows"] + result["num_held_out_rows"]
     lines = [f"Replies for {result['num_replies']:,} of {result['num_passages']:,} passages.", ""]
     groups = [("kept", num_kept, result["samples"])]
@@ -19,7 +20,10 @@ def format_synthesis(result: dict[str, Any]) -> str:
     for name, count, samples in groups:
         lines += [f"{count:>7,}  {name}", *(f"{'':11}{_format_sample(sample)}" for sample in samples)]
     lines += ["", f"Model-written rows: {result['num_rows']:,} in {result['output']}"]
-    follow_up = ["adaptgrit", "train", "--model", "MODEL", "--train_data", result["output"]]
+    mined = str(Path(result["output"]).with_suffix(".mined.jsonl"))
+    mining = ["adaptgrit", "mine", "bm25", "--train_data", result["output"], "--output", mined]
+    mining += ["--num_negatives", "3", "--margin", "0"]
+    follow_up = ["adaptgrit", "train", "--model", "MODEL", "--train_data", mined]
     if result["held_out"]:
         count = result["num_held_out_documents"]
         lines.append(
@@ -29,14 +33,15 @@ def format_synthesis(result: dict[str, Any]) -> str:
         if result["num_held_out_rows"] < FEWEST_QUERIES:
             lines.append(
                 f"It takes about {FEWEST_QUERIES} held-out rows to tell whether training helps. "
-                "Write for more passages, or raise --eval_fraction."
+                "Run again with --overwrite and a higher --max_passages or --eval_fraction, which reuses the replies."
             )
         follow_up += ["--eval_data", result["held_out"]]
     if result["num_rows"] < _FEWEST_ROWS_FOR_DEFAULT_BATCH:
         follow_up += ["--batch_size", "8"]
     if result["num_failed"]:
         lines.append(f"Passages without a reply: {result['num_failed']:,}. Run again with --overwrite to ask for them.")
-    return "\n".join([*lines, f"Next: {shlex.join([*follow_up, '--output_dir', 'run'])}"])
+    follow_up += ["--output_dir", "run"]
+    return "\n".join([*lines, f"Next: {shlex.join(mining)}", f"Then: {shlex.join(follow_up)}"])
 
 
 def _format_sample(sample: dict[str, str]) -> str:
