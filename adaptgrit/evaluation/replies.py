@@ -91,7 +91,7 @@ def generate_answers(engine: Engine, prompts: list[list[int]], max_new_tokens: i
     order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
     batches = [order[first : first + _PROMPTS_PER_BATCH] for first in range(0, len(order), _PROMPTS_PER_BATCH)]
     answers, num_truncated = [""] * len(prompts), 0
-    for batch in track(batches, "Generating replies", len(batches)):
+    for batch in track(batches, "Generating replies, in batches", len(batches)):
         replies = engine.generate_ids([prompts[number] for number in batch], SamplingConfig(max_new_tokens))
         for number, reply in zip(batch, replies, strict=True):
             num_truncated += len(reply) >= max_new_tokens

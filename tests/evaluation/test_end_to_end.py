@@ -1,6 +1,7 @@
 """`eval --corpus`: ranking a whole corpus, the hybrid, and answers and abstention."""
 
 import re
+from collections import defaultdict
 
 import pytest
 
@@ -93,3 +94,14 @@ def test_the_replies_that_are_scored_are_those_of_ask(trained, half, monkeypatch
 def test_a_corpus_that_has_none_of_the_passages_is_refused(llama, half):
     with pytest.raises(adaptgrit.InputError, match="none of the passages"):
         adaptgrit.eval(llama, ROWS[4:], corpus=half)
+
+
+@pytest.mark.parametrize(("metric", "worse"), [("wrong_abstention", 0.2), ("loss_gen", 0.2), ("answer_f1", -0.2)])
+def test_a_sure_change_for_the_worse_says_so(metric, worse):
+    def printed(change, spread):
+        row = {"model": "run", "truncate_dim": None, metric: 0.5, "intervals": {}, "differences": {metric: change}}
+        row["difference_intervals"] = {metric: (change - spread, change + spread)}
+        return format_scores(defaultdict(int, rows=[row], hybrid_rows=[], by_source={}, trained_on={}))
+
+    assert "]* worse" in printed(worse, 0.1)
+    assert "worse" not in printed(-worse, 0.1) + printed(worse, 0.3)

@@ -11,6 +11,7 @@ _TABLES = (
     ("answer_em", "answer_f1", "right_citation"),
     ("wrong_abstention", "right_abstention"),
 )
+_LOWER_IS_BETTER = ("loss_gen", "wrong_abstention")
 
 
 def format_scores(result: dict[str, Any]) -> str:
@@ -19,7 +20,7 @@ def format_scores(result: dict[str, Any]) -> str:
         f"{result['num_queries']:,} queries, {result['num_passages']:,} passages",
         f"{result['num_conversations']:,} conversations",
         f"{result['num_answerable']:,} answerable questions",
-        f"{result['num_answerable']:,} answerable, {result['num_unanswerable']:,} not",
+        f"{result['num_answerable']:,} answerable questions, {result['num_unanswerable']:,} unanswerable",
     )
     rows = result["rows"] + [
         row | {"model": f"{row['model']} + BM25", "is_later_hybrid": number > 0}
@@ -86,9 +87,14 @@ def _format_metric(row: dict[str, Any], name: str) -> str:
 
 
 def _format_change(row: dict[str, Any], name: str) -> str:
-    """Return a metric's difference from another row, with its interval and a * if that interval excludes 0."""
+    """Return a metric's difference from another row, with its interval and a * if that interval excludes 0.
+
+    Such a change for the worse says so, since its sign alone does not.
+    """
     if name not in row["differences"]:
         return ""
     low, high = row["difference_intervals"][name]
     marker = "*" if low > 0 or high < 0 else ""
+    if low > 0 if name in _LOWER_IS_BETTER else high < 0:
+        marker += " worse"
     return f"{row['differences'][name]:+.3f} [{low:+.3f}, {high:+.3f}]{marker}"
