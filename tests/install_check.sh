@@ -5,7 +5,7 @@
 set -euo pipefail
 source=$1 checkout=$(dirname "$(dirname "$(realpath "$0")")")
 "${PYTHON:-python3}" -m venv env
-PATH=$PWD/env/bin:$PATH
+PATH=$PWD/env/bin:$PATH PORT=${PORT:-8765}
 install() { pip install --quiet --constraint "$checkout/constraints.txt" "$1"; }
 packages() { pip list --format freeze | cut -d = -f 1 | sort; }
 one_step() { adaptgrit train --config quickstart --max_steps 1 --quiet --output_dir "runs/$1" --report_to "$1"; }
@@ -21,7 +21,7 @@ use_documents() {
     python -c "import mammoth, openai, pypdfium2"
 }
 use_serve() {
-    adaptgrit serve merged --host 127.0.0.1 --port "${PORT:=8765}" &
+    adaptgrit serve merged --host 127.0.0.1 --port "$PORT" &
     curl --silent --show-error --fail --retry 60 --retry-delay 1 --retry-connrefused "http://127.0.0.1:$PORT/v1/chat/completions" \
         -d '{"model": "merged", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}' || status=$?
     kill $!
