@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from adaptgrit.adapters.experts import find_stacked_experts, run_experts
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.layers import Adapters
+from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
 from adaptgrit.distributed.world import World
 from adaptgrit.model.grit import GritModel
@@ -68,6 +69,8 @@ def build_model(
         adapters.attach_block(name, block, source.initial_factors)
         if shard_over:
             shard_block(block, source.device, shard_over)
+        # The allocator keeps the pages of a block's temporaries, which would add up to more than the forecast.
+        trim_allocators()
     if shard_over:
         finish_sharding(find_decoder(lm), source.device)
         # NCCL's collectives time out, and the slowest rank may still be loading.
