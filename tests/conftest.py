@@ -3,6 +3,8 @@ import os
 
 # Set before any library reads them: no test may reach the Hub, and two test processes share two cores.
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# A test on two threads takes eight times as long if they spin while another process has the core.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # The tests of tests/gpu run only when asked for, and all others expect a CPU.
 if not os.environ.get("ADAPTGRIT_TEST_GPU"):
