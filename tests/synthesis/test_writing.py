@@ -45,8 +45,10 @@ def test_rows_are_marked_held_out_by_document_and_train_both_skills(paths, cli, 
     assert (status, "warning" in errors.lower()) == (0, False)
 
     monkeypatch.chdir(paths["output"].parent)
-    mining, training = (shlex.split(line.replace("MODEL", str(llama)))[2:] for line in printed.splitlines()[-2:])
+    printed = printed.replace("MODEL", str(llama)).replace("DOCUMENTS", "docs")
+    mining, training, scoring = (shlex.split(line)[2:] for line in printed.splitlines()[-3:])
     assert cli(*mining)[0] == cli(*training, max_steps=1)[0] == 0
+    assert "run + BM25" in cli(*scoring, max_new_tokens=1)[1]
     assert all("neg" in row for row in tiny.read_jsonl(Path(training[training.index("--train_data") + 1])))
 
 

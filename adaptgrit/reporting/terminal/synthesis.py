@@ -41,7 +41,10 @@ def format_synthesis(result: dict[str, Any]) -> str:
     if result["num_failed"]:
         lines.append(f"Passages without a reply: {result['num_failed']:,}. Run again with --overwrite to ask for them.")
     follow_up += ["--output_dir", "run"]
-    return "\n".join([*lines, f"Next: {shlex.join(mining)}", f"Then: {shlex.join(follow_up)}"])
+    lines += [f"Next: {shlex.join(mining)}", f"Then: {shlex.join(follow_up)}"]
+    if result["held_out"]:
+        lines.append(f"Then: adaptgrit eval MODEL run --eval_data {shlex.quote(result['held_out'])} --corpus DOCUMENTS")
+    return "\n".join(lines)
 
 
 def _format_sample(sample: dict[str, str]) -> str:
