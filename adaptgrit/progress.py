@@ -20,7 +20,8 @@ class Reporter(Protocol):
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
         """Show the progress of a loop that runs in another process. `completed=None` marks its end."""
 
-    def show_step(self, line: dict[str, Any], num_steps: int) -> None: ...
+    def show_step(self, line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:
+        """Show a step's line of metrics. `evaluation_seconds` is the time that the evaluations to come should take."""
 
 
 def untracked(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:

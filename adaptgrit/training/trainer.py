@@ -22,8 +22,8 @@ from adaptgrit.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
-# Takes a step's line of metrics and the run's number of steps.
-ShowStep = Callable[[dict[str, Any], int], None]
+# See `Reporter.show_step`.
+ShowStep = Callable[[dict[str, Any], int, float], None]
 
 _MAX_STEPS_NOT_FINITE = 5
 
@@ -79,7 +79,8 @@ class Trainer:
             num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
             self.saver.is_healthy = not num_not_finite
             self.log.record(line)
-            show_step(line, num_steps)
+            num_evaluations = self.schedule.num_due_from(self.step, options.eval_steps, options.eval_each_epoch)
+            show_step(line, num_steps, num_evaluations * self.validator.last_seconds)
             if num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps):
                 raise Diverged(f"the gradient has stopped being finite (step {self.step})")
             if num_not_finite:

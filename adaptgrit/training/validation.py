@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -46,6 +47,8 @@ class Validator:
     track: Track
     # The scores so far, by step.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    # How long this process's last evaluation took, or 0 before its first.
+    last_seconds: float = 0.0
 
     def validate(self, step: int) -> bool:
         """Evaluate the model and record its scores. Return whether they are the best so far."""
@@ -66,7 +69,7 @@ class Validator:
     def evaluate(self) -> Validation:
         """Evaluate the model as it is, and record nothing."""
         trim_allocators()
-        world = self.module.world
+        world, start = self.module.world, time.perf_counter()
         evaluations = self.module.evaluate(self.held_out, self.track) if self.held_out.parts else []
         # Ranks act on the scores, so all take those of rank 0.
         scores = world.gather({name: score.value for each in evaluations for name, score in each.scores.items()})[0]
@@ -78,6 +81,7 @@ class Validator:
                 samples = self.sampler.take(evaluations, None if world.is_sharded else self.module.model)
                 samples["chat_loss"] = chat_loss if chat_loss and math.isfinite(chat_loss) else None
                 samples["by_source"] = scores_by_source(rows := self.sampler.rows(evaluations))
+        self.last_seconds = time.perf_counter() - start
         return Validation(scores, samples, rows)
 
     def record(self, step: int, validation: Validation) -> None:

@@ -1,6 +1,7 @@
 """Held-out rows during a run."""
 
 import random
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -99,3 +100,21 @@ def test_a_held_out_query_is_no_prompt_in_training_either(flags, tmp_path):
     assert 20 < len(rows) < 40
     queries = {row["query"].upper() for row in rows if "query" in row}
     assert queries == {row["messages"][0]["content"] for row in rows if "messages" in row}
+
+
+def test_the_time_left_allows_for_the_evaluations_to_come(cli, flags, monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    def lasting(seconds, method):
+        def timed(*arguments):
+            clock.now += seconds
+            return method(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(TrainModule, "train_step", lasting(1, TrainModule.train_step))
+    monkeypatch.setattr(TrainModule, "evaluate", lasting(60, TrainModule.evaluate))
+    for module in ("trainer", "validation"):
+        monkeypatch.setattr(f"adaptgrit.training.{module}.time", clock)
+    errors = cli("train", **flags | {"max_steps": 3}, eval_data=flags["train_data"], eval_steps=2, logging_steps=1)[2]
+    assert re.findall(r"(\S+) left", errors) == ["0:02:02", "0:02:01", "0:01:00"]

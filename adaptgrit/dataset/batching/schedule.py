@@ -71,6 +71,16 @@ class Schedule:
         """Whether `step` is a multiple of `every` or, with `each_epoch`, the last of an epoch."""
         return bool(every and step % every == 0) or (each_epoch and step % self.steps_per_epoch == 0)
 
+    def num_due_from(self, first: int, every: int | None, each_epoch: bool) -> int:
+        """Count the steps from `first` on that are due, with the run's last step, which always is."""
+
+        def num_multiples(period: int) -> int:
+            return (self.num_steps - 1) // period - (first - 1) // period
+
+        periods = [period for period in (every, each_epoch and self.steps_per_epoch) if period]
+        counted_twice = num_multiples(math.lcm(*periods)) if len(periods) == 2 else 0
+        return 1 + sum(map(num_multiples, periods)) - counted_twice
+
     def _steps_of(self, num_epochs: float) -> int:
         if math.isinf(num_steps := self.steps_per_epoch * num_epochs):
             raise InputError(

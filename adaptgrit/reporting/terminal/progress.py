@@ -118,7 +118,7 @@ class Display(logging.Handler):
         else:
             self._update_bar(self._counting_bars[description], completed=completed)
 
-    def show_step(self, line: dict[str, Any], num_steps: int) -> None:
+    def show_step(self, line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:
         """Show a training step's losses, with the speed and the time left averaged over recent steps."""
         if self.on_step:
             self.on_step(dict(line))
@@ -128,7 +128,7 @@ class Display(logging.Handler):
         step, seconds = line["step"], sum(recent["seconds"] for recent in self._recent)
         losses = [f"{name} {loss:.3f}" for name, loss in line.items() if name.startswith("loss_") and loss is not None]
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
-        left = timedelta(seconds=round((num_steps - step) * seconds / len(self._recent)))
+        left = timedelta(seconds=round((num_steps - step) * seconds / len(self._recent) + evaluation_seconds))
         mfu = [f"MFU {line['mfu']:.0%}"] if line.get("mfu") else []
         figures = "  ".join([*losses, f"{speed:,.0f} tok/s", *mfu, f"{left} left"])
         if self._draws_bars:

@@ -110,8 +110,8 @@ def _show(event: dict[str, Any], reporter: Reporter) -> None:
     match event:
         case {"log": [level, message]}:
             logger.log(level, "%s", message)
-        case {"step": [line, num_steps]}:
-            reporter.show_step(line, num_steps)
+        case {"step": [line, num_steps, evaluation_seconds]}:
+            reporter.show_step(line, num_steps, evaluation_seconds)
         case {"count": [description, completed, total]}:
             reporter.show_count(description, completed, total)
 

@@ -33,8 +33,8 @@ class EventWriter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._report(log=[record.levelno, record.getMessage()])
 
-    def show_step(self, line: dict[str, Any], num_steps: int) -> None:
-        self._report(step=[line, num_steps])
+    def show_step(self, line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:
+        self._report(step=[line, num_steps, evaluation_seconds])
 
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
         self._report(count=[description, completed, total])

@@ -1,9 +1,11 @@
 """Which examples each step takes."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.errors import InputError
 from tests.dataset.support import decode, numbered_chats, numbered_pairs, pair, replies
 
@@ -151,3 +153,13 @@ def test_one_negative_anywhere_is_enough(sources, flags, job_of):
     schedule = job_of(*sources, **flags).schedule
     schedule.check()
     assert len(schedule.batch(1).batches["contrastive"].passages) == 2
+
+
+@pytest.mark.parametrize("every", [None, 1, 4, 6, 99])
+@pytest.mark.parametrize("each_epoch", [False, True])
+def test_the_count_of_due_steps_is_what_walking_through_them_finds(every, each_epoch):
+    for last in (1, 24, 25):
+        schedule = Schedule({"language": SimpleNamespace(steps_per_epoch=6)}, SimpleNamespace(max_steps=last))
+        for first in range(1, last + 1):
+            walked = sum(schedule.is_due(step, every, each_epoch) for step in range(first, last))
+            assert schedule.num_due_from(first, every, each_epoch) == walked + 1
