@@ -64,14 +64,24 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Vis
     options: dict[str, Any] = {"enable_gqa": True} if _FLASH_TAKES_GROUPS else {}
     if not _FLASH_TAKES_GROUPS:
         key, value = _repeat_kv(query, key, value)
-    # How many tokens away a query may attend; -1 is no limit.
-    reach = -1
-    if sees.window and sees.is_windowed:
-        reach = sees.window - 1 if sees.causal else sees.window
-    edges, longest, window = sees.boundaries, max(sees.lengths), (reach, 0 if sees.causal else reach)
+    edges, longest, window = sees.boundaries, max(sees.lengths), _flash_window(sees)
     output = varlen_attn(query, key, value, edges, edges, longest, longest, scale=scale, window_size=window, **options)
     assert isinstance(output, torch.Tensor)
     return output
+
+
+def _flash_window(sees: Visibility) -> tuple[int, int]:
+    """Return how many tokens to its left and to its right a query may attend. -1 is no limit."""
+    if sees.window and sees.is_windowed:
+        if sees.causal:
+            return sees.window - 1, 0
+        return sees.window, sees.window
+    if sees.causal:
+        return -1, 0
+    # For (-1, -1), torch 2.14 may run cuDNN on sm90 and sm100, whatever `enable_cudnn_sdp` says. cuDNN takes no window,
+    # and flash attention drops one that covers the longest sequence, so this selects flash attention at no cost.
+    longest = max(sees.lengths)
+    return longest, longest
 
 
 def flash_workspace_bytes(query: torch.Tensor) -> int:

@@ -2,10 +2,12 @@
 
 import gc
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention import varlen
 
 import adaptgrit
 from adaptgrit.distributed import world
@@ -164,3 +166,26 @@ def test_a_second_run_in_a_process_takes_no_more_managed_memory(flags, monkeypat
     second = train(flags, output_dir=tmp_path / "second")
     assert not allocations
     assert distance(*(stored(folder, 2, "optimizer")["second_moment"] for folder in (first, second))) < 1e-3
+
+
+def test_flash_attention_runs_both_passes_where_torch_prefers_cudnn(require_dtype, monkeypatch):
+    require_dtype("bf16")
+    if not hasattr(varlen, "_can_use_cudnn"):
+        pytest.skip("this torch never chooses cuDNN")
+    can_use_cudnn = varlen._can_use_cudnn
+
+    def on_an_h100(query, *rest):
+        # Inside an operator, a simulated tensor is the CPU tensor that it really is.
+        on_card = SimpleNamespace(
+            is_cuda=True, device=query.device, dtype=query.dtype, shape=query.shape, size=query.size
+        )
+        return can_use_cudnn(on_card, *rest)
+
+    monkeypatch.setattr(varlen, "_should_use_cudnn", lambda _: True)
+    monkeypatch.setattr(varlen, "_can_use_cudnn", on_an_h100)
+    for name in ("_cudnn_attention_forward", "_cudnn_attention_backward"):
+        monkeypatch.setattr(torch.ops.aten, name, lambda *_, **__: pytest.fail("cuDNN was called"))
+    states = torch.randn(3, 200, 2, 16, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    edges = torch.tensor([0, 200], device="cuda", dtype=torch.int32)
+    attention.flash(*states, attention.Visibility((200,), edges, causal=False), 0.25).sum().backward()
+    assert states.grad.isfinite().all()

@@ -66,3 +66,14 @@ def test_flash_is_asked_for_the_right_window(causal, window, monkeypatch):
     monkeypatch.setattr(attention, "_FLASH_TAKES_GROUPS", False)
     arguments = (*states(4, 2, 2, device="cpu", dtype=torch.float32), visibility(causal, window, "cpu"), 0.3)
     torch.testing.assert_close(flash(*arguments), per_sequence(*arguments))
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_bidirectional_flash_is_given_a_window_that_rules_out_cudnn(window, monkeypatch):
+    """torch 2.14 may choose cuDNN for (-1, -1) alone. Flash attention drops a window that covers every sequence."""
+    windows = []
+    monkeypatch.setattr(
+        attention, "varlen_attn", lambda query, *_, window_size, **__: windows.append(window_size) or query
+    )
+    flash(*states(4, 4, 4), visibility(causal=False, window=window), 0.3)
+    assert min(windows[0]) >= max(LENGTHS)
