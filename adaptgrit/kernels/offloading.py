@@ -45,14 +45,19 @@ class Offloader:
             yield
         self.finish()
 
-    def _pack(self, tensor: torch.Tensor) -> _Offloaded:
+    def _pack(self, tensor: torch.Tensor) -> _Offloaded | torch.Tensor:
+        if tensor.numel() == 0:
+            # torch 2.11's checkpoint saves one beside each block's input. It would be prefetched in that input's place.
+            return tensor.detach()
         saved, flat = _Offloaded(tensor, self._newest()), tensor.detach().reshape(-1)
         self._newest = weakref.ref(saved)
         with self._copying(flat):
             saved.pieces = [self._to_host(piece) for piece in flat.split(PIECE_BYTES // flat.itemsize)]
         return saved
 
-    def _unpack(self, saved: _Offloaded) -> torch.Tensor:
+    def _unpack(self, saved: _Offloaded | torch.Tensor) -> torch.Tensor:
+        if isinstance(saved, torch.Tensor):
+            return saved
         if saved.returned is None:
             self._fetch(saved)
         self.finish()

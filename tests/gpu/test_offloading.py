@@ -1,6 +1,7 @@
 """Offloaded activations come back whole, and each copy is ordered against the computation."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -8,15 +9,17 @@ from torch.utils.checkpoint import checkpoint
 
 from adaptgrit.kernels import offloading
 
+CHECKPOINT = partial(checkpoint, use_reentrant=False)
 
-def run_blocks(offloader, x, note=lambda _: None):
+
+def run_blocks(offloader, x, note=lambda _: None, run_block=CHECKPOINT):
     def block(number, states):
         note(f"block {number}")
         return states.sin().sin()
 
     for number in range(3):
         with offloader.saving():
-            x = checkpoint(block, number, x, use_reentrant=False)
+            x = run_block(partial(block, number), x)
     x.sum().backward()
     offloader.finish()
 
@@ -30,8 +33,30 @@ def test_the_gradient_is_that_of_plain_autograd(overlaps, pins, monkeypatch):
     torch.testing.assert_close(x.grad, expected)
 
 
+class SaveWithEmptyTensor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, block, states):
+        ctx.block = block
+        ctx.save_for_backward(torch.empty(0), states)
+        return states.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        _, states = ctx.saved_tensors
+        ctx.block(states)
+        return None, gradient
+
+
+def checkpoint_with_empty_tensor(block, states):
+    """Save and run in the order of torch 2.11's checkpoint, which saves an empty tensor too. The values are wrong."""
+    output = SaveWithEmptyTensor.apply(block, states)
+    block(states.detach())
+    return output
+
+
 @pytest.mark.simulated_gpu
-def test_each_copy_runs_beside_one_block_and_ends_before_its_tensor_is_used_or_freed(monkeypatch):
+@pytest.mark.parametrize("run_block", [CHECKPOINT, checkpoint_with_empty_tensor], ids=["checkpoint", "empty tensor"])
+def test_each_copy_runs_beside_one_block_and_ends_before_its_tensor_is_used_or_freed(run_block, monkeypatch):
     events = []
 
     class Stream:
@@ -49,7 +74,8 @@ def test_each_copy_runs_beside_one_block_and_ends_before_its_tensor_is_used_or_f
     monkeypatch.setattr(offloading, "_copy_stream", lambda _: Stream("copier"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream("compute"))
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
-    run_blocks(offloading.Offloader(True, True), torch.randn(4, 4, device="cuda", requires_grad=True), events.append)
+    x = torch.randn(4, 4, device="cuda", requires_grad=True)
+    run_blocks(offloading.Offloader(True, True), x, events.append, run_block)
     beside = ["copier waits", "copy", "block {}", "compute waits"]
     forward = [event.format(number) for number in range(3) for event in beside]
     backward = [event.format(number) for number in (2, 1) for event in beside]
