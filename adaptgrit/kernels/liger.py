@@ -1,6 +1,7 @@
 """Wraps liger-kernel's Triton kernels in the signatures of the portable ones. liger is imported on first use.
 
-Where its autograd functions would copy a strided tensor or make the host wait, the functions below them are called.
+Where its autograd functions would copy a strided tensor, make the host wait or compile again, the functions and
+kernels below them are called. Those are private, so pyproject.toml bounds liger's version.
 """
 
 import importlib.util
@@ -38,24 +39,54 @@ class _ResidualNorm(torch.autograd.Function):
         from liger_kernel.ops.rms_norm import rms_norm_forward
 
         if update is None:
-            normed, _, rstd, *launch, mode = rms_norm_forward(residual, scale, eps, 0.0, _IN_FP32, None)
+            normed, _, rstd, block_size, num_warps, mode = rms_norm_forward(residual, scale, eps, 0.0, _IN_FP32, None)
             total = residual
         else:
-            normed, total, rstd, *launch, _, mode = fused_add_rms_norm_forward(
+            normed, total, rstd, block_size, num_warps, _, mode = fused_add_rms_norm_forward(
                 update, residual, scale, eps, 0.0, _IN_FP32
             )
         ctx.save_for_backward(total, rstd)
-        ctx.scale, ctx.settings = scale, (0.0, mode, *launch)
+        ctx.scale, ctx.casting_mode, ctx.block_size, ctx.num_warps = scale, mode, block_size, num_warps
         return normed, total
 
     @staticmethod
     def backward(ctx: Any, grad_normed: torch.Tensor, grad_total: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        from liger_kernel.ops.fused_add_rms_norm import fused_add_rms_norm_backward
+        from liger_kernel.ops.fused_add_rms_norm import _fused_add_rms_norm_backward_kernel
+        from liger_kernel.ops.utils import torch_to_triton_dtype
 
         total, rstd = ctx.saved_tensors
-        grads = grad_normed.contiguous(), grad_total.contiguous()
-        gradient, *_ = fused_add_rms_norm_backward(
-            *grads, total, ctx.scale, rstd, *ctx.settings, num_stages=2, in_place=False, needs_dw=False
+        width = total.shape[-1]
+        num_rows = total.numel() // width
+        gradient = torch.empty_like(total, memory_format=torch.contiguous_format)
+        # liger's own wrapper divides the rows among the multiprocessors, to sum the gradient of the norm's weight. Each
+        # one's share is a compile-time constant, so most new sizes would compile. That weight is frozen here, so each
+        # row gets a program of its own, as in the forward pass.
+        _fused_add_rms_norm_backward_kernel[(num_rows,)](
+            dY_ptr=grad_normed.contiguous(),
+            dY_row_stride=width,
+            dS_out_ptr=grad_total.contiguous(),
+            dS_out_row_stride=width,
+            dX_ptr=gradient,
+            dX_row_stride=width,
+            X_ptr=total,
+            X_row_stride=width,
+            X_dtype=torch_to_triton_dtype[total.dtype],
+            W_ptr=ctx.scale,
+            W_row_stride=ctx.scale.stride(0),
+            RSTD_ptr=rstd,
+            RSTD_row_stride=rstd.stride(0),
+            dW_ptr=None,
+            dW_row_stride=0,
+            n_rows=num_rows,
+            n_cols=width,
+            offset=0.0,
+            rows_per_program=1,
+            casting_mode=ctx.casting_mode,
+            BLOCK_SIZE=ctx.block_size,
+            has_dS_out=True,
+            COMPUTE_DW=False,
+            num_warps=ctx.num_warps,
+            num_stages=2,
         )
         return gradient, gradient if ctx.needs_input_grad[1] else None, None, None
 
