@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, serve, synthesize, train
 from adaptgrit.errors import InputError, RunError
+from adaptgrit.platforms import refuse_windows as _refuse_windows
 from adaptgrit.results import MergeResult, TrainResult
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ def __getattr__(name: str) -> Any:
     # Import Model lazily: it needs torch, which takes seconds to import.
     if name != "Model":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _refuse_windows()
+
     from adaptgrit.inference.model import Model
 
     return Model

@@ -20,6 +20,7 @@ from adaptgrit.config.synthesis import SynthesizeConfig
 from adaptgrit.distributed.placement import find_placement, is_main_process
 from adaptgrit.errors import InputError
 from adaptgrit.extras import require_extra
+from adaptgrit.platforms import refuse_windows, require_linux
 from adaptgrit.progress import Track
 from adaptgrit.results import MergeResult, TrainResult
 from adaptgrit.signals import unwinding_on_signals
@@ -47,6 +48,7 @@ def train(
     Raises `InputError` for invalid input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
     finished step, and then raises `KeyboardInterrupt`.
     """
+    require_linux("training")
     if not (callback is None or callable(callback)):
         raise InputError(f"callback cannot be {callback!r}.\nGive a function that takes a dict of metrics.")
     settings = _require_train_data(_resolve(config, flags, quiet))
@@ -90,6 +92,7 @@ def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
 
     Raises `InputError` for invalid input, and `RunError` if the written folder does not reproduce the trained model.
     """
+    refuse_windows()
     settings = from_keywords(MergeConfig, run=run, output_dir=output_dir, **flags)
 
     from adaptgrit.export.merge import merge_run
@@ -106,6 +109,7 @@ def data(
     Returns what `adaptgrit data --json` prints. `dump` names a file for the examples, as JSONL, and `overwrite`
     lets it replace an earlier dump.
     """
+    require_linux("reading training data")
     settings = _require_train_data(_resolve(config, flags, output_dir=os.curdir))
 
     from adaptgrit.training.setup.preview import preview_data
@@ -119,7 +123,10 @@ def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
 
     Returns what `adaptgrit plan --json` prints. A job that does not fit raises no error: `fits` is then false.
     """
+    refuse_windows()
     settings = _resolve(config, flags, output_dir=os.curdir)
+    if settings.data.train_data:
+        require_linux("`plan` with --train_data")
 
     from adaptgrit.training.setup.preflight import plan_run
 
@@ -132,6 +139,7 @@ def load(model: Location, **flags: Any) -> "Model":
 
     Pooling, prompts and length limits are read from the model. Takes the model flags of `adaptgrit embed` as keywords.
     """
+    refuse_windows()
     settings = from_keywords(LoadConfig, **flags)
 
     from adaptgrit.inference.engine import Engine
@@ -147,6 +155,7 @@ def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> 
 
     Returns what `adaptgrit eval --json` prints. Each top-level metric is that of the first model that has it.
     """
+    refuse_windows()
     settings = from_keywords(EvalConfig, model=model, eval_data=eval_data, **flags)
 
     from adaptgrit.evaluation.comparison import compare_models
@@ -157,6 +166,7 @@ def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> 
 
 def embed(model: Location, input: Texts, output: Location, **flags: Any) -> Path:
     """Write a unit vector for each line, row or passage of `input` to the .npy file `output`, and return its path."""
+    refuse_windows()
     settings = from_keywords(EmbedConfig, model=model, input=input, output=output, **flags)
 
     from adaptgrit.inference.embedding import embed_file
@@ -171,6 +181,7 @@ def generate(model: Location, prompt: str | None = None, *, stream: bool = False
     With `input`, a file of prompts, return a row with the `reply` to each or, with `output`, write them and return the
     path. The model is loaded on every call, so use `load` for prompts that come one by one.
     """
+    refuse_windows()
     settings = from_keywords(GenerateConfig, model=model, prompt=prompt, **flags)
     if stream and settings.input:
         raise InputError("stream is for one prompt, and input is a file of them.\nKeep one of the two.")
@@ -190,6 +201,7 @@ def generate(model: Location, prompt: str | None = None, *, stream: bool = False
 
 def serve(model: Location, **flags: Any) -> None:
     """Serve OpenAI's chat and embedding routes until Ctrl-C or SIGTERM, which lets the running requests finish."""
+    refuse_windows()
     settings = from_keywords(ServeConfig, model=model, **flags)
     require_extra("serve", "serving", "fastapi", "uvicorn")
 
@@ -209,6 +221,7 @@ def ask(
     """
     if isinstance(prompt, list | tuple):
         flags, prompt = flags | {"messages": prompt}, None
+    refuse_windows()
     settings = from_keywords(AskConfig, model=model, corpus=corpus, prompt=prompt, **flags)
 
     from adaptgrit.inference.asking import ask_corpus
@@ -219,6 +232,7 @@ def ask(
 
 def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Path:
     """Write the pairs of `train_data` to the JSONL file `output` with hard negatives added, and return its path."""
+    refuse_windows()
     settings = from_keywords(MineConfig, model=model, train_data=train_data, output=output, **flags)
 
     from adaptgrit.inference.mining import mine_negatives
@@ -234,6 +248,7 @@ def synthesize(
 
     Returns what `adaptgrit synthesize --json` prints. Nothing leaves this machine unless `endpoint` is given.
     """
+    refuse_windows()
     settings = from_keywords(SynthesizeConfig, model=model, documents=documents, output=output, **flags)
 
     from adaptgrit.synthesis.writing import synthesize_rows
@@ -244,6 +259,8 @@ def synthesize(
 
 def env() -> dict[str, str]:
     """Return package versions and device details for a bug report. They include no secrets."""
+    require_linux("`env`")
+
     from adaptgrit.reporting.environment import describe_environment
 
     return describe_environment()

@@ -28,6 +28,8 @@ from adaptgrit.reporting.terminal.streams import ProgressStream, discard_output
 from adaptgrit.reporting.terminal.synthesis import format_synthesis
 from adaptgrit.reporting.terminal.text import printable, printable_reply
 
+# The signal module lacks it on Windows, where --help still works.
+_SIGPIPE = 13
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "train": format_training,
     "merge": format_merge,
@@ -58,7 +60,7 @@ def run_command(words: Sequence[str]) -> int:
     except BrokenPipeError:
         # The reader of standard output, such as `head`, has closed the pipe.
         discard_output(sys.stdout)
-        return 128 + signal.SIGPIPE
+        return 128 + _SIGPIPE
     except OSError as error:
         discard_output(sys.stdout)
         _print_to_stderr(
