@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from adaptgrit.backends.devices import uses_gpus
 from adaptgrit.backends.variables import worker_variables
 from adaptgrit.config.flags import PythonRows, flatten
 from adaptgrit.config.settings import TrainConfig
@@ -38,9 +39,12 @@ def num_processes_to_start(config: TrainConfig) -> int:
 
     Return 1 if an external launcher such as torchrun has already started this process as a rank.
     """
+    wanted, num_gpus = config.memory.num_processes, 0
+    # torch also counts GPUs that it cannot use.
+    if uses_gpus():
+        num_gpus = torch.cuda.device_count()
     if find_placement():
         return 1
-    wanted, num_gpus = config.memory.num_processes, torch.cuda.device_count()
     if wanted and wanted > num_gpus > 0:
         raise InputError(f"--num_processes is {wanted}, and {num_gpus} GPUs are visible.\nGive at most {num_gpus}.")
     return wanted or max(1, num_gpus)

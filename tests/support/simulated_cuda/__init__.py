@@ -25,12 +25,13 @@ def install(name):
     # These libraries choose their backends on import, and must find the CPU's.
     for module in ("bitsandbytes", "peft", "transformers.modeling_utils"):
         importlib.import_module(module)
-    from tests.support.simulated_cuda import attention, dispatch, nccl, paging, runtime, tensors, triton_kernels
+    from tests.support.simulated_cuda import attention, dispatch, driver, nccl, paging, runtime, tensors, triton_kernels
 
     card = CARDS[name]
     memory.capacity = card.total_memory
     tensors.install()
     runtime.install(card)
+    driver.install()
     attention.install(card)
     paging.install()
     nccl.install()

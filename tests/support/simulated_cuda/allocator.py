@@ -18,6 +18,8 @@ class DeviceMemory:
         self.outside = CONTEXT_BYTES
         # Sizes in bytes. None is ever removed, since bitsandbytes never frees managed memory.
         self.paged_allocations = []
+        # How often the cache of pinned host memory has been emptied.
+        self.host_cache_releases = 0
         self._storages = {}
 
     @property

@@ -26,6 +26,9 @@ class _Stream:
     def wait_stream(self, stream):
         pass
 
+    def is_capturing(self):
+        return False
+
     def wait_event(self, event):
         pass
 
@@ -69,7 +72,12 @@ def _reset_peak(device=None):
     memory.peak = memory.allocated
 
 
+def _empty_host_cache():
+    memory.host_cache_releases += 1
+
+
 def install(card):
+    torch._C._host_emptyCache = torch._C._accelerator_emptyHostCache = _empty_host_cache
     torch.Generator = _Generator
     torch.accelerator.current_stream = lambda device=None: _Stream()
     vars(torch.cuda).update(
@@ -83,6 +91,7 @@ def install(card):
         device=lambda device: nullcontext(),
         get_device_name=lambda device=None: card.name,
         get_device_capability=lambda device=None: card.capability,
+        get_arch_list=lambda: ["sm_75", "sm_80", "sm_86", "sm_90"],
         get_device_properties=lambda device=None: card,
         is_bf16_supported=lambda including_emulation=True: including_emulation or card.is_ampere_or_later,
         is_current_stream_capturing=lambda: False,
