@@ -8,7 +8,7 @@ from adaptgrit.backends.heap import trim_heap
 
 
 def trim_allocators() -> None:
-    """Release the memory that the allocators have cached."""
+    """Release the memory that the allocators have cached, except pinned memory, which is slow to allocate again."""
     torch.cuda.empty_cache()
     trim_heap()
 
@@ -17,3 +17,15 @@ def release_memory() -> None:
     """Release the memory of a model or micro-batch that has been dropped, whose tensors may be in reference cycles."""
     gc.collect()
     trim_allocators()
+    release_pinned_memory()
+
+
+def release_pinned_memory() -> None:
+    """Release the pinned host memory that torch has cached, which after offloading can be most of the host's."""
+    if not torch.cuda.is_initialized():
+        return
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
+    else:
+        # torch 2.11 has only the private call.
+        torch._C._host_emptyCache()

@@ -9,6 +9,8 @@ from types import MappingProxyType
 
 import torch
 
+from adaptgrit.backends import driver
+from adaptgrit.backends.allocator import release_pinned_memory
 from adaptgrit.backends.base import Backend
 from adaptgrit.backends.cards import find_card
 from adaptgrit.backends.variables import ALLOCATOR_VARIABLES
@@ -69,6 +71,7 @@ class CudaBackend(Backend):
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0, device)
             torch.cuda.empty_cache()
+            release_pinned_memory()
 
     @contextmanager
     def using(self, device: torch.device) -> Iterator[None]:
@@ -81,7 +84,12 @@ class CudaBackend(Backend):
         return card.flops if card and dtype != torch.float32 else None
 
     def paging_obstacle(self) -> str | None:
-        return "WSL2 does not fully support managed memory" if _is_wsl() else None
+        if _is_wsl():
+            return "WSL2 does not fully support managed memory"
+        # A ROCm build has no NVIDIA driver to ask.
+        if not torch.version.hip and not driver.supports_paging():
+            return "the driver cannot page this GPU's memory, as is usual on a virtual GPU"
+        return None
 
 
 def expandable_segments(device: torch.device) -> AbstractContextManager[None]:

@@ -59,6 +59,7 @@ def test_flat_buffers_update_as_separate_tensors_do(name, monkeypatch):
     ],
 )
 def test_paging_is_used_only_where_it_is_safe(name, device, kernel, expected, reason, monkeypatch, caplog):
+    monkeypatch.setattr("adaptgrit.backends.driver.supports_paging", lambda: True)
     monkeypatch.setattr("platform.release", lambda: kernel)
     with caplog.at_level(logging.INFO, "adaptgrit"):
         assert flat.resolve_optimizer(name, torch.device(device)) == expected
