@@ -9,13 +9,14 @@ from adaptgrit.backends.allocator import release_memory
 from adaptgrit.backends.devices import backend_of, machine_faults, pick_device
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World, joining_world
-from adaptgrit.errors import Interrupted
+from adaptgrit.errors import Interrupted, RunError, summarise
 from adaptgrit.planning.forecast import Plans
 from adaptgrit.progress import Reporter
 from adaptgrit.results import TrainResult
 from adaptgrit.runs.folder import check_run_folder, locking_run
 from adaptgrit.signals import handling_signals
 from adaptgrit.training.memory import RestartNeeded
+from adaptgrit.training.saving import Diverged
 from adaptgrit.training.setup.build import set_up_trainer
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,13 @@ def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, 
     def attempt(restart_plans: Plans | None) -> TrainResult:
         trainer = set_up_trainer(config, world, reporter.track, restart_plans)
         handlers.enter_context(handling_signals(lambda number: _request_stop(world, number)))
-        return trainer.train(reporter.show_step)
+        try:
+            return trainer.train(reporter.show_step)
+        except Diverged as error:
+            module = trainer.module
+            if not module.scaler.failed_pass:
+                raise
+            raise RunError(f"{summarise(error)}. {module.scaler.explain_failure(module.model.device)}") from error
 
     plans = None
     while True:
