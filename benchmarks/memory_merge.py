@@ -14,7 +14,7 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.export.stock_model import load_stock_model
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import ProbeRecord, compute_outputs, encode_probes
+from adaptgrit.model.outputs import encode_probes, record_trained, record_untrained
 from adaptgrit.pretrained.architecture import find_projections
 from adaptgrit.pretrained.base import open_base
 from adaptgrit.pretrained.stored_weights import StoredWeights
@@ -38,12 +38,12 @@ def write_run(base_folder: Path, run: Path) -> None:
         encode_probes(base.tokenizer),
         find_projections(lm),
     )
-    untrained, factors = compute_outputs(model, texts, logits=True, embeddings=True), {}
+    untrained, factors = record_untrained(model, texts, [], logits=True, embeddings=True), {}
     for target in targets:
         pair = Factors(0.02 * torch.randn(16, target.in_features), 0.02 * torch.randn(target.out_features, 16))
         factors[target.name] = pair
         lm.get_submodule(target.name).register_forward_hook(lambda _, x, y, pair=pair: y + x[0] @ pair.a.T @ pair.b.T)
-    probes = ProbeRecord(texts, untrained, compute_outputs(model, texts, logits=True, embeddings=True))
+    probes = record_trained(model, untrained)
 
     weights = StoredWeights(base, lm)
     for key in weights.files.keys:

@@ -67,14 +67,18 @@ def _projection(experts: nn.Module, name: str) -> Project:
     # Unbinding once gives the stack one gradient, where indexing would give it a whole one for each expert.
     factors = list(zip(adapter.a.unbind(), adapter.b.unbind(), strict=True)) if adapter else []
 
-    def bias_of(expert: int) -> torch.Tensor | None:
-        return getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None
+    def weight_of(expert: int, dtype: torch.dtype) -> torch.Tensor:
+        return stack.dense(expert).to(dtype)
+
+    def bias_of(expert: int, dtype: torch.dtype) -> torch.Tensor | None:
+        return getattr(experts, f"{name}_bias")[expert].to(dtype) if experts.has_bias else None
 
     def project(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        weight = partial(stack.dense, expert)
+        # The rows are in fp32 while a 16-bit model runs as its own reference.
+        weight, bias = partial(weight_of, expert, rows.dtype), partial(bias_of, expert, rows.dtype)
         if not adapter:
-            return frozen_linear(rows, weight, bias_of(expert))
-        group = LoraGroup([LoraLayerOperands(*factors[expert], adapter.scale, weight, partial(bias_of, expert))])
+            return frozen_linear(rows, weight, bias())
+        group = LoraGroup([LoraLayerOperands(*factors[expert], adapter.scale, weight, bias)])
         return lora_linear(rows, group, adapter.dropout.p if adapter.dropout.training else 0.0)[0]
 
     return project

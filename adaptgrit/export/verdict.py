@@ -6,15 +6,15 @@ The merged model's distance from the trained one is compared with the untrained 
 from dataclasses import dataclass
 from typing import Literal
 
-from adaptgrit.model.agreement import MAX_NOISE_FACTOR
+from adaptgrit.model.agreement import FP32_TOLERANCE
 
-# Two correct computations differ by up to this multiple of the noise measured by rounding the activations once.
-_NOISE_MARGIN = 4
 # The order of summation depends on the device and its settings, which moves even fp32 outputs by this much.
 _FP32_NOISE = 1e-4
 # Deviations as fractions of the change from training. A large one could mean that some adapters were merged wrongly,
 # and a negligible one could not.
 _LARGE_SHARE, _NEGLIGIBLE_SHARE = 1 / 4, 1 / 100
+# Rounding is measured on a few passes, and now and then does more. Past this multiple of it, a merge is wrong.
+_MOST_UNEXPLAINED = 2
 
 
 @dataclass(frozen=True)
@@ -25,28 +25,21 @@ class Evidence:
     deviation: float
     # The untrained model's distance from the trained model.
     change: float
-    # How far the merged model's outputs move when its activations are rounded to the coarsest dtype involved.
+    # The deviation that rounding to the coarsest dtype involved can cause, as measured on the merged model.
     noise: float
     # The norm of the weights' rounding error divided by the norm of their change in training.
     rounded_share: float
-    # The usual tolerance of the coarsest dtype.
-    tolerance: float
-
-    @property
-    def ceiling(self) -> float:
-        """The largest deviation that is accepted: the tolerance, or more if this model is measured to be noisier."""
-        return max(self.tolerance, min(_NOISE_MARGIN * self.noise, MAX_NOISE_FACTOR * self.tolerance))
 
     @property
     def explained(self) -> float:
         """The largest deviation that rounding accounts for, including updates lost below a weight's last bit."""
         lost = min(1.0, self.rounded_share) * self.change
-        return min(self.ceiling, max(_NOISE_MARGIN * self.noise, _FP32_NOISE) + lost)
+        return max(self.noise, _FP32_NOISE) + lost
 
     @property
     def is_negligible(self) -> bool:
         """Whether the deviation is small enough to accept without measuring the noise."""
-        return self.deviation <= min(self.ceiling, max(_NEGLIGIBLE_SHARE * self.change, _FP32_NOISE))
+        return self.deviation <= min(FP32_TOLERANCE, max(_NEGLIGIBLE_SHARE * self.change, _FP32_NOISE))
 
     @property
     def is_rounding(self) -> bool:
@@ -56,7 +49,7 @@ class Evidence:
     @property
     def is_wrong(self) -> bool:
         """Whether rounding does not account for the deviation, and it is large enough to reject the merge."""
-        threshold = min(self.ceiling, _LARGE_SHARE * self.change, _NOISE_MARGIN * self.explained)
+        threshold = min(_LARGE_SHARE * self.change, _MOST_UNEXPLAINED * (self.explained + _FP32_NOISE))
         return not self.is_rounding and self.deviation > threshold
 
     @property

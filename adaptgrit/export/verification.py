@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,23 +18,20 @@ from adaptgrit.export.file_checks import check_layout, read_embedding_files, rej
 from adaptgrit.export.stock_model import StockModel, load_stock_model
 from adaptgrit.export.verdict import Evidence, judge
 from adaptgrit.export.weights import RowSample, WeightMerger
-from adaptgrit.model.agreement import TOLERANCES
+from adaptgrit.model.agreement import coarsest
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import (
     ProbeRecord,
     compare_outputs,
     encode_probes,
     encode_prompted_probes,
+    measure_rounding,
     recompute_outputs,
 )
 from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.results import Verdict
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.rebuilding import check_adapters
-
-# In a mixture of experts, rounding now and then sends a token to another expert, which moves the outputs much further
-# than rounding usually does. One trial may miss that, so such a model gets up to this many, each rounded differently.
-_ROUNDING_SCALES = tuple(1 + trial / 9 for trial in range(9))
 
 
 @dataclass(frozen=True)
@@ -78,6 +74,9 @@ def verify_folder(
         stock = load_stock_model(merged, scratch)
         _check_weights(stock, merger)
         model = GritModel(stock.lm, pooling, is_causal, torch.float32)
+        if merger.replaces_quantised_base:
+            # Its distance is shown as it is, with the routing of its own.
+            probes = dataclasses.replace(probes, routing={})
         found = recompute_outputs(model, probes)
         deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
         if merger.replaces_quantised_base:
@@ -136,55 +135,18 @@ def _gather_evidence(
 ) -> dict[str, Evidence]:
     """Return the `Evidence` for each kind of output.
 
-    Measuring the rounding noise takes another forward pass, so it is skipped in fp32 or if every deviation is
+    Measuring the rounding noise takes further forward passes, so it is skipped in fp32 or if every deviation is
     negligible.
     """
-    dtypes = [train_dtype, *merger.rounded_to]
-    coarsest = max((dtype for dtype in dtypes if dtype in TOLERANCES), key=TOLERANCES.__getitem__)
+    dtype = coarsest(train_dtype, *merger.rounded_to)
     deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
-    evidence = {
-        name: Evidence(deviation[name], change[name], 0.0, merger.rounding.share, TOLERANCES[coarsest])
-        for name in deviation
-    }
-    if coarsest == torch.float32 or all(kind.is_negligible for kind in evidence.values()):
+    evidence = {name: Evidence(deviation[name], change[name], 0.0, merger.rounding.share) for name in deviation}
+    if dtype == torch.float32 or all(kind.is_negligible for kind in evidence.values()):
         return evidence
-    has_experts = any(hasattr(module, "experts") for module in model.decoder.modules())
-    nearest = found
-    for scale in _ROUNDING_SCALES if has_experts else _ROUNDING_SCALES[:1]:
-        with _rounding_activations(model, coarsest, scale):
-            rounded = recompute_outputs(model, probes)
-        if has_experts:
-            # The trained outputs may have taken either side of a router's tie, and a pass in fp32 takes only one.
-            nearest = {name: _nearer_rows(nearest[name], rounded[name], probes.trained[name]) for name in found}
-        noise, deviation = compare_outputs(rounded, found), compare_outputs(nearest, probes.trained)
+    for deviation, noise in measure_rounding(model, probes, found, dtype):
         evidence = {
-            name: dataclasses.replace(kind, deviation=deviation[name], noise=max(kind.noise, noise[name]))
-            for name, kind in evidence.items()
+            name: Evidence(deviation[name], change[name], noise[name], merger.rounding.share) for name in deviation
         }
         if all(kind.is_rounding for kind in evidence.values()):
             break
     return evidence
-
-
-def _nearer_rows(first: torch.Tensor, second: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Return, for each row, whichever of `first` and `second` is nearer to `expected`."""
-    is_second = (second - expected).norm(dim=-1) < (first - expected).norm(dim=-1)
-    return second.where(is_second[:, None], first)
-
-
-def _rounding_activations(model: GritModel, dtype: torch.dtype, scale: float) -> ExitStack:
-    """Return a context in which every decoder module rounds its output to `dtype`, imitating 16-bit arithmetic.
-
-    The output is rounded at `scale` times its size, so that each scale gives other errors of the same magnitude.
-    """
-
-    def round_output(_: Any, __: Any, output: Any) -> Any:
-        if not (isinstance(output, torch.Tensor) and output.dtype == torch.float32):
-            return output
-        rounded = (output * scale).to(dtype).float() / scale
-        return rounded.where(rounded.isfinite(), output)
-
-    hooks = ExitStack()
-    for module in model.decoder.modules():
-        hooks.enter_context(module.register_forward_hook(round_output))
-    return hooks

@@ -1,4 +1,8 @@
-"""Measures how closely two computations of the same result agree, and sets the tolerance for each dtype."""
+"""Measures how closely two computations of the same result agree, and tells rounding from a fault.
+
+No fixed limit can do that in 16 bits, where models amplify rounding by very different amounts. A computation is instead
+compared with the same one in fp32, and may be about as far from it as the plain 16-bit computation is.
+"""
 
 from collections.abc import Callable
 
@@ -7,11 +11,10 @@ import torch
 from adaptgrit.backends.devices import is_out_of_memory
 from adaptgrit.errors import summarise
 
-# The largest relative error that rounding usually causes between two correct computations of a deep model.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 1.5e-2, torch.bfloat16: 6e-2}
-# Some models amplify rounding, above all on short texts under bidirectional attention. They may reach this many times
-# their dtype's tolerance.
-MAX_NOISE_FACTOR = 3
+# Two correct fp32 computations of a deep model differ by far less than this, on any device.
+FP32_TOLERANCE = 1e-3
+# A correct computation may be this many times as far from fp32 as the plain one, since it rounds in other places.
+_ROUNDING_MARGIN = 2
 
 
 def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -19,6 +22,25 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     found, expected = found.float().cpu(), expected.float().cpu()
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
     return errors.mean().nan_to_num(torch.inf, torch.inf).item()
+
+
+def excess_error(error: float, dtype: torch.dtype, plain_error: float = 0.0) -> str | None:
+    """Describe a relative error against fp32 that rounding does not explain. Otherwise return None.
+
+    Args:
+        error: The relative error of the computation that is judged.
+        dtype: The model's dtype. Its resolution is always allowed, since the plain computation may happen to be exact.
+        plain_error: The plain computation's relative error against fp32. It is 0 where both sides ran in fp32.
+    """
+    limit = _ROUNDING_MARGIN * plain_error + max(torch.finfo(dtype).eps, FP32_TOLERANCE)
+    # The limit is infinite if the plain computation overflowed, which excuses nothing.
+    if error <= limit < torch.inf:
+        return None
+    return f"off by {error:.1e}, where rounding explains {limit:.1e}"
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def centred(logits: torch.Tensor) -> torch.Tensor:

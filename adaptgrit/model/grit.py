@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -24,15 +24,15 @@ from adaptgrit.kernels.operands import OperandCache
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fastpaths.fusion import Fusion
 from adaptgrit.model.fastpaths.mixers import chunk_size_of, run_sequences_apart
-from adaptgrit.model.overrides import Forward, replace_forwards, wrapping_forwards
+from adaptgrit.model.overrides import Forward, replace_forwards
 from adaptgrit.model.pooling import pool
+from adaptgrit.model.precision import computing_in_fp32, linears_in_fp32
 from adaptgrit.model.views import with_config
 from adaptgrit.pretrained.architecture import find_blocks, find_mixers
 from adaptgrit.pretrained.wrappers import find_decoder
 
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
 Task = Literal["embed", "lm_loss"]
-_HEAD_ROWS_PER_CHUNK = 4096
 _LOGIT_SETTINGS = ("logit_scale", "output_multiplier", "logits_scaling", "final_logit_softcapping")
 
 
@@ -82,7 +82,7 @@ class GritModel(nn.Module):
         return self.config._attn_implementation == PACKED_ATTENTION
 
     def set_packing(self, packs: bool) -> None:
-        """Choose between packed and padded batches. This is done while the model is built, and never after."""
+        """Choose between packed and padded batches. No other thread may use the model meanwhile."""
         self.config._attn_implementation = PACKED_ATTENTION if packs else self.config.stock_attention
 
     def fuse(self, fusion: Fusion) -> None:
@@ -96,6 +96,22 @@ class GritModel(nn.Module):
             part, before = self._fusions.pop()
             replace_forwards(before)
             del self.fused[part]
+
+    @contextmanager
+    def in_fp32(self, packs: bool = False) -> Iterator[None]:
+        """Within the block, run the plain path in fp32 on the same weights. No other thread may use the model."""
+        packed, kernel = self.packs_sequences, self.attention_kernel
+        with ExitStack() as stack:
+            for _, before in reversed(self._fusions):
+                stack.callback(replace_forwards, replace_forwards(before))
+            stack.callback(self.set_packing, packed)
+            stack.callback(setattr, self, "attention_kernel", kernel)
+            self.set_packing(packs)
+            self.attention_kernel = per_sequence
+            stack.enter_context(self.precise_logits())
+            if self.dtype != torch.float32:
+                stack.enter_context(computing_in_fp32(self.decoder))
+            yield
 
     def with_embedding(self, pooling: Pooling, embeds_causally: bool) -> Self:
         """Return a model with the same weights that embeds in another way."""
@@ -218,8 +234,7 @@ class GritModel(nn.Module):
 
         Logits can share an offset in the hundreds, beside which 16 bits keep little of their differences.
         """
-        head = self.lm.get_output_embeddings()
-        return wrapping_forwards({head: lambda _, hidden: _linear_in_fp32(head, hidden)})
+        return linears_in_fp32([self.lm.get_output_embeddings()])
 
     def packing(self, batch: PackedBatch, causal: bool) -> Packing:
         return Packing(Visibility(batch.lengths, batch.boundaries, causal), self.attention_kernel)
@@ -243,8 +258,3 @@ class GritModel(nn.Module):
         # Stock attention takes its direction from the config, which says causal.
         padded = (module if causal else with_config(module, is_causal=False))(**inputs, use_cache=False)[output]
         return torch.cat([row[:length] for row, length in zip(padded.unbind(), batch.lengths, strict=True)])
-
-
-def _linear_in_fp32(head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
-    pieces = [F.linear(hidden.float(), rows.float()) for rows in head.weight.split(_HEAD_ROWS_PER_CHUNK)]
-    return torch.cat(pieces, dim=-1) if head.bias is None else torch.cat(pieces, dim=-1) + head.bias

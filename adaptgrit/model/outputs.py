@@ -1,8 +1,11 @@
-"""Records a model's outputs on a few fixed probe texts, to verify that a rebuilt or merged model is the same."""
+"""Records a model's outputs on a few fixed probe texts, to verify that a rebuilt or merged model is the same.
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+The outputs are computed in fp32 whatever the model's dtype, so that 16-bit activations blur neither side's.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -10,12 +13,14 @@ from transformers import PreTrainedTokenizerBase
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.spec import AdapterSpec
 from adaptgrit.backends.devices import CPU
-from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.model.agreement import centred, relative_error
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.precision import rounding_activations
+from adaptgrit.model.routing import Routing, has_experts, recording_routing, replaying_routing
 
 PROBE_TEXTS = (
     "The lighthouse keeper wrote down the time of every ship that passed.",
@@ -24,6 +29,14 @@ PROBE_TEXTS = (
 )
 _MAX_PROBE_TOKENS = 24
 _NUM_LOGIT_COLUMNS = 1024
+# A model can amplify rounding in one pass and not in the next, so it gets up to this many, each rounded differently.
+_ROUNDING_SCALES = tuple(1 + trial / 9 for trial in range(9))
+# Rounding the weights moves the outputs by up to this many times what rounding each module's output does. Outputs that
+# were recorded in 16 bits have been rounded within the modules as well.
+_MARGIN_IN_FP32, _MARGIN_IN_16_BITS = 2, 4
+
+# By kind: "logits", "embeddings" or both.
+Outputs = dict[str, torch.Tensor]
 
 
 def encode_probes(
@@ -51,12 +64,14 @@ class ProbeRecord:
     """The probe tokens, and the model's outputs on them before training and at the checkpoint that stores them."""
 
     texts: list[Tokens]
-    untrained: dict[str, torch.Tensor]
-    trained: dict[str, torch.Tensor]
+    untrained: Outputs
+    trained: Outputs
     # A query and a document with their prompts, as training encodes them. They are embedded after `texts`.
     prompted: list[Tokens] = field(default_factory=list)
     # The result of `compute_adapter_outputs`. None in older checkpoints.
     adapters: torch.Tensor | None = None
+    # The routing behind each kind of `trained` output. Older checkpoints have no entry, and outputs in the run's dtype.
+    routing: dict[str, Routing] = field(default_factory=dict)
 
     @property
     def has_diverged(self) -> bool:
@@ -68,24 +83,58 @@ class ProbeRecord:
         return False
 
 
-@torch.no_grad()
-def compute_outputs(
-    model: GritModel, texts: list[Tokens], logits: bool, embeddings: bool, prompted: Sequence[Tokens] = ()
-) -> dict[str, torch.Tensor]:
-    """Return the model's "logits", its "embeddings" or both, on the CPU.
+def record_untrained(
+    model: GritModel, texts: list[Tokens], prompted: list[Tokens], logits: bool, embeddings: bool
+) -> ProbeRecord:
+    """Record a model's outputs before training, against which a merge is later judged."""
+    kinds = [kind for kind, is_wanted in (("logits", logits), ("embeddings", embeddings)) if is_wanted]
+    record = record_trained(model, ProbeRecord(texts, {}, dict.fromkeys(kinds, torch.empty(0)), prompted))
+    return replace(record, untrained=record.trained)
 
-    The logits are those of `texts`, centred, for an evenly spaced sample of the vocabulary. The embeddings are those of
-    `texts` followed by `prompted`.
-    """
+
+def record_trained(model: GritModel, probes: ProbeRecord) -> ProbeRecord:
+    """Return `probes` with the model's present outputs, and their routing, as the trained ones."""
+    trained, routing = {}, {}
+    for kind in probes.trained:
+        batch = _batch_for(kind, probes, model)
+        with recording_routing(model.lm, batch.lengths) as routing[kind]:
+            trained[kind] = _compute_output(model, kind, batch)
+    return replace(probes, trained=trained, routing=routing)
+
+
+def recompute_outputs(model: GritModel, probes: ProbeRecord) -> Outputs:
+    """Return the model's outputs of the kinds that `probes` holds, with its tokens sent to the recorded experts."""
     outputs = {}
-    if logits:
-        with model.precise_logits():
-            all_logits = model.stock_logits(pack(texts, model.device))
-        stride = max(1, all_logits.shape[1] // _NUM_LOGIT_COLUMNS)
-        outputs["logits"] = centred(all_logits[:, ::stride]).cpu().contiguous()
-    if embeddings:
-        outputs["embeddings"] = model(pack([*texts, *prompted], model.device), "embed").cpu()
+    for kind in probes.trained:
+        batch = _batch_for(kind, probes, model)
+        with ExitStack() as stack:
+            if kind in probes.routing:
+                stack.enter_context(replaying_routing(model.lm, probes.routing[kind], batch.lengths))
+            outputs[kind] = _compute_output(model, kind, batch)
     return outputs
+
+
+def _batch_for(kind: str, probes: ProbeRecord, model: GritModel) -> PackedBatch:
+    return pack(probes.texts if kind == "logits" else [*probes.texts, *probes.prompted], model.device)
+
+
+@torch.no_grad()
+def _compute_output(model: GritModel, kind: str, batch: PackedBatch) -> torch.Tensor:
+    """Return the embeddings, or the centred logits of an evenly spaced sample of the vocabulary, on the CPU."""
+    with model.in_fp32():
+        if kind == "embeddings":
+            return model(batch, "embed").cpu()
+        logits = model.stock_logits(batch)
+    stride = max(1, logits.shape[1] // _NUM_LOGIT_COLUMNS)
+    return centred(logits[:, ::stride]).cpu().contiguous()
+
+
+@torch.no_grad()
+def overflows(model: GritModel, probes: ProbeRecord) -> bool:
+    """Whether the model leaves the range of fp16, which its outputs in fp32 would not show."""
+    if model.dtype != torch.float16:
+        return False
+    return not model.hidden_states(pack(probes.texts, model.device), causal=True).isfinite().all()
 
 
 @torch.no_grad()
@@ -112,12 +161,39 @@ def compute_adapter_outputs(
     return torch.stack(rows)
 
 
-def recompute_outputs(model: GritModel, probes: ProbeRecord) -> dict[str, torch.Tensor]:
-    """Return `model`'s outputs on the recorded probe tokens, for the kinds of output that `probes` holds."""
-    kinds = probes.trained.keys()
-    return compute_outputs(model, probes.texts, "logits" in kinds, "embeddings" in kinds, probes.prompted)
-
-
-def compare_outputs(found: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> dict[str, float]:
+def compare_outputs(found: Outputs, expected: Outputs) -> dict[str, float]:
     """Return the relative error of each kind of output, logits first."""
     return {name: relative_error(found[name], expected[name]) for name in sorted(expected, reverse=True)}
+
+
+def measure_rounding(
+    model: GritModel, probes: ProbeRecord, found: Outputs, dtype: torch.dtype
+) -> Iterator[tuple[dict[str, float], dict[str, float]]]:
+    """Run the probes again and again with rounded activations, to see how much of a deviation rounding can explain.
+
+    Args:
+        model: The rebuilt or merged model.
+        probes: The trained model's record.
+        found: The outputs of `model` without rounding.
+        dtype: The coarsest dtype that either model's weights or recorded outputs have been through.
+
+    Yields:
+        After each pass, by kind of output: the deviation from the trained model, and the most that rounding explains.
+    """
+    margin = _MARGIN_IN_FP32 if probes.routing else _MARGIN_IN_16_BITS
+    nearest, explained = found, dict.fromkeys(found, 0.0)
+    for scale in _ROUNDING_SCALES:
+        with rounding_activations(model.decoder, dtype, scale):
+            rounded = recompute_outputs(model, probes)
+        if has_experts(model.lm) and not probes.routing:
+            # The trained outputs may have taken either side of a router's tie, and a pass in fp32 takes only one.
+            nearest = {kind: _nearer_rows(nearest[kind], rounded[kind], probes.trained[kind]) for kind in found}
+        noise = compare_outputs(rounded, found)
+        explained = {kind: max(explained[kind], margin * noise[kind]) for kind in found}
+        yield compare_outputs(nearest, probes.trained), explained
+
+
+def _nearer_rows(first: torch.Tensor, second: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return, for each row, whichever of `first` and `second` is nearer to `expected`."""
+    is_second = (second - expected).norm(dim=-1) < (first - expected).norm(dim=-1)
+    return second.where(is_second[:, None], first)

@@ -116,9 +116,14 @@ def _find_state_space_weights(block: nn.Module) -> set[nn.Module]:
     return {child for mixer in mixers for name, child in mixer.named_children() if name != "in_proj"}
 
 
+def is_fused_experts(module: nn.Module) -> bool:
+    """Whether the module follows transformers' interface for fused experts."""
+    return all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed"))
+
+
 def _expert_projections(name: str, module: Any) -> list[Projection]:
-    """Return the stacked weights of a module that follows transformers' interface for fused experts, or []."""
-    if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
+    """Return the stacked weights of a module of fused experts, or [] for any other."""
+    if not is_fused_experts(module):
         return []
     projections = []
     for short, weight in module.named_parameters(recurse=False):

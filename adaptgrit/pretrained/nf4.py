@@ -59,9 +59,13 @@ def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised:
     return Quantised(codes, state)
 
 
+def is_quantised(layer: nn.Module) -> bool:
+    return isinstance(layer, bnb.nn.Linear4bit)
+
+
 def dense_weight(layer: nn.Linear) -> torch.Tensor:
     """Return the [out, in] weight of a linear layer, dequantising it if the layer is 4-bit."""
-    if isinstance(layer, bnb.nn.Linear4bit):
+    if is_quantised(layer):
         return Quantised(layer.weight.data, layer.quant_state).dequantise()
     return layer.weight
 
@@ -71,7 +75,7 @@ def weight_writer(layer: nn.Linear) -> Callable[[torch.Tensor], None] | None:
 
     bitsandbytes has the kernel for GPUs only. On the meta device, half precision stands for a GPU.
     """
-    if not isinstance(layer, bnb.nn.Linear4bit):
+    if not is_quantised(layer):
         return None
     if not (layer.weight.is_cuda or (layer.weight.is_meta and layer.quant_state.dtype != torch.float32)):
         return None

@@ -89,6 +89,8 @@ class Checkpoint:
             probes[f"prompted_mask.{number}"] = torch.tensor(tokens.mask)
         for stage, outputs in (("untrained", self.probes.untrained), ("trained", self.probes.trained)):
             probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
+        for kind, by_block in self.probes.routing.items():
+            probes[f"routing.{kind}"] = torch.stack(by_block) if by_block else torch.empty(0, dtype=torch.int64)
         if self.probes.adapters is not None:
             probes["adapters"] = self.probes.adapters
         with writing_folder(run_folder / f"checkpoint-{self.state.step}") as folder:
@@ -140,7 +142,9 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
         masks = section("prompted_mask")
         prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
-        probes = ProbeRecord(texts, section("untrained"), section("trained"), prompted, tensors.get("adapters"))
+        routing = {kind: list(stacked) for kind, stacked in section("routing").items()}
+        untrained, trained = section("untrained"), section("trained")
+        probes = ProbeRecord(texts, untrained, trained, prompted, tensors.get("adapters"), routing)
         known_rows = KnownRows.read(folder / ROWS_FILE)
         checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows, sink_changes, known_rows)
         has_diverged = checkpoint.has_diverged

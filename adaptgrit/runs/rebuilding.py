@@ -1,22 +1,19 @@
 """Finds the base of a checkpoint, and checks that a model rebuilt from the two is the one that was trained."""
 
-import logging
 from pathlib import Path
 
 import torch
 
 from adaptgrit.adapters.spec import spec_for
-from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES
+from adaptgrit.backends.devices import DTYPES
 from adaptgrit.config.files import code_needs_consent
 from adaptgrit.errors import InputError, RunError
-from adaptgrit.model.agreement import MAX_NOISE_FACTOR, TOLERANCES
+from adaptgrit.model.agreement import FP32_TOLERANCE, coarsest
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, recompute_outputs
+from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, measure_rounding, recompute_outputs
 from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
-
-logger = logging.getLogger(__name__)
 
 _ADAPTER_TOLERANCE = 1e-6
 
@@ -59,19 +56,17 @@ def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
     check_adapters(stored)
     trained = stored.manifest.settings
     as_trained = model.with_embedding(trained.objective.pooling_method, trained.objective.embeds_causally)
-    deviation = max(compare_outputs(recompute_outputs(as_trained, stored.probes), stored.probes.trained).values())
-    coarsest = max(model.dtype, DTYPES[trained.base.dtype], key=TOLERANCES.__getitem__)
-    if deviation <= TOLERANCES[coarsest]:
+    found = recompute_outputs(as_trained, stored.probes)
+    deviation = compare_outputs(found, stored.probes.trained)
+    if max(deviation.values()) <= FP32_TOLERANCE:
         return
-    if coarsest == torch.float32 or deviation > MAX_NOISE_FACTOR * TOLERANCES[coarsest]:
-        raise RunError(
-            f"the model rebuilt from {source} is {deviation:.1e} from the saved one, which is beyond rounding.\n"
-            "Use the kind of device, and the library versions, that trained the run."
-        )
-    logger.warning(
-        "The model rebuilt from %s is %.1e from the saved one on the probe texts. That is more than %s's usual "
-        "rounding, which some models amplify; its base and its adapters are the saved ones.",
-        source,
-        deviation,
-        DTYPE_NAMES[coarsest],
+    # Another dtype rounds the frozen weights otherwise, and another device may quantise a few of them otherwise.
+    dtype = coarsest(model.dtype, DTYPES[trained.base.dtype])
+    if dtype != torch.float32:
+        for deviation, explained in measure_rounding(as_trained, stored.probes, found, dtype):
+            if all(deviation[kind] <= explained[kind] + FP32_TOLERANCE for kind in deviation):
+                return
+    raise RunError(
+        f"the model rebuilt from {source} is {max(deviation.values()):.1e} from the saved one, which is beyond "
+        "rounding.\nUse the kind of device, and the library versions, that trained the run."
     )

@@ -14,7 +14,7 @@ from adaptgrit.config.filenames import ADAPTER_FOLDER
 from adaptgrit.config.settings import RunConfig
 from adaptgrit.errors import RunError, summarise
 from adaptgrit.export.peft.adapter import write_peft_adapter
-from adaptgrit.model.outputs import compute_adapter_outputs, recompute_outputs
+from adaptgrit.model.outputs import compute_adapter_outputs, overflows, record_trained
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.history import prune
 from adaptgrit.runs.metrics import sync_metrics
@@ -113,14 +113,15 @@ class Saver:
     def _write_checkpoint(self, state: TrainState) -> None:
         live = self.live
         trim_allocators()
-        outputs = recompute_outputs(self._module.model, live.probes)
+        probes = record_trained(self._module.model, live.probes)
+        has_overflow = overflows(self._module.model, live.probes)
         if not self._world.is_main:
             return
         adapter_outputs = compute_adapter_outputs(live.factors, live.principal, live.adapters)
-        probes = dataclasses.replace(live.probes, trained=outputs, adapters=adapter_outputs)
+        probes = dataclasses.replace(probes, adapters=adapter_outputs)
         checkpoint = dataclasses.replace(live, state=state, probes=probes)
         optimizer = self._module.optimizer.state_tensors()
-        if checkpoint.has_diverged or not all(tensor.isfinite().all() for tensor in optimizer.values()):
+        if has_overflow or checkpoint.has_diverged or not all(tensor.isfinite().all() for tensor in optimizer.values()):
             raise Diverged(f"the model has diverged, so step {state.step} is not saved")
         sync_metrics(self.folder)
         checkpoint.write(self.folder, optimizer)

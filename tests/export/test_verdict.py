@@ -1,4 +1,4 @@
-"""Verdicts on a model that amplifies rounding. The first case is SmolLM2-135M, as 4-bit PiSSA trained in bf16."""
+"""Verdicts follow from the rounding that is measured on the model, and from no fixed limit."""
 
 import pytest
 
@@ -8,12 +8,15 @@ from adaptgrit.export.verdict import Evidence, judge
 @pytest.mark.parametrize(
     ("deviation", "change", "noise", "verdict"),
     [
-        (0.066, 0.24, 0.036, "cannot tell"),
-        (0.066, 0.9, 0.036, "verified"),
-        (0.066, 0.9, 0.005, "wrong"),
-        (0.15, 0.9, 0.036, "wrong"),
-        (0.2, 0.9, 0.1, "wrong"),
+        (0.066, 0.24, 0.072, "cannot tell"),
+        (0.066, 0.9, 0.072, "verified"),
+        (0.066, 0.9, 0.01, "wrong"),
+        (0.1, 0.9, 0.072, "cannot tell"),
+        (0.15, 0.9, 0.072, "wrong"),
+        (0.2, 0.9, 0.25, "verified"),
+        (0.3, 0.9, 0.25, "wrong"),
+        (0.002, 0.9, 0.0, "wrong"),
     ],
 )
-def test_only_measured_noise_excuses_a_distance_past_the_tolerance(deviation, change, noise, verdict):
-    assert judge([Evidence(deviation, change, noise, 0.0, 0.06)]) == verdict
+def test_only_measured_noise_excuses_a_distance(deviation, change, noise, verdict):
+    assert judge([Evidence(deviation, change, noise, 0.0)]) == verdict

@@ -4,8 +4,10 @@ import dataclasses
 
 import pytest
 
+import adaptgrit
 from adaptgrit.errors import RunError
 from adaptgrit.runs.rebuilding import check_rebuilt
+from tests.support import tiny
 from tests.support.reference import start_run
 
 
@@ -15,14 +17,28 @@ def check_with_outputs_off_by(run, share):
     check_rebuilt(run.model, dataclasses.replace(live, probes=dataclasses.replace(live.probes, trained=outputs)), "RUN")
 
 
-def test_amplified_bf16_rounding_is_a_warning_and_more_is_an_error(flags, caplog):
+def test_in_bf16_only_the_models_own_rounding_is_allowed(flags):
     run = start_run(**flags, dtype="bf16")
-    check_with_outputs_off_by(run, 0.03)
-    assert "rebuilt" not in caplog.text
-    check_with_outputs_off_by(run, 0.1)
-    assert "more than bf16's usual rounding" in caplog.text
+    check_with_outputs_off_by(run, 0.002)
     with pytest.raises(RunError, match="beyond rounding"):
-        check_with_outputs_off_by(run, 0.3)
+        check_with_outputs_off_by(run, 0.03)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("trained", "loaded"), [("bf16", "fp32"), ("fp32", "bf16"), ("bf16", "fp16")])
+def test_a_mixture_whose_routers_are_near_ties_loads_and_merges_in_any_dtype(trained, loaded, flags, tmp_path):
+    model = tiny.build_model("qwen3-moe", norm_topk_prob=True)
+    for block in model.model.layers:
+        block.mlp.gate.weight.data = block.mlp.gate.weight.data[:1] + 0.003 * block.mlp.gate.weight.data
+        block.mlp.experts.down_proj.data *= 10
+    model.save_pretrained(tmp_path / "base")
+    tiny.build_tokenizer().save_pretrained(tmp_path / "base")
+    run = adaptgrit.train(**flags | {"model": tmp_path / "base", "learning_rate": 0.03}, dtype=trained)
+    assert adaptgrit.load(run, dtype=loaded).encode(["basil"]).shape == (1, 32)
+    merged = adaptgrit.merge(run, tmp_path / "merged", dtype="bf16")
+    assert merged.verified
+    # Tokens at other experts would move the outputs further than this.
+    assert max(merged.deviation.values()) < 0.02
 
 
 def test_fp32_has_no_such_allowance(flags):

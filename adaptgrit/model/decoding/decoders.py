@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 import torch
 
-from adaptgrit.model.agreement import MAX_NOISE_FACTOR, TOLERANCES, centred, failure_of, relative_error
+from adaptgrit.model.agreement import centred, excess_error, failure_of, relative_error
 from adaptgrit.model.decoding.paged import PagedDecoder
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.routing import recording_routing, replaying_routing
 
 logger = logging.getLogger(__name__)
 
@@ -75,11 +76,20 @@ def _paging_obstacle(model: GritModel) -> str | None:
 
 
 def _paging_mismatch(model: GritModel, probe: Sequence[int]) -> str | None:
-    """Feed two sequences of unequal lengths, and then one more token of each."""
-    ids, results = list(probe[: _PROBE_CAPACITY // 2]), []
-    for decoder in (PagedDecoder(model, _PROBE_CAPACITY), SeparateDecoder(model)):
-        steps = [{"long": ids[:-1], "short": ids[:-2]}, {"long": ids[-1:], "short": ids[:1]}]
-        with model.precise_logits():
-            results.append(centred(torch.cat([decoder.step(feeds) for feeds in steps])))  # type: ignore[arg-type]
-    error = relative_error(*results)
-    return f"batched, its logits change by {error:.1e}" if error > MAX_NOISE_FACTOR * TOLERANCES[model.dtype] else None
+    """Feed two sequences of unequal lengths, and then one more token of each, to both decoders in fp32."""
+    ids = list(probe[: _PROBE_CAPACITY // 2])
+    steps: list[Mapping[Hashable, Sequence[int]]] = [
+        {"long": ids[:-1], "short": ids[:-2]},
+        {"long": ids[-1:], "short": ids[:1]},
+    ]
+
+    def logits_of(decoder: Decoder) -> torch.Tensor:
+        return centred(torch.cat([decoder.step(feeds) for feeds in steps]))
+
+    with model.in_fp32(packs=True):
+        with recording_routing(model.lm) as routing:
+            expected = logits_of(SeparateDecoder(model))
+        with replaying_routing(model.lm, routing):
+            found = logits_of(PagedDecoder(model, _PROBE_CAPACITY))
+    excess = excess_error(relative_error(found, expected), model.dtype)
+    return excess and f"batched, its logits are {excess}"

@@ -16,11 +16,12 @@ from adaptgrit.dataset.batching.packing import PackedBatch
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import Kernel, Visibility, kernels_for, per_sequence
 from adaptgrit.kernels.cross_entropy import softmax_loss
-from adaptgrit.model.agreement import TOLERANCES, failure_of, relative_error
+from adaptgrit.model.agreement import excess_error, failure_of, relative_error
 from adaptgrit.model.fastpaths.block_fusion import find_block_fusions
 from adaptgrit.model.fastpaths.fusion import Fusion, find_fusions
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.overrides import Forward
+from adaptgrit.model.routing import Routing, recording_routing, replaying_routing
 from adaptgrit.pretrained.architecture import attention_shapes
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ Check = Callable[[], str | None]
 _LENGTHS = (131, 1, 70, 9)
 _WINDOW = 6
 _NUM_LOGIT_ROWS = 3
+# A fault shows on any input. Rounding can tip a sharp softmax on one, so a kernel has to fail on all of these.
+_NUM_DRAWS = 3
 LIGER_SOFTMAX = "Liger softmax"
 
 
@@ -45,23 +48,34 @@ def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) ->
 
 
 def _apply_fusions(model: GritModel, batch: PackedBatch, check_whole: Check, found: Iterable[Fusion]) -> None:
-    """Apply those that pass their probes, and undo them all if the whole model then fails `check_whole`."""
+    """Apply the first fusion for each part that passes both its own probe and `check_whole`."""
     if not (fusions := list(found)):
         return
-    failures, earlier = _try_fusions(model, batch, [each for each in fusions if not each.obstacle]), len(model.fused)
-    for fusion in fusions:
-        if fusion.part in model.fused:
-            continue
-        if fusion.obstacle:
-            logger.info("The %s kernel steps aside, because %s.", fusion.name, fusion.obstacle)
-        elif failure := failures.get(fusion.name):
-            logger.warning("The %s kernel is turned off, because %s.", fusion.name, failure)
-        else:
+    failures = _try_fusions(model, batch, [each for each in fusions if not each.obstacle])
+    num_earlier = len(model.fused)
+    sound = [fusion for fusion in fusions if not fusion.obstacle and fusion.name not in failures]
+    for fusion in sound:
+        if fusion.part not in model.fused:
             model.fuse(fusion)
-    if failure := failure_of(check_whole):
-        parts = ", ".join(list(model.fused)[earlier:])
-        model.unfuse(earlier)
-        logger.warning("The fused kernels for %s are turned off, because with them %s.", parts, failure)
+    if failure_of(check_whole):
+        # One of them is wrong in a module that its probe did not run, so each is now checked as it is added.
+        model.unfuse(num_earlier)
+        for fusion in sound:
+            if fusion.part not in model.fused:
+                model.fuse(fusion)
+                if failure := failure_of(check_whole):
+                    model.unfuse(len(model.fused) - 1)
+                    failures[fusion.name] = f"with it {failure}"
+    running: set[str] = set()
+    for fusion in fusions:
+        if model.fused.get(fusion.part) == fusion.name:
+            running.add(fusion.part)
+        elif fusion.part in running:
+            continue
+        elif fusion.obstacle:
+            logger.info("The %s kernel steps aside, because %s.", fusion.name, fusion.obstacle)
+        else:
+            logger.warning("The %s kernel is turned off, because %s.", fusion.name, failures[fusion.name])
 
 
 def turn_on_loss_kernel(model: GritModel) -> None:
@@ -80,7 +94,9 @@ def _softmax_mismatch(model: GritModel) -> str | None:
         targets = torch.randint(model.config.vocab_size, (_NUM_LOGIT_ROWS,), device=model.device)
     results = [kernel(logits.clone(), targets, True) for kernel in (liger.softmax_loss, softmax_loss)]
     error = max(relative_error(found.flatten(), expected.flatten()) for found, expected in zip(*results, strict=True))
-    return f"it differs from the plain path by {error:.1e}" if error > TOLERANCES[model.dtype] / 4 else None
+    # The portable kernel computes in fp32, and so is the reference itself.
+    excess = excess_error(error, model.dtype)
+    return excess and f"its results are {excess}"
 
 
 def _uses_liger(model: GritModel) -> bool:
@@ -117,15 +133,17 @@ def _try_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) ->
     sharded, its gathered weights.
     """
     failures: dict[str, str] = {}
-    tried: set[tuple[str, nn.Module]] = set()
+    is_trying = False
 
     def trial(fusion: Fusion, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (fusion.name, module) not in tried:
-            tried.add((fusion.name, module))
-            if failure := failure_of(
-                partial(_module_mismatch, module, fusion.forwards[module], args, kwargs, model.dtype)
-            ):
-                failures[fusion.name] = failure
+        nonlocal is_trying
+        # A trial calls the module's children, whose own trials have to wait for the real pass.
+        if is_trying:
+            return
+        is_trying = True
+        if failure := failure_of(partial(_module_mismatch, model, module, fusion.forwards[module], args, kwargs)):
+            failures[fusion.name] = failure
+        is_trying = False
 
     with ExitStack() as hooks:
         for fusion in fusions:
@@ -147,17 +165,28 @@ def _kind_of(module: nn.Module) -> tuple[object, ...]:
 
 
 def _module_mismatch(
-    module: nn.Module, fused: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype
+    model: GritModel, module: nn.Module, fused: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> str | None:
     """Compare `fused` with the module's present `forward`. Return the mismatch, or None if they agree."""
+    routing: Routing = []
 
     def run(forward: Forward, x: torch.Tensor) -> torch.Tensor:
         output = forward(x, *args[1:], **kwargs) if args else forward(**kwargs | {"hidden_states": x})
         return output[0] if isinstance(output, tuple) else output
 
+    def run_in_fp32(x: torch.Tensor) -> torch.Tensor:
+        nonlocal routing
+        with model.in_fp32(model.packs_sequences), recording_routing(module) as routing:
+            return run(module.forward, x)
+
+    def run_as_routed(forward: Forward, x: torch.Tensor) -> torch.Tensor:
+        with replaying_routing(module, routing):
+            return run(forward, x)
+
     hidden = args[0] if args else kwargs["hidden_states"]
+    fast, plain = partial(run_as_routed, fused), partial(run_as_routed, module.forward)
     with seeded(hidden.device, "probe"), _random_adapters(module) as factors:
-        return _compare_with_plain(partial(run, fused), partial(run, module.forward), [hidden], factors, dtype)
+        return _compare_with_plain(fast, plain, run_in_fp32, [hidden], factors, model.dtype)
 
 
 @contextmanager
@@ -190,7 +219,7 @@ def _attention_mismatch(model: GritModel, kernel: Kernel) -> str | None:
                 _bind_attention(attend, visibility, 0.8 * head_dim**-0.5) for attend in (kernel, per_sequence)
             )
             with seeded(model.device, "probe"):
-                if failure := _compare_with_plain(fast, plain, states, [], model.dtype):
+                if failure := _compare_with_plain(fast, plain, plain, states, [], model.dtype):
                     return failure
     return None
 
@@ -199,24 +228,48 @@ def _bind_attention(kernel: Kernel, visibility: Visibility, scale: float) -> Cal
     return lambda query, key, value: kernel(query, key, value, visibility, scale)
 
 
-@torch.enable_grad()
 def _compare_with_plain(
     fast: Callable[..., torch.Tensor],
     plain: Callable[..., torch.Tensor],
+    reference: Callable[..., torch.Tensor],
     like: Sequence[torch.Tensor],
     factors: Sequence[torch.Tensor],
     dtype: torch.dtype,
 ) -> str | None:
-    """Compare the outputs and gradients of `fast` and `plain`. Return the mismatch, or None if within tolerance.
+    """Return how the output or a gradient of `fast` is further from fp32 than rounding explains, or None if none is.
 
-    The inputs are random tensors shaped like `like`. Gradients are taken for the inputs and for `factors`.
+    Args:
+        fast: The kernel.
+        plain: What it stands in for, whose own distance from fp32 measures the rounding.
+        reference: The plain computation, for inputs in fp32.
+        like: Tensors with the shapes and dtypes of the inputs, which are drawn at random.
+        factors: The parameters whose gradients are compared, besides those of the inputs.
+        dtype: The model's dtype.
     """
-    inputs = [torch.randn_like(tensor) for tensor in like]
-    grad_output, results = None, []
-    for compute in (plain, fast):
-        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-        output = compute(*leaves)
-        grad_output = torch.randn_like(output) if grad_output is None else grad_output
-        results.append([output, *torch.autograd.grad(output, [*leaves, *factors], grad_output.clone())])
-    error = max(relative_error(found.flatten(), expected.flatten()) for expected, found in zip(*results, strict=True))
-    return f"it differs from the plain path by {error:.1e}" if error > TOLERANCES[dtype] else None
+    for _ in range(_NUM_DRAWS):
+        inputs = [torch.randn_like(tensor) for tensor in like]
+        exact = _output_and_gradients(reference, [tensor.float() for tensor in inputs], factors, dtype)
+        found = _output_and_gradients(fast, inputs, factors, dtype)
+        usual = exact if dtype == torch.float32 else _output_and_gradients(plain, inputs, factors, dtype)
+        excesses = [
+            excess_error(relative_error(ours, expected), dtype, relative_error(theirs, expected))
+            for ours, theirs, expected in zip(found, usual, exact, strict=True)
+        ]
+        if not any(excesses):
+            return None
+    return f"its results are {next(filter(None, excesses))}"
+
+
+@torch.enable_grad()
+def _output_and_gradients(
+    compute: Callable[..., torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    factors: Sequence[torch.Tensor],
+    dtype: torch.dtype,
+) -> list[torch.Tensor]:
+    """Return the output and the gradients, each flattened. The output's gradient is the same in every call."""
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    output = compute(*leaves)
+    grad_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    gradients = torch.autograd.grad(output, [*leaves, *factors], grad_output.to(output.device, output.dtype))
+    return [tensor.detach().flatten() for tensor in (output, *gradients)]

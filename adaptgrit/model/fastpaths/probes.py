@@ -1,58 +1,84 @@
 """Start-up probes, run on a few tokens of the real model.
 
 They check that the plain path (the stock model with no fast path enabled) is sound, and that each fast path matches it.
+Padding, packing and tiling are matters of logic, so both sides of those comparisons run in fp32, where rounding hides
+nothing. Kernels run in the model's own dtype, and are judged as `model.agreement` describes.
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from adaptgrit.adapters.layers import Adapters
+from adaptgrit.backends.devices import is_out_of_memory
 from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
-from adaptgrit.model.agreement import MAX_NOISE_FACTOR, TOLERANCES, centred, failure_of, relative_error
+from adaptgrit.model.agreement import centred, excess_error, failure_of, relative_error
 from adaptgrit.model.checkpointing import activation_checkpointing
 from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions, turn_on_loss_kernel
 from adaptgrit.model.grit import GritModel
+from adaptgrit.model.overrides import hooking
+from adaptgrit.model.routing import Routing, recording_routing, replaying_routing
 from adaptgrit.pretrained.architecture import find_blocks, find_mixers
 
 logger = logging.getLogger(__name__)
 
+# The most by which the order of summation moves the same row of an fp32 computation.
+_FP32_NOISE = 1e-5
+
 
 @dataclass(frozen=True)
 class _Reference:
-    """The plain path's hidden states for a batch, keyed by whether attention is causal."""
+    """The plain path's hidden states for a batch in fp32, and the experts that its tokens went to."""
 
     batch: PackedBatch
-    states: dict[bool, torch.Tensor]
-    tolerance: float
+    causal: bool
+    states: torch.Tensor
+    routing: Routing
 
-    def error(self, model: GritModel) -> float:
-        """Return the largest relative error of the model's hidden states against the reference."""
-        return max(relative_error(model.hidden_states(self.batch, causal), x) for causal, x in self.states.items())
+    @classmethod
+    def of(cls, model: GritModel, batch: PackedBatch, causal: bool) -> Self:
+        with model.in_fp32(), recording_routing(model.lm, batch.lengths) as routing:
+            return cls(batch, causal, model.hidden_states(batch, causal), routing)
 
-    def mismatch(self, model: GritModel) -> str | None:
-        """Describe the error if it exceeds the tolerance. Otherwise return None."""
-        return f"its outputs change by {error:.1e}" if (error := self.error(model)) > self.tolerance else None
+    def error(self, model: GritModel, opening: PackedBatch | None = None) -> float:
+        """Return the relative error of the model as it runs now, on the batch or on the sequences that open it."""
+        batch = opening or self.batch
+        with replaying_routing(model.lm, self.routing, batch.lengths):
+            states = model.hidden_states(batch, self.causal)
+        return relative_error(states, self.states[: len(states)])
 
 
 @torch.no_grad()
 def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
-    name, reference = type(model.lm).__name__, _check_plain_path(model, adapters, texts, bidirectional)
-    turn_on_fusions(model, reference.batch, partial(reference.mismatch, model))
+    name = type(model.lm).__name__
+    with _refusing_on_error(name):
+        references = _check_plain_path(model, adapters, texts, bidirectional)
+        causal = references[0]
+        plain_error = causal.error(model)
+
+    def check_whole() -> str | None:
+        # This is causal only, since a bidirectional model that has lost its sink amplifies rounding erratically.
+        excess = excess_error(causal.error(model), model.dtype, plain_error)
+        return excess and f"the model's outputs are {excess}"
+
+    turn_on_fusions(model, causal.batch, check_whole)
     model.set_packing(True)
-    if failure := failure_of(lambda: _packing_failure(model, reference)):
+    if failure := failure_of(partial(_packing_failure, model, references)) or failure_of(check_whole):
         model.set_packing(False)
         logger.warning("%s runs on padded batches, sorted by length, because %s.", name, failure)
     else:
-        turn_on_attention_kernel(model, partial(reference.mismatch, model))
-    failure = failure_of(lambda: _head_mismatch(model, reference.batch))
+        turn_on_attention_kernel(model, check_whole)
+    failure = failure_of(lambda: _head_mismatch(model, texts[0]))
     model.uses_chunked_loss = failure is None
     if failure:
         logger.warning("%s computes full logits, which takes more memory, because %s.", name, failure)
@@ -61,26 +87,38 @@ def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidir
     logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
-def _check_plain_path(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> _Reference:
-    """Raise `InputError` if the stock model is unfit for training. Return the reference for the fast paths."""
-    name, batch, rounding = type(model.lm).__name__, pack(texts, model.device), TOLERANCES[model.dtype]
+@contextmanager
+def _refusing_on_error(name: str) -> Iterator[None]:
     try:
-        _check_adapters_run(model, adapters, batch)
-        _check_directions(model, texts[0], bidirectional)
-        causal_modes = [True, False] if bidirectional else [True]
-        alone = {causal: _run_alone(model, texts, causal) for causal in causal_modes}
-        noise = _Reference(batch, alone, rounding).error(model)
-    except (InputError, torch.OutOfMemoryError):
-        raise
+        yield
     except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
-    # A model that amplifies rounding has its fast paths judged by its own noise, unless that is beyond all bounds.
-    if noise > MAX_NOISE_FACTOR * rounding:
-        remedy = "Choose another base model"
-        if model.dtype != torch.float32:
-            remedy += ", or --dtype fp32"
-        raise InputError(f"{name} cannot run texts in a batch: padded, its outputs change by {noise:.1e}.\n{remedy}.")
-    return _Reference(batch, alone, max(rounding, 2 * noise))
+
+
+def _check_plain_path(
+    model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool
+) -> list[_Reference]:
+    """Raise `InputError` if the stock model is unfit for training. Return a reference for each direction, causal first.
+
+    The batch opens with its shortest text, which gets the most padding. It ends with two texts that share a first half.
+    """
+    *others, longest = sorted(texts, key=len)
+    num_shared = len(longest) // 2
+    ids = np.concatenate([longest.ids[:num_shared], longest.ids[: len(longest) - num_shared]])
+    batch = pack([*others, longest, Tokens(ids, longest.mask)], model.device)
+    _check_adapters_run(model, adapters, batch)
+    references = [_Reference.of(model, batch, causal) for causal in ([True, False] if bidirectional else [True])]
+    _check_directions(model, references, num_shared)
+    with model.in_fp32():
+        error = max(reference.error(model, pack(others[:1], model.device)) for reference in references)
+    if excess := excess_error(error, model.dtype):
+        raise InputError(
+            f"{type(model.lm).__name__} cannot run texts in a batch: padded, its outputs are {excess}.\n"
+            "Choose another base model."
+        )
+    return references
 
 
 @torch.no_grad()
@@ -91,19 +129,21 @@ def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
     tried, so there is nothing to fall back on.
     """
     batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
-    reference = _Reference(batch, {True: model.hidden_states(batch, causal=True)}, TOLERANCES[model.dtype])
-    with activation_checkpointing(model, "offload"):
-        failure = failure_of(lambda: reference.mismatch(model))
+
+    def mismatch() -> str | None:
+        with activation_checkpointing(model, "offload"), replaying_routing(model.lm, routing):
+            excess = excess_error(relative_error(model.hidden_states(batch, causal=True), whole), model.dtype)
+        return excess and f"its outputs are {excess}"
+
+    with model.in_fp32(packs=model.packs_sequences):
+        with recording_routing(model.lm) as routing:
+            whole = model.hidden_states(batch, causal=True)
+        failure = failure_of(mismatch)
     if failure:
         raise InputError(
             f"{type(model.lm).__name__} fits only if it runs in tiles, and then {failure}.\n"
             "Use shorter sequences, or a larger device."
         )
-
-
-def _run_alone(model: GritModel, texts: list[Tokens], causal: bool) -> torch.Tensor:
-    """Return the texts' hidden states, concatenated. Each text runs separately, so no padding or packing is used."""
-    return torch.cat([model.hidden_states(pack([tokens], model.device), causal) for tokens in texts])
 
 
 def _check_adapters_run(model: GritModel, adapters: Adapters, batch: PackedBatch) -> None:
@@ -128,29 +168,26 @@ def _check_adapters_run(model: GritModel, adapters: Adapters, batch: PackedBatch
     if not hidden.isfinite().all():
         raise InputError(
             f"{type(model.lm).__name__} gives values that are not finite in {model.dtype}.\n"
-            "Use --dtype bf16 or fp32; if that fails too, the weights are damaged."
+            "Use --dtype fp32, or bf16 on a device that has it; if that fails too, the weights are damaged."
         )
 
 
-def _check_directions(model: GritModel, text: Tokens, bidirectional: bool) -> None:
-    """Raise `InputError` unless attention is causal and, if `bidirectional`, can also see later tokens.
+def _check_directions(model: GritModel, references: list[_Reference], num_shared: int) -> None:
+    """Raise `InputError` unless attention is causal and, if there is a second reference, can also see later tokens.
 
-    The test changes the second half of a text, and measures how far the first half's hidden states move.
+    The last two texts differ only after `num_shared` tokens, so the states of those show the influence of the ending.
     """
-    name, kept = type(model.lm).__name__, len(text) // 2
-    other_ending = Tokens(np.concatenate([text.ids[:kept], text.ids[: len(text) - kept]]), text.mask)
 
-    def influence_of_ending(causal: bool) -> float:
-        # The short row forces a padding mask, without which an encoder can pass for causal.
-        batches = [pack([tokens, Tokens(text.ids[:1], text.mask[:1])], model.device) for tokens in (other_ending, text)]
-        return relative_error(*(model.hidden_states(batch, causal)[:kept] for batch in batches))
+    def influence_of_ending(reference: _Reference) -> float:
+        *_, first, second = reference.states.split(reference.batch.lengths)
+        return relative_error(second[:num_shared], first[:num_shared])
 
-    noise = influence_of_ending(causal=True)
-    if noise > TOLERANCES[model.dtype]:
+    name, (causal, *bidirectional) = type(model.lm).__name__, map(influence_of_ending, references)
+    if excess_error(causal, torch.float32):
         raise InputError(
             f"{name} is not causal: its tokens see the ones after them.\nChoose a decoder-only base model."
         )
-    if bidirectional and influence_of_ending(causal=False) <= max(2 * noise, 1e-6):
+    if bidirectional and bidirectional[0] <= max(2 * causal, _FP32_NOISE):
         raise InputError(f"{name} cannot attend in both directions.\nPass --attn cccc to embed causally.")
 
 
@@ -165,27 +202,29 @@ def packing_obstacle(model: GritModel) -> str | None:
     return f"it has layers of type {min(other_types)}" if other_types else None
 
 
-def _packing_failure(model: GritModel, reference: _Reference) -> str | None:
-    """Run a packed batch. Return why the model cannot use packing, or None if it matches the reference."""
+def _packing_failure(model: GritModel, references: list[_Reference]) -> str | None:
+    """Run a packed batch. Return why the model cannot use packing, or None if it matches the references."""
     if obstacle := packing_obstacle(model):
         return obstacle
     layer_types = getattr(model.config, "layer_types", None)
-    packing = model.packing(reference.batch, causal=True)
-    model.run_packed(model.decoder, reference.batch, packing)
+    packing = model.packing(references[0].batch, causal=True)
+    model.run_packed(model.decoder, references[0].batch, packing)
     if unaware := [mixer for mixer in model.mixers if mixer not in packing.mixers_seen]:
         return f"it does not pass sequence boundaries to {type(unaware[0]).__name__}"
     has_window = "sliding_attention" in layer_types if layer_types else getattr(model.config, "sliding_window", None)
     if has_window and not packing.windows_seen:
         return "it does not pass its sliding window to a custom attention function"
-    failure = reference.mismatch(model)
-    return f"packed, {failure}" if failure else None
+    with model.in_fp32(packs=True):
+        excess = excess_error(max(reference.error(model) for reference in references), model.dtype)
+    return excess and f"packed, its outputs are {excess}"
 
 
-def _head_mismatch(model: GritModel, batch: PackedBatch) -> str | None:
-    """Compare the chunked loss's logits with the stock model's. Return the mismatch, or None if they agree."""
-    with model.precise_logits():
-        hidden = model.hidden_states(batch, causal=True)
+def _head_mismatch(model: GritModel, text: Tokens) -> str | None:
+    """Compare the chunked loss's logits with the stock model's, from the same hidden states. Return any mismatch."""
+    outputs: list[Any] = []
+    with model.precise_logits(), hooking({model.decoder: lambda _, __, output: outputs.append(output)}):
+        stock = model.stock_logits(pack([text], model.device))
         with model.gathered_head():
-            ours = model.head(hidden)
-        error = relative_error(centred(ours), centred(model.stock_logits(batch)))
-    return f"its own differ from its head's by {error:.1e}" if error > TOLERANCES[model.dtype] / 4 else None
+            ours = model.head(outputs[0].last_hidden_state[0])
+    excess = excess_error(relative_error(centred(ours), centred(stock)), model.dtype)
+    return excess and f"those of its head alone are {excess}"

@@ -17,7 +17,7 @@ from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.model.build import AdaptedModel, build_model
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import BaseWeightLoader
-from adaptgrit.model.outputs import ProbeRecord, compute_outputs
+from adaptgrit.model.outputs import ProbeRecord, record_untrained
 from adaptgrit.model.sink import add_fixed_changes
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.flops import ModelFlops
@@ -84,7 +84,7 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     review = HeldOutReview(manifest.held_out_fingerprints)
     if run.resumed_from and stored:
         check_same_base(stored.manifest, job.base, manifest.base_fingerprint)
-        review = review_held_out(validator, manifest, world)
+        review = review_held_out(validator, manifest, module.model, probes, world)
         restore(module, stored, run.resumed_from)
     manifest = dataclasses.replace(manifest, held_out_fingerprints=review.fingerprints)
     logger.info(
@@ -191,10 +191,8 @@ def _manage_memory(run: CheckedRun, planner: Planner, model: GritModel, world: W
 
 
 def _probe_untrained(model: GritModel, run: CheckedRun) -> ProbeRecord:
-    """Record the model's outputs before training, against which a merge is later judged."""
     texts, prompted = run.job.probe_tokens, run.job.prompted_probe_tokens
-    outputs = compute_outputs(model, texts, run.weights.has_head, run.spec.embeds, prompted)
-    return ProbeRecord(texts, outputs, outputs, prompted)
+    return record_untrained(model, texts, prompted, logits=run.weights.has_head, embeddings=run.spec.embeds)
 
 
 def _write_run_folder(run: CheckedRun, manifest: Manifest, forgets_scores: bool) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,6 +11,9 @@ from adaptgrit.backends.devices import DTYPES, half_dtype, pick_dtype
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World
+from adaptgrit.model.agreement import FP32_TOLERANCE
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.outputs import ProbeRecord, compare_outputs, recompute_outputs
 from adaptgrit.runs.checkpoint import Checkpoint, read_optimizer_state
 from adaptgrit.runs.folder import SAMPLES_FILE
 from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
@@ -52,7 +55,9 @@ class HeldOutReview:
     untrained: Validation | None = None
 
 
-def review_held_out(validator: Validator, manifest: Manifest, world: World) -> HeldOutReview:
+def review_held_out(
+    validator: Validator, manifest: Manifest, model: GritModel, probes: ProbeRecord, world: World
+) -> HeldOutReview:
     """Compare the held-out rows with the earlier ones. Call it before `restore`, as it needs the untrained model."""
     fingerprints = manifest.held_out_fingerprints
     earlier, before, has_scores = world.gather(_read_earlier(validator.folder) if world.is_main else None)[0]
@@ -64,7 +69,7 @@ def review_held_out(validator: Validator, manifest: Manifest, world: World) -> H
     untrained = validator.evaluate() if has_untrained and (earlier != fingerprints or not before) else None
     if earlier is None:
         # Without a record of the rows, they are told by the untrained model's scores.
-        has_changed = bool(untrained and before and not _agree(untrained.scores, before))
+        has_changed = bool(untrained and before and not _agree(untrained.scores, before, model, probes, world))
     else:
         has_changed = has_scores and earlier != fingerprints
     if has_changed:
@@ -92,6 +97,10 @@ def _read_earlier(folder: Path) -> tuple[list[str] | None, dict[str, float] | No
     return fingerprints, scores.get(0), bool(scores)
 
 
-def _agree(found: dict[str, float], stored: dict[str, float]) -> bool:
-    """Whether two evaluations agree. The bound is tighter than 16-bit rounding, as like rows give like mean losses."""
-    return found.keys() == stored.keys() and all(math.isclose(found[k], stored[k], rel_tol=1e-3) for k in found)
+def _agree(
+    found: dict[str, float], stored: dict[str, float], model: GritModel, probes: ProbeRecord, world: World
+) -> bool:
+    """Whether two evaluations of the untrained model agree as closely as its recorded outputs do with fp32."""
+    rounding = max(compare_outputs(probes.untrained, recompute_outputs(model, replace(probes, routing={}))).values())
+    tolerance = world.gather(max(FP32_TOLERANCE, rounding))[0]
+    return found.keys() == stored.keys() and all(math.isclose(found[k], stored[k], rel_tol=tolerance) for k in found)

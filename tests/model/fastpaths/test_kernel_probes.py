@@ -43,6 +43,7 @@ def with_doubled_adapter(x, group, *rest):
 
 
 @pytest.mark.sampled
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("part", "name", "wrong"),
     [
@@ -52,14 +53,38 @@ def with_doubled_adapter(x, group, *rest):
         ("RMSNorm", "rms_norm", lambda x, *rest: rms_norm(with_wrong_gradient(x), *rest)),
         ("RoPE", "rotate", lambda query, key, cos, sin: rotate(query, key, cos, -sin)),
         ("RoPE", "rotate", lambda *_: 1 / 0),
+        # A fixed limit for bf16 would have to let so slight a fault through.
+        ("RMSNorm", "rms_norm", lambda *inputs: 1.03 * rms_norm(*inputs)),
     ],
 )
-def test_a_wrong_kernel_gives_way_to_the_plain_path(part, name, wrong, flags, monkeypatch, caplog):
+def test_a_wrong_kernel_gives_way_to_the_plain_path(part, name, wrong, dtype, flags, monkeypatch, caplog):
     monkeypatch.setattr(fusion, name, wrong)
-    run = start_run(**flags)
+    run = start_run(**flags, dtype=dtype)
     assert {"adapters", "gated MLP", "RMSNorm", "RoPE"} - run.model.fused.keys() == {part}
     assert f"The fused {part} kernel is turned off" in caplog.text
-    assert error_against_peft(run) < 1e-5
+    assert error_against_peft(run) < (0.05 if dtype == "bf16" else 1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
+def test_a_model_that_amplifies_rounding_keeps_every_fast_path(family, flags, tmp_path, caplog):
+    """Its attention is so sharp, and its routers so undecided, that bf16 moves its outputs by over a tenth."""
+    model = tiny.build_model(family, num_hidden_layers=6)
+    for name, parameter in model.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            parameter.data *= 8
+        if "q_proj" in name or "q_norm" in name:
+            parameter.data *= 24
+        if name.endswith("mlp.gate.weight"):
+            parameter.data = parameter.data[:1] + 0.02 * parameter.data
+    model.save_pretrained(tmp_path / "base")
+    tiny.build_tokenizer().save_pretrained(tmp_path / "base")
+    ids = torch.arange(5, 29)[None]
+    exact = model.model(ids).last_hidden_state
+    assert distance(model.bfloat16().model(ids).last_hidden_state.float(), exact) > 0.1
+    flags |= {"model": tmp_path / "base", "attention_sink": "off", "init": "pissa", "bits": 4}
+    in_bf16 = start_run(**flags, dtype="bf16").model.fast_paths
+    assert in_bf16 == start_run(**flags, dtype="fp32").model.fast_paths
+    assert "turned off" not in caplog.text
 
 
 def test_a_wrong_join_leaves_the_other_kernels_on(flags, monkeypatch, caplog):
@@ -149,7 +174,7 @@ def test_a_kernel_that_is_wrong_in_some_layers_only_is_found(tells_layers_apart,
     if not tells_layers_apart:
         monkeypatch.setattr(kernel_probes, "_kind_of", type)
     run = start_run(**flags | {"model": model_of("cohere2")})
-    assert list(run.model.fused) == ["adapters", "gated MLP", "QKV"] * tells_layers_apart
+    assert list(run.model.fused) == ["adapters", "gated MLP", "QKV"]
     assert error_against_peft(run) < 1e-5
 
 

@@ -8,7 +8,7 @@ import torch
 from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.kernels import attention as kernels
-from adaptgrit.model import attention
+from adaptgrit.model import attention, grit
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import encode_probes
 from tests.support import tiny
@@ -33,6 +33,15 @@ def test_a_wrong_fast_path_is_turned_off_with_its_reason(owner, name, wrong, not
     monkeypatch.setattr(owner, name, wrong)
     assert notice in cli("train", **flags | {"output_dir": tmp_path / "plain"})[2]
     assert losses_of(tmp_path / "plain") == pytest.approx(losses_of(flags["output_dir"]), rel=1e-4)
+
+
+def test_a_slight_leak_between_packed_texts_is_found_in_bf16(flags, monkeypatch, caplog):
+    def leaking(query, key, value, sees, scale):
+        return kernels.per_sequence(query, key, value + 0.1 * value.roll(1, 0), sees, scale)
+
+    monkeypatch.setattr(grit, "per_sequence", leaking)
+    assert not start_run(**flags, dtype="bf16").model.packs_sequences
+    assert "packed, its outputs are off by" in caplog.text
 
 
 def test_a_window_that_only_the_mask_holds_turns_packing_off(flags, tmp_path, monkeypatch):
