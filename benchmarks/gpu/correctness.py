@@ -14,14 +14,13 @@ from safetensors.torch import load_file
 
 import adaptgrit
 from adaptgrit.backends.devices import compute_capability, pick_device
-from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import kernels_for, per_sequence
 from adaptgrit.kernels.cross_entropy import softmax_loss
 from adaptgrit.model.fastpaths.fusion import find_fusions
-from adaptgrit.training.setup.build import set_up_trainer
 from adaptgrit.training.trainer import Trainer
 from benchmarks.gpu.scale import Rows, Scale
+from benchmarks.speed.ours import training
 
 # Blocks are alike, so two at full width show what thirty-two would.
 _SHALLOW = {"num_hidden_layers": 2}
@@ -59,7 +58,7 @@ def optimizers(scale: Scale) -> Rows:
             whole = adaptgrit.train(**flags, optim=optim, output_dir=Path(name) / optim).output_dir
             stopped = shutil.copytree(whole, f"{whole}-resumed", ignore=shutil.ignore_patterns("checkpoint-4"))
             resuming = flags | {"optim": optim, "output_dir": stopped, "resume": True}
-            is_paged = set_up_trainer(resolve_train_config(None, resuming)).module.optimizer.paged_bytes > 0
+            is_paged = _is_paged(resuming)
             resumed = _distance(_learned(adaptgrit.train(**resuming).output_dir), _learned(whole))
             from_torch = _distance(_learned(whole), _learned(Path(name) / "adamw_torch"))
             should_page = optim.startswith("paged") and torch.cuda.is_available()
@@ -77,10 +76,14 @@ def merge_on_the_cpu(scale: Scale) -> Rows:
     yield {"deviation": merged.deviation, "training_change": merged.training_change, "passed": merged.verified}
 
 
+def _is_paged(flags: dict[str, Any]) -> bool:
+    with training(flags) as run:
+        return run.module.optimizer.paged_bytes > 0
+
+
 @contextmanager
 def _started(flags: dict[str, Any]) -> Iterator[Trainer]:
-    with tempfile.TemporaryDirectory() as folder:
-        run = set_up_trainer(resolve_train_config(None, flags | {"output_dir": folder}))
+    with training(flags) as run:
         generator = torch.Generator().manual_seed(0)
         for parameter in run.module.adapters.parameters:
             parameter.data += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter.device)

@@ -6,7 +6,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu.scale import Rows, Scale
-from benchmarks.speed.ours import training
+from benchmarks.speed.ours import flags_of, training
 from benchmarks.speed.work import Work, now
 from benchmarks.synthetic import chat_rows
 
@@ -21,7 +21,7 @@ def one_step(scale: Scale) -> Rows:
 def _profile(work: Work, path: Path) -> list[dict[str, object]]:
     """Save a trace for Perfetto, and return the step's time followed by the costliest kernels."""
     on_gpu = ProfilerActivity.CUDA in torch.profiler.supported_activities()
-    with training(work) as trainer:
+    with training(flags_of(work)) as trainer:
         trainer.module.train_step(trainer.schedule.batch(1), 0.0)
         with profile(activities=torch.profiler.supported_activities()) as profiler:
             start = now()

@@ -1,17 +1,14 @@
 """How long PiSSA takes to start, and QLoRA's speed beside the peers'."""
 
 import importlib.util
-import tempfile
 from typing import Any
 
 import torch
 
-from adaptgrit.config.files import resolve_train_config
 from adaptgrit.kernels import liger
-from adaptgrit.training.setup.build import set_up_trainer
 from benchmarks.gpu.scale import Rows, Scale
 from benchmarks.speed.comparison import OURS, Figures, Settings, best_peer, compare, loss_gap
-from benchmarks.speed.ours import size_of
+from benchmarks.speed.ours import size_of, training
 from benchmarks.speed.peers import time_unsloth
 from benchmarks.speed.work import Work, now
 from benchmarks.synthetic import chat_rows, pair_rows
@@ -45,9 +42,8 @@ def contrastive(scale: Scale) -> Rows:
 
 
 def _time_start(flags: dict[str, Any]) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        start = now()
-        set_up_trainer(resolve_train_config(None, flags | {"output_dir": folder}))
+    start = now()
+    with training(flags):
         return now() - start
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from adaptgrit.backends.devices import backend_of, pick_device
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.batching.conversations import ConversationBatch
 from adaptgrit.dataset.batching.pairs import RetrievalBatch
 from adaptgrit.dataset.batching.schedule import StepBatch
@@ -43,8 +42,8 @@ class Size:
     labelled: list[dict[str, list[int]]]
 
 
-def settings_of(work: Work, output_dir: str, **flags: Any) -> TrainConfig:
-    flags |= {
+def flags_of(work: Work) -> dict[str, Any]:
+    return {
         "model": work.model,
         "bits": work.bits,
         "train_data": [rows for rows in (work.pairs, work.chats) if rows],
@@ -55,14 +54,14 @@ def settings_of(work: Work, output_dir: str, **flags: Any) -> TrainConfig:
         # The peers have no sink token, and both sides must train on the same tokens.
         "attention_sink": "off",
         "max_steps": work.num_steps,
-        "output_dir": output_dir,
+        "query_max_len": work.max_length,
+        "passage_max_len": work.max_length,
+        "generative_max_len": work.max_length,
     }
-    lengths = dict.fromkeys(("query_max_len", "passage_max_len", "generative_max_len"), work.max_length)
-    return resolve_train_config(None, flags | lengths)
 
 
 def size_of(work: Work) -> Size:
-    config, base = settings_of(work, "."), open_base(work.model)
+    config, base = resolve_train_config(None, flags_of(work) | {"output_dir": "."}), open_base(work.model)
     batch = prepare_job(config, locate_data(config), base, untracked).schedule.batch(1)
     projections, sizes = find_projections(base.build_skeleton(compute_dtype())), base.config
     per_token = sum(
@@ -81,15 +80,18 @@ def size_of(work: Work) -> Size:
 
 
 @contextmanager
-def training(work: Work, **flags: Any) -> Iterator[Trainer]:
-    """Yield a trainer, with the device's allocator and attention kernels set up as `adaptgrit train` has them."""
+def training(flags: dict[str, Any]) -> Iterator[Trainer]:
+    """Yield a trainer, with the device's allocator and attention kernels set up as `adaptgrit train` has them.
+
+    Its run folder is temporary, unless `flags` name one.
+    """
     device = pick_device()
     with tempfile.TemporaryDirectory() as folder, backend_of(device).training(device):
-        yield set_up_trainer(settings_of(work, folder, **flags))
+        yield set_up_trainer(resolve_train_config(None, {"output_dir": folder} | flags))
 
 
 def time_adaptgrit(work: Work, **flags: Any) -> Timing:
-    with training(work, **flags) as trainer:
+    with training(flags_of(work) | flags) as trainer:
         return _time_steps(trainer, work)
 
 

@@ -1,5 +1,6 @@
 """The GPU suite's own logic: its measurements at toy size on the CPU, its runner with a scripted worker, its pack."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -9,12 +10,16 @@ import zipfile
 import psutil
 import pytest
 
+from adaptgrit.backends.cpu import CpuBackend
+from adaptgrit.training.module import TrainModule
+from adaptgrit.training.setup import build
 from benchmarks import gpu_check, gpu_pack
 from benchmarks.gpu import worker
 from benchmarks.gpu.parts import MEASUREMENTS, PARTS
 from benchmarks.gpu.record import has_failure
 from benchmarks.gpu.scale import TOY, Scale
 from benchmarks.speed import ours, peers
+from tests.support import reference
 from tests.support.ranks import wait_until
 from tests.support.reference import cases
 
@@ -34,14 +39,51 @@ def rows_of(part, scale):
     return rows
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("part", cases(MEASUREMENTS, keep=set(MEASUREMENTS) - {"optimizers"}))
-def test_each_measurement_passes_and_gives_figures(part, scale, monkeypatch):
+@pytest.fixture(autouse=True)
+def untimed_matmuls(monkeypatch):
     for side in (ours, peers):
         monkeypatch.setattr(side, "matmul_rate", lambda _: 1e9)
+
+
+@pytest.fixture
+def device_settings(monkeypatch):
+    """Has, for each model that is loaded and each gradient, whether the device was set up as `train` sets it up."""
+    active, seen = [], []
+
+    @contextlib.contextmanager
+    def training(self, device):
+        active.append(device)
+        try:
+            yield
+        finally:
+            active.pop()
+
+    def watch(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: (seen.append(bool(active)), real(*given))[1])
+
+    monkeypatch.setattr(CpuBackend, "training", training)
+    watch(build, "build_model")
+    watch(TrainModule, "compute_gradients")
+    return seen
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("part", cases(MEASUREMENTS, keep=set(MEASUREMENTS) - {"optimizers"}))
+def test_each_measurement_passes_with_the_device_set_up_as_in_train(part, scale, device_settings):
     rows = rows_of(part, scale)
     assert rows
-    assert not has_failure(rows), rows[-1].get("error", rows)
+    assert not has_failure(rows), rows
+    assert set(device_settings) == {True}
+
+
+def test_a_started_run_has_the_device_set_up_as_in_train(flags, device_settings):
+    run = reference.start_run(**flags)
+    run.module.train_step(run.job.schedule.batch(1), 0.0)
+    assert device_settings == [True, True]
+    reference.restore_device()
+    run.module.train_step(run.job.schedule.batch(1), 0.0)
+    assert device_settings == [True, True, False]
 
 
 @pytest.mark.slow

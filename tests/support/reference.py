@@ -1,5 +1,8 @@
 """The objective computed plainly: stock transformers and PEFT, one text at a time, with full logits and no cache."""
 
+import atexit
+from contextlib import ExitStack
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,12 +10,17 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import ParamWrapper
 from transformers import AutoConfig, AutoTokenizer
 
+from adaptgrit.backends.devices import backend_of, pick_device
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.distributed.world import World
 from adaptgrit.progress import untracked
 from adaptgrit.training.setup.build import build_trainer
 from adaptgrit.training.setup.checks import check_run
 from tests.support import tiny
+
+# Tests step a run after `start_run` has returned, so the device's settings must outlast the call.
+_DEVICE_SETTINGS = ExitStack()
+atexit.register(_DEVICE_SETTINGS.close)
 
 
 def cases(values, keep):
@@ -35,9 +43,17 @@ class StartedRun:
 
 
 def start_run(world=None, **flags):
+    """The device is set up as `train` sets it up, until the next `start_run` or `restore_device`."""
+    restore_device()
+    device = pick_device()
+    _DEVICE_SETTINGS.enter_context(backend_of(device).training(device))
     world = world or World()
     checked = check_run(resolve_train_config(None, flags), world, untracked)
     return StartedRun(checked, build_trainer(checked, world, untracked))
+
+
+def restore_device():
+    _DEVICE_SETTINGS.close()
 
 
 def compute_gradients(run, batch):
