@@ -21,8 +21,9 @@ from time import monotonic
 # The standard library alone is imported here, since the pack is not installed yet.
 from benchmarks import gpu_pack
 from benchmarks.gpu.parts import FIRST_VERDICT, PARTS, TESTS
-from benchmarks.gpu.record import FAILED, PASSED, UNFINISHED, Record, has_failure, source_digest
-from benchmarks.gpu.worker import DESCRIBE, Row
+from benchmarks.gpu.record import FAILED, PASSED, UNFINISHED, Record, source_digest
+from benchmarks.gpu.rows import Row, has_failure
+from benchmarks.gpu.worker import DESCRIBE
 from benchmarks.gpu_pack import ROOT
 
 RESULTS = ROOT / "benchmarks" / "results" / "gpu"

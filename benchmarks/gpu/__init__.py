@@ -1,1 +1,1 @@
-"""The parts of `benchmarks.gpu_check`. Each yields rows of figures; a row that judges has the key "passed"."""
+"""The parts of `benchmarks.gpu_check`, each of which yields rows of figures, and the record of them."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.worker import Row
+from benchmarks.gpu.rows import Row
 
 PASSED, FAILED, UNFINISHED, NOT_RUN = "passed", "failed", "unfinished", "not run"
 
@@ -20,10 +20,6 @@ def source_digest(root: Path) -> str:
     ):
         digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()[:12]
-
-
-def has_failure(rows: list[Row]) -> bool:
-    return not all(row.get("passed", True) for row in rows)
 
 
 @dataclass

@@ -7,17 +7,15 @@ import json
 import os
 import pkgutil
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.parts import MEASUREMENTS, TESTS
+from benchmarks.gpu.rows import ERROR_CHARACTERS, Row, report_exception
 
-Row = dict[str, Any]
 # Not a part: it gives one row, about the card and the libraries.
 DESCRIBE = "describe"
-_ERROR_CHARACTERS = 4000
 _DONE_VARIABLE = "ADAPTGRIT_TESTS_DONE"
 
 
@@ -30,13 +28,13 @@ class _TestRecorder:
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            self._note({"passed": False, "error": report.longreprtext[-_ERROR_CHARACTERS:]})
+            self._note({"passed": False, "error": report.longreprtext[-ERROR_CHARACTERS:]})
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         row = self._running.setdefault(report.nodeid, {"test": report.nodeid, "seconds": 0})
         row["seconds"] = round(row["seconds"] + report.duration, 2)
         if report.failed:
-            row |= {"passed": False, "error": report.longreprtext[-_ERROR_CHARACTERS:]}
+            row |= {"passed": False, "error": report.longreprtext[-ERROR_CHARACTERS:]}
         elif report.skipped:
             row["skipped"] = getattr(report, "wasxfail", None) or report.longrepr[-1]
         elif report.when == "call":
@@ -71,8 +69,7 @@ def measure(name: str, scale: Any, note: Callable[[Row], None]) -> None:
             print(name, json.dumps(row), flush=True)
             note(row)
     except Exception:
-        traceback.print_exc()
-        note({"passed": False, "error": traceback.format_exc()[-_ERROR_CHARACTERS:]})
+        note({"passed": False, "error": report_exception()})
 
 
 def describe_machine() -> Row:

@@ -5,6 +5,8 @@ DATA holds self_instruct/chat.jsonl and pubmedqa/train.jsonl in the standard lay
 
 import argparse
 import dataclasses
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from adaptgrit.sizes import GIB
@@ -13,15 +15,20 @@ from benchmarks.speed.comparison import (
     OURS,
     OURS_HELD,
     USUAL,
+    Failure,
     Figures,
     best_peer,
     compare,
     loss_gap,
+    max_loss_gap,
     one_after_another,
+    peers_among,
+    time_side,
 )
 from benchmarks.speed.ours import size_of, time_adaptgrit
 from benchmarks.speed.work import Work
 
+_TUNED_SUM = "baseline, tuned"
 _LEAN = {"gradient_checkpointing": False, "per_device_train_batch_size": 1}
 _USUAL = {"SFT": {}, "contrastive": {"gradient_checkpointing": True}}
 # The fastest found comes first.
@@ -39,7 +46,25 @@ _TUNED = {
 }
 
 
-def show(title: str, entry: Figures) -> Figures:
+def compare_unified(work: Work, objectives: list[list[Figures | Failure]]) -> Iterator[Figures | Failure]:
+    """Time both objectives in one step, beside the sum of what the peers took for each of `objectives`."""
+    size = size_of(work)
+    yield time_side(OURS, size, partial(isolated, time_adaptgrit, work))
+    timed = [[entry for entry in entries if isinstance(entry, Figures)] for entries in objectives]
+    usual = [entry for figures in timed for entry in figures if entry.side == USUAL]
+    if len(usual) == len(timed):
+        yield one_after_another(USUAL, usual, size)
+    tuned = [[entry for entry in peers_among(figures) if entry.side != USUAL] for figures in timed]
+    if all(tuned):
+        yield one_after_another(_TUNED_SUM, [best_peer(figures) for figures in tuned], size)
+    else:
+        yield Failure(_TUNED_SUM, "no tuned peer was timed on one of the objectives")
+
+
+def show(title: str, entry: Figures | Failure) -> Figures | Failure:
+    if isinstance(entry, Failure):
+        print_row([title, entry.side, "failed", "", "", ""])
+        return entry
     row = entry.as_json()
     spread = " ({:.0f} to {:.0f})".format(*row["spread"]) if len(row["seconds"]) > 1 else ""
     share = f"{row['share_of_matmul_rate']:.0%} of {row['matmul_rate'] / 1e9:.0f}"
@@ -48,7 +73,11 @@ def show(title: str, entry: Figures) -> Figures:
     return entry
 
 
-def targets_of(title: str, figures: list[Figures], bits: int) -> dict[str, bool]:
+def targets_of(title: str, entries: list[Figures | Failure], bits: int) -> dict[str, bool]:
+    """No target is judged against an incomplete field: each side that failed is a missed target instead."""
+    figures = [entry for entry in entries if isinstance(entry, Figures)]
+    if len(figures) < len(entries):
+        return {f"{title}: {entry.side} runs": False for entry in entries if isinstance(entry, Failure)}
     sides, peer = {entry.side: entry for entry in figures}, best_peer(figures)
     ours = sides[OURS]
     ratios = {"the tuned baseline": (peer.seconds / ours.seconds, 1.7)}
@@ -59,7 +88,7 @@ def targets_of(title: str, figures: list[Figures], bits: int) -> dict[str, bool]
     if bits == 16:
         ratios["the matmul rate"] = (ours.as_json()["share_of_matmul_rate"], 0.75)
     targets = {f"{title}: {ratio:.2f} of {name} ({least})": ratio >= least for name, (ratio, least) in ratios.items()}
-    return targets | {f"{title}: losses differ by {loss_gap(figures):.0e}": loss_gap(figures) < 1e-3}
+    return targets | {f"{title}: losses differ by {loss_gap(figures):.0e}": loss_gap(figures) < max_loss_gap()}
 
 
 def main() -> None:
@@ -94,13 +123,10 @@ def main() -> None:
             found[kind] = [show(f"{kind}, {bits} bits", entry) for entry in sides]
         if "unified" in arguments.work:
             work = dataclasses.replace(blank, **rows["SFT"], **rows["contrastive"])
-            size, both = size_of(work), list(found.values())
-            sides = [one_after_another(USUAL, [figures[0] for figures in both], size)] * arguments.usual
-            sides += [one_after_another("baseline, tuned", list(map(best_peer, both)), size)]
-            sides += [Figures(OURS, size, isolated(time_adaptgrit, work))]
+            sides = compare_unified(work, list(found.values()))
             found["unified"] = [show(f"unified, {bits} bits", entry) for entry in sides]
-        for kind, figures in found.items():
-            targets |= targets_of(f"{kind}, {bits} bits", figures, bits)
+        for kind, entries in found.items():
+            targets |= targets_of(f"{kind}, {bits} bits", entries, bits)
     judge(targets)
 
 

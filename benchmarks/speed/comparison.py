@@ -5,13 +5,15 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
+
+from benchmarks.gpu.rows import report_exception
 from benchmarks.harness import isolated
 from benchmarks.speed.ours import Size, size_of, time_adaptgrit
-from benchmarks.speed.peers import time_sentence_transformers, time_trl
-from benchmarks.speed.per_core import time_one_process_a_core
-from benchmarks.speed.work import Timing, Work
+from benchmarks.speed.work import Timing, Work, compute_dtype
 
 Settings = dict[str, dict[str, Any]]
 USUAL = "baseline, usual"
@@ -40,6 +42,17 @@ class Figures:
         }
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A side that raised an exception, or whose process died."""
+
+    side: str
+    error: str
+
+    def as_json(self) -> dict[str, Any]:
+        return {"side": self.side, "passed": False, "error": self.error}
+
+
 def compare(
     work: Work,
     usual: dict[str, Any] | None,
@@ -47,33 +60,67 @@ def compare(
     run: Callable[..., Any] = isolated,
     holds_memory: bool = True,
     per_core: bool = False,
-) -> Iterator[Figures]:
-    """One objective. The peer's usual settings are slow and far behind, so they get one step."""
+) -> Iterator[Figures | Failure]:
+    """Time one objective: adaptgrit first, then each peer. A side that fails does not stop the others.
+
+    Args:
+        work: The model and the rows.
+        usual: The peer's usual settings, or None to leave them out. They are far behind, so they get one step.
+        tuned: The peer's tuned settings, by name.
+        run: Calls a side's function.
+        holds_memory: Also time adaptgrit within the fastest tuned peer's peak, if it took more than that.
+        per_core: Also time each tuned setting as one process for each core.
+    """
     size = size_of(work)
-
-    def time_peer(work: Work, options: dict[str, Any]) -> Timing:
-        if work.chats:
-            return run(time_trl, work, size.labelled, **options)
-        return run(time_sentence_transformers, work, **options)
-
+    ours = time_side(OURS, size, partial(run, time_adaptgrit, work))
+    yield ours
     if usual is not None:
-        yield Figures(USUAL, size, time_peer(dataclasses.replace(work, num_steps=1), usual))
-    peers = []
+        yield time_side(USUAL, size, partial(_time_peer, dataclasses.replace(work, num_steps=1), size, usual, run))
+    timers = {}
     for name, options in tuned.items():
-        peers.append(Figures(f"baseline, {name}", size, time_peer(work, options)))
-        yield peers[-1]
+        timers[f"baseline, {name}"] = partial(_time_peer, work, size, options, run)
         if per_core:
-            timing = time_one_process_a_core(work, size.labelled, **options)
-            peers.append(Figures(f"baseline, {name}, a process a core", size, timing))
-            yield peers[-1]
-    yield (ours := Figures(OURS, size, run(time_adaptgrit, work)))
-    limit = min(peers, key=lambda peer: peer.seconds).timing.peak_bytes
-    if holds_memory and ours.timing.peak_bytes > limit:
-        yield Figures(OURS_HELD, size, run(time_adaptgrit, work, max_memory=f"{limit // 2**20}MiB"))
+            timers[f"baseline, {name}, a process a core"] = partial(_time_peer_per_core, work, size, options)
+    peers = []
+    for side, timer in timers.items():
+        peer = time_side(side, size, timer)
+        yield peer
+        if isinstance(peer, Figures):
+            peers.append(peer)
+    if holds_memory and peers and isinstance(ours, Figures):
+        limit = best_peer(peers).timing.peak_bytes
+        if ours.timing.peak_bytes > limit:
+            yield time_side(OURS_HELD, size, partial(run, time_adaptgrit, work, max_memory=f"{limit // 2**20}MiB"))
+
+
+def time_side(side: str, size: Size, timer: Callable[[], Timing]) -> Figures | Failure:
+    try:
+        return Figures(side, size, timer())
+    except Exception:
+        return Failure(side, report_exception())
+
+
+# The peers are imported when they are timed, so that one that cannot be imported costs only its own figures.
+def _time_peer(work: Work, size: Size, options: dict[str, Any], run: Callable[..., Any]) -> Timing:
+    from benchmarks.speed.peers import time_sentence_transformers, time_trl
+
+    if work.chats:
+        return run(time_trl, work, size.labelled, **options)
+    return run(time_sentence_transformers, work, **options)
+
+
+def _time_peer_per_core(work: Work, size: Size, options: dict[str, Any]) -> Timing:
+    from benchmarks.speed.per_core import time_one_process_a_core
+
+    return time_one_process_a_core(work, size.labelled, **options)
 
 
 def best_peer(figures: list[Figures]) -> Figures:
-    return min((entry for entry in figures if entry.side.startswith("baseline")), key=lambda entry: entry.seconds)
+    return min(peers_among(figures), key=lambda entry: entry.seconds)
+
+
+def peers_among(figures: list[Figures]) -> list[Figures]:
+    return [entry for entry in figures if entry.side.startswith("baseline")]
 
 
 def one_after_another(side: str, parts: list[Figures], size: Size) -> Figures:
@@ -87,3 +134,10 @@ def one_after_another(side: str, parts: list[Figures], size: Size) -> Figures:
 def loss_gap(figures: list[Figures]) -> float:
     losses = [entry.timing.loss for entry in figures if not math.isnan(entry.timing.loss)]
     return (max(losses) - min(losses)) / max(losses)
+
+
+def max_loss_gap() -> float:
+    """The largest `loss_gap` that rounding explains, in the dtype that the sides compute in."""
+    if compute_dtype() == torch.float32:
+        return 1e-3
+    return 0.02

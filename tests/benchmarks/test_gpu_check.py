@@ -1,6 +1,8 @@
 """The GPU suite's own logic: its measurements at toy size on the CPU, its runner with a scripted worker, its pack."""
 
 import contextlib
+import dataclasses
+import importlib
 import json
 import subprocess
 import sys
@@ -9,16 +11,20 @@ import zipfile
 
 import psutil
 import pytest
+import torch
 
 from adaptgrit.backends.cpu import CpuBackend
+from adaptgrit.backends.devices import DTYPE_NAMES
 from adaptgrit.training.module import TrainModule
 from adaptgrit.training.setup import build
 from benchmarks import gpu_check, gpu_pack
 from benchmarks.gpu import worker
 from benchmarks.gpu.parts import MEASUREMENTS, PARTS
-from benchmarks.gpu.record import has_failure
+from benchmarks.gpu.rows import has_failure
 from benchmarks.gpu.scale import TOY, Scale
-from benchmarks.speed import ours, peers
+from benchmarks.speed import __main__ as speed_table
+from benchmarks.speed import comparison, ours, peers
+from benchmarks.speed.work import Timing
 from tests.support import reference
 from tests.support.ranks import wait_until
 from tests.support.reference import cases
@@ -99,6 +105,74 @@ def test_unsloth_is_timed_where_it_is_installed(scale, monkeypatch):
     monkeypatch.setitem(sys.modules, "unsloth", stand_in)
     last = rows_of("sft", scale)[-1]
     assert (last["side"], len(last["seconds"])) == ("Unsloth", 3)
+
+
+def with_scripted_sides(scale, outcomes):
+    """A scale whose sides take their first losses from `outcomes`, in turn. An exception there is raised."""
+    outcomes = iter(outcomes)
+
+    def run(function, *arguments, **options):
+        if not function.__name__.startswith("time_"):
+            return function(*arguments, **options)
+        outcome = next(outcomes)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return Timing([1.0], outcome, 1, 1e9)
+
+    return dataclasses.replace(scale, run=run)
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_we_are_timed_first_and_a_side_that_fails_hides_no_other(failing, scale):
+    outcomes = [2.0, 2.0, 2.0]
+    outcomes[failing] = RuntimeError("no kernel image")
+    rows = rows_of("sft", with_scripted_sides(scale, outcomes))
+    assert [row.get("side") for row in rows[:3]] == ["adaptgrit", "baseline, usual", "baseline, packed"]
+    assert ["tokens_per_second" in row for row in rows[:3]] == [number != failing for number in range(3)]
+    assert "no kernel image" in rows[failing]["error"]
+    assert has_failure(rows)
+    assert ("speed_up" in rows[-1]) == (failing != 0)
+
+
+def test_peers_that_cannot_be_imported_leave_our_figure(scale, monkeypatch):
+    monkeypatch.setitem(sys.modules, "benchmarks.speed.peers", None)
+    for name in ("gpu.throughput", "speed.comparison"):
+        package, _, module = f"benchmarks.{name}".rpartition(".")
+        monkeypatch.setattr(sys.modules[package], module, importlib.import_module(f"{package}.{module}"))
+        monkeypatch.delitem(sys.modules, f"{package}.{module}")
+    first, *others = rows_of("sft", with_scripted_sides(scale, [2.0]))
+    assert first.get("side") == "adaptgrit"
+    assert [row["passed"] for row in others] == [False, False]
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_the_sides_losses_may_differ_by_their_dtypes_rounding(dtype, passes, scale, monkeypatch):
+    monkeypatch.setattr("benchmarks.speed.work.pick_dtype", lambda *_: DTYPE_NAMES[dtype])
+    rows = rows_of("sft", with_scripted_sides(scale, [2.0, 2.01, 2.01]))
+    assert rows[-2]["passed"] == passes
+
+
+def test_the_cpu_table_goes_on_after_a_peer_fails(tmp_path, monkeypatch, capsys):
+    size, timing = ours.Size(100, 1e9, []), Timing([1.0], 2.0, 1, 1e9)
+
+    def compare(work, *_, **__):
+        yield comparison.Figures(comparison.OURS, size, timing)
+        if work.chats:
+            yield comparison.Failure("baseline, packed", "no kernel image")
+        else:
+            yield comparison.Figures("baseline, cached", size, dataclasses.replace(timing, seconds=[2.0]))
+
+    monkeypatch.setattr(speed_table, "compare", compare)
+    monkeypatch.setattr(speed_table, "read_rows", lambda *_: [{}])
+    monkeypatch.setattr(speed_table, "size_of", lambda _: size)
+    monkeypatch.setattr(speed_table, "isolated", lambda *_: timing)
+    monkeypatch.setattr(sys, "argv", ["speed", str(tmp_path), "--bits", "4"])
+    with pytest.raises(SystemExit, match="1"):
+        speed_table.main()
+    output = capsys.readouterr().out
+    assert "SFT, 4 bits: baseline, packed runs: MISSED" in output
+    assert "contrastive, 4 bits: 2.00 of the tuned baseline (1.7): met" in output
+    assert "| unified, 4 bits | adaptgrit | 100 |" in output
 
 
 def test_parity_notices_a_path_that_goes_wrong_after_its_probe(scale, monkeypatch):
