@@ -8,7 +8,7 @@ COLAB := build/colab
 PARITY := tests/training/test_module.py tests/export tests/model/test_loading.py tests/adapters/test_pissa.py
 SIMULATED := test-t4 test-l4
 
-.PHONY: test test-all $(SIMULATED) lint format demo gpu-pack gpu-check install-check colab-check
+.PHONY: test test-all $(SIMULATED) lint format demo gpu-pack gpu-verdict gpu-check install-check colab-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
@@ -47,8 +47,13 @@ gpu-pack:
 # A checkout that has the pack and no .venv has been copied to a GPU machine, whose own Python is used.
 OFFLINE ?= $(if $(wildcard $(INSTALLED)),,$(wildcard $(PACK)))
 
+GPU_CHECK = $(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(if $(OFFLINE),--pack $(PACK))
+
+gpu-verdict: $(if $(OFFLINE),,$(INSTALLED))
+	$(GPU_CHECK) --verdict $(ARGS)
+
 gpu-check: $(if $(OFFLINE),,$(INSTALLED))
-	$(if $(OFFLINE),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(if $(OFFLINE),--pack $(PACK)) $(ARGS)
+	$(GPU_CHECK) $(ARGS)
 
 # The quickstart from a built wheel and from this repository's URL, each in a new environment outside the checkout.
 install-check: install-check-wheel install-check-git

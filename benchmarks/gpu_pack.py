@@ -33,11 +33,12 @@ def download(folder: Path, python_version: str) -> None:
             shutil.move(wheel, folder)
 
 
-def install(folder: Path, site: Path) -> None:
+def install(folder: Path, site: Path, seconds: float | None = None) -> None:
     """Install the pack into `site`, for PYTHONPATH. It needs no network, and leaves the machine's Python as it is."""
     if not (wheels := sorted(folder.glob("*.whl"))):
         raise SystemExit(f"{folder} holds no wheels. Run `make gpu-pack` where there is a network, and copy it here.")
-    _pip("install", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir", "--target", site, *wheels)
+    options = ["--no-index", "--no-deps", "--no-compile", "--no-cache-dir", "--disable-pip-version-check"]
+    _pip("install", *options, "--target", site, *wheels, seconds=seconds)
 
 
 def checkout_bytes() -> int:
@@ -47,8 +48,12 @@ def checkout_bytes() -> int:
     return sum((ROOT / name).stat().st_size for name in names if (ROOT / name).is_file())
 
 
-def _pip(*words: str | Path) -> None:
-    if subprocess.run([sys.executable, "-m", "pip", "--quiet", *words], check=False).returncode:
+def _pip(*words: str | Path, seconds: float | None = None) -> None:
+    try:
+        status = subprocess.call([sys.executable, "-m", "pip", "--quiet", *words], timeout=seconds)
+    except subprocess.TimeoutExpired:
+        raise SystemExit(f"pip did not {words[0]} the pack within {seconds:.0f} seconds.") from None
+    if status:
         raise SystemExit(f"pip could not {words[0]} the pack. Its own message stands above.")
 
 

@@ -2,6 +2,9 @@
 
 import math
 import random
+import re
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +12,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from adaptgrit.atomic import writing_folder
 from adaptgrit.backends.devices import pick_device
 from adaptgrit.export.shards import write_shards
 
+_Shapes = dict[str, torch.Size]
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 # The family, the sizes above, the vocabulary, and whether the head is tied.
 SHAPES = {
@@ -44,22 +47,53 @@ def config_of(name: str, **overrides: int) -> Any:
 def random_model(name: str, parent: Path, **overrides: int) -> Path:
     """Its folder, in bf16. One that is already there is used again."""
     folder = parent / "-".join([name, *map(str, overrides.values())])
+    return _write_model(folder, config_of(name, **overrides), _write_every_block)
+
+
+def repeated_block_model(name: str, parent: Path) -> Path:
+    """The folder of a model of full depth whose blocks all have the same values, so that it stores only one.
+
+    Llama-3.1-8B takes 2.5 GB instead of 16. adaptgrit loads a copy for each block, so a step does the same arithmetic
+    and moves the same bytes as with distinct blocks.
+    """
+    return _write_model(parent / f"{name}-repeated-block", config_of(name), _write_one_block)
+
+
+def _write_model(folder: Path, config: Any, write_weights: Callable[[Path, _Shapes], None]) -> Path:
     if folder.exists():
         return folder
-    config = config_of(name, **overrides)
     with torch.device("meta"):
         skeleton = transformers.AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator(pick_device()).manual_seed(0)
-
-    def draw(key: str, shape: torch.Size) -> torch.Tensor:
-        values = torch.ones(shape, dtype=torch.bfloat16, device=generator.device)
-        return (values if "norm" in key else values.normal_(std=0.02, generator=generator)).cpu()
-
-    with writing_folder(folder) as staging:
-        write_shards(staging, ((key, draw(key, tensor.shape)) for key, tensor in skeleton.named_parameters()))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # There is no fsync, which would wait for gigabytes that are read straight back from the page cache.
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        staging = Path(scratch) / folder.name
         config.save_pretrained(staging)
         byte_tokenizer().save_pretrained(staging)
+        write_weights(staging, {key: tensor.shape for key, tensor in skeleton.named_parameters()})
+        staging.rename(folder)
     return folder
+
+
+def _write_every_block(folder: Path, shapes: _Shapes) -> None:
+    write_shards(folder, _random_weights(shapes))
+
+
+def _write_one_block(folder: Path, shapes: _Shapes) -> None:
+    """torch.save stores a tensor once however many keys it has, which safetensors cannot do."""
+    sources = {key: re.sub(r"\.layers\.\d+\.", ".layers.0.", key) for key in shapes}
+    weights = dict(_random_weights({source: shapes[source] for source in sources.values()}))
+    torch.save({key: weights[source] for key, source in sources.items()}, folder / "pytorch_model.bin")
+
+
+def _random_weights(shapes: _Shapes) -> Iterator[tuple[str, torch.Tensor]]:
+    """Draw on the GPU if there is one, and yield each tensor on the host."""
+    generator = torch.Generator(pick_device()).manual_seed(0)
+    for key, shape in shapes.items():
+        values = torch.ones(shape, dtype=torch.bfloat16, device=generator.device)
+        if "norm" not in key:
+            values.normal_(std=0.02, generator=generator)
+        yield key, values.cpu()
 
 
 def byte_tokenizer() -> transformers.PreTrainedTokenizerFast:

@@ -9,16 +9,42 @@ TESTS = {
 }
 # Functions of a `Scale` in this package. Such a part starts again if it was stopped.
 MEASUREMENTS = {
+    "gradients": "correctness:default_parity",
+    "train": "correctness:train_resume_merge",
+    "speed": "throughput:our_speed",
+    "profile": "profiling:one_step",
     "parity": "correctness:parity",
     "optimizers": "correctness:optimizers",
     "merge": "correctness:merge_on_the_cpu",
+    "sft": "throughput:sft",
+    "contrastive": "throughput:contrastive",
     "forecast": "capacity:forecast",
     "longest": "capacity:longest_sequence",
     "pissa": "throughput:pissa_start",
-    "sft": "throughput:sft",
-    "profile": "profiling:one_step",
-    "contrastive": "throughput:contrastive",
 }
+
+# No part runs for longer than this at a time.
+PART_SECONDS = 450
+# With less, tests would hardly get past their imports.
+LEAST_SECONDS = 60
+# For stopping a part that is out of time.
+STOP_SECONDS = 5
+# For installing the pack and describing the machine.
+SET_UP_SECONDS = 30
+# The parts in order, with their budgets in seconds. These are estimates for an H100, which no card has confirmed.
+VERDICT = {"smoke": 95, "gradients": 90, "train": 90, "speed": 110, "profile": 90}
+PARTS = VERDICT | {
+    "parity": 240,
+    "optimizers": 120,
+    "merge": 240,
+    "ranks": LEAST_SECONDS,
+    "tests": LEAST_SECONDS,
+    "sft": PART_SECONDS,
+    "contrastive": PART_SECONDS,
+    "forecast": PART_SECONDS,
+    "longest": 300,
+    "pissa": 300,
+}
+VERDICT_SECONDS = SET_UP_SECONDS + sum(VERDICT.values()) + STOP_SECONDS * len(VERDICT)
 # These tell whether the CUDA path is correct. The rest tell how much fits, and how fast it is.
-FIRST_VERDICT = ["smoke", "parity", "optimizers", "merge", "ranks", "tests"]
-PARTS = FIRST_VERDICT + [name for name in MEASUREMENTS if name not in FIRST_VERDICT]
+CORRECTNESS = ["smoke", "gradients", "train", "parity", "optimizers", "merge", "ranks", "tests"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.gpu.parts import LEAST_SECONDS, PART_SECONDS, PARTS, TESTS
 from benchmarks.gpu.rows import Row
 
 PASSED, FAILED, UNFINISHED, NOT_RUN = "passed", "failed", "unfinished", "not run"
@@ -44,12 +45,24 @@ class Record:
     def rows(self, name: str) -> list[Row]:
         return self.parts[name]["rows"] if name in self.parts else []
 
+    def seconds(self, name: str) -> float:
+        return self.parts[name]["seconds"] if name in self.parts else 0
+
     def is_stale(self, name: str) -> bool:
         return name in self.parts and self.parts[name]["source"] != self.source
 
     def is_due(self, name: str) -> bool:
         """GPU time is short, so what has passed stands, and what has failed waits until the code changes."""
         return self.status(name) in (NOT_RUN, UNFINISHED) or (self.status(name) == FAILED and self.is_stale(name))
+
+    def seconds_needed(self, name: str) -> float:
+        """The least time with which a part is worth starting. A measurement that is cut off has to start again."""
+        if name in TESTS:
+            return LEAST_SECONDS
+        needed = PARTS[name]
+        if self.status(name) == UNFINISHED and not self.is_stale(name):
+            needed = max(needed, 1.5 * self.seconds(name))
+        return min(needed, PART_SECONDS)
 
     def tests_done(self, name: str) -> list[Row]:
         """The rows of the tests that need not run again, by the same rule."""

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.managed_memory import forbid_oversubscription
+from benchmarks.gpu.rows import Row
 from benchmarks.harness import isolated
 from benchmarks.synthetic import chat_rows, pair_rows, random_model
 
-Rows = Iterator[dict[str, Any]]
+Rows = Iterator[Row]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,20 @@ class Scale:
         }
 
 
+def describe_model(name: str, config: Any) -> Row:
+    """The sizes that a figure was measured at, which may differ from those that `name` was published with."""
+    return {
+        "model": name,
+        "blocks": config.num_hidden_layers,
+        "width": config.hidden_size,
+        "vocabulary": config.vocab_size,
+    }
+
+
+def run_here(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return function(*arguments, **options)
+
+
 def run_isolated(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Call a function in a new process, which may not oversubscribe managed memory either."""
     return isolated(_call_guarded, function, arguments, options)
@@ -72,5 +87,5 @@ TOY: dict[str, Any] = {
     "max_length": 96,
     "long_lengths": range(128, 513, 128),
     "pageable": {"intermediate_size": 1024},
-    "run": lambda function, *arguments, **options: function(*arguments, **options),
+    "run": run_here,
 }

@@ -1,13 +1,20 @@
-"""How long PiSSA takes to start, and QLoRA's speed beside the peers'."""
+"""QLoRA's speed, alone and beside the peers', and how long PiSSA takes to start."""
 
+import dataclasses
 import importlib.util
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from adaptgrit.backends.devices import DTYPE_NAMES
 from adaptgrit.kernels import liger
-from benchmarks.gpu.scale import Rows, Scale
+from adaptgrit.training.trainer import Trainer
+from benchmarks.gpu.rows import Row
+from benchmarks.gpu.scale import Rows, Scale, describe_model
 from benchmarks.speed.comparison import (
     OURS,
     Figures,
@@ -19,12 +26,54 @@ from benchmarks.speed.comparison import (
     peers_among,
     time_side,
 )
-from benchmarks.speed.ours import Size, size_of, training
-from benchmarks.speed.work import Timing, Work, now
-from benchmarks.synthetic import chat_rows, pair_rows
+from benchmarks.speed.ours import Size, flags_of, size_of, time_steps, training
+from benchmarks.speed.work import RANK, Timing, Work, now
+from benchmarks.synthetic import chat_rows, pair_rows, repeated_block_model
 
 _LEAST_SPEED_UP = 1.5
 _LEAST_SHARE = 0.55
+# The default --batch_size.
+_MAX_CHATS_ALONE = 32
+# It takes no managed memory, so a card that fails at paging still gives its speed.
+_UNPAGED = "adamw_torch"
+
+
+def our_speed(scale: Scale) -> Rows:
+    """Yield what is timed, and then the figures so far after each step, so that a slow card leaves one too."""
+    work = work_alone(scale)
+    size = size_of(work)
+    with training_alone(work) as trainer:
+        yield describe_step(scale, work, trainer)
+        for timing in time_steps(trainer, work):
+            yield Figures(OURS, size, timing).as_json() | {"passed": math.isfinite(timing.loss)}
+
+
+def work_alone(scale: Scale) -> Work:
+    """SFT at full depth, width and vocabulary, on a model that is quick to write."""
+    model = repeated_block_model(scale.models[0], scale.folder)
+    chats = chat_rows(min(scale.num_rows, _MAX_CHATS_ALONE), scale.median_tokens)
+    return Work(str(model), 4, scale.max_length, num_steps=3, chats=chats)
+
+
+@contextmanager
+def training_alone(work: Work) -> Iterator[Trainer]:
+    with training(flags_of(work) | {"optim": _UNPAGED}) as trainer:
+        yield trainer
+
+
+def describe_step(scale: Scale, work: Work, trainer: Trainer) -> Row:
+    model = trainer.module.model
+    return describe_model(scale.models[0], model.config) | {
+        "weights": "random, each block a copy of the first",
+        "bits": work.bits,
+        "dtype": DTYPE_NAMES[model.dtype],
+        "lora_r": RANK,
+        "optim": _UNPAGED,
+        "conversations": len(work.chats),
+        "tokens": trainer.schedule.batch(1).num_tokens,
+        "plan": dataclasses.asdict(trainer.module.memory.plans["language"]),
+        "fast_paths": model.fast_paths,
+    }
 
 
 def pissa_start(scale: Scale) -> Rows:

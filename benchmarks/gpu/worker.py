@@ -3,19 +3,23 @@
 Its process is its own, so that a crash or a CUDA error ends one part only, and all memory is free for the next.
 """
 
+import faulthandler
 import json
 import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.parts import MEASUREMENTS, TESTS
+from benchmarks.gpu.parts import MEASUREMENTS, TESTS, VERDICT
 from benchmarks.gpu.rows import ERROR_CHARACTERS, Row, report_exception
 
 # Not a part: it gives one row, about the card and the libraries.
 DESCRIBE = "describe"
+# Makes a worker write where each of its threads is, even if one hangs in a CUDA call.
+STACK_SIGNAL = signal.SIGUSR1
 _DONE_VARIABLE = "ADAPTGRIT_TESTS_DONE"
 
 
@@ -83,6 +87,7 @@ def describe_machine() -> Row:
 def main(
     part: str,
     rows_file: str,
+    stack_file: str,
     models: str,
     toy: bool,
     simulated: str | None,
@@ -94,6 +99,7 @@ def main(
         with Path(rows_file).open("a") as file:
             file.write(json.dumps(row) + "\n")
 
+    faulthandler.register(STACK_SIGNAL, os.open(stack_file, os.O_WRONLY))
     if part in TESTS:
         os.environ["ADAPTGRIT_TEST_GPU"] = simulated or "1"
         run_tests(TESTS[part], done, note, test_processes)
@@ -104,10 +110,14 @@ def main(
         note(describe_machine())
         return
     from benchmarks.gpu.managed_memory import forbid_oversubscription
-    from benchmarks.gpu.scale import FULL, TOY, Scale
+    from benchmarks.gpu.scale import FULL, TOY, Scale, run_here
 
     forbid_oversubscription()
-    measure(part, Scale(Path(models), **TOY if toy else FULL, traces=Path(traces)), note)
+    sizes = TOY if toy else FULL
+    if part in VERDICT:
+        # A further process would spend seconds of the budget on its imports.
+        sizes = sizes | {"run": run_here}
+    measure(part, Scale(Path(models), **sizes, traces=Path(traces)), note)
 
 
 if __name__ == "__main__":

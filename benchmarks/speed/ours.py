@@ -92,10 +92,11 @@ def training(flags: dict[str, Any]) -> Iterator[Trainer]:
 
 def time_adaptgrit(work: Work, **flags: Any) -> Timing:
     with training(flags_of(work) | flags) as trainer:
-        return _time_steps(trainer, work)
+        return list(time_steps(trainer, work))[-1]
 
 
-def _time_steps(trainer: Trainer, work: Work) -> Timing:
+def time_steps(trainer: Trainer, work: Work) -> Iterator[Timing]:
+    """Warm up on a few rows, and then yield after each step the timing of all steps so far."""
     module, schedule = trainer.module, trainer.schedule
     module.compute_gradients(_first_rows(schedule.batch(1)))
     seconds, losses, rates = [], [], [matmul_rate(module.model.config)]
@@ -104,7 +105,7 @@ def _time_steps(trainer: Trainer, work: Work) -> Timing:
         losses.append(module.train_step(schedule.batch(step), rate).loss)
         seconds.append(now() - start)
         rates.append(matmul_rate(module.model.config))
-    return Timing(seconds, losses[0], module.peak_memory_bytes, statistics.mean(rates))
+        yield Timing(list(seconds), losses[0], module.peak_memory_bytes, statistics.mean(rates))
 
 
 def _first_rows(whole: StepBatch) -> StepBatch:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import py_compile
 import subprocess
 import sys
 import types
@@ -17,11 +18,13 @@ from adaptgrit.backends.cpu import CpuBackend
 from adaptgrit.backends.devices import DTYPE_NAMES
 from adaptgrit.training.module import TrainModule
 from adaptgrit.training.setup import build
-from benchmarks import gpu_check, gpu_pack
+from benchmarks import gpu_check, gpu_pack, synthetic
 from benchmarks.gpu import worker
-from benchmarks.gpu.parts import MEASUREMENTS, PARTS
+from benchmarks.gpu.parts import MEASUREMENTS, PARTS, SET_UP_SECONDS, STOP_SECONDS, VERDICT
+from benchmarks.gpu.record import UNFINISHED, Record
 from benchmarks.gpu.rows import has_failure
 from benchmarks.gpu.scale import TOY, Scale
+from benchmarks.gpu.summary import summarise
 from benchmarks.speed import __main__ as speed_table
 from benchmarks.speed import comparison, ours, peers
 from benchmarks.speed.work import Timing
@@ -74,13 +77,55 @@ def device_settings(monkeypatch):
     return seen
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("part", cases(MEASUREMENTS, keep=set(MEASUREMENTS) - {"optimizers"}))
-def test_each_measurement_passes_with_the_device_set_up_as_in_train(part, scale, device_settings):
+# What the summary must say of each of the first verdict's measurements.
+SUMMARIES = {
+    "gradients": ["2 blocks, width 64, vocabulary 512, 4 bits, bf16", "with all fast paths"],
+    "train": ["loss by step", "resumed: ", "merge verified: logits", "merge verified: embeddings"],
+    "speed": ["each block a copy of the first", "4 conversations, 178 tokens", "tokens a second", "fused RoPE"],
+    "profile": ["the host's operators took", "calls"],
+}
+
+
+@pytest.mark.parametrize("part", cases(MEASUREMENTS, keep={*SUMMARIES, "pissa"}))
+def test_each_measurement_passes_with_the_device_set_up_as_in_train(part, scale, device_settings, tmp_path, capsys):
     rows = rows_of(part, scale)
     assert rows
     assert not has_failure(rows), rows
     assert set(device_settings) == {True}
+    record = Record(tmp_path / "record.json", {"card": None, "torch": "2"}, "source", {})
+    # A part may be cut off after any row.
+    for count in range(len(rows) + 1):
+        capsys.readouterr()
+        record.update(part, UNFINISHED, 1, rows[:count])
+        assert summarise([part], record, is_rehearsal=True) == 3
+    summary = capsys.readouterr().out
+    assert [words for words in SUMMARIES.get(part, []) if words not in summary] == []
+
+
+def test_a_repeated_block_is_stored_once_and_loaded_for_each_block(tmp_path, monkeypatch):
+    monkeypatch.setitem(synthetic.SHAPES, "deep", ("llama", (64, 128, 12, 4, 2), 512, False))
+    folder = synthetic.repeated_block_model("deep", tmp_path)
+    assert list(tmp_path.iterdir()) == [folder]
+    with ours.training({"model": folder, "train_data": synthetic.chat_rows(2, 8), "dtype": "bf16"}) as trainer:
+        weights = [block.mlp.down_proj.weight for block in trainer.module.model.decoder.layers]
+        loaded_bytes = sum(each.nbytes for each in trainer.module.model.lm.parameters() if not each.requires_grad)
+    assert len({weight.data_ptr() for weight in weights}) == 12
+    assert all(torch.equal(weight, weights[0]) and weight.any() for weight in weights)
+    assert (folder / "pytorch_model.bin").stat().st_size < loaded_bytes / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["raises", "forgets"])
+def test_a_wrong_resume_fails_and_the_merge_is_still_checked(fault, scale, monkeypatch):
+    def restore(module, stored, folder):
+        if fault == "raises":
+            raise RuntimeError("no state")
+        module.adapters.load(stored.factors, stored.added_rows)
+
+    monkeypatch.setattr(build, "restore", restore)
+    rows = rows_of("train", scale)
+    assert [row["passed"] for row in rows] == [True, False, True]
+    assert ("error" in rows[1]) == (fault == "raises")
 
 
 def test_a_started_run_has_the_device_set_up_as_in_train(flags, device_settings):
@@ -180,7 +225,7 @@ def test_parity_notices_a_path_that_goes_wrong_after_its_probe(scale, monkeypatc
 
     real = fusion.rms_norm
     monkeypatch.setattr(fusion, "rms_norm", lambda x, *rest: real(x, *rest) * (1.2 if x.shape[:-1].numel() > 80 else 1))
-    rows = rows_of("parity", scale)
+    rows = rows_of("gradients", scale)
     assert has_failure(rows)
     assert rows[-1]["errors"]["fused RMSNorm"] > 5 * rows[-1]["errors"]["fused RoPE"]
 
@@ -191,15 +236,17 @@ class ScriptedMachine:
     def __init__(self, folder):
         self.folder, self.card, self.source = folder, "NVIDIA H100", "first"
         self.script, self.now, self.runs = {}, 0, []
+        self.set_up_seconds, self.part_seconds = 0, 40
 
     def run(self, part, done, seconds, show):
         if part == worker.DESCRIBE:
             show([{"card": self.card, "torch": "2.11.0+cu130"}])
+            self.now += self.set_up_seconds
             return 0
         self.runs.append((part, done, seconds))
         rows, status = self.script[part].pop(0) if self.script.get(part) else ([PASS], 0)
         show(rows)
-        self.now += seconds if status is CUT_OFF else min(seconds, 100)
+        self.now += seconds + STOP_SECONDS if status is CUT_OFF else min(seconds, self.part_seconds)
         return status
 
     def check(self, *words):
@@ -222,13 +269,65 @@ def machine(tmp_path, monkeypatch):
     return scripted
 
 
+def test_the_verdict_runs_its_parts_in_order_and_the_whole_check_begins_with_it(machine, capsys):
+    assert machine.check("--verdict") == (0, ["smoke", "gradients", "train", "speed", "profile"])
+    assert capsys.readouterr().out.endswith("Verdict: passed.\n")
+    assert machine.check("--again") == (0, [*PARTS])
+    assert machine.runs[0][2] < 130
+    output = capsys.readouterr().out
+    assert output.index("Verdict: passed.") < output.index("== parity")
+
+
+@pytest.mark.parametrize("set_up_seconds", [0, SET_UP_SECONDS, 60, 200, 440])
+def test_the_verdict_ends_within_nine_minutes_though_every_part_hangs(set_up_seconds, machine, capsys):
+    machine.set_up_seconds, machine.script = set_up_seconds, {name: [([], CUT_OFF)] * 9 for name in VERDICT}
+    status, parts = machine.check("--verdict")
+    assert (status, parts[0]) == (3, "smoke")
+    assert machine.now < 9 * 60 - 5
+    assert "Verdict: incomplete" in capsys.readouterr().out
+    assert all(seconds >= VERDICT[part] for part, _, seconds in machine.runs if part != "smoke")
+    if set_up_seconds <= 60:
+        assert parts == [*VERDICT]
+
+
+def test_the_verdict_goes_back_to_a_slow_part_with_the_time_that_is_left(machine):
+    machine.part_seconds = 20
+    machine.script["smoke"] = [([{"test": "a"} | PASS], CUT_OFF)]
+    assert machine.check("--verdict") == (0, [*VERDICT, "smoke"])
+
+
+def test_the_verdict_shows_its_figures_beside_a_failure(machine, capsys):
+    traceback = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nRuntimeError: no kernel\nimage\n'
+    machine.script["smoke"] = [([{"test": "a", "error": "a.py:1: in a\n    f()\nE   assert 1 == 2"} | FAIL], 0)]
+    machine.script["gradients"] = [([{"error": traceback} | FAIL], 0)]
+    machine.script["train"] = [([{"losses": [2.0, 1.0]} | PASS], -11)]
+    assert machine.check("--verdict") == (1, [*VERDICT])
+    output = capsys.readouterr().out
+    for words in ("a: assert 1 == 2", "RuntimeError: no kernel image", "2.000, 1.000", "status -11"):
+        assert words in output
+    assert output.endswith("Verdict: FAILED (smoke, gradients, train).\n")
+
+
+@pytest.mark.parametrize("words", [["parity"], ["--minutes", "5"]])
+def test_the_verdict_takes_no_other_parts_or_time(words, machine, capsys):
+    with pytest.raises(SystemExit):
+        machine.check("--verdict", *words)
+    assert "its own parts and its own time" in capsys.readouterr().err
+
+
 def test_calls_keep_to_their_minutes_and_go_on_where_the_last_stopped(machine):
-    assert machine.check("--minutes", 5.5) == (3, ["smoke", "parity", "optimizers"])
-    assert [seconds for *_, seconds in machine.runs] == [330, 230, 130]
-    assert machine.check() == (0, PARTS[3:])
+    machine.part_seconds = 100
+    assert machine.check("--minutes", 5.5) == (3, ["smoke", "gradients", "train"])
+    assert [seconds for *_, seconds in machine.runs] == [325, 225, 125]
+    assert machine.check() == (0, [*PARTS][3:])
     assert all(seconds < 8 * 60 for *_, seconds in machine.runs)
     assert machine.check() == (0, [])
     assert machine.check("merge", "--again") == (0, ["merge"])
+
+
+def test_a_measurement_does_not_start_without_time_to_finish(machine, capsys):
+    assert machine.check("sft", "optimizers", "--minutes", 3) == (3, ["optimizers"])
+    assert "sft (450 s)" in capsys.readouterr().out
 
 
 def test_tests_resume_after_the_last_one_that_ended(machine):
@@ -239,9 +338,10 @@ def test_tests_resume_after_the_last_one_that_ended(machine):
     assert machine.stored("tests")["rows"] == [first, second]
 
 
-def test_a_measurement_cut_off_by_the_call_keeps_its_rows_and_starts_again(machine):
+def test_a_measurement_cut_off_by_the_call_keeps_its_rows_and_starts_again_with_more_time(machine):
     machine.script["parity"] = [([{"errors": 1}], CUT_OFF)]
-    assert machine.check("parity", "--minutes", 2) == (3, ["parity"])
+    assert machine.check("parity", "--minutes", 5) == (3, ["parity"])
+    assert machine.check("parity", "--minutes", 5) == (3, [])
     assert machine.stored("parity")["rows"] == [{"errors": 1}]
     assert machine.check("parity") == (0, ["parity"])
     assert machine.stored("parity")["rows"] == [PASS]
@@ -251,20 +351,20 @@ def test_a_measurement_cut_off_by_the_call_keeps_its_rows_and_starts_again(machi
     ("part", "outcome", "error"),
     [
         ("parity", ([PASS], CUT_OFF), "did not end"),
-        ("smoke", ([], CUT_OFF), "did not end"),
+        ("ranks", ([{"stopped_in": "a stack"}], CUT_OFF), "did not end"),
         ("parity", ([PASS], -11), "status -11"),
         ("smoke", ([{"test": "a", "skipped": "no card"}], 0), "checked nothing"),
     ],
 )
 def test_a_part_that_hangs_crashes_or_checks_nothing_fails_alone(part, outcome, error, machine):
     machine.script[part] = [outcome]
-    assert machine.check() == (1, PARTS)
+    assert machine.check() == (1, [*PARTS])
     assert error in machine.stored(part)["rows"][-1]["error"]
 
 
 def test_only_what_failed_runs_again_once_the_code_changes(machine, capsys):
     machine.script["smoke"] = [([{"test": "a"} | PASS, {"test": "b"} | FAIL], 0), ([{"test": "b"} | PASS], 0)]
-    assert machine.check() == (1, PARTS)
+    assert machine.check() == (1, [*PARTS])
     assert machine.check() == (1, [])
     assert "Every check of correctness has passed" not in capsys.readouterr().out
     machine.source = "second"
@@ -289,7 +389,7 @@ def test_another_card_starts_anew(machine):
 
 @pytest.mark.parametrize("words", [["--toy"], ["--simulated", "t4"]])
 def test_a_rehearsal_stays_out_of_the_results(words, machine, tmp_path):
-    assert machine.check(*words) == (0, PARTS)
+    assert machine.check(*words) == (0, [*PARTS])
     assert [path.name for path in tmp_path.iterdir()] == ["rehearsals"]
 
 
@@ -321,6 +421,46 @@ time.sleep(600)
             return True
 
     wait_until(has_ended)
+
+
+def test_a_worker_out_of_time_says_where_it_was(tmp_path, monkeypatch):
+    program = """
+import json, sys, time
+from benchmarks.gpu import worker
+def hanging_tests(arguments, done, note, num_processes):
+    note({"test": "a"})
+    time.sleep(600)
+worker.run_tests = hanging_tests
+worker.main(**json.load(open(sys.argv[1])))
+"""
+    shown, wait = [], gpu_check._wait
+    monkeypatch.setattr(gpu_check, "WORKER", [sys.executable, "-c", program])
+    monkeypatch.setattr(gpu_check, "monotonic", lambda: 100 * len(shown))
+
+    def wait_for_any_stack(process, seconds):
+        """On a busy machine the worker may need longer to answer than the launcher gives it."""
+        if shown:
+            wait_until(lambda: "hanging_tests" in (process.args[-1].parent / "stack.txt").read_text())
+        return wait(process, seconds)
+
+    monkeypatch.setattr(gpu_check, "_wait", wait_for_any_stack)
+    assert gpu_check.Launcher(tmp_path, True, None, None).run("smoke", [], 50, shown.append) is None
+    first, last = shown[-1]
+    assert first == {"test": "a"}
+    assert "hanging_tests" in last["stopped_in"]
+
+
+def test_workers_share_the_bytecode_of_a_library_that_has_none(tmp_path, monkeypatch):
+    (tmp_path / "uncompiled.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (gpu_check.has_bytecode("uncompiled"), gpu_check.has_bytecode("absent")) == (False, False)
+    py_compile.compile(tmp_path / "uncompiled.py")
+    assert gpu_check.has_bytecode("uncompiled")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setattr(gpu_check, "WORKER", [sys.executable, "-c", "import uncompiled"])
+    launcher = gpu_check.Launcher(tmp_path, True, None, tmp_path, bytecode=tmp_path / "shared")
+    assert launcher.run("smoke", [], 600, print) == 0
+    assert list((tmp_path / "shared").rglob("uncompiled*.pyc"))
 
 
 @pytest.mark.parametrize("num_processes", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -362,6 +502,8 @@ def test_the_pack_installs_without_its_dependencies(tmp_path):
         wheel.writestr("packed-1.0.dist-info/METADATA", metadata)
         wheel.writestr("packed-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("packed-1.0.dist-info/RECORD", "")
+    with pytest.raises(SystemExit, match="within 0 seconds"):
+        gpu_pack.install(tmp_path, tmp_path / "site", seconds=0)
     gpu_pack.install(tmp_path, tmp_path / "site")
     assert (tmp_path / "site" / "packed.py").exists()
 

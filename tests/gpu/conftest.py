@@ -22,11 +22,18 @@ elif CARD:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Before `-m smoke` selects, take that marker from the tests that name only another simulated card."""
+    """Before `-m smoke` selects, take that marker from the tests that name only another card."""
     for item in items:
         cards = getattr(item.get_closest_marker("smoke"), "args", ())
-        if IS_SIMULATED and cards and CARD not in cards:
+        if cards and nearest_simulated_card() not in cards:
             item.own_markers = [marker for marker in item.own_markers if marker.name != "smoke"]
+
+
+def nearest_simulated_card():
+    """A real card takes the smoke tests of the simulated card that has its dtype and its attention kernel."""
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
+        return "l4"
+    return "t4"
 
 
 def pytest_runtest_setup(item):
