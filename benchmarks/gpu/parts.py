@@ -32,6 +32,7 @@ STOP_SECONDS = 5
 # For installing the pack and describing the machine.
 SET_UP_SECONDS = 30
 # The parts in order, with their budgets in seconds. These are estimates for an H100, which no card has confirmed.
+# A measurement does not start with less.
 VERDICT = {"smoke": 95, "gradients": 90, "train": 90, "speed": 110, "profile": 90}
 PARTS = VERDICT | {
     "parity": 240,
