@@ -22,7 +22,16 @@ from time import monotonic
 
 # The standard library alone is imported here, since the pack is not installed yet.
 from benchmarks import gpu_pack
-from benchmarks.gpu.parts import LEAST_SECONDS, PART_SECONDS, PARTS, STOP_SECONDS, TESTS, VERDICT, VERDICT_SECONDS
+from benchmarks.gpu.parts import (
+    LEAST_SECONDS,
+    PART_SECONDS,
+    PARTS,
+    STOP_SECONDS,
+    TESTS,
+    VERDICT,
+    VERDICT_SECONDS,
+    WITH_PEERS,
+)
 from benchmarks.gpu.record import FAILED, PASSED, UNFINISHED, Record, source_digest
 from benchmarks.gpu.rows import Row, has_failure
 from benchmarks.gpu.summary import summarise
@@ -215,6 +224,8 @@ def main(words: list[str] | None = None) -> int:
         usual = REHEARSALS if arguments.toy else RESULTS
         record = Record.open(machine, arguments.toy, source_digest(ROOT), arguments.output_dir or usual, usual)
         possible = [name for name in PARTS if machine["card"] or name not in TESTS]
+        if arguments.simulated:
+            possible = [name for name in possible if name not in WITH_PEERS]
         first = [name for name in possible if name in VERDICT]
         names = first if arguments.verdict else arguments.parts or possible
         if arguments.again:

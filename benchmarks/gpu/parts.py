@@ -47,5 +47,7 @@ PARTS = VERDICT | {
     "pissa": 300,
 }
 VERDICT_SECONDS = SET_UP_SECONDS + sum(VERDICT.values()) + STOP_SECONDS * len(VERDICT)
+# These run other trainers, which use more of CUDA than the simulated card has.
+WITH_PEERS = ["sft", "contrastive"]
 # These tell whether the CUDA path is correct. The rest tell how much fits, and how fast it is.
 CORRECTNESS = ["smoke", "gradients", "train", "parity", "optimizers", "merge", "ranks", "tests"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from huggingface_hub import is_offline_mode
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PrinterCallback, TrainerCallback
 
@@ -86,6 +87,9 @@ def time_sentence_transformers(work: Work, gradient_checkpointing: bool = False,
 
 def _loading(work: Work) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": compute_dtype(), "device_map": pick_device()}
+    if is_offline_mode():
+        # On a GPU, transformers would fetch kernels from the Hub, and raise when it cannot.
+        options["use_kernels"] = False
     if work.bits == 4:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,

@@ -387,9 +387,9 @@ def test_another_card_starts_anew(machine):
     assert machine.check("smoke") == (0, ["smoke"])
 
 
-@pytest.mark.parametrize("words", [["--toy"], ["--simulated", "t4"]])
-def test_a_rehearsal_stays_out_of_the_results(words, machine, tmp_path):
-    assert machine.check(*words) == (0, [*PARTS])
+@pytest.mark.parametrize(("words", "left_out"), [(["--toy"], []), (["--simulated", "t4"], ["sft", "contrastive"])])
+def test_a_rehearsal_stays_out_of_the_results(words, left_out, machine, tmp_path):
+    assert machine.check(*words) == (0, [name for name in PARTS if name not in left_out])
     assert [path.name for path in tmp_path.iterdir()] == ["rehearsals"]
 
 
@@ -518,3 +518,15 @@ def test_a_new_pack_replaces_the_old_and_keeps_to_its_limit(tmp_path, monkeypatc
     with pytest.raises(SystemExit, match="over the limit"):
         gpu_pack.main(["--output_dir", str(tmp_path)])
     assert [path.name for path in tmp_path.iterdir()] == ["new.whl"]
+
+
+@pytest.mark.slow
+def test_a_peers_model_loads_on_a_card_without_a_network(scale):
+    program = f"""
+from tests.support import simulated_cuda
+simulated_cuda.install("l4")
+from benchmarks.speed import peers
+work = peers.Work({scale.model()!r}, 4, 96, 1)
+assert peers.AutoModelForCausalLM.from_pretrained(work.model, **peers._loading(work)).device.type == "cuda"
+"""
+    subprocess.check_call([sys.executable, "-c", program], cwd=gpu_pack.ROOT)
