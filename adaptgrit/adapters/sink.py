@@ -17,11 +17,16 @@ from adaptgrit.adapters.factors import Factors
 
 # How far, in logits, the first token's own key is to score above each other key.
 _MARGIN = 12.0
+# Some heads score in the thousands, where rounding, training and the fit's own slack each outweigh a fixed margin. So
+# the margin is at least this share of the size of the head's scores.
+_RELATIVE_MARGIN = 0.5
 # The cost of moving a query, against that of a missed margin. A smaller move disturbs other tokens less.
 _SHIFT_PENALTY = 0.03
-# The ridge penalties of both fits, relative to a feature's typical second moment, in the order in which they are tried.
-# The first keeps the sink best. A larger one gives a smaller change, which disturbs other tokens less.
-RIDGES = (0.1, 1.0, 0.3)
+# The detector's ridge penalties, relative to a feature's typical second moment, in the order in which they are tried.
+# A larger one gives a smaller change, which disturbs other tokens less and holds the sink less firmly.
+RIDGES = (0.1, 0.3, 0.03)
+# The query's ridge penalty is this many times the detector's.
+_QUERY_RIDGE_FACTOR = 3
 _NEWTON_STEPS = 20
 # The penalties tried for a query of fixed length, which has to trade the size of its margin against its spread.
 _FIXED_LENGTH_RIDGES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
@@ -65,14 +70,20 @@ def fit_change(
     `key_gaps` [count, key heads, dim] is its own key less each other token's, times the attention's scale.
     """
     own_input, own_output = own_input.double(), own_output.double()
-    moments = _second_moments(others.double())
-    moments.diagonal().add_(ridge * moments.diagonal().median())
-    detector = _solve(moments, own_input)
+    detector = _solve(_input_moments(others, ridge), own_input)
     shift, heads_per_key = torch.zeros_like(own_output), len(layout.rows) // key_gaps.shape[1]
-    find_shift = _shift_at_fixed_length if layout.has_fixed_length else partial(_least_shift, ridge=ridge)
+    find_shift = (
+        _shift_at_fixed_length if layout.has_fixed_length else partial(_least_shift, ridge=_QUERY_RIDGE_FACTOR * ridge)
+    )
     for head, (rows, gains) in enumerate(zip(layout.rows, layout.gains, strict=True)):
         shift[rows] = find_shift(key_gaps[:, head // heads_per_key].double() * gains, own_output[rows])
     return Factors((detector / (detector @ own_input)).float()[None], shift.float()[:, None])
+
+
+def detector_noise(own_inputs: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """Return, for each row of `own_inputs`, the root mean square of its best detector on the rows of `others`."""
+    own_inputs = own_inputs.double().T
+    return (own_inputs * _solve(_input_moments(others, RIDGES[0]), own_inputs)).sum(0).rsqrt()
 
 
 def add_change(change: Factors, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
@@ -88,11 +99,15 @@ def _least_shift(gaps: torch.Tensor, own: torch.Tensor, ridge: float) -> torch.T
     already is left alone.
     """
     penalty = _SHIFT_PENALTY * _with_ridge(_second_moments(gaps), ridge)
-    shortfall, shift = _MARGIN - gaps @ own, torch.zeros_like(own)
+    leads = gaps @ own
+    shortfall = max(_MARGIN, _RELATIVE_MARGIN * float(leads.square().mean().sqrt())) - leads
+    shift, is_short = torch.zeros_like(own), shortfall > 0
     for _ in range(_NEWTON_STEPS):
-        is_short = gaps @ shift < shortfall
         short = gaps[is_short]
         shift = _solve(short.T @ short / len(gaps) + penalty, short.T @ shortfall[is_short] / len(gaps))
+        was_short, is_short = is_short, gaps @ shift < shortfall
+        if is_short.equal(was_short):
+            break
     return shift
 
 
@@ -102,6 +117,13 @@ def _shift_at_fixed_length(gaps: torch.Tensor, own: torch.Tensor) -> torch.Tenso
     directions = torch.stack([_solve(_with_ridge(moments, ridge), gaps.mean(0)) for ridge in _FIXED_LENGTH_RIDGES])
     directions /= directions.square().mean(1, keepdim=True).sqrt()
     return directions[(-gaps @ directions.T).logsumexp(0).argmin()] * own.square().mean().sqrt() - own
+
+
+def _input_moments(inputs: torch.Tensor, ridge: float) -> torch.Tensor:
+    # A few features are far larger than the rest, so the median stands for a typical one.
+    moments = _second_moments(inputs.double())
+    moments.diagonal().add_(ridge * moments.diagonal().median())
+    return moments
 
 
 def _second_moments(rows: torch.Tensor) -> torch.Tensor:

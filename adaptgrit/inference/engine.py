@@ -28,7 +28,7 @@ from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import BaseWeightLoader
 from adaptgrit.model.outputs import encode_probes
-from adaptgrit.model.sink import add_fixed_changes
+from adaptgrit.model.sink.fitting import add_fixed_changes
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import Track, untracked

@@ -62,7 +62,8 @@ def _token_wise_children(block: nn.Module) -> list[nn.Module]:
     return [
         child
         for name, child in block.named_children()
-        if (name in ("mlp", "feed_forward") or type(child).__name__.endswith("Norm")) and takes_one_tensor(child)
+        if (name in ("mlp", "shared_mlp", "feed_forward") or type(child).__name__.endswith("Norm"))
+        and takes_one_tensor(child)
     ]
 
 

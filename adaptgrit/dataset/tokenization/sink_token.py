@@ -1,9 +1,19 @@
 """Chooses the token that begins every embedded text, and so becomes the attention sink."""
 
+import re
+from collections.abc import Collection
+
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset import builtin
 from adaptgrit.dataset.tokenization.encoding import Encoder
+
+# Some tokenizers reserve thousands, which are all alike.
+_MAX_OTHER_TOKENS = 64
+# A marker, unless a model may write it while it reasons or calls a tool, or it stands in for an image or a sound.
+_FREE_MARKER = re.compile(
+    r"<(?!.*(think|thought|reason|tool|function|image|img|vision|video|audio))\S+>", re.IGNORECASE
+)
 
 
 def choose_sink_token(tokenizer: PreTrainedTokenizerBase, template: str, pools_eos: bool = False) -> str | None:
@@ -24,3 +34,19 @@ def choose_sink_token(tokenizer: PreTrainedTokenizerBase, template: str, pools_e
     taken = {pooled, *(int(chat.ids[0]) for chat in chats)}
     candidates = [token for token, number in ids.items() if number not in taken]
     return min(candidates, key=lambda token: sum((chat.ids == ids[token]).sum() for chat in chats), default=None)
+
+
+def other_sink_tokens(tokenizer: PreTrainedTokenizerBase, encoder: Encoder, taken: Collection[int]) -> list[int]:
+    """Return the other markers, such as <reponame>, that could begin each text. A tokenizer's BOS leaves none.
+
+    Args:
+        tokenizer: The base's tokenizer.
+        encoder: The run's encoder, with the token of `choose_sink_token`.
+        taken: Tokens that the run uses. Those that end a text, and those of the chat template, are left out too.
+    """
+    if encoder.leading:
+        return []
+    used = {*taken, *encoder.text_leading, *encoder.trailing, encoder.eos}
+    markers = {token: number for token, number in tokenizer.get_added_vocab().items() if _FREE_MARKER.fullmatch(token)}
+    free = sorted(number for token, number in markers.items() if number not in used and token not in encoder.template)
+    return free[:_MAX_OTHER_TOKENS]

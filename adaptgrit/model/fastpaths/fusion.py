@@ -104,12 +104,11 @@ def _gated_mlps(modules: list[nn.Module], cache: OperandCache, uses_liger: bool)
     forwards: dict[nn.Module, Forward] = {}
     covered: list[nn.Module] = []
     for mlp in modules:
-        activation, down = (
-            getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None),
-            getattr(mlp, "down_proj", None),
-        )
-        names = ["gate_up_proj"] if hasattr(mlp, "gate_up_proj") else ["gate_proj", "up_proj"]
-        gate_up: list[Any] = [getattr(mlp, name, None) for name in names]
+        activation = _first_attribute(mlp, "act_fn", "activation_fn", "activation")
+        down = _first_attribute(mlp, "down_proj", "output_linear")
+        gate_up: list[Any] = [_first_attribute(mlp, "gate_up_proj", "input_linear")]
+        if gate_up[0] is None:
+            gate_up = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj")]
         if not (
             activation
             and isinstance(down, LoraLayer)
@@ -125,6 +124,10 @@ def _gated_mlps(modules: list[nn.Module], cache: OperandCache, uses_liger: bool)
     return Fusion(
         "gated MLP", forwards, uses_liger, dropout_obstacle(covered) or ("--use_dora is set" if is_rescaled else None)
     )
+
+
+def _first_attribute(module: nn.Module, *names: str) -> Any:
+    return next((getattr(module, name) for name in names if hasattr(module, name)), None)
 
 
 def _run_gated(mlp: GatedMlp, x: torch.Tensor) -> torch.Tensor:

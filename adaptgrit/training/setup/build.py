@@ -18,7 +18,7 @@ from adaptgrit.model.build import AdaptedModel, build_model
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import BaseWeightLoader
 from adaptgrit.model.outputs import ProbeRecord, record_untrained
-from adaptgrit.model.sink import add_fixed_changes
+from adaptgrit.model.sink.fitting import add_fixed_changes
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.flops import ModelFlops
 from adaptgrit.planning.forecast import Planner, Plans
@@ -62,7 +62,7 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     reserved_before = backend_of(run.device).reserved_bytes(run.device)
     _limit_memory(run, run.planner.machine, reserved_before)
     built, principal = _load_model(run, world, track)
-    run = run.with_job(keep_sink(run.job, built, run.weights.has_head, world, track))
+    run = run.with_job(keep_sink(run.job, built, run.weights.has_head, run.attn_is_auto, world, track))
     module = _build_module(run, built, world, reserved_before)
     job, config, folder, stored = run.job, run.job.config, run.folder, run.checkpoint
     changes = built.adapters.fixed_changes

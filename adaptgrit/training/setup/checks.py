@@ -67,6 +67,8 @@ class CheckedRun:
     resumed_from: Path | None
     checkpoint: Checkpoint | None
     warm_start: WarmStart | None
+    # Whether the user left --attn open, so that the run may still turn to causal attention.
+    attn_is_auto: bool
 
     def with_job(self, job: Job) -> "CheckedRun":
         """Return the run once its attention sink is settled. Its plans stand, since no text has grown."""
@@ -133,6 +135,7 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
         resumed_from=source,
         checkpoint=stored,
         warm_start=warm_start,
+        attn_is_auto=config.objective.attn == "auto",
     )
 
 

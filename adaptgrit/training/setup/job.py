@@ -104,6 +104,9 @@ def prepare_job(
     config: TrainConfig, sources: Sources, base: BaseModel, track: Track, resumed: Checkpoint | None = None
 ) -> Job:
     """Resolve the settings against the base, make their paths absolute, and tokenise the data."""
+    if resumed and resumed.manifest.sink_failure and config.objective.attn == "auto":
+        # The run may have turned to causal attention when its sink could not be kept.
+        config = with_values(config, attn=resumed.manifest.settings.objective.attn)
     config = with_values(
         adapt_to_base(config, base),
         train_data=tuple(map(absolute_entry, config.data.train_data)),

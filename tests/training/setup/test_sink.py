@@ -1,6 +1,7 @@
 """--attention_sink. The reference is stock transformers under a mask in which the first token sees only itself."""
 
 import json
+import random
 import shutil
 
 import numpy as np
@@ -15,11 +16,14 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 import adaptgrit
+from adaptgrit.adapters.sink import RIDGES, QueryLayout, fit_change
 from adaptgrit.atomic import digest_of
-from adaptgrit.dataset.tokenization.sink_token import choose_sink_token
-from adaptgrit.model import sink
-from adaptgrit.model.sink_probes import find_query_sources
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.sink_token import choose_sink_token, other_sink_tokens
+from adaptgrit.model.sink import fitting
+from adaptgrit.model.sink.observing import find_query_sources
 from adaptgrit.pretrained.architecture import find_projections
+from adaptgrit.training.setup import sink
 from tests.support import tiny
 from tests.support.reference import PlainObjective, cases, distance, load_stock, start_run
 
@@ -99,8 +103,9 @@ def test_it_is_kept_under_qk_norm(flags, tmp_path):
     model.model.layers[0].self_attn.q_norm.weight.data *= 10
     model.save_pretrained(folder)
     run = adaptgrit.train(**flags | {"model": folder, "attention_sink": "keep", "learning_rate": 0, "max_steps": 1})
-    masked = stock_vectors(model, folder, isolates_first=True)
-    assert distance(our_vectors(run), masked) < distance(stock_vectors(model, folder), masked) / 2
+    token = json.loads((run.output_dir / "adaptgrit.json").read_text())["sink_token"]
+    masked = stock_vectors(model, folder, token, isolates_first=True)
+    assert distance(our_vectors(run), masked) < distance(stock_vectors(model, folder, token), masked) / 2
 
 
 def test_sentence_transformers_gives_our_vectors_on_every_call(kept):
@@ -242,12 +247,11 @@ def test_a_merge_without_the_change_is_refused(kept, tmp_path):
     [
         ({"target_modules": ["v_proj"]}, {}, "it takes a change to q_proj, which --target_modules leaves out"),
         ({}, {"_MAX_CHAT_LOSS_CHANGE": 1e-9}, "would move the loss on chats"),
-        ({}, {"_MAX_DRIFT": 1e-12}, "the first token's state is still"),
     ],
 )
-def test_a_failed_check_says_why_and_trains_as_off_does(options, limits, reason, flags, cli, monkeypatch, tmp_path):
+def test_a_failed_keep_says_why_and_trains_as_off_does(options, limits, reason, flags, cli, monkeypatch, tmp_path):
     for name, value in limits.items():
-        monkeypatch.setattr(sink, name, value)
+        monkeypatch.setattr(fitting, name, value)
     status, _, errors = cli("train", **flags | options, attention_sink="keep")
     assert (status, setting_of(flags["output_dir"])) == (0, "off")
     assert reason in " ".join(errors.split())
@@ -255,6 +259,86 @@ def test_a_failed_check_says_why_and_trains_as_off_does(options, limits, reason,
     path = "checkpoint-2/factors.safetensors"
     assert digest_of(flags["output_dir"] / path) == digest_of(tmp_path / "off" / path)
     assert cli("train", **flags | options, attention_sink="keep", resume=True)[0] == 0
+
+
+@torch.no_grad()
+def stock_ndcg(base, rows, causal):
+    plain = PlainObjective(load_stock(base), base)
+    queries = torch.stack([plain.embed(row["query"], causal) for row in rows])
+    cosines = queries @ torch.stack([plain.embed(row["pos"][0], causal) for row in rows]).T
+    return (1 / torch.log2(1.0 + (cosines >= cosines.diag()[:, None]).sum(1))).mean().item()
+
+
+def rows_that_favour(attn):
+    """Causal attention sees a shared opening as it is. Bidirectional attention hardly sees the words' order."""
+    generator, rows = random.Random(0), []
+    for _ in range(16):
+        words = generator.sample(tiny.WORDS, 8)
+        passage = [*words[:4], *generator.sample(tiny.WORDS, 8)] if attn == "cccc" else words[::-1]
+        rows.append({"query": " ".join(words), "pos": [" ".join(passage)]})
+    return rows
+
+
+@pytest.mark.parametrize("attn", ["cccc", "bbcc"])
+def test_without_a_sink_the_run_embeds_as_it_retrieves_best(attn, flags, base, cli, tmp_path):
+    rows = rows_that_favour(attn)
+    causal, plain = stock_ndcg(base, rows, causal=True), stock_ndcg(base, rows, causal=False)
+    assert (causal > plain) == (attn == "cccc")
+    flags |= {"train_data": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "target_modules": ["v_proj"]}
+    errors = " ".join(cli("train", **flags, save_steps=1)[2].split())
+    assert f"nDCG is {plain:.2f} bidirectionally without a sink, {causal:.2f} causally" in errors
+    explicit = adaptgrit.train(**flags | {"output_dir": tmp_path / "explicit"}, attn=attn, attention_sink="off")
+    assert distance(our_vectors(flags["output_dir"]), our_vectors(explicit)) < 1e-6
+    shutil.rmtree(flags["output_dir"] / "checkpoint-2")
+    resumed = adaptgrit.train(**flags, attn="auto", resume=True, merge_and_save=True)
+    assert resumed.merged.verified
+    theirs = SentenceTransformer(str(resumed.merged.output_dir)).encode(TEXTS, convert_to_tensor=True)
+    assert distance(theirs, our_vectors(explicit)) < 1e-4
+
+
+def test_attention_that_was_asked_for_is_never_changed(flags):
+    run = start_run(**flags | {"train_data": rows_that_favour("cccc")}, target_modules=["v_proj"], attn="bbcc")
+    assert (run.config.objective.attn, run.model.embeds_causally) == ("bbcc", False)
+
+
+def test_an_imperfect_sink_is_kept_if_it_retrieves_best(flags, monkeypatch, caplog):
+    monkeypatch.setattr(fitting, "MAX_DRIFT", 1e-12)
+    monkeypatch.setattr(sink.RetrievalTrial, "without_sink", lambda *_, causal: 0.0)
+    assert start_run(**flags).adapters.fixed_changes
+    assert "The attention sink is imperfect, because with the change to the queries, the first" in caplog.text
+
+
+def test_a_token_that_cannot_be_told_from_a_chats_gives_way_to_another(flags, base, tmp_path):
+    folder, tokenizer, model = shutil.copytree(base, tmp_path / "base"), tiny.build_tokenizer(False), load_stock(base)
+    embedding = model.get_input_embeddings().weight.data
+    embedding[tokenizer.convert_tokens_to_ids(TOKEN)] = embedding[tokenizer.convert_tokens_to_ids("e")]
+    model.save_pretrained(folder)
+    run = adaptgrit.train(**flags | {"model": folder, "learning_rate": 0}, save_steps=1).output_dir
+    assert json.loads((run / "adaptgrit.json").read_text())["sink_token"] == "<s>"
+    shutil.rmtree(run / "checkpoint-2")
+    merged = adaptgrit.train(output_dir=run, resume=True, merge_and_save=True).merged.output_dir
+    theirs = SentenceTransformer(str(merged)).encode(TEXTS, convert_to_tensor=True)
+    masked = stock_vectors(model, folder, "<s>", isolates_first=True)
+    assert distance(theirs, masked) < distance(stock_vectors(model, folder, "<s>"), masked) / 2
+
+
+def test_no_token_that_a_chat_may_hold_is_tried():
+    markers = ["<spare>", "<think>", "<|image_pad|>", "<in_replies>", "    "]
+    tokenizer = tiny.build_tokenizer(False, special_tokens=[*tiny.SPECIAL_TOKENS, *markers])
+    encoder = Encoder(tokenizer, tiny.CHATML, pools_eos=False, sink_token=TOKEN)
+    others = other_sink_tokens(tokenizer, encoder, [tokenizer.convert_tokens_to_ids("<in_replies>")])
+    assert tokenizer.convert_ids_to_tokens(others) == ["<s>", "<spare>"]
+
+
+def test_a_head_that_scores_in_the_thousands_is_turned_too():
+    """As in the first block of Granite 3.1, where the first token's query points far away from its own key."""
+    generator = torch.Generator().manual_seed(0)
+    gaps = 1 + 0.5 * torch.randn(2000, 1, 16, generator=generator)
+    own_input, others, query = torch.ones(8), torch.randn(100, 8, generator=generator), torch.full((16,), -300.0)
+    layout = QueryLayout(torch.arange(16)[None], torch.ones(1, 16), has_fixed_length=False)
+    change = fit_change(layout, own_input, query, others, gaps[:1000], RIDGES[0])
+    turned = (query + change.b @ change.a @ own_input).bfloat16().float()
+    assert (gaps[1000:, 0] @ turned).min() > 12
 
 
 def test_auto_leaves_a_model_without_a_sink_alone(flags, llama, cli, refusal):
@@ -295,8 +379,11 @@ def test_a_template_that_refuses_the_built_in_chats_does_not_skip_the_check(flag
     assert "General chat ability is not checked" in errors
 
 
-def test_a_change_that_fails_its_check_is_fitted_again(flags, monkeypatch):
+def test_a_change_that_fails_its_check_is_fitted_again(flags, monkeypatch, caplog):
     """So large a penalty leaves the queries as they are."""
+    monkeypatch.setattr(sink, "other_sink_tokens", lambda *_: [])
     for ridges, is_kept in (((1e9,), False), ((1e9, 0.1), True)):
+        caplog.clear()
         monkeypatch.setattr(sink, "RIDGES", ridges)
-        assert bool(start_run(**flags).adapters.fixed_changes) == is_kept
+        start_run(**flags)
+        assert ("first token's state is still" in caplog.text) != is_kept

@@ -5,20 +5,20 @@ Everything is found by running the model, so no family needs code of its own.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from adaptgrit.adapters.sink import QueryLayout
-from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.dataset.batching.packing import PackedBatch, pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.model.attention import AttentionCall, Intercept
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.overrides import hooking
+from adaptgrit.model.overrides import Forward, Wrapper, hooking, wrapping_forwards
 from adaptgrit.pretrained.architecture import Projection, find_blocks
 
 # These forward passes keep no activations, and so fit in any budget that a training step fits in.
@@ -44,18 +44,50 @@ class Samples:
     key_gaps: list[torch.Tensor] = field(default_factory=list)
 
 
+def with_first_token(text: Tokens, token: int) -> Tokens:
+    """Return a text that has a sink token with `token` in its place."""
+    ids = text.ids.copy()
+    ids[0] = token
+    return Tokens(ids, text.mask)
+
+
+def microbatches_of(model: GritModel, sequences: Sequence[Tokens]) -> list[PackedBatch]:
+    groups = model.split(sequences, MICROBATCH_TOKENS)
+    return [pack([sequences[index] for index in indices], model.device) for indices in groups]
+
+
+def stopping_after(model: GritModel, depth: int) -> AbstractContextManager[None]:
+    """Within the block, the blocks after number `depth` compute nothing, and repeat that block's output."""
+    last, *later = list(find_blocks(model.lm).values())[depth:]
+    latest: list[Any] = [None]
+
+    def remember(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        latest[0] = forward(*args, **kwargs)
+        return latest[0]
+
+    wrappers: dict[nn.Module, Wrapper] = dict.fromkeys(later, lambda *_, **__: latest[0])
+    return wrapping_forwards(wrappers | {last: remember})
+
+
+def states_with_exact_sink(model: GritModel, batch: PackedBatch) -> torch.Tensor:
+    """Return the last hidden states under bidirectional attention, except that each first token sees only itself."""
+    return _run(model, batch, False, partial(_isolate_first, batch.positions == 0))
+
+
 def block_outputs(
-    model: GritModel, text: Tokens, causal: bool, summarise: Callable[[torch.Tensor], torch.Tensor]
+    model: GritModel, sequences: Sequence[Tokens], causal: bool, summarise: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
-    """Run one text, and stack a summary of each block's output, which is given as [num_tokens, dim] in fp32."""
-    summaries = []
+    """Run the sequences, and stack a summary of each block's output, which is given as [num_tokens, dim] in fp32."""
+    summaries, lengths = [], [len(tokens) for tokens in sequences]
 
     def record(_: Any, __: Any, output: Any) -> None:
         states = output[0] if isinstance(output, tuple) else output
-        summaries.append(summarise(states[0].float()).cpu())
+        if not model.packs_sequences:
+            states = torch.cat([row[:length] for row, length in zip(states, lengths, strict=True)])
+        summaries.append(summarise(states.flatten(0, -2).float()).cpu())
 
     with hooking(dict.fromkeys(find_blocks(model.lm).values(), record)):
-        model.hidden_states(pack([text], model.device), causal)
+        model.hidden_states(pack(sequences, model.device), causal)
     return torch.stack(summaries)
 
 
@@ -71,7 +103,7 @@ def find_query_sources(model: GritModel, projections: Sequence[Projection]) -> l
         shapes[call.module] = call.query.shape[1:]
         return call.output
 
-    _run(model, [Tokens.masked_from([0], 0)], True, note_shape)
+    _run(model, _single_tokens(model, [0]), True, note_shape)
     runs: dict[nn.Module, list[tuple[str, int]]] = {}
     for attention, (_, head_dim) in shapes.items():
         inside = set(attention.modules())
@@ -102,15 +134,29 @@ def collect_samples(
     samples = {source.name: Samples() for source in sources}
     by_attention = {source.attention: samples[source.name] for source in sources}
     for sequences, causal in ((chats, True), (texts, False)):
-        for indices in model.split(sequences, MICROBATCH_TOKENS):
-            microbatch = [sequences[index] for index in indices]
-            is_first = torch.from_numpy(np.concatenate([np.arange(len(tokens)) == 0 for tokens in microbatch]))
+        for batch in microbatches_of(model, sequences):
+            is_first = batch.positions == 0
             hooks = {
-                model.lm.get_submodule(name): partial(_record_layer, each, is_first) for name, each in samples.items()
+                model.lm.get_submodule(name): partial(_record_layer, each, is_first.cpu())
+                for name, each in samples.items()
             }
             with hooking(hooks):
-                _run(model, microbatch, causal, None if causal else partial(_isolate_first, by_attention, is_first))
+                _run(model, batch, causal, None if causal else partial(_record_keys, by_attention, is_first))
     return samples
+
+
+def first_token_inputs(
+    model: GritModel, sources: Sequence[QuerySource], tokens: Sequence[int]
+) -> dict[str, torch.Tensor]:
+    """Return each query projection's inputs, [len(tokens), dim] on the CPU, for each token at the start of a text."""
+    inputs = {}
+
+    def record(name: str, _: Any, args: Any, __: Any) -> None:
+        inputs[name] = args[0][0].cpu()
+
+    with hooking({model.lm.get_submodule(source.name): partial(record, source.name) for source in sources}):
+        _run(model, _single_tokens(model, tokens), True, None)
+    return inputs
 
 
 def _record_layer(samples: Samples, is_first: torch.Tensor, _: Any, inputs: Any, output: torch.Tensor) -> None:
@@ -120,16 +166,19 @@ def _record_layer(samples: Samples, is_first: torch.Tensor, _: Any, inputs: Any,
     samples.others.append(states[~is_first])
 
 
-def _isolate_first(
+def _record_keys(
     by_attention: Mapping[nn.Module, Samples], is_first: torch.Tensor, call: AttentionCall
 ) -> torch.Tensor:
-    """Keep an attention's keys, and return the output that it would give if first tokens saw only themselves."""
-    if (samples := by_attention.get(call.module)) is None:
-        return call.output
-    keys = call.key.cpu().float()
-    samples.key_gaps.append((keys[0] - keys[~is_first]) * call.scale)
+    if samples := by_attention.get(call.module):
+        keys = call.key.cpu().float()
+        samples.key_gaps.append((keys[0] - keys[~is_first.cpu()]) * call.scale)
+    return _isolate_first(is_first, call)
+
+
+def _isolate_first(is_first: torch.Tensor, call: AttentionCall) -> torch.Tensor:
+    """Return the output that an attention would give if first tokens saw only themselves."""
     own_values = call.value.repeat_interleave(call.query.shape[1] // call.value.shape[1], dim=1)
-    return own_values.where(is_first.to(own_values.device)[:, None, None], call.output)
+    return own_values.where(is_first[:, None, None], call.output)
 
 
 def _respond_to_runs(
@@ -155,10 +204,14 @@ def _respond_to_runs(
 
     owners = {name: attention for attention, tried in runs.items() for name, _ in tried}
     with hooking({model.lm.get_submodule(name): partial(replace, name, each) for name, each in owners.items()}):
-        _run(model, [Tokens.masked_from([0], 0)] * max(map(len, runs.values())), True, record)
+        _run(model, _single_tokens(model, [0] * max(map(len, runs.values()))), True, record)
     return queries
 
 
-def _run(model: GritModel, sequences: Sequence[Tokens], causal: bool, intercept: Intercept | None) -> None:
-    batch = pack(sequences, model.device)
-    model.run_packed(model.decoder, batch, dataclasses.replace(model.packing(batch, causal), intercept=intercept))
+def _single_tokens(model: GritModel, tokens: Sequence[int]) -> PackedBatch:
+    return pack([Tokens.masked_from([token], 0) for token in tokens], model.device)
+
+
+def _run(model: GritModel, batch: PackedBatch, causal: bool, intercept: Intercept | None) -> torch.Tensor:
+    packing = dataclasses.replace(model.packing(batch, causal), intercept=intercept)
+    return model.run_packed(model.decoder, batch, packing).last_hidden_state.squeeze(0)

@@ -1,0 +1,1 @@
+"""Keeps a loaded model's attention sink under bidirectional attention. `adapters.sink` has the arithmetic."""

@@ -1,0 +1,276 @@
+"""Fits the change that keeps a token an attention sink, and checks it on texts and chats that it was not fitted on."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from adaptgrit.adapters.factors import Factors
+from adaptgrit.adapters.layers import Adapters
+from adaptgrit.adapters.sink import add_change, detector_noise, fit_change
+from adaptgrit.dataset import builtin
+from adaptgrit.dataset.batching.packing import PackedBatch, pack
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.distributed.world import World
+from adaptgrit.model.agreement import relative_error
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.overrides import hooking
+from adaptgrit.model.routing import Routing, recording_routing, replaying_routing
+from adaptgrit.model.sink.observing import (
+    MICROBATCH_TOKENS,
+    QuerySource,
+    block_outputs,
+    collect_samples,
+    find_query_sources,
+    first_token_inputs,
+    microbatches_of,
+    states_with_exact_sink,
+    stopping_after,
+    with_first_token,
+)
+from adaptgrit.pretrained.architecture import Projection, find_blocks, short_name
+
+# A first token is a sink if, after some block, its state is this many times as large as the median token's.
+_MIN_NORM_RATIO = 4.0
+# The sink is there if the first token's state is within this relative distance of what causal attention gives.
+MAX_DRIFT = 0.15
+# The last hidden states of a text may be this far from those under an exact sink. A second sink moves them further.
+_MAX_TEXT_ERROR = 0.2
+# Beyond what rounding moves it by.
+_MAX_CHAT_LOSS_CHANGE = 0.01
+# The detector is fitted with each chat token counted this many times, since a chat must not notice the change.
+_CHAT_WEIGHT = 3.0
+# Reserved tokens that were never trained have embeddings with a cosine above this, and make the same sink.
+_SAME_EMBEDDING = 0.95
+# A token is worth a fit if its detector is at most this many times as noisy as the best token's.
+_MAX_NOISE_RATIO = 3.0
+
+
+class SinkNotKept(Exception):
+    """No change can be fitted to this model. The message says why."""
+
+
+class SinkSite(NamedTuple):
+    """The block after which a first token's state has grown, and whether it grows enough to be a sink."""
+
+    depth: int
+    is_sink: bool
+
+
+@dataclass(frozen=True)
+class SinkFit:
+    """The changes that keep `token` a sink, by layer, and what their check measured."""
+
+    token: int
+    changes: dict[str, Factors]
+    # The relative distance of the first token's state from the one under causal attention, on the worst text.
+    drift: float
+    # The relative distance of the last hidden states from those under an exact sink, on the worst text.
+    text_error: float
+    # Relative. None for a model that has no LM head.
+    chat_loss_change: float | None
+    harms_chats: bool
+
+    @property
+    def fault(self) -> str | None:
+        """Why the changes fail their check, or None if they pass."""
+        if self.harms_chats:
+            return f"the change to the queries would move the loss on chats by {self.chat_loss_change:+.1%}"
+        if not self.drift <= MAX_DRIFT:
+            return f"with the change to the queries, the first token's state is still {self.drift:.0%} off"
+        if not self.text_error <= _MAX_TEXT_ERROR:
+            return f"with the change to the queries, the other tokens' states are still {self.text_error:.0%} off"
+        return None
+
+
+class _ChatBaseline(NamedTuple):
+    """The unchanged model's summed loss on the general chats, how far rounding may move it, and its routing."""
+
+    loss: float
+    rounding: float
+    routing: list[Routing]
+
+
+@dataclass(frozen=True)
+class SinkFitter:
+    """`encoder` puts a sink token before each text, which any other token may replace. Call it without gradients.
+
+    Every figure is rank 0's, since sharded ranks have to take the same decisions and run the same forward passes.
+    """
+
+    model: GritModel
+    adapters: Adapters
+    projections: Sequence[Projection]
+    encoder: Encoder
+    has_head: bool
+    world: World
+
+    def locate(self, tokens: Sequence[int]) -> dict[int, SinkSite]:
+        """Return where each token becomes a sink if it comes first."""
+        text = self._encode(self.encoder, builtin.general_texts()[:1])[0]
+        sequences = [*(Tokens.masked_from([token], 0) for token in tokens), text]
+        norms = block_outputs(self.model, sequences, True, lambda states: states.norm(dim=1))
+        # The last block takes the sink apart again, and may leave any token large.
+        norms = norms[: max(1, len(norms) - 1)]
+        usual = norms[:, len(tokens) + 1 :].median(dim=1).values
+        sites = []
+        for own in norms[:, : len(tokens)].T:
+            depth = int((own >= own.max() / 2).int().argmax())
+            sites.append((depth, bool(own[depth] >= _MIN_NORM_RATIO * usual[depth])))
+        return {token: SinkSite(*site) for token, site in zip(tokens, self.world.gather(sites)[0], strict=True)}
+
+    def drift_unaided(self, plain_encoder: Encoder, depth: int) -> float:
+        """Return the drift of texts that have neither a sink token nor a change."""
+        return self._drift(self._encode(plain_encoder, builtin.general_texts()), depth)
+
+    def most_distinct(self, sites: Mapping[int, SinkSite], count: int) -> list[int]:
+        """Return up to `count` tokens that a linear detector can tell from a chat's tokens, the most distinct first."""
+        if not sites:
+            return []
+        tokens, depth = list(sites), max(site.depth for site in sites.values())
+        sources = self._sources(depth)
+        others = self._calibration_chats or self._calibration_texts(tokens[0])
+        with stopping_after(self.model, depth):
+            samples = collect_samples(self.model, sources, [], others)
+            inputs = first_token_inputs(self.model, sources, tokens)
+        noise = torch.stack([detector_noise(inputs[name], torch.cat(samples[name].others)) for name in inputs]).amax(0)
+        embeddings = F.normalize(inputs[sources[0].name].float(), dim=1)
+        chosen: list[int] = []
+        for index in noise.argsort().tolist():
+            is_new = all(embeddings[index] @ embeddings[other] < _SAME_EMBEDDING for other in chosen)
+            if is_new and noise[index] <= _MAX_NOISE_RATIO * noise.min():
+                chosen.append(index)
+        return self.world.gather([tokens[index] for index in chosen[:count]])[0]
+
+    def fit(self, token: int, depth: int, ridge: float) -> SinkFit:
+        """Fit and check the change for each block up to `depth`. The model is left as it was."""
+        sources = self._sources(depth)
+        chats = self._calibration_chats
+        with stopping_after(self.model, depth):
+            samples = collect_samples(self.model, sources, self._calibration_texts(token), chats)
+        changes = {}
+        for source in sources:
+            seen = samples.pop(source.name)
+            others = torch.cat(seen.others).float()
+            others[: sum(len(chat) - 1 for chat in chats)] *= _CHAT_WEIGHT**0.5
+            change = fit_change(source.layout, seen.own_input, seen.own_output, others, torch.cat(seen.key_gaps), ridge)
+            changes[source.name] = self._of_main_rank(change)
+        return self._check(token, depth, changes)
+
+    def applying(self, changes: Mapping[str, Factors]) -> AbstractContextManager[None]:
+        """Within the block, the model runs with these changes."""
+        return hooking({self.adapters.layers[name]: partial(add_change, change) for name, change in changes.items()})
+
+    def _sources(self, depth: int) -> list[QuerySource]:
+        """Return the query projections of the blocks up to `depth`, or raise `SinkNotKept`."""
+        if not self.model.packs_sequences:
+            raise SinkNotKept("the model runs on padded batches, where its queries and keys cannot be observed")
+        if self.has_head and not self._general_chats:
+            raise SinkNotKept("the chat template refuses the built-in chats, on which the change has to be checked")
+        early = tuple(f"{name}." for name in list(find_blocks(self.model.lm))[: depth + 1])
+        with stopping_after(self.model, depth):
+            sources = find_query_sources(self.model, [each for each in self.projections if each.name.startswith(early)])
+        if not sources:
+            raise SinkNotKept("no projection was found whose rows give the queries, head by head")
+        if others := [source.name for source in sources if source.name not in self.adapters.layers]:
+            raise SinkNotKept(f"it takes a change to {short_name(others[0])}, which --target_modules leaves out")
+        return sources
+
+    def _check(self, token: int, depth: int, changes: dict[str, Factors]) -> SinkFit:
+        texts = [with_first_token(text, token) for text in self._encode(self.encoder, builtin.general_texts())]
+        errors: list[float] = []
+        for batch in microbatches_of(self.model, texts):
+            with recording_routing(self.model.lm) as routing:
+                expected = states_with_exact_sink(self.model, batch)
+            with self.applying(changes), replaying_routing(self.model.lm, routing):
+                found = self.model.hidden_states(batch, causal=False)
+            errors += map(relative_error, found.split(batch.lengths), expected.split(batch.lengths))
+        with self.applying(changes):
+            drift = self._drift(texts, depth)
+        loss_change, harms_chats = None, False
+        if self.has_head:
+            baseline = self._chat_baseline
+            with self.applying(changes):
+                loss_change = float(self._chat_losses(baseline.routing).sum()) / baseline.loss - 1
+            harms_chats = not abs(loss_change) <= _MAX_CHAT_LOSS_CHANGE + baseline.rounding / baseline.loss
+        return SinkFit(token, changes, drift, *self.world.gather((max(errors), loss_change, harms_chats))[0])
+
+    def _drift(self, texts: Sequence[Tokens], depth: int) -> float:
+        """Return how far bidirectional attention moves the first token's state after a block, on the worst text."""
+        drifts = []
+        with stopping_after(self.model, depth):
+            for text in texts:
+                # The first token also runs as a sequence of its own, in which it can see nothing else.
+                sequences = [Tokens(text.ids[:1], text.mask[:1]), text]
+                alone, found = block_outputs(self.model, sequences, False, lambda states: states[:2])[depth]
+                drifts.append(relative_error(found, alone))
+        return self.world.gather(max(drifts))[0]
+
+    @cached_property
+    def _chat_baseline(self) -> _ChatBaseline:
+        losses, routing = [], []
+        for batch in self._chat_batches:
+            with recording_routing(self.model.lm) as recorded:
+                losses.append(self.model.sequence_losses(batch))
+            routing.append(recorded)
+        rounding = 0.0
+        if self.model.dtype != torch.float32:
+            with self.model.in_fp32(packs=True):
+                rounding = float((self._chat_losses(routing) - torch.cat(losses)).abs().sum())
+        return _ChatBaseline(float(torch.cat(losses).sum()), rounding, routing)
+
+    def _chat_losses(self, routing: list[Routing]) -> torch.Tensor:
+        """Return the loss of each general chat, with the tokens of each micro-batch sent to the recorded experts."""
+        losses = []
+        for batch, recorded in zip(self._chat_batches, routing, strict=True):
+            with replaying_routing(self.model.lm, recorded):
+                losses.append(self.model.sequence_losses(batch))
+        return torch.cat(losses)
+
+    @cached_property
+    def _chat_batches(self) -> list[PackedBatch]:
+        return microbatches_of(self.model, self._general_chats)
+
+    @cached_property
+    def _general_chats(self) -> list[Tokens]:
+        return builtin.general_chats(self.encoder, self._max_length)
+
+    @cached_property
+    def _calibration_chats(self) -> list[Tokens]:
+        return builtin.calibration_chats(self.encoder, self._max_length) if self.has_head else []
+
+    def _calibration_texts(self, token: int) -> list[Tokens]:
+        # Keys turn with their position, so one sample is all the texts in a row.
+        texts = builtin.calibration_texts()
+        return [with_first_token(text, token) for text in self._encode(self.encoder, [*texts, "\n".join(texts)])]
+
+    def _of_main_rank(self, change: Factors) -> Factors:
+        own = (tensor if self.world.is_main else torch.zeros_like(tensor) for tensor in (change.a, change.b))
+        return Factors(*(self.world.sum_(tensor.contiguous()) for tensor in own)).to(self.model.device)
+
+    def _encode(self, encoder: Encoder, texts: Sequence[str]) -> list[Tokens]:
+        return [encoder.encode_prefixed("", text, self._max_length, takes_any=True).tokens for text in texts]
+
+    @property
+    def _max_length(self) -> int:
+        return min(MICROBATCH_TOKENS, getattr(self.model.config, "max_position_embeddings", None) or MICROBATCH_TOKENS)
+
+
+@torch.no_grad()
+def add_fixed_changes(model: GritModel, adapters: Adapters, changes: Mapping[str, Factors], are_stored: bool) -> None:
+    """Add changes to the adapters from within a forward pass, since DoRA reads weights that may be sharded otherwise.
+
+    Stored ones are added to the initial adapters, before their trained values are loaded.
+    """
+
+    def add(name: str, *_: object) -> None:
+        adapters.add_fixed_change(name, changes[name], are_stored)
+
+    if changes:
+        with hooking({adapters.layers[name]: partial(add, name) for name in changes}):
+            model.hidden_states(pack([Tokens.masked_from([0], 0)], model.device), causal=True)
