@@ -118,10 +118,11 @@ def data(
         return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite, track)
 
 
-def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
+def plan(*, config: Location | None = None, device: str = "auto", **flags: Any) -> dict[str, Any]:
     """Forecast the memory of `train`, given the same arguments; only `model` is needed, and only its config.json.
 
     Returns what `adaptgrit plan --json` prints. A job that does not fit raises no error: `fits` is then false.
+    `device` is "cpu" or "cuda". By default it is this machine's, or a GPU if `max_memory` comes with a 16-bit `dtype`.
     """
     refuse_windows()
     settings = _resolve(config, flags, output_dir=os.curdir)
@@ -131,7 +132,7 @@ def plan(*, config: Location | None = None, **flags: Any) -> dict[str, Any]:
     from adaptgrit.training.setup.preflight import plan_run
 
     with _command_context() as track:
-        return plan_run(settings, track)
+        return plan_run(settings, device, track)
 
 
 def load(model: Location, **flags: Any) -> "Model":
@@ -259,7 +260,7 @@ def synthesize(
 
 def env() -> dict[str, str]:
     """Return package versions and device details for a bug report. They include no secrets."""
-    require_linux("`env`")
+    refuse_windows()
 
     from adaptgrit.reporting.environment import describe_environment
 

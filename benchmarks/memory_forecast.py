@@ -54,13 +54,14 @@ def train_and_measure(**flags: Any) -> int:
     return peak_memory_bytes(CPU)
 
 
-def flags_of(job: Job, models: Path) -> dict[str, Any]:
+def flags_of(job: Job, models: Path, dtype: str) -> dict[str, Any]:
     count, length = 2 * job.batch_size, job.length
     rows = {"embedding": [pair_rows(count, length * 3 // 4)], "generative": [chat_rows(count, length, spread=0.2)]}
     return {
         "model": random_model(job.model, models),
         "train_data": rows.get(job.mode, [*rows["embedding"], *rows["generative"]]),
         "bits": job.bits,
+        "dtype": dtype,
         "init": job.init,
         "batch_size": job.batch_size,
         "passage_max_len": length,
@@ -85,7 +86,7 @@ def run_job(job: Job, flags: dict[str, Any], idle_mib: int) -> list[tuple[float,
     outcomes, first = [], None
     for budget in (f"{idle_mib + spare}MiB" for spare in job.budgets):
         with tempfile.TemporaryDirectory() as folder:
-            plan = isolated(adaptgrit.plan, **flags, max_memory=budget)
+            plan = isolated(adaptgrit.plan, **flags, device="cpu", max_memory=budget)
             peak = isolated(train_and_measure, **flags, max_memory=budget, output_dir=folder)
             checkpoint = Path(folder) / "checkpoint-2"
             moment = load_file(checkpoint / "optimizer.safetensors")["first_moment"].double()
@@ -106,9 +107,10 @@ def main() -> None:
     parser.add_argument("--models", type=Path, default=Path("build/models"), help="where random models are kept")
     parser.add_argument("--jobs", type=int, nargs="+", default=range(len(JOBS)), help="which, by number from 0")
     parser.add_argument("--at_once", type=int, default=1, help="nothing is timed, so jobs may run side by side")
+    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16")
     arguments = parser.parse_args()
     jobs = [JOBS[number] for number in arguments.jobs]
-    flags = [flags_of(job, arguments.models) for job in jobs]
+    flags = [flags_of(job, arguments.models, arguments.dtype) for job in jobs]
     idle_mib = isolated(adaptgrit.plan, **flags[0])["parts"]["runtime"] // MIB
 
     print_header(
@@ -118,13 +120,14 @@ def main() -> None:
         errors, kept, distances = zip(
             *(row for rows in pool.map(partial(run_job, idle_mib=idle_mib), jobs, flags) for row in rows), strict=True
         )
-    judge(
-        {
-            f"The forecast is at most {max(map(abs, errors)):.1%} off (10%)": max(map(abs, errors)) <= 0.1,
-            "No budget is exceeded": all(kept),
-            f"Gradients differ by at most {max(distances):.0e} (1e-5)": max(distances) <= 1e-5,
-        }
-    )
+    targets = {
+        f"The forecast is at most {max(map(abs, errors)):.1%} off (10%)": max(map(abs, errors)) <= 0.1,
+        "No budget is exceeded": all(kept),
+    }
+    # In bf16, rounding alone moves a gradient by far more than a fault in a strategy might.
+    if arguments.dtype == "fp32":
+        targets[f"Gradients differ by at most {max(distances):.0e} (1e-5)"] = max(distances) <= 1e-5
+    judge(targets)
 
 
 if __name__ == "__main__":

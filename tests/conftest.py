@@ -6,6 +6,8 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALL
 # A test on two threads takes eight times as long if they spin while another process has the core.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# As on a CPU without bf16 instructions, so that --dtype auto is fp32 everywhere, and rounding hides no small fault.
+os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 # The tests of tests/gpu run only when asked for, and all others expect a CPU.
 if not os.environ.get("ADAPTGRIT_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -37,6 +39,16 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def token_cache(tmp_path_factory):
     os.environ["ADAPTGRIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def restored_device():
+    """Undo what `start_run` has set: the allocator's cap and segments, and the choice of kernels."""
+    # The trainer is imported once any simulated card is installed.
+    from tests.support.reference import restore_device
+
+    yield
+    restore_device()
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from torch import nn
 
 from adaptgrit.backends import heap
 from adaptgrit.backends.base import Backend, MemoryBudget
+from adaptgrit.backends.cpu_matmul import FASTEST_FP32
 from adaptgrit.backends.executor import Executor
 from adaptgrit.backends.lanes import Lanes
 from adaptgrit.sizes import MIB
@@ -72,9 +73,13 @@ class CpuBackend(Backend):
         # Setting the thread count, as lanes do, stops MKL from choosing its own. A resume must start in that state too.
         torch.set_num_threads(torch.get_num_threads())
         try:
-            yield
+            with FASTEST_FP32:
+                yield
         finally:
             heap.restore_heap()
+
+    def using(self, device: torch.device) -> AbstractContextManager[object]:
+        return FASTEST_FP32
 
     def running_microbatches(
         self, blocks: Iterable[nn.Module], is_checkpointed: bool, budget: MemoryBudget

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from adaptgrit.backends import driver
 from adaptgrit.backends.base import Backend
 from adaptgrit.backends.cpu import CpuBackend
+from adaptgrit.backends.cpu_matmul import has_native_bf16
 from adaptgrit.backends.cuda import CudaBackend
 from adaptgrit.errors import InputError, RunError, summarise
 from adaptgrit.shared_state import TORCH_STATE_LOCK
@@ -116,7 +117,8 @@ def half_dtype(device: torch.device) -> str:
 def pick_dtype(wanted: str, device: torch.device) -> str:
     """Resolve --dtype for the device, and refuse bf16 on a GPU that lacks it."""
     if device.type == "cpu":
-        return "fp32" if wanted == "auto" else wanted
+        fastest = "bf16" if has_native_bf16() else "fp32"
+        return fastest if wanted == "auto" else wanted
     if wanted == "bf16" != half_dtype(device):
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic.\nUse --dtype fp16.")
     return half_dtype(device) if wanted == "auto" else wanted

@@ -81,7 +81,9 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
     """Call the command's function in `api`, and print its result."""
     as_json, quiet = arguments.pop("as_json", False), arguments.pop("quiet", False)
     if COMMANDS[command].settings is TrainConfig:
+        device = {"device": arguments.pop("device")} if "device" in arguments else {}
         arguments, notes = translate(arguments)
+        arguments |= device
         if is_main_process():
             for note in notes:
                 _print_to_stderr(printable(note))

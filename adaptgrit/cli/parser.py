@@ -83,6 +83,13 @@ def _build_parser() -> argparse.ArgumentParser:
             subparser.add_argument(
                 "--quiet", action="store_true", default=argparse.SUPPRESS, help="show no progress, only warnings"
             )
+        if name == "plan":
+            subparser.add_argument(
+                "--device",
+                metavar="auto|cpu|cuda",
+                default=argparse.SUPPRESS,
+                help="what to forecast for; auto is this machine, or a GPU if --max_memory comes with a 16-bit --dtype",
+            )
         if name == "data":
             subparser.add_argument(
                 "--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts"

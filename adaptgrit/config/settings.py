@@ -35,7 +35,9 @@ class ModelConfig:
     model: str = flag(help="the base model, as a Hub name or a local folder", aliases=("model_name_or_path",))
     revision: str | None = flag(None, help="the Hub branch, tag or commit; the run records the commit")
     bits: Literal[4, 16] = flag(16, help="4 quantises the projections to NF4; 16 leaves them unquantised")
-    dtype: Precision = flag("auto", help="compute dtype; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    dtype: Precision = flag(
+        "auto", help="compute dtype; auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU"
+    )
     tf32: bool = flag(False, help="allow TF32 for a training step's fp32 matmuls, on GPUs from sm80")
     trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
 

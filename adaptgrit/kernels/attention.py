@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.varlen import varlen_attn
 
+from adaptgrit.kernels.placement import is_on_gpu
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -156,8 +158,7 @@ def per_sequence(
     `sinks` are gpt-oss's learned logits, one for each head, which join every softmax and have no value.
     """
     # On a GPU, SDPA supports grouped-query attention only in flash attention, and otherwise takes quadratic memory.
-    # A memory forecast runs on the meta device, where half precision stands for a GPU.
-    if softcap or query.is_cuda or query.dtype != torch.float32:
+    if softcap or is_on_gpu(query):
         key, value = _repeat_kv(query, key, value)
     # Consecutive sequences of equal length run as one batch.
     runs = [(length, len(list(run))) for length, run in itertools.groupby(sees.lengths)]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from adaptgrit.kernels.operands import OperandCache
+from adaptgrit.kernels.placement import is_on_gpu
 
 # cuBLAS's fastest kernels want sizes in multiples of 8 elements, and rows that start on a cache line.
 _SIZE_MULTIPLE, _STRIDE_MULTIPLE = 8, 64
@@ -194,7 +195,7 @@ class LoraGroup:
 
         That is cheaper for many rows. It needs true fp32: 16 bits, or a GPU's TF32, would round the update away.
         """
-        is_exact = rows.dtype == self.layers[0].a.dtype and not rows.is_cuda
+        is_exact = rows.dtype == self.layers[0].a.dtype and not is_on_gpu(rows)
         return is_exact and not self.is_stacked and len(rows) > rows.shape[1]
 
 

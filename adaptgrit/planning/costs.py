@@ -19,6 +19,7 @@ from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import summarise
 from adaptgrit.kernels.attention import flash, memory_efficient_workspace_bytes
+from adaptgrit.kernels.placement import forecasting_for
 from adaptgrit.model.build import build_model
 from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
 from adaptgrit.model.grit import Task
@@ -71,7 +72,8 @@ class ModelCosts:
         self.dequantised_block_bytes = largest_block * spec.dtype.itemsize if spec.bits == 4 else 0
 
         self.shapes = ShapesOnly(spec, backend, fast_paths)
-        built = build_model(self.shapes.spec, self.shapes)
+        with forecasting_for(backend.is_gpu):
+            built = build_model(self.shapes.spec, self.shapes)
         self.model, self._adapters = built.model, built.adapters
         for parameter in self._adapters.parameters:
             parameter.grad = torch.empty_like(parameter)
@@ -190,6 +192,7 @@ class ModelCosts:
     ) -> MicrobatchCost:
         """Trace one block of each kind, and add what the others keep for the backward pass."""
         with (
+            forecasting_for(self.backend.is_gpu),
             torch.set_grad_enabled(trains),
             activation_checkpointing(self.model, level, 0, tile_tokens, self.backend.is_gpu),
             self.model.operands.accumulating(),

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from adaptgrit.kernels.lora_linear import frozen_linear
+from adaptgrit.kernels.placement import is_on_gpu
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,9 @@ def dense_weight(layer: nn.Linear) -> torch.Tensor:
 def weight_writer(layer: nn.Linear) -> Callable[[torch.Tensor], None] | None:
     """Return a function that dequantises the layer's weight into a given tensor, or None if that would need a copy.
 
-    bitsandbytes has the kernel for GPUs only. On the meta device, half precision stands for a GPU.
+    bitsandbytes has the kernel for GPUs only.
     """
-    if not is_quantised(layer):
-        return None
-    if not (layer.weight.is_cuda or (layer.weight.is_meta and layer.quant_state.dtype != torch.float32)):
+    if not (is_quantised(layer) and is_on_gpu(layer.weight)):
         return None
     return lambda out: bnb.functional.dequantize_4bit(layer.weight.data, layer.quant_state, out=out)
 

@@ -31,7 +31,8 @@ def describe_environment() -> dict[str, str]:
     """Return the system, package versions, GPUs and relevant environment variables, by name."""
     facts = {"system": platform.platform(), "python": platform.python_version()}
     facts |= {name: _version(name) for name in _PACKAGES}
-    facts["host"] = f"{len(os.sched_getaffinity(0))} cores, {format_size(psutil.virtual_memory().total)}"
+    num_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    facts["host"] = f"{num_cores} cores, {format_size(psutil.virtual_memory().total)}"
     try:
         facts |= _gpus()
     except Exception as error:

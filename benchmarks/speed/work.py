@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
+from adaptgrit.backends.devices import DTYPES, backend_of, pick_device, pick_dtype
 
 RANK = 16
 LEARNING_RATE = 1e-5
@@ -51,15 +51,23 @@ def now() -> float:
 
 
 def matmul_rate(config: Any) -> float:
-    """Of the model's own MLP product, for about a second. A shared machine's rate drifts, so every side samples it."""
+    """Of the model's own MLP product, through the fastest library and layout, for about a second in all.
+
+    A shared machine's rate drifts, so every side samples it.
+    """
     device, dtype = pick_device(), compute_dtype()
     num_tokens = 4096 if device.type == "cuda" else 1024
     x, weight = (torch.randn(n, config.hidden_size).to(device, dtype) for n in (num_tokens, config.intermediate_size))
-    y, rates, total = x @ weight.T, [], 0.0
-    while total < 1 and len(rates) < 200:
+    with backend_of(device).using(device):
+        return max(_median_rate(x, right) for right in (weight.T, weight.T.contiguous()))
+
+
+def _median_rate(left: torch.Tensor, right: torch.Tensor) -> float:
+    product, rates, total = left @ right, [], 0.0
+    while total < 0.5 and len(rates) < 100:
         start = now()
         for _ in range(4):
-            torch.mm(x, weight.T, out=y)
+            torch.mm(left, right, out=product)
         total += (seconds := now() - start)
-        rates.append(4 * 2 * num_tokens * weight.numel() / seconds)
+        rates.append(4 * 2 * len(left) * right.numel() / seconds)
     return statistics.median(rates)

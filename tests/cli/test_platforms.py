@@ -68,8 +68,8 @@ def test_reading_training_data_is_refused_on_macos(command, macos, refusal, flag
     assert not flags["output_dir"].exists()
 
 
-def test_env_is_refused_on_macos(macos, refusal):
-    assert "`env` is not supported on macOS" in refusal("env")
+def test_env_works_on_macos(macos, cli):
+    assert f"{os.cpu_count()} cores" in cli("env")[1]
 
 
 def test_a_trained_model_can_be_used_on_macos(macos, trained, llama, data_files, tmp_path):

@@ -45,16 +45,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a simulated card")
 
 
-@pytest.fixture(autouse=True)
-def restored_device():
-    """Undo what `start_run` has set: the allocator's cap and segments, and the choice of attention kernels."""
-    # The trainer is imported once the card is installed.
-    from tests.support.reference import restore_device
-
-    yield
-    restore_device()
-
-
 @pytest.fixture
 def is_simulated():
     return IS_SIMULATED

@@ -9,12 +9,13 @@ import torch
 from huggingface_hub import constants as hub_constants
 
 from adaptgrit.atomic import check_space
-from adaptgrit.backends.devices import BACKENDS, backend_of, pick_device, pick_dtype
+from adaptgrit.backends.devices import BACKENDS, CPU, backend_of, pick_device, pick_dtype
 from adaptgrit.config.flags import with_values
 from adaptgrit.config.magnitudes import check_magnitudes
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.distributed.world import World
+from adaptgrit.errors import InputError
 from adaptgrit.model.defaults import adapt_to_base, explain_hybrid
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.planning.costs import ModelCosts
@@ -32,9 +33,12 @@ from adaptgrit.training.setup.warm_start import read_warm_start
 logger = logging.getLogger(__name__)
 
 
-def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
-    """Return what `adaptgrit plan --json` prints."""
-    device, max_memory = pick_device(), config.memory.max_bytes
+def plan_run(config: TrainConfig, wanted_device: str = "auto", track: Track = untracked) -> dict[str, Any]:
+    """Return what `adaptgrit plan --json` prints. `wanted_device` is its --device."""
+    device, max_memory = CPU if wanted_device == "cpu" else pick_device(), config.memory.max_bytes
+    kind = _kind_to_forecast(wanted_device, device, config)
+    if kind != device.type and config.base.dtype == "auto":
+        config = with_values(config, dtype="bf16")
     config = with_values(config, dtype=pick_dtype(config.base.dtype, device))
     base = open_base_of(config)
     if config.data.train_data and base.has_tokenizer:
@@ -47,11 +51,9 @@ def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
         workload = assumed_workload(config)
     check_magnitudes(config)
     explain_hybrid(config, base)
-    # Half precision is slow on a CPU, so with a size it stands for a question about a GPU.
-    kind = "cuda" if max_memory and config.base.dtype != "fp32" else device.type
     warm_start = read_warm_start(config.adapter, base)
     costs = ModelCosts(ModelSpec.of_run(config, base, warm_start.specs if warm_start else None), BACKENDS[kind])
-    num_processes = config.memory.num_processes or max(1, torch.cuda.device_count())
+    num_processes = config.memory.num_processes or (torch.cuda.device_count() if backend_of(device).is_gpu else 1)
     if max_memory and not backend_of(device).is_gpu:
         machine = imagined_machine(kind, max_memory)
     else:
@@ -59,6 +61,18 @@ def plan_run(config: TrainConfig, track: Track = untracked) -> dict[str, Any]:
     planner = Planner(costs, config, workload, dataclasses.replace(machine, num_devices=num_processes))
     planner = planner.with_parallelism()
     return report_plan(planner, planner.forecast())
+
+
+def _kind_to_forecast(wanted: str, device: torch.device, config: TrainConfig) -> str:
+    """Resolve plan's --device. Without a GPU, a size and an explicit 16-bit dtype ask about a GPU of that size."""
+    if wanted not in ("auto", *BACKENDS):
+        raise InputError(f"--device cannot be {wanted!r}.\nChoose among auto, {', '.join(BACKENDS)}.")
+    has_size = bool(config.memory.max_bytes)
+    if wanted == "auto":
+        return "cuda" if has_size and config.base.dtype in ("bf16", "fp16") else device.type
+    if wanted != device.type and not has_size:
+        raise InputError("--device cuda needs the size of a GPU, since this machine has none.\nGive --max_memory.")
+    return wanted
 
 
 def plan_job(job: Job, spec: ModelSpec, world: World) -> Planner:

@@ -31,6 +31,8 @@ def pick_run_dtype(config: TrainConfig, folder: Path, device: torch.device) -> s
     if is_resumed and config.base.dtype == "bf16" != half_dtype(device):
         logger.info("%s has no bf16 arithmetic, so the run uses fp16.", torch.cuda.get_device_name(device))
         return "fp16"
+    if is_resumed and config.base.dtype == "bf16" != pick_dtype("auto", device):
+        logger.info("This CPU has no bf16 instructions, so the run would go on much faster with --dtype fp32.")
     return pick_dtype(config.base.dtype, device)
 
 
