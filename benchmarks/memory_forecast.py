@@ -33,19 +33,20 @@ class Job:
     length: int
     # In MiB beyond what the process takes without a model, so that each leads to the same way on any machine.
     budgets: tuple[int, ...]
+    budgets_in_bf16: tuple[int, ...]
     init: str = "lora"
 
 
 JOBS = (
-    Job("qwen2-40m", 16, "embedding", 2, 2048, (3000, 900, 600, 380), "pissa"),
-    Job("qwen2-40m", 4, "generative", 1, 2048, (3000, 500, 315)),
-    Job("smollm2-135m", 4, "unified", 2, 384, (3000, 520), "pissa"),
-    Job("smollm2-135m", 16, "embedding", 4, 192, (3000, 950)),
-    Job("smollm2-360m", 16, "generative", 1, 384, (4000,)),
-    Job("tinyllama-1.1b", 16, "unified", 2, 64, (6000,)),
-    Job("tinyllama-1.1b", 4, "generative", 1, 192, (1850,)),
-    Job("qwen3-moe-120m", 16, "embedding", 4, 512, (3000, 900)),
-    Job("qwen3-moe-120m", 4, "unified", 2, 1024, (3000, 420), "pissa"),
+    Job("qwen2-40m", 16, "embedding", 2, 2048, (3000, 900, 600, 380), (3000, 480, 340, 240), "pissa"),
+    Job("qwen2-40m", 4, "generative", 1, 2048, (3000, 500, 315), (3000, 380, 290)),
+    Job("smollm2-135m", 4, "unified", 2, 384, (3000, 520), (3000, 450), "pissa"),
+    Job("smollm2-135m", 16, "embedding", 4, 192, (3000, 950), (3000, 600)),
+    Job("smollm2-360m", 16, "generative", 1, 384, (4000,), (4000,)),
+    Job("tinyllama-1.1b", 16, "unified", 2, 64, (6000,), (6000,)),
+    Job("tinyllama-1.1b", 4, "generative", 1, 192, (1850,), (1400,)),
+    Job("qwen3-moe-120m", 16, "embedding", 4, 512, (3000, 900), (3000, 550)),
+    Job("qwen3-moe-120m", 4, "unified", 2, 1024, (3000, 420), (3000, 340), "pissa"),
 )
 
 
@@ -84,7 +85,8 @@ def describe(plan: dict[str, Any]) -> str:
 def run_job(job: Job, flags: dict[str, Any], idle_mib: int) -> list[tuple[float, bool, float]]:
     """For each budget: the forecast's error, whether the budget held, and the gradient's distance from the first."""
     outcomes, first = [], None
-    for budget in (f"{idle_mib + spare}MiB" for spare in job.budgets):
+    spares = job.budgets if flags["dtype"] == "fp32" else job.budgets_in_bf16
+    for budget in (f"{idle_mib + spare}MiB" for spare in spares):
         with tempfile.TemporaryDirectory() as folder:
             plan = isolated(adaptgrit.plan, **flags, device="cpu", max_memory=budget)
             peak = isolated(train_and_measure, **flags, max_memory=budget, output_dir=folder)

@@ -8,10 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from adaptgrit.adapters.factors import Factors
+from adaptgrit.backends.cpu_matmul import uses_onednn, usual_row_count
 from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, frozen_linear, lora_linear
+from adaptgrit.kernels.placement import is_on_gpu
 from adaptgrit.pretrained.expert_stack import ExpertStack
 
 # Applies one projection of the expert with this number to its rows.
@@ -46,8 +49,16 @@ def run_experts(experts: Any, *inputs: torch.Tensor, **named_inputs: torch.Tenso
         _projection(experts, "down_proj"),
     )
     activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    pads_rows = not is_on_gpu(hidden) and uses_onednn(hidden.dtype)
+
+    def run_expert(expert: int, rows: torch.Tensor) -> torch.Tensor:
+        if not pads_rows:
+            return down(expert, activate(up(expert, rows)))
+        padded = F.pad(rows, (0, 0, 0, usual_row_count(len(rows)) - len(rows)))
+        return down(expert, activate(up(expert, padded)))[: len(rows)]
+
     by_expert = hidden.index_select(0, order // num_active).split(counts)
-    outputs = torch.cat([down(n, activate(up(n, rows))) for n, rows in enumerate(by_expert) if len(rows)])
+    outputs = torch.cat([run_expert(expert, rows) for expert, rows in enumerate(by_expert) if len(rows)])
     if getattr(experts, "has_post_expert_norm", False):
         outputs = experts._apply_post_expert_norm(outputs, experts_in_order)
     outputs = outputs.index_select(0, order.argsort()).view(num_tokens, num_active, -1)

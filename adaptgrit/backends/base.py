@@ -48,6 +48,10 @@ class Backend(ABC):
     def host_runtime_bytes(self, process_bytes: int) -> int:
         """Return the host memory that no tensor accounts for."""
 
+    def kernel_bytes(self, dtype: torch.dtype) -> int:
+        """Return the memory of the kernels that are compiled for `dtype` as a run goes, beyond `runtime_bytes`."""
+        return 0
+
     def allocator_overhead(self, task: str, activation_bytes: int, block_bytes: int) -> tuple[int, int]:
         """Return what the allocator wastes on a micro-batch without activation checkpointing: held, and at its peak.
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from adaptgrit.backends import heap
 from adaptgrit.backends.base import Backend, MemoryBudget
-from adaptgrit.backends.cpu_matmul import FASTEST_FP32
+from adaptgrit.backends.cpu_matmul import FAST_MATMULS, KERNEL_CACHE_BYTES, uses_onednn
 from adaptgrit.backends.executor import Executor
 from adaptgrit.backends.lanes import Lanes
 from adaptgrit.sizes import MIB
@@ -45,6 +45,9 @@ class CpuBackend(Backend):
     def host_runtime_bytes(self, process_bytes: int) -> int:
         return process_bytes + _RUNTIME_BYTES
 
+    def kernel_bytes(self, dtype: torch.dtype) -> int:
+        return KERNEL_CACHE_BYTES if uses_onednn(dtype) else 0
+
     def allocator_overhead(self, task: str, activation_bytes: int, block_bytes: int) -> tuple[int, int]:
         holes = round(_HEAP_HOLES[task] * activation_bytes)
         # Each dequantised weight of a block may leave a hole of its own before the heap is next checked.
@@ -73,13 +76,13 @@ class CpuBackend(Backend):
         # Setting the thread count, as lanes do, stops MKL from choosing its own. A resume must start in that state too.
         torch.set_num_threads(torch.get_num_threads())
         try:
-            with FASTEST_FP32:
+            with FAST_MATMULS:
                 yield
         finally:
             heap.restore_heap()
 
     def using(self, device: torch.device) -> AbstractContextManager[object]:
-        return FASTEST_FP32
+        return FAST_MATMULS
 
     def running_microbatches(
         self, blocks: Iterable[nn.Module], is_checkpointed: bool, budget: MemoryBudget
@@ -88,7 +91,7 @@ class CpuBackend(Backend):
         if is_checkpointed:
             return heap.sparing_heap(blocks)
         # The heap is checked between blocks, so what a block or the loss adds until then must still fit.
-        max_resident = min(budget.limit - budget.workspace, round(_PAST_FORECAST * budget.forecast_peak))
+        max_resident = min(budget.limit, round(_PAST_FORECAST * budget.forecast_peak)) - budget.workspace
         return heap.reusing_heap(blocks, max_resident)
 
     def executor(self, concurrency: int, parameters: Sequence[torch.Tensor]) -> Executor:

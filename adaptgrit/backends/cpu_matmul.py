@@ -1,5 +1,6 @@
 """Finds the fastest way in which this CPU multiplies matrices: in which dtype, and through which library."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -7,9 +8,15 @@ from functools import cache
 import torch
 
 from adaptgrit.shared_state import SharedContext
+from adaptgrit.sizes import MIB
 
 # Between fp32's relative error, which is about 1e-7, and bf16's, which is about 2e-3.
 _MAX_FP32_ERROR = 1e-5
+# oneDNN compiles a kernel for each shape of matmul, and our shapes change with every micro-batch. By default it keeps
+# 1,024, as does torch's wrapper in each thread, which comes to 640 MiB and more. Both read these limits at first use.
+_CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "16"}
+# Measured: what the caches then hold.
+KERNEL_CACHE_BYTES = 50 * MIB
 
 
 def has_native_bf16() -> bool:
@@ -30,10 +37,30 @@ def prefers_onednn() -> bool:
     is_amd_with_avx512 = "AMD" in features.get("cpu_name", "") and features.get("avx512_f")
     if not (is_amd_with_avx512 and torch.backends.mkl.is_available() and _has_onednn()) or features.get("amx_bf16"):
         return False
+    _limit_kernel_caches()
     matrix = torch.arange(2.0**16, dtype=torch.float32, device="cpu").sin().view(256, 256)
     exact = matrix.double() @ matrix.double().T
     with _through_onednn():
         return bool(torch.dist((matrix @ matrix.T).double(), exact) < _MAX_FP32_ERROR * exact.norm())
+
+
+def uses_onednn(dtype: torch.dtype) -> bool:
+    if dtype == torch.float32:
+        return prefers_onednn()
+    return _has_onednn() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def usual_row_count(num_rows: int) -> int:
+    """Round a matmul's rows up to one of a few sizes, since compiling a kernel takes longer than a small product."""
+    if num_rows <= 4:
+        return num_rows
+    step = max(16, 2 ** (num_rows.bit_length() - 2))
+    return -(-num_rows // step) * step
+
+
+def _limit_kernel_caches() -> None:
+    for name, capacity in _CACHE_LIMITS.items():
+        os.environ.setdefault(name, capacity)
 
 
 def _has_onednn() -> bool:
@@ -56,7 +83,8 @@ def _through_onednn() -> Iterator[None]:
 
 
 @contextmanager
-def _choosing_library() -> Iterator[None]:
+def _setting_matmuls_up() -> Iterator[None]:
+    _limit_kernel_caches()
     if not prefers_onednn():
         yield
         return
@@ -64,4 +92,4 @@ def _choosing_library() -> Iterator[None]:
         yield
 
 
-FASTEST_FP32 = SharedContext(_choosing_library)
+FAST_MATMULS = SharedContext(_setting_matmuls_up)

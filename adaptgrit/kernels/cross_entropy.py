@@ -1,9 +1,12 @@
 """Computes the SFT loss in chunks of rows, so that a whole micro-batch's logits are never in memory at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+from adaptgrit.kernels.placement import is_on_gpu
 
 # The LM head: maps hidden states to logits.
 Head = Callable[[torch.Tensor], torch.Tensor]
@@ -15,13 +18,46 @@ LOGITS_PER_CHUNK = 2**24
 # Every chunk reads the whole LM head. To amortise that, chunks grow with the micro-batch, to 1 / _NUM_CHUNKS of it,
 # until at _ENOUGH_ROWS their arithmetic hides the cost of the read.
 _NUM_CHUNKS = 8
-_ENOUGH_ROWS = 1024
+_ENOUGH_ROWS, _ENOUGH_CPU_ROWS = 1024, 64
 # A kernel that works in place takes less than a quarter of the plain one's memory for each 16-bit logit.
 _IN_PLACE_GAIN = 4
+# A CPU takes the softmax of this many logits at a time, so that their fp32 copies are small and stay in its cache.
+_LOGITS_PER_CPU_SOFTMAX = 2**20
 
 
 def softmax_loss(logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """The portable `SoftmaxLoss`. The gradient of the logits is their softmax, minus 1 at the target."""
+    if is_on_gpu(logits):
+        return _softmax_loss_at_once(logits, targets, needs_grad)
+    total = logits.new_zeros((), dtype=torch.float32)
+    for rows, row_targets in _softmax_pieces(logits, targets):
+        loss, gradient = _softmax_loss_at_once(rows, row_targets, needs_grad)
+        total += loss
+        if needs_grad:
+            rows.copy_(gradient)
+    return total, logits
+
+
+def rows_per_scoring_chunk(vocab_size: int, device: torch.device) -> int:
+    """Return how many rows' logits to compute at a time without a gradient."""
+    num_rows = max(1, LOGITS_PER_CHUNK // vocab_size)
+    return min(num_rows, _ENOUGH_CPU_ROWS) if device.type == "cpu" else num_rows
+
+
+def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Return the cross-entropy of each row of logits, in fp32."""
+    pieces = _softmax_pieces(logits, targets)
+    return torch.cat([F.cross_entropy(rows.float(), row_targets, reduction="none") for rows, row_targets in pieces])
+
+
+def _softmax_pieces(logits: torch.Tensor, targets: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    num_rows = len(logits) if is_on_gpu(logits) else _LOGITS_PER_CPU_SOFTMAX // logits.shape[1]
+    return zip(logits.split(max(1, num_rows)), targets.split(max(1, num_rows)), strict=True)
+
+
+def _softmax_loss_at_once(
+    logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     log_probabilities, targets = logits.log_softmax(-1, dtype=torch.float32), targets[:, None]
     loss = -log_probabilities.gather(1, targets).sum()
     if needs_grad:

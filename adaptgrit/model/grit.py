@@ -19,7 +19,13 @@ from adaptgrit.dataset.batching.packing import PackedBatch, split_by_budget
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.sharding import ShardedMatrix
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
-from adaptgrit.kernels.cross_entropy import LOGITS_PER_CHUNK, SoftmaxLoss, chunked_cross_entropy, softmax_loss
+from adaptgrit.kernels.cross_entropy import (
+    SoftmaxLoss,
+    chunked_cross_entropy,
+    rows_per_scoring_chunk,
+    softmax_loss,
+    token_losses,
+)
 from adaptgrit.kernels.operands import OperandCache
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
 from adaptgrit.model.fastpaths.fusion import Fusion
@@ -70,6 +76,8 @@ class GritModel(nn.Module):
         self.mixers = [mixer for block in find_blocks(lm).values() for mixer in find_mixers(block)]
         replace_forwards({mixer: partial(run_sequences_apart, mixer, mixer.forward) for mixer in self.mixers})
         self._chunk_size = chunk_size_of(self.mixers)
+        # `generate` gives the head a slice of the states, for which a CPU copies the whole head once for each row.
+        lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
 
     @property
     def decoder(self) -> PreTrainedModel:
@@ -185,12 +193,12 @@ class GritModel(nn.Module):
         """Return each sequence's cross-entropy, summed over its supervised tokens, in fp64 on the CPU."""
         rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
         if self.uses_chunked_loss:
-            size = max(1, LOGITS_PER_CHUNK // self.config.vocab_size)
+            size = rows_per_scoring_chunk(self.config.vocab_size, self.device)
             chunks = zip(self.hidden_states(batch, causal=True)[rows].split(size), targets.split(size), strict=True)
             with self.gathered_head():
-                losses = torch.cat([F.cross_entropy(self.head(x).float(), ids, reduction="none") for x, ids in chunks])
+                losses = torch.cat([token_losses(self.head(x), ids) for x, ids in chunks])
         else:
-            losses = F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="none")
+            losses = token_losses(self.stock_logits(batch)[rows], targets)
         by_token = torch.zeros(len(batch.ids), dtype=torch.float64).index_copy_(0, rows.cpu(), losses.cpu().double())
         return torch.stack([sequence.sum() for sequence in by_token.split(batch.lengths)])
 
@@ -222,9 +230,9 @@ class GritModel(nn.Module):
         logits = self.lm.get_output_embeddings()(hidden.to(self.dtype))
         scale, multiplier, divisor, cap = (getattr(self.config, name, None) for name in _LOGIT_SETTINGS)
         if scale or multiplier:
-            logits = logits.float() * (scale or multiplier)
+            logits = logits.float().mul_(scale or multiplier)
         if divisor:
-            logits = logits.float() / divisor
+            logits = logits.float().div_(divisor)
         if cap:
             logits = torch.tanh(logits.float() / cap) * cap
         return logits

@@ -117,7 +117,7 @@ class ModelCosts:
         model = self.model
         hidden = torch.empty(num_tokens, self.hidden_size, dtype=model.dtype, device=META, requires_grad=True)
         targets = torch.empty(num_tokens, dtype=torch.long, device=META)
-        with torch.enable_grad(), MemoryTrace() as trace:
+        with forecasting_for(self.backend.is_gpu), torch.enable_grad(), MemoryTrace() as trace:
             model.chunked_loss(hidden, targets)
         return trace.peak
 

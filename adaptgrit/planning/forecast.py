@@ -160,7 +160,8 @@ class Planner:
     def _phase(self, device: dict[str, int], host: int) -> Phase:
         """Add the runtime and the margin to a phase's tensors. On a CPU, the host's count towards the device's."""
         machine = self.machine
-        parts = dict.fromkeys(PARTS, 0) | device | {"runtime": machine.runtime_bytes}
+        runtime = machine.runtime_bytes + machine.backend.kernel_bytes(self.costs.spec.dtype)
+        parts = dict.fromkeys(PARTS, 0) | device | {"runtime": runtime}
         if not machine.is_gpu:
             parts["workspace"] += host
         parts["margin"] = round(machine.backend.memory_margin * sum(parts.values()))

@@ -52,16 +52,20 @@ class MicrobatchPlanner:
         costs, task, count = self.costs, self.objective.task, plan.concurrency
         num_tokens = max(self.load.longest, self.running_tokens(plan) // count)
         cost = costs.of_microbatch(task, plan.checkpointing, num_tokens, self.load.longest, True, plan.tile_tokens)
-        waste, peak_waste, plain = 0, 0, 0
+        waste, peak_waste, plain, running_peak = 0, 0, 0, cost.peak
         if plan.checkpointing == "none":
             waste, peak_waste = costs.backend.allocator_overhead(task, cost.activations, costs.dequantised_block_bytes)
         if plan.plain_blocks:
-            # These are freed before any block is recomputed, which leaves room for blocks larger than the mean.
             unchecked = costs.of_microbatch(task, "none", num_tokens, self.load.longest, True, 0)
             plain = (unchecked.activations - cost.activations) * plan.plain_blocks // len(costs.block_parameters)
+            running_peak = cost.peak + plain
+            if not costs.backend.is_gpu:
+                # The plain blocks' activations are freed before any block is recomputed. A GPU keeps that as room for
+                # blocks that are larger than the mean, since it cannot go past its limit by a byte.
+                running_peak = max(cost.peak, cost.activations + plain + unchecked.peak - unchecked.activations)
         # Concurrent micro-batches each hold a gradient of their own.
         gradients = costs.adapter_bytes if count > 1 else 0
-        peak = count * (cost.peak + plain + peak_waste + gradients) + self.held_factor_bytes(plan)
+        peak = count * (running_peak + peak_waste + gradients) + self.held_factor_bytes(plan)
         return MicrobatchCost(count * (cost.activations + plain + waste), cost.offloaded, peak)
 
     def held_factor_bytes(self, plan: MicrobatchPlan) -> int:

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 import adaptgrit
@@ -76,3 +78,18 @@ def test_two_threads_embed_and_answer_at_once(family, model_of):
 def test_the_context_bounds_prompt_and_reply(model_of, refusal):
     assert "the model takes 128" in refusal("generate", model_of("gpt2"), prompt="water " * 200)
     assert adaptgrit.generate(model_of("gpt2"), "water " * 100, max_new_tokens=500, raw=True) is not None
+
+
+def test_a_batch_of_prompts_does_not_copy_the_head_for_each(llama):
+    """torch multiplies a sliced input by `bmm`, whose CPU kernel copies the expanded weight."""
+    batched = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.bmm.default:
+                batched.append(args[1].shape[-1])
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        adaptgrit.generate(llama, input=["basil needs light", "why the pump"], max_new_tokens=2, dtype="bf16")
+    assert tiny.VOCAB_SIZE not in batched
