@@ -8,7 +8,7 @@ COLAB := build/colab
 PARITY := tests/training/test_module.py tests/export tests/model/test_loading.py tests/adapters/test_pissa.py
 SIMULATED := test-t4 test-l4
 
-.PHONY: test test-all $(SIMULATED) lint format demo gpu-pack gpu-verdict gpu-check install-check colab-check
+.PHONY: test test-all test-real $(SIMULATED) lint format demo gpu-pack gpu-verdict gpu-check install-check colab-check
 
 test: lint
 	$(BIN)/pytest -n 2 -q -m "not slow"
@@ -18,6 +18,9 @@ test-all: lint $(OLDEST) $(INSTALLED)-all
 	$(BIN)/pytest -n 2 -q
 	$(MAKE) -j 2 --output-sync $(SIMULATED)
 	PYTHONPATH=$(abspath $(OLDEST)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -n 2 -q -m "not slow" $(PARITY)
+
+test-real: $(INSTALLED)
+	ADAPTGRIT_TEST_REAL=1 $(BIN)/pytest -q tests/real $(ARGS)
 
 # tests/gpu on a simulated card. The simulation takes over its process, so each card has its own.
 $(SIMULATED): test-%: $(INSTALLED)

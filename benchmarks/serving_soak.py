@@ -30,7 +30,7 @@ _ACTIONS = {"stream": 4, "chat": 2, "embed": 2, "leave": 1, "bad body": 1}
 
 
 def expected_answers(model: str, prompts: list[str]) -> list[tuple[str, str, np.ndarray]]:
-    loaded = adaptgrit.load(model)
+    loaded = adaptgrit.load(model, dtype="fp32")
     return [
         (text, loaded.generate(text, max_new_tokens=_REPLY_TOKENS), loaded.encode_document(text)) for text in prompts
     ]
@@ -123,6 +123,7 @@ def main() -> None:
         arguments.model,
         "--port",
         "0",
+        "--dtype=fp32",
         "--served_model_name",
         "model",
     ]

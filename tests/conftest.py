@@ -1,17 +1,23 @@
 import functools
 import os
 
-# Set before any library reads them: no test may reach the Hub, and two test processes share two cores.
-os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-# A test on two threads takes eight times as long if they spin while another process has the core.
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# `make test-real` runs tests/real alone, on downloaded models, with the machine's own threads and instructions.
+if os.environ.get("ADAPTGRIT_TEST_REAL"):
+    collect_ignore = []
+else:
+    collect_ignore = ["real"]
+    # Set before any library reads them: no test may reach the Hub, and two test processes share two cores.
+    os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    # A test on two threads takes eight times as long if they spin while another process has the core.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    # As on a CPU without bf16 instructions, so that --dtype auto is fp32 everywhere, and rounding hides no fault.
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-# As on a CPU without bf16 instructions, so that --dtype auto is fp32 everywhere, and rounding hides no small fault.
-os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
-# The tests of tests/gpu run only when asked for, and all others expect a CPU.
+# The tests of tests/gpu run only when asked for, and all others but the real ones expect a CPU.
 if not os.environ.get("ADAPTGRIT_TEST_GPU"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    collect_ignore = ["gpu"]
+    collect_ignore.append("gpu")
+    if "real" in collect_ignore:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 elif os.environ["ADAPTGRIT_TEST_GPU"] != "1":
     # Triton reads this as it is imported, which transformers does below, before the simulation is installed.
     os.environ["TRITON_INTERPRET"] = "1"

@@ -77,7 +77,7 @@ class GritModel(nn.Module):
         replace_forwards({mixer: partial(run_sequences_apart, mixer, mixer.forward) for mixer in self.mixers})
         self._chunk_size = chunk_size_of(self.mixers)
         # `generate` gives the head a slice of the states, for which a CPU copies the whole head once for each row.
-        lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+        lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].flatten().view_as(inputs[0]))
 
     @property
     def decoder(self) -> PreTrainedModel:

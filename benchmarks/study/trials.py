@@ -103,7 +103,7 @@ def _train(trial: Trial, task: Task, scratch: Path) -> tuple[Path, float | None]
         sources[0] = mined
     run, started = scratch / "run", time.monotonic()
     is_resumed = run.exists()
-    flags = task.flags | trial.flags | {"model": trial.model, "save_minutes": 5}
+    flags = {"dtype": "fp32"} | task.flags | trial.flags | {"model": trial.model, "save_minutes": 5}
     adaptgrit.train(**flags, train_data=sources, output_dir=run, resume=True)
     return run, None if is_resumed else time.monotonic() - started
 
@@ -112,7 +112,7 @@ def _score_run(run: Path, trial: Trial, rows: Rows) -> PerExample:
     mode, scores = trial.flags.get("mode"), {}
     model = run if trial.split == "validation" else Path(adaptgrit.merge(run, run.with_name("merged"), overwrite=True))
     if mode != "generative":
-        scores |= score_encoder(adaptgrit.load(model) if model is run else load_encoder(model), rows)
+        scores |= score_encoder(adaptgrit.load(model, dtype="fp32") if model is run else load_encoder(model), rows)
     if mode != "embedding":
         scores |= score_replies(model, rows)
     return scores

@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 import adaptgrit
+from adaptgrit.model.generation import continue_prompts
 from tests.support import tiny
-from tests.support.reference import cases, load_stock
+from tests.support.reference import cases, load_stock, start_run
 
 MESSAGES = [{"role": "system", "content": "basil"}, {"role": "user", "content": "why the lamp turns green"}]
 
@@ -80,7 +81,8 @@ def test_the_context_bounds_prompt_and_reply(model_of, refusal):
     assert adaptgrit.generate(model_of("gpt2"), "water " * 100, max_new_tokens=500, raw=True) is not None
 
 
-def test_a_batch_of_prompts_does_not_copy_the_head_for_each(llama):
+@pytest.mark.parametrize("num_prompts", [1, 2])
+def test_the_head_is_not_copied_for_each_prompt(num_prompts, flags):
     """torch multiplies a sliced input by `bmm`, whose CPU kernel copies the expanded weight."""
     batched = []
 
@@ -90,6 +92,7 @@ def test_a_batch_of_prompts_does_not_copy_the_head_for_each(llama):
                 batched.append(args[1].shape[-1])
             return func(*args, **kwargs or {})
 
+    model = start_run(**flags, dtype="bf16").model
     with Watch():
-        adaptgrit.generate(llama, input=["basil needs light", "why the pump"], max_new_tokens=2, dtype="bf16")
+        continue_prompts(model, [[5, 6, 7], [8, 9]][:num_prompts], {"do_sample": False, "max_new_tokens": 2})
     assert tiny.VOCAB_SIZE not in batched
