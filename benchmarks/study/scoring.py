@@ -46,7 +46,7 @@ def load_encoder(name: str | Path) -> SentenceTransformer:
 def score_replies(model: str | Path, rows: Rows) -> PerExample:
     if not (chats := [Conversation(tuple(row["messages"])) for row in rows if "messages" in row]):
         return {}
-    opened = open_model(str(model), from_keywords(LoadConfig), embeds=False)
+    opened = open_model(str(model), from_keywords(LoadConfig, dtype="fp32"), embeds=False)
     sequences = [opened.encoder.encode_supervised(chat, 2048) for chat in chats]
     window = Window([each.tokens for chat in sequences for each in chat])
     score = evaluate_loss(Engine(opened), [window]).grouped([*map(len, sequences)])

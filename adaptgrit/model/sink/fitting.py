@@ -1,5 +1,6 @@
 """Fits the change that keeps a token an attention sink, and checks it on texts and chats that it was not fitted on."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -47,6 +48,8 @@ _MAX_CHAT_LOSS_CHANGE = 0.01
 _CHAT_WEIGHT = 3.0
 # Reserved tokens that were never trained have embeddings with a cosine above this, and make the same sink.
 _SAME_EMBEDDING = 0.95
+# A token that grows less than this share of what most do is barely a sink, and a few steps of training can end that.
+_MIN_SHARE_OF_TYPICAL_NORM = 0.7
 # A token is worth a fit if its detector is at most this many times as noisy as the best token's.
 _MAX_NOISE_RATIO = 3.0
 
@@ -56,9 +59,10 @@ class SinkNotKept(Exception):
 
 
 class SinkSite(NamedTuple):
-    """The block after which a first token's state has grown, and whether it grows enough to be a sink."""
+    """The block after which a first token's state has grown, its norm there, and whether that makes it a sink."""
 
     depth: int
+    norm: float
     is_sink: bool
 
 
@@ -121,7 +125,7 @@ class SinkFitter:
         sites = []
         for own in norms[:, : len(tokens)].T:
             depth = int((own >= own.max() / 2).int().argmax())
-            sites.append((depth, bool(own[depth] >= _MIN_NORM_RATIO * usual[depth])))
+            sites.append((depth, float(own[depth]), bool(own[depth] >= _MIN_NORM_RATIO * usual[depth])))
         return {token: SinkSite(*site) for token, site in zip(tokens, self.world.gather(sites)[0], strict=True)}
 
     def drift_unaided(self, plain_encoder: Encoder, depth: int) -> float:
@@ -129,10 +133,12 @@ class SinkFitter:
         return self._drift(self._encode(plain_encoder, builtin.general_texts()), depth)
 
     def most_distinct(self, sites: Mapping[int, SinkSite], count: int) -> list[int]:
-        """Return up to `count` tokens that a linear detector can tell from a chat's tokens, the most distinct first."""
+        """Return up to `count` firm sinks that a linear detector can tell from a chat's tokens, the clearest first."""
         if not sites:
             return []
-        tokens, depth = list(sites), max(site.depth for site in sites.values())
+        typical_norm = statistics.median_low(site.norm for site in sites.values())
+        tokens = [token for token, site in sites.items() if site.norm >= _MIN_SHARE_OF_TYPICAL_NORM * typical_norm]
+        depth = max(sites[token].depth for token in tokens)
         sources = self._sources(depth)
         others = self._calibration_chats or self._calibration_texts(tokens[0])
         with stopping_after(self.model, depth):

@@ -322,6 +322,16 @@ def test_a_token_that_cannot_be_told_from_a_chats_gives_way_to_another(flags, ba
     assert distance(theirs, masked) < distance(stock_vectors(model, folder, "<s>"), masked) / 2
 
 
+@torch.no_grad()
+def test_a_token_that_is_barely_a_sink_is_passed_over(flags):
+    run = start_run(**flags)
+    projections, encoder = run.spec.base.projections, run.job.data.preparer.encoder
+    fitter = fitting.SinkFitter(run.model, run.adapters, projections, encoder, has_head=True, world=run.world)
+    sites = fitter.locate([0, 1, 300])
+    assert 1 in fitter.most_distinct(sites, 3)
+    assert 1 not in fitter.most_distinct(sites | {1: sites[1]._replace(norm=sites[1].norm / 10)}, 3)
+
+
 def test_no_token_that_a_chat_may_hold_is_tried():
     markers = ["<spare>", "<think>", "<|image_pad|>", "<in_replies>", "    "]
     tokenizer = tiny.build_tokenizer(False, special_tokens=[*tiny.SPECIAL_TOKENS, *markers])
