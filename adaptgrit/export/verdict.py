@@ -33,7 +33,7 @@ class Evidence:
     @property
     def explained(self) -> float:
         """The largest deviation that rounding accounts for, including updates lost below a weight's last bit."""
-        lost = min(1.0, self.rounded_share) * self.change
+        lost = min(min(1.0, self.rounded_share) * self.change, self.noise)
         return max(self.noise, _FP32_NOISE) + lost
 
     @property

@@ -106,19 +106,22 @@ class GritModel(nn.Module):
             del self.fused[part]
 
     @contextmanager
-    def in_fp32(self, packs: bool = False) -> Iterator[None]:
-        """Within the block, run the plain path in fp32 on the same weights. No other thread may use the model."""
-        packed, kernel = self.packs_sequences, self.attention_kernel
+    def plain_path(self, packs: bool = False) -> Iterator[None]:
+        """Within the block, run without fused kernels. No other thread may use the model meanwhile."""
         with ExitStack() as stack:
             for _, before in reversed(self._fusions):
                 stack.callback(replace_forwards, replace_forwards(before))
-            stack.callback(self.set_packing, packed)
-            stack.callback(setattr, self, "attention_kernel", kernel)
+            stack.callback(self.set_packing, self.packs_sequences)
+            stack.callback(setattr, self, "attention_kernel", self.attention_kernel)
             self.set_packing(packs)
             self.attention_kernel = per_sequence
-            stack.enter_context(self.precise_logits())
-            if self.dtype != torch.float32:
-                stack.enter_context(computing_in_fp32(self.decoder))
+            yield
+
+    @contextmanager
+    def in_fp32(self, packs: bool = False) -> Iterator[None]:
+        """Within the block, run the plain path in fp32 on the same weights."""
+        widening = nullcontext() if self.dtype == torch.float32 else computing_in_fp32(self.decoder)
+        with self.plain_path(packs), self.precise_logits(), widening:
             yield
 
     def with_embedding(self, pooling: Pooling, embeds_causally: bool) -> Self:

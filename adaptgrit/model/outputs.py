@@ -3,6 +3,7 @@
 The outputs are computed in fp32 whatever the model's dtype, so that 16-bit activations blur neither side's.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -72,6 +73,10 @@ class ProbeRecord:
     adapters: torch.Tensor | None = None
     # The routing behind each kind of `trained` output. Older checkpoints have no entry, and outputs in the run's dtype.
     routing: dict[str, Routing] = field(default_factory=dict)
+
+    @property
+    def is_in_fp32(self) -> bool:
+        return bool(self.routing)
 
     @property
     def has_diverged(self) -> bool:
@@ -180,15 +185,18 @@ def measure_rounding(
     Yields:
         After each pass, by kind of output: the deviation from the trained model, and the most that rounding explains.
     """
-    margin = _MARGIN_IN_FP32 if probes.routing else _MARGIN_IN_16_BITS
+    margin = _MARGIN_IN_FP32 if probes.is_in_fp32 else _MARGIN_IN_16_BITS
     nearest, explained = found, dict.fromkeys(found, 0.0)
     for scale in _ROUNDING_SCALES:
         with rounding_activations(model.decoder, dtype, scale):
             rounded = recompute_outputs(model, probes)
-        if has_experts(model.lm) and not probes.routing:
+        if has_experts(model.lm) and not probes.is_in_fp32:
             # The trained outputs may have taken either side of a router's tie, and a pass in fp32 takes only one.
             nearest = {kind: _nearer_rows(nearest[kind], rounded[kind], probes.trained[kind]) for kind in found}
-        noise = compare_outputs(rounded, found)
+        # Outputs that are not finite are infinitely far from any others, which explains nothing.
+        noise = {
+            kind: error if math.isfinite(error) else 0.0 for kind, error in compare_outputs(rounded, found).items()
+        }
         explained = {kind: max(explained[kind], margin * noise[kind]) for kind in found}
         yield compare_outputs(nearest, probes.trained), explained
 

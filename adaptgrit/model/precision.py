@@ -4,6 +4,7 @@ The weights keep the values that they have. Each is widened a few rows at a time
 needs no second model, and hardly more memory than the 16-bit pass.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -19,6 +20,7 @@ from adaptgrit.pretrained.nf4 import dense_weight, is_quantised
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _ELEMENTS_WIDENED_AT_ONCE = 2**21
+_IN_PLACE = re.compile(r".*[^_]_|__(setitem|set|iadd|isub|imul|itruediv|idiv)__")
 _CASTS = ("to", "type", "half", "bfloat16")
 
 
@@ -55,7 +57,7 @@ class _StayInFp32(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         has_fp32 = any(_has_dtype(value, torch.float32) for value in (*args, *kwargs.values()))
         # What is written in place has to stay the tensor that it is.
-        writes = "out" in kwargs or name == "__setitem__" or name.endswith("_") != name.endswith("__")
+        writes = "out" in kwargs or _IN_PLACE.fullmatch(name)
         if not has_fp32 or writes:
             return func(*args, **kwargs)
         result = func(*map(_widen, args), **{key: _widen(value) for key, value in kwargs.items()})

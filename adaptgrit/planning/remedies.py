@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from adaptgrit.backends.cpu_matmul import has_native_bf16
 from adaptgrit.backends.devices import half_dtype, pick_device
 from adaptgrit.config.flags import with_values
 from adaptgrit.errors import InputError
@@ -60,7 +59,7 @@ def _ladders(planner: Planner) -> Iterator[list[dict[str, Any]]]:
         yield [{"micro_batch_tokens": None}]
     if machine.num_devices > 1 and not planner.shards:
         yield [{"parallel": "shard"}]
-    if config.base.dtype == "fp32" and (machine.is_gpu or has_native_bf16()):
+    if machine.is_gpu and config.base.dtype == "fp32":
         yield [{"dtype": half_dtype(pick_device())}]
     if "8bit" not in config.optimizer.optim:
         yield [{"optim": "paged_adamw_8bit"}]

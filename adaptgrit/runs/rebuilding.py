@@ -1,14 +1,16 @@
 """Finds the base of a checkpoint, and checks that a model rebuilt from the two is the one that was trained."""
 
+import math
 from pathlib import Path
 
 import torch
 
 from adaptgrit.adapters.spec import spec_for
-from adaptgrit.backends.devices import DTYPES
+from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES
 from adaptgrit.config.files import code_needs_consent
 from adaptgrit.errors import InputError, RunError
-from adaptgrit.model.agreement import FP32_TOLERANCE, coarsest
+from adaptgrit.model.agreement import FP32_TOLERANCE, coarsest, excess_error
+from adaptgrit.model.fastpaths.probes import errors_against_fp32
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, measure_rounding, recompute_outputs
 from adaptgrit.pretrained.base import BaseModel, open_base
@@ -54,6 +56,17 @@ def check_adapters(stored: Checkpoint) -> None:
 def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
     """Raise `RunError` unless `model` gives the outputs that the checkpoint recorded, to within rounding."""
     check_adapters(stored)
+    _check_outputs(model, stored, source)
+    # The recorded outputs are compared on the plain path in fp32, and the model will run otherwise.
+    error, plain_error = errors_against_fp32(model, stored.probes.texts)
+    if not math.isfinite(plain_error):
+        raise RunError(f"the model of {source} overflows {DTYPE_NAMES[model.dtype]}.\nPass --dtype fp32.")
+    # There is no other path to fall back on here, so rounding is allowed for twice.
+    if excess := excess_error(error, model.dtype, 2 * plain_error):
+        raise RunError(f"with the adapters of {source}, the fast paths' outputs are {excess}.\nPass --dtype fp32.")
+
+
+def _check_outputs(model: GritModel, stored: Checkpoint, source: Path) -> None:
     trained = stored.manifest.settings
     as_trained = model.with_embedding(trained.objective.pooling_method, trained.objective.embeds_causally)
     found = recompute_outputs(as_trained, stored.probes)

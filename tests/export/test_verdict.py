@@ -20,3 +20,7 @@ from adaptgrit.export.verdict import Evidence, judge
 )
 def test_only_measured_noise_excuses_a_distance(deviation, change, noise, verdict):
     assert judge([Evidence(deviation, change, noise, 0.0)]) == verdict
+
+
+def test_weights_that_round_badly_do_not_excuse_any_distance():
+    assert judge([Evidence(deviation=0.9, change=1.0, noise=0.02, rounded_share=0.9)]) == "wrong"

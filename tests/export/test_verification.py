@@ -120,7 +120,8 @@ def test_a_fault_in_the_merger_shows_in_the_weights_where_outputs_hide_it(
         ("bf16", 1e-2, "auto", "verified"),
         ("fp32", 1e-5, "fp32", "verified"),
         ("fp32", 1e-5, "auto", "cannot tell"),
-        ("bf16", 1e-5, "fp32", "cannot tell"),
+        ("bf16", 1e-5, "fp32", "verified"),
+        ("bf16", 1e-5, "auto", "cannot tell"),
     ],
 )
 def test_a_right_merge_is_written_and_says_what_is_known(dtype, rate, written, verdict, run_of, cli, tmp_path):

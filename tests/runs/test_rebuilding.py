@@ -44,3 +44,19 @@ def test_a_mixture_whose_routers_are_near_ties_loads_and_merges_in_any_dtype(tra
 def test_fp32_has_no_such_allowance(flags):
     with pytest.raises(RunError, match="beyond rounding"):
         check_with_outputs_off_by(start_run(**flags), 0.002)
+
+
+def test_outputs_that_are_not_finite_are_no_rounding(flags):
+    run = start_run(**flags, dtype="bf16")
+    run.model.decoder.norm.register_forward_hook(lambda _, __, states: states * float("nan"))
+    with pytest.raises(RunError, match="inf from the saved one"):
+        check_with_outputs_off_by(run, 0)
+
+
+def test_a_fast_path_that_is_wrong_only_on_the_loaded_model_is_refused(flags):
+    run = start_run(**flags, dtype="bf16")
+    mlp = run.model.decoder.layers[0].mlp
+    fused = mlp.forward
+    mlp.forward = lambda states: -fused(states)
+    with pytest.raises(RunError, match="the fast paths' outputs are off by"):
+        check_with_outputs_off_by(run, 0)

@@ -76,7 +76,7 @@ def _paging_obstacle(model: GritModel) -> str | None:
 
 
 def _paging_mismatch(model: GritModel, probe: Sequence[int]) -> str | None:
-    """Feed two sequences of unequal lengths, and then one more token of each, to both decoders in fp32."""
+    """Feed two sequences of unequal lengths, and then one more token of each, to both decoders."""
     ids = list(probe[: _PROBE_CAPACITY // 2])
     steps: list[Mapping[Hashable, Sequence[int]]] = [
         {"long": ids[:-1], "short": ids[:-2]},
@@ -86,10 +86,16 @@ def _paging_mismatch(model: GritModel, probe: Sequence[int]) -> str | None:
     def logits_of(decoder: Decoder) -> torch.Tensor:
         return centred(torch.cat([decoder.step(feeds) for feeds in steps]))
 
+    with model.in_fp32(), recording_routing(model.lm) as routing:
+        exact = logits_of(SeparateDecoder(model))
+
+    def error_of(decoder: Decoder) -> float:
+        with model.precise_logits(), replaying_routing(model.lm, routing):
+            return relative_error(logits_of(decoder), exact)
+
     with model.in_fp32(packs=True):
-        with recording_routing(model.lm) as routing:
-            expected = logits_of(SeparateDecoder(model))
-        with replaying_routing(model.lm, routing):
-            found = logits_of(PagedDecoder(model, _PROBE_CAPACITY))
-    excess = excess_error(relative_error(found, expected), model.dtype)
+        excess = excess_error(error_of(PagedDecoder(model, _PROBE_CAPACITY)), model.dtype)
+    # The logits of four tokens measure rounding only roughly, so it is allowed for twice.
+    plain_error = 2 * error_of(SeparateDecoder(model))
+    excess = excess or excess_error(error_of(PagedDecoder(model, _PROBE_CAPACITY)), model.dtype, plain_error)
     return excess and f"batched, its logits are {excess}"

@@ -66,6 +66,11 @@ def _apply_fusions(model: GritModel, batch: PackedBatch, check_whole: Check, fou
                 if failure := failure_of(check_whole):
                     model.unfuse(len(model.fused) - 1)
                     failures[fusion.name] = f"with it {failure}"
+    _explain_unused(model, fusions, failures)
+
+
+def _explain_unused(model: GritModel, fusions: list[Fusion], failures: dict[str, str]) -> None:
+    """Say why each fusion is not applied, unless a faster one runs its part."""
     running: set[str] = set()
     for fusion in fusions:
         if model.fused.get(fusion.part) == fusion.name:

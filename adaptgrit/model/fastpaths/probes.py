@@ -1,7 +1,7 @@
 """Start-up probes, run on a few tokens of the real model.
 
 They check that the plain path (the stock model with no fast path enabled) is sound, and that each fast path matches it.
-Padding, packing and tiling are matters of logic, so both sides of those comparisons run in fp32, where rounding hides
+Padding, packing and tiling are matters of logic, so they are also compared in fp32, where rounding hides
 nothing. Kernels run in the model's own dtype, and are judged as `model.agreement` describes.
 """
 
@@ -22,7 +22,7 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.kernels.tiling import TILE_TOKENS
 from adaptgrit.model.agreement import centred, excess_error, failure_of, relative_error
-from adaptgrit.model.checkpointing import activation_checkpointing
+from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
 from adaptgrit.model.fastpaths.kernel_probes import turn_on_attention_kernel, turn_on_fusions, turn_on_loss_kernel
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.overrides import hooking
@@ -122,6 +122,15 @@ def _check_plain_path(
 
 
 @torch.no_grad()
+def errors_against_fp32(model: GritModel, texts: list[Tokens]) -> tuple[float, float]:
+    """Return the relative errors of the model as it runs now, and of its plain path, under causal attention."""
+    reference = _Reference.of(model, pack(texts, model.device), causal=True)
+    with model.plain_path():
+        plain_error = reference.error(model)
+    return reference.error(model), plain_error
+
+
+@torch.no_grad()
 def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
     """Raise `InputError` if sequence tiling changes the model's outputs.
 
@@ -130,15 +139,20 @@ def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
     """
     batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
 
+    with model.in_fp32(packs=model.packs_sequences), recording_routing(model.lm) as routing:
+        exact = model.hidden_states(batch, causal=True)
+
+    def error_under(level: Checkpointing) -> float:
+        with activation_checkpointing(model, level), replaying_routing(model.lm, routing):
+            return relative_error(model.hidden_states(batch, causal=True), exact)
+
     def mismatch() -> str | None:
-        with activation_checkpointing(model, "offload"), replaying_routing(model.lm, routing):
-            excess = excess_error(relative_error(model.hidden_states(batch, causal=True), whole), model.dtype)
+        with model.in_fp32(packs=model.packs_sequences):
+            excess = excess_error(error_under("offload"), model.dtype)
+        excess = excess or excess_error(error_under("offload"), model.dtype, error_under("none"))
         return excess and f"its outputs are {excess}"
 
-    with model.in_fp32(packs=model.packs_sequences):
-        with recording_routing(model.lm) as routing:
-            whole = model.hidden_states(batch, causal=True)
-        failure = failure_of(mismatch)
+    failure = failure_of(mismatch)
     if failure:
         raise InputError(
             f"{type(model.lm).__name__} fits only if it runs in tiles, and then {failure}.\n"

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,8 +12,9 @@ from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.distributed.world import World
 from adaptgrit.model.agreement import FP32_TOLERANCE
+from adaptgrit.model.fastpaths.probes import errors_against_fp32
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import ProbeRecord, compare_outputs, recompute_outputs
+from adaptgrit.model.outputs import ProbeRecord
 from adaptgrit.runs.checkpoint import Checkpoint, read_optimizer_state
 from adaptgrit.runs.folder import SAMPLES_FILE
 from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
@@ -102,7 +103,6 @@ def _read_earlier(folder: Path) -> tuple[list[str] | None, dict[str, float] | No
 def _agree(
     found: dict[str, float], stored: dict[str, float], model: GritModel, probes: ProbeRecord, world: World
 ) -> bool:
-    """Whether two evaluations of the untrained model agree as closely as its recorded outputs do with fp32."""
-    rounding = max(compare_outputs(probes.untrained, recompute_outputs(model, replace(probes, routing={}))).values())
-    tolerance = world.gather(max(FP32_TOLERANCE, rounding))[0]
+    """Whether two evaluations of the untrained model agree as closely as its outputs do with fp32."""
+    tolerance = world.gather(max(FP32_TOLERANCE, *errors_against_fp32(model, probes.texts)))[0]
     return found.keys() == stored.keys() and all(math.isclose(found[k], stored[k], rel_tol=tolerance) for k in found)

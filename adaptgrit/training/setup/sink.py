@@ -72,15 +72,16 @@ def keep_sink(job: Job, built: AdaptedModel, has_head: bool, attn_is_auto: bool,
         logger.info("Attention sink: nothing to do, since %s.", reason)
         return search.go_without()
     failed: list[SinkFit] = []
+    reasons: list[str] = []
     try:
         for fit in search.fits():
             if not fit.fault:
                 return search.adopt(fit)
             failed.append(fit)
-        failure = str(failed[0].fault)
+            reasons.append(fit.fault)
     except SinkNotKept as obstacle:
-        failure = str(obstacle)
-    return search.fall_back(failure, failed, may_be_causal=attn_is_auto and asked == "auto")
+        reasons.append(str(obstacle))
+    return search.fall_back(reasons[0], failed, may_be_causal=attn_is_auto and asked == "auto")
 
 
 class _SinkSearch:
@@ -121,7 +122,7 @@ class _SinkSearch:
         for token in distinct:
             yield self._fit(token, RIDGES[0])
         for ridge in RIDGES[1:]:
-            yield self._fit(usual if tries_usual else distinct[0], ridge)
+            yield self._fit(usual if tries_usual or not distinct else distinct[0], ridge)
 
     def adopt(self, fit: SinkFit) -> Job:
         token, drift_unaided = self._tokenizer.convert_ids_to_tokens(fit.token), self._drift_unaided
