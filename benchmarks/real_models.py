@@ -6,6 +6,7 @@
 
 import argparse
 import json
+import logging
 import re
 import signal
 import subprocess
@@ -39,12 +40,13 @@ _STOP_AFTER_STEP = 6
 
 @dataclass(frozen=True)
 class Untrained:
-    fast_paths: dict[str, str]
     sink_token: str | None
     num_changed_blocks: int
     ndcg: float
     # By attention pattern, without the sink's change.
     ndcg_of_patterns: dict[str, float]
+    # Under an exact sink on the EOS, which a run cannot use where chats hold that token.
+    ndcg_after_eos: float
 
 
 def held_out_ndcg(embed: Callable[[list[str]], torch.Tensor]) -> float:
@@ -78,9 +80,9 @@ def score_untrained(trainer: Trainer) -> Untrained:
     tokenizer, token = trainer.validator.sampler.base.tokenizer, trainer.saver.live.manifest.sink_token
     decoder = model.unpacked_lm().get_decoder()
 
-    def score(pattern: str) -> float:
+    def score(pattern: str, first: str | None = token) -> float:
         def embed(texts: list[str]) -> torch.Tensor:
-            return masked_vectors(decoder, tokenizer([(token or "") + text for text in texts]).input_ids, pattern)
+            return masked_vectors(decoder, tokenizer([(first or "") + text for text in texts]).input_ids, pattern)
 
         return held_out_ndcg(embed)
 
@@ -89,12 +91,17 @@ def score_untrained(trainer: Trainer) -> Untrained:
     for change in changes.values():
         change.b.zero_()
     patterns = {pattern: score(pattern) for pattern in _PATTERNS}
+    after_eos = score("exact sink", tokenizer.eos_token)
     for change, values in zip(changes.values(), kept, strict=True):
         change.b.copy_(values)
-    return Untrained(model.fast_paths, token, len(changes), own, patterns)
+    return Untrained(token, len(changes), own, patterns, after_eos)
 
 
 def measure_untrained(model: str, init: str) -> Untrained:
+    # The run's own lines say which fast paths are on, and how each sink token fared.
+    logging.basicConfig(format="%(message)s")
+    for name in ("adaptgrit.training.setup.sink", "adaptgrit.model.fastpaths"):
+        logging.getLogger(name).setLevel(logging.DEBUG)
     device = pick_device()
     with tempfile.TemporaryDirectory() as folder, backend_of(device).training(device):
         flags = {"model": model, "init": init, "dtype": "bf16", "output_dir": folder}
@@ -132,15 +139,16 @@ def score_merged(folder: Path) -> tuple[float, float]:
     return served, held_out_ndcg(with_exact_sink)
 
 
-def show_untrained(models: list[str]) -> dict[str, bool]:
-    print_header("Model", "Init", "Sink token", "Blocks changed", "The run's", *map(str.capitalize, _PATTERNS))
+def show_untrained(models: list[str], inits: list[str]) -> dict[str, bool]:
+    print_header(
+        "Model", "Init", "Sink token", "Blocks changed", "The run's", *map(str.capitalize, _PATTERNS), "On the EOS"
+    )
     targets = {}
     for model in models:
-        for init in ("pissa", "lora"):
+        for init in inits:
             found = isolated(measure_untrained, model, init)
-            scores = (f"{score:.3f}" for score in (found.ndcg, *found.ndcg_of_patterns.values()))
+            scores = (f"{score:.3f}" for score in (found.ndcg, *found.ndcg_of_patterns.values(), found.ndcg_after_eos))
             print_row([Path(model).name, init, f"`{found.sink_token}`", found.num_changed_blocks, *scores])
-            print(f"Fast paths: {', '.join(found.fast_paths.values())}.", file=sys.stderr)
             shortfall = max(found.ndcg_of_patterns.values()) - found.ndcg
             targets[f"{model}, {init}: {shortfall:.3f} behind the best pattern"] = shortfall <= MAX_SHORTFALL
     return targets
@@ -168,10 +176,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["untrained", "trained"])
     parser.add_argument("--models", nargs="+", default=list(MODELS))
+    parser.add_argument("--init", nargs="+", default=["pissa", "lora"], help="of the untrained table")
     parser.add_argument("--output_dir", type=Path, default=Path("build/real-models"), help="for the runs and merges")
     arguments = parser.parse_args()
     if arguments.table == "untrained":
-        judge(show_untrained(arguments.models))
+        judge(show_untrained(arguments.models, arguments.init))
     arguments.output_dir.mkdir(parents=True, exist_ok=True)
     judge(show_trained(arguments.models, arguments.output_dir))
 

@@ -38,8 +38,10 @@ logger = logging.getLogger(__name__)
 _SOURCE_TOKENS = 512
 # The maximum number of sources for a model that states no context length.
 _MAX_SOURCES = 10_000
-# A vector's cosine with a recomputed copy of itself stays above this, even after rounding to bf16.
-_MIN_SELF_COSINE = 0.995
+# A unit vector is usually within this distance of a recomputed copy of itself, even after rounding to bf16.
+_NEAR_ENOUGH = 0.1
+# Some models amplify rounding past that. Both vectors may have been rounded, and within the modules too.
+_ROUNDING_MARGIN = 4
 
 
 def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
@@ -222,11 +224,10 @@ def _checked_chunks(
     Without the check, another model's vectors would give plausible but meaningless results.
     """
     stride = max(1, (len(stored) - 1) // 2)
-    fresh = engine.embed_all(
-        (passage.text for passage in itertools.islice(corpus.passages, 0, None, stride)), "document"
-    )
-    cosines = (truncate_vectors(fresh, stored.shape[1]) * torch.tensor(stored[::stride], dtype=torch.float32)).sum(1)
-    if not cosines.min() >= _MIN_SELF_COSINE:
+    texts = [passage.text for passage in itertools.islice(corpus.passages, 0, None, stride)]
+    fresh = truncate_vectors(engine.embed_all(texts, "document"), stored.shape[1])
+    distance = float((fresh - torch.tensor(stored[::stride], dtype=torch.float32)).norm(dim=1).max())
+    if not (distance <= _NEAR_ENOUGH or distance <= _ROUNDING_MARGIN * engine.measure_rounding(texts, "document")):
         raise InputError(
             f"--vectors {config.vectors} does not hold this model's vectors for {config.corpus}.\n"
             "Write it again with `adaptgrit embed`, with the same model and length limit."

@@ -28,6 +28,7 @@ from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.loading import BaseWeightLoader
 from adaptgrit.model.outputs import encode_probes
+from adaptgrit.model.precision import rounding_activations
 from adaptgrit.model.sink.fitting import add_fixed_changes
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.pretrained.stored_weights import StoredWeights
@@ -108,6 +109,17 @@ class Engine:
 
     def embed_window(self, window: Window) -> torch.Tensor:
         return self._run(window, lambda batch: self.model(batch, "embed"))
+
+    def measure_rounding(self, texts: Sequence[Text], role: Role) -> float:
+        """Return the largest distance by which rounding the activations to bf16 moves these texts' vectors."""
+
+        def distances(batch: PackedBatch) -> torch.Tensor:
+            with self.model.in_fp32(self.model.packs_sequences):
+                exact = self.model(batch, "embed")
+                with rounding_activations(self.model.decoder, torch.bfloat16):
+                    return (self.model(batch, "embed") - exact).norm(dim=1)
+
+        return max(float(self._run(window, distances).max()) for window in self.windows(texts, role))
 
     def window_losses(self, window: Window) -> torch.Tensor:
         self.require_head()

@@ -47,3 +47,14 @@ def test_a_fingerprint_follows_the_vectors_and_not_the_folder(trained, llama, tm
     others = [{"pooling_method": "cls"}, {"passage_instruction": "soil"}, {"bits": 4}]
     found = {adaptgrit.load(trained / "merged", **options).fingerprint for options in others}
     assert len({own, adaptgrit.load(llama).fingerprint, *found}) == 5
+
+
+def test_vectors_in_bf16_of_a_model_that_amplifies_rounding_are_its_own(llama, refusal, tmp_path):
+    model = tiny.save_model_that_amplifies_rounding(tmp_path / "base", "qwen3-moe")
+    (corpus := tmp_path / "corpus.txt").write_text("\n".join(TEXTS[:3]))
+    vectors = adaptgrit.embed(model, corpus, tmp_path / "v.npy", dtype="bf16")
+    assert np.linalg.norm(np.load(vectors) - adaptgrit.load(model).encode(TEXTS[:3]), axis=1).max() > 0.1
+    asking = {"corpus": corpus, "prompt": "why", "vectors": vectors, "max_new_tokens": 1}
+    assert adaptgrit.ask(model, **asking)["sources"]
+    (tmp_path / "v.origin.jsonl").unlink()
+    assert "does not hold this model's vectors" in refusal("ask", llama, **asking)

@@ -211,6 +211,21 @@ def save_model_with_sink(folder, family="llama", tokenizer=None):
     return folder
 
 
+def save_model_that_amplifies_rounding(folder, family="llama"):
+    """Its attention is so sharp, and any routers so undecided, that bf16 moves its outputs by over a tenth."""
+    model = build_model(family, num_hidden_layers=6)
+    for name, parameter in model.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            parameter.data *= 8
+        if "q_proj" in name or "q_norm" in name:
+            parameter.data *= 24
+        if name.endswith("mlp.gate.weight"):
+            parameter.data = parameter.data[:1] + 0.02 * parameter.data
+    model.save_pretrained(folder)
+    build_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def sentence(generator, shortest, longest):
     return " ".join(generator.choices(WORDS, k=generator.randint(shortest, longest)))
 

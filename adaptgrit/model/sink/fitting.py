@@ -14,7 +14,7 @@ from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.layers import Adapters
 from adaptgrit.adapters.sink import add_change, detector_noise, fit_change
 from adaptgrit.dataset import builtin
-from adaptgrit.dataset.batching.packing import PackedBatch, pack
+from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
@@ -42,8 +42,10 @@ _MIN_NORM_RATIO = 4.0
 MAX_DRIFT = 0.15
 # The last hidden states of a text may be this far from those under an exact sink. A second sink moves them further.
 _MAX_TEXT_ERROR = 0.2
-# Beyond what rounding moves it by.
-_MAX_CHAT_LOSS_CHANGE = 0.01
+# The KL divergence of a chat's replies from the unchanged model's, in nats a token, beyond that of rounding. The
+# mean loss would not do, since it can stand still while a fifth of the likeliest tokens change.
+_MAX_CHAT_DIVERGENCE = 0.03
+_ROWS_PER_DIVERGENCE = 16
 # The detector is fitted with each chat token counted this many times, since a chat must not notice the change.
 _CHAT_WEIGHT = 3.0
 # Reserved tokens that were never trained have embeddings with a cosine above this, and make the same sink.
@@ -76,15 +78,15 @@ class SinkFit:
     drift: float
     # The relative distance of the last hidden states from those under an exact sink, on the worst text.
     text_error: float
-    # Relative. None for a model that has no LM head.
-    chat_loss_change: float | None
+    # None for a model that has no LM head.
+    chat_divergence: float | None
     harms_chats: bool
 
     @property
     def fault(self) -> str | None:
         """Why the changes fail their check, or None if they pass."""
         if self.harms_chats:
-            return f"the change to the queries would move the loss on chats by {self.chat_loss_change:+.1%}"
+            return f"the change to the queries would move the replies of chats, by a KL of {self.chat_divergence:.2f}"
         if not self.drift <= MAX_DRIFT:
             return f"with the change to the queries, the first token's state is still {self.drift:.0%} off"
         if not self.text_error <= _MAX_TEXT_ERROR:
@@ -93,11 +95,11 @@ class SinkFit:
 
 
 class _ChatBaseline(NamedTuple):
-    """The unchanged model's summed loss on the general chats, how far rounding may move it, and its routing."""
+    """The unchanged model's `_reply_states`, their routing, and the divergence that rounding causes."""
 
-    loss: float
+    states: torch.Tensor
+    routing: Routing
     rounding: float
-    routing: list[Routing]
 
 
 @dataclass(frozen=True)
@@ -198,13 +200,14 @@ class SinkFitter:
             errors += map(relative_error, found.split(batch.lengths), expected.split(batch.lengths))
         with self.applying(changes):
             drift = self._drift(texts, depth)
-        loss_change, harms_chats = None, False
+        divergence, harms_chats = None, False
         if self.has_head:
             baseline = self._chat_baseline
-            with self.applying(changes):
-                loss_change = float(self._chat_losses(baseline.routing).sum()) / baseline.loss - 1
-            harms_chats = not abs(loss_change) <= _MAX_CHAT_LOSS_CHANGE + baseline.rounding / baseline.loss
-        return SinkFit(token, changes, drift, *self.world.gather((max(errors), loss_change, harms_chats))[0])
+            with self.applying(changes), replaying_routing(self.model.lm, baseline.routing):
+                divergence = self._divergence(baseline.states, self._reply_states())
+            # Both sides are rounded.
+            harms_chats = not divergence <= _MAX_CHAT_DIVERGENCE + 2 * baseline.rounding
+        return SinkFit(token, changes, drift, *self.world.gather((max(errors), divergence, harms_chats))[0])
 
     def _drift(self, texts: Sequence[Tokens], depth: int) -> float:
         """Return how far bidirectional attention moves the first token's state after a block, on the worst text."""
@@ -219,28 +222,27 @@ class SinkFitter:
 
     @cached_property
     def _chat_baseline(self) -> _ChatBaseline:
-        losses, routing = [], []
-        for batch in self._chat_batches:
-            with recording_routing(self.model.lm) as recorded:
-                losses.append(self.model.sequence_losses(batch))
-            routing.append(recorded)
-        rounding = 0.0
-        if self.model.dtype != torch.float32:
-            with self.model.in_fp32(packs=True):
-                rounding = float((self._chat_losses(routing) - torch.cat(losses)).abs().sum())
-        return _ChatBaseline(float(torch.cat(losses).sum()), rounding, routing)
+        with recording_routing(self.model.lm) as routing:
+            states = self._reply_states()
+        if self.model.dtype == torch.float32:
+            return _ChatBaseline(states, routing, 0.0)
+        with self.model.in_fp32(packs=True), replaying_routing(self.model.lm, routing):
+            exact = self._reply_states()
+        return _ChatBaseline(states, routing, self._divergence(exact, states))
 
-    def _chat_losses(self, routing: list[Routing]) -> torch.Tensor:
-        """Return the loss of each general chat, with the tokens of each micro-batch sent to the recorded experts."""
-        losses = []
-        for batch, recorded in zip(self._chat_batches, routing, strict=True):
-            with replaying_routing(self.model.lm, recorded):
-                losses.append(self.model.sequence_losses(batch))
-        return torch.cat(losses)
+    def _reply_states(self) -> torch.Tensor:
+        """Return the last hidden states that predict the replies of the general chats."""
+        batches = microbatches_of(self.model, self._general_chats)
+        return torch.cat([self.model.hidden_states(batch, causal=True)[batch.predicting] for batch in batches])
 
-    @cached_property
-    def _chat_batches(self) -> list[PackedBatch]:
-        return microbatches_of(self.model, self._general_chats)
+    def _divergence(self, expected: torch.Tensor, found: torch.Tensor) -> float:
+        """Return the mean KL divergence of the next tokens that the states `found` predict from those of `expected`."""
+        total = 0.0
+        with self.model.gathered_head():
+            for pair in torch.stack([expected.float(), found.float()]).split(_ROWS_PER_DIVERGENCE, dim=1):
+                before, after = self.model.head(pair).float().log_softmax(-1)
+                total += float((before.exp() * (before - after)).sum())
+        return total / len(expected)
 
     @cached_property
     def _general_chats(self) -> list[Tokens]:

@@ -136,7 +136,7 @@ class _SinkSearch:
             "1 block" if len(fit.changes) == 1 else f"{len(fit.changes)} blocks",
             100 * drift_unaided,
             100 * fit.drift,
-            "" if fit.chat_loss_change is None else f", and moves the chat loss by {fit.chat_loss_change:+.2%}",
+            "" if fit.chat_divergence is None else f", and moves chats by a KL of {fit.chat_divergence:.3f}",
         )
         with self._world.one_per_node_first():
             return with_sink(self._job, "keep", token, self._track)

@@ -67,17 +67,7 @@ def test_a_wrong_kernel_gives_way_to_the_plain_path(part, name, wrong, dtype, fl
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
 def test_a_model_that_amplifies_rounding_keeps_every_fast_path(family, flags, tmp_path, caplog):
-    """Its attention is so sharp, and its routers so undecided, that bf16 moves its outputs by over a tenth."""
-    model = tiny.build_model(family, num_hidden_layers=6)
-    for name, parameter in model.named_parameters():
-        if "o_proj" in name or "down_proj" in name:
-            parameter.data *= 8
-        if "q_proj" in name or "q_norm" in name:
-            parameter.data *= 24
-        if name.endswith("mlp.gate.weight"):
-            parameter.data = parameter.data[:1] + 0.02 * parameter.data
-    model.save_pretrained(tmp_path / "base")
-    tiny.build_tokenizer().save_pretrained(tmp_path / "base")
+    model = load_stock(tiny.save_model_that_amplifies_rounding(tmp_path / "base", family))
     ids = torch.arange(5, 29)[None]
     exact = model.model(ids).last_hidden_state
     assert distance(model.bfloat16().model(ids).last_hidden_state.float(), exact) > 0.1

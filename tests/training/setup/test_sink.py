@@ -246,7 +246,7 @@ def test_a_merge_without_the_change_is_refused(kept, tmp_path):
     ("options", "limits", "reason"),
     [
         ({"target_modules": ["v_proj"]}, {}, "it takes a change to q_proj, which --target_modules leaves out"),
-        ({}, {"_MAX_CHAT_LOSS_CHANGE": 1e-9}, "would move the loss on chats"),
+        ({}, {"_MAX_CHAT_DIVERGENCE": 1e-9}, "would move the replies of chats"),
     ],
 )
 def test_a_failed_keep_says_why_and_trains_as_off_does(options, limits, reason, flags, cli, monkeypatch, tmp_path):
