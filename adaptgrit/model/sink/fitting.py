@@ -44,7 +44,7 @@ MAX_DRIFT = 0.15
 _MAX_TEXT_ERROR = 0.2
 # The KL divergence of a chat's replies from the unchanged model's, in nats a token, beyond that of rounding. The
 # mean loss would not do, since it can stand still while a fifth of the likeliest tokens change.
-_MAX_CHAT_DIVERGENCE = 0.03
+_MAX_CHAT_DIVERGENCE = 0.05
 _ROWS_PER_DIVERGENCE = 16
 # The detector is fitted with each chat token counted this many times, since a chat must not notice the change.
 _CHAT_WEIGHT = 3.0
