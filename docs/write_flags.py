@@ -18,6 +18,7 @@ Generated from the flags' declarations. `plan` and `data` take those of `train`,
 | `--config FILE` | `train`, `plan`, `data` | a flat YAML file of flags, or a preset |
 | `--quiet` | `train` | show no progress, only warnings |
 | `--json` | `train`, `plan`, `data`, `eval`, `ask`, `synthesize`, `env` | print the result as JSON |
+| `--device auto\\|cpu\\|cuda` | `plan` | what to [forecast](memory.md#forecasts) for |
 | `--dump FILE` | `data` | write the examples as JSONL, in the standard layouts |
 | `--overwrite` | `data` | replace an earlier `--dump` |"""
 
