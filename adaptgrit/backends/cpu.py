@@ -90,10 +90,8 @@ class CpuBackend(Backend):
         """Activation checkpointing means that memory is short, so with it the heap may keep no holes."""
         if is_checkpointed:
             return heap.sparing_heap(blocks)
-        # The heap is checked between blocks, so what a block or the loss adds until then must still fit. The holes that
-        # it leaves have come to more than its own size, which the limit allows for and the forecast need not.
-        near_forecast = round(_PAST_FORECAST * budget.forecast_peak) - budget.workspace
-        max_resident = min(budget.limit - 2 * budget.workspace, near_forecast)
+        # The heap is checked between blocks, so what a block or the loss adds until then must still fit.
+        max_resident = min(budget.limit, round(_PAST_FORECAST * budget.forecast_peak)) - budget.workspace
         return heap.reusing_heap(blocks, max_resident)
 
     def executor(self, concurrency: int, parameters: Sequence[torch.Tensor]) -> Executor:
