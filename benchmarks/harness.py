@@ -4,8 +4,13 @@ import json
 import multiprocessing
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
+
+from adaptgrit.atomic import writing_file
+from adaptgrit.errors import InputError
+from adaptgrit.locks import locking
 
 Result = TypeVar("Result")
 
@@ -33,3 +38,21 @@ def judge(targets: dict[str, bool]) -> None:
     """Ends the process, with status 1 if a target is missed."""
     print("", *(f"{target}: {'met' if met else 'MISSED'}" for target, met in targets.items()), sep="\n")
     raise SystemExit(0 if all(targets.values()) else 1)
+
+
+def kept_result(path: Path, measure: Callable[[], Any] | None) -> Any:
+    """Return the JSON at `path`, after measuring and writing it if need be, so that a study goes on where it stopped.
+
+    Returns None if another process is measuring it, or if it is missing and there is no `measure`.
+    """
+    if measure and not path.exists():
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locking(path.with_suffix(".lock"), "taken"))
+            except InputError:
+                return None
+            if not path.exists():
+                result = json.dumps(measure())
+                with writing_file(path) as staging:
+                    staging.write_text(result)
+    return json.loads(path.read_bytes()) if path.exists() else None

@@ -3,8 +3,6 @@
 # Give it --train_data and --output_dir.
 model: google/gemma-4-E4B-it
 bits: 4
-# The rate is QLoRA's for 7B models (Dettmers et al. 2023).
-learning_rate: 2e-4
 # The temperature is GritLM's (Muennighoff et al. 2024).
 temperature: 0.02
 save_total_limit: 3

@@ -2,8 +2,6 @@
 # Give it --train_data and --output_dir.
 model: openai/gpt-oss-20b
 bits: 4
-# The rate is QLoRA's for 33B models (Dettmers et al. 2023).
-learning_rate: 1e-4
 # The temperature is GritLM's (Muennighoff et al. 2024).
 temperature: 0.02
 save_total_limit: 3

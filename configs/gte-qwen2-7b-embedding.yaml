@@ -5,8 +5,7 @@ bits: 4
 mode: embedding
 batch_size: 128
 train_group_size: 4
-# The rate is that of E5-Mistral's LoRA of rank 16 (Wang et al. 2024), and the temperature is too.
-learning_rate: 1e-4
+# The temperature is E5-Mistral's (Wang et al. 2024).
 temperature: 0.02
 save_steps: 100
 save_total_limit: 3

@@ -4,8 +4,6 @@ model: meta-llama/Llama-3.1-70B-Instruct
 bits: 4
 batch_size: 256
 generative_batch_size: 64
-# The rate is QLoRA's for 33B and 65B models (Dettmers et al. 2023).
-learning_rate: 1e-4
 # The temperature is GritLM's (Muennighoff et al. 2024).
 temperature: 0.02
 save_steps: 50

@@ -5,7 +5,5 @@ bits: 4
 mode: generative
 batch_size: 16
 generative_max_len: 4096
-# The rate is QLoRA's for 7B models (Dettmers et al. 2023).
-learning_rate: 2e-4
 save_steps: 200
 save_total_limit: 3

@@ -9,8 +9,6 @@ generative_batch_size: 256
 query_max_len: 256
 passage_max_len: 2048
 generative_max_len: 2048
-# The rate is QLoRA's for 7B models (Dettmers et al. 2023).
-learning_rate: 2e-4
 # The temperature is GritLM's (Muennighoff et al. 2024).
 temperature: 0.02
 save_steps: 10

@@ -7,7 +7,6 @@ train_data: [quickstart/pairs.jsonl, quickstart/chats.jsonl]
 eval_data: [quickstart/heldout_pairs.jsonl, quickstart/heldout_chats.jsonl]
 batch_size: 12
 generative_batch_size: 4
-learning_rate: 1e-3
 warmup_ratio: 0.1
 max_steps: 12
 output_dir: runs/quickstart

@@ -6,8 +6,6 @@ optim: paged_adamw_8bit
 batch_size: 32
 generative_batch_size: 8
 generative_max_len: 1024
-# The rate is QLoRA's for 7B models (Dettmers et al. 2023).
-learning_rate: 2e-4
 # The temperature is GritLM's (Muennighoff et al. 2024).
 temperature: 0.02
 save_steps: 20

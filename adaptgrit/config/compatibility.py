@@ -29,6 +29,9 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "num_sources": 3,
     "repeat_of": None,
     "report_to": (),
+    "retention_batch_size": None,
+    "retention_data": (),
+    "retention_weight": 0.0,
     "save_each_epoch": False,
     "save_minutes": 0.0,
     "score_threshold": None,
@@ -37,10 +40,4 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "use_dora": False,
     "use_rslora": False,
     "warmup_steps": None,
-}
-
-# What a preset has said in an earlier release, where it says otherwise now. A run that took such a value keeps it when
-# it is resumed with the same --config.
-FORMER_PRESET_VALUES: dict[str, dict[str, Any]] = {
-    "gte-qwen2-7b-embedding": {"learning_rate": 5e-5},
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from adaptgrit.config.compatibility import FORMER_PRESET_VALUES, MEANING_OF_ABSENT
+from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.foreign.conventions import conclude
@@ -22,6 +22,9 @@ from adaptgrit.errors import InputError, suggest
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.yaml"
+
+# On --resume, "auto" for one of these means what was chosen when the run began.
+_CHOSEN_ONCE = ("learning_rate", "batch_size", "num_train_epochs", "retention_weight", "retention_batch_size")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
@@ -55,9 +58,8 @@ def resolve_train_config(
     folder = Path(values.get("output_dir", os.curdir)).expanduser()
     if values.get("resume") and (folder / CONFIG_FILE).is_file():
         stored = _stored_settings(folder, values)
-        former = FORMER_PRESET_VALUES.get(str(config), {})
-        values = stored | values | {key: value for key, value in former.items() if stored.get(key) == value} | given
-        return build(TrainConfig, defaults | values)
+        chosen = {name: stored.get(name) for name in _CHOSEN_ONCE if values.get(name) is None}
+        return build(TrainConfig, defaults | stored | values | chosen)
     if values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
     if config and (path := _locate(os.fspath(config))).name == CONFIG_FILE and path.with_name(MANIFEST_FILE).is_file():

@@ -33,6 +33,8 @@ def check_magnitudes(config: TrainConfig) -> None:
     if objective.generates:
         weight = objective.gen_weight
         _refuse_overflow("loss_gen_factor", weight, weight, "Lower", _LARGEST_GRADIENT_FACTOR)
+    weight = config.retention.retention_weight or 0.0
+    _refuse_overflow("retention_weight", weight, weight, "Lower", _LARGEST_GRADIENT_FACTOR)
     if adapter.init != "pissa":
         _refuse_overflow("lora_alpha", alpha, adapter.scale, "Lower", _LARGEST_GRADIENT_FACTOR)
         return

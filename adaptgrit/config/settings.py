@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from adaptgrit.config.data import DataConfig, ReadingConfig
-from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, flag
+from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, flag
 from adaptgrit.errors import InputError
 from adaptgrit.sizes import parse_size
 
@@ -18,12 +18,8 @@ MergeBase = Literal["trained", "original"]
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
 OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_torch"]
 
-# The default learning rate for each --init. It is lower where the factors start larger than plain LoRA's, because a
-# step then moves their product further.
-DEFAULT_RATES = {"lora": 3e-3, "pissa": 6e-4, "gaussian": 6e-4}
-# Those were measured on models up to this hidden size. A step changes a layer's output in proportion to its width, so
-# the default of a wider model is that much lower.
-WIDEST_AT_FULL_RATE = 1024
+# The batch size of a run that is given none, unless its data is small.
+FULL_BATCH_SIZE = 32
 # A checkpoint saved only because of --save_minutes is kept while it is among this many newest checkpoints.
 NUM_TIMED_KEPT = 2
 
@@ -188,12 +184,48 @@ def check_pooling(pooling_method: str, attn: str) -> None:
 class BatchConfig:
     """Batch"""
 
-    batch_size: int = flag(32, help="examples per optimizer step, for each objective", within=POSITIVE)
+    batch_size: int | None = flag(
+        None,
+        help=f"examples per optimizer step, for each objective; auto is {FULL_BATCH_SIZE}, or less for small data",
+        within=POSITIVE,
+        unset="auto",
+    )
     generative_batch_size: int | None = flag(None, help="overrides --batch_size for conversations", within=POSITIVE)
     dataloader_drop_last: bool = flag(False, help="leave out an epoch's last batch if it is smaller")
     query_max_len: int = flag(256, help="queries are truncated to this many tokens", within=POSITIVE)
     passage_max_len: int = flag(512, help="passages are truncated to this many tokens", within=POSITIVE)
     generative_max_len: int = flag(2048, help="conversations are truncated to this many tokens", within=POSITIVE)
+
+    @property
+    def pairs_per_step(self) -> int:
+        return self.batch_size or FULL_BATCH_SIZE
+
+    @property
+    def conversations_per_step(self) -> int:
+        return self.generative_batch_size or self.pairs_per_step
+
+
+@dataclass(frozen=True)
+class RetentionConfig:
+    """Retention (keeps the model able to chat)"""
+
+    retention_weight: float | None = flag(
+        None,
+        help="weight of the KL loss towards the starting model on general chats, or 0 for none; "
+        "auto is on for a base that chats",
+        within=NOT_NEGATIVE,
+        unset="auto",
+    )
+    retention_data: tuple[str | PythonRows, ...] = flag(
+        (), help="your own chats for that loss (default: built-in ones)", takes_rows=True, metavar="SOURCE"
+    )
+    retention_batch_size: int | None = flag(
+        None, help="chats per step; auto takes about a tenth of the step's tokens", within=POSITIVE, unset="auto"
+    )
+
+    def __post_init__(self) -> None:
+        if self.retention_data and self.retention_weight == 0:
+            raise InputError("--retention_data is set, but --retention_weight is 0.\nLeave one of the two out.")
 
 
 @dataclass(frozen=True)
@@ -231,8 +263,7 @@ class OptimizerConfig:
     optim: OptimizerName = flag("auto", help="auto is paged_adamw_32bit on CUDA and adamw_torch on CPU")
     learning_rate: float | None = flag(
         None,
-        help=f"peak learning rate; auto is {DEFAULT_RATES['lora']}, or {DEFAULT_RATES['pissa']} under --init pissa or "
-        f"gaussian, and falls in proportion for a hidden size above {WIDEST_AT_FULL_RATE}",
+        help="peak learning rate; auto follows from the model's width, the adapter, the batch and the number of steps",
         within=NOT_NEGATIVE,
         unset="auto",
     )
@@ -246,12 +277,18 @@ class OptimizerConfig:
     weight_decay: float = flag(0.0, help="AdamW's decoupled weight decay", within=NOT_NEGATIVE)
     max_grad_norm: float = flag(1.0, help="gradients are clipped to this norm; 0 turns it off", within=NOT_NEGATIVE)
     max_steps: int | None = flag(None, help="number of steps; overrides --num_train_epochs", within=POSITIVE)
-    num_train_epochs: float = flag(1.0, help="epochs, counted on the objective that needs more steps", within=POSITIVE)
+    num_train_epochs: float | None = flag(
+        None,
+        help="epochs, counted on the objective that needs more steps; "
+        "auto is 1, or up to 3 for small data with no --batch_size",
+        within=POSITIVE,
+        unset="auto",
+    )
     seed: int = flag(42, help="decides data order, initial adapters and dropout", within=SEED)
 
     @property
     def peak_rate(self) -> float:
-        """The learning rate, which is known once the settings are adapted to the base."""
+        """The learning rate, which is known once the settings are adapted to the data."""
         assert self.learning_rate is not None
         return self.learning_rate
 
@@ -300,6 +337,7 @@ class TrainConfig:
     reading: ReadingConfig
     adapter: AdapterConfig
     objective: ObjectiveConfig
+    retention: RetentionConfig
     batch: BatchConfig
     memory: MemoryConfig
     optimizer: OptimizerConfig

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.data import ReadingConfig
 from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.builtin import RETENTION_CHATS
 from adaptgrit.dataset.cache import cache_folder
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.examples import BadRow
@@ -34,10 +35,14 @@ from adaptgrit.dataset.tokenization.store import (
     remove_abandoned_stores,
     write_store,
 )
+from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 from adaptgrit.progress import Track, untracked
 
 _MAX_ROWS_COUNTED = 200_000
+# Each chat's targets are cached, on the host and in every checkpoint.
+MAX_RETENTION_CHATS = 1000
+_RETENTION_READER = LayoutReader.for_flags("generative", ReadingConfig(), reads_scores=False)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Sources:
 
     train: list[WeightedSource]
     held_out: list[WeightedSource]
+    # Those of --retention_data.
+    retention: list[WeightedSource] = dataclasses.field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -93,9 +100,14 @@ def locate_data(config: TrainConfig) -> Sources:
     held_out = [
         WeightedSource(source) for entry in data.eval_data for source in locate_sources(entry, options, held_out=True)
     ]
-    named = number_python_sources([each.source for each in train + held_out])
-    entries = [dataclasses.replace(each, source=source) for each, source in zip(train + held_out, named, strict=True)]
-    return Sources(entries[: len(train)], entries[len(train) :])
+    retention = [
+        WeightedSource(source, max_rows=MAX_RETENTION_CHATS)
+        for entry in config.retention.retention_data
+        for source in locate_sources(entry, _RETENTION_READER.read_options(_retention_reading(config)))
+    ]
+    groups = train, held_out, retention
+    named = iter(number_python_sources([each.source for group in groups for each in group]))
+    return Sources(*([dataclasses.replace(each, source=next(named)) for each in group] for group in groups))
 
 
 def load_data(
@@ -115,15 +127,7 @@ def load_data(
         Limits(batch.query_max_len, batch.passage_max_len, batch.generative_max_len),
         {"query": objective.query_instruction or "", "passage": objective.passage_instruction or ""},
     )
-    recipe = combine_fingerprints(
-        STORE_VERSION,
-        dataclasses.astuple(preparer.layouts),
-        dataclasses.astuple(preparer.limits),
-        preparer.instructions,
-        preparer.encoder.recipe,
-        config.reading.data_encoding,
-        config.reading.column_names,
-    )
+    recipe = _recipe_of(preparer, config.reading)
 
     def load(weighted: Sequence[WeightedSource]) -> Corpus:
         return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in weighted))
@@ -136,6 +140,45 @@ def load_data(
         train, held_out = hold_out(train, config.data.eval_fraction, known, ancestry.splits_by_order)
     known = known.after(train, held_out if config.data.eval_fraction else Corpus(()))
     return _with_distractors(Data(train, held_out, preparer, known), recipe, config, track)
+
+
+def load_retention_chats(sources: Sources, config: TrainConfig, encoder: Encoder, track: Track) -> list[Tokens]:
+    """Return a seeded shuffle of --retention_data or else of the built-in chats, less any that the template refuses."""
+    reading, entries = _retention_reading(config), sources.retention
+    if not entries:
+        reading = ReadingConfig(skip_bad_rows=True)
+        located = locate_sources(str(RETENTION_CHATS), _RETENTION_READER.read_options(reading))
+        entries = [WeightedSource(source) for source in located]
+    length = config.batch.generative_max_len
+    preparer = Preparer(_RETENTION_READER, encoder, Limits(length, length, length), {"query": "", "passage": ""})
+    recipe, config = _recipe_of(preparer, reading), dataclasses.replace(config, reading=reading)
+    try:
+        parts = [_load_part(entry, preparer, recipe, config, track) for entry in entries]
+    except InputError:
+        if sources.retention:
+            raise
+        return []
+    chats = [(part, number) for part in parts for number in part.sequence_numbers("conversations")]
+    order = np.random.RandomState(config.optimizer.seed).permutation(len(chats))[:MAX_RETENTION_CHATS]
+    return [part.store.read(number) for part, number in (chats[index] for index in order)]
+
+
+def _retention_reading(config: TrainConfig) -> ReadingConfig:
+    """The flags that name columns describe the training rows, so retention's chats are in a standard layout."""
+    return ReadingConfig(data_encoding=config.reading.data_encoding, skip_bad_rows=config.reading.skip_bad_rows)
+
+
+def _recipe_of(preparer: Preparer, reading: ReadingConfig) -> str:
+    """Return a hash of all that decides how a source's rows become tokens."""
+    return combine_fingerprints(
+        STORE_VERSION,
+        dataclasses.astuple(preparer.layouts),
+        dataclasses.astuple(preparer.limits),
+        preparer.instructions,
+        preparer.encoder.recipe,
+        reading.data_encoding,
+        reading.column_names,
+    )
 
 
 def _trace_parent(corpus: Corpus, ancestry: Ancestry) -> KnownRows:

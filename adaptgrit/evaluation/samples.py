@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import summarise
@@ -45,7 +44,7 @@ class ReportSampler:
     def rows(self, evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:
         """Return the lines of held_out.jsonl. Their texts are as the model read them, and so may be truncated."""
         return [
-            {name: _decode(self.base, value.ids) if isinstance(value, Tokens) else value for name, value in row.items()}
+            {name: self.decode(value.ids) if isinstance(value, Tokens) else value for name, value in row.items()}
             for each in evaluations
             for row in each.rows()
         ]
@@ -54,8 +53,8 @@ class ReportSampler:
         """Return an entry of samples.json. Answers are generated only if there is a `model` and replies were scored."""
         retrievals = [
             {
-                "query": _decode(self.base, row.query.ids),
-                "nearest": _decode(self.base, row.nearest.ids),
+                "query": self.decode(row.query.ids),
+                "nearest": self.decode(row.nearest.ids),
                 "rank": row.rank,
             }
             for each in evaluations
@@ -66,37 +65,45 @@ class ReportSampler:
         answers = []
         if model and scores_replies:
             try:
-                answers = sample_answers(model, self.data.held_out, self.base, self.stop_tokens)
+                answers = self._sample_answers(model)
             except Exception as error:
                 logger.warning("The report gets no samples of this step's answers (%s).", summarise(error))
         ndcg = next((each.scores["ndcg@10"] for each in evaluations if "ndcg@10" in each.scores), None)
         retrieval = ndcg and self._held_out | {"ndcg@10": ndcg.sums.tolist()}
         return {"retrievals": retrievals, "answers": answers, "retrieval": retrieval}
 
+    def longest_prompt(self, num_new_tokens: int) -> int:
+        return min(_LONGEST_PROMPT, (self.base.max_positions or 2**62) - num_new_tokens)
 
-def sample_answers(model: GritModel, corpus: Corpus, base: BaseModel, stop_tokens: list[str]) -> list[dict[str, Any]]:
-    """Return a few prompts, each with the row's first reply and the opening of the model's."""
-    longest = min(_LONGEST_PROMPT, (base.max_positions or 2**62) - _LONGEST_ANSWER)
-    exchanges = []
-    for part in corpus.parts:
-        for entry in part.conversations[:_NUM_CANDIDATES]:
-            tokens = part.store.read(entry["first"])
-            prompt, reply, *_ = np.split(tokens.ids, np.flatnonzero(np.diff(tokens.mask)) + 1)
-            if 1 < len(prompt) <= longest:
-                exchanges.append((prompt.tolist(), reply))
-    if not (exchanges := evenly_spaced(exchanges, _NUM_ANSWERS)):
-        return []
-    settings = generation_settings(base, stop_tokens) | {"do_sample": False, "max_new_tokens": _LONGEST_ANSWER}
-    answers = continue_prompts(model, [prompt for prompt, _ in exchanges], settings)
-    return [
-        {
-            "prompt": _decode(base, prompt),
-            "expected": _decode(base, reply),
-            "answer": _decode(base, answer) + (" …" if len(answer) == _LONGEST_ANSWER else ""),
-        }
-        for (prompt, reply), answer in zip(exchanges, answers, strict=True)
-    ]
+    def continue_greedily(self, model: GritModel, prompts: list[list[int]], num_new_tokens: int) -> list[list[int]]:
+        settings = generation_settings(self.base, self.stop_tokens)
+        return continue_prompts(model, prompts, settings | {"do_sample": False, "max_new_tokens": num_new_tokens})
+
+    def decode(self, ids: Any) -> str:
+        return self.base.tokenizer.backend_tokenizer.decode(list(map(int, ids)), skip_special_tokens=True).strip()
+
+    def _sample_answers(self, model: GritModel) -> list[dict[str, Any]]:
+        """Return a few held-out prompts, each with the row's first reply and the opening of the model's."""
+        exchanges = []
+        for part in self.data.held_out.parts:
+            for entry in part.conversations[:_NUM_CANDIDATES]:
+                prompt, reply = first_exchange(part.store.read(entry["first"]))
+                if 1 < len(prompt) <= self.longest_prompt(_LONGEST_ANSWER):
+                    exchanges.append((prompt, reply))
+        if not (exchanges := evenly_spaced(exchanges, _NUM_ANSWERS)):
+            return []
+        answers = self.continue_greedily(model, [prompt for prompt, _ in exchanges], _LONGEST_ANSWER)
+        return [
+            {
+                "prompt": self.decode(prompt),
+                "expected": self.decode(reply),
+                "answer": self.decode(answer) + (" …" if len(answer) == _LONGEST_ANSWER else ""),
+            }
+            for (prompt, reply), answer in zip(exchanges, answers, strict=True)
+        ]
 
 
-def _decode(base: BaseModel, ids: Any) -> str:
-    return base.tokenizer.backend_tokenizer.decode(list(map(int, ids)), skip_special_tokens=True).strip()
+def first_exchange(tokens: Tokens) -> tuple[list[int], list[int]]:
+    """Return the ids of a conversation up to its first reply, and those of that reply."""
+    prompt, reply, *_ = np.split(tokens.ids, np.flatnonzero(np.diff(tokens.mask)) + 1)
+    return prompt.tolist(), reply.tolist()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from adaptgrit.kernels.divergence import token_divergences
 from adaptgrit.kernels.placement import is_on_gpu
 
 # The LM head: maps hidden states to logits.
@@ -35,6 +36,14 @@ def softmax_loss(logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool) 
         total += loss
         if needs_grad:
             rows.copy_(gradient)
+    return total, logits
+
+
+def divergence_loss(logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `SoftmaxLoss` for `targets` that are another model's `top_tokens`. It takes the portable one's memory."""
+    total = logits.new_zeros((), dtype=torch.float32)
+    for rows, row_targets in _softmax_pieces(logits, targets):
+        total += token_divergences(rows, row_targets, gradient=rows if needs_grad else None).sum()
     return total, logits
 
 
@@ -123,8 +132,8 @@ def chunked_cross_entropy(
     """Return the cross-entropy of the logits `head(hidden)` [num_rows, vocab_size], summed over rows in fp32.
 
     `trained` lists the trainable parameters that `head` uses, so that they receive gradients. Any `kernel` but the
-    portable one must work in place, on a head that gives 16-bit logits with no temporaries.
+    two portable ones must work in place, on a head that gives 16-bit logits with no temporaries.
     """
     num_rows = max(1, LOGITS_PER_CHUNK // vocab_size, min(_ENOUGH_ROWS, len(hidden) // _NUM_CHUNKS))
-    num_rows *= 1 if kernel is softmax_loss else _IN_PLACE_GAIN
+    num_rows *= 1 if kernel in (softmax_loss, divergence_loss) else _IN_PLACE_GAIN
     return _ChunkedCrossEntropy.apply(hidden, targets, head, kernel, num_rows, torch.is_grad_enabled(), *trained)

@@ -9,7 +9,7 @@ from typing import Any
 
 from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.flags import flatten, with_values
-from adaptgrit.config.settings import DEFAULT_RATES, WIDEST_AT_FULL_RATE, TrainConfig
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.errors import InputError
 from adaptgrit.pretrained.architecture import find_attention_blocks, find_blocks, find_causal_blocks, find_mixers
 from adaptgrit.pretrained.base import BaseModel
@@ -54,9 +54,6 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
         flags = ", --".join(too_long)
         logger.info("The model takes %d tokens at most, so that is the value of --%s.", base.max_positions, flags)
     bits = 4 if base.is_quantised else config.base.bits
-    if config.optimizer.learning_rate is None:
-        share = min(1.0, WIDEST_AT_FULL_RATE / base.config.get_text_config().hidden_size)
-        config = with_values(config, learning_rate=float(f"{DEFAULT_RATES[config.adapter.init] * share:.2g}"))
     return with_values(config, model=base.files.name, revision=base.files.revision, bits=bits, **too_long, **embedding)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, Self
@@ -22,6 +22,7 @@ from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility
 from adaptgrit.kernels.cross_entropy import (
     SoftmaxLoss,
     chunked_cross_entropy,
+    divergence_loss,
     rows_per_scoring_chunk,
     softmax_loss,
     token_losses,
@@ -39,6 +40,8 @@ from adaptgrit.pretrained.wrappers import find_decoder
 
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
 Task = Literal["embed", "lm_loss"]
+# Takes some rows of logits and as many rows of targets, and returns a row for each.
+ScoreRows = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _LOGIT_SETTINGS = ("logit_scale", "output_multiplier", "logits_scaling", "final_logit_softcapping")
 
 
@@ -175,33 +178,47 @@ class GritModel(nn.Module):
         """Return the length that a sequence counts for. A hybrid's mixers pad each one to whole chunks."""
         return -(-length // self._chunk_size) * self._chunk_size
 
-    def forward(self, batch: PackedBatch, task: Task) -> torch.Tensor:
-        """Return unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens, in fp32."""
+    def forward(self, batch: PackedBatch, task: Task, top_tokens: torch.Tensor | None = None) -> torch.Tensor:
+        """Return unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens, in fp32.
+
+        Given another model's `top_tokens` for those tokens, the loss is the KL divergence from that model instead.
+        """
         if task == "embed":
             return pool(self.hidden_states(batch, self.embeds_causally), batch, self.pooling)
-        rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
-        if not self.uses_chunked_loss:
-            return F.cross_entropy(self.stock_logits(batch)[rows].float(), targets, reduction="sum")
-        hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
-        with self.gathered_head():
-            return self.chunked_loss(hidden, targets)
+        rows = batch.predicting
+        targets = batch.ids[rows + 1] if top_tokens is None else top_tokens
+        if self.uses_chunked_loss:
+            hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
+            with self.gathered_head():
+                return self.chunked_loss(hidden, targets, None if top_tokens is None else divergence_loss)
+        logits = self.stock_logits(batch)[rows].float()
+        if top_tokens is None:
+            return F.cross_entropy(logits, targets, reduction="sum")
+        return chunked_cross_entropy(logits, targets, torch.clone, logits.shape[1], kernel=divergence_loss)
 
-    def chunked_loss(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """Return the summed cross-entropy of hidden states. A sharded head must be gathered."""
-        vocab_size = self.config.vocab_size
-        return chunked_cross_entropy(hidden, targets, self.head, vocab_size, self.head_parameters, self.loss_kernel)
+    def chunked_loss(
+        self, hidden: torch.Tensor, targets: torch.Tensor, kernel: SoftmaxLoss | None = None
+    ) -> torch.Tensor:
+        """Return the summed cross-entropy of hidden states, or the `kernel`'s loss. A sharded head must be gathered."""
+        vocab_size, kernel = self.config.vocab_size, kernel or self.loss_kernel
+        return chunked_cross_entropy(hidden, targets, self.head, vocab_size, self.head_parameters, kernel)
 
     @torch.no_grad()
+    def score_replies(self, batch: PackedBatch, score: ScoreRows, targets: torch.Tensor) -> torch.Tensor:
+        """Return `score(logits, targets)` for the supervised tokens. `targets` and the result have a row for each."""
+        size = rows_per_scoring_chunk(self.config.vocab_size, self.device)
+        if not self.uses_chunked_loss:
+            chunks = zip(self.stock_logits(batch)[batch.predicting].split(size), targets.split(size), strict=True)
+            return torch.cat([score(logits, rows) for logits, rows in chunks])
+        hidden = self.hidden_states(batch, causal=True)[batch.predicting]
+        with self.gathered_head():
+            chunks = zip(hidden.split(size), targets.split(size), strict=True)
+            return torch.cat([score(self.head(states), rows) for states, rows in chunks])
+
     def sequence_losses(self, batch: PackedBatch) -> torch.Tensor:
         """Return each sequence's cross-entropy, summed over its supervised tokens, in fp64 on the CPU."""
-        rows, targets = batch.predicting, batch.ids[batch.predicting + 1]
-        if self.uses_chunked_loss:
-            size = rows_per_scoring_chunk(self.config.vocab_size, self.device)
-            chunks = zip(self.hidden_states(batch, causal=True)[rows].split(size), targets.split(size), strict=True)
-            with self.gathered_head():
-                losses = torch.cat([token_losses(self.head(x), ids) for x, ids in chunks])
-        else:
-            losses = token_losses(self.stock_logits(batch)[rows], targets)
+        rows = batch.predicting
+        losses = self.score_replies(batch, token_losses, batch.ids[rows + 1])
         by_token = torch.zeros(len(batch.ids), dtype=torch.float64).index_copy_(0, rows.cpu(), losses.cpu().double())
         return torch.stack([sequence.sum() for sequence in by_token.split(batch.lengths)])
 

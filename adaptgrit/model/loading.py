@@ -25,7 +25,11 @@ logger = logging.getLogger(__name__)
 class BaseWeightLoader:
     """Each projection is frozen as it is read: PiSSA's part is taken out, and the rest is cast or quantised."""
 
-    def __init__(self, spec: ModelSpec, weights: StoredWeights, init: AdapterInit, device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: StoredWeights, init: AdapterInit, device: torch.device, is_quiet: bool = False
+    ) -> None:
+        """`is_quiet` leaves what there is to say about the stored weights to a later load."""
+        self._is_quiet = is_quiet
         self.lm, self.device, self.has_head = spec.base.build_skeleton(spec.dtype), device, weights.has_head
         self._spec, self._weights, self._init = spec, weights, init
         self._expected = self.lm.state_dict()
@@ -35,11 +39,13 @@ class BaseWeightLoader:
         def is_outside(name: str) -> bool:
             return not name.startswith(self._block_prefixes)
 
-        self._spec.log_stored_format()
+        if not self._is_quiet:
+            self._spec.log_stored_format()
         self._load(is_outside)
         finish_loading(self.lm, self._weights, self.device)
         self._refuse_absent(name for name, p in self.lm.named_parameters() if p.is_meta and is_outside(name))
-        if unused := self._weights.unused:
+        unused = self._weights.unused
+        if unused and not self._is_quiet:
             logger.warning("The model does not use %d of the stored tensors, such as %s.", len(unused), unused[0])
 
     def load_block(self, name: str, block: nn.Module) -> None:

@@ -78,6 +78,11 @@ class Objective(ABC):
         return False
 
     @property
+    def balanced_with(self) -> str:
+        """The objective whose factor scales its gradient, if the run has that one and balances it."""
+        return self.name
+
+    @property
     def caches_gradients(self) -> bool:
         return self.task == "embed"
 
@@ -95,6 +100,14 @@ class Objective(ABC):
     @abstractmethod
     def assumed_load(self) -> Load:
         """Return the size of a step in which every sequence is at its length limit, for planning without data."""
+
+    def longest_sequence(self, corpus: Corpus) -> int:
+        """Return the most tokens that any sequence of its batches can have."""
+        return int(sequence_lengths(corpus, self.sequence_kinds).max())
+
+    def cache_bytes(self, num_steps: int) -> int:
+        """Return the size of what it keeps on the host throughout a run, and in each checkpoint."""
+        return 0
 
     def loss_bytes(self, load: Load, hidden_size: int) -> int:
         """Return the device memory that the loss takes outside the model's forward and backward passes."""

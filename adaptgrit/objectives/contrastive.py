@@ -135,9 +135,9 @@ class Contrastive(Objective):
 
     def assumed_load(self) -> Load:
         batch = self.config.batch
-        num_passages = batch.batch_size * self.config.objective.train_group_size
-        num_tokens = batch.batch_size * batch.query_max_len + num_passages * batch.passage_max_len
-        return Load(max(batch.query_max_len, batch.passage_max_len), num_tokens, (batch.batch_size, num_passages))
+        num_passages = batch.pairs_per_step * self.config.objective.train_group_size
+        num_tokens = batch.pairs_per_step * batch.query_max_len + num_passages * batch.passage_max_len
+        return Load(max(batch.query_max_len, batch.passage_max_len), num_tokens, (batch.pairs_per_step, num_passages))
 
     def loss_bytes(self, load: Load, hidden_size: int) -> int:
         return self._traced_bytes(*load.counts, hidden_size)

@@ -105,6 +105,11 @@ class Microbatches:
         self.world.before_microbatch()
         return pack([self.sequences[index] for index in microbatch] or [_DUMMY], self.model.device)
 
+    def pack_targets(self, targets: Sequence[torch.Tensor], microbatch: Microbatch) -> torch.Tensor:
+        """Return a micro-batch's rows of `targets`, which has a tensor for each sequence, on the device."""
+        rows = torch.cat([targets[index] for index in microbatch] or [targets[0][:0]])
+        return to_device(rows.numpy(), self.model.device)
+
     def embed(self, microbatch: Microbatch) -> torch.Tensor:
         """Return a vector for each of its sequences. A dummy runs too, and returns no rows."""
         vectors = self.model(self.pack(microbatch), "embed")

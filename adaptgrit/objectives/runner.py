@@ -14,7 +14,8 @@ import torch
 from adaptgrit.backends.devices import backend_of, seeded
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
-from adaptgrit.model.grit import GritModel
+from adaptgrit.kernels.divergence import top_tokens
+from adaptgrit.model.grit import GritModel, ScoreRows
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.objectives.gradient_cache import backward_cached
 from adaptgrit.objectives.microbatches import Microbatch, Microbatches, MicrobatchPlan
@@ -38,14 +39,22 @@ class TrainRunner:
     noise_seed: tuple[object, ...] | None
 
     def backward_lm_loss(
-        self, sequences: Sequence[Tokens], divisor: int, around_forward: AroundForward = nullcontext
+        self,
+        sequences: Sequence[Tokens],
+        divisor: int,
+        around_forward: AroundForward = nullcontext,
+        targets: Sequence[torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """Backpropagate the supervised tokens' summed cross-entropy over `divisor`. Return this rank's share of it."""
+        """Backpropagate the supervised tokens' summed cross-entropy over `divisor`. Return this rank's share of it.
+
+        With `targets`, which are another model's `top_tokens` for each sequence, the loss is the KL divergence instead.
+        """
         batch = Microbatches(self.model, self.world, sequences)
 
         def forward(microbatch: Microbatch) -> torch.Tensor:
+            top = None if targets is None else batch.pack_targets(targets, microbatch)
             with self._seeded(microbatch), around_forward([len(sequences[index]) for index in microbatch]):
-                return self.model(batch.pack(microbatch), "lm_loss")
+                return self.model(batch.pack(microbatch), "lm_loss", top)
 
         microbatches, concurrency = batch.split_for(self.plan)
         forwards = [partial(forward, microbatch) for microbatch in batch.pad_across_ranks(microbatches)[0]]
@@ -108,6 +117,26 @@ class ValidationRunner:
             return self.model.sequence_losses(batch.pack(microbatch))[: len(microbatch), None]
 
         return self._run(batch, losses_of, window).squeeze(1)
+
+    def predict(self, sequences: Sequence[Tokens]) -> list[torch.Tensor]:
+        """Return the model's `top_tokens` for each sequence's supervised tokens."""
+        no_targets = [torch.empty(tokens.num_predicted, 0) for tokens in sequences]
+        return self.score_replies(sequences, lambda logits, _: top_tokens(logits), no_targets)
+
+    def score_replies(
+        self, sequences: Sequence[Tokens], score: ScoreRows, targets: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Return each sequence's `score(logits, targets)`. Both have a row for each of its supervised tokens."""
+        batch, counts = Microbatches(self.model, self.world, sequences), [len(rows) for rows in targets]
+        (microbatches,) = batch.pad_across_ranks(batch.split_local(self.max_tokens))
+        with self.running():
+            rows = [
+                self.model.score_replies(batch.pack(each), score, batch.pack_targets(targets, each)).cpu()
+                for each in microbatches
+            ]
+        places = torch.arange(sum(counts)).split(counts)
+        own = torch.cat([places[0][:0], *(places[index] for microbatch in microbatches for index in microbatch)])
+        return list(self.world.join_rows(torch.cat(rows), own, sum(counts)).split(counts))
 
     @torch.no_grad()
     def _run(self, batch: Microbatches, rows_of: Callable[[Microbatch], torch.Tensor], window: Window) -> torch.Tensor:

@@ -92,7 +92,7 @@ class Planner:
 
     def activation_budget(self, name: str) -> ActivationBudget:
         """Return the memory that is left for an objective's micro-batches."""
-        idle = self._phase(self._resident, host=self._principal_bytes)
+        idle = self._phase(self._resident, host=self._kept_on_host)
         taken = idle.peak_bytes - idle.parts["margin"] + self._loss_bytes(name)
         device = math.floor(self.machine.memory / (1 + self.machine.backend.memory_margin)) - taken - 1
         return ActivationBudget(device, (self.machine.host_memory or math.inf) - idle.host_bytes)
@@ -140,6 +140,10 @@ class Planner:
     def _principal_bytes(self) -> int:
         """PiSSA's initial factors, which stay on the host."""
         return self.costs.adapter_bytes if self.config.adapter.init == "pissa" else 0
+
+    @property
+    def _kept_on_host(self) -> int:
+        return self._principal_bytes + self.workload.cache_bytes
 
     @property
     def _resident(self) -> dict[str, int]:
@@ -193,7 +197,7 @@ class Planner:
             "loss": logits + self._loss_bytes(name),
             "workspace": temporary - logits,
         }
-        return self._phase(self._resident | parts, self._principal_bytes + cost.offloaded + kept_on_host)
+        return self._phase(self._resident | parts, self._kept_on_host + cost.offloaded + kept_on_host)
 
     def _evaluation(self, name: str, plan: MicrobatchPlan) -> Phase:
         planner, length = (
@@ -206,7 +210,7 @@ class Planner:
         )
         return self._phase(
             self._resident | {"workspace": cost.peak + planner.held_factor_bytes(plan)},
-            self._principal_bytes + self._held_out_bytes(name),
+            self._kept_on_host + self._held_out_bytes(name),
         )
 
     def _held_out_bytes(self, name: str) -> int:
@@ -217,7 +221,7 @@ class Planner:
         # PiSSA's exported adapter has twice the rank, and is held as factors and again as tensors to write.
         adapter_bytes = self.costs.adapter_bytes
         copies = max(2 * (adapter_bytes + self._principal_bytes), adapter_bytes + 2 * self.optimizer_bytes)
-        return self._phase(self._resident, self._principal_bytes + copies)
+        return self._phase(self._resident, self._kept_on_host + copies + self.workload.cache_bytes)
 
     def _merging(self) -> Phase:
         costs, itemsize = self.costs, self.costs.stored_itemsize

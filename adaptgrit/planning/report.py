@@ -83,7 +83,8 @@ def disk_bytes(planner: Planner) -> dict[str, int]:
     model = costs.num_parameters * costs.stored_itemsize
     return {
         "download": 0 if costs.base.files.has_weights else _download_bytes(costs),
-        "run": num_checkpoints * (factors + planner.optimizer_bytes) + min(2, num_saves) * factors,
+        "run": num_checkpoints * (factors + planner.optimizer_bytes + planner.workload.cache_bytes)
+        + min(2, num_saves) * factors,
         "merged": model,
     }
 

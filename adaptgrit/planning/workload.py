@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from adaptgrit.config.settings import BatchConfig, TrainConfig
 from adaptgrit.dataset.batching.schedule import Schedule
@@ -9,7 +10,7 @@ from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.errors import InputError
 from adaptgrit.objectives.base import Objective
 from adaptgrit.objectives.registry import enabled_objectives
-from adaptgrit.objectives.workload import HeldOutLoad, Load, sequence_lengths
+from adaptgrit.objectives.workload import HeldOutLoad, Load
 
 _MAX_SEQUENCES_SAMPLED = 20_000
 # A forecast's floats have to hold the square of this, times a model's size.
@@ -25,6 +26,11 @@ class Workload:
     num_steps: int | None
     held_out: dict[str, HeldOutLoad] = field(default_factory=dict)
     num_epochs: int = 0
+
+    @cached_property
+    def cache_bytes(self) -> int:
+        """What the objectives keep on the host and in each checkpoint, such as retention's targets."""
+        return sum(objective.cache_bytes(self.num_steps or 0) for objective in self.objectives.values())
 
     def truncated_to(self, batch: BatchConfig) -> "Workload":
         """Return the workload with no sequence longer than these flags allow."""
@@ -64,7 +70,7 @@ def measured_workload(
         if num_sampled > _MAX_SEQUENCES_SAMPLED:
             # Any sequence of the data may yet come.
             for name, load in loads.items():
-                loads[name] = replace(load, longest=int(sequence_lengths(train, objectives[name].sequence_kinds).max()))
+                loads[name] = replace(load, longest=objectives[name].longest_sequence(train))
             break
     held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_load(held_out))}
     num_epochs = schedule.num_steps // schedule.steps_per_epoch

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from adaptgrit.objectives.scores import Score, interval
+from adaptgrit.reporting.chat_verdict import describe_chat, judge_chat
 
 # With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
 FEWEST_QUERIES = 100
 # With fewer, the first ten hold so much of the collection that guessing scores well.
 _FEWEST_PASSAGES = 30
-# The share by which the loss on the built-in chats may rise before general chat ability counts as harmed.
-_CHAT_LOSS_RISE = 0.1
 _NUM_WORST_SHOWN = 5
 
 
@@ -29,7 +28,8 @@ def derive_findings(samples: Mapping[str, Any], step: int) -> dict[str, Any]:
         findings["by_source"] = after["by_source"]
     if before.get("chat_loss") and after.get("chat_loss"):
         findings["chat_loss"] = {"before": before["chat_loss"], "after": after["chat_loss"]}
-        findings["notes"].append(_judge_chat(before["chat_loss"], after["chat_loss"]))
+        findings["chat"] = describe_chat(before, after)
+        findings["notes"] += judge_chat(findings["chat"], after.get("chat", {}).get("run", {}))
     return findings
 
 
@@ -106,11 +106,3 @@ def _judge_against_bm25(gain: Mapping[str, Any]) -> str:
     if gain["value"] < 0:
         return f"The model loses to BM25, by {-gain['value']:.3f}, though that is within the interval."
     return "The model is level with BM25, within the interval."
-
-
-def _judge_chat(before: float, after: float) -> str:
-    verdict = "has suffered" if after > before * (1 + _CHAT_LOSS_RISE) else "has survived"
-    return (
-        f"General chat ability {verdict}: the loss on a few built-in chats went from {before:.3f} to {after:.3f} "
-        f"({after / before - 1:+.0%}) in this run."
-    )

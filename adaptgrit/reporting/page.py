@@ -62,6 +62,9 @@ def write_report(folder: Path, manifest: Manifest, data: Data, num_steps: int, f
         charts=_charts(steps, scores, last, forecast_bytes),
         retrievals=_beside(samples, "retrievals", "query"),
         answers=_beside(samples, "answers", "prompt"),
+        chat_replies=_beside(
+            {stage: content.get("chat", {}) for stage, content in samples.items()}, "replies", "prompt"
+        ),
         sources=[
             (use, source["name"], summarise_source(source))
             for use, corpus in (("Training", data.train), ("Held out", data.held_out))
@@ -115,7 +118,7 @@ def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]
     """Pair each sample from before training with the same one after it, by its text."""
     found: dict[str, dict[str, Any]] = {}
     for stage, content in samples.items():
-        for sample in content[kind]:
+        for sample in content.get(kind, ()):
             found.setdefault(sample[key], sample | {"stages": {}})["stages"][stage] = sample
     return list(found.values())
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import get_args
 
@@ -23,6 +23,7 @@ from adaptgrit.dataset.splits.known_rows import KnownRows
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.model.outputs import ProbeRecord
+from adaptgrit.objectives.retention import CachedChats
 from adaptgrit.pretrained.architecture import MatrixKind
 from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
 from adaptgrit.runs.state import TrainState
@@ -34,9 +35,10 @@ _ROWS = "added_rows.safetensors"
 _SINK = "sink.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
 _PROBES = "probes.safetensors"
+_CHATS = "cached_chats.safetensors"
 _STATE = "state.json"
 ROWS_FILE = "known_rows.safetensors"
-CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _SINK, _OPTIMIZER, _PROBES, _STATE, ROWS_FILE)
+CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _SINK, _OPTIMIZER, _PROBES, _CHATS, _STATE, ROWS_FILE)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Checkpoint:
     sink_changes: dict[str, Factors] = field(default_factory=dict)
     # None where a run did not record them.
     known_rows: KnownRows | None = None
+    # The chats of "retention", and those that are checked against the "start" and the "base". Only a resume reads them.
+    cached_chats: dict[str, CachedChats] = field(default_factory=dict)
 
     @property
     def sink(self) -> Sink | None:
@@ -106,6 +110,8 @@ class Checkpoint:
                 save_file(factors_to_tensors(self.sink_changes), folder / _SINK)
             if self.known_rows:
                 self.known_rows.write(folder / ROWS_FILE)
+            if self.cached_chats:
+                save_file(_chats_to_tensors(self.cached_chats), folder / _CHATS)
             save_file(optimizer, folder / _OPTIMIZER)
             save_file(probes, folder / _PROBES)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
@@ -118,9 +124,10 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
     manifest = read_manifest(folder)
     with _damage(folder):
         content = json.loads((folder / _STATE).read_bytes())
-        for name, digest in content.pop("digests").items():
+        digests = content.pop("digests")
+        for name, digest in digests.items():
             # Only a resume needs the optimizer's state, so people delete it.
-            if (resuming or name != _OPTIMIZER) and digest_of(folder / Path(name).name) != digest:
+            if (resuming or name not in (_OPTIMIZER, _CHATS)) and digest_of(folder / Path(name).name) != digest:
                 raise ValueError(f"{name} has changed since it was written")
         state = TrainState.from_json(content)
         factors = factors_from_tensors(_read(folder / _FACTORS))
@@ -135,10 +142,7 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         if sorted(sink_changes) != manifest.sink_layers or not sink_changes.keys() <= factors.keys():
             raise ValueError("its attention sink is not the one that its manifest lists")
         tensors = _read(folder / _PROBES)
-
-        def section(name: str) -> dict[str, torch.Tensor]:
-            return {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
-
+        section = partial(_section, tensors)
         texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
         masks = section("prompted_mask")
         prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
@@ -146,11 +150,27 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         untrained, trained = section("untrained"), section("trained")
         probes = ProbeRecord(texts, untrained, trained, prompted, tensors.get("adapters"), routing)
         known_rows = KnownRows.read(folder / ROWS_FILE)
-        checkpoint = Checkpoint(manifest, state, factors, principal, probes, added_rows, sink_changes, known_rows)
+        chats = _chats_from_tensors(_read(folder / _CHATS)) if resuming and _CHATS in digests else {}
+        checkpoint = Checkpoint(
+            manifest, state, factors, principal, probes, added_rows, sink_changes, known_rows, chats
+        )
         has_diverged = checkpoint.has_diverged
     if has_diverged:
         raise Damaged(f"{folder} holds a model that has diverged.\nUse an earlier checkpoint.")
     return checkpoint
+
+
+def _chats_to_tensors(chats: dict[str, CachedChats]) -> dict[str, torch.Tensor]:
+    return {f"{name}.{key}": tensor for name, each in chats.items() for key, tensor in each.to_tensors().items()}
+
+
+def _chats_from_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, CachedChats]:
+    names = {key.partition(".")[0] for key in tensors}
+    return {name: CachedChats.from_tensors(_section(tensors, name)) for name in names}
+
+
+def _section(tensors: dict[str, torch.Tensor], name: str) -> dict[str, torch.Tensor]:
+    return {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
 
 
 def _specs_match(specs: dict[str, AdapterSpec], factors: dict[str, Factors]) -> bool:

@@ -34,7 +34,7 @@ _MAY_CHANGE_ON_RESUME = {
     *flags_of(RunConfig),
     *flags_of(MemoryConfig),
     *("eval_data", "max_steps", "num_train_epochs", "trust_remote_code", "dtype"),
-    *("model", "revision", "train_data", "chat_template", "init_from"),
+    *("model", "revision", "train_data", "retention_data", "chat_template", "init_from"),
     *("ignore_columns", "score_threshold"),
 }
 
@@ -101,6 +101,8 @@ def check_same_run(stored: Manifest, manifest: Manifest) -> None:
     ]
     if manifest.data_fingerprints != stored.data_fingerprints:
         changes.append("the rows of --train_data are not the same")
+    if manifest.retention_fingerprints != stored.retention_fingerprints:
+        changes.append("the rows of --retention_data are not the same")
     if manifest.chat_template != stored.chat_template:
         changes.append("the chat template is not the same")
     if changes:

@@ -69,6 +69,8 @@ class Manifest:
     lineage: Lineage = field(default_factory=Lineage)
     # Whether --eval_fraction chose its rows by their order, and not by their texts. A resumed run keeps its way.
     splits_by_order: bool = False
+    # Of the sources of --retention_data.
+    retention_fingerprints: list[str] = field(default_factory=list)
 
     @property
     def embeds(self) -> bool:
@@ -137,6 +139,7 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "example_fingerprints": manifest.example_fingerprints,
         "lineage": manifest.lineage.to_json(),
         "splits_by_order": manifest.splits_by_order,
+        "retention_fingerprints": manifest.retention_fingerprints,
     }
 
 
@@ -167,6 +170,7 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         example_fingerprints=content.get("example_fingerprints"),
         lineage=Lineage.from_json(content["lineage"]) if "lineage" in content else Lineage(),
         splits_by_order=content.get("splits_by_order", True),
+        retention_fingerprints=content.get("retention_fingerprints", []),
         named_templates=dict(content.get("named_templates", {})),
         base_record=BaseRecord.from_json(content["base"]) if content.get("base") else None,
         is_wrapper=content.get("is_wrapper", False),

@@ -23,12 +23,12 @@ class GradientBalancer:
 
     @contextmanager
     def separating(self, name: str) -> Iterator[None]:
-        """Record what the block adds to the gradient as this objective's part, if it is one that is balanced."""
+        """Add what the block adds to the gradient to this objective's part, if it is one that is balanced."""
         if (part := self.parts.get(name)) is not None:
-            part.copy_(self._gradients)
+            part.sub_(self._gradients)
         yield
         if part is not None:
-            torch.sub(self._gradients, part, out=part)
+            part.add_(self._gradients)
 
     def balance(self) -> dict[str, torch.Tensor]:
         """Scale each part up to the norm of the other objectives' gradient, and never down.

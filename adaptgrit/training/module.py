@@ -1,10 +1,10 @@
 """One optimizer step, and one evaluation, for any set of objectives."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,7 +17,6 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.distributed.world import World
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.base import Evaluation, Objective
-from adaptgrit.objectives.evaluator import Window, evaluate_loss
 from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.objectives.runner import TrainRunner, ValidationRunner
 from adaptgrit.progress import Track, untracked
@@ -25,6 +24,8 @@ from adaptgrit.training.balancing import GradientBalancer
 from adaptgrit.training.loss_scale import LossScaler
 from adaptgrit.training.memory import MemoryManager
 from adaptgrit.training.optimizer import FlatAdamW
+
+Result = TypeVar("Result")
 
 # A plan for embedding has no room for logits, so conversations run in small micro-batches.
 _MAX_CHAT_TOKENS = 512
@@ -97,12 +98,13 @@ class TrainModule:
 
     def compute_gradients(self, batch: StepBatch) -> dict[str, torch.Tensor]:
         """Accumulate every objective's gradient over the global batch. Return the losses, by objective."""
-        self.optimizer.gradients.zero_()
+        for gradients in (self.optimizer.gradients, *self.balancer.parts.values()):
+            gradients.zero_()
         local_losses = {}
         with torch.enable_grad(), self.adapters.dropout(), allowing_tf32(self.allows_tf32):
             # The order decides how the sum rounds, so a resumed run depends on it.
             for name in reversed(list(batch.batches)):
-                with self.balancer.separating(name), self.memory.running(name):
+                with self.balancer.separating(self.objectives[name].balanced_with), self.memory.running(name):
                     local_losses[name] = self._backward(self.objectives[name], batch.step, batch.batches[name])
         # Each loss is already normalised over the global batch, so ranks sum and never average.
         for gradients in (self.optimizer.gradients, *self.balancer.parts.values()):
@@ -129,17 +131,16 @@ class TrainModule:
 
         return self.memory.retrying(lambda: [*map(evaluate_on, self.objectives)], "evaluation")
 
-    def mean_token_loss(self, sequences: list[Tokens]) -> float:
-        """Return the loss of a few short conversations, whatever the run trains, under its last objective's plan."""
+    def run_chats(self, work: Callable[[ValidationRunner], Result], sequences: list[Tokens]) -> Result:
+        """Give `work` a runner for a few conversations, whatever the run trains, under its last objective's plan."""
         name = list(self.objectives)[-1]
         running = partial(self.memory.running, name)
 
-        def evaluate() -> float:
+        def attempt() -> Result:
             max_tokens = max(min(self.memory.plans[name].max_tokens, _MAX_CHAT_TOKENS), *map(len, sequences))
-            runner = ValidationRunner(self.model, self.world, max_tokens, running, untracked)
-            return evaluate_loss(runner, [Window(sequences)]).value
+            return work(ValidationRunner(self.model, self.world, max_tokens, running, untracked))
 
-        return self.memory.retrying(evaluate, "evaluation")
+        return self.memory.retrying(attempt, "evaluation")
 
     @property
     def peak_memory_bytes(self) -> int:

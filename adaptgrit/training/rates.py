@@ -1,8 +1,24 @@
-"""Learning-rate schedules."""
+"""The default learning rate, and its schedules."""
 
 import math
 
-from adaptgrit.config.settings import OptimizerConfig
+from adaptgrit.config.settings import OptimizerConfig, TrainConfig
+
+# The best rate at the reference point: width 576, rank and alpha 16, batch 16 and 24 steps. It is lower where the
+# factors start larger than plain LoRA's, because a step then moves their product further.
+_REFERENCE_RATES = {"lora": 3e-3, "pissa": 6e-4, "gaussian": 6e-4}
+
+
+def default_learning_rate(config: TrainConfig, width: int, num_steps: int) -> float:
+    """Return the peak rate of a run that is given none. docs/training.md has the formula, and the sweeps behind it."""
+    adapter = config.adapter
+    batch_size = config.batch.conversations_per_step if config.objective.generates else config.batch.pairs_per_step
+    rate = _REFERENCE_RATES[adapter.init]
+    rate *= (576 / max(width, 576)) ** 0.5
+    rate *= (16 / (max(adapter.lora_r, 8) * adapter.scale)) ** 0.5
+    rate *= (min(batch_size, 128) / 16) ** 0.25
+    rate *= (24 / max(num_steps, 24)) ** 0.25
+    return float(f"{rate:.2g}")
 
 
 def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:

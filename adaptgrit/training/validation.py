@@ -11,8 +11,8 @@ from typing import Any
 
 from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
+from adaptgrit.evaluation.chat_check import ChatCheck
 from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.progress import Track
 from adaptgrit.reporting.findings import derive_findings
@@ -39,8 +39,8 @@ class Validation:
 class Validator:
     module: TrainModule
     held_out: Corpus
-    # The built-in chats whose loss shows whether general chat ability survives. None are run without an LM head.
-    general_chats: list[Tokens]
+    # None for a model that has no LM head, or whose template refuses the built-in chats.
+    chat_check: ChatCheck | None
     sampler: ReportSampler
     folder: Path
     log: MetricsLog
@@ -73,13 +73,17 @@ class Validator:
         evaluations = self.module.evaluate(self.held_out, self.track) if self.held_out.parts else []
         # Ranks act on the scores, so all take those of rank 0.
         scores = world.gather({name: score.value for each in evaluations for name, score in each.scores.items()})[0]
-        chat_loss = self.module.mean_token_loss(self.general_chats) if self.general_chats else None
+        check = self.chat_check
+        chat = self.module.run_chats(check.score, check.sequences) if check else {}
         samples, rows = None, []
         if world.is_main:
             with _without_samples_on_failure():
                 # One rank cannot generate from a sharded base.
-                samples = self.sampler.take(evaluations, None if world.is_sharded else self.module.model)
-                samples["chat_loss"] = chat_loss if chat_loss and math.isfinite(chat_loss) else None
+                model = None if world.is_sharded else self.module.model
+                samples = self.sampler.take(evaluations, model)
+                if check and all(map(math.isfinite, chat.values())):
+                    samples["chat_loss"] = chat.pop("loss")
+                    samples["chat"] = chat | {"replies": check.replies(model) if model else [], "run": check.settings}
                 samples["by_source"] = scores_by_source(rows := self.sampler.rows(evaluations))
         self.last_seconds = time.perf_counter() - start
         return Validation(scores, samples, rows)

@@ -57,6 +57,8 @@ def _apply_their_defaults(state: Translation) -> None:
             state.notes.append("Prompts are in the model's format. For gritlm's, add --chat_template gritlm.")
         if state.setting("loss_gen_factor") is None and state.setting("mode") not in ("embedding", "generative"):
             state.notes.append("The two losses are balanced. For gritlm's plain sum, add --loss_gen_factor 1.")
+    if state.words and not _resumes(state) and state.setting("retention_weight") is None:
+        state.notes.append("A base that chats also gets a retention loss. To train without, add --retention_weight 0.")
     if state.given.keys() & {"bf16", "fp16"} and not state.setting("dtype"):
         state.notes.append("Half precision is still used on a GPU. For fp32, add --dtype fp32.")
 

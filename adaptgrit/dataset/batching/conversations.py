@@ -23,7 +23,7 @@ class ConversationBatch:
 
 class ConversationSampler(Sampler):
     def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
-        batch_size = config.batch.generative_batch_size or config.batch.batch_size
+        batch_size = config.batch.conversations_per_step
         self._corpus, self._conversations = corpus, BatchCycle(corpus, "conversations", batch_size, True, config)
         self.steps_per_epoch = self._conversations.num_batches
 

@@ -70,7 +70,7 @@ class PairSampler(Sampler):
     """Builds the `RetrievalBatch` of each step, which depends only on the data, the settings and the step number."""
 
     def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
-        self._corpus, self._seed, self._batch_size = corpus, config.optimizer.seed, config.batch.batch_size
+        self._corpus, self._seed, self._batch_size = corpus, config.optimizer.seed, config.batch.pairs_per_step
         self._objective, self._num_negatives = config.objective, config.objective.train_group_size - 1
         self._pairs = BatchCycle(corpus, "pairs", self._batch_size, config.data.mix_sources, config)
         self.steps_per_epoch = self._pairs.num_batches

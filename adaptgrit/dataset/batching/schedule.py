@@ -56,7 +56,7 @@ class Schedule:
         if not self.samplers:
             raise InputError("--source_weights are so low that an epoch has no example.\nRaise them.")
         self.steps_per_epoch = max(sampler.steps_per_epoch for sampler in self.samplers.values())
-        self.num_steps = config.max_steps or self._steps_of(config.num_train_epochs)
+        self.num_steps = config.max_steps or self._steps_of(config.num_train_epochs or 1)
 
     def batch(self, step: int) -> StepBatch:
         """Return the global batch of a step, counted from 1."""

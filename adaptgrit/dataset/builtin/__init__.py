@@ -1,4 +1,4 @@
-"""A few model-written chats and texts that ship with the package, for measuring a model apart from the user's data."""
+"""A few model-written chats and texts that ship with the package, for retention and for measuring a model."""
 
 import json
 from contextlib import suppress
@@ -10,10 +10,18 @@ from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
 
+# What retention trains on, unless the user gives other chats. None of them is in any other file here.
+RETENTION_CHATS = Path(__file__).with_name("retention_chats.jsonl")
+
 
 def general_chats(encoder: Encoder, max_length: int) -> list[Tokens]:
     """Return everyday chats on unrelated subjects. Their loss shows whether a model can still hold a conversation."""
     return _encode_chats("general_chats", encoder, max_length)
+
+
+def check_chats(encoder: Encoder, max_length: int) -> list[Tokens]:
+    """Return chats of many kinds, on which a model's predictions and replies are compared with those of its start."""
+    return _encode_chats("check_chats", encoder, max_length)
 
 
 def general_texts() -> list[str]:

@@ -22,6 +22,11 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def num_predicted(self) -> int:
+        """The number of supervised tokens that have a token before them."""
+        return int(self.mask[1:].sum())
+
     @cached_property
     def key(self) -> int:
         """A 64-bit hash of the ids and the mask.

@@ -7,9 +7,6 @@ from typing import Any
 
 from adaptgrit.reporting.findings import FEWEST_QUERIES
 
-# With fewer, an epoch at the default batch size has under ten steps.
-_FEWEST_ROWS_FOR_DEFAULT_BATCH = 300
-
 
 def format_synthesis(result: dict[str, Any]) -> str:
     """Return the counts of kept and dropped questions with samples, the files, and the commands that come next."""
@@ -36,8 +33,6 @@ def format_synthesis(result: dict[str, Any]) -> str:
                 "Run again with --overwrite and a higher --max_passages or --eval_fraction, which reuses the replies."
             )
         follow_up += ["--eval_data", result["held_out"]]
-    if result["num_rows"] < _FEWEST_ROWS_FOR_DEFAULT_BATCH:
-        follow_up += ["--batch_size", "8"]
     if result["num_failed"]:
         lines.append(f"Passages without a reply: {result['num_failed']:,}. Run again with --overwrite to ask for them.")
     follow_up += ["--output_dir", "run"]

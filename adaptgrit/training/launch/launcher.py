@@ -91,10 +91,15 @@ def _write_flags(path: Path, config: TrainConfig) -> None:
         return {"?": None}
 
     flags = flatten(config)
-    for name in ("train_data", "eval_data"):
+    sources = {
+        "train_data": config.data.train_data,
+        "eval_data": config.data.eval_data,
+        "retention_data": config.retention.retention_data,
+    }
+    for name, entries in sources.items():
         flags[name] = [
             [row.value for row in PythonSource("", entry.rows).rows()] if isinstance(entry, PythonRows) else entry
-            for entry in getattr(config.data, name)
+            for entry in entries
         ]
     path.write_text(json.dumps(flags, default=json_fallback))
 

@@ -11,7 +11,6 @@ from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.backends.devices import backend_of
 from adaptgrit.config.files import CONFIG_FILE, dump_config
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.builtin import general_chats
 from adaptgrit.distributed.world import World
 from adaptgrit.evaluation.samples import ReportSampler
 from adaptgrit.model.build import AdaptedModel, build_model
@@ -42,6 +41,7 @@ from adaptgrit.training.setup.checks import CheckedRun, check_run
 from adaptgrit.training.setup.differences import compare_with_original
 from adaptgrit.training.setup.preflight import choose_plans
 from adaptgrit.training.setup.resuming import HeldOutReview, forget_scores, restore, review_held_out
+from adaptgrit.training.setup.retention import build_chat_check, cache_retention_targets, predict_with_base
 from adaptgrit.training.setup.sink import keep_sink
 from adaptgrit.training.trainer import Trainer
 from adaptgrit.training.validation import Validator
@@ -61,6 +61,7 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     """Return a trainer that is ready for its next step. The run folder is written after every check has passed."""
     reserved_before = backend_of(run.device).reserved_bytes(run.device)
     _limit_memory(run, run.planner.machine, reserved_before)
+    of_base = predict_with_base(run)
     built, principal = _load_model(run, world, track)
     run = run.with_job(keep_sink(run.job, built, run.weights.has_head, run.attn_is_auto, world, track))
     module = _build_module(run, built, world, reserved_before)
@@ -74,13 +75,11 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
         MetricsLog(folder, config, world.is_main),
         ReportSampler(job.base, job.data, job.stop_tokens),
     )
-    chats = general_chats(job.data.preparer.encoder, config.batch.generative_max_len) if run.weights.has_head else []
-    if run.weights.has_head and not chats:
-        logger.warning(
-            "General chat ability is not checked: the chat template refuses the built-in chats, or "
-            "--generative_max_len cuts off their replies."
-        )
-    validator = Validator(module, job.data.held_out, chats, sampler, folder, log, track)
+    # The model is still the one that the run started from, even if it is resumed.
+    cached_chats = cache_retention_targets(module, job.schedule.num_steps, track)
+    chat_check = build_chat_check(run, module, of_base)
+    cached_chats |= chat_check.references if chat_check else {}
+    validator = Validator(module, job.data.held_out, chat_check, sampler, folder, log, track)
     review = HeldOutReview(manifest.held_out_fingerprints)
     if run.resumed_from and stored:
         check_same_base(stored.manifest, job.base, manifest.base_fingerprint)
@@ -107,7 +106,9 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
 
     state = stored.state if stored else TrainState(0, module.memory.plans, module.scaler.scale, world.size)
     factors, added_rows = module.adapters.factors, module.adapters.added_rows
-    live = Checkpoint(manifest, state, factors, principal, probes, added_rows, changes, job.data.known_rows)
+    live = Checkpoint(
+        manifest, state, factors, principal, probes, added_rows, changes, job.data.known_rows, cached_chats
+    )
     saver = Saver(folder, config.run, module, live, job.base.tokenizer, report)
     flops, peak = ModelFlops.of(run.planner.costs), backend_of(run.device).peak_flops(run.device, run.spec.dtype)
     peak = peak and peak * world.size

@@ -20,6 +20,7 @@ from adaptgrit.export.target import check_replaceable
 from adaptgrit.export.tokenizer import check_added_tokens_decode
 from adaptgrit.model.defaults import explain_hybrid
 from adaptgrit.model.spec import ModelSpec, check_adapters_can_train
+from adaptgrit.objectives.retention import Retention
 from adaptgrit.planning.forecast import Planner, Plans
 from adaptgrit.pretrained.architecture import peft_targets
 from adaptgrit.pretrained.record import BaseRecord
@@ -33,8 +34,15 @@ from adaptgrit.runs.lineage import library_versions
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.training.optimizer import resolve_optimizer
 from adaptgrit.training.setup.base import open_base_of
+from adaptgrit.training.setup.defaults import log_choices
 from adaptgrit.training.setup.differences import compare_with_parent, fingerprints_by_source
-from adaptgrit.training.setup.job import Job, prepare_job, warn_of_untrained_tokens, with_trained_terminators
+from adaptgrit.training.setup.job import (
+    Job,
+    prepare_job,
+    warn_of_untrained_tokens,
+    with_trained_terminators,
+    without_retention,
+)
 from adaptgrit.training.setup.preflight import check_disk, choose_plans, plan_job
 from adaptgrit.training.setup.resuming import pick_run_dtype
 from adaptgrit.training.setup.same_examples import check_same_examples
@@ -44,7 +52,16 @@ from adaptgrit.training.setup.warm_start import WarmStart, read_warm_start
 logger = logging.getLogger(__name__)
 
 # Paths may differ between nodes. What they hold is compared instead.
-_NAMED_BY_NODE = {"model", "train_data", "eval_data", "chat_template", "init_from", "output_dir", "repeat_of"}
+_NAMED_BY_NODE = {
+    "model",
+    "train_data",
+    "eval_data",
+    "retention_data",
+    "chat_template",
+    "init_from",
+    "output_dir",
+    "repeat_of",
+}
 
 
 @dataclass(frozen=True)
@@ -104,6 +121,13 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
             check_disk(planner, folder)
         weights = StoredWeights(job.base, job.base.skeleton)
         job = with_trained_terminators(job, weights, track)
+        if Retention.name in job.objectives and not weights.has_head:
+            job = without_retention(job, track)
+    if job.objectives.keys() != plans.keys():
+        # The weights have shown that the base cannot chat, so retention is gone.
+        planner = plan_job(job, spec, world)
+        plans = restart_plans or choose_plans(planner, stored)
+    log_choices(job.requested, job.config, job.base)
     manifest = _describe_run(job, spec, weights, stored)
     warn_of_untrained_tokens(job, weights, spec)
     if obstacle := _peft_obstacle(spec):
@@ -207,6 +231,7 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Che
             versions=library_versions(),
         ),
         splits_by_order=job.heritage.ancestry.splits_by_order,
+        retention_fingerprints=job.retention_fingerprints,
     )
 
 
@@ -214,6 +239,7 @@ def _check_ranks_agree(job: Job, shards: bool, world: World) -> None:
     contents = {
         "the rows of --train_data": [part.fingerprint for part in job.data.train.parts],
         "the rows of --eval_data": [part.fingerprint for part in job.data.held_out.parts],
+        "the rows of --retention_data": job.retention_fingerprints,
         "the chat template": job.template,
         "the rows that earlier runs trained on": job.data.known_rows.digest,
     }

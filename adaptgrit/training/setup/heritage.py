@@ -9,6 +9,7 @@ from adaptgrit.config.inheritance import run_of_adapter
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import Ancestry
 from adaptgrit.dataset.splits.known_rows import KnownRows
+from adaptgrit.objectives.retention import CachedChats, Retention
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.runs.checkpoint import ROWS_FILE, Checkpoint, adapters_digest, find_checkpoint, list_checkpoints
 from adaptgrit.runs.lineage import Lineage
@@ -24,6 +25,8 @@ class Heritage:
     ancestry: Ancestry = field(default_factory=Ancestry)
     # The manifest of --init_from, if that is a run and this one is new.
     parent: Manifest | None = None
+    # The chats and targets of retention, if this run is resumed and has it.
+    retention_chats: CachedChats | None = None
 
 
 def read_heritage(config: TrainConfig, base: BaseModel, resumed: Checkpoint | None = None) -> Heritage:
@@ -31,7 +34,8 @@ def read_heritage(config: TrainConfig, base: BaseModel, resumed: Checkpoint | No
     start = config.adapter.init_from
     if resumed:
         own, rows = resumed.manifest, resumed.known_rows or KnownRows(is_complete=not start)
-        return Heritage(own.lineage, tuple(own.stop_tokens) if start else (), Ancestry(rows, own.splits_by_order))
+        stop_tokens, chats = tuple(own.stop_tokens) if start else (), resumed.cached_chats.get(Retention.name)
+        return Heritage(own.lineage, stop_tokens, Ancestry(rows, own.splits_by_order), retention_chats=chats)
     # The base may itself be a merged run.
     in_base = KnownRows.read(base.files.folder / MERGED_ROWS_FILE)
     in_base = in_base or KnownRows(is_complete=not (base.files.folder / RECORD_FILE).is_file())

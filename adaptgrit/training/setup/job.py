@@ -9,8 +9,9 @@ from adaptgrit.config.flags import with_values
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.dataset.loading import Data, Sources, load_data
+from adaptgrit.dataset.loading import Data, Sources, load_data, load_retention_chats
 from adaptgrit.dataset.sources.locate import absolute_entry
+from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.sink_token import choose_sink_token
 from adaptgrit.dataset.tokenization.templates import absolute_template, resolve_template, with_terminator_replaced
 from adaptgrit.dataset.tokenization.tokens import Tokens
@@ -20,12 +21,21 @@ from adaptgrit.model.outputs import encode_probes, encode_prompted_probes
 from adaptgrit.model.spec import ModelSpec
 from adaptgrit.objectives.base import Objective
 from adaptgrit.objectives.registry import enabled_objectives
+from adaptgrit.objectives.retention import CachedChats, Retention
 from adaptgrit.pretrained.architecture import short_name
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.pretrained.terminator import is_untrained
 from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.training.setup.defaults import (
+    chats_in,
+    default_epochs,
+    default_retention_batch_size,
+    with_batch_sizes,
+    with_learning_rate,
+    with_retention_weight,
+)
 from adaptgrit.training.setup.heritage import Heritage, read_heritage
 
 logger = logging.getLogger(__name__)
@@ -62,6 +72,10 @@ class Job:
         """The chat template, if the run uses or sets one."""
         in_use = self.data.train.has_chats or self.config.data.chat_template or self.base.chat_template
         return self.data.preparer.encoder.template if in_use else None
+
+    @property
+    def retention_fingerprints(self) -> list[str]:
+        return [each.source.fingerprint() for each in self.sources.retention]
 
     @property
     def probe_tokens(self) -> list[Tokens]:
@@ -111,6 +125,7 @@ def prepare_job(
         adapt_to_base(config, base),
         train_data=tuple(map(absolute_entry, config.data.train_data)),
         eval_data=tuple(map(absolute_entry, config.data.eval_data)),
+        retention_data=tuple(map(absolute_entry, config.retention.retention_data)),
         chat_template=absolute_template(config.data.chat_template),
         init_from=config.adapter.init_from and str(Path(config.adapter.init_from).expanduser().absolute()),
     )
@@ -140,6 +155,18 @@ def with_sink(job: Job, setting: str, token: str | None, track: Track) -> Job:
     if token == job.sink_token:
         return replace(job, config=config, requested=requested)
     return _tokenise(requested, job.sources, job.base, job.heritage, job.data.preparer.encoder.template, token, track)
+
+
+def without_retention(job: Job, track: Track) -> Job:
+    """Return the job of a base that turns out to have no LM head. Refuse if retention was asked for."""
+    asked = job.requested.retention
+    if asked.retention_weight or asked.retention_data:
+        raise InputError(
+            f"{job.base.files.name} is stored without a language-model head, so it has no chat to retain.\n"
+            "Leave --retention_weight and --retention_data out."
+        )
+    requested, template = with_values(job.requested, retention_weight=0.0), job.data.preparer.encoder.template
+    return _tokenise(requested, job.sources, job.base, job.heritage, template, job.sink_token, track)
 
 
 def with_trained_terminators(job: Job, weights: StoredWeights, track: Track) -> Job:
@@ -214,10 +241,52 @@ def _tokenise(
     resolved = with_values(config, mode=_resolve_mode(config.objective.mode, data.train))
     if sources.held_out:
         _check_held_out(data.held_out, resolved)
-    enabled = enabled_objectives(resolved)
-    schedule = Schedule({name: each.sampler(data.train) for name, each in enabled.items()}, resolved.optimizer)
-    objectives = {name: enabled[name] for name in schedule.samplers}
+    resolved = with_batch_sizes(resolved, data.train)
+    _, schedule = _schedule(with_values(resolved, retention_weight=0.0, retention_data=()), data.train)
+    if resolved.optimizer.num_train_epochs is None:
+        resolved = with_values(resolved, num_train_epochs=default_epochs(config, schedule.steps_per_epoch))
+
+    resolved, chats = with_retention_weight(resolved, chats_in(base, template)), CachedChats()
+    if resolved.retention.retention_weight:
+        # Chats begin with no sink token, so one tokenisation serves whichever the run ends up with.
+        encoder = Encoder.for_objective(base.tokenizer, template, config.objective, None)
+        chats = heritage.retention_chats or CachedChats(load_retention_chats(sources, config, encoder, track))
+        if not chats.sequences:
+            _refuse_retention_without_chats(config)
+            resolved = with_values(resolved, retention_weight=0.0)
+        elif not resolved.retention.retention_batch_size:
+            resolved = with_values(
+                resolved, retention_batch_size=default_retention_batch_size(schedule, chats.sequences)
+            )
+
+    objectives, schedule = _schedule(resolved, data.train, chats)
+    resolved = with_learning_rate(resolved, base, schedule.num_steps)
     return Job(resolved, config, base, sources, data, objectives, schedule, sink_token, heritage)
+
+
+def _schedule(
+    config: TrainConfig, corpus: Corpus, chats: CachedChats | None = None
+) -> tuple[dict[str, Objective], Schedule]:
+    """Return the objectives that have examples, and their steps. `chats` are those of retention."""
+    enabled = enabled_objectives(config)
+    if chats and isinstance(retention := enabled.get(Retention.name), Retention):
+        retention.chats = chats
+    schedule = Schedule({name: each.sampler(corpus) for name, each in enabled.items()}, config.optimizer)
+    return {name: enabled[name] for name in schedule.samplers}, schedule
+
+
+def _refuse_retention_without_chats(requested: TrainConfig) -> None:
+    """Refuse if retention was asked for. Under auto the run goes without, and `log_choices` says so."""
+    if requested.retention.retention_data:
+        raise InputError(
+            "--retention_data has no conversation with a reply within --generative_max_len.\n"
+            'Give rows with "messages", or raise that limit.'
+        )
+    if requested.retention.retention_weight:
+        raise InputError(
+            "retention has no chats: the template refuses the built-in ones, or --generative_max_len cuts off their "
+            "replies.\nGive --retention_data, or leave --retention_weight out."
+        )
 
 
 def _resolve_mode(mode: str, corpus: Corpus) -> str:
