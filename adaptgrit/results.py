@@ -61,8 +61,9 @@ class TrainResult(_WrittenFolder):
     checkpoint that evaluated best. Loading the run folder itself always gives the newest checkpoint.
 
     `findings` has what `train` prints beside those metrics. Its "retrieval" gives nDCG@10 before, after and for BM25,
-    with intervals, and the queries that got worse. Its "chat_loss" is that of a few built-in chats, and its "notes"
-    say in words what all this means.
+    with intervals, and the queries that got worse. Its "chat_loss" is that of a few built-in chats. Its "chat" adds
+    the KL from the starting model and from the base, and how many replies end or loop. Its "notes" say in words what
+    all this means.
     """
 
     num_steps: int

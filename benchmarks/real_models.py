@@ -35,7 +35,7 @@ MODELS = (
 )
 MAX_SHORTFALL, LEAST_TRAINED_NDCG = 0.05, 0.85
 _PATTERNS = ("bidirectional", "causal", "exact sink")
-_STOP_AFTER_STEP = 6
+_STOP_AFTER_STEP = 12
 
 
 @dataclass(frozen=True)

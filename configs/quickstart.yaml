@@ -5,8 +5,5 @@ bits: 4
 init: pissa
 train_data: [quickstart/pairs.jsonl, quickstart/chats.jsonl]
 eval_data: [quickstart/heldout_pairs.jsonl, quickstart/heldout_chats.jsonl]
-batch_size: 12
-generative_batch_size: 4
 warmup_ratio: 0.1
-max_steps: 12
 output_dir: runs/quickstart

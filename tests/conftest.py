@@ -47,6 +47,16 @@ def token_cache(tmp_path_factory):
     os.environ["ADAPTGRIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def short_check_replies():
+    """A random model never ends a reply, so each of hundreds of runs would generate to the limit, twice."""
+    from adaptgrit.evaluation import chat_check
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chat_check, "MAX_REPLY_TOKENS", 2)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def restored_device():
     """Undo what `start_run` has set: the allocator's cap and segments, and the choice of kernels."""

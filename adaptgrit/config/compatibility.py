@@ -12,6 +12,7 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "add_tokens": (),
     "attention_sink": "off",
     "column_names": (),
+    "count_unanswerable": False,
     "dataloader_drop_last": False,
     "distill_weight": 0.0,
     "distractor_fraction": 0.0,

@@ -73,9 +73,12 @@ class DataConfig:
         0.5, help="share of grounded rows whose prompt also has other passages, and whose reply cites", within=FRACTION
     )
     abstain_fraction: float = flag(
-        0.2,
+        0.0,
         help="share of grounded rows whose prompt has only other passages, and whose reply says so",
         within=FRACTION,
+    )
+    count_unanswerable: bool = flag(
+        True, help="count your own unanswerable rows towards that share, and show them distractors too"
     )
     num_sources: int = flag(
         3, help="most passages in such a prompt", within=Range("from 1 to 32", lambda value: 1 <= value <= 32)

@@ -23,8 +23,6 @@ logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.yaml"
 
-# On --resume, "auto" for one of these means what was chosen when the run began.
-_CHOSEN_ONCE = ("learning_rate", "batch_size", "num_train_epochs", "retention_weight", "retention_batch_size")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
@@ -58,11 +56,11 @@ def resolve_train_config(
     folder = Path(values.get("output_dir", os.curdir)).expanduser()
     if values.get("resume") and (folder / CONFIG_FILE).is_file():
         stored = _stored_settings(folder, values)
-        chosen = {name: stored.get(name) for name in _CHOSEN_ONCE if values.get(name) is None}
-        return build(TrainConfig, defaults | stored | values | chosen)
+        return build(TrainConfig, defaults | stored | values)
     if values.get("init_from"):
         values = inherited_settings(values["init_from"], values.get("model")) | values
     if config and (path := _locate(os.fspath(config))).name == CONFIG_FILE and path.with_name(MANIFEST_FILE).is_file():
+        values = convert_values(MEANING_OF_ABSENT, TrainConfig) | values
         values.setdefault("repeat_of", str(path.parent.absolute()))
     if (original := values.get("repeat_of")) and not (Path(original).expanduser() / MANIFEST_FILE).is_file():
         raise InputError(f"--repeat_of {original} is not a run.\nGive the --output_dir of an earlier run.")

@@ -78,6 +78,9 @@ def _run_settings(folder: Path) -> dict[str, Any]:
     if had_no_use and settings.get("attention_sink") == "off":
         # That run had no bidirectional vectors, so the question is still open.
         settings["attention_sink"] = "auto"
+    if manifest.get("has_auto_rate"):
+        # That rate was chosen for another batch and length.
+        del settings["learning_rate"]
     return {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
 
 

@@ -135,6 +135,8 @@ class GroundedQuestion:
     question: str
     contexts: tuple[str, ...]
     answers: tuple[str, ...]
+    # The passages that an unanswerable row shows.
+    unhelpful: tuple[str, ...] = ()
 
 
 Example = Pair | Conversation | Completion

@@ -101,7 +101,7 @@ def locate_data(config: TrainConfig) -> Sources:
         WeightedSource(source) for entry in data.eval_data for source in locate_sources(entry, options, held_out=True)
     ]
     retention = [
-        WeightedSource(source, max_rows=MAX_RETENTION_CHATS)
+        WeightedSource(source)
         for entry in config.retention.retention_data
         for source in locate_sources(entry, _RETENTION_READER.read_options(_retention_reading(config)))
     ]
@@ -144,23 +144,23 @@ def load_data(
 
 def load_retention_chats(sources: Sources, config: TrainConfig, encoder: Encoder, track: Track) -> list[Tokens]:
     """Return a seeded shuffle of --retention_data or else of the built-in chats, less any that the template refuses."""
-    reading, entries = _retention_reading(config), sources.retention
-    if not entries:
+    reading, located = _retention_reading(config), [each.source for each in sources.retention]
+    if not located:
         reading = ReadingConfig(skip_bad_rows=True)
         located = locate_sources(str(RETENTION_CHATS), _RETENTION_READER.read_options(reading))
-        entries = [WeightedSource(source) for source in located]
     length = config.batch.generative_max_len
     preparer = Preparer(_RETENTION_READER, encoder, Limits(length, length, length), {"query": "", "passage": ""})
-    recipe, config = _recipe_of(preparer, reading), dataclasses.replace(config, reading=reading)
-    try:
-        parts = [_load_part(entry, preparer, recipe, config, track) for entry in entries]
-    except InputError:
+    recipe = _recipe_of(preparer, reading)
+    stores = []
+    for source in located:
+        key = combine_fingerprints(source.fingerprint(), recipe)
+        store, _ = _open_or_write(key, source, preparer, reading.skip_bad_rows, track)
         if sources.retention:
-            raise
-        return []
-    chats = [(part, number) for part in parts for number in part.sequence_numbers("conversations")]
+            check_rows(source, store.summary, reading.skip_bad_rows)
+        stores.append(store)
+    chats = [(store, entry) for store in stores for entry in store.conversations]
     order = np.random.RandomState(config.optimizer.seed).permutation(len(chats))[:MAX_RETENTION_CHATS]
-    return [part.store.read(number) for part, number in (chats[index] for index in order)]
+    return [tokens for store, entry in (chats[index] for index in order) for tokens in store.read_example(entry)]
 
 
 def _retention_reading(config: TrainConfig) -> ReadingConfig:

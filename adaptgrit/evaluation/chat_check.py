@@ -46,9 +46,7 @@ class ChatCheck:
             by_chat = zip(*(chats.targets for chats in self.references.values()), strict=True)
             targets = [torch.stack(each, dim=1) for each in by_chat]
             means = torch.cat(runner.score_replies(self.check_chats, _divergence_from_each, targets)).mean(0)
-            scores |= {
-                f"kl_from_{name}": max(float(mean), 0.0) for name, mean in zip(self.references, means, strict=True)
-            }
+            scores |= {f"kl_from_{name}": float(mean) for name, mean in zip(self.references, means, strict=True)}
         return scores
 
     def replies(self, model: GritModel) -> list[dict[str, Any]]:

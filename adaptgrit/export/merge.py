@@ -4,10 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from adaptgrit.atomic import check_space
-from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES, pick_device
+from adaptgrit.backends.devices import DTYPES, pick_device
 from adaptgrit.config.filenames import MERGED_ROWS_FILE, RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError, RunError
@@ -34,8 +32,6 @@ from adaptgrit.runs.manifest import FORMAT_VERSION, Manifest
 from adaptgrit.runs.rebuilding import open_trained_base
 
 logger = logging.getLogger(__name__)
-
-_NOTABLE_ROUNDING = 0.25
 
 
 def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
@@ -112,7 +108,6 @@ def _write_merge(
         write_json(folder / RECORD_FILE, _record(checkpoint, digest, config, found))
         if checkpoint.known_rows:
             checkpoint.known_rows.write(folder / MERGED_ROWS_FILE)
-    _warn_of_rounding(merger)
     if gguf_failure:
         raise RunError(
             f"there is no GGUF, because {gguf_failure}.\n"
@@ -164,15 +159,3 @@ def _record(checkpoint: Checkpoint, digest: str, config: MergeConfig, found: Ver
         "query_max_len": batch.query_max_len,
         "passage_max_len": batch.passage_max_len,
     }
-
-
-def _warn_of_rounding(merger: WeightMerger) -> None:
-    dtype = merger.written_dtype
-    if merger.rounding.share > _NOTABLE_ROUNDING and dtype in (torch.bfloat16, torch.float16):
-        logger.warning(
-            "Rounding the weights to %s adds an error %.0f%% as large as what training changed in them, "
-            "which usually moves the outputs much less. To keep more of the change, merge with --dtype %s.",
-            DTYPE_NAMES[dtype],
-            100 * merger.rounding.share,
-            "fp16 or fp32" if dtype == torch.bfloat16 else "fp32",
-        )

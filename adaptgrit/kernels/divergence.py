@@ -41,4 +41,4 @@ def token_divergences(
     q_rest = q_others.sum(1, keepdim=True).clamp_(min=_LEAST_MASS)
     if gradient is not None:
         gradient.copy_(q_others.mul_(1 - p[:, -1:] / q_rest).scatter_(1, ids, log_q_top.exp() - p[:, :-1]))
-    return (p.xlogy(p) - p * torch.cat([log_q_top, q_rest.log()], 1)).sum(1)
+    return (p.xlogy(p) - p * torch.cat([log_q_top, q_rest.log()], 1)).sum(1).clamp_(min=0)

@@ -5,6 +5,7 @@ The starting model's predictions are cached before the first step, so a step nee
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.kernels.divergence import BYTES_PER_PREDICTION
 from adaptgrit.objectives.base import Objective
 from adaptgrit.objectives.runner import TrainRunner
-from adaptgrit.objectives.sft import Sft, loss_divisor
+from adaptgrit.objectives.sft import Sft
 from adaptgrit.objectives.workload import Load
 
 MAX_CHATS_PER_STEP = 32
@@ -35,6 +36,10 @@ class CachedChats:
 
     sequences: list[Tokens] = field(default_factory=list)
     targets: list[torch.Tensor] = field(default_factory=list)
+
+    @cached_property
+    def mean_reply_tokens(self) -> float:
+        return sum(tokens.num_predicted for tokens in self.sequences) / len(self.sequences)
 
     def to_tensors(self) -> dict[str, torch.Tensor]:
         return {
@@ -93,7 +98,8 @@ class Retention(Objective):
 
     @property
     def weight(self) -> float:
-        return self.config.retention.retention_weight or 0.0
+        objective = self.config.objective
+        return (self.config.retention.retention_weight or 0.0) * (objective.gen_weight if objective.generates else 1)
 
     @property
     def balanced_with(self) -> str:
@@ -104,8 +110,12 @@ class Retention(Objective):
         return RetentionSampler(self.chats.sequences, self.batch_size)
 
     def backward(self, runner: TrainRunner, batch: RetentionBatch) -> torch.Tensor:
+        objective, divisor = self.config.objective, float(len(batch.indices))
+        if not (objective.generates and objective.loss_gen_type == "token"):
+            # A step has few chats. Its own count would give the three tokens of a greeting a whole step's weight.
+            divisor *= self.chats.mean_reply_tokens
         targets = [self.chats.targets[index] for index in batch.indices]
-        return runner.backward_lm_loss(batch.sequences, loss_divisor(batch, self.config), targets=targets)
+        return runner.backward_lm_loss(batch.sequences, divisor, targets=targets)
 
     def num_chats_used(self, num_steps: int) -> int:
         """Return how many chats need targets. A continued run keeps no copy of its starting model, so all do."""

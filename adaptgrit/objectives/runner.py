@@ -41,7 +41,7 @@ class TrainRunner:
     def backward_lm_loss(
         self,
         sequences: Sequence[Tokens],
-        divisor: int,
+        divisor: float,
         around_forward: AroundForward = nullcontext,
         targets: Sequence[torch.Tensor] | None = None,
     ) -> torch.Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.batching.conversations import ConversationBatch, ConversationSampler
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.objectives.base import Evaluation, Objective
@@ -16,13 +15,6 @@ from adaptgrit.objectives.held_out import HeldOutSequences
 from adaptgrit.objectives.neftune import noisy_embeddings
 from adaptgrit.objectives.runner import TrainRunner
 from adaptgrit.objectives.workload import Load
-
-
-def loss_divisor(batch: ConversationBatch, config: TrainConfig) -> int:
-    """As in GritLM, --loss_gen_type token sums over a conversation's tokens, and averages over conversations."""
-    if config.objective.loss_gen_type == "token":
-        return batch.num_conversations
-    return sum(int(tokens.mask.sum()) for tokens in batch.sequences)
 
 
 class Sft(Objective):
@@ -56,8 +48,12 @@ class Sft(Objective):
         return ConversationSampler(corpus, self.config)
 
     def backward(self, runner: TrainRunner, batch: ConversationBatch) -> torch.Tensor:
-        neftune = partial(noisy_embeddings, runner.model, alpha=self.config.objective.neftune_noise_alpha)
-        return runner.backward_lm_loss(batch.sequences, loss_divisor(batch, self.config), around_forward=neftune)
+        options = self.config.objective
+        num_supervised = sum(int(tokens.mask.sum()) for tokens in batch.sequences)
+        # As in GritLM, "token" sums the loss over a conversation's tokens, and averages over conversations.
+        divisor = batch.num_conversations if options.loss_gen_type == "token" else num_supervised
+        neftune = partial(noisy_embeddings, runner.model, alpha=options.neftune_noise_alpha)
+        return runner.backward_lm_loss(batch.sequences, divisor, around_forward=neftune)
 
     def assumed_load(self) -> Load:
         batch_size, length = self.config.batch.conversations_per_step, self.config.batch.generative_max_len

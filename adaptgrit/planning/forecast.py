@@ -14,6 +14,8 @@ from adaptgrit.planning.workload import Workload
 
 PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "workspace", "runtime", "margin")
 
+_UNTOUCHED_BASE_TOKENS = (2048, 1024, 512)
+
 # By the objective's name.
 Plans = dict[str, MicrobatchPlan]
 
@@ -110,6 +112,21 @@ class Planner:
         counted = [name for name in phases if name != "merging" or self.config.run.merge_and_save]
         peak_phase = max(counted, key=lambda name: phases[name].peak_bytes)
         return Forecast(self.machine, plans, phases, peak_phase, max(phases[name].host_bytes for name in counted))
+
+    def tokens_for_untouched_base(self, plans: Plans, length: int) -> int:
+        """Return the largest micro-batch with which one unquantised block at a time stays near the forecast's peak."""
+        costs, shapes = self.costs, self.costs.shapes
+        weights = (
+            shapes.weight_bytes - sum(shapes.block_bytes) + max(costs.block_parameters) * costs.spec.dtype.itemsize
+        )
+        peak = self.forecast(plans).peak_bytes
+        for num_tokens in _UNTOUCHED_BASE_TOKENS:
+            cost = costs.of_microbatch("lm_loss", "none", num_tokens, length, False, 0)
+            if self._phase({"weights": weights, "workspace": cost.peak}, 0).peak_bytes <= min(
+                1.05 * peak, self.machine.memory
+            ):
+                return num_tokens
+        return length
 
     def _fastest_plan(self, name: str) -> MicrobatchPlan:
         """Evaluation uses micro-batches of the same size, so they shrink where the held-out rows need the room."""

@@ -30,45 +30,69 @@ def describe_chat(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[s
 def judge_chat(chat: Mapping[str, Any], run: Mapping[str, Any]) -> list[str]:
     """Return the verdict on the result of `describe_chat`, and any remedies. `run` is `ChatCheck.settings`."""
     before, after = chat["before"], chat["after"]
-    rise = after["loss"] / before["loss"] - 1
-    facts = [f"the loss on built-in chats went from {before['loss']:.3f} to {after['loss']:.3f} ({rise:+.0%})"]
-    training_harmed = rise > _MAX_LOSS_RISE or after.get("kl_from_start", 0) > _MAX_KL_FROM_START
-    if "kl_from_start" in after:
-        facts.append(f"the KL from the starting model is {after['kl_from_start']:.2f}")
-    if "num_replies" in before and "num_replies" in after:
-        facts.append(
-            f"of {after['num_replies']} replies, {after['num_ending']} end early enough to see (before: "
-            f"{before['num_ending']}) and {after['num_looping']} loop (before: {before['num_looping']})"
-        )
-        training_harmed |= after["num_looping"] > before["num_looping"]
-        training_harmed |= before["num_ending"] - after["num_ending"] > _MAX_ENDINGS_LOST
-    is_far_from_base = after.get("kl_from_base", 0) > _MAX_KL_FROM_BASE
-    verdict = "has suffered" if training_harmed or is_far_from_base else "has survived"
-    notes = [f"General chat ability {verdict}: {'; '.join(facts)}."]
+    # A base that is only learning to chat in this format is meant to move far.
+    base_chats = run.get("base_chats", True)
+    training_harmed = _got_worse(before, after) or (base_chats and after.get("kl_from_start", 0) > _MAX_KL_FROM_START)
+    start_harmed = base_chats and _mostly_loops(before) and _mostly_loops(after)
+    if base_chats and after.get("kl_from_base", 0) > _MAX_KL_FROM_BASE:
+        if before.get("kl_from_base", 0) > after["kl_from_base"] / 2:
+            start_harmed = True
+        else:
+            training_harmed = True
+    verdict = "has suffered" if training_harmed or start_harmed else "has survived"
+    notes = [f"General chat ability {verdict}: {'; '.join(_facts(before, after))}."]
     if "kl_from_base" in before and "kl_from_base" in after:
         notes.append(
             f"Its KL from the untouched base is {after['kl_from_base']:.2f}, and was {before['kl_from_base']:.2f} "
             "before the first step."
         )
-    start_harmed = is_far_from_base and before.get("kl_from_base", 0) > after["kl_from_base"] / 2
     if start_harmed:
         notes.append(_remedy_for_start(run))
-    if training_harmed or (is_far_from_base and not start_harmed):
+    if training_harmed:
         notes.append(_remedy_for_training(run))
     return notes
 
 
+def _got_worse(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    if after["loss"] > before["loss"] * (1 + _MAX_LOSS_RISE):
+        return True
+    if "num_replies" not in before or "num_replies" not in after:
+        return False
+    return (
+        after["num_looping"] > before["num_looping"] or before["num_ending"] - after["num_ending"] > _MAX_ENDINGS_LOST
+    )
+
+
+def _mostly_loops(stage: Mapping[str, Any]) -> bool:
+    return "num_replies" in stage and 2 * stage["num_looping"] >= stage["num_replies"]
+
+
+def _facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    rise = after["loss"] / before["loss"] - 1
+    facts = [f"the loss on built-in chats went from {before['loss']:.3f} to {after['loss']:.3f} ({rise:+.0%})"]
+    if "kl_from_start" in after:
+        facts.append(f"the KL from the starting model is {after['kl_from_start']:.2f}")
+    if "num_replies" in before and "num_replies" in after:
+        facts.append(
+            f"of {after['num_replies']} short replies, {after['num_ending']} come to an end (before: "
+            f"{before['num_ending']}) and {after['num_looping']} loop (before: {before['num_looping']})"
+        )
+    return facts
+
+
 def _remedy_for_start(run: Mapping[str, Any]) -> str:
-    causes = []
-    if run.get("is_continued"):
-        causes.append("the adapters of --init_from, which a run from the base goes without")
-    if run.get("is_quantised"):
-        causes.append("quantising, which --bits 16 avoids")
-    cause = ", or from ".join(causes) or "the attention sink, which --attention_sink off avoids"
-    return f"Most of that comes from {cause}."
+    causes = {
+        "is_continued": "the adapters of --init_from",
+        "is_quantised": "quantising, which --bits 16 avoids",
+        "has_sink": "the attention sink, which --attention_sink off avoids",
+    }
+    found = [cause for key, cause in causes.items() if run.get(key)] or ["the base itself, so try another --model"]
+    return f"Most of the harm was there before the first step. It comes from {', or from '.join(found)}."
 
 
 def _remedy_for_training(run: Mapping[str, Any]) -> str:
     if weight := run.get("retention_weight"):
-        return f"To keep more of it, pass --retention_weight {3 * weight:g}, or a lower --learning_rate."
-    return "To keep it, train with a --retention_weight, or a lower --learning_rate."
+        return f"To keep more of it, pass --retention_weight {2 * weight:g}, or a lower --learning_rate."
+    if run.get("base_chats", True):
+        return "To keep it, pass --retention_weight 1, or a lower --learning_rate."
+    return "To teach it, add varied chats to --train_data, or pass a lower --learning_rate."

@@ -71,6 +71,8 @@ class Manifest:
     splits_by_order: bool = False
     # Of the sources of --retention_data.
     retention_fingerprints: list[str] = field(default_factory=list)
+    # Whether the run chose its own learning rate, which a run that continues it then does too.
+    has_auto_rate: bool = False
 
     @property
     def embeds(self) -> bool:
@@ -140,6 +142,7 @@ def _to_json(manifest: Manifest) -> dict[str, Any]:
         "lineage": manifest.lineage.to_json(),
         "splits_by_order": manifest.splits_by_order,
         "retention_fingerprints": manifest.retention_fingerprints,
+        "has_auto_rate": manifest.has_auto_rate,
     }
 
 
@@ -171,6 +174,7 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         lineage=Lineage.from_json(content["lineage"]) if "lineage" in content else Lineage(),
         splits_by_order=content.get("splits_by_order", True),
         retention_fingerprints=content.get("retention_fingerprints", []),
+        has_auto_rate=content.get("has_auto_rate", False),
         named_templates=dict(content.get("named_templates", {})),
         base_record=BaseRecord.from_json(content["base"]) if content.get("base") else None,
         is_wrapper=content.get("is_wrapper", False),

@@ -81,7 +81,8 @@ class Validator:
                 # One rank cannot generate from a sharded base.
                 model = None if world.is_sharded else self.module.model
                 samples = self.sampler.take(evaluations, model)
-                if check and all(map(math.isfinite, chat.values())):
+                chat = {name: value for name, value in chat.items() if math.isfinite(value)}
+                if check and "loss" in chat:
                     samples["chat_loss"] = chat.pop("loss")
                     samples["chat"] = chat | {"replies": check.replies(model) if model else [], "run": check.settings}
                 samples["by_source"] = scores_by_source(rows := self.sampler.rows(evaluations))

@@ -51,8 +51,9 @@ def flags_of(work: Work) -> dict[str, Any]:
         "lora_r": RANK,
         "learning_rate": LEARNING_RATE,
         "temperature": TEMPERATURE,
-        # The peers have no sink token, and both sides must train on the same tokens.
+        # The peers have no sink token and no retention, and both sides must train on the same tokens.
         "attention_sink": "off",
+        "retention_weight": 0,
         "max_steps": work.num_steps,
         "query_max_len": work.max_length,
         "passage_max_len": work.max_length,

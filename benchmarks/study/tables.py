@@ -29,12 +29,12 @@ def format_table(study: Study, rows: Sequence[Row]) -> str:
         cells = [row.name]
         for metric in metrics:
             own, other = scores[row.name].get(metric), scores.get(row.against or "", {}).get(metric)
-            cells += [f"{_mean(own):.3f}" if own else "", _format_change(metric, own, other) if own and other else ""]
+            cells += [f"{_mean(own):.3f}" if own else "", format_change(metric, own, other) if own and other else ""]
         lines.append(cells)
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def _format_change(metric: str, own: list[Score], other: list[Score]) -> str:
+def format_change(metric: str, own: list[Score], other: list[Score]) -> str:
     change, resampled = _mean(own) - _mean(other), _resample(own) - _resample(other)
     if metric == "loss_gen":
         return "{:+.1%} ({:+.1%} to {:+.1%})".format(

@@ -34,7 +34,7 @@ def _quickstart(_: Path) -> Task:
 
 def _banking77(data: Path) -> Task:
     """Validation takes every fourteenth row. All rows share the 77 intents, so no split could keep passages apart."""
-    train, validation = _split_rows(read_rows(data / "banking77" / "train.jsonl"), 14)
+    train, validation = split_rows(read_rows(data / "banking77" / "train.jsonl"), 14)
     return Task([train], {"validation": validation, "test": read_rows(data / "banking77" / "test.jsonl")})
 
 
@@ -53,7 +53,7 @@ def _xquad(data: Path) -> Task:
     """XQuAD's pairs with Taskmaster's dialogues. Validation takes every fourth passage and every fifteenth dialogue."""
     pairs = read_rows(data / "xquad" / "train.jsonl")
     held = sorted({row["pos"][0] for row in pairs})[::4]
-    chats, validation_chats = _split_rows(read_rows(data / "taskmaster" / "train.jsonl"), 15)
+    chats, validation_chats = split_rows(read_rows(data / "taskmaster" / "train.jsonl"), 15)
     held_out = {
         "validation": [row for row in pairs if row["pos"][0] in held] + validation_chats,
         "test": [row for name in ("xquad", "taskmaster") for row in read_rows(data / name / "test.jsonl")],
@@ -62,5 +62,5 @@ def _xquad(data: Path) -> Task:
     return Task([[row for row in pairs if row["pos"][0] not in held], chats], held_out, flags)
 
 
-def _split_rows(rows: Rows, every: int) -> tuple[Rows, Rows]:
+def split_rows(rows: Rows, every: int) -> tuple[Rows, Rows]:
     return [row for number, row in enumerate(rows) if number % every], rows[::every]

@@ -2,12 +2,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from transformers import LlamaConfig
 
 from adaptgrit import InputError
 from adaptgrit.config.files import PRESETS, dump_config, preset_names, resolve_train_config
-from adaptgrit.model.defaults import adapt_to_base
-from adaptgrit.pretrained.base import open_base
 
 REQUIRED = {"model": "base", "train_data": "rows.jsonl", "output_dir": "run"}
 CLEAN = "learning_rate: 2e-5\nquery_instruction: für 1.50\nmax_steps: null\nresume: no\nlora_r: 8\n"
@@ -117,27 +114,8 @@ def test_a_resume_keeps_the_commit_only_for_the_same_repository(model, revision,
     assert resolve_train_config(None, flags).base.revision == revision
 
 
-@pytest.mark.parametrize(
-    ("content", "flags", "width", "rate"),
-    [
-        ("", {}, 576, 3e-3),
-        ("", {"init": "pissa"}, 1024, 6e-4),
-        ("init: gaussian\n", {}, 2048, 3e-4),
-        ("init: pissa\n", {"init": "lora"}, 4096, 7.5e-4),
-        ("learning_rate: 0\n", {"init": "pissa"}, 576, 0),
-        ("learning_rate: 1e-3\n", {}, 4096, 1e-3),
-    ],
-)
-def test_the_default_rate_follows_the_init_and_the_width(content, flags, width, rate, tmp_path):
-    LlamaConfig(hidden_size=width).save_pretrained(tmp_path / "base")
-    config = adapt_to_base(read(tmp_path, content, **flags), open_base(str(tmp_path / "base")))
-    assert config.optimizer.learning_rate == rate
-
-
-@pytest.mark.parametrize(
-    ("stored", "flags", "expected"), [(5e-5, {}, 5e-5), (5e-5, {"learning_rate": 0.5}, 0.5), (0.5, {}, 1e-4)]
-)
-def test_a_run_resumes_with_what_its_preset_said_then(stored, flags, expected, tmp_path):
-    (tmp_path / "config.yaml").write_text(f"learning_rate: {stored}\n")
+@pytest.mark.parametrize(("flags", "expected"), [({}, 5e-5), ({"learning_rate": 0.5}, 0.5)])
+def test_a_run_resumes_with_the_rate_that_its_preset_once_gave(flags, expected, tmp_path):
+    (tmp_path / "config.yaml").write_text("learning_rate: 5.0e-05\n")
     config = resolve_train_config("gte-qwen2-7b-embedding", flags | {"output_dir": tmp_path, "resume": True})
-    assert config.optimizer.learning_rate == expected
+    assert (config.optimizer.learning_rate, config.retention.retention_weight) == (expected, 0)

@@ -169,11 +169,11 @@ def test_a_folder_for_chat_has_no_embedding_files(mode, chat_only, flags, tmp_pa
     assert "--runner" not in result.serving
 
 
-def test_rounding_to_the_stored_type_happens_once_and_its_cost_is_reported(cli, flags, tmp_path):
+def test_rounding_to_the_stored_type_happens_once(cli, flags, tmp_path):
     base = tiny.save_model(tmp_path / "base", "llama", dtype=torch.bfloat16)
     adaptgrit.train(**flags | {"model": base, "learning_rate": 1e-4})
     _, _, errors = cli("merge", flags["output_dir"], output_dir=tmp_path / "stored")
-    assert "--dtype fp16 or fp32" in errors
+    assert "warning" not in errors
     _, _, errors = cli("merge", flags["output_dir"], output_dir=tmp_path / "wide", dtype="fp32")
     assert "warning" not in errors
     wide = tensors_of(tmp_path / "wide")

@@ -37,7 +37,7 @@ class Spread(Objective):
         return runner.backward_embedding_loss(batch.sequences, lambda vectors: vectors.mean(0).square().sum())
 
     def assumed_load(self):
-        return Load(self.config.batch.passage_max_len, 3 * self.config.batch.batch_size * 100, (1, 2))
+        return Load(self.config.batch.passage_max_len, 3 * self.config.batch.pairs_per_step * 100, (1, 2))
 
     def evaluate(self, runner, corpus):
         (part, *_) = corpus.parts
@@ -91,7 +91,7 @@ def test_several_objectives_are_balanced_against_the_rest(flags, monkeypatch):
 def test_it_is_planned_with_data_and_without(cli, flags):
     for given in (flags, {"model": flags["model"], "lora_r": 4}):
         plan = adaptgrit.plan(**given)
-        assert list(plan["passes"]) == ["contrastive", "language", "spread"]
+        assert list(plan["passes"]) == ["contrastive", "language", "retention", "spread"]
         assert plan["phases"]["spread"]["parts"]["activations"] > 0
     assert "Spread: micro-batches of up to" in cli("plan", **flags)[1]
 
@@ -106,7 +106,12 @@ def test_it_trains_resumes_and_is_reported(cli, flags, tmp_path):
     held_out = [line["eval_loss_spread"] for line in tiny.read_jsonl(folder / "metrics.jsonl") if "loss" not in line]
     assert held_out[0] > held_out[1] > held_out[2]
     assert "<h3>Spread loss</h3>" in (folder / "report.html").read_text()
-    assert list(json.loads((folder / "checkpoint-4/state.json").read_text())["fit"]) == ["embed", "score", "spread"]
+    assert list(json.loads((folder / "checkpoint-4/state.json").read_text())["fit"]) == [
+        "embed",
+        "score",
+        "retention",
+        "spread",
+    ]
 
     stopped = shutil.copytree(folder, tmp_path / "stopped", ignore=shutil.ignore_patterns("checkpoint-4"))
     resumed = adaptgrit.train(output_dir=stopped, resume=True)

@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 import pytest
 
 import adaptgrit
+from adaptgrit.evaluation.chat_check import NUM_REPLIES
 from adaptgrit.reporting.charts import line_chart
 from tests.support import tiny
 from tests.support.ranks import steps_of
@@ -35,8 +36,8 @@ def test_the_report_shows_the_run_and_takes_no_markup(flags, cli, tmp_path):
     assert not {"img", "script", "link", "a"} & {tag for tag, _ in page.tags}
     assert all(text in page.text for text in (pairs[0]["query"], f"user\n{MARKUP}", "<img src=y>.jsonl", "<script>"))
     assert all(f"{result.before[name]:.3f} → {score:.3f}" in page.text for name, score in result.after.items())
-    assert page.text.count("Before") == page.text.count("After") == 5
-    assert [tag for tag, _ in page.tags].count("svg") == 7
+    assert page.text.count("Before") == page.text.count("After") == 5 + NUM_REPLIES
+    assert [tag for tag, _ in page.tags].count("svg") == 8
     words = shlex.split(re.search("adaptgrit (train .*)NEW_FOLDER", page.text)[1])
     assert cli(*words, tmp_path / "again")[0] == 0
     assert steps_of(tmp_path / "again")[-1]["loss"] == steps_of(result.output_dir)[-1]["loss"]

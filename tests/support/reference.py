@@ -43,7 +43,12 @@ class StartedRun:
 
 
 def start_run(world=None, **flags):
-    """The device is set up as `train` sets it up, until the next `start_run` or `restore_device`."""
+    """The device is set up as `train` sets it up, until the next `start_run` or `restore_device`.
+
+    Retention is off unless a test asks for it, since the references compute the user's own objectives.
+    """
+    if "resume" not in flags:
+        flags = {"retention_weight": 0} | flags
     restore_device()
     device = pick_device()
     _DEVICE_SETTINGS.enter_context(backend_of(device).training(device))

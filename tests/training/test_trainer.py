@@ -40,9 +40,10 @@ def test_the_run_folder(flags):
     assert json.loads((folder / "adaptgrit.json").read_text())["format_version"] == 1
     lines = tiny.read_jsonl(folder / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
-    keys = "step loss loss_emb loss_gen grad_norm grad_ratio learning_rate tokens seconds data_seconds flops mfu"
+    keys = "step loss loss_emb loss_gen loss_retention grad_norm grad_ratio learning_rate tokens seconds data_seconds"
     for line in lines:
-        assert " ".join(line) == f"{keys} peak_memory_bytes"
+        assert " ".join(line) == f"{keys} flops mfu peak_memory_bytes"
+        assert line.pop("loss_retention") >= 0
         assert (line.pop("grad_ratio"), line.pop("mfu"), min(line.values()) > 0) == (None, None, True)
     assert lines[0]["loss"] == pytest.approx(lines[0]["loss_emb"] + 0.5 * lines[0]["loss_gen"])
 
@@ -51,6 +52,7 @@ def test_the_run_folder(flags):
 @pytest.mark.parametrize("factor", [1, "auto"])
 def test_a_run_follows_a_plain_peft_loop(factor, flags, tmp_path):
     flags |= {"max_steps": 4, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "weight_decay": 0.1}
+    flags["retention_weight"] = 0
     plain = PlainModel(
         load_stock(flags["model"]), flags["model"], start_run(**flags | {"output_dir": tmp_path / "start"})
     )
@@ -187,7 +189,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, flags, tmp_path, monk
 def test_each_step_logs_its_flops_its_mfu_and_its_wait_for_data(cli, flags, monkeypatch):
     """torch's own counter, on the stock modules, is the reference."""
     monkeypatch.setattr(CpuBackend, "peak_flops", lambda *_: 1e9)
-    errors = cli("train", **flags)[2]
+    errors = cli("train", **flags, retention_weight=0)[2]
     line = tiny.read_jsonl(flags["output_dir"] / "metrics.jsonl")[0]
     assert line["mfu"] == pytest.approx(line["flops"] / line["seconds"] / 1e9)
     assert 0 < line["data_seconds"] < line["seconds"]

@@ -82,7 +82,7 @@ def read_grounded(fields: Fields, question: str, context: str | None, answer: st
     is_unanswerable = is_marked or is_refusal or bool(answer and not answers)
     examples: list[Example] = []
     if is_unanswerable:
-        fields.context.grounded = GroundedQuestion(asked, (), ())
+        fields.context.grounded = GroundedQuestion(asked, (), (), tuple(each.text.text for each in contexts))
     if mode != "generative":
         found = _make_pair(fields, asked, contexts, answers, start, is_unanswerable)
         if isinstance(found, Pair):
@@ -101,17 +101,22 @@ def read_grounded(fields: Fields, question: str, context: str | None, answer: st
         if not examples and not is_unanswerable:
             refuse_rejected_reply(fields)
         reply = NO_ANSWER if is_unanswerable and not is_refusal else answers[0]
-        examples.append(_make_conversation(fields, asked, contexts, reply))
+        examples.append(_make_conversation(fields, asked, contexts, reply, is_unanswerable))
     return examples
 
 
-def _make_conversation(fields: Fields, question: str, contexts: list[_Context], reply: str) -> Conversation:
+def _make_conversation(
+    fields: Fields, question: str, contexts: list[_Context], reply: str, is_unanswerable: bool
+) -> Conversation:
     passages = [each.text.text for each in contexts]
     if distraction := fields.context.hints.distraction:
         others, index = distraction.passages, distraction.own_index
         if index is None:
             passages, reply = [*others], NO_ANSWER
             fields.context.notes.append("shown no helpful passage, to learn to abstain")
+        elif is_unanswerable:
+            passages = [*others[:index], *passages, *others[index:]]
+            fields.context.notes.append("unanswerable, and shown distractors too")
         else:
             passages, reply = [*others[:index], *passages, *others[index:]], with_citation(reply, index + 1)
             fields.context.notes.append("shown distractors too, to learn to cite")

@@ -1,13 +1,13 @@
 """Shows grounded rows what retrieval will show them: passages that resemble the question and do not answer it.
 
 As in RAFT (Zhang et al. 2024), some rows get distractors beside their own passage, and their reply cites that one.
-Others get distractors alone, and their reply abstains.
+Others get distractors alone, and their reply abstains. The user's own unanswerable rows get distractors too.
 """
 
 import dataclasses
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,12 +34,48 @@ _TOKENS_PER_SOURCE, _TOKENS_PER_REPLY = 8, 32
 
 
 @dataclass(frozen=True)
-class _Answerable:
-    """A row with one context and an answer, and the tokens that its conversation leaves for distractors."""
+class _Candidate:
+    """A row that may get distractors, the passages that it shows, and the tokens that its conversation has left."""
 
     number: int
     asked: GroundedQuestion
     room: int
+
+    @property
+    def passages(self) -> tuple[str, ...]:
+        return self.asked.contexts or self.asked.unhelpful
+
+
+class _Pool:
+    """The passages of some answerable rows, from which distractors are taken."""
+
+    def __init__(self, rows: list[_Candidate], count_tokens: Callable[[str], int]) -> None:
+        self._passages = list(dict.fromkeys(row.passages[0] for row in rows))
+        self._index = Bm25Index.build(self._passages)
+        self._words = {text: _spaced_words(text) for text in self._passages}
+        self.length_of = {text: count_tokens(text) + _TOKENS_PER_SOURCE for text in self._passages}
+        # By question, the passages that any row gives as its answer's.
+        self._helpful: dict[str, set[str]] = {}
+        for row in rows:
+            self._helpful.setdefault(gist(row.asked.question), set()).add(self._words[row.passages[0]])
+
+    def distractors(self, row: _Candidate, count: int, room: int) -> list[str]:
+        """Return up to `count` passages, of `room` tokens in all, that resemble the row and do not answer it."""
+        known = self._helpful.get(gist(row.asked.question), set()) | {*map(_spaced_words, row.asked.unhelpful)}
+        answers = [*map(_spaced_words, row.asked.answers)]
+        # Without an answer to look for, the passages nearest to the question could well be ones that answer it.
+        like = row.asked.question if answers else row.passages[0]
+        others: list[str] = []
+        for number in np.argsort(-self._index.scores(like), kind="stable")[:_CANDIDATES_PER_ROW]:
+            if len(others) == count:
+                break
+            passage = self._passages[number]
+            words = self._words[passage]
+            overlaps = any(words in text or text in words for text in known)
+            if self.length_of[passage] <= room and not overlaps and not any(answer in words for answer in answers):
+                others.append(passage)
+                room -= self.length_of[passage]
+        return others
 
 
 @dataclass(frozen=True)
@@ -59,8 +95,9 @@ class DistractedSource(HintedSource):
     def recipe(self) -> str:
         """A hash of all that decides the distractors, apart from the source and its tokenisation."""
         sides = [xxhash.xxh3_128_hexdigest(rows.tobytes()) for rows in self.sides]
+        config = self.config
         return combine_fingerprints(
-            sides, self.config.distractor_fraction, self.config.abstain_fraction, self.config.num_sources
+            sides, config.distractor_fraction, config.abstain_fraction, config.num_sources, config.count_unanswerable
         )
 
     def fingerprint(self) -> str:
@@ -73,51 +110,46 @@ class DistractedSource(HintedSource):
         while block := dict(itertools.islice(numbered, _ROWS_PER_BLOCK)):
             chosen: dict[int, Distraction] = {}
             for side in self.sides:
-                answerable = []
+                answerable, unanswerable = [], []
                 for number in np.intersect1d(side, [*block]).tolist():
                     with suppress(BadRow):
                         context, outcomes = reader.read_outcomes(block[number])
                         chat = next((each for each in outcomes if isinstance(each, Conversation)), None)
-                        if chat and (asked := context.grounded) and _has_one_context(chat, asked):
-                            answerable.append(_Answerable(number, asked, self._room(chat)))
-                chosen |= self._choose(answerable)
+                        if not (chat and (asked := context.grounded)):
+                            continue
+                        if _has_one_context(chat, asked):
+                            answerable.append(_Candidate(number, asked, self._room(chat)))
+                        elif self.config.count_unanswerable and not asked.answers:
+                            unanswerable.append(_Candidate(number, asked, self._room(chat)))
+                chosen |= self._choose(answerable, unanswerable)
             for number, row in block.items():
                 yield Row(row.place, row.value, dataclasses.replace(row.hints, distraction=chosen.get(number)))
 
-    def _choose(self, rows: list[_Answerable]) -> dict[int, Distraction]:
+    def _choose(self, answerable: list[_Candidate], unanswerable: list[_Candidate]) -> dict[int, Distraction]:
         """Return the rows' distractions. A row's draws depend on its texts alone, and not on --seed."""
-        passages = list(dict.fromkeys(row.asked.contexts[0] for row in rows))
-        if len(passages) < 2:
+        # A row that shows no passage is a plain conversation.
+        unanswerable = [row for row in unanswerable if row.passages]
+        if len({row.passages[0] for row in answerable + unanswerable}) < 2 or not answerable:
             return {}
-        index, chosen = Bm25Index.build(passages), {}
-        gists, lengths = [*map(_spaced_words, passages)], [self._count(text) + _TOKENS_PER_SOURCE for text in passages]
-        number_of = {text: number for number, text in enumerate(passages)}
-        helpful: dict[str, set[str]] = {}
-        for row in rows:
-            helpful.setdefault(gist(row.asked.question), set()).add(gists[number_of[row.asked.contexts[0]]])
-        for row in rows:
-            asked = row.asked
-            draws = random.Random(f"{asked.question}\0{asked.contexts[0]}")
-            if (draw := draws.random()) >= self.config.abstain_fraction + self.config.distractor_fraction:
+        pool, chosen = _Pool(answerable, self._count), {}
+        # The user's own unanswerable rows count towards the share of refusals.
+        own_share = len(unanswerable) / len(answerable)
+        abstain_fraction = max(0.0, self.config.abstain_fraction * (1 + own_share) - own_share)
+        for row in answerable + unanswerable:
+            draws = random.Random(f"{row.asked.question}\0{row.passages[0]}")
+            draw, is_answerable = draws.random(), bool(row.asked.answers)
+            if is_answerable and draw >= abstain_fraction + self.config.distractor_fraction:
                 continue
-            abstains, known = draw < self.config.abstain_fraction, helpful[gist(asked.question)]
-            # Both kinds of prompt have as many passages, or their number would give the reply away.
-            count, room = (
-                self.config.num_sources - (not abstains),
-                row.room + abstains * lengths[number_of[asked.contexts[0]]],
-            )
-            others: list[str] = []
-            answers = [*map(_spaced_words, asked.answers)]
-            for number in np.argsort(-index.scores(asked.question), kind="stable")[:_CANDIDATES_PER_ROW]:
-                if len(others) == count:
-                    break
-                overlaps = any(gists[number] in text or text in gists[number] for text in known)
-                if lengths[number] <= room and not overlaps and not any(answer in gists[number] for answer in answers):
-                    others.append(passages[number])
-                    room -= lengths[number]
-            if others or not count:
+            # Every kind of prompt has as many passages, or their number would give the reply away.
+            loses_passage = is_answerable and draw < abstain_fraction
+            if loses_passage:
+                count, room = self.config.num_sources, row.room + pool.length_of[row.passages[0]]
+            else:
+                count, room = max(0, self.config.num_sources - len(row.passages)), row.room
+            others = pool.distractors(row, count, room)
+            if others or (is_answerable and not count):
                 draws.shuffle(others)
-                chosen[row.number] = Distraction((*others,), None if abstains else draws.randint(0, len(others)))
+                chosen[row.number] = Distraction((*others,), None if loses_passage else draws.randint(0, len(others)))
         return chosen
 
     def _room(self, chat: Conversation) -> int:

@@ -34,7 +34,6 @@ from adaptgrit.runs.lineage import library_versions
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.training.optimizer import resolve_optimizer
 from adaptgrit.training.setup.base import open_base_of
-from adaptgrit.training.setup.defaults import log_choices
 from adaptgrit.training.setup.differences import compare_with_parent, fingerprints_by_source
 from adaptgrit.training.setup.job import (
     Job,
@@ -127,7 +126,7 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
         # The weights have shown that the base cannot chat, so retention is gone.
         planner = plan_job(job, spec, world)
         plans = restart_plans or choose_plans(planner, stored)
-    log_choices(job.requested, job.config, job.base)
+    job.log_choices()
     manifest = _describe_run(job, spec, weights, stored)
     warn_of_untrained_tokens(job, weights, spec)
     if obstacle := _peft_obstacle(spec):
@@ -232,6 +231,7 @@ def _describe_run(job: Job, spec: ModelSpec, weights: StoredWeights, stored: Che
         ),
         splits_by_order=job.heritage.ancestry.splits_by_order,
         retention_fingerprints=job.retention_fingerprints,
+        has_auto_rate=stored.manifest.has_auto_rate if stored else job.requested.optimizer.learning_rate is None,
     )
 
 

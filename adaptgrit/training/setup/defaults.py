@@ -8,10 +8,11 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from adaptgrit.config.flags import with_values
+from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import FULL_BATCH_SIZE, TrainConfig
 from adaptgrit.dataset.batching.schedule import Schedule
 from adaptgrit.dataset.corpus import Corpus, Kind
+from adaptgrit.dataset.loading import MAX_RETENTION_CHATS
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.objectives.retention import MAX_CHATS_PER_STEP
 from adaptgrit.pretrained.base import BaseModel
@@ -24,11 +25,20 @@ _WANTED_STEPS = 40
 _SMALLEST_BATCH: dict[Kind, int] = {"pairs": 16, "conversations": 4}
 # A run that would still be shorter than this takes more epochs.
 _FEWEST_STEPS, _MOST_EPOCHS = 20, 3
-# A contrastive gradient is many times as large as SFT's, and nothing balances retention against it.
-_RETENTION_WEIGHT_WITH_SFT, _RETENTION_WEIGHT_WITH_PAIRS_ALONE = 1.0, 10.0
+# Chosen on validation rows. With pairs alone there are no replies to pull against it, and more slows retrieval down.
+_RETENTION_WEIGHT_WITH_SFT, _RETENTION_WEIGHT_WITH_PAIRS_ALONE = 1.5, 0.75
 # Retention's chats have about this share of a step's other tokens.
 _RETENTION_SHARE = 0.1
 _NUM_STEPS_SAMPLED = 4
+
+
+def with_earlier_choices(config: TrainConfig, earlier: TrainConfig) -> TrainConfig:
+    """Give a run that is resumed or restarted what it chose when it began, for each of these flags that is on auto."""
+    names = ["learning_rate", "batch_size", "num_train_epochs", "retention_weight", "retention_batch_size"]
+    if not config.batch.batch_size:
+        names.append("generative_batch_size")
+    given, chosen = flatten(config), flatten(earlier)
+    return with_values(config, **{name: chosen[name] for name in names if given[name] is None})
 
 
 def with_batch_sizes(config: TrainConfig, corpus: Corpus) -> TrainConfig:
@@ -53,7 +63,7 @@ def _batch_size_for(corpus: Corpus, kind: Kind) -> int:
 
 
 def default_epochs(requested: TrainConfig, steps_per_epoch: int) -> float:
-    """Return the number of epochs of a run that is given none. One whose batch or length is given takes one."""
+    """Return the number of epochs of a run that is given none. It is one if --batch_size or --max_steps is given."""
     if requested.batch.batch_size or requested.optimizer.max_steps:
         return 1.0
     return float(min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / steps_per_epoch)))
@@ -94,7 +104,7 @@ def default_retention_batch_size(schedule: Schedule, chats: Sequence[Tokens]) ->
     return max(1, min(affordable, MAX_CHATS_PER_STEP, len(chats)))
 
 
-def log_choices(requested: TrainConfig, config: TrainConfig, base: BaseModel) -> None:
+def log_choices(requested: TrainConfig, config: TrainConfig, base: BaseModel, num_retention_chats: int) -> None:
     """Say what was chosen for the settings that the user left open."""
     batch, retention = config.batch, config.retention
     if not requested.batch.batch_size:
@@ -106,13 +116,16 @@ def log_choices(requested: TrainConfig, config: TrainConfig, base: BaseModel) ->
         logger.info("For this much data, a step takes %s%s. --batch_size sets that.", " and ".join(sizes), longer)
     if retention.retention_weight:
         logger.info(
-            "Retention: a KL loss of weight %g keeps the model near its start on %s chats, %d a step.",
+            "Retention: a KL loss of weight %g keeps the model near its start on %s %s, %d a step.",
             retention.retention_weight,
-            "your" if retention.retention_data else "built-in general",
+            f"{num_retention_chats:,}",
+            f"chats of --retention_data (at most {MAX_RETENTION_CHATS:,} are drawn)"
+            if retention.retention_data
+            else "built-in chats",
             retention.retention_batch_size,
         )
     elif requested.retention.retention_weight is None and chats_in(base):
         logger.info(
-            "Retention is off, since the run does not hold general chats in the base's own format. "
-            "--retention_weight turns it on."
+            "Retention is off, since the base cannot be given the built-in chats in its own template, within "
+            "--generative_max_len. --retention_data gives it other chats, in any template."
         )

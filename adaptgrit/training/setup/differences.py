@@ -17,7 +17,15 @@ from adaptgrit.training.setup.job import Job
 logger = logging.getLogger(__name__)
 
 # These change no result, or name something that is compared by its content.
-_NOT_COMPARED = {*flags_of(RunConfig), *flags_of(MemoryConfig), "init_from", "train_data", "eval_data", "chat_template"}
+_NOT_COMPARED = {
+    *flags_of(RunConfig),
+    *flags_of(MemoryConfig),
+    "init_from",
+    "train_data",
+    "eval_data",
+    "retention_data",
+    "chat_template",
+}
 
 
 def fingerprints_by_source(corpus: Corpus) -> dict[str, str]:
@@ -104,6 +112,8 @@ def _changed_data(earlier: Manifest, manifest: Manifest) -> list[str]:
     for name, fingerprint in (before.train_data | before.eval_data).items():
         if fingerprint not in present and name not in now.train_data | now.eval_data:
             changes.append(f"{name} is left out")
+    if earlier.retention_fingerprints != manifest.retention_fingerprints:
+        changes.append("the rows of --retention_data have changed")
     return changes
 
 

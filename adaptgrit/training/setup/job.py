@@ -32,7 +32,9 @@ from adaptgrit.training.setup.defaults import (
     chats_in,
     default_epochs,
     default_retention_batch_size,
+    log_choices,
     with_batch_sizes,
+    with_earlier_choices,
     with_learning_rate,
     with_retention_weight,
 )
@@ -74,8 +76,18 @@ class Job:
         return self.data.preparer.encoder.template if in_use else None
 
     @property
+    def is_quantised_here(self) -> bool:
+        """Whether the run quantises a base that is stored in more bits."""
+        return self.config.base.bits == 4 and not self.base.is_quantised
+
+    @property
     def retention_fingerprints(self) -> list[str]:
         return [each.source.fingerprint() for each in self.sources.retention]
+
+    def log_choices(self) -> None:
+        retention = self.objectives.get(Retention.name)
+        num_chats = len(retention.chats.sequences) if isinstance(retention, Retention) else 0
+        log_choices(self.requested, self.config, self.base, num_chats)
 
     @property
     def probe_tokens(self) -> list[Tokens]:
@@ -118,6 +130,8 @@ def prepare_job(
     config: TrainConfig, sources: Sources, base: BaseModel, track: Track, resumed: Checkpoint | None = None
 ) -> Job:
     """Resolve the settings against the base, make their paths absolute, and tokenise the data."""
+    if resumed:
+        config = with_earlier_choices(config, resumed.manifest.settings)
     if resumed and resumed.manifest.sink_failure and config.objective.attn == "auto":
         # The run may have turned to causal attention when its sink could not be kept.
         config = with_values(config, attn=resumed.manifest.settings.objective.attn)

@@ -44,6 +44,7 @@ def plan_run(config: TrainConfig, wanted_device: str = "auto", track: Track = un
     base = open_base_of(config)
     if config.data.train_data and base.has_tokenizer:
         job = prepare_job(config, locate_data(config), base, track)
+        job.log_choices()
         config, workload = job.config, _workload_of(job)
     else:
         reason = "The model has no tokenizer" if config.data.train_data else "There is no --train_data"

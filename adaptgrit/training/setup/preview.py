@@ -39,6 +39,7 @@ def _preview(config: TrainConfig, writing_dump: WriteOutput | None, track: Track
         logger.info(
             "The weights are not downloaded, so `train` has yet to check that the base knows %s.", job.stop_tokens[0]
         )
+    job.log_choices()
     try:
         job.schedule.check()
     except InputError as error:

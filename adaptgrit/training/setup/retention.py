@@ -12,12 +12,13 @@ from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.evaluation.chat_check import ChatCheck
 from adaptgrit.evaluation.samples import ReportSampler
-from adaptgrit.model.untouched import predict_untouched
+from adaptgrit.evaluation.untouched import predict_untouched
 from adaptgrit.objectives.retention import CachedChats, Retention
 from adaptgrit.objectives.runner import ValidationRunner
 from adaptgrit.progress import Track
 from adaptgrit.training.module import TrainModule
 from adaptgrit.training.setup.checks import CheckedRun
+from adaptgrit.training.setup.defaults import chats_in
 from adaptgrit.training.setup.job import Job
 
 logger = logging.getLogger(__name__)
@@ -29,13 +30,15 @@ def predict_with_base(run: CheckedRun) -> CachedChats | None:
     Call it before the model loads, while the device is empty.
     """
     job = run.job
-    is_quantised_here = run.spec.bits == 4 and not job.base.is_quantised
-    differs = is_quantised_here or job.sink_token or job.config.adapter.init_from
+    differs = job.is_quantised_here or job.sink_token or job.config.adapter.init_from
     if run.checkpoint or not (differs and run.weights.has_head):
         return None
     chats = _check_chats(job)
+    if not chats:
+        return None
+    max_tokens = run.planner.tokens_for_untouched_base(run.plans, max(map(len, chats)))
     try:
-        return CachedChats(chats, predict_untouched(run.spec, run.weights, chats, run.device)) if chats else None
+        return CachedChats(chats, predict_untouched(run.spec, run.weights, chats, run.device, max_tokens))
     except InputError:
         raise
     except Exception as error:
@@ -83,7 +86,9 @@ def build_chat_check(run: CheckedRun, module: TrainModule, of_base: CachedChats 
             references["base"] = of_base
     settings = {
         "retention_weight": config.retention.retention_weight,
-        "is_quantised": run.spec.bits == 4 and not job.base.is_quantised,
+        "base_chats": chats_in(job.base, job.data.preparer.encoder.template),
+        "is_quantised": job.is_quantised_here,
+        "has_sink": bool(module.adapters.fixed_changes),
         "is_continued": bool(config.adapter.init_from),
     }
     return ChatCheck(general, chats, references, ReportSampler(job.base, job.data, job.stop_tokens), settings)

@@ -30,7 +30,7 @@ def dumped(llama, tmp_path):
 
 @pytest.mark.parametrize("mode", ["auto", "generative"])
 def test_a_reply_cites_its_passage_or_abstains_without_it(dumped, mode):
-    _, pairs, chats = dumped(mode=mode)
+    _, pairs, chats = dumped(mode=mode, abstain_fraction=0.2)
     kinds = []
     for row, (question, passages, reply) in zip(ROWS, chats, strict=True):
         assert question == row["question"]
@@ -47,6 +47,30 @@ def test_a_reply_cites_its_passage_or_abstains_without_it(dumped, mode):
     assert 10 <= kinds.count(0) <= 30
     assert 60 <= len(kinds) <= 80
     assert [pair["pos"] for pair in pairs] == [[row["context"]] for row in ROWS if mode == "auto"]
+
+
+@pytest.mark.parametrize(("num_own", "wanted", "fewest", "most"), [(25, 0, 0, 0), (25, 0.2, 0, 0), (10, 0.3, 15, 31)])
+def test_own_unanswerable_rows_count_as_refusals_and_show_as_many_passages(num_own, wanted, fewest, most, dumped):
+    own = [{"question": f"Who sold lamp {n}?", "context": f"Lamp {n} is red.", "answer": ""} for n in range(num_own)]
+    chats = dumped(ROWS + own, abstain_fraction=wanted)[2]
+    assert fewest <= sum(reply == NO_ANSWER for _, _, reply in chats[: len(ROWS)]) <= most
+    for row, (_, passages, reply) in zip(own, chats[len(ROWS) :], strict=True):
+        assert (len(set(passages)), row["context"] in passages, reply) == (3, True, NO_ANSWER)
+    as_before = dumped(ROWS + own, abstain_fraction=wanted, count_unanswerable=False)[2]
+    assert as_before == dumped(abstain_fraction=wanted)[2] + [
+        (row["question"], [row["context"]], NO_ANSWER) for row in own
+    ]
+
+
+def test_an_unanswerable_row_is_not_shown_the_passage_that_answers_it(dumped):
+    rows = [
+        *ROWS,
+        {"question": "Which river is in Paris?", "context": "The river of Paris is the Seine.", "answer": "Seine"},
+    ]
+    rows.append({"question": "Name the river of Paris.", "context": "Item7 of tank at x7y was sold.", "answer": ""})
+    _, passages, reply = dumped(rows)[2][-1]
+    assert (len(passages), reply) == (3, NO_ANSWER)
+    assert "Seine" not in " ".join(passages)
 
 
 def test_no_distractor_answers_the_question(dumped):
@@ -96,7 +120,7 @@ def test_mined_grounded_rows_still_train_their_answers(dumped, tmp_path):
 def test_a_run_trains_and_evaluates_on_them(flags):
     result = adaptgrit.train(**flags | {"train_data": ROWS[:20], "eval_fraction": 0.3})
     assert {"ndcg@10", "loss_gen"} <= result.after.keys()
-    assert yaml.safe_load((result.output_dir / "config.yaml").read_text())["abstain_fraction"] == 0.2
+    assert yaml.safe_load((result.output_dir / "config.yaml").read_text())["abstain_fraction"] == 0
 
 
 def test_mining_keeps_a_tables_lists_and_leaves_out_what_is_ignored(tmp_path):

@@ -23,9 +23,9 @@ from adaptgrit.pretrained.stored_weights import StoredWeights
 
 @torch.no_grad()
 def predict_untouched(
-    spec: ModelSpec, weights: StoredWeights, chats: Sequence[Tokens], device: torch.device
+    spec: ModelSpec, weights: StoredWeights, chats: Sequence[Tokens], device: torch.device, max_tokens: int
 ) -> list[torch.Tensor]:
-    """Return the base's `top_tokens` for each chat's replies. The chats are one batch, so each weight is read once.
+    """Return the base's `top_tokens` for each chat's replies. Each micro-batch of `max_tokens` reads all the blocks.
 
     The logits come from `GritModel.head`, so they are right for a model whose chunked loss passes its self-test.
     """
@@ -47,7 +47,10 @@ def predict_untouched(
     blocks = find_blocks(loader.lm)
     for name, block in blocks.items():
         block.register_forward_pre_hook(partial(load, name))
+    by_chat: dict[int, torch.Tensor] = {}
     with hooking(dict.fromkeys(blocks.values(), free)):
-        batch = pack(chats, device)
-        rows = model.score_replies(batch, lambda logits, _: top_tokens(logits), batch.predicting)
-    return list(rows.cpu().split([tokens.num_predicted for tokens in chats]))
+        for indices in model.split(chats, max_tokens):
+            batch = pack([chats[index] for index in indices], device)
+            rows = model.score_replies(batch, lambda logits, _: top_tokens(logits), batch.predicting).cpu()
+            by_chat.update(zip(indices, rows.split([chats[index].num_predicted for index in indices]), strict=True))
+    return [by_chat[index] for index in range(len(chats))]
