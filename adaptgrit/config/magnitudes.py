@@ -7,6 +7,8 @@ _LARGEST_FP32 = 3.4e38
 # The largest accepted multiplier on the gradient. Computing a norm overflows fp32 from 2e19, and with a smaller
 # multiplier than this it depends on the model whether the gradient norm gets there.
 _LARGEST_GRADIENT_FACTOR = 1e24
+# Stands in for an automatic rate, which is not known until the weights are.
+_USUAL_RATE = 3e-3
 _MAX_PISSA_ITERS = 100_000
 
 
@@ -16,7 +18,8 @@ def check_magnitudes(config: TrainConfig) -> None:
     Only the flags that this run uses are checked, so call it after the mode is resolved.
     """
     adapter, objective, optimizer = config.adapter, config.objective, config.optimizer
-    lr, alpha = optimizer.peak_rate, adapter.lora_alpha or adapter.lora_r
+    lr = _USUAL_RATE if optimizer.learning_rate is None else optimizer.learning_rate
+    alpha = adapter.lora_alpha or adapter.lora_r
     _refuse_overflow("learning_rate", lr, lr, "Lower")
     _refuse_overflow("loraplus_lr_ratio", optimizer.loraplus_lr_ratio, lr * optimizer.loraplus_lr_ratio, "Lower")
     _refuse_overflow("weight_decay", optimizer.weight_decay, lr * optimizer.weight_decay, "Lower")

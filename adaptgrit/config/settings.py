@@ -263,7 +263,7 @@ class OptimizerConfig:
     optim: OptimizerName = flag("auto", help="auto is paged_adamw_32bit on CUDA and adamw_torch on CPU")
     learning_rate: float | None = flag(
         None,
-        help="peak learning rate; auto follows from the model's width, the adapter, the batch and the number of steps",
+        help="peak learning rate; auto follows from the base's weights, the adapter, the batch and the number of steps",
         within=NOT_NEGATIVE,
         unset="auto",
     )
@@ -288,7 +288,7 @@ class OptimizerConfig:
 
     @property
     def peak_rate(self) -> float:
-        """The learning rate, which is known once the settings are adapted to the data."""
+        """The learning rate, which is known once the base's weights are at hand."""
         assert self.learning_rate is not None
         return self.learning_rate
 

@@ -1,6 +1,7 @@
 """Reads a base model's checkpoint under the model's state-dict names."""
 
 import re
+import statistics
 from collections.abc import Callable, Iterator
 
 import torch
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from adaptgrit.backends.devices import CPU
 from adaptgrit.errors import InputError
 from adaptgrit.pretrained import nf4
-from adaptgrit.pretrained.architecture import find_vocabulary
+from adaptgrit.pretrained.architecture import find_blocks, find_vocabulary
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.key_mapping import KeyMapping, match_keys
 from adaptgrit.pretrained.stored_formats import QUANT_STATE_KEY, DequantisedFiles
@@ -18,6 +19,7 @@ from adaptgrit.pretrained.weight_files import WeightFiles
 
 # Buffers that older versions of transformers saved, and that current versions compute.
 _OBSOLETE_BUFFER = re.compile(r"(inv_freq|masked_bias|position_ids|\.(attn|attention)\.bias)$")
+_ROWS_MEASURED = 256
 
 
 class StoredWeights:
@@ -91,8 +93,20 @@ class StoredWeights:
         return self._read_quantised(key, codes, dtype, device) if is_codes else None
 
     def _read_quantised(self, key: str, codes: torch.Tensor, dtype: torch.dtype, device: torch.device) -> nf4.Quantised:
-        statistics = {kind: self.read(statistic) for kind, statistic in self._quant_state_keys[key].items()}
-        return nf4.read_stored(codes, statistics, dtype, device)
+        state = {kind: self.read(statistic) for kind, statistic in self._quant_state_keys[key].items()}
+        return nf4.read_stored(codes, state, dtype, device)
+
+    def typical_rms(self, model: PreTrainedModel) -> float:
+        """Return the median root mean square of the projections of the middle block, from the first rows of each."""
+        blocks = list(find_blocks(model))
+        prefix = f"{blocks[len(blocks) // 2]}."
+        wanted = {name for name, each in self.projections.items() if name.startswith(prefix) and not each.num_experts}
+        sizes = []
+        for name, tensor in self.tensors(model, wanted.__contains__):
+            quantised = self.as_quantised(name, tensor, self.declared_dtype, CPU)
+            rows = (quantised.dequantise() if quantised else tensor)[:_ROWS_MEASURED]
+            sizes.append(rows.double().square().mean().sqrt().item())
+        return statistics.median(sizes)
 
     def is_stored_quantised(self, key: str) -> bool:
         return key in self._quant_state_keys or self.files.is_dequantised(key)

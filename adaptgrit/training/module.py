@@ -137,7 +137,8 @@ class TrainModule:
         running = partial(self.memory.running, name)
 
         def attempt() -> Result:
-            max_tokens = max(min(self.memory.plans[name].max_tokens, _MAX_CHAT_TOKENS), *map(len, sequences))
+            planned = max(plan.max_tokens for plan in self.memory.plans.values())
+            max_tokens = max(min(planned, _MAX_CHAT_TOKENS), *map(len, sequences))
             return work(ValidationRunner(self.model, self.world, max_tokens, running, untracked))
 
         return self.memory.retrying(attempt, "evaluation")

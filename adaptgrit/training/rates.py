@@ -1,23 +1,41 @@
 """The default learning rate, and its schedules."""
 
 import math
+from typing import NamedTuple
 
 from adaptgrit.config.settings import OptimizerConfig, TrainConfig
 
-# The best rate at the reference point: width 576, rank and alpha 16, batch 16 and 24 steps. It is lower where the
-# factors start larger than plain LoRA's, because a step then moves their product further.
-_REFERENCE_RATES = {"lora": 3e-3, "pissa": 6e-4, "gaussian": 6e-4}
+
+class _Law(NamedTuple):
+    """The rate for one --init at the reference point, and its exponents for the weights' size and for the rank."""
+
+    rate: float
+    of_rms: float
+    of_rank: float
 
 
-def default_learning_rate(config: TrainConfig, width: int, num_steps: int) -> float:
-    """Return the peak rate of a run that is given none. docs/training.md has the formula, and the sweeps behind it."""
-    adapter = config.adapter
-    batch_size = config.batch.conversations_per_step if config.objective.generates else config.batch.pairs_per_step
-    rate = _REFERENCE_RATES[adapter.init]
-    rate *= (576 / max(width, 576)) ** 0.5
-    rate *= (16 / (max(adapter.lora_r, 8) * adapter.scale)) ** 0.5
-    rate *= (min(batch_size, 128) / 16) ** 0.25
-    rate *= (24 / max(num_steps, 24)) ** 0.25
+# PiSSA's factors grow as the root of the weights, so its rate does too. LoRA's factors start the same on any base.
+_LAWS = {"lora": _Law(4e-3, 0.85, -0.5), "pissa": _Law(6e-4, 0.5, -0.65), "gaussian": _Law(8e-4, 0.85, -0.5)}
+
+
+def default_learning_rate(config: TrainConfig, width: int, weight_rms: float, num_steps: int) -> float:
+    """Return the peak rate of a run that is given none. docs/training.md has the formula, and links to its sweeps.
+
+    Args:
+        config: The run's settings, with its batch sizes resolved.
+        width: The base's hidden size.
+        weight_rms: The root mean square of its projections' weights, which differs tenfold between families.
+        num_steps: The length of the run.
+    """
+    adapter, batch, law = config.adapter, config.batch, _LAWS[config.adapter.init]
+    batch_size = batch.conversations_per_step if config.objective.generates else batch.pairs_per_step
+    # The reference point is SmolLM2-135M at rank 16, in batches of 4. No factor grows far past the sweeps' range.
+    rate = law.rate * (min(max(weight_rms, 0.002), 0.2) / 0.19) ** law.of_rms
+    rate *= (max(width, 576) / 576) ** -0.25
+    rate *= (max(adapter.lora_r, 8) / 16) ** law.of_rank
+    rate *= (max(adapter.scale, 0.25) * max(config.optimizer.loraplus_lr_ratio, 1)) ** -0.5
+    rate *= (min(batch_size, 128) / 4) ** 0.15
+    rate *= (max(num_steps, 100) / 100) ** -0.15
     return float(f"{rate:.2g}")
 
 

@@ -7,12 +7,14 @@ several copies of it share the work. Use a new --output_dir after a change to tr
 import argparse
 from pathlib import Path
 
-from benchmarks.defaults import grounded, rates, retention
+from benchmarks.defaults import grounded, merge, rates, retention
 from benchmarks.harness import judge
 
 QUESTIONS = {
     "rates": rates.show,
     "retention": retention.show,
+    "retention-cost": retention.show_cost,
+    "merge": merge.show,
     "grounded-tuning": grounded.show_tuning,
     "grounded": grounded.show,
 }

@@ -5,12 +5,13 @@ The sweep doubles or halves the rate until the best on the validation rows has a
 
 import math
 from dataclasses import asdict, astuple, dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.pretrained.base import open_base
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import untracked
 from adaptgrit.training.rates import default_learning_rate, learning_rate
 from benchmarks.defaults.data import GRANITE, SMOL, read_splits
@@ -37,10 +38,12 @@ class Cell:
     def flags(self) -> dict[str, Any]:
         return asdict(self) | {"dtype": "bf16", "mode": "generative", "retention_weight": 0}
 
-    @property
+    @cached_property
     def default_rate(self) -> float:
         config = resolve_train_config(None, self.flags | {"output_dir": "."})
-        return default_learning_rate(config, open_base(self.model).config.hidden_size, self.max_steps)
+        base = open_base(self.model)
+        rms = StoredWeights(base, base.skeleton).typical_rms(base.skeleton)
+        return default_learning_rate(config, base.config.hidden_size, rms, self.max_steps)
 
 
 CELLS = [

@@ -3,6 +3,7 @@
 import math
 import statistics
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,16 @@ from typing import Any
 import numpy as np
 
 import adaptgrit
+from adaptgrit.dataset.batching.schedule import StepBatch
 from adaptgrit.objectives.scores import Score
 from adaptgrit.reporting.page import read_samples
 from benchmarks.defaults.data import GRANITE, SEEDS, SMOL, read_splits
 from benchmarks.harness import isolated, kept_result, print_header, print_row, read_rows
+from benchmarks.speed.ours import training
 from benchmarks.study.tables import format_change
 
 MAX_CHAT_LOSS_RISE, MAX_NDCG_LOST, MAX_REPLY_LOSS_RISE = 0.05, 0.01, 0.02
+MAX_COST, _NUM_STEPS_TIMED = 0.15, 5
 TASKS = ("demo", "taskmaster", "banking77")
 _EVERYDAY_PROMPTS = Path(__file__).with_name("everyday_prompts.txt")
 
@@ -45,6 +49,31 @@ def measure(data: Path, task: str, model: str, seed: int, retains: bool) -> dict
             prompts = [{"prompt": line} for line in _EVERYDAY_PROMPTS.read_text().splitlines()]
             replies = adaptgrit.generate(folder, input=prompts, max_new_tokens=48, temperature=0)
     return {"scores": scores, "chat": run.findings["chat"], "notes": run.findings["notes"], "replies": replies}
+
+
+def _seconds_of_steps(flags: dict[str, Any]) -> tuple[int, float, float]:
+    """Return a step's tokens, and its median seconds without retention and with it. The two take turns."""
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    with training(flags | {"model": SMOL, "bits": 4, "dtype": "bf16", "attention_sink": "off"}) as trainer:
+        for step in range(1, _NUM_STEPS_TIMED + 2):
+            whole = trainer.schedule.batch(step)
+            own = StepBatch(step, {name: batch for name, batch in whole.batches.items() if name != "retention"})
+            for retains, batch in ((False, own), (True, whole)):
+                start = time.perf_counter()
+                trainer.module.train_step(batch, 0.0)
+                seconds[retains].append(time.perf_counter() - start)
+    return own.num_tokens, *(statistics.median(each[1:]) for each in seconds.values())
+
+
+def show_cost(data: Path, _: Path) -> dict[str, bool]:
+    """Time default steps. Run it alone, on a quiet machine."""
+    print_header("Rows", "Tokens a step", "Seconds without", "With", "Cost")
+    targets = {}
+    for name in ("xquad", "taskmaster", "banking77"):
+        tokens, without, kept = isolated(_seconds_of_steps, {"train_data": [str(data / name / "train.jsonl")]})
+        print_row([name, f"{tokens:,}", f"{without:.2f}", f"{kept:.2f}", f"{kept / without - 1:.0%}"])
+        targets[f"{name}: the cost of retention"] = kept <= without * (1 + MAX_COST)
+    return targets
 
 
 def _chat_rise(runs: list[dict[str, Any]]) -> list[float]:

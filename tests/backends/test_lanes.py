@@ -35,7 +35,7 @@ def two_threads():
 
 @pytest.fixture
 def flags(flags):
-    return flags | {"train_data": [PAIRS, CHATS]}
+    return flags | {"train_data": [PAIRS, CHATS], "batch_size": 24}
 
 
 @pytest.fixture
@@ -43,9 +43,9 @@ def passes_seen(monkeypatch):
     """Of each pass: whether a lane ran it, on how many threads, and its tokens."""
     seen, forward = [], GritModel.forward
 
-    def watched(model, batch, task):
+    def watched(model, batch, *rest):
         seen.append((threading.current_thread() != threading.main_thread(), torch.get_num_threads(), len(batch.ids)))
-        return forward(model, batch, task)
+        return forward(model, batch, *rest)
 
     monkeypatch.setattr(GritModel, "forward", watched)
     return seen
@@ -120,7 +120,7 @@ def test_a_stop_ends_every_lane(flags, monkeypatch):
 
 @pytest.mark.slow
 def test_a_resume_is_the_same_bit_for_bit_and_drops_lanes_that_it_cannot_have(flags, tmp_path):
-    flags |= {"max_steps": 3, "lr_scheduler_type": "constant"}
+    flags |= {"max_steps": 3, "lr_scheduler_type": "constant", "retention_weight": 0}
     whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
     adaptgrit.train(**flags | {"max_steps": 1})
     resumed = adaptgrit.train(**flags, resume=True).output_dir

@@ -56,7 +56,8 @@ def test_a_transformers_command(train):
         --fsdp "full_shard auto_wrap" --fsdp_transformer_layer_cls_to_wrap NoSuchLayer --deepspeed ds.json
         --optim paged_adamw_32bit --report_to none""")
     assert_settings(settings, batch_size=4, dtype="bf16", tf32=True, parallel="shard", optim="paged_adamw_32bit")
-    assert [line["learning_rate"] for line in steps_of(Path("run"))] == pytest.approx([0, 1.5e-3, 3e-3, 1.5e-3])
+    shares = [line["learning_rate"] / settings["learning_rate"] for line in steps_of(Path("run"))]
+    assert shares == pytest.approx([0, 0.5, 1, 0.5])
     assert sorted(path.name for path in Path("run").glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
     assert re.findall(r"Held out, at step (\d)", errors) == ["0", "2", "4"]
     assert "names no adapter" in errors

@@ -40,7 +40,8 @@ def write(tmp_path):
 
 @pytest.fixture
 def preview(weightless):
-    return lambda *sources, **flags: adaptgrit.data(**{"model": weightless, "train_data": list(sources)} | flags)
+    given = {"model": weightless, "retention_weight": 0}
+    return lambda *sources, **flags: adaptgrit.data(**given | {"train_data": list(sources)} | flags)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def arguments(llama, write):
 
 
 def test_json(cli, arguments):
-    status, output, _ = cli("data", "--json", **arguments)
+    status, output, _ = cli("data", "--json", **arguments, batch_size=32)
     report = json.loads(output)
     pairs, chats = report.pop("sources")
     assert (status, report.pop("eval_sources")[0]["rows"]) == (0, 4)

@@ -57,7 +57,7 @@ def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model
     flags |= {"batch_size": 4, "generative_batch_size": 2, "eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(1, 1)]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"})
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
-    monkeypatch.setattr(checks, "choose_plans", lambda *_: dict.fromkeys(("contrastive", "language"), PLANS[fit]))
+    monkeypatch.setattr(checks, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, PLANS[fit]))
 
     assert train_in(int(size), flags | {"parallel": parallel}) == pytest.approx(alone.after, rel=1e-5)
     folders = flags["output_dir"], alone.output_dir
@@ -113,10 +113,10 @@ def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(failing, flags, 
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"}).output_dir
     real, failures = GritModel.forward, [torch.OutOfMemoryError("CUDA out of memory")]
 
-    def forward(self, batch, task):
+    def forward(self, batch, task, *rest):
         if failures and task == failing and self.training and torch.is_grad_enabled() and not batch.ids.is_meta:
             raise failures.pop()
-        return real(self, batch, task)
+        return real(self, batch, task, *rest)
 
     def train(rank):
         if rank == 1:

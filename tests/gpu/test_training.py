@@ -137,6 +137,7 @@ def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
 def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monkeypatch, caplog):
     wide = tiny.save_model(tmp_path / "wide", "llama", intermediate_size=4096)
     flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}
+    flags["retention_weight"] = 0
     expected = adaptgrit.train(**flags | {"output_dir": tmp_path / "free"}, num_processes=1, micro_batch_tokens=512)
     monkeypatch.setattr(checks, "choose_plans", lambda *_: {"language": MicrobatchPlan(100_000)})
     if when == "step 1":

@@ -172,6 +172,7 @@ def test_lengths_are_held_to_the_models_context(cli, model_of, flags):
         "train",
         **flags
         | {"model": model_of("gpt2"), "train_data": tiny.write_jsonl(flags["output_dir"].parent / "long.jsonl", rows)},
+        retention_weight=0,
     )
     assert status == 0
     assert "128 tokens at most" in errors

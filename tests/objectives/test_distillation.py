@@ -57,7 +57,9 @@ def test_loss_and_gradient_are_infonce_plus_the_weighted_kl(micro_batch_tokens, 
 def test_two_processes_give_the_gradient_of_one(flags, tmp_path, monkeypatch):
     flags |= {"learning_rate": 0, "max_grad_norm": 0, "init": "pissa", "matryoshka_dims": [8]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"}).output_dir
-    monkeypatch.setattr(checks, "choose_plans", lambda *_: {"contrastive": MicrobatchPlan(30)})
+    monkeypatch.setattr(
+        checks, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, MicrobatchPlan(30))
+    )
     assert in_ranks(2, lambda _: adaptgrit.train(**flags).num_steps) == [2, 2]
     assert distance(*(stored(run, 2, "optimizer")["first_moment"] for run in (flags["output_dir"], alone))) < 1e-5
 

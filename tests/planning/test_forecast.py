@@ -214,7 +214,16 @@ def test_json_has_every_phase_and_data_shortens_the_forecast(cli, flags):
     status, output, _ = cli("plan", "--json", **flags, init="pissa")
     forecast = json.loads(output)
     assert status == 0
-    assert list(forecast["phases"]) == ["loading", "svd", "contrastive", "language", "evaluation", "saving", "merging"]
+    assert list(forecast["phases"]) == [
+        "loading",
+        "svd",
+        "contrastive",
+        "language",
+        "retention",
+        "evaluation",
+        "saving",
+        "merging",
+    ]
     assert not flags["output_dir"].exists()
     assert (
         forecast["step_tokens"] == tiny.read_jsonl(adaptgrit.train(**flags).output_dir / "metrics.jsonl")[0]["tokens"]

@@ -39,6 +39,7 @@ from adaptgrit.training.setup.job import (
     Job,
     prepare_job,
     warn_of_untrained_tokens,
+    with_learning_rate,
     with_trained_terminators,
     without_retention,
 )
@@ -126,6 +127,7 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
         # The weights have shown that the base cannot chat, so retention is gone.
         planner = plan_job(job, spec, world)
         plans = restart_plans or choose_plans(planner, stored)
+    job = with_learning_rate(job, weights)
     job.log_choices()
     manifest = _describe_run(job, spec, weights, stored)
     warn_of_untrained_tokens(job, weights, spec)

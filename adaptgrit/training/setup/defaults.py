@@ -16,7 +16,6 @@ from adaptgrit.dataset.loading import MAX_RETENTION_CHATS
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.objectives.retention import MAX_CHATS_PER_STEP
 from adaptgrit.pretrained.base import BaseModel
-from adaptgrit.training.rates import default_learning_rate
 
 logger = logging.getLogger(__name__)
 
@@ -67,13 +66,6 @@ def default_epochs(requested: TrainConfig, steps_per_epoch: int) -> float:
     if requested.batch.batch_size or requested.optimizer.max_steps:
         return 1.0
     return float(min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / steps_per_epoch)))
-
-
-def with_learning_rate(config: TrainConfig, base: BaseModel, num_steps: int) -> TrainConfig:
-    if config.optimizer.learning_rate is not None:
-        return config
-    width = base.config.get_text_config().hidden_size
-    return with_values(config, learning_rate=default_learning_rate(config, width, num_steps))
 
 
 def chats_in(base: BaseModel, template: str | None = None) -> bool:

@@ -28,6 +28,7 @@ from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.pretrained.terminator import is_untrained
 from adaptgrit.progress import Track
 from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.training.rates import default_learning_rate
 from adaptgrit.training.setup.defaults import (
     chats_in,
     default_epochs,
@@ -35,7 +36,6 @@ from adaptgrit.training.setup.defaults import (
     log_choices,
     with_batch_sizes,
     with_earlier_choices,
-    with_learning_rate,
     with_retention_weight,
 )
 from adaptgrit.training.setup.heritage import Heritage, read_heritage
@@ -48,7 +48,10 @@ _MAX_TOKENS_CHECKED = 32
 
 @dataclass(frozen=True)
 class Job:
-    """`config` is resolved. `requested` still has the mode as given, which decides how rows are read."""
+    """`config` is resolved, but for the learning rate until the weights are at hand.
+
+    `requested` still has the mode as given, which decides how rows are read.
+    """
 
     config: TrainConfig
     requested: TrainConfig
@@ -168,7 +171,17 @@ def with_sink(job: Job, setting: str, token: str | None, track: Track) -> Job:
     config, requested = (with_values(each, attention_sink=setting) for each in (job.config, job.requested))
     if token == job.sink_token:
         return replace(job, config=config, requested=requested)
-    return _tokenise(requested, job.sources, job.base, job.heritage, job.data.preparer.encoder.template, token, track)
+    again = _tokenise(requested, job.sources, job.base, job.heritage, job.data.preparer.encoder.template, token, track)
+    return replace(again, config=with_values(again.config, learning_rate=config.optimizer.learning_rate))
+
+
+def with_learning_rate(job: Job, weights: StoredWeights) -> Job:
+    """Resolve --learning_rate auto, which depends on the size of the base's weights."""
+    if job.config.optimizer.learning_rate is not None:
+        return job
+    width, rms = job.base.config.get_text_config().hidden_size, weights.typical_rms(job.base.skeleton)
+    rate = default_learning_rate(job.config, width, rms, job.schedule.num_steps)
+    return replace(job, config=with_values(job.config, learning_rate=rate))
 
 
 def without_retention(job: Job, track: Track) -> Job:
@@ -274,7 +287,6 @@ def _tokenise(
             )
 
     objectives, schedule = _schedule(resolved, data.train, chats)
-    resolved = with_learning_rate(resolved, base, schedule.num_steps)
     return Job(resolved, config, base, sources, data, objectives, schedule, sink_token, heritage)
 
 

@@ -27,7 +27,7 @@ from adaptgrit.planning.workload import Workload, assumed_workload, measured_wor
 from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.training.setup.base import open_base_of
-from adaptgrit.training.setup.defaults import chats_in, with_learning_rate, with_retention_weight
+from adaptgrit.training.setup.defaults import chats_in, with_retention_weight
 from adaptgrit.training.setup.job import Job, prepare_job
 from adaptgrit.training.setup.warm_start import read_warm_start
 
@@ -52,7 +52,6 @@ def plan_run(config: TrainConfig, wanted_device: str = "auto", track: Track = un
         config = adapt_to_base(config, base)
         keeps_template = base.has_tokenizer and chats_in(base) and not config.data.chat_template
         config = with_retention_weight(config, keeps_template)
-        config = with_learning_rate(config, base, config.optimizer.max_steps or 1)
         workload = assumed_workload(config)
     check_magnitudes(config)
     explain_hybrid(config, base)

@@ -1,16 +1,23 @@
 """The batch sizes, epochs and learning rate that a run chooses when it is given none."""
 
+import shutil
+import statistics
+
 import pytest
 import yaml
+from safetensors.torch import load_file, save_file
 
 import adaptgrit
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
+from adaptgrit.pretrained.base import open_base
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.progress import untracked
 from adaptgrit.training.rates import default_learning_rate
 from adaptgrit.training.setup.base import open_base_of
 from adaptgrit.training.setup.job import prepare_job
 from tests.support import tiny
+from tests.support.reference import load_stock, start_run
 
 
 @pytest.mark.parametrize(
@@ -79,4 +86,31 @@ def test_a_continued_run_inherits_a_given_rate_and_not_a_chosen_one(flags, train
 )
 def test_the_default_rate_is_near_the_best_of_published_sweeps(flags, width, num_steps, lowest, highest):
     config = resolve_train_config(None, {"model": "base", "output_dir": "run", "mode": "generative"} | flags)
-    assert lowest <= default_learning_rate(config, width, num_steps) <= highest
+    # Those bases' weights were not at hand, so they are taken to be as large as Granite's.
+    assert lowest <= default_learning_rate(config, width, 0.02, num_steps) <= highest
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_the_size_of_the_weights_is_that_of_the_stock_models_middle_block(family, model_of):
+    base, stock = open_base(str(model_of(family))), load_stock(model_of(family))
+    block = [
+        weight
+        for name, weight in stock.named_parameters()
+        if ".1." in name and weight.ndim == 2 and "mlp.gate." not in name
+    ]
+    expected = statistics.median(weight.square().mean().sqrt().item() for weight in block)
+    assert StoredWeights(base, base.skeleton).typical_rms(base.skeleton) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_base_with_smaller_weights_gets_a_lower_rate(flags, tmp_path):
+    small = shutil.copytree(flags["model"], tmp_path / "small")
+    save_file(
+        {name: tensor / 4 for name, tensor in load_file(small / "model.safetensors").items()},
+        small / "model.safetensors",
+    )
+    flags |= {"learning_rate": None, "init": "pissa"}
+    usual, lower = (
+        start_run(**flags | {"model": model, "output_dir": tmp_path / model.name[::-1]}).trainer.lr_config.peak_rate
+        for model in (flags["model"], small)
+    )
+    assert lower == pytest.approx(usual / 2, rel=0.1)
