@@ -29,7 +29,7 @@ from tests.support.simulated_cuda.triton_kernels import interpreting_liger
 @pytest.mark.smoke("t4")
 @pytest.mark.simulated_gpu
 def test_the_host_waits_once_a_step(flags):
-    run = start_run(**flags, bits=4, optim="adamw_torch")
+    run = start_run(**flags, bits=4, optim="adamw_torch", retention_weight=1)
     run.scaler.scale = 1.0
     for plan in (MicrobatchPlan(60), MicrobatchPlan(60, "offload"), MicrobatchPlan(60, "offload", tile_tokens=32)):
         run.memory.plans = dict.fromkeys(run.memory.plans, plan)

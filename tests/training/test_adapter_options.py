@@ -126,7 +126,7 @@ def test_a_peft_adapter_is_continued_with_pefts_gradients(options, model_of, fla
 
 
 def test_new_rows_get_the_gradient_of_a_resized_stock_model(flags, tmp_path):
-    run = start_run(**flags | {"train_data": CHATS, "learning_rate": 0}, add_tokens=["<tool>", "<call>"])
+    run = start_run(**flags | {"train_data": CHATS, "learning_rate": 0}, add_tokens=["<tool>", "<call>"], batch_size=32)
     run.train()
     merged = adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
     plain = PlainObjective(load_stock(merged), merged)

@@ -112,7 +112,7 @@ def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(fla
     monkeypatch.setattr(preflight, "this_machine", lambda *_: Machine("cuda", 2**33, 2**33, 0))
     monkeypatch.setattr(setup, "_limit_memory", lambda *_: None)
     fail_once(monkeypatch, memory, "pack", lambda: True, after=1)
-    run = start_run(**flags)
+    run = start_run(**flags, retention_weight="auto")
     run.train()
     assert "the trial of the fullest pass" in caplog.text
     assert distance(learned(run.folder), expected) < 1e-4

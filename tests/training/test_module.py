@@ -167,7 +167,7 @@ def test_loss_gen_equals_trl(layout, flags, tmp_path):
     trainer = SFTTrainer(load_stock(flags["model"]), options, train_dataset=dataset, processing_class=tokenizer)
     expected = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
 
-    run = start_run(**flags | {"train_data": rows, "chat_template": tmp_path / "chat.jinja"})
+    run = start_run(**flags | {"train_data": rows, "chat_template": tmp_path / "chat.jinja"}, batch_size=len(rows))
     assert compute_gradients(run, run.job.schedule.batch(1))[1] == pytest.approx(expected.item(), rel=EXACT)
 
 

@@ -112,7 +112,7 @@ def test_a_limit_on_file_size_that_only_the_tokenizer_passes(flags, tmp_path):
 
     def train(_):
         resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-        adaptgrit.train(**flags | {"model": base})
+        adaptgrit.train(**flags | {"model": base}, retention_weight=0)
 
     assert in_ranks(1, train)[0].startswith("RunError")
     assert saved_steps(flags["output_dir"]) == [2]

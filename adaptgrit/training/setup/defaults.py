@@ -26,8 +26,8 @@ _SMALLEST_BATCH: dict[Kind, int] = {"pairs": 16, "conversations": 4}
 _FEWEST_STEPS, _MOST_EPOCHS = 20, 3
 # Chosen on validation rows. With pairs alone there are no replies to pull against it, and more slows retrieval down.
 _RETENTION_WEIGHT_WITH_SFT, _RETENTION_WEIGHT_WITH_PAIRS_ALONE = 1.5, 0.75
-# Retention's chats have about this share of a step's other tokens.
-_RETENTION_SHARE = 0.1
+# Retention's chats have about this share of a step's other tokens. Each costs more than those do, in so small a batch.
+_RETENTION_SHARE = 0.07
 _NUM_STEPS_SAMPLED = 4
 
 
