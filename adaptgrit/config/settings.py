@@ -220,7 +220,7 @@ class RetentionConfig:
         (), help="your own chats for that loss (default: built-in ones)", takes_rows=True, metavar="SOURCE"
     )
     retention_batch_size: int | None = flag(
-        None, help="chats per step; auto takes about 7% of the step's tokens", within=POSITIVE, unset="auto"
+        None, help="chats per step; auto is a small share of the step's tokens", within=POSITIVE, unset="auto"
     )
 
     def __post_init__(self) -> None:

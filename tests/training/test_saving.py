@@ -107,12 +107,12 @@ def test_a_failed_export_costs_no_checkpoint_and_a_resume_repeats_it(cli, flags,
 
 
 def test_a_limit_on_file_size_that_only_the_tokenizer_passes(flags, tmp_path):
-    (tokenizer := tiny.build_tokenizer()).add_tokens(["x" * 600_000])
+    (tokenizer := tiny.build_tokenizer()).add_tokens(["x" * 1_200_000])
     base = tiny.save_model(tmp_path / "base", "llama", tokenizer)
 
     def train(_):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-        adaptgrit.train(**flags | {"model": base}, retention_weight=0)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_100_000, 1_100_000))
+        adaptgrit.train(**flags | {"model": base})
 
     assert in_ranks(1, train)[0].startswith("RunError")
     assert saved_steps(flags["output_dir"]) == [2]
