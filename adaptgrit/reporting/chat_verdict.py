@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # Training has harmed general chat if its loss rises by more than this share, or if the KL from the start, in nats a
-# token, is above this. docs/training.md has the runs that the limits were set by.
+# token, is above this. Runs without retention reach 0.5 to 2.
 _MAX_LOSS_RISE, _MAX_KL_FROM_START = 0.1, 0.25
 # A model this far from the untouched base gives other replies, whatever moved it there.
 _MAX_KL_FROM_BASE = 0.5

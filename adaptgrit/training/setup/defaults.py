@@ -24,8 +24,8 @@ _WANTED_STEPS = 40
 _SMALLEST_BATCH: dict[Kind, int] = {"pairs": 16, "conversations": 4}
 # A run that would still be shorter than this takes more epochs.
 _FEWEST_STEPS, _MOST_EPOCHS = 20, 3
-# Chosen on validation rows. With pairs alone there are no replies to pull against it, and more slows retrieval down.
-_RETENTION_WEIGHT_WITH_SFT, _RETENTION_WEIGHT_WITH_PAIRS_ALONE = 1.5, 0.75
+# By --mode, chosen on validation rows. More keeps more of the chat, and slows the learning of the user's own rows.
+_RETENTION_WEIGHTS = {"unified": 1.5, "embedding": 0.75, "generative": 0.25}
 # Retention's chats have about this share of a step's other tokens. Each costs more than those do, in so small a batch.
 _RETENTION_SHARE = 0.07
 _NUM_STEPS_SAMPLED = 4
@@ -85,8 +85,8 @@ def with_retention_weight(config: TrainConfig, base_chats: bool) -> TrainConfig:
         return config
     if not (base_chats or config.retention.retention_data):
         return with_values(config, retention_weight=0.0)
-    weight = _RETENTION_WEIGHT_WITH_SFT if config.objective.generates else _RETENTION_WEIGHT_WITH_PAIRS_ALONE
-    return with_values(config, retention_weight=weight)
+    mode = "unified" if config.objective.mode == "auto" else config.objective.mode
+    return with_values(config, retention_weight=_RETENTION_WEIGHTS[mode])
 
 
 def default_retention_batch_size(schedule: Schedule, chats: Sequence[Tokens]) -> int:
