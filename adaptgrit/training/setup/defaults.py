@@ -1,4 +1,4 @@
-"""Resolves the settings that depend on the data: batch sizes, epochs, retention and the learning rate.
+"""Resolves the settings that depend on the data: batch sizes, epochs and retention.
 
 None of them looks at memory or at the number of processes, so the same command trains the same model anywhere.
 """
