@@ -28,13 +28,16 @@ def default_learning_rate(config: TrainConfig, width: int, weight_rms: float, nu
         num_steps: The length of the run.
     """
     adapter, batch, law = config.adapter, config.batch, _LAWS[config.adapter.init]
-    batch_size = batch.conversations_per_step if config.objective.generates else batch.pairs_per_step
     # The reference point is SmolLM2-135M at rank 16, in batches of 4. No factor grows far past the sweeps' range.
     rate = law.rate * (min(max(weight_rms, 0.002), 0.2) / 0.19) ** law.of_rms
     rate *= (max(width, 576) / 576) ** -0.25
     rate *= (max(adapter.lora_r, 8) / 16) ** law.of_rank
     rate *= (max(adapter.scale, 0.25) * max(config.optimizer.loraplus_lr_ratio, 1)) ** -0.5
-    rate *= (min(batch_size, 128) / 4) ** 0.15
+    if config.objective.generates:
+        rate *= (min(batch.conversations_per_step, 32) / 4) ** 0.35
+    if config.objective.embeds:
+        # The contrastive loss pulls a model away from chat harder than SFT does, and retention has to hold it.
+        rate *= 2 / 3
     rate *= (max(num_steps, 100) / 100) ** -0.15
     return float(f"{rate:.2g}")
 

@@ -25,7 +25,7 @@ _SMALLEST_BATCH: dict[Kind, int] = {"pairs": 16, "conversations": 4}
 # A run that would still be shorter than this takes more epochs.
 _FEWEST_STEPS, _MOST_EPOCHS = 20, 3
 # By --mode, chosen on validation rows. More keeps more of the chat, and slows the learning of the user's own rows.
-_RETENTION_WEIGHTS = {"unified": 1.5, "embedding": 0.75, "generative": 0.25}
+_RETENTION_WEIGHTS = {"unified": 2.5, "embedding": 0.75, "generative": 0.35}
 # Retention's chats have about this share of a step's other tokens. Each costs more than those do, in so small a batch.
 _RETENTION_SHARE = 0.07
 _NUM_STEPS_SAMPLED = 4
