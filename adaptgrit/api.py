@@ -55,12 +55,14 @@ def train(
 
     from adaptgrit.backends.allocator import release_memory
     from adaptgrit.backends.devices import machine_faults
+    from adaptgrit.dataset.eviction import using_cache
     from adaptgrit.reporting.terminal.progress import Display
     from adaptgrit.training.launch.launcher import num_processes_to_start, train_in_processes
 
     # Under an external launcher, a signal must not raise in one rank alone: the others would wait for it forever.
     unwinding = nullcontext() if find_placement() else unwinding_on_signals()
-    with unwinding, Display(settings.run.logging_steps, not is_main_process(), quiet) as display, machine_faults():
+    display = Display(settings.run.logging_steps, not is_main_process(), quiet)
+    with unwinding, display, machine_faults(), using_cache():
         display.on_step = callback
         if (num_processes := num_processes_to_start(settings)) > 1:
             result = train_in_processes(settings, num_processes, display)
@@ -283,11 +285,12 @@ def count_processes(wanted: int | None) -> int:
 
 @contextmanager
 def _command_context(quiet: bool = False) -> Iterator[Track]:
-    """Set up a command's signal handling, terminal display and device error messages. Yield its progress tracker."""
+    """Set up a command's signal handling, terminal display, device error messages and cache. Yield its tracker."""
     from adaptgrit.backends.devices import machine_faults
+    from adaptgrit.dataset.eviction import using_cache
     from adaptgrit.reporting.terminal.progress import Display
 
-    with unwinding_on_signals(), Display(only_warnings=quiet) as display, machine_faults():
+    with unwinding_on_signals(), Display(only_warnings=quiet) as display, machine_faults(), using_cache():
         yield display.track
 
 

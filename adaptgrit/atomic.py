@@ -20,13 +20,15 @@ def aside(target: Path, suffix: str = "partial") -> Path:
 
 
 @contextmanager
-def writing_folder(target: Path, replace: bool = False) -> Iterator[Path]:
+def writing_folder(target: Path, replace: bool = False, is_private: bool = False) -> Iterator[Path]:
     """Yield a staging folder, and rename it to `target` if the block ends without an error.
 
-    With `replace`, an existing `target` is swapped out and then deleted.
+    With `replace`, an existing `target` is swapped out and then deleted. The new one gets its permissions.
     """
     staging = aside(target)
-    staging.mkdir(parents=True)
+    staging.mkdir(0o700 if is_private else 0o777, parents=True)
+    if replace and target.exists():
+        _copy_permissions(target, staging, at_least=0o700)
     try:
         yield staging
         for path in (*staging.rglob("*"), staging):
@@ -37,17 +39,22 @@ def writing_folder(target: Path, replace: bool = False) -> Iterator[Path]:
         staging.rename(target)
         _fsync(target.parent)
         if replaced:
-            # Truncate only on Google Drive. Elsewhere just unlink, since a server may still have the files mapped.
-            _delete(replaced, truncate_first=is_on_google_drive(replaced))
+            _delete(replaced)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextmanager
 def writing_file(target: Path) -> Iterator[Path]:
-    """Yield a staging path, and rename it to `target` if the block ends without an error."""
+    """Yield a staging path, and rename it to `target` if the block ends without an error.
+
+    It has the permissions of any file that it replaces.
+    """
     staging = aside(target)
     try:
+        if target.is_file():
+            staging.touch(0o600)
+            _copy_permissions(target, staging, at_least=0o600)
         yield staging
         _fsync(staging)
         staging.replace(target)
@@ -71,7 +78,7 @@ def scratch_folder(target: Path) -> Iterator[Path]:
 
 def remove_folder(folder: Path) -> None:
     """Delete a folder that adaptgrit wrote. It is renamed first, so a half-deleted one never looks complete."""
-    _delete(folder.rename(aside(folder, "old")), truncate_first=True)
+    _delete(folder.rename(aside(folder, "old")))
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
@@ -81,7 +88,7 @@ def remove_leftovers(folder: Path, pattern: str) -> None:
     """
     for suffix in ("partial", "old"):
         for path in list(folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.{suffix}")):
-            _delete(path, truncate_first=is_on_google_drive(path))
+            _delete(path)
 
 
 def is_on_google_drive(path: Path) -> bool:
@@ -90,14 +97,23 @@ def is_on_google_drive(path: Path) -> bool:
     return any(path.resolve().is_relative_to(drive) for drive in drives)
 
 
-def _delete(path: Path, truncate_first: bool) -> None:
+def _copy_permissions(source: Path, target: Path, at_least: int) -> None:
+    status = source.stat()
+    # The user may not be in that group, and some file systems have no permissions.
+    with suppress(OSError):
+        os.chown(target, -1, status.st_gid)
+    with suppress(OSError):
+        target.chmod(status.st_mode & 0o7777 | at_least)
+
+
+def _delete(path: Path) -> None:
     """Delete a file or folder, ignoring errors. What remains has a hidden name, and the next writer tries it again.
 
-    `truncate_first` is for cloud drives. They move a deleted file to the trash, where it still counts against the quota
-    unless it was emptied.
+    Google Drive moves a deleted file to the trash, where it counts against the quota unless it was emptied first.
+    Anywhere else, that would only cut short a copy that is being made of it.
     """
     is_folder = path.is_dir() and not path.is_symlink()
-    if truncate_first:
+    if is_on_google_drive(path):
         _truncate(list(path.rglob("*")) if is_folder else [path])
     if is_folder:
         shutil.rmtree(path, ignore_errors=True)

@@ -47,6 +47,12 @@ def token_cache(tmp_path_factory):
     os.environ["ADAPTGRIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_cache(token_cache, tmp_path_factory):
+    """Every command looks through the whole cache, so each module starts with an empty one."""
+    os.environ["ADAPTGRIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def short_check_replies():
     """A random model never ends a reply, so each of hundreds of runs would generate to the limit, twice."""

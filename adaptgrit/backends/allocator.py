@@ -1,16 +1,29 @@
 """Gives freed memory back to the system, on the GPU and on the host alike."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from adaptgrit.backends.heap import trim_heap
+from adaptgrit.backends.heap import map_tensors_afresh, restore_heap, trim_heap
 
 
 def trim_allocators() -> None:
     """Release the memory that the allocators have cached, except pinned memory, which is slow to allocate again."""
     torch.cuda.empty_cache()
     trim_heap()
+
+
+@contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """Give each host tensor back as it is freed, for work that streams through weights and would leave many holes."""
+    trim_heap()
+    map_tensors_afresh()
+    try:
+        yield
+    finally:
+        restore_heap()
 
 
 def release_memory() -> None:

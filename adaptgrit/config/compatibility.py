@@ -36,6 +36,7 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "save_each_epoch": False,
     "save_minutes": 0.0,
     "score_threshold": None,
+    "split_special_tokens": False,
     "teacher_temperature": 1.0,
     "text_field": None,
     "use_dora": False,

@@ -20,7 +20,7 @@ class ReadingConfig:
         (), help="columns to leave out on purpose, or keys within one, such as messages.name", metavar="NAME"
     )
     score_threshold: float | None = flag(None, help="the least graded score or label of a pair that matches")
-    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
     skip_bad_rows: bool = flag(False, help="leave out and count rows that cannot be used, instead of stopping")
 
     def __post_init__(self) -> None:

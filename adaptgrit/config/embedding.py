@@ -21,6 +21,7 @@ class EmbeddingSpec:
     pool_instruction: bool
     query_max_len: int
     passage_max_len: int
+    split_special_tokens: bool = True
     # Not a flag: the token that begins every text, where the attention sink is kept.
     sink_token: str | None = None
 

@@ -11,5 +11,5 @@ PEFT_SINK_KEY = "attention_sink_token"
 PEFT_TOKENS_KEY = "added_tokens"
 # What a merged folder records of its run.
 RECORD_FILE = "adaptgrit_merge.json"
-# The hashes of the texts that it was trained on. They would let anyone test for a text, so they are never uploaded.
+# Some merges hold the hashes of the texts that they were trained on. None is written, since they give the texts away.
 MERGED_ROWS_FILE = ".adaptgrit_rows"

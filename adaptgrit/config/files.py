@@ -58,7 +58,10 @@ def resolve_train_config(
         stored = _stored_settings(folder, values)
         return build(TrainConfig, defaults | stored | values)
     if values.get("init_from"):
-        values = inherited_settings(values["init_from"], values.get("model")) | values
+        inherited = inherited_settings(values["init_from"], values.get("model"))
+        if values.get("eval_data"):
+            inherited.pop("eval_fraction", None)
+        values = inherited | values
     if config and (path := _locate(os.fspath(config))).name == CONFIG_FILE and path.with_name(MANIFEST_FILE).is_file():
         values = convert_values(MEANING_OF_ABSENT, TrainConfig) | values
         values.setdefault("repeat_of", str(path.parent.absolute()))

@@ -144,7 +144,13 @@ class Flag:
         if not isinstance(value, str | os.PathLike):
             raise self._invalid_value_error(value, "text")
         text = os.fspath(value)
-        return text if self.takes_model or self.takes_list else str(text)
+        if self.takes_model or self.takes_list:
+            return text
+        if isinstance(text, InMemory):
+            raise InputError(
+                f"{self.name} cannot be a loaded model, since it is read from disk.\nGive its name or folder."
+            )
+        return text
 
     def _to_choice(self, value: Any) -> Any:
         by_spelling = {str(choice): choice for choice in self.choices}

@@ -118,7 +118,7 @@ class TextReadingConfig:
     """Reading texts"""
 
     text_field: str | None = flag(None, help="the column that holds each row's text", metavar="COLUMN")
-    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
     read_as: ReadAs = _read_as_flag()
     passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
 
@@ -170,7 +170,7 @@ class GenerateConfig:
     )
     overwrite: bool = flag(False, help="replace the output file")
     text_field: str | None = flag(None, help="the column of --input that holds each prompt", metavar="COLUMN")
-    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
     sampling: SamplingConfig
     batching: BatchingConfig
     load: LoadConfig

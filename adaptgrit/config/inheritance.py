@@ -27,6 +27,9 @@ _WAY_OF_EMBEDDING = {
 _INHERITED_FROM_RUN = {
     *flags_of(AdapterConfig).keys() - {"init_from"},
     *("model", "revision", "bits", "learning_rate", "attention_sink", "generative_max_len", *_WAY_OF_EMBEDDING),
+    # These decide which examples the parent's rows give. The flags that name columns are for its files alone.
+    *("data_encoding", "ignore_columns", "score_threshold", "eval_fraction"),
+    *("distractor_fraction", "abstain_fraction", "count_unanswerable", "num_sources"),
 }
 # A PEFT adapter continues at a low learning rate: whatever its label, its factors may be as large as PiSSA's.
 _PEFT_RATE = 2e-4
@@ -81,7 +84,8 @@ def _run_settings(folder: Path) -> dict[str, Any]:
     if manifest.get("has_auto_rate"):
         # That rate was chosen for another batch and length.
         del settings["learning_rate"]
-    return {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
+    inherited = {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
+    return inherited | {"split_special_tokens": settings.get("split_special_tokens")}
 
 
 def _instructions_in_use(manifest: dict[str, Any]) -> dict[str, str]:

@@ -42,6 +42,9 @@ class ServeConfig:
     port: int = flag(
         8000, help="0 takes any free port", within=Range("from 0 to 65535", lambda port: 0 <= port < 2**16)
     )
+    allowed_hosts: tuple[str, ...] = flag(
+        (), help="other names to answer to, such as a proxy's, and of pages that may call; * is any", metavar="NAME"
+    )
     api_key: str | None = flag(
         None, help=f"the key that clients must send; also read from {API_KEY_VARIABLE}", metavar="KEY", keeps_none=True
     )

@@ -131,6 +131,9 @@ class ObjectiveConfig:
         None, help="gritlm wraps texts in <|user|> and <|embed|> (default: gritlm under --chat_template gritlm)"
     )
     pool_instruction: bool | None = flag(None, help="pool the instruction's tokens too, as vLLM and llama.cpp do*")
+    split_special_tokens: bool = flag(
+        True, help="tokenise a special token that a message or a passage quotes as plain text"
+    )
     matryoshka_dims: tuple[int, ...] = flag(
         (), help="also train embeddings truncated to these dimensions", within=POSITIVE, metavar="N"
     )

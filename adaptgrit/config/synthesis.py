@@ -10,6 +10,8 @@ from adaptgrit.config.inference import PASSAGE_TOKENS, TextReadingConfig, passag
 from adaptgrit.config.settings import Precision
 from adaptgrit.errors import InputError
 
+KEY_VARIABLE = "ADAPTGRIT_ENDPOINT_KEY"
+
 
 def _from_one_to(highest: int) -> Range:
     return Range(f"from 1 to {highest}", lambda value: 1 <= value <= highest)
@@ -17,7 +19,7 @@ def _from_one_to(highest: int) -> Range:
 
 @dataclass(frozen=True)
 class EndpointConfig:
-    """A server as the writer (its key is read from OPENAI_API_KEY)"""
+    """A server as the writer (its key is read from ADAPTGRIT_ENDPOINT_KEY, or for OpenAI from OPENAI_API_KEY)"""
 
     endpoint: str | None = flag(
         None, help="send the passages to this OpenAI-compatible server, as in http://localhost:8080/v1", metavar="URL"
@@ -40,7 +42,7 @@ class EndpointConfig:
             raise InputError("--endpoint is not an address.\nGive one such as http://localhost:8080/v1.")
         if parts.username or parts.password or parts.query:
             raise InputError(
-                "--endpoint has a password or a query.\nLeave that out, and put the key in OPENAI_API_KEY."
+                f"--endpoint has a password or a query.\nLeave that out, and put the key in {KEY_VARIABLE}."
             )
         if parts.path.rstrip("/").endswith("/chat/completions"):
             raise InputError("--endpoint ends in /chat/completions, which is added to it.\nLeave that part out.")
@@ -69,7 +71,7 @@ class SynthesizeConfig:
     output: str = flag(
         help="the JSONL file to write; held-out rows go beside it, in NAME.heldout.jsonl", metavar="FILE"
     )
-    eval_fraction: float = flag(0.1, help="hold out whole documents, up to this share of the rows", within=BELOW_ONE)
+    eval_fraction: float = flag(0.1, help="hold out about this share of the documents", within=BELOW_ONE)
     questions_per_passage: int = flag(3, help="questions to ask for", within=_from_one_to(10))
     max_passages: int | None = flag(None, help="write for only this many passages, chosen at random", within=POSITIVE)
     passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
@@ -84,7 +86,7 @@ class SynthesizeConfig:
     )
     seed: int = flag(0, help="decides --max_passages, the held-out documents and local sampling", within=SEED)
     text_field: str | None = flag(None, help="the column with the text, in a data file", metavar="COLUMN")
-    data_encoding: str | None = flag(None, help="the code page of files that are not Unicode, such as cp1251")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
     overwrite: bool = flag(False, help="replace the output files; replies already received are used again")
     server: EndpointConfig
     local: LocalWriterConfig

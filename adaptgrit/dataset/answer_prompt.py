@@ -14,11 +14,15 @@ _UNANSWERABLE = re.compile(
     r"\W*(unanswerable|cannotanswer|no[ _]?answer( present)?|not answerable|n/a|unknown)\W*$"
     r"|\W*((i'm )?sorry, (but )?)?(i (don['\u2019]t|do not) know|(i |it )?(cannot|can['\u2019]t) (be )?answer"
     r"|the (\w+ )?(context|passage|text|document)s? (does not|do not|doesn['\u2019]t) "
-    r"(answer|say|contain|mention|provide|specify))",
+    r"(answer|say|contain|mention|provide|specify)"
+    r"|ich wei(ß|ss) (es )?nicht|nicht beantwortbar|je ne sais pas|no (lo )?sé\b|não sei\b|non lo so\b|(я )?не знаю"
+    r"|我?不知道|无法回答|無法回答|(わ|分)かりません|모르겠습니다|لا أعرف|मुझे नहीं पता)",
     re.IGNORECASE,
 )
-# Brackets that follow a word at once, as in items[1], are code.
-_CITATION = re.compile(r"\s*(?<!\w)\[(\d{1,4}(?:, ?\d{1,4})*)\]")
+# Brackets that follow an identifier at once, as in items[1], are code. Chinese and Japanese have wider brackets too.
+_CITATION = re.compile(
+    r"\s*(?:(?<![A-Za-z0-9_])\[|[\uff3b\u3010])(\d{1,4}(?:[,\uff0c\u3001] ?\d{1,4})*)[]\uff3d\u3011]"
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class AnswerPrompt:
 
 
 def is_abstention(reply: str) -> bool:
-    """Return whether a reply says that there is no answer, in our own words or in other common English ones."""
+    """Return whether a reply says that there is no answer, in our own words or in common ones of a dozen languages."""
     return bool(_UNANSWERABLE.match(reply))
 
 
@@ -54,7 +58,7 @@ def with_citation(answer: str, number: int) -> str:
 
 def cited_numbers(reply: str) -> set[int]:
     """Return the numbers of the sources that a reply cites, as [2] or [1, 3]."""
-    return {int(number) for numbers in _CITATION.findall(reply) for number in numbers.split(",")}
+    return {int(number) for numbers in _CITATION.findall(reply) for number in re.findall(r"\d+", numbers)}
 
 
 def without_citations(reply: str) -> str:

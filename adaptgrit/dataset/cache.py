@@ -1,10 +1,12 @@
-"""The cache folder, and a table in it that keeps results by the hash of what they were computed from."""
+"""The cache: folders and tables that only their owner can read, and that know which files they were made from."""
 
+import json
 import logging
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,17 @@ from adaptgrit.errors import summarise
 
 logger = logging.getLogger(__name__)
 
+# In each cached folder: the `modification_time` of each file that it was made from. Its own time is that of last use.
+SOURCES_FILE = "sources.json"
+TABLE_SUFFIX = ".db"
 # SQLite limits the number of values in one statement.
 _KEYS_PER_QUERY = 900
+_SCHEMA = """
+PRAGMA secure_delete = ON;
+PRAGMA auto_vacuum = FULL;
+CREATE TABLE IF NOT EXISTS items (key TEXT PRIMARY KEY, source BLOB, modified INTEGER, value BLOB);
+CREATE INDEX IF NOT EXISTS by_source ON items (source, modified);
+"""
 
 
 def cache_folder() -> Path:
@@ -21,41 +32,88 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ADAPTGRIT_CACHE") or default).expanduser()
 
 
+def private_folder(name: str) -> Path:
+    """Return the cache's folder of this name, closed to other users. Whoever uses it reports that it cannot be made."""
+    folder = cache_folder() / name
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.chmod(folder.stat().st_mode & 0o700)
+    return folder
+
+
+def modification_time(path: Path | str | None) -> int | None:
+    """Return it in nanoseconds, or None if there is no such file."""
+    with suppress(OSError):
+        return Path(path).stat().st_mtime_ns if path else None
+    return None
+
+
+def record_sources(folder: Path, sources: Iterable[Path]) -> None:
+    """Note that a cached folder has just been used, and for which files."""
+    times = {str(path.absolute()): modification_time(path) for path in sources}
+    # The cache may be read-only.
+    with suppress(OSError):
+        (folder / SOURCES_FILE).touch(0o600)
+        (folder / SOURCES_FILE).write_text(json.dumps(times))
+
+
 class CacheTable:
-    """Bytes by key, in an SQLite file that several processes may share.
+    """Bytes by key, each with the file that it was made from, in an SQLite file that several processes may share.
 
     A cache that cannot be used only costs time, so after one warning it holds nothing. A damaged one is deleted.
     """
 
     def __init__(self, name: str) -> None:
-        self._path, self._is_usable = cache_folder() / "index" / f"{name}.sqlite", True
+        self._path, self._is_usable = private_folder("index") / f"{name}{TABLE_SUFFIX}", True
         self._connection: sqlite3.Connection | None = None
+        self._describe = cache(_describe)
+        self._sources: set[Path | None] = set()
 
-    def get(self, keys: Sequence[str]) -> dict[str, bytes]:
-        """Return the values of those keys that the table has."""
-        found: dict[str, bytes] = {}
+    def get(self, sources: Mapping[str, Path | None]) -> dict[str, bytes]:
+        """Return the values that the table has for these keys. From now on, each belongs to its key's source."""
+        self._sources.update(sources.values())
+        keys, found, moved = list(sources), {}, []
         for first in range(0, len(keys), _KEYS_PER_QUERY):
             some = keys[first : first + _KEYS_PER_QUERY]
-            found.update(
-                self._execute(f"SELECT key, value FROM items WHERE key IN ({','.join('?' * len(some))})", some)
-            )
+            for key, *source, value in self._execute(
+                f"SELECT * FROM items WHERE key IN ({','.join('?' * len(some))})", some
+            ):
+                found[key] = value
+                if tuple(source) != self._describe(sources[key]):
+                    moved.append((*self._describe(sources[key]), key))
+        self._execute("UPDATE items SET source = ?, modified = ? WHERE key = ?", moved, many=True)
+        with suppress(OSError):
+            os.utime(self._path)
         return found
 
-    def put(self, items: Iterable[tuple[str, bytes]]) -> None:
-        self._execute("INSERT OR REPLACE INTO items VALUES (?, ?)", list(items), many=True)
+    def put(self, values: Mapping[str, bytes], sources: Mapping[str, Path | None]) -> None:
+        rows = [(key, *self._describe(sources[key]), value) for key, value in values.items()]
+        self._execute("INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)", rows, many=True)
+
+    def forget_edited(self) -> None:
+        """Delete what the sources held before their last edit, once all that they hold now has been asked for."""
+        rows = [self._describe(source) for source in self._sources if source]
+        self._execute("DELETE FROM items WHERE source = ? AND modified != ?", rows, many=True)
+
+    def forget_deleted(self) -> None:
+        """Delete what was made from files that are gone."""
+        sources = self._execute("SELECT DISTINCT source FROM items WHERE source IS NOT NULL", ())
+        gone = [row for row in sources if modification_time(os.fsdecode(row[0])) is None]
+        self._execute("DELETE FROM items WHERE source = ?", gone, many=True)
 
     def close(self) -> None:
         if self._connection:
             self._connection.close()
 
     def _execute(self, statement: str, values: Sequence[Any], many: bool = False) -> list[Any]:
-        if not self._is_usable:
+        if not self._is_usable or (many and not values):
             return []
         try:
             if not self._connection:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+                if not self._path.exists():
+                    self._path.touch(0o600)
                 self._connection = sqlite3.connect(self._path, timeout=60)
-                self._connection.execute("CREATE TABLE IF NOT EXISTS items (key TEXT PRIMARY KEY, value BLOB)")
+                self._connection.executescript(_SCHEMA)
             with self._connection as connection:
                 return (connection.executemany if many else connection.execute)(statement, values).fetchall()
         except (OSError, sqlite3.Error) as error:
@@ -69,3 +127,7 @@ class CacheTable:
                 summarise(error),
             )
             return []
+
+
+def _describe(source: Path | None) -> tuple[bytes | None, int | None]:
+    return (os.fsencode(source.absolute()), modification_time(source)) if source else (None, None)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from adaptgrit.config.data import ReadingConfig
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.builtin import RETENTION_CHATS
-from adaptgrit.dataset.cache import cache_folder
+from adaptgrit.dataset.cache import cache_folder, private_folder, record_sources
 from adaptgrit.dataset.corpus import Corpus, Part
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.keys import distinct
@@ -32,7 +32,6 @@ from adaptgrit.dataset.tokenization.store import (
     Chunk,
     TokenStore,
     open_store,
-    remove_abandoned_stores,
     write_store,
 )
 from adaptgrit.dataset.tokenization.tokens import Tokens
@@ -85,8 +84,8 @@ class Ancestry:
     unrecorded: tuple[Sequence[str], float] | None = None
 
 
-def locate_data(config: TrainConfig) -> Sources:
-    """Resolve --train_data and --eval_data to sources.
+def locate_data(config: TrainConfig, trained_on: Collection[str] = ()) -> Sources:
+    """Resolve --train_data and --eval_data to sources. `trained_on` has the fingerprints of a resumed run's.
 
     This needs no model, so a mistyped path is reported before anything is downloaded.
     """
@@ -95,10 +94,10 @@ def locate_data(config: TrainConfig) -> Sources:
     train = [
         WeightedSource(source, data.weight_of(number), data.max_rows_of(number))
         for number, entry in enumerate(data.train_data)
-        for source in locate_sources(entry, options)
+        for source in locate_sources(entry, options, "train", trained_on)
     ]
     held_out = [
-        WeightedSource(source) for entry in data.eval_data for source in locate_sources(entry, options, held_out=True)
+        WeightedSource(source) for entry in data.eval_data for source in locate_sources(entry, options, "held_out")
     ]
     retention = [
         WeightedSource(source)
@@ -132,7 +131,6 @@ def load_data(
     def load(weighted: Sequence[WeightedSource]) -> Corpus:
         return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in weighted))
 
-    remove_abandoned_stores(cache_folder() / "tokens")
     train, held_out, ancestry = load(sources.train), load(sources.held_out), ancestry or Ancestry()
     check_fields_used([part.store.summary for part in train.parts + held_out.parts], config.reading)
     known = _trace_parent(train, ancestry)
@@ -246,18 +244,20 @@ def _open_or_write(
     key: str, source: Source, preparer: Preparer, skip_bad_rows: bool, track: Track
 ) -> tuple[TokenStore, bool]:
     """Return the token store with this key, and whether it was in the cache already."""
-    folder = cache_folder() / "tokens" / key
+    folder = private_folder("tokens") / key
     cache, remedy = f"the token cache in {cache_folder()}", "or set ADAPTGRIT_CACHE to another folder"
     try:
-        if store := open_store(folder):
-            return store, True
+        store = open_store(folder)
     except OSError as error:
         raise system_refusal(f"{cache} cannot be read", error, f"Check its permissions, {remedy}") from None
+    is_cached = store is not None
     try:
         with closing(_checked_chunks(source, preparer, skip_bad_rows, track)) as chunks:
-            return write_store(folder, chunks), False
+            store = store or write_store(folder, chunks)
     except OSError as error:
         raise system_refusal(f"{cache} cannot be written", error, f"Free some space, {remedy}") from None
+    record_sources(folder, source.paths)
+    return store, is_cached
 
 
 def _checked_chunks(

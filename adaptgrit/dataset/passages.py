@@ -36,6 +36,12 @@ class Passage:
     # For a part of a document: the document's name, and the offset in `text` at which the title and headings end.
     document: str | None = None
     body_start: int = 0
+    # The file that it was read from.
+    path: Path | None = None
+
+    @property
+    def body(self) -> str:
+        return self.text.text[self.body_start :]
 
 
 @dataclass(frozen=True)
@@ -48,19 +54,20 @@ class Passages:
 
     def __iter__(self) -> Iterator[Passage]:
         for source in self.sources:
+            path = next(iter(source.paths), None)
             for row in source.rows_or_lines() if isinstance(source, FileSource) else source.rows():
                 try:
-                    yield self._read(row, f"{source.name}, {row.place}" if len(self.sources) > 1 else row.place)
+                    yield self._read(row, f"{source.name}, {row.place}" if len(self.sources) > 1 else row.place, path)
                 except BadRow as bad_row:
                     raise InputError(f"{source.name}, {row.place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
 
-    def _read(self, row: Row, place: str) -> Passage:
+    def _read(self, row: Row, place: str, path: Path | None) -> Passage:
         if isinstance(row.value, BadRow | DroppedRow):
             raise row.value if isinstance(row.value, BadRow) else BadRow(str(row.value), "Give the corpus file itself")
         if isinstance(row.value, str):
             if len(row.value) > MAX_ROW_CHARACTERS:
                 raise too_large()
-            return Passage(place, Text(optional_text(row.value, "the line")))
+            return Passage(place, Text(optional_text(row.value, "the line")), path=path)
         check_limits(row.value)
         fields = Fields(row.value, "the row")
         wanted = [plain_name(self.column)] if self.column else _COLUMNS[self.role]
@@ -68,7 +75,7 @@ class Passages:
             found = ", ".join(map(quoted, list(fields)[:12])) or "none"
             raise BadRow(f'the columns ({found}) include no "{wanted[0]}"', "Name the text's column with --text_field")
         name = optional_text(fields.first("_id", "id"), '"id"').strip()
-        return Passage(name or place, self._text(fields, column))
+        return Passage(name or place, self._text(fields, column), path=path)
 
     def _text(self, fields: Fields, column: str) -> Text:
         """Return the column's text: the first passage of a column of positives, else the text after any title."""

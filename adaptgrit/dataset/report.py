@@ -31,6 +31,13 @@ def describe_source(part: Part, reading: ReadingConfig) -> dict[str, Any]:
     dropped = dict(summary.dropped)
     if summary.num_bad_rows:
         dropped["bad row"] = summary.num_bad_rows
+    notes = dict(summary.notes)
+    if len(part.pairs) and any(
+        "no_in_batch_neg" in str(path.relative_to(path.parent.parent)) for path in part.source.paths
+    ):
+        notes["with in-batch negatives, which FlagEmbedding turns off for this name (--batch_size 1 does)"] = len(
+            part.pairs
+        )
     num_kept = len(part.pairs) + len(part.conversations) + part.num_split_off
     if over_cap := len(part.store.pairs) + len(part.store.conversations) - num_kept:
         dropped["over --source_max_rows"] = over_cap
@@ -46,7 +53,7 @@ def describe_source(part: Part, reading: ReadingConfig) -> dict[str, Any]:
         "estimated_lengths": summary.num_estimated_lengths,
         "truncated": dict(summary.truncated),
         "dropped": dropped,
-        "notes": dict(summary.notes),
+        "notes": notes,
         "columns": describe_columns(summary, reading),
         "first_bad_row": ": ".join(summary.first_fault[:2]) or None,
         "duplicates": sum(len(kind) - len(distinct(kind["key"])) for kind in (part.pairs, part.conversations)),

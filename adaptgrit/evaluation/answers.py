@@ -1,23 +1,35 @@
-"""Decides whether a generated reply gives a reference's answer, for `eval --match`."""
+"""Compares a generated reply with a reference's answer. A sign or a symbol that can change the meaning counts."""
 
 import json
 import re
-import string
-import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\w))?"
-# A number with a sign, which may be a fraction with a whole part, or numbers joined as in 3:30, 2^10 or 24/12/2020.
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d{{1,3}} (?=\d+/\d))?{_DECIMAL}(?:[:^/]-?{_DECIMAL})*")
-_WRITTEN_FRACTION = re.compile(r"\\[dt]?frac\s*(\{[-\d.,\s]+\}|\d)\s*(\{[\d.,\s]+\}|\d)|[¼-¾⅐-⅞]")
-_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
-# A fraction of more than numbers, such as \frac{\pi}{4} or 3x/4, after which the text has no number.
-_LAST_SYMBOLIC_FRACTION = re.compile(rf"(-?\\frac{_GROUP}{_GROUP}|(?<![\w.\\])-?[\d.]*(?:\\[a-z]+|[^\W\d])/\d+)\D*$")
+import regex
+
+from adaptgrit.evaluation.numbers import final_number
+from adaptgrit.retrieval.words import UNSPACED, WORD_PART, plain_spelling
+
+_WORD = rf"{UNSPACED}\p{{M}}*|{WORD_PART}+"
+_TOKEN = regex.compile(rf"\d+(?:[.,]\d+)+|{_WORD}|\S", regex.V1)
+# A full stop or the like after the last word. In 5! and in `id = ?`, it is a part of the answer.
+_END_OF_SENTENCE = regex.compile(r"(?<=[^\s.])(?!(?<=[\d)])!)[\p{Sentence_Terminal},;]$")
+# Quotation marks, emphasis or a code fence around the whole text, or the brackets of a choice such as (b).
+_ENCLOSED = regex.compile(
+    r"(?s)(?|```(?:\w*\n)?(.+)```|\*\*([^*]+)\*\*|\*([^*]+)\*|`([^`]+)`|\"([^\"]+)\"|'([^']+)'|«([^»]+)»|「([^」]+)」"
+    r"|\(?(\p{L})\)|[¿¡](.+))"
+)
+_ARTICLE = regex.compile(r"(^\W*(A|AN|An)|\b(a|an|[Tt]he|THE))\s+(?=\W?\w)")
+_THOUSANDS = regex.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+_WITHIN_A_WORD = regex.compile(r"'|(?<=\w)-(?=\p{L})")
+# A number with its sign and separators, a word, or a symbol.
+_ANSWER_TOKEN = regex.compile(
+    rf"(?:(?<!{WORD_PART})-?\.?)?\d+(?:[.,:/^-]\d+)*{WORD_PART}*|{_WORD}|!=|[\p{{S}}--`]|[#%‰&@/-]"
+    r"|(?<=[\w)] ?)\*(?= ?[\d(])",
+    regex.V1,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class Reference:
     def is_matched_by(self, reply: str, match: str) -> bool:
         """Compare calls by their names and their JSON, or word by word if the template writes them otherwise."""
         if not self.calls:
-            normalise = final_number if match == "number" else plain_words
+            normalise = final_number if match == "number" else exact_tokens
             return normalise(reply) == normalise(self.text)
         objects = _json_objects(self.text)
         if len(objects) == len(self.calls) and all(
@@ -50,44 +62,24 @@ def without_reasoning(reply: str, closings: Sequence[str]) -> str:
     return "" if reply.lstrip().startswith("<think>") else reply
 
 
-def final_number(text: str) -> Fraction | str | None:
-    """Return the text's final answer, or None if it has no number.
-
-    A number after GSM8K's "####" marker is preferred, but only if it ends the line, because "####" also starts a
-    Markdown heading. Otherwise the last number in the text is taken. A time, a power, a date or a fraction with symbols
-    is returned as written.
-    """
-    text = _WRITTEN_FRACTION.sub(_spell_fraction, text.replace("\u2212", "-").replace("\u2044", "/"))
-    text = re.sub(r"(?<=\d)\)?[ \t]*/[ \t]*\(?(?=-?\d)", "/", text)
-    marked = re.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1]
-    symbolic = _LAST_SYMBOLIC_FRACTION.search(re.sub(r"\\[dt]frac", r"\\frac", text))
-    if symbolic and not marked and re.search(r"\d", symbolic[1]):
-        return "".join(symbolic[1].split())
-    if not (found := marked or _NUMBER.findall(text)):
-        return None
-    written = re.sub("[$,]", "", found[-1])
-    *whole, rest = written.removeprefix("-").split(" ")
-    with suppress(ArithmeticError, ValueError):
-        numerator, _, denominator = rest.partition("/")
-        value = Fraction(Decimal(numerator)) / Fraction(Decimal(denominator or 1)) + sum(map(int, whole))
-        return -value if written.startswith("-") else value
-    return written
+def exact_tokens(text: str) -> list[str]:
+    """Return the text's case-folded words, numbers and symbols, without what only encloses it or ends its sentence."""
+    text = _END_OF_SENTENCE.sub("", plain_spelling(text).strip())
+    if enclosed := _ENCLOSED.fullmatch(text):
+        text = _END_OF_SENTENCE.sub("", enclosed[1].strip())
+    return _TOKEN.findall(text.casefold())
 
 
-def plain_words(text: str) -> list[str]:
-    """Return the text's words, case-folded and without the punctuation around them.
-
-    Minus signs and punctuation inside a word are kept, as in -1.5.
-    """
-    marks = string.punctuation.replace("-", "")
-    return list(filter(None, (word.strip(marks) for word in text.casefold().split())))
+def answer_tokens(text: str) -> list[str]:
+    """Normalise as SQuAD's metric does, but keep symbols, and each number's sign and separators."""
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), plain_spelling(text))
+    return _ANSWER_TOKEN.findall(_WITHIN_A_WORD.sub("", _ARTICLE.sub(" ", text)).casefold())
 
 
-def _spell_fraction(match: re.Match[str]) -> str:
-    """Write LaTeX's or Unicode's fraction with a slash, and apart from a whole number before it."""
-    parts = match.groups() if match[1] else unicodedata.normalize("NFKC", match[0]).split("\u2044")
-    spelled = "/".join(part.strip("{ }") for part in parts)
-    return f" {spelled}" if match.string[: match.start()][-1:].isdigit() else spelled
+def token_f1(said: Sequence[str], expected: Sequence[str]) -> float:
+    if not (said and expected):
+        return float(said == expected)
+    return 2 * (Counter(said) & Counter(expected)).total() / (len(said) + len(expected))
 
 
 def _json_objects(text: str) -> list[Any]:

@@ -16,6 +16,8 @@ from adaptgrit.objectives.contrastive import held_out_search
 from adaptgrit.retrieval.bm25 import rank_by_bm25
 
 _QUERY_CHARACTERS_KEPT = 160
+# BM25 reads this much of a text, which is some twenty pages. The run's memory has no room for more.
+_CHARACTERS_SEARCHED = 2**16
 
 
 def describe_held_out(data: Data) -> dict[str, Any]:
@@ -30,11 +32,12 @@ def describe_held_out(data: Data) -> dict[str, Any]:
     numbers: dict[Text, int] = {}
     grades: dict[int, dict[int, float]] = {}
     for pair, (query_key, *keys) in (each for part in data.held_out.parts for each in _pairs_with_keys(part, data)):
-        query_texts[query_key] = pair.query.keywords
-        for text, key in zip(pair.positives + pair.negatives, keys, strict=True):
+        query_texts[query_key] = pair.query.keywords[:_CHARACTERS_SEARCHED]
+        texts = [Text(text.text[:_CHARACTERS_SEARCHED], text.instruction) for text in pair.positives + pair.negatives]
+        for text, key in zip(texts, keys, strict=True):
             if key in searched:
                 numbers.setdefault(text, len(numbers))
-        grades.setdefault(query_key, {}).update({numbers[text]: 1 for text in pair.positives})
+        grades.setdefault(query_key, {}).update({numbers[text]: 1 for text in texts[: len(pair.positives)]})
     query_keys, passages = search.queries.keys.tolist(), [text.text for text in numbers]
     queries = [query_texts[key] for key in query_keys]
     collection = Collection([*map(Text, queries)], [grades[key] for key in query_keys], [*numbers], passages)

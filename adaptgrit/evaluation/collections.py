@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from adaptgrit.dataset.examples import Pair, Text
-from adaptgrit.dataset.passages import Passages
+from adaptgrit.dataset.passages import Passage, Passages
 from adaptgrit.dataset.sources.beir import BeirSource
 from adaptgrit.dataset.sources.source import SlicedSource, Source
 from adaptgrit.errors import InputError
@@ -43,6 +43,8 @@ class Collection:
     # By query, the passage that is the query itself, and so is no result.
     own_passages: dict[int, int] = field(default_factory=dict)
     rows: list[JudgedRow] = field(default_factory=list)
+    # The same passages with their files, if they are those of --corpus.
+    corpus: Sequence[Passage] = ()
 
     def new_ranking(self, depth: int = CUTOFF) -> Ranking:
         """Return an empty ranking for these queries. As in trec_eval, a tie goes to the id that sorts last."""

@@ -185,9 +185,10 @@ def _run_decoder(candidate: _Candidate, data: EvalSet, config: EvalConfig, track
         replies["exact_match"] = score_matches(engine, candidate.questions, config.match, config.max_new_tokens, track)
 
     def embed(texts: list[Text], role: Role) -> Iterator[torch.Tensor]:
-        tracked = track(texts, f"Embedding {'queries' if role == 'query' else 'passages'}", len(texts))
-        is_indexed = role == "document" and config.search.corpus
-        return cached_vectors(engine, tracked) if is_indexed else engine.embed(tracked, role)
+        label = f"Embedding {'queries' if role == 'query' else 'passages'}"
+        if role == "document" and (corpus := data.collections[0].corpus):
+            return cached_vectors(engine, track(corpus, label, len(corpus)))
+        return engine.embed(track(texts, label, len(texts)), role)
 
     rankings = _rank_by_vectors(embed, data.collections, config, engine.device)
     if data.exam:

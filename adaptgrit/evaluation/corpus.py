@@ -7,6 +7,7 @@ from typing import Any
 
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.passages import Passage
+from adaptgrit.evaluation.answers import answer_tokens
 from adaptgrit.evaluation.collections import Collection, JudgedRow
 from adaptgrit.retrieval.words import split_words
 
@@ -19,16 +20,16 @@ _SHARED_SHINGLES = 0.6
 def find_in_corpus(texts: Sequence[str], passages: Sequence[Passage]) -> dict[str, list[int]]:
     """Return for each text the indices of the passages that it is.
 
-    Those are the ones with the same words, with or without their headings. Failing that, the corpus may be split
-    otherwise, so they are the ones that share most of the shorter text's runs of five words, if together they have
-    most of the text.
+    Those are the ones with the same words and signs, with or without their headings. Failing that, the corpus may be
+    split otherwise, so they are the ones that share most of the shorter text's runs of five words, if together they
+    have most of the text.
     """
     found: dict[str, list[int]] = {text: [] for text in texts}
     by_words: dict[int, list[str]] = {}
     for text in found:
-        by_words.setdefault(hash((*split_words(text),)), []).append(text)
+        by_words.setdefault(hash((*answer_tokens(text),)), []).append(text)
     for number, passage in enumerate(passages):
-        for key in {hash((*split_words(passage.text.text[start:]),)) for start in {0, passage.body_start}}:
+        for key in {hash((*answer_tokens(passage.text.text[start:]),)) for start in {0, passage.body_start}}:
             for text in by_words.get(key, ()):
                 found[text].append(number)
     shingles = {text: _shingles(text) for text, numbers in found.items() if not numbers}
@@ -64,7 +65,9 @@ def collection_of_corpus(
         for where, pair in rows
         if (own := {number for text in pair.positives for number in found[text.text]})
     ]
-    return Collection(list(kept), list(kept.values()), texts, [text.text for text in texts], rows=located)
+    return Collection(
+        list(kept), list(kept.values()), texts, [text.text for text in texts], rows=located, corpus=passages
+    )
 
 
 def _shingles(text: str) -> set[int]:

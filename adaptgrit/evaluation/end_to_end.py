@@ -1,8 +1,5 @@
 """Scores answers end to end: each question is put to a corpus as `ask` would, and its reply compared with the row's."""
 
-import re
-import string
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,16 +8,15 @@ import numpy as np
 from adaptgrit.config.inference import EvalConfig, SamplingConfig
 from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstention, without_citations
 from adaptgrit.dataset.examples import Text
+from adaptgrit.evaluation.answers import answer_tokens, token_f1
 from adaptgrit.evaluation.replies import generate_answers
-from adaptgrit.inference.asking import answer_prompt_tokens, tokens_per_source
+from adaptgrit.inference.asking import answer_prompt_tokens, fit_sources, tokens_per_source
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.index import SearchCorpus, search
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.inference.questions import Question as Asked
 from adaptgrit.objectives.scores import Score
 from adaptgrit.progress import Track
-
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,9 @@ class Exam:
         texts, sampling = [Text(each.text) for each in self.questions], SamplingConfig(config.max_new_tokens)
         found = search(engine, self.corpus, texts, self.retrieval, min(config.num_sources, len(self.corpus)), track)
         prompts = {
-            number: answer_prompt_tokens(engine.opened, Asked(text.text), sources, limit, sampling)
+            number: answer_prompt_tokens(
+                engine.opened, Asked(text.text), fit_sources(engine.opened, sources, limit), sampling
+            )
             for number, (text, sources, limit) in enumerate(zip(texts, found, limits, strict=True))
             if sources
         }
@@ -69,26 +67,15 @@ def score_answers(
         abstains = is_abstention(reply)
         scores = {"right_abstention": float(abstains)}
         if question.evidence:
-            said = [] if abstains else _squad_words(without_citations(reply))
-            accepted = [_squad_words(without_citations(answer)) for answer in question.answers]
+            said = [] if abstains else answer_tokens(without_citations(reply))
+            accepted = [answer_tokens(without_citations(answer)) for answer in question.answers]
             cited = {shown[number - 1] if 0 < number <= len(shown) else "" for number in cited_numbers(reply)}
             scores = {
                 "answer_em": float(not abstains and said in accepted),
-                "answer_f1": 0.0 if abstains else max(_f1(said, words) for words in accepted),
+                "answer_f1": 0.0 if abstains else max(token_f1(said, words) for words in accepted),
                 "right_citation": float(bool(cited) and cited <= question.evidence),
                 "wrong_abstention": float(abstains),
             }
         for name, value in scores.items():
             values.setdefault(name, []).append(value)
     return {name: Score.mean_of(np.array(each)) for name, each in values.items()}
-
-
-def _squad_words(text: str) -> list[str]:
-    """Normalise as SQuAD's metric does: lower case, with no punctuation and no articles."""
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
-
-
-def _f1(said: list[str], expected: list[str]) -> float:
-    if not (said and expected):
-        return float(said == expected)
-    return 2 * (Counter(said) & Counter(expected)).total() / (len(said) + len(expected))

@@ -39,7 +39,7 @@ class EvalSet:
 
 def read_eval_set(config: EvalConfig, track: Track) -> EvalSet:
     options, has_corpus = read_options(config.reading), bool(config.search.corpus)
-    sources = [source for entry in config.eval_data for source in locate_sources(entry, options, held_out=True)]
+    sources = [source for entry in config.eval_data for source in locate_sources(entry, options, "held_out")]
     sources = number_python_sources(sources)
     folders = [source for source in sources if is_beir_source(source)]
     if folders and has_corpus:

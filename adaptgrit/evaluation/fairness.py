@@ -42,7 +42,8 @@ def count_trained_rows(name: str, opened: OpenModel, data: EvalSet) -> int | Non
     known = opened.known_rows
     if opened.is_trained and not (known and known.is_complete):
         logger.warning(
-            "%s or an ancestor kept no record of its training rows, so any of these may be among them.", name
+            "There is no record here of the rows that %s or an ancestor trained on, so any of these may be among them.",
+            name,
         )
     count = sum(map(known.has_trained_on, data.questions)) if known else None
     return count if known and (count or known.is_complete) else None

@@ -12,7 +12,8 @@ from adaptgrit.dataset.examples import BadRow, Completion, Conversation, Dropped
 from adaptgrit.dataset.reading import LocatedExample
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
-from adaptgrit.evaluation.answers import Reference, final_number, without_reasoning
+from adaptgrit.evaluation.answers import Reference, without_reasoning
+from adaptgrit.evaluation.numbers import final_number
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import encode_within_context
 from adaptgrit.inference.opening import OpenModel

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.quoting import special_tokens
 from adaptgrit.export.side_files import write_json
 from adaptgrit.model.outputs import PROBE_TEXTS
 from adaptgrit.pretrained.base import BaseModel, attention_options
@@ -101,6 +102,11 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
     tokenizer = load()
     arguments: dict[str, Any] = {"padding_side": "right", "truncation_side": "right"}
     arguments["pad_token"] = tokenizer.pad_token or tokenizer.eos_token
+    # The argument would split a special token in a prompt too.
+    if manifest.settings.objective.split_special_tokens and not any(
+        token in prompt for token in special_tokens(tokenizer.backend_tokenizer) for prompt in manifest.prompts.values()
+    ):
+        arguments["split_special_tokens"] = True
     pools_eos = manifest.settings.objective.pooling_method == "lasttoken"
     encoder = Encoder(tokenizer, "", pools_eos, sink_token=manifest.sink_token)
     expected = encoder.encode_text(Text(PROBE_TEXTS[0]), max_length=2**16).tokens.ids.tolist()

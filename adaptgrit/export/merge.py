@@ -5,14 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from adaptgrit.atomic import check_space
+from adaptgrit.backends.allocator import returning_freed_memory
 from adaptgrit.backends.devices import DTYPES, pick_device
-from adaptgrit.config.filenames import MERGED_ROWS_FILE, RECORD_FILE
+from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.export.card import write_card
 from adaptgrit.export.embedding_files import write_embedding_files
 from adaptgrit.export.gguf.tools import LlamaCpp, find_llama_cpp
-from adaptgrit.export.gguf.writing import GgufWriter, vector_obstacle
+from adaptgrit.export.gguf.writing import GgufWriter, suits_ollama, vector_obstacle
 from adaptgrit.export.pushing import check_repository, push_folder
 from adaptgrit.export.shards import write_shards
 from adaptgrit.export.side_files import mark_for_embedding_servers, write_json, write_model_files
@@ -29,6 +30,7 @@ from adaptgrit.results import MergeResult
 from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.manifest import FORMAT_VERSION, Manifest
+from adaptgrit.runs.merges import record_origin
 from adaptgrit.runs.rebuilding import open_trained_base
 
 logger = logging.getLogger(__name__)
@@ -53,7 +55,8 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
         if config.push_to_hub:
             check_repository(config.push_to_hub, config.public, config.overwrite)
         logger.info("Merging %s into %s.", source, base.files.name)
-        result = _write_merge(config, checkpoint, adapters_digest(source), base, output_dir, tools, track)
+        with returning_freed_memory():
+            result = _write_merge(config, checkpoint, source, base, output_dir, tools, track)
         if config.push_to_hub:
             push_folder(output_dir, config.push_to_hub, config.public)
     return result
@@ -62,13 +65,13 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
 def _write_merge(
     config: MergeConfig,
     checkpoint: Checkpoint,
-    digest: str,
+    source: Path,
     base: BaseModel,
     output_dir: Path,
     tools: LlamaCpp | None,
     track: Track,
 ) -> MergeResult:
-    manifest, target = checkpoint.manifest, output_dir.resolve()
+    manifest, target, digest = checkpoint.manifest, output_dir.resolve(), adapters_digest(source)
     spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token), base.skeleton
     sizes = {name: p.numel() for name, p in skeleton.named_parameters() if name not in skeleton.all_tied_weights_keys}
     itemsize = DTYPES.get(config.dtype, base.stored_dtype).itemsize
@@ -78,9 +81,8 @@ def _write_merge(
     fused = sum(sizes.get(conversion.name, 0) for conversion in weights.key_mapping.conversions)
     check_space(output_dir, (sum(sizes.values()) + fused) * itemsize, "verifying the merge", "choose another disk")
     if tools:
-        check_space(
-            output_dir, (3 * sum(sizes.values()) + fused) * itemsize, "the merge and its GGUF", "choose another disk"
-        )
+        num_values = (3 + suits_ollama(manifest)) * sum(sizes.values()) + fused
+        check_space(output_dir, num_values * itemsize, "the merge and its GGUF", "choose another disk")
     merger = WeightMerger(spec, weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
 
     with writing_recorded_folder(target, standard_files(base), "--output_dir") as folder:
@@ -106,8 +108,7 @@ def _write_merge(
         commands = usage.markdown(config.push_to_hub or target.name, is_on_hub=bool(config.push_to_hub))
         write_card(folder, checkpoint, config.base, commands, found, usage.gguf)
         write_json(folder / RECORD_FILE, _record(checkpoint, digest, config, found))
-        if checkpoint.known_rows:
-            checkpoint.known_rows.write(folder / MERGED_ROWS_FILE)
+    record_origin(target, source, checkpoint)
     if gguf_failure:
         raise RunError(
             f"there is no GGUF, because {gguf_failure}.\n"
@@ -155,6 +156,7 @@ def _record(checkpoint: Checkpoint, digest: str, config: MergeConfig, found: Ver
         "pool_instruction": objective.pool_instruction,
         "instruction_separator": objective.instruction_separator,
         "embedding_template": objective.embedding_template,
+        "split_special_tokens": objective.split_special_tokens,
         "matryoshka_dims": objective.matryoshka_dims,
         "query_max_len": batch.query_max_len,
         "passage_max_len": batch.passage_max_len,

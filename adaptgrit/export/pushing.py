@@ -11,7 +11,6 @@ from huggingface_hub import HfApi
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
-from adaptgrit.config.filenames import MERGED_ROWS_FILE
 from adaptgrit.errors import InputError, RunError, summarise
 
 logger = logging.getLogger(__name__)
@@ -55,12 +54,11 @@ def push_folder(folder: Path, name: str, public: bool) -> None:
         api.upload_folder(
             repo_id=name,
             folder_path=folder,
-            ignore_patterns=[MERGED_ROWS_FILE],
             delete_patterns=_STALE_PATTERNS,
             commit_message="Add merged model",
         )
     except Exception as error:
-        command = ["hf", "upload", name, str(folder), ".", "--exclude", MERGED_ROWS_FILE]
+        command = ["hf", "upload", name, str(folder), "."]
         if not public:
             command.append("--private")
         retry = shlex.join(command)

@@ -22,8 +22,8 @@ from adaptgrit.runs.manifest import Manifest
 _CODE_KEYS = ("auto_map", *(f"{_}{part}_implementation" for part in ("attn", "experts") for _ in ("", "_")))
 # TEI runs a model bidirectionally only if its config has this entry, and llama.cpp's converter then does so too.
 TEI_FLAG = ("use_bidirectional_attention", True)
-# The families for which TEI's source reads it.
-BIDIRECTIONAL_IN_TEI = ("llama", "qwen3")
+# The families for which TEI's source reads it, and whose merges it loads.
+BIDIRECTIONAL_IN_TEI = ("qwen3",)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -56,7 +56,7 @@ def _merged_config(base: BaseModel, manifest: Manifest, dtype: torch.dtype, unti
     for section in (config, text_config):
         for key in ("quantization_config", "_name_or_path", *(() if base.trust_remote_code else _CODE_KEYS)):
             section.pop(key, None)
-        if section.get("model_type") in BIDIRECTIONAL_IN_TEI:
+        if section.get("model_type") in ("llama", *BIDIRECTIONAL_IN_TEI):
             # The base may be a merge that was made for TEI.
             section.pop(TEI_FLAG[0], None)
         # Without this key, sentence-transformers' override of it is dropped.

@@ -9,6 +9,7 @@ from adaptgrit.errors import InputError
 from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours
 from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.pretrained.hub import LICENCE_FILES
+from adaptgrit.runs.merges import run_that_needs
 
 _STANDARD_FILES = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
@@ -55,6 +56,11 @@ def check_replaceable(target: Path, base: BaseModel, overwrite: bool) -> None:
     if (target / RECORD_FILE).exists():
         if not overwrite:
             raise InputError(f"{target} holds an earlier merge.\nChoose another --output_dir, or pass --overwrite.")
+        if run := run_that_needs(target):
+            raise InputError(
+                f"{target} is the base model of the run {run}, which could not be used without it.\n"
+                "Merge into another folder, resume with --merge_and_save false, or remove that run."
+            )
         check_folder_is_ours(target.resolve(), standard_files(base), "--output_dir")
     elif first := min(target.iterdir(), default=None):
         raise InputError(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.export.gguf.modelfile import EMBEDDING_MODELFILE
 from adaptgrit.export.gguf.presets import CHAT, EMBED, PRESETS_FILE
 from adaptgrit.export.gguf.writing import GGUF_FOLDER, suits_ollama, vector_obstacle
 from adaptgrit.export.side_files import BIDIRECTIONAL_IN_TEI
@@ -17,9 +18,10 @@ from adaptgrit.runs.manifest import Manifest
 # A title, and the code under it. A remark has no code.
 Block = tuple[str, list[str]]
 
-# By their source: the families that vLLM keeps causal whatever it is told, and the decoders that TEI runs.
-_ALWAYS_CAUSAL_IN_VLLM = ("gemma2", "mixtral", "bloom", "gpt2", "falcon")
-_CAUSAL_IN_TEI = (*BIDIRECTIONAL_IN_TEI, "mistral", "qwen2")
+# By their source. Each of vLLM's model files has to opt in to `is_causal`, and any other stays causal without a word.
+_BIDIRECTIONAL_IN_VLLM = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+# TEI's Llama and Mistral load only weights that were saved without an LM head's "model." prefix.
+_LOADED_BY_TEI = ("qwen2", "qwen3")
 _MAX_VLLM_CONTEXT = 32768
 
 
@@ -34,6 +36,7 @@ class Usage:
     embeds: bool
     has_template: bool
     has_tei_flag: bool
+    scales_rope: bool
     # The special tokens, as text, that training put before and after a text, and that the tokenizer does not add.
     before_text: str
     after_text: str
@@ -61,6 +64,7 @@ class Usage:
             embeds,
             bool(tokenizer.chat_template),
             has_tei_flag,
+            (getattr(base.config, "rope_parameters", None) or {}).get("rope_type", "default") != "default",
             before,
             after,
         )
@@ -74,6 +78,7 @@ class Usage:
             *self._in_tei(shlex.quote(path)),
             *([("Fetch the GGUF:", [f"hf download {path} --include 'gguf/*' --local-dir {path}"])] * needs_download),
             *self._as_gguf(path),
+            *self._on_quoted_tokens(),
         ]
         return "\n\n".join(
             "\n\n".join([title, _indent_as_code(lines)] if lines else [title]) for title, lines in blocks
@@ -110,7 +115,8 @@ class Usage:
             yield "Answer with vLLM:", [f"vllm serve {path}" + (f" --runner generate{length}" if self.embeds else "")]
         if not self.embeds:
             return
-        is_stuck = not self._is_causal and self.family in _ALWAYS_CAUSAL_IN_VLLM
+        # The override does not reach the text model within a multimodal one.
+        is_stuck = not self._is_causal and (self.family not in _BIDIRECTIONAL_IN_VLLM or self.manifest.is_wrapper)
         if obstacle := f"it runs {self.family} causally only" if is_stuck else vector_obstacle(self.manifest):
             yield f"vLLM cannot reproduce the vectors: {obstacle}.", []
         else:
@@ -121,17 +127,19 @@ class Usage:
         if not self.embeds:
             return
         obstacle = vector_obstacle(self.manifest)
-        if self.family not in (_CAUSAL_IN_TEI if self._is_causal else BIDIRECTIONAL_IN_TEI):
-            obstacle = f"it does not run {self.family}{'' if self._is_causal else ' bidirectionally'}"
+        if self.family not in _LOADED_BY_TEI or self.manifest.is_wrapper:
+            obstacle = f"it does not load a merged {self.family} model"
+        elif self.scales_rope:
+            obstacle = "it does not scale RoPE as this model does"
         if obstacle:
             yield f"TEI cannot reproduce the vectors: {obstacle}.", []
         elif self._is_causal or self.has_tei_flag:
             yield "Embed with TEI:", [f"text-embeddings-router --model-id {path}", *self._how_to_send()]
         else:
-            yield (
-                "TEI would embed this folder causally, which gives other vectors. For TEI, merge with --embed_only.",
-                [],
-            )
+            remedy = "merge with --embed_only"
+            if self.family not in BIDIRECTIONAL_IN_TEI:
+                remedy = 'set "is_causal" to false in the config.json of a copy'
+            yield f"TEI would embed this folder causally, which gives other vectors. For TEI, {remedy}.", []
 
     def _as_gguf(self, path: str) -> Iterator[Block]:
         if not self.gguf:
@@ -150,13 +158,18 @@ class Usage:
         if self.embeds and not self.gguf.cosines:
             yield f"llama.cpp cannot reproduce the vectors: {vector_obstacle(self.manifest)}.", []
         embeds = self.embeds and suits_ollama(self.manifest)
-        if self.gguf.has_modelfile:
-            skills = "Answer and embed" if embeds and self.chats else "Embed" if embeds else "Answer"
-            sending = self._how_to_send() if embeds else []
-            yield f"{skills} with Ollama:", [f"cd {folder} && ollama create my-model", *sending]
+        if self.gguf.has_modelfile and self.chats:
+            yield "Answer with Ollama:", [f"cd {folder} && ollama create my-model"]
+        if embeds:
+            command = f"cd {folder} && ollama create my-embedder -f {EMBEDDING_MODELFILE}"
+            yield "Embed with Ollama:", [command, *self._how_to_send()]
         if self.embeds and not embeds:
             reason = "it embeds causally, from the last token"
             yield f"Ollama cannot reproduce the vectors: {reason}. `train --config ollama` suits it.", []
+
+    def _on_quoted_tokens(self) -> Iterator[Block]:
+        if self.chats and self.has_template:
+            yield "All but `adaptgrit serve` take a turn marker that a message quotes for a real one.", []
 
     def _how_to_send(self, adds_tokens: bool = False) -> list[str]:
         """Return comments that say what a client must put around a text, in a tool that adds no prompt."""

@@ -2,11 +2,10 @@
 
 import itertools
 import json
-import logging
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from adaptgrit.dataset.examples import Conversation
 from adaptgrit.dataset.layouts.messages import new_message
 from adaptgrit.dataset.passages import Passage
 from adaptgrit.dataset.sources.source import system_refusal
+from adaptgrit.dataset.tokenization.quoting import MARK
 from adaptgrit.errors import InputError, summarise
 from adaptgrit.inference.embedding import ids_path, open_with_texts
 from adaptgrit.inference.engine import Engine
@@ -32,10 +32,8 @@ from adaptgrit.model.pooling import truncate_vectors
 from adaptgrit.progress import Track, untracked
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 
-logger = logging.getLogger(__name__)
-
-# A source may have this many tokens in the prompt, even if the model embeds fewer of them.
-_SOURCE_TOKENS = 512
+# However long the context, the sources have no more tokens each than this on average, which bounds time and memory.
+_SOURCE_TOKENS = 8192
 # The maximum number of sources for a model that states no context length.
 _MAX_SOURCES = 10_000
 # A unit vector is usually within this distance of a recomputed copy of itself, even after rounding to bf16.
@@ -84,8 +82,7 @@ class Retriever:
 
     def hold_index(self, track: Track) -> None:
         """Keep the corpus's vectors and keyword index in memory, for many questions."""
-        texts = (passage.text for passage in track(self.corpus, "Indexing", len(self.corpus)))
-        self.vectors = list(cached_vectors(self.engine, texts))
+        self.vectors = list(cached_vectors(self.engine, track(self.corpus, "Indexing", len(self.corpus))))
         self.prepare(Question("?"), SamplingConfig(), retrieval="hybrid")
 
     def prepare(
@@ -101,7 +98,8 @@ class Retriever:
         count, method = min(wanted, len(self.corpus)), self.retrieval if retrieval in (None, "auto") else str(retrieval)
         limit = tokens_per_source(opened, question.text, sampling, count, wanted)
         (sources,) = search(self.engine, self.corpus, [question.query], method, count, track, self.vectors)
-        return sources, answer_prompt_tokens(opened, question, sources, limit, sampling)
+        sources = fit_sources(opened, sources, limit)
+        return sources, answer_prompt_tokens(opened, question, sources, sampling)
 
 
 def describe_answer(reply: str, sources: Sequence[Hit]) -> dict[str, Any]:
@@ -110,7 +108,8 @@ def describe_answer(reply: str, sources: Sequence[Hit]) -> dict[str, Any]:
     return {
         "answer": answer,
         "sources": [
-            {"id": each.passage.name, "score": each.cosine, "text": each.passage.text.text, "cited": number in cited}
+            {"id": each.passage.name, "score": each.cosine, "text": each.text, "cited": number in cited}
+            | ({} if each.length is None else {"truncated": True})
             for number, each in enumerate(sources, 1)
         ],
         "abstained": is_abstention(answer),
@@ -123,14 +122,14 @@ def choose_retrieval(retrieval: Retrieval, are_documents: bool) -> str:
 
 
 def answer_prompt_tokens(
-    opened: OpenModel, question: Question, sources: Sequence[Hit], source_tokens: int, sampling: SamplingConfig
+    opened: OpenModel, question: Question, sources: Sequence[Hit], sampling: SamplingConfig
 ) -> list[int]:
-    """Return the prompt that asks the question of these sources, each cut to `source_tokens`.
+    """Return the prompt that asks the question of these sources.
 
     Before it stand as many of the newest exchanges of its conversation as leave room for the reply.
     """
-    texts = [_truncate(opened, source.passage.text.text, source_tokens) for source in sources]
-    asked = opened.answer_prompt.fill(question.text, texts)
+    # A model without a chat template gets this as raw text, in which special tokens would count.
+    asked = opened.encoder.as_text(opened.answer_prompt.fill(question.text, [source.text for source in sources]))
     system = [message for message in question.history if message["role"] == "system"]
     turns = [*(message for message in question.history if message["role"] != "system"), new_message("user", asked)]
     starts = [number for number, message in enumerate(turns) if message["role"] == "user"]
@@ -175,14 +174,23 @@ def tokens_per_source(
     room = (opened.base.max_positions or 2**62) - num_fixed_tokens(num_sources)
     share = (room - min(sampling.max_new_tokens, room // 2)) // num_sources
     if not share:
-        logger.warning("The context has no room for any text of the sources. Lower --num_sources, or shorten --prompt.")
+        raise InputError(
+            "the context has no room for any text of the sources.\nLower --num_sources, or shorten --prompt."
+        )
     return min(max(_SOURCE_TOKENS, opened.spec.embedding.passage_max_len), share)
 
 
-def _truncate(opened: OpenModel, text: str, num_tokens: int) -> str:
-    """Return the text of the first `num_tokens` tokens."""
-    offsets = opened.encoder.backend.encode(opened.encoder.excerpt(text, num_tokens), add_special_tokens=False).offsets
-    return text if len(offsets) <= num_tokens else text[: offsets[num_tokens][0]]
+def fit_sources(opened: OpenModel, sources: Sequence[Hit], tokens_each: int) -> list[Hit]:
+    """Return the sources with the text that the prompt has room for. What a short one leaves goes to the others."""
+    encoder, room, fitted = opened.encoder, tokens_each * len(sources), list(sources)
+    shortest_first = sorted(range(len(sources)), key=lambda number: len(sources[number].text))
+    for num_done, number in enumerate(shortest_first):
+        limit, text = room // (len(sources) - num_done), encoder.as_text(sources[number].text)
+        offsets = encoder.tokenise(encoder.excerpt(text, limit)).offsets
+        if len(offsets) > limit:
+            fitted[number] = replace(sources[number], length=len(text[: offsets[limit][0]].replace(MARK, "")))
+        room -= min(len(offsets), limit)
+    return fitted
 
 
 def _open_vectors(name: str, count: int, width: int) -> np.ndarray:

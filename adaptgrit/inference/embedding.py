@@ -77,10 +77,11 @@ def open_with_texts(
     opened.check_embeds()
     if not isinstance(texts, Library):
         return opened, CountedPassages(texts, count), False
-    embedding, backend = opened.spec.embedding, opened.encoder.backend
+    embedding, encoder = opened.spec.embedding, opened.encoder
     added = len(opened.encode_text(Text("a"), role).tokens)
     room = (embedding.query_max_len if role == "query" else embedding.passage_max_len) - added
-    limit = TokenLimit(max(room, 1), lambda text: len(backend.encode(text)), combine_fingerprints(backend.to_str()))
+    tokenizer = combine_fingerprints(encoder.backend.to_str(), embedding.split_special_tokens)
+    limit = TokenLimit(max(room, 1), lambda text: len(encoder.tokenise(encoder.as_text(text))), tokenizer)
     passages = texts.split(track, limit)
     return opened, CountedPassages(passages, len(passages)), True
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 import xxhash
 
 from adaptgrit.atomic import writing_folder
-from adaptgrit.dataset.cache import CacheTable, cache_folder
+from adaptgrit.dataset.cache import CacheTable, private_folder, record_sources
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.passages import Passage
 from adaptgrit.dataset.sources.source import combine_fingerprints
@@ -31,6 +32,8 @@ logger = logging.getLogger(__name__)
 _PASSAGES_PER_WRITE = 512
 # A smaller corpus is indexed for BM25 as quickly as its index would load.
 FEWEST_PASSAGES_FOR_KEPT_BM25 = 2000
+# Raise this with any change to `search_terms`.
+_TERMS_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,12 @@ class Hit:
 
     passage: Passage
     cosine: float
+    # How many of its characters a prompt has room for, if not all.
+    length: int | None = None
+
+    @property
+    def text(self) -> str:
+        return self.passage.text.text[: self.length]
 
 
 class SearchCorpus:
@@ -46,11 +55,18 @@ class SearchCorpus:
 
     def __init__(self, name: str, passages: Iterable[Passage]) -> None:
         self.name, self.passages = name, passages
-        keys = np.fromiter((_key_of(passage.text.text) for passage in passages), np.uint64)
+        self.paths: set[Path] = set()
+        keys = np.fromiter(map(self._note, passages), np.uint64)
         self.is_searched = np.zeros(len(keys), bool)
         self.is_searched[np.unique(keys, return_index=True)[1]] = True
         self.is_searched &= keys != 0
         self._size, self.fingerprint = int(self.is_searched.sum()), xxhash.xxh3_128_hexdigest(keys.tobytes())
+
+    def _note(self, passage: Passage) -> int:
+        """Note the passage's file. Return a hash that identifies repeated passages, or 0 for a blank one."""
+        if passage.path:
+            self.paths.add(passage.path)
+        return xxhash.xxh3_64_intdigest(passage.text.text.encode()) if passage.text.text.strip() else 0
 
     def __len__(self) -> int:
         return self._size
@@ -81,8 +97,7 @@ def search(
         # A passage that shares no word with the question has not been found.
         best = [row[scores > 0][:count] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
     else:
-        texts = (passage.text for passage in track(corpus, "Indexing", len(corpus)))
-        for chunk in cached_vectors(engine, texts) if vectors is None else vectors:
+        for chunk in cached_vectors(engine, track(corpus, "Indexing", len(corpus))) if vectors is None else vectors:
             queries = truncate_vectors(queries, chunk.shape[1])
             dense.add_passages(queries, chunk)
         best = list((dense.passages if retrieval == "dense" else fuse(dense, keywords))[:, :count])
@@ -92,47 +107,50 @@ def search(
     sources = []
     for query, numbers, cosines in zip(queries, best, known, strict=True):
         if others := [number for number in numbers if retrieval == "bm25" or number not in cosines]:
-            embedded = torch.cat([*cached_vectors(engine, (found[number].text for number in others), quiet=True)])
+            embedded = torch.cat([*cached_vectors(engine, (found[number] for number in others), is_whole=False)])
             cosines |= zip(others, (truncate_vectors(embedded, len(query)) @ query).tolist(), strict=True)
         sources.append([Hit(found[number], float(cosines[number])) for number in numbers])
     return sources
 
 
-def cached_vectors(engine: Engine, texts: Iterable[Text], quiet: bool = False) -> Iterator[torch.Tensor]:
-    """Yield the passages' vectors in chunks. Only those that this model has not embedded before are embedded."""
-    remaining, num_new, num_texts = iter(texts), 0, 0
+def cached_vectors(engine: Engine, passages: Iterable[Passage], is_whole: bool = True) -> Iterator[torch.Tensor]:
+    """Yield the passages' vectors in chunks. Only those that this model has not embedded before are embedded.
+
+    If they are a whole corpus, the cache then forgets the passages that its files no longer have.
+    """
+    remaining, num_new, num_texts = iter(passages), 0, 0
     with closing(CacheTable(engine.cache_key)) as cache:
         while chunk := list(itertools.islice(remaining, _PASSAGES_PER_WRITE)):
-            keys = [*map(text_fingerprint, chunk)]
-            stored = cache.get(keys)
-            if new := {key: text for key, text in zip(keys, chunk, strict=True) if key not in stored}:
-                # A count of `texts` stands still while a chunk is embedded, which takes minutes on a CPU.
+            keys = [text_fingerprint(passage.text) for passage in chunk]
+            sources = {key: passage.path for key, passage in zip(keys, chunk, strict=True)}
+            stored = cache.get(sources)
+            if new := {key: passage.text for key, passage in zip(keys, chunk, strict=True) if key not in stored}:
+                # A count of `passages` stands still while a chunk is embedded, which takes minutes on a CPU.
                 tracked = engine.track(new.values(), "Embedding new passages", len(new))
                 rows = engine.embed_all(tracked, "document").numpy()
-                cache.put((fresh := {key: row.tobytes() for key, row in zip(new, rows, strict=True)}).items())
+                fresh = {key: row.tobytes() for key, row in zip(new, rows, strict=True)}
+                cache.put(fresh, sources)
                 stored |= fresh
             num_new, num_texts = num_new + len(new), num_texts + len(chunk)
             joined = bytearray().join(stored[key] for key in keys)
             yield torch.frombuffer(joined, dtype=torch.float32).view(len(keys), -1)
-    if not quiet:
-        logger.info("Passages embedded: %s. Already in the index: %s.", f"{num_new:,}", f"{num_texts - num_new:,}")
+        if is_whole:
+            cache.forget_edited()
+            logger.info("Passages embedded: %s. Already in the index: %s.", f"{num_new:,}", f"{num_texts - num_new:,}")
 
 
 def keyword_index(corpus: SearchCorpus) -> Bm25Index:
     """Return the corpus's BM25 index. The cache keeps the newest one for each corpus name."""
     if len(corpus) < FEWEST_PASSAGES_FOR_KEPT_BM25:
         return Bm25Index.build(passage.text.text for passage in corpus)
-    folder = cache_folder() / "index" / f"bm25-{combine_fingerprints(corpus.name)}" / corpus.fingerprint
-    with suppress(OSError, ValueError, EOFError, KeyError):
-        return Bm25Index.load(folder)
-    index = Bm25Index.build(passage.text.text for passage in corpus)
-    shutil.rmtree(folder.parent, ignore_errors=True)
-    # `CacheTable` warns of a cache that cannot be written.
-    with suppress(OSError), writing_folder(folder) as staging:
-        index.save(staging)
+    entry = private_folder("index") / f"bm25-{combine_fingerprints(corpus.name, _TERMS_VERSION)}"
+    try:
+        index = Bm25Index.load(entry / corpus.fingerprint)
+    except (OSError, ValueError, EOFError, KeyError):
+        index = Bm25Index.build(passage.text.text for passage in corpus)
+        shutil.rmtree(entry, ignore_errors=True)
+        # `CacheTable` warns of a cache that cannot be written.
+        with suppress(OSError), writing_folder(entry / corpus.fingerprint, is_private=True) as staging:
+            index.save(staging)
+    record_sources(entry, corpus.paths)
     return index
-
-
-def _key_of(text: str) -> int:
-    """Return a hash that identifies repeated passages, or 0 for a blank one."""
-    return xxhash.xxh3_64_intdigest(text.encode()) if text.strip() else 0

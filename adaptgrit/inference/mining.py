@@ -153,7 +153,9 @@ def _read(config: MineConfig, track: Track) -> tuple[list[LocatedExample], dict[
 
     Passages that differ only in letter case, spacing or instruction count as one candidate.
     """
-    sources = [source for entry in config.train_data for source in locate_sources(entry, read_options(config.reading))]
+    sources = [
+        source for entry in config.train_data for source in locate_sources(entry, read_options(config.reading), "train")
+    ]
     rows = read_sources(sources, "embedding", dataclasses.replace(config.reading, text_field=None), keeps_grounded=True)
     if not (pairs := [row.example for row in rows if isinstance(row.example, Pair)]):
         raise InputError('--train_data has no retrieval pairs.\nGive rows with "query" and "pos".')

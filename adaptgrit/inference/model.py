@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
 from adaptgrit.config.flags import InMemory, from_keywords
 from adaptgrit.config.inference import Role, SamplingConfig
@@ -57,9 +58,11 @@ class Model:
         `prompt_name` selects the model's stored prompt and length limit for "query" or "document". `prompt` is put
         before each text in place of the stored prompt. Vectors are normalised after truncation to `truncate_dim`.
 
-        `batch_size`, `normalize_embeddings` and `show_progress_bar` have no effect. They are accepted so that code
+        `batch_size` and `show_progress_bar`, which change no result, are accepted and have no effect, so that code
         written for sentence-transformers runs.
         """
+        if not normalize_embeddings:
+            raise InputError("normalize_embeddings cannot be False: the model gives unit vectors.\nLeave it out.")
         if prompt_name not in (None, "query", "document"):
             raise InputError(f'prompt_name cannot be {prompt_name!r}.\nGive it "query" or "document".')
         self._engine.opened.base.check_vector_sizes([] if truncate_dim is None else [truncate_dim], "truncate_dim")
@@ -87,9 +90,9 @@ class Model:
         return self.encode(texts, "document", **options)
 
     def similarity(self, first: np.ndarray | torch.Tensor, second: np.ndarray | torch.Tensor) -> torch.Tensor:
-        """Return the matrix of cosine similarities between two sets of vectors, which must be unit vectors."""
+        """Return the matrix of cosine similarities between two sets of vectors."""
         rows, columns = (torch.atleast_2d(torch.as_tensor(vectors)) for vectors in (first, second))
-        return rows @ columns.T
+        return normalize(rows, dim=1) @ normalize(columns, dim=1).T
 
     def generate(self, prompt: Prompt, *, stream: bool = False, **options: Any) -> Any:
         """Return the reply to a user message or a list of messages. With `stream`, return an iterator of its pieces.

@@ -9,7 +9,7 @@ from typing import Any
 
 from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
 from adaptgrit.config.embedding import EmbeddingSpec
-from adaptgrit.config.filenames import MANIFEST_FILE, MERGED_ROWS_FILE, RECORD_FILE
+from adaptgrit.config.filenames import MANIFEST_FILE, RECORD_FILE
 from adaptgrit.config.flags import InMemory, convert_values, flatten
 from adaptgrit.config.inference import LoadConfig, Role
 from adaptgrit.config.settings import TrainConfig
@@ -25,6 +25,7 @@ from adaptgrit.model.spec import ModelSpec
 from adaptgrit.pretrained.base import BaseModel, open_base
 from adaptgrit.pretrained.conventions import read_conventions
 from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
+from adaptgrit.runs.merges import rows_of_merge
 from adaptgrit.runs.rebuilding import open_trained_base
 
 # The embedding settings that a flag can override, and those that a merged folder records.
@@ -157,7 +158,7 @@ def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
         base = open_base(name, flags.revision, flags.trust_remote_code)
         base.check_holds_no_adapter()
         recorded, prompts, answer_prompt, digest = _read_record(base)
-        history = (base.files.folder / RECORD_FILE).is_file(), KnownRows.read(base.files.folder / MERGED_ROWS_FILE)
+        history = (base.files.folder / RECORD_FILE).is_file(), rows_of_merge(base.files.folder)
         given = recorded | chosen
         if "pooling_method" not in given:
             missing_modules = tuple(read_conventions(base.files.folder).get("unsupported", ()))
@@ -208,11 +209,16 @@ def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str], Answe
     if not (path := base.files.folder / RECORD_FILE).is_file():
         found = read_conventions(base.files.folder)
         limits = convert_values({key: found.get(key) for key in ("query_max_len", "passage_max_len")}, TrainConfig)
-        return limits | {"sink_token": found.get("sink_token")}, {}, AnswerPrompt(), None
+        tokens = {
+            "sink_token": found.get("sink_token"),
+            "split_special_tokens": found.get("split_special_tokens", True),
+        }
+        return limits | tokens, {}, AnswerPrompt(), None
     try:
         record = json.loads(path.read_bytes())
         # Its prompts are whole, so no instruction is wanted beside them.
         flags = {key: record[key] for key in _RECORDED} | {"query_instruction": "", "passage_instruction": ""}
+        flags["split_special_tokens"] = record.get("split_special_tokens", False)
         prompts = {role: record["prompts"][role] for role in ("query", "document")}
         answer_prompt = AnswerPrompt.from_json(record.get("answer_prompt"))
     except (ValueError, KeyError, TypeError) as error:

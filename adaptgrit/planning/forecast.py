@@ -246,6 +246,9 @@ class Planner:
         arithmetic = self._freezing_bytes(pissa_rounds=0) + 3 * 4 * costs.largest_projection_parameters
         writing = min(MAX_SHARD_BYTES, model) + costs.largest_read_bytes + 2 * itemsize * costs.largest_stack_parameters
         verifying = model - itemsize * sum(costs.block_parameters) + 4 * max(costs.block_parameters)
+        if self.config.memory.max_memory and not self.machine.is_gpu:
+            # transformers maps the experts' files to fuse them. The system may drop those pages, but they are resident.
+            verifying += itemsize * sum(math.prod(each.shape) for each in costs.base.projections if each.num_experts)
         return self._phase(
             {"workspace": arithmetic}, costs.adapter_bytes + self._principal_bytes + max(writing, verifying)
         )

@@ -59,5 +59,6 @@ def _parse_files(folder: Path) -> dict[str, Any]:
         "query_max_len": transformer.get("query_length") or max_length,
         "passage_max_len": transformer.get("document_length") or max_length,
         "sink_token": tokenizer.get("bos_token") if tokenizer.get("add_bos_token") else None,
+        "split_special_tokens": bool(tokenizer.get("split_special_tokens")),
         "unsupported": sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"}),
     }

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from adaptgrit.retrieval.search import Ranking
-from adaptgrit.retrieval.words import split_words
+from adaptgrit.retrieval.words import search_terms
 
 
 class Bm25Index:
-    """Scores by Lucene's formula (k1 = 1.5, b = 0.75), over lower-cased words, with no stemming or stop words."""
+    """Scores by Lucene's formula (k1 = 1.5, b = 0.75), over `search_terms`, with no stemming or stop words."""
 
     def __init__(self, index: Any) -> None:
         self._index, self.num_passages = index, int(index.scores["num_docs"])
@@ -26,7 +26,7 @@ class Bm25Index:
         logging.getLogger("bm25s").setLevel(logging.WARNING)
         index = bm25s.BM25()
         # bm25s rejects a corpus with no words, so an empty passage gets the placeholder "-", which no query can match.
-        index.index([split_words(text) or ["-"] for text in passages], show_progress=False)
+        index.index([search_terms(text) or ["-"] for text in passages], show_progress=False)
         return cls(index)
 
     @classmethod
@@ -40,7 +40,7 @@ class Bm25Index:
 
     def scores(self, query: str) -> np.ndarray:
         """Return the query's score for every passage, which is 0 where they share no word."""
-        words = [word for word in split_words(query) if word in self._index.vocab_dict]
+        words = [word for word in search_terms(query) if word in self._index.vocab_dict]
         return self._index.get_scores(words) if words else np.zeros(self.num_passages, np.float32)
 
     def fill(self, ranking: Ranking, queries: Iterable[str]) -> None:

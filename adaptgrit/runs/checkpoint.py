@@ -224,7 +224,7 @@ def find_checkpoint(name: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, torch.Tensor]:
-    """Read without mapping the file, which a running job empties when it removes the checkpoint."""
+    """Read without mapping the file, which a job on Google Drive empties when it removes the checkpoint."""
     return load_file(path, backend="pread")
 
 

@@ -35,7 +35,7 @@ _MAY_CHANGE_ON_RESUME = {
     *flags_of(MemoryConfig),
     *("eval_data", "max_steps", "num_train_epochs", "trust_remote_code", "dtype"),
     *("model", "revision", "train_data", "retention_data", "chat_template", "init_from"),
-    *("ignore_columns", "score_threshold"),
+    *("ignore_columns", "score_threshold", "data_encoding"),
 }
 
 

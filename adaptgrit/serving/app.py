@@ -16,13 +16,14 @@ from adaptgrit.serving.chat import complete_chat
 from adaptgrit.serving.embeddings import create_embeddings
 from adaptgrit.serving.errors import ApiError
 from adaptgrit.serving.guard import Guard
+from adaptgrit.serving.hosts import KnownHosts
 from adaptgrit.serving.schemas import AskBody, ChatBody, EmbeddingsBody
 from adaptgrit.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
 
-def build_app(service: Service, api_key: str | None) -> ASGIApp:
+def build_app(service: Service, api_key: str | None, hosts: KnownHosts) -> ASGIApp:
     app = FastAPI(
         openapi_url=None,
         exception_handlers=dict.fromkeys((ApiError, InputError, RunError, HTTPException, Exception), _refuse),
@@ -66,7 +67,7 @@ def build_app(service: Service, api_key: str | None) -> ASGIApp:
             )
         return JSONResponse(describe_answer(answer, sources))
 
-    return Guard(app, api_key, service.config.limits)
+    return Guard(app, api_key, hosts, service.config.limits)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

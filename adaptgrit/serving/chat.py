@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from adaptgrit.config.inference import SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Conversation
+from adaptgrit.dataset.layouts.fields import parse_serialised
 from adaptgrit.dataset.layouts.messages import parse_messages
 from adaptgrit.errors import InputError
 from adaptgrit.inference.model import prompt_tokens
@@ -22,9 +23,10 @@ from adaptgrit.serving.replies import Delta, ReplyParser, TextStream, closes_cal
 from adaptgrit.serving.schemas import ChatBody
 from adaptgrit.serving.service import Reply, Service
 
-_MESSAGE_KEYS = {
-    "assistant": {"role", "content", "tool_calls", "reasoning_content", "reasoning"},
-    "tool": {"role", "content", "tool_call_id", "name"},
+_MESSAGE_KEYS = {"role", "content", "name", "cache_control"}
+_KEYS_BY_ROLE = {
+    "assistant": {"tool_calls", "function_call", "reasoning_content", "reasoning", "refusal", "annotations"},
+    "tool": {"tool_call_id"},
 }
 
 
@@ -134,12 +136,22 @@ def _prepare(service: Service, body: ChatBody) -> tuple[list[int], Any]:
 
 def _messages(body: ChatBody) -> list[dict[str, Any]]:
     for number, message in enumerate(body.messages):
-        known = _MESSAGE_KEYS.get(str(message.get("role")), {"role", "content"})
+        known = _MESSAGE_KEYS | _KEYS_BY_ROLE.get(str(message.get("role")), set())
         if unknown := [key for key, value in message.items() if value and key not in known]:
             raise ApiError(400, f"messages[{number}].{unknown[0][:64]} is not supported. Leave it out.", "messages")
-    # An earlier reply is only context here, and so may be empty.
-    marked = [each | {"weight": 0} if each.get("role") == "assistant" else each for each in body.messages]
+    marked = [_as_context(each) if each.get("role") == "assistant" else each for each in body.messages]
     return parse_messages(marked, "messages")
+
+
+def _as_context(reply: dict[str, Any]) -> dict[str, Any]:
+    """Return an earlier reply as context, which may be empty, and may hold a call that the model got wrong."""
+    for call in calls if isinstance(calls := reply.get("tool_calls"), list) else []:
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(text := function.get("arguments"), str) and text.strip():
+            parsed = parse_serialised(text)
+            # Templates take an object.
+            function["arguments"] = parsed if isinstance(parsed, dict) else {"arguments": text}
+    return reply | {"weight": 0, "content": reply.get("content") or reply.get("refusal")}
 
 
 def _tools(service: Service, body: ChatBody) -> list[dict[str, Any]]:

@@ -2,10 +2,11 @@
 
 import asyncio
 import base64
+import json
 from typing import Any
 
 import torch
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from adaptgrit.config.inference import Role
 from adaptgrit.dataset.batching.packing import split_by_budget
@@ -39,7 +40,7 @@ def _response(service: Service, body: EmbeddingsBody, vectors: torch.Tensor, enc
             return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
         return vector.tolist()
 
-    items = [
+    items = (
         {
             "object": "embedding",
             "index": n,
@@ -47,9 +48,12 @@ def _response(service: Service, body: EmbeddingsBody, vectors: torch.Tensor, enc
             "truncated": text.full_length > len(text.tokens),
         }
         for n, (vector, text) in enumerate(zip(vectors, encoded, strict=True))
-    ]
+    )
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(len(text.tokens) for text in encoded))
-    return JSONResponse({"object": "list", "data": items, "model": body.model or service.name, "usage": usage})
+    rest = json.dumps({"object": "list", "model": body.model or service.name, "usage": usage})
+    # One call for all the vectors would hold the interpreter's lock, and so every other request, for seconds.
+    data = ",".join(json.dumps(item, allow_nan=False, separators=(",", ":")) for item in items)
+    return Response(f'{{"data":[{data}],{rest[1:]}', media_type="application/json")
 
 
 def _texts(service: Service, body: EmbeddingsBody) -> list[str]:

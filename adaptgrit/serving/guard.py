@@ -1,4 +1,4 @@
-"""What every request passes before any work: the key, and the limits on the queue and the body."""
+"""What every request passes before any work: its host, the key, and the limits on the queue and the body."""
 
 import asyncio
 import secrets
@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from adaptgrit.config.serving import LimitsConfig
 from adaptgrit.serving.errors import ApiError
+from adaptgrit.serving.hosts import KnownHosts
 
 # A client that sends its body more slowly than this would hold a place in the queue.
 BODY_SECONDS = 30
@@ -20,14 +21,16 @@ class Guard:
     A handler finds the body in `request.state.body`, and registers what frees its work with `request.state.cleanup`.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, limits: LimitsConfig) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, hosts: KnownHosts, limits: LimitsConfig) -> None:
+        self._hosts = hosts
         self._app, self._api_key, self._limits, self._num_requests = app, api_key, limits, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == "/health":
-            return await self._app(scope, receive, send)
         with ExitStack() as cleanup:
             try:
+                self._hosts.check(Headers(scope=scope))
+                if scope["path"] == "/health":
+                    return await self._app(scope, receive, send)
                 self._admit(Headers(scope=scope), cleanup)
                 body = await self._read_body(receive)
             except ApiError as error:

@@ -21,9 +21,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "store": (False,),
-    "metadata": ({},),
-    "service_tier": ("auto", "default"),
+}
+# These are about billing, logging or speed, and ask nothing of the reply.
+_BOOKKEEPING = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id"),
 }
 
 
@@ -31,9 +33,6 @@ class _Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     model: str | None = None
-    # These say who is asking, and ask for nothing.
-    user: str | None = None
-    safety_identifier: str | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -44,7 +43,7 @@ class _Body(BaseModel):
             param = str(fault["loc"][0]) if fault["loc"] else None
             raise ApiError(400, f"{param or 'The body'}: {fault['msg']}.", param) from None
         for name, value in (parsed.model_extra or {}).items():
-            if value is not None and value not in _NEUTRAL.get(name, ()):
+            if value is not None and name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ()):
                 known = f"only as {_NEUTRAL[name][0]!r}" if name in _NEUTRAL else ""
                 hint = "" if known else suggest(name[:64], cls.model_fields)
                 message = f"{name[:64]} is {f'supported {known}' if known else 'not supported'}.{hint} Leave it out."
@@ -81,7 +80,7 @@ class StreamOptions(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
 
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]

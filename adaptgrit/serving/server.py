@@ -1,6 +1,5 @@
 """`adaptgrit serve`: loads the model, listens, and on a signal lets the running requests finish."""
 
-import ipaddress
 import logging
 import os
 import socket
@@ -23,6 +22,8 @@ from adaptgrit.inference.opening import open_model
 from adaptgrit.inference.scheduler import Scheduler
 from adaptgrit.progress import Track
 from adaptgrit.serving.app import build_app
+from adaptgrit.serving.connections import WatchedConnection
+from adaptgrit.serving.hosts import KnownHosts
 from adaptgrit.serving.replies import find_response_template
 from adaptgrit.serving.service import Service
 from adaptgrit.signals import handling_signals
@@ -73,13 +74,19 @@ def running_server(config: ServeConfig, track: Track) -> Iterator[RunningServer]
         # Or a response's body would wait some 40 ms for its headers to be acknowledged.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address, port = listener.getsockname()[:2]
-        if not (api_key or ipaddress.ip_address(address).is_loopback):
+        hosts = KnownHosts.of(config.host, address, config.allowed_hosts)
+        if not (api_key or hosts.is_local):
             logger.warning(
                 "Anyone who can reach %s can use the model, and read any corpus. Set --api_key.", config.host
             )
         service = _load(config, stack, track)
         options = uvicorn.Config(
-            build_app(service, api_key), lifespan="off", ws="none", log_config=None, access_log=False
+            build_app(service, api_key, hosts),
+            http=WatchedConnection,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
         )
         server = uvicorn.Server(options)
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)

@@ -1,28 +1,30 @@
 """Asks an OpenAI-compatible server for replies, with bounded concurrency and retries."""
 
+import asyncio
 import itertools
 import logging
 import os
 import random
+import re
 import threading
 from collections.abc import Generator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import openai
 
-from adaptgrit.config.synthesis import SynthesizeConfig
+from adaptgrit.config.synthesis import KEY_VARIABLE, SynthesizeConfig
 from adaptgrit.errors import InputError, RunError, summarise
 from adaptgrit.synthesis.journal import Journal
-from adaptgrit.synthesis.prompting import Reply, parse_reply
+from adaptgrit.synthesis.prompting import Reply, parse_reply, request_for
 
 logger = logging.getLogger(__name__)
 
 FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 60.0
-# After this many passages in a row have got no reply, the fault is the server's and not a passage's.
+# After this many passages in a row have got no reply, the server is tested with a request of our own.
 _MAX_FAILURES_IN_A_ROW = 8
-_KEY_VARIABLE = "OPENAI_API_KEY"
 
 
 class _Failure(Exception):
@@ -38,34 +40,33 @@ class EndpointWriter:
 
     def __init__(self, config: SynthesizeConfig, journal: Journal) -> None:
         self._config, self._journal, self._stopping = config, journal, threading.Event()
-        self._key = os.environ.get(_KEY_VARIABLE, "").strip()
+        address = urlsplit(config.server.endpoint or "")
+        self._is_openai = address.scheme == "https" and f".{address.hostname}".endswith(".api.openai.com")
+        self._is_local = bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", address.hostname or ""))
+        # OpenAI's key goes to OpenAI alone.
+        self._key_variable = "OPENAI_API_KEY" if self._is_openai and not os.environ.get(KEY_VARIABLE) else KEY_VARIABLE
+        self._key = os.environ.get(self._key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{_KEY_VARIABLE} has a character that no key has.\nSet it to the key alone.")
+            raise InputError(f"{self._key_variable} has a character that no key has.\nSet it to the key alone.")
 
     def write(self, requests: Mapping[str, list[dict[str, str]]]) -> Generator[str | None, None, None]:
         """Add the replies to the journal. Yield None for each one, and the cause for each request that failed."""
         server, waiting, num_failures = self._config.server, iter(requests.items()), 0
-        running: set[Future[str | None]] = set()
-        # The client insists on a key, though a local server needs none. A redirect could take the passages elsewhere.
-        client = openai.OpenAI(
-            base_url=server.endpoint,
-            api_key=self._key or "none",
-            timeout=server.timeout,
-            max_retries=0,
-            http_client=openai.DefaultHttpxClient(follow_redirects=False),
-        )
-        with client, ThreadPoolExecutor(server.concurrency) as threads:
+        running: set[Future[_Failure | None]] = set()
+        with ThreadPoolExecutor(server.concurrency) as threads:
             try:
                 while running := running | {
-                    threads.submit(self._ask, client, *request)
+                    threads.submit(self._ask, *request)
                     for request in itertools.islice(waiting, server.concurrency - len(running))
                 }:
                     done, running = wait(running, return_when=FIRST_COMPLETED)
-                    for cause in (future.result() for future in done):
-                        num_failures = num_failures + 1 if cause else 0
-                        if num_failures >= _MAX_FAILURES_IN_A_ROW:
-                            raise self.failure(f"{num_failures} passages in a row", str(cause))
-                        yield cause
+                    for failure in (future.result() for future in done):
+                        num_failures = num_failures + failure.may_pass if failure else 0
+                        if num_failures == _MAX_FAILURES_IN_A_ROW:
+                            if not threads.submit(self._is_answering).result():
+                                raise self.failure(f"{num_failures} passages in a row", str(failure))
+                            num_failures = 0
+                        yield str(failure) if failure else None
             except KeyboardInterrupt:
                 logger.info("Waiting for the replies that are on their way, to keep them.")
                 raise
@@ -78,11 +79,11 @@ class EndpointWriter:
             "Check the server, and run the command again: the replies so far are kept."
         )
 
-    def _ask(self, client: openai.OpenAI, key: str, messages: list[dict[str, str]]) -> str | None:
+    def _ask(self, key: str, messages: list[dict[str, str]]) -> _Failure | None:
         was_unreadable = False
         for attempt in itertools.count():
             try:
-                reply = self._request(client, messages)
+                reply = self._request(messages)
                 # A reply without a question costs as much as a good one, so it is asked for only once more.
                 may_retry = not (was_unreadable or reply.is_cut) and attempt < self._config.server.max_retries
                 if may_retry and not parse_reply(reply):
@@ -94,22 +95,48 @@ class EndpointWriter:
                 backoff = FIRST_WAIT_SECONDS * 2**attempt * random.SystemRandom().uniform(0.5, 1)
                 seconds = min(max(backoff, failure.wait_seconds), _LONGEST_WAIT_SECONDS)
                 if not failure.may_pass or attempt == self._config.server.max_retries or self._stopping.wait(seconds):
-                    return str(failure)
+                    return failure
         return None
 
-    def _request(self, client: openai.OpenAI, messages: Any) -> Reply:
+    def _is_answering(self) -> bool:
+        """Return whether the server replies to a request that holds none of the user's passages."""
+        with suppress(_Failure):
+            return bool(self._request(request_for("The lamp is on for 16 hours a day.", 1)))
+        return False
+
+    async def _complete(self, messages: Any) -> Any:
+        """The client's own timeout is for each read, which a server that drips bytes never exceeds."""
         config = self._config
+        options: dict[str, Any] = {"max_completion_tokens" if self._is_openai else "max_tokens": config.reply_tokens}
+        if config.temperature is not None:
+            options["temperature"] = config.temperature
+        # The client insists on a key, though a local server needs none. A redirect could take the passages elsewhere,
+        # and so could a proxy, on the way to this very machine.
+        connection = openai.DefaultAsyncHttpxClient(follow_redirects=False, trust_env=not self._is_local)
+        client = openai.AsyncOpenAI(
+            base_url=config.server.endpoint,
+            api_key=self._key or "none",
+            timeout=None,
+            max_retries=0,
+            http_client=connection,
+        )
+        if not self._is_openai:
+            # The client reads these from the environment too, where they are meant for OpenAI.
+            custom = [
+                line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
+            ]
+            withheld = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *custom], openai.omit)
+            options["extra_headers"] = withheld | {"Authorization": f"Bearer {client.api_key}"}
+        async with client, asyncio.timeout(config.server.timeout):
+            return await client.chat.completions.create(model=config.model, messages=messages, **options)
+
+    def _request(self, messages: Any) -> Reply:
         try:
-            choice = client.chat.completions.create(
-                model=config.model,
-                messages=messages,
-                max_completion_tokens=config.reply_tokens,
-                temperature=openai.omit if config.temperature is None else config.temperature,
-            ).choices[0]
+            choice = asyncio.run(self._complete(messages)).choices[0]
             text, is_cut = (choice.message.content or "").strip(), choice.finish_reason == "length"
         except openai.APIStatusError as error:
             raise self._status_fault(error) from None
-        except openai.APITimeoutError:
+        except TimeoutError:
             raise _Failure("no reply within --timeout") from None
         except openai.APIConnectionError:
             raise _Failure("no connection") from None
@@ -127,7 +154,9 @@ class EndpointWriter:
         status, endpoint = error.status_code, self._config.server.endpoint
         cause = f"HTTP {status}: {summarise(Exception(said or 'no message'))[:200]}"
         if status in (401, 403):
-            return InputError(f"{endpoint} refused the key ({cause}).\nSet {_KEY_VARIABLE} to a key for that server.")
+            return InputError(
+                f"{endpoint} refused the key ({cause}).\nSet {self._key_variable} to a key for that server."
+            )
         if status in (404, 405) or status < 400:
             return InputError(
                 f"{endpoint} does not serve {self._config.model} ({cause}).\n"

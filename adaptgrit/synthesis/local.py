@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from adaptgrit.config.flags import flatten, from_keywords
 from adaptgrit.config.inference import LoadConfig, SamplingConfig
 from adaptgrit.config.synthesis import SynthesizeConfig
+from adaptgrit.dataset.cache import modification_time
 from adaptgrit.dataset.examples import Conversation
 from adaptgrit.errors import InputError
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import encode_within_context
-from adaptgrit.inference.opening import open_model
+from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.progress import Track
 from adaptgrit.synthesis.journal import Journal
 from adaptgrit.synthesis.prompting import Reply
@@ -18,17 +20,32 @@ from adaptgrit.synthesis.prompting import Reply
 logger = logging.getLogger(__name__)
 
 
-def write_locally(
-    config: SynthesizeConfig, requests: Mapping[str, list[dict[str, str]]], journal: Journal, track: Track
-) -> None:
-    """Load the model, and add its reply to each request to the journal."""
-    flags = flatten(config.local)
-    batch_size = flags.pop("batch_size")
+def open_writer(config: SynthesizeConfig) -> OpenModel:
+    flags = {name: value for name, value in flatten(config.local).items() if name != "batch_size"}
     opened = open_model(config.model, from_keywords(LoadConfig, **flags), embeds=False)
     if not opened.tokenizer.chat_template:
         raise InputError(
             f"{config.model} has no chat template, so it follows no request.\nGive an instruction-tuned model."
         )
+    return opened
+
+
+def describe_weights(opened: OpenModel) -> list[Any]:
+    """Return what changes whenever the writer's weights do, without reading them."""
+    files = opened.base.files
+    stored = [] if files.revision else sorted(files.folder.glob("*.safetensors")) + sorted(files.folder.glob("*.bin"))
+    return [files.revision, opened.checkpoint_digest, opened.spec.bits, [*map(modification_time, stored)]]
+
+
+def write_locally(
+    opened: OpenModel,
+    config: SynthesizeConfig,
+    requests: Mapping[str, list[dict[str, str]]],
+    journal: Journal,
+    track: Track,
+) -> None:
+    """Load the model, and add its reply to each request to the journal."""
+    batch_size = config.local.batch_size
     # Reasoning would use up the reply.
     chats = {
         key: Conversation(tuple(turns), template_kwargs={"enable_thinking": False}) for key, turns in requests.items()

@@ -5,8 +5,13 @@ The format is plain lines, shown in a worked example, because small models follo
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+
+import regex
+
+from adaptgrit.retrieval.words import UNSPACED
 
 _INSTRUCTION = (
     "You write questions that people would put to a search engine, each with its short answer from the passage. "
@@ -30,8 +35,13 @@ _EXAMPLE_QUESTIONS = (
 # What follows a blank line is the writer's closing remark, unless a colon announces it or it is an item of a list.
 _END_OF_ANSWER = re.compile(r"(?<![:\n])\n\n+(?![\n \t]*([-*]|\d+[.)]) )")
 _LABEL = r"^[ \t>*#_\-\d.)]*(?:{})[ \t]*\d*[ \t*_]*[:\uff1a](?:[*_]+(?=\s))?"
-_QUESTION, _ANSWER = (
-    re.compile(_LABEL.format(words), re.IGNORECASE | re.MULTILINE) for words in ("question|q", "answer|a")
+_ENGLISH_LABELS = "question|q", "answer|a"
+# A writer that answers in the passage's language translates the labels too. Then a question is known by its end.
+_OTHER_LABELS = regex.compile(
+    _LABEL.format(r"(\p{L}[\p{L}\p{M}]{0,15})")
+    + rf"[^\n]*(?:[?;\uff1f\u061f]|{UNSPACED}[\p{{M}}。]*)[*_ \r]*\n\s*?"
+    + _LABEL.format(r"(\p{L}[\p{L}\p{M}]{0,15})"),
+    regex.MULTILINE | regex.V1,
 )
 
 
@@ -73,11 +83,20 @@ def parse_reply(reply: Reply) -> list[Draft]:
     text = reply.text.rpartition("</think>")[2].strip()
     if text.startswith("<think>"):
         return []
-    blocks, drafts = _QUESTION.split(text)[1:], []
-    for block in blocks[:-1] if reply.is_cut else blocks:
-        question, *answers = _ANSWER.split(block)
+    drafts = _parse_labelled(text, _ENGLISH_LABELS, reply.is_cut) or _parse_json(text)
+    if not drafts and (other := _OTHER_LABELS.search(text)):
+        drafts = _parse_labelled(text, other.groups(), reply.is_cut)
+    return [draft for draft in drafts if draft.question and draft.answer]
+
+
+def _parse_labelled(text: str, labels: Sequence[str], is_cut: bool) -> list[Draft]:
+    """Read the lines that begin with a question's and an answer's label."""
+    question_label, answer_label = (re.compile(_LABEL.format(each), re.IGNORECASE | re.MULTILINE) for each in labels)
+    blocks, drafts = question_label.split(text)[1:], []
+    for block in blocks[:-1] if is_cut else blocks:
+        question, *answers = answer_label.split(block)
         drafts += [_tidy(question, _END_OF_ANSWER.split(answer.strip())[0]) for answer in answers[:1]]
-    return [draft for draft in drafts or _parse_json(text) if draft.question and draft.answer]
+    return drafts
 
 
 def _parse_json(text: str) -> list[Draft]:

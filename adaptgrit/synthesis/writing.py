@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.synthesis import SynthesizeConfig
-from adaptgrit.dataset.documents.library import read_library
+from adaptgrit.dataset.documents.library import Library, read_library
 from adaptgrit.dataset.passages import Passage
 from adaptgrit.dataset.sources.source import combine_fingerprints
+from adaptgrit.dataset.spacing import gist
 from adaptgrit.errors import InputError, RunError
 from adaptgrit.extras import require_extra
 from adaptgrit.ownership import WriteOutput, claiming_file
@@ -19,6 +20,7 @@ from adaptgrit.progress import Track
 from adaptgrit.retrieval.words import split_words
 from adaptgrit.synthesis.filters import REASONS, Filters
 from adaptgrit.synthesis.journal import Journal
+from adaptgrit.synthesis.local import describe_weights, open_writer, write_locally
 from adaptgrit.synthesis.prompting import Reply, parse_reply, request_for
 
 logger = logging.getLogger(__name__)
@@ -52,8 +54,8 @@ def synthesize_rows(config: SynthesizeConfig, track: Track) -> dict[str, Any]:
             raise RunError(
                 f"no question passed the filters ({taken}).\nTry a larger model; {journal.path} has the replies."
             )
-        held_documents = _hold_out(Counter(document for document, _ in rows), config)
-        train, held_out = ([row for name, row in rows if (name in held_documents) == side] for side in (False, True))
+        held_documents = _hold_out(Counter(str(passage.document) for passage, _ in rows), library, config, journal)
+        train, held_out = _split_rows(rows, held_documents)
         # Held-out rows of an earlier call must not outlive it: they may be training rows now.
         if held_out or held_out_target.exists():
             _save(write_held_out, held_out)
@@ -75,7 +77,7 @@ def synthesize_rows(config: SynthesizeConfig, track: Track) -> dict[str, Any]:
 
 def _choose_passages(passages: list[Passage], config: SynthesizeConfig) -> list[Passage]:
     """Return the passages to write for. Those of a smaller --max_passages are among those of a larger one."""
-    usable = [each for each in passages if len(split_words(each.text.text[each.body_start :])) >= _FEWEST_WORDS]
+    usable = [each for each in passages if len(split_words(each.body)) >= _FEWEST_WORDS]
     if not usable:
         raise InputError(f"no passage has {_FEWEST_WORDS} words or more.\nGive documents with more text.")
     if num_short := len(passages) - len(usable):
@@ -93,17 +95,19 @@ def _collect_replies(
     chats = [request_for(each.text.text, config.questions_per_passage) for each in passages]
     # Where the model runs is no part of a request, since a server may come back on another port.
     seed = config.seed if config.temperature and not config.server.endpoint else None
-    settings = config.model, config.local.revision, config.temperature, seed, config.max_new_tokens
+    writer = None if config.server.endpoint else open_writer(config)
+    settings = config.model, writer and describe_weights(writer), config.temperature, seed, config.max_new_tokens
     keys = [combine_fingerprints(settings, chat) for chat in chats]
+    if not writer:
+        # A server may have said something else, such as that its model is loading.
+        journal.replies = {key: reply for key, reply in journal.replies.items() if reply.is_cut or parse_reply(reply)}
     requests = {key: chat for key, chat in zip(keys, chats, strict=True) if key not in journal.replies}
     if num_reused := len(keys) - len(requests):
         logger.info("Replies kept from an earlier call: %s of %s.", f"{num_reused:,}", f"{len(keys):,}")
-    if requests and config.server.endpoint:
-        _ask_server(config, requests, journal, track, has_replies=num_reused > 0)
+    if requests and writer:
+        write_locally(writer, config, requests, journal, track)
     elif requests:
-        from adaptgrit.synthesis.local import write_locally
-
-        write_locally(config, requests, journal, track)
+        _ask_server(config, requests, journal, track, has_replies=num_reused > 0)
     replies = [(each, journal.replies[key]) for each, key in zip(passages, keys, strict=True) if key in journal.replies]
     if num_cut := sum(reply.is_cut for _, reply in replies):
         logger.info("Replies cut by --max_new_tokens, which lose their last question: %s.", f"{num_cut:,}")
@@ -135,8 +139,10 @@ def _ask_server(
         )
 
 
-def _filter(replies: list[tuple[Passage, Reply]], config: SynthesizeConfig) -> tuple[list[tuple[str, Row]], list[Row]]:
-    """Return the rows that pass, each with its document's name, and each filter's count and samples."""
+def _filter(
+    replies: list[tuple[Passage, Reply]], config: SynthesizeConfig
+) -> tuple[list[tuple[Passage, Row]], list[Row]]:
+    """Return the rows that pass, each with its passage, and each filter's count and samples."""
     filters, rows = Filters(), []
     dropped: dict[str, list[Row]] = {reason: [] for reason in (_UNREADABLE, *REASONS)}
     for passage, reply in replies:
@@ -147,25 +153,52 @@ def _filter(replies: list[tuple[Passage, Reply]], config: SynthesizeConfig) -> t
                 dropped[reason].append(vars(draft) | {"source": passage.name})
                 continue
             row = {"question": draft.question, "context": passage.text.text, "answer": draft.answer}
-            rows.append(
-                (str(passage.document), row | {"source": passage.name, "model_written": True, "model": config.model})
-            )
+            rows.append((passage, row | {"source": passage.name, "model_written": True, "model": config.model}))
     return rows, [{"reason": reason, "count": len(each), "samples": _spread(each)} for reason, each in dropped.items()]
 
 
-def _hold_out(num_rows: Counter[str], config: SynthesizeConfig) -> set[str]:
-    """Return random documents with at most --eval_fraction of the rows between them, or else the smallest one."""
+def _hold_out(num_rows: Counter[str], library: Library, config: SynthesizeConfig, journal: Journal) -> set[str]:
+    """Return the documents to hold out. A draw by its name and title decides for each, whatever others there are.
+
+    With few documents, the draws may take too many rows or none, and are then corrected. So the journal records each
+    document's side, which later calls keep.
+    """
     if not config.eval_fraction:
         return set()
-    if len(num_rows) == 1:
-        logger.warning("All rows come from one document, so none are held out. Give more documents, or split this one.")
-        return set()
-    chosen, room = set(), config.eval_fraction * num_rows.total()
-    for name in sorted(num_rows, key=lambda name: combine_fingerprints(config.seed, Path(name).name)):
-        if num_rows[name] <= room:
-            chosen.add(name)
+
+    def draw(name: str) -> float:
+        digest = combine_fingerprints(config.seed, Path(name).name, library.documents[name].title)
+        return int(digest, 16) / 16 ** len(digest)
+
+    split = combine_fingerprints(config.seed, config.eval_fraction)
+    paths, earlier = {name: str(Path(name).resolve()) for name in num_rows}, journal.sides.get(split, {})
+    sides = {name: earlier.get(paths[name], False) for name in num_rows}
+    largest_share = min(2 * config.eval_fraction, max(config.eval_fraction, 0.5))
+    room = largest_share * num_rows.total() - sum(count for name, count in num_rows.items() if sides[name])
+    new = sorted((name for name in num_rows if paths[name] not in earlier), key=draw)
+    for name in new:
+        if draw(name) < config.eval_fraction and num_rows[name] <= room:
+            sides[name] = True
             room -= num_rows[name]
-    return chosen or {min(num_rows, key=num_rows.__getitem__)}
+    if new and len(sides) > 1 and not any(sides.values()):
+        sides[min(new, key=lambda name: max(num_rows[name], room))] = True
+    if new:
+        journal.add_sides(split, {paths[name]: sides[name] for name in new})
+    if not any(sides.values()):
+        logger.warning("No document is left to hold out, so no rows are. Give more documents, or split this one.")
+    return {name for name, is_held_out in sides.items() if is_held_out}
+
+
+def _split_rows(rows: list[tuple[Passage, Row]], held_documents: set[str]) -> tuple[list[Row], list[Row]]:
+    """Return the training and the held-out rows. A text that documents on both sides have is only trained on."""
+    train = [(passage, row) for passage, row in rows if passage.document not in held_documents]
+    trained = {gist(passage.body) for passage, _ in train}
+    held_out = [
+        row for passage, row in rows if passage.document in held_documents and gist(passage.body) not in trained
+    ]
+    if num_shared := len(rows) - len(train) - len(held_out):
+        logger.info("Held-out rows left out, since a training document has the same text: %s.", f"{num_shared:,}")
+    return [row for _, row in train], held_out
 
 
 def _spread(rows: list[Row]) -> list[Row]:

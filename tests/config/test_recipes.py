@@ -220,11 +220,11 @@ def test_a_native_file_is_not_translated():
     ],
 )
 def test_a_refusal_names_its_line_and_its_remedy_works(content, cause, mended):
-    start = BASE + "per_device_train_batch_size: 2\n"
+    start = BASE + "per_device_train_batch_size: 16\n"
     with pytest.raises(InputError, match=r"^sft\.yaml, line 4: .*\n.*$") as refusal:
         run("", start + content)
     assert cause in str(refusal.value)
-    assert run("", start + mended)[0]["batch_size"] == 2
+    assert run("", start + mended)[0]["batch_size"] == 16
 
 
 def test_a_refusal_is_that_of_the_same_flag():

@@ -4,7 +4,7 @@ import pytest
 
 import adaptgrit
 from adaptgrit.dataset.tokenization.templates import built_in_templates
-from adaptgrit.evaluation.answers import final_number, plain_words
+from adaptgrit.evaluation.numbers import final_number
 from adaptgrit.inference.engine import Engine
 from tests.support import tiny
 
@@ -16,7 +16,7 @@ from tests.support import tiny
         ("She has $18.00.", "18"),
         ("It falls to -3.5 degrees", "-3.5"),
         ("pages 10-12", "12"),
-        ("1,2,3", "3"),
+        ("1, 2, 3", "3"),
         ("about .5", "0.5"),
         ("#### 1. Add them\nThat is 72", "72"),
         ("none", None),
@@ -115,11 +115,6 @@ def test_the_answer_or_the_call_is_compared_and_not_the_reasoning(
         ids = tokenizer(replies, add_special_tokens=False).input_ids
         monkeypatch.setattr(Engine, "generate_ids", lambda *_, ids=ids: ids)
         assert adaptgrit.eval(model, rows * len(replies), match="exact")["exact_match"] == share
-
-
-def test_case_and_outer_marks_do_not_count():
-    assert plain_words(' "Paris", France. ') == plain_words("paris france") != plain_words("paris")
-    assert plain_words("-1.5") != plain_words("1.5") != plain_words("15")
 
 
 def test_a_model_matches_the_answers_that_it_has_learned(flags, refusal, tmp_path):

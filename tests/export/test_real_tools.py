@@ -106,6 +106,7 @@ def ollama(tmp_path):
 def test_ollama_has_our_prompts_and_the_presets_vectors(ollama, tmp_path):
     (client, command), (run, merged) = ollama, train_and_merge(tmp_path, "F16", config="ollama")
     command("create", "my-model", cwd=merged.gguf.path.parent)
+    command("create", "my-embedder", "-f", "Modelfile.embed", cwd=merged.gguf.path.parent)
     tokenizer = AutoTokenizer.from_pretrained(merged.output_dir)
     for messages in CHATS:
         body = {"model": "my-model", "messages": messages, "stream": False, "options": {"num_predict": 1}}
@@ -116,7 +117,7 @@ def test_ollama_has_our_prompts_and_the_presets_vectors(ollama, tmp_path):
         assert client.post("/api/chat", json=body).json()["prompt_eval_count"] == len(prompt_ids(merged, messages))
     assert f"as text + {tokenizer.eos_token!r}" in merged.serving
     found = client.post(
-        "/api/embed", json={"model": "my-model", "input": [text + tokenizer.eos_token for text in TEXTS]}
+        "/api/embed", json={"model": "my-embedder", "input": [text + tokenizer.eos_token for text in TEXTS]}
     ).json()
     print(
         "Ollama's cosines:", found_cosines := cosines(found["embeddings"], adaptgrit.load(run).encode_document(TEXTS))

@@ -15,16 +15,18 @@ CAUSAL = {"config": "ollama", "query_instruction": "why"}
     ("family", "training", "merging", "has_tei_flag", "said"),
     [
         (
-            "llama",
+            "qwen3",
             {},
             {},
             False,
             ["--runner generate --max-model-len 2048", '"is_causal": false', "merge with --embed_only"],
         ),
-        ("llama", {}, {"embed_only": True}, True, ["text-embeddings-router"]),
+        ("llama", {}, {"embed_only": True}, False, ["TEI cannot reproduce the vectors: it does not load a merged"]),
+        ("qwen3", {}, {"embed_only": True}, True, ["text-embeddings-router"]),
+        ("qwen3_moe", {"mode": "embedding"}, {}, False, ["vLLM cannot reproduce the vectors: it runs qwen3_moe"]),
         ("qwen3", {"mode": "embedding"}, {}, True, ["text-embeddings-router"]),
         (
-            "llama",
+            "qwen3",
             CAUSAL,
             {},
             False,
@@ -45,7 +47,7 @@ CAUSAL = {"config": "ollama", "query_instruction": "why"}
             ["vLLM cannot reproduce the vectors: it would pool the instruction"],
         ),
         (
-            "llama",
+            "qwen3",
             {"pooling_method": "weightedmean"},
             {},
             False,

@@ -6,6 +6,7 @@ from sentence_transformers import SentenceTransformer
 
 import adaptgrit
 from adaptgrit.inference import asking
+from adaptgrit.inference.engine import Engine
 from tests.support import tiny
 
 
@@ -41,3 +42,14 @@ def test_sources_that_are_cut_to_nothing_are_reported(model_of, corpus, cli):
     status, _, errors = cli("ask", model_of("gpt2"), corpus=corpus(tiny.WORDS), prompt="why", num_sources=11)
     assert status == 0
     assert "no room for any text of the sources" in errors
+
+
+@pytest.mark.parametrize(("num_words", "is_cut"), [(1200, False), (3000, True)])
+def test_a_source_is_shown_as_the_model_read_it_and_is_cut_only_for_lack_of_room(num_words, is_cut, llama, monkeypatch):
+    prompts, long = [], " ".join(["water"] * num_words) + " zq"
+    monkeypatch.setattr(Engine, "generate", lambda engine, given, _: prompts.append(engine.decode(given[0])) or [""])
+    sources = adaptgrit.ask(llama, [long, "a leaf", "a lamp"], "why", max_new_tokens=8)["sources"]
+    assert all(source["text"] in prompts[0] for source in sources)
+    longest = max(sources, key=lambda source: len(source["text"]))
+    assert (longest["text"] != long, "truncated" in longest) == (is_cut, is_cut)
+    assert longest["text"].count("water") >= 1200

@@ -31,7 +31,7 @@ def server(llama):
 def send(server, body, length=None):
     """Return a connection that has sent a request for a chat."""
     connection, body = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)), json.dumps(body)
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer none\r\n"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer none\r\n"
     head += f"Content-Length: {length or len(body)}"
     connection.sendall(f"{head}\r\n\r\n{body}".encode())
     return connection

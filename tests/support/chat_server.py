@@ -21,7 +21,7 @@ def questions_about(passage):
 @contextmanager
 def chat_server(respond=questions_about):
     """`respond(passage)` returns a status, a body and any headers. The server records each request."""
-    state = SimpleNamespace(passages=[], requests=[], keys=[], respond=respond)
+    state = SimpleNamespace(passages=[], requests=[], keys=[], headers=[], respond=respond)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -30,6 +30,7 @@ def chat_server(respond=questions_about):
             state.passages.append(passage)
             state.requests.append(request)
             state.keys.append(self.headers["Authorization"])
+            state.headers.append(str(self.headers))
             status, body, *headers = state.respond(passage)
             self.send_response(status)
             for header in [("Content-Type", "application/json"), ("Content-Length", len(body.encode())), *headers]:

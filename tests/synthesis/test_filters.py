@@ -67,3 +67,45 @@ def test_the_worked_example_passes_the_filters_once():
     assert [judge.reason_to_drop(draft, asked["content"]) for draft in drafts * 2] == [None] * 4 + [
         filters.REPEATED
     ] * 4
+
+
+@pytest.mark.parametrize(
+    ("passage", "reply", "reason"),
+    [
+        ("渡轮每天早上七点从北码头出发。", "问题：渡轮什么时候开？\n答案：早上七点。", None),
+        (
+            "La navette part chaque matin du quai nord.",
+            "Pregunta: D'où prendre la navette ?\nRespuesta: Du quai nord",
+            None,
+        ),
+        ("เรือออกจากท่าทุกวันเวลาเจ็ดโมงเช้า", "คำถาม: เรือเริ่มวิ่งตอนกี่โมง\nคำตอบ: เจ็ดโมงเช้า", None),
+        ("渡轮全程需要三小时，中途停靠一次。", "Q: 坐船要多久？\nA: 全程需要六小时。", filters.UNSUPPORTED),
+        (
+            "Die Fähre ist im Winter für Autos geöffnet.",
+            "Q: Darf ich fahren?\nA: Die Fähre ist im Winter nicht für Autos geöffnet.",
+            filters.UNSUPPORTED,
+        ),
+        (
+            "Die Fähre ist im Winter nicht für Autos geöffnet.",
+            "Q: Darf ich fahren?\nA: Die Fähre ist im Winter für Autos geöffnet.",
+            filters.UNSUPPORTED,
+        ),
+        (
+            "Lautta on talvella auki kaikille autoille.",
+            "Q: Saako sinne ajaa?\nA: Lautta on talvella harvoin auki kaikille autoille.",
+            filters.UNSUPPORTED,
+        ),
+        ("Store the bait at -18 degrees.", "Q: How cold should bait be?\nA: 18 degrees", filters.UNSUPPORTED),
+    ],
+)
+def test_replies_are_read_and_judged_in_any_language(passage, reply, reason):
+    (draft,) = parse_reply(Reply(reply))
+    assert filters.Filters().reason_to_drop(draft, passage) == reason
+
+
+def test_questions_that_differ_in_a_sign_are_no_repeats():
+    judge, drafts = (
+        filters.Filters(),
+        [Draft(f"Why is a pump noisy at {n} degrees?", "The tank is dry") for n in (5, -5)],
+    )
+    assert [judge.reason_to_drop(draft, PASSAGE) for draft in drafts] == [None, None]

@@ -4,7 +4,9 @@ import json
 import shlex
 import socket
 import threading
+import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adaptgrit
+from adaptgrit.inference.engine import Engine
 from adaptgrit.synthesis import endpoint
 from adaptgrit.synthesis.prompting import request_for
 from tests.support import tiny
@@ -31,14 +34,14 @@ def paths(tmp_path, monkeypatch):
 
 
 def test_rows_are_marked_held_out_by_document_and_train_both_skills(paths, cli, llama, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("ADAPTGRIT_ENDPOINT_KEY", "sk-secret")
     with chat_server() as server:
         status, printed, errors = cli("synthesize", "writer", endpoint=server.url, eval_fraction=0.34, **paths)
     train, held_out = map(tiny.read_jsonl, (paths["output"], paths["output"].with_name("rows.heldout.jsonl")))
-    assert (status, len(train), len(held_out), set(server.keys)) == (0, 8, 4, {"Bearer sk-secret"})
+    assert (status, len(train), len(held_out), set(server.keys)) == (0, 6, 6, {"Bearer sk-secret"})
     assert {row["context"].split("\n\n")[1] for row in train + held_out} == set(TEXTS)
     assert all(row["model_written"] and row["model"] == "writer" for row in train + held_out)
-    assert len({row["source"].partition("#")[0] for row in train}) + 2 == 6
+    assert len({row["source"].partition("#")[0] for row in train}) == 3
     assert "12  kept" in printed
     assert "sk-secret" not in printed + errors
     status, _, errors = cli("data", model=llama, train_data=paths["output"])
@@ -80,7 +83,8 @@ def test_a_server_that_goes_down_stops_the_command_and_the_next_call_asks_for_th
     with chat_server(lambda text: questions_about(text) if len(server.passages) <= 3 else (503, "{}")) as server:
         with pytest.raises(adaptgrit.RunError, match="HTTP 503"):
             adaptgrit.synthesize("writer", **paths, endpoint=server.url, max_retries=1, concurrency=1)
-        assert len(server.passages) == 3 + 8 * 2
+        # The last is the request that tests the server.
+        assert len(server.passages) == 3 + 8 * 2 + 1
     assert not paths["output"].exists()
     with paths["output"].with_name(".rows.jsonl.replies").open("a") as journal:
         journal.write('\n{"request": "cut sho')
@@ -123,9 +127,9 @@ def test_no_more_requests_are_in_flight_than_concurrency_allows(paths):
     assert max(seen) == 3
 
 
-@pytest.mark.parametrize(("status", "said"), [(401, "OPENAI_API_KEY"), (404, "/v1"), (307, "/v1")])
+@pytest.mark.parametrize(("status", "said"), [(401, "ADAPTGRIT_ENDPOINT_KEY"), (404, "/v1"), (307, "/v1")])
 def test_a_fault_that_every_request_would_meet_is_refused_at_once(paths, refusal, monkeypatch, status, said):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("ADAPTGRIT_ENDPOINT_KEY", "sk-secret")
     with chat_server(lambda _: (status, '{"error": {"message": "not sk-secret"}}', ("Location", "/other"))) as server:
         message = refusal("synthesize", "writer", endpoint=server.url, concurrency=1, **paths)
     assert (said in message, "sk-secret" in message, len(server.passages)) == (True, False, 1)
@@ -162,3 +166,75 @@ def test_a_local_model_writes_what_transformers_does_and_opens_no_connection(pat
     prompt = tokenizer.apply_chat_template(request_for(f"A\n\n{TEXTS[0]}", 3), add_generation_prompt=True)["input_ids"]
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=70, do_sample=False)[0, len(prompt) :]
     assert tokenizer.decode(expected, skip_special_tokens=True) in written
+
+
+def test_openais_key_and_its_other_settings_go_to_no_other_server(paths, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: secret")
+    with chat_server() as server:
+        adaptgrit.synthesize("writer", **paths, endpoint=server.url)
+    assert "secret" not in "".join(server.headers)
+    # Ollama reads only this name.
+    assert server.requests[0]["max_tokens"] == 4096
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.4])
+def test_a_document_stays_on_its_side_as_more_are_written_for(fraction, paths):
+    sides = {}
+    with chat_server() as server:
+        for count in (4, 12, 30):
+            for number in range(12, count):
+                (paths["documents"] / f"{number}.md").write_text(
+                    f"item{number} is kept in the box marked code{number}."
+                )
+            options = {"max_passages": count, "eval_fraction": fraction, "overwrite": True}
+            result = adaptgrit.synthesize("writer", **paths, endpoint=server.url, **options)
+            for side in ("output", "held_out"):
+                for row in tiny.read_jsonl(Path(result[side])):
+                    assert sides.setdefault(row["source"].partition("#")[0], side) == side
+
+
+def test_what_was_no_question_is_asked_for_again(paths):
+    with chat_server(lambda _: completion("Warming up, please wait")) as server:
+        with pytest.raises(adaptgrit.RunError):
+            adaptgrit.synthesize("writer", **paths, endpoint=server.url)
+        server.respond = questions_about
+        assert adaptgrit.synthesize("writer", **paths, endpoint=server.url, eval_fraction=0)["num_rows"] == 12
+
+
+def test_a_local_writer_with_other_weights_is_asked_again(paths, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Engine, "generate_ids", lambda _, prompts, __: asked.extend(prompts) or [[5]] * len(prompts))
+    for size in (64, None, 32):
+        if size:
+            tiny.save_model(tmp_path / "writer", "llama", intermediate_size=size)
+        with pytest.raises(adaptgrit.RunError):
+            adaptgrit.synthesize(tmp_path / "writer", **paths, max_passages=2)
+    assert len(asked) == 4
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_passages_that_a_server_never_takes_do_not_stop_the_others(status, paths):
+    def respond(passage):
+        return (status, "{}") if any(text in passage for text in TEXTS[:10]) else questions_about(passage)
+
+    with chat_server(respond) as server:
+        options = {"concurrency": 1, "max_retries": 0, "eval_fraction": 0, "overwrite": True}
+        for _ in range(2):
+            assert adaptgrit.synthesize("writer", **paths, endpoint=server.url, **options)["num_rows"] == 2
+
+
+def test_the_timeout_is_for_the_whole_reply(paths):
+    def drip(listener):
+        with listener.accept()[0] as connection, suppress(OSError):
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 60\r\n\r\n")
+            for _ in range(60):
+                time.sleep(0.05)
+                connection.sendall(b" ")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=drip, args=[listener], daemon=True).start()
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        with pytest.raises(adaptgrit.RunError, match="no reply within --timeout"):
+            adaptgrit.synthesize("writer", **paths, endpoint=address, timeout=0.5, max_retries=0, max_passages=1)

@@ -1,10 +1,13 @@
 """What other trainers mean by the flags that they share with adaptgrit, and by those that are left out."""
 
 import re
+from pathlib import Path
 from typing import Any
 
+from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.foreign.rules import SYNONYMS
 from adaptgrit.config.foreign.state import Translation, shell_quoted
+from adaptgrit.config.foreign.trainers import apply_defaults, trainer_of
 
 _GRITLM_FLAGS = {
     "normalized",
@@ -50,6 +53,13 @@ def _resumes(state: Translation) -> bool:
 
 def _apply_their_defaults(state: Translation) -> None:
     """Apply the other tool's defaults where they carry over, and add a note where adaptgrit's differ."""
+    # A run that goes on has its own stored settings.
+    is_stored = state.setting("resume") and Path(state.setting("output_dir") or "", MANIFEST_FILE).expanduser().exists()
+    if state.words and not is_stored:
+        if trainer := trainer_of(state):
+            apply_defaults(state, trainer)
+        else:
+            state.notes.append("What is not given has adaptgrit's default, and not the other trainer's.")
     if state.given.keys() & _GRITLM_FLAGS:
         if "passage_max_len" in state.values and not state.setting("generative_max_len"):
             state.values["generative_max_len"] = state.values["passage_max_len"]

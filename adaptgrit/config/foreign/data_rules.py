@@ -13,6 +13,10 @@ _NAME_THE_DATA = "Leave it out, and name the files or Hub data sets in --train_d
 SHARE_FLAGS = ("val_size", "split_dataset_ratio", "test_split_size")
 # The keys of an entry of LLaMA-Factory's dataset_info.json that say where its rows are, or that the rows show too.
 _PLAIN_INFO = {"file_name", "hf_hub_url", "ms_hub_url", "om_hub_url", "subset", "split", "formatting", "tags"}
+_USUAL_TAGS = {
+    *("role", "from", "content", "value", "user", "human", "assistant", "gpt"),
+    *("tool", "observation", "function_call", "system"),
+}
 # The pairs of an entry's "columns" that adaptgrit's layouts read in the same way.
 _USUAL_COLUMNS = [
     ("prompt", "instruction"),
@@ -83,6 +87,10 @@ def listed_data(state: Translation, flag: str, value: str) -> None:
     entries, counts = [], []
     for word in (name.strip() for words in state.words[flag] for name in words.split(",") if name.strip()):
         name, count = word.rsplit("#", 1) if re.search(r"#\d+$", word) else (word, "0")
+        if name.startswith("swift/self-cognition"):
+            refused("its {{NAME}} and {{AUTHOR}} would not be filled in", "Give a file with those rows")(
+                state, flag, name
+            )
         if name in registered:
             name = _registered_entry(state, flag, name, registered[name], index)
         elif not re.search(r"[/.]", name) and not Path(name).exists():
@@ -165,6 +173,9 @@ def _registered_entry(state: Translation, flag: str, name: str, info: Any, index
         remedy = _name_the_data(flag) + (", with --dataset_field for other columns" if "columns" in unusual else "")
         refused(f'its "{unusual[0]}" in {index} cannot be applied', remedy)(state, flag, name)
     if "hf_hub_url" in info:
+        # The reader of a local file applies its tags itself.
+        if not _USUAL_TAGS.issuperset(map(str, dict(info.get("tags") or {}).values())):
+            refused(f'its "tags" in {index} apply to local files only', "Download its rows")(state, flag, name)
         return _entry(info["hf_hub_url"], info.get("subset"), info.get("split", "train"))
     return str(index.parent / str(info["file_name"]))
 

@@ -18,6 +18,7 @@ from adaptgrit.config.foreign.data_rules import (
     part_of_data,
 )
 from adaptgrit.config.foreign.state import Rule, Translation, means, needless, nothing, one_of, refused, same_as, switch
+from adaptgrit.config.foreign.trainers import count_processes, global_batch
 
 # A --save_steps that no run reaches.
 _NEVER = "1000000000"
@@ -25,8 +26,7 @@ _NEVER = "1000000000"
 
 def _batch(state: Translation, flag: str, value: str) -> None:
     """Set the global --batch_size to per-device batch size x accumulation steps x processes."""
-    per_device, num_steps = state.count("per_device_train_batch_size", 8), state.count("gradient_accumulation_steps", 1)
-    state.put(flag, "batch_size", per_device * num_steps * _num_processes(state))
+    state.put(flag, "batch_size", global_batch(state))
 
 
 def _generative_batch(state: Translation, flag: str, value: str) -> None:
@@ -36,11 +36,7 @@ def _generative_batch(state: Translation, flag: str, value: str) -> None:
     """
     caches_gradients = state.is_on("negatives_cross_device") or state.is_on("no_gen_gas")
     num_steps = 1 if caches_gradients else state.count("gradient_accumulation_steps", 1)
-    state.put(flag, "generative_batch_size", state.count(flag, 1) * num_steps * _num_processes(state))
-
-
-def _num_processes(state: Translation) -> int:
-    return state.count_processes(state.setting("num_processes"))
+    state.put(flag, "generative_batch_size", state.count(flag, 1) * num_steps * count_processes(state))
 
 
 def _no_evaluation(state: Translation, flag: str, value: str) -> None:
@@ -165,6 +161,9 @@ _ADAPTERS_ONLY = refused("adaptgrit trains adapters only", "Leave it out, and ra
 _WHOLE_LAYERS = refused("no layer is trained whole", "Name it in --target_modules, or use --add_tokens")
 _TOKENISED_AHEAD = needless("rows are tokenised once, ahead")
 _LOGGED = needless("every step is logged in the run folder")
+_SHUFFLED = needless("rows are always shuffled")
+_TEXT_ONLY = "only the text model is trained"
+_ONLY_THE_END = refused("a long row always loses its end", "Leave it out")
 _PRECISIONS = {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 RULES: dict[str, Rule] = {
@@ -266,6 +265,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("dataset_num_proc", "dataset_streaming", "streaming"), _TOKENISED_AHEAD),
     **dict.fromkeys(("padding_free", "packing_strategy", "eval_packing", "pad_token"), _UNPADDED),
     "activation_offloading": _AUTO_MEMORY,
+    "pad_to_multiple_of": _UNPADDED,
+    "shuffle_dataset": _SHUFFLED,
+    "loss_type": _only("(chunked_)?nll", nothing, refused("the SFT loss is the cross-entropy", "Leave it out")),
+    "truncation_mode": _only("keep_start", nothing, _ONLY_THE_END),
     # alignment-handbook
     "dataset_mixer": mixer,
     "dataset_splits": goes_with("dataset_mixer"),
@@ -295,7 +298,24 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("flash_attn", "attn_impl", "enable_liger_kernel", "use_unsloth"), _AUTO_CHOSEN),
     "neat_packing": _UNPADDED,
     "overwrite_cache": needless("rows are tokenised again whenever they change"),
-    "plot_loss": _LOGGED,
+    **dict.fromkeys(("plot_loss", "include_num_input_tokens_seen", "add_version"), _LOGGED),
+    "pissa_iter": needless("PiSSA's fast SVD always runs 8 power iterations"),
+    "pissa_convert": needless("the exported adapter is always converted to plain LoRA"),
+    **dict.fromkeys(("model_author", "model_name"), needless("it only fills in ms-swift's self-cognition data set")),
+    **dict.fromkeys(("tuner_backend", "use_logits_to_keep", "model_type", "check_model"), _AUTO_CHOSEN),
+    **dict.fromkeys(("use_unsloth_gc", "disable_gradient_checkpointing"), _AUTO_MEMORY),
+    **dict.fromkeys(("load_from_cache_file", "lazy_tokenize"), _TOKENISED_AHEAD),
+    **dict.fromkeys(("lora_dtype", "pure_bf16", "upcast_layernorm"), needless("adapters are always kept in fp32")),
+    **dict.fromkeys(
+        ("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_vit", "freeze_aligner"),
+        switch(needless(_TEXT_ONLY), refused(_TEXT_ONLY, "Leave it out")),
+    ),
+    "dataset_shuffle": _SHUFFLED,
+    "lora_bias": _only("none", nothing, refused("no bias is trained", "Leave it out")),
+    "loss_scale": _only("default", nothing, refused("every reply is trained on", 'Give other replies "weight": 0')),
+    "truncation_strategy": _only("right", nothing, _ONLY_THE_END),
+    "enable_thinking": needless("thinking is on for each reply that has reasoning"),
+    "create_new_adapter": switch(refused("the earlier adapter is trained further", "Merge it, and train on that")),
 }
 
 # For flags that adaptgrit shares with other tools: their spelling of a value, and adaptgrit's.

@@ -8,7 +8,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,16 @@ from adaptgrit.atomic import digest_of
 from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import TextReadingConfig
 from adaptgrit.dataset.cache import CacheTable
+from adaptgrit.dataset.documents.document import Document, Section, UnreadableDocument, has_content
 from adaptgrit.dataset.documents.finding import find_files
-from adaptgrit.dataset.documents.parsing import PARSERS, Document, Section, UnreadableDocument, parse_document
+from adaptgrit.dataset.documents.parsing import PARSERS, UndecodedDocument, parse_document
 from adaptgrit.dataset.documents.splitting import Chunk, TokenLimit, split_document
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.passages import Passage, open_passages
 from adaptgrit.dataset.sources.locate import missing_error
 from adaptgrit.dataset.sources.source import combine_fingerprints
-from adaptgrit.dataset.spacing import gist
+from adaptgrit.dataset.sources.text import NAME_THE_ENCODING
+from adaptgrit.dataset.spacing import normalise_spacing
 from adaptgrit.errors import InputError
 from adaptgrit.extras import require_extra
 from adaptgrit.progress import Track
@@ -34,41 +36,47 @@ from adaptgrit.retrieval.words import split_words
 logger = logging.getLogger(__name__)
 
 # Raise this with any change that would parse or split a file otherwise.
-_READER_VERSION = 1
-_LINK_TARGET = re.compile(r"\]\([^()\s]*\)")
+_READER_VERSION = 2
+_EMPHASIS_OR_LINK = re.compile(r"(?<!\S)(\*\*?|`)([^\s*`][^*`\n]*)\1(?!\w)|\[([^][\n]+)\]\([^()\s]*\)")
 _FILES_PER_WRITE = 64
 _FILES_NAMED = 20
-# A shorter text, such as "Two years.", means something else under another heading.
+# A shorter document, such as "Two years.", means something else under another file name.
 _FEWEST_WORDS_THAT_STAND_ALONE = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """Parsed documents by name. `skipped` says why each other file gave no text."""
+    """Parsed documents by name, and the `paths` of those that are in files. `skipped` says why others gave no text."""
 
     documents: dict[str, Document]
+    paths: dict[str, Path]
     skipped: dict[str, str]
     max_tokens: int
 
     def split(self, track: Track, model_limit: TokenLimit | None = None) -> list[Passage]:
         """Return the distinct passages. Those that `model_limit` would cut short are split further."""
         limits = [TokenLimit(self.max_tokens), *filter(None, [model_limit])]
-        passages, seen, seen_documents, num_duplicates = [], set(), set(), 0
+        passages, seen, originals, num_duplicates = [], set(), dict[int, str](), 0
+        copies = []
         for name, (whole, chunks) in self._split_each(limits, track):
-            counts, is_copy = Counter[str](), whole in seen_documents
-            seen_documents.add(whole)
+            counts, original = Counter[str](), originals.setdefault(whole, name)
+            if original != name:
+                copies.append(f"{name} of {original}")
             for key, *parts in chunks:
                 chunk = Chunk(*parts)
                 counts[chunk.anchor] += 1
-                if key in seen or is_copy:
+                if key in seen or original != name:
                     num_duplicates += 1
                     continue
                 seen.add(key)
                 place = f"{name}#{chunk.anchor}" if chunk.anchor else name
                 place += f" ({counts[chunk.anchor]})" if counts[chunk.anchor] > 1 else ""
-                passages.append(Passage(place, Text(chunk.text), name, len(chunk.text) - len(chunk.body)))
+                body_start = len(chunk.text) - len(chunk.body)
+                passages.append(Passage(place, Text(chunk.text), name, body_start, self.paths.get(name)))
         counts_shown = (f"{n:,}" for n in (len(self.documents), len(passages), num_duplicates, len(self.skipped)))
         logger.info("Documents: %s. Passages: %s. Duplicates dropped: %s. Files skipped: %s.", *counts_shown)
+        if copies:
+            logger.info("Whole copies: %s.", "; ".join(copies[:5]) + "; …" * (len(copies) > 5))
         if model_limit and model_limit.max_tokens < self.max_tokens:
             logger.info("Passages are split to fit the model's limit of %d tokens.", model_limit.max_tokens)
         return passages
@@ -80,50 +88,67 @@ class Library:
         with closing(CacheTable("documents")) as cache:
             while batch := dict(itertools.islice(remaining, _FILES_PER_WRITE)):
                 keys = {name: combine_fingerprints(recipe, name, _to_json(batch[name])) for name in batch}
-                stored = cache.get([*keys.values()])
+                # A text that is in no file is not put on disk.
+                sources = {key: self.paths[name] for name, key in keys.items() if name in self.paths}
+                stored = cache.get(sources)
                 new = {
                     key: _split_to_bytes(name, batch[name], limits) for name, key in keys.items() if key not in stored
                 }
-                cache.put(new.items())
+                cache.put({key: value for key, value in new.items() if key in sources}, sources)
                 stored |= new
                 yield from ((name, json.loads(stored[key])) for name, key in keys.items())
+            cache.forget_edited()
 
 
 def _split_to_bytes(name: str, document: Document, limits: list[TokenLimit]) -> bytes:
-    whole = _duplicate_key(" ".join(" ".join((*each.headings, each.text)) for each in document.sections), name)
+    content = " ".join([document.title, *(" ".join((*each.headings, each.text)) for each in document.sections)])
+    stands_alone = len(split_words(content[:10_000])) >= _FEWEST_WORDS_THAT_STAND_ALONE
     chunks = split_document(document, _title_from_name(name), limits)
-    rows = [(_duplicate_key(each.body, each.heading), each.anchor, each.heading, each.body) for each in chunks]
-    return json.dumps([whole, rows]).encode()
+    rows = [(_duplicate_key(each.text), each.anchor, each.heading, each.body) for each in chunks]
+    return json.dumps([_duplicate_key(content if stands_alone else f"{name} {content}"), rows]).encode()
 
 
 def _to_json(document: Document) -> list[Any]:
-    return [document.title, [(each.headings, each.text, each.page) for each in document.sections]]
+    return [document.title, [(each.headings, each.text, each.page) for each in document.sections], document.losses]
 
 
 def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track) -> Library:
-    """Parse the documents that the entries name. Each row of a data file that is named outright is a document too."""
-    require_extra(
-        "documents", "reading documents", "bs4", "lxml", "mammoth", "markdownify", "pypdfium2", "semantic_text_splitter"
-    )
+    """Parse the documents that the entries name. Each row of a data file is a document too."""
+    libraries = "bs4", "lxml", "mammoth", "markdownify", "pypdf", "pypdfium2", "semantic_text_splitter"
+    require_extra("documents", "reading documents", *libraries)
     files: list[Path] = []
     others: list[Path] = []
-    documents: dict[str, Document] = {}
+    named: set[Path] = set()
+    rows: list[tuple[str, Passage]] = []
     for entry in entries:
         if isinstance(entry, InMemory):
-            documents |= _rows_as_documents(entry, config)
+            rows += _rows_of(entry, config)
             continue
         if not (found := find_files(entry)).named:
             raise missing_error(entry)
         files += found.documents
-        others += found.others + [path for path in found.data if path not in found.named]
-        for path in (path for path in found.data if path in found.named):
-            documents |= _rows_as_documents(str(path), config)
+        others += found.others
+        named |= {Path(entry).expanduser()}
+        for path in found.data:
+            if path in found.named and not (found.documents and config.read_as == "auto"):
+                rows += _rows_of(str(path), config)
+            elif config.read_as == "auto" and (texts := _rows_if_texts(path, config)):
+                rows += texts
+            else:
+                others.append(path)
+    documents: dict[str, Document] = {}
+    paths = {_name_of(path): path for path in files} | {name: row.path for name, row in rows if row.path}
+    for name, row in rows:
+        # Rows that share an id are parts of one document.
+        documents.setdefault(name, Document("", [])).sections.append(Section((), row.text.text))
     skipped = {}
-    for name, outcome in _parse_files(list(dict.fromkeys(files)), config.data_encoding, track):
-        if isinstance(outcome, str):
-            skipped[name] = outcome
+    for path, outcome in _parse_files(list(dict.fromkeys(files)), config.data_encoding, track):
+        if isinstance(outcome, Document):
+            documents[_name_of(path)] = outcome
+        elif isinstance(outcome, UndecodedDocument) and (path in named or len(files) == 1):
+            raise InputError(f"{_name_of(path)} cannot be decoded.\n{NAME_THE_ENCODING}.")
         else:
-            documents[name] = outcome
+            skipped[_name_of(path)] = getattr(outcome, "strerror", None) or str(outcome)
     _report_gaps(documents, skipped, others)
     if not documents:
         raise InputError(
@@ -131,46 +156,53 @@ def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track
             "put a scan through OCR first."
         )
     skipped |= {_name_of(path): "of another type" for path in others}
-    return Library(documents, skipped, config.passage_tokens)
+    return Library(documents, paths, skipped, config.passage_tokens)
 
 
-def _rows_as_documents(entry: str, config: TextReadingConfig) -> dict[str, Document]:
-    documents: dict[str, Document] = {}
-    for row in open_passages(entry, "document", config):
-        if row.text.text.strip():
-            # Rows that share an id are parts of one document.
-            document = documents.setdefault(f"{_name_of(Path(entry))}#{row.name}", Document("", []))
-            document.sections.append(Section((), row.text.text))
-    return documents
+def _rows_of(entry: str, config: TextReadingConfig) -> list[tuple[str, Passage]]:
+    """Return the rows that have text, each with the name of its document."""
+    rows = open_passages(entry, "document", config)
+    return [(f"{_name_of(Path(entry))}#{row.name}", row) for row in rows if row.text.text.strip()]
 
 
-def _parse_files(files: list[Path], code_page: str | None, track: Track) -> Iterator[tuple[str, Document | str]]:
-    """Yield each file's name, with its document or the reason why it has none. Only new content is parsed."""
+def _rows_if_texts(path: Path, config: TextReadingConfig) -> list[tuple[str, Passage]]:
+    """Return the rows of a data file that lies among documents, unless they are no texts or `embed` wrote them."""
+    with suppress(InputError):
+        return [] if path.name.endswith(".ids.jsonl") else _rows_of(str(path), config)
+    return []
+
+
+def _parse_files(files: list[Path], encoding: str | None, track: Track) -> Iterator[tuple[Path, Document | Exception]]:
+    """Yield each file with its document, or with the reason why it has none. Only new content is parsed."""
     remaining = iter(track(files, "Reading documents", len(files)))
     with closing(CacheTable("documents")) as cache:
         while batch := list(itertools.islice(remaining, _FILES_PER_WRITE)):
             parsed: dict[str, bytes] = {}
-            yield from ((_name_of(path), _parse_once(path, code_page, cache, parsed)) for path in batch)
-            cache.put(parsed.items())
+            sources: dict[str, Path] = {}
+            for path in batch:
+                try:
+                    yield path, _parse_once(path, encoding, cache, parsed, sources)
+                except (OSError, UnreadableDocument) as error:
+                    yield path, error
+            cache.put(parsed, sources)
 
 
-def _parse_once(path: Path, code_page: str | None, cache: CacheTable, parsed: dict[str, bytes]) -> Document | str:
-    """Return the file's document from the cache, or else parse it and add it to `parsed`."""
+def _parse_once(
+    path: Path, encoding: str | None, cache: CacheTable, parsed: dict[str, bytes], sources: dict[str, Path]
+) -> Document:
+    """Return the file's document from the cache, or else parse it and add it to `parsed` and `sources`."""
     if not path.is_file():
-        return "a broken link, a pipe or a device"
-    try:
-        key = combine_fingerprints(_READER_VERSION, digest_of(path), path.suffix.lower(), code_page)
-        if stored := cache.get([key]).get(key):
-            title, sections = json.loads(stored)
-            return Document(title, [Section(tuple(headings), text, page) for headings, text, page in sections])
-        document = parse_document(path, code_page)
-    except (OSError, UnreadableDocument) as error:
-        return getattr(error, "strerror", None) or str(error)
-    if not any(re.search(r"\w", section.text) for section in document.sections):
-        return "no text, as in a scan" if path.suffix.lower() in (".pdf", ".docx") else "no text"
+        raise UnreadableDocument("a broken link, a pipe or a device")
+    key = combine_fingerprints(_READER_VERSION, digest_of(path), path.suffix.lower(), encoding)
+    if stored := cache.get({key: path}).get(key):
+        title, sections, losses = json.loads(stored)
+        return Document(title, [Section(tuple(headings), text, page) for headings, text, page in sections], (*losses,))
+    document = parse_document(path, encoding)
+    if not any(has_content(section.text) for section in document.sections):
+        raise UnreadableDocument("no text, as in a scan" if path.suffix.lower() in (".pdf", ".docx") else "no text")
     # Plain text is read as quickly as the cache is.
     if path.suffix.lower() != ".txt":
-        parsed[key] = json.dumps(_to_json(document)).encode()
+        parsed[key], sources[key] = json.dumps(_to_json(document)).encode(), path
     return document
 
 
@@ -180,6 +212,8 @@ def _report_gaps(documents: dict[str, Document], skipped: dict[str, str], others
         if pages := [str(each.page) for each in document.sections if each.page and not each.text.strip()]:
             listed = ", ".join(pages[:10]) + ", …" * (len(pages) > 10)
             lines.append(f"{name} has no text on {len(pages):,} of {len(document.sections):,} pages ({listed}).")
+        if document.losses:
+            lines.append(f"{name} is read without {', '.join(document.losses)}.")
     for line in lines[:_FILES_NAMED]:
         logger.warning("%s", line)
     if rest := lines[_FILES_NAMED:]:
@@ -201,8 +235,7 @@ def _title_from_name(name: str) -> str:
     return " ".join(path.stem.replace("_", " ").split()) if is_telling else ""
 
 
-def _duplicate_key(text: str, heading: str) -> int:
-    """Return a hash that is the same for copies of a text, also in another format. A short one's includes `heading`."""
-    words = split_words(_LINK_TARGET.sub("", text).replace("_", " "))
-    plain = " ".join(words) if len(words) >= _FEWEST_WORDS_THAT_STAND_ALONE else gist(f"{heading}\n{text}")
-    return xxhash.xxh3_64_intdigest(re.sub(r"[*`]", "", plain).encode())
+def _duplicate_key(text: str) -> int:
+    """Return a hash that is the same for texts that differ only in spacing and in Markdown's emphasis and links."""
+    plain = _EMPHASIS_OR_LINK.sub(lambda found: found[2] or found[3], text)
+    return xxhash.xxh3_64_intdigest(normalise_spacing(plain).encode())

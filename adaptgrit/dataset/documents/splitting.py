@@ -7,11 +7,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from adaptgrit.dataset.documents.parsing import Document, Section
+from adaptgrit.dataset.documents.document import Document, Section, has_content
 
 # Up to five Latin letters, or any other character but a lone space.
 _TOKEN = re.compile(r"[A-Za-z]{1,5}|\S|\n| {2,8}")
-_TYPOGRAPHY = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)} | {0xAD: ""}
+# Ligatures, Arabic's joined forms and radicals, which fonts put in place of letters and ideographs. Unicode normalises
+# all but these further radicals.
+_GLYPHS = (*range(0xFB00, 0xFDF0), *range(0xFE70, 0xFEFD), *range(0x2F00, 0x2FD6))
+_TYPOGRAPHY = str.maketrans({code: unicodedata.normalize("NFKC", chr(code)) for code in _GLYPHS}) | str.maketrans(
+    "⺟⺠⻁⻄⻅⻆⻉⻋⻑⻓⻔⻘⻙⻚⻛⻜⻝⻢⻣⻤⻥⻦⻧⻨⻩⻫⻬⻭⻮⻯⻰⻱⻲⻳",
+    "母民虎西见角贝车長长门青韦页风飞食马骨鬼鱼鸟卤麦黄斉齐歯齿竜龙龜亀龟",
+    "\xad",
+)
 _TABLE = re.compile(r"^(?P<header>\|.*\n\|[ :|-]+\n)(\|.*\n?)*+", re.MULTILINE)
 # Such a line is broken first, since the splitter's time grows with the square of a line's length.
 _LONG_LINE = re.compile(r"^.{20000,}", re.MULTILINE)
@@ -50,7 +57,7 @@ class Chunk:
 def split_document(document: Document, default_title: str, limits: Sequence[TokenLimit]) -> Iterator[Chunk]:
     """Yield chunks that keep to all the limits. Each limit splits only what the ones before it leave too long."""
     for section in document.sections:
-        if not re.search(r"\w", section.text):
+        if not has_content(section.text):
             continue
         names = list(dict.fromkeys(filter(None, [document.title or default_title, *section.headings])))
         heading, bodies = _heading_within([*map(_as_typed, names)], limits), [_as_typed(section.text.strip())]
@@ -103,6 +110,6 @@ def _split(text: str, room: int, count: Callable[[str], int]) -> list[str]:
     for start, part in TextSplitter.from_callback(size, even).chunk_indices(text):
         # A table's rows mean nothing without its header.
         table = tables[number - 1] if (number := bisect_right(starts, start)) else None
-        if re.search(r"\w", part):
+        if has_content(part):
             parts.append(table["header"] + part if table and table.end("header") <= start < table.end() else part)
     return parts

@@ -15,6 +15,7 @@ from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.layouts.context import RowContext, plain_path
 from adaptgrit.dataset.rows import Cell, Number, check_limits, plain_name, too_deep
 from adaptgrit.dataset.sources.json_rows import DECODER
+from adaptgrit.dataset.sources.text import NAME_THE_ENCODING, has_undecoded_bytes
 
 # Matches a string or closing bracket as Python prints it, then any whitespace that alone parts it from the next item.
 _PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s+(?=['"\[{]))?""")
@@ -128,9 +129,8 @@ def _check_encodable(text: str, what: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BadRow(
-            f"{what} has a broken character at position {error.start + 1}", "Mend it, and save the file as UTF-8"
-        ) from None
+        remedy = NAME_THE_ENCODING if has_undecoded_bytes(text) else "Mend it"
+        raise BadRow(f"{what} has a broken character at position {error.start + 1}", remedy) from None
 
 
 def as_list(value: Any) -> list[Any] | None:

@@ -1,9 +1,12 @@
 """Parses grounded rows: a question, its context and an answer. One gives a retrieval pair and a conversation."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import regex
 
 from adaptgrit.dataset.answer_prompt import NO_ANSWER, AnswerPrompt, is_abstention, with_citation
 from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, Example, GroundedQuestion, Pair, Text
@@ -25,6 +28,7 @@ from adaptgrit.dataset.layouts.labels import read_passage_verdicts, read_row_ver
 from adaptgrit.dataset.layouts.pairs import PASSAGE_TEXTS, read_negatives, text_of_object
 from adaptgrit.dataset.layouts.refusals import refuse_rejected_reply
 from adaptgrit.dataset.rows import plain_name
+from adaptgrit.retrieval.words import WORD_PART
 
 # Each in order of precedence.
 QUESTIONS = ("question", "query", "instruction", "user_input", "input")
@@ -37,8 +41,13 @@ CONTEXTS = ("context", "contexts", *_ALL_POSITIVE, "retrieved_contexts", "ctxs",
 ANSWERS = ("answer", "answers", "response", "output", "long_answer", "correct_answer", "ground_truth", "reference")
 
 # Such an answer occurs in passages that have nothing to do with the question.
-_NO_EVIDENCE = ("yes", "no", "true", "false", "maybe")
+_NO_EVIDENCE = (
+    *("yes", "no", "true", "false", "maybe", "ja", "nein", "oui", "non", "sí", "sì", "sim", "não", "да", "нет"),
+    *("是", "否", "是的", "不是", "はい", "いいえ", "예", "네", "아니요", "نعم", "لا", "हाँ", "नहीं"),
+)
 _MAX_EVIDENCE_CHARACTERS = 2000
+# Korean joins particles to its words, so one may end there.
+_WITHIN_A_WORD = regex.compile(rf"(?<={WORD_PART})[{WORD_PART}--\p{{Hangul}}]", regex.V1)
 
 
 @dataclass(frozen=True)
@@ -157,12 +166,13 @@ def _make_pair(
 def _find_evidence(text: str, answers: list[str], start: int) -> int | None:
     """Return where an answer ends in the text, looking from `start` first, or None if none is quoted there."""
     for answer in answers:
-        words = answer.strip().rstrip(".").split()
+        words = answer.strip().rstrip(".。।").split()
         if not words or len(answer) > _MAX_EVIDENCE_CHARACTERS or " ".join(words).casefold() in _NO_EVIDENCE:
             continue
-        quote = re.compile(r"(?<![a-z\d])" + r"\s+".join(map(re.escape, words)) + r"(?![a-z\d])", re.IGNORECASE)
-        if found := quote.search(text, start) or quote.search(text):
-            return found.end()
+        quote = re.compile(r"\s+".join(map(re.escape, words)), re.IGNORECASE)
+        for found in itertools.chain(quote.finditer(text, start), quote.finditer(text)):
+            if not any(_WITHIN_A_WORD.match(text, edge) for edge in found.span()):
+                return found.end()
     return None
 
 

@@ -130,7 +130,7 @@ def _parse_reply(fields: Fields, what: str, is_call: bool) -> Message:
     """Return an assistant's message, with any reasoning, tool calls and weight of 0."""
     parts = _parse_spoken_calls(fields, what) if is_call else _parse_content(fields, what, is_reply=True)
     given = fields.use("reasoning", "reasoning_content", "reasoning", "thinking")
-    reasoning = optional_text(given, f"the reasoning in {what}") + parts["reasoning_content"]
+    reasoning = _join_parts(optional_text(given, f"the reasoning in {what}"), parts["reasoning_content"])
     column = "tool_calls" if fields.get("tool_calls") is not None else "function_call"
     calls = parts["tool_calls"] + _parse_calls(fields.use("tool calls", column), what, fields.opener(column))
     details = {"reasoning_content": reasoning, "tool_calls": calls}
@@ -161,15 +161,21 @@ def _parse_content(message: Fields, what: str, is_reply: bool) -> Message:
             calls = _parse_calls(inner, what, fields.opener("value")) if inner else [_parse_call(fields, what)]
             found["tool_calls"] += calls
         elif is_reply and kind in ("reasoning", "thinking"):
-            found["reasoning_content"] += optional_text(fields.use("reasoning", kind, "text", "value"), what)
+            reasoning = optional_text(fields.use("reasoning", kind, "text", "value"), what)
+            found["reasoning_content"] = _join_parts(found["reasoning_content"], reasoning)
         elif kind not in ("text", "input_text", "output_text"):
             cause = f"{what} has a part of type {quoted(kind)}, and only text can be trained on"
             raise BadRow(cause, "Remove the part")
         elif (text := fields.use("content", "text", "value")) is None and any(map(fields.is_unread, fields)):
             raise BadRow(f'{what} has a part with no "text"', 'Make it text, or parts of "type" and "text"')
         else:
-            found["content"] += optional_text(text, what)
+            found["content"] = _join_parts(found["content"], optional_text(text, what))
     return found
+
+
+def _join_parts(first: str, second: str) -> str:
+    """Put a line break between two parts of a message that would otherwise run together."""
+    return f"{first}\n{second}" if first[-1:].strip() and second[:1].strip() else first + second
 
 
 def _parse_spoken_calls(message: Fields, what: str) -> Message:

@@ -57,6 +57,10 @@ class Shards:
     def fingerprint(self) -> str:
         return combine_fingerprints(*(file.fingerprint() for file in self.files))
 
+    @property
+    def paths(self) -> Sequence[Path]:
+        return [file.path for file in self.files]
+
     def rows(self) -> Iterator[Row]:
         for file in self.files:
             yield from (Row(f"{row.place} of {file.path.name}", row.value) for row in file.rows())
@@ -73,6 +77,10 @@ class BeirSource:
     corpus: Source
     queries: Source
     qrels: Source
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        return [*self.corpus.paths, *self.queries.paths, *self.qrels.paths]
 
     def fingerprint(self) -> str:
         return combine_fingerprints(*(file.fingerprint() for file in (self.corpus, self.queries, self.qrels)))

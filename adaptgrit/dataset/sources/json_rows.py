@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Number, Row, too_deep, too_large
+from adaptgrit.dataset.sources.text import has_undecoded_bytes, undecoded_row
 from adaptgrit.errors import InputError
 
 # pandas writes NaN for an empty cell. A raw tab inside a string has only one meaning, so it is let through.
@@ -65,6 +66,8 @@ def _read_lines(file: IO[str]) -> Iterator[Row]:
 
 def _decode_line(text: str) -> Any:
     """Return the line's JSON value, or a BadRow if it is invalid."""
+    if has_undecoded_bytes(text):
+        return undecoded_row()
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -117,10 +120,14 @@ def _read_values(file: IO[str], name: str, wrapper: str = "") -> Iterator[Row]:
                     raise fatal(too_large(), line) from None
                 if maybe_cut_short and read_more():
                     continue
+                if has_undecoded_bytes(buffer[position : error.pos + 1]):
+                    raise fatal(undecoded_row(), at_line) from None
                 bad_row = BadRow(f"not valid JSON ({explain_json_error(error)})", "Mend the file there")
                 raise fatal(bad_row, at_line) from None
             number += 1
-            yield Row(f"line {line} (row {number})", value)
+            yield Row(
+                f"line {line} (row {number})", undecoded_row() if has_undecoded_bytes(buffer[position:end]) else value
+            )
         line += buffer.count("\n", position, end)
         position = end
     if in_array:

@@ -4,8 +4,9 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Literal
 
 from adaptgrit.config.flags import PYTHON_ROWS, InMemory, PythonRows
 from adaptgrit.dataset.sources.beir import is_beir, open_beir
@@ -27,17 +28,31 @@ _ENTRY = re.compile(r"(?P<name>.+?)(@(?P<split>[\w.-]*))?(\[(?P<start>(-?\d+%?)?
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.+-]+))?")
 # What `Dataset.save_to_disk` writes beside the rows.
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_HELD_OUT_NAME = re.compile(r"(^|[^a-z])(test|dev|val|valid|validation|eval|held_?out)([^a-z]|$)", re.IGNORECASE)
+# A split's name at the start or the end of a file's or folder's name, before any number of a shard.
+_SPLIT_NAME = r"(?i)^({0})([\d\W_]|$)|[\W_]({0})([\d_-]|of)*(\.|$)"
+_HELD_OUT_NAME = re.compile(_SPLIT_NAME.format("test|dev|val|valid|validation|eval|held[_-]?out"))
+_TRAINING_NAME = re.compile(_SPLIT_NAME.format("train|training"))
+
+Side = Literal["train", "held_out"]
 
 
-def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool = False) -> list[Source]:
-    """Return the sources that one entry names. `held_out` makes test, dev or validation the default split."""
+def locate_sources(
+    entry: str | PythonRows, options: ReadOptions, side: Side | None = None, kept: Collection[str] = ()
+) -> list[Source]:
+    """Return the sources that one entry names.
+
+    Args:
+        entry: A path, a glob, a name on the Hub, or rows.
+        options: How text files are read.
+        side: What the rows are for. It chooses the default split, and among the files of a folder or a glob.
+        kept: The fingerprints of sources that stay whatever their names, since a resumed run has trained on them.
+    """
     if isinstance(entry, PythonRows | InMemory):
         return [PythonSource(PYTHON_ROWS, entry.value if isinstance(entry, InMemory) else entry.rows)]
     if entry == PYTHON_ROWS:
         raise InputError("these settings were saved from a run on rows held in Python.\nGive the data again.")
     name, split, bounds = _parse_entry(entry)
-    splits = ("test", "dev", "validation") if held_out else ("train",)
+    splits = ("test", "dev", "validation") if side == "held_out" else ("train",)
     if not (paths := local_paths(name)):
         hub = _HUB_NAME.fullmatch(name)
         if not hub or _looks_local(name):
@@ -51,15 +66,13 @@ def locate_sources(entry: str | PythonRows, options: ReadOptions, held_out: bool
     # With several files, @train is refused too: it would seem to select some of them, but take all.
     if split and (split != "train" or len(found) > 1) and not all(path.is_dir() for path in found):
         raise InputError(f"{name} has no split {split}: only BEIR folders and Hub data sets do.\nName the file itself.")
-    if not held_out and len(found) > 1:
-        _warn_of_held_out(name, found)
-    sources: list[Source] = [
-        open_beir(path, split, splits, options) if path.is_dir() else FileSource(str(path), path, options)
-        for path in found
-    ]
-    if not any(bounds):
-        return sources
-    return [SlicedSource(f"{source.name}[{':'.join(bounds)}]", (source,), *bounds) for source in sources]
+    sources: dict[Path, Source] = {}
+    for path in found:
+        source = open_beir(path, split, splits, options) if path.is_dir() else FileSource(str(path), path, options)
+        sources[path] = (
+            SlicedSource(f"{source.name}[{':'.join(bounds)}]", (source,), *bounds) if any(bounds) else source
+        )
+    return _on_side(name, sources, side, kept) if side and len(sources) > 1 else list(sources.values())
 
 
 def absolute_entry(entry: str | PythonRows) -> str | PythonRows:
@@ -131,8 +144,25 @@ def _may_hold_data(path: Path) -> bool:
     return path.is_dir() or data_suffix(path.name) in DATA_SUFFIXES
 
 
-def _warn_of_held_out(name: str, paths: list[Path]) -> None:
-    """Warn if a training folder or glob includes a file that is named like a test or validation split."""
-    shared = os.path.commonpath(paths)
-    if suspects := [str(path) for path in paths if _HELD_OUT_NAME.search(str(path).removeprefix(shared))]:
-        logger.warning("%s includes %s, which is trained on too. Name the files to leave it out.", name, suspects[0])
+def _on_side(name: str, sources: dict[Path, Source], side: Side, kept: Collection[str]) -> list[Source]:
+    """Return the sources of a folder or a glob, without those whose names put them on the other side of a split."""
+    shared = Path(os.path.commonpath(sources))
+    if side == "train":
+        others = [path for path in sources if any(map(_HELD_OUT_NAME.search, path.relative_to(shared).parts))]
+    else:
+        others = [
+            path
+            for path in sources
+            if any(map(_TRAINING_NAME.search, path.relative_to(shared).parts))
+            or path.with_name(f"{path.stem}.heldout.jsonl") in sources
+        ]
+    others = [path for path in others if not (kept and sources[path].fingerprint() in kept)]
+    if not others or len(others) == len(sources):
+        return list(sources.values())
+    logger.warning(
+        "Of %s, these are named as %s data and are left out: %s. To use one all the same, name it.",
+        name,
+        "held-out" if side == "train" else "training",
+        ", ".join(str(path.relative_to(shared)) for path in others[:10]) + ", …" * (len(others) > 10),
+    )
+    return [source for path, source in sources.items() if path not in others]

@@ -19,7 +19,8 @@ from adaptgrit.dataset.sources import arrow_rows
 from adaptgrit.dataset.sources.json_rows import read_json
 from adaptgrit.dataset.sources.squad import unnest_questions
 from adaptgrit.dataset.sources.table_rows import ScoreHeader, read_table
-from adaptgrit.dataset.sources.text import detect_encoding, open_bytes, open_text
+from adaptgrit.dataset.sources.tags import read_tags, with_standard_names
+from adaptgrit.dataset.sources.text import NAME_THE_ENCODING, open_bytes, open_text
 from adaptgrit.errors import InputError, summarise
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -44,6 +45,10 @@ class Source(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        """The files that its rows come from."""
 
     def fingerprint(self) -> str:
         """Return a hash that changes when the rows do, and not when the file is only moved."""
@@ -95,6 +100,10 @@ class FileSource:
     options: ReadOptions
 
     @property
+    def paths(self) -> Sequence[Path]:
+        return [self.path]
+
+    @property
     def _is_tsv(self) -> bool:
         return data_suffix(self.name) == ".tsv"
 
@@ -107,10 +116,15 @@ class FileSource:
                     digest.update(block)
         except OSError as error:
             raise self._unreadable(error) from None
+        if tags := read_tags(self.path):
+            digest.update(json.dumps(tags).encode())
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
-        return unnest_questions(self._reporting_damage(self._read(as_lines=False)))
+        rows = unnest_questions(self._reporting_damage(self._read(as_lines=False)))
+        if tags := read_tags(self.path):
+            return (Row(row.place, with_standard_names(row.value, tags)) for row in rows)
+        return rows
 
     def rows_or_lines(self) -> Iterator[Row]:
         """Return the rows or, for a text file without a data suffix, its lines, blank ones included."""
@@ -120,7 +134,9 @@ class FileSource:
         """Yield the rows, and turn read and decompression errors into an InputError that names the file."""
         try:
             yield from rows
-        except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+        except UnicodeError as error:
+            raise InputError(f"{self.name} cannot be decoded ({summarise(error)}).\n{NAME_THE_ENCODING}.") from None
+        except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
             # Libraries report a corrupt file with no errno, or with EINVAL if it made them seek to an invalid offset.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise self._unreadable(error) from None
@@ -138,9 +154,15 @@ class FileSource:
                 return
         if kind := next((kind for magic, kind in _UNREADABLE.items() if start.startswith(magic)), None):
             raise InputError(f"{self.name} is {kind}.\nGive the rows as JSON, JSONL, CSV, TSV, Parquet or Arrow.")
-        with open_text(self.path, detect_encoding(self.path, self.options.code_page)) as file:
-            is_json = re.match(r'[\s\ufeff]*(\{\s*["}]|\[\s*[{\]])', file.read(4096))
+        with open_text(self.path, self.options.code_page) as file:
+            opening = file.read(4096)
             file.seek(0)
+            if "\0" in opening.rstrip("\0").partition("\n")[0]:
+                raise InputError(
+                    f"{self.name} is not UTF-8 text: its first line has NULs, as UTF-16 has.\n"
+                    "Save the file as UTF-8, or name its encoding, as in --data_encoding utf-16-le."
+                )
+            is_json = re.match(r'[\s\ufeff]*(\{\s*["}]|\[\s*[{\]])', opening)
             if as_lines:
                 yield from (Row(f"line {number}", line.rstrip("\r\n")) for number, line in enumerate(file, 1))
             elif is_json or data_suffix(self.name) in _JSON_SUFFIXES:
@@ -156,6 +178,7 @@ class PythonSource:
 
     name: str
     items: Any
+    paths: Sequence[Path] = ()
 
     def fingerprint(self) -> str:
         # A Dataset's own fingerprint is random after some transforms, so the rows themselves are hashed.
@@ -210,6 +233,10 @@ class SlicedSource:
     parts: tuple[Source, ...]
     start: str = ""
     stop: str = ""
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        return [path for part in self.parts for path in part.paths]
 
     def fingerprint(self) -> str:
         return combine_fingerprints([part.fingerprint() for part in self.parts], self.start, self.stop)

@@ -9,6 +9,7 @@ from typing import IO, Any
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.rows import MAX_ROW_CHARACTERS, Cell, Row, plain_name, too_large
 from adaptgrit.dataset.sources.headers import check_has_header, choose_delimiter, may_be_header, split_line
+from adaptgrit.dataset.sources.text import NAME_THE_ENCODING, has_undecoded_bytes, undecoded_row
 from adaptgrit.errors import InputError
 
 # Rates a candidate header: returns how many of its column names a layout uses, or 0 if they match no layout.
@@ -40,6 +41,10 @@ def read_table(
         and not (is_named_table or may_be_header(names))
     ):
         score = 0
+    # Without a header that can be read, no row can be.
+    for number, line in enumerate(start[: num_above + 1] if score else [] if column_names else start, 1):
+        if has_undecoded_bytes(line):
+            raise InputError(f"{name}, line {number} has bytes that cannot be decoded.\n{NAME_THE_ENCODING}.")
     header: list[str] = []
     # Among values, a line that says just "text" is one of them.
     if column_names and score < (2 if num_above else 1):
@@ -137,6 +142,8 @@ def _read_rows(reader: Any, name: str, num_above: int, fenced: bool, header: lis
             fenced = False
         elif not any(cell.strip(" \t\xa0\x1a") for cell in cells) or _is_repeated_header(cells, header):
             continue
+        elif any(map(has_undecoded_bytes, cells)):
+            yield Row(place, undecoded_row())
         elif any(cell.strip() for cell in cells[len(header) :]):
             cause = f"the row has {len(cells)} cells, but the header has {len(header)}"
             remedy = "Put quotes around cells that hold the delimiter"

@@ -1,25 +1,24 @@
-"""Opens a file as text, whatever its compression and encoding."""
+"""Opens a file as text, whatever its compression. Its encoding is never guessed."""
 
+import codecs
 import gzip
 import io
-import logging
 import re
 from pathlib import Path
 from typing import IO, cast
 
-import charset_normalizer
+from adaptgrit.dataset.examples import BadRow
 
-logger = logging.getLogger(__name__)
+NAME_THE_ENCODING = "Save the file as UTF-8, or name its encoding with --data_encoding, such as cp1252"
 
-_BLOCK_BYTES = 2**20
-# charset-normalizer reports utf_16 and utf_32 only for text with a byte-order mark.
-_RELIABLE_ENCODINGS = ("utf_8", "utf_16", "utf_32")
-# The library confuses similar code pages on short files, so Windows-1252 is the only one that it may guess.
-_CANDIDATE_ENCODINGS = [*_RELIABLE_ENCODINGS, "utf_16_le", "utf_16_be", "cp1252"]
-# The library's default of 0.2 rejects valid text that is rich in punctuation, symbols or control characters.
-# UTF-16 that is read as UTF-8 has a NUL for every other character and measures about 4, so it is still rejected.
-_MESS_THRESHOLD = 3.0
-_DISPLAY_NAMES = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16-LE", "utf_16_be": "UTF-16-BE"}
+_BLOCK_CHARACTERS = 2**20
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+}
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -29,52 +28,30 @@ def open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
 
 
-def open_text(path: Path, encoding: str) -> IO[str]:
-    """Open a file as text, with its line ends left as they are.
+def open_text(path: Path, encoding: str | None) -> IO[str]:
+    """Open a file as its byte-order mark says, or else as UTF-8, with its line ends left as they are.
 
-    Bytes that do not decode become surrogates, which make their row a bad row.
+    `encoding` is for a file that is not UTF-8, since one command may read both kinds. Bytes that do not decode become
+    surrogates, which `has_undecoded_bytes` finds.
     """
+    with open_bytes(path) as file:
+        start = file.read(4)
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+    if marked or not encoding or _is_utf8(path):
+        encoding = marked or "utf-8"
     return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape", newline="")
 
 
-def detect_encoding(path: Path, code_page: str | None) -> str:
-    """Return the encoding to read a file in, and log a warning if it is a guess.
-
-    `code_page` is --data_encoding. It replaces any guess, but not valid UTF-8 or a byte-order mark.
-    """
-    sample = _read_sample(path)
-    matches = charset_normalizer.from_bytes(
-        sample, cp_isolation=_CANDIDATE_ENCODINGS, threshold=_MESS_THRESHOLD, preemptive_behaviour=False
-    )
-    # The library ranks by how natural the text looks, which can put mojibake above valid UTF-8 that has symbols.
-    match = next((match for match in matches if match.encoding in _RELIABLE_ENCODINGS), matches.best())
-    if match is None:
-        return code_page or "utf-8-sig"
-    if match.encoding in _RELIABLE_ENCODINGS:
-        # Python's plain UTF-8 codec would leave a byte-order mark in the text.
-        return "utf-8-sig" if match.encoding == "utf_8" else match.encoding
-    if code_page:
-        return code_page
-    words = dict.fromkeys(re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", str(match)))
-    logger.warning(
-        "%s is not UTF-8; read as %s it has %s. If that is wrong, pass --data_encoding.",
-        path,
-        _DISPLAY_NAMES[match.encoding],
-        ", ".join(list(words)[:3]) or "only ASCII",
-    )
-    return match.encoding
+def has_undecoded_bytes(text: str) -> bool:
+    return not text.isascii() and bool(_UNDECODED.search(text))
 
 
-def _read_sample(path: Path) -> bytes:
-    """Return up to two blocks of the file: from the first block that is not ASCII, or else from the start."""
-    with open_bytes(path) as file:
-        first = block = file.read(_BLOCK_BYTES)
-        while block and block.isascii():
-            block = file.read(_BLOCK_BYTES)
-        sample = (block or first) + file.read(_BLOCK_BYTES)
-    if len(sample) < 2 * _BLOCK_BYTES:
-        return sample
-    # The library rejects a sample that ends inside a character. Ending at a multiple of four bytes, on a NUL, a line
-    # end, a space or a punctuation mark, avoids that in UTF-8, UTF-16 and UTF-32 alike.
-    ends = (end for end in range(len(sample), _BLOCK_BYTES, -4) if sample[end - 1] < ord("0"))
-    return sample[: next(ends, None)]
+def undecoded_row() -> BadRow:
+    return BadRow("the row has bytes that cannot be decoded", NAME_THE_ENCODING)
+
+
+def _is_utf8(path: Path) -> bool:
+    """UTF-16 and ISO-2022 can be valid UTF-8 too, but then have NULs or escapes, which no text has."""
+    with open_text(path, None) as file:
+        blocks = iter(lambda: file.read(_BLOCK_CHARACTERS), "")
+        return not any("\0" in block or "\x1b$" in block or has_undecoded_bytes(block) for block in blocks)

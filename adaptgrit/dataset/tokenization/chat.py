@@ -89,6 +89,7 @@ class ChatFormat:
             earlier = transcripts.pop().replies if transcripts and prompt.startswith(transcripts[-1].text) else ()
             transcripts.append(Transcript(prompt + reply, (*earlier, (len(prompt), len(prompt) + len(reply)))))
             past_limit = number % _REPLIES_PER_LENGTH_CHECK == 0 and is_too_long(prompt)
+        self._renderer.check_writes_all(context, tools)
         _check_names_shown(tools, prompt, "tools")
         _check_names_shown([call for other in context for call in other.get("tool_calls", ())], prompt, "tool calls")
         return transcripts
@@ -101,7 +102,12 @@ class ChatFormat:
         self._renderer.check_variables(context.template_kwargs)
         variables = self._renderer.variables_for(reply, context.template_kwargs) if reply else context.template_kwargs
         messages = self._renderer.adapt(with_calls_linked(context.messages))
+        self._renderer.check_writes_all(messages, context.tools)
         return self._renderer.render(messages, context.tools, variables, as_prompt=True)
+
+    @property
+    def plain_chat(self) -> str:
+        return self._renderer.plain_chat
 
     def check_shows_tools(self, context: Conversation) -> None:
         """Raise BadRow if the prompt would leave out the conversation's tools or its calls of them."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -92,6 +93,10 @@ class DistractedSource(HintedSource):
         return self.source.name
 
     @property
+    def paths(self) -> Sequence[Path]:
+        return self.source.paths
+
+    @property
     def recipe(self) -> str:
         """A hash of all that decides the distractors, apart from the source and its tokenisation."""
         sides = [xxhash.xxh3_128_hexdigest(rows.tobytes()) for rows in self.sides]
@@ -158,7 +163,7 @@ class DistractedSource(HintedSource):
 
     def _count(self, text: str) -> int:
         encoder = self.preparer.encoder
-        return len(encoder.backend.encode(encoder.excerpt(text, self.preparer.limits.conversation)))
+        return len(encoder.tokenise(encoder.excerpt(encoder.as_text(text), self.preparer.limits.conversation)))
 
     @cached_property
     def _template_tokens(self) -> int:

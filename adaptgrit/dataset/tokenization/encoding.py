@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
+from tokenizers import Encoding, Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
@@ -16,6 +17,7 @@ from adaptgrit.config.settings import ObjectiveConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text, join_turns
 from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
+from adaptgrit.dataset.tokenization.quoting import MARK, ChatQuoting, TokenBreaker, special_tokens, without_marks
 from adaptgrit.dataset.tokenization.renderer import template_for_tools
 from adaptgrit.dataset.tokenization.tokens import Tokens
 from adaptgrit.errors import InputError
@@ -25,6 +27,8 @@ _MAX_CHARACTERS_TOKENISED_WHOLE = 2**19
 _MIN_OPENING_CHARACTERS = 2**16
 # That start has this many tokens past those that are kept, since its last few may differ from the whole text's.
 _SPARE_TOKENS = 1024
+# Only a call for a batch lets go of the interpreter's lock, which a server's other threads are waiting for.
+_FEWEST_CHARACTERS_WITHOUT_LOCK = 2**12
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,16 @@ class Encoder:
         pools_instruction: bool = False,
         as_gritlm: bool = False,
         sink_token: str | None = None,
+        splits_special: bool = True,
     ) -> None:
         """Copy the tokenizer and find the special tokens it adds. `separator` joins an instruction to its text.
 
         A `sink_token` begins each text for embedding as a BOS would, unless the tokenizer adds a BOS itself.
+        `splits_special` is --split_special_tokens.
         """
         self._separator, self._pools_instruction = separator, pools_instruction
         self._tokenizer, self._as_gritlm = tokenizer, as_gritlm
-        self.template = template
+        self.template, self._splits_special = template, splits_special
         # The Rust tokenizer itself is several times faster per call, and a copy keeps no stored truncation.
         self.backend = copy.deepcopy(tokenizer.backend_tokenizer)
         self.backend.no_truncation()
@@ -108,13 +114,14 @@ class Encoder:
             bool(objective.pool_instruction),
             objective.embedding_template == "gritlm",
             sink_token,
+            objective.split_special_tokens,
         )
 
     @property
     def recipe(self) -> list[Any]:
         """Everything that decides the tokens of an example, as JSON values, for the token cache's key."""
         special = self._tokenizer.special_tokens_map
-        instructions = [self._separator, self._pools_instruction, self._as_gritlm]
+        instructions = [self._separator, self._pools_instruction, self._as_gritlm, self._splits_special]
         return [
             self.backend.to_str(),
             self.leading,
@@ -130,6 +137,17 @@ class Encoder:
     def chat(self) -> ChatFormat:
         """The chat format. It is built on first use, so that a broken template stops only a run that uses it."""
         return ChatFormat(self._tokenizer, self.template)
+
+    def as_text(self, text: str) -> str:
+        """Return a query or a passage in the form that `tokenise` makes no special token of."""
+        return self._special_breaker(text) if self._splits_special else text
+
+    def tokenise(self, text: str) -> Encoding:
+        """Tokenise a text, and add nothing to it."""
+        backend = self._backend_without_marks if MARK in text else self.backend
+        if len(text) > _FEWEST_CHARACTERS_WITHOUT_LOCK:
+            return backend.encode_batch([text], add_special_tokens=False)[0]
+        return backend.encode(text, add_special_tokens=False)
 
     def prefix(self, instruction: str) -> str:
         """Return the string that is put before a text with this instruction."""
@@ -147,7 +165,7 @@ class Encoder:
         """
         size = _MIN_OPENING_CHARACTERS
         while len(text) > max(_MAX_CHARACTERS_TOKENISED_WHOLE, size, num_tokens):
-            words = self.backend.encode(text[:size], add_special_tokens=False).word_ids
+            words = self.tokenise(text[:size]).word_ids
             has_spare = len(words) > num_tokens + _SPARE_TOKENS
             if has_spare and (isinstance(self.backend.model, BPE) or words[num_tokens] != words[-1]):
                 return text[:size]
@@ -178,8 +196,8 @@ class Encoder:
         A text that adds no token to pool raises BadRow. With `takes_any`, it is instead pooled over whatever tokens
         there are, if need be an EOS.
         """
-        excerpt = self.excerpt(whole := prefix + text, max_length)
-        body = self.backend.encode(excerpt, add_special_tokens=False).ids
+        excerpt = self.excerpt(whole := prefix + self.as_text(text), max_length)
+        body = self.tokenise(excerpt).ids
         room = max(0, max_length - len(self.text_leading) - len(self.trailing))
         num_prefix = self._prefix_length(self.excerpt(prefix, max_length))
         if room <= num_prefix:
@@ -209,7 +227,8 @@ class Encoder:
             sequences = [Encoded.from_excerpt(tokens, len(tokens), excerpt, text)]
         else:
             sequences = []
-            for transcript in self.chat.transcribe(example, lambda prompt: self._is_longer(prompt, max_length)):
+            chat = self._quoting.in_conversation(example) if self._splits_special else example
+            for transcript in self.chat.transcribe(chat, lambda prompt: self._is_longer(prompt, max_length)):
                 excerpt = self.excerpt(transcript.text, max_length)
                 tokens = self._encode_transcript(Transcript(excerpt, transcript.replies))
                 sequences.append(Encoded.from_excerpt(tokens, len(tokens), excerpt, transcript.text))
@@ -238,14 +257,30 @@ class Encoder:
         """Return the token ids for a model to continue: raw text, or the turns before a reply."""
         if isinstance(prompt, str):
             return self._encode_completion(Completion(None, prompt), add_eos=False).ids.tolist()
-        return self.backend.encode(self.chat.prompt(prompt), add_special_tokens=False).ids
+        # No message may open a turn here, even if the run let its own rows do so.
+        return self.tokenise(self.chat.prompt(self._quoting.in_conversation(prompt))).ids
+
+    def quotes_special_token(self, example: Conversation) -> bool:
+        return self._splits_special and self._quoting.in_conversation(example) != example
+
+    @cached_property
+    def _quoting(self) -> ChatQuoting:
+        return ChatQuoting(self.backend, self.template, self.chat.plain_chat + self._eos_text, self._splits_special)
+
+    @cached_property
+    def _special_breaker(self) -> TokenBreaker:
+        return TokenBreaker(special_tokens(self.backend))
+
+    @cached_property
+    def _backend_without_marks(self) -> Tokenizer:
+        return without_marks(self.backend)
 
     def _is_longer(self, text: str, num_tokens: int) -> bool:
-        return len(self.backend.encode(self.excerpt(text, num_tokens))) > num_tokens
+        return len(self.tokenise(self.excerpt(text, num_tokens))) > num_tokens
 
     def _count_prefix(self, prefix: str) -> int:
         """Return the prefix's token count when tokenised alone, as sentence-transformers counts a prompt."""
-        return len(self.backend.encode(prefix, add_special_tokens=False)) if prefix else 0
+        return len(self.tokenise(prefix)) if prefix else 0
 
     def _encode_completion(self, example: Completion, add_eos: bool = True) -> Tokens:
         """Tokenise raw text with the completion supervised, and end it with an EOS if `add_eos` is set."""
@@ -253,7 +288,7 @@ class Encoder:
         # Templates write a newline after the EOS, which a model never gets to produce.
         if add_eos and completion.rstrip().endswith(self._eos_text):
             completion = completion.rstrip()
-        encoding = self.backend.encode(prompt + completion, add_special_tokens=False)
+        encoding = self.tokenise(prompt + completion)
         # Text that was formatted by hand often contains the BOS and EOS already.
         leading = [] if encoding.ids[: len(self.leading)] == self.leading else self.leading
         trailing = [self.eos] if add_eos and encoding.ids[-1:] != [self.eos] else []
@@ -278,7 +313,7 @@ class Encoder:
     def _encode_piece(self, text: str, start: int, end: int) -> np.ndarray:
         """Return a [3, num_tokens] array: the ids of text[start:end], and each one's start and end in `text`."""
         anchor = self._anchor if start else ""
-        encoding = self.backend.encode(anchor + text[start:end], add_special_tokens=False)
+        encoding = self.tokenise(anchor + text[start:end])
         offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
         piece = np.vstack([np.array(encoding.ids, np.int64), offsets + (start - len(anchor))])
         return piece[:, offsets[1] > len(anchor)] if anchor else piece

@@ -119,4 +119,16 @@ def without_system_turns(messages: Sequence[Message]) -> list[Message]:
         else:
             kept += [{"role": "user", "content": "\n\n".join(pending)}, message]
             pending = []
-    return kept
+    return [*kept, {"role": "user", "content": "\n\n".join(pending)}] if pending else kept
+
+
+def with_one_system_turn(messages: Sequence[Message]) -> list[Message]:
+    """Return the messages with their opening system texts joined, and any later one put into the user's turn.
+
+    gpt-oss's template, for one, reads a system message only at the start.
+    """
+    opening = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    rest = without_system_turns(messages[len(opening) :])
+    if len(opening) < 2:
+        return opening + rest
+    return [opening[0] | {"content": "\n\n".join(each["content"] for each in opening if each["content"])}, *rest]

@@ -19,6 +19,7 @@ from adaptgrit.dataset.tokenization.messages import (
     Message,
     has_reasoning,
     with_calls_linked,
+    with_one_system_turn,
     with_reasoning_apart,
     with_reasoning_in,
     with_string_arguments,
@@ -35,10 +36,12 @@ REPLY = {"role": "assistant", "content": PROBE}
 # What goes before and after reasoning where a template has no place for it.
 THINK_TAGS = ("<think>\n", "\n</think>\n\n")
 _ANSWER = {"role": "assistant", "content": "Answer"}
+_SYSTEM = {"role": "system", "content": PROBE}
 _TOOL = {
     "type": "function",
     "function": {"name": "look_up", "description": "Looks up.", "parameters": {"type": "object", "properties": {}}},
 }
+_LONGEST_ORDER_KEPT, _MAX_ORDERS_KEPT = 64, 1000
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", CONTENT_PART)
 _THINKING_NAME = re.compile(r"\b(?:[a-z]+_)*(?:think|reason)[a-z_]*")
 
@@ -49,7 +52,9 @@ class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
         self._tokenizer, self._template = tokenizer, template
         self._tools_template = template_for_tools(tokenizer, template)
-        self._takes_system = PROBE in self._try([{"role": "system", "content": PROBE}, QUESTION])
+        self._takes_system = PROBE in self._try([_SYSTEM, QUESTION])
+        # The orders of roles in which the template has been seen to write every message.
+        self._complete_orders: set[tuple[str, ...]] = set()
 
     def render(
         self,
@@ -69,7 +74,35 @@ class Renderer:
         """Return the messages with their <think> blocks and system turns in the form that this template supports."""
         if self._reasoning_field:
             messages = [with_reasoning_apart(message) for message in messages]
-        return list(messages) if self._takes_system else without_system_turns(messages)
+        if not self._takes_system:
+            return without_system_turns(messages)
+        has_later_system = any(message["role"] == "system" for message in messages[1:])
+        return with_one_system_turn(messages) if has_later_system and not self._takes_later_system else list(messages)
+
+    def check_writes_all(self, messages: Sequence[Message], tools: Sequence[Any]) -> None:
+        """Raise BadRow if the prompt for these adapted messages would leave one of them out.
+
+        Templates escape and trim texts, so it is markers in their places that are looked for.
+        """
+        order = tuple("" if "tool_calls" in each or not each["content"].strip() else each["role"] for each in messages)
+        if (key := (*order, str(bool(tools)))) in self._complete_orders:
+            return
+        markers = {number: f"{PROBE}{number}{PROBE}" for number, role in enumerate(order) if role}
+        marked = [each | {"content": markers.get(number, each["content"])} for number, each in enumerate(messages)]
+        text = self.render(marked, tools, as_prompt=True)
+        for number, marker in markers.items():
+            if marker not in text:
+                raise BadRow(
+                    f"the chat template leaves out message {number + 1}, of the role {order[number]}",
+                    "Join it to another message, or choose another --chat_template",
+                )
+        if len(order) <= _LONGEST_ORDER_KEPT and len(self._complete_orders) < _MAX_ORDERS_KEPT:
+            self._complete_orders.add(key)
+
+    @cached_property
+    def plain_chat(self) -> str:
+        """What the template writes for a conversation without tools or reasoning."""
+        return self._try(self.adapt([_SYSTEM, QUESTION, _ANSWER, QUESTION, _ANSWER])) or self._try([QUESTION, _ANSWER])
 
     def check_variables(self, variables: Variables) -> None:
         """Raise BadRow if a row's variable would steer `apply_chat_template` itself or replace a special token."""
@@ -140,6 +173,11 @@ class Renderer:
             with suppress(BadRow):
                 return self.render(with_calls_linked(messages), tools, as_prompt=messages[-1]["role"] != "assistant")
         return ""
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        trials = [_SYSTEM, _SYSTEM, QUESTION], [_SYSTEM, QUESTION, _ANSWER, _SYSTEM, QUESTION]
+        return all(self._try(messages).count(PROBE) == 2 for messages in trials)
 
     @cached_property
     def _reasoning_field(self) -> str | None:

@@ -1,11 +1,8 @@
 """Stores one source's tokens on disk, as flat memory-mapped arrays. It is a cache: deleting it loses nothing."""
 
-import glob
 import json
-import shutil
-import time
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +18,7 @@ from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.tokens import Tokens
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 9
+STORE_VERSION = 10
 
 # An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
@@ -43,7 +40,6 @@ _ARRAYS: dict[str, np.dtype] = {
 }
 # A smaller file is read rather than memory-mapped, since a process may hold only some 65,000 mappings.
 _FEWEST_BYTES_MAPPED = 2**16
-_SECONDS_UNTIL_ABANDONED = 24 * 3600
 _NUM_SAMPLED_CONVERSATIONS = 10_000
 
 
@@ -133,7 +129,7 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
         remove_folder(folder)
     summary, sizes = Summary(), dict.fromkeys(_ARRAYS, 0)
     try:
-        with writing_folder(folder) as staging, ExitStack() as stack:
+        with writing_folder(folder, is_private=True) as staging, ExitStack() as stack:
             files = {name: stack.enter_context((staging / f"{name}.bin").open("wb")) for name in _ARRAYS}
             for chunk in chunks:
                 chunk.arrays["sequences"]["start"] += sizes["ids"]
@@ -151,21 +147,6 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
         if not open_store(folder):
             raise
     return TokenStore(folder)
-
-
-def remove_abandoned_stores(parent: Path) -> None:
-    """Delete the unfinished stores that killed processes left.
-
-    Other processes may be writing to the cache, so only those that nothing has been written to for a day are taken.
-    """
-    # Unlike `Path.glob`, this never raises. A cache that cannot be read is reported when a store is opened.
-    names = [name for suffix in ("partial", "old") for name in glob.glob(f".*.{suffix}", root_dir=parent)]  # noqa: PTH207
-    for folder in (parent / name for name in names):
-        # The cache may be read-only, or another process may get there first.
-        with suppress(OSError):
-            last_write = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
-            if time.time() - last_write > _SECONDS_UNTIL_ABANDONED:
-                shutil.rmtree(folder)
 
 
 def _digests(folder: Path) -> dict[str, str]:

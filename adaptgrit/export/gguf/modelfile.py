@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from adaptgrit.dataset.examples import BadRow, Conversation
 from adaptgrit.dataset.tokenization.encoding import Encoder
 
-MODELFILE = "Modelfile"
+MODELFILE, EMBEDDING_MODELFILE = "Modelfile", "Modelfile.embed"
 _SLOT = "adaptgritslot"
 
 

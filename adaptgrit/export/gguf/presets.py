@@ -40,6 +40,11 @@ def embed_preset(gguf: Path, encoder: Encoder, pooling: Pooling, is_causal: bool
     )
 
 
+def pooling_override(gguf: Path, pooling: Pooling) -> str:
+    """Return the metadata that makes a file one that embeds."""
+    return f"{_architecture_of(gguf)}.pooling_type=int:{POOLINGS[pooling][1]}"
+
+
 def _section(name: str, options: dict[str, object], overrides: dict[str, bool] | dict[str, int]) -> str:
     typed = (
         f"{key}=bool:{str(value).lower()}" if isinstance(value, bool) else f"{key}=int:{value}"

@@ -38,8 +38,10 @@ class LlamaCpp:
             "converter",
         )
 
-    def quantise(self, source: Path, output: Path, kind: str) -> None:
-        _check(_run(self.quantiser, source, output, kind), "quantiser")
+    def quantise(self, source: Path, output: Path, kind: str, *overrides: str) -> None:
+        """Each of `overrides` sets an entry of the metadata, as in KEY=int:3."""
+        options = [word for override in overrides for word in ("--override-kv", override)]
+        _check(_run(self.quantiser, *options, source, output, kind), "quantiser")
 
 
 def find_llama_cpp(folder: str | None) -> LlamaCpp:

@@ -14,8 +14,8 @@ from adaptgrit.dataset.tokenization.templates import resolve_template
 from adaptgrit.errors import RunError
 from adaptgrit.export.gguf.comparison import Reference, compare_chat, compare_vectors
 from adaptgrit.export.gguf.llama_server import running_llama_server
-from adaptgrit.export.gguf.modelfile import MODELFILE, modelfile
-from adaptgrit.export.gguf.presets import POOLINGS, PRESETS_FILE, chat_preset, embed_preset
+from adaptgrit.export.gguf.modelfile import EMBEDDING_MODELFILE, MODELFILE, modelfile
+from adaptgrit.export.gguf.presets import POOLINGS, PRESETS_FILE, chat_preset, embed_preset, pooling_override
 from adaptgrit.export.gguf.tools import LlamaCpp
 from adaptgrit.export.side_files import TEI_FLAG, write_json
 from adaptgrit.export.stock_model import load_stock_model
@@ -79,7 +79,13 @@ class GgufWriter:
                 if fault := _misses(*self._measure(whole, reference)):
                     raise RunError(f"even unquantised, {fault} in llama.cpp")
                 logger.warning("Quantised to %s, %s. For less error, merge with a wider type, up to F16.", kind, cost)
-            has_modelfile = self._write_modelfile(gguf, reference)
+            has_modelfile = self.chats and self._write_modelfile(gguf, reference)
+            if self.embeds and suits_ollama(self.manifest):
+                # Ollama embeds only with a file that names its pooling, and cannot chat with that one.
+                embedder = gguf.with_name(f"embed-{kind}.gguf")
+                self.tools.quantise(whole, embedder, kind, pooling_override(whole, "lasttoken"))
+                gguf.with_name(EMBEDDING_MODELFILE).write_text(f"FROM ./{embedder.name}\n", encoding="utf-8")
+                has_modelfile |= not self.chats
             size = gguf.stat().st_size
             staging.rename(self.folder / GGUF_FOLDER)
         return GgufResult(
@@ -139,10 +145,6 @@ class GgufWriter:
             ) if self.chats else {}
 
     def _write_modelfile(self, gguf: Path, reference: Reference) -> bool:
-        if not self.chats:
-            if suits := suits_ollama(self.manifest):
-                gguf.with_name(MODELFILE).write_text(f"FROM ./{gguf.name}\n", encoding="utf-8")
-            return suits
         stops = json.loads((self.folder / "generation_config.json").read_bytes()).get("eos_token_id", [])
         tokens = [reference.encoder.backend.id_to_token(number) for number in stops]
         text = modelfile(

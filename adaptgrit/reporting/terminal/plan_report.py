@@ -42,7 +42,9 @@ def format_plan(plan: dict[str, Any]) -> str:
     lines.append(f"{verdict}: {format_size(plan['peak_bytes'])} of {format_size(plan['limit_bytes'])}, {where}.")
     if on_gpu:
         limit = f", and has {format_size(plan['host_limit_bytes'])}" if plan["host_limit_bytes"] else ""
-        lines.append(f"The host needs {format_size(plan['host_bytes'])}{limit}.")
+        merging = plan["phases"]["merging"]["host_bytes"]
+        to_merge = f" to train ({format_size(merging)} to merge)" if merging > plan["host_bytes"] else ""
+        lines.append(f"The host needs {format_size(plan['host_bytes'])}{to_merge}{limit}.")
     if plan["remedies"]:
         lines += ["Any one of these lines would make it fit:", *(f"  {flags}" for flags in plan["remedies"])]
     elif not fits:

@@ -103,10 +103,8 @@ def format_answer(result: dict[str, Any]) -> str:
         excerpt = textwrap.wrap(
             text, 96, initial_indent="    ", subsequent_indent="    ", max_lines=2, placeholder=" …"
         )
-        lines += [
-            f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f}{', cited' * source['cited']})",
-            *excerpt,
-        ]
+        remarks = ", cited" * source["cited"] + ", cut to fit the context" * ("truncated" in source)
+        lines += [f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f}{remarks})", *excerpt]
     return "\n".join(lines)
 
 

@@ -29,6 +29,7 @@ from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.history import rewind
 from adaptgrit.runs.manifest import Manifest
+from adaptgrit.runs.merges import record_use_as_base
 from adaptgrit.runs.metrics import read_scores
 from adaptgrit.runs.state import TrainState
 from adaptgrit.training.balancing import GradientBalancer
@@ -97,6 +98,7 @@ def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
     world.sync_or_abort()
     if world.is_main:
         _write_run_folder(run, manifest, forgets_scores=review.has_changed)
+        record_use_as_base(job.base.files.folder, folder)
     validator.scores = dict(world.gather(list(read_scores(folder).items()) if world.is_main else None)[0])
     if review.untrained and 0 not in validator.scores:
         validator.record(0, review.untrained)

@@ -166,7 +166,8 @@ def check_run(config: TrainConfig, world: World, track: Track, restart_plans: Pl
 
 def _read_job(config: TrainConfig, folder: Path, stored: Checkpoint | None, world: World, track: Track) -> Job:
     """Tokenise the data. That can take long, so the quick checks come first."""
-    sources, base = locate_data(config), open_base_of(config, stored.manifest if stored else None)
+    sources = locate_data(config, stored.manifest.data_fingerprints if stored else ())
+    base = open_base_of(config, stored.manifest if stored else None)
     if config.run.merge_and_save and world.is_main:
         check_replaceable(folder / MERGED_FOLDER, base, overwrite=True)
     if not config.adapter.init_from:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from adaptgrit.atomic import digest_of
-from adaptgrit.config.filenames import MANIFEST_FILE, MERGED_ROWS_FILE, PEFT_WEIGHTS, RECORD_FILE
+from adaptgrit.config.filenames import MANIFEST_FILE, PEFT_WEIGHTS, RECORD_FILE
 from adaptgrit.config.inheritance import run_of_adapter
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import Ancestry
@@ -14,6 +14,7 @@ from adaptgrit.pretrained.base import BaseModel
 from adaptgrit.runs.checkpoint import ROWS_FILE, Checkpoint, adapters_digest, find_checkpoint, list_checkpoints
 from adaptgrit.runs.lineage import Lineage
 from adaptgrit.runs.manifest import Manifest, read_manifest
+from adaptgrit.runs.merges import rows_of_merge
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def read_heritage(config: TrainConfig, base: BaseModel, resumed: Checkpoint | No
         stop_tokens, chats = tuple(own.stop_tokens) if start else (), resumed.cached_chats.get(Retention.name)
         return Heritage(own.lineage, stop_tokens, Ancestry(rows, own.splits_by_order), retention_chats=chats)
     # The base may itself be a merged run.
-    in_base = KnownRows.read(base.files.folder / MERGED_ROWS_FILE)
+    in_base = rows_of_merge(base.files.folder)
     in_base = in_base or KnownRows(is_complete=not (base.files.folder / RECORD_FILE).is_file())
     if not start:
         return Heritage(ancestry=Ancestry(in_base))

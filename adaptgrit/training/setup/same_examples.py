@@ -24,9 +24,8 @@ def check_same_examples(stored: Manifest, job: Job) -> None:
     since nothing could bring its examples back.
     """
     parts, before, now = job.data.train.parts, stored.settings.reading, job.config.reading
-    flags = [
-        f"--{name}" for name in ("ignore_columns", "score_threshold") if getattr(before, name) != getattr(now, name)
-    ]
+    names = ("ignore_columns", "score_threshold", "data_encoding")
+    flags = [f"--{name}" for name in names if getattr(before, name) != getattr(now, name)]
     if stored.example_fingerprints is None:
         for part in parts:
             if reasons := _unsettled(part.store.summary) + flags:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from adaptgrit.adapters.factors import Factors
 from adaptgrit.adapters.sink import Sink
 from adaptgrit.adapters.spec import AdapterSpec
-from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_SINK_KEY, PEFT_WEIGHTS
+from adaptgrit.config.filenames import PEFT_CONFIG, PEFT_PREFIX, PEFT_SINK_KEY, PEFT_WEIGHTS
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.inheritance import inherited_settings
 from adaptgrit.config.settings import AdapterConfig
@@ -22,6 +22,7 @@ from adaptgrit.errors import InputError
 from adaptgrit.export.peft.layout import from_peft_tensors
 from adaptgrit.pretrained.architecture import Projection, select_targets
 from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.pretrained.stored_weights import StoredWeights
 from adaptgrit.runs.checkpoint import find_checkpoint, read_checkpoint
 from adaptgrit.runs.manifest import Manifest
 
@@ -58,6 +59,7 @@ def read_warm_start(config: AdapterConfig, base: BaseModel) -> WarmStart | None:
             )
     targets = select_targets(base.skeleton, base.projections, config.target_modules)
     if (folder := Path(name).expanduser()).joinpath(PEFT_CONFIG).is_file():
+        _check_same_vocabulary(folder, base)
         start = _read_peft(folder, targets)
     else:
         stored = read_checkpoint(folder := find_checkpoint(name))
@@ -79,6 +81,26 @@ def _fits(start: WarmStart, layer: str, wanted: dict[str, tuple[int, ...]]) -> b
     if not (spec := start.specs.get(layer)) or spec.shape != wanted.get(layer):
         return False
     return spec.parameter_shapes == [tuple(tensor.shape) for tensor in start.factors[layer].tensors.values()]
+
+
+def _check_same_vocabulary(folder: Path, base: BaseModel) -> None:
+    """PEFT saves the frozen weights under an adapted embedding or LM head too, and loads them over the base's."""
+    with safe_open(folder / PEFT_WEIGHTS, "pt") as file:
+        saved = [key for key in file.keys() if ".base_layer." in key and ".lora_" not in key]  # noqa: SIM118
+        if not saved:
+            return
+        weights = StoredWeights(base, base.skeleton)
+        for key in saved:
+            ending = key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".").removeprefix("model.")
+            names = {weights.ties.get(name, name) for name in base.skeleton.state_dict() if name.endswith(ending)}
+            own = next((tensor for _, tensor in weights.tensors(base.skeleton, names.__contains__)), None)
+            theirs = file.get_tensor(key)
+            # PEFT may have loaded the base in another dtype.
+            if own is None or not (own.to(theirs.dtype).equal(theirs) or own.equal(theirs.to(own.dtype))):
+                raise InputError(
+                    f"{folder} holds other weights for {ending} than {base.files.name} has.\n"
+                    "Merge it with PEFT, and train on that."
+                )
 
 
 def _read_peft(folder: Path, targets: Sequence[Projection]) -> WarmStart:

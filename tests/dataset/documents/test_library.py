@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adaptgrit import InputError
+from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import TextReadingConfig
-from adaptgrit.dataset.documents import library, parsing
+from adaptgrit.dataset.documents import document, library, parsing
 from adaptgrit.dataset.documents.opening import read_corpus
 from adaptgrit.dataset.documents.splitting import TokenLimit, estimate_tokens, split_document
 from adaptgrit.progress import untracked
 from tests.support import documents, tiny
+from tests.support.texts import texts_that_differ_in_a_number
 
 WRITERS = {
     "md": documents.write_markdown,
@@ -69,7 +71,7 @@ def test_copies_are_dropped_and_short_texts_under_other_titles_are_not(folder, c
     for suffix, write in WRITERS.items():
         write(folder / f"garden.{suffix}")
     documents.write_markdown(folder / "other.md", "Orchard")
-    (folder / "x.md").write_text(f"# One\n{LONG}\n# Two\n{LONG.upper()}")
+    (folder / "x.md").write_text(f"# One\n{LONG}\n# One\n {LONG}")
     assert [name.partition("#")[0] for name in passages()] == ["docs/garden.HTML"] * 2 + ["docs/other.md"] * 2 + [
         "docs/x.md"
     ]
@@ -90,7 +92,7 @@ def test_each_file_without_text_is_named_and_counted(folder, caplog, monkeypatch
     (folder / "loop").symlink_to(folder)
     for name in ("old.doc", "~$lock.docx", ".hidden.md"):
         (folder / name).write_text("text")
-    monkeypatch.setattr(parsing, "MAX_TEXT_BYTES", 2**20)
+    monkeypatch.setattr(document, "MAX_TEXT_BYTES", 2**20)
     assert list(passages()) == ["docs/part.pdf#page=1"]
     for name in ("locked.pdf", "cut.pdf", "cut.docx", "binary.txt"):
         assert f"docs/{name} is skipped (damaged" in caplog.text
@@ -110,21 +112,41 @@ def test_a_folder_of_scans_is_refused(folder):
         passages()
 
 
-def test_what_read_as_lines_or_rows_still_does_unless_the_flag_says_otherwise(folder, caplog):
-    (folder / "1.txt").write_text("one\ntwo\n")
-    documents.write_markdown(folder / "b.md")
-    assert passages("docs/1.txt") == {"line 1": "one", "line 2": "two"}
-    assert passages("docs/1.txt", read_as="documents") == {"docs/1.txt": "one\ntwo"}
-    assert "--read_as" not in caplog.text
-    assert passages("docs/b.md")["line 1"] == "# Garden"
-    assert "`--read_as documents` splits it" in caplog.text
-    (folder / "prices.csv").write_text("item,price\npump,4\n")
-    assert len(passages()) == 3
-    (folder / "prices.csv").unlink()
+def test_one_text_file_is_a_list_and_anything_else_is_documents(folder):
+    for name in ("1.txt", "2.txt"):
+        (folder / name).write_text(f"one\n{name}\n")
+    documents.write_html(folder / "b.html")
+    assert passages("docs/1.txt") == {"line 1": "one", "line 2": "1.txt"}
+    assert passages("docs/1.txt", read_as="documents") == {"docs/1.txt": "one\n1.txt"}
+    assert list(passages("docs/*.txt")) == ["docs/1.txt", "docs/2.txt"]
+    assert list(passages("docs/b.html")) == ["docs/b.html#Tank", "docs/b.html#Lamp"]
+    assert list(passages("docs/b.html", read_as="rows")) == ["line 1"]
+
+
+def test_a_table_among_documents_displaces_none_and_a_readme_among_rows_is_no_document(folder):
+    (folder / "README.md").write_text("# About\nRows.")
     tiny.write_jsonl(folder / "rows.jsonl", [{"id": "r", "text": "a row"}])
     assert passages() == {"r": "a row"}
-    assert "without its 2 documents" in caplog.text
+    documents.write_markdown(folder / "b.md")
+    (folder / "prices.csv").write_text("item,price\npump,4\n")
+    assert list(passages()) == ["docs/rows.jsonl#r", "docs/README.md#About", "docs/b.md#Tank", "docs/b.md#Lamp"]
     assert len(passages(read_as="documents")) == 3
+
+
+def test_a_paragraph_that_two_products_share_is_found_under_each(folder):
+    for name in ("Tern", "Gull"):
+        (folder / f"{name}.md").write_text(f"# {name}\n## Returns\n{LONG}\n## Size\n{name}-sized")
+    assert [text.partition("\n")[0] for text in passages().values() if LONG in text] == [
+        "Gull > Returns",
+        "Tern > Returns",
+    ]
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(texts_that_differ_in_a_number())
+def test_texts_that_differ_in_a_sign_or_a_digit_are_never_copies(texts):
+    rows = InMemory.of([{"text": f"{LONG} {text}"} for text in (*texts, texts[0])])
+    assert list(passages(rows, read_as="documents").values()) == [f"{LONG} {text}" for text in texts]
 
 
 def test_only_a_changed_file_is_parsed_and_split_again(folder, monkeypatch):
@@ -160,8 +182,8 @@ def test_a_missing_extra_is_named(folder, monkeypatch):
 )
 def test_passages_keep_to_every_limit_and_lose_no_word(words, num_headings, max_tokens):
     text, limits = " ".join(words), [TokenLimit(max_tokens), TokenLimit(100, lambda text: len(text.encode()))]
-    document = parsing.Document("Title", [parsing.Section(tuple(f"Part {n}" for n in range(num_headings)), text)])
-    chunks = list(split_document(document, "", limits))
+    parsed = document.Document("Title", [document.Section(tuple(f"Part {n}" for n in range(num_headings)), text)])
+    chunks = list(split_document(parsed, "", limits))
     assert all(estimate_tokens(chunk.text) <= max_tokens and len(chunk.text.encode()) <= 100 for chunk in chunks)
     assert all(chunk.text.startswith("Title") for chunk in chunks)
     assert [*filter(str.isalnum, "".join(chunk.body for chunk in chunks))] == [*filter(str.isalnum, text)]

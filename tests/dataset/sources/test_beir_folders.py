@@ -73,7 +73,7 @@ def test_each_form_is_read_to_train_to_evaluate_and_to_embed(names, key, tmp_pat
     for name, rows in zip(names.split(), (CORPUS, QUERIES, QRELS), strict=True):
         save(tmp_path / name, rows, key)
     assert rows_of(tmp_path) == ROWS
-    collection = collection_of_beir(source_of(tmp_path, held_out=True))
+    collection = collection_of_beir(source_of(tmp_path, side="held_out"))
     assert (collection.ids, collection.judged) == (["d1", "d2", "d3"], [{0: 2, 1: 0}, {1: 1}])
     assert texts_of(tmp_path, "document") == [("d1", "Tides At noon."), ("d2", "Pontoon C."), ("d3", "Unjudged.")]
     assert texts_of(tmp_path, "query") == [("1", "high tide"), ("2", "diesel")]
@@ -83,7 +83,7 @@ def test_a_split_takes_its_own_queries(mteb, caplog):
     save(mteb / "qrels/train-*", QRELS[2:])
     save(mteb / "queries/train-*", [{"_id": "2", "text": "fuel"}])
     assert rows_of(mteb) == [ROWS[1] | {"query": "fuel"}]
-    assert rows_of(mteb, held_out=True) == ROWS
+    assert rows_of(mteb, side="held_out") == ROWS
     with pytest.raises(InputError, match=r"no split dev; its splits are: test, train\.\nName one, as in .*set@test"):
         rows_of(f"{mteb}@dev")
     assert rows_of(f"{mteb}@test") == ROWS

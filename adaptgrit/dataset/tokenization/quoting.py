@@ -1,0 +1,100 @@
+"""Keeps a special token that a message or a passage quotes from being tokenised as that token.
+
+A chat template joins its own markers and the user's text into one string. So each quoted token is first broken by
+`MARK`, which keeps the tokenizer from matching it, and a normaliser takes the mark out again before the text is split.
+"""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from adaptgrit.dataset.examples import Conversation
+
+# A code point that Unicode reserves for a program's own use.
+MARK = "\ufdd0"
+_MARKER = re.compile(r"[<\[].*[>\]]", re.DOTALL)
+_REASONING_TAG = re.compile(r"think|thought|reason", re.IGNORECASE)
+# A reply may be meant to write these, and the reserved ones exist to be given a meaning.
+_FOR_REPLIES = re.compile(r"think|thought|reason|tool|function|reserved|unused|extra_id|placeholder", re.IGNORECASE)
+
+
+class TokenBreaker:
+    """Breaks each of some tokens wherever a text has it."""
+
+    def __init__(self, tokens: Collection[str]) -> None:
+        rests: dict[str, list[str]] = {}
+        for token in tokens:
+            if len(token) > 1:
+                rests.setdefault(token[0], []).append(re.escape(token[1:]))
+        starts = [f"{re.escape(first)}(?={'|'.join(each)})" for first, each in rests.items()]
+        self._first_character = re.compile("|".join(starts) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        """Return a text, or a JSON value with all the texts in it, with the tokens broken."""
+        if isinstance(value, str):
+            return self._first_character.sub(rf"\g<0>{MARK}", value)
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(self, value))
+        return value
+
+
+def special_tokens(backend: Tokenizer) -> set[str]:
+    return {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+
+
+class ChatQuoting:
+    """Decides which tokens are text within the messages of one chat template.
+
+    Args:
+        backend: The tokenizer.
+        template: The template's source.
+        plain_chat: What the template writes for a conversation without tools or reasoning, and the EOS token.
+        splits_special: Whether all special tokens are text, and not only those that mark turns.
+    """
+
+    def __init__(self, backend: Tokenizer, template: str, plain_chat: str, splits_special: bool) -> None:
+        special = special_tokens(backend)
+        added = [token.content for token in backend.get_added_tokens_decoder().values()]
+        # Some tokenizers do not call their turn markers special. Some templates write an empty thought into each reply.
+        markers = [token for token in added if token in special or _MARKER.fullmatch(token)]
+        self._of_turns = {token for token in markers if token in plain_chat and not _REASONING_TAG.search(token)}
+        self._others = special - self._of_turns if splits_special else set()
+        self._template = template
+
+    @cached_property
+    def in_prompt(self) -> TokenBreaker:
+        return TokenBreaker(self._of_turns | self._others)
+
+    @cached_property
+    def in_reply(self) -> TokenBreaker:
+        unwanted = {token for token in self._others if token not in self._template and not _FOR_REPLIES.search(token)}
+        return TokenBreaker(self._of_turns | unwanted)
+
+    def in_conversation(self, conversation: Conversation) -> Conversation:
+        messages = tuple(
+            self.in_reply(message) if message["role"] == "assistant" else self.in_prompt(message)
+            for message in conversation.messages
+        )
+        tools, variables = self.in_prompt(conversation.tools), self.in_prompt(conversation.template_kwargs)
+        return replace(conversation, messages=messages, tools=tools, template_kwargs=variables)
+
+
+def without_marks(backend: Tokenizer) -> Tokenizer:
+    """Return a copy of the tokenizer that drops each `MARK`, once it has looked for added tokens."""
+    content = json.loads(backend.to_str())
+    steps = [{"type": "Replace", "pattern": {"String": MARK}, "content": ""}, content["normalizer"]]
+    content["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+    markers = [token for token in content["added_tokens"] if token["special"] or _MARKER.fullmatch(token["content"])]
+    for token in markers:
+        token["normalized"] = False
+        # A Unigram model would otherwise choose the token as an ordinary piece.
+        if content["model"]["type"] == "Unigram" and token["id"] < len(content["model"]["vocab"]):
+            content["model"]["vocab"][token["id"]][1] = -1e9
+    return Tokenizer.from_str(json.dumps(content))

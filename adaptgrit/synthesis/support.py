@@ -1,0 +1,81 @@
+"""Decides by its words whether a passage supports an answer, in any script."""
+
+import re
+from difflib import SequenceMatcher
+
+import regex
+
+from adaptgrit.retrieval.words import IDEOGRAPHS, UNSPACED, WORD_PART, plain_spelling, search_terms, split_words
+
+_FUNCTION_WORDS = frozenset(
+    split_words(
+        "a an the of to in on at by for from with as and or but that which who this these those it its they their them "
+        "he she his her you your is are was were be been being has have had do does did can could will would should "
+        "may because so if when than then there"
+    )
+)
+_NEGATIONS = frozenset(
+    split_words(
+        "no not never cannot t without nicht kein keine keinen nie niemals ohne ne pas jamais sans nunca sin não sem "
+        "non mai senza niet geen nooit не нет никогда без нельзя değil नहीं لا ليس لن 不 没 沒 无 無 未 非 勿 안 못"
+    )
+)
+_NUMBER_WORDS = frozenset(
+    split_words(
+        "two three four five six seven eight nine ten eleven twelve twenty thirty hundred thousand million "
+        "zwei drei vier fünf sechs sieben acht neun zehn deux trois quatre cinq sept huit dix dos tres cuatro cinco "
+        "seis siete ocho nueve diez два две три четыре пять шесть семь восемь девять десять "
+        "零 二 两 兩 三 四 五 六 七 八 九 十 百 千 万 萬 亿 億"
+    )
+)
+_NUMBER = regex.compile(rf"(?:(?<!{WORD_PART})-)?\d+(?:[.,]\d+)*", regex.V1)
+# Ideographs are compared one by one, since a paraphrase reorders them. Korean is compared by pairs of syllables.
+_TOO_LONG_A_TERM = regex.compile(rf"{IDEOGRAPHS}{{2}}|\p{{Hangul}}{{3}}", regex.V1)
+# An answer is supported if the passage has this share of its content words.
+_SUPPORTED_SHARE = 0.8
+# Words that begin alike for this many letters count as forms of one word.
+_STEM_LETTERS = 5
+# A longer difference between an answer and its passage is a rewording, or a part that was left out.
+_LONGEST_EDIT = 3
+
+
+def is_supported(answer: str, passage: str) -> bool:
+    """Return whether the passage has the answer's words. A bare yes or no has none to check, and so fails."""
+    answer, passage = (re.sub(r"(?<=\d),(?=\d{3})", "", plain_spelling(text)) for text in (answer, passage))
+    answer = re.sub(r"(?i)^\W*(yes|no)\s*([,.!]|$)", "", answer)
+    words, source, known = split_words(answer), split_words(passage), stems(passage)
+    if not _numbers_in(answer) <= _numbers_in(passage) or (_NEGATIONS & {*words} and not _NEGATIONS & {*source}):
+        return False
+    claimed = stems(answer)
+    if not claimed or len(claimed & known) < _SUPPORTED_SHARE * len(claimed):
+        return False
+    return not _alters_a_quotation(words, source, known)
+
+
+def stems(text: str) -> set[str]:
+    """Return the text's content words, each cut to its stem."""
+    return {
+        word.removesuffix("s")[:_STEM_LETTERS] if word.isalpha() else word
+        for word in search_terms(text)
+        if word not in _FUNCTION_WORDS and not _TOO_LONG_A_TERM.match(word)
+    }
+
+
+def _numbers_in(text: str) -> set[str]:
+    """Return the text's numbers with their signs, and those that are spelled out in some common languages."""
+    return {*_NUMBER.findall(text), *_NUMBER_WORDS.intersection(split_words(text))}
+
+
+def _alters_a_quotation(words: list[str], source: list[str], known: set[str]) -> bool:
+    """Return whether the answer follows the passage, but for a few words within it that may turn its meaning round.
+
+    That is a new content word, which in any language may be a negation or a number, or a negation that moved.
+    """
+    for _, start, end, first, last in SequenceMatcher(None, source, words, autojunk=False).get_opcodes()[1:-1]:
+        removed, added = source[start:end], words[first:last]
+        if removed != added and max(len(removed), len(added)) <= _LONGEST_EDIT:
+            # Thai has terms only where its letters stand together.
+            is_new = stems(("" if regex.match(UNSPACED, "".join(added), regex.V1) else " ").join(added)) - known
+            if is_new or _NEGATIONS.isdisjoint(removed) != _NEGATIONS.isdisjoint(added):
+                return True
+    return False
