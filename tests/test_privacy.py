@@ -40,8 +40,9 @@ def test_a_merge_stays_while_it_is_the_base_of_a_run(flags, refusal, tmp_path):
     first = adaptgrit.train(**flags | {"max_steps": 1}, merge_and_save=True).output_dir
     second = adaptgrit.train(**flags | {"model": first / "merged", "output_dir": tmp_path / "b", "max_steps": 1})
     assert f"base model of the run {second.output_dir}" in refusal("train", output_dir=first, resume=True, max_steps=2)
+    second.output_dir.rename(tmp_path / "moved")
     assert "base model of the run" in refusal("merge", first, "--overwrite", output_dir=first / "merged")
-    shutil.rmtree(second.output_dir)
+    shutil.rmtree(first / "merged")
     assert adaptgrit.train(output_dir=first, resume=True, max_steps=2).merged.verified
 
 
@@ -55,7 +56,10 @@ def test_the_cache_is_private_and_forgets_a_deleted_file(cache, llama, data_file
     (tmp_path / "docs").mkdir()
     (secret := tmp_path / "docs" / "pay.md").write_text("# Pay\nThe code is zq4417.")
     rows = shutil.copy(data_files[0], tmp_path / "rows.jsonl")
-    adaptgrit.ask(llama, secret.parent, "why", max_new_tokens=1)
+    for text in ("It was kx9021.", ""):
+        (secret.parent / "emptied.md").write_text(text)
+        adaptgrit.ask(llama, secret.parent, "why", max_new_tokens=1)
+    assert b"kx9021" not in content_of(cache)
     adaptgrit.data(model=llama, train_data=rows, retention_weight=0)
     assert b"zq4417" in content_of(cache)
     assert not [path for path in cache.rglob("*") if path.stat().st_mode & 0o077]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any, Self
 
+import regex
+
 NO_ANSWER = "The passages do not answer the question."
 _UNANSWERABLE = re.compile(
     r"\W*(unanswerable|cannotanswer|no[ _]?answer( present)?|not answerable|n/a|unknown)\W*$"
@@ -16,12 +18,13 @@ _UNANSWERABLE = re.compile(
     r"|the (\w+ )?(context|passage|text|document)s? (does not|do not|doesn['\u2019]t) "
     r"(answer|say|contain|mention|provide|specify)"
     r"|ich wei(ß|ss) (es )?nicht|nicht beantwortbar|je ne sais pas|no (lo )?sé\b|não sei\b|non lo so\b|(я )?не знаю"
-    r"|我?不知道|无法回答|無法回答|(わ|分)かりません|모르겠습니다|لا أعرف|मुझे नहीं पता)",
+    r"|我?(不知道|无法回答|無法回答)(答案|[这這该該此][个個]?[问問][题題])?(?!\w)"
+    r"|(わ|分)かりません|모르겠습니다|لا أعرف|मुझे नहीं पता)",
     re.IGNORECASE,
 )
-# Brackets that follow an identifier at once, as in items[1], are code. Chinese and Japanese have wider brackets too.
-_CITATION = re.compile(
-    r"\s*(?:(?<![A-Za-z0-9_])\[|[\uff3b\u3010])(\d{1,4}(?:[,\uff0c\u3001] ?\d{1,4})*)[]\uff3d\u3011]"
+# Brackets that follow a lower-case identifier at once, as in items[1], are code. Chinese and Japanese have wider ones.
+_CITATION = regex.compile(
+    r"\s*(?:(?<!\b[a-z_][A-Za-z0-9_]*)\[|[\uff3b\u3010])(\d{1,4}(?:[,\uff0c\u3001] ?\d{1,4})*)[]\uff3d\u3011]"
 )
 
 

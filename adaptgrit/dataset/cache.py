@@ -90,9 +90,9 @@ class CacheTable:
         rows = [(key, *self._describe(sources[key]), value) for key, value in values.items()]
         self._execute("INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)", rows, many=True)
 
-    def forget_edited(self) -> None:
-        """Delete what the sources held before their last edit, once all that they hold now has been asked for."""
-        rows = [self._describe(source) for source in self._sources if source]
+    def forget_edited(self, sources: Iterable[Path] | None = None) -> None:
+        """Delete what these sources held before their last edit. By default, they are all that were asked about."""
+        rows = [self._describe(source) for source in (self._sources if sources is None else sources) if source]
         self._execute("DELETE FROM items WHERE source = ? AND modified != ?", rows, many=True)
 
     def forget_deleted(self) -> None:

@@ -15,18 +15,26 @@ from adaptgrit.retrieval.words import UNSPACED, WORD_PART, plain_spelling
 _WORD = rf"{UNSPACED}\p{{M}}*|{WORD_PART}+"
 _TOKEN = regex.compile(rf"\d+(?:[.,]\d+)+|{_WORD}|\S", regex.V1)
 # A full stop or the like after the last word. In 5! and in `id = ?`, it is a part of the answer.
-_END_OF_SENTENCE = regex.compile(r"(?<=[^\s.])(?!(?<=[\d)])!)[\p{Sentence_Terminal},;]$")
+_END_OF_SENTENCE = regex.compile(r"(?<=[^\s.])(?!(?<=[\d)]|\b[a-z])!)[\p{Sentence_Terminal},;]$")
 # Quotation marks, emphasis or a code fence around the whole text, or the brackets of a choice such as (b).
 _ENCLOSED = regex.compile(
     r"(?s)(?|```(?:\w*\n)?(.+)```|\*\*([^*]+)\*\*|\*([^*]+)\*|`([^`]+)`|\"([^\"]+)\"|'([^']+)'|«([^»]+)»|「([^」]+)」"
-    r"|\(?(\p{L})\)|[¿¡](.+))"
+    r"|『([^』]+)』|\(?(\p{L})\)|[¿¡](.+))"
 )
 _ARTICLE = regex.compile(r"(^\W*(A|AN|An)|\b(a|an|[Tt]he|THE))\s+(?=\W?\w)")
 _THOUSANDS = regex.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-_WITHIN_A_WORD = regex.compile(r"'|(?<=\w)-(?=\p{L})")
+# Within brackets, a comma parts the items of a list, with or without a space.
+_COMMA_IN_A_LIST = regex.compile(r"(?<=[(\[][-\d.,]{1,200}),(?=[-\d., ]{1,200}[)\]])")
+# The quotation marks around a text, which are no feet or inches.
+_QUOTED = regex.compile(r"""(?<!\w)(["'])([^"']*)\1""")
+# The marks in don't, well-known, COVID-19 and U.S., and a list's bullet.
+_WITHIN_A_WORD = regex.compile(
+    r"(?<!\d)'|'(?=\p{L})|(?<=\w)-(?=\p{L})|(?<=\p{Lu}{2})-(?=\d)|(?<=\b\p{L})\.(?=\p{L}\b)|^- (?=\p{L})"
+)
 # A number with its sign and separators, a word, or a symbol.
 _ANSWER_TOKEN = regex.compile(
     rf"(?:(?<!{WORD_PART})-?\.?)?\d+(?:[.,:/^-]\d+)*{WORD_PART}*|{_WORD}|!=|[\p{{S}}--`]|[#%‰&@/-]"
+    r"""|(?<=\d)["']"""
     r"|(?<=[\w)] ?)\*(?= ?[\d(])",
     regex.V1,
 )
@@ -67,12 +75,12 @@ def exact_tokens(text: str) -> list[str]:
     text = _END_OF_SENTENCE.sub("", plain_spelling(text).strip())
     if enclosed := _ENCLOSED.fullmatch(text):
         text = _END_OF_SENTENCE.sub("", enclosed[1].strip())
-    return _TOKEN.findall(text.casefold())
+    return _TOKEN.findall(_COMMA_IN_A_LIST.sub(", ", text).casefold())
 
 
 def answer_tokens(text: str) -> list[str]:
     """Normalise as SQuAD's metric does, but keep symbols, and each number's sign and separators."""
-    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), plain_spelling(text))
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), _QUOTED.sub(r"\2", plain_spelling(text)))
     return _ANSWER_TOKEN.findall(_WITHIN_A_WORD.sub("", _ARTICLE.sub(" ", text)).casefold())
 
 

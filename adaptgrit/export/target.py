@@ -59,7 +59,7 @@ def check_replaceable(target: Path, base: BaseModel, overwrite: bool) -> None:
         if run := run_that_needs(target):
             raise InputError(
                 f"{target} is the base model of the run {run}, which could not be used without it.\n"
-                "Merge into another folder, resume with --merge_and_save false, or remove that run."
+                "Merge elsewhere, or resume with --merge_and_save false. If that run is gone, delete the merge first."
             )
         check_folder_is_ours(target.resolve(), standard_files(base), "--output_dir")
     elif first := min(target.iterdir(), default=None):

@@ -19,10 +19,10 @@ _WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|{WORD_PART}+", regex.V1)
 _RUN_OF_SYLLABLES = regex.compile(rf"(?:[{UNSPACED}\p{{Hangul}}]\p{{M}}*){{2,}}", regex.V1)
 _SYLLABLE = regex.compile(r"\P{M}\p{M}*")
 _ONLY_A_LETTER = regex.compile(UNSPACED_LETTERS, regex.V1)
-# What writers are free to leave out: invisible characters, and the vowel marks of Arabic and Hebrew.
-_OPTIONAL = regex.compile(r"[\p{Cf}\p{Variation_Selector}\u0640[\p{Mn}&&[\u0590-\u06ff]]]+", regex.V1)
-# NFKC would run these into the number before them, and turn 10⁶ into 106.
-_RAISED = regex.compile(r"(?<=\d)[⁰¹²³⁴-⁹⁺⁻]+")
+# What writers are free to leave out: invisible characters, trade marks, and the vowel marks of Arabic and Hebrew.
+_OPTIONAL = regex.compile(r"[\p{Cf}\p{Variation_Selector}™℠\u0640[\p{Mn}&&[\u0590-\u06ff]]]+", regex.V1)
+# NFKC would run these into what stands before them, and turn 10⁶ into 106.
+_RAISED = regex.compile(r"(?<=[\d\p{L})])[⁰¹²³⁴-⁹⁺⁻ⁿ]+")
 _BEFORE_FRACTION = regex.compile(r"(?<=\d)(?=[¼-¾⅐-⅞₀-₉])")
 _SAME_SIGNS = str.maketrans(
     dict.fromkeys("\u2010\u2012\u2013\u2212", "-")
@@ -30,6 +30,10 @@ _SAME_SIGNS = str.maketrans(
     | dict.fromkeys("\u201c\u201d\u201e", '"')
     | {"\u2044": "/", "\u066b": ".", "\u066c": ",", "\u066a": "%", "\u060c": ",", "\u3001": ","}
 )
+# Letters that writers of Turkish, Russian, Greek, Arabic and Persian type for each other, and the dot of a folded İ.
+_ALIKE_IN_SEARCH = str.maketrans("ıёάέήίόύώأإآکیى", "iеαεηιουωاااكيي", "\u0307")  # noqa: RUF001
+# Arabic joins its article to a word. A Korean word of one syllable makes no pair of its own before a particle.
+_JOINED_WORD = regex.compile(r"(?|ال(\p{Arabic}{3,})|(\p{Hangul})(?:[은는이가을를에의도와과로]|에서|으로))")
 _OTHER_DIGIT = regex.compile(r"[\p{Nd}--0-9]", regex.V1)
 
 
@@ -55,7 +59,8 @@ def search_terms(text: str) -> list[str]:
     terms = split_words(text)
     if not text.isascii():
         # An ideograph means something alone, and a letter of Thai does not.
-        terms = [term for term in terms if not _ONLY_A_LETTER.match(term)]
+        terms = [term.translate(_ALIKE_IN_SEARCH) for term in terms if not _ONLY_A_LETTER.match(term)]
+        terms += [joined[1] for term in terms if (joined := _JOINED_WORD.fullmatch(term))]
         for run in _RUN_OF_SYLLABLES.findall(plain_spelling(text)):
             syllables = _SYLLABLE.findall(run)
             terms += map(str.__add__, syllables, syllables[1:])

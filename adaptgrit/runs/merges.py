@@ -1,4 +1,4 @@
-"""What ties a merged folder to runs: the one that it was made from, and those that have it as their base.
+"""What ties a merged folder to runs: the one that it was made from, and the last that took it as its base.
 
 The record lies beside the folder, so that a copy of the model tells nobody about them.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.atomic import writing_file
-from adaptgrit.config.filenames import MANIFEST_FILE, MERGED_ROWS_FILE, RECORD_FILE
+from adaptgrit.config.filenames import MERGED_ROWS_FILE, RECORD_FILE
 from adaptgrit.dataset.splits.known_rows import KnownRows
 from adaptgrit.runs.checkpoint import ROWS_FILE, Checkpoint, list_checkpoints
 
@@ -17,7 +17,7 @@ from adaptgrit.runs.checkpoint import ROWS_FILE, Checkpoint, list_checkpoints
 def record_origin(merged: Path, source: Path, checkpoint: Checkpoint) -> None:
     """Note the checkpoint that has just been merged, from the folder `source`."""
     rows = checkpoint.known_rows and checkpoint.known_rows.digest
-    _write(merged, _read(merged) | {"checkpoint": str(source.absolute()), "rows": rows, "digest": _digest_of(merged)})
+    _write(merged, {"checkpoint": str(source.absolute()), "rows": rows, "digest": _digest_of(merged)})
 
 
 def rows_of_merge(merged: Path) -> KnownRows | None:
@@ -34,17 +34,12 @@ def rows_of_merge(merged: Path) -> KnownRows | None:
 def record_use_as_base(base: Path, run: Path) -> None:
     """Note that `run` needs the weights in `base`, if that is a merge, which a later one could replace."""
     if (base / RECORD_FILE).is_file():
-        record = _read(base)
-        _write(base, record | {"base_of": sorted({*record.get("base_of", ()), str(run.absolute())})})
+        _write(base, _read(base) | {"base_of": str(run.absolute())})
 
 
-def run_that_needs(merged: Path) -> Path | None:
-    """Return a run that still exists and has this merge as its base."""
-    for run in map(Path, _read(merged).get("base_of", ())):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            if merged.samefile(json.loads((run / MANIFEST_FILE).read_bytes())["settings"]["model"]):
-                return run
-    return None
+def run_that_needs(merged: Path) -> str | None:
+    """Return a run that was trained on this merge. One that is no longer at that path may only have been moved."""
+    return _read(merged).get("base_of")
 
 
 def _record_path(merged: Path) -> Path:

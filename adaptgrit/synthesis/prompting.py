@@ -34,15 +34,14 @@ _EXAMPLE_QUESTIONS = (
 )
 # What follows a blank line is the writer's closing remark, unless a colon announces it or it is an item of a list.
 _END_OF_ANSWER = re.compile(r"(?<![:\n])\n\n+(?![\n \t]*([-*]|\d+[.)]) )")
-_LABEL = r"^[ \t>*#_\-\d.)]*(?:{})[ \t]*\d*[ \t*_]*[:\uff1a](?:[*_]+(?=\s))?"
+_LABEL = r"^[ \t>*#_\-\d.)]*(?:{})[ \t]*[\d一二三四五六七八九十]*[ \t*_]*[:\uff1a](?:[*_]+(?=\s))?"
 _ENGLISH_LABELS = "question|q", "answer|a"
 # A writer that answers in the passage's language translates the labels too. Then a question is known by its end.
-_OTHER_LABELS = regex.compile(
-    _LABEL.format(r"(\p{L}[\p{L}\p{M}]{0,15})")
-    + rf"[^\n]*(?:[?;\uff1f\u061f]|{UNSPACED}[\p{{M}}。]*)[*_ \r]*\n\s*?"
-    + _LABEL.format(r"(\p{L}[\p{L}\p{M}]{0,15})"),
-    regex.MULTILINE | regex.V1,
-)
+_ANY_LABEL = _LABEL.format(r"(\p{L}[\p{L}\p{M}]{0,15}?(?: [\p{L}\p{M}]{1,8})?)")
+_OTHER_LABELS = [
+    regex.compile(rf"{_ANY_LABEL}[^\n]*{end}[*_ \r]*\n\s*?{_ANY_LABEL}", regex.MULTILINE | regex.V1)
+    for end in (r"[?;\uff1f\u061f]", rf"{UNSPACED}[\p{{M}}。]*")
+]
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def parse_reply(reply: Reply) -> list[Draft]:
     if text.startswith("<think>"):
         return []
     drafts = _parse_labelled(text, _ENGLISH_LABELS, reply.is_cut) or _parse_json(text)
-    if not drafts and (other := _OTHER_LABELS.search(text)):
+    if not drafts and (other := next(filter(None, (each.search(text) for each in _OTHER_LABELS)), None)):
         drafts = _parse_labelled(text, other.groups(), reply.is_cut)
     return [draft for draft in drafts if draft.question and draft.answer]
 

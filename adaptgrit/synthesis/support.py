@@ -17,7 +17,8 @@ _FUNCTION_WORDS = frozenset(
 _NEGATIONS = frozenset(
     split_words(
         "no not never cannot t without nicht kein keine keinen nie niemals ohne ne pas jamais sans nunca sin não sem "
-        "non mai senza niet geen nooit не нет никогда без нельзя değil नहीं لا ليس لن 不 没 沒 无 無 未 非 勿 안 못"
+        "non mai senza niet geen nooit не нет никогда без нельзя değil नहीं لا ليس لن 不 没 沒 无 無 未 非 勿 안 못 "
+        "inte ikke ei nem nu tidak bukan không δεν לא"
     )
 )
 _NUMBER_WORDS = frozenset(
@@ -28,7 +29,11 @@ _NUMBER_WORDS = frozenset(
         "零 二 两 兩 三 四 五 六 七 八 九 十 百 千 万 萬 亿 億"
     )
 )
-_NUMBER = regex.compile(rf"(?:(?<!{WORD_PART})-)?\d+(?:[.,]\d+)*", regex.V1)
+# These negations are parts of words.
+_JOINED_NEGATION = re.compile("ません|ない|ไม่|않|없")
+_NUMBER = regex.compile(rf"(?:(?<!{WORD_PART})-)?\d+(?:[.,]\d+)*|一(?=[年月日天周週次]|[个個]月|小[时時])", regex.V1)
+_UNIT = regex.compile(r"[\p{Sc}%]|(?<=\d ?°?)[a-zμ]{1,2}\b", regex.IGNORECASE)
+_SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}(?!\d)|\n\n")
 # Ideographs are compared one by one, since a paraphrase reorders them. Korean is compared by pairs of syllables.
 _TOO_LONG_A_TERM = regex.compile(rf"{IDEOGRAPHS}{{2}}|\p{{Hangul}}{{3}}", regex.V1)
 # An answer is supported if the passage has this share of its content words.
@@ -43,13 +48,12 @@ def is_supported(answer: str, passage: str) -> bool:
     """Return whether the passage has the answer's words. A bare yes or no has none to check, and so fails."""
     answer, passage = (re.sub(r"(?<=\d),(?=\d{3})", "", plain_spelling(text)) for text in (answer, passage))
     answer = re.sub(r"(?i)^\W*(yes|no)\s*([,.!]|$)", "", answer)
-    words, source, known = split_words(answer), split_words(passage), stems(passage)
-    if not _numbers_in(answer) <= _numbers_in(passage) or (_NEGATIONS & {*words} and not _NEGATIONS & {*source}):
-        return False
-    claimed = stems(answer)
+    claimed, known = stems(answer), stems(passage)
     if not claimed or len(claimed & known) < _SUPPORTED_SHARE * len(claimed):
         return False
-    return not _alters_a_quotation(words, source, known)
+    if not _quantities_in(answer) <= _quantities_in(passage) or _has_other_polarity(answer, passage):
+        return False
+    return not _alters_a_quotation(split_words(answer), split_words(passage), known)
 
 
 def stems(text: str) -> set[str]:
@@ -61,9 +65,26 @@ def stems(text: str) -> set[str]:
     }
 
 
-def _numbers_in(text: str) -> set[str]:
-    """Return the text's numbers with their signs, and those that are spelled out in some common languages."""
-    return {*_NUMBER.findall(text), *_NUMBER_WORDS.intersection(split_words(text))}
+def _quantities_in(text: str) -> set[str]:
+    """Return the text's numbers with their signs, those that some common languages spell out, and its short units."""
+    units = {*_UNIT.findall(text)} - _FUNCTION_WORDS - {"st", "nd", "rd", "th"}
+    return {*_NUMBER.findall(text), *_NUMBER_WORDS.intersection(split_words(text)), *units}
+
+
+def _is_negated(text: str) -> bool:
+    return bool(_NEGATIONS.intersection(split_words(text)) or _JOINED_NEGATION.search(text))
+
+
+def _has_other_polarity(answer: str, passage: str) -> bool:
+    """Return whether the answer denies what its closest sentences say, or quotes them from just after a negation."""
+    claimed, sentences = stems(answer) - _NEGATIONS, _SENTENCE_END.split(passage)
+    shared = [len(claimed & stems(sentence)) for sentence in sentences]
+    closest = [sentence for sentence, count in zip(sentences, shared, strict=True) if 2 * count >= max(shared)]
+    if _is_negated(answer):
+        return not any(map(_is_negated, closest))
+    quoted = " ".join(split_words(answer))
+    before = re.findall(rf"(\S+) {re.escape(quoted)}(?!\S)", " ".join(["-", *split_words(passage)]))
+    return bool(before) and _NEGATIONS.issuperset(before)
 
 
 def _alters_a_quotation(words: list[str], source: list[str], known: set[str]) -> bool:

@@ -95,6 +95,15 @@ def test_the_worked_example_passes_the_filters_once():
             "Q: Saako sinne ajaa?\nA: Lautta on talvella harvoin auki kaikille autoille.",
             filters.UNSUPPORTED,
         ),
+        ("Tàu rời bến lúc bảy giờ.", "Câu hỏi: Khi nào có chuyến?\nTrả lời: Lúc bảy giờ.", None),
+        ("渡轮每天早上七点从北码头出发。", "标题：渡轮\n问题一：渡轮什么时候开？\n答案一：早上七点。", None),
+        ("この船は冬でも運航します。", "Q: いつ乗れますか？\nA: この船は冬でも運航しません。", filters.UNSUPPORTED),
+        ("The deck is not heated.", "Q: What is the deck like?\nA: Heated", filters.UNSUPPORTED),
+        (
+            "Each fish gets a daily dose of 3 mg.",
+            "Q: How much is given?\nA: Each fish gets a daily dose of 3 g.",
+            filters.UNSUPPORTED,
+        ),
         ("Store the bait at -18 degrees.", "Q: How cold should bait be?\nA: 18 degrees", filters.UNSUPPORTED),
     ],
 )

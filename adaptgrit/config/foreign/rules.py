@@ -315,6 +315,11 @@ RULES: dict[str, Rule] = {
     "loss_scale": _only("default", nothing, refused("every reply is trained on", 'Give other replies "weight": 0')),
     "truncation_strategy": _only("right", nothing, _ONLY_THE_END),
     "enable_thinking": needless("thinking is on for each reply that has reasoning"),
+    "resize_vocab": switch(refused("only named tokens are added", "Use --add_tokens")),
+    "use_fast_tokenizer": needless("the fast tokenizer is always used"),
+    "predict_with_generate": switch(refused("training scores the loss", "Use `adaptgrit eval --match` afterwards")),
+    "mix_strategy": _only("concat", nothing, refused("the data sets are shuffled together", "Use --source_weights")),
+    "strict": switch(nothing, needless("a bad row stops the run, unless you pass --skip_bad_rows")),
     "create_new_adapter": switch(refused("the earlier adapter is trained further", "Merge it, and train on that")),
 }
 

@@ -37,7 +37,8 @@ LLAMA_FACTORY = Trainer(
 )
 _MS_SWIFT = Trainer(
     "ms-swift",
-    frozenset({"train_type", "tuner_type", "tuner_backend", "model_author", "split_dataset_ratio", "quant_bits"}),
+    frozenset({"train_type", "tuner_type", "tuner_backend", "model_author", "split_dataset_ratio", "quant_bits"})
+    | {"val_dataset", "attn_impl", "use_hf", "loss_scale", "load_from_cache_file", "lazy_tokenize", "add_version"},
     {"lora_r": "8", "lora_alpha": "32", "lora_dropout": "0.05"},
     _OF_TRANSFORMERS
     | {"learning_rate": "1e-4", "lr_scheduler_type": "cosine", "weight_decay": "0.1", "adam_beta2": "0.95"},

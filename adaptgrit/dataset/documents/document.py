@@ -6,7 +6,7 @@ import regex
 
 # The most text, or markup, that one file may hold. A PDF's and a DOCX's pictures do not count.
 MAX_TEXT_BYTES = 64 * 2**20
-_CONTENT = regex.compile(r"[\w\p{So}\p{Sc}+\u00d7]")
+_CONTENT = regex.compile(r"[\w\p{So}\p{Sc}\u2014[\p{Sm}--[<=>|~]]]", regex.V1)
 
 
 class UnreadableDocument(Exception):

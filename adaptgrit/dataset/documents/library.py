@@ -8,7 +8,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,6 @@ from adaptgrit.dataset.spacing import normalise_spacing
 from adaptgrit.errors import InputError
 from adaptgrit.extras import require_extra
 from adaptgrit.progress import Track
-from adaptgrit.retrieval.words import split_words
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +39,8 @@ _READER_VERSION = 2
 _EMPHASIS_OR_LINK = re.compile(r"(?<!\S)(\*\*?|`)([^\s*`][^*`\n]*)\1(?!\w)|\[([^][\n]+)\]\([^()\s]*\)")
 _FILES_PER_WRITE = 64
 _FILES_NAMED = 20
-# A shorter document, such as "Two years.", means something else under another file name.
-_FEWEST_WORDS_THAT_STAND_ALONE = 20
+# What file managers and browsers add to the name of a copy.
+_MARK_OF_A_COPY = re.compile(r"^copy of |([ -]+(copy( \d+)?|\(\d+\)))+$", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,11 +100,12 @@ class Library:
 
 
 def _split_to_bytes(name: str, document: Document, limits: list[TokenLimit]) -> bytes:
-    content = " ".join([document.title, *(" ".join((*each.headings, each.text)) for each in document.sections)])
-    stands_alone = len(split_words(content[:10_000])) >= _FEWEST_WORDS_THAT_STAND_ALONE
+    # Where only a file's name says what it is about, the same text under another name is no copy.
+    title = document.title or _MARK_OF_A_COPY.sub("", _title_from_name(name))
+    content = " ".join([title, *(" ".join((*each.headings, each.text)) for each in document.sections)])
     chunks = split_document(document, _title_from_name(name), limits)
     rows = [(_duplicate_key(each.text), each.anchor, each.heading, each.body) for each in chunks]
-    return json.dumps([_duplicate_key(content if stands_alone else f"{name} {content}"), rows]).encode()
+    return json.dumps([_duplicate_key(content), rows]).encode()
 
 
 def _to_json(document: Document) -> list[Any]:
@@ -120,6 +120,7 @@ def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track
     others: list[Path] = []
     named: set[Path] = set()
     rows: list[tuple[str, Passage]] = []
+    skipped = {}
     for entry in entries:
         if isinstance(entry, InMemory):
             rows += _rows_of(entry, config)
@@ -132,8 +133,11 @@ def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track
         for path in found.data:
             if path in found.named and not (found.documents and config.read_as == "auto"):
                 rows += _rows_of(str(path), config)
-            elif config.read_as == "auto" and (texts := _rows_if_texts(path, config)):
-                rows += texts
+            elif config.read_as == "auto" and not path.name.endswith(".ids.jsonl"):
+                try:
+                    rows += _rows_of(str(path), config)
+                except InputError as error:
+                    skipped[_name_of(path)] = str(error).partition("\n")[0].removeprefix(str(path)).strip(",: .")
             else:
                 others.append(path)
     documents: dict[str, Document] = {}
@@ -141,7 +145,6 @@ def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track
     for name, row in rows:
         # Rows that share an id are parts of one document.
         documents.setdefault(name, Document("", [])).sections.append(Section((), row.text.text))
-    skipped = {}
     for path, outcome in _parse_files(list(dict.fromkeys(files)), config.data_encoding, track):
         if isinstance(outcome, Document):
             documents[_name_of(path)] = outcome
@@ -165,13 +168,6 @@ def _rows_of(entry: str, config: TextReadingConfig) -> list[tuple[str, Passage]]
     return [(f"{_name_of(Path(entry))}#{row.name}", row) for row in rows if row.text.text.strip()]
 
 
-def _rows_if_texts(path: Path, config: TextReadingConfig) -> list[tuple[str, Passage]]:
-    """Return the rows of a data file that lies among documents, unless they are no texts or `embed` wrote them."""
-    with suppress(InputError):
-        return [] if path.name.endswith(".ids.jsonl") else _rows_of(str(path), config)
-    return []
-
-
 def _parse_files(files: list[Path], encoding: str | None, track: Track) -> Iterator[tuple[Path, Document | Exception]]:
     """Yield each file with its document, or with the reason why it has none. Only new content is parsed."""
     remaining = iter(track(files, "Reading documents", len(files)))
@@ -179,12 +175,15 @@ def _parse_files(files: list[Path], encoding: str | None, track: Track) -> Itera
         while batch := list(itertools.islice(remaining, _FILES_PER_WRITE)):
             parsed: dict[str, bytes] = {}
             sources: dict[str, Path] = {}
+            without_text = []
             for path in batch:
                 try:
                     yield path, _parse_once(path, encoding, cache, parsed, sources)
                 except (OSError, UnreadableDocument) as error:
+                    without_text.append(path)
                     yield path, error
             cache.put(parsed, sources)
+            cache.forget_edited(without_text)
 
 
 def _parse_once(
@@ -231,7 +230,7 @@ def _name_of(path: Path) -> str:
 def _title_from_name(name: str) -> str:
     """Return the words of a file's name, or nothing for a row of a data file or a name that is a mere number."""
     path = Path(name)
-    is_telling = path.suffix.lower() in PARSERS and re.search(r"[^\W\d_]{2}", path.stem)
+    is_telling = path.suffix.lower() in PARSERS and re.search(r"[^\W\d_](?:[^\W_]|-\d)", path.stem)
     return " ".join(path.stem.replace("_", " ").split()) if is_telling else ""
 
 

@@ -14,8 +14,13 @@ def grouped(term: str) -> str:
     return term if re.fullmatch(r"[-+\u2212]?([\d.,]+|[^\W\d]+|\S)|\([^()]*\)|", term) else f"({term})"
 
 
-def fraction(numerator: str, denominator: str) -> str:
-    return f"{grouped(numerator)}/{grouped(denominator)}"
+def _factor(term: str) -> str:
+    """Under a bar or a root, several letters are a product, and need brackets too."""
+    return f"({term.strip()})" if re.fullmatch(r"\s*[^\W\d]{2,}\s*", term) else grouped(term)
+
+
+def fraction(numerator: str, denominator: str, has_bar: bool = True) -> str:
+    return f"{grouped(numerator)}/{_factor(denominator)}" if has_bar else f"({numerator} choose {denominator})"
 
 
 def scripted(base: str, below: str = "", above: str = "") -> str:
@@ -23,7 +28,7 @@ def scripted(base: str, below: str = "", above: str = "") -> str:
 
 
 def root(term: str, degree: str = "") -> str:
-    return f"{grouped(term)}^(1/{grouped(degree)})" if degree.strip() else f"√{grouped(term)}"
+    return f"{_factor(term)}^(1/{_factor(degree)})" if degree.strip() else f"√{_factor(term)}"
 
 
 def in_a_row(terms: Sequence[str]) -> str:
@@ -31,7 +36,7 @@ def in_a_row(terms: Sequence[str]) -> str:
     text = ""
     for term in terms:
         follows_number = text[-1:].isdigit() and term[:1].isdigit()
-        follows_script = term[:1].isalnum() and re.search(r"[/^_][\w.]+$", text[-40:])
+        follows_script = term[:1].isalnum() and re.search(r"[/^_√][\w.]+$", text[-40:])
         text += f" {term}" if follows_number or follows_script else term
     return text
 

@@ -1,18 +1,23 @@
 """Decides whether an --input or a --corpus is documents to split, or lines and rows to take as they are."""
 
+import logging
+from pathlib import Path
+
 from adaptgrit.config.flags import InMemory
 from adaptgrit.config.inference import Role, TextReadingConfig
-from adaptgrit.dataset.documents.finding import FoundFiles, find_files
+from adaptgrit.dataset.documents.finding import find_files
 from adaptgrit.dataset.documents.library import Library, read_library
 from adaptgrit.dataset.passages import Passage, Passages, open_passages
 from adaptgrit.errors import InputError
 from adaptgrit.progress import Track
 
+logger = logging.getLogger(__name__)
+
 
 def open_texts(entry: str, role: Role, config: TextReadingConfig, track: Track) -> Library | Passages:
     """Return the entry's documents, or its lines or rows."""
     if config.read_as == "auto" and role == "document" and not isinstance(entry, InMemory):
-        are_documents = _are_documents(find_files(entry))
+        are_documents = _are_documents(entry)
     else:
         are_documents = config.read_as == "documents"
     return read_library([entry], config, track) if are_documents else open_passages(entry, role, config)
@@ -27,9 +32,11 @@ def read_corpus(entry: str, config: TextReadingConfig, track: Track) -> tuple[li
     return passages, False
 
 
-def _are_documents(found: FoundFiles) -> bool:
-    """A folder of rows may have a README, and one text file is a list of texts."""
-    if found.data:
-        return any(path.stem.upper() not in ("README", "LICENSE", "LICENCE") for path in found.documents)
-    is_list = found.documents == found.named and len(found.named) == 1 and found.named[0].suffix.lower() == ".txt"
-    return bool(found.documents) and not is_list
+def _are_documents(entry: str) -> bool:
+    """A folder of rows may have a README, and a text file that is named alone is a list of texts."""
+    found, named = find_files(entry), Path(entry).expanduser()
+    if found.data and all(path.stem.upper() in ("README", "LICENSE", "LICENCE") for path in found.documents):
+        for path in found.documents:
+            logger.info("%s is left out as a note on the rows beside it. --read_as documents reads it too.", path)
+        return False
+    return bool(found.documents) and not (found.documents == [named] and named.suffix.lower() == ".txt")

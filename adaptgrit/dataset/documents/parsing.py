@@ -9,6 +9,7 @@ from adaptgrit.dataset.documents.document import MAX_TEXT_BYTES, Document, Secti
 from adaptgrit.dataset.sources.text import has_undecoded_bytes, open_text
 from adaptgrit.errors import summarise
 
+_PYTHON_NAMES = {"windows-31j": "cp932", "windows-874": "cp874", "iso-8859-8-i": "iso8859-8"}
 # Pages that declare one of these encodings are written in its extension, and browsers read them so.
 _AS_BROWSERS_READ = {
     **dict.fromkeys(("iso8859-1", "ascii"), "cp1252"),
@@ -61,23 +62,26 @@ def _parse_html(path: Path, encoding: str | None) -> Document:
     from adaptgrit.dataset.documents.web_pages import parse_html
 
     with path.open("rb") as file:
-        label = EncodingDetector.find_declared_encoding(file.read(4096), is_html=True) or "utf-8"
+        head = re.sub(rb"(?s)<!--.*?(-->|\Z)", b"", file.read(2**16)).partition(b"<body")[0]
+    label = EncodingDetector.find_declared_encoding(head, is_html=True, search_entire_document=True) or "utf-8"
     try:
-        declared = codecs.lookup(label.removeprefix("x-").replace("windows-31j", "cp932")).name
+        declared = codecs.lookup(_PYTHON_NAMES.get(label, label.removeprefix("x-"))).name
     except LookupError:
         declared = "utf-8"
-    # A page that says UTF-8 and is not can only be read as the user says.
-    return parse_html(_read_text(path, encoding if "utf" in declared else _AS_BROWSERS_READ.get(declared, declared)))
+    declared = _AS_BROWSERS_READ.get(declared, declared)
+    # Editors declare UTF-8 or Latin-1 whatever a page is in, so the user's word counts for more than those.
+    is_overruled = "utf" in declared or (encoding and declared == "cp1252")
+    return parse_html(_read_text(path, encoding if is_overruled else declared))
 
 
 def _parse_docx(path: Path, _: str | None) -> Document:
-    from adaptgrit.dataset.documents.word import parse_docx
+    from adaptgrit.dataset.documents.word.reading import parse_docx
 
     return parse_docx(path)
 
 
 def _parse_pdf(path: Path, _: str | None) -> Document:
-    from adaptgrit.dataset.documents.pdf import parse_pdf
+    from adaptgrit.dataset.documents.pdf.reading import parse_pdf
 
     return parse_pdf(path)
 

@@ -6,12 +6,12 @@ import textwrap
 import warnings
 from typing import Any
 
-from bs4 import BeautifulSoup, Tag
+from bs4 import BeautifulSoup, PageElement, Tag
 from markdownify import MarkdownConverter
 
 from adaptgrit.dataset.documents import notation
 from adaptgrit.dataset.documents.document import Document, document_of
-from adaptgrit.dataset.documents.visibility import remove_unseen
+from adaptgrit.dataset.documents.visibility import apply_styles
 
 _HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
 # Headings are set between NULs, which no page has, so that no text can be taken for one.
@@ -19,6 +19,8 @@ _HEADING = re.compile(r"\0(\d)([^\0]*)\0")
 _MAX_SPAN = 100
 # The converter recurses, and each tag that an old page leaves open is one more level.
 _MAX_DEPTH = 100
+# The converter does not know that these begin a line.
+_OTHER_BLOCKS = ["address", "aside", "center", "details", "summary", "header", "footer", "fieldset", "legend", "form"]
 _INLINE = ("font", "span", "b", "i", "u", "em", "strong", "a", "small", "big", "nobr", "tt")
 
 
@@ -32,11 +34,13 @@ class _Converter(MarkdownConverter):
         return f"\n\n\0{n}{words}\0\n\n"
 
     def convert_sup(self, element: Tag, text: str, parent_tags: Any) -> str:
-        return notation.scripted("", above=text) + " " * text[-1:].isspace()
+        after = element.next_sibling
+        if after and after in ("/", "\u2044") and getattr(after.next_sibling, "name", None) == "sub":
+            return " " * _ends_in_digit(element.previous_sibling) + text
+        return notation.scripted("", above=text) + " " * (text[-1:].isspace() or _starts_with_digit(after))
 
     def convert_sub(self, element: Tag, text: str, parent_tags: Any) -> str:
-        before = element.previous_sibling
-        return notation.scripted("", below=text) if before and before.get_text()[-1:].isdigit() else text
+        return notation.scripted("", below=text) if _ends_in_digit(element.previous_sibling) else text
 
     def convert_img(self, element: Tag, text: str, parent_tags: Any) -> str:
         return str(element.get("alt") or "")
@@ -72,18 +76,21 @@ def parse_html(html: str) -> Document:
     with warnings.catch_warnings(action="ignore"):
         soup = BeautifulSoup(html, "lxml")
     title = soup.title.get_text() if soup.title else ""
-    remove_unseen(soup)
+    for script in soup.select("script[type^='math/tex']"):
+        script.replace_with(f" {script.get_text()} ")
+    apply_styles(soup)
+    for drawing in soup.find_all("svg"):
+        drawing.replace_with("".join(f" {label.get_text(' ')} " for label in drawing.find_all("text")))
+    for block in soup.find_all(_OTHER_BLOCKS):
+        block.name = "div"
     _flatten_deep_tags(soup)
     for formula in soup.find_all("math"):
-        before = formula.previous_sibling
-        formula.replace_with(" " * bool(before and before.get_text()[-1:].isdigit()) + _formula_text(formula))
+        before, after = _ends_in_digit(formula.previous_sibling), _starts_with_digit(formula.next_sibling)
+        formula.replace_with(" " * before + _formula_text(formula) + " " * after)
     for listing in soup.find_all("ol"):
         _number_items(listing)
     for heading in soup.find_all(_HEADINGS):
-        # Within a list or a layout table, a heading would be part of an item or a cell.
-        if not (heading.parent and heading.parent.name == "th"):
-            for parent in heading.find_parents(["li", "ul", "ol", "blockquote", "dl", "dd", "dt", "td", "tr", "table"]):
-                parent.name = "div"
+        _free_heading(heading)
     for table in soup.find_all("table"):
         _repeat_merged_cells(table)
     converter = _Converter(
@@ -94,12 +101,32 @@ def parse_html(html: str) -> Document:
     return document_of(title, opening, [*zip(map(int, parts[::3]), parts[1::3], parts[2::3], strict=True)])
 
 
+def _ends_in_digit(neighbour: PageElement | None) -> bool:
+    return neighbour is not None and neighbour.get_text()[-1:].isdigit()
+
+
+def _starts_with_digit(neighbour: PageElement | None) -> bool:
+    return neighbour is not None and neighbour.get_text()[:1].isdigit()
+
+
+def _free_heading(heading: Tag) -> None:
+    """Take apart the lists and layout tables around a heading. One that fills a cell of a row is only that cell."""
+    cell = heading.find_parent(["td", "th"])
+    has_neighbour = cell and (cell.find_next_sibling() or cell.find_previous_sibling())
+    if cell and (cell.name == "th" or (has_neighbour and cell.get_text().strip() == heading.get_text().strip())):
+        return
+    if (item := heading.find_parent("li")) and item.has_attr("data-marker"):
+        heading.insert(0, f"{item['data-marker']} ")
+    for parent in heading.find_parents(["li", "ul", "ol", "blockquote", "dl", "dd", "dt", "td", "tr", "table"]):
+        parent.name = "div"
+
+
 def _flatten_deep_tags(soup: BeautifulSoup) -> None:
     """Unwrap the deep tags that are left open around others. A line break stands in for one that is a block."""
     depths = {id(soup): 0}
     for element in soup.find_all(True):
         depth = depths[id(element)] = depths[id(element.parent)] + 1
-        if depth > _MAX_DEPTH and element.name in (*_INLINE, "div", "p", "center", "blockquote", "section"):
+        if depth > _MAX_DEPTH and element.name in (*_INLINE, "div", "p", "blockquote", "section"):
             if element.name not in _INLINE:
                 element.insert_before(soup.new_tag("br"))
                 element.insert_after(soup.new_tag("br"))
@@ -113,7 +140,7 @@ def _formula_text(element: Tag) -> str:
         return re.sub("[\u2061-\u2064]", " ", element.get_text().strip())
     match element.name, parts:
         case "mfrac", [numerator, denominator]:
-            return notation.fraction(numerator, denominator)
+            return notation.fraction(numerator, denominator, element.get("linethickness") not in ("0", "0px", "0pt"))
         case (("msup" | "mover"), [base, above]):
             return notation.scripted(notation.grouped(base), above=above)
         case (("msub" | "munder" | "msubsup" | "munderover"), [base, *scripts]):

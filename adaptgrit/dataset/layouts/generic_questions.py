@@ -13,7 +13,9 @@ _TASKS = "summari[sz]e|translate|rewrite|rephrase|paraphrase|simplify|shorten|co
 # By language: how a question refers to the text that it comes with, and words that name no subject.
 _LANGUAGES = {
     "English": (
-        rf"\b(this|these|following|above|below|given|provided)\b|^\W*(please )?({_TASKS})\b(?! an? )"
+        r"\b(this(?! (year|season|month|week|morning)\b)|these|following|above|below|given|provided)\b"
+        rf"|^\W*(please )?(({_TASKS})\b(?! an? )|(give|write|provide) (me )?an? (\w+ )?(summary|overview)\b)"
+        r"|^what is (it|the document) (?=about\W*$)"
         rf"|\bthe ({_TEXTS})s?\b|^what (is|are) the (main|key) \w+\W*$|^who is the author\W*$",
         f"{_TEXTS.replace('|', ' ')} document content section input reference information report email review "
         "conversation description summary piece extract summarise summarize translate rewrite classify fix edit "
@@ -43,11 +45,13 @@ _LANGUAGES = {
         "кратко перескажи о чём чем что в говорится",  # noqa: RUF001
     ),
     "Chinese and Japanese": (
-        r"(这段|這段|这篇|這篇|以下|上述|下面的?)(文字|文本|文章|内容|话)?|本文|文中|(この|次の|以下の)(文章|テキスト|記事)",
+        r"(这段|這段|这篇|這篇|上述)(文字|文本|文章|内容|话)?|(以下|下面)的?(文字|文本|文章|内容|段落)|本文|文中"
+        r"|(この|次の|以下の)(文章|テキスト|記事)",
         "请总结一下 概括 讲了什么 主要内容是什么 的 を要約してください",
     ),
 }
 _POINTS_AT_TEXT = re.compile("|".join(pattern for pattern, _ in _LANGUAGES.values()))
+_ASKS_FOR_HELP = re.compile(r"how (do|can|should) (i|we)\b", re.IGNORECASE)
 _EMPTY_WORDS = frozenset(term for _, words in _LANGUAGES.values() for term in search_terms(words))
 # Words count as the same if they begin alike for this many letters, which stands in for stemming.
 _STEM_LENGTH = 5
@@ -57,7 +61,7 @@ _MAX_CHARACTERS = 1000
 
 def is_generic(question: str, contexts: Sequence[str]) -> bool:
     """Return whether a question points at its text, and names nothing that is in it."""
-    if len(question) > _MAX_CHARACTERS:
+    if len(question) > _MAX_CHARACTERS or _ASKS_FOR_HELP.match(question):
         return False
     rest, num_pointers = _POINTS_AT_TEXT.subn(" ", question.casefold())
     if not num_pointers:

@@ -28,10 +28,12 @@ _ENTRY = re.compile(r"(?P<name>.+?)(@(?P<split>[\w.-]*))?(\[(?P<start>(-?\d+%?)?
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.+-]+))?")
 # What `Dataset.save_to_disk` writes beside the rows.
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-# A split's name at the start or the end of a file's or folder's name, before any number of a shard.
-_SPLIT_NAME = r"(?i)^({0})([\d\W_]|$)|[\W_]({0})([\d_-]|of)*(\.|$)"
-_HELD_OUT_NAME = re.compile(_SPLIT_NAME.format("test|dev|val|valid|validation|eval|held[_-]?out"))
-_TRAINING_NAME = re.compile(_SPLIT_NAME.format("train|training"))
+_HELD_OUT = "test|testset|dev|val|valid|validation|eval|held[_-]?out|hold[_-]?out"
+# A file or folder with no other name than a split's and a shard's, or one that `synthesize` held out.
+_ONLY_A_HELD_OUT_NAME = re.compile(rf"(?i)^({_HELD_OUT})([\d_-]|of|set)*(-[\da-f]{{16}})?(\.|$)|\.heldout\.")
+# Beside a file that is named for training, a split's name also counts as one word of several.
+_HELD_OUT_NAME = re.compile(rf"(?i)(?<![a-z])({_HELD_OUT})(?![a-z])")
+_TRAINING_NAME = re.compile(r"(?i)^train(ing)?([\d\W_]|$)|[\W_]train(ing)?([\d_-]|of)*(\.|$)")
 
 Side = Literal["train", "held_out"]
 
@@ -147,15 +149,16 @@ def _may_hold_data(path: Path) -> bool:
 def _on_side(name: str, sources: dict[Path, Source], side: Side, kept: Collection[str]) -> list[Source]:
     """Return the sources of a folder or a glob, without those whose names put them on the other side of a split."""
     shared = Path(os.path.commonpath(sources))
+
+    def named(pattern: re.Pattern[str]) -> list[Path]:
+        return [path for path in sources if any(map(pattern.search, path.relative_to(shared).parts))]
+
+    training, plainly_held_out = named(_TRAINING_NAME), named(_ONLY_A_HELD_OUT_NAME)
     if side == "train":
-        others = [path for path in sources if any(map(_HELD_OUT_NAME.search, path.relative_to(shared).parts))]
+        others = sorted({*plainly_held_out, *({*named(_HELD_OUT_NAME)} - {*training} if training else ())})
     else:
-        others = [
-            path
-            for path in sources
-            if any(map(_TRAINING_NAME.search, path.relative_to(shared).parts))
-            or path.with_name(f"{path.stem}.heldout.jsonl") in sources
-        ]
+        training += [path for path in sources if path.with_name(f"{path.stem}.heldout.jsonl") in sources]
+        others = sorted({*training} - {*plainly_held_out})
     others = [path for path in others if not (kept and sources[path].fingerprint() in kept)]
     if not others or len(others) == len(sources):
         return list(sources.values())

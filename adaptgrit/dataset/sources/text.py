@@ -18,7 +18,8 @@ _BYTE_ORDER_MARKS = {
     **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
+# ISO-2022 is valid UTF-8, and shows only in its escapes.
+_UNDECODED = re.compile("[\udc80-\udcff]|\x1b\\$[()@AB]")
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -43,7 +44,7 @@ def open_text(path: Path, encoding: str | None) -> IO[str]:
 
 
 def has_undecoded_bytes(text: str) -> bool:
-    return not text.isascii() and bool(_UNDECODED.search(text))
+    return (not text.isascii() or "\x1b" in text) and bool(_UNDECODED.search(text))
 
 
 def undecoded_row() -> BadRow:
@@ -51,7 +52,7 @@ def undecoded_row() -> BadRow:
 
 
 def _is_utf8(path: Path) -> bool:
-    """UTF-16 and ISO-2022 can be valid UTF-8 too, but then have NULs or escapes, which no text has."""
+    """UTF-16 can be valid UTF-8 too, but then has NULs, which no text has."""
     with open_text(path, None) as file:
         blocks = iter(lambda: file.read(_BLOCK_CHARACTERS), "")
-        return not any("\0" in block or "\x1b$" in block or has_undecoded_bytes(block) for block in blocks)
+        return not any("\0" in block or has_undecoded_bytes(block) for block in blocks)

@@ -19,6 +19,9 @@ from adaptgrit.dataset.examples import Conversation
 MARK = "\ufdd0"
 _MARKER = re.compile(r"[<\[].*[>\]]", re.DOTALL)
 _REASONING_TAG = re.compile(r"think|thought|reason", re.IGNORECASE)
+# These end a turn that calls a tool, and so are not in a plain chat.
+_END_OF_A_CALL = {"<|call|>", "<|eom_id|>"}
+_RESULT_TAG = re.compile(r"tool\W?_?(response|result|output)", re.IGNORECASE)
 # A reply may be meant to write these, and the reserved ones exist to be given a meaning.
 _FOR_REPLIES = re.compile(r"think|thought|reason|tool|function|reserved|unused|extra_id|placeholder", re.IGNORECASE)
 
@@ -65,6 +68,8 @@ class ChatQuoting:
         # Some tokenizers do not call their turn markers special. Some templates write an empty thought into each reply.
         markers = [token for token in added if token in special or _MARKER.fullmatch(token)]
         self._of_turns = {token for token in markers if token in plain_chat and not _REASONING_TAG.search(token)}
+        self._of_turns |= special & _END_OF_A_CALL
+        self._result_tags = tuple(token for token in markers if token in template and _RESULT_TAG.search(token))
         self._others = special - self._of_turns if splits_special else set()
         self._template = template
 
@@ -77,11 +82,19 @@ class ChatQuoting:
         unwanted = {token for token in self._others if token not in self._template and not _FOR_REPLIES.search(token)}
         return TokenBreaker(self._of_turns | unwanted)
 
+    @cached_property
+    def _in_input(self) -> TokenBreaker:
+        return TokenBreaker({*self._of_turns, *self._others, *self._result_tags})
+
+    def _breaker_for(self, message: dict[str, Any]) -> TokenBreaker:
+        """A system message may explain the tags around a tool's result, and a user's may be a result in its tags."""
+        if message["role"] == "assistant":
+            return self.in_reply
+        is_result = message["role"] == "user" and str(message.get("content")).startswith(self._result_tags)
+        return self.in_prompt if is_result or message["role"] == "system" else self._in_input
+
     def in_conversation(self, conversation: Conversation) -> Conversation:
-        messages = tuple(
-            self.in_reply(message) if message["role"] == "assistant" else self.in_prompt(message)
-            for message in conversation.messages
-        )
+        messages = tuple(self._breaker_for(message)(message) for message in conversation.messages)
         tools, variables = self.in_prompt(conversation.tools), self.in_prompt(conversation.template_kwargs)
         return replace(conversation, messages=messages, tools=tools, template_kwargs=variables)
 

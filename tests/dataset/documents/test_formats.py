@@ -41,6 +41,20 @@ PAGES = {
         "line-through}</style><p class=a>A<p class='b on'>B<p class=c>C<p id=d>D",
         ["B C"],
     ),
+    "cascade": (
+        "<style>.t.on{display:block} .t{display:none} .h{display:none!important} #f{display:flex} @media print{.t{"
+        "display:block}}</style><p class='t on'>A<p class=t>B<p class=h id=f>C</p><button>Go</button><p hidden>D",
+        ["A Go"],
+    ),
+    "raised": (
+        "4<span style='vertical-align:super'>2</span>1 and 2<sup>1</sup>/<sub>4</sub><details><summary>5</summary>6",
+        ["4^2 1 and 2 1/4 5 6"],
+    ),
+    "drawn": ("<svg><title>x</title><text>7 V</text></svg><script type='math/tex'>a^3</script>", ["7 V a^3"]),
+    "headings in a table and a list": (
+        "<table><tr><td><h4>Oar</h4><td>2</table><ol start=4><li><h3>Row</h3>hard</ol>",
+        ["| Oar | 2 | | --- | --- |", "4. Row hard"],
+    ),
     "tabs": ("<a aria-controls=t>Specs</a><p>Pick.</p><div id=t hidden>4 kg</div>", ["Specs Pick. 4 kg"]),
     "two mains": ("<main hidden>Wait</main><main>Ready</main>", ["Ready"]),
     "ruby": ("<ruby>港<rp>(</rp><rt>みなと</rt><rp>)</rp></ruby>へ", ["港へ"]),
@@ -60,6 +74,7 @@ PAGES = {
         ["# not a heading Sum ===", "__main__ and 2*3*4 ✔"],
     ),
     "Shift JIS": ('<meta charset="Shift_JIS"><p>㈱港 ②'.encode("cp932"), ["㈱港 ②"]),
+    "Thai": ('<!-- <meta charset="koi8-r"> --><meta charset="windows-874"><p>ตลาด'.encode("cp874"), ["ตลาด"]),
     "GB 2312": ('<meta charset="GB2312"><p>堃 码头'.encode("gbk"), ["堃 码头"]),
 }
 
@@ -92,6 +107,11 @@ def test_markdown(read):
         "Deep" + " - x" * 15,
         "Waterproof? ❌",
     ]
+
+
+def test_markdown_keeps_the_markup_that_it_speaks_of(read):
+    spoken = 'Type <!-- or <style>.\n\nEnd with --> or </style>. <b title="a hidden one">Yes</b>'
+    assert read("md", f"{spoken}\n\n<div hidden><div>a</div>\n\nb</div>") == [" ".join(spoken.split())]
 
 
 def word(*paragraphs, change=lambda _: None):
@@ -130,6 +150,17 @@ WORD_PARAGRAPHS = {
         "7",
     ),
     "symbols": (run("2 ") + run("W", '<w:rFonts w:ascii="Symbol"/>'), "2 Ω"),
+    "raised by hand": (run("10") + run("9", '<w:position w:val="6"/>'), "10^9"),
+    "product": (
+        f"<m:oMath><m:f><m:num>{math('1')}</m:num><m:den>{math('LC')}</m:den></m:f></m:oMath>{run('2')}",
+        "1/(LC) 2",
+    ),
+    "list of choices": (
+        '<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:ddList><w:result w:val="1"/><w:listEntry w:val="Port"/>'
+        '<w:listEntry w:val="Aft"/></w:ddList></w:ffData></w:fldChar></w:r>'
+        '<w:r><w:fldChar w:fldCharType="end"/></w:r>',
+        "Aft",
+    ),
     "breaks": ('<w:r><w:t>1</w:t><w:br w:type="page"/><w:t>2</w:t><w:cr/><w:t>3</w:t></w:r>', "1 2 3"),
 }
 
@@ -194,17 +225,29 @@ def test_a_pdf_keeps_raised_digits(read):
     assert read("pdf", page) == ["Up to 10^12 spores of H2O."]
 
 
-@pytest.mark.parametrize("angle", [0, 90])
-def test_a_pdfs_table_keeps_its_columns(angle, read):
+def test_a_pdf_loses_struck_text_and_no_other_that_a_line_touches(read):
+    def draw(pdf):
+        for style, text in (("U", "Rent is "), ("S", "900"), ("", "850")):
+            pdf.set_font(style=style)
+            pdf.write(5, text)
+        pdf.text(30, 60, "a month")
+        pdf.line(10, 59, 200, 59)
+
+    assert read("pdf", drawn(draw)) == ["Rent is 850 a month"]
+
+
+@pytest.mark.parametrize(("angle", "order"), [(0, 1), (90, 1), (0, -1)])
+def test_a_pdfs_table_keeps_its_columns_whether_it_is_stored_by_rows_or_by_columns(angle, order, read):
+    rows = [("Port", "Low", "High"), ("Leith", "", "5.1"), ("2.", "0.7", "")]
+
     def draw(pdf):
         with pdf.rotation(angle, 100, 100):
             pdf.text(30, 40, "Tides")
-            for row, cells in enumerate([("Port", "Low", "High"), ("Leith", "", "5.1"), ("Oban", "0.7", "")]):
-                for column, cell in enumerate(cells):
-                    pdf.text(30 + 40 * column, 50 + 8 * row, cell)
+            for row, column in (divmod(number, 3)[::order] for number in range(9)):
+                pdf.text(30 + 40 * column, 50 + 8 * row, rows[row][column])
 
     assert read("pdf", drawn(draw)) == [
-        "Tides | Port | Low | High | | --- | --- | --- | | Leith | | 5.1 | | Oban | 0.7 | |"
+        "Tides | Port | Low | High | | --- | --- | --- | | Leith | | 5.1 | | 2. | 0.7 | |"
     ]
 
 

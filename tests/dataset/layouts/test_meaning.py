@@ -14,14 +14,28 @@ def is_pair(write, question, context):
 
 @pytest.mark.parametrize(
     "question",
-    ["How do I write a review?", "Edit a document", "Where is the summary?", "Was steht im Text über Boote?"],
+    [
+        "How do I write a review?",
+        "Edit a document",
+        "Where is the summary?",
+        "零度以下怎么办",
+        "Was steht im Text über Boote?",
+    ],
 )
 def test_a_question_about_documents_is_a_pair(question, write):
     assert is_pair(write, question, "Boote: press New, and then Save.")
 
 
 @pytest.mark.parametrize(
-    "question", ["Summarise this.", "Fasse den Text zusammen.", "Résume ce texte.", "请总结一下这段文字。"]
+    "question",
+    [
+        "Summarise this.",
+        "Give a short summary.",
+        "What is it about?",
+        "Fasse den Text zusammen.",
+        "Résume ce texte.",
+        "请总结一下这段文字。",
+    ],
 )
 def test_an_instruction_that_fits_any_text_is_none(question, write):
     assert not is_pair(write, question, "Die Fähre fährt um neun. Le bac part à neuf heures. 渡轮九点出发。")
@@ -52,11 +66,14 @@ def test_flagembeddings_suffix_is_remarked_on(write, preview):
 
 
 def test_a_folder_gives_each_side_of_a_split_its_own_files(write, preview):
-    names = ["rows.jsonl", "rows.heldout.jsonl", "test/more.jsonl", "blood_test_results.jsonl"]
+    names = ["rows.jsonl", "rows.heldout.jsonl", "test/more.jsonl", "blood_test.jsonl"]
     for name in names:
         folder = write(f"data/{name}", numbered_pairs(2, name)).parent
     report = preview(folder, eval_data=folder / "rows*.jsonl")
     sides = [
         [source["name"].removeprefix(f"{folder}/") for source in report[key]] for key in ("sources", "eval_sources")
     ]
-    assert sides == [["blood_test_results.jsonl", "rows.jsonl"], ["rows.heldout.jsonl"]]
+    assert sides == [["blood_test.jsonl", "rows.jsonl"], ["rows.heldout.jsonl"]]
+    write("data/qa_train.jsonl", numbered_pairs(2, "qa"))
+    assert len(preview(folder)["sources"]) == 2
+    assert "blood_test" not in str([source["name"] for source in preview(folder)["sources"]])

@@ -31,6 +31,10 @@ def test_a_header_in_another_encoding_names_the_flag_too(write, refused):
     assert "--data_encoding" in refused(write("rows.csv", "вопрос,ответ\nа,б\n".encode("cp1251")))
 
 
+def test_an_encoding_that_passes_for_utf8_is_refused_too(write, refused):
+    assert "--data_encoding" in refused(write("rows.csv", "query,pos\n桟橋,北\n".encode("iso2022_jp")))
+
+
 def test_a_stray_byte_spoils_one_row(write, dump):
     rows = numbered_pairs(40, "é")
     lines = as_jsonl(rows).encode().splitlines(keepends=True)

@@ -13,7 +13,7 @@ import pypdfium2
 import regex
 
 from adaptgrit.dataset.documents.document import Document, Section, check_size
-from adaptgrit.dataset.documents.pdf_layout import page_text
+from adaptgrit.dataset.documents.pdf.layout import page_text
 
 # Programs fill a PDF's title in with the name of the file that it was printed from.
 _PLACEHOLDER_TITLE = re.compile(r"untitled.*|microsoft .* - .*|.*\.[a-z]{3,4}", re.IGNORECASE)

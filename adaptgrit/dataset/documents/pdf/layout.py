@@ -1,33 +1,19 @@
 """Writes out what a PDF's page says by position alone: raised digits, a table's columns, and a form's values."""
 
-import ctypes
-import math
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import pypdfium2.raw as pdfium
+from adaptgrit.dataset.documents.pdf.page import Box, form_values, read_characters
 
 # In heights of the type: a wider gap parts two cells, and a smaller and higher character is raised.
 _CELL_GAP, _SMALLER, _RAISED = 1.1, 0.9, 0.2
+_WIDEST_INDENT = 3
 _LIST_MARKER = re.compile(r"\W|\(?\w{1,2}[.)]|\d+(\.\d+)+\.")
 # A table goes on after this many lines of one cell, which are a row with blanks or a cell's further lines.
 _MAX_SINGLE_CELLS = 3
-
-
-class _Box(NamedTuple):
-    left: float
-    bottom: float
-    right: float
-    top: float
-
-    @property
-    def height(self) -> float:
-        return self.top - self.bottom
-
-    def is_level_with(self, other: "_Box") -> bool:
-        return min(self.top, other.top) - max(self.bottom, other.bottom) > 0.3 * min(self.height, other.height)
+# Cells that are stored column by column are told from columns of prose by their length, in characters.
+_LONGEST_CELL, _MAX_ROWS = 24, 100
 
 
 @dataclass
@@ -35,7 +21,7 @@ class _Cell:
     """Characters that follow each other on a line."""
 
     text: str
-    box: _Box
+    box: Box
 
 
 Line = list[_Cell]
@@ -44,8 +30,8 @@ Column = tuple[float, float]
 
 def page_text(page: Any, form: Any) -> str:
     """Return the text in the order in which the file stores it, with each table in Markdown."""
-    lines = _read_lines(page)
-    for box, name, value in _form_values(page, form):
+    lines = _join_columns(_read_lines(page))
+    for box, name, value in form_values(page, form):
         if line := next((line for line in lines if line[0].box.is_level_with(box)), None):
             label = max(
                 (cell for cell in line if cell.box.left < box.left), key=lambda cell: cell.box.left, default=None
@@ -64,39 +50,25 @@ def page_text(page: Any, form: Any) -> str:
     return "\n".join(texts)
 
 
-def _characters(page: Any) -> Iterator[tuple[str, _Box]]:
-    """Yield each character on the page, with its box turned so that its line runs from left to right."""
-    text_page, rect, (left, bottom, right, top) = page.get_textpage(), pdfium.FS_RECTF(), page.get_bbox()
-    handle = text_page.raw
-    for index in range(text_page.count_chars()):
-        character = chr(pdfium.FPDFText_GetUnicode(handle, index) or 0xFFFD)
-        pdfium.FPDFText_GetLooseCharBox(handle, index, rect)
-        box = _Box(rect.left, rect.bottom, rect.right, rect.top)
-        if character.isspace():
-            yield character, box
-        elif box.right >= left and box.left <= right and box.top >= bottom and box.bottom <= top:
-            for _ in range(round(pdfium.FPDFText_GetCharAngle(handle, index) / (math.pi / 2)) % 4):
-                box = _Box(-box.top, box.left, -box.bottom, box.right)
-            yield character, box
-
-
 def _read_lines(page: Any) -> list[Line]:
     lines: list[Line] = []
     # The last character that is neither raised nor lowered, and the spacing since the last one of any kind.
     base, spacing, script = None, "", ""
-    for character, box in _characters(page):
+    for character, box in read_characters(page):
         if character.isspace():
             spacing += character
             continue
         is_level = base is not None and base.is_level_with(box)
-        if base is None or (not is_level and ("\n" in spacing or box.right < base.left - base.height)):
+        is_apart = base is not None and max(base.left - box.right, box.left - base.right) > base.height
+        if base is None or (not is_level and ("\n" in spacing or is_apart or abs(box.top - base.top) > base.height)):
             lines.append([_Cell(character, box)])
             base, spacing, script = box, "", ""
             continue
         cell = lines[-1][-1]
         gap = max(box.left - cell.box.right, cell.box.left - box.right) / max(base.height, 0.01)
         mark = _script_mark(base, box, cell.text) if is_level and gap < 0.5 else ""
-        if is_level and gap > _CELL_GAP and not (len(lines[-1]) == 1 and _LIST_MARKER.fullmatch(cell.text)):
+        is_marker = len(lines[-1]) == 1 and _LIST_MARKER.fullmatch(cell.text)
+        if is_level and gap > (_WIDEST_INDENT if is_marker else _CELL_GAP):
             lines[-1].append(_Cell(character, box))
         else:
             # PDFium takes a change of height for a new line.
@@ -116,7 +88,26 @@ def _read_lines(page: Any) -> list[Line]:
     return lines
 
 
-def _script_mark(base: _Box, box: _Box, before: str) -> str:
+def _join_columns(lines: list[Line]) -> list[Line]:
+    """Put each short line at the end of an earlier one at its height, if only short ones lie between them."""
+    joined: list[Line] = []
+    rows: list[Line] = []
+    for line in lines:
+        if any(len(cell.text) > _LONGEST_CELL for cell in line):
+            rows = []
+            joined.append(line)
+            continue
+        box = line[0].box
+        if row := next((row for row in rows if row[-1].box.is_level_with(box) and row[-1].box.right < box.left), None):
+            row += line
+        else:
+            # A line above the last row is the first of a cell that wraps, and its others must follow it.
+            rows = [line] if rows and box.top > rows[-1][0].box.top else [*rows[-_MAX_ROWS:], line]
+            joined.append(line)
+    return joined
+
+
+def _script_mark(base: Box, box: Box, before: str) -> str:
     """Return "^" for a raised character, and "_" for a lowered one that would run into a number."""
     if box.height > _SMALLER * base.height:
         return ""
@@ -165,32 +156,3 @@ def _table_text(lines: list[Line], columns: list[Column]) -> str:
             for row in rows:
                 row[column - 1 : column + 1] = [row[column - 1] + row[column]]
     return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
-
-
-def _form_values(page: Any, form: Any) -> Iterator[tuple[_Box, str, str]]:
-    """Yield the place, the name and the value of each field that is filled in, and of each note typed on the page."""
-    for index in range(pdfium.FPDFPage_GetAnnotCount(page.raw)):
-        annotation, rect = pdfium.FPDFPage_GetAnnot(page.raw, index), pdfium.FS_RECTF()
-        kind, name, value = pdfium.FPDFAnnot_GetSubtype(annotation), "Note", ""
-        if kind == pdfium.FPDF_ANNOT_FREETEXT:
-            value = _read_string(pdfium.FPDFAnnot_GetStringValue, annotation, b"Contents")
-        elif kind == pdfium.FPDF_ANNOT_WIDGET and form:
-            name = _read_string(pdfium.FPDFAnnot_GetFormFieldName, form, annotation)
-            value = _read_string(pdfium.FPDFAnnot_GetFormFieldValue, form, annotation)
-            choices = pdfium.FPDF_FORMFIELD_CHECKBOX, pdfium.FPDF_FORMFIELD_RADIOBUTTON
-            if pdfium.FPDFAnnot_GetFormFieldType(form, annotation) in choices:
-                value = "☑" if pdfium.FPDFAnnot_IsChecked(form, annotation) else "☐"
-        is_hidden = pdfium.FPDFAnnot_GetFlags(annotation) & (
-            pdfium.FPDF_ANNOT_FLAG_HIDDEN | pdfium.FPDF_ANNOT_FLAG_NOVIEW
-        )
-        pdfium.FPDFAnnot_GetRect(annotation, rect)
-        pdfium.FPDFPage_CloseAnnot(annotation)
-        if value.strip() and not is_hidden:
-            yield _Box(rect.left, rect.bottom, rect.right, rect.top), name, " ".join(value.split())
-
-
-def _read_string(function: Callable[..., int], *arguments: Any) -> str:
-    """Call one of PDFium's functions that first give the size of a UTF-16 string, and then fill a buffer."""
-    buffer = ctypes.create_string_buffer(function(*arguments, None, 0))
-    function(*arguments, ctypes.cast(buffer, ctypes.POINTER(ctypes.c_ushort)), len(buffer))
-    return buffer.raw.decode("utf-16-le", "replace").rstrip("\0")

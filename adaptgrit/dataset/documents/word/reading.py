@@ -1,9 +1,7 @@
 """Reads a Word file through mammoth, after rewriting as plain runs what mammoth would drop or misread."""
 
 import io
-import itertools
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from zipfile import ZipFile
@@ -11,16 +9,16 @@ from zipfile import ZipFile
 import mammoth
 from lxml import etree
 
-from adaptgrit.dataset.documents import notation
 from adaptgrit.dataset.documents.document import Document, check_size
 from adaptgrit.dataset.documents.web_pages import parse_html
-from adaptgrit.dataset.documents.word_styles import Element, Numbering, Styles, W
+from adaptgrit.dataset.documents.word.formulas import M, formula_text
+from adaptgrit.dataset.documents.word.styles import Element, Numbering, Styles, W, value_at
 
-_M = "{http://schemas.openxmlformats.org/officeDocument/2006/math}"
 _TEXT_PART = re.compile(r"word/(document|footnotes|endnotes)\d*\.xml")
 _MARGIN_PART = re.compile(r"word/(header|footer)\d*\.xml")
 _WRAPPERS = [W + name for name in ("fldSimple", "customXml", "dir", "bdo", "moveTo")]
 _SYMBOL_FONTS = ("Symbol", "Wingdings")
+_MAX_COLUMNS = 63
 # What holds text that is not read, by a mark of it in the XML.
 _LOSSES = {
     b'uri="http://schemas.openxmlformats.org/drawingml/2006/chart': "its charts",
@@ -62,7 +60,7 @@ def parse_docx(path: Path) -> Document:
 
 def _parse(content: bytes | None) -> Element:
     """ISO's strict form of the format differs in its namespaces."""
-    for strict, usual in ((b"wordprocessingml/main", W), (b"officeDocument/math", _M)):
+    for strict, usual in ((b"wordprocessingml/main", W), (b"officeDocument/math", M)):
         content = content and content.replace(b"http://purl.oclc.org/ooxml/" + strict, usual.strip("{}").encode())
     return etree.fromstring(content or b"<none/>", etree.XMLParser(resolve_entities=False))
 
@@ -73,16 +71,27 @@ def _margin_lines(roots: list[Element], styles: Styles) -> list[str]:
     for root in roots:
         _remove_unseen(root, styles)
         for paragraph in root.iter(f"{W}p"):
-            text = "".join(each.text or " " for each in paragraph.iter(f"{W}t", f"{W}tab")).strip()
+            parts = paragraph.iter(f"{W}t", f"{W}tab")
+            text = "".join("^" * _is_raised(each.getparent(), styles) + (each.text or " ") for each in parts).strip()
             if text and not (b"PAGE" in etree.tostring(paragraph) and len(re.findall(r"[^\W\d]+", text)) < 3):
                 lines.append(text)
     return list(dict.fromkeys(lines))
 
 
+def _is_raised(run: Element, styles: Styles) -> bool:
+    """Writers also raise an exponent by hand. The position is in half points."""
+    is_number = re.fullmatch(r"[-+\u2212]?\d+", "".join(run.itertext()))
+    is_shifted = is_number and re.fullmatch(r"[4-9]|\d\d", styles.of_run(run, "position") or "")
+    return bool(is_shifted) or styles.of_run(run, "vertAlign") == "superscript"
+
+
 def _remove_unseen(root: Element, styles: Styles) -> None:
     # A shape is stored twice, and mammoth reads its fallback.
+    for choice in root.iter("{*}Choice"):
+        if choice.getparent().find("{*}Fallback") is None:
+            choice.tag = choice.tag.replace("Choice", "Fallback")
     etree.strip_elements(root, "{*}Choice", f"{W}rt", f"{W}rubyPr", with_tail=False)
-    for run in list(root.iter(f"{W}r", f"{_M}r")):
+    for run in list(root.iter(f"{W}r", f"{M}r")):
         if any(styles.of_run(run, name) not in (None, "0", "false", "off") for name in ("vanish", "strike", "dstrike")):
             # The marks of a field have to stay in pairs.
             run[:] = run.findall(f"{W}fldChar")
@@ -91,16 +100,29 @@ def _remove_unseen(root: Element, styles: Styles) -> None:
 def _rewrite(root: Element, styles: Styles, numbering: Numbering) -> None:
     _remove_unseen(root, styles)
     etree.strip_tags(root, *_WRAPPERS, f"{W}ruby", f"{W}rubyBase")
-    for formula in list(root.iter(f"{_M}oMath")):
-        before = formula.getprevious()
-        follows_number = before is not None and "".join(before.itertext())[-1:].isdigit()
-        formula.getparent().replace(formula, _run(" " * follows_number + _formula_text(formula)))
-    etree.strip_elements(root, f"{_M}oMathParaPr")
-    etree.strip_tags(root, f"{_M}oMathPara")
+    for formula in list(root.iter(f"{M}oMath")):
+        before, after = (formula.xpath(f"string({side}-sibling::*[1])") for side in ("preceding", "following"))
+        text = " " * before[-1:].isdigit() + formula_text(formula) + " " * after[:1].isdigit()
+        formula.getparent().replace(formula, _run(text))
+    etree.strip_elements(root, f"{M}oMathParaPr")
+    etree.strip_tags(root, f"{M}oMathPara")
     for gap in root.iter(f"{W}br", f"{W}cr", f"{W}ptab"):
         gap.tag = f"{W}tab" if gap.tag == f"{W}ptab" else f"{W}br"
         gap.attrib.clear()
+    for choices in list(root.iter(f"{W}ddList")):
+        chosen = choices.findall(f"{W}listEntry")[int(value_at(choices, "result") or 0) :]
+        next(choices.iterancestors(f"{W}r")).addprevious(_run(chosen[0].get(f"{W}val") if chosen else ""))
+    for row in root.iter(f"{W}tr"):
+        for _ in range(min(int(value_at(row, "trPr/gridBefore") or 0), _MAX_COLUMNS)):
+            row.insert(0, _element("tc", _element("p")))
+    _rewrite_runs(root, styles)
+    _rewrite_paragraphs(root, styles, numbering)
+
+
+def _rewrite_runs(root: Element, styles: Styles) -> None:
     for text in list(root.iter(f"{W}t")):
+        if _is_raised(text.getparent(), styles):
+            text.getparent().insert(0, _element("rPr", _element("vertAlign", val="superscript")))
         # In these fonts, the m of "5 mg" is shown as a µ.
         if (font := styles.of_run(text.getparent(), "rFonts", "ascii")) in _SYMBOL_FONTS:
             for character in text.text or "":
@@ -108,58 +130,21 @@ def _rewrite(root: Element, styles: Styles, numbering: Numbering) -> None:
                 symbol = _element("sym", font=font, char=f"{ord(character):04X}")
                 text.addprevious(symbol if is_mapped and character != " " else _run(character)[0])
             text.text = ""
+
+
+def _rewrite_paragraphs(root: Element, styles: Styles, numbering: Numbering) -> None:
+    """Write out each paragraph's number, and name its level. A title after the first is a heading."""
+    has_title = False
     for paragraph in root.iter(f"{W}p"):
-        if paragraph.find(f"{W}pPr/{W}rPr/{W}del") is not None:
+        if value_at(paragraph, "pPr/rPr/del") is not None or value_at(paragraph, "pPr/rPr/vanish") in ("", "1", "true"):
             continue
         label, level = numbering.label(paragraph), styles.heading_level(paragraph)
+        if (styles.of_paragraph(paragraph, "name") or "").lower() == "title":
+            level, has_title = 1 if has_title else None, has_title or paragraph.find(f".//{W}t") is not None
         if label and paragraph.find(f".//{W}t") is not None:
             paragraph.insert(0, _run(f"{label} "))
         if level:
             paragraph.insert(0, _element("pPr", _element("pStyle", val=f"Heading{level}")))
-
-
-def _formula_text(element: Element | None) -> str:
-    """Return a formula of Word's as a line of text."""
-    if element is None or element.tag in (f"{W}del", f"{_M}phant") or str(element.tag).endswith("Pr"):
-        return ""
-
-    def part(name: str) -> str:
-        return _formula_text(element.find(_M + name))
-
-    def sign(name: str, default: str) -> str:
-        found = element.find(f"{element.tag}Pr/{_M}{name}")
-        return default if found is None else found.get(f"{_M}val", "")
-
-    match str(element.tag).rpartition("}")[2]:
-        case "t":
-            return element.text or ""
-        case "f":
-            return notation.fraction(part("num"), part("den"))
-        case "sSup" | "sSub" | "sSubSup":
-            return notation.scripted(notation.grouped(part("e")), part("sub"), part("sup"))
-        case "sPre":
-            return f"{notation.scripted('', part('sub'), part('sup'))} {part('e')}"
-        case "limLow" | "limUpp":
-            return notation.scripted(part("e"), part("lim"))
-        case "rad":
-            return notation.root(part("e"), part("deg"))
-        case "nary":
-            return f"{notation.scripted(sign('chr', '∫'), part('sub'), part('sup'))} {part('e')}"
-        case "func":
-            return f"{part('fName')} {notation.grouped(part('e'))}"
-        case "acc" | "bar":
-            return part("e") + sign("chr", "\u0302" if element.tag == f"{_M}acc" else "\u0304")
-        case "d" | "mr" | "eqArr":
-            terms = ", ".join(map(_formula_text, element.findall(f"{_M}e")))
-            return sign("begChr", "(") + terms + sign("endChr", ")")
-    # Word may cut one number into several runs.
-    runs = itertools.groupby(element, lambda child: child.tag == f"{_M}r")
-    return notation.in_a_row([text for is_run, children in runs for text in _texts_of(children, is_run)])
-
-
-def _texts_of(children: Iterable[Element], are_runs: bool) -> list[str]:
-    texts = [*map(_formula_text, children)]
-    return ["".join(texts)] if are_runs else texts
 
 
 def _element(name: str, *children: Element, **attributes: str) -> Element:

@@ -40,8 +40,7 @@ class Styles:
     def heading_level(self, paragraph: Element) -> int | None:
         """A heading is a paragraph that Word's outline lists, whatever its style is called."""
         level = self.of_paragraph(paragraph, "pPr/outlineLvl") or ""
-        is_title = (self.of_paragraph(paragraph, "name") or "").lower() == "title"
-        return min(int(level) + 1, 6) if re.fullmatch("[0-8]", level) and not is_title else None
+        return min(int(level) + 1, 6) if re.fullmatch("[0-8]", level) else None
 
     def _chain(self, name: str | None) -> Iterator[Element]:
         for _ in range(_MAX_STYLE_DEPTH):
