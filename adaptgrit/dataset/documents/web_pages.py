@@ -75,7 +75,7 @@ def parse_html(html: str) -> Document:
     # Beautiful Soup warns of a page that looks like XML or like an address.
     with warnings.catch_warnings(action="ignore"):
         soup = BeautifulSoup(html, "lxml")
-    title = soup.title.get_text() if soup.title else ""
+    title = next((each.get_text() for each in soup.find_all("title") if not each.find_parent("svg")), "")
     for script in soup.select("script[type^='math/tex']"):
         script.replace_with(f" {script.get_text()} ")
     apply_styles(soup)

@@ -13,9 +13,9 @@ _TASKS = "summari[sz]e|translate|rewrite|rephrase|paraphrase|simplify|shorten|co
 # By language: how a question refers to the text that it comes with, and words that name no subject.
 _LANGUAGES = {
     "English": (
-        r"\b(this(?! (year|season|month|week|morning)\b)|these|following|above|below|given|provided)\b"
+        r"\b(this(?! (year|season|month|week|morning)\b)|these|following|above|below|(given|provided)(?= \w))\b"
         rf"|^\W*(please )?(({_TASKS})\b(?! an? )|(give|write|provide) (me )?an? (\w+ )?(summary|overview)\b)"
-        r"|^what is (it|the document) (?=about\W*$)"
+        r"|^what is (it|the document) (?=about\W*$)|^(extract all|(fix|correct) the (grammar|spelling))\b"
         rf"|\bthe ({_TEXTS})s?\b|^what (is|are) the (main|key) \w+\W*$|^who is the author\W*$",
         f"{_TEXTS.replace('|', ' ')} document content section input reference information report email review "
         "conversation description summary piece extract summarise summarize translate rewrite classify fix edit "

@@ -66,7 +66,7 @@ CASES = {
                 assistant("e", weight=1),
             ]
         },
-        {"messages": [system("s"), user("ab"), assistant("c", weight=0), user("d"), assistant("e")]},
+        {"messages": [system("s"), user("a\nb"), assistant("c", weight=0), user("d"), assistant("e")]},
     ),
     "ms-swift's text, then parallel calls": (
         {

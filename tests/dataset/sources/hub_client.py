@@ -17,9 +17,9 @@ def refuse_other_hosts(event, arguments):
         raise socket.gaierror(f"{arguments[0]} is not the stand-in")
 
 
-def read(entry, held_out):
+def read(entry, side):
     try:
-        (source,) = locate_sources(entry, ReadOptions(LayoutReader().score_header), held_out)
+        (source,) = locate_sources(entry, ReadOptions(LayoutReader().score_header), side)
         return [row.value["text"] for row in source.rows()]
     except InputError as error:
         return str(error)

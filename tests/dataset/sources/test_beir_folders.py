@@ -39,13 +39,13 @@ def save(path, rows, key="_id"):
         pq.write_table(pa.Table.from_pylist(part), path.with_name(f"{name}.parquet"))
 
 
-def source_of(entry, held_out=False):
-    (source,) = locate_sources(str(entry), OPTIONS, held_out)
+def source_of(entry, side=None):
+    (source,) = locate_sources(str(entry), OPTIONS, side)
     return source
 
 
-def rows_of(entry, held_out=False):
-    return [row.value for row in source_of(entry, held_out).rows()]
+def rows_of(entry, side=None):
+    return [row.value for row in source_of(entry, side).rows()]
 
 
 def texts_of(entry, role):

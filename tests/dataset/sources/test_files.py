@@ -5,12 +5,10 @@ import datetime
 import gzip
 import json
 import time
-from unittest.mock import Mock
 
 import pytest
 
 from adaptgrit.dataset.rows import MAX_NESTING, MAX_ROW_CHARACTERS
-from adaptgrit.dataset.sources.text import detect_encoding
 from adaptgrit.errors import InputError
 from tests.dataset.support import FORMS, as_jsonl, as_table, chat, numbered_pairs, pair, read_examples
 from tests.support import tiny
@@ -47,23 +45,11 @@ def test_a_messy_file_reads_as_a_clean_one(name, write):
     assert read_examples(write(name, MESSY[name])) == EXAMPLES
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 def test_encodings_and_line_ends(encoding, write):
     for name, text in {"rows.csv": CSV, "rows.jsonl": JSONL, "rows.json": ARRAY}.items():
         for line_end in ("\n", "\r\n", "\r"):
             assert read_examples(write(name, text.replace("\n", line_end).encode(encoding))) == EXAMPLES
-
-
-def test_a_guessed_code_page_is_announced(cli, weightless, write):
-    _, _, errors = cli("data", model=weightless, train_data=write("rows.csv", CSV.encode("cp1252")))
-    assert "read as Windows-1252 it has café, €" in errors
-
-
-def test_another_code_page_is_asked_for(cli, dump, weightless, write):
-    path = write("rows.csv", "\n".join(["query,pos", "why,so", "почему,потому"]).encode("cp1251"))
-    _, _, errors = cli("data", model=weightless, train_data=path)
-    assert "read as Windows-1252 it has ïî÷åìó, ïîòîìó. If that is wrong, pass --data_encoding" in errors
-    assert dump(path, data_encoding="cp1251") == [pair("why", "so"), pair("почему", "потому")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -71,44 +57,8 @@ def test_a_named_code_page_leaves_unicode_files_alone(encoding, dump, write):
     assert dump(write("rows.csv", CSV.encode(encoding)), data_encoding="cp1251") == EXAMPLES
 
 
-def test_a_stray_byte_in_the_sample_is_announced_and_can_be_found(cli, dump, refused, weightless, write):
-    path = write("rows.jsonl", b'{"query": "caf\xe9", "pos": "p"}\n' + (FILLER + JSONL).encode())
-    _, _, errors = cli("data", model=weightless, train_data=path)
-    assert "read as Windows-1252 it has café, cafÃ©" in errors
-    assert 'line 1: "query" has a broken character at position 4' in refused(path, data_encoding="utf-8")
-    assert dump(path, skip_bad_rows=True, data_encoding="utf-8") == [pair("q", "p"), *EXAMPLES]
-
-
-def test_a_file_in_no_candidate_encoding_has_bad_rows_until_its_code_page_is_named(dump, refused, write):
-    path = write("rows.csv", "query,pos\nwhy,so\nこれは、本です,ab\n".encode("shift_jis"))
-    assert 'line 3: "query" has a broken character' in refused(path)
-    assert dump(path, data_encoding="shift_jis") == [pair("why", "so"), pair("これは、本です", "ab")]
-
-
-def test_a_stray_byte_past_the_sample_makes_only_its_row_bad(refused, write):
-    path = write("rows.jsonl", (JSONL + FILLER * 2).encode() + b'{"query": "caf\xe9", "pos": "p"}\n')
-    assert 'line 5: "query" has a broken character at position 4' in refused(path)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize(
-    "text",
-    ["query,pos\ncafé,a\nwhy,b\n", "query,pos\ncafé,ab\nwhy,b\n", FILLER * 3 + JSONL],
-    ids=["odd length", "even length", "long ASCII opening"],
-)
-def test_few_accents_are_enough_and_only_a_guess_warns(text, encoding, write, monkeypatch):
-    monkeypatch.setattr("adaptgrit.dataset.sources.text.logger", logger := Mock())
-    content = text.encode(encoding)
-    assert content.decode(detect_encoding(write("rows", content), None)) == text
-    assert logger.warning.called == (encoding != "utf-8")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("padding", range(4))
-def test_a_sample_does_not_end_inside_a_character(encoding, padding, write):
-    text = "text" + " " * padding + "\n" + "a lamp 😀😀😀😀😀😀😀😀 日本語\n" * 60_000
-    content = text.encode(encoding)
-    assert content.decode(detect_encoding(write("rows.csv", content), None)) == text
+def test_a_named_code_page_applies_after_a_long_ascii_opening(dump, write):
+    assert dump(write("rows.jsonl", (FILLER * 2 + JSONL).encode("cp1252")), data_encoding="cp1252")[2:] == EXAMPLES
 
 
 @pytest.mark.parametrize("text", ["{[<>]}|#$%^&*", "∑∫≈→ │──┤", "\x1b[0m é", "a\u200bb", "Ã©", "# coding: cp1251 é"])

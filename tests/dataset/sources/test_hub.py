@@ -79,14 +79,14 @@ class Hub(BaseHTTPRequestHandler):
 
 def test_configs_splits_and_slices_over_http(tmp_path):
     expected = {
-        ("acme/notes:en", False): TRAIN,
-        ("acme/notes:en@train[1:3]", False): TRAIN[1:3],
-        ("acme/notes:de[50%:]", False): ["zwei"],
-        ("acme/notes:en", True): ["held out"],
-        ("acme/notes", False): r"needs one of its configs: .*'en', 'de'.*\nName it, as in acme/notes:CONFIG\.$",
-        ("acme/notes:fr", False): r"needs one of its configs: .*'en', 'de'",
-        ("acme/notes:en@test", False): r"its splits are: train, validation\.\nName one, as in acme/notes:en@train\.$",
-        ("acme/other", False): r"the Hub gave no data set of that name .*\nCheck the spelling",
+        ("acme/notes:en", "train"): TRAIN,
+        ("acme/notes:en@train[1:3]", "train"): TRAIN[1:3],
+        ("acme/notes:de[50%:]", "train"): ["zwei"],
+        ("acme/notes:en", "held_out"): ["held out"],
+        ("acme/notes", "train"): r"needs one of its configs: .*'en', 'de'.*\nName it, as in acme/notes:CONFIG\.$",
+        ("acme/notes:fr", "train"): r"needs one of its configs: .*'en', 'de'",
+        ("acme/notes:en@test", "train"): r"its splits are: train, validation\.\nName one, as in acme/notes:en@train\.$",
+        ("acme/other", "train"): r"the Hub gave no data set of that name .*\nCheck the spelling",
     }
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -29,9 +29,9 @@ def test_globs(pattern, expected, folder, dump):
     assert dump(folder / pattern) == expected
 
 
-def test_a_held_out_file_in_a_training_folder_is_pointed_out(folder, write, cli, refused, weightless):
+def test_a_held_out_file_in_a_training_folder_is_left_out_and_named(folder, write, cli, refused, weightless):
     write("set/test.jsonl", ROWS[6:])
-    assert "test.jsonl, which is trained on too" in cli("data", model=weightless, train_data=folder)[2]
+    assert "are left out: test.jsonl" in cli("data", model=weightless, train_data=folder)[2]
     assert "has no split train" in refused(f"{folder}@train")
 
 
