@@ -130,7 +130,7 @@ def test_a_second_merge_into_one_folder_is_refused_and_harms_nothing(trained, tm
     monkeypatch.setattr(merging, "write_model_files", write_model_files)
     assert adaptgrit.merge(trained, tmp_path / "merged").verified
     assert "another command is writing" in outcomes[0]
-    assert [path.name for path in tmp_path.iterdir()] == ["merged"]
+    assert {path.name for path in tmp_path.iterdir()} == {"merged", ".merged.runs"}
 
 
 @pytest.mark.parametrize("command", ["embed", "merge"])
@@ -150,7 +150,8 @@ def test_sigterm_leaves_no_partial_file(command, trained, llama, tmp_path, monke
     assert list(tmp_path.iterdir()) == [texts]
 
 
-def test_a_removed_file_takes_no_room_in_a_drives_trash_and_a_backup_stays_whole(tmp_path):
+def test_a_removed_file_takes_no_room_in_a_drives_trash_and_a_backup_stays_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(atomic, "is_on_google_drive", lambda _: True)
     (folder := tmp_path / "checkpoint-1").mkdir()
     for name in ("weights", "linked"):
         (folder / name).write_text(MINE)

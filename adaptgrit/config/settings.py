@@ -46,7 +46,10 @@ class AdapterConfig:
         "lora", help="pissa starts from each weight's principal components; gaussian is LoRA with a normal A"
     )
     init_from: str | None = flag(
-        None, help="start from the adapters of an earlier run, a checkpoint or a PEFT folder", metavar="FOLDER"
+        None,
+        help="start from the adapters of an earlier run, a checkpoint or a PEFT folder",
+        metavar="FOLDER",
+        takes_model=True,
     )
     pissa_iters: int = flag(1, help="alternating SVD and quantisation rounds, with --bits 4", within=POSITIVE)
     lora_r: int = flag(16, help="adapter rank", within=POSITIVE)

@@ -169,7 +169,7 @@ class Usage:
 
     def _on_quoted_tokens(self) -> Iterator[Block]:
         if self.chats and self.has_template:
-            yield "All but `adaptgrit serve` take a turn marker that a message quotes for a real one.", []
+            yield "Tools other than adaptgrit take a turn marker that a message quotes for a real one.", []
 
     def _how_to_send(self, adds_tokens: bool = False) -> list[str]:
         """Return comments that say what a client must put around a text, in a tool that adds no prompt."""

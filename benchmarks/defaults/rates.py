@@ -19,7 +19,7 @@ from benchmarks.harness import kept_result, print_header, print_row
 from benchmarks.speed.ours import training
 
 MAX_EXCESS = 0.02
-_UNIT = 1e-3
+_UNIT, _FEWEST_RATES = 1e-3, 4
 _HELD_OUT = ("validation", "test")
 
 
@@ -89,6 +89,8 @@ def sweep(cell: Cell, data: Path, folder: Path) -> dict[float, dict[str, float]]
             ladder = [each for each in found if math.log2(each / _UNIT).is_integer()]
             best = min(ladder, key=lambda each: found[each]["validation"])
             wanted = [each for each in (best / 2, best * 2) if each not in found]
+            if not wanted and len(found) < _FEWEST_RATES:
+                wanted = [2 * max(ladder)]
     return found
 
 

@@ -27,7 +27,7 @@ BAD_ROWS = [
     ({"text": "t", "summary": "s"}, 'the columns ("text", "summary") match no', "--dataset_field"),
     ({"query": "q", "Query": "r", "pos": "p"}, 'two fields named "query"', "Rename or remove one"),
     ({"anchor": "q", "positive": "p", "label": 0.4}, '"label" is 0.4', "--score_threshold"),
-    ('{"text": "a\\ud83d"}', '"text" has a broken character at position 2', "save the file as UTF-8"),
+    ('{"text": "a\\ud83d"}', '"text" has a broken character at position 2', "Mend it"),
     ({"instruction": "do", "output": {"a": 1}}, '"output" is an object', "Make it text"),
     ({"instruction": "do", "output": "a", "history": ["q"]}, '"history" is not a pair', "[instruction, reply]"),
     ({"messages": []}, '"messages" is empty', "a question and a reply"),

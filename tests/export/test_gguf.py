@@ -50,7 +50,7 @@ def test_an_unknown_type_is_refused(trained, refusal, tmp_path):
 def test_a_failed_conversion_keeps_the_merge(checkout, trained, cli, tmp_path):
     status, _, errors = cli("merge", trained, output_dir=tmp_path / "merged", gguf="Q8_0", llama_cpp=checkout)
     assert (status, "converter failed: tokenizer unknown" in errors) == (1, True)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["llama.cpp", "merged"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".merged.runs", "llama.cpp", "merged"]
     assert cli("generate", tmp_path / "merged", prompt="water", max_new_tokens=1)[0] == 0
 
 

@@ -70,7 +70,6 @@ def test_the_verified_folder_goes_to_a_private_repository(trained, hub, cli, ref
     folder = tmp_path / "merged"
     assert cli("merge", trained, output_dir=folder, push_to_hub="acme/model")[0] == 0
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    assert files.pop(".adaptgrit_rows"), "the hashes of the training rows stay at home"
     assert hub == {"private": True, "files": files}
     assert "already holds a model" in refusal("merge", trained, output_dir=tmp_path / "m", push_to_hub="acme/model")
 

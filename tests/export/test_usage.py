@@ -19,11 +19,11 @@ CAUSAL = {"config": "ollama", "query_instruction": "why"}
             {},
             {},
             False,
-            ["--runner generate --max-model-len 2048", '"is_causal": false', "merge with --embed_only"],
+            ["--runner generate --max-model-len 8192", '"is_causal": false', "merge with --embed_only"],
         ),
         ("llama", {}, {"embed_only": True}, False, ["TEI cannot reproduce the vectors: it does not load a merged"]),
         ("qwen3", {}, {"embed_only": True}, True, ["text-embeddings-router"]),
-        ("qwen3_moe", {"mode": "embedding"}, {}, False, ["vLLM cannot reproduce the vectors: it runs qwen3_moe"]),
+        ("qwen3-moe", {"mode": "embedding"}, {}, False, ["vLLM cannot reproduce the vectors: it runs qwen3_moe"]),
         ("qwen3", {"mode": "embedding"}, {}, True, ["text-embeddings-router"]),
         (
             "qwen3",

@@ -38,9 +38,8 @@ def test_more_sources_than_the_context_holds_are_refused_before_loading(model_of
     assert "--num_sources is 3,000" in message
 
 
-def test_sources_that_are_cut_to_nothing_are_reported(model_of, corpus, cli):
-    status, _, errors = cli("ask", model_of("gpt2"), corpus=corpus(tiny.WORDS), prompt="why", num_sources=11)
-    assert status == 0
+def test_sources_that_are_cut_to_nothing_are_refused(model_of, corpus, refusal):
+    errors = refusal("ask", model_of("gpt2"), corpus=corpus(tiny.WORDS), prompt="why", num_sources=11)
     assert "no room for any text of the sources" in errors
 
 

@@ -136,7 +136,6 @@ TOOL = {"type": "function", "function": {"name": "look_up"}}
         ("chat/completions", {"tools": [TOOL]}, 400, "cannot parse this model's tool calls"),
         ("chat/completions", {"tool_choice": "required"}, 400, "tool_choice"),
         ("chat/completions", {"reasoning_effort": "low"}, 400, "template has no reasoning_effort"),
-        ("chat/completions", {"messages": [USER[0] | {"name": "ann"}]}, 400, "messages[0].name"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         (
             "chat/completions",

@@ -62,6 +62,7 @@ def fail_once(monkeypatch, owner, name, is_armed, after=0, error=None):
 )
 def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, flags, tmp_path, monkeypatch, caplog):
     flags |= {"max_steps": 3, "micro_batch_tokens": 64, "learning_rate": 1e-3, "eval_data": flags["train_data"]}
+    flags["retention_weight"] = 0
     expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
     run = start_run(**flags)
     # The language passes come first, and would take every failure that is meant for the contrastive ones.

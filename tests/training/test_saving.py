@@ -73,7 +73,8 @@ def test_a_model_whose_last_gradient_was_not_finite_prunes_nothing(flags, monkey
     assert saved_steps(flags["output_dir"]) == [2, 3]
 
 
-def test_pruning_empties_files_for_a_drives_trash_unless_one_is_mapped(flags):
+def test_pruning_empties_files_for_a_drives_trash_unless_one_is_mapped(flags, monkeypatch):
+    monkeypatch.setattr("adaptgrit.atomic.is_on_google_drive", lambda _: True)
     checkpoint = adaptgrit.train(**flags).output_dir / "checkpoint-2"
     mapped = load_file(checkpoint / "factors.safetensors")
     with (

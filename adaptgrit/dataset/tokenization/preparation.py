@@ -96,7 +96,7 @@ class Preparer:
             summary.num_chats += 1
             summary.num_with_calls += any("tool_calls" in message for message in example.messages)
             if self.encoder.quotes_special_token(example):
-                summary.notes["with a special token in a message, which is kept as plain text"] += 1
+                summary.notes["with a special token in a message, which --split_special_tokens makes text"] += 1
 
     def _loses_evidence(self, pair: Pair) -> bool:
         """Return whether truncation takes the answer out of a positive that quotes it."""

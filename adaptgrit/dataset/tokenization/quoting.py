@@ -22,8 +22,8 @@ _REASONING_TAG = re.compile(r"think|thought|reason", re.IGNORECASE)
 # These end a turn that calls a tool, and so are not in a plain chat.
 _END_OF_A_CALL = {"<|call|>", "<|eom_id|>"}
 _RESULT_TAG = re.compile(r"tool\W?_?(response|result|output)", re.IGNORECASE)
-# A reply may be meant to write these, and the reserved ones exist to be given a meaning.
-_FOR_REPLIES = re.compile(r"think|thought|reason|tool|function|reserved|unused|extra_id|placeholder", re.IGNORECASE)
+# A reply may be meant to write these, and the reserved and numbered ones exist to be given a meaning.
+_FOR_REPLIES = re.compile(r"think|thought|reason|tool|function|reserved|unused|placeholder|\d\W*$", re.IGNORECASE)
 
 
 class TokenBreaker:

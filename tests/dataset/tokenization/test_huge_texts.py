@@ -86,7 +86,8 @@ def test_embed_ask_and_generate(llama, write, sizes):
     model = adaptgrit.load(llama)
     np.testing.assert_array_equal(model.encode(HUGE), model.encode(HUGE[:10_000]))
     (source,) = adaptgrit.ask(llama, write("corpus.txt", HUGE), "why", max_new_tokens=1)["sources"]
-    assert source["text"] == HUGE
+    assert source["truncated"]
+    assert HUGE.startswith(source["text"])
     with pytest.raises(InputError, match="Shorten it"):
         model.generate(HUGE)
     assert max(sizes) < len(HUGE) / 2

@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from adaptgrit.dataset.eviction import using_cache
 from adaptgrit.dataset.tokenization import preparation
 from adaptgrit.errors import Interrupted
 from tests.dataset.support import numbered_pairs
@@ -82,18 +83,9 @@ def test_workers_die_with_a_parent_that_is_killed(tokenising):
     assert not survivors(processes)
 
 
-def test_a_partial_store_goes_once_nothing_has_been_written_to_it_for_a_day(preview, cache):
-    # Hours since the folder was made, and since its file was last written.
-    ages = {
-        ".a.0123abcd.partial": (25, 25),
-        ".b.0123abcd.old": (25, 25),
-        ".c.0123abcd.partial": (25, 23),
-        "d": (99, 99),
-    }
-    for name, hours in ages.items():
-        (cache / name).mkdir(parents=True)
-        (cache / name / "ids.bin").touch()
-        for path, age in zip((cache / name, cache / name / "ids.bin"), hours, strict=True):
-            os.utime(path, (time.time() - 3600 * age,) * 2)
-    preview(numbered_pairs(3))
-    assert [name for name in ages if (cache / name).exists()] == [".c.0123abcd.partial", "d"]
+def test_a_partial_store_goes_once_no_other_command_runs(preview, cache):
+    (partial := cache / f".{'a' * 32}.0123abcd.partial").mkdir(parents=True)
+    with using_cache():
+        preview(numbered_pairs(3))
+        assert partial.exists()
+    assert not partial.exists()
