@@ -19,7 +19,7 @@ CAUSAL = {"config": "ollama", "query_instruction": "why"}
             {},
             {},
             False,
-            ["--runner generate --max-model-len 8192", '"is_causal": false', "merge with --embed_only"],
+            ["--runner generate --max-model-len 32768", '"is_causal": false', "merge with --embed_only"],
         ),
         ("llama", {}, {"embed_only": True}, False, ["TEI cannot reproduce the vectors: it does not load a merged"]),
         ("qwen3", {}, {"embed_only": True}, True, ["text-embeddings-router"]),
