@@ -5,7 +5,7 @@ DEMO := build/demo
 PACK := build/gpu-pack
 OLDEST := build/oldest-transformers
 COLAB := build/colab
-PARITY := tests/training/test_module.py tests/export tests/model/test_loading.py tests/adapters/test_pissa.py
+PARITY := tests/training/test_module.py tests/export tests/model/test_loading.py tests/model/adapters/test_pissa.py
 SIMULATED := test-t4 test-l4
 
 .PHONY: test test-all test-real $(SIMULATED) lint format demo gpu-pack gpu-verdict gpu-check install-check colab-check

@@ -7,9 +7,9 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, serve, synthesize, train
-from adaptgrit.errors import InputError, RunError
-from adaptgrit.platforms import refuse_windows as _refuse_windows
-from adaptgrit.results import MergeResult, TrainResult
+from adaptgrit.utils.errors import InputError, RunError
+from adaptgrit.utils.errors import refuse_windows as _refuse_windows
+from adaptgrit.utils.results import MergeResult, TrainResult
 
 if TYPE_CHECKING:
     from adaptgrit.inference.model import Model

@@ -11,19 +11,24 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from adaptgrit.config.commands import (
+    AskConfig,
+    EmbedConfig,
+    EvalConfig,
+    GenerateConfig,
+    LoadConfig,
+    MineConfig,
+    ServeConfig,
+    SynthesizeConfig,
+)
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import from_keywords
-from adaptgrit.config.inference import AskConfig, EmbedConfig, EvalConfig, GenerateConfig, LoadConfig, MineConfig
-from adaptgrit.config.serving import ServeConfig
 from adaptgrit.config.settings import MergeConfig, TrainConfig
-from adaptgrit.config.synthesis import SynthesizeConfig
-from adaptgrit.distributed.placement import find_placement, is_main_process
-from adaptgrit.errors import InputError
-from adaptgrit.extras import require_extra
-from adaptgrit.platforms import refuse_windows, require_linux
-from adaptgrit.progress import Track
-from adaptgrit.results import MergeResult, TrainResult
-from adaptgrit.signals import unwinding_on_signals
+from adaptgrit.system.environment import find_placement, is_main_process
+from adaptgrit.utils.errors import InputError, refuse_windows, require_extra, require_linux
+from adaptgrit.utils.progress import Track
+from adaptgrit.utils.results import MergeResult, TrainResult
+from adaptgrit.utils.signals import unwinding_on_signals
 
 if TYPE_CHECKING:
     from adaptgrit.inference.model import Model
@@ -53,11 +58,11 @@ def train(
         raise InputError(f"callback cannot be {callback!r}.\nGive a function that takes a dict of metrics.")
     settings = _require_train_data(_resolve(config, flags, quiet))
 
-    from adaptgrit.backends.allocator import release_memory
-    from adaptgrit.backends.devices import machine_faults
-    from adaptgrit.dataset.eviction import using_cache
-    from adaptgrit.reporting.terminal.progress import Display
-    from adaptgrit.training.launch.launcher import num_processes_to_start, train_in_processes
+    from adaptgrit.dataset.cache import using_cache
+    from adaptgrit.reporting.display import Display
+    from adaptgrit.system.devices import machine_faults
+    from adaptgrit.system.host_memory import release_memory
+    from adaptgrit.training.launch import num_processes_to_start, train_in_processes
 
     # Under an external launcher, a signal must not raise in one rank alone: the others would wait for it forever.
     unwinding = nullcontext() if find_placement() else unwinding_on_signals()
@@ -67,7 +72,7 @@ def train(
         if (num_processes := num_processes_to_start(settings)) > 1:
             result = train_in_processes(settings, num_processes, display)
         else:
-            from adaptgrit.training.launch.process import train_in_this_process
+            from adaptgrit.training.launch import train_in_this_process
 
             result = train_in_this_process(settings, display)
     if not (settings.run.merge_and_save and is_main_process()):
@@ -114,7 +119,7 @@ def data(
     require_linux("reading training data")
     settings = _require_train_data(_resolve(config, flags, output_dir=os.curdir))
 
-    from adaptgrit.training.setup.preview import preview_data
+    from adaptgrit.training.preview import preview_data
 
     with _command_context() as track:
         return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite, track)
@@ -131,7 +136,7 @@ def plan(*, config: Location | None = None, device: str = "auto", **flags: Any) 
     if settings.data.train_data:
         require_linux("`plan` with --train_data")
 
-    from adaptgrit.training.setup.preflight import plan_run
+    from adaptgrit.training.preflight import plan_run
 
     with _command_context() as track:
         return plan_run(settings, device, track)
@@ -172,7 +177,7 @@ def embed(model: Location, input: Texts, output: Location, **flags: Any) -> Path
     refuse_windows()
     settings = from_keywords(EmbedConfig, model=model, input=input, output=output, **flags)
 
-    from adaptgrit.inference.embedding import embed_file
+    from adaptgrit.rag.embedding import embed_file
 
     with _command_context() as track:
         return embed_file(settings, track)
@@ -189,8 +194,8 @@ def generate(model: Location, prompt: str | None = None, *, stream: bool = False
     if stream and settings.input:
         raise InputError("stream is for one prompt, and input is a file of them.\nKeep one of the two.")
 
-    from adaptgrit.inference.batch_generation import generate_file
     from adaptgrit.inference.engine import Engine
+    from adaptgrit.inference.generation import generate_file
     from adaptgrit.inference.model import prompt_tokens, reply_to
     from adaptgrit.inference.opening import open_model
 
@@ -227,7 +232,7 @@ def ask(
     refuse_windows()
     settings = from_keywords(AskConfig, model=model, corpus=corpus, prompt=prompt, **flags)
 
-    from adaptgrit.inference.asking import ask_corpus
+    from adaptgrit.rag.asking import ask_corpus
 
     with _command_context() as track:
         return ask_corpus(settings, track)
@@ -254,7 +259,7 @@ def synthesize(
     refuse_windows()
     settings = from_keywords(SynthesizeConfig, model=model, documents=documents, output=output, **flags)
 
-    from adaptgrit.synthesis.writing import synthesize_rows
+    from adaptgrit.rag.synthesis.synthesize import synthesize_rows
 
     with _command_context() as track:
         return synthesize_rows(settings, track)
@@ -286,9 +291,9 @@ def count_processes(wanted: int | None) -> int:
 @contextmanager
 def _command_context(quiet: bool = False) -> Iterator[Track]:
     """Set up a command's signal handling, terminal display, device error messages and cache. Yield its tracker."""
-    from adaptgrit.backends.devices import machine_faults
-    from adaptgrit.dataset.eviction import using_cache
-    from adaptgrit.reporting.terminal.progress import Display
+    from adaptgrit.dataset.cache import using_cache
+    from adaptgrit.reporting.display import Display
+    from adaptgrit.system.devices import machine_faults
 
     with unwinding_on_signals(), Display(only_warnings=quiet) as display, machine_faults(), using_cache():
         yield display.track
@@ -296,7 +301,7 @@ def _command_context(quiet: bool = False) -> Iterator[Track]:
 
 def _resolve(config: Location | None, flags: dict[str, Any], quiet: bool = False, **defaults: Any) -> TrainConfig:
     """Return a run's settings from `config` and `flags`, showing any notes on a translation or a resume."""
-    from adaptgrit.reporting.terminal.progress import Display
+    from adaptgrit.reporting.display import Display
 
     with Display(quiet=not is_main_process(), only_warnings=quiet):
         return resolve_train_config(config, flags, count_processes, **defaults)

@@ -50,7 +50,7 @@ def write_rows(folder: Path, num_rows: int) -> list[Path]:
 
 def prepare(model: str, paths: list[str]) -> None:
     """Runs in the measured process. Imports take the same time at every size, so the clock starts after them."""
-    import adaptgrit.training.setup.preview
+    import adaptgrit.training.preview
 
     began = time.perf_counter()
     report = adaptgrit.data(model=model, train_data=paths)

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import adaptgrit
-from adaptgrit.reporting.terminal.scores import format_scores
-from adaptgrit.reporting.terminal.synthesis import format_synthesis
+from adaptgrit.reporting.results import format_scores, format_synthesis
 from benchmarks.harness import judge, read_rows
 from benchmarks.study.questions import ENCODER, LARGER, SMALL
 from benchmarks.study.tasks import Rows, read_task

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 import adaptgrit
-from adaptgrit.backends.devices import CPU, peak_memory_bytes
-from adaptgrit.sizes import GIB
+from adaptgrit.system.devices import CPU, peak_memory_bytes
+from adaptgrit.utils.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 
 

@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from adaptgrit.sizes import GIB
+from adaptgrit.utils.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row
 from benchmarks.speed.comparison import Figures, compare, loss_gap, max_loss_gap
 from benchmarks.speed.ours import time_adaptgrit

@@ -8,9 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
-from adaptgrit.atomic import writing_file
-from adaptgrit.errors import InputError
-from adaptgrit.locks import locking
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.files import locking, writing_file
 
 Result = TypeVar("Result")
 

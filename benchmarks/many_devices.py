@@ -3,7 +3,7 @@
 import tempfile
 
 import adaptgrit
-from adaptgrit.sizes import GIB
+from adaptgrit.utils.sizes import GIB
 from benchmarks.harness import print_header, print_row
 from benchmarks.synthetic import config_of
 

@@ -17,11 +17,11 @@ from unittest import mock
 import torch
 
 import adaptgrit
-from adaptgrit.backends.devices import CPU, peak_memory_bytes
-from adaptgrit.backends.executor import Executor
-from adaptgrit.backends.lanes import Lanes
-from adaptgrit.objectives.microbatches import Microbatches
-from adaptgrit.sizes import GIB
+from adaptgrit.objectives.runner import Microbatches
+from adaptgrit.system.backend import Executor
+from adaptgrit.system.cpu import Lanes
+from adaptgrit.system.devices import CPU, peak_memory_bytes
+from adaptgrit.utils.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 
 BUDGET_GIB = 2.5

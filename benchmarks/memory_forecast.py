@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file
 
 import adaptgrit
-from adaptgrit.backends.devices import CPU, peak_memory_bytes
-from adaptgrit.sizes import GIB, MIB, parse_size
+from adaptgrit.system.devices import CPU, peak_memory_bytes
+from adaptgrit.utils.sizes import GIB, MIB, parse_size
 from benchmarks.harness import isolated, judge, print_header, print_row
 from benchmarks.synthetic import chat_rows, pair_rows, random_model
 

@@ -8,19 +8,18 @@ from pathlib import Path
 import torch
 
 import adaptgrit
-from adaptgrit.adapters.factors import Factors
-from adaptgrit.backends.devices import CPU, peak_memory_bytes
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.export.stock_model import load_stock_model
+from adaptgrit.export.verification import load_stock_model
+from adaptgrit.model.adapters.lora import Factors
+from adaptgrit.model.base.architecture import find_projections
+from adaptgrit.model.base.pretrained import open_base
+from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import encode_probes, record_trained, record_untrained
-from adaptgrit.pretrained.architecture import find_projections
-from adaptgrit.pretrained.base import open_base
-from adaptgrit.pretrained.stored_weights import StoredWeights
-from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.model.reference_outputs import encode_probes, record_trained, record_untrained
+from adaptgrit.runs.checkpoint import Checkpoint, TrainState
 from adaptgrit.runs.manifest import Manifest
-from adaptgrit.runs.state import TrainState
+from adaptgrit.system.devices import CPU, peak_memory_bytes
 from benchmarks.harness import isolated, judge
 from benchmarks.synthetic import SHAPES, random_model
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import adaptgrit
-from adaptgrit.sizes import GIB
+from adaptgrit.utils.sizes import GIB
 from benchmarks.harness import judge, print_header, print_row
 
 _LONG = {"bits": 4, "mode": "generative", "batch_size": 1, "generative_max_len": 100_000}

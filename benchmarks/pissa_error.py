@@ -7,10 +7,9 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM
 
-from adaptgrit.adapters.factors import Factors, WeightFreezer, add_product
-from adaptgrit.adapters.pissa import PissaSplitter
-from adaptgrit.adapters.spec import AdapterSpec
-from adaptgrit.pretrained.architecture import find_projections
+from adaptgrit.model.adapters.lora import AdapterSpec, Factors, WeightFreezer, add_product
+from adaptgrit.model.adapters.pissa import PissaSplitter
+from adaptgrit.model.base.architecture import find_projections
 
 FREEZER = WeightFreezer(bits=4, dtype=torch.float32)
 RANK = 16

@@ -22,9 +22,9 @@ import torch
 import torch.nn.functional as F
 from sentence_transformers import SentenceTransformer
 
-from adaptgrit.backends.devices import backend_of, pick_device
 from adaptgrit.config.files import PRESETS, resolve_train_config
-from adaptgrit.training.setup.build import set_up_trainer
+from adaptgrit.system.devices import backend_of, pick_device
+from adaptgrit.training.build import set_up_trainer
 from adaptgrit.training.trainer import Trainer
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 
@@ -100,7 +100,7 @@ def score_untrained(trainer: Trainer) -> Untrained:
 def measure_untrained(model: str, init: str) -> Untrained:
     # The run's own lines say which fast paths are on, and how each sink token fared.
     logging.basicConfig(format="%(message)s")
-    for name in ("adaptgrit.training.setup.sink", "adaptgrit.model.fastpaths"):
+    for name in ("adaptgrit.training.sink", "adaptgrit.model.fastpaths"):
         logging.getLogger(name).setLevel(logging.DEBUG)
     device = pick_device()
     with tempfile.TemporaryDirectory() as folder, backend_of(device).training(device):

@@ -20,7 +20,7 @@ import openai
 import psutil
 
 import adaptgrit
-from adaptgrit.sizes import MIB
+from adaptgrit.utils.sizes import MIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 
 _NUM_PROMPTS, _REPLY_TOKENS, _LONGEST_PROMPT = 24, 32, 200

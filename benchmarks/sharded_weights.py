@@ -5,9 +5,9 @@ import tempfile
 from torch import nn
 
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.distributed.world import joining_world
-from adaptgrit.sizes import MIB
-from adaptgrit.training.setup.build import set_up_trainer
+from adaptgrit.system.distributed import joining_world
+from adaptgrit.training.build import set_up_trainer
+from adaptgrit.utils.sizes import MIB
 
 
 def frozen_bytes(model: nn.Module) -> int:

@@ -20,9 +20,9 @@ from safetensors.torch import load_file
 
 import adaptgrit
 import adaptgrit.export.merge
-import adaptgrit.training.launch.process
+import adaptgrit.training.launch
 from adaptgrit.runs.checkpoint import list_checkpoints, read_checkpoint
-from adaptgrit.runs.metrics import read_metrics
+from adaptgrit.runs.history import read_metrics
 from benchmarks.harness import judge
 from benchmarks.synthetic import chat_rows, pair_rows, random_model
 

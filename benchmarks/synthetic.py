@@ -12,8 +12,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from adaptgrit.backends.devices import pick_device
-from adaptgrit.export.shards import write_shards
+from adaptgrit.export.weights import write_shards
+from adaptgrit.system.devices import pick_device
 
 _Shapes = dict[str, torch.Size]
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import torch
 
-from adaptgrit.model.fastpaths.probes import packing_obstacle
+from adaptgrit.model.base.architecture import drop_towers, find_causal_blocks, find_projections, tower_prefixes
+from adaptgrit.model.fastpaths.self_tests import packing_obstacle
 from adaptgrit.model.grit import GritModel
-from adaptgrit.pretrained.architecture import find_causal_blocks, find_projections
-from adaptgrit.pretrained.wrappers import drop_towers, tower_prefixes
 from tests.support import tiny
 
 PAGE = Path(__file__).with_name("models.md")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.cli.parser import COMMANDS
 from adaptgrit.config.flags import Flag, flags_of
 
 PAGE = Path(__file__).with_name("flags.md")

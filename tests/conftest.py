@@ -56,7 +56,7 @@ def small_cache(token_cache, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def short_check_replies():
     """A random model never ends a reply, so each of hundreds of runs would generate to the limit, twice."""
-    from adaptgrit.evaluation import chat_check
+    from adaptgrit.training import chat_check
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chat_check, "MAX_REPLY_TOKENS", 2)

@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 
 import adaptgrit
-from adaptgrit.cli.commands import COMMANDS
-from adaptgrit.cli.foreign import translate
-from adaptgrit.cli.parser import parse
+from adaptgrit.cli.parser import COMMANDS, parse, translate
 from adaptgrit.config.flags import convert_values
 from tests.support import tiny
 

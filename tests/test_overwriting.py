@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import adaptgrit
-from adaptgrit import atomic
 from adaptgrit.export import merge as merging
 from adaptgrit.inference.engine import Engine
-from adaptgrit.training.module import TrainModule
+from adaptgrit.training.step import TrainModule
+from adaptgrit.utils import files as atomic
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 

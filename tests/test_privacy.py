@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 
 import adaptgrit
 from adaptgrit import InputError
-from adaptgrit.atomic import remove_folder
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import flatten
 from adaptgrit.inference.engine import Engine
+from adaptgrit.utils.files import remove_folder
 from tests.support import tiny
 
 
@@ -89,7 +89,7 @@ def test_the_cache_drops_its_oldest_entries_and_nothing_else(cache, llama, monke
     os.utime(old, (0, new.stat().st_mtime - 200))
     os.utime(new, (0, new.stat().st_mtime - 100))
     size = sum(path.stat().st_size for path in (new.parent, *new.parent.iterdir()))
-    monkeypatch.setattr("adaptgrit.dataset.eviction.MAX_BYTES", size)
+    monkeypatch.setattr("adaptgrit.dataset.cache.MAX_BYTES", size)
     adaptgrit.plan(model=llama)
     assert set(cache.glob("tokens/*")) == {new.parent, cache / "tokens" / "mine.txt"}
 

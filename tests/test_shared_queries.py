@@ -11,9 +11,9 @@ from sentence_transformers import SentenceTransformer
 import adaptgrit
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
-from adaptgrit.pretrained.base import open_base
-from adaptgrit.progress import untracked
-from adaptgrit.training.setup.job import prepare_job
+from adaptgrit.model.base.pretrained import open_base
+from adaptgrit.training.job import prepare_job
+from adaptgrit.utils.progress import untracked
 from tests.support import tiny
 
 

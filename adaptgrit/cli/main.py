@@ -9,24 +9,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from adaptgrit import api
-from adaptgrit.cli.commands import COMMANDS
-from adaptgrit.cli.foreign import translate
-from adaptgrit.cli.parser import parse
+from adaptgrit.cli.parser import COMMANDS, parse, translate
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.distributed.placement import is_main_process
-from adaptgrit.errors import InputError, RunError, summarise
-from adaptgrit.reporting.terminal.plan_report import format_plan
-from adaptgrit.reporting.terminal.results import (
+from adaptgrit.reporting.display import ProgressStream, discard_output, printable, printable_reply
+from adaptgrit.reporting.previews import format_plan
+from adaptgrit.reporting.results import (
     format_answer,
     format_environment,
     format_merge,
+    format_scores,
+    format_synthesis,
     format_training,
     training_as_json,
 )
-from adaptgrit.reporting.terminal.scores import format_scores
-from adaptgrit.reporting.terminal.streams import ProgressStream, discard_output
-from adaptgrit.reporting.terminal.synthesis import format_synthesis
-from adaptgrit.reporting.terminal.text import printable, printable_reply
+from adaptgrit.system.environment import is_main_process
+from adaptgrit.utils.errors import InputError, RunError, summarise
 
 # The signal module lacks it on Windows, where --help still works.
 _SIGPIPE = 13
@@ -100,7 +97,7 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
         for piece in itertools.chain(result, ["\n"]):
             print(printable_reply(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     elif command == "data":
-        from adaptgrit.reporting.terminal.data_report import format_data_report
+        from adaptgrit.reporting.previews import format_data_report
 
         print(format_data_report(result), end="")
     else:

@@ -1,18 +1,172 @@
-"""Parses the command line into raw flag values. The `config` package converts and validates them."""
+"""The table of commands, and the parsing of a command line, ours or another trainer's, into raw flag values."""
 
 import argparse
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from adaptgrit import __version__
-from adaptgrit.cli.commands import COMMANDS, COMMON_TRAIN_FLAGS
-from adaptgrit.cli.foreign import RULES
-from adaptgrit.config.files import preset_names
-from adaptgrit.config.flags import Flag, flags_of
-from adaptgrit.config.settings import TrainConfig
-from adaptgrit.errors import InputError, suggest
+from adaptgrit.api import count_processes
+from adaptgrit.config.commands import (
+    AskConfig,
+    EmbedConfig,
+    EvalConfig,
+    GenerateConfig,
+    MineConfig,
+    ServeConfig,
+    SynthesizeConfig,
+)
+from adaptgrit.config.files import find_recipe, preset_names, read_named_config
+from adaptgrit.config.flags import Flag, convert_values, flags_of
+from adaptgrit.config.foreign.recipes import Recipe, conclude, respell
+from adaptgrit.config.foreign.rules import RULES, SYNONYMS
+from adaptgrit.config.foreign.state import Rule, Translation
+from adaptgrit.config.settings import MergeConfig, TrainConfig
+from adaptgrit.utils.errors import InputError, suggest
+
+__all__ = ["RULES", "SYNONYMS", "Rule", "Translation", "translate"]
+
+
+def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return the arguments as native flags, and the notes to show to the user.
+
+    A command line that is already native is returned unchanged, with no notes. If --config names another trainer's
+    recipe, the recipe's flags take its place.
+    """
+    words = {name: value for name, value in arguments.items() if name in RULES}
+    native = {name: value for name, value in arguments.items() if name not in RULES and value is not None}
+    state = Translation(dict(native), words, count_processes)
+    respell(state.values)
+    if recipe := find_recipe(native.get("config")):
+        _apply_rules_over(recipe, state)
+    else:
+        state.from_config = read_named_config(native.get("config"))
+        _apply_rules(state, list(words))
+        if not words and state.values == native:
+            return arguments, []
+    notes = conclude(state)
+    return state.values, notes
+
+
+def _apply_rules(state: Translation, flags: list[str]) -> None:
+    for flag in flags:
+        RULES[flag](state, flag, state.given[flag])
+    respell(state.values)
+
+
+def _apply_rules_over(recipe: Recipe, state: Translation) -> None:
+    """Translate the recipe and then the command line, and leave the flags of both in `state`, the latter's on top."""
+    del state.values["config"]
+    settings, own_flags = flags_of(TrainConfig), list(state.words)
+    overrides = convert_values({name: value for name, value in state.values.items() if name in settings}, TrainConfig)
+    below = recipe.translate(overrides, state.words, count_processes)
+    state.words, state.notes, state.from_config = below.words, below.notes, convert_values(below.values, TrainConfig)
+    _apply_rules(state, own_flags)
+    state.values = below.values | state.values
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand. `settings` is the dataclass that declares its flags, and `has_json` gives it a `--json` flag."""
+
+    summary: str
+    usage: str
+    settings: type
+    examples: tuple[str, ...]
+    has_json: bool = False
+
+
+# The flags of `train`, `plan` and `data` that --help lists first.
+COMMON_TRAIN_FLAGS = (
+    *("model", "train_data", "output_dir", "eval_data", "eval_fraction", "bits", "batch_size", "num_train_epochs"),
+    *("learning_rate", "init_from", "resume"),
+)
+
+
+@dataclass(frozen=True)
+class _NoFlags:
+    pass
+
+
+COMMANDS = {
+    "train": Command(
+        "train adapters",
+        "[--config FILE] [flags]",
+        TrainConfig,
+        (
+            "--config quickstart",
+            "--model MODEL --bits 4 --init pissa --train_data pairs.jsonl chats.jsonl --output_dir run",
+            "--output_dir run --resume",
+        ),
+        has_json=True,
+    ),
+    "merge": Command(
+        "merge adapters into dense weights, and verify them",
+        "RUN --output_dir DIR [flags]",
+        MergeConfig,
+        ("run --output_dir merged", "run --output_dir merged --gguf Q8_0 --llama_cpp ~/llama.cpp"),
+    ),
+    "plan": Command(
+        "forecast memory, from config.json alone",
+        "[train's flags]",
+        TrainConfig,
+        ("--config mistral-7b-unified --dtype bf16 --max_memory 24GiB",),
+        has_json=True,
+    ),
+    "data": Command("show what would be trained on", "[train's flags]", TrainConfig, ("--config quickstart",), True),
+    "eval": Command(
+        "evaluate models side by side, with confidence intervals and a BM25 baseline",
+        "MODEL [MODEL ...] --eval_data SOURCE [flags]",
+        EvalConfig,
+        ("base run --eval_data heldout.jsonl", "run --eval_data gsm8k.jsonl --mode generative --match number"),
+        has_json=True,
+    ),
+    "embed": Command(
+        "write an embedding for each line, row or passage of a document",
+        "MODEL --input PATH --output FILE.npy [flags]",
+        EmbedConfig,
+        ("merged --input passages.txt --output passages.npy",),
+    ),
+    "generate": Command(
+        "answer a prompt, or a file of them",
+        "MODEL (--prompt TEXT | --input PATH [--output FILE]) [flags]",
+        GenerateConfig,
+        ('merged --prompt "Why does bread rise?"', "merged --input prompts.txt --output replies.jsonl"),
+    ),
+    "ask": Command(
+        "retrieve passages, and answer from them",
+        "MODEL --corpus PATH --prompt TEXT [flags]",
+        AskConfig,
+        ('merged --corpus passages.txt --prompt "Why does bread rise?"',),
+        has_json=True,
+    ),
+    "serve": Command(
+        "serve chat, embeddings and answers with sources, in OpenAI's API",
+        "MODEL [--host ADDRESS] [--port N] [--api_key KEY] [--corpus PATH] [flags]",
+        ServeConfig,
+        ("merged", "run --corpus manuals --port 8080"),
+    ),
+    "mine": Command(
+        "add hard negatives to pairs",
+        "MODEL --train_data SOURCE --output FILE [flags]",
+        MineConfig,
+        ("merged --train_data pairs.jsonl --output mined.jsonl --margin 0.02",),
+    ),
+    "synthesize": Command(
+        "write questions and answers from documents",
+        "MODEL --documents PATH [PATH ...] --output FILE [flags]",
+        SynthesizeConfig,
+        (
+            "HuggingFaceTB/SmolLM2-1.7B-Instruct --documents manuals --output rows.jsonl",
+            "NAME --endpoint http://localhost:8080/v1 --documents manuals --output rows.jsonl",
+        ),
+        has_json=True,
+    ),
+    "env": Command("show versions and devices, for a bug report", "[--json]", _NoFlags, ("",), has_json=True),
+}
+
 
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 

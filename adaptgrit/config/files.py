@@ -8,16 +8,14 @@ from typing import Any
 
 import yaml
 
-from adaptgrit.config.compatibility import MEANING_OF_ABSENT
-from adaptgrit.config.filenames import MANIFEST_FILE
 from adaptgrit.config.flags import build, convert_values, flatten
-from adaptgrit.config.foreign.conventions import conclude
-from adaptgrit.config.foreign.recipes import Recipe, read_recipe
+from adaptgrit.config.foreign.recipes import Recipe, conclude, read_recipe
 from adaptgrit.config.foreign.state import CountProcesses
 from adaptgrit.config.inheritance import inherited_settings
+from adaptgrit.config.run_format import MANIFEST_FILE, MEANING_OF_ABSENT
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.config.yaml_nodes import node_value, read_pairs
-from adaptgrit.errors import InputError, suggest
+from adaptgrit.utils.errors import InputError, suggest
 
 logger = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from adaptgrit.config.compatibility import MEANING_OF_ABSENT
-from adaptgrit.config.filenames import (
+from adaptgrit.config.flags import convert_values, flags_of
+from adaptgrit.config.run_format import (
     ADAPTER_FOLDER,
     MANIFEST_FILE,
+    MEANING_OF_ABSENT,
     PEFT_CONFIG,
     PEFT_PREFIX,
     PEFT_SINK_KEY,
     PEFT_TOKENS_KEY,
     PEFT_WEIGHTS,
 )
-from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
-from adaptgrit.errors import InputError, summarise
+from adaptgrit.utils.errors import InputError, summarise
 
 _WAY_OF_EMBEDDING = {
     *("attn", "pooling_method", "embedding_template", "temperature", "matryoshka_dims", "pool_instruction"),

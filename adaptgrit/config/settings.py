@@ -4,13 +4,119 @@ A section class's docstring is its title in --help and docs/flags.md. A required
 error message "Give ...".
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
-from adaptgrit.config.data import DataConfig, ReadingConfig
-from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, flag
-from adaptgrit.errors import InputError
-from adaptgrit.sizes import parse_size
+from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, Range, flag, flatten
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class ReadingConfig:
+    """Reading rows"""
+
+    dataset_field: tuple[str, ...] = flag((), help="columns to read as PROMPT RESPONSE", metavar="COLUMN")
+    retrieval_field: tuple[str, ...] = flag(
+        (), help="columns to read as QUERY POSITIVE [NEGATIVE ...]", metavar="COLUMN"
+    )
+    text_field: str | None = flag(None, help="a column to read as plain text", metavar="COLUMN")
+    column_names: tuple[str, ...] = flag((), help="the header of a CSV, TSV or text file that has none", metavar="NAME")
+    ignore_columns: tuple[str, ...] = flag(
+        (), help="columns to leave out on purpose, or keys within one, such as messages.name", metavar="NAME"
+    )
+    score_threshold: float | None = flag(None, help="the least graded score or label of a pair that matches")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
+    skip_bad_rows: bool = flag(False, help="leave out and count rows that cannot be used, instead of stopping")
+
+    def __post_init__(self) -> None:
+        if len(self.dataset_field) not in (0, 2):
+            raise InputError("--dataset_field takes two columns.\nName the prompt's, then the response's.")
+        if len(self.retrieval_field) == 1:
+            raise InputError("--retrieval_field takes two columns or more.\nName the query's, then the positive's.")
+        if len({name.casefold() for name in self.column_names}) < len(self.column_names):
+            raise InputError("--column_names has a name twice.\nGive each column its own, as in negative_1 negative_2.")
+        check_encoding(self.data_encoding)
+
+
+def check_encoding(name: str | None) -> None:
+    """Raise `InputError` unless `name` is None or a text encoding that Python knows."""
+    try:
+        b"a".decode(name or "utf-8", "ignore")
+    except LookupError:
+        raise InputError(
+            f"--data_encoding {name} is no known encoding.\nGive one such as cp1250, cp1251 or gbk."
+        ) from None
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Data"""
+
+    train_data: tuple[str | PythonRows, ...] = flag(
+        (), help="one or more files, folders, globs or Hub data sets", takes_rows=True, metavar="SOURCE"
+    )
+    eval_data: tuple[str | PythonRows, ...] = flag(
+        (), help="held-out sources, evaluated before and after training", takes_rows=True, metavar="SOURCE"
+    )
+    eval_fraction: float = flag(
+        0.0, help="hold out this fraction of --train_data instead, sharing no query or passage", within=BELOW_ONE
+    )
+    chat_template: str | None = flag(
+        None, help="a Jinja file or a built-in name, such as plain, gritlm or alpaca (default: the model's)"
+    )
+    source_weights: tuple[float, ...] = flag(
+        (), help="times each entry of --train_data is seen per epoch", within=POSITIVE, metavar="X"
+    )
+    source_max_rows: tuple[int, ...] = flag(
+        (),
+        help="random rows to keep per source: one number, or one per entry; 0 is all",
+        within=NOT_NEGATIVE,
+        metavar="N",
+    )
+    mix_sources: bool = flag(False, help="let a contrastive batch hold pairs of several sources")
+    distractor_fraction: float = flag(
+        0.5, help="share of grounded rows whose prompt also has other passages, and whose reply cites", within=FRACTION
+    )
+    abstain_fraction: float = flag(
+        0.0,
+        help="share of grounded rows whose prompt has only other passages, and whose reply says so",
+        within=FRACTION,
+    )
+    count_unanswerable: bool = flag(
+        True, help="count your own unanswerable rows towards that share, and show them distractors too"
+    )
+    num_sources: int = flag(
+        3, help="most passages in such a prompt", within=Range("from 1 to 32", lambda value: 1 <= value <= 32)
+    )
+
+    def __post_init__(self) -> None:
+        if round(self.distractor_fraction + self.abstain_fraction, 9) > 1:
+            raise InputError(
+                f"--distractor_fraction {self.distractor_fraction:g} and --abstain_fraction {self.abstain_fraction:g} "
+                "add up to more than 1.\nLower one of them."
+            )
+        if self.eval_data and self.eval_fraction:
+            raise InputError("--eval_data and --eval_fraction are both set.\nKeep one of the two.")
+        num_entries = len(self.train_data)
+        for name, counts in (("source_weights", {0, num_entries}), ("source_max_rows", {0, 1, num_entries})):
+            if (count := len(getattr(self, name))) not in counts:
+                raise InputError(
+                    f"--{name} has {count} values, but --train_data has {num_entries}.\n"
+                    "Give one for each entry, in order; put quotes around a glob to make it one entry."
+                )
+
+    def weight_of(self, entry: int) -> float:
+        """Return how many times per epoch the --train_data entry at this index is seen."""
+        return self.source_weights[entry] if self.source_weights else 1.0
+
+    def max_rows_of(self, entry: int) -> int | None:
+        """Return the row limit for the --train_data entry at this index, or None for no limit."""
+        if not self.source_max_rows:
+            return None
+        # A single value applies to every entry.
+        return self.source_max_rows[entry % len(self.source_max_rows)] or None
+
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Pooling = Literal["auto", "mean", "weightedmean", "lasttoken", "cls"]
@@ -402,3 +508,93 @@ class MergeConfig:
             raise InputError("--llama_cpp is for writing a GGUF.\nGive --gguf Q8_0 too, or leave it out.")
         if self.gguf is not None and self.gguf.upper() not in _GGUF_TYPES:
             raise InputError(f"--gguf cannot be {self.gguf!r}.\nGive it one of {', '.join(_GGUF_TYPES)}.")
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    """The resolved values of the flags of the same names. None of them is "auto"."""
+
+    attn: Literal["bbcc", "cccc"]
+    pooling_method: Pooling
+    query_instruction: str
+    passage_instruction: str
+    instruction_separator: str
+    embedding_template: Literal["plain", "gritlm"] | None
+    pool_instruction: bool
+    query_max_len: int
+    passage_max_len: int
+    split_special_tokens: bool = True
+    # Not a flag: the token that begins every text, where the attention sink is kept.
+    sink_token: str | None = None
+
+    def __post_init__(self) -> None:
+        check_pooling(self.pooling_method, self.attn)
+        if self.sink_token and self.pooling_method == "cls":
+            raise InputError(
+                "--pooling_method cls would pool this model's attention sink, which is the same for every text.\n"
+                "Use another --pooling_method."
+            )
+
+    @classmethod
+    def of(cls, config: TrainConfig, sink_token: str | None = None) -> Self:
+        """Take them from the settings of a run, once these are adapted to its base."""
+        flags: dict[str, Any] = flatten(config) | {"sink_token": sink_token}
+        return cls(**{field.name: flags[field.name] for field in fields(cls)})
+
+    @property
+    def is_causal(self) -> bool:
+        return self.attn == "cccc"
+
+
+_LARGEST_FP32 = 3.4e38
+# The largest accepted multiplier on the gradient. Computing a norm overflows fp32 from 2e19, and with a smaller
+# multiplier than this it depends on the model whether the gradient norm gets there.
+_LARGEST_GRADIENT_FACTOR = 1e24
+# Stands in for an automatic rate, which is not known until the weights are.
+_USUAL_RATE = 3e-3
+_MAX_PISSA_ITERS = 100_000
+
+
+def check_magnitudes(config: TrainConfig) -> None:
+    """Raise `InputError` for a value that would overflow fp32, or for an excessive --pissa_iters.
+
+    Only the flags that this run uses are checked, so call it after the mode is resolved.
+    """
+    adapter, objective, optimizer = config.adapter, config.objective, config.optimizer
+    lr = _USUAL_RATE if optimizer.learning_rate is None else optimizer.learning_rate
+    alpha = adapter.lora_alpha or adapter.lora_r
+    _refuse_overflow("learning_rate", lr, lr, "Lower")
+    _refuse_overflow("loraplus_lr_ratio", optimizer.loraplus_lr_ratio, lr * optimizer.loraplus_lr_ratio, "Lower")
+    _refuse_overflow("weight_decay", optimizer.weight_decay, lr * optimizer.weight_decay, "Lower")
+    _refuse_overflow("neftune_noise_alpha", objective.neftune_noise_alpha, objective.neftune_noise_alpha, "Lower")
+    _refuse_overflow("adam_epsilon", optimizer.adam_epsilon, 1 / optimizer.adam_epsilon, "Raise")
+    if objective.distill_weight:
+        weight, temperature = objective.distill_weight, objective.teacher_temperature
+        _refuse_overflow("distill_weight", weight, weight, "Lower", _LARGEST_GRADIENT_FACTOR)
+        _refuse_overflow("teacher_temperature", temperature, 1 / temperature, "Raise")
+        _refuse_overflow("teacher_temperature", temperature, temperature, "Lower")
+    if objective.embeds:
+        temperature = objective.temperature
+        _refuse_overflow("temperature", temperature, 1 / temperature, "Raise", _LARGEST_GRADIENT_FACTOR)
+    if objective.generates:
+        weight = objective.gen_weight
+        _refuse_overflow("loss_gen_factor", weight, weight, "Lower", _LARGEST_GRADIENT_FACTOR)
+    weight = config.retention.retention_weight or 0.0
+    _refuse_overflow("retention_weight", weight, weight, "Lower", _LARGEST_GRADIENT_FACTOR)
+    if adapter.init != "pissa":
+        _refuse_overflow("lora_alpha", alpha, adapter.scale, "Lower", _LARGEST_GRADIENT_FACTOR)
+        return
+    # PiSSA divides the singular values by the scale, so the gradient grows only with the scale's square root.
+    _refuse_overflow("lora_alpha", alpha, adapter.scale, "Lower")
+    _refuse_overflow("lora_alpha", alpha, 1 / (adapter.scale or alpha), "Raise")
+    if config.base.bits == 4 and adapter.pissa_iters > _MAX_PISSA_ITERS:
+        raise InputError(
+            f"--pissa_iters is {adapter.pissa_iters:g}, and each round takes an SVD of every adapted layer.\n"
+            f"Give a handful, and at most {_MAX_PISSA_ITERS:,}."
+        )
+
+
+def _refuse_overflow(name: str, value: float, factor: float, direction: str, largest: float = _LARGEST_FP32) -> None:
+    """Raise `InputError` if `factor`, the multiplier that the flag's `value` leads to, exceeds `largest`."""
+    if factor > largest:
+        raise InputError(f"--{name} {value:g} would overflow fp32 in training.\n{direction} it, or leave it out.")

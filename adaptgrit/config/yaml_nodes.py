@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from adaptgrit.errors import InputError, summarise
+from adaptgrit.utils.errors import InputError, summarise
 
 _NESTED = "settings cannot be nested.\nWrite one `flag: value` per line, without sections."
 _NULL = "tag:yaml.org,2002:null"

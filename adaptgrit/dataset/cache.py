@@ -1,18 +1,23 @@
-"""The cache: folders and tables that only their owner can read, and that know which files they were made from."""
+"""The cache: private folders and tables that know which files they were made from, and stay within their bounds."""
 
+import fcntl
 import json
 import logging
 import os
+import re
+import shutil
 import sqlite3
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from adaptgrit.errors import summarise
+from adaptgrit.utils.errors import summarise
 
 logger = logging.getLogger(__name__)
+
 
 # In each cached folder: the `modification_time` of each file that it was made from. Its own time is that of last use.
 SOURCES_FILE = "sources.json"
@@ -131,3 +136,61 @@ class CacheTable:
 
 def _describe(source: Path | None) -> tuple[bytes | None, int | None]:
     return (os.fsencode(source.absolute()), modification_time(source)) if source else (None, None)
+
+
+MAX_BYTES, MAX_IDLE_SECONDS = 20 * 2**30, 30 * 24 * 3600
+# ADAPTGRIT_CACHE may name a folder that holds other things too, so only entries with such names are deleted.
+_OUR_NAME = re.compile(r"\.?((bm25-)?[0-9a-f]{32}|documents)(\.db|\.sqlite|\.[0-9a-f]{8}\.(partial|old))?")
+
+
+@contextmanager
+def using_cache() -> Iterator[None]:
+    """Run a command, and tidy the cache afterwards.
+
+    Each command holds a shared lock. Files are deleted only by the last one to end, since others may have them mapped.
+    """
+    start = time.time()
+    with ExitStack() as stack:
+        lock = None
+        with suppress(OSError):
+            cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(os.fdopen(os.open(cache_folder() / ".lock", os.O_RDWR | os.O_CREAT, 0o600)))
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if lock:
+                    _tidy(lock, start)
+
+
+def _tidy(lock: IO[str], start: float) -> None:
+    entries = [
+        path
+        for name in ("tokens", "index")
+        for path in cache_folder().glob(f"{name}/*")
+        if _OUR_NAME.fullmatch(path.name)
+    ]
+    for path in entries:
+        if path.suffix == TABLE_SUFFIX:
+            with closing(CacheTable(path.stem)) as table:
+                table.forget_deleted()
+    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    last_use, total = {path: _last_use(path) for path in entries}, 0
+    for path in sorted(entries, key=last_use.__getitem__, reverse=True):
+        total += sum(file.stat().st_size for file in (path, *path.rglob("*")))
+        # A file's time may lag the clock's a little.
+        is_over = total > MAX_BYTES and last_use[path] < start - 1
+        if is_over or last_use[path] < start - MAX_IDLE_SECONDS:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _last_use(entry: Path) -> float:
+    """Return the time of an entry's last use, or 0 if it is unfinished or its sources are no longer what they were."""
+    if entry.suffix == TABLE_SUFFIX:
+        return entry.stat().st_mtime
+    with suppress(OSError, ValueError, AttributeError):
+        times = json.loads((entry / SOURCES_FILE).read_bytes())
+        if all(modification_time(source) == recorded for source, recorded in times.items()):
+            return (entry / SOURCES_FILE).stat().st_mtime
+    return 0

@@ -1,4 +1,7 @@
-"""Tokenised sources, and the examples that a run takes from each."""
+"""Tokenised sources, and the examples that a run takes from each.
+
+`np.unique` and `np.isin` take several times the memory for millions of keys.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,9 +10,34 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from adaptgrit.dataset.keys import indices_of_shared, is_among
-from adaptgrit.dataset.sources.source import Source
+from adaptgrit.dataset.readers.source import Source
 from adaptgrit.dataset.tokenization.store import TokenStore
+
+
+def distinct(keys: np.ndarray) -> np.ndarray:
+    """Return the unique keys, sorted."""
+    ordered = np.sort(keys)
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_first]
+
+
+def is_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Return a mask that says, for each key, whether the sorted array `ordered` holds it."""
+    if not len(ordered):
+        return np.zeros(len(keys), bool)
+    return ordered.take(ordered.searchsorted(keys), mode="clip") == keys
+
+
+def indices_of_shared(ordered: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return the indices in `ordered` of the keys that `other` holds too.
+
+    Both are sorted, and `ordered` has no duplicates. Only the shorter of the two is iterated over.
+    """
+    if len(ordered) <= len(other):
+        return np.flatnonzero(is_among(ordered, other))
+    return ordered.searchsorted(distinct(other[is_among(other, ordered)]))
+
 
 Kind = Literal["pairs", "conversations"]
 SequenceKind = Literal["queries", "positives", "passages", "conversations"]

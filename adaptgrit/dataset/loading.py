@@ -9,20 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.config.data import ReadingConfig
-from adaptgrit.config.settings import TrainConfig
+from adaptgrit.config.settings import ReadingConfig, TrainConfig
 from adaptgrit.dataset.builtin import RETENTION_CHATS
 from adaptgrit.dataset.cache import cache_folder, private_folder, record_sources
-from adaptgrit.dataset.corpus import Corpus, Part
+from adaptgrit.dataset.corpus import Corpus, Part, distinct
 from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.keys import distinct
-from adaptgrit.dataset.layouts.detection import LayoutReader
+from adaptgrit.dataset.layouts.detection import LayoutReader, hinted_rows
 from adaptgrit.dataset.layouts.refusals import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD
-from adaptgrit.dataset.layouts.survey import hinted_rows
-from adaptgrit.dataset.sources.locate import locate_sources
-from adaptgrit.dataset.sources.source import Source, combine_fingerprints, number_python_sources, system_refusal
-from adaptgrit.dataset.splits.holding_out import hold_out
-from adaptgrit.dataset.splits.known_rows import KnownRows
+from adaptgrit.dataset.readers.locate import locate_sources
+from adaptgrit.dataset.readers.source import Source, combine_fingerprints, number_python_sources, system_refusal
+from adaptgrit.dataset.splits import KnownRows, hold_out
 from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.distractors import DistractedSource
 from adaptgrit.dataset.tokenization.encoding import Encoder
@@ -34,9 +30,9 @@ from adaptgrit.dataset.tokenization.store import (
     open_store,
     write_store,
 )
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import InputError
-from adaptgrit.progress import Track, untracked
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.progress import Track, untracked
 
 _MAX_ROWS_COUNTED = 200_000
 # Each chat's targets are cached, on the host and in every checkpoint.

@@ -1,25 +1,103 @@
-"""Describes the data that a run would train on, as JSON-ready values.
+"""Describes the data that a run would train on, as JSON-ready values, and writes its examples out.
 
 `adaptgrit data` shows all of it, and `train` one line per source.
 """
 
 import itertools
+import json
 import logging
 from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from adaptgrit.config.data import ReadingConfig
-from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.corpus import Corpus, Part
-from adaptgrit.dataset.keys import distinct, is_among
-from adaptgrit.dataset.layouts.context import ignoring, is_harmless, plain_path
+from adaptgrit.config.settings import ReadingConfig, TrainConfig
+from adaptgrit.dataset.corpus import Corpus, Kind, Part, distinct, is_among
+from adaptgrit.dataset.examples import Pair
+from adaptgrit.dataset.layouts.detection import hinted_rows
+from adaptgrit.dataset.layouts.fields import ignoring, is_harmless, plain_path
 from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.summary import LOST_EVIDENCE, Summary
-from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.dataset.tokens import Tokens
 
 logger = logging.getLogger(__name__)
+
+
+_NUM_NAMED = 10
+
+_Entry = tuple[Part, Any]
+
+
+def find_contradictions(corpus: Corpus) -> list[dict[str, Any]]:
+    """Return for each kind of contradiction its `count`, and the two `rows` of each of the first few."""
+    found: dict[str, list[tuple[_Entry, _Entry]]] = {}
+    for entries in _same_questions(corpus, "pairs"):
+        if conflict := _compare_pairs(entries):
+            found.setdefault(conflict[0], []).append(conflict[1:])
+    for entries in _same_questions(corpus, "conversations"):
+        if rivals := _compare_replies(entries):
+            found.setdefault("the same prompt has different replies", []).append(rivals)
+    return [
+        {
+            "kind": kind,
+            "count": len(cases),
+            "rows": [[part.locate(entry) for part, entry in case] for case in cases[:_NUM_NAMED]],
+        }
+        for kind, cases in found.items()
+    ]
+
+
+def _same_questions(corpus: Corpus, kind: Kind) -> Iterator[list[_Entry]]:
+    """Yield the examples of each question that has more than one."""
+    if not corpus.parts:
+        return
+    questions = np.sort(np.concatenate([part.examples(kind)["question"] for part in corpus.parts]))
+    repeated = distinct(questions[1:][questions[1:] == questions[:-1]])
+    by_question: dict[int, list[_Entry]] = {}
+    for part in corpus.parts:
+        examples = part.examples(kind)
+        for entry in examples[is_among(examples["question"], repeated)]:
+            by_question.setdefault(int(entry["question"]), []).append((part, entry))
+    yield from by_question.values()
+
+
+def _compare_pairs(entries: list[_Entry]) -> tuple[str, _Entry, _Entry] | None:
+    positives: dict[int, _Entry] = {}
+    negatives: dict[int, _Entry] = {}
+    rival = None
+    for own in entries:
+        part, entry = own
+        passages = part.store.sequences["text"][entry["first"] + 1 : entry["first"] + entry["count"]].tolist()
+        matches = passages[: entry["num_positives"]]
+        if positives and positives.keys().isdisjoint(matches):
+            rival = rival or own
+        for key in matches:
+            positives.setdefault(key, own)
+        for key in passages[len(matches) :]:
+            negatives.setdefault(key, own)
+    if shared := positives.keys() & negatives.keys():
+        return (
+            "a passage is both a positive and a negative of one query",
+            positives[min(shared)],
+            negatives[min(shared)],
+        )
+    return (
+        ("the same query has different positives, which is right if both match", entries[0], rival) if rival else None
+    )
+
+
+def _compare_replies(entries: list[_Entry]) -> tuple[_Entry, _Entry] | None:
+    """Return two conversations that differ in their replies. Their system messages and tools must be equal."""
+    by_opening: dict[bytes, _Entry] = {}
+    for part, entry in entries:
+        tokens = part.store.read(entry["first"])
+        first = by_opening.setdefault(tokens.ids[: tokens.mask.argmax()].tobytes(), (part, entry))
+        if first[1]["key"] != entry["key"]:
+            return first, (part, entry)
+    return None
+
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 LIMIT_FLAGS = {"query": "query_max_len", "passage": "passage_max_len", "conversation": "generative_max_len"}
@@ -198,3 +276,35 @@ def _spans(tokens: Tokens, tokenizer: Any) -> list[dict[str, Any]]:
         spans.append({"text": text[len(shown) :], "marked": marked})
         shown = text
     return spans
+
+
+def dump_examples(path: Path, data: Data) -> None:
+    """Write the training examples to `path` as JSONL.
+
+    Texts are written whole, even where their tokens are truncated.
+    """
+    with path.open("w", encoding="utf-8") as file:
+        for part in data.train.parts:
+            has_pair = np.zeros(part.store.summary.num_rows, bool)
+            has_conversation = np.zeros(part.store.summary.num_rows, bool)
+            has_pair[part.pairs["row"]] = True
+            has_conversation[part.conversations["row"]] = True
+            entries = iter(part.pairs)
+            for number, row in enumerate(hinted_rows(part.source, data.preparer.layouts)):
+                if not has_pair[number] and not has_conversation[number]:
+                    continue
+                for example in data.preparer.layouts.read_examples(row, Summary()):
+                    is_kept = has_pair[number] if isinstance(example, Pair) else has_conversation[number]
+                    if not is_kept:
+                        continue
+                    if isinstance(example, Pair):
+                        example = _without_excluded(example, part, next(entries), data.train.excluded_negatives)
+                    file.write(json.dumps(example.to_json(), ensure_ascii=False) + "\n")
+
+
+def _without_excluded(pair: Pair, part: Part, entry: np.void, excluded_negatives: np.ndarray) -> Pair:
+    """Return the pair without the negatives whose keys are in `excluded_negatives`."""
+    keys = part.store.sequences["key"][entry["first"] + 1 + entry["num_positives"] : entry["first"] + entry["count"]]
+    is_kept = (~is_among(keys, excluded_negatives)).tolist()
+    scores = itertools.compress(pair.scores, [True] * len(pair.positives) + is_kept)
+    return Pair(pair.query, pair.positives, tuple(itertools.compress(pair.negatives, is_kept)), tuple(scores))

@@ -1,10 +1,10 @@
-"""`adaptgrit eval`: several models, one at a time, on the same rows."""
+"""`adaptgrit eval`: several models, one at a time, on the same rows and under the same limits."""
 
 import dataclasses
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,31 +14,91 @@ from typing import Any
 import numpy as np
 import torch
 
-from adaptgrit.backends.allocator import release_memory
-from adaptgrit.config.inference import EvalConfig, Role
+from adaptgrit.config.commands import EvalConfig, Role
+from adaptgrit.config.flags import with_values
 from adaptgrit.dataset.examples import Text
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import InputError
+from adaptgrit.dataset.reading import LocatedExample
+from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.evaluation.answers import Reference
-from adaptgrit.evaluation.collections import Collection
 from adaptgrit.evaluation.eval_set import EvalSet, read_eval_set
-from adaptgrit.evaluation.fairness import count_trained_rows, with_equal_limits, with_limits_of
 from adaptgrit.evaluation.replies import encode_questions, encode_replies, score_matches
-from adaptgrit.evaluation.rows import reply_rows, retrieval_rows
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.external import ModelKind, SentenceEncoder, retriever_kind
-from adaptgrit.inference.index import cached_vectors
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.objectives.evaluator import Window, evaluate_loss, rank_by_vectors
-from adaptgrit.objectives.scores import Score, interval
-from adaptgrit.ownership import claiming_file
-from adaptgrit.progress import Track
+from adaptgrit.objectives.evaluator import Collection, Score, Window, evaluate_loss, interval, rank_by_vectors
+from adaptgrit.rag.index import cached_vectors
 from adaptgrit.retrieval.bm25 import rank_by_bm25
-from adaptgrit.retrieval.by_row import scores_by_source
-from adaptgrit.retrieval.fusion import FUSION_DEPTH, fuse
-from adaptgrit.retrieval.search import Ranking
+from adaptgrit.retrieval.metrics import rank_of_row, scores_by_source
+from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
+from adaptgrit.system.host_memory import release_memory
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.ownership import claiming_file
+from adaptgrit.utils.progress import Track
 
 logger = logging.getLogger(__name__)
+
+
+def with_equal_limits(config: EvalConfig, models: Sequence[OpenModel], retrieves: bool) -> EvalConfig:
+    """Return the flags with one value of each length limit, where these models would otherwise differ in it.
+
+    That is the longest that any of them was trained with, within the shortest context.
+    """
+    context = min((each.base.max_positions or 2**62 for each in models), default=2**62)
+    trained = [each for each in models if each.is_trained] or models
+    limits = {"generative_max_len": min(config.generative_max_len, context)}
+    for name in ("query_max_len", "passage_max_len") if retrieves else ():
+        if len({getattr(each.spec.embedding, name) for each in models}) > 1:
+            limits[name] = min(context, max(getattr(each.spec.embedding, name) for each in trained))
+            logger.info("The models differ in --%s, so all are scored at %s.", name, limits[name])
+    return with_values(config, **limits)
+
+
+def with_limits_of(config: EvalConfig, opened: OpenModel) -> OpenModel:
+    limits = {name: getattr(config.load, name) for name in ("query_max_len", "passage_max_len")}
+    within: dict[str, Any] = {
+        name: min(limit, opened.base.max_positions or limit) for name, limit in limits.items() if limit
+    }
+    embedding = dataclasses.replace(opened.spec.embedding, **within)
+    return dataclasses.replace(opened, spec=dataclasses.replace(opened.spec, embedding=embedding))
+
+
+def count_trained_rows(name: str, opened: OpenModel, data: EvalSet) -> int | None:
+    """Return how many rows have a query or prompt that the model or an ancestor trained on. None if unknown."""
+    known = opened.known_rows
+    if opened.is_trained and not (known and known.is_complete):
+        logger.warning(
+            "There is no record here of the rows that %s or an ancestor trained on, so any of these may be among them.",
+            name,
+        )
+    count = sum(map(known.has_trained_on, data.questions)) if known else None
+    return count if known and (count or known.is_complete) else None
+
+
+def retrieval_rows(collection: Collection, top: np.ndarray) -> Iterator[dict[str, Any]]:
+    """`top` has the indices of each query's best passages."""
+    scores = collection.score_top(top)
+    for row in collection.rows:
+        relevant = {number for number, grade in collection.judged[row.query].items() if grade > 0}
+        rank, rival = rank_of_row(top[row.query].tolist(), row.positives, relevant)
+        yield {
+            **row.location,
+            "query": collection.queries[row.query].text,
+            "rank": rank,
+            "beaten_by": None if rival is None else collection.passages[rival].text,
+            **{name: float(score.sums[row.query]) for name, score in scores.items()},
+        }
+
+
+def reply_rows(conversations: Sequence[LocatedExample], scores: dict[str, Score]) -> Iterator[dict[str, Any]]:
+    """A conversation that has no reply within the length limit has the loss None."""
+    if not (loss := scores.get("loss_gen")):
+        return
+    for number, row in enumerate(conversations):
+        num_tokens = int(loss.weights[number])
+        found = {"loss": float(loss.sums[number]) / num_tokens if num_tokens else None, "tokens": num_tokens}
+        match = {"exact_match": bool(scores["exact_match"].sums[number])} if "exact_match" in scores else {}
+        yield row.location | found | match
+
 
 Scores = dict[str, Score]
 # A model's name, the size of its vectors, and its scores.

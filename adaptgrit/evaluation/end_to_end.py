@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from adaptgrit.config.inference import EvalConfig, SamplingConfig
+from adaptgrit.config.commands import EvalConfig, SamplingConfig
 from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstention, without_citations
 from adaptgrit.dataset.examples import Text
 from adaptgrit.evaluation.answers import answer_tokens, token_f1
 from adaptgrit.evaluation.replies import generate_answers
-from adaptgrit.inference.asking import answer_prompt_tokens, fit_sources, tokens_per_source
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.index import SearchCorpus, search
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.inference.questions import Question as Asked
-from adaptgrit.objectives.scores import Score
-from adaptgrit.progress import Track
+from adaptgrit.objectives.evaluator import Score
+from adaptgrit.rag.asking import Question as Asked
+from adaptgrit.rag.asking import answer_prompt_tokens, fit_sources, tokens_per_source
+from adaptgrit.rag.index import SearchCorpus, search
+from adaptgrit.utils.progress import Track
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from adaptgrit.config.inference import SamplingConfig
+from adaptgrit.config.commands import SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Pair
 from adaptgrit.dataset.reading import LocatedExample
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import InputError
-from adaptgrit.evaluation.answers import Reference, without_reasoning
-from adaptgrit.evaluation.numbers import final_number
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.evaluation.answers import Reference, final_number, without_reasoning
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import encode_within_context
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.objectives.scores import Score
-from adaptgrit.progress import Track
+from adaptgrit.objectives.evaluator import Score
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.progress import Track
 
 logger = logging.getLogger(__name__)
 

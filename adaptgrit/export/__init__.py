@@ -1,1 +1,1 @@
-"""Exports a run in formats that other tools load: a merged model and a PEFT adapter."""
+"""Merges a run into dense weights, verifies them, and writes the files that other tools need."""

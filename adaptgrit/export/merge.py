@@ -4,34 +4,29 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from adaptgrit.atomic import check_space
-from adaptgrit.backends.allocator import returning_freed_memory
-from adaptgrit.backends.devices import DTYPES, pick_device
-from adaptgrit.config.filenames import RECORD_FILE
+from adaptgrit.config.run_format import RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
-from adaptgrit.errors import InputError, RunError
-from adaptgrit.export.card import write_card
-from adaptgrit.export.embedding_files import write_embedding_files
-from adaptgrit.export.gguf.tools import LlamaCpp, find_llama_cpp
-from adaptgrit.export.gguf.writing import GgufWriter, suits_ollama, vector_obstacle
-from adaptgrit.export.pushing import check_repository, push_folder
-from adaptgrit.export.shards import write_shards
-from adaptgrit.export.side_files import mark_for_embedding_servers, write_json, write_model_files
-from adaptgrit.export.target import check_place, check_replaceable, standard_files
-from adaptgrit.export.usage import Usage
+from adaptgrit.export.card import Usage, check_repository, push_folder, write_card
+from adaptgrit.export.gguf import GgufWriter, suits_ollama, vector_obstacle
+from adaptgrit.export.llama_cpp import LlamaCpp, find_llama_cpp
+from adaptgrit.export.side_files import mark_for_embedding_servers, write_embedding_files, write_json, write_model_files
 from adaptgrit.export.verification import Verification, verify_folder
-from adaptgrit.export.weights import WeightMerger
-from adaptgrit.model.spec import ModelSpec
-from adaptgrit.ownership import claiming, writing_recorded_folder
-from adaptgrit.pretrained.base import BaseModel
-from adaptgrit.pretrained.stored_weights import StoredWeights
-from adaptgrit.progress import Track, untracked
-from adaptgrit.results import MergeResult
+from adaptgrit.export.weights import WeightMerger, write_shards
+from adaptgrit.model.base.pretrained import BaseModel
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.model.build import ModelSpec
 from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.manifest import FORMAT_VERSION, Manifest
-from adaptgrit.runs.merges import record_origin
+from adaptgrit.runs.merged_folders import check_place, check_replaceable, record_origin, standard_files
 from adaptgrit.runs.rebuilding import open_trained_base
+from adaptgrit.system.devices import DTYPES, pick_device
+from adaptgrit.system.host_memory import returning_freed_memory
+from adaptgrit.utils.errors import InputError, RunError
+from adaptgrit.utils.files import check_space
+from adaptgrit.utils.ownership import claiming, writing_recorded_folder
+from adaptgrit.utils.progress import Track, untracked
+from adaptgrit.utils.results import MergeResult
 
 logger = logging.getLogger(__name__)
 

@@ -1,22 +1,60 @@
-"""Computes the merged value of each stored tensor: added in fp32 or better, and rounded once."""
+"""Computes the merged value of each stored tensor, added in fp32 or better and rounded once, and writes the shards."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 
-from adaptgrit.adapters.factors import Factors, add_product
-from adaptgrit.backends.devices import CPU
 from adaptgrit.config.settings import MergeBase
-from adaptgrit.errors import InputError
-from adaptgrit.model.spec import ModelSpec
-from adaptgrit.pretrained.architecture import Projection
-from adaptgrit.pretrained.key_mapping import Conversion
-from adaptgrit.pretrained.stored_weights import StoredWeights
-from adaptgrit.progress import Track
+from adaptgrit.model.adapters.lora import Factors, add_product
+from adaptgrit.model.base.architecture import Projection
+from adaptgrit.model.base.files import Conversion
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.model.build import ModelSpec
 from adaptgrit.runs.checkpoint import Checkpoint
+from adaptgrit.runs.merged_folders import MAX_SHARD_BYTES
+from adaptgrit.system.devices import CPU
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.progress import Track
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Write `tensors` under transformers' file names, with an index if they need more than one shard."""
+    shards: list[tuple[Path, list[str]]] = []
+    pending: dict[str, torch.Tensor] = {}
+    pending_bytes = total_bytes = 0
+
+    def flush() -> None:
+        path = folder / f"shard-{len(shards)}"
+        save_file(pending, path, metadata={"format": "pt"})
+        shards.append((path, list(pending)))
+        pending.clear()
+
+    for key, tensor in tensors:
+        if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
+            flush()
+            pending_bytes = 0
+        pending[key] = tensor.contiguous()
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    flush()
+
+    if len(shards) == 1:
+        shards[0][0].rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, (path, keys) in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        path.rename(folder / name)
+        weight_map |= dict.fromkeys(keys, name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
 
 # For a layer, and for each of its experts.
 _NUM_SAMPLED_ROWS = {"linear": 8, "experts": 2}

@@ -1,1 +1,1 @@
-"""Runs a model for inference: `adaptgrit.load`, and the `embed`, `generate`, `ask` and `mine` commands."""
+"""A loaded model: `adaptgrit.load`, embedding, generating, and mining hard negatives."""

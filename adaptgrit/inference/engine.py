@@ -13,29 +13,27 @@ from typing import Any
 import torch
 from transformers import StoppingCriteriaList
 
-from adaptgrit.adapters.initialisation import AdapterInit
-from adaptgrit.atomic import digest_of
-from adaptgrit.backends.devices import backend_of, machine_faults, pick_device
-from adaptgrit.config.inference import Role, SamplingConfig
-from adaptgrit.dataset.batching.packing import PackedBatch, pack
+from adaptgrit.config.commands import Role, SamplingConfig
 from adaptgrit.dataset.examples import Text
-from adaptgrit.dataset.sources.source import combine_fingerprints
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import InputError
+from adaptgrit.dataset.readers.source import combine_fingerprints
+from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.model.build import build_model
+from adaptgrit.model.adapters.pissa import AdapterInit
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.model.build import BaseWeightLoader, build_model
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.loading import BaseWeightLoader
-from adaptgrit.model.outputs import encode_probes
 from adaptgrit.model.precision import rounding_activations
+from adaptgrit.model.reference_outputs import encode_probes
 from adaptgrit.model.sink.fitting import add_fixed_changes
 from adaptgrit.objectives.evaluator import Window
-from adaptgrit.pretrained.stored_weights import StoredWeights
-from adaptgrit.progress import Track, untracked
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.rebuilding import check_rebuilt
-from adaptgrit.shared_state import TORCH_STATE_LOCK
+from adaptgrit.system.devices import backend_of, machine_faults, pick_device
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.files import digest_of
+from adaptgrit.utils.progress import Track, untracked
+from adaptgrit.utils.threads import TORCH_STATE_LOCK
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Models that adaptgrit does not run itself: sentence-transformers encoders and cross-encoders, and BM25."""
+"""Scores queries against passages with any kind of model, including those of sentence-transformers."""
 
 import json
 import logging
@@ -13,18 +13,22 @@ import numpy as np
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from adaptgrit.backends.devices import DTYPES, machine_faults, pick_device, pick_dtype
-from adaptgrit.config.filenames import MANIFEST_FILE
+from adaptgrit.config.commands import LoadConfig, Role
 from adaptgrit.config.flags import InMemory
-from adaptgrit.config.inference import LoadConfig, Role
+from adaptgrit.config.run_format import MANIFEST_FILE
 from adaptgrit.dataset.examples import Text
-from adaptgrit.errors import InputError, summarise
-from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
-from adaptgrit.pretrained.hub import locate_model, silencing_transformers
-from adaptgrit.progress import Track
-from adaptgrit.shared_state import TORCH_STATE_LOCK
+from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.opening import open_model
+from adaptgrit.model.base.hub import POOLING_KEYS, locate_model, read_conventions, silencing_transformers
+from adaptgrit.retrieval.bm25 import Bm25Search
+from adaptgrit.retrieval.search import DenseSearch, Search
+from adaptgrit.system.devices import DTYPES, machine_faults, pick_device, pick_dtype
+from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.progress import Track
+from adaptgrit.utils.threads import TORCH_STATE_LOCK
 
 logger = logging.getLogger(__name__)
+
 
 # "decoder" is any model that adaptgrit runs itself, a run folder included.
 ModelKind = Literal["decoder", "encoder", "cross-encoder", "bm25"]
@@ -174,3 +178,31 @@ def _loading(name: str) -> Iterator[None]:
             "Read its code, then pass --trust_remote_code" if "trust_remote_code" in str(error) else "Check its files"
         )
         raise InputError(f"sentence-transformers cannot load {name}: {summarise(error)}.\n{remedy}.") from error
+
+
+def build_search(
+    name: str, kind: ModelKind, flags: LoadConfig, queries: Sequence[Text], passages: Sequence[Text], track: Track
+) -> Search:
+    """Index the texts with BM25, or embed them. The model is not kept."""
+    if kind == "bm25":
+        return Bm25Search([text.keywords for text in queries], [text.text for text in passages])
+    if kind == "encoder":
+        encoder = SentenceEncoder.load(name, flags)
+        query_vectors = torch.cat([*encoder.embed(queries, "query", track)]).to(encoder.device)
+        return DenseSearch(query_vectors, torch.cat([*encoder.embed(passages, "document", track)]))
+    engine = Engine(open_model(name, flags), track)
+    query_vectors = engine.embed_all(track(queries, "Embedding queries", len(queries)), "query").to(engine.device)
+    return DenseSearch(
+        query_vectors, engine.embed_all(track(passages, "Embedding passages", len(passages)), "document")
+    )
+
+
+def score_pairs(
+    name: str, kind: ModelKind, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]], track: Track
+) -> np.ndarray:
+    """Return a score for each (query, passage): a cross-encoder's logit, or an embedding model's cosine."""
+    if kind == "cross-encoder":
+        return score_with_cross_encoder(name, flags, pairs, track)
+    queries, passages = ({text: n for n, text in enumerate(dict.fromkeys(side))} for side in zip(*pairs, strict=True))
+    search = build_search(name, kind, flags, [*queries], [*passages], track)
+    return np.concatenate([search.scores(queries[query], [passages[passage]]) for query, passage in pairs])

@@ -1,35 +1,141 @@
-"""`adaptgrit mine`: adds hard negatives to each pair, the nearest passages that are not known to match its query."""
+"""`adaptgrit mine`: adds to each pair the nearest passages that are not known to match it, with a teacher's scores."""
 
 import dataclasses
 import itertools
 import json
 import logging
 from bisect import bisect_left
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from adaptgrit.backends.allocator import release_memory
-from adaptgrit.config.inference import MineConfig
-from adaptgrit.dataset.documents.opening import read_corpus
-from adaptgrit.dataset.examples import Pair, Text
+from adaptgrit.config.commands import LoadConfig, MineConfig
+from adaptgrit.config.flags import from_keywords
+from adaptgrit.dataset.examples import Pair, Text, gist, plain_name
 from adaptgrit.dataset.layouts.fields import as_list, optional_text
+from adaptgrit.dataset.readers.locate import locate_sources
 from adaptgrit.dataset.reading import LocatedExample, read_options, read_sources
-from adaptgrit.dataset.rows import plain_name
-from adaptgrit.dataset.sources.locate import locate_sources
-from adaptgrit.dataset.spacing import gist
-from adaptgrit.errors import InputError
-from adaptgrit.inference.external import ModelKind, retriever_kind
-from adaptgrit.inference.matching import KnownMatches
-from adaptgrit.inference.scoring import build_search
-from adaptgrit.inference.teaching import CANDIDATES_PER_NEGATIVE, Teacher
-from adaptgrit.ownership import WriteOutput, claiming_file
-from adaptgrit.progress import Track
+from adaptgrit.inference.external import ModelKind, build_search, model_kind, retriever_kind, score_pairs
+from adaptgrit.inference.opening import OpenModel, open_model
+from adaptgrit.model.base.hub import read_conventions
+from adaptgrit.rag.documents.library import read_corpus
 from adaptgrit.retrieval.search import nearest_allowed
+from adaptgrit.system.host_memory import release_memory
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.ownership import WriteOutput, claiming_file
+from adaptgrit.utils.progress import Track
 
 logger = logging.getLogger(__name__)
+
+
+class KnownMatches:
+    """Tests whether passages match a query, by comparing them with the query's text and with its positives.
+
+    Two texts match if either one ends with all the words of the other. Suffixes count because a corpus may put a title
+    before a text that a pair holds without it.
+
+    Texts are sorted by their reversed spelling, so all those that end with a given text follow it in one contiguous
+    span. Two texts then match exactly if their spans overlap, which one binary search decides however many positives a
+    query has.
+    """
+
+    def __init__(self, pairs: Sequence[Pair], passage_gists: Sequence[str]) -> None:
+        known: dict[str, set[str]] = {}
+        for pair in pairs:
+            query = gist(pair.query.text)
+            known.setdefault(query, {query}).update(gist(text.text) for text in pair.positives)
+        ordered = sorted(f"{text[::-1]} " for text in {*passage_gists, *known})
+
+        def span(text: str) -> tuple[int, int]:
+            # "!" is the character after the space, so it sorts just past every text that has this suffix.
+            return bisect_left(ordered, f"{text[::-1]} "), bisect_left(ordered, f"{text[::-1]}!")
+
+        self._passage_spans = np.array([span(text) for text in passage_gists])
+        # For each query: the sorted starts of its spans, and the running maximum of their ends.
+        self._known_spans = {
+            query: np.maximum.accumulate(sorted(map(span, texts))).T.copy() for query, texts in known.items()
+        }
+
+    def are_matches(self, query_gist: str, passages: np.ndarray) -> np.ndarray:
+        """Return a boolean array that says, for each passage index, whether it is known to match the query."""
+        starts, ends = self._passage_spans[passages].T
+        known_starts, reach = self._known_spans[query_gist]
+        num_before = known_starts.searchsorted(ends)
+        return (num_before > 0) & (reach[num_before - 1] > starts)
+
+
+# The teacher scores this many candidates for each negative that is wanted, so that those it drops can be replaced.
+CANDIDATES_PER_NEGATIVE = 2
+
+
+@dataclass(frozen=True)
+class Teacher:
+    name: str
+    kind: ModelKind
+    flags: LoadConfig
+
+    @classmethod
+    def open(cls, name: str, flags: LoadConfig) -> "Teacher":
+        """Check the teacher before any model loads. Of MODEL's `flags`, it takes those that are not about one model."""
+        shared = {key: getattr(flags, key) for key in ("dtype", "trust_remote_code", "micro_batch_tokens")}
+        own = from_keywords(LoadConfig, **shared)
+        if (kind := model_kind(name, own)) == "bm25":
+            raise InputError(
+                "BM25 cannot tell a false negative.\nGive --teacher a cross-encoder or an embedding model."
+            )
+        if kind == "decoder" and not _is_trained_to_embed(open_model(name, own)):
+            logger.warning(
+                "%s has no sentence-transformers files, so it is taken for a plain language model, whose cosines make "
+                "a poor teacher. Give a cross-encoder or an embedding model, unless it is one.",
+                name,
+            )
+        return cls(name, kind, own)
+
+    def review(
+        self, pairs: Sequence[Pair], candidates: Sequence[Sequence[Text]], config: MineConfig, track: Track
+    ) -> list[Pair]:
+        """Return the pairs with their scores, and with the first of their `candidates` that are no false negatives.
+
+        A false negative is one that the teacher does not score below the row's weakest positive by --teacher_margin.
+        The negatives that a row came with all stay.
+        """
+        wanted = dict.fromkeys(
+            (pair.query, text)
+            for pair, found in zip(pairs, candidates, strict=True)
+            for text in (*pair.positives, *pair.negatives, *found)
+        )
+        scores = dict(
+            zip(wanted, score_pairs(self.name, self.kind, self.flags, [*wanted], track).tolist(), strict=True)
+        )
+        reviewed, num_dropped = [], 0
+        for pair, found in zip(pairs, candidates, strict=True):
+            limit = min(scores[pair.query, text] for text in pair.positives) - config.teacher_margin
+            added: list[Text] = []
+            for text in found:
+                if len(added) == config.num_negatives:
+                    break
+                if scores[pair.query, text] < limit:
+                    added.append(text)
+                else:
+                    num_dropped += 1
+            negatives = (*pair.negatives, *added)
+            row_scores = tuple(scores[pair.query, text] for text in pair.positives + negatives)
+            reviewed.append(Pair(pair.query, pair.positives, negatives, row_scores))
+        logger.info("The teacher dropped %s likely false negatives.", f"{num_dropped:,}")
+        return reviewed
+
+    def training_flags(self, num_negatives: int) -> str:
+        """Return the flags with which `train` learns from this teacher's scores."""
+        flags = f"--distill_weight 1 --train_group_size {num_negatives + 1}"
+        return flags if self.kind == "cross-encoder" else f"{flags} --teacher_temperature 0.05"
+
+
+def _is_trained_to_embed(opened: OpenModel) -> bool:
+    return opened.is_trained or bool(read_conventions(opened.base.files.folder))
+
 
 _MINED_COLUMNS = ("neg", "pos_scores", "neg_scores")
 

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
+from adaptgrit.config.commands import Role, SamplingConfig
 from adaptgrit.config.flags import InMemory, from_keywords
-from adaptgrit.config.inference import Role, SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
+from adaptgrit.dataset.layouts.conversations import parse_messages
 from adaptgrit.dataset.layouts.fields import optional_text
-from adaptgrit.dataset.layouts.messages import parse_messages
-from adaptgrit.dataset.layouts.queries import is_conversation, parse_conversation
-from adaptgrit.errors import InputError
+from adaptgrit.dataset.layouts.pairs import is_conversation, parse_conversation
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, PromptTooLong
-from adaptgrit.model.pooling import truncate_vectors
+from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.utils.errors import InputError
 
 Prompt = str | Sequence[Mapping[str, Any]]
 

@@ -7,26 +7,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.backends.devices import DTYPES, pick_device, pick_dtype
-from adaptgrit.config.embedding import EmbeddingSpec
-from adaptgrit.config.filenames import MANIFEST_FILE, RECORD_FILE
+from adaptgrit.config.commands import LoadConfig, Role
 from adaptgrit.config.flags import InMemory, convert_values, flatten
-from adaptgrit.config.inference import LoadConfig, Role
-from adaptgrit.config.settings import TrainConfig
+from adaptgrit.config.run_format import MANIFEST_FILE, RECORD_FILE
+from adaptgrit.config.settings import EmbeddingSpec, TrainConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
-from adaptgrit.dataset.splits.known_rows import KnownRows
+from adaptgrit.dataset.splits import KnownRows
+from adaptgrit.dataset.tokenization.chat import resolve_template
 from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
-from adaptgrit.dataset.tokenization.templates import resolve_template
-from adaptgrit.errors import InputError, summarise
-from adaptgrit.export.tokenizer import as_trained
+from adaptgrit.model.base.hub import read_conventions
+from adaptgrit.model.base.pretrained import BaseModel, open_base
+from adaptgrit.model.build import ModelSpec
 from adaptgrit.model.defaults import fill_embedding_flags, lengths_past_context
-from adaptgrit.model.spec import ModelSpec
-from adaptgrit.pretrained.base import BaseModel, open_base
-from adaptgrit.pretrained.conventions import read_conventions
 from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
-from adaptgrit.runs.merges import rows_of_merge
+from adaptgrit.runs.merged_folders import rows_of_merge
+from adaptgrit.runs.peft_adapter import as_trained
 from adaptgrit.runs.rebuilding import open_trained_base
+from adaptgrit.system.devices import DTYPES, pick_device, pick_dtype
+from adaptgrit.utils.errors import InputError, summarise
 
 # The embedding settings that a flag can override, and those that a merged folder records.
 _OVERRIDABLE = ("attn", "pooling_method", "query_max_len", "passage_max_len")

@@ -1,25 +1,206 @@
-"""Builds a `GritModel` from a `ModelSpec`, for training, inference and memory planning alike."""
+"""Describes a model as a `ModelSpec` and builds it a block at a time, for training, inference and planning alike."""
 
-from dataclasses import dataclass
+import logging
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Protocol, Self, cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from adaptgrit.adapters.experts import find_stacked_experts, run_experts
-from adaptgrit.adapters.factors import Factors
-from adaptgrit.adapters.layers import Adapters
-from adaptgrit.backends.allocator import trim_allocators
-from adaptgrit.distributed.sharding import finish_sharding, shard_block, shard_vocabulary
-from adaptgrit.distributed.world import World
+from adaptgrit.config.settings import EmbeddingSpec, TrainConfig
+from adaptgrit.model.adapters.layers import Adapters, find_stacked_experts, run_experts
+from adaptgrit.model.adapters.lora import AdapterSpec, Factors, WeightFreezer, resolve_adapters
+from adaptgrit.model.adapters.pissa import AdapterInit
+from adaptgrit.model.base import quantization as nf4
+from adaptgrit.model.base.architecture import (
+    Projection,
+    find_blocks,
+    find_decoder,
+    find_vocabulary,
+    matrices_outside,
+    short_name,
+    short_names,
+)
+from adaptgrit.model.base.pretrained import BaseModel
+from adaptgrit.model.base.quantization import ExpertStack
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.model.fastpaths.self_tests import probe_model
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.overrides import replace_forwards
-from adaptgrit.model.spec import ModelSpec
-from adaptgrit.pretrained.architecture import find_blocks
-from adaptgrit.pretrained.wrappers import find_decoder
-from adaptgrit.progress import Track, untracked
+from adaptgrit.model.patching import replace_forwards
+from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.system.devices import DTYPES
+from adaptgrit.system.distributed import World
+from adaptgrit.system.host_memory import trim_allocators
+from adaptgrit.system.sharding import finish_sharding, shard_block, shard_vocabulary
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.progress import Track, untracked
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A base model, the precision that it runs in, its adapters, and how it embeds."""
+
+    base: BaseModel
+    bits: int
+    dtype: torch.dtype
+    embedding: EmbeddingSpec
+    # Whether the model will be asked for embeddings. If so, it has to support the attention that they use.
+    embeds: bool
+    # By the name of the adapted layer. A stock or merged model has none.
+    adapters: Mapping[str, AdapterSpec] = field(default_factory=dict)
+    adapter_dropout: float = 0.0
+
+    @classmethod
+    def of_run(
+        cls,
+        config: TrainConfig,
+        base: BaseModel,
+        adapters: Mapping[str, AdapterSpec] | None = None,
+        sink_token: str | None = None,
+    ) -> Self:
+        """Describe the model that a run trains. A checkpoint brings its `adapters`; a new run's follow from flags."""
+        if adapters is None:
+            adapters = resolve_adapters(base, config.adapter)
+            check_adapters_can_train(adapters, config)
+        else:
+            _check_adapters_fit(adapters, base)
+        dtype, embedding = DTYPES[config.base.dtype], EmbeddingSpec.of(config, sink_token)
+        return cls(
+            base, config.base.bits, dtype, embedding, config.objective.embeds, adapters, config.adapter.lora_dropout
+        )
+
+    @property
+    def freezer(self) -> WeightFreezer:
+        return WeightFreezer(self.bits, self.dtype)
+
+    @property
+    def quantised(self) -> frozenset[str]:
+        """The names of the projections that are frozen in 4 bits."""
+        return self.base.quantisable if self.bits == 4 else frozenset()
+
+    def freezer_of(self, name: str) -> WeightFreezer:
+        return WeightFreezer(4 if name in self.quantised else 16, self.dtype)
+
+    def count_trainable_parameters(self) -> int:
+        """Count the adapters' parameters and the rows of new tokens. A tied LM head shares the embedding's rows."""
+        lm = self.base.skeleton
+        embedding, head = find_vocabulary(lm)
+        row_size = embedding.in_features + (0 if lm.all_tied_weights_keys else head.in_features)
+        return sum(spec.num_parameters for spec in self.adapters.values()) + len(self.base.added_tokens) * row_size
+
+    def log_adapters(self, method: str) -> None:
+        """Tell the user what is adapted, and which of the blocks' matrices cannot be. `method` is such as "PiSSA"."""
+        labels_by_rank: dict[int, dict[str, None]] = {}
+        for name, spec in self.adapters.items():
+            label = f"each expert's {short_name(name)}" if spec.kind == "experts" else short_name(name)
+            labels_by_rank.setdefault(spec.rank, {})[label] = None
+        logger.info(
+            "Adapters: %s %s (%d layers, %s parameters).",
+            method,
+            "; ".join(f"of rank {r} on {', '.join(labels_by_rank[r])}" for r in sorted(labels_by_rank, reverse=True)),
+            len(self.adapters),
+            f"{self.count_trainable_parameters():,}",
+        )
+        if any(each.num_experts for each in self.base.projections) and self.uses_dora:
+            logger.warning("The experts get no adapters, since DoRA does not cover fused experts.")
+        if others := matrices_outside(self.base.skeleton, self.base.projections):
+            state = "frozen and unquantised" if self.bits == 4 else "frozen"
+            # Routers and convolutions are small. Experts that do not follow transformers' interface are not.
+            is_large = sum(others.values()) > sum(math.prod(each.shape) for each in self.base.projections)
+            log = logger.warning if is_large else logger.info
+            log("Left %s: %s (%s parameters).", state, ", ".join(others), f"{sum(others.values()):,}")
+
+    @property
+    def uses_dora(self) -> bool:
+        return any(spec.use_dora for spec in self.adapters.values())
+
+    def log_stored_format(self) -> None:
+        """Tell the user what becomes of a checkpoint that is stored quantised."""
+        if not (stored_format := self.base.stored_format):
+            return
+        if not self.base.is_quantised:
+            outcome = "quantised again, to NF4" if self.bits == 4 else "not quantised again"
+            logger.info("The base is stored in %s. Its weights are dequantised, and %s.", stored_format.title, outcome)
+        elif any(each.num_experts and each.name in self.quantised for each in self.base.projections):
+            logger.info("The base's 4-bit experts are dequantised, fused and quantised again.")
+        if self.bits == 4 and (dense := [each for each in self.base.projections if each.name not in self.quantised]):
+            names = ", ".join(short_names(dense))
+            logger.info("%d projections are stored unquantised, and stay so: %s.", len(dense), names)
+
+
+def _check_adapters_fit(adapters: Mapping[str, AdapterSpec], base: BaseModel) -> None:
+    """Refuse a base of another architecture before it loads. One of the same is told later, by its fingerprint."""
+    shapes = {layer.name: layer.shape for layer in (*base.projections, *find_vocabulary(base.skeleton))}
+    if any(shapes.get(name) != spec.shape for name, spec in adapters.items()):
+        raise base.not_the_trained_one("--base_model")
+
+
+def check_adapters_can_train(adapters: Mapping[str, AdapterSpec], config: TrainConfig) -> None:
+    for name, spec in adapters.items():
+        if spec.kind != "linear" and spec.use_dora:
+            raise InputError(f"--use_dora does not cover {name}.\nLeave one of the two out.")
+        if spec.kind == "head" and not (config.objective.generates or config.adapter.init_from):
+            raise InputError(
+                f"{name} plays no part in embedding, so it would not train.\nLeave it out of --target_modules."
+            )
+    if config.objective.embeds and all(spec.kind == "head" for spec in adapters.values()):
+        raise InputError(
+            "the head alone cannot learn to retrieve.\nAdd other --target_modules, or pass --mode generative."
+        )
+
+
+def finish_loading(model: PreTrainedModel, weights: StoredWeights, device: torch.device) -> None:
+    """Tie the tied weights, move computed buffers to the device, and stand in for an LM head that is not stored."""
+    _tie(model, weights.ties)
+    if not weights.has_head:
+        # An embedding model may be stored without its head. This stand-in takes no memory and is never used.
+        head = model.get_parameter(weights.head_weight)
+        assign(model, weights.head_weight, torch.zeros((), dtype=head.dtype, device=device).expand(head.shape))
+    for name, buffer in list(model.named_buffers()):
+        assign(model, name, buffer.to(device))
+
+
+def assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Set the parameter or buffer of this name. A parameter is frozen."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
+    setattr(module, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+
+def replace_projection(
+    model: nn.Module, projection: Projection, matrices: Iterable[torch.Tensor | nf4.Quantised]
+) -> None:
+    """Replace a projection by its frozen [out, in] matrices, so that no later code has to handle transposed ones."""
+    if projection.num_experts:
+        path, _, attribute = projection.name.rpartition(".")
+        delattr(model.get_submodule(path), attribute)
+        model.get_submodule(path).add_module(attribute, ExpertStack(projection.num_experts, matrices))
+        return
+    (weight,) = matrices
+    if isinstance(weight, nf4.Quantised):
+        layer = nf4.build_layer(weight)
+    else:
+        layer = nn.Linear(projection.in_features, projection.out_features, bias=False, device="meta")
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_parameter("bias", cast(nn.Linear, model.get_submodule(projection.name)).bias)
+    model.set_submodule(projection.name, layer)
+
+
+def _tie(model: nn.Module, ties: dict[str, str]) -> None:
+    for names in ties.items():
+        stored = [parameter for name in names if not (parameter := model.get_parameter(name)).is_meta]
+        # As in transformers, two stored tensors that differ stay apart whatever the config says.
+        if len(stored) == 1 or (stored and torch.equal(*stored)):
+            for name in names:
+                path, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(path), attribute, stored[0])
 
 
 class WeightSource(Protocol):
@@ -80,3 +261,70 @@ def build_model(
     model.sharded_head, model.head_parameters = sharded_head, adapters.head_parameters
     source.enable_fast_paths(model, adapters)
     return AdaptedModel(model, adapters)
+
+
+class BaseWeightLoader:
+    """Each projection is frozen as it is read: PiSSA's part is taken out, and the rest is cast or quantised."""
+
+    def __init__(
+        self, spec: ModelSpec, weights: StoredWeights, init: AdapterInit, device: torch.device, is_quiet: bool = False
+    ) -> None:
+        """`is_quiet` leaves what there is to say about the stored weights to a later load."""
+        self._is_quiet = is_quiet
+        self.lm, self.device, self.has_head = spec.base.build_skeleton(spec.dtype), device, weights.has_head
+        self._spec, self._weights, self._init = spec, weights, init
+        self._expected = self.lm.state_dict()
+        self._block_prefixes = tuple(f"{name}." for name in find_blocks(self.lm))
+
+    def load_outside_blocks(self) -> None:
+        def is_outside(name: str) -> bool:
+            return not name.startswith(self._block_prefixes)
+
+        if not self._is_quiet:
+            self._spec.log_stored_format()
+        self._load(is_outside)
+        finish_loading(self.lm, self._weights, self.device)
+        self._refuse_absent(name for name, p in self.lm.named_parameters() if p.is_meta and is_outside(name))
+        unused = self._weights.unused
+        if unused and not self._is_quiet:
+            logger.warning("The model does not use %d of the stored tensors, such as %s.", len(unused), unused[0])
+
+    def load_block(self, name: str, block: nn.Module) -> None:
+        self._load(lambda tensor_name: tensor_name.startswith(f"{name}."))
+        self._refuse_absent(absent for absent, parameter in block.named_parameters(name) if parameter.is_meta)
+
+    def initial_factors(self, name: str) -> Factors:
+        return self._init.initial_factors(name, self._spec.adapters[name])
+
+    def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
+        is_bidirectional = self._spec.embeds and not self._spec.embedding.is_causal
+        probe_model(model, adapters, encode_probes(self._spec.base.tokenizer), is_bidirectional)
+
+    def _load(self, wanted: Callable[[str], bool]) -> None:
+        weights = self._weights
+        for name, tensor in weights.tensors(self.lm, wanted):
+            projection, expected = weights.projections.get(name), self._expected[name]
+            if projection and (quantised := weights.as_quantised(name, tensor, self._spec.dtype, self.device)):
+                replace_projection(self.lm, projection, [quantised])
+            elif tensor.shape != expected.shape:
+                raise InputError(
+                    f"{name} of {weights.name} is stored as {list(tensor.shape)}, but its config.json describes "
+                    f"{list(expected.shape)}.\nCheck that config and weights belong together."
+                )
+            elif projection:
+                self._freeze(projection, tensor)
+            else:
+                assign(self.lm, name, tensor.to(self.device, expected.dtype))
+
+    def _freeze(self, projection: Projection, stored: torch.Tensor) -> None:
+        adapter, freezer = self._spec.adapters.get(projection.name), self._spec.freezer_of(projection.name)
+        matrices = partial(projection.matrices, stored, self.device)
+        if adapter and (principal := self._init.principal_of(projection.name, adapter, matrices(), freezer.bits)):
+            frozen = (freezer.freeze(m, principal.of_matrix(n), adapter.scale) for n, m in enumerate(matrices()))
+        else:
+            frozen = (freezer.freeze(matrix) for matrix in matrices())
+        replace_projection(self.lm, projection, frozen)
+
+    def _refuse_absent(self, absent: Iterable[str]) -> None:
+        if names := list(absent):
+            raise self._weights.incomplete(names)

@@ -10,14 +10,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from adaptgrit.backends.cuda import can_pin_activations
-from adaptgrit.backends.devices import seeded
-from adaptgrit.kernels.offloading import Offloader
-from adaptgrit.kernels.operands import OperandCache
-from adaptgrit.kernels.tiling import Tiling, run_tiled
+from adaptgrit.kernels.activations import Offloader, Tiling, run_tiled
+from adaptgrit.kernels.lora_linear import OperandCache
+from adaptgrit.model.base.architecture import find_blocks
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.overrides import Wrapper, wrapping_forwards
-from adaptgrit.pretrained.architecture import find_blocks
+from adaptgrit.model.patching import Wrapper, wrapping_forwards
+from adaptgrit.system.cuda import can_pin_activations
+from adaptgrit.system.devices import seeded
 
 # none:    every activation is kept for the backward pass.
 # blocks:  only each block's input is kept, and the block runs again in the backward pass.

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from adaptgrit.config.filenames import RECORD_FILE
 from adaptgrit.config.flags import flatten, with_values
+from adaptgrit.config.run_format import RECORD_FILE
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.errors import InputError
-from adaptgrit.pretrained.architecture import find_attention_blocks, find_blocks, find_causal_blocks, find_mixers
-from adaptgrit.pretrained.base import BaseModel
-from adaptgrit.pretrained.conventions import POOLING_KEYS, read_conventions
+from adaptgrit.model.base.architecture import find_attention_blocks, find_blocks, find_causal_blocks, find_mixers
+from adaptgrit.model.base.hub import POOLING_KEYS, read_conventions
+from adaptgrit.model.base.pretrained import BaseModel
+from adaptgrit.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedModel
 
 from adaptgrit.config.settings import Pooling
-from adaptgrit.dataset.batching.packing import PackedBatch, split_by_budget
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.distributed.sharding import ShardedMatrix
+from adaptgrit.dataset.tokens import PackedBatch, Tokens, split_by_budget
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
 from adaptgrit.kernels.cross_entropy import (
     SoftmaxLoss,
@@ -27,16 +25,43 @@ from adaptgrit.kernels.cross_entropy import (
     softmax_loss,
     token_losses,
 )
-from adaptgrit.kernels.operands import OperandCache
+from adaptgrit.kernels.lora_linear import OperandCache
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing
+from adaptgrit.model.base.architecture import find_blocks, find_decoder, find_mixers
 from adaptgrit.model.fastpaths.fusion import Fusion
-from adaptgrit.model.fastpaths.mixers import chunk_size_of, run_sequences_apart
-from adaptgrit.model.overrides import Forward, replace_forwards
-from adaptgrit.model.pooling import pool
+from adaptgrit.model.patching import Forward, chunk_size_of, replace_forwards, run_sequences_apart, with_config
 from adaptgrit.model.precision import computing_in_fp32, linears_in_fp32
-from adaptgrit.model.views import with_config
-from adaptgrit.pretrained.architecture import find_blocks, find_mixers
-from adaptgrit.pretrained.wrappers import find_decoder
+from adaptgrit.system.sharding import ShardedMatrix
+
+
+def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Tensor:
+    """Pool hidden states of [num_tokens, dim] into fp32 unit vectors of [num_sequences, dim].
+
+    The weighted sum is not divided by the total weight, because normalising gives the same vector as for the mean.
+    """
+    weights = _token_weights(batch, method).float()
+    # A sum per sequence is deterministic on CUDA, which index_add is not.
+    sums = [states.sum(0) for states in (hidden.float() * weights[:, None]).split(batch.lengths)]
+    return F.normalize(torch.stack(sums), dim=-1)
+
+
+def truncate_vectors(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
+    """Keep the first `dim` dimensions of each vector and normalise it again. None keeps the vectors as they are."""
+    return vectors if dim is None else F.normalize(vectors[:, :dim], dim=-1)
+
+
+def _token_weights(batch: PackedBatch, method: Pooling) -> torch.Tensor:
+    """Return each token's weight in its sequence's pooled vector."""
+    starts = batch.positions == 0
+    if method == "mean":
+        return batch.mask
+    if method == "weightedmean":
+        return batch.mask * (batch.positions + 1)
+    if method == "lasttoken":
+        return starts.roll(-1)
+    # cls is the first token after the instruction.
+    return batch.mask & (starts | ~batch.mask.roll(1))
+
 
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
 Task = Literal["embed", "lm_loss"]

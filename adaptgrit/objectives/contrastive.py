@@ -10,24 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from adaptgrit.backends.meta import META, MemoryTrace
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.batching.pairs import PairSampler, RetrievalBatch, TeacherScores
-from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.dataset.keys import distinct
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.distributed.world import World
-from adaptgrit.objectives.base import Evaluation, Objective
-from adaptgrit.objectives.contrastive_loss import contrastive_loss, queries_per_tile
-from adaptgrit.objectives.distillation import distillation_loss
-from adaptgrit.objectives.evaluator import EvalRunner, rank_by_embeddings, score_ranking
-from adaptgrit.objectives.held_out import HeldOutSequences, evenly_spaced
+from adaptgrit.dataset.corpus import Corpus, distinct
+from adaptgrit.dataset.samplers import PairSampler, RetrievalBatch, TeacherScores
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.objectives.base import Evaluation, HeldOutLoad, Load, Objective
+from adaptgrit.objectives.contrastive_loss import contrastive_loss, distillation_loss, queries_per_tile
+from adaptgrit.objectives.evaluator import (
+    EvalRunner,
+    HeldOutSequences,
+    Score,
+    evenly_spaced,
+    rank_by_embeddings,
+    score_ranking,
+)
 from adaptgrit.objectives.runner import TrainRunner
-from adaptgrit.objectives.scores import Score
-from adaptgrit.objectives.workload import HeldOutLoad, Load
-from adaptgrit.retrieval.by_row import RANK_DEPTH, rank_of_row
-from adaptgrit.retrieval.metrics import CUTOFF, Grades
+from adaptgrit.retrieval.metrics import CUTOFF, RANK_DEPTH, Grades, rank_of_row
 from adaptgrit.retrieval.search import Ranking
+from adaptgrit.system.distributed import World
+from adaptgrit.system.meta_device import META, MemoryTrace
 
 _NUM_RETRIEVALS_SHOWN = 4
 # Tiles of the similarity matrix are alike, and a batch of a million has a quarter of a million.

@@ -3,19 +3,62 @@
 Sequences come a window at a time, which bounds the memory whatever their number.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
 
-from adaptgrit.backends.devices import CPU
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.model.pooling import truncate_vectors
-from adaptgrit.objectives.scores import Score
-from adaptgrit.retrieval.metrics import Grades, ranking_scores
+from adaptgrit.dataset.corpus import Corpus, SequenceKind, is_among
+from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.reading import Passage
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.retrieval.metrics import CUTOFF, Grades, ranking_scores
 from adaptgrit.retrieval.search import Ranking
+from adaptgrit.system.devices import CPU
+
+_NUM_RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Score:
+    """A metric with its value for each example. An example's weight is 1 or, for a loss, its number of tokens."""
+
+    sums: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def mean_of(cls, values: np.ndarray) -> "Score":
+        return cls(values, np.ones(len(values)))
+
+    @classmethod
+    def concatenate(cls, scores: Sequence["Score"]) -> "Score":
+        return cls(np.concatenate([each.sums for each in scores]), np.concatenate([each.weights for each in scores]))
+
+    def grouped(self, sizes: Sequence[int]) -> "Score":
+        """Join consecutive examples into groups of these sizes, such as the sequences of each conversation."""
+        groups = np.repeat(np.arange(len(sizes)), sizes)
+        return Score(np.bincount(groups, self.sums, len(sizes)), np.bincount(groups, self.weights, len(sizes)))
+
+    @property
+    def value(self) -> float:
+        return float(self.sums.sum() / self.weights.sum())
+
+    @cached_property
+    def resampled(self) -> np.ndarray:
+        """The metric on bootstrap resamples. Scores of as many examples draw the same ones, so differences pair up."""
+        generator, count = np.random.RandomState(0), len(self.sums)
+        draws = (generator.randint(count, size=count) for _ in range(_NUM_RESAMPLES))
+        return np.array([self.sums[draw].sum() / max(1, self.weights[draw].sum()) for draw in draws])
+
+
+def interval(resampled: np.ndarray) -> list[float]:
+    """Return the bounds of the central 95% of the resampled values."""
+    return np.percentile(resampled, [2.5, 97.5]).tolist()
+
 
 # This many queries are ranked against a window of passages at a time.
 QUERIES_PER_TILE = 512
@@ -95,3 +138,94 @@ def _rank_window(ranking: Ranking, query_tiles: list[torch.Tensor], passages: to
     for tile in query_tiles:
         ranking.add_scores(tile @ passages.T, first_query, first_passage)
         first_query += len(tile)
+
+
+Item = TypeVar("Item")
+
+SEQUENCES_PER_WINDOW = 2048
+
+
+@dataclass(frozen=True)
+class HeldOutSequences:
+    """Some of a corpus's sequences, which stay in their stores until they are read."""
+
+    corpus: Corpus
+    kind: SequenceKind
+    # For each sequence: its part, its number in that part's store, and its key, which is a hash of its tokens.
+    parts: np.ndarray
+    numbers: np.ndarray
+    keys: np.ndarray
+
+    @classmethod
+    def of(cls, corpus: Corpus, kind: SequenceKind) -> Self:
+        numbers = [part.sequence_numbers(kind) for part in corpus.parts]
+        parts = np.repeat(np.arange(len(numbers)), [*map(len, numbers)])
+        keys = np.concatenate([part.sequence_keys(kind) for part in corpus.parts])
+        return cls(corpus, kind, parts, np.concatenate(numbers), keys)
+
+    def distinct(self, excluded: np.ndarray | None = None) -> Self:
+        """Keep the first of each set of equal sequences, in order, unless its key is in the sorted `excluded`."""
+        kept = np.sort(np.unique(self.keys, return_index=True)[1])
+        if excluded is not None:
+            kept = kept[~is_among(self.keys[kept], excluded)]
+        return replace(self, parts=self.parts[kept], numbers=self.numbers[kept], keys=self.keys[kept])
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def read(self, index: int) -> Tokens:
+        return self.corpus.parts[self.parts[index]].store.read(self.numbers[index])
+
+    def windows(self) -> Iterator[Window]:
+        firsts = range(0, len(self), SEQUENCES_PER_WINDOW)
+        for number, first in enumerate(firsts, 1):
+            description = f"Scoring {self.kind}" + (f", part {number} of {len(firsts)}" if len(firsts) > 1 else "")
+            yield Window([*map(self.read, range(len(self))[first : first + SEQUENCES_PER_WINDOW])], description)
+
+
+def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
+    return list(items[:: max(1, len(items) // count)][:count])
+
+
+@dataclass(frozen=True)
+class JudgedRow:
+    """A row of the data: its file, line and number, the index of its query, and those of its own positives."""
+
+    location: dict[str, Any]
+    query: int
+    positives: Container[int]
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Queries, the passages to rank for them, and relevance judgements (qrels).
+
+    `judged` has one entry per query, and `ids` one per passage.
+    """
+
+    queries: list[Text]
+    judged: list[Grades]
+    passages: list[Text]
+    ids: list[str]
+    # By query, the passage that is the query itself, and so is no result.
+    own_passages: dict[int, int] = field(default_factory=dict)
+    rows: list[JudgedRow] = field(default_factory=list)
+    # The same passages with their files, if they are those of --corpus.
+    corpus: Sequence[Passage] = ()
+
+    def new_ranking(self, depth: int = CUTOFF) -> Ranking:
+        """Return an empty ranking for these queries. As in trec_eval, a tie goes to the id that sorts last."""
+        order = sorted(range(len(self.ids)), key=self.ids.__getitem__)
+        return Ranking(len(self.queries), len(self.passages), depth + bool(self.own_passages), np.argsort(order))
+
+    def score(self, ranking: Ranking) -> dict[str, Score]:
+        """Return nDCG, recall and MRR for each query, from a filled `new_ranking`."""
+        return self.score_top(ranking.passages)
+
+    def score_top(self, top: np.ndarray) -> dict[str, Score]:
+        """Do what `score` does, from the indices of each query's best passages."""
+        for query, own in self.own_passages.items():
+            others = top[query][top[query] != own]
+            # No passage has the index -1, so it is never relevant.
+            top[query] = np.pad(others, (0, top.shape[1] - len(others)), constant_values=-1)
+        return score_ranking(top[:, :CUTOFF], self.judged)

@@ -12,15 +12,13 @@ import numpy as np
 import torch
 
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.dataset.batching.conversations import ConversationBatch
-from adaptgrit.dataset.batching.schedule import Sampler
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.kernels.divergence import BYTES_PER_PREDICTION
-from adaptgrit.objectives.base import Objective
+from adaptgrit.dataset.samplers import ConversationBatch, Sampler
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.kernels.cross_entropy import BYTES_PER_PREDICTION
+from adaptgrit.objectives.base import Load, Objective
 from adaptgrit.objectives.runner import TrainRunner
 from adaptgrit.objectives.sft import Sft
-from adaptgrit.objectives.workload import Load
 
 MAX_CHATS_PER_STEP = 32
 # No built-in chat is longer, under a template with a system message of ordinary length.

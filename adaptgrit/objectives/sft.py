@@ -1,20 +1,35 @@
-"""Supervised fine-tuning (SFT): the next-token loss of the replies in conversations."""
+"""Supervised fine-tuning (SFT): the next-token loss of the replies in conversations, with optional NEFTune noise."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 
-from adaptgrit.dataset.batching.conversations import ConversationBatch, ConversationSampler
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.objectives.base import Evaluation, Objective
-from adaptgrit.objectives.evaluator import EvalRunner, evaluate_loss
-from adaptgrit.objectives.held_out import HeldOutSequences
-from adaptgrit.objectives.neftune import noisy_embeddings
+from adaptgrit.dataset.samplers import ConversationBatch, ConversationSampler
+from adaptgrit.dataset.tokens import to_device
+from adaptgrit.model.grit import GritModel
+from adaptgrit.objectives.base import Evaluation, Load, Objective
+from adaptgrit.objectives.evaluator import EvalRunner, HeldOutSequences, evaluate_loss
 from adaptgrit.objectives.runner import TrainRunner
-from adaptgrit.objectives.workload import Load
+
+
+def noisy_embeddings(model: GritModel, lengths: Sequence[int], alpha: float) -> AbstractContextManager[object]:
+    """Add noise to one micro-batch's embeddings, of up to alpha / sqrt(sequence length * hidden size)."""
+    if not alpha or not lengths:
+        return nullcontext()
+
+    def add_noise(embedding: object, inputs: object, states: torch.Tensor) -> torch.Tensor:
+        bounds = (alpha / np.sqrt(np.array(lengths) * states.shape[-1])).astype(np.float32)
+        spread = np.repeat(bounds, lengths)[None, :, None] if model.packs_sequences else bounds[:, None, None]
+        noise = torch.empty_like(states, dtype=torch.float32).uniform_(-1, 1).mul_(to_device(spread, states.device))
+        return (states + noise).to(states.dtype)
+
+    return model.lm.get_input_embeddings().register_forward_hook(add_noise)
 
 
 class Sft(Objective):

@@ -1,33 +1,154 @@
-"""The memory of a model's weights and micro-batches, found by running the real code on the meta device."""
+"""A model's FLOPs, and the memory of its weights and micro-batches, found by running it on the meta device."""
 
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from typing import Any, Self
 
 import torch
+from torch import nn
 from transformers import LlamaConfig
 
-from adaptgrit.adapters.pissa import PissaSplitter
-from adaptgrit.adapters.spec import resolve_adapters
-from adaptgrit.backends.base import Backend
-from adaptgrit.backends.meta import META, MemoryTrace
 from adaptgrit.config.settings import AdapterConfig
-from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import summarise
-from adaptgrit.kernels.attention import flash, memory_efficient_workspace_bytes
+from adaptgrit.dataset.tokens import Tokens, pack
+from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace_bytes
 from adaptgrit.kernels.placement import forecasting_for
-from adaptgrit.model.build import build_model
+from adaptgrit.model.adapters.layers import Adapters
+from adaptgrit.model.adapters.lora import AdapterSpec, Factors, resolve_adapters
+from adaptgrit.model.adapters.pissa import PissaSplitter
+from adaptgrit.model.base.architecture import attention_shapes, count_active_experts, find_blocks, short_name
+from adaptgrit.model.build import ModelSpec, assign, build_model, replace_projection
 from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
-from adaptgrit.model.grit import Task
-from adaptgrit.model.spec import ModelSpec
-from adaptgrit.planning.shapes import ShapesOnly
-from adaptgrit.pretrained.architecture import attention_shapes, count_active_experts, find_blocks, short_name
+from adaptgrit.model.fastpaths.fusion import Fusion, find_block_fusions, find_fusions
+from adaptgrit.model.fastpaths.kernel_tests import has_learned_sinks
+from adaptgrit.model.fastpaths.self_tests import packing_obstacle
+from adaptgrit.model.grit import GritModel, Task
+from adaptgrit.model.patching import Forward, wrapping_forwards
+from adaptgrit.system.backend import Backend
+from adaptgrit.system.meta_device import META, MemoryTrace
+from adaptgrit.system.sharding import is_divisible
+from adaptgrit.utils.errors import summarise
 
 logger = logging.getLogger(__name__)
+
+
+class BlockSample:
+    """The blocks that are traced: the first and the last, which are unlike the rest, and one of each kind between."""
+
+    def __init__(self, blocks: Mapping[str, nn.Module], adapters: Mapping[str, AdapterSpec]) -> None:
+        self._blocks = list(blocks.values())
+        # For each block, the number of the traced one that stands for it.
+        self._stand_ins: list[int] = []
+        first_of_kind: dict[Hashable, int] = {}
+        follows_adapter = False
+        for number, (name, block) in enumerate(blocks.items()):
+            own = [(key.removeprefix(name), spec) for key, spec in adapters.items() if key.startswith(f"{name}.")]
+            # Blocks save nothing for the backward pass until one has had an adapter.
+            kind = number if number in (0, len(blocks) - 1) else (follows_adapter, *own, *_structure_of(block))
+            self._stand_ins.append(first_of_kind.setdefault(kind, number))
+            follows_adapter = follows_adapter or bool(own)
+        self.skipped = {name for number, name in enumerate(blocks) if self._stand_ins[number] != number}
+
+    @contextmanager
+    def skipping(self, trace: MemoryTrace) -> Iterator[Counter[str]]:
+        """Run only the traced blocks. Afterwards the result has the "device" and "host" bytes that the others keep."""
+        at_entry: list[tuple[int, int]] = []
+        output = None
+
+        def run(number: int, forward: Forward, *args: Any, **options: Any) -> Any:
+            nonlocal output
+            at_entry.append((trace.live, trace.host))
+            if self._stand_ins[number] == number:
+                output = forward(*args, **options)
+            return output
+
+        kept: Counter[str] = Counter()
+        with wrapping_forwards({block: partial(run, number) for number, block in enumerate(self._blocks)}):
+            yield kept
+        output = None
+        for number, traced in enumerate(self._stand_ins):
+            if traced != number:
+                for place, before, after in zip(("device", "host"), *at_entry[traced : traced + 2], strict=True):
+                    kept[place] += max(0, after - before)
+
+
+def _structure_of(block: nn.Module) -> Iterator[Hashable]:
+    """Yield what tells a block's kind: its modules' classes, shapes and switches, such as a sliding window."""
+    for module in block.modules():
+        yield type(module).__name__
+        yield tuple(parameter.shape for parameter in module.parameters(recurse=False))
+        yield tuple(value for value in vars(module).values() if isinstance(value, bool | str | None))
+
+
+class ShapesOnly:
+    """Measures the model's frozen weights. Its `spec` has adapters only in the blocks that `sample` traces.
+
+    `fast_paths` are those that passed the start-up probes, or None to assume that all will.
+    """
+
+    device, has_head = META, True
+
+    def __init__(self, spec: ModelSpec, backend: Backend, fast_paths: Mapping[str, str] | None) -> None:
+        self.lm = lm = spec.base.build_skeleton(spec.dtype)
+        self._backend, self._fast_paths = backend, fast_paths
+        self.sample = BlockSample(find_blocks(lm), spec.adapters)
+        self.weight_bytes = self._freeze_all(spec)
+        # What sharding divides: each block's matrices, and the embedding and the LM head.
+        blocks = find_blocks(lm)
+        self.block_bytes = [sum(p.nbytes for p in block.parameters() if is_divisible(p)) for block in blocks.values()]
+        self.vocabulary_bytes = [lm.get_input_embeddings().weight.nbytes]
+        if not lm.all_tied_weights_keys:
+            self.vocabulary_bytes.append(lm.get_output_embeddings().weight.nbytes)
+        skipped = tuple(f"{name}." for name in self.sample.skipped)
+        adapters = {name: adapter for name, adapter in spec.adapters.items() if not name.startswith(skipped)}
+        self.spec = dataclasses.replace(spec, adapters=adapters)
+
+    def load_outside_blocks(self) -> None:
+        """Every tensor has its shape already."""
+
+    def load_block(self, name: str, block: nn.Module) -> None:
+        """Every tensor has its shape already."""
+
+    def initial_factors(self, name: str) -> Factors:
+        return Factors(*(torch.empty(shape, device=META) for shape in self.spec.adapters[name].parameter_shapes[:2]))
+
+    def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
+        passed = self._fast_paths
+        model.set_packing(packing_obstacle(model) is None if passed is None else "batches" in passed)
+        model.uses_chunked_loss = passed is None or "loss" in passed
+        self._fuse(model, find_fusions(model.decoder, model.operands, with_liger=False))
+        self._fuse(model, find_block_fusions(model.decoder, model.operands, model.fused))
+        # Only GPUs that have flash attention have bf16.
+        has_flash = model.dtype == torch.bfloat16 if passed is None else passed.get("attention") == FLASH
+        needs_more = getattr(model.config, "attn_logit_softcapping", None) or has_learned_sinks(model)
+        if self._backend.is_gpu and has_flash and model.packs_sequences and not needs_more:
+            model.attention_kernel, model.fused["attention"] = flash, FLASH
+
+    def _fuse(self, model: GritModel, fusions: Iterable[Fusion]) -> None:
+        for fusion in fusions:
+            if not fusion.obstacle and (self._fast_paths is None or fusion.part in self._fast_paths):
+                model.fuse(fusion)
+
+    def _freeze_all(self, spec: ModelSpec) -> int:
+        """Give each projection the form that loading would. Return the bytes of all the model's weights."""
+        lm, projections = self.lm, spec.base.projections
+        frozen = cache(lambda freezer, shape: freezer.freeze(torch.empty(shape, device=META)))
+        counted = {projection.weight_name for projection in projections} | set(lm.all_tied_weights_keys)
+        num_bytes = sum(tensor.nbytes for name, tensor in lm.state_dict().items() if name not in counted)
+        for projection in projections:
+            matrix = frozen(spec.freezer_of(projection.name), projection.shape[-2:])
+            replace_projection(lm, projection, [matrix])
+            num_bytes += matrix.nbytes * (projection.num_experts or 1)
+        for name, buffer in list(lm.named_buffers()):
+            assign(lm, name, buffer.to(META))
+        lm.requires_grad_(False)
+        return num_bytes
+
 
 # These fast paths assume nothing of a model's own code.
 _SAFE_PATHS = {"adapters", "loss"}
@@ -205,3 +326,37 @@ class ModelCosts:
             if trains:
                 output.backward(torch.empty_like(output))
         return MicrobatchCost(activations + kept["device"], trace.host + kept["host"], trace.peak + kept["device"])
+
+
+@dataclass(frozen=True)
+class ModelFlops:
+    """The FLOPs of one forward pass, for each token or, in attention, for each pair of tokens."""
+
+    frozen: float
+    adapters: float
+    attention: float
+    head: float
+
+    @classmethod
+    def of(cls, costs: ModelCosts) -> Self:
+        config, active_share = (
+            costs.base.config.get_text_config(),
+            costs.active_parameters / sum(costs.block_parameters),
+        )
+        adapted = sum(
+            spec.num_parameters * (active_share if spec.kind == "experts" else 1)
+            for spec in costs.spec.adapters.values()
+        )
+        attention = 4 * len(costs.block_parameters) * config.hidden_size
+        return cls(2 * costs.active_parameters, 2 * adapted, attention, 2 * config.hidden_size * config.vocab_size)
+
+    def per_token(self, task: Task, length: int, supervised_share: float = 1, num_forwards: float = 1) -> float:
+        """The backward pass costs one forward pass for a frozen weight, and two for attention and the adapters."""
+        is_lm_loss = task == "lm_loss"
+        trained = self.adapters + self.attention * length / (2 if is_lm_loss else 1)
+        head = 2 * self.head * supervised_share if is_lm_loss else 0
+        return self.frozen * (num_forwards + 1) + trained * (num_forwards + 2) + head
+
+    def necessary(self, task: Task, sequences: Sequence[Tokens]) -> float:
+        """Return the FLOPs of training on these sequences with nothing padded, and nothing computed twice."""
+        return sum(len(each) * self.per_token(task, len(each), float(each.mask.mean())) for each in sequences)

@@ -1,16 +1,171 @@
-"""Forecasts the memory of each phase of a run, item by item."""
+"""Forecasts the memory of each phase of a run, item by item, from its workload and its machine."""
 
 import dataclasses
+import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from adaptgrit.config.settings import TrainConfig
-from adaptgrit.export.shards import MAX_SHARD_BYTES
-from adaptgrit.objectives.microbatches import MicrobatchPlan
+import psutil
+import torch
+
+from adaptgrit.config.settings import BatchConfig, TrainConfig
+from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.dataset.samplers import Schedule
+from adaptgrit.objectives.base import HeldOutLoad, Load, Objective
+from adaptgrit.objectives.registry import enabled_objectives
+from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.costs import ModelCosts
-from adaptgrit.planning.machine import Machine
 from adaptgrit.planning.strategy import ActivationBudget, MicrobatchPlanner
-from adaptgrit.planning.workload import Workload
+from adaptgrit.runs.merged_folders import MAX_SHARD_BYTES
+from adaptgrit.system.backend import Backend
+from adaptgrit.system.devices import BACKENDS, backend_of
+from adaptgrit.system.distributed import World
+from adaptgrit.system.environment import Placement, find_placement
+from adaptgrit.system.host_memory import cgroup_free_bytes, release_memory, trim_allocators
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.sizes import format_size
+
+logger = logging.getLogger(__name__)
+
+
+# Of the host's free memory. A host that runs out kills a process, so other programs are left room to grow.
+_HOST_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The limits of one process of a run, in bytes. On a CPU, `memory` bounds the resident memory of the process."""
+
+    kind: str
+    memory: int
+    # None where the host is not known, or is the device.
+    host_memory: int | None
+    # The size of this process before it holds a model.
+    process_bytes: int
+    num_devices: int = 1
+
+    @property
+    def backend(self) -> Backend:
+        return BACKENDS[self.kind]
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.backend.is_gpu
+
+    @property
+    def runtime_bytes(self) -> int:
+        return self.backend.runtime_bytes(self.process_bytes, self.num_devices)
+
+
+def imagined_machine(kind: str, memory: int) -> Machine:
+    """Describe a device that is not here, for `adaptgrit plan`."""
+    return Machine(kind, memory, None, psutil.Process().memory_info().rss)
+
+
+def this_machine(device: torch.device, max_memory: int | None, num_on_host: int = 1) -> Machine:
+    """Measure the free memory for one of `num_on_host` processes that share the host."""
+    backend = backend_of(device)
+    if backend.is_gpu:
+        # In a notebook, an earlier run may still hold the card.
+        release_memory()
+    trim_allocators()
+    resident = psutil.Process().memory_info().rss
+    host_memory = resident + round(_HOST_SHARE * _available_host_bytes() / num_on_host)
+    free = backend.free_bytes(device, host_memory, (find_placement() or Placement()).size)
+    if max_memory and max_memory > free:
+        logger.info("Only %s is free, so the run is fitted to that instead of --max_memory.", format_size(free))
+    return Machine(backend.kind, min(max_memory or free, free), host_memory if backend.is_gpu else None, resident)
+
+
+def remeasured(machine: Machine, device: torch.device, reserved_before: int) -> Machine:
+    """Return `machine` with less memory, if the device's libraries or another program have taken more than expected.
+
+    `reserved_before` is what torch's allocator held before the run began to load.
+    """
+    backend = backend_of(device)
+    own_bytes = backend.reserved_bytes(device) - reserved_before + machine.runtime_bytes
+    return replace(machine, memory=backend.remeasure(device, machine.memory, own_bytes))
+
+
+def tightest(machine: Machine, world: World) -> Machine:
+    """Return the tightest limits of all the ranks, so that all choose the same plans."""
+    memory, host, process = zip(
+        *world.gather([machine.memory, machine.host_memory, machine.process_bytes]), strict=True
+    )
+    return Machine(machine.kind, min(memory), min(host) if machine.host_memory else None, max(process), world.size)
+
+
+def _available_host_bytes() -> int:
+    """Return the host's free memory within the limits of a container or a Slurm job, which psutil ignores."""
+    return min([psutil.virtual_memory().available, *cgroup_free_bytes()])
+
+
+_MAX_SEQUENCES_SAMPLED = 20_000
+# A forecast's floats have to hold the square of this, times a model's size.
+_MAX_STEP_TOKENS = 1e100
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The objectives of a run, and the size of each one's steps and held-out rows, all by the objective's name."""
+
+    objectives: Mapping[str, Objective]
+    loads: dict[str, Load]
+    num_steps: int | None
+    held_out: dict[str, HeldOutLoad] = field(default_factory=dict)
+    num_epochs: int = 0
+
+    @cached_property
+    def cache_bytes(self) -> int:
+        """What the objectives keep on the host and in each checkpoint, such as retention's targets."""
+        return sum(objective.cache_bytes(self.num_steps or 0) for objective in self.objectives.values())
+
+    def truncated_to(self, batch: BatchConfig) -> "Workload":
+        """Return the workload with no sequence longer than these flags allow."""
+        limits = {
+            name: max(getattr(batch, flag) for flag in objective.length_flags)
+            for name, objective in self.objectives.items()
+        }
+        loads = {name: replace(load, longest=min(load.longest, limits[name])) for name, load in self.loads.items()}
+        held = {name: replace(load, longest=min(load.longest, limits[name])) for name, load in self.held_out.items()}
+        return replace(self, loads=loads, held_out=held)
+
+
+def assumed_workload(config: TrainConfig) -> Workload:
+    """Return the workload if every sequence is as long as its limit."""
+    objectives = enabled_objectives(config)
+    loads = {name: objective.assumed_load() for name, objective in objectives.items()}
+    if any(load.step_tokens > _MAX_STEP_TOKENS for load in loads.values()):
+        raise InputError(
+            "with every sequence at its limit, a step has more tokens than can be counted.\n"
+            "Lower the batch sizes, --train_group_size or the length limits, or give --train_data."
+        )
+    return Workload(objectives, loads, config.optimizer.max_steps)
+
+
+def measured_workload(
+    objectives: Mapping[str, Objective], schedule: Schedule, train: Corpus, held_out: Corpus
+) -> Workload:
+    """Return the workload of a schedule. In a long run, the first steps stand for all."""
+    loads: dict[str, Load] = {}
+    num_sampled = 0
+    for step in range(1, schedule.num_steps + 1):
+        for name, batch in schedule.batch(step).batches.items():
+            lengths = [len(tokens) for tokens in batch.sequences]
+            load = Load(max(lengths), sum(lengths), batch.counts)
+            loads[name] = load.at_least(loads.get(name, load))
+            num_sampled += len(lengths)
+        if num_sampled > _MAX_SEQUENCES_SAMPLED:
+            # Any sequence of the data may yet come.
+            for name, load in loads.items():
+                loads[name] = replace(load, longest=objectives[name].longest_sequence(train))
+            break
+    held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_load(held_out))}
+    num_epochs = schedule.num_steps // schedule.steps_per_epoch
+    return Workload(objectives, loads, schedule.num_steps, held_out_loads, num_epochs)
+
 
 PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "workspace", "runtime", "margin")
 

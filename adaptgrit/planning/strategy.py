@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from adaptgrit.model.checkpointing import Checkpointing
-from adaptgrit.objectives.base import Objective
-from adaptgrit.objectives.microbatches import MicrobatchPlan
-from adaptgrit.objectives.workload import Load
+from adaptgrit.objectives.base import Load, Objective
+from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.costs import MicrobatchCost, ModelCosts
 
 # Each tile reads all of an MLP's weights, so the largest that fits is the fastest.

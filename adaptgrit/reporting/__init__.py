@@ -1,1 +1,1 @@
-"""Reports on a run: the metrics log, report.html, experiment trackers, terminal output and `adaptgrit env`."""
+"""Shows results to people: report.html, the terminal's output, and `adaptgrit env`."""

@@ -9,9 +9,9 @@ from importlib import metadata
 
 import psutil
 
-from adaptgrit.backends.variables import DEVICE_VARIABLES
-from adaptgrit.errors import summarise
-from adaptgrit.sizes import format_size
+from adaptgrit.system.environment import DEVICE_VARIABLES
+from adaptgrit.utils.errors import summarise
+from adaptgrit.utils.sizes import format_size
 
 _PACKAGES = (
     "adaptgrit",

@@ -2,31 +2,93 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, Self, get_args
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from adaptgrit.adapters.factors import Factors, factors_from_tensors, factors_to_tensors
-from adaptgrit.adapters.sink import Sink
-from adaptgrit.adapters.spec import AdapterSpec, spec_for
-from adaptgrit.atomic import digest_of, writing_folder
-from adaptgrit.config.filenames import MANIFEST_FILE
-from adaptgrit.dataset.sources.source import combine_fingerprints
-from adaptgrit.dataset.splits.known_rows import KnownRows
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import InputError, summarise
-from adaptgrit.model.outputs import ProbeRecord
+from adaptgrit.config.run_format import MANIFEST_FILE
+from adaptgrit.dataset.readers.source import combine_fingerprints
+from adaptgrit.dataset.splits import KnownRows
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.model.adapters.lora import AdapterSpec, Factors, factors_from_tensors, factors_to_tensors, spec_for
+from adaptgrit.model.adapters.sink_change import Sink
+from adaptgrit.model.base.architecture import MatrixKind
+from adaptgrit.model.reference_outputs import ProbeRecord
+from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.objectives.retention import CachedChats
-from adaptgrit.pretrained.architecture import MatrixKind
+from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
-from adaptgrit.runs.state import TrainState
+from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.files import digest_of, writing_folder
+
+
+@dataclass(frozen=True)
+class TrainState:
+    """Where a run stands, apart from its tensors."""
+
+    step: int
+    # By the objective's name.
+    plans: dict[str, MicrobatchPlan]
+    loss_scale: float
+    num_processes: int
+    # The held-out scores at step 0.
+    initial_scores: dict[str, float] = field(default_factory=dict)
+    # Whether --save_minutes alone asked for this checkpoint.
+    is_timed: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        stored_names = {kind.name: kind.stored_name() for kind in OBJECTIVES}
+        return {
+            "step": self.step,
+            "fit": {stored_names[name]: plan_to_json(plan) for name, plan in self.plans.items()},
+            "loss_scale": self.loss_scale,
+            "num_processes": self.num_processes,
+            "before": self.initial_scores,
+            "is_timed": self.is_timed,
+        }
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> Self:
+        names = {kind.stored_name(): kind.name for kind in OBJECTIVES}
+        return cls(
+            step=content["step"],
+            plans={names.get(stored, stored): _plan_from_json(plan) for stored, plan in content["fit"].items()},
+            loss_scale=content["loss_scale"],
+            num_processes=content["num_processes"],
+            initial_scores=content.get("before", {}),
+            is_timed=content.get("is_timed", False),
+        )
+
+
+def plan_to_json(plan: MicrobatchPlan) -> dict[str, Any]:
+    """Return a plan as state.json stores it and as `adaptgrit plan --json` prints it."""
+    return {
+        "tokens": plan.max_tokens,
+        "recompute": plan.checkpointing,
+        "kept_tokens": plan.kept_tokens,
+        "lanes": plan.concurrency,
+        "plain_blocks": plan.plain_blocks,
+        "tile_tokens": plan.tile_tokens,
+    }
+
+
+def _plan_from_json(content: Mapping[str, Any]) -> MicrobatchPlan:
+    return MicrobatchPlan(
+        content["tokens"],
+        content["recompute"],
+        content["kept_tokens"],
+        content.get("lanes", 1),
+        content.get("plain_blocks", 0),
+        content.get("tile_tokens", 0),
+    )
+
 
 # None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
 _FACTORS = "factors.safetensors"

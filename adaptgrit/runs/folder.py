@@ -3,23 +3,25 @@
 import json
 import logging
 import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
-from adaptgrit.atomic import check_creatable
-from adaptgrit.config.filenames import ADAPTER_FOLDER, MANIFEST_FILE, PEFT_CONFIG, PEFT_WEIGHTS
 from adaptgrit.config.files import CONFIG_FILE
 from adaptgrit.config.flags import flags_of, flatten
+from adaptgrit.config.run_format import ADAPTER_FOLDER, MANIFEST_FILE, PEFT_CONFIG, PEFT_WEIGHTS
 from adaptgrit.config.settings import MemoryConfig, RunConfig, TrainConfig
-from adaptgrit.errors import InputError
-from adaptgrit.locks import locking
-from adaptgrit.ownership import TOKENIZER_FILES, check_folder_is_ours, not_ours
-from adaptgrit.pretrained.base import BaseModel
+from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.runs.checkpoint import is_checkpoint, list_checkpoints
+from adaptgrit.runs.history import METRICS_FILE
 from adaptgrit.runs.manifest import Manifest
-from adaptgrit.runs.metrics import METRICS_FILE
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.files import check_creatable, locking, writing_file
+from adaptgrit.utils.ownership import TOKENIZER_FILES, check_folder_is_ours, not_ours
 
 logger = logging.getLogger(__name__)
+
 
 ADAPTER_FILES = (PEFT_CONFIG, PEFT_WEIGHTS, *TOKENIZER_FILES)
 MERGED_FOLDER = "merged"
@@ -124,3 +126,33 @@ def check_same_base(stored: Manifest, base: BaseModel, fingerprint: str, flag: s
     """Raise `InputError` unless the `fingerprint` of the base's weights is the one that the run recorded."""
     if fingerprint != stored.base_fingerprint:
         raise base.not_the_trained_one(flag)
+
+
+HELD_OUT_FILE = "held_out.jsonl"
+_OPENING = b'{"model": "checkpoint-'
+
+
+def write_held_out_rows(folder: Path, step: int, rows: Iterable[dict[str, Any]]) -> None:
+    """Raise `InputError` if the file is the user's, as their held-out data might well be."""
+    if os.path.lexists(target := folder / HELD_OUT_FILE):
+        with target.open("rb") as earlier:
+            if earlier.read(len(_OPENING)) != _OPENING:
+                raise not_ours(target, "--output_dir")
+    with writing_file(target) as path, path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"model": f"checkpoint-{step}"} | row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def record_samples(folder: Path, step: int, samples: dict[str, Any]) -> None:
+    """Store an evaluation's scores by query and its samples. Only those of step 0 and the newest are kept."""
+    check_report_is_ours(folder)
+    samples = samples | {"step": step}
+    kept = {"before": samples} if step == 0 else read_samples(folder) | {"after": samples}
+    with writing_file(folder / SAMPLES_FILE) as path:
+        path.write_text(json.dumps(kept) + "\n")
+
+
+def read_samples(folder: Path) -> dict[str, Any]:
+    try:
+        return json.loads((folder / SAMPLES_FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}

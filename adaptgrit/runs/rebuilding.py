@@ -5,17 +5,22 @@ from pathlib import Path
 
 import torch
 
-from adaptgrit.adapters.spec import spec_for
-from adaptgrit.backends.devices import DTYPE_NAMES, DTYPES
 from adaptgrit.config.files import code_needs_consent
-from adaptgrit.errors import InputError, RunError
-from adaptgrit.model.agreement import FP32_TOLERANCE, coarsest, excess_error
-from adaptgrit.model.fastpaths.probes import errors_against_fp32
+from adaptgrit.model.adapters.lora import spec_for
+from adaptgrit.model.base.pretrained import BaseModel, open_base
+from adaptgrit.model.fastpaths.self_tests import errors_against_fp32
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import compare_outputs, compute_adapter_outputs, measure_rounding, recompute_outputs
-from adaptgrit.pretrained.base import BaseModel, open_base
+from adaptgrit.model.precision import FP32_TOLERANCE, coarsest, excess_error
+from adaptgrit.model.reference_outputs import (
+    compare_outputs,
+    compute_adapter_outputs,
+    measure_rounding,
+    recompute_outputs,
+)
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
+from adaptgrit.system.devices import DTYPE_NAMES, DTYPES
+from adaptgrit.utils.errors import InputError, RunError
 
 _ADAPTER_TOLERANCE = 1e-6
 

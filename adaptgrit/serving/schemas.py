@@ -1,13 +1,32 @@
-"""The bodies of requests. A parameter that is not listed is refused, and so is a value that cannot be honoured."""
+"""The bodies of requests, and errors in the shape of OpenAI's API. A parameter that is not listed is refused."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.responses import JSONResponse
 
-from adaptgrit.config.inference import Retrieval, SamplingConfig
-from adaptgrit.errors import suggest
-from adaptgrit.inference.questions import Question
-from adaptgrit.serving.errors import ApiError
+from adaptgrit.config.commands import Retrieval, SamplingConfig
+from adaptgrit.rag.asking import Question
+from adaptgrit.utils.errors import suggest
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+class ApiError(Exception):
+    """`param` names the request's parameter at fault, and `code` is OpenAI's word for the fault, if there is one."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def to_json(self) -> dict[str, Any]:
+        kind, text = _TYPES.get(self.status, "invalid_request_error"), " ".join(str(self).splitlines())
+        return {"error": {"message": text, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return JSONResponse(self.to_json(), self.status, headers)
+
 
 Count = Annotated[int, Field(ge=1)]
 Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=10_000)]

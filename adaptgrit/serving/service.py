@@ -7,12 +7,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from adaptgrit.config.inference import SamplingConfig
-from adaptgrit.config.serving import ServeConfig
-from adaptgrit.inference.asking import Retriever
+from adaptgrit.config.commands import SamplingConfig, ServeConfig
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.scheduler import Event, Finish, Generation, Scheduler
-from adaptgrit.serving.errors import ApiError
+from adaptgrit.inference.generation import Event, Finish, Generation, Scheduler
+from adaptgrit.rag.asking import Retriever
+from adaptgrit.serving.schemas import ApiError
 
 Result = TypeVar("Result")
 # For clients that can send no `input_type`, a name with this ending embeds queries.

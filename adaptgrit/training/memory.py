@@ -9,21 +9,21 @@ from typing import TypeVar
 
 import torch
 
-from adaptgrit.backends.allocator import release_memory
-from adaptgrit.backends.base import MemoryBudget
-from adaptgrit.backends.devices import is_out_of_memory, reset_peak_memory
 from adaptgrit.config.flags import with_values
-from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.distributed.world import PeerOutOfMemory, World, is_collective_error
-from adaptgrit.errors import RunError
-from adaptgrit.model.fastpaths.probes import probe_tiling
+from adaptgrit.dataset.tokens import pack
+from adaptgrit.model.base.architecture import find_blocks
+from adaptgrit.model.fastpaths.self_tests import probe_tiling
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import encode_probes
-from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.forecast import Planner, Plans
 from adaptgrit.planning.report import describe_plans
-from adaptgrit.pretrained.architecture import find_blocks
-from adaptgrit.sizes import format_size
+from adaptgrit.system.backend import MemoryBudget
+from adaptgrit.system.devices import is_out_of_memory, reset_peak_memory
+from adaptgrit.system.distributed import PeerOutOfMemory, World, is_collective_error
+from adaptgrit.system.host_memory import release_memory
+from adaptgrit.utils.errors import RunError
+from adaptgrit.utils.sizes import format_size
 
 logger = logging.getLogger(__name__)
 

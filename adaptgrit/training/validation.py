@@ -9,19 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.backends.allocator import trim_allocators
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.errors import InputError, summarise
-from adaptgrit.evaluation.chat_check import ChatCheck
-from adaptgrit.evaluation.samples import ReportSampler
-from adaptgrit.progress import Track
-from adaptgrit.reporting.findings import derive_findings
-from adaptgrit.reporting.metrics_log import MetricsLog
-from adaptgrit.reporting.page import read_samples, record_samples
-from adaptgrit.retrieval.by_row import scores_by_source
-from adaptgrit.runs.held_out_rows import write_held_out_rows
+from adaptgrit.retrieval.metrics import scores_by_source
+from adaptgrit.runs.folder import read_samples, record_samples, write_held_out_rows
 from adaptgrit.runs.history import num_evaluations_since_best
-from adaptgrit.training.module import TrainModule
+from adaptgrit.system.host_memory import trim_allocators
+from adaptgrit.training.chat_check import ChatCheck
+from adaptgrit.training.findings import derive_findings
+from adaptgrit.training.samples import ReportSampler
+from adaptgrit.training.step import TrainModule
+from adaptgrit.training.trackers import MetricsLog
+from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.progress import Track
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 import adaptgrit
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.evaluation.end_to_end import Question, score_answers
-from adaptgrit.objectives.scores import Score
+from adaptgrit.objectives.evaluator import Score
 from adaptgrit.retrieval.bm25 import Bm25Index
 from benchmarks.defaults.data import SEEDS, SMOL
 from benchmarks.harness import isolated, kept_result, print_header, print_row, read_rows

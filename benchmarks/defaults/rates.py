@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.pretrained.base import open_base
-from adaptgrit.pretrained.stored_weights import StoredWeights
-from adaptgrit.progress import untracked
-from adaptgrit.training.rates import default_learning_rate, learning_rate
+from adaptgrit.model.base.pretrained import open_base
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.training.optimizer import default_learning_rate, learning_rate
+from adaptgrit.utils.progress import untracked
 from benchmarks.defaults.data import GRANITE, SMOL, read_splits
 from benchmarks.harness import kept_result, print_header, print_row
 from benchmarks.speed.ours import training

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 import adaptgrit
-from adaptgrit.dataset.batching.schedule import StepBatch
-from adaptgrit.objectives.scores import Score
-from adaptgrit.reporting.page import read_samples
+from adaptgrit.dataset.samplers import StepBatch
+from adaptgrit.objectives.evaluator import Score
+from adaptgrit.runs.folder import read_samples
 from benchmarks.defaults.data import GRANITE, SEEDS, SMOL, read_splits
 from benchmarks.harness import isolated, kept_result, print_header, print_row, read_rows
 from benchmarks.speed.ours import training

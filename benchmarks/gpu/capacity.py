@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import adaptgrit
-from adaptgrit.sizes import parse_size
+from adaptgrit.utils.sizes import parse_size
 from benchmarks.gpu.scale import Rows, Scale
 from benchmarks.harness import read_rows
 

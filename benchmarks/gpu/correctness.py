@@ -13,14 +13,14 @@ import torch
 from safetensors.torch import load_file
 
 import adaptgrit
-from adaptgrit.backends.devices import compute_capability, half_dtype, pick_device
 from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import kernels_for, per_sequence
 from adaptgrit.kernels.cross_entropy import softmax_loss
+from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.model.fastpaths.fusion import find_fusions
-from adaptgrit.pretrained.base import open_base
-from adaptgrit.results import MergeResult
+from adaptgrit.system.devices import compute_capability, half_dtype, pick_device
 from adaptgrit.training.trainer import Trainer
+from adaptgrit.utils.results import MergeResult
 from benchmarks.gpu.rows import Row, report_exception
 from benchmarks.gpu.scale import Rows, Scale, describe_model
 from benchmarks.harness import read_rows

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from adaptgrit.backends.devices import DTYPE_NAMES
 from adaptgrit.kernels import liger
+from adaptgrit.system.devices import DTYPE_NAMES
 from adaptgrit.training.trainer import Trainer
 from benchmarks.gpu.rows import Row
 from benchmarks.gpu.scale import Rows, Scale, describe_model

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from adaptgrit.sizes import GIB
+from adaptgrit.utils.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 from benchmarks.speed.comparison import (
     OURS,

@@ -7,19 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from adaptgrit.backends.devices import backend_of, pick_device
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.dataset.batching.conversations import ConversationBatch
-from adaptgrit.dataset.batching.pairs import RetrievalBatch
-from adaptgrit.dataset.batching.schedule import StepBatch
 from adaptgrit.dataset.loading import locate_data
-from adaptgrit.pretrained.architecture import find_projections
-from adaptgrit.pretrained.base import open_base
-from adaptgrit.progress import untracked
-from adaptgrit.training.rates import learning_rate
-from adaptgrit.training.setup.build import set_up_trainer
-from adaptgrit.training.setup.job import prepare_job
+from adaptgrit.dataset.samplers import ConversationBatch, RetrievalBatch, StepBatch
+from adaptgrit.model.base.architecture import find_projections
+from adaptgrit.model.base.pretrained import open_base
+from adaptgrit.system.devices import backend_of, pick_device
+from adaptgrit.training.build import set_up_trainer
+from adaptgrit.training.job import prepare_job
+from adaptgrit.training.optimizer import learning_rate
 from adaptgrit.training.trainer import Trainer
+from adaptgrit.utils.progress import untracked
 from benchmarks.speed.work import (
     LEARNING_RATE,
     NUM_WARM_UP_ROWS,

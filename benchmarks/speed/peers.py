@@ -11,7 +11,7 @@ from huggingface_hub import is_offline_mode
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PrinterCallback, TrainerCallback
 
-from adaptgrit.backends.devices import peak_memory_bytes, pick_device
+from adaptgrit.system.devices import peak_memory_bytes, pick_device
 from benchmarks.speed.work import (
     LEARNING_RATE,
     NUM_WARM_UP_ROWS,

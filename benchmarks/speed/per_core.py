@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from adaptgrit.distributed.balancing import balance
+from adaptgrit.system.distributed import balance
 from benchmarks.speed.peers import time_sentence_transformers, time_trl
 from benchmarks.speed.work import Timing, Work
 

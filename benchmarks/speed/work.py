@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from adaptgrit.backends.devices import DTYPES, backend_of, pick_device, pick_dtype
+from adaptgrit.system.devices import DTYPES, backend_of, pick_device, pick_dtype
 
 RANK = 16
 LEARNING_RATE = 1e-5

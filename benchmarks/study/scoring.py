@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 
+from adaptgrit.config.commands import LoadConfig
 from adaptgrit.config.flags import from_keywords
-from adaptgrit.config.inference import LoadConfig
 from adaptgrit.dataset.examples import Conversation, Pair, Text
-from adaptgrit.evaluation.collections import Collection, collection_of_pairs
+from adaptgrit.evaluation.eval_set import collection_of_pairs
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import open_model
-from adaptgrit.objectives.evaluator import Window, evaluate_loss
+from adaptgrit.objectives.evaluator import Collection, Window, evaluate_loss
 from adaptgrit.retrieval.bm25 import rank_by_bm25
 from adaptgrit.retrieval.metrics import ranking_scores
 from benchmarks.study.tasks import Rows

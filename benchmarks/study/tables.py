@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adaptgrit.objectives.scores import Score, interval
+from adaptgrit.objectives.evaluator import Score, interval
 from benchmarks.study.questions import Row
 from benchmarks.study.trials import Study
 

@@ -13,8 +13,7 @@ from typing import Any, Literal
 import torch
 
 import adaptgrit
-from adaptgrit.atomic import writing_file
-from adaptgrit.locks import locking
+from adaptgrit.utils.files import locking, writing_file
 from benchmarks.harness import isolated
 from benchmarks.study.scoring import PerExample, load_encoder, score_bm25, score_encoder, score_replies
 from benchmarks.study.tasks import Rows, Task, read_task

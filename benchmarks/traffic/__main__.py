@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from adaptgrit.backends.cards import find_card
+from adaptgrit.system.cuda import find_card
 from benchmarks.harness import print_header, print_row
 from benchmarks.synthetic import SHAPES, config_of
 from benchmarks.traffic.compiling import TARGETS, compile_step

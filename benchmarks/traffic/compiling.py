@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.objectives.runner import MicrobatchPlan
 from benchmarks.traffic.counter import counting
 from benchmarks.traffic.ours import build_module, take_step
 from benchmarks.traffic.triton_kernels import compile_kernel, intercepting_launches

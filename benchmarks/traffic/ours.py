@@ -7,27 +7,23 @@ from unittest import mock
 
 import numpy as np
 
-from adaptgrit.adapters.layers import Adapters
-from adaptgrit.backends.devices import BACKENDS
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.dataset.batching.conversations import ConversationBatch
-from adaptgrit.dataset.batching.schedule import StepBatch
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.distributed.world import World
-from adaptgrit.kernels import liger, tiling
-from adaptgrit.model.build import build_model
-from adaptgrit.model.fastpaths.block_fusion import find_block_fusions
-from adaptgrit.model.fastpaths.fusion import find_fusions
+from adaptgrit.dataset.samplers import ConversationBatch, StepBatch
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.kernels import activations as tiling
+from adaptgrit.kernels import liger
+from adaptgrit.model.adapters.layers import Adapters
+from adaptgrit.model.base.pretrained import open_base
+from adaptgrit.model.build import ModelSpec, build_model
+from adaptgrit.model.fastpaths.fusion import find_block_fusions, find_fusions
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.spec import ModelSpec
-from adaptgrit.objectives.microbatches import MicrobatchPlan
 from adaptgrit.objectives.registry import enabled_objectives
-from adaptgrit.planning.shapes import ShapesOnly
-from adaptgrit.pretrained.base import open_base
+from adaptgrit.objectives.runner import MicrobatchPlan
+from adaptgrit.planning.costs import ShapesOnly
+from adaptgrit.system.devices import BACKENDS
+from adaptgrit.system.distributed import World
 from adaptgrit.training import optimizer
-from adaptgrit.training.balancing import GradientBalancer
-from adaptgrit.training.loss_scale import LossScaler
-from adaptgrit.training.module import TrainModule
+from adaptgrit.training.step import GradientBalancer, LossScaler, TrainModule
 from benchmarks.traffic.counter import Counts, counting
 from benchmarks.traffic.work import RANK, Work
 

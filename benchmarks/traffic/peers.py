@@ -14,9 +14,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 from trl.kernels import chunked_logprob
 
-from adaptgrit.backends.meta import META
 from adaptgrit.kernels.attention import Visibility, flash
-from adaptgrit.pretrained import nf4
+from adaptgrit.model.base import quantization as nf4
+from adaptgrit.system.meta_device import META
 from benchmarks.synthetic import byte_tokenizer
 from benchmarks.traffic.counter import Counts, counting
 from benchmarks.traffic.work import RANK, Work

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from adaptgrit.backends.meta import DEQUANTISE_INTO, META
+from adaptgrit.system.meta_device import DEQUANTISE_INTO, META
 
 aten = torch.ops.aten
 

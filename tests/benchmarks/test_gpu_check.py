@@ -14,10 +14,10 @@ import psutil
 import pytest
 import torch
 
-from adaptgrit.backends.cpu import CpuBackend
-from adaptgrit.backends.devices import DTYPE_NAMES
-from adaptgrit.training.module import TrainModule
-from adaptgrit.training.setup import build
+from adaptgrit.system.cpu import CpuBackend
+from adaptgrit.system.devices import DTYPE_NAMES
+from adaptgrit.training import build
+from adaptgrit.training.step import TrainModule
 from benchmarks import gpu_check, gpu_pack, synthetic
 from benchmarks.gpu import worker
 from benchmarks.gpu.parts import MEASUREMENTS, PARTS, SET_UP_SECONDS, STOP_SECONDS, VERDICT

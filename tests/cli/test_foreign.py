@@ -10,8 +10,7 @@ import yaml
 from transformers import AutoTokenizer
 
 import adaptgrit
-from adaptgrit.cli.foreign import RULES, translate
-from adaptgrit.cli.parser import parse
+from adaptgrit.cli.parser import RULES, parse, translate
 from tests.support import tiny
 from tests.support.ranks import steps_of
 from tests.support.reference import PlainObjective, load_stock

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import adaptgrit
-from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.cli.parser import COMMANDS
 
 ON_WINDOWS = """
 import os, platform, signal, sys

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import adaptgrit
-from adaptgrit.pretrained.base import open_base
+from adaptgrit.model.base.pretrained import open_base
 
 
 def edit(path, **changes):

@@ -3,12 +3,12 @@
 import pytest
 
 import adaptgrit
-from adaptgrit.cli.commands import COMMANDS
+from adaptgrit.cli.parser import COMMANDS
 from adaptgrit.config.flags import flags_of
-from adaptgrit.errors import InputError
 from adaptgrit.model.grit import GritModel
-from adaptgrit.sizes import format_size
-from adaptgrit.training.setup import build as setup
+from adaptgrit.training import build as setup
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.sizes import format_size
 
 
 def test_no_flag_takes_a_number_that_is_not_finite():

@@ -6,8 +6,7 @@ import shlex
 import pytest
 import trl
 
-from adaptgrit.cli.foreign import translate
-from adaptgrit.cli.parser import parse
+from adaptgrit.cli.parser import parse, translate
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import flatten
 

@@ -14,12 +14,11 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from adaptgrit.dataset.examples import Conversation
-from adaptgrit.dataset.layouts.detection import LayoutReader
-from adaptgrit.dataset.layouts.survey import hinted_rows
-from adaptgrit.dataset.sources.source import FileSource, ReadOptions
+from adaptgrit.dataset.layouts.detection import LayoutReader, hinted_rows
+from adaptgrit.dataset.readers.source import FileSource, ReadOptions
 from adaptgrit.dataset.summary import Summary
+from adaptgrit.dataset.tokenization.chat import built_in_templates
 from adaptgrit.dataset.tokenization.encoding import Encoder
-from adaptgrit.dataset.tokenization.templates import built_in_templates
 from tests.support import tiny
 
 TRL_TEMPLATES = built_in_templates()["qwen3"].parent

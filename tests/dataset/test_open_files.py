@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from adaptgrit.dataset.sources import source
+from adaptgrit.dataset.readers import source
 from adaptgrit.dataset.tokenization import store
 from tests.dataset.support import decode, numbered_pairs
 

@@ -8,11 +8,11 @@ import pytest
 import adaptgrit
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
 from adaptgrit.dataset.examples import Text
-from adaptgrit.dataset.passages import Passage
+from adaptgrit.dataset.reading import Passage
 from adaptgrit.evaluation import end_to_end
-from adaptgrit.evaluation.corpus import find_in_corpus
 from adaptgrit.evaluation.end_to_end import Question, score_answers
-from adaptgrit.reporting.terminal.scores import format_scores
+from adaptgrit.evaluation.eval_set import find_in_corpus
+from adaptgrit.reporting.results import format_scores
 from tests.support import tiny
 
 ROWS = [

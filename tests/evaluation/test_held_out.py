@@ -3,8 +3,9 @@
 import pytest
 
 import adaptgrit
-from adaptgrit.objectives import evaluator, held_out
-from adaptgrit.objectives.microbatches import Microbatches
+from adaptgrit.objectives import evaluator
+from adaptgrit.objectives import evaluator as held_out
+from adaptgrit.objectives.runner import Microbatches
 from tests.support import tiny
 
 

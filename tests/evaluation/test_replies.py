@@ -3,8 +3,8 @@ from decimal import Decimal
 import pytest
 
 import adaptgrit
-from adaptgrit.dataset.tokenization.templates import built_in_templates
-from adaptgrit.evaluation.numbers import final_number
+from adaptgrit.dataset.tokenization.chat import built_in_templates
+from adaptgrit.evaluation.answers import final_number
 from adaptgrit.inference.engine import Engine
 from tests.support import tiny
 

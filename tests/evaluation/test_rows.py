@@ -7,7 +7,7 @@ import pytest
 from sentence_transformers import SentenceTransformer
 
 import adaptgrit
-from adaptgrit.retrieval.by_row import rank_of_row
+from adaptgrit.retrieval.metrics import rank_of_row
 from tests.support import tiny
 
 

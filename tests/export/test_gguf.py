@@ -3,12 +3,11 @@
 import pytest
 from trl import chat_template_utils
 
-from adaptgrit import extras
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.export import merge
-from adaptgrit.export.gguf.modelfile import modelfile
-from adaptgrit.export.gguf.tools import LlamaCpp
-from adaptgrit.export.gguf.writing import GgufWriter
+from adaptgrit.export.gguf import GgufWriter, modelfile
+from adaptgrit.export.llama_cpp import LlamaCpp
+from adaptgrit.utils import errors as extras
 from tests.support import tiny
 
 

@@ -14,9 +14,10 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adaptgrit
-from adaptgrit.dataset.batching.packing import pack
 from adaptgrit.dataset.examples import Text
-from adaptgrit.export import shards, weights
+from adaptgrit.dataset.tokens import pack
+from adaptgrit.export import weights
+from adaptgrit.export import weights as shards
 from tests.support import tiny
 from tests.support.reference import cases, distance, load_stock, start_run
 

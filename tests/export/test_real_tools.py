@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 import adaptgrit
 from adaptgrit.config.files import PRESETS
-from adaptgrit.export.gguf.llama_server import running_llama_server
+from adaptgrit.export.llama_cpp import running_llama_server
 from tests.support import tiny
 from tests.support.serving import wait_for
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from adaptgrit.export.verdict import Evidence, judge
+from adaptgrit.export.verification import Evidence, judge
 
 
 @pytest.mark.parametrize(

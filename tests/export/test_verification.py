@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import adaptgrit
-from adaptgrit.atomic import digest_of
 from adaptgrit.export import merge as merging
 from adaptgrit.export import weights
+from adaptgrit.utils.files import digest_of
 from tests.support import tiny
 from tests.support.reference import cases
 
@@ -189,7 +189,7 @@ def test_other_keys_or_shapes_than_the_bases_fail(change, finding, run_of, tmp_p
 
 def test_a_fault_in_our_own_loader_cannot_hide_itself(flags, tmp_path, monkeypatch):
     """Training then runs on other weights than the base's, and only another loader can see that in the merge."""
-    from adaptgrit.pretrained.stored_weights import StoredWeights
+    from adaptgrit.model.base.weights import StoredWeights
 
     real = StoredWeights.tensors
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from adaptgrit.kernels import offloading
+from adaptgrit.kernels import activations as offloading
 
 CHECKPOINT = partial(checkpoint, use_reentrant=False)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.backends.allocator import release_memory, trim_allocators
+from adaptgrit.system.host_memory import release_memory, trim_allocators
 from tests.support.simulated_cuda import memory
 
 

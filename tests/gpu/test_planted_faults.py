@@ -6,10 +6,11 @@ import textwrap
 import pytest
 import torch
 
-from adaptgrit.backends import devices
-from adaptgrit.errors import InputError
-from adaptgrit.kernels import attention, tiling
+from adaptgrit.kernels import activations as tiling
+from adaptgrit.kernels import attention
 from adaptgrit.kernels.lora_linear import LoraGroup
+from adaptgrit.system import devices
+from adaptgrit.utils.errors import InputError
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.support.reference import start_run
 

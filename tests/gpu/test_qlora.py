@@ -8,8 +8,8 @@ import pytest
 
 import adaptgrit
 from adaptgrit.kernels import liger
-from adaptgrit.objectives.microbatches import MicrobatchPlan
-from adaptgrit.pretrained.nf4 import dense_weight
+from adaptgrit.model.base.quantization import dense_weight
+from adaptgrit.objectives.runner import MicrobatchPlan
 from tests.gpu.fast_paths import expected_attention, expected_fast_paths
 from tests.support import tiny
 from tests.support.ranks import steps_of, stored, wait_until

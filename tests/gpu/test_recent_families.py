@@ -3,7 +3,7 @@
 import pytest
 
 import adaptgrit
-from adaptgrit.kernels import tiling
+from adaptgrit.kernels import activations as tiling
 from tests.gpu.test_training import TOLERANCE
 from tests.model.test_families import FAMILIES, PLANS
 from tests.support import tiny

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from adaptgrit.backends.devices import DTYPES
 from adaptgrit.kernels.attention import Visibility, kernels_for, per_sequence
-from adaptgrit.sizes import GIB, MIB
+from adaptgrit.system.devices import DTYPES
+from adaptgrit.utils.sizes import GIB, MIB
 from benchmarks.gpu.managed_memory import forbid_oversubscription
 from tests.support.reference import distance
 from tests.support.simulated_cuda import counting_syncs, memory

@@ -9,12 +9,12 @@ import torch
 from bitsandbytes.functional import create_dynamic_map
 
 import adaptgrit
-from adaptgrit.kernels import tiling
-from adaptgrit.objectives.microbatches import MicrobatchPlan
-from adaptgrit.planning.machine import imagined_machine
-from adaptgrit.sizes import MIB
-from adaptgrit.training.setup import build as setup
-from adaptgrit.training.setup import checks
+from adaptgrit.kernels import activations as tiling
+from adaptgrit.objectives.runner import MicrobatchPlan
+from adaptgrit.planning.forecast import imagined_machine
+from adaptgrit.training import build as setup
+from adaptgrit.training import checks
+from adaptgrit.utils.sizes import MIB
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.inference.test_generation import MESSAGES, stock_reply
 from tests.support import tiny

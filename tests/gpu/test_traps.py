@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch.nn.attention import varlen
 
 import adaptgrit
-from adaptgrit.distributed import world
-from adaptgrit.distributed.placement import Placement
 from adaptgrit.kernels import attention
-from adaptgrit.sizes import GIB, MIB
-from adaptgrit.training.setup import build as setup
+from adaptgrit.system import distributed as world
+from adaptgrit.system.environment import Placement
+from adaptgrit.training import build as setup
+from adaptgrit.utils.sizes import GIB, MIB
 from tests.support import tiny
 from tests.support.ranks import free_port, stored
 from tests.support.reference import distance, start_run

@@ -12,8 +12,8 @@ from sentence_transformers.sentence_transformer.evaluation import InformationRet
 from sentence_transformers.sentence_transformer.modules import Dense
 
 import adaptgrit
+from adaptgrit.config.commands import LoadConfig
 from adaptgrit.config.flags import from_keywords
-from adaptgrit.config.inference import LoadConfig
 from adaptgrit.dataset.examples import Text
 from adaptgrit.inference import external
 from tests.support import tiny

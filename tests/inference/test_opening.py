@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from adaptgrit.config.inference import LoadConfig
+from adaptgrit.config.commands import LoadConfig
 from adaptgrit.inference.opening import open_model
 from adaptgrit.model import defaults
 

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.config.inference import BatchingConfig, SamplingConfig
-from adaptgrit.inference.batch_generation import _collect
-from adaptgrit.inference.scheduler import Scheduler
-from adaptgrit.model.decoding import paged
-from adaptgrit.model.decoding.decoders import SeparateDecoder
+from adaptgrit.config.commands import BatchingConfig, SamplingConfig
+from adaptgrit.inference.generation import Scheduler, _collect
+from adaptgrit.model import decoding as paged
+from adaptgrit.model.decoding import SeparateDecoder
 from tests.support import tiny
 from tests.support.reference import cases
 from tests.support.serving import wait_for

@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
+from adaptgrit.kernels.elementwise import rms_norm, rotate
 from adaptgrit.kernels.gated_mlp import GatedMlp, PlainGating, gated_mlp
-from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, lora_linear
-from adaptgrit.kernels.operands import OperandCache
-from adaptgrit.kernels.rms_norm import rms_norm
-from adaptgrit.kernels.rotary import rotate
+from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, OperandCache, lora_linear
 
 random = partial(torch.randn, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 # Each is a weight, a bias, an adapter's rank and its scale.

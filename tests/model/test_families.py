@@ -11,8 +11,8 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 import adaptgrit
-from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.dataset.tokens import pack
+from adaptgrit.objectives.runner import MicrobatchPlan
 from tests.export.test_merge import TEXTS, embed, layout_of, tensors_of, tokens_of, train
 from tests.support import tiny
 from tests.support.reference import (
@@ -35,7 +35,7 @@ PLANS = [MicrobatchPlan(1), MicrobatchPlan(10_000), MicrobatchPlan(200, "blocks"
 
 @pytest.mark.parametrize("family", cases([*FAMILIES, "deepseek"], keep=["qwen3.5-moe", "gpt-oss"]))
 def test_packed_gradients_equal_stock_peft_on_one_sequence_at_a_time(family, model_of, flags, monkeypatch):
-    monkeypatch.setattr("adaptgrit.kernels.tiling.TILE_TOKENS", 16)
+    monkeypatch.setattr("adaptgrit.kernels.activations.TILE_TOKENS", 16)
     base = model_of(family)
     run = start_run(**flags | {"model": base, "attn": "bbcc", "lora_alpha": 6, "attention_sink": "off"})
     assert run.model.packs_sequences

@@ -11,8 +11,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import BitsAndBytesConfig
 
 import adaptgrit
-from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.dataset.tokens import Tokens, pack
 from tests.support import tiny
 from tests.support.reference import distance, load_stock, start_run
 

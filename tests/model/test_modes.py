@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.dataset.tokens import pack
 from adaptgrit.model.generation import continue_prompts
-from adaptgrit.model.outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_probes
 from tests.support.reference import start_run
 
 SAMPLING = {"do_sample": True, "temperature": 5.0, "max_new_tokens": 6}

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.dataset.tokens import Tokens, pack
 from adaptgrit.model import precision
 from tests.support import tiny
 from tests.support.reference import cases, distance, load_stock, start_run

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.objectives.microbatches import MicrobatchPlan
-from adaptgrit.training.setup import checks
+from adaptgrit.objectives.runner import MicrobatchPlan
+from adaptgrit.training import checks
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import (

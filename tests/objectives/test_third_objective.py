@@ -7,12 +7,10 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.dataset.batching.pairs import PairSampler
+from adaptgrit.dataset.samplers import PairSampler
 from adaptgrit.objectives import registry
-from adaptgrit.objectives.base import Evaluation, Objective
-from adaptgrit.objectives.evaluator import Window
-from adaptgrit.objectives.scores import Score
-from adaptgrit.objectives.workload import Load
+from adaptgrit.objectives.base import Evaluation, Load, Objective
+from adaptgrit.objectives.evaluator import Score, Window
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 from tests.support.reference import PlainModel, distance, disturb_adapters, gradients_of, load_stock, start_run

@@ -7,16 +7,16 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import adaptgrit
-from adaptgrit.backends.devices import BACKENDS
 from adaptgrit.config.files import preset_names
-from adaptgrit.dataset.batching.packing import pack
+from adaptgrit.dataset.tokens import pack
 from adaptgrit.model.checkpointing import activation_checkpointing
-from adaptgrit.objectives.microbatches import MicrobatchPlan
-from adaptgrit.objectives.workload import Load
+from adaptgrit.objectives.base import Load
+from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.strategy import MicrobatchPlanner
-from adaptgrit.reporting.terminal.plan_report import format_plan
-from adaptgrit.sizes import GIB, parse_size
+from adaptgrit.reporting.previews import format_plan
+from adaptgrit.system.devices import BACKENDS
+from adaptgrit.utils.sizes import GIB, parse_size
 from tests.support import tiny
 from tests.support.reference import cases, start_run
 

@@ -3,9 +3,9 @@
 from transformers import Qwen3Config, Qwen3MoeConfig
 
 import adaptgrit
-from adaptgrit.evaluation import baseline
-from adaptgrit.reporting.terminal.plan_report import format_plan
-from adaptgrit.sizes import format_size
+from adaptgrit.reporting.previews import format_plan
+from adaptgrit.training import samples as baseline
+from adaptgrit.utils.sizes import format_size
 from tests.dataset.support import pair
 
 

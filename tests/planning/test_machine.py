@@ -5,8 +5,8 @@ import pathlib
 import pytest
 import torch
 
-from adaptgrit.planning.machine import this_machine
-from adaptgrit.sizes import MIB
+from adaptgrit.planning.forecast import this_machine
+from adaptgrit.utils.sizes import MIB
 
 JOB = "slurm/job_7"
 VERSION_2 = {

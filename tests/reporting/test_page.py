@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 import adaptgrit
-from adaptgrit.evaluation.chat_check import NUM_REPLIES
-from adaptgrit.reporting.charts import line_chart
+from adaptgrit.reporting.page import line_chart
+from adaptgrit.training.chat_check import NUM_REPLIES
 from tests.support import tiny
 from tests.support.ranks import steps_of
 
@@ -51,7 +51,7 @@ def test_the_report_lists_a_rate_that_is_the_default_of_another_init(flags):
 def test_the_report_is_refreshed_at_each_checkpoint(flags, monkeypatch):
     path, seen = flags["output_dir"] / "report.html", []
     monkeypatch.setattr(
-        "adaptgrit.reporting.terminal.progress.Display.show_step",
+        "adaptgrit.reporting.display.Display.show_step",
         lambda *_: seen.append(path.exists() and re.search(r"(\d) of 4", Page(path).text)[1]),
     )
     adaptgrit.train(**flags | {"max_steps": 4}, save_steps=2)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from adaptgrit.reporting.terminal import progress
+from adaptgrit.reporting import display as progress
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from sentence_transformers import SentenceTransformer
 
 import adaptgrit
 from adaptgrit.dataset.examples import Text
-from adaptgrit.evaluation.collections import Collection
-from adaptgrit.objectives.scores import Score, interval
+from adaptgrit.objectives.evaluator import Collection, Score, interval
 from adaptgrit.retrieval import search
 from adaptgrit.retrieval.bm25 import rank_by_bm25
 from adaptgrit.retrieval.metrics import ranking_scores

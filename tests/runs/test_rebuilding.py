@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 import adaptgrit
-from adaptgrit.errors import RunError
 from adaptgrit.runs.rebuilding import check_rebuilt
+from adaptgrit.utils.errors import RunError
 from tests.support import tiny
 from tests.support.reference import start_run
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import adaptgrit
-from adaptgrit.config.compatibility import MEANING_OF_ABSENT
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import flags_of
+from adaptgrit.config.run_format import MEANING_OF_ABSENT
 from adaptgrit.config.settings import TrainConfig
-from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.objectives.runner import MicrobatchPlan
+from adaptgrit.runs.checkpoint import TrainState
 from adaptgrit.runs.manifest import read_manifest
-from adaptgrit.runs.state import TrainState
 from tests.support.ranks import steps_of
 from tests.support.reference import cases
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trl import chat_template_utils
 
-from adaptgrit.model.decoding.sampling import Sampler
-from adaptgrit.serving.replies import ReplyParser, TextStream, closes_calls
+from adaptgrit.model.decoding import Sampler
+from adaptgrit.serving.chat import ReplyParser, TextStream, closes_calls
 from tests.support import tiny
 from tests.support.serving import serving
 

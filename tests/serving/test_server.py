@@ -12,9 +12,9 @@ import httpx
 import openai
 import pytest
 
-from adaptgrit import extras
 from adaptgrit.serving import guard
 from adaptgrit.serving import server as server_module
+from adaptgrit.utils import errors as extras
 from tests.support.serving import serving, wait_for
 
 KEY = {"Authorization": "Bearer none"}

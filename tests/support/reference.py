@@ -10,12 +10,12 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import ParamWrapper
 from transformers import AutoConfig, AutoTokenizer
 
-from adaptgrit.backends.devices import backend_of, pick_device
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.distributed.world import World
-from adaptgrit.progress import untracked
-from adaptgrit.training.setup.build import build_trainer
-from adaptgrit.training.setup.checks import check_run
+from adaptgrit.system.devices import backend_of, pick_device
+from adaptgrit.system.distributed import World
+from adaptgrit.training.build import build_trainer
+from adaptgrit.training.checks import check_run
+from adaptgrit.utils.progress import untracked
 from tests.support import tiny
 
 # Tests step a run after `start_run` has returned, so the device's settings must outlast the call.

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import openai
 
+from adaptgrit.config.commands import ServeConfig
 from adaptgrit.config.flags import from_keywords
-from adaptgrit.config.serving import ServeConfig
-from adaptgrit.progress import untracked
 from adaptgrit.serving.server import running_server
+from adaptgrit.utils.progress import untracked
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 from transformers.integrations.neftune import neftune_post_forward_hook
 
 import adaptgrit
-from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.objectives.neftune import noisy_embeddings
+from adaptgrit.dataset.tokens import pack
+from adaptgrit.objectives.sft import noisy_embeddings
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import (

@@ -5,9 +5,8 @@ import math
 import pytest
 import torch
 
-from adaptgrit.training import loss_scale
-from adaptgrit.training.loss_scale import LossScaler
-from adaptgrit.training.module import TrainModule
+from adaptgrit.training import step as loss_scale
+from adaptgrit.training.step import LossScaler, TrainModule
 from tests.support.reference import start_run
 
 

@@ -9,19 +9,19 @@ import torch
 from safetensors.torch import load_file
 
 import adaptgrit
+from adaptgrit.kernels import activations as tiling
 from adaptgrit.kernels import cross_entropy as language
-from adaptgrit.kernels import lora_linear, tiling
+from adaptgrit.kernels import lora_linear
 from adaptgrit.kernels.lora_linear import LoraGroup
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives import contrastive
-from adaptgrit.objectives.microbatches import MicrobatchPlan
-from adaptgrit.planning.machine import Machine
-from adaptgrit.runs.state import plan_to_json
-from adaptgrit.training import memory
-from adaptgrit.training.module import TrainModule
+from adaptgrit.objectives.runner import MicrobatchPlan
+from adaptgrit.planning.forecast import Machine
+from adaptgrit.runs.checkpoint import plan_to_json
+from adaptgrit.training import build as setup
+from adaptgrit.training import memory, preflight
 from adaptgrit.training.optimizer import FlatAdamW
-from adaptgrit.training.setup import build as setup
-from adaptgrit.training.setup import preflight
+from adaptgrit.training.step import TrainModule
 from tests.support import tiny
 from tests.support.reference import compute_gradients, distance, disturb_adapters, gradients_of, start_run
 

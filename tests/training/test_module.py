@@ -5,10 +5,10 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import BitsAndBytesConfig
 
+from adaptgrit.kernels import activations as tiling
 from adaptgrit.kernels import cross_entropy as language
-from adaptgrit.kernels import tiling
 from adaptgrit.objectives import contrastive_loss as contrastive
-from adaptgrit.objectives.microbatches import MicrobatchPlan
+from adaptgrit.objectives.runner import MicrobatchPlan
 from tests.support import tiny
 from tests.support.reference import (
     PlainModel,

@@ -8,8 +8,8 @@ from transformers import get_scheduler
 
 from adaptgrit.config.settings import OptimizerConfig
 from adaptgrit.training import optimizer as flat
-from adaptgrit.training.balancing import GradientBalancer
-from adaptgrit.training.rates import learning_rate
+from adaptgrit.training.optimizer import learning_rate
+from adaptgrit.training.step import GradientBalancer
 
 REFERENCES = {
     "adamw_torch": torch.optim.AdamW,
@@ -59,7 +59,7 @@ def test_flat_buffers_update_as_separate_tensors_do(name, monkeypatch):
     ],
 )
 def test_paging_is_used_only_where_it_is_safe(name, device, kernel, expected, reason, monkeypatch, caplog):
-    monkeypatch.setattr("adaptgrit.backends.driver.supports_paging", lambda: True)
+    monkeypatch.setattr("adaptgrit.system.cuda.supports_paging", lambda: True)
     monkeypatch.setattr("platform.release", lambda: kernel)
     with caplog.at_level(logging.INFO, "adaptgrit"):
         assert flat.resolve_optimizer(name, torch.device(device)) == expected

@@ -18,9 +18,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import adaptgrit
-from adaptgrit.atomic import digest_of
 from adaptgrit.cli.main import run_command
-from adaptgrit.training.module import TrainModule
+from adaptgrit.training.step import TrainModule
+from adaptgrit.utils.files import digest_of
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 
@@ -74,7 +74,7 @@ def test_a_model_whose_last_gradient_was_not_finite_prunes_nothing(flags, monkey
 
 
 def test_pruning_empties_files_for_a_drives_trash_unless_one_is_mapped(flags, monkeypatch):
-    monkeypatch.setattr("adaptgrit.atomic.is_on_google_drive", lambda _: True)
+    monkeypatch.setattr("adaptgrit.utils.files.is_on_google_drive", lambda _: True)
     checkpoint = adaptgrit.train(**flags).output_dir / "checkpoint-2"
     mapped = load_file(checkpoint / "factors.safetensors")
     with (
@@ -172,7 +172,7 @@ def test_ranks_save_together_by_the_first_ones_clock(flags, monkeypatch):
     def train(rank):
         now, real = [0.0], time.monotonic
         before_step(monkeypatch, lambda number: now.append(now[-1] + 1000 * (number == 2 - rank)))
-        monkeypatch.setattr("adaptgrit.training.saving.time", SimpleNamespace(monotonic=lambda: real() + now[-1]))
+        monkeypatch.setattr("adaptgrit.training.trainer.time", SimpleNamespace(monotonic=lambda: real() + now[-1]))
         return adaptgrit.train(**flags | {"max_steps": 3}, parallel="shard").num_steps
 
     assert in_ranks(2, train) == [3, 3]

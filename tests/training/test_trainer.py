@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import adaptgrit
-from adaptgrit.backends.cpu import CpuBackend
 from adaptgrit.runs import checkpoint
-from adaptgrit.training.module import TrainModule
+from adaptgrit.system.cpu import CpuBackend
+from adaptgrit.training.step import TrainModule
 from tests.support import tiny
 from tests.support.reference import PlainModel, load_stock, start_run
 

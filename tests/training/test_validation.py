@@ -12,8 +12,8 @@ from sentence_transformers.sentence_transformer import losses
 import adaptgrit
 from adaptgrit.objectives.base import Evaluation
 from adaptgrit.objectives.contrastive_loss import contrastive_loss
-from adaptgrit.objectives.scores import Score
-from adaptgrit.training.module import TrainModule
+from adaptgrit.objectives.evaluator import Score
+from adaptgrit.training.step import TrainModule
 from tests.support import tiny
 from tests.support.ranks import steps_of
 from tests.support.reference import start_run

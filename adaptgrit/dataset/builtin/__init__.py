@@ -7,8 +7,8 @@ from typing import Any
 
 from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow
 from adaptgrit.dataset.tokenization.encoding import Encoder
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import InputError
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.utils.errors import InputError
 
 # What retention trains on, unless the user gives other chats. None of them is in any other file here.
 RETENTION_CHATS = Path(__file__).with_name("retention_chats.jsonl")

@@ -1,4 +1,4 @@
-"""Reads values out of a row: names in any letter case, text as it was typed, and lists however they were stored."""
+"""Reads values out of a row, however they are named and typed, and records what became of each column."""
 
 import ast
 import datetime
@@ -6,19 +6,51 @@ import json
 import math
 import numbers
 import re
+import shlex
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.layouts.context import RowContext, plain_path
-from adaptgrit.dataset.rows import Cell, Number, check_limits, plain_name, too_deep
-from adaptgrit.dataset.sources.json_rows import DECODER
-from adaptgrit.dataset.sources.text import NAME_THE_ENCODING, has_undecoded_bytes
+from adaptgrit.dataset.examples import BadRow, Cell, GroundedQuestion, Hints, Number, check_limits, plain_name, too_deep
+from adaptgrit.dataset.readers.files import DECODER, NAME_THE_ENCODING, has_undecoded_bytes
 
 # Matches a string or closing bracket as Python prints it, then any whitespace that alone parts it from the next item.
 _PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s+(?=['"\[{]))?""")
+
+
+# Columns that describe a row and are no part of its example. Leaving them out is listed, and gets no warning.
+_HARMLESS = re.compile(
+    r"(\w*_)?(id|ids|idx|index|uuid|url|hash|source|category|language|lang|split|license|timestamp|date)|(doc|q|p|u)id"
+    r"|unnamed:_\d+|title|topic|domain|task|type|tags|dataset|subset|model|meta|metadata|version|created_at"
+    r"|(pos|neg)_scores|answer_start|plausible_answers|model_written"
+)
+
+
+@dataclass
+class RowContext:
+    """`ignored` holds the names of --ignore_columns, and `hints` what the source's other rows say about this one.
+
+    A key of a nested object is named by its path, as in messages.name.
+    """
+
+    ignored: frozenset[str] = frozenset()
+    score_threshold: float | None = None
+    hints: Hints = field(default_factory=Hints)
+    # What each column that has been read is used as.
+    uses: dict[str, str] = field(default_factory=dict)
+    # For each object of the row, its keys that hold something and have not been read, by their plain names.
+    unread: list[dict[str, str]] = field(default_factory=list)
+    # Facts about the row that the report counts, such as why it trains one skill only.
+    notes: list[str] = field(default_factory=list)
+    # Set for a grounded row that has a known positive and an answer, or that is unanswerable.
+    grounded: GroundedQuestion | None = None
+
+    @property
+    def left_out(self) -> list[str]:
+        """The names of the columns and keys that are no part of the row's examples."""
+        return list(dict.fromkeys(name for names in self.unread for name in names.values()))
 
 
 class Fields(dict[str, Any]):
@@ -226,3 +258,17 @@ def as_boolean(value: Any) -> bool | None:
     return {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}.get(
         str(value).strip().lower()
     )
+
+
+def plain_path(name: str) -> str:
+    """Normalise each part of a column's or nested key's name."""
+    return ".".join(map(plain_name, name.split(".")))
+
+
+def is_harmless(name: str) -> bool:
+    return bool(_HARMLESS.fullmatch(plain_path(name).rpartition(".")[2]))
+
+
+def ignoring(*names: str) -> str:
+    """Return the flag that leaves these columns out, as it is typed in a shell."""
+    return shlex.join(["--ignore_columns", *names])

@@ -3,11 +3,9 @@
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
-from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.layouts.context import ignoring, is_harmless
-from adaptgrit.dataset.layouts.fields import Fields, as_boolean, is_blank, quoted
-from adaptgrit.dataset.layouts.labels import LABELS, SCORES, as_verdict
-from adaptgrit.dataset.rows import Cell, Number
+from adaptgrit.dataset.examples import BadRow, Cell, Number
+from adaptgrit.dataset.layouts.fields import Fields, as_boolean, ignoring, is_blank, is_harmless, quoted
+from adaptgrit.dataset.layouts.pairs import LABELS, SCORES, as_verdict
 
 DATASET_FIELD = "--dataset_field"
 RETRIEVAL_FIELD = "--retrieval_field"

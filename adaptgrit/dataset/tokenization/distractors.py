@@ -16,16 +16,13 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from adaptgrit.config.data import DataConfig
+from adaptgrit.config.settings import DataConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
-from adaptgrit.dataset.examples import BadRow, Conversation, DroppedRow, GroundedQuestion
-from adaptgrit.dataset.layouts.survey import HintedSource, hinted_rows
-from adaptgrit.dataset.rows import Distraction, Row
-from adaptgrit.dataset.sources.source import Source, combine_fingerprints
-from adaptgrit.dataset.spacing import gist
+from adaptgrit.dataset.examples import BadRow, Conversation, Distraction, DroppedRow, GroundedQuestion, Row, gist
+from adaptgrit.dataset.layouts.detection import HintedSource, hinted_rows
+from adaptgrit.dataset.readers.source import Source, combine_fingerprints
 from adaptgrit.dataset.tokenization.preparation import Preparer
-from adaptgrit.retrieval.bm25 import Bm25Index
-from adaptgrit.retrieval.words import split_words
+from adaptgrit.retrieval.bm25 import Bm25Index, split_words
 
 # A row's distractors come from the block of rows that it is in, which bounds time and memory.
 _ROWS_PER_BLOCK = 2000

@@ -12,15 +12,14 @@ from tokenizers import Encoding, Tokenizer
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.config.embedding import EmbeddingSpec
-from adaptgrit.config.settings import ObjectiveConfig
+from adaptgrit.config.settings import EmbeddingSpec, ObjectiveConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text, join_turns
 from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
-from adaptgrit.dataset.tokenization.quoting import MARK, ChatQuoting, TokenBreaker, special_tokens, without_marks
-from adaptgrit.dataset.tokenization.renderer import template_for_tools
-from adaptgrit.dataset.tokenization.tokens import Tokens
-from adaptgrit.errors import InputError
+from adaptgrit.dataset.tokenization.rendering import template_for_tools
+from adaptgrit.dataset.tokenization.special_tokens import MARK, ChatQuoting, TokenBreaker, special_tokens, without_marks
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.utils.errors import InputError
 
 # Tokenising takes over a hundred bytes a character, so only the start of a longer text is tokenised.
 _MAX_CHARACTERS_TOKENISED_WHOLE = 2**19

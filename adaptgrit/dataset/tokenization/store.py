@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from adaptgrit.atomic import digest_of, remove_folder, writing_folder
-from adaptgrit.dataset.examples import Example, Pair
-from adaptgrit.dataset.spacing import text_key
+from adaptgrit.dataset.examples import Example, Pair, text_key
 from adaptgrit.dataset.summary import Summary
-from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.utils.files import digest_of, remove_folder, writing_folder
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
 STORE_VERSION = 10

@@ -1,1 +1,1 @@
-"""Keeps a loaded model's attention sink under bidirectional attention. `adapters.sink` has the arithmetic."""
+"""Keeps a loaded model's attention sink under bidirectional attention. `adapters.sink_change` has the arithmetic."""

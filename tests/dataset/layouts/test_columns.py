@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 import adaptgrit
 from adaptgrit.cli.main import run_command
-from adaptgrit.config.data import ReadingConfig
-from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.layouts import grounded, labels
+from adaptgrit.config.settings import ReadingConfig
+from adaptgrit.dataset.examples import BadRow, Row
+from adaptgrit.dataset.layouts import grounded
+from adaptgrit.dataset.layouts import pairs as labels
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.report import describe_columns, summarise_columns
-from adaptgrit.dataset.rows import Row
 from adaptgrit.dataset.summary import Summary
 from tests.dataset.layouts.test_grounded import SPELLINGS
 from tests.dataset.layouts.test_layouts import CASES

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import adaptgrit
-from adaptgrit.dataset.layouts.generic_questions import is_generic
+from adaptgrit.dataset.layouts.grounded import is_generic
 from adaptgrit.inference.engine import Engine
 from tests.dataset.support import as_table, chat, pair, read_examples
 from tests.support import tiny
@@ -56,7 +56,7 @@ def test_squads_nested_form_is_read_an_article_at_a_time(indent, write, dump, mo
         answered(CONTEXT, question="Who built it?", answer=NO_ANSWER),
     ]
     assert dump([content]) == read_examples(write("articles.jsonl", content["data"])) == expected
-    monkeypatch.setattr("adaptgrit.dataset.sources.json_rows.MAX_ROW_CHARACTERS", 2000)
+    monkeypatch.setattr("adaptgrit.dataset.readers.files.MAX_ROW_CHARACTERS", 2000)
     large = {"data": content["data"] * 400, "version": "1.1"}
     assert read_examples(write("squad.json", json.dumps(large, indent=indent))) == expected * 400
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import processors
 
 from adaptgrit.dataset.examples import BadRow, Conversation
+from adaptgrit.dataset.tokenization.chat import built_in_templates
 from adaptgrit.dataset.tokenization.encoding import Encoder
-from adaptgrit.dataset.tokenization.templates import built_in_templates
 from tests.dataset.support import (
     assistant,
     chat,

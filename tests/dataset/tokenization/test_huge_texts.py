@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import adaptgrit
 from adaptgrit.dataset.examples import Completion, Text
 from adaptgrit.dataset.tokenization.encoding import Encoder
-from adaptgrit.errors import InputError
+from adaptgrit.utils.errors import InputError
 from tests.dataset.support import assistant, encode_chat, encoder_for, pair, user
 from tests.support import tiny
 

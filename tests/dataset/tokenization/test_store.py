@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from adaptgrit.dataset.rows import Row
+from adaptgrit.dataset.examples import Row
 from adaptgrit.dataset.tokenization import preparation
-from adaptgrit.errors import RunError
+from adaptgrit.utils.errors import RunError
 from tests.dataset.support import chat, numbered_pairs, pair
 from tests.support import tiny
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.tokenization.templates import built_in_templates
+from adaptgrit.dataset.tokenization.chat import built_in_templates
 from tests.dataset.support import assistant, decode, encode_chat, encoder_for, reply_spans, user
 from tests.dataset.tokenization.test_chat import TOOLS, VISION
 from tests.support.reference import cases

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import adaptgrit
-from adaptgrit.dataset.tokenization.templates import built_in_templates, with_terminator_replaced
-from adaptgrit.pretrained.terminator import is_untrained
+from adaptgrit.dataset.tokenization.chat import built_in_templates, with_terminator_replaced
+from adaptgrit.model.base.weights import is_untrained
 from tests.dataset.support import chat, encoder_for, system
 from tests.support import tiny
 

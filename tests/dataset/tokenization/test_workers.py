@@ -9,9 +9,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from adaptgrit.dataset.eviction import using_cache
+from adaptgrit.dataset.cache import using_cache
 from adaptgrit.dataset.tokenization import preparation
-from adaptgrit.errors import Interrupted
+from adaptgrit.utils.errors import Interrupted
 from tests.dataset.support import numbered_pairs
 
 FORK = multiprocessing.get_context("fork")

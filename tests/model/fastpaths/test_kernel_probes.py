@@ -8,11 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from adaptgrit.kernels import attention, liger
 from adaptgrit.kernels.attention import per_sequence
+from adaptgrit.kernels.elementwise import rms_norm, rotate
 from adaptgrit.kernels.gated_mlp import PlainGating
 from adaptgrit.kernels.lora_linear import LoraGroup, lora_linear
-from adaptgrit.kernels.rms_norm import rms_norm
-from adaptgrit.kernels.rotary import rotate
-from adaptgrit.model.fastpaths import block_fusion, fusion, kernel_probes
+from adaptgrit.model.fastpaths import fusion
+from adaptgrit.model.fastpaths import fusion as block_fusion
+from adaptgrit.model.fastpaths import kernel_tests as kernel_probes
 from adaptgrit.model.grit import GritModel
 from tests.support import tiny
 from tests.support.reference import (

@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from adaptgrit.dataset.batching.packing import pack
-from adaptgrit.dataset.tokenization.tokens import Tokens
+from adaptgrit.dataset.tokens import Tokens, pack
 from adaptgrit.kernels import attention as kernels
 from adaptgrit.model import attention, grit
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_probes
 from tests.support import tiny
 from tests.support.reference import distance, start_run
 
@@ -56,7 +55,7 @@ def test_a_window_that_only_the_mask_holds_turns_packing_off(flags, tmp_path, mo
 
 def test_an_encoder_is_refused_by_its_config_or_else_by_its_outputs(refusal, model_of, flags, monkeypatch):
     assert "(bert) is an encoder" in refusal("plan", model=model_of("bert"))
-    monkeypatch.setattr("adaptgrit.pretrained.base.MODEL_FOR_MASKED_LM_MAPPING", ())
+    monkeypatch.setattr("adaptgrit.model.base.pretrained.MODEL_FOR_MASKED_LM_MAPPING", ())
     assert "BertLMHeadModel is not causal" in refusal("train", **flags | {"model": model_of("bert")})
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from adaptgrit.backends import driver
+from adaptgrit.system import cuda as driver
 
 _MANAGED_MEMORY, _CONCURRENT_MANAGED_ACCESS = 83, 89
 _ERROR_NOT_SUPPORTED = 801

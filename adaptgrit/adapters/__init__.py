@@ -1,1 +1,0 @@
-"""The trainable parameters and their initialisation: LoRA, PiSSA, DoRA and the embedding rows of new tokens."""

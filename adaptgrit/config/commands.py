@@ -1,0 +1,430 @@
+"""The flags of the commands that run a model: `embed`, `generate`, `ask`, `mine`, `eval`, `serve` and `synthesize`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, Range, flag
+from adaptgrit.config.settings import Pooling, Precision, ReadingConfig, check_encoding
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.sizes import parse_size
+
+Role = Literal["document", "query"]
+Retrieval = Literal["auto", "hybrid", "dense", "bm25"]
+ReadAs = Literal["auto", "documents", "rows"]
+
+# With an instruction before it, such a passage is within the 512 tokens that models embed by default.
+PASSAGE_TOKENS = 448
+
+MODEL_HELP = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
+_RETRIEVER = f"{MODEL_HELP}, a sentence-transformers encoder, or bm25"
+_TRUNCATE_DIM = "truncate each embedding to this many dimensions, and normalise again"
+# Below this temperature the likeliest token has all the probability, as at 0, and dividing by it may overflow fp32.
+_MIN_TEMPERATURE = 1e-30
+# The largest accepted multiplier on the logits. Logits of a few hundred then still fit in fp32.
+_LARGEST_LOGIT_FACTOR = 1e36
+
+
+CORPUS_HELP = "documents, a file that `embed` takes, or a BEIR folder"
+_RETRIEVAL = "by vectors (dense), keywords (bm25) or both; auto is hybrid for documents, and dense for lines and rows"
+
+
+def passage_tokens_flag(default: int) -> Any:
+    limits = Range("from 16 to 32768", lambda value: 16 <= value <= 32768)
+    return flag(default, help="documents are split into passages of at most this many tokens", within=limits)
+
+
+def _read_as_flag() -> Any:
+    return flag("auto", help="documents are split by structure; rows takes each line or row as it is")
+
+
+@dataclass(frozen=True)
+class LoadConfig:
+    """Model (by default, everything is read from MODEL)"""
+
+    base_model: str | None = flag(None, help="where a run's base model is now, if it has moved")
+    revision: str | None = flag(None, help="the branch, tag or commit of a Hub model")
+    bits: Literal[4, 16] | None = flag(None, help="4 quantises a dense model as it loads; a run keeps its own")
+    dtype: Precision = flag(
+        "auto", help="compute dtype; auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU"
+    )
+    trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
+    micro_batch_tokens: int | None = flag(None, help="tokens per micro-batch", within=POSITIVE, unset="auto")
+    attn: Literal["auto", "bbcc", "cccc"] = flag("auto", help="bbcc embeds bidirectionally, cccc causally")
+    pooling_method: Pooling = flag("auto", help="how hidden states are pooled into one embedding")
+    query_instruction: str | None = flag(None, help="put before each query that has no instruction of its own")
+    passage_instruction: str | None = flag(None, help="put before each passage that has no instruction of its own")
+    query_max_len: int | None = flag(None, help="queries are truncated to this many tokens", within=POSITIVE)
+    passage_max_len: int | None = flag(None, help="passages are truncated to this many tokens", within=POSITIVE)
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    """Generation (greedy, unless a sampling flag is set)"""
+
+    max_new_tokens: int = flag(256, help="maximum tokens in a reply", within=POSITIVE)
+    temperature: float | None = flag(None, help="sample at this temperature; 0 is greedy", within=NOT_NEGATIVE)
+    top_p: float | None = flag(None, help="sample from the likeliest tokens of this total probability", within=FRACTION)
+    top_k: int | None = flag(None, help="sample from this many likeliest tokens", within=NOT_NEGATIVE)
+    do_sample: bool | None = flag(None, help="sample, with the model's own settings for what no flag sets")
+    repetition_penalty: float | None = flag(None, help="above 1 discourages repeats", within=POSITIVE)
+    seed: int | None = flag(None, help="makes sampling repeatable", within=SEED)
+    system: str | None = flag(None, help="a system message")
+    raw: bool = flag(False, help="continue the prompt as it is, without the chat template")
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system:
+            raise InputError("--system needs the chat template, which --raw leaves out.\nKeep one of the two.")
+        if self.samples and (penalty := self.repetition_penalty):
+            # The penalty divides positive logits and multiplies negative ones, and the temperature divides both.
+            temperature = self.temperature or 1.0
+            too_low = penalty * min(temperature, 1.0) < 1 / _LARGEST_LOGIT_FACTOR
+            if too_low or min(penalty, temperature) > _LARGEST_LOGIT_FACTOR:
+                raise InputError(
+                    f"--repetition_penalty {penalty:g} would overflow the logits at a temperature of {temperature:g}.\n"
+                    "Give values nearer to 1."
+                )
+
+    @property
+    def samples(self) -> bool:
+        """Whether to sample rather than decode greedily. A temperature of about 0 is always greedy."""
+        asked = any(value is not None for value in (self.temperature, self.top_p, self.top_k))
+        is_greedy = self.temperature is not None and self.temperature < _MIN_TEMPERATURE
+        return not is_greedy and (asked if self.do_sample is None else self.do_sample)
+
+
+@dataclass(frozen=True)
+class BatchingConfig:
+    """Many replies at once"""
+
+    max_running: int = flag(32, help="replies that are decoded together; the others wait", within=POSITIVE)
+    kv_cache_tokens: int | None = flag(
+        None,
+        help="tokens that the KV cache holds, of all replies together; auto takes two fifths of the free memory",
+        within=Range("from 2 to 16777216", lambda value: 2 <= value <= 2**24),
+        unset="auto",
+    )
+
+
+@dataclass(frozen=True)
+class SourcesConfig:
+    """Finding sources"""
+
+    retrieval: Retrieval = flag("auto", help=_RETRIEVAL)
+    num_sources: int = flag(3, help="passages to answer from", within=POSITIVE)
+
+
+@dataclass(frozen=True)
+class TextReadingConfig:
+    """Reading texts"""
+
+    text_field: str | None = flag(None, help="the column that holds each row's text", metavar="COLUMN")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
+    read_as: ReadAs = _read_as_flag()
+    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
+
+    def __post_init__(self) -> None:
+        check_encoding(self.data_encoding)
+
+
+@dataclass(frozen=True)
+class CorpusConfig:
+    """A corpus"""
+
+    corpus: str | None = flag(None, help=f"the passages to search: {CORPUS_HELP}", metavar="PATH", takes_list=True)
+    read_as: ReadAs = _read_as_flag()
+    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
+
+    def texts(self, reading: ReadingConfig) -> TextReadingConfig:
+        return TextReadingConfig(reading.text_field, reading.data_encoding, self.read_as, self.passage_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedConfig:
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    input: str = flag(
+        help="documents, a text file with a text per line, or a data file with one per row",
+        metavar="PATH",
+        takes_list=True,
+    )
+    output: str = flag(
+        help="the .npy file to write; NAME.origin.jsonl and, for documents, NAME.ids.jsonl go beside it", metavar="FILE"
+    )
+    role: Role = flag("document", help="decides the prompt and the length limit")
+    truncate_dim: int | None = flag(None, help=_TRUNCATE_DIM, within=POSITIVE)
+    texts: TextReadingConfig
+    load: LoadConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig:
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    prompt: str | None = flag(None, help="the user's message", keeps_none=True)
+    input: str | None = flag(
+        None,
+        help="instead, a text file with a prompt per line, or a data file of them",
+        metavar="PATH",
+        takes_list=True,
+    )
+    output: str | None = flag(
+        None, help="the JSONL file for the replies to --input", unset="standard output", metavar="FILE"
+    )
+    overwrite: bool = flag(False, help="replace the output file")
+    text_field: str | None = flag(None, help="the column of --input that holds each prompt", metavar="COLUMN")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
+    sampling: SamplingConfig
+    batching: BatchingConfig
+    load: LoadConfig
+
+    def __post_init__(self) -> None:
+        check_encoding(self.data_encoding)
+        if not (self.prompt or self.input):
+            raise InputError("--prompt is missing.\nGive the user's message, or a file of prompts as --input.")
+        if self.prompt and (self.input or self.output or self.text_field):
+            raise InputError("--prompt is one message, and --input and --output are for a file.\nKeep one of the two.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskConfig:
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    corpus: str = flag(help=CORPUS_HELP, metavar="PATH", takes_list=True)
+    prompt: str | None = flag(None, help="the question", keeps_none=True)
+    messages: str | None = flag(
+        None,
+        help="a JSON list of the chat messages so far, which ends with the question unless --prompt gives it",
+        metavar="FILE",
+        takes_list=True,
+    )
+    vectors: str | None = flag(
+        None, help="what `embed` wrote for this corpus and model", metavar="FILE", takes_list=True
+    )
+    sources: SourcesConfig
+    texts: TextReadingConfig
+    sampling: SamplingConfig
+    load: LoadConfig
+
+    def __post_init__(self) -> None:
+        if not (self.prompt or self.messages):
+            raise InputError("--prompt is missing.\nGive the question.")
+        if self.vectors and self.sources.retrieval == "bm25":
+            raise InputError("--retrieval bm25 does not search --vectors.\nKeep one of the two.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MineConfig:
+    model: str = flag(help=_RETRIEVER, positional=True, takes_model=True)
+    train_data: tuple[str | PythonRows, ...] = flag(
+        help="one or more sources of retrieval pairs", takes_rows=True, metavar="SOURCE"
+    )
+    output: str = flag(help="the JSONL file to write", metavar="FILE")
+    num_negatives: int = flag(5, help="hard negatives to add to each query", within=POSITIVE)
+    range_min: int = flag(0, help="skip this many nearest passages, which may be false negatives", within=NOT_NEGATIVE)
+    range_max: int = flag(100, help="look no further than this many nearest passages", within=POSITIVE)
+    margin: float | None = flag(
+        None,
+        help="a negative's cosine, or BM25 score, must be at least this far below the lowest positive's",
+        within=NOT_NEGATIVE,
+    )
+    teacher: str | None = flag(
+        None,
+        help="a cross-encoder or embedding model that drops false negatives and scores each row",
+        metavar="MODEL",
+        takes_model=True,
+    )
+    teacher_margin: float = flag(
+        0.0, help="the teacher must score a negative more than this below the lowest positive", within=NOT_NEGATIVE
+    )
+    overwrite: bool = flag(False, help="replace the output file")
+    search: CorpusConfig
+    reading: ReadingConfig
+    load: LoadConfig
+
+    def __post_init__(self) -> None:
+        if self.teacher_margin and not self.teacher:
+            raise InputError("--teacher_margin is set, but there is no teacher.\nGive --teacher, or use --margin.")
+        if self.range_max - self.range_min < self.num_negatives:
+            raise InputError(
+                f"--range_min {self.range_min} and --range_max {self.range_max} leave no room for "
+                f"{self.num_negatives} negatives.\nRaise --range_max, or lower --num_negatives."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    model: tuple[str, ...] = flag(
+        help=f"{_RETRIEVER}; several are compared with the first", positional=True, takes_model=True
+    )
+    eval_data: tuple[str | PythonRows, ...] = flag(
+        help="pairs, BEIR folders or conversations", takes_rows=True, metavar="SOURCE"
+    )
+    mode: Literal["auto", "embedding", "generative"] = flag(
+        "auto", help="evaluate only retrieval (embedding) or only generation"
+    )
+    match: Literal["exact", "number"] | None = flag(
+        None, help="also generate each last reply, and compare its text or its final number"
+    )
+    max_new_tokens: int = flag(256, help="maximum tokens in a reply generated for --match or --corpus", within=POSITIVE)
+    generative_max_len: int = flag(2048, help="conversations are truncated to this many tokens", within=POSITIVE)
+    truncate_dim: tuple[int, ...] = flag(
+        (), help=f"{_TRUNCATE_DIM}; a result row for each", within=POSITIVE, metavar="N"
+    )
+    output: str | None = flag(None, help="a JSONL file for each model's rank or loss on each row", metavar="FILE")
+    overwrite: bool = flag(False, help="replace the output file")
+    retrieval: Retrieval = flag("auto", help=f"how --corpus is searched for answers: {_RETRIEVAL}")
+    num_sources: int = flag(3, help="passages of --corpus to answer from", within=POSITIVE)
+    search: CorpusConfig
+    reading: ReadingConfig
+    load: LoadConfig
+
+    def __post_init__(self) -> None:
+        if self.search.corpus and self.mode == "generative":
+            raise InputError("--corpus is searched, which --mode generative rules out.\nKeep one of the two.")
+        if self.retrieval != "auto" and not self.search.corpus:
+            raise InputError("--retrieval says how --corpus is searched for answers.\nGive --corpus, or leave it out.")
+
+
+API_KEY_VARIABLE = "ADAPTGRIT_API_KEY"
+
+
+@dataclass(frozen=True)
+class LimitsConfig:
+    """Limits"""
+
+    max_body_size: str = flag("4MiB", help="a larger request gets status 413", metavar="SIZE")
+    max_batch_size: int = flag(2048, help="an embedding request with more texts gets status 413", within=POSITIVE)
+    max_requests: int = flag(128, help="with so many running or queued, another gets status 429", within=POSITIVE)
+    max_new_tokens: int = flag(1024, help="maximum tokens in a reply whose request sets no limit", within=POSITIVE)
+
+    def __post_init__(self) -> None:
+        if not parse_size(self.max_body_size):
+            raise InputError(f"--max_body_size cannot be {self.max_body_size!r}.\nGive it a size such as 4MiB.")
+
+    @property
+    def max_body_bytes(self) -> int:
+        return parse_size(self.max_body_size) or 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig:
+    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    host: str = flag("127.0.0.1", help="the address to listen on; 0.0.0.0 opens the server to other machines")
+    port: int = flag(
+        8000, help="0 takes any free port", within=Range("from 0 to 65535", lambda port: 0 <= port < 2**16)
+    )
+    allowed_hosts: tuple[str, ...] = flag(
+        (), help="other names to answer to, such as a proxy's, and of pages that may call; * is any", metavar="NAME"
+    )
+    api_key: str | None = flag(
+        None, help=f"the key that clients must send; also read from {API_KEY_VARIABLE}", metavar="KEY", keeps_none=True
+    )
+    served_model_name: str | None = flag(
+        None, help="the model's name in requests", unset="MODEL's last part", metavar="NAME"
+    )
+    corpus: str | None = flag(None, help=f"what /v1/ask answers from: {CORPUS_HELP}", metavar="PATH", takes_list=True)
+    sources: SourcesConfig
+    texts: TextReadingConfig
+    limits: LimitsConfig
+    batching: BatchingConfig
+    load: LoadConfig
+
+    def __post_init__(self) -> None:
+        if not self.corpus and (self.sources != SourcesConfig() or self.texts != TextReadingConfig()):
+            raise InputError("a flag says how a corpus is read or searched, but there is none.\nGive --corpus.")
+
+
+KEY_VARIABLE = "ADAPTGRIT_ENDPOINT_KEY"
+
+
+def _from_one_to(highest: int) -> Range:
+    return Range(f"from 1 to {highest}", lambda value: 1 <= value <= highest)
+
+
+@dataclass(frozen=True)
+class EndpointConfig:
+    """A server as the writer (its key is read from ADAPTGRIT_ENDPOINT_KEY, or for OpenAI from OPENAI_API_KEY)"""
+
+    endpoint: str | None = flag(
+        None, help="send the passages to this OpenAI-compatible server, as in http://localhost:8080/v1", metavar="URL"
+    )
+    concurrency: int = flag(4, help="requests in flight at once", within=_from_one_to(256))
+    max_retries: int = flag(
+        5, help="further tries after a failed request", within=Range("from 0 to 20", lambda value: 0 <= value <= 20)
+    )
+    timeout: float = flag(300.0, help="seconds to wait for a reply", within=POSITIVE)
+
+    def __post_init__(self) -> None:
+        if self.endpoint is None:
+            return
+        try:
+            parts = urlsplit(self.endpoint)
+            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise InputError("--endpoint is not an address.\nGive one such as http://localhost:8080/v1.")
+        if parts.username or parts.password or parts.query:
+            raise InputError(
+                f"--endpoint has a password or a query.\nLeave that out, and put the key in {KEY_VARIABLE}."
+            )
+        if parts.path.rstrip("/").endswith("/chat/completions"):
+            raise InputError("--endpoint ends in /chat/completions, which is added to it.\nLeave that part out.")
+
+
+@dataclass(frozen=True)
+class LocalWriterConfig:
+    """A local model as the writer"""
+
+    base_model: str | None = flag(None, help="where a run's base model is now, if it has moved")
+    revision: str | None = flag(None, help="the branch, tag or commit of a Hub model")
+    bits: Literal[4, 16] | None = flag(None, help="4 quantises a dense model as it loads; a run keeps its own")
+    dtype: Precision = flag("auto", help="compute dtype; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
+    batch_size: int = flag(16, help="passages that are written for at once", within=POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SynthesizeConfig:
+    model: str = flag(
+        help="the chat model that writes, or its name on the --endpoint", positional=True, takes_model=True
+    )
+    documents: tuple[str, ...] = flag(
+        help="one or more files, folders or globs of documents", metavar="PATH", takes_list=True
+    )
+    output: str = flag(
+        help="the JSONL file to write; held-out rows go beside it, in NAME.heldout.jsonl", metavar="FILE"
+    )
+    eval_fraction: float = flag(0.1, help="hold out about this share of the documents", within=BELOW_ONE)
+    questions_per_passage: int = flag(3, help="questions to ask for", within=_from_one_to(10))
+    max_passages: int | None = flag(None, help="write for only this many passages, chosen at random", within=POSITIVE)
+    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
+    max_new_tokens: int | None = flag(
+        None,
+        help="maximum tokens in a reply; auto is 64 a question, or 4,096 on a server",
+        within=POSITIVE,
+        unset="auto",
+    )
+    temperature: float | None = flag(
+        None, help="sample at this temperature (default: greedy, or the server's own)", within=NOT_NEGATIVE
+    )
+    seed: int = flag(0, help="decides --max_passages, the held-out documents and local sampling", within=SEED)
+    text_field: str | None = flag(None, help="the column with the text, in a data file", metavar="COLUMN")
+    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
+    overwrite: bool = flag(False, help="replace the output files; replies already received are used again")
+    server: EndpointConfig
+    local: LocalWriterConfig
+
+    def __post_init__(self) -> None:
+        check_encoding(self.data_encoding)
+        unused = self.local if self.server.endpoint else self.server
+        if given := [name for name, value in vars(unused).items() if value != getattr(type(unused)(), name)]:
+            owner = "a local model" if self.server.endpoint else "a server"
+            raise InputError(f"--{given[0]} is for {owner}.\nLeave it out, or change whether --endpoint is given.")
+
+    @property
+    def texts(self) -> TextReadingConfig:
+        return TextReadingConfig(self.text_field, self.data_encoding, "documents", self.passage_tokens)
+
+    @property
+    def reply_tokens(self) -> int:
+        """The limit on a reply. A server's is generous, since its model may reason first."""
+        return self.max_new_tokens or (4096 if self.server.endpoint else 64 * self.questions_per_passage)

@@ -1,1 +1,0 @@
-"""Chooses the examples of each step, and packs sequences into tensors."""

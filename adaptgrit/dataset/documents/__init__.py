@@ -1,1 +1,0 @@
-"""Reads Markdown, text, HTML, PDF and DOCX files, and splits them into passages."""

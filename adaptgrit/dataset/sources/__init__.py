@@ -1,1 +1,0 @@
-"""Resolves data entries (paths, globs and Hub names) to sources, and reads their rows."""

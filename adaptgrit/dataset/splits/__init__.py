@@ -1,1 +1,0 @@
-"""Which rows are held out, and which a model has been trained on."""

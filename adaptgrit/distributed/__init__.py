@@ -1,1 +1,0 @@
-"""Multi-process training: ranks, collectives and sharding. Only this package calls torch.distributed."""

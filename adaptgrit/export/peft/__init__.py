@@ -1,1 +1,0 @@
-"""A run's adapters as PEFT stores them."""

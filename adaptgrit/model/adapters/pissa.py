@@ -1,0 +1,144 @@
+"""The values that adapters start from: random ones for LoRA, and a weight's principal components for PiSSA."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from transformers import PreTrainedModel
+
+from adaptgrit.model.adapters.lora import AdapterSpec, Factors, WeightFreezer, add_product
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.system.devices import CPU, seeded
+from adaptgrit.system.distributed import World
+from adaptgrit.utils.progress import Track
+
+# Trained weights have flat spectra, so the randomised SVD needs spare columns and several power iterations.
+_SPARE_COLUMNS = 16
+_POWER_ITERATIONS = 8
+
+
+def principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> Factors:
+    """Return factors whose scaled product best approximates `matrix`. Each takes the roots of the singular values."""
+    num_columns = min(rank + _SPARE_COLUMNS, *matrix.shape)
+    left, values, right = torch.svd_lowrank(matrix, q=num_columns, niter=_POWER_ITERATIONS)
+    roots = (values[:rank] / scale).sqrt()
+    return Factors((right[:, :rank] * roots).T.contiguous(), (left[:, :rank] * roots).contiguous())
+
+
+@dataclass
+class PissaSplitter:
+    """Splits weights one at a time. At 4 bits it also sums the squared quantisation error, with and without PiSSA."""
+
+    freezer: WeightFreezer
+    num_rounds: int
+    seed: int
+    plain_error: float = 0.0
+    split_error: float = 0.0
+
+    def split(self, name: str, matrices: Iterable[torch.Tensor], spec: AdapterSpec, bits: int) -> Factors:
+        """Return the initial factors of the projection `name`, which is frozen in `bits`.
+
+        `matrices` has its [out, in] weight, or that of each of its experts.
+        """
+        found = []
+        for expert, matrix in enumerate(matrices):
+            with seeded(matrix.device, self.seed, "pissa", name, *([expert] if spec.kind == "experts" else [])):
+                found.append(self._split_matrix(matrix.float(), spec, bits))
+        return Factors.stack(found) if spec.kind == "experts" else found[0]
+
+    def _split_matrix(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> Factors:
+        factors = principal_factors(weight, spec.rank, spec.scale)
+        if bits != 4:
+            return factors
+        unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
+        # Each further round lets the adapter also absorb what quantising the last residual lost.
+        for _ in range(self.num_rounds - 1):
+            factors = principal_factors(unexplained, spec.rank, spec.scale)
+            unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
+        self.plain_error += (weight - self.freezer.freeze_dense(weight)).square().sum().item()
+        self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item()
+        return factors
+
+    @property
+    def error_saved(self) -> float | None:
+        """The share of plain NF4's error that the splits so far removed, in the Frobenius norm."""
+        return 1 - (self.split_error / self.plain_error) ** 0.5 if self.plain_error else None
+
+
+@dataclass
+class AdapterInit:
+    """Plain LoRA starts from a random A and a zero B. PiSSA starts from each weight's principal components.
+
+    `principal` holds those by layer, on the CPU. A run that is resumed or rebuilt passes the ones that it stored, and
+    no `splitter`, since a new SVD could give other factors.
+    """
+
+    seed: int = 0
+    is_gaussian: bool = False
+    splitter: PissaSplitter | None = None
+    principal: dict[str, Factors] = field(default_factory=dict)
+
+    def principal_of(self, name: str, spec: AdapterSpec, matrices: Iterable[torch.Tensor], bits: int) -> Factors | None:
+        """Return the part of a projection's [out, in] matrices that moves into its adapter, if any does."""
+        if self.splitter and name not in self.principal:
+            self.principal[name] = self.splitter.split(name, matrices, spec, bits).to(CPU)
+        return self.principal.get(name)
+
+    def initial_factors(self, name: str, spec: AdapterSpec) -> Factors:
+        if spec.is_in_block and name in self.principal:
+            return self.principal[name]
+        factors = self._random_factors(name, spec)
+        if self.splitter:
+            # PiSSA leaves the embedding and the LM head whole. A checkpoint records that as zero factors.
+            self.principal[name] = Factors(0 * factors.a, 0 * factors.b)
+        return factors
+
+    def precompute_pissa_across_ranks(
+        self,
+        specs: Mapping[str, AdapterSpec],
+        quantised: Collection[str],
+        lm: PreTrainedModel,
+        weights: StoredWeights,
+        device: torch.device,
+        world: World,
+        track: Track,
+    ) -> None:
+        """Divide PiSSA's SVDs among the ranks, before the model loads.
+
+        Each rank fills in its own layers in a zeroed buffer, and an all-reduce gives every rank all the factors.
+        """
+        specs = {name: spec for name, spec in specs.items() if spec.is_in_block}
+        if not (self.splitter and specs and world.size > 1):
+            return
+        shapes = [shape for spec in specs.values() for shape in spec.parameter_shapes[:2]]
+        flat = torch.zeros(sum(map(math.prod, shapes)))
+        views = (piece.view(shape) for piece, shape in zip(flat.split([*map(math.prod, shapes)]), shapes, strict=True))
+        self.principal |= {name: Factors(next(views), next(views)) for name in specs}
+        names, sizes = list(specs), [math.prod(spec.shape) for spec in specs.values()]
+        share = {names[number] for number in world.local_share(sizes)}
+        local = {key for key, projection in weights.projections.items() if projection.name in share}
+        for key, stored in track(weights.tensors(lm, local.__contains__), "Splitting weights", len(local)):
+            name, projection = weights.projections[key].name, weights.projections[key]
+            # The loader reports a weight of the wrong shape.
+            if (stored.mT if projection.transposed else stored).shape == specs[name].shape:
+                matrices, bits = projection.matrices(stored, device), 4 if name in quantised else 16
+                found = self.splitter.split(name, matrices, specs[name], bits)
+                self.principal[name].a.copy_(found.a)
+                self.principal[name].b.copy_(found.b)
+        world.sum_(flat)
+        errors = torch.tensor([self.splitter.plain_error, self.splitter.split_error], dtype=torch.float64)
+        self.splitter.plain_error, self.splitter.split_error = world.sum_(errors).tolist()
+
+    def _random_factors(self, name: str, spec: AdapterSpec) -> Factors:
+        """Draw PEFT's initial factors, on the CPU and seeded by the layer's name, so every device gets the same."""
+        a_shape, b_shape = spec.parameter_shapes[:2]
+        a, bound = torch.empty(a_shape), spec.shape[-1] ** -0.5
+        with seeded(CPU, self.seed, "lora", name):
+            if spec.kind == "embedding":
+                a.normal_(0, 1)
+            elif self.is_gaussian:
+                a.normal_(0, 1 / spec.rank)
+            else:
+                a.uniform_(-bound, bound)
+        return Factors(a, torch.zeros(b_shape))

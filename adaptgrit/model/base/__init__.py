@@ -1,0 +1,1 @@
+"""The pretrained base model as it is stored: its files, config, tokenizer, structure and quantisation."""

@@ -1,0 +1,249 @@
+"""NF4 through bitsandbytes, for layers and stacked experts, and checkpoints stored in 4 bits, MXFP4 or FP8."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from torch import nn
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from adaptgrit.kernels.lora_linear import frozen_linear
+from adaptgrit.kernels.placement import is_on_gpu
+from adaptgrit.model.base.files import WeightFiles
+from adaptgrit.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A 4-bit weight: its packed codes and bitsandbytes' `QuantState`."""
+
+    codes: torch.Tensor
+    state: Any
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.state.shape)
+
+    @property
+    def nbytes(self) -> int:
+        scales = self.state.absmax.nbytes + (self.state.state2.absmax.nbytes if self.state.nested else 0)
+        return self.codes.nbytes + scales
+
+    @property
+    def has_unaligned_rows(self) -> bool:
+        """Whether bitsandbytes' AVX-512 kernel would dequantise this weight with the wrong scales.
+
+        The kernel assumes that every row starts a new quantisation block.
+        """
+        return self.codes.is_cpu and self.shape[1] % self.state.blocksize != 0
+
+    def dequantise(self) -> torch.Tensor:
+        """Return the dense [out, in] weight."""
+        state = self.state
+        if self.has_unaligned_rows:
+            # Treat the weight as a single row, so that the kernel's assumption holds.
+            state = copy.copy(state)
+            state.shape = (1, self.shape.numel())
+        return bnb.functional.dequantize_4bit(self.codes, state).view(self.shape)
+
+
+def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised:
+    """Quantise an [out, in] weight to NF4, computing in fp32. The result dequantises to `dtype`."""
+    if weight.is_meta:
+        # bitsandbytes caches the first lookup table that it builds for scales, so build it from a real tensor.
+        bnb.functional.quantize_blockwise(torch.ones(256))
+    codes, state = bnb.functional.quantize_4bit(
+        weight.float().contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4"
+    )
+    state.dtype = dtype
+    return Quantised(codes, state)
+
+
+def is_quantised(layer: nn.Module) -> bool:
+    return isinstance(layer, bnb.nn.Linear4bit)
+
+
+def dense_weight(layer: nn.Linear) -> torch.Tensor:
+    """Return the [out, in] weight of a linear layer, dequantising it if the layer is 4-bit."""
+    if is_quantised(layer):
+        return Quantised(layer.weight.data, layer.quant_state).dequantise()
+    return layer.weight
+
+
+def weight_writer(layer: nn.Linear) -> Callable[[torch.Tensor], None] | None:
+    """Return a function that dequantises the layer's weight into a given tensor, or None if that would need a copy.
+
+    bitsandbytes has the kernel for GPUs only.
+    """
+    if not (is_quantised(layer) and is_on_gpu(layer.weight)):
+        return None
+    return lambda out: bnb.functional.dequantize_4bit(layer.weight.data, layer.quant_state, out=out)
+
+
+def read_stored(
+    codes: torch.Tensor, statistics: dict[str, torch.Tensor], dtype: torch.dtype, device: torch.device
+) -> Quantised:
+    """Rebuild a 4-bit weight from the tensors that bitsandbytes saved. The result dequantises to `dtype`."""
+    state = bnb.functional.QuantState.from_dict(statistics, device)
+    state.dtype = dtype
+    return Quantised(codes.view(torch.uint8).view(-1, 1).to(device), state)
+
+
+class _UnalignedLinear4bit(bnb.nn.Linear4bit):
+    """A `Linear4bit` that dequantises through `Quantised`, for weights where `has_unaligned_rows` is true."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return frozen_linear(x.to(self.compute_dtype), partial(dense_weight, self), self.bias).to(x.dtype)
+
+
+def build_layer(weight: Quantised) -> nn.Linear:
+    """Return a bitsandbytes 4-bit linear layer, without a bias, around an already quantised weight."""
+    out_features, in_features = weight.shape
+    layer = (_UnalignedLinear4bit if weight.has_unaligned_rows else bnb.nn.Linear4bit)(
+        in_features,
+        out_features,
+        bias=False,
+        compute_dtype=weight.state.dtype,
+        quant_type=weight.state.quant_type,
+        device="meta",
+    )
+    layer.weight = bnb.nn.Params4bit(
+        weight.codes, quant_state=weight.state, quant_type=weight.state.quant_type, module=layer, bnb_quantized=True
+    )
+    layer.quant_state = weight.state
+    # With this on, an eval-mode forward on some CPUs repacks the codes in place, which makes later gradients wrong.
+    layer.support_avx512bf16_for_cpu = False
+    return layer
+
+
+class ExpertStack(nn.Module):
+    """Holds an [out, in] matrix for each expert, dense or in 4 bits, in one parameter that FSDP2 can shard.
+
+    Each expert is quantised alone, exactly as a `Linear4bit` of its own would be, and so can be dequantised alone.
+    """
+
+    def __init__(self, num_experts: int, matrices: Iterable[torch.Tensor | Quantised]) -> None:
+        """`matrices` is consumed one at a time, so that no second copy of the stack is held."""
+        super().__init__()
+        self.num_experts = num_experts
+        self._quant_states: list[Any] = []
+        # Set by `Adapters`, if this stack has an adapter.
+        self.adapter: Any = None
+        for expert, matrix in enumerate(matrices):
+            values = matrix.codes if isinstance(matrix, Quantised) else matrix
+            if expert == 0:
+                self.weight = nn.Parameter(values.new_empty(num_experts, *values.shape), requires_grad=False)
+            if isinstance(matrix, Quantised):
+                self._quant_states += [matrix.state] * (num_experts if values.is_meta else 1)
+            if values.is_meta:
+                # A memory forecast needs the shape alone.
+                break
+            self.weight.data[expert] = values
+
+    def dense(self, expert: int) -> torch.Tensor:
+        """Return one expert's [out, in] weight, dequantising it if it is in 4 bits."""
+        if not self._quant_states:
+            return self.weight[expert]
+        # Sharding views the codes as floats.
+        codes = self.weight.data.view(torch.uint8).view(self.num_experts, -1, 1)
+        return Quantised(codes[expert], self._quant_states[expert]).dequantise()
+
+
+_TITLES = {"bitsandbytes": "4 bits", "mxfp4": "MXFP4", "fp8": "FP8"}
+# bitsandbytes stores a 4-bit weight's quantisation state under the weight's key plus one of these suffixes.
+QUANT_STATE_KEY = re.compile(r"(.+\.weight)\.((nested_)?(absmax|quant_map)|quant_state\.\w+)")
+_FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"
+_MXFP4_BLOCKS_PER_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class StoredFormat:
+    """How a checkpoint is quantised, by the `quantization_config` of its config."""
+
+    method: str
+    # transformers' patterns for the modules that are stored unquantised.
+    skipped: tuple[str, ...] = ()
+    # The rows and columns that share an FP8 scale. None if a whole matrix does.
+    block_size: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], model_name: str) -> "StoredFormat":
+        """Return the format that a `quantization_config` describes, or refuse one that cannot be read."""
+        if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):
+            return cls("bitsandbytes", tuple(settings.get("llm_int8_skip_modules") or ()))
+        if (method := settings.get("quant_method")) not in ("mxfp4", "fp8"):
+            raise InputError(
+                f"{model_name} is stored quantised ({method or 'by an unknown method'}), and not in MXFP4, FP8 or the "
+                "4 bits of bitsandbytes.\nGive its 16-bit original; --bits 4 quantises while loading."
+            )
+        block_size = tuple(settings.get("weight_block_size") or ()) or None
+        return cls(method, tuple(settings.get("modules_to_not_convert") or ()), block_size)
+
+    @property
+    def title(self) -> str:
+        return _TITLES[self.method]
+
+
+def quantised_keys(keys: Iterable[str]) -> list[str]:
+    """Return the keys, as an unquantised checkpoint would have them, of the weights that are stored quantised."""
+    found = []
+    for key in keys:
+        if match := QUANT_STATE_KEY.fullmatch(key):
+            found.append(match[1])
+        elif suffix := next(filter(key.endswith, (_FP8_SCALES, _MXFP4_CODES)), None):
+            found.append(key.removesuffix(suffix))
+    return list(dict.fromkeys(found))
+
+
+class DequantisedFiles(WeightFiles):
+    """Presents an MXFP4 or FP8 checkpoint as an unquantised one. Each weight is dequantised as it is read."""
+
+    def __init__(self, paths: Sequence[Path], stored_format: StoredFormat) -> None:
+        super().__init__(paths)
+        self._format, self._quantised = stored_format, set(quantised_keys(super().keys))
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys without those of scales. Activations are never quantised here, so their scales go too."""
+        scales = {key + suffix for key in self._quantised for suffix in (_FP8_SCALES, _MXFP4_SCALES)}
+        kept = (key for key in super().keys if key not in scales and not key.endswith("activation_scale"))
+        return [key.removesuffix(_MXFP4_CODES) for key in kept]
+
+    def is_dequantised(self, key: str) -> bool:
+        return key in self._quantised
+
+    def read(self, key: str) -> torch.Tensor:
+        """Return a tensor. Dequantising does not round: bf16 holds any MXFP4 value, and FP8's come in fp32."""
+        if key not in self._quantised:
+            return super().read(key)
+        if self._format.method == "mxfp4":
+            codes, scales = super().read(key + _MXFP4_CODES), super().read(key + _MXFP4_SCALES)
+            return convert_moe_packed_tensors(codes, scales, rows_per_chunk=_MXFP4_BLOCKS_PER_CHUNK)
+        return self._dequantise_fp8(key, super().read(key), super().read(key + _FP8_SCALES))
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        if key not in self._quantised or self._format.method != "mxfp4":
+            return super().shape(key)
+        num_experts, out_features, num_blocks, bytes_per_block = super().shape(key + _MXFP4_CODES)
+        return num_experts, 2 * num_blocks * bytes_per_block, out_features
+
+    def _dequantise_fp8(self, key: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        if not codes.is_floating_point():
+            raise InputError(f"{key} is stored as {codes.dtype}, which is not FP8.\nGive the model's 16-bit original.")
+        # Scales that are stored as bytes are exponents, with fp32's bias.
+        scales = (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
+        weight = codes.float()
+        matrices = weight.view(-1, *weight.shape[-2:])
+        grids = scales.view(len(matrices), *(scales.shape[-2:] if scales.ndim == weight.ndim else (1, 1)))
+        for matrix, grid in zip(matrices, grids, strict=True):
+            if grid.numel() > 1:
+                sizes = self._format.block_size or [n // m for n, m in zip(matrix.shape, grid.shape, strict=True)]
+                grid = grid.repeat_interleave(sizes[0], 0).repeat_interleave(sizes[1], 1)
+            matrix *= grid[: len(matrix), : matrix.shape[1]]
+        return weight

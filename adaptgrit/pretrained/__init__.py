@@ -1,1 +1,0 @@
-"""A pretrained model as it is stored: its Hub files, config, tokenizer, weights and quantisation."""

@@ -1,0 +1,1 @@
+"""Built on the trainer: reading documents, indexing and searching them, `ask` and `synthesize`."""

@@ -1,0 +1,287 @@
+"""`adaptgrit ask`: one model retrieves passages for a question or a conversation, and then answers from them."""
+
+import itertools
+import json
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from adaptgrit.config.commands import AskConfig, Retrieval, SamplingConfig
+from adaptgrit.config.flags import InMemory
+from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstention
+from adaptgrit.dataset.examples import BadRow, Conversation, Text
+from adaptgrit.dataset.layouts.conversations import Message, new_message, parse_messages
+from adaptgrit.dataset.layouts.pairs import conversation_query
+from adaptgrit.dataset.readers.source import system_refusal
+from adaptgrit.dataset.reading import Passage
+from adaptgrit.dataset.tokenization.special_tokens import MARK
+from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.model import prompt_tokens
+from adaptgrit.inference.opening import OpenModel, PromptTooLong
+from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.rag.embedding import ids_path, open_with_texts, read_origin
+from adaptgrit.rag.index import Hit, SearchCorpus, cached_vectors, search
+from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
+from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.progress import Track, untracked
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    # The messages before it.
+    history: tuple[Message, ...] = ()
+
+    @classmethod
+    def of_messages(cls, value: Any, prompt: str | None = None) -> Self:
+        """Take the question from `prompt`, or else from the last of the messages."""
+        try:
+            messages = parse_messages(value, "messages")
+        except BadRow as error:
+            raise InputError(f"{error.cause}.\n{error.remedy}.") from None
+        if prompt:
+            return cls(prompt, tuple(messages))
+        if messages[-1]["role"] != "user":
+            raise InputError("the last message is not the user's.\nEnd the messages with the question.")
+        return cls(messages[-1]["content"], tuple(messages[:-1]))
+
+    @property
+    def query(self) -> Text:
+        asked = {"role": "user", "content": self.text}
+        return conversation_query([*self.history, asked], "messages") if self.history else Text(self.text)
+
+
+def read_question(prompt: str | None, messages: str | None) -> Question:
+    """Return the question of --prompt and --messages."""
+    if messages is None:
+        return Question(prompt or "")
+    if isinstance(messages, InMemory):
+        return Question.of_messages(messages.value, prompt)
+    try:
+        content = json.loads(Path(messages).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"--messages {messages} cannot be read ({summarise(error)}).\n"
+            'Give a JSON list of objects with "role" and "content".'
+        ) from None
+    return Question.of_messages(content.get("messages") if isinstance(content, dict) else content, prompt)
+
+
+# However long the context, the sources have no more tokens each than this on average, which bounds time and memory.
+_SOURCE_TOKENS = 8192
+# The maximum number of sources for a model that states no context length.
+_MAX_SOURCES = 10_000
+# A unit vector is usually within this distance of a recomputed copy of itself, even after rounding to bf16.
+_NEAR_ENOUGH = 0.1
+# Some models amplify rounding past that. Both vectors may have been rounded, and within the modules too.
+_ROUNDING_MARGIN = 4
+
+
+def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
+    """Retrieve the best passages for the prompt, and answer from them. Return the "answer" and its "sources"."""
+    question = read_question(config.prompt, config.messages)
+    opened, passages, are_documents = open_with_texts(
+        config.model, config.load, config.corpus, "document", config.texts, track
+    )
+    corpus = SearchCorpus(config.corpus, passages)
+    stored = (
+        _open_vectors(config.vectors, len(corpus.is_searched), opened.base.vector_width) if config.vectors else None
+    )
+    origin = None
+    if config.vectors and not isinstance(config.vectors, InMemory):
+        if are_documents:
+            _check_same_texts(config.vectors, passages)
+        if origin := read_origin(config.vectors, passages):
+            origin.check_settings(opened)
+    wanted = config.sources.num_sources
+    # A question or a number of sources that the context cannot hold is refused before the weights load.
+    tokens_per_source(opened, question.text, config.sampling, min(wanted, len(corpus)), wanted)
+    engine = Engine(opened, track)
+    if origin:
+        origin.check_weights(engine)
+    vectors = None if stored is None else _checked_chunks(stored, corpus, engine, config)
+    retriever = Retriever(engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), wanted, vectors)
+    sources, prompt = retriever.prepare(question, config.sampling, track=track)
+    return describe_answer(engine.generate([prompt], config.sampling)[0] if sources else NO_ANSWER, sources)
+
+
+@dataclass
+class Retriever:
+    """Finds a question's sources, and writes the prompt that answers from them. `vectors` are the corpus's."""
+
+    engine: Engine
+    corpus: SearchCorpus
+    retrieval: str
+    num_sources: int
+    vectors: Iterable[torch.Tensor] | None = None
+
+    def hold_index(self, track: Track) -> None:
+        """Keep the corpus's vectors and keyword index in memory, for many questions."""
+        self.vectors = list(cached_vectors(self.engine, track(self.corpus, "Indexing", len(self.corpus))))
+        self.prepare(Question("?"), SamplingConfig(), retrieval="hybrid")
+
+    def prepare(
+        self,
+        question: Question,
+        sampling: SamplingConfig,
+        num_sources: int | None = None,
+        retrieval: Retrieval | None = None,
+        track: Track = untracked,
+    ) -> tuple[list[Hit], list[int]]:
+        """Return the sources, best first, and the prompt's tokens."""
+        opened, wanted = self.engine.opened, num_sources or self.num_sources
+        count, method = min(wanted, len(self.corpus)), self.retrieval if retrieval in (None, "auto") else str(retrieval)
+        limit = tokens_per_source(opened, question.text, sampling, count, wanted)
+        (sources,) = search(self.engine, self.corpus, [question.query], method, count, track, self.vectors)
+        sources = fit_sources(opened, sources, limit)
+        return sources, answer_prompt_tokens(opened, question, sources, sampling)
+
+
+def describe_answer(reply: str, sources: Sequence[Hit]) -> dict[str, Any]:
+    """Return what `ask --json` prints."""
+    cited = cited_numbers(answer := reply.strip())
+    return {
+        "answer": answer,
+        "sources": [
+            {"id": each.passage.name, "score": each.cosine, "text": each.text, "cited": number in cited}
+            | ({} if each.length is None else {"truncated": True})
+            for number, each in enumerate(sources, 1)
+        ],
+        "abstained": is_abstention(answer),
+    }
+
+
+def choose_retrieval(retrieval: Retrieval, are_documents: bool) -> str:
+    """Resolve --retrieval auto."""
+    return retrieval if retrieval != "auto" else "hybrid" if are_documents else "dense"
+
+
+def answer_prompt_tokens(
+    opened: OpenModel, question: Question, sources: Sequence[Hit], sampling: SamplingConfig
+) -> list[int]:
+    """Return the prompt that asks the question of these sources.
+
+    Before it stand as many of the newest exchanges of its conversation as leave room for the reply.
+    """
+    # A model without a chat template gets this as raw text, in which special tokens would count.
+    asked = opened.encoder.as_text(opened.answer_prompt.fill(question.text, [source.text for source in sources]))
+    system = [message for message in question.history if message["role"] == "system"]
+    turns = [*(message for message in question.history if message["role"] != "system"), new_message("user", asked)]
+    starts = [number for number, message in enumerate(turns) if message["role"] == "user"]
+
+    def from_turn(first: int) -> list[int]:
+        return prompt_tokens(opened, Conversation((*system, *turns[first:])) if question.history else asked, sampling)
+
+    def fits(first: int) -> bool:
+        with suppress(PromptTooLong):
+            return len(from_turn(first)) + sampling.max_new_tokens <= (opened.base.max_positions or 2**62)
+        return False
+
+    return from_turn(starts[bisect_left(starts[:-1], True, key=fits)])
+
+
+def tokens_per_source(
+    opened: OpenModel, question: str, sampling: SamplingConfig, num_sources: int, num_wanted: int
+) -> int:
+    """Return the token limit of each source, within its share of the context left by the question and the reply.
+
+    Raise `InputError` if there are so many sources that their numbering alone would fill the context.
+    """
+
+    def num_fixed_tokens(count: int) -> int:
+        return len(prompt_tokens(opened, opened.answer_prompt.fill(question, [""] * count), sampling))
+
+    def overflows(count: int) -> bool:
+        try:
+            num_fixed_tokens(count)
+        except InputError:
+            return True
+        return False
+
+    # Raise any error in the question itself here, so that it is not blamed on --num_sources.
+    num_fixed_tokens(1)
+    counts = range(1, min(num_sources, opened.base.max_positions or _MAX_SOURCES) + 1)
+    if num_sources not in counts or overflows(num_sources):
+        raise InputError(
+            f"--num_sources is {num_wanted:,}, and the model's context has room for no more than "
+            f"{bisect_left(counts, True, key=overflows):,}, even if they are empty.\nGive fewer."
+        )
+    room = (opened.base.max_positions or 2**62) - num_fixed_tokens(num_sources)
+    share = (room - min(sampling.max_new_tokens, room // 2)) // num_sources
+    if not share:
+        raise InputError(
+            "the context has no room for any text of the sources.\nLower --num_sources, or shorten --prompt."
+        )
+    return min(max(_SOURCE_TOKENS, opened.spec.embedding.passage_max_len), share)
+
+
+def fit_sources(opened: OpenModel, sources: Sequence[Hit], tokens_each: int) -> list[Hit]:
+    """Return the sources with the text that the prompt has room for. What a short one leaves goes to the others."""
+    encoder, room, fitted = opened.encoder, tokens_each * len(sources), list(sources)
+    shortest_first = sorted(range(len(sources)), key=lambda number: len(sources[number].text))
+    for num_done, number in enumerate(shortest_first):
+        limit, text = room // (len(sources) - num_done), encoder.as_text(sources[number].text)
+        offsets = encoder.tokenise(encoder.excerpt(text, limit)).offsets
+        if len(offsets) > limit:
+            fitted[number] = replace(sources[number], length=len(text[: offsets[limit][0]].replace(MARK, "")))
+        room -= min(len(offsets), limit)
+    return fitted
+
+
+def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
+    """Return the --vectors file as a memory map, after checking its dtype and shape against the corpus and model."""
+    remedy = "Write it with `adaptgrit embed`, from this corpus and this model"
+    try:
+        if isinstance(name, InMemory):
+            vectors = np.asarray(name.value)
+        else:
+            vectors = np.lib.format.open_memmap(Path(name).expanduser(), "r")
+    except OSError as error:
+        raise system_refusal(f"--vectors {name} cannot be read", error, remedy) from None
+    except ValueError as error:
+        raise InputError(f"--vectors {name} cannot be read: {summarise(error)}.\n{remedy}.") from None
+    if vectors.ndim != 2 or vectors.dtype.kind != "f" or len(vectors) != count or not 0 < vectors.shape[1] <= width:
+        raise InputError(
+            f"--vectors {name} holds {vectors.dtype} {list(vectors.shape)}, and there are {count:,} passages of "
+            f"{width} values.\n{remedy}."
+        )
+    return vectors
+
+
+def _check_same_texts(name: str, passages: Iterable[Passage]) -> None:
+    """Refuse the vectors of documents unless `embed` recorded these very passages beside them."""
+    with suppress(OSError, ValueError, KeyError, TypeError), ids_path(Path(name).expanduser()).open("rb") as file:
+        if all(json.loads(line)["text"] == each.text.text for line, each in zip(file, passages, strict=True)):
+            return
+    raise InputError(
+        f"{ids_path(Path(name))} is missing, or lists other passages than the documents have now.\n"
+        "Leave --vectors out, since `ask` keeps its own index, or run `adaptgrit embed` again."
+    )
+
+
+def _checked_chunks(
+    stored: np.ndarray, corpus: SearchCorpus, engine: Engine, config: AskConfig
+) -> Iterator[torch.Tensor]:
+    """Yield the searched passages' vectors in fp32 chunks, after checking a few by embedding their passages again.
+
+    Without the check, another model's vectors would give plausible but meaningless results.
+    """
+    stride = max(1, (len(stored) - 1) // 2)
+    texts = [passage.text for passage in itertools.islice(corpus.passages, 0, None, stride)]
+    fresh = truncate_vectors(engine.embed_all(texts, "document"), stored.shape[1])
+    distance = float((fresh - torch.tensor(stored[::stride], dtype=torch.float32)).norm(dim=1).max())
+    if not (distance <= _NEAR_ENOUGH or distance <= _ROUNDING_MARGIN * engine.measure_rounding(texts, "document")):
+        raise InputError(
+            f"--vectors {config.vectors} does not hold this model's vectors for {config.corpus}.\n"
+            "Write it again with `adaptgrit embed`, with the same model and length limit."
+        )
+    for first in range(0, len(stored), PASSAGES_PER_CHUNK):
+        rows = slice(first, first + PASSAGES_PER_CHUNK)
+        if corpus.is_searched[rows].any():
+            yield torch.tensor(stored[rows][corpus.is_searched[rows]], dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""Turns documents into grounded rows to train on, for `adaptgrit synthesize`."""

@@ -1,0 +1,215 @@
+"""`adaptgrit synthesize`: has a model write questions about documents, and saves those that pass the filters."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from adaptgrit.config.commands import SynthesizeConfig
+from adaptgrit.dataset.examples import gist
+from adaptgrit.dataset.readers.source import combine_fingerprints
+from adaptgrit.dataset.reading import Passage
+from adaptgrit.rag.documents.library import Library, read_library
+from adaptgrit.rag.synthesis.filters import REASONS, Filters
+from adaptgrit.rag.synthesis.writers import (
+    Journal,
+    Reply,
+    describe_weights,
+    open_writer,
+    parse_reply,
+    request_for,
+    write_locally,
+)
+from adaptgrit.retrieval.bm25 import split_words
+from adaptgrit.utils.errors import InputError, RunError, require_extra
+from adaptgrit.utils.ownership import WriteOutput, claiming_file
+from adaptgrit.utils.progress import Track
+
+logger = logging.getLogger(__name__)
+
+# A shorter passage, such as "See below.", has nothing to ask about.
+_FEWEST_WORDS = 5
+_NUM_SAMPLES = 2
+_UNREADABLE = "reply without a question and an answer"
+
+Row = dict[str, Any]
+
+
+def synthesize_rows(config: SynthesizeConfig, track: Track) -> dict[str, Any]:
+    """Write the training and the held-out rows, and return what `adaptgrit synthesize --json` prints."""
+    if config.server.endpoint:
+        require_extra("documents", "--endpoint", "openai")
+    target = Path(config.output).expanduser()
+    held_out_target = target.with_name(f"{target.name.removesuffix('.jsonl')}.heldout.jsonl")
+    with ExitStack() as claims:
+        write_train, write_held_out = (
+            claims.enter_context(claiming_file(path, "--output", config.overwrite))
+            for path in (target, held_out_target)
+        )
+        library = read_library(config.documents, config.texts, track)
+        passages = _choose_passages(everything := library.split(track), config)
+        journal = Journal(target.with_name(f".{target.name}.replies"))
+        replies, counts = _collect_replies(passages, config, journal, track)
+        rows, filters = _filter(replies, config)
+        if not rows:
+            taken = ", ".join(f"{each['reason']}: {each['count']:,}" for each in filters if each["count"])
+            raise RunError(
+                f"no question passed the filters ({taken}).\nTry a larger model; {journal.path} has the replies."
+            )
+        held_documents = _hold_out(Counter(str(passage.document) for passage, _ in rows), library, config, journal)
+        train, held_out = _split_rows(rows, held_documents)
+        # Held-out rows of an earlier call must not outlive it: they may be training rows now.
+        if held_out or held_out_target.exists():
+            _save(write_held_out, held_out)
+        _save(write_train, train)
+    return {
+        "output": str(target),
+        "held_out": str(held_out_target) if held_out else None,
+        "num_rows": len(train),
+        "num_held_out_rows": len(held_out),
+        "num_documents": len(library.documents),
+        "num_held_out_documents": len(held_documents),
+        "num_passages": len(everything),
+        **counts,
+        "skipped_files": library.skipped,
+        "samples": [{key: row[key] for key in ("question", "answer", "source")} for row in _spread(train)],
+        "filters": filters,
+    }
+
+
+def _choose_passages(passages: list[Passage], config: SynthesizeConfig) -> list[Passage]:
+    """Return the passages to write for. Those of a smaller --max_passages are among those of a larger one."""
+    usable = [each for each in passages if len(split_words(each.body)) >= _FEWEST_WORDS]
+    if not usable:
+        raise InputError(f"no passage has {_FEWEST_WORDS} words or more.\nGive documents with more text.")
+    if num_short := len(passages) - len(usable):
+        logger.info("Passages too short to ask about: %s.", f"{num_short:,}")
+    chosen = set(
+        sorted(usable, key=lambda each: combine_fingerprints(config.seed, each.text.text))[: config.max_passages]
+    )
+    return [each for each in usable if each in chosen]
+
+
+def _collect_replies(
+    passages: list[Passage], config: SynthesizeConfig, journal: Journal, track: Track
+) -> tuple[list[tuple[Passage, Reply]], dict[str, int]]:
+    """Ask for the replies that the journal lacks. Return each passage that has one with its reply, and the counts."""
+    chats = [request_for(each.text.text, config.questions_per_passage) for each in passages]
+    # Where the model runs is no part of a request, since a server may come back on another port.
+    seed = config.seed if config.temperature and not config.server.endpoint else None
+    writer = None if config.server.endpoint else open_writer(config)
+    settings = config.model, writer and describe_weights(writer), config.temperature, seed, config.max_new_tokens
+    keys = [combine_fingerprints(settings, chat) for chat in chats]
+    if not writer:
+        # A server may have said something else, such as that its model is loading.
+        journal.replies = {key: reply for key, reply in journal.replies.items() if reply.is_cut or parse_reply(reply)}
+    requests = {key: chat for key, chat in zip(keys, chats, strict=True) if key not in journal.replies}
+    if num_reused := len(keys) - len(requests):
+        logger.info("Replies kept from an earlier call: %s of %s.", f"{num_reused:,}", f"{len(keys):,}")
+    if requests and writer:
+        write_locally(writer, config, requests, journal, track)
+    elif requests:
+        _ask_server(config, requests, journal, track, has_replies=num_reused > 0)
+    replies = [(each, journal.replies[key]) for each, key in zip(passages, keys, strict=True) if key in journal.replies]
+    if num_cut := sum(reply.is_cut for _, reply in replies):
+        logger.info("Replies cut by --max_new_tokens, which lose their last question: %s.", f"{num_cut:,}")
+    return replies, {
+        "num_replies": len(replies),
+        "num_replies_reused": num_reused,
+        "num_failed": len(keys) - len(replies),
+    }
+
+
+def _ask_server(
+    config: SynthesizeConfig,
+    requests: dict[str, list[dict[str, str]]],
+    journal: Journal,
+    track: Track,
+    has_replies: bool,
+) -> None:
+    from adaptgrit.rag.synthesis.writers import EndpointWriter
+
+    writer = EndpointWriter(config, journal)
+    logger.info("Sending %s passages to %s.", f"{len(requests):,}", config.server.endpoint)
+    with closing(writer.write(requests)) as outcomes:
+        failures = Counter(filter(None, track(outcomes, "Writing questions", len(requests))))
+    if failures.total() == len(requests) and not has_replies:
+        raise writer.failure("any passage", failures.most_common(1)[0][0])
+    for cause, count in failures.most_common(3):
+        logger.warning(
+            "Passages without a reply: %d (%s). Run again with --overwrite to ask for only those.", count, cause
+        )
+
+
+def _filter(
+    replies: list[tuple[Passage, Reply]], config: SynthesizeConfig
+) -> tuple[list[tuple[Passage, Row]], list[Row]]:
+    """Return the rows that pass, each with its passage, and each filter's count and samples."""
+    filters, rows = Filters(), []
+    dropped: dict[str, list[Row]] = {reason: [] for reason in (_UNREADABLE, *REASONS)}
+    for passage, reply in replies:
+        if not (drafts := parse_reply(reply)):
+            dropped[_UNREADABLE].append({"reply": reply.text[:200], "source": passage.name})
+        for draft in drafts[: config.questions_per_passage]:
+            if reason := filters.reason_to_drop(draft, passage.text.text):
+                dropped[reason].append(vars(draft) | {"source": passage.name})
+                continue
+            row = {"question": draft.question, "context": passage.text.text, "answer": draft.answer}
+            rows.append((passage, row | {"source": passage.name, "model_written": True, "model": config.model}))
+    return rows, [{"reason": reason, "count": len(each), "samples": _spread(each)} for reason, each in dropped.items()]
+
+
+def _hold_out(num_rows: Counter[str], library: Library, config: SynthesizeConfig, journal: Journal) -> set[str]:
+    """Return the documents to hold out. A draw by its name and title decides for each, whatever others there are.
+
+    With few documents, the draws may take too many rows or none, and are then corrected. So the journal records each
+    document's side, which later calls keep.
+    """
+    if not config.eval_fraction:
+        return set()
+
+    def draw(name: str) -> float:
+        digest = combine_fingerprints(config.seed, Path(name).name, library.documents[name].title)
+        return int(digest, 16) / 16 ** len(digest)
+
+    split = combine_fingerprints(config.seed, config.eval_fraction)
+    paths, earlier = {name: str(Path(name).resolve()) for name in num_rows}, journal.sides.get(split, {})
+    sides = {name: earlier.get(paths[name], False) for name in num_rows}
+    largest_share = min(2 * config.eval_fraction, max(config.eval_fraction, 0.5))
+    room = largest_share * num_rows.total() - sum(count for name, count in num_rows.items() if sides[name])
+    new = sorted((name for name in num_rows if paths[name] not in earlier), key=draw)
+    for name in new:
+        if draw(name) < config.eval_fraction and num_rows[name] <= room:
+            sides[name] = True
+            room -= num_rows[name]
+    if new and len(sides) > 1 and not any(sides.values()):
+        sides[min(new, key=lambda name: max(num_rows[name], room))] = True
+    if new:
+        journal.add_sides(split, {paths[name]: sides[name] for name in new})
+    if not any(sides.values()):
+        logger.warning("No document is left to hold out, so no rows are. Give more documents, or split this one.")
+    return {name for name, is_held_out in sides.items() if is_held_out}
+
+
+def _split_rows(rows: list[tuple[Passage, Row]], held_documents: set[str]) -> tuple[list[Row], list[Row]]:
+    """Return the training and the held-out rows. A text that documents on both sides have is only trained on."""
+    train = [(passage, row) for passage, row in rows if passage.document not in held_documents]
+    trained = {gist(passage.body) for passage, _ in train}
+    held_out = [
+        row for passage, row in rows if passage.document in held_documents and gist(passage.body) not in trained
+    ]
+    if num_shared := len(rows) - len(train) - len(held_out):
+        logger.info("Held-out rows left out, since a training document has the same text: %s.", f"{num_shared:,}")
+    return [row for _, row in train], held_out
+
+
+def _spread(rows: list[Row]) -> list[Row]:
+    return rows[:: max(1, len(rows) // _NUM_SAMPLES)][:_NUM_SAMPLES]
+
+
+def _save(writing: WriteOutput, rows: Iterable[Row]) -> None:
+    with writing() as staging, staging.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)

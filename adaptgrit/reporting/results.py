@@ -1,0 +1,250 @@
+"""Formats the result of each command that runs a model, as plain text for standard output."""
+
+import shlex
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from adaptgrit.reporting.display import printable
+from adaptgrit.training.findings import FEWEST_QUERIES, judge_size
+from adaptgrit.utils.results import MergeResult, TrainResult
+from adaptgrit.utils.sizes import format_size
+
+_TABLES = (
+    ("ndcg@10", "recall@10", "mrr@10"),
+    ("loss_gen", "perplexity", "exact_match"),
+    ("answer_em", "answer_f1", "right_citation"),
+    ("wrong_abstention", "right_abstention"),
+)
+_LOWER_IS_BETTER = ("loss_gen", "wrong_abstention")
+
+
+def format_scores(result: dict[str, Any]) -> str:
+    """Return tables of the metrics of retrieval, replies, answers and abstention, leaving out those with no results."""
+    titles = (
+        f"{result['num_queries']:,} queries, {result['num_passages']:,} passages",
+        f"{result['num_conversations']:,} conversations",
+        f"{result['num_answerable']:,} answerable questions",
+        f"{result['num_answerable']:,} answerable questions, {result['num_unanswerable']:,} unanswerable",
+    )
+    rows = result["rows"] + [
+        row | {"model": f"{row['model']} + BM25", "is_later_hybrid": number > 0}
+        for number, row in enumerate(result["hybrid_rows"])
+    ]
+    blocks = [
+        _format_table(title, names, [row for row in rows if names[0] in row])
+        for title, all_names in zip(titles, _TABLES, strict=True)
+        if (names := [name for name in all_names if any(name in row for row in result["rows"])])
+    ]
+    note = "Brackets hold 95% bootstrap intervals."
+    if len(rows) > 1:
+        note += (
+            " A change is from the table's first row unless it names another; * marks one whose interval leaves out 0."
+        )
+    if result["num_queries"] and (too_few := judge_size(result["num_queries"], result["num_passages"])):
+        note += f"\n{too_few}"
+    if len(result["by_source"]) > 1:
+        blocks.append(format_by_source(result["by_source"]))
+    trained = [
+        f"{printable(model)} was trained on {count:,} of these {result['num_rows']:,} rows"
+        + (", which flatters its scores." if count else ".")
+        for model, count in result["trained_on"].items()
+        if count is not None
+    ]
+    return "\n\n".join([*blocks, "\n".join([note, *trained])])
+
+
+def format_by_source(by_source: dict[str, dict[str, dict[str, float]]]) -> str:
+    """Return a table of the main scores, which are given by source and then by model."""
+    found = [(source, model, scores) for source, own in by_source.items() for model, scores in own.items()]
+    names = [name for name in ("ndcg@10", "loss_gen") if any(name in scores for *_, scores in found)]
+    cells = [["by source", "", "rows", *names]]
+    for source, model, scores in found:
+        values = (f"{scores[name]:.3f}" if name in scores else "" for name in names)
+        cells.append([printable(source), printable(model), f"{scores['rows']:,}", *values])
+    return _aligned(cells)
+
+
+def _format_table(title: str, names: list[str], rows: list[dict[str, Any]]) -> str:
+    is_retrieval = "@" in names[0]
+    cells = [[title, *names]]
+    for row in rows:
+        label = printable(row["model"])
+        if row["truncate_dim"] and is_retrieval:
+            label += f" at {row['truncate_dim']}"
+        cells.append([label, *(_format_metric(row, name) for name in names)])
+        if row["differences"].keys() & set(names):
+            change = "  change from the first hybrid" if row.get("is_later_hybrid") else "  change"
+            cells.append([change, *(_format_change(row, name) for name in names)])
+        if "over_bm25" in row:
+            cells.append(["  change from BM25", *(_format_change(row["over_bm25"], name) for name in names)])
+    return _aligned(cells)
+
+
+def _aligned(cells: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def _format_metric(row: dict[str, Any], name: str) -> str:
+    interval = " [{:.3f}, {:.3f}]".format(*row["intervals"][name]) if name in row["intervals"] else ""
+    return f"{row[name]:.3f}{interval}"
+
+
+def _format_change(row: dict[str, Any], name: str) -> str:
+    """Return a metric's difference from another row, with its interval and a * if that interval excludes 0.
+
+    Such a change for the worse says so, since its sign alone does not.
+    """
+    if name not in row["differences"]:
+        return ""
+    low, high = row["difference_intervals"][name]
+    marker = "*" if low > 0 or high < 0 else ""
+    if low > 0 if name in _LOWER_IS_BETTER else high < 0:
+        marker += " worse"
+    return f"{row['differences'][name]:+.3f} [{low:+.3f}, {high:+.3f}]{marker}"
+
+
+_VERDICTS = {
+    "verified": "Verified: its outputs on the probe texts are the trained model's, within rounding.",
+    "cannot tell": (
+        "Cannot tell whether this is the trained model: no fault was found, but its distance from that is too large\n"
+        "beside what training changed. Rounding hides a small change, so train longer, or train and merge in fp32."
+    ),
+    "another model": "Not the trained model, by design: training saw the quantised base, and this has the original.",
+}
+
+
+def format_training(result: TrainResult) -> str:
+    lines = [f"Trained to step {result.num_steps:,}: {result.output_dir}"]
+    if compared := [name for name in result.after if name in result.before]:
+        lines += ["", f"{'held out':<12}{'before':>8}{'after':>8}"]
+        lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
+    if retrieval := result.findings.get("retrieval"):
+        lines += ["", *_format_retrieval(retrieval, result.num_steps)]
+    if by_source := result.findings.get("by_source"):
+        lines += ["", format_by_source({name: {"": scores} for name, scores in by_source.items()})]
+    if notes := result.findings.get("notes"):
+        lines += ["", *notes]
+    best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
+    source = result.output_dir if best in (None, newest) else best
+    lines.append("")
+    if source == best:
+        lines.append(f"An earlier step scored best: {best}")
+    lines.append(f"Report: {result.output_dir / 'report.html'}")
+    follow_up = f"Next: adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
+    return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
+
+
+def training_as_json(result: TrainResult) -> dict[str, Any]:
+    """Return what `train --json` prints."""
+    merged = result.merged and {"output_dir": str(result.merged.output_dir), "verdict": result.merged.verdict}
+    return {
+        "output_dir": str(result.output_dir),
+        "num_steps": result.num_steps,
+        "before": result.before,
+        "after": result.after,
+        "best_checkpoint": result.best_checkpoint and str(result.best_checkpoint),
+        "findings": result.findings,
+        "merged": merged,
+    }
+
+
+def _format_retrieval(found: dict[str, Any], step: int) -> list[str]:
+    """Return the lines that set nDCG@10 beside BM25's, and name the queries that lost most."""
+    lines = [
+        f"{found['num_queries']:,} queries, {found['num_passages']:,} passages, at step {step:,}",
+        f"{'':<8}{'ndcg@10 [95% interval]':<25}the trained model's lead",
+    ]
+    for name, score in found["ndcg@10"].items():
+        line = "{:<8}{:.3f} [{:.3f}, {:.3f}]".format(
+            "BM25" if name == "bm25" else name, score["value"], *score["interval"]
+        )
+        if gain := found["gain_over"].get(name):
+            line += "     {:+.3f} [{:+.3f}, {:+.3f}]".format(gain["value"], *gain["interval"])
+        lines.append(line)
+    if "worst" in found:
+        lines += ["", f"Queries that got better: {found['num_better']:,}. Worse: {found['num_worse']:,}."]
+        for each in found["worst"][:3]:
+            query = " ".join(printable(each["query"]).split())
+            lines.append(f"  {each['before']:.2f} to {each['after']:.2f}  {query[:80]}{'…' * (len(query) > 80)}")
+    return lines
+
+
+def format_merge(result: MergeResult) -> str:
+    lines = [
+        f"Merged: {result.output_dir}",
+        _VERDICTS[result.verdict],
+        "",
+        f"{'distance from trained':<22}{'merged':>9}{'untrained':>11}",
+    ]
+    lines += [
+        f"{name:<22}{value:>9.1e}{result.training_change[name]:>11.1e}" for name, value in result.deviation.items()
+    ]
+    if gguf := result.gguf:
+        lines += ["", f"{gguf.path} ({format_size(gguf.num_bytes)}), in llama-server against the merged model:"]
+        lines += [f"  {f'cosine, {kind}':<28}{value:.4f}" for kind, value in gguf.cosines.items()]
+        lines += [f"  {f'chat, {name}':<28}{value:.4f}" for name, value in gguf.chat.items()]
+    return "\n".join([*lines, "", result.serving])
+
+
+def format_answer(result: dict[str, Any]) -> str:
+    lines = [
+        result["answer"].expandtabs(4),
+        "",
+        "Sources:" if result["sources"] else "No passage has a word of the question.",
+    ]
+    for number, source in enumerate(result["sources"], 1):
+        text = " ".join(source["text"].split())
+        excerpt = textwrap.wrap(
+            text, 96, initial_indent="    ", subsequent_indent="    ", max_lines=2, placeholder=" …"
+        )
+        remarks = ", cited" * source["cited"] + ", cut to fit the context" * ("truncated" in source)
+        lines += [f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f}{remarks})", *excerpt]
+    return "\n".join(lines)
+
+
+def format_environment(facts: dict[str, str]) -> str:
+    width = max(map(len, facts))
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in facts.items())
+
+
+def format_synthesis(result: dict[str, Any]) -> str:
+    """Return the counts of kept and dropped questions with samples, the files, and the commands that come next."""
+    num_kept = result["num_rows"] + result["num_held_out_rows"]
+    lines = [f"Replies for {result['num_replies']:,} of {result['num_passages']:,} passages.", ""]
+    groups = [("kept", num_kept, result["samples"])]
+    groups += [(f"dropped: {each['reason']}", each["count"], each["samples"]) for each in result["filters"]]
+    for name, count, samples in groups:
+        lines += [f"{count:>7,}  {name}", *(f"{'':11}{_format_sample(sample)}" for sample in samples)]
+    lines += ["", f"Model-written rows: {result['num_rows']:,} in {result['output']}"]
+    mined = str(Path(result["output"]).with_suffix(".mined.jsonl"))
+    mining = ["adaptgrit", "mine", "bm25", "--train_data", result["output"], "--output", mined]
+    mining += ["--num_negatives", "3", "--margin", "0"]
+    follow_up = ["adaptgrit", "train", "--model", "MODEL", "--train_data", mined]
+    if result["held_out"]:
+        count = result["num_held_out_documents"]
+        lines.append(
+            f"Held out: {result['num_held_out_rows']:,} in {result['held_out']}, "
+            f"from {count:,} other document{'s' * (count > 1)}"
+        )
+        if result["num_held_out_rows"] < FEWEST_QUERIES:
+            lines.append(
+                f"It takes about {FEWEST_QUERIES} held-out rows to tell whether training helps. "
+                "Run again with --overwrite and a higher --max_passages or --eval_fraction, which reuses the replies."
+            )
+        follow_up += ["--eval_data", result["held_out"]]
+    if result["num_failed"]:
+        lines.append(f"Passages without a reply: {result['num_failed']:,}. Run again with --overwrite to ask for them.")
+    follow_up += ["--output_dir", "run"]
+    lines += [f"Next: {shlex.join(mining)}", f"Then: {shlex.join(follow_up)}"]
+    if result["held_out"]:
+        lines.append(f"Then: adaptgrit eval MODEL run --eval_data {shlex.quote(result['held_out'])} --corpus DOCUMENTS")
+    return "\n".join(lines)
+
+
+def _format_sample(sample: dict[str, str]) -> str:
+    if "reply" in sample:
+        return textwrap.shorten(sample["reply"], 105, placeholder=" …")
+    question = textwrap.shorten(sample["question"], 150, placeholder=" …")
+    return f"{question} → {textwrap.shorten(sample['answer'], 60, placeholder=' …')}"

@@ -1,1 +1,0 @@
-"""Writes grounded rows from documents, with a local model or an OpenAI-compatible server."""

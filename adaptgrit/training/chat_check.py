@@ -1,0 +1,124 @@
+"""Measures whether a model can still hold a conversation, on built-in chats that no run trains on."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from adaptgrit.dataset.tokens import Tokens, pack
+from adaptgrit.kernels.cross_entropy import token_divergences, top_tokens
+from adaptgrit.model.adapters.layers import find_stacked_experts, run_experts
+from adaptgrit.model.adapters.pissa import AdapterInit
+from adaptgrit.model.base.architecture import find_blocks
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.model.build import BaseWeightLoader, ModelSpec
+from adaptgrit.model.grit import GritModel
+from adaptgrit.model.patching import hooking, replace_forwards
+from adaptgrit.objectives.evaluator import Window, evaluate_loss
+from adaptgrit.objectives.retention import CachedChats
+from adaptgrit.objectives.runner import ValidationRunner
+from adaptgrit.system.host_memory import trim_allocators
+from adaptgrit.training.samples import ReportSampler, first_exchange
+from adaptgrit.utils.errors import summarise
+
+logger = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def predict_untouched(
+    spec: ModelSpec, weights: StoredWeights, chats: Sequence[Tokens], device: torch.device, max_tokens: int
+) -> list[torch.Tensor]:
+    """Return the base's `top_tokens` for each chat's replies. Each micro-batch of `max_tokens` reads all the blocks.
+
+    The logits come from `GritModel.head`, so they are right for a model whose chunked loss passes its self-test.
+    """
+    plain = dataclasses.replace(spec, bits=16, adapters={})
+    loader = BaseWeightLoader(plain, weights, AdapterInit(seed=0), device, is_quiet=True)
+    loader.load_outside_blocks()
+    model = GritModel(loader.lm, spec.embedding.pooling_method, embeds_causally=True, dtype=spec.dtype)
+    model.uses_chunked_loss = True
+
+    def load(name: str, block: nn.Module, *_: object) -> None:
+        loader.load_block(name, block)
+        replace_forwards({experts: partial(run_experts, experts) for experts in find_stacked_experts(block)})
+
+    def free(block: nn.Module, *_: object) -> None:
+        for parameter in block.parameters():
+            parameter.data = parameter.new_empty(0)
+        trim_allocators()
+
+    blocks = find_blocks(loader.lm)
+    for name, block in blocks.items():
+        block.register_forward_pre_hook(partial(load, name))
+    by_chat: dict[int, torch.Tensor] = {}
+    with hooking(dict.fromkeys(blocks.values(), free)):
+        for indices in model.split(chats, max_tokens):
+            batch = pack([chats[index] for index in indices], device)
+            rows = model.score_replies(batch, lambda logits, _: top_tokens(logits), batch.predicting).cpu()
+            by_chat.update(zip(indices, rows.split([chats[index].num_predicted for index in indices]), strict=True))
+    return [by_chat[index] for index in range(len(chats))]
+
+
+NUM_REPLIES, MAX_REPLY_TOKENS = 6, 48
+# A reply loops if more than this share of its runs of so many tokens have occurred in it before.
+_LOOP_SHARE, _LOOP_RUN = 0.4, 4
+
+
+@dataclass(frozen=True)
+class ChatCheck:
+    """The loss of `general_chats`, the KL divergence on other chats, and the model's own replies to some of those."""
+
+    general_chats: list[Tokens]
+    check_chats: list[Tokens]
+    # The predictions on `check_chats` of the "start" model and the untouched "base", as far as they are known.
+    references: dict[str, CachedChats]
+    sampler: ReportSampler
+    # What the verdict needs in order to name the flag that helps.
+    settings: dict[str, Any]
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        return self.general_chats + self.check_chats
+
+    def score(self, runner: ValidationRunner) -> dict[str, float]:
+        """Return the "loss", and "kl_from_start" and "kl_from_base" in nats a token. Every rank has to call it."""
+        scores = {"loss": evaluate_loss(runner, [Window(self.general_chats)]).value}
+        if self.references:
+            by_chat = zip(*(chats.targets for chats in self.references.values()), strict=True)
+            targets = [torch.stack(each, dim=1) for each in by_chat]
+            means = torch.cat(runner.score_replies(self.check_chats, _divergence_from_each, targets)).mean(0)
+            scores |= {f"kl_from_{name}": float(mean) for name, mean in zip(self.references, means, strict=True)}
+        return scores
+
+    def replies(self, model: GritModel) -> list[dict[str, Any]]:
+        """Return greedy replies to a few prompts, each with whether it "ends" in time and whether it "loops"."""
+        room = self.sampler.longest_prompt(MAX_REPLY_TOKENS)
+        prompts = [prompt for prompt, _ in map(first_exchange, self.check_chats) if len(prompt) <= room][:NUM_REPLIES]
+        try:
+            replies = self.sampler.continue_greedily(model, prompts, MAX_REPLY_TOKENS) if prompts else []
+        except Exception as error:
+            logger.warning("The check of general chat gets no replies at this step (%s).", summarise(error))
+            return []
+        return [
+            {
+                "prompt": self.sampler.decode(prompt),
+                "answer": self.sampler.decode(reply),
+                "ends": len(reply) < MAX_REPLY_TOKENS,
+                "loops": loops(reply),
+            }
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
+
+
+def loops(reply: Sequence[int]) -> bool:
+    runs = [tuple(reply[first : first + _LOOP_RUN]) for first in range(len(reply) - _LOOP_RUN + 1)]
+    return len(runs) - len(set(runs)) > _LOOP_SHARE * len(runs)
+
+
+def _divergence_from_each(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return torch.stack([token_divergences(logits, each) for each in targets.unbind(1)], dim=1)

@@ -1,0 +1,123 @@
+"""Resolves the settings that depend on the data: batch sizes, epochs and retention.
+
+None of them looks at memory or at the number of processes, so the same command trains the same model anywhere.
+"""
+
+import logging
+import math
+import statistics
+from collections.abc import Sequence
+
+from adaptgrit.config.flags import flatten, with_values
+from adaptgrit.config.settings import FULL_BATCH_SIZE, TrainConfig
+from adaptgrit.dataset.corpus import Corpus, Kind
+from adaptgrit.dataset.loading import MAX_RETENTION_CHATS
+from adaptgrit.dataset.samplers import Schedule
+from adaptgrit.dataset.tokens import Tokens
+from adaptgrit.model.base.pretrained import BaseModel
+from adaptgrit.objectives.retention import MAX_CHATS_PER_STEP
+
+logger = logging.getLogger(__name__)
+
+# A batch is halved until an epoch has this many steps. Pairs stop sooner, since a batch holds their negatives.
+_WANTED_STEPS = 40
+_SMALLEST_BATCH: dict[Kind, int] = {"pairs": 16, "conversations": 4}
+# A run that would still be shorter than this takes more epochs.
+_FEWEST_STEPS, _MOST_EPOCHS = 20, 3
+# By --mode, chosen on validation rows. More keeps more of the chat, and slows the learning of the user's own rows.
+_RETENTION_WEIGHTS = {"unified": 2.5, "embedding": 0.75, "generative": 0.35}
+# Retention's chats have about this share of a step's other tokens. Each costs more than those do, in so small a batch.
+_RETENTION_SHARE = 0.07
+_NUM_STEPS_SAMPLED = 4
+
+
+def with_earlier_choices(config: TrainConfig, earlier: TrainConfig) -> TrainConfig:
+    """Give a run that is resumed or restarted what it chose when it began, for each of these flags that is on auto."""
+    names = ["learning_rate", "batch_size", "num_train_epochs", "retention_weight", "retention_batch_size"]
+    if not config.batch.batch_size:
+        names.append("generative_batch_size")
+    given, chosen = flatten(config), flatten(earlier)
+    return with_values(config, **{name: chosen[name] for name in names if given[name] is None})
+
+
+def with_batch_sizes(config: TrainConfig, corpus: Corpus) -> TrainConfig:
+    """Choose a batch size for each objective, unless --batch_size gives one for all. The mode must be resolved."""
+    if config.batch.batch_size:
+        return config
+    for_chats = config.batch.generative_batch_size or _batch_size_for(corpus, "conversations")
+    if not config.objective.embeds:
+        return with_values(config, batch_size=for_chats)
+    for_pairs = _batch_size_for(corpus, "pairs")
+    if config.objective.generates and for_chats != for_pairs:
+        return with_values(config, batch_size=for_pairs, generative_batch_size=for_chats)
+    return with_values(config, batch_size=for_pairs)
+
+
+def _batch_size_for(corpus: Corpus, kind: Kind) -> int:
+    num_examples = sum(len(part.examples(kind)) * part.weight for part in corpus.parts)
+    size = FULL_BATCH_SIZE
+    while size > _SMALLEST_BATCH[kind] and num_examples < _WANTED_STEPS * size:
+        size //= 2
+    return size
+
+
+def default_epochs(requested: TrainConfig, steps_per_epoch: int) -> float:
+    """Return the number of epochs of a run that is given none. It is one if --batch_size or --max_steps is given."""
+    if requested.batch.batch_size or requested.optimizer.max_steps:
+        return 1.0
+    return float(min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / steps_per_epoch)))
+
+
+def chats_in(base: BaseModel, template: str | None = None) -> bool:
+    """Whether the base has a chat template and, if a run's `template` is given, whether that is the same one.
+
+    In any other format the base has no conversation to keep, and holding it to its guesses would stop it learning one.
+    """
+    own = base.tokenizer.chat_template
+    if isinstance(own, dict):
+        own = own.get("default")
+    return bool(own) and template in (None, own)
+
+
+def with_retention_weight(config: TrainConfig, base_chats: bool) -> TrainConfig:
+    """Resolve --retention_weight auto: on for a base that chats in the run's template, or with --retention_data."""
+    if config.retention.retention_weight is not None:
+        return config
+    if not (base_chats or config.retention.retention_data):
+        return with_values(config, retention_weight=0.0)
+    mode = "unified" if config.objective.mode == "auto" else config.objective.mode
+    return with_values(config, retention_weight=_RETENTION_WEIGHTS[mode])
+
+
+def default_retention_batch_size(schedule: Schedule, chats: Sequence[Tokens]) -> int:
+    """Return how many of the `chats` a step can afford beside the batches of this schedule."""
+    step_tokens = statistics.mean(schedule.batch(step + 1).num_tokens for step in range(_NUM_STEPS_SAMPLED))
+    affordable = int(_RETENTION_SHARE * step_tokens / statistics.mean(map(len, chats)))
+    return max(1, min(affordable, MAX_CHATS_PER_STEP, len(chats)))
+
+
+def log_choices(requested: TrainConfig, config: TrainConfig, base: BaseModel, num_retention_chats: int) -> None:
+    """Say what was chosen for the settings that the user left open."""
+    batch, retention = config.batch, config.retention
+    if not requested.batch.batch_size:
+        sizes = [f"{batch.pairs_per_step} pairs"] if config.objective.embeds else []
+        if config.objective.generates:
+            sizes.append(f"{batch.conversations_per_step} conversations")
+        epochs = config.optimizer.num_train_epochs
+        longer = f", for {epochs:g} epochs" if requested.optimizer.num_train_epochs is None and epochs != 1 else ""
+        logger.info("For this much data, a step takes %s%s. --batch_size sets that.", " and ".join(sizes), longer)
+    if retention.retention_weight:
+        logger.info(
+            "Retention: a KL loss of weight %g keeps the model near its start on %s %s, %d a step.",
+            retention.retention_weight,
+            f"{num_retention_chats:,}",
+            f"chats of --retention_data (at most {MAX_RETENTION_CHATS:,} are drawn)"
+            if retention.retention_data
+            else "built-in chats",
+            retention.retention_batch_size,
+        )
+    elif requested.retention.retention_weight is None and chats_in(base):
+        logger.info(
+            "Retention is off, since the base cannot be given the built-in chats in its own template, within "
+            "--generative_max_len. --retention_data gives it other chats, in any template."
+        )

@@ -1,0 +1,202 @@
+"""Says what a run's scores mean: beside BM25, for general chat, and whether they can be trusted at all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from adaptgrit.objectives.evaluator import Score, interval
+
+# Training has harmed general chat if its loss rises by more than this share, or if the KL from the start, in nats a
+# token, is above this. Runs without retention reach 0.5 to 2.
+_MAX_LOSS_RISE, _MAX_KL_FROM_START = 0.1, 0.25
+# A model this far from the untouched base gives other replies, whatever moved it there.
+_MAX_KL_FROM_BASE = 0.5
+# One reply may run past the limit by chance.
+_MAX_ENDINGS_LOST = 1
+
+
+def describe_chat(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the figures of general chat "before" and "after", from those two stages of samples.json."""
+
+    def figures(stage: Mapping[str, Any]) -> dict[str, Any]:
+        chat = stage.get("chat", {})
+        found = {"loss": stage["chat_loss"]} | {name: value for name, value in chat.items() if name.startswith("kl_")}
+        if replies := chat.get("replies"):
+            found["num_replies"] = len(replies)
+            found["num_ending"] = sum(reply["ends"] for reply in replies)
+            found["num_looping"] = sum(reply["loops"] for reply in replies)
+        return found
+
+    return {"before": figures(before), "after": figures(after)}
+
+
+def judge_chat(chat: Mapping[str, Any], run: Mapping[str, Any]) -> list[str]:
+    """Return the verdict on the result of `describe_chat`, and any remedies. `run` is `ChatCheck.settings`."""
+    before, after = chat["before"], chat["after"]
+    # A base that is only learning to chat in this format is meant to move far.
+    base_chats = run.get("base_chats", True)
+    training_harmed = _got_worse(before, after) or (base_chats and after.get("kl_from_start", 0) > _MAX_KL_FROM_START)
+    start_harmed = base_chats and _mostly_loops(before) and _mostly_loops(after)
+    if base_chats and after.get("kl_from_base", 0) > _MAX_KL_FROM_BASE:
+        if before.get("kl_from_base", 0) > after["kl_from_base"] / 2:
+            start_harmed = True
+        else:
+            training_harmed = True
+    verdict = "has suffered" if training_harmed or start_harmed else "has survived"
+    notes = [f"General chat ability {verdict}: {'; '.join(_facts(before, after))}."]
+    if "kl_from_base" in before and "kl_from_base" in after:
+        notes.append(
+            f"Its KL from the untouched base is {after['kl_from_base']:.2f}, and was {before['kl_from_base']:.2f} "
+            "before the first step."
+        )
+    if start_harmed:
+        notes.append(_remedy_for_start(run))
+    if training_harmed:
+        notes.append(_remedy_for_training(run))
+    return notes
+
+
+def _got_worse(before: Mapping[str, Any], after: Mapping[str, Any]) -> bool:
+    if after["loss"] > before["loss"] * (1 + _MAX_LOSS_RISE):
+        return True
+    if "num_replies" not in before or "num_replies" not in after:
+        return False
+    return (
+        after["num_looping"] > before["num_looping"] or before["num_ending"] - after["num_ending"] > _MAX_ENDINGS_LOST
+    )
+
+
+def _mostly_loops(stage: Mapping[str, Any]) -> bool:
+    return "num_replies" in stage and 2 * stage["num_looping"] >= stage["num_replies"]
+
+
+def _facts(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    rise = after["loss"] / before["loss"] - 1
+    facts = [f"the loss on built-in chats went from {before['loss']:.3f} to {after['loss']:.3f} ({rise:+.0%})"]
+    if "kl_from_start" in after:
+        facts.append(f"the KL from the starting model is {after['kl_from_start']:.2f}")
+    if "num_replies" in before and "num_replies" in after:
+        facts.append(
+            f"of {after['num_replies']} short replies, {after['num_ending']} come to an end (before: "
+            f"{before['num_ending']}) and {after['num_looping']} loop (before: {before['num_looping']})"
+        )
+    return facts
+
+
+def _remedy_for_start(run: Mapping[str, Any]) -> str:
+    causes = {
+        "is_continued": "the adapters of --init_from",
+        "is_quantised": "quantising, which --bits 16 avoids",
+        "has_sink": "the attention sink, which --attention_sink off avoids",
+    }
+    found = [cause for key, cause in causes.items() if run.get(key)] or ["the base itself, so try another --model"]
+    return f"Most of the harm was there before the first step. It comes from {', or from '.join(found)}."
+
+
+def _remedy_for_training(run: Mapping[str, Any]) -> str:
+    if weight := run.get("retention_weight"):
+        return f"To keep more of it, pass --retention_weight {2 * weight:g}, or a lower --learning_rate."
+    if run.get("base_chats", True):
+        return "To keep it, pass --retention_weight 1, or a lower --learning_rate."
+    return "To teach it, add varied chats to --train_data, or pass a lower --learning_rate."
+
+
+# With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
+FEWEST_QUERIES = 100
+# With fewer, the first ten hold so much of the collection that guessing scores well.
+_FEWEST_PASSAGES = 30
+_NUM_WORST_SHOWN = 5
+
+
+def derive_findings(samples: Mapping[str, Any], step: int) -> dict[str, Any]:
+    """Return `TrainResult.findings` for a step, from the stages of samples.json. Its "notes" are whole sentences."""
+    before, after = samples.get("before", {}), samples.get("after", {})
+    findings: dict[str, Any] = {"notes": []}
+    if after.get("step") != step:
+        return findings
+    if after.get("retrieval"):
+        findings["retrieval"] = _describe_retrieval(before.get("retrieval"), after["retrieval"])
+        findings["notes"] += _judge_retrieval(findings["retrieval"])
+    if len(after.get("by_source", ())) > 1:
+        findings["by_source"] = after["by_source"]
+    if before.get("chat_loss") and after.get("chat_loss"):
+        findings["chat_loss"] = {"before": before["chat_loss"], "after": after["chat_loss"]}
+        findings["chat"] = describe_chat(before, after)
+        findings["notes"] += judge_chat(findings["chat"], after.get("chat", {}).get("run", {}))
+    return findings
+
+
+def _describe_retrieval(before: Mapping[str, Any] | None, after: Mapping[str, Any]) -> dict[str, Any]:
+    per_query = {"after": after["ndcg@10"], "bm25": after["bm25"]}
+    if before and before["queries"] == after["queries"]:
+        per_query = {"before": before["ndcg@10"]} | per_query
+    scores = {name: Score.mean_of(np.array(values)) for name, values in per_query.items()}
+    trained = scores["after"]
+    found = {key: value for key, value in after.items() if key.startswith("num_")} | {
+        "num_queries": len(after["queries"]),
+        "ndcg@10": {name: _estimate(score.value, score.resampled) for name, score in scores.items()},
+        "gain_over": {
+            name: _estimate(trained.value - score.value, trained.resampled - score.resampled)
+            for name, score in scores.items()
+            if score is not trained
+        },
+    }
+    if "before" in scores:
+        changes = trained.sums - scores["before"].sums
+        worst = [row for row in changes.argsort(kind="stable")[:_NUM_WORST_SHOWN] if changes[row] < 0]
+        found |= {"num_better": int((changes > 0).sum()), "num_worse": int((changes < 0).sum())}
+        found["worst"] = [
+            {"query": after["queries"][row], "before": per_query["before"][row], "after": per_query["after"][row]}
+            for row in worst
+        ]
+    return found
+
+
+def judge_size(num_queries: int, num_passages: int) -> str | None:
+    """Return a note if so few held-out queries or passages cannot rank models."""
+    sizes = (num_queries, FEWEST_QUERIES, "queries"), (num_passages, _FEWEST_PASSAGES, "passages")
+    too_few = " and ".join(f"{fewest} {kind}" for count, fewest, kind in sizes if count < fewest)
+    return f"The held-out set is too small to tell models apart. Hold out at least {too_few}." if too_few else None
+
+
+def _estimate(value: float, resampled: np.ndarray) -> dict[str, Any]:
+    return {"value": value, "interval": interval(resampled)}
+
+
+def _judge_retrieval(found: Mapping[str, Any]) -> list[str]:
+    notes = [_judge_against_bm25(found["gain_over"]["bm25"])]
+    if gain := found["gain_over"].get("before"):
+        low, high = gain["interval"]
+        if high < 0:
+            notes.append(f"Training made retrieval worse, by {-gain['value']:.3f}. Try a lower --learning_rate.")
+        elif low <= 0:
+            notes.append("These rows cannot tell whether training helped retrieval: the change's interval includes 0.")
+    if too_few := judge_size(found["num_queries"], found["num_passages"]):
+        notes.append(too_few)
+    if count := found.get("num_passages_cut_alike"):
+        notes.append(
+            f"{count:,} held-out passages are the same as another once they are cut to --passage_max_len. The model "
+            "was not asked to tell them apart, which flatters its score. Raise that limit, or score it with `eval`."
+        )
+    for kind in ("passages", "queries"):
+        if count := found[f"num_{kind}_in_training"]:
+            notes.append(
+                f"Of the {found[f'num_{kind}']:,} held-out {kind}, {count:,} also occur in training, so the scores may "
+                f"not hold for new {kind}."
+            )
+    return notes
+
+
+def _judge_against_bm25(gain: Mapping[str, Any]) -> str:
+    low, high = gain["interval"]
+    if high < 0:
+        return (
+            f"The model loses to BM25, by {-gain['value']:.3f}: keyword search would serve these queries better. "
+            "`adaptgrit eval` shows whether the two together do better still."
+        )
+    if low > 0:
+        return f"The model beats BM25, by {gain['value']:.3f}."
+    if gain["value"] < 0:
+        return f"The model loses to BM25, by {-gain['value']:.3f}, though that is within the interval."
+    return "The model is level with BM25, within the interval."

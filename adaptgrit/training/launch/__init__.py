@@ -1,1 +1,0 @@
-"""Starts the processes of a run, and handles their signals and restarts."""

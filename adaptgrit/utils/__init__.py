@@ -1,0 +1,1 @@
+"""Errors, safe file writes, progress and other helpers that know nothing about models."""
