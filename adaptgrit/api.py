@@ -26,7 +26,6 @@ from adaptgrit.config.flags import from_keywords
 from adaptgrit.config.settings import MergeConfig, TrainConfig
 from adaptgrit.system.environment import find_placement, is_main_process
 from adaptgrit.utils.errors import InputError, refuse_windows, require_extra, require_linux
-from adaptgrit.utils.progress import Track
 from adaptgrit.utils.results import MergeResult, TrainResult
 from adaptgrit.utils.signals import unwinding_on_signals
 
@@ -60,6 +59,7 @@ def train(
 
     from adaptgrit.dataset.cache import using_cache
     from adaptgrit.reporting.display import Display
+    from adaptgrit.reporting.page import write_report
     from adaptgrit.system.devices import machine_faults
     from adaptgrit.system.host_memory import release_memory
     from adaptgrit.training.launch import num_processes_to_start, train_in_processes
@@ -67,14 +67,14 @@ def train(
     # Under an external launcher, a signal must not raise in one rank alone: the others would wait for it forever.
     unwinding = nullcontext() if find_placement() else unwinding_on_signals()
     display = Display(settings.run.logging_steps, not is_main_process(), quiet)
-    with unwinding, display, machine_faults(), using_cache():
+    with unwinding, display.showing(), machine_faults(), using_cache():
         display.on_step = callback
         if (num_processes := num_processes_to_start(settings)) > 1:
             result = train_in_processes(settings, num_processes, display)
         else:
             from adaptgrit.training.launch import train_in_this_process
 
-            result = train_in_this_process(settings, display)
+            result = train_in_this_process(settings, write_report)
     if not (settings.run.merge_and_save and is_main_process()):
         return result
     release_memory()
@@ -88,8 +88,8 @@ def train(
 
     from adaptgrit.export.merge import merge_run
 
-    with _command_context(quiet) as track:
-        return dataclasses.replace(result, merged=merge_run(merging, track))
+    with _command_context(quiet):
+        return dataclasses.replace(result, merged=merge_run(merging))
 
 
 def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
@@ -104,8 +104,8 @@ def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
 
     from adaptgrit.export.merge import merge_run
 
-    with _command_context() as track:
-        return merge_run(settings, track)
+    with _command_context():
+        return merge_run(settings)
 
 
 def data(
@@ -121,8 +121,8 @@ def data(
 
     from adaptgrit.training.preview import preview_data
 
-    with _command_context() as track:
-        return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite, track)
+    with _command_context():
+        return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite)
 
 
 def plan(*, config: Location | None = None, device: str = "auto", **flags: Any) -> dict[str, Any]:
@@ -136,10 +136,10 @@ def plan(*, config: Location | None = None, device: str = "auto", **flags: Any) 
     if settings.data.train_data:
         require_linux("`plan` with --train_data")
 
-    from adaptgrit.training.preflight import plan_run
+    from adaptgrit.training.preview import plan_run
 
-    with _command_context() as track:
-        return plan_run(settings, device, track)
+    with _command_context():
+        return plan_run(settings, device)
 
 
 def load(model: Location, **flags: Any) -> "Model":
@@ -154,8 +154,8 @@ def load(model: Location, **flags: Any) -> "Model":
     from adaptgrit.inference.model import Model
     from adaptgrit.inference.opening import open_model
 
-    with _command_context() as track:
-        return Model(Engine(open_model(os.fspath(model), settings), track), str(os.fspath(model)))
+    with _command_context():
+        return Model(Engine(open_model(os.fspath(model), settings)), str(os.fspath(model)))
 
 
 def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> dict[str, Any]:
@@ -168,8 +168,8 @@ def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> 
 
     from adaptgrit.evaluation.comparison import compare_models
 
-    with _command_context() as track:
-        return compare_models(settings, track)
+    with _command_context():
+        return compare_models(settings)
 
 
 def embed(model: Location, input: Texts, output: Location, **flags: Any) -> Path:
@@ -179,8 +179,8 @@ def embed(model: Location, input: Texts, output: Location, **flags: Any) -> Path
 
     from adaptgrit.rag.embedding import embed_file
 
-    with _command_context() as track:
-        return embed_file(settings, track)
+    with _command_context():
+        return embed_file(settings)
 
 
 def generate(model: Location, prompt: str | None = None, *, stream: bool = False, **flags: Any) -> Any:
@@ -199,12 +199,12 @@ def generate(model: Location, prompt: str | None = None, *, stream: bool = False
     from adaptgrit.inference.model import prompt_tokens, reply_to
     from adaptgrit.inference.opening import open_model
 
-    with _command_context() as track:
+    with _command_context():
         if not settings.prompt:
-            return generate_file(settings, track)
+            return generate_file(settings)
         opened = open_model(settings.model, settings.load, embeds=False)
         ids = prompt_tokens(opened, settings.prompt, settings.sampling)
-        return reply_to(Engine(opened, track), ids, settings.sampling, stream)
+        return reply_to(Engine(opened), ids, settings.sampling, stream)
 
 
 def serve(model: Location, **flags: Any) -> None:
@@ -215,8 +215,8 @@ def serve(model: Location, **flags: Any) -> None:
 
     from adaptgrit.serving.server import serve_until_stopped
 
-    with _command_context() as track:
-        serve_until_stopped(settings, track)
+    with _command_context():
+        serve_until_stopped(settings)
 
 
 def ask(
@@ -234,8 +234,8 @@ def ask(
 
     from adaptgrit.rag.asking import ask_corpus
 
-    with _command_context() as track:
-        return ask_corpus(settings, track)
+    with _command_context():
+        return ask_corpus(settings)
 
 
 def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Path:
@@ -244,9 +244,10 @@ def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Pa
     settings = from_keywords(MineConfig, model=model, train_data=train_data, output=output, **flags)
 
     from adaptgrit.inference.mining import mine_negatives
+    from adaptgrit.rag.documents.library import read_corpus
 
-    with _command_context() as track:
-        return mine_negatives(settings, track)
+    with _command_context():
+        return mine_negatives(settings, read_corpus)
 
 
 def synthesize(
@@ -261,8 +262,8 @@ def synthesize(
 
     from adaptgrit.rag.synthesis.synthesize import synthesize_rows
 
-    with _command_context() as track:
-        return synthesize_rows(settings, track)
+    with _command_context():
+        return synthesize_rows(settings)
 
 
 def env() -> dict[str, str]:
@@ -289,21 +290,21 @@ def count_processes(wanted: int | None) -> int:
 
 
 @contextmanager
-def _command_context(quiet: bool = False) -> Iterator[Track]:
-    """Set up a command's signal handling, terminal display, device error messages and cache. Yield its tracker."""
+def _command_context(quiet: bool = False) -> Iterator[None]:
+    """Set up a command's signal handling, terminal display, device error messages and cache."""
     from adaptgrit.dataset.cache import using_cache
     from adaptgrit.reporting.display import Display
     from adaptgrit.system.devices import machine_faults
 
-    with unwinding_on_signals(), Display(only_warnings=quiet) as display, machine_faults(), using_cache():
-        yield display.track
+    with unwinding_on_signals(), Display(only_warnings=quiet).showing(), machine_faults(), using_cache():
+        yield
 
 
 def _resolve(config: Location | None, flags: dict[str, Any], quiet: bool = False, **defaults: Any) -> TrainConfig:
     """Return a run's settings from `config` and `flags`, showing any notes on a translation or a resume."""
     from adaptgrit.reporting.display import Display
 
-    with Display(quiet=not is_main_process(), only_warnings=quiet):
+    with Display(quiet=not is_main_process(), only_warnings=quiet).showing():
         return resolve_train_config(config, flags, count_processes, **defaults)
 
 

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.system.environment import is_main_process
 from adaptgrit.system.torchrun import die_with_parent
 from adaptgrit.utils.errors import InputError, Interrupted, RunError, summarise
-from adaptgrit.utils.progress import Item
+from adaptgrit.utils.progress import reporting_to
 
 _SECONDS_BETWEEN_COUNTS = 0.25
 
@@ -26,6 +25,7 @@ class EventWriter(logging.Handler):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._file = path.open("ab", buffering=0)
+        self._counted_at = 0.0
 
     def write(self, **event: Any) -> None:
         self._file.write(json.dumps(event, default=os.fspath).encode() + b"\n")
@@ -37,16 +37,10 @@ class EventWriter(logging.Handler):
         self._report(step=[line, num_steps, evaluation_seconds])
 
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
-        self._report(count=[description, completed, total])
-
-    def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
-        shown = 0.0
-        for completed, item in enumerate(items):
-            if time.monotonic() - shown > _SECONDS_BETWEEN_COUNTS:
-                self.show_count(description, completed, total)
-                shown = time.monotonic()
-            yield item
-        self.show_count(description, None, total)
+        now = time.monotonic()
+        if not completed or now - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._counted_at = now
+            self._report(count=[description, completed, total])
 
     def _report(self, **event: Any) -> None:
         """Write an event on rank 0 only."""
@@ -59,15 +53,16 @@ def main(folder: Path) -> None:
     # Until training starts there is nothing to save, so let Ctrl-C end the process without a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     die_with_parent()
+    from adaptgrit.reporting.page import write_report
     from adaptgrit.training.launch import EVENTS_FILE, FLAGS_FILE, train_in_this_process
 
     events, logger = EventWriter(folder / EVENTS_FILE), logging.getLogger("adaptgrit")
     logger.addHandler(events)
     logger.setLevel(logging.INFO)
     try:
-        result = train_in_this_process(
-            from_keywords(TrainConfig, **json.loads((folder / FLAGS_FILE).read_bytes())), events
-        )
+        config = from_keywords(TrainConfig, **json.loads((folder / FLAGS_FILE).read_bytes()))
+        with reporting_to(events):
+            result = train_in_this_process(config, write_report)
         if is_main_process():
             events.write(result=vars(result))
     except Interrupted as stop:

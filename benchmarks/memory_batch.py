@@ -19,7 +19,7 @@ import torch
 import adaptgrit
 from adaptgrit.objectives.runner import Microbatches
 from adaptgrit.system.backend import Executor
-from adaptgrit.system.cpu import Lanes
+from adaptgrit.system.cpu import ThreadedExecutor
 from adaptgrit.system.devices import CPU, peak_memory_bytes
 from adaptgrit.utils.sizes import GIB
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
@@ -55,7 +55,7 @@ def measure(pairs: Path, batch_size: int) -> tuple[float, ...]:
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as patches:
         patches.enter_context(mock.patch.object(Microbatches, "embed", counted))
-        for kind, name in itertools.product((Executor, Lanes), ("forward", "backward")):
+        for kind, name in itertools.product((Executor, ThreadedExecutor), ("forward", "backward")):
             patches.enter_context(mock.patch.object(kind, name, timed(getattr(kind, name))))
         flags = {"bits": 4, "batch_size": batch_size, "max_steps": 1, "max_memory": f"{BUDGET_GIB}GiB"}
         adaptgrit.train(

@@ -10,13 +10,13 @@ import torch
 import adaptgrit
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.export.verification import load_stock_model
-from adaptgrit.model.adapters.lora import Factors
+from adaptgrit.model.adapters.lora import LoraWeights, spec_for
 from adaptgrit.model.base.architecture import find_projections
-from adaptgrit.model.base.pretrained import open_base
+from adaptgrit.model.base.pretrained import BaseRecord, open_base
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.defaults import adapt_to_base
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.reference_outputs import encode_probes, record_trained, record_untrained
+from adaptgrit.model.reference_outputs import encode_reference_texts, record_trained, record_untrained
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.system.devices import CPU, peak_memory_bytes
@@ -34,22 +34,35 @@ def write_run(base_folder: Path, run: Path) -> None:
     config, lm = adapt_to_base(resolve_train_config(None, flags), base), load_stock_model(base, run / "scratch").lm
     model, texts, targets = (
         GritModel(lm, "mean", False, torch.float32),
-        encode_probes(base.tokenizer),
+        encode_reference_texts(base.tokenizer),
         find_projections(lm),
     )
     untrained, factors = record_untrained(model, texts, [], logits=True, embeddings=True), {}
     for target in targets:
-        pair = Factors(0.02 * torch.randn(16, target.in_features), 0.02 * torch.randn(target.out_features, 16))
+        pair = LoraWeights(0.02 * torch.randn(16, target.in_features), 0.02 * torch.randn(target.out_features, 16))
         factors[target.name] = pair
         lm.get_submodule(target.name).register_forward_hook(lambda _, x, y, pair=pair: y + x[0] @ pair.a.T @ pair.b.T)
-    probes = record_trained(model, untrained)
+    reference_outputs = record_trained(model, untrained)
 
     weights = StoredWeights(base, lm)
     for key in weights.files.keys:
         weights.read(key)
     prompts, eos = {"query": "", "document": ""}, base.tokenizer.eos_token
-    manifest = Manifest(config, weights.fingerprint, [], True, [*factors], [*factors], False, prompts, None, eos, [])
-    Checkpoint(manifest, TrainState(1, {}, 1.0, 1), factors, {}, probes).write(run, optimizer={})
+    manifest = Manifest(
+        settings=config,
+        base_fingerprint=weights.fingerprint,
+        base_record=BaseRecord("", (), {}),
+        has_head=True,
+        adapters={each.name: spec_for(each.name, each.kind, each.shape, config.adapter) for each in targets},
+        peft_targets=[*factors],
+        transposed=False,
+        data_fingerprints=[],
+        prompts=prompts,
+        chat_template=None,
+        eos_token=eos,
+        stop_tokens=[],
+    )
+    Checkpoint(manifest, TrainState(1, {}, 1.0, 1), factors, {}, reference_outputs).write(run, optimizer={})
 
 
 def merge_and_measure(run: Path, output_dir: Path) -> tuple[adaptgrit.MergeResult, int, float]:

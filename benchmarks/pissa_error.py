@@ -7,35 +7,35 @@ from collections.abc import Callable
 import torch
 from transformers import AutoModelForCausalLM
 
-from adaptgrit.model.adapters.lora import AdapterSpec, Factors, WeightFreezer, add_product
+from adaptgrit.model.adapters.lora import AdapterSpec, FrozenFormat, LoraWeights, add_product
 from adaptgrit.model.adapters.pissa import PissaSplitter
 from adaptgrit.model.base.architecture import find_projections
 
-FREEZER = WeightFreezer(bits=4, dtype=torch.float32)
+FREEZER = FrozenFormat(bits=4, dtype=torch.float32)
 RANK = 16
 
 
-def split_exactly(weight: torch.Tensor, num_rounds: int) -> Factors:
+def split_exactly(weight: torch.Tensor, num_rounds: int) -> LoraWeights:
     target = weight
     for _ in range(num_rounds):
         left, values, right = torch.linalg.svd(target, full_matrices=False)
-        factors = Factors(right[:RANK], left[:, :RANK] * values[:RANK])
-        target = weight - FREEZER.freeze_dense(weight, factors)
+        factors = LoraWeights(right[:RANK], left[:, :RANK] * values[:RANK])
+        target = weight - FREEZER.make_dense_residual(weight, factors)
     return factors
 
 
-def split_fast(weight: torch.Tensor, num_rounds: int) -> Factors:
+def split_fast(weight: torch.Tensor, num_rounds: int) -> LoraWeights:
     return PissaSplitter(FREEZER, num_rounds, seed=42).split(
         "weight", [weight], AdapterSpec("linear", weight.shape, RANK, 1.0), bits=4
     )
 
 
-def measure(weights: list[torch.Tensor], split: Callable[[torch.Tensor, int], Factors], num_rounds: int) -> str:
+def measure(weights: list[torch.Tensor], split: Callable[[torch.Tensor, int], LoraWeights], num_rounds: int) -> str:
     start = time.perf_counter()
     splits = [split(weight, num_rounds) for weight in weights]
     seconds = time.perf_counter() - start
-    plain = [weight - FREEZER.freeze_dense(weight, None) for weight in weights]
-    ours = [w - add_product(FREEZER.freeze_dense(w, f), f, 1.0) for w, f in zip(weights, splits, strict=True)]
+    plain = [weight - FREEZER.make_dense_residual(weight, None) for weight in weights]
+    ours = [w - add_product(FREEZER.make_dense_residual(w, f), f, 1.0) for w, f in zip(weights, splits, strict=True)]
     saved = [
         1 - sum((a.norm(norm) / b.norm(norm)).item() for a, b in zip(ours, plain, strict=True)) / len(weights)
         for norm in ("nuc", "fro")

@@ -100,7 +100,7 @@ def score_untrained(trainer: Trainer) -> Untrained:
 def measure_untrained(model: str, init: str) -> Untrained:
     # The run's own lines say which fast paths are on, and how each sink token fared.
     logging.basicConfig(format="%(message)s")
-    for name in ("adaptgrit.training.sink", "adaptgrit.model.fastpaths"):
+    for name in ("adaptgrit.model.sink.search", "adaptgrit.model.fastpaths"):
         logging.getLogger(name).setLevel(logging.DEBUG)
     device = pick_device()
     with tempfile.TemporaryDirectory() as folder, backend_of(device).training(device):

@@ -77,8 +77,8 @@ def test_a_pages_commands_run(page, workplace, llama, trained, cli, monkeypatch)
         (workplace / "rows.jsonl").unlink()
         (workplace / "rows.heldout.jsonl").unlink()
 
-    def serve_once(config, track):
-        with server.running_server(dataclasses.replace(config, port=0), track) as running:
+    def serve_once(config):
+        with server.running_server(dataclasses.replace(config, port=0)) as running:
             for route, body in re.findall(r"curl \S+/v1(\S+) -d '(.*)'", text):
                 answers.append(httpx.post(running.url + route, content=body, timeout=60).json()["answer"])
             assert httpx.get(f"{running.url}/models").is_success

@@ -12,8 +12,7 @@ import adaptgrit
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.model.base.pretrained import open_base
-from adaptgrit.training.job import prepare_job
-from adaptgrit.utils.progress import untracked
+from adaptgrit.training.prepare import prepare_run
 from tests.support import tiny
 
 
@@ -44,7 +43,7 @@ def test_a_batch_of_labels_holds_no_list_of_matching_pairs(llama):
     config = resolve_train_config(
         None, {"model": llama, "train_data": labelled(600), "batch_size": 600}, output_dir="."
     )
-    schedule = prepare_job(config, locate_data(config), open_base(str(llama)), untracked).schedule
+    schedule = prepare_run(config, locate_data(config), open_base(str(llama))).schedule
     tracemalloc.start()
     try:
         batch = schedule.batch(1).batches["contrastive"]

@@ -12,7 +12,7 @@ from adaptgrit.config.flags import build, convert_values, flatten
 from adaptgrit.config.foreign.recipes import Recipe, conclude, read_recipe
 from adaptgrit.config.foreign.state import CountProcesses
 from adaptgrit.config.inheritance import inherited_settings
-from adaptgrit.config.run_format import MANIFEST_FILE, MEANING_OF_ABSENT
+from adaptgrit.config.run_format import ADDED_SETTINGS, MANIFEST_FILE
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.config.yaml_nodes import node_value, read_pairs
 from adaptgrit.utils.errors import InputError, suggest
@@ -61,7 +61,7 @@ def resolve_train_config(
             inherited.pop("eval_fraction", None)
         values = inherited | values
     if config and (path := _locate(os.fspath(config))).name == CONFIG_FILE and path.with_name(MANIFEST_FILE).is_file():
-        values = convert_values(MEANING_OF_ABSENT, TrainConfig) | values
+        values = convert_values(ADDED_SETTINGS, TrainConfig) | values
         values.setdefault("repeat_of", str(path.parent.absolute()))
     if (original := values.get("repeat_of")) and not (Path(original).expanduser() / MANIFEST_FILE).is_file():
         raise InputError(f"--repeat_of {original} is not a run.\nGive the --output_dir of an earlier run.")
@@ -74,7 +74,7 @@ def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     A run folder can come from anyone, so its settings do not count as the user's consent to running code, to uploading,
     or to writing elsewhere.
     """
-    stored = convert_values(MEANING_OF_ABSENT, TrainConfig) | read_config(folder / CONFIG_FILE)
+    stored = convert_values(ADDED_SETTINGS, TrainConfig) | read_config(folder / CONFIG_FILE)
     stored["output_dir"] = str(folder) if (folder / MANIFEST_FILE).is_file() else None
     if given.get("model") not in (None, stored.get("model")):
         # The recorded commit is valid only for the model that it was recorded with.

@@ -10,12 +10,12 @@ from adaptgrit.config.flags import convert_values, flags_of
 from adaptgrit.config.run_format import (
     ADAPTER_FOLDER,
     MANIFEST_FILE,
-    MEANING_OF_ABSENT,
     PEFT_CONFIG,
     PEFT_PREFIX,
     PEFT_SINK_KEY,
     PEFT_TOKENS_KEY,
     PEFT_WEIGHTS,
+    read_records,
 )
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
 from adaptgrit.utils.errors import InputError, summarise
@@ -29,7 +29,7 @@ _INHERITED_FROM_RUN = {
     *("model", "revision", "bits", "learning_rate", "attention_sink", "generative_max_len", *_WAY_OF_EMBEDDING),
     # These decide which examples the parent's rows give. The flags that name columns are for its files alone.
     *("data_encoding", "ignore_columns", "score_threshold", "eval_fraction"),
-    *("distractor_fraction", "abstain_fraction", "count_unanswerable", "num_sources"),
+    *("distractor_fraction", "abstain_fraction", "count_unanswerable", "num_sources", "split_special_tokens"),
 }
 # A PEFT adapter continues at a low learning rate: whatever its label, its factors may be as large as PiSSA's.
 _PEFT_RATE = 2e-4
@@ -74,18 +74,13 @@ def run_of_adapter(folder: Path) -> Path | None:
 
 
 def _run_settings(folder: Path) -> dict[str, Any]:
-    manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+    manifest = read_records(folder)
     settings = manifest["settings"] | _instructions_in_use(manifest)
-    inherits_embedding = manifest.get("lineage", {}).get("inherits", {}).get("embedding")
-    had_no_use = (settings["mode"] == "generative" and not inherits_embedding) or settings["attn"] == "cccc"
-    if had_no_use and settings.get("attention_sink") == "off":
+    embeds = settings["mode"] != "generative" or manifest["lineage"]["inherits"]["embedding"]
+    if settings["attention_sink"] == "off" and (not embeds or settings["attn"] == "cccc"):
         # That run had no bidirectional vectors, so the question is still open.
         settings["attention_sink"] = "auto"
-    if manifest.get("has_auto_rate"):
-        # That rate was chosen for another batch and length.
-        del settings["learning_rate"]
-    inherited = {key: value for key, value in (MEANING_OF_ABSENT | settings).items() if key in _INHERITED_FROM_RUN}
-    return inherited | {"split_special_tokens": settings.get("split_special_tokens")}
+    return {key: settings[key] for key in _INHERITED_FROM_RUN.difference(manifest["not_inherited"]) if key in settings}
 
 
 def _instructions_in_use(manifest: dict[str, Any]) -> dict[str, str]:
@@ -93,7 +88,7 @@ def _instructions_in_use(manifest: dict[str, Any]) -> dict[str, str]:
     settings = manifest["settings"]
 
     def instruction_of(prompt: str) -> str:
-        if settings.get("embedding_template") == "gritlm":
+        if settings["embedding_template"] == "gritlm":
             return prompt.removeprefix("<|user|>\n").removesuffix("<|embed|>\n").removesuffix("\n")
         return prompt.removesuffix("\n" if (separator := settings["instruction_separator"]) is None else separator)
 

@@ -1,8 +1,18 @@
 """The names of a run folder's files, and the upgrade of an older folder's records to the present format."""
 
+import json
+import re
+from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
+# Covers a run folder and its checkpoints. To raise it, teach `read_records` the step from the format before.
+FORMAT_VERSION = 2
+
 MANIFEST_FILE = "adaptgrit.json"
+STATE_FILE = "state.json"
+FACTORS_FILE = "factors.safetensors"
 ADAPTER_FOLDER = "adapter"
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
@@ -19,7 +29,7 @@ MERGED_ROWS_FILE = ".adaptgrit_rows"
 
 # Each flag that a run of format 1 may lack, with the value that gives such a run's behaviour. A flag's own default is
 # for new runs, and may differ.
-MEANING_OF_ABSENT: dict[str, Any] = {
+ADDED_SETTINGS: dict[str, Any] = {
     "abstain_fraction": 0.0,
     "adam_beta1": 0.9,
     "adam_beta2": 0.999,
@@ -58,3 +68,79 @@ MEANING_OF_ABSENT: dict[str, Any] = {
     "use_rslora": False,
     "warmup_steps": None,
 }
+
+
+# The other keys that a manifest of format 1 may lack. None stands for something that was not recorded.
+_ADDED_KEYS: dict[str, Any] = {
+    "adapted_embedding": None,
+    "answer_prompt": None,
+    "example_fingerprints": None,
+    "held_out_fingerprints": None,
+    "is_wrapper": False,
+    "lineage": {
+        "parent": None,
+        "train_data": {},
+        "eval_data": {},
+        "versions": {},
+        "inherits": {"embedding": False, "generation": False},
+    },
+    "named_templates": {},
+    "retention_fingerprints": [],
+    "sink_failure": None,
+    "sink_layers": [],
+    "sink_token": None,
+    "splits_by_order": True,
+}
+
+
+def read_records(folder: Path, with_state: bool = False) -> dict[str, Any]:
+    """Return the manifest of a run or a checkpoint in the present format. No other code knows of older ones.
+
+    Args:
+        folder: A run folder or a checkpoint, which is left as it is.
+        with_state: Whether to read the checkpoint's state.json too, into the key "state".
+    """
+    records = json.loads((folder / MANIFEST_FILE).read_bytes())
+    if with_state:
+        records["state"] = json.loads((folder / STATE_FILE).read_bytes())
+    if records["format_version"] == 1:
+        return _upgrade_from_format_1(records, folder)
+    return records
+
+
+def _upgrade_from_format_1(old: dict[str, Any], folder: Path) -> dict[str, Any]:
+    records: dict[str, Any] = _ADDED_KEYS | old | {"format_version": 2, "settings": ADDED_SETTINGS | old["settings"]}
+    records.setdefault("has_peft_adapter", not records["settings"]["add_tokens"])
+    records["adapters"] = old.get("adapters") or _adapters_from_shapes(records, folder)
+    unrecorded_base = {"architecture": "", "quantised": [], "key_mapping": {}, "as_causal_lm": True}
+    records["base"] = {"as_causal_lm": False} | (old.get("base") or unrecorded_base)
+    records["not_inherited"] = []
+    if old.get("has_auto_rate"):
+        records["not_inherited"].append("learning_rate")
+    if "split_special_tokens" not in old["settings"]:
+        records["not_inherited"].append("split_special_tokens")
+    if "state" in old:
+        names, added = {"embed": "contrastive", "score": "sft"}, {"lanes": 1, "plain_blocks": 0, "tile_tokens": 0}
+        plans = {names.get(name, name): added | plan for name, plan in old["state"]["fit"].items()}
+        records["state"] = {"before": {}, "is_timed": False} | old["state"] | {"plans": plans}
+    return records
+
+
+def _adapters_from_shapes(records: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Describe the adapters of a checkpoint that lists only their layers. They all had the same scale."""
+    if not (folder / FACTORS_FILE).exists():
+        return {}
+    settings, adapters = records["settings"], {}
+    divisor = settings["lora_r"] ** 0.5 if settings["use_rslora"] else settings["lora_r"]
+    common = {"scale": settings["lora_alpha"] / divisor, "dora": settings["use_dora"]}
+    with safe_open(folder / FACTORS_FILE, "numpy") as file:
+        for name in records["targets"]:
+            rank, num_inputs = file.get_slice(f"{name}.lora_A.weight").get_shape()
+            num_outputs, _ = file.get_slice(f"{name}.lora_B.weight").get_shape()
+            if name == records["adapted_embedding"]:
+                kind = "embedding"
+            else:
+                # A projection lies in a numbered block, and the LM head does not.
+                kind = "linear" if re.search(r"\.\d+\.", name) else "head"
+            adapters[name] = {"kind": kind, "shape": [num_outputs, num_inputs], "rank": rank} | common
+    return adapters

@@ -437,7 +437,7 @@ class RunConfig:
         if unknown := [name for name in self.report_to if name not in ("tensorboard", "wandb", "none")]:
             raise InputError(f"--report_to cannot be {unknown[0]!r}.\nGive it tensorboard, wandb or none.")
         if self.early_stopping_patience and not (self.eval_steps or self.eval_each_epoch):
-            raise InputError("--early_stopping_patience counts scorings during the run.\nGive --eval_steps too.")
+            raise InputError("--early_stopping_patience counts evaluations during the run.\nGive --eval_steps too.")
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ SequenceKind = Literal["queries", "positives", "passages", "conversations"]
 
 
 @dataclass(frozen=True)
-class Part:
+class TokenizedDataset:
     """One tokenised source.
 
     `pairs` and `conversations` are index tables, with an entry for each example that --source_max_rows and any split
@@ -68,7 +68,7 @@ class Part:
         tables = (self.store.pairs["key"], self.store.pairs["num_positives"], self.store.conversations["key"])
         return xxhash.xxh3_128_hexdigest(b"".join(table.tobytes() for table in tables))
 
-    def in_store(self, store: TokenStore, source: Source) -> "Part":
+    def in_store(self, store: TokenStore, source: Source) -> "TokenizedDataset":
         """Return the examples of the same rows from another store, which holds the tokens of `source`."""
         pairs, conversations = (
             table[np.isin(table["row"], own["row"])]
@@ -108,7 +108,7 @@ class Part:
 class Corpus:
     """All tokenised sources of the training data, or of the held-out data."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[TokenizedDataset, ...]
     # The sorted keys of passages that belong to the other side of a split, and so must not be negatives here.
     excluded_negatives: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
@@ -118,6 +118,14 @@ class Corpus:
     @property
     def has_chats(self) -> bool:
         return any(part.store.summary.num_chats for part in self.parts)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [part.fingerprint for part in self.parts]
+
+    def supervised_ids(self) -> set[int]:
+        """Return the distinct tokens in a sample of the replies."""
+        return {token for part in self.parts for token in part.store.supervised_ids(part.conversations)}
 
     def are_positives(self, query_key: int, passage_keys: np.ndarray) -> np.ndarray:
         """Return a mask of the passages that are known positives of the query.

@@ -2,17 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.settings import ReadingConfig, TrainConfig
 from adaptgrit.dataset.builtin import RETENTION_CHATS
 from adaptgrit.dataset.cache import cache_folder, private_folder, record_sources
-from adaptgrit.dataset.corpus import Corpus, Part, distinct
+from adaptgrit.dataset.corpus import Corpus, TokenizedDataset, distinct
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.layouts.detection import LayoutReader, hinted_rows
 from adaptgrit.dataset.layouts.refusals import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD
@@ -32,7 +31,7 @@ from adaptgrit.dataset.tokenization.store import (
 )
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.utils.errors import InputError
-from adaptgrit.utils.progress import Track, untracked
+from adaptgrit.utils.progress import track
 
 _MAX_ROWS_COUNTED = 200_000
 # Each chat's targets are cached, on the host and in every checkpoint.
@@ -63,21 +62,29 @@ class Sources:
 class Data:
     """The tokenised training and held-out data, and the preparer that tokenised them."""
 
+    sources: Sources
     train: Corpus
     held_out: Corpus
     preparer: Preparer
     # With this run's own rows.
-    known_rows: KnownRows = dataclasses.field(default_factory=KnownRows)
+    known_rows: KnownRows
 
+    @property
+    def encoder(self) -> Encoder:
+        return self.preparer.encoder
 
-@dataclass(frozen=True)
-class Ancestry:
-    """What earlier training means for --eval_fraction. See `hold_out` for `splits_by_order`."""
+    @property
+    def reply_ends(self) -> list[str]:
+        """The tokens that the training data has at the end of a reply in words."""
+        num_chats = sum(part.store.summary.num_chats for part in self.train.parts)
+        tokens = [self.encoder.chat.terminator] if num_chats else []
+        if sum(len(part.store.conversations) for part in self.train.parts) > num_chats:
+            tokens.append(self.encoder.eos_text)
+        return list(dict.fromkeys(tokens))
 
-    known_rows: KnownRows = dataclasses.field(default_factory=KnownRows)
-    splits_by_order: bool = False
-    # The sources' fingerprints and the --eval_fraction of a parent that kept no record of its rows.
-    unrecorded: tuple[Sequence[str], float] | None = None
+    @property
+    def retention_fingerprints(self) -> list[str]:
+        return [each.source.fingerprint() for each in self.sources.retention]
 
 
 def locate_data(config: TrainConfig, trained_on: Collection[str] = ()) -> Sources:
@@ -108,35 +115,41 @@ def locate_data(config: TrainConfig, trained_on: Collection[str] = ()) -> Source
 def load_data(
     sources: Sources,
     config: TrainConfig,
-    tokenizer: PreTrainedTokenizerBase,
-    template: str,
-    track: Track = untracked,
-    sink_token: str | None = None,
-    ancestry: Ancestry | None = None,
+    encoder: Encoder,
+    rows_seen: Callable[[Corpus], KnownRows],
+    splits_by_order: bool,
 ) -> Data:
-    """Tokenise the sources or open their cached tokens, apply --eval_fraction, and return the corpora."""
+    """Tokenise the sources or open their cached tokens, apply --eval_fraction, and return the corpora.
+
+    Args:
+        sources: From `locate_data`.
+        config: The settings, with --mode as it was given, since that decides how rows are read.
+        encoder: Holds the tokenizer, the chat template and the sink token.
+        rows_seen: Given the training data, returns the rows that earlier runs trained on or held out.
+        splits_by_order: See `hold_out`.
+    """
     objective, batch = config.objective, config.batch
     preparer = Preparer(
         _layout_reader(config),
-        Encoder.for_objective(tokenizer, template, objective, sink_token),
+        encoder,
         Limits(batch.query_max_len, batch.passage_max_len, batch.generative_max_len),
         {"query": objective.query_instruction or "", "passage": objective.passage_instruction or ""},
     )
     recipe = _recipe_of(preparer, config.reading)
 
     def load(weighted: Sequence[WeightedSource]) -> Corpus:
-        return Corpus(tuple(_load_part(entry, preparer, recipe, config, track) for entry in weighted))
+        return Corpus(tuple(_load_part(entry, preparer, recipe, config) for entry in weighted))
 
-    train, held_out, ancestry = load(sources.train), load(sources.held_out), ancestry or Ancestry()
+    train, held_out = load(sources.train), load(sources.held_out)
     check_fields_used([part.store.summary for part in train.parts + held_out.parts], config.reading)
-    known = _trace_parent(train, ancestry)
+    known = rows_seen(train)
     if config.data.eval_fraction:
-        train, held_out = hold_out(train, config.data.eval_fraction, known, ancestry.splits_by_order)
+        train, held_out = hold_out(train, config.data.eval_fraction, known, splits_by_order)
     known = known.after(train, held_out if config.data.eval_fraction else Corpus(()))
-    return _with_distractors(Data(train, held_out, preparer, known), recipe, config, track)
+    return _with_distractors(Data(sources, train, held_out, preparer, known), recipe, config)
 
 
-def load_retention_chats(sources: Sources, config: TrainConfig, encoder: Encoder, track: Track) -> list[Tokens]:
+def load_retention_chats(sources: Sources, config: TrainConfig, encoder: Encoder) -> list[Tokens]:
     """Return a seeded shuffle of --retention_data or else of the built-in chats, less any that the template refuses."""
     reading, located = _retention_reading(config), [each.source for each in sources.retention]
     if not located:
@@ -148,7 +161,7 @@ def load_retention_chats(sources: Sources, config: TrainConfig, encoder: Encoder
     stores = []
     for source in located:
         key = combine_fingerprints(source.fingerprint(), recipe)
-        store, _ = _open_or_write(key, source, preparer, reading.skip_bad_rows, track)
+        store, _ = _open_or_write(key, source, preparer, reading.skip_bad_rows)
         if sources.retention:
             check_rows(source, store.summary, reading.skip_bad_rows)
         stores.append(store)
@@ -175,32 +188,18 @@ def _recipe_of(preparer: Preparer, reading: ReadingConfig) -> str:
     )
 
 
-def _trace_parent(corpus: Corpus, ancestry: Ancestry) -> KnownRows:
-    """Return the known rows, with those of an unrecorded parent's sources that are still here unchanged."""
-    if not ancestry.unrecorded:
-        return ancestry.known_rows
-    fingerprints, fraction = ancestry.unrecorded
-    by_fingerprint = {part.fingerprint: part for part in corpus.parts}
-    sides = Corpus(tuple(by_fingerprint[each] for each in fingerprints if each in by_fingerprint)), Corpus(())
-    if (is_whole := len(sides[0].parts) == len(fingerprints)) and fraction:
-        with suppress(InputError):
-            sides = hold_out(sides[0], fraction, KnownRows(), by_order=True)
-    known = ancestry.known_rows.after(*sides)
-    return dataclasses.replace(known, is_complete=known.is_complete and is_whole)
-
-
-def _with_distractors(data: Data, recipe: str, config: TrainConfig, track: Track) -> Data:
+def _with_distractors(data: Data, recipe: str, config: TrainConfig) -> Data:
     """Tokenise the sources of grounded rows again, with distractors that stay on their own side of the split."""
     preparer = data.preparer
 
-    def distracted(*sides: Part) -> Sequence[Part]:
+    def distracted(*sides: TokenizedDataset) -> Sequence[TokenizedDataset]:
         rows = [part.conversations["row"] for part in sides]
         settings = config.data.distractor_fraction, config.data.abstain_fraction
         if not (any(settings) and sides[0].store.summary.layouts["grounded"] and any(map(len, rows))):
             return sides
         source = DistractedSource(sides[0].source, rows, config.data, preparer)
         key = combine_fingerprints(sides[0].fingerprint, recipe, source.recipe)
-        store, _ = _open_or_write(key, source, preparer, config.reading.skip_bad_rows, track)
+        store, _ = _open_or_write(key, source, preparer, config.reading.skip_bad_rows)
         return [part.in_store(store, source) for part in sides]
 
     if config.data.eval_fraction and data.held_out.parts:
@@ -220,11 +219,11 @@ def _layout_reader(config: TrainConfig) -> LayoutReader:
     return LayoutReader.for_flags(mode, config.reading, reads_scores=config.objective.distill_weight > 0)
 
 
-def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config: TrainConfig, track: Track) -> Part:
+def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config: TrainConfig) -> TokenizedDataset:
     """Open or write one source's token store, and return its examples within --source_max_rows."""
     source, skip_bad_rows = weighted.source, config.reading.skip_bad_rows
     fingerprint = source.fingerprint()
-    store, is_cached = _open_or_write(combine_fingerprints(fingerprint, recipe), source, preparer, skip_bad_rows, track)
+    store, is_cached = _open_or_write(combine_fingerprints(fingerprint, recipe), source, preparer, skip_bad_rows)
     summary = store.summary
     check_rows(source, summary, skip_bad_rows)
     pairs, conversations = store.pairs, store.conversations
@@ -233,12 +232,10 @@ def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config
         kept = np.zeros(summary.num_rows, bool)
         kept[np.random.RandomState(config.optimizer.seed).permutation(rows)[: weighted.max_rows]] = True
         pairs, conversations = (examples[kept[examples["row"]]] for examples in (pairs, conversations))
-    return Part(source, fingerprint, store, pairs, conversations, weighted.weight, from_cache=is_cached)
+    return TokenizedDataset(source, fingerprint, store, pairs, conversations, weighted.weight, from_cache=is_cached)
 
 
-def _open_or_write(
-    key: str, source: Source, preparer: Preparer, skip_bad_rows: bool, track: Track
-) -> tuple[TokenStore, bool]:
+def _open_or_write(key: str, source: Source, preparer: Preparer, skip_bad_rows: bool) -> tuple[TokenStore, bool]:
     """Return the token store with this key, and whether it was in the cache already."""
     folder = private_folder("tokens") / key
     cache, remedy = f"the token cache in {cache_folder()}", "or set ADAPTGRIT_CACHE to another folder"
@@ -248,7 +245,7 @@ def _open_or_write(
         raise system_refusal(f"{cache} cannot be read", error, f"Check its permissions, {remedy}") from None
     is_cached = store is not None
     try:
-        with closing(_checked_chunks(source, preparer, skip_bad_rows, track)) as chunks:
+        with closing(_checked_chunks(source, preparer, skip_bad_rows)) as chunks:
             store = store or write_store(folder, chunks)
     except OSError as error:
         raise system_refusal(f"{cache} cannot be written", error, f"Free some space, {remedy}") from None
@@ -256,9 +253,7 @@ def _open_or_write(
     return store, is_cached
 
 
-def _checked_chunks(
-    source: Source, preparer: Preparer, skip_bad_rows: bool, track: Track
-) -> Generator[Chunk, None, None]:
+def _checked_chunks(source: Source, preparer: Preparer, skip_bad_rows: bool) -> Generator[Chunk, None, None]:
     """Yield the source's tokenised chunks. Raise InputError at a bad row, unless bad rows are skipped."""
     seen = Summary()
     rows = hinted_rows(source, preparer.layouts)

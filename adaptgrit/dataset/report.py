@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from adaptgrit.config.settings import ReadingConfig, TrainConfig
-from adaptgrit.dataset.corpus import Corpus, Kind, Part, distinct, is_among
+from adaptgrit.dataset.corpus import Corpus, Kind, TokenizedDataset, distinct, is_among
 from adaptgrit.dataset.examples import Pair
 from adaptgrit.dataset.layouts.detection import hinted_rows
 from adaptgrit.dataset.layouts.fields import ignoring, is_harmless, plain_path
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _NUM_NAMED = 10
 
-_Entry = tuple[Part, Any]
+_Entry = tuple[TokenizedDataset, Any]
 
 
 def find_contradictions(corpus: Corpus) -> list[dict[str, Any]]:
@@ -103,7 +103,7 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 LIMIT_FLAGS = {"query": "query_max_len", "passage": "passage_max_len", "conversation": "generative_max_len"}
 
 
-def describe_source(part: Part, reading: ReadingConfig) -> dict[str, Any]:
+def describe_source(part: TokenizedDataset, reading: ReadingConfig) -> dict[str, Any]:
     """Return one source's entry in the report: its counts, token lengths, and the rows truncated or left out."""
     summary = part.store.summary
     dropped = dict(summary.dropped)
@@ -193,7 +193,7 @@ def find_overlap(train: Corpus, held_out: Corpus) -> dict[str, int]:
     }
 
 
-def sample_rows(part: Part, tokenizer: Any, count: int) -> list[dict[str, Any]]:
+def sample_rows(part: TokenizedDataset, tokenizer: Any, count: int) -> list[dict[str, Any]]:
     """Return the first `count` pairs and conversations, decoded from their stored tokens.
 
     Each text is a list of spans, in which trained or pooled tokens are marked.
@@ -302,7 +302,7 @@ def dump_examples(path: Path, data: Data) -> None:
                     file.write(json.dumps(example.to_json(), ensure_ascii=False) + "\n")
 
 
-def _without_excluded(pair: Pair, part: Part, entry: np.void, excluded_negatives: np.ndarray) -> Pair:
+def _without_excluded(pair: Pair, part: TokenizedDataset, entry: np.void, excluded_negatives: np.ndarray) -> Pair:
     """Return the pair without the negatives whose keys are in `excluded_negatives`."""
     keys = part.store.sequences["key"][entry["first"] + 1 + entry["num_positives"] : entry["first"] + entry["count"]]
     is_kept = (~is_among(keys, excluded_negatives)).tolist()

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from adaptgrit.config.settings import OptimizerConfig, TrainConfig
-from adaptgrit.dataset.corpus import Corpus, Kind, Part, distinct, is_among
+from adaptgrit.dataset.corpus import Corpus, Kind, TokenizedDataset, distinct, is_among
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.utils.errors import InputError
 
@@ -373,7 +373,7 @@ class PairSampler(Sampler):
                 "For cosines or probabilities, pass --teacher_temperature 0.05."
             )
 
-    def _has_negative(self, parts: list[Part]) -> bool:
+    def _has_negative(self, parts: list[TokenizedDataset]) -> bool:
         """Return whether any query in `parts` could be batched with a passage that is not one of its positives."""
         if self._batch_size == 1:
             rows = (
@@ -389,7 +389,7 @@ class PairSampler(Sampler):
         # the size of the data.
         return any(not self._corpus.are_positives(query, passages).all() for query in queries)
 
-    def _no_negatives(self, parts: list[Part]) -> InputError:
+    def _no_negatives(self, parts: list[TokenizedDataset]) -> InputError:
         remedy = 'Add hard negatives under "neg" and keep --train_group_size above 1, or '
         if self._batch_size == 1:
             remedy += "raise --batch_size"

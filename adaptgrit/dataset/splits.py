@@ -16,7 +16,7 @@ import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from adaptgrit.dataset.corpus import Corpus, Kind, Part, distinct, is_among
+from adaptgrit.dataset.corpus import Corpus, Kind, TokenizedDataset, distinct, is_among
 from adaptgrit.dataset.examples import text_key
 from adaptgrit.utils.errors import InputError, summarise
 
@@ -90,7 +90,8 @@ _Links = tuple[np.ndarray, np.ndarray]
 def hold_out(corpus: Corpus, fraction: float, known: KnownRows, by_order: bool = False) -> tuple[Corpus, Corpus]:
     """Split the corpus and return (training, held-out). A passage of one side is no hard negative on the other.
 
-    Nothing that is `known` to be trained on is held out. `by_order` gives the split of runs that recorded no lineage.
+    Nothing that is `known` to be trained on is held out. With `by_order`, the order of the rows decides the
+    sides instead of their texts.
     """
     if not corpus.count("pairs") + corpus.count("conversations"):
         return corpus, Corpus(())
@@ -126,8 +127,8 @@ def hold_out(corpus: Corpus, fraction: float, known: KnownRows, by_order: bool =
 
 
 def _divide(corpus: Corpus, chosen: list[np.ndarray]) -> tuple[Corpus, Corpus]:
-    train: list[Part] = []
-    held_out: list[Part] = []
+    train: list[TokenizedDataset] = []
+    held_out: list[TokenizedDataset] = []
     for part, pairs, conversations in zip(corpus.parts, chosen[::2], chosen[1::2], strict=True):
         train.append(_subset(part, ~pairs, ~conversations))
         held_out.append(_subset(part, pairs, conversations))
@@ -136,7 +137,7 @@ def _divide(corpus: Corpus, chosen: list[np.ndarray]) -> tuple[Corpus, Corpus]:
     return Corpus(tuple(train), held_positives), Corpus(tuple(held_out), trained[~is_among(trained, held_positives)])
 
 
-def _subset(part: Part, pairs: np.ndarray, conversations: np.ndarray) -> Part:
+def _subset(part: TokenizedDataset, pairs: np.ndarray, conversations: np.ndarray) -> TokenizedDataset:
     """Return the part with only the examples that the two boolean masks select."""
     return dataclasses.replace(
         part,
@@ -146,7 +147,7 @@ def _subset(part: Part, pairs: np.ndarray, conversations: np.ndarray) -> Part:
     )
 
 
-def _numbered(corpus: Corpus) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+def _numbered(corpus: Corpus) -> Iterator[tuple[TokenizedDataset, np.ndarray, np.ndarray]]:
     """Yield each part with the numbers of its examples, pairs first, and with the number of each positive's pair."""
     first = 0
     for part in corpus.parts:

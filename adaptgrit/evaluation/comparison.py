@@ -33,7 +33,7 @@ from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
 from adaptgrit.system.host_memory import release_memory
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.ownership import claiming_file
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -140,20 +140,20 @@ class _Results:
             self.by_source.setdefault(source, {})[f"{name} at {dim}" if dim else name] = scores
 
 
-def compare_models(config: EvalConfig, track: Track) -> dict[str, Any]:
+def compare_models(config: EvalConfig) -> dict[str, Any]:
     """Return what `adaptgrit eval --json` prints, and write --output."""
     if not config.output:
-        return _compare(config, len, track)
+        return _compare(config, len)
     with (
         claiming_file(Path(config.output).expanduser(), "--output", config.overwrite) as writing,
         writing() as staging,
         staging.open("w", encoding="utf-8") as file,
     ):
-        return _compare(config, lambda row: file.write(json.dumps(row, ensure_ascii=False) + "\n"), track)
+        return _compare(config, lambda row: file.write(json.dumps(row, ensure_ascii=False) + "\n"))
 
 
-def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object], track: Track) -> dict[str, Any]:
-    data = read_eval_set(config, track)
+def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+    data = read_eval_set(config)
     collections, retrieves = data.collections, bool(data.collections or data.exam)
     # Every model is opened before any is loaded, so that a problem with the last shows at once.
     kinds = [_check_kind(name, config, bool(collections)) for name in config.model]
@@ -177,9 +177,9 @@ def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object], 
         if kind == "encoder":
             if data.conversations:
                 logger.info("%s runs in sentence-transformers, so it is scored on retrieval alone.", name)
-            by_dim = _rank_by_encoder(config.model[number], collections, config, track)
+            by_dim = _rank_by_encoder(config.model[number], collections, config)
         else:
-            by_dim, replies = _run_decoder(candidates[number], data, config, track)
+            by_dim, replies = _run_decoder(candidates[number], data, config)
         for dim, rankings in by_dim.items():
             results.add(name, dim, rankings, replies)
             # The scores of the replies go with the first size.
@@ -235,35 +235,35 @@ def _prepare(opened: OpenModel, config: EvalConfig, data: EvalSet) -> _Candidate
     )
 
 
-def _run_decoder(candidate: _Candidate, data: EvalSet, config: EvalConfig, track: Track) -> tuple[_Rankings, Scores]:
+def _run_decoder(candidate: _Candidate, data: EvalSet, config: EvalConfig) -> tuple[_Rankings, Scores]:
     """Load a model, and return its rankings and the scores of its replies."""
-    engine, replies = Engine(candidate.opened, track), {}
+    engine, replies = Engine(candidate.opened), {}
     if candidate.replies:
         window = Window([tokens for sequences in candidate.replies for tokens in sequences], "Scoring replies")
         replies["loss_gen"] = evaluate_loss(engine, [window]).grouped([*map(len, candidate.replies)])
     if config.match:
-        replies["exact_match"] = score_matches(engine, candidate.questions, config.match, config.max_new_tokens, track)
+        replies["exact_match"] = score_matches(engine, candidate.questions, config.match, config.max_new_tokens)
 
     def embed(texts: list[Text], role: Role) -> Iterator[torch.Tensor]:
         label = f"Embedding {'queries' if role == 'query' else 'passages'}"
         if role == "document" and (corpus := data.collections[0].corpus):
-            return cached_vectors(engine, track(corpus, label, len(corpus)))
-        return engine.embed(track(texts, label, len(texts)), role)
+            return cached_vectors(engine, track(corpus, label))
+        return engine.embed(track(texts, label), role)
 
     rankings = _rank_by_vectors(embed, data.collections, config, engine.device)
     if data.exam:
-        replies |= data.exam.score(engine, candidate.source_limits, config, track)
+        replies |= data.exam.score(engine, candidate.source_limits, config)
     return rankings, replies
 
 
-def _rank_by_encoder(name: str, collections: list[Collection], config: EvalConfig, track: Track) -> _Rankings:
+def _rank_by_encoder(name: str, collections: list[Collection], config: EvalConfig) -> _Rankings:
     encoder = SentenceEncoder.load(name, config.load)
     if max(config.truncate_dim, default=0) > (width := encoder.model.get_embedding_dimension()):
         raise InputError(f"the vectors of {name} have {width} values.\nGive --truncate_dim sizes from 1 to {width}.")
     limit = max(config.load.query_max_len or 0, config.load.passage_max_len or 0)
     if (own_limit := encoder.model.max_seq_length) and own_limit < limit:
         logger.info("%s reads at most %s tokens of a text, which is less than the others do.", name, own_limit)
-    return _rank_by_vectors(partial(encoder.embed, track=track), collections, config, encoder.device)
+    return _rank_by_vectors(partial(encoder.embed), collections, config, encoder.device)
 
 
 def _rank_by_vectors(

@@ -16,7 +16,6 @@ from adaptgrit.objectives.evaluator import Score
 from adaptgrit.rag.asking import Question as Asked
 from adaptgrit.rag.asking import answer_prompt_tokens, fit_sources, tokens_per_source
 from adaptgrit.rag.index import SearchCorpus, search
-from adaptgrit.utils.progress import Track
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,9 @@ class Exam:
         count, sampling = min(config.num_sources, len(self.corpus)), SamplingConfig(config.max_new_tokens)
         return [tokens_per_source(opened, each.text, sampling, count, config.num_sources) for each in self.questions]
 
-    def score(self, engine: Engine, limits: list[int], config: EvalConfig, track: Track) -> dict[str, Score]:
+    def score(self, engine: Engine, limits: list[int], config: EvalConfig) -> dict[str, Score]:
         texts, sampling = [Text(each.text) for each in self.questions], SamplingConfig(config.max_new_tokens)
-        found = search(engine, self.corpus, texts, self.retrieval, min(config.num_sources, len(self.corpus)), track)
+        found = search(engine, self.corpus, texts, self.retrieval, min(config.num_sources, len(self.corpus)))
         prompts = {
             number: answer_prompt_tokens(
                 engine.opened, Asked(text.text), fit_sources(engine.opened, sources, limit), sampling
@@ -51,9 +50,7 @@ class Exam:
             for number, (text, sources, limit) in enumerate(zip(texts, found, limits, strict=True))
             if sources
         }
-        replies = dict(
-            zip(prompts, generate_answers(engine, [*prompts.values()], config.max_new_tokens, track), strict=True)
-        )
+        replies = dict(zip(prompts, generate_answers(engine, [*prompts.values()], config.max_new_tokens), strict=True))
         shown = [[source.passage.text.text for source in sources] for sources in found]
         return score_answers(self.questions, [replies.get(number, NO_ANSWER) for number in range(len(texts))], shown)
 

@@ -21,7 +21,6 @@ from adaptgrit.rag.index import SearchCorpus
 from adaptgrit.retrieval.bm25 import split_words
 from adaptgrit.retrieval.metrics import Grades
 from adaptgrit.utils.errors import InputError
-from adaptgrit.utils.progress import Track
 
 logger = logging.getLogger(__name__)
 
@@ -171,7 +170,7 @@ class EvalSet:
         return list(by_row.values())
 
 
-def read_eval_set(config: EvalConfig, track: Track) -> EvalSet:
+def read_eval_set(config: EvalConfig) -> EvalSet:
     options, has_corpus = read_options(config.reading), bool(config.search.corpus)
     sources = [source for entry in config.eval_data for source in locate_sources(entry, options, "held_out")]
     sources = number_python_sources(sources)
@@ -183,7 +182,7 @@ def read_eval_set(config: EvalConfig, track: Track) -> EvalSet:
     pairs, exam = [(row.location, row.example) for row in rows if isinstance(row.example, Pair)], None
     conversations = [row for row in rows if not isinstance(row.example, Pair)]
     if has_corpus:
-        collections, exam = _put_to_corpus(pairs, conversations, config, track)
+        collections, exam = _put_to_corpus(pairs, conversations, config)
     elif pairs:
         collections.append(collection_of_pairs(pairs))
     if not collections and not conversations:
@@ -196,13 +195,13 @@ def read_eval_set(config: EvalConfig, track: Track) -> EvalSet:
 
 
 def _put_to_corpus(
-    pairs: list[tuple[dict[str, Any], Pair]], conversations: list[LocatedExample], config: EvalConfig, track: Track
+    pairs: list[tuple[dict[str, Any], Pair]], conversations: list[LocatedExample], config: EvalConfig
 ) -> tuple[list[Collection], Exam | None]:
     """Return the pairs as a collection over --corpus, and the grounded rows as questions to it."""
     name, asked = config.search.corpus or "", [row.grounded for row in conversations if row.grounded]
     if not pairs and not asked:
         raise InputError("--corpus needs pairs or grounded rows, and --eval_data has none.\nAdd some, or leave it out.")
-    everything, are_documents = read_corpus(name, config.search.texts(config.reading), track)
+    everything, are_documents = read_corpus(name, config.search.texts(config.reading))
     passages = list(SearchCorpus(name, everything))
     contexts = [text.text for _, pair in pairs for text in pair.positives] + [
         text for each in asked for text in each.contexts

@@ -17,7 +17,7 @@ from adaptgrit.inference.model import encode_within_context
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.objectives.evaluator import Score
 from adaptgrit.utils.errors import InputError
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -78,20 +78,20 @@ def encode_questions(
 
 
 def score_matches(
-    engine: Engine, questions: list[tuple[list[int], Reference]], match: str, max_new_tokens: int, track: Track
+    engine: Engine, questions: list[tuple[list[int], Reference]], match: str, max_new_tokens: int
 ) -> Score:
     """Generate a reply to each question, and return the fraction that match their reference answers."""
-    replies = generate_answers(engine, [prompt for prompt, _ in questions], max_new_tokens, track)
+    replies = generate_answers(engine, [prompt for prompt, _ in questions], max_new_tokens)
     matches = [reference.is_matched_by(reply, match) for reply, (_, reference) in zip(replies, questions, strict=True)]
     return Score.mean_of(np.array(matches, float))
 
 
-def generate_answers(engine: Engine, prompts: list[list[int]], max_new_tokens: int, track: Track) -> list[str]:
+def generate_answers(engine: Engine, prompts: list[list[int]], max_new_tokens: int) -> list[str]:
     """Return the greedy reply to each prompt, without its reasoning. Prompts of like length share a batch."""
     order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
     batches = [order[first : first + _PROMPTS_PER_BATCH] for first in range(0, len(order), _PROMPTS_PER_BATCH)]
     answers, num_truncated = [""] * len(prompts), 0
-    for batch in track(batches, "Generating replies, in batches", len(batches)):
+    for batch in track(batches, "Generating replies, in batches"):
         replies = engine.generate_ids([prompts[number] for number in batch], SamplingConfig(max_new_tokens))
         for number, reply in zip(batch, replies, strict=True):
             num_truncated += len(reply) >= max_new_tokens

@@ -217,7 +217,7 @@ def _escape_markup(name: str) -> str:
 
 def _describe_adapter_rank(checkpoint: Checkpoint) -> str:
     """Give the rank of RUN/adapter, which PiSSA doubles and the sink raises by one, and vLLM's limit for it."""
-    rank = max(spec.rank for spec in checkpoint.adapters.values()) * (2 if checkpoint.principal else 1)
+    rank = max(spec.rank for spec in checkpoint.adapters.values()) * (2 if checkpoint.pissa_init else 1)
     rank += bool(checkpoint.sink_changes)
     if any(spec.use_dora for spec in checkpoint.adapters.values()):
         return f"rank {rank}; vLLM takes no DoRA adapter, so serve this folder"

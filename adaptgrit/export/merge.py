@@ -25,13 +25,12 @@ from adaptgrit.system.host_memory import returning_freed_memory
 from adaptgrit.utils.errors import InputError, RunError
 from adaptgrit.utils.files import check_space
 from adaptgrit.utils.ownership import claiming, writing_recorded_folder
-from adaptgrit.utils.progress import Track, untracked
 from adaptgrit.utils.results import MergeResult
 
 logger = logging.getLogger(__name__)
 
 
-def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
+def merge_run(config: MergeConfig) -> MergeResult:
     source = find_checkpoint(config.run)
     checkpoint = read_checkpoint(source)
     base = open_trained_base(checkpoint.manifest, config.base_model, config.trust_remote_code)
@@ -51,7 +50,7 @@ def merge_run(config: MergeConfig, track: Track = untracked) -> MergeResult:
             check_repository(config.push_to_hub, config.public, config.overwrite)
         logger.info("Merging %s into %s.", source, base.files.name)
         with returning_freed_memory():
-            result = _write_merge(config, checkpoint, source, base, output_dir, tools, track)
+            result = _write_merge(config, checkpoint, source, base, output_dir, tools)
         if config.push_to_hub:
             push_folder(output_dir, config.push_to_hub, config.public)
     return result
@@ -64,7 +63,6 @@ def _write_merge(
     base: BaseModel,
     output_dir: Path,
     tools: LlamaCpp | None,
-    track: Track,
 ) -> MergeResult:
     manifest, target, digest = checkpoint.manifest, output_dir.resolve(), adapters_digest(source)
     spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token), base.skeleton
@@ -81,8 +79,8 @@ def _write_merge(
     merger = WeightMerger(spec, weights, checkpoint, config.base, DTYPES.get(config.dtype), pick_device())
 
     with writing_recorded_folder(target, standard_files(base), "--output_dir") as folder:
-        write_shards(folder, merger.merged_tensors(track))
-        check_same_base(manifest, base, weights.fingerprint, "--base_model")
+        write_shards(folder, merger.merged_tensors())
+        check_same_base(manifest.base_fingerprint, base, weights.fingerprint, "--base_model")
         write_model_files(folder, base, manifest, merger.written_dtype, merger.unties)
         wants_embedding = manifest.embeds and not config.chat_only
         embeds = wants_embedding and write_embedding_files(folder, base, manifest)

@@ -20,7 +20,7 @@ from adaptgrit.dataset.tokenization.special_tokens import special_tokens
 from adaptgrit.model.base.hub import PASSAGE_PROMPT_NAMES, POOLING_KEYS
 from adaptgrit.model.base.pretrained import BaseModel, attention_options, load_tokenizer
 from adaptgrit.model.generation import generation_settings
-from adaptgrit.model.reference_outputs import PROBE_TEXTS
+from adaptgrit.model.reference_outputs import REFERENCE_TEXTS
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.merged_folders import copied_files
 from adaptgrit.runs.peft_adapter import as_trained, save_tokenizer
@@ -119,8 +119,8 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
         arguments["split_special_tokens"] = True
     pools_eos = manifest.settings.objective.pooling_method == "lasttoken"
     encoder = Encoder(tokenizer, "", pools_eos, sink_token=manifest.sink_token)
-    expected = encoder.encode_text(Text(PROBE_TEXTS[0]), max_length=2**16).tokens.ids.tolist()
-    if tokenizer(PROBE_TEXTS[0])["input_ids"] == expected:
+    expected = encoder.encode_text(Text(REFERENCE_TEXTS[0]), max_length=2**16).tokens.ids.tolist()
+    if tokenizer(REFERENCE_TEXTS[0])["input_ids"] == expected:
         return arguments
     arguments |= {"add_bos_token": expected[0] == tokenizer.bos_token_id, "add_eos_token": bool(encoder.trailing)}
     if encoder.trailing and encoder.trailing[-1] != tokenizer.eos_token_id:
@@ -128,7 +128,7 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
     if manifest.sink_token and not encoder.leading:
         # As a BOS, the token also comes before a caller's own prompt, which a stored prompt would not.
         arguments |= {"bos_token": manifest.sink_token, "add_bos_token": True}
-    return arguments if load(**arguments)(PROBE_TEXTS[0])["input_ids"] == expected else None
+    return arguments if load(**arguments)(REFERENCE_TEXTS[0])["input_ids"] == expected else None
 
 
 # Keys that would make a loader import code. They are kept only under --trust_remote_code.

@@ -29,10 +29,10 @@ from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.precision import FP32_TOLERANCE, coarsest
 from adaptgrit.model.reference_outputs import (
-    ProbeRecord,
+    ReferenceOutputs,
     compare_outputs,
-    encode_probes,
-    encode_prompted_probes,
+    encode_prompted_reference_texts,
+    encode_reference_texts,
     measure_rounding,
     recompute_outputs,
 )
@@ -289,12 +289,12 @@ def verify_folder(
 
     With `embeds`, embeddings are computed with the settings in the folder's sentence-transformers files.
     """
-    manifest, probes = checkpoint.manifest, checkpoint.probes
+    manifest, reference_outputs = checkpoint.manifest, checkpoint.reference_outputs
     check_adapters(checkpoint)
     check_layout(folder, merger.weights, merger.unties)
     merged = open_base(str(folder), trust_remote_code=trust_remote_code).as_loaded_by(manifest.base_record)
-    texts = encode_probes(merged.tokenizer, manifest.settings.adapter.add_tokens, manifest.sink_token)
-    if not _same_tokens(texts, probes.texts):
+    texts = encode_reference_texts(merged.tokenizer, manifest.settings.adapter.add_tokens, manifest.sink_token)
+    if not _same_tokens(texts, reference_outputs.texts):
         raise RunError(
             "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
             "Point --model at the base with its original tokenizer."
@@ -303,7 +303,9 @@ def verify_folder(
     if embeds:
         exported = read_embedding_files(folder, manifest)
         pooling, is_causal = exported["pooling_method"], exported["attn"] == "cccc"
-        if probes.prompted and not _same_tokens(_encode_as_exported(merged, exported), probes.prompted):
+        if reference_outputs.prompted and not _same_tokens(
+            _encode_as_exported(merged, exported), reference_outputs.prompted
+        ):
             reject("the exported prompts and tokenizer do not give the tokens that were trained on")
 
     with scratch_folder(target) as scratch:
@@ -312,12 +314,15 @@ def verify_folder(
         model = GritModel(stock.lm, pooling, is_causal, torch.float32)
         if merger.replaces_quantised_base:
             # Its distance is shown as it is, with the routing of its own.
-            probes = dataclasses.replace(probes, routing={})
-        found = recompute_outputs(model, probes)
-        deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
+            reference_outputs = dataclasses.replace(reference_outputs, routing={})
+        found = recompute_outputs(model, reference_outputs)
+        deviation, change = (
+            compare_outputs(found, reference_outputs.trained),
+            compare_outputs(reference_outputs.untrained, reference_outputs.trained),
+        )
         if merger.replaces_quantised_base:
             return Verification("another model", deviation, change)
-        evidence = _gather_evidence(model, probes, found, merger, DTYPES[manifest.settings.base.dtype])
+        evidence = _gather_evidence(model, reference_outputs, found, merger, DTYPES[manifest.settings.base.dtype])
     if (verdict := judge(list(evidence.values()))) == "wrong":
         name, worst = next((name, kind) for name, kind in evidence.items() if kind.is_wrong)
         remedy = "Merge on the kind of device, and with the library versions, that trained the run."
@@ -341,7 +346,7 @@ def _encode_as_exported(merged: BaseModel, exported: dict[str, Any]) -> list[Tok
     folder = merged.files.folder
     arguments = json.loads((folder / "sentence_bert_config.json").read_bytes()).get("tokenizer_args", {})
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=merged.trust_remote_code, **arguments)
-    return encode_prompted_probes(
+    return encode_prompted_reference_texts(
         Encoder(tokenizer, "", pools_eos=False, pools_instruction=exported["pool_instruction"]),
         {"query": exported["query_prompt"], "document": exported["passage_prompt"]},
         {"query": exported["query_max_len"], "document": exported["passage_max_len"]},
@@ -364,7 +369,7 @@ def _check_weights(stock: StockModel, merger: WeightMerger) -> None:
 
 def _gather_evidence(
     model: GritModel,
-    probes: ProbeRecord,
+    reference_outputs: ReferenceOutputs,
     found: dict[str, torch.Tensor],
     merger: WeightMerger,
     train_dtype: torch.dtype,
@@ -375,11 +380,14 @@ def _gather_evidence(
     negligible.
     """
     dtype = coarsest(train_dtype, *merger.rounded_to)
-    deviation, change = compare_outputs(found, probes.trained), compare_outputs(probes.untrained, probes.trained)
+    deviation, change = (
+        compare_outputs(found, reference_outputs.trained),
+        compare_outputs(reference_outputs.untrained, reference_outputs.trained),
+    )
     evidence = {name: Evidence(deviation[name], change[name], 0.0, merger.rounding.share) for name in deviation}
     if dtype == torch.float32 or all(kind.is_negligible for kind in evidence.values()):
         return evidence
-    for deviation, noise in measure_rounding(model, probes, found, dtype):
+    for deviation, noise in measure_rounding(model, reference_outputs, found, dtype):
         evidence = {
             name: Evidence(deviation[name], change[name], noise[name], merger.rounding.share) for name in deviation
         }

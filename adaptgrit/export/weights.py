@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from adaptgrit.config.settings import MergeBase
-from adaptgrit.model.adapters.lora import Factors, add_product
+from adaptgrit.model.adapters.lora import LoraWeights, add_product
 from adaptgrit.model.base.architecture import Projection
 from adaptgrit.model.base.files import Conversion
 from adaptgrit.model.base.weights import StoredWeights
@@ -20,7 +20,7 @@ from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.merged_folders import MAX_SHARD_BYTES
 from adaptgrit.system.devices import CPU
 from adaptgrit.utils.errors import InputError
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -84,7 +84,9 @@ class RowSample:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, frozen: torch.Tensor, factors: Factors, scale: float, dtype: torch.dtype, count: int) -> "RowSample":
+    def of(
+        cls, frozen: torch.Tensor, factors: LoraWeights, scale: float, dtype: torch.dtype, count: int
+    ) -> "RowSample":
         rows, factors = torch.linspace(0, len(frozen) - 1, count).long(), factors.to(CPU)
         values = frozen[rows.to(frozen.device)].cpu().double() + scale * factors.b[rows].double() @ factors.a.double()
         if factors.magnitude is not None:
@@ -113,7 +115,7 @@ class WeightMerger:
         """A `dtype` of None keeps each tensor's stored dtype."""
         self.weights, self._checkpoint = weights, checkpoint
         self._merge_into, self._dtype, self._device = merge_into, dtype, device
-        self._spec, self._freezer = spec, spec.freezer
+        self._spec, self._freezer = spec, spec.frozen_format
         self._used = weights.key_mapping.used
         self._num_parameters: Counter[torch.dtype] = Counter()
         self.rounding = RoundingCost()
@@ -131,13 +133,13 @@ class WeightMerger:
     def written_dtype(self) -> torch.dtype:
         return self._num_parameters.most_common(1)[0][0]
 
-    def merged_tensors(self, track: Track) -> Iterator[tuple[str, torch.Tensor]]:
+    def merged_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield each tensor of the merged checkpoint, under the base's key and in the base's layout."""
         weights, lm, prefix = self.weights, self._spec.base.skeleton, self.weights.key_mapping.wrapper_prefix
         conversions = [each for each in weights.key_mapping.conversions if each.name in weights.projections]
         apart = weights.statistic_keys.union(*(each.pattern_by_key for each in conversions))
         sources: list[str | Conversion] = [*(key for key in weights.files.keys if key not in apart), *conversions]
-        for source in track(sources, "Merging weights", len(sources)):
+        for source in track(sources, "Merging weights"):
             if isinstance(source, str):
                 yield source.removeprefix(prefix), self._merge_stored(source)
                 continue
@@ -199,24 +201,24 @@ class WeightMerger:
 
     def _frozen(self, projection: Projection, stored: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yield the matrices that the adapter is added to. At 4 bits, training saw unadapted ones quantised too."""
-        freezer = self._spec.freezer_of(projection.name)
+        frozen_format = self._spec.frozen_format_of(projection.name)
         for index, weight in enumerate(projection.matrices(stored, self._device)):
             if self._merge_into == "original":
                 yield weight
-            elif principal := self._factors_of(projection.name, index)[1]:
-                yield freezer.freeze_dense(weight, principal, self._spec.adapters[projection.name].scale)
+            elif pissa_init := self._factors_of(projection.name, index)[1]:
+                yield frozen_format.make_dense_residual(weight, pissa_init, self._spec.adapters[projection.name].scale)
             else:
-                yield freezer.freeze_dense(weight)
+                yield frozen_format.make_dense_residual(weight)
 
-    def _factors_of(self, name: str, index: int) -> tuple[Factors | None, Factors | None]:
+    def _factors_of(self, name: str, index: int) -> tuple[LoraWeights | None, LoraWeights | None]:
         """Return the trained factors and PiSSA's initial ones, of a layer or of its expert with this index."""
-        factors, principal = self._checkpoint.factors.get(name), self._checkpoint.principal.get(name)
-        return factors and factors.of_matrix(index), principal and principal.of_matrix(index)
+        factors, pissa_init = self._checkpoint.factors.get(name), self._checkpoint.pissa_init.get(name)
+        return factors and factors.of_matrix(index), pissa_init and pissa_init.of_matrix(index)
 
     def _sample_rows(self, projection: Projection, index: int, frozen: torch.Tensor, dtype: torch.dtype) -> None:
-        factors, principal = self._factors_of(projection.name, index)
+        factors, pissa_init = self._factors_of(projection.name, index)
         if factors:
-            added = factors if self._merge_into == "trained" else factors.minus(principal)
+            added = factors if self._merge_into == "trained" else factors.minus(pissa_init)
             scale = self._spec.adapters[projection.name].scale
             added = added.plus(self._checkpoint.sink_changes.get(projection.name), scale)
             sample = RowSample.of(frozen, added, scale, dtype, _NUM_SAMPLED_ROWS[projection.kind])
@@ -225,10 +227,10 @@ class WeightMerger:
     def _add_adapter(
         self, key: str, name: str, frozen: torch.Tensor, dtype: torch.dtype, index: int = 0
     ) -> torch.Tensor:
-        factors, principal = self._factors_of(name, index)
+        factors, pissa_init = self._factors_of(name, index)
         if factors is None:
             return self._cast(key, frozen, dtype)
-        change, scale = factors.minus(principal).to(self._device), self._spec.adapters[name].scale
+        change, scale = factors.minus(pissa_init).to(self._device), self._spec.adapters[name].scale
         added = factors if self._merge_into == "trained" else change
         exact = add_product(frozen, added.plus(self._checkpoint.sink_changes.get(name), scale), scale)
         if factors.magnitude is not None:

@@ -24,7 +24,7 @@ from adaptgrit.model.build import BaseWeightLoader, build_model
 from adaptgrit.model.generation import continue_prompts, generation_settings
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.precision import rounding_activations
-from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.model.sink.fitting import add_fixed_changes
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.runs.folder import check_same_base
@@ -32,7 +32,7 @@ from adaptgrit.runs.rebuilding import check_rebuilt
 from adaptgrit.system.devices import backend_of, machine_faults, pick_device
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.files import digest_of
-from adaptgrit.utils.progress import Track, untracked
+from adaptgrit.utils.progress import track
 from adaptgrit.utils.threads import TORCH_STATE_LOCK
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,8 @@ _MICROBATCHES_PER_WINDOW = 4
 class Engine:
     """Loads an opened model's weights, and runs it. It is also the `EvalRunner` of `adaptgrit eval`."""
 
-    def __init__(self, opened: OpenModel, track: Track = untracked) -> None:
-        self.opened, self.device, self.track, self._lock = opened, pick_device(), track, threading.Lock()
+    def __init__(self, opened: OpenModel) -> None:
+        self.opened, self.device, self._lock = opened, pick_device(), threading.Lock()
         self._backend = backend_of(self.device)
         self.model: GritModel
         if other := opened.loaded:
@@ -54,7 +54,7 @@ class Engine:
             self.has_head, self._base_fingerprint, self._lock = other.has_head, other._base_fingerprint, other._lock
         else:
             with TORCH_STATE_LOCK, self._backend.using(self.device):
-                self.model, self.has_head, self._base_fingerprint = _load(opened, self.device, track)
+                self.model, self.has_head, self._base_fingerprint = _load(opened, self.device)
         self._config_digest: str = (
             other._config_digest if other else digest_of(opened.base.files.folder / "config.json")
         )
@@ -69,7 +69,7 @@ class Engine:
         """A hash of the weights, their config and the tokenizer. It is the same on any device and in any folder."""
         opened = self.opened
         adapters = opened.stored and (opened.checkpoint_digest, sorted(map(repr, opened.spec.adapters.items())))
-        tokens = [each.key for each in encode_probes(opened.tokenizer, (), None)], len(opened.tokenizer)
+        tokens = [each.key for each in encode_reference_texts(opened.tokenizer, (), None)], len(opened.tokenizer)
         return combine_fingerprints(self._base_fingerprint, opened.spec.bits, adapters, self._config_digest, tokens)
 
     @cached_property
@@ -184,24 +184,23 @@ class Engine:
         """Run a window in micro-batches, and return a row for each sequence, in the window's order."""
         microbatches = self.model.split(window.sequences, self.max_tokens)
         outputs = []
-        track = self.track if window.description else untracked
-        for microbatch in track(microbatches, window.bar_label, len(microbatches)):
+        for microbatch in track(microbatches, window.bar_label):
             batch = pack([window.sequences[index] for index in microbatch], self.device)
             with self.exclusive():
                 outputs.append(rows_of(batch).cpu())
         return torch.cat(outputs)[torch.tensor([*itertools.chain(*microbatches)]).argsort()]
 
 
-def _load(opened: OpenModel, device: torch.device, track: Track) -> tuple[GritModel, bool, str]:
+def _load(opened: OpenModel, device: torch.device) -> tuple[GritModel, bool, str]:
     """Return the model, whether it has an LM head, and its base's fingerprint. A run is checked against its record."""
     spec, (source, stored) = opened.spec, opened.stored or (None, None)
     weights = StoredWeights(spec.base, spec.base.skeleton)
     if stored:
         spec.log_adapters(stored.manifest.settings.adapter.title)
-    init = AdapterInit(principal=stored.principal if stored else {})
-    built = build_model(spec, BaseWeightLoader(spec, weights, init, device), track=track)
+    init = AdapterInit(pissa_init=stored.pissa_init if stored else {})
+    built = build_model(spec, BaseWeightLoader(spec, weights, init, device))
     if source and stored:
-        check_same_base(stored.manifest, spec.base, weights.fingerprint, "--base_model")
+        check_same_base(stored.manifest.base_fingerprint, spec.base, weights.fingerprint, "--base_model")
         add_fixed_changes(built.model, built.adapters, stored.sink_changes, are_stored=True)
         built.adapters.load(stored.factors, stored.added_rows)
         check_rebuilt(built.model, stored, source)

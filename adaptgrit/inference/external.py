@@ -24,7 +24,7 @@ from adaptgrit.retrieval.bm25 import Bm25Search
 from adaptgrit.retrieval.search import DenseSearch, Search
 from adaptgrit.system.devices import DTYPES, machine_faults, pick_device, pick_dtype
 from adaptgrit.utils.errors import InputError, summarise
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 from adaptgrit.utils.threads import TORCH_STATE_LOCK
 
 logger = logging.getLogger(__name__)
@@ -113,10 +113,10 @@ class SentenceEncoder:
         with _loading(name):
             return cls(SentenceTransformer(name, **_load_options(flags)), flags, pick_device())
 
-    def embed(self, texts: Sequence[Text], role: Role, track: Track) -> Iterator[torch.Tensor]:
+    def embed(self, texts: Sequence[Text], role: Role) -> Iterator[torch.Tensor]:
         """Yield the texts' fp32 unit vectors on the CPU, in order, a window at a time."""
         firsts = range(0, len(texts), _TEXTS_PER_WINDOW)
-        for first in track(firsts, f"Embedding {'queries' if role == 'query' else 'passages'}", len(firsts)):
+        for first in track(firsts, f"Embedding {'queries' if role == 'query' else 'passages'}"):
             window = texts[first : first + _TEXTS_PER_WINDOW]
             by_instruction: dict[str, list[int]] = {}
             for number, text in enumerate(window):
@@ -140,9 +140,7 @@ class SentenceEncoder:
         return torch.nn.functional.normalize(vectors.float(), dim=-1).cpu()
 
 
-def score_with_cross_encoder(
-    name: str, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]], track: Track
-) -> np.ndarray:
+def score_with_cross_encoder(name: str, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]) -> np.ndarray:
     """Return a cross-encoder's raw logit for each (query, passage). Instructions are not shown to it."""
     from sentence_transformers import CrossEncoder
 
@@ -151,7 +149,7 @@ def score_with_cross_encoder(
     if model.num_labels != 1:
         raise InputError(f"{name} gives {model.num_labels} scores for a pair.\nGive a reranker, which gives one.")
     firsts, scores = range(0, len(pairs), _TEXTS_PER_WINDOW), []
-    for first in track(firsts, "Scoring with the teacher", len(firsts)):
+    for first in track(firsts, "Scoring with the teacher"):
         window = [(query.text, passage.text) for query, passage in pairs[first : first + _TEXTS_PER_WINDOW]]
         with machine_faults():
             scores.append(model.predict(window, show_progress_bar=False))
@@ -181,28 +179,24 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def build_search(
-    name: str, kind: ModelKind, flags: LoadConfig, queries: Sequence[Text], passages: Sequence[Text], track: Track
+    name: str, kind: ModelKind, flags: LoadConfig, queries: Sequence[Text], passages: Sequence[Text]
 ) -> Search:
     """Index the texts with BM25, or embed them. The model is not kept."""
     if kind == "bm25":
         return Bm25Search([text.keywords for text in queries], [text.text for text in passages])
     if kind == "encoder":
         encoder = SentenceEncoder.load(name, flags)
-        query_vectors = torch.cat([*encoder.embed(queries, "query", track)]).to(encoder.device)
-        return DenseSearch(query_vectors, torch.cat([*encoder.embed(passages, "document", track)]))
-    engine = Engine(open_model(name, flags), track)
-    query_vectors = engine.embed_all(track(queries, "Embedding queries", len(queries)), "query").to(engine.device)
-    return DenseSearch(
-        query_vectors, engine.embed_all(track(passages, "Embedding passages", len(passages)), "document")
-    )
+        query_vectors = torch.cat([*encoder.embed(queries, "query")]).to(encoder.device)
+        return DenseSearch(query_vectors, torch.cat([*encoder.embed(passages, "document")]))
+    engine = Engine(open_model(name, flags))
+    query_vectors = engine.embed_all(track(queries, "Embedding queries"), "query").to(engine.device)
+    return DenseSearch(query_vectors, engine.embed_all(track(passages, "Embedding passages"), "document"))
 
 
-def score_pairs(
-    name: str, kind: ModelKind, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]], track: Track
-) -> np.ndarray:
+def score_pairs(name: str, kind: ModelKind, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]) -> np.ndarray:
     """Return a score for each (query, passage): a cross-encoder's logit, or an embedding model's cosine."""
     if kind == "cross-encoder":
-        return score_with_cross_encoder(name, flags, pairs, track)
+        return score_with_cross_encoder(name, flags, pairs)
     queries, passages = ({text: n for n, text in enumerate(dict.fromkeys(side))} for side in zip(*pairs, strict=True))
-    search = build_search(name, kind, flags, [*queries], [*passages], track)
+    search = build_search(name, kind, flags, [*queries], [*passages])
     return np.concatenate([search.scores(queries[query], [passages[passage]]) for query, passage in pairs])

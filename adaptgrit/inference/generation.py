@@ -24,11 +24,11 @@ from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.model.base.architecture import attention_shapes, find_blocks
 from adaptgrit.model.decoding import Sampler, build_decoder
-from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.planning.forecast import this_machine
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.ownership import claiming_file
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Scheduler:
         self.context_length = min(self.capacity, engine.opened.base.max_positions or self.capacity)
         self.step_tokens = max(1, int(engine.max_tokens * _PROMPT_SHARE))
         with engine.exclusive():
-            probe = encode_probes(engine.opened.tokenizer)[0].ids.tolist()
+            probe = encode_reference_texts(engine.opened.tokenizer)[0].ids.tolist()
             self._decoder = build_decoder(engine.model, probe, self.capacity)
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
@@ -204,7 +204,7 @@ def _default_capacity(engine: Engine) -> int:
 _LOOK_AHEAD = 8
 
 
-def generate_file(config: GenerateConfig, track: Track) -> Path | list[dict[str, Any]]:
+def generate_file(config: GenerateConfig) -> Path | list[dict[str, Any]]:
     """Write a JSON line for each prompt to --output and return its path or, without that flag, return the rows."""
     assert config.input
     target = Path(config.output).expanduser() if config.output else None
@@ -213,7 +213,7 @@ def generate_file(config: GenerateConfig, track: Track) -> Path | list[dict[str,
             raise InputError(f"{config.input} has no prompt.\nGive a file with one on each line, or in each row.")
         opened = open_model(config.model, config.load, embeds=False)
         encoded = [_encode(opened, prompt, config.sampling) for prompt in prompts]
-        rows = track(_rows(Engine(opened, track), prompts, encoded, config), "Generating replies", len(prompts))
+        rows = track(_rows(Engine(opened), prompts, encoded, config), "Generating replies", len(prompts))
         if not (target and writing):
             return list(rows)
         with writing() as staging, staging.open("w", encoding="utf-8") as file:

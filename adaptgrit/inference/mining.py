@@ -5,30 +5,31 @@ import itertools
 import json
 import logging
 from bisect import bisect_left
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from adaptgrit.config.commands import LoadConfig, MineConfig
+from adaptgrit.config.commands import LoadConfig, MineConfig, TextReadingConfig
 from adaptgrit.config.flags import from_keywords
 from adaptgrit.dataset.examples import Pair, Text, gist, plain_name
 from adaptgrit.dataset.layouts.fields import as_list, optional_text
 from adaptgrit.dataset.readers.locate import locate_sources
-from adaptgrit.dataset.reading import LocatedExample, read_options, read_sources
+from adaptgrit.dataset.reading import LocatedExample, Passage, read_options, read_sources
 from adaptgrit.inference.external import ModelKind, build_search, model_kind, retriever_kind, score_pairs
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.model.base.hub import read_conventions
-from adaptgrit.rag.documents.library import read_corpus
 from adaptgrit.retrieval.search import nearest_allowed
 from adaptgrit.system.host_memory import release_memory
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.ownership import WriteOutput, claiming_file
-from adaptgrit.utils.progress import Track
 
 logger = logging.getLogger(__name__)
+
+# Returns the passages that --corpus names, and whether they come from documents.
+ReadCorpus = Callable[[str, TextReadingConfig], tuple[Iterable[Passage], bool]]
 
 
 class KnownMatches:
@@ -94,9 +95,7 @@ class Teacher:
             )
         return cls(name, kind, own)
 
-    def review(
-        self, pairs: Sequence[Pair], candidates: Sequence[Sequence[Text]], config: MineConfig, track: Track
-    ) -> list[Pair]:
+    def review(self, pairs: Sequence[Pair], candidates: Sequence[Sequence[Text]], config: MineConfig) -> list[Pair]:
         """Return the pairs with their scores, and with the first of their `candidates` that are no false negatives.
 
         A false negative is one that the teacher does not score below the row's weakest positive by --teacher_margin.
@@ -107,9 +106,7 @@ class Teacher:
             for pair, found in zip(pairs, candidates, strict=True)
             for text in (*pair.positives, *pair.negatives, *found)
         )
-        scores = dict(
-            zip(wanted, score_pairs(self.name, self.kind, self.flags, [*wanted], track).tolist(), strict=True)
-        )
+        scores = dict(zip(wanted, score_pairs(self.name, self.kind, self.flags, [*wanted]).tolist(), strict=True))
         reviewed, num_dropped = [], 0
         for pair, found in zip(pairs, candidates, strict=True):
             limit = min(scores[pair.query, text] for text in pair.positives) - config.teacher_margin
@@ -140,24 +137,24 @@ def _is_trained_to_embed(opened: OpenModel) -> bool:
 _MINED_COLUMNS = ("neg", "pos_scores", "neg_scores")
 
 
-def mine_negatives(config: MineConfig, track: Track) -> Path:
+def mine_negatives(config: MineConfig, read_corpus: ReadCorpus) -> Path:
     """Write the training pairs with mined hard negatives to --output, and return its path."""
     target = Path(config.output).expanduser()
     with claiming_file(target, "--output", config.overwrite) as writing:
-        _mine(config, writing, track)
+        _mine(config, writing, read_corpus)
     return target
 
 
-def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
-    rows, corpus = _read(config, track)
+def _mine(config: MineConfig, writing: WriteOutput, read_corpus: ReadCorpus) -> None:
+    rows, corpus = _read(config, read_corpus)
     pairs = [row.example for row in rows if isinstance(row.example, Pair)]
     kind = retriever_kind(config.model, config.load)
     teacher = Teacher.open(config.teacher, config.load) if config.teacher else None
     count = config.num_negatives * (CANDIDATES_PER_NEGATIVE if teacher else 1)
-    pairs, found, num_above = _find_candidates(pairs, corpus, kind, count, config, track)
+    pairs, found, num_above = _find_candidates(pairs, corpus, kind, count, config)
     if teacher:
         release_memory()
-        mined = teacher.review(pairs, found, config, track)
+        mined = teacher.review(pairs, found, config)
     else:
         mined = [
             Pair(pair.query, pair.positives, (*pair.negatives, *new)) for pair, new in zip(pairs, found, strict=True)
@@ -185,7 +182,7 @@ def _mine(config: MineConfig, writing: WriteOutput, track: Track) -> None:
 
 
 def _find_candidates(
-    pairs: list[Pair], corpus: dict[str, Text], kind: ModelKind, count: int, config: MineConfig, track: Track
+    pairs: list[Pair], corpus: dict[str, Text], kind: ModelKind, count: int, config: MineConfig
 ) -> tuple[list[Pair], list[list[Text]], int]:
     """Return the pairs without any given negative that is a known match, and up to `count` new candidates for each.
 
@@ -197,7 +194,7 @@ def _find_candidates(
     for row, pair in enumerate(pairs):
         rows_by_query.setdefault(pair.query, []).append(row)
     queries, gists = list(rows_by_query), [gist(query.text) for query in rows_by_query]
-    search = build_search(config.model, kind, config.load, queries, texts, track)
+    search = build_search(config.model, kind, config.load, queries, texts)
 
     def are_negatives(query: int, passages: np.ndarray) -> np.ndarray:
         return ~known.are_matches(gists[query], passages)
@@ -254,7 +251,7 @@ def _as_json(value: Any) -> Any:
     return optional_text(value, "a value") if (items := as_list(value)) is None else items
 
 
-def _read(config: MineConfig, track: Track) -> tuple[list[LocatedExample], dict[str, Text]]:
+def _read(config: MineConfig, read_corpus: ReadCorpus) -> tuple[list[LocatedExample], dict[str, Text]]:
     """Return the pairs and the grounded rows that have none, and the candidate passages keyed by `gist`.
 
     Passages that differ only in letter case, spacing or instruction count as one candidate.
@@ -267,7 +264,7 @@ def _read(config: MineConfig, track: Track) -> tuple[list[LocatedExample], dict[
         raise InputError('--train_data has no retrieval pairs.\nGive rows with "query" and "pos".')
     texts = [text for pair in pairs for text in pair.positives + pair.negatives]
     if config.search.corpus:
-        passages, _ = read_corpus(config.search.corpus, config.search.texts(config.reading), track)
+        passages, _ = read_corpus(config.search.corpus, config.search.texts(config.reading))
         # Corpus passages default to the positives' instruction, or its absence alone would give a negative away.
         default_instruction = texts[0].instruction
         texts += [Text(each.text.text, each.text.instruction or default_instruction) for each in passages]

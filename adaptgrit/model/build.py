@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import EmbeddingSpec, TrainConfig
 from adaptgrit.model.adapters.layers import Adapters, find_stacked_experts, run_experts
-from adaptgrit.model.adapters.lora import AdapterSpec, Factors, WeightFreezer, resolve_adapters
+from adaptgrit.model.adapters.lora import AdapterSpec, FrozenFormat, LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import AdapterInit
 from adaptgrit.model.base import quantization as nf4
 from adaptgrit.model.base.architecture import (
@@ -28,16 +28,16 @@ from adaptgrit.model.base.architecture import (
 from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.model.base.quantization import ExpertStack
 from adaptgrit.model.base.weights import StoredWeights
-from adaptgrit.model.fastpaths.self_tests import probe_model
+from adaptgrit.model.fastpaths.self_tests import enable_tested_fast_paths
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.patching import replace_forwards
-from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.system.devices import DTYPES
 from adaptgrit.system.distributed import World
 from adaptgrit.system.host_memory import trim_allocators
 from adaptgrit.system.sharding import finish_sharding, shard_block, shard_vocabulary
 from adaptgrit.utils.errors import InputError
-from adaptgrit.utils.progress import Track, untracked
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -76,16 +76,16 @@ class ModelSpec:
         )
 
     @property
-    def freezer(self) -> WeightFreezer:
-        return WeightFreezer(self.bits, self.dtype)
+    def frozen_format(self) -> FrozenFormat:
+        return FrozenFormat(self.bits, self.dtype)
 
     @property
     def quantised(self) -> frozenset[str]:
         """The names of the projections that are frozen in 4 bits."""
         return self.base.quantisable if self.bits == 4 else frozenset()
 
-    def freezer_of(self, name: str) -> WeightFreezer:
-        return WeightFreezer(4 if name in self.quantised else 16, self.dtype)
+    def frozen_format_of(self, name: str) -> FrozenFormat:
+        return FrozenFormat(4 if name in self.quantised else 16, self.dtype)
 
     def count_trainable_parameters(self) -> int:
         """Count the adapters' parameters and the rows of new tokens. A tied LM head shares the embedding's rows."""
@@ -216,7 +216,7 @@ class WeightSource(Protocol):
     def load_block(self, name: str, block: nn.Module) -> None:
         """Load one decoder block, with its projections in their frozen form."""
 
-    def initial_factors(self, name: str) -> Factors:
+    def initial_factors(self, name: str) -> LoraWeights:
         """Return the A and B that the adapter of a loaded layer starts from."""
 
     def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
@@ -229,9 +229,7 @@ class AdaptedModel:
     adapters: Adapters
 
 
-def build_model(
-    spec: ModelSpec, source: WeightSource, shard_over: World | None = None, track: Track = untracked
-) -> AdaptedModel:
+def build_model(spec: ModelSpec, source: WeightSource, shard_over: World | None = None) -> AdaptedModel:
     """Build the model at step 0. With `shard_over`, its frozen weights are divided among those ranks.
 
     Each block is loaded, adapted and sharded before the next, so no device ever holds the unquantised or whole base.
@@ -244,7 +242,7 @@ def build_model(
         embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
         sharded_head = shard_vocabulary(embedding, head, source.has_head, shard_over)
     blocks = find_blocks(lm)
-    for name, block in track(blocks.items(), "Loading blocks", len(blocks)):
+    for name, block in track(blocks.items(), "Loading blocks"):
         source.load_block(name, block)
         replace_forwards({experts: partial(run_experts, experts) for experts in find_stacked_experts(block)})
         adapters.attach_block(name, block, source.initial_factors)
@@ -293,12 +291,12 @@ class BaseWeightLoader:
         self._load(lambda tensor_name: tensor_name.startswith(f"{name}."))
         self._refuse_absent(absent for absent, parameter in block.named_parameters(name) if parameter.is_meta)
 
-    def initial_factors(self, name: str) -> Factors:
+    def initial_factors(self, name: str) -> LoraWeights:
         return self._init.initial_factors(name, self._spec.adapters[name])
 
     def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
         is_bidirectional = self._spec.embeds and not self._spec.embedding.is_causal
-        probe_model(model, adapters, encode_probes(self._spec.base.tokenizer), is_bidirectional)
+        enable_tested_fast_paths(model, adapters, encode_reference_texts(self._spec.base.tokenizer), is_bidirectional)
 
     def _load(self, wanted: Callable[[str], bool]) -> None:
         weights = self._weights
@@ -317,12 +315,16 @@ class BaseWeightLoader:
                 assign(self.lm, name, tensor.to(self.device, expected.dtype))
 
     def _freeze(self, projection: Projection, stored: torch.Tensor) -> None:
-        adapter, freezer = self._spec.adapters.get(projection.name), self._spec.freezer_of(projection.name)
+        adapter, frozen_format = self._spec.adapters.get(projection.name), self._spec.frozen_format_of(projection.name)
         matrices = partial(projection.matrices, stored, self.device)
-        if adapter and (principal := self._init.principal_of(projection.name, adapter, matrices(), freezer.bits)):
-            frozen = (freezer.freeze(m, principal.of_matrix(n), adapter.scale) for n, m in enumerate(matrices()))
+        if adapter and (
+            pissa_init := self._init.pissa_init_of(projection.name, adapter, matrices(), frozen_format.bits)
+        ):
+            frozen = (
+                frozen_format.make_residual(m, pissa_init.of_matrix(n), adapter.scale) for n, m in enumerate(matrices())
+            )
         else:
-            frozen = (freezer.freeze(matrix) for matrix in matrices())
+            frozen = (frozen_format.make_residual(matrix) for matrix in matrices())
         replace_projection(self.lm, projection, frozen)
 
     def _refuse_absent(self, absent: Iterable[str]) -> None:

@@ -59,7 +59,7 @@ def adapt_to_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
 
 def _training_defaults(config: TrainConfig, base: BaseModel) -> dict[str, Any]:
     """A hybrid embeds causally, from its last token: that is the only one for which every layer has read the text."""
-    if base.is_legacy or config.objective.attn == "bbcc" or not find_causal_blocks(base.skeleton):
+    if base.as_causal_lm or config.objective.attn == "bbcc" or not find_causal_blocks(base.skeleton):
         return _TRAINING_DEFAULTS
     return _TRAINING_DEFAULTS | {"attn": "cccc", "pooling_method": "lasttoken"}
 

@@ -73,8 +73,8 @@ _LOGIT_SETTINGS = ("logit_scale", "output_multiplier", "logits_scaling", "final_
 class GritModel(nn.Module):
     """Wraps a stock transformers model. What a call computes, and its direction of attention, are arguments.
 
-    It starts on the plain paths: stock attention over padded rows, and full logits. `fastpaths.probes` turns on the
-    faster ones, once, after checking each against these.
+    It starts on the plain paths: stock attention over padded rows, and full logits. The self-tests in `fastpaths`
+    turn on the faster ones, once, after checking each against these.
     """
 
     def __init__(self, lm: PreTrainedModel, pooling: Pooling, embeds_causally: bool, dtype: torch.dtype) -> None:

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
-from adaptgrit.model.adapters.lora import AdapterSpec, Factors
+from adaptgrit.model.adapters.lora import AdapterSpec, LoraWeights
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.precision import (
     Routing,
@@ -27,7 +27,7 @@ from adaptgrit.model.precision import (
 )
 from adaptgrit.system.devices import CPU
 
-PROBE_TEXTS = (
+REFERENCE_TEXTS = (
     "The lighthouse keeper wrote down the time of every ship that passed.",
     "Why does bread rise?",
     "def area(r): return 3.14 * r ** 2",
@@ -44,20 +44,22 @@ _MARGIN_IN_FP32, _MARGIN_IN_16_BITS = 2, 4
 Outputs = dict[str, torch.Tensor]
 
 
-def encode_probes(
+def encode_reference_texts(
     tokenizer: PreTrainedTokenizerBase, added_tokens: Sequence[str] = (), sink_token: str | None = None
 ) -> list[Tokens]:
     """Return the tokenised probe texts, followed by a text made of `added_tokens` if there are any."""
-    texts = [*PROBE_TEXTS, *([" ".join(added_tokens)] if added_tokens else [])]
+    texts = [*REFERENCE_TEXTS, *([" ".join(added_tokens)] if added_tokens else [])]
     sink = [tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else []
     sequences = (tokenizer(text)["input_ids"][:_MAX_PROBE_TOKENS] for text in texts)
     return [Tokens.masked_from(ids if ids[:1] == sink else sink + ids, 0) for ids in sequences]
 
 
-def encode_prompted_probes(encoder: Encoder, prompts: Mapping[str, str], limits: Mapping[str, int]) -> list[Tokens]:
+def encode_prompted_reference_texts(
+    encoder: Encoder, prompts: Mapping[str, str], limits: Mapping[str, int]
+) -> list[Tokens]:
     """Return one probe encoded as a "query" and one as a "document", with that role's prompt and length limit."""
     prompted = []
-    for role, text in (("query", PROBE_TEXTS[1]), ("document", PROBE_TEXTS[0])):
+    for role, text in (("query", REFERENCE_TEXTS[1]), ("document", REFERENCE_TEXTS[0])):
         # Skip a role whose prompt fills its length limit. That can happen if no training row used the prompt.
         with suppress(BadRow):
             prompted.append(encoder.encode_prefixed(prompts[role], text, limits[role]).tokens)
@@ -65,7 +67,7 @@ def encode_prompted_probes(encoder: Encoder, prompts: Mapping[str, str], limits:
 
 
 @dataclass(frozen=True)
-class ProbeRecord:
+class ReferenceOutputs:
     """The probe tokens, and the model's outputs on them before training and at the checkpoint that stores them."""
 
     texts: list[Tokens]
@@ -94,37 +96,40 @@ class ProbeRecord:
 
 def record_untrained(
     model: GritModel, texts: list[Tokens], prompted: list[Tokens], logits: bool, embeddings: bool
-) -> ProbeRecord:
+) -> ReferenceOutputs:
     """Record a model's outputs before training, against which a merge is later judged."""
     kinds = [kind for kind, is_wanted in (("logits", logits), ("embeddings", embeddings)) if is_wanted]
-    record = record_trained(model, ProbeRecord(texts, {}, dict.fromkeys(kinds, torch.empty(0)), prompted))
+    record = record_trained(model, ReferenceOutputs(texts, {}, dict.fromkeys(kinds, torch.empty(0)), prompted))
     return replace(record, untrained=record.trained)
 
 
-def record_trained(model: GritModel, probes: ProbeRecord) -> ProbeRecord:
-    """Return `probes` with the model's present outputs, and their routing, as the trained ones."""
+def record_trained(model: GritModel, reference_outputs: ReferenceOutputs) -> ReferenceOutputs:
+    """Return `reference_outputs` with the model's present outputs, and their routing, as the trained ones."""
     trained, routing = {}, {}
-    for kind in probes.trained:
-        batch = _batch_for(kind, probes, model)
+    for kind in reference_outputs.trained:
+        batch = _batch_for(kind, reference_outputs, model)
         with recording_routing(model.lm, batch.lengths) as routing[kind]:
             trained[kind] = _compute_output(model, kind, batch)
-    return replace(probes, trained=trained, routing=routing)
+    return replace(reference_outputs, trained=trained, routing=routing)
 
 
-def recompute_outputs(model: GritModel, probes: ProbeRecord) -> Outputs:
-    """Return the model's outputs of the kinds that `probes` holds, with its tokens sent to the recorded experts."""
+def recompute_outputs(model: GritModel, reference_outputs: ReferenceOutputs) -> Outputs:
+    """Return the model's outputs of the recorded kinds, with its tokens sent to the recorded experts."""
     outputs = {}
-    for kind in probes.trained:
-        batch = _batch_for(kind, probes, model)
+    for kind in reference_outputs.trained:
+        batch = _batch_for(kind, reference_outputs, model)
         with ExitStack() as stack:
-            if kind in probes.routing:
-                stack.enter_context(replaying_routing(model.lm, probes.routing[kind], batch.lengths))
+            if kind in reference_outputs.routing:
+                stack.enter_context(replaying_routing(model.lm, reference_outputs.routing[kind], batch.lengths))
             outputs[kind] = _compute_output(model, kind, batch)
     return outputs
 
 
-def _batch_for(kind: str, probes: ProbeRecord, model: GritModel) -> PackedBatch:
-    return pack(probes.texts if kind == "logits" else [*probes.texts, *probes.prompted], model.device)
+def _batch_for(kind: str, reference_outputs: ReferenceOutputs, model: GritModel) -> PackedBatch:
+    return pack(
+        reference_outputs.texts if kind == "logits" else [*reference_outputs.texts, *reference_outputs.prompted],
+        model.device,
+    )
 
 
 @torch.no_grad()
@@ -139,16 +144,16 @@ def _compute_output(model: GritModel, kind: str, batch: PackedBatch) -> torch.Te
 
 
 @torch.no_grad()
-def overflows(model: GritModel, probes: ProbeRecord) -> bool:
+def overflows(model: GritModel, reference_outputs: ReferenceOutputs) -> bool:
     """Whether the model leaves the range of fp16, which its outputs in fp32 would not show."""
     if model.dtype != torch.float16:
         return False
-    return not model.hidden_states(pack(probes.texts, model.device), causal=True).isfinite().all()
+    return not model.hidden_states(pack(reference_outputs.texts, model.device), causal=True).isfinite().all()
 
 
 @torch.no_grad()
 def compute_adapter_outputs(
-    factors: dict[str, Factors], principal: dict[str, Factors], specs: Mapping[str, AdapterSpec]
+    factors: dict[str, LoraWeights], pissa_init: dict[str, LoraWeights], specs: Mapping[str, AdapterSpec]
 ) -> torch.Tensor:
     """Return one row per adapter, sorted by name, that summarises what training added to its layer's output.
 
@@ -161,7 +166,7 @@ def compute_adapter_outputs(
 
     rows = []
     for name in sorted(factors):
-        change = factors[name].to(CPU).minus(principal[name].to(CPU) if name in principal else None)
+        change = factors[name].to(CPU).minus(pissa_init[name].to(CPU) if name in pissa_init else None)
         outputs = specs[name].scale * change.b.double() @ (change.a.double() @ sinusoids(change.a.shape[-1]))
         outputs = outputs.flatten(0, -2)
         if change.magnitude is not None:
@@ -176,7 +181,7 @@ def compare_outputs(found: Outputs, expected: Outputs) -> dict[str, float]:
 
 
 def measure_rounding(
-    model: GritModel, probes: ProbeRecord, found: Outputs, dtype: torch.dtype
+    model: GritModel, reference_outputs: ReferenceOutputs, found: Outputs, dtype: torch.dtype
 ) -> Iterator[tuple[dict[str, float], dict[str, float]]]:
     """Run the probes again and again with rounded activations, to see how much of a deviation rounding can explain.
 
@@ -189,20 +194,22 @@ def measure_rounding(
     Yields:
         After each pass, by kind of output: the deviation from the trained model, and the most that rounding explains.
     """
-    margin = _MARGIN_IN_FP32 if probes.is_in_fp32 else _MARGIN_IN_16_BITS
+    margin = _MARGIN_IN_FP32 if reference_outputs.is_in_fp32 else _MARGIN_IN_16_BITS
     nearest, explained = found, dict.fromkeys(found, 0.0)
     for scale in _ROUNDING_SCALES:
         with rounding_activations(model.decoder, dtype, scale):
-            rounded = recompute_outputs(model, probes)
-        if has_experts(model.lm) and not probes.is_in_fp32:
+            rounded = recompute_outputs(model, reference_outputs)
+        if has_experts(model.lm) and not reference_outputs.is_in_fp32:
             # The trained outputs may have taken either side of a router's tie, and a pass in fp32 takes only one.
-            nearest = {kind: _nearer_rows(nearest[kind], rounded[kind], probes.trained[kind]) for kind in found}
+            nearest = {
+                kind: _nearer_rows(nearest[kind], rounded[kind], reference_outputs.trained[kind]) for kind in found
+            }
         # Outputs that are not finite are infinitely far from any others, which explains nothing.
         noise = {
             kind: error if math.isfinite(error) else 0.0 for kind, error in compare_outputs(rounded, found).items()
         }
         explained = {kind: max(explained[kind], margin * noise[kind]) for kind in found}
-        yield compare_outputs(nearest, probes.trained), explained
+        yield compare_outputs(nearest, reference_outputs.trained), explained
 
 
 def _nearer_rows(first: torch.Tensor, second: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -31,7 +31,7 @@ _COPIES_OF_A_WINDOW = 3
 
 
 @dataclass(frozen=True)
-class Load:
+class StepSize:
     """The size of one objective's steps: its longest sequence, and the most that any step holds."""
 
     longest: int
@@ -39,18 +39,18 @@ class Load:
     # The number of sequences of each of the objective's kinds.
     counts: tuple[int, ...]
 
-    def per_device(self, num_devices: int) -> "Load":
+    def per_device(self, num_devices: int) -> "StepSize":
         """Return the load of one device. The devices' shares of the tokens are balanced to within one sequence."""
         share = -(-(self.step_tokens + (num_devices - 1) * self.longest) // num_devices)
         return replace(self, step_tokens=min(self.step_tokens, share))
 
-    def at_least(self, other: "Load") -> "Load":
+    def at_least(self, other: "StepSize") -> "StepSize":
         counts = tuple(map(max, self.counts, other.counts))
-        return Load(max(self.longest, other.longest), max(self.step_tokens, other.step_tokens), counts)
+        return StepSize(max(self.longest, other.longest), max(self.step_tokens, other.step_tokens), counts)
 
 
 @dataclass(frozen=True)
-class HeldOutLoad:
+class HeldOutSize:
     """The size of one objective's held-out sequences. `num_queries` counts distinct queries."""
 
     longest: int
@@ -92,8 +92,11 @@ class Evaluation:
 class Objective(ABC):
     """One loss that a run trains on. To add one, subclass this and list the class in `registry.OBJECTIVES`."""
 
-    # Its key in the plan.
     name: ClassVar[str]
+    # Its key in `adaptgrit plan --json`, and the word that seeds its dropout, where they differ from `name`.
+    # Programs depend on the first and resumed runs on the second, so neither may change.
+    plan_key: ClassVar[str | None] = None
+    seed_word: ClassVar[str | None] = None
     # The key of its loss in metrics.jsonl, which starts with "loss_", and the title of that loss's chart.
     loss_name: ClassVar[str]
     title: ClassVar[str]
@@ -110,11 +113,6 @@ class Objective(ABC):
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
-
-    @classmethod
-    def stored_name(cls) -> str:
-        """Return its name in state.json and in the seeds of its dropout. Resumed runs depend on it never changing."""
-        return cls.name
 
     @property
     def label(self) -> str:
@@ -157,7 +155,7 @@ class Objective(ABC):
         """
 
     @abstractmethod
-    def assumed_load(self) -> Load:
+    def assumed_step_size(self) -> StepSize:
         """Return the size of a step in which every sequence is at its length limit, for planning without data."""
 
     def longest_sequence(self, corpus: Corpus) -> int:
@@ -168,21 +166,21 @@ class Objective(ABC):
         """Return the size of what it keeps on the host throughout a run, and in each checkpoint."""
         return 0
 
-    def loss_bytes(self, load: Load, hidden_size: int) -> int:
+    def loss_bytes(self, load: StepSize, hidden_size: int) -> int:
         """Return the device memory that the loss takes outside the model's forward and backward passes."""
         return 0
 
-    def held_out_load(self, corpus: Corpus) -> HeldOutLoad | None:
+    def held_out_size(self, corpus: Corpus) -> HeldOutSize | None:
         """Return the size of what `evaluate` reads from the held-out rows, or None if there is nothing."""
         lengths = sequence_lengths(corpus, self.sequence_kinds)
-        return HeldOutLoad(int(lengths.max()), len(lengths), int(lengths.sum())) if len(lengths) else None
+        return HeldOutSize(int(lengths.max()), len(lengths), int(lengths.sum())) if len(lengths) else None
 
     def evaluate(self, runner: EvalRunner, corpus: Corpus) -> Evaluation:
         """Score the held-out rows."""
         return Evaluation()
 
     @classmethod
-    def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
+    def checkpoint_score(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
         """Return its term of the sum that picks the best checkpoint. Higher is better, and 0.01 is a notable gain.
 
         `scores` may lack its metrics. `first_scores` has the earliest value of each metric in the run.

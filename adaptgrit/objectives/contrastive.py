@@ -14,7 +14,7 @@ from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus, distinct
 from adaptgrit.dataset.samplers import PairSampler, RetrievalBatch, TeacherScores
 from adaptgrit.dataset.tokens import Tokens
-from adaptgrit.objectives.base import Evaluation, HeldOutLoad, Load, Objective
+from adaptgrit.objectives.base import Evaluation, HeldOutSize, Objective, StepSize
 from adaptgrit.objectives.contrastive_loss import contrastive_loss, distillation_loss, queries_per_tile
 from adaptgrit.objectives.evaluator import (
     EvalRunner,
@@ -86,6 +86,7 @@ def held_out_search(corpus: Corpus) -> HeldOutSearch:
 
 class Contrastive(Objective):
     name = "contrastive"
+    seed_word = "embed"
     loss_name = "loss_emb"
     title = "Contrastive loss"
     task = "embed"
@@ -97,10 +98,6 @@ class Contrastive(Objective):
     def __init__(self, config: TrainConfig) -> None:
         super().__init__(config)
         self._traced_bytes = cache(self._trace_loss)
-
-    @classmethod
-    def stored_name(cls) -> str:
-        return "embed"
 
     @property
     def is_enabled(self) -> bool:
@@ -134,17 +131,19 @@ class Contrastive(Objective):
         )
         return loss + options.distill_weight * divergence
 
-    def assumed_load(self) -> Load:
+    def assumed_step_size(self) -> StepSize:
         batch = self.config.batch
         num_passages = batch.pairs_per_step * self.config.objective.train_group_size
         num_tokens = batch.pairs_per_step * batch.query_max_len + num_passages * batch.passage_max_len
-        return Load(max(batch.query_max_len, batch.passage_max_len), num_tokens, (batch.pairs_per_step, num_passages))
+        return StepSize(
+            max(batch.query_max_len, batch.passage_max_len), num_tokens, (batch.pairs_per_step, num_passages)
+        )
 
-    def loss_bytes(self, load: Load, hidden_size: int) -> int:
+    def loss_bytes(self, load: StepSize, hidden_size: int) -> int:
         return self._traced_bytes(*load.counts, hidden_size)
 
-    def held_out_load(self, corpus: Corpus) -> HeldOutLoad | None:
-        if not (load := super().held_out_load(corpus)):
+    def held_out_size(self, corpus: Corpus) -> HeldOutSize | None:
+        if not (load := super().held_out_size(corpus)):
             return None
         queries = distinct(np.concatenate([part.sequence_keys("queries") for part in corpus.parts]))
         return dataclasses.replace(load, num_queries=len(queries))
@@ -171,7 +170,7 @@ class Contrastive(Objective):
         return Evaluation(scores, examples, partial(search.results_by_row, deep, scores))
 
     @classmethod
-    def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
+    def checkpoint_score(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
         return scores.get("ndcg@10", 0.0)
 
     def _trace_loss(self, num_queries: int, num_passages: int, hidden_size: int) -> int:

@@ -72,9 +72,9 @@ class Window:
     description: str | None = None
 
     @property
-    def bar_label(self) -> str:
+    def bar_label(self) -> str | None:
         """The bar counts micro-batches, and says so, since a reader would take the count for one of rows."""
-        return f"{self.description}, in batches"
+        return self.description and f"{self.description}, in batches"
 
 
 class EvalRunner(Protocol):

@@ -3,7 +3,7 @@
 The starting model's predictions are cached before the first step, so a step needs no second model or forward pass.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -16,9 +16,10 @@ from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.samplers import ConversationBatch, Sampler
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.kernels.cross_entropy import BYTES_PER_PREDICTION
-from adaptgrit.objectives.base import Load, Objective
+from adaptgrit.objectives.base import Objective, StepSize
 from adaptgrit.objectives.runner import TrainRunner
 from adaptgrit.objectives.sft import Sft
+from adaptgrit.utils.progress import track
 
 MAX_CHATS_PER_STEP = 32
 # No built-in chat is longer, under a template with a system message of ordinary length.
@@ -115,16 +116,25 @@ class Retention(Objective):
         targets = [self.chats.targets[index] for index in batch.indices]
         return runner.backward_lm_loss(batch.sequences, divisor, targets=targets)
 
+    def cache_targets(self, predict: Callable[[list[Tokens]], list[torch.Tensor]], num_steps: int) -> None:
+        """Compute the targets that a run of `num_steps` still lacks. `predict` must run the starting model.
+
+        Chats run in the batches that training will use, so their targets are the same however long the run is.
+        """
+        firsts = range(len(self.chats.targets), self.num_chats_used(num_steps), self.batch_size)
+        for first in track(firsts, "Caching retention targets"):
+            self.chats.targets.extend(predict(self.chats.sequences[first : first + self.batch_size]))
+
     def num_chats_used(self, num_steps: int) -> int:
         """Return how many chats need targets. A continued run keeps no copy of its starting model, so all do."""
         num_chats = len(self.chats.sequences)
         return num_chats if self.config.adapter.init_from else min(num_chats, num_steps * self.batch_size)
 
-    def assumed_load(self) -> Load:
+    def assumed_step_size(self) -> StepSize:
         length = self.config.batch.generative_max_len
         if not self.config.retention.retention_data:
             length = min(length, _ASSUMED_LENGTH)
-        return Load(length, self.batch_size * length, (self.batch_size,))
+        return StepSize(length, self.batch_size * length, (self.batch_size,))
 
     def longest_sequence(self, corpus: Corpus) -> int:
         return max(map(len, self.chats.sequences))

@@ -20,7 +20,7 @@ from adaptgrit.objectives.evaluator import Window
 from adaptgrit.system.backend import Executor, Forward
 from adaptgrit.system.devices import backend_of, seeded
 from adaptgrit.system.distributed import World, balance
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 # The indices of the sequences in one micro-batch. An empty one is a dummy, which adds nothing to a loss or a gradient.
 Microbatch = list[int]
@@ -244,7 +244,6 @@ class ValidationRunner:
     max_tokens: int
     # Returns the context in which the model runs, which applies the objective's memory strategy.
     running: Callable[[], AbstractContextManager[None]]
-    track: Track
 
     def embed_window(self, window: Window) -> torch.Tensor:
         batch = Microbatches(self.model, self.world, window.sequences)
@@ -281,7 +280,6 @@ class ValidationRunner:
     @torch.no_grad()
     def _run(self, batch: Microbatches, rows_of: Callable[[Microbatch], torch.Tensor], window: Window) -> torch.Tensor:
         (microbatches,) = batch.pad_across_ranks(batch.split_local(self.max_tokens))
-        tracked = self.track(microbatches, window.bar_label, len(microbatches)) if window.description else microbatches
         with self.running():
-            rows = [rows_of(microbatch).cpu() for microbatch in tracked]
+            rows = [rows_of(microbatch).cpu() for microbatch in track(microbatches, window.bar_label)]
         return batch.gather_rows(torch.cat(rows), microbatches)

@@ -13,7 +13,7 @@ from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.samplers import ConversationBatch, ConversationSampler
 from adaptgrit.dataset.tokens import to_device
 from adaptgrit.model.grit import GritModel
-from adaptgrit.objectives.base import Evaluation, Load, Objective
+from adaptgrit.objectives.base import Evaluation, Objective, StepSize
 from adaptgrit.objectives.evaluator import EvalRunner, HeldOutSequences, evaluate_loss
 from adaptgrit.objectives.runner import TrainRunner
 
@@ -33,7 +33,9 @@ def noisy_embeddings(model: GritModel, lengths: Sequence[int], alpha: float) -> 
 
 
 class Sft(Objective):
-    name = "language"
+    name = "sft"
+    plan_key = "language"
+    seed_word = "score"
     loss_name = "loss_gen"
     title = "SFT loss"
     task = "lm_loss"
@@ -41,11 +43,6 @@ class Sft(Objective):
     length_flags = ("generative_max_len",)
     metric_titles = MappingProxyType({"loss_gen": "Reply loss"})
     ratio_name = "grad_ratio"
-
-    @classmethod
-    def stored_name(cls) -> str:
-        # Fixed by the stored format. It has nothing to do with evaluation scores.
-        return "score"
 
     @property
     def is_enabled(self) -> bool:
@@ -70,9 +67,9 @@ class Sft(Objective):
         neftune = partial(noisy_embeddings, runner.model, alpha=options.neftune_noise_alpha)
         return runner.backward_lm_loss(batch.sequences, divisor, around_forward=neftune)
 
-    def assumed_load(self) -> Load:
+    def assumed_step_size(self) -> StepSize:
         batch_size, length = self.config.batch.conversations_per_step, self.config.batch.generative_max_len
-        return Load(length, batch_size * length, (batch_size,))
+        return StepSize(length, batch_size * length, (batch_size,))
 
     def evaluate(self, runner: EvalRunner, corpus: Corpus) -> Evaluation:
         if not corpus.count("conversations"):
@@ -88,6 +85,6 @@ class Sft(Objective):
         return Evaluation({"loss_gen": loss}, rows=rows)
 
     @classmethod
-    def merit(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
+    def checkpoint_score(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:
         """A fall of 1% of the first held-out loss weighs as much as a point of nDCG@10."""
         return -scores.get("loss_gen", 0.0) / (first_scores.get("loss_gen") or 1.0)

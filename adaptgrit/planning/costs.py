@@ -19,7 +19,7 @@ from adaptgrit.dataset.tokens import Tokens, pack
 from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace_bytes
 from adaptgrit.kernels.placement import forecasting_for
 from adaptgrit.model.adapters.layers import Adapters
-from adaptgrit.model.adapters.lora import AdapterSpec, Factors, resolve_adapters
+from adaptgrit.model.adapters.lora import AdapterSpec, LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import PissaSplitter
 from adaptgrit.model.base.architecture import attention_shapes, count_active_experts, find_blocks, short_name
 from adaptgrit.model.build import ModelSpec, assign, build_model, replace_projection
@@ -114,8 +114,10 @@ class ShapesOnly:
     def load_block(self, name: str, block: nn.Module) -> None:
         """Every tensor has its shape already."""
 
-    def initial_factors(self, name: str) -> Factors:
-        return Factors(*(torch.empty(shape, device=META) for shape in self.spec.adapters[name].parameter_shapes[:2]))
+    def initial_factors(self, name: str) -> LoraWeights:
+        return LoraWeights(
+            *(torch.empty(shape, device=META) for shape in self.spec.adapters[name].parameter_shapes[:2])
+        )
 
     def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
         passed = self._fast_paths
@@ -137,11 +139,11 @@ class ShapesOnly:
     def _freeze_all(self, spec: ModelSpec) -> int:
         """Give each projection the form that loading would. Return the bytes of all the model's weights."""
         lm, projections = self.lm, spec.base.projections
-        frozen = cache(lambda freezer, shape: freezer.freeze(torch.empty(shape, device=META)))
+        frozen = cache(lambda frozen_format, shape: frozen_format.make_residual(torch.empty(shape, device=META)))
         counted = {projection.weight_name for projection in projections} | set(lm.all_tied_weights_keys)
         num_bytes = sum(tensor.nbytes for name, tensor in lm.state_dict().items() if name not in counted)
         for projection in projections:
-            matrix = frozen(spec.freezer_of(projection.name), projection.shape[-2:])
+            matrix = frozen(spec.frozen_format_of(projection.name), projection.shape[-2:])
             replace_projection(lm, projection, [matrix])
             num_bytes += matrix.nbytes * (projection.num_experts or 1)
         for name, buffer in list(lm.named_buffers()):
@@ -244,13 +246,18 @@ class ModelCosts:
 
     def _trace_freezing(self, pissa_rounds: int) -> int:
         """Return the peak of loading the largest projection, with so many rounds of PiSSA's SVD, or none."""
-        freezer, adapter = self.spec.freezer, max(self.spec.adapters.values(), key=lambda adapter: adapter.rank)
+        frozen_format, adapter = (
+            self.spec.frozen_format,
+            max(self.spec.adapters.values(), key=lambda adapter: adapter.rank),
+        )
         with MemoryTrace() as trace:
             weight = torch.empty(self._largest_shape, dtype=self.base.stored_dtype, device=META)
             # Every round after the second takes what that one does.
-            splitter = PissaSplitter(freezer, min(2, pissa_rounds), seed=0)
-            principal = splitter.split("", [weight], adapter, freezer.bits).of_matrix(0) if pissa_rounds else None
-            freezer.freeze(weight, principal, adapter.scale)
+            splitter = PissaSplitter(frozen_format, min(2, pissa_rounds), seed=0)
+            pissa_init = (
+                splitter.split("", [weight], adapter, frozen_format.bits).of_matrix(0) if pissa_rounds else None
+            )
+            frozen_format.make_residual(weight, pissa_init, adapter.scale)
         return trace.peak
 
     def _cost_microbatch(

@@ -13,7 +13,7 @@ import torch
 from adaptgrit.config.settings import BatchConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.samplers import Schedule
-from adaptgrit.objectives.base import HeldOutLoad, Load, Objective
+from adaptgrit.objectives.base import HeldOutSize, Objective, StepSize
 from adaptgrit.objectives.registry import enabled_objectives
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.costs import ModelCosts
@@ -112,9 +112,9 @@ class Workload:
     """The objectives of a run, and the size of each one's steps and held-out rows, all by the objective's name."""
 
     objectives: Mapping[str, Objective]
-    loads: dict[str, Load]
+    loads: dict[str, StepSize]
     num_steps: int | None
-    held_out: dict[str, HeldOutLoad] = field(default_factory=dict)
+    held_out: dict[str, HeldOutSize] = field(default_factory=dict)
     num_epochs: int = 0
 
     @cached_property
@@ -136,7 +136,7 @@ class Workload:
 def assumed_workload(config: TrainConfig) -> Workload:
     """Return the workload if every sequence is as long as its limit."""
     objectives = enabled_objectives(config)
-    loads = {name: objective.assumed_load() for name, objective in objectives.items()}
+    loads = {name: objective.assumed_step_size() for name, objective in objectives.items()}
     if any(load.step_tokens > _MAX_STEP_TOKENS for load in loads.values()):
         raise InputError(
             "with every sequence at its limit, a step has more tokens than can be counted.\n"
@@ -149,12 +149,12 @@ def measured_workload(
     objectives: Mapping[str, Objective], schedule: Schedule, train: Corpus, held_out: Corpus
 ) -> Workload:
     """Return the workload of a schedule. In a long run, the first steps stand for all."""
-    loads: dict[str, Load] = {}
+    loads: dict[str, StepSize] = {}
     num_sampled = 0
     for step in range(1, schedule.num_steps + 1):
         for name, batch in schedule.batch(step).batches.items():
             lengths = [len(tokens) for tokens in batch.sequences]
-            load = Load(max(lengths), sum(lengths), batch.counts)
+            load = StepSize(max(lengths), sum(lengths), batch.counts)
             loads[name] = load.at_least(loads.get(name, load))
             num_sampled += len(lengths)
         if num_sampled > _MAX_SEQUENCES_SAMPLED:
@@ -162,7 +162,7 @@ def measured_workload(
             for name, load in loads.items():
                 loads[name] = replace(load, longest=objectives[name].longest_sequence(train))
             break
-    held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_load(held_out))}
+    held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_size(held_out))}
     num_epochs = schedule.num_steps // schedule.steps_per_epoch
     return Workload(objectives, loads, schedule.num_steps, held_out_loads, num_epochs)
 
@@ -309,13 +309,13 @@ class Planner:
         return sum(self.costs.shapes.block_bytes + self.costs.shapes.vocabulary_bytes) if self.shards else 0
 
     @property
-    def _principal_bytes(self) -> int:
+    def _pissa_init_bytes(self) -> int:
         """PiSSA's initial factors, which stay on the host."""
         return self.costs.adapter_bytes if self.config.adapter.init == "pissa" else 0
 
     @property
     def _kept_on_host(self) -> int:
-        return self._principal_bytes + self.workload.cache_bytes
+        return self._pissa_init_bytes + self.workload.cache_bytes
 
     @property
     def _resident(self) -> dict[str, int]:
@@ -356,7 +356,7 @@ class Planner:
         workspace = self._freezing_bytes(pissa_rounds)
         # On a CPU the two share one pool, and are never held at once.
         host = stored if self.machine.is_gpu else max(0, stored - workspace)
-        return self._phase({"weights": self._weight_bytes, "workspace": workspace}, host + self._principal_bytes)
+        return self._phase({"weights": self._weight_bytes, "workspace": workspace}, host + self._pissa_init_bytes)
 
     def _training(self, name: str, plan: MicrobatchPlan) -> Phase:
         planner = self.for_objective(name)
@@ -392,7 +392,7 @@ class Planner:
     def _saving(self) -> Phase:
         # PiSSA's exported adapter has twice the rank, and is held as factors and again as tensors to write.
         adapter_bytes = self.costs.adapter_bytes
-        copies = max(2 * (adapter_bytes + self._principal_bytes), adapter_bytes + 2 * self.optimizer_bytes)
+        copies = max(2 * (adapter_bytes + self._pissa_init_bytes), adapter_bytes + 2 * self.optimizer_bytes)
         return self._phase(self._resident, self._kept_on_host + copies + self.workload.cache_bytes)
 
     def _merging(self) -> Phase:
@@ -405,5 +405,5 @@ class Planner:
             # transformers maps the experts' files to fuse them. The system may drop those pages, but they are resident.
             verifying += itemsize * sum(math.prod(each.shape) for each in costs.base.projections if each.num_experts)
         return self._phase(
-            {"workspace": arithmetic}, costs.adapter_bytes + self._principal_bytes + max(writing, verifying)
+            {"workspace": arithmetic}, costs.adapter_bytes + self._pissa_init_bytes + max(writing, verifying)
         )

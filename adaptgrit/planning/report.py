@@ -112,6 +112,7 @@ def _as_flags(changes: dict[str, Any]) -> str:
 def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
     """Return what `adaptgrit plan --json` prints."""
     loads = planner.workload.loads
+    keys = {name: objective.plan_key or name for name, objective in planner.workload.objectives.items()}
     return {
         "fits": forecast.fits,
         "peak_bytes": forecast.peak_bytes,
@@ -124,14 +125,14 @@ def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
         "dtype": planner.config.base.dtype,
         "limit_bytes": planner.machine.memory,
         "host_limit_bytes": planner.machine.host_memory,
-        "peak_phase": forecast.peak_phase,
+        "peak_phase": keys.get(forecast.peak_phase, forecast.peak_phase),
         "traced": planner.costs.is_traced,
         "phases": {
-            name: {"peak_bytes": phase.peak_bytes, "parts": phase.parts, "host_bytes": phase.host_bytes}
+            keys.get(name, name): {"peak_bytes": phase.peak_bytes, "parts": phase.parts, "host_bytes": phase.host_bytes}
             for name, phase in forecast.phases.items()
         },
         "passes": {
-            name: plan_to_json(plan)
+            keys[name]: plan_to_json(plan)
             | {"label": planner.workload.objectives[name].label, "summary": describe_plan(planner, name, plan)}
             for name, plan in forecast.plans.items()
         },

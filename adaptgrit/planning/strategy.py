@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from adaptgrit.model.checkpointing import Checkpointing
-from adaptgrit.objectives.base import Load, Objective
+from adaptgrit.objectives.base import Objective, StepSize
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.costs import MicrobatchCost, ModelCosts
 
@@ -29,7 +29,7 @@ class MicrobatchPlanner:
 
     costs: ModelCosts
     objective: Objective
-    load: Load
+    load: StepSize
     fixed_tokens: int | None
     max_concurrency: int
     is_sharded: bool = False

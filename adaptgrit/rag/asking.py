@@ -29,7 +29,7 @@ from adaptgrit.rag.embedding import ids_path, open_with_texts, read_origin
 from adaptgrit.rag.index import Hit, SearchCorpus, cached_vectors, search
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 from adaptgrit.utils.errors import InputError, summarise
-from adaptgrit.utils.progress import Track, untracked
+from adaptgrit.utils.progress import track
 
 
 @dataclass(frozen=True)
@@ -83,11 +83,11 @@ _NEAR_ENOUGH = 0.1
 _ROUNDING_MARGIN = 4
 
 
-def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
+def ask_corpus(config: AskConfig) -> dict[str, Any]:
     """Retrieve the best passages for the prompt, and answer from them. Return the "answer" and its "sources"."""
     question = read_question(config.prompt, config.messages)
     opened, passages, are_documents = open_with_texts(
-        config.model, config.load, config.corpus, "document", config.texts, track
+        config.model, config.load, config.corpus, "document", config.texts
     )
     corpus = SearchCorpus(config.corpus, passages)
     stored = (
@@ -102,12 +102,12 @@ def ask_corpus(config: AskConfig, track: Track) -> dict[str, Any]:
     wanted = config.sources.num_sources
     # A question or a number of sources that the context cannot hold is refused before the weights load.
     tokens_per_source(opened, question.text, config.sampling, min(wanted, len(corpus)), wanted)
-    engine = Engine(opened, track)
+    engine = Engine(opened)
     if origin:
         origin.check_weights(engine)
     vectors = None if stored is None else _checked_chunks(stored, corpus, engine, config)
     retriever = Retriever(engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), wanted, vectors)
-    sources, prompt = retriever.prepare(question, config.sampling, track=track)
+    sources, prompt = retriever.prepare(question, config.sampling)
     return describe_answer(engine.generate([prompt], config.sampling)[0] if sources else NO_ANSWER, sources)
 
 
@@ -121,9 +121,9 @@ class Retriever:
     num_sources: int
     vectors: Iterable[torch.Tensor] | None = None
 
-    def hold_index(self, track: Track) -> None:
+    def hold_index(self) -> None:
         """Keep the corpus's vectors and keyword index in memory, for many questions."""
-        self.vectors = list(cached_vectors(self.engine, track(self.corpus, "Indexing", len(self.corpus))))
+        self.vectors = list(cached_vectors(self.engine, track(self.corpus, "Indexing")))
         self.prepare(Question("?"), SamplingConfig(), retrieval="hybrid")
 
     def prepare(
@@ -132,13 +132,12 @@ class Retriever:
         sampling: SamplingConfig,
         num_sources: int | None = None,
         retrieval: Retrieval | None = None,
-        track: Track = untracked,
     ) -> tuple[list[Hit], list[int]]:
         """Return the sources, best first, and the prompt's tokens."""
         opened, wanted = self.engine.opened, num_sources or self.num_sources
         count, method = min(wanted, len(self.corpus)), self.retrieval if retrieval in (None, "auto") else str(retrieval)
         limit = tokens_per_source(opened, question.text, sampling, count, wanted)
-        (sources,) = search(self.engine, self.corpus, [question.query], method, count, track, self.vectors)
+        (sources,) = search(self.engine, self.corpus, [question.query], method, count, self.vectors)
         sources = fit_sources(opened, sources, limit)
         return sources, answer_prompt_tokens(opened, question, sources, sampling)
 

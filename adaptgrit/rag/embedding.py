@@ -26,7 +26,7 @@ from adaptgrit.rag.documents.library import Library, open_texts
 from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.files import check_space
 from adaptgrit.utils.ownership import claiming_file
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -97,20 +97,20 @@ def read_origin(name: str, passages: Iterable[Passage]) -> Origin | None:
     return origin
 
 
-def embed_file(config: EmbedConfig, track: Track) -> Path:
+def embed_file(config: EmbedConfig) -> Path:
     """Write a vector for each text of the input to --output, and return its path."""
     target = Path(config.output).expanduser()
     with ExitStack() as claims:
         writing = claims.enter_context(claiming_file(target, "--output", overwrite=True))
         opened, passages, are_documents = open_with_texts(
-            config.model, config.load, config.input, config.role, config.texts, track
+            config.model, config.load, config.input, config.role, config.texts
         )
         ids_target = ids_path(target)
         writing_origin = claims.enter_context(claiming_file(origin_path(target), "--output", overwrite=True))
         if are_documents:
             writing_ids = claims.enter_context(claiming_file(ids_target, "--output", overwrite=True))
         with writing() as staging:
-            origin = _write_vectors(staging, opened, passages, config, track)
+            origin = _write_vectors(staging, opened, passages, config)
             with writing_origin() as origin_staging, origin_staging.open("w", encoding="utf-8") as file:
                 file.writelines(origin)
             if are_documents:
@@ -134,13 +134,13 @@ def id_lines(passages: Iterable[Passage]) -> Iterator[str]:
 
 
 def open_with_texts(
-    model: str, flags: LoadConfig, entry: str, role: Role, config: TextReadingConfig, track: Track
+    model: str, flags: LoadConfig, entry: str, role: Role, config: TextReadingConfig
 ) -> tuple[OpenModel, "CountedPassages", bool]:
     """Check the texts, and then open the model. Return both, and whether the texts are passages of documents.
 
     Documents are split so that the model embeds every passage whole.
     """
-    texts = open_texts(entry, role, config, track)
+    texts = open_texts(entry, role, config)
     count = 0 if isinstance(texts, Library) else count_passages(texts, entry)
     opened = open_model(model, flags)
     opened.check_embeds()
@@ -151,7 +151,7 @@ def open_with_texts(
     room = (embedding.query_max_len if role == "query" else embedding.passage_max_len) - added
     tokenizer = combine_fingerprints(encoder.backend.to_str(), embedding.split_special_tokens)
     limit = TokenLimit(max(room, 1), lambda text: len(encoder.tokenise(encoder.as_text(text))), tokenizer)
-    passages = texts.split(track, limit)
+    passages = texts.split(limit)
     return opened, CountedPassages(passages, len(passages)), True
 
 
@@ -166,14 +166,12 @@ class CountedPassages:
         return iter(self.passages)
 
 
-def _write_vectors(
-    path: Path, opened: OpenModel, passages: CountedPassages, config: EmbedConfig, track: Track
-) -> Iterator[str]:
+def _write_vectors(path: Path, opened: OpenModel, passages: CountedPassages, config: EmbedConfig) -> Iterator[str]:
     """Write the vectors, and return the lines of the record of their origin."""
     width = config.truncate_dim or opened.base.vector_width
     opened.base.check_vector_sizes([width], "--truncate_dim")
     check_space(path.parent, 4 * passages.count * width, "the output", "choose another disk")
-    engine = Engine(opened, track)
+    engine = Engine(opened)
     fingerprints = []
 
     def texts() -> Iterator[Text]:

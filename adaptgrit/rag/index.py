@@ -23,7 +23,7 @@ from adaptgrit.rag.embedding import text_fingerprint
 from adaptgrit.retrieval.bm25 import Bm25Index
 from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
 from adaptgrit.utils.files import writing_folder
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,6 @@ def search(
     questions: Sequence[Text],
     retrieval: str,
     count: int,
-    track: Track,
     vectors: Iterable[torch.Tensor] | None = None,
 ) -> list[list[Hit]]:
     """Return up to `count` sources for each question, best first. `vectors` are the corpus's in chunks, if known."""
@@ -96,7 +95,7 @@ def search(
         # A passage that shares no word with the question has not been found.
         best = [row[scores > 0][:count] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
     else:
-        for chunk in cached_vectors(engine, track(corpus, "Indexing", len(corpus))) if vectors is None else vectors:
+        for chunk in cached_vectors(engine, track(corpus, "Indexing")) if vectors is None else vectors:
             queries = truncate_vectors(queries, chunk.shape[1])
             dense.add_passages(queries, chunk)
         best = list((dense.passages if retrieval == "dense" else fuse(dense, keywords))[:, :count])
@@ -125,7 +124,7 @@ def cached_vectors(engine: Engine, passages: Iterable[Passage], is_whole: bool =
             stored = cache.get(sources)
             if new := {key: passage.text for key, passage in zip(keys, chunk, strict=True) if key not in stored}:
                 # A count of `passages` stands still while a chunk is embedded, which takes minutes on a CPU.
-                tracked = engine.track(new.values(), "Embedding new passages", len(new))
+                tracked = track(new.values(), "Embedding new passages")
                 rows = engine.embed_all(tracked, "document").numpy()
                 fresh = {key: row.tobytes() for key, row in zip(new, rows, strict=True)}
                 cache.put(fresh, sources)

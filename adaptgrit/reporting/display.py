@@ -10,17 +10,17 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import IO, Any, Self, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 from rich.text import Text
 
-from adaptgrit.utils.progress import Item
+from adaptgrit.utils.progress import reporting_to
 from adaptgrit.utils.threads import SharedContext
 
 
@@ -93,7 +93,7 @@ _LOGGER_TAKEOVER = SharedContext(_taking_over_logger)
 
 
 class Display(logging.Handler):
-    """A context manager that shows progress bars, and the package's log records from the thread that created it.
+    """Shows progress bars, and the package's log records from the thread that created it.
 
     Where bars cannot be drawn, as in a log file, it prints a line every `logging_steps` training steps, and a line a
     minute of any other loop. `quiet` shows nothing, and `only_warnings` no progress.
@@ -118,41 +118,23 @@ class Display(logging.Handler):
         self.on_step: Callable[[dict[str, Any]], object] | None = None
         self._thread = threading.get_ident()
 
-    def __enter__(self) -> Self:
-        _LOGGER_TAKEOVER.__enter__()
-        _logger.addHandler(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._bars.live.is_started:
-            self._bars.stop()
-        _logger.removeHandler(self)
-        _LOGGER_TAKEOVER.__exit__()
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Show this thread's progress and log records within the block."""
+        with _LOGGER_TAKEOVER, reporting_to(self):
+            _logger.addHandler(self)
+            try:
+                yield
+            finally:
+                if self._bars.live.is_started:
+                    self._bars.stop()
+                _logger.removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.thread != self._thread:
             return
         label = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ""
         self._console.print(Text.assemble(label, printable(record.getMessage(), keep_lines=True)), soft_wrap=True)
-
-    def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
-        """Yield the items while a progress bar counts them."""
-        if not self._draws_bars:
-            self.show_count(description, 0, total)
-            try:
-                for completed, item in enumerate(items, 1):
-                    yield item
-                    self.show_count(description, completed, total)
-            finally:
-                self.show_count(description, None, total)
-            return
-        bar = self._add_bar(description, total)
-        try:
-            for item in items:
-                yield item
-                self._update_bar(bar, advance=1)
-        finally:
-            self._remove_bar(bar)
 
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
         """Set the bar named `description` to `completed`, creating it if needed. A count of None removes the bar."""

@@ -5,26 +5,29 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, get_args
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from adaptgrit.config.run_format import MANIFEST_FILE
+from adaptgrit.config.run_format import FACTORS_FILE, MANIFEST_FILE, STATE_FILE, read_records
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.splits import KnownRows
 from adaptgrit.dataset.tokens import Tokens
-from adaptgrit.model.adapters.lora import AdapterSpec, Factors, factors_from_tensors, factors_to_tensors, spec_for
+from adaptgrit.model.adapters.lora import (
+    AdapterSpec,
+    LoraWeights,
+    lora_weights_from_tensors,
+    lora_weights_to_tensors,
+)
 from adaptgrit.model.adapters.sink_change import Sink
 from adaptgrit.model.base.architecture import MatrixKind
-from adaptgrit.model.reference_outputs import ProbeRecord
-from adaptgrit.objectives.registry import OBJECTIVES
+from adaptgrit.model.reference_outputs import ReferenceOutputs
 from adaptgrit.objectives.retention import CachedChats
 from adaptgrit.objectives.runner import MicrobatchPlan
-from adaptgrit.runs.manifest import Damaged, Manifest, read_manifest
+from adaptgrit.runs.manifest import DAMAGE, Damaged, Manifest, read_manifest
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.files import digest_of, writing_folder
 
@@ -44,10 +47,9 @@ class TrainState:
     is_timed: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        stored_names = {kind.name: kind.stored_name() for kind in OBJECTIVES}
         return {
             "step": self.step,
-            "fit": {stored_names[name]: plan_to_json(plan) for name, plan in self.plans.items()},
+            "plans": {name: plan_to_json(plan) for name, plan in self.plans.items()},
             "loss_scale": self.loss_scale,
             "num_processes": self.num_processes,
             "before": self.initial_scores,
@@ -56,14 +58,15 @@ class TrainState:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
-        names = {kind.stored_name(): kind.name for kind in OBJECTIVES}
+        keys = ("tokens", "recompute", "kept_tokens", "lanes", "plain_blocks", "tile_tokens")
+        plans = {name: MicrobatchPlan(*(plan[key] for key in keys)) for name, plan in content["plans"].items()}
         return cls(
-            step=content["step"],
-            plans={names.get(stored, stored): _plan_from_json(plan) for stored, plan in content["fit"].items()},
-            loss_scale=content["loss_scale"],
-            num_processes=content["num_processes"],
-            initial_scores=content.get("before", {}),
-            is_timed=content.get("is_timed", False),
+            content["step"],
+            plans,
+            content["loss_scale"],
+            content["num_processes"],
+            content["before"],
+            content["is_timed"],
         )
 
 
@@ -79,45 +82,43 @@ def plan_to_json(plan: MicrobatchPlan) -> dict[str, Any]:
     }
 
 
-def _plan_from_json(content: Mapping[str, Any]) -> MicrobatchPlan:
-    return MicrobatchPlan(
-        content["tokens"],
-        content["recompute"],
-        content["kept_tokens"],
-        content.get("lanes", 1),
-        content.get("plain_blocks", 0),
-        content.get("tile_tokens", 0),
-    )
-
-
-# None is named as PEFT names its files: PiSSA's factors would load on the untouched base, and be wrong there.
-_FACTORS = "factors.safetensors"
-_PRINCIPAL = "principal.safetensors"
+# No file is named as PEFT names its own: PiSSA's factors would load on the untouched base, and be wrong there.
+_PISSA_INIT = "principal.safetensors"
 _ROWS = "added_rows.safetensors"
 _SINK = "sink.safetensors"
 _OPTIMIZER = "optimizer.safetensors"
-_PROBES = "probes.safetensors"
+_REFERENCE_OUTPUTS = "probes.safetensors"
 _CHATS = "cached_chats.safetensors"
-_STATE = "state.json"
 ROWS_FILE = "known_rows.safetensors"
-CHECKPOINT_FILES = (MANIFEST_FILE, _FACTORS, _PRINCIPAL, _ROWS, _SINK, _OPTIMIZER, _PROBES, _CHATS, _STATE, ROWS_FILE)
+CHECKPOINT_FILES = (
+    MANIFEST_FILE,
+    FACTORS_FILE,
+    _PISSA_INIT,
+    _ROWS,
+    _SINK,
+    _OPTIMIZER,
+    _REFERENCE_OUTPUTS,
+    _CHATS,
+    STATE_FILE,
+    ROWS_FILE,
+)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """All that a checkpoint holds but the optimizer's state, which only a resume reads.
 
-    `factors` are the trained adapters. `principal` holds PiSSA's initial factors, from which the frozen residual is
+    `factors` are the trained adapters. `pissa_init` holds PiSSA's initial factors, from which the frozen residual is
     rebuilt; LoRA has none.
     """
 
     manifest: Manifest
     state: TrainState
-    factors: dict[str, Factors]
-    principal: dict[str, Factors]
-    probes: ProbeRecord
+    factors: dict[str, LoraWeights]
+    pissa_init: dict[str, LoraWeights]
+    reference_outputs: ReferenceOutputs
     added_rows: dict[str, torch.Tensor] = field(default_factory=dict)
-    sink_changes: dict[str, Factors] = field(default_factory=dict)
+    sink_changes: dict[str, LoraWeights] = field(default_factory=dict)
     # None where a run did not record them.
     known_rows: KnownRows | None = None
     # The chats of "retention", and those that are checked against the "start" and the "base". Only a resume reads them.
@@ -127,94 +128,88 @@ class Checkpoint:
     def sink(self) -> Sink | None:
         return Sink(self.manifest.sink_token, self.sink_changes) if self.manifest.sink_token else None
 
-    @cached_property
+    @property
     def adapters(self) -> dict[str, AdapterSpec]:
-        """The adapters' specs. A manifest without them had one rank and one scale, and its factors show the shapes."""
-        manifest = self.manifest
-        if manifest.adapters is not None:
-            return manifest.adapters
-        specs = {}
-        for name in manifest.targets:
-            # A projection lies in a numbered block, and the LM head does not.
-            kind: MatrixKind = "linear" if re.search(r"\.\d+\.", name) else "head"
-            shape = len(self.factors[name].b), self.factors[name].a.shape[1]
-            kind = "embedding" if name == manifest.adapted_embedding else kind
-            specs[name] = spec_for(name, kind, shape, manifest.settings.adapter)
-        return specs
+        return self.manifest.adapters
 
     @property
     def has_diverged(self) -> bool:
         trained = [tensor for pair in self.factors.values() for tensor in pair.tensors.values()]
         is_finite = all(tensor.isfinite().all() for tensor in (*trained, *self.added_rows.values()))
-        return not is_finite or self.probes.has_diverged
+        return not is_finite or self.reference_outputs.has_diverged
 
     def write(self, run_folder: Path, optimizer: dict[str, torch.Tensor]) -> None:
-        probes = {f"ids.{number}": torch.from_numpy(tokens.ids) for number, tokens in enumerate(self.probes.texts)}
-        for number, tokens in enumerate(self.probes.prompted):
+        probes = {
+            f"ids.{number}": torch.from_numpy(tokens.ids) for number, tokens in enumerate(self.reference_outputs.texts)
+        }
+        for number, tokens in enumerate(self.reference_outputs.prompted):
             probes[f"prompted_ids.{number}"] = torch.tensor(tokens.ids)
             probes[f"prompted_mask.{number}"] = torch.tensor(tokens.mask)
-        for stage, outputs in (("untrained", self.probes.untrained), ("trained", self.probes.trained)):
+        for stage, outputs in (
+            ("untrained", self.reference_outputs.untrained),
+            ("trained", self.reference_outputs.trained),
+        ):
             probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
-        for kind, by_block in self.probes.routing.items():
+        for kind, by_block in self.reference_outputs.routing.items():
             probes[f"routing.{kind}"] = torch.stack(by_block) if by_block else torch.empty(0, dtype=torch.int64)
-        if self.probes.adapters is not None:
-            probes["adapters"] = self.probes.adapters
+        if self.reference_outputs.adapters is not None:
+            probes["adapters"] = self.reference_outputs.adapters
         with writing_folder(run_folder / f"checkpoint-{self.state.step}") as folder:
             self.manifest.write(folder)
-            save_file(factors_to_tensors(self.factors), folder / _FACTORS)
-            if self.principal:
-                save_file(factors_to_tensors(self.principal), folder / _PRINCIPAL)
+            save_file(lora_weights_to_tensors(self.factors), folder / FACTORS_FILE)
+            if self.pissa_init:
+                save_file(lora_weights_to_tensors(self.pissa_init), folder / _PISSA_INIT)
             if self.added_rows:
                 save_file(
                     {name: rows.detach().to("cpu", copy=True) for name, rows in self.added_rows.items()}, folder / _ROWS
                 )
             if self.sink_changes:
-                save_file(factors_to_tensors(self.sink_changes), folder / _SINK)
+                save_file(lora_weights_to_tensors(self.sink_changes), folder / _SINK)
             if self.known_rows:
                 self.known_rows.write(folder / ROWS_FILE)
             if self.cached_chats:
                 save_file(_chats_to_tensors(self.cached_chats), folder / _CHATS)
             save_file(optimizer, folder / _OPTIMIZER)
-            save_file(probes, folder / _PROBES)
+            save_file(probes, folder / _REFERENCE_OUTPUTS)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
             state = self.state.to_json() | {"digests": digests}
-            (folder / _STATE).write_text(json.dumps(state, indent=2) + "\n")
+            (folder / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
 
 
 def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
     """Read a checkpoint, and raise `Damaged` if a file has changed or the model in it has diverged."""
     manifest = read_manifest(folder)
     with _damage(folder):
-        content = json.loads((folder / _STATE).read_bytes())
-        digests = content.pop("digests")
+        content = read_records(folder, with_state=True)["state"]
+        digests = content["digests"]
         for name, digest in digests.items():
             # Only a resume needs the optimizer's state, so people delete it.
             if (resuming or name not in (_OPTIMIZER, _CHATS)) and digest_of(folder / Path(name).name) != digest:
                 raise ValueError(f"{name} has changed since it was written")
         state = TrainState.from_json(content)
-        factors = factors_from_tensors(_read(folder / _FACTORS))
-        has_principal = manifest.settings.adapter.init == "pissa"
-        principal = factors_from_tensors(_read(folder / _PRINCIPAL)) if has_principal else {}
-        if {*factors} != {*manifest.targets} or (has_principal and {*principal} != {*factors}):
+        factors = lora_weights_from_tensors(_read(folder / FACTORS_FILE))
+        is_pissa = manifest.settings.adapter.init == "pissa"
+        pissa_init = lora_weights_from_tensors(_read(folder / _PISSA_INIT)) if is_pissa else {}
+        if is_pissa and pissa_init.keys() != factors.keys():
             raise ValueError("its adapters are not those that its manifest lists")
-        if manifest.adapters is not None and not _specs_match(manifest.adapters, factors):
+        if not _specs_match(manifest.adapters, factors):
             raise ValueError("its adapters are not those that its manifest describes")
         added_rows = _read(folder / _ROWS) if manifest.settings.adapter.add_tokens else {}
-        sink_changes = factors_from_tensors(_read(folder / _SINK)) if manifest.sink_layers else {}
+        sink_changes = lora_weights_from_tensors(_read(folder / _SINK)) if manifest.sink_layers else {}
         if sorted(sink_changes) != manifest.sink_layers or not sink_changes.keys() <= factors.keys():
             raise ValueError("its attention sink is not the one that its manifest lists")
-        tensors = _read(folder / _PROBES)
+        tensors = _read(folder / _REFERENCE_OUTPUTS)
         section = partial(_section, tensors)
         texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
         masks = section("prompted_mask")
         prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
         routing = {kind: list(stacked) for kind, stacked in section("routing").items()}
         untrained, trained = section("untrained"), section("trained")
-        probes = ProbeRecord(texts, untrained, trained, prompted, tensors.get("adapters"), routing)
+        probes = ReferenceOutputs(texts, untrained, trained, prompted, tensors.get("adapters"), routing)
         known_rows = KnownRows.read(folder / ROWS_FILE)
         chats = _chats_from_tensors(_read(folder / _CHATS)) if resuming and _CHATS in digests else {}
         checkpoint = Checkpoint(
-            manifest, state, factors, principal, probes, added_rows, sink_changes, known_rows, chats
+            manifest, state, factors, pissa_init, probes, added_rows, sink_changes, known_rows, chats
         )
         has_diverged = checkpoint.has_diverged
     if has_diverged:
@@ -235,9 +230,9 @@ def _section(tensors: dict[str, torch.Tensor], name: str) -> dict[str, torch.Ten
     return {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{name}.")}
 
 
-def _specs_match(specs: dict[str, AdapterSpec], factors: dict[str, Factors]) -> bool:
+def _specs_match(specs: dict[str, AdapterSpec], factors: dict[str, LoraWeights]) -> bool:
     """Whether these specs are valid, and give the shapes of these factors."""
-    shapes = {name: [tuple(tensor.shape) for tensor in each.tensors.values()] for name, each in factors.items()}
+    shapes = {name: each.shapes for name, each in factors.items()}
     has_known_kinds = all(spec.kind in get_args(MatrixKind) for spec in specs.values())
     return has_known_kinds and {name: spec.parameter_shapes for name, spec in specs.items()} == shapes
 
@@ -250,14 +245,14 @@ def read_optimizer_state(folder: Path) -> dict[str, torch.Tensor]:
 def adapters_digest(folder: Path) -> str:
     """Return a hash that tells this checkpoint's trained weights from any others, wherever it is copied."""
     with _damage(folder):
-        digests = json.loads((folder / _STATE).read_bytes())["digests"]
-        return combine_fingerprints(*(digests.get(name) for name in (_FACTORS, _PRINCIPAL, _ROWS, _SINK)))
+        digests = json.loads((folder / STATE_FILE).read_bytes())["digests"]
+        return combine_fingerprints(*(digests.get(name) for name in (FACTORS_FILE, _PISSA_INIT, _ROWS, _SINK)))
 
 
 def is_timed(folder: Path) -> bool:
     """Whether --save_minutes alone asked for this checkpoint."""
     try:
-        return json.loads((folder / _STATE).read_bytes())["is_timed"] is True
+        return json.loads((folder / STATE_FILE).read_bytes())["is_timed"] is True
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -269,7 +264,7 @@ def list_checkpoints(run_folder: Path) -> list[Path]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / _STATE).exists()
+    return (folder / STATE_FILE).exists()
 
 
 def find_checkpoint(name: str) -> Path:
@@ -292,8 +287,8 @@ def _read(path: Path) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def _damage(folder: Path) -> Iterator[None]:
-    """Report a missing or malformed file as `Damaged`. Any other OSError may be transient, and is no damage."""
+    """Report a missing or malformed file as `Damaged`."""
     try:
         yield
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+    except DAMAGE as error:
         raise Damaged(f"{folder} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.files import CONFIG_FILE
-from adaptgrit.config.flags import flags_of, flatten
+from adaptgrit.config.flags import flags_of
 from adaptgrit.config.run_format import ADAPTER_FOLDER, MANIFEST_FILE, PEFT_CONFIG, PEFT_WEIGHTS
-from adaptgrit.config.settings import MemoryConfig, RunConfig, TrainConfig
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.runs.checkpoint import is_checkpoint, list_checkpoints
 from adaptgrit.runs.history import METRICS_FILE
-from adaptgrit.runs.manifest import Manifest
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.files import check_creatable, locking, writing_file
 from adaptgrit.utils.ownership import TOKENIZER_FILES, check_folder_is_ours, not_ours
@@ -30,15 +29,6 @@ SAMPLES_FILE = "samples.json"
 WANDB_ID_FILE = "wandb_id"
 
 _WRITTEN_BY_A_RUN = (CONFIG_FILE, METRICS_FILE, REPORT_FILE, SAMPLES_FILE, WANDB_ID_FILE, ADAPTER_FOLDER, MERGED_FOLDER)
-# Flags that may differ on --resume. They either change a step's result by no more than rounding, or name something that
-# is compared by its content.
-_MAY_CHANGE_ON_RESUME = {
-    *flags_of(RunConfig),
-    *flags_of(MemoryConfig),
-    *("eval_data", "max_steps", "num_train_epochs", "trust_remote_code", "dtype"),
-    *("model", "revision", "train_data", "retention_data", "chat_template", "init_from"),
-    *("ignore_columns", "score_threshold", "data_encoding"),
-}
 
 
 def locking_run(folder: Path) -> AbstractContextManager[None]:
@@ -90,41 +80,13 @@ def _are_samples(content: bytes) -> bool:
         return False
 
 
-def check_same_run(stored: Manifest, manifest: Manifest) -> None:
-    """Raise `InputError` if the settings, data or chat template differ from those of the run being resumed.
-
-    A change of dtype only logs a warning.
-    """
-    before, current = flatten(stored.settings), flatten(manifest.settings)
-    changes = [
-        f"--{name} was {format_flag_value(name, before[name])} and is {format_flag_value(name, current[name])}"
-        for name in current
-        if name not in _MAY_CHANGE_ON_RESUME and before[name] != current[name]
-    ]
-    if manifest.data_fingerprints != stored.data_fingerprints:
-        changes.append("the rows of --train_data are not the same")
-    if manifest.retention_fingerprints != stored.retention_fingerprints:
-        changes.append("the rows of --retention_data are not the same")
-    if manifest.chat_template != stored.chat_template:
-        changes.append("the chat template is not the same")
-    if changes:
-        raise InputError(
-            f"{manifest.settings.run.output_dir} cannot be resumed: {'; '.join(changes)}.\n"
-            "Undo the change, or start a new run in another --output_dir."
-        )
-    if before["dtype"] != current["dtype"]:
-        logger.warning(
-            "The run was trained in %s and goes on in %s, which rounds otherwise.", before["dtype"], current["dtype"]
-        )
-
-
 def format_flag_value(name: str, value: object) -> str:
     return (flags_of(TrainConfig)[name].unset or "none") if value is None else repr(value)
 
 
-def check_same_base(stored: Manifest, base: BaseModel, fingerprint: str, flag: str = "--model") -> None:
-    """Raise `InputError` unless the `fingerprint` of the base's weights is the one that the run recorded."""
-    if fingerprint != stored.base_fingerprint:
+def check_same_base(recorded: str | None, base: BaseModel, fingerprint: str, flag: str = "--model") -> None:
+    """Raise `InputError` unless the `fingerprint` of the base's weights is the `recorded` one, if there is one."""
+    if recorded not in (None, fingerprint):
         raise base.not_the_trained_one(flag)
 
 

@@ -128,26 +128,28 @@ def prune(run_folder: Path, limit: int | None) -> dict[Path, Path]:
 
 
 def best_checkpoint(run_folder: Path) -> Path | None:
-    merits = merits_of(read_scores(run_folder))
-    scored = [folder for folder in list_checkpoints(run_folder) if _step_of(folder) in merits]
-    return max(scored, key=lambda folder: merits[_step_of(folder)], default=None)
+    checkpoint_scores = checkpoint_scores_by_step(read_scores(run_folder))
+    scored = [folder for folder in list_checkpoints(run_folder) if _step_of(folder) in checkpoint_scores]
+    return max(scored, key=lambda folder: checkpoint_scores[_step_of(folder)], default=None)
 
 
 def num_evaluations_since_best(scores: dict[int, dict[str, float]]) -> int:
     """Count the evaluations after the best one. Step 0 has no checkpoint to go back to, so it is never the best."""
-    merits = [merit for step, merit in sorted(merits_of(scores).items()) if step]
-    return len(merits) - 1 - merits.index(max(merits)) if merits else 0
+    checkpoint_scores = [
+        checkpoint_score for step, checkpoint_score in sorted(checkpoint_scores_by_step(scores).items()) if step
+    ]
+    return len(checkpoint_scores) - 1 - checkpoint_scores.index(max(checkpoint_scores)) if checkpoint_scores else 0
 
 
-def merits_of(scores: dict[int, dict[str, float]]) -> dict[int, float]:
+def checkpoint_scores_by_step(scores: dict[int, dict[str, float]]) -> dict[int, float]:
     """Return the merit of each evaluated step."""
     first_scores = {name: value for step in sorted(scores, reverse=True) for name, value in scores[step].items()}
-    return {step: merit(found, first_scores) for step, found in scores.items()}
+    return {step: checkpoint_score(found, first_scores) for step, found in scores.items()}
 
 
-def merit(scores: dict[str, float], first_scores: dict[str, float]) -> float:
+def checkpoint_score(scores: dict[str, float], first_scores: dict[str, float]) -> float:
     """Return the one number by which the best checkpoint is picked: the sum of the objectives' terms."""
-    return sum(kind.merit(scores, first_scores) for kind in OBJECTIVES)
+    return sum(kind.checkpoint_score(scores, first_scores) for kind in OBJECTIVES)
 
 
 def _step_of(folder: Path) -> int:

@@ -2,12 +2,15 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
 from pathlib import Path, PurePath
 from typing import Any, Self
 
-from adaptgrit.config.flags import build, convert_values, flags_of, flatten
-from adaptgrit.config.run_format import MANIFEST_FILE, MEANING_OF_ABSENT
+from safetensors import SafetensorError
+
+from adaptgrit.config.flags import flags_of, flatten, from_keywords
+from adaptgrit.config.run_format import FORMAT_VERSION, MANIFEST_FILE, read_records
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.model.adapters.lora import AdapterSpec
@@ -17,6 +20,15 @@ from adaptgrit.utils.files import writing_file
 
 _LIBRARIES = ("adaptgrit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes")
 _DIGITS_SHOWN = 12
+# The fields of `Manifest` that are stored as they are. They are spelled out, so that no rename changes a file unseen.
+_PLAIN_KEYS = (
+    *("not_inherited", "base_fingerprint", "has_head", "is_wrapper", "has_peft_adapter", "peft_targets", "transposed"),
+    *("data_fingerprints", "retention_fingerprints", "held_out_fingerprints", "example_fingerprints"),
+    *("splits_by_order", "prompts", "chat_template", "named_templates", "eos_token", "stop_tokens"),
+    *("sink_token", "sink_layers", "sink_failure"),
+)
+# What reading a missing or malformed file raises. Any other OSError may be transient, and is no damage.
+DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, OverflowError, SafetensorError)
 
 
 @dataclass(frozen=True)
@@ -70,68 +82,63 @@ class Lineage:
         )
 
 
+@cache
 def library_versions() -> dict[str, str]:
     """Return the version of each installed library that a run's result depends on."""
     return {name: each.version for name in _LIBRARIES for each in list(metadata.distributions(name=name))[:1]}
-
-
-# Covers the run folder and its checkpoints. Raising it takes a migration from every earlier version.
-FORMAT_VERSION = 1
 
 
 class Damaged(InputError):
     """A file of a run is not as it was written."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """The resolved settings, and what was found out in applying them."""
 
     settings: TrainConfig
+    # The settings that a run with --init_from chooses anew, such as a learning rate that this run chose for itself.
+    not_inherited: list[str] = field(default_factory=list)
+    lineage: Lineage = field(default_factory=Lineage)
+
     base_fingerprint: str
-    data_fingerprints: list[str]
+    base_record: BaseRecord
     has_head: bool
-    # The full names of the adapted layers, and what PEFT needs in order to find them.
-    targets: list[str]
+    # Whether the base is a multimodal checkpoint, whose vision and audio encoders the run left out.
+    is_wrapper: bool = False
+
+    # By the full name of the adapted layer.
+    adapters: dict[str, AdapterSpec]
+    # Whether PEFT can express what the run trains, so that it has an adapter folder, and what PEFT needs to load that.
+    has_peft_adapter: bool = True
     peft_targets: list[str]
     transposed: bool
+
+    # A hash of each source's rows: those of --train_data, those of --retention_data, and those that were evaluated on.
+    data_fingerprints: list[str]
+    retention_fingerprints: list[str] = field(default_factory=list)
+    held_out_fingerprints: list[str] | None = None
+    # A hash of each training source's tokenised examples. This and the last are None if they are not known.
+    example_fingerprints: list[str] | None = None
+    # Whether --eval_fraction chose its rows by their order, and not by their texts. A resumed run keeps its way.
+    splits_by_order: bool = False
+
     # What the exported model puts before a "query" and a "document": the instruction and its separator.
     prompts: dict[str, str]
     # None where the run neither used nor set a template, so that the base's stays.
     chat_template: str | None
+    # The templates for other uses, such as tool_use, that came with the adapter of --init_from.
+    named_templates: dict[str, str] = field(default_factory=dict)
     eos_token: str
     stop_tokens: list[str]
-    # The embedding's name, if it is among the targets.
-    adapted_embedding: str | None = None
-    # Of the rows that the run's held-out scores were taken on. None where a run did not record them.
-    held_out_fingerprints: list[str] | None = None
-    # By the name of the adapted layer. None where a run did not record them; see `Checkpoint.adapters`.
-    adapters: dict[str, AdapterSpec] | None = None
+    # The prompt in which grounded rows were trained, and which `ask` therefore sends.
+    answer_prompt: AnswerPrompt = field(default_factory=AnswerPrompt)
+
     # The token that begins every embedded text, and the layers whose fixed changes keep it an attention sink.
     sink_token: str | None = None
     sink_layers: list[str] = field(default_factory=list)
     # Why the run goes without a sink that it tried to keep.
     sink_failure: str | None = None
-    # None where a run did not record it; see `BaseModel.is_legacy`.
-    base_record: BaseRecord | None = None
-    # Whether the base is a multimodal wrapper, whose towers the run left out.
-    is_wrapper: bool = False
-    # Whether PEFT can express what the run trains, so that it has an adapter folder.
-    has_peft_adapter: bool = True
-    # The templates for other uses, such as tool_use, that came with the adapter of --init_from.
-    named_templates: dict[str, str] = field(default_factory=dict)
-    # The prompt in which grounded rows were trained, and which `ask` therefore sends.
-    answer_prompt: AnswerPrompt = field(default_factory=AnswerPrompt)
-    # A hash of each source's tokenised examples. None where a run did not record them.
-    example_fingerprints: list[str] | None = None
-    # Empty where a run did not record it.
-    lineage: Lineage = field(default_factory=Lineage)
-    # Whether --eval_fraction chose its rows by their order, and not by their texts. A resumed run keeps its way.
-    splits_by_order: bool = False
-    # Of the sources of --retention_data.
-    retention_fingerprints: list[str] = field(default_factory=list)
-    # Whether the run chose its own learning rate, which a run that continues it then does too.
-    has_auto_rate: bool = False
 
     @property
     def embeds(self) -> bool:
@@ -147,95 +154,58 @@ class Manifest:
         """The --mode that trains all that the model has learned."""
         return "unified" if self.embeds and self.generates else self.settings.objective.mode
 
+    @property
+    def targets(self) -> list[str]:
+        return list(self.adapters)
+
+    @property
+    def adapted_embedding(self) -> str | None:
+        """The embedding's name, if it has an adapter."""
+        return next((name for name, spec in self.adapters.items() if spec.kind == "embedding"), None)
+
     def write(self, folder: Path) -> None:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "settings": flatten(self.settings),
+            **{key: getattr(self, key) for key in _PLAIN_KEYS},
+            "targets": self.targets,
+            "adapters": {
+                name: {"kind": it.kind, "shape": it.shape, "rank": it.rank, "scale": it.scale, "dora": it.use_dora}
+                for name, it in self.adapters.items()
+            },
+            "base": self.base_record.to_json(),
+            "answer_prompt": self.answer_prompt.to_json(),
+            "lineage": self.lineage.to_json(),
+        }
         with writing_file(folder / MANIFEST_FILE) as path:
-            path.write_text(json.dumps(_to_json(self), indent=2) + "\n")
+            path.write_text(json.dumps(content, indent=2) + "\n")
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        return cls(
+            settings=from_keywords(TrainConfig, **content["settings"]),
+            **{key: content[key] for key in _PLAIN_KEYS},
+            adapters={
+                name: AdapterSpec(it["kind"], tuple(it["shape"]), int(it["rank"]), float(it["scale"]), it["dora"])
+                for name, it in content["adapters"].items()
+            },
+            base_record=BaseRecord.from_json(content["base"]),
+            answer_prompt=AnswerPrompt.from_json(content["answer_prompt"]),
+            lineage=Lineage.from_json(content["lineage"]),
+        )
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read the manifest of a run or a checkpoint. Raise `Damaged` if it cannot be read."""
     path = folder / MANIFEST_FILE
     try:
-        content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) > FORMAT_VERSION:
-            novelty = f"format {version}"
+        content = read_records(folder)
+        if content["format_version"] > FORMAT_VERSION:
+            novelty = f"format {content['format_version']}"
         elif unknown := content["settings"].keys() - flags_of(TrainConfig).keys():
             novelty = f"the setting {min(unknown)!r}"
         else:
-            return _from_json(content)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+            return Manifest.from_json(content)
+    except DAMAGE as error:
         raise Damaged(f"{path} is damaged ({summarise(error)}).\nUse another checkpoint, or a backup.") from None
     raise InputError(f"{path} has {novelty}, which is newer than this adaptgrit.\nUpgrade adaptgrit.")
-
-
-def _to_json(manifest: Manifest) -> dict[str, Any]:
-    """The stored keys are spelled out, so that no rename in the code changes a file."""
-    adapters = {
-        name: {"kind": spec.kind, "shape": spec.shape, "rank": spec.rank, "scale": spec.scale, "dora": spec.use_dora}
-        for name, spec in (manifest.adapters or {}).items()
-    }
-    return {
-        "format_version": FORMAT_VERSION,
-        "settings": flatten(manifest.settings),
-        "base_fingerprint": manifest.base_fingerprint,
-        "data_fingerprints": manifest.data_fingerprints,
-        "has_head": manifest.has_head,
-        "targets": manifest.targets,
-        "peft_targets": manifest.peft_targets,
-        "transposed": manifest.transposed,
-        "prompts": manifest.prompts,
-        "chat_template": manifest.chat_template,
-        "eos_token": manifest.eos_token,
-        "stop_tokens": manifest.stop_tokens,
-        "adapted_embedding": manifest.adapted_embedding,
-        "held_out_fingerprints": manifest.held_out_fingerprints,
-        "adapters": adapters or None,
-        "sink_token": manifest.sink_token,
-        "sink_layers": manifest.sink_layers,
-        "sink_failure": manifest.sink_failure,
-        "base": manifest.base_record and manifest.base_record.to_json(),
-        "is_wrapper": manifest.is_wrapper,
-        "has_peft_adapter": manifest.has_peft_adapter,
-        "named_templates": manifest.named_templates,
-        "answer_prompt": manifest.answer_prompt.to_json(),
-        "example_fingerprints": manifest.example_fingerprints,
-        "lineage": manifest.lineage.to_json(),
-        "splits_by_order": manifest.splits_by_order,
-        "retention_fingerprints": manifest.retention_fingerprints,
-        "has_auto_rate": manifest.has_auto_rate,
-    }
-
-
-def _from_json(content: dict[str, Any]) -> Manifest:
-    adapters = {
-        name: AdapterSpec(spec["kind"], tuple(spec["shape"]), int(spec["rank"]), float(spec["scale"]), spec["dora"])
-        for name, spec in (content.get("adapters") or {}).items()
-    }
-    return Manifest(
-        settings=build(TrainConfig, convert_values(MEANING_OF_ABSENT | content["settings"], TrainConfig)),
-        base_fingerprint=content["base_fingerprint"],
-        data_fingerprints=content["data_fingerprints"],
-        has_head=content["has_head"],
-        targets=content["targets"],
-        peft_targets=content["peft_targets"],
-        transposed=content["transposed"],
-        prompts=content["prompts"],
-        chat_template=content["chat_template"],
-        eos_token=content["eos_token"],
-        stop_tokens=content["stop_tokens"],
-        adapted_embedding=content.get("adapted_embedding"),
-        held_out_fingerprints=content.get("held_out_fingerprints"),
-        adapters=adapters or None,
-        sink_token=content.get("sink_token"),
-        sink_layers=content.get("sink_layers", []),
-        sink_failure=content.get("sink_failure"),
-        answer_prompt=AnswerPrompt.from_json(content.get("answer_prompt")),
-        example_fingerprints=content.get("example_fingerprints"),
-        lineage=Lineage.from_json(content["lineage"]) if "lineage" in content else Lineage(),
-        splits_by_order=content.get("splits_by_order", True),
-        retention_fingerprints=content.get("retention_fingerprints", []),
-        has_auto_rate=content.get("has_auto_rate", False),
-        named_templates=dict(content.get("named_templates", {})),
-        base_record=BaseRecord.from_json(content["base"]) if content.get("base") else None,
-        is_wrapper=content.get("is_wrapper", False),
-        has_peft_adapter=content.get("has_peft_adapter", not content["settings"].get("add_tokens")),
-    )

@@ -17,7 +17,7 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from adaptgrit.config.run_format import PEFT_PREFIX, PEFT_SINK_KEY, PEFT_TOKENS_KEY, PEFT_WEIGHTS
 from adaptgrit.dataset.tokenization.special_tokens import can_be_taken_for_bytes
-from adaptgrit.model.adapters.lora import Factors, factors_from_tensors, factors_to_tensors
+from adaptgrit.model.adapters.lora import LoraWeights, lora_weights_from_tensors, lora_weights_to_tensors
 from adaptgrit.model.base.architecture import Projection, names_module
 from adaptgrit.model.base.pretrained import BaseModel, set_chat_template
 from adaptgrit.runs.checkpoint import Checkpoint
@@ -68,12 +68,12 @@ _ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 
 
 def to_peft_tensors(
-    factors: Mapping[str, Factors], added_rows: Mapping[str, torch.Tensor], embedding: str | None
+    factors: Mapping[str, LoraWeights], added_rows: Mapping[str, torch.Tensor], embedding: str | None
 ) -> dict[str, torch.Tensor]:
     """Return the tensors of PEFT's weights file. `factors` is in the order of the model's own parameters."""
     paths = _expert_paths([name for name, pair in factors.items() if pair.a.ndim == 3])
     flat = {paths.get(name, name): _flatten(pair) if name in paths else pair for name, pair in factors.items()}
-    tensors = factors_to_tensors(flat, prefix=PEFT_PREFIX)
+    tensors = lora_weights_to_tensors(flat, prefix=PEFT_PREFIX)
     if embedding:
         # PEFT holds an embedding's factors the other way round.
         for ours, theirs in ("AB", "BA"):
@@ -85,7 +85,7 @@ def to_peft_tensors(
 
 def from_peft_tensors(
     tensors: Mapping[str, torch.Tensor], layers: Sequence[Projection], folder: Path
-) -> tuple[dict[str, Factors], dict[str, torch.Tensor]]:
+) -> tuple[dict[str, LoraWeights], dict[str, torch.Tensor]]:
     """Return the factors and the new tokens' rows, by the names that they have among the targeted `layers`."""
     experts = {layer.name: layer for layer in layers if layer.num_experts}
     by_path = {path: name for name, path in _expert_paths(list(experts)).items()}
@@ -103,7 +103,7 @@ def from_peft_tensors(
         elif ".base_layer." not in key:
             raise InputError(f"{folder} also holds {key}, which is no adapter.\nMerge it with PEFT, and train on that.")
     try:
-        flat = factors_from_tensors(renamed)
+        flat = lora_weights_from_tensors(renamed)
     except KeyError as absent:
         raise InputError(f"{folder} lacks {absent}.\nCopy it again.") from None
     factors = {path: pair for path, pair in flat.items() if path not in by_path}
@@ -132,15 +132,15 @@ def _expert_paths(names: Sequence[str]) -> dict[str, str]:
     return paths
 
 
-def _flatten(stacked: Factors) -> Factors:
+def _flatten(stacked: LoraWeights) -> LoraWeights:
     """PEFT's A is [experts x rank, in], and its B is [out, rank x experts]."""
-    return Factors(stacked.a.flatten(0, 1), stacked.b.permute(1, 2, 0).flatten(1))
+    return LoraWeights(stacked.a.flatten(0, 1), stacked.b.permute(1, 2, 0).flatten(1))
 
 
-def _unflatten(flat: Factors, num_experts: int) -> Factors:
+def _unflatten(flat: LoraWeights, num_experts: int) -> LoraWeights:
     if len(flat.a) % num_experts or flat.b.shape[1] != len(flat.a):
         return flat
-    return Factors(flat.a.unflatten(0, (num_experts, -1)), flat.b.unflatten(1, (-1, num_experts)).permute(2, 0, 1))
+    return LoraWeights(flat.a.unflatten(0, (num_experts, -1)), flat.b.unflatten(1, (-1, num_experts)).permute(2, 0, 1))
 
 
 _SINK_NOTE = """This adapter's last rank keeps the base's attention sink under bidirectional attention.
@@ -162,13 +162,13 @@ def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrain
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(f"{target} is read-only")
     manifest, specs = checkpoint.manifest, checkpoint.adapters
-    changes = {name: checkpoint.factors[name].to(CPU).minus(checkpoint.principal.get(name)) for name in specs}
+    changes = {name: checkpoint.factors[name].to(CPU).minus(checkpoint.pissa_init.get(name)) for name in specs}
     experts = [name for name, spec in specs.items() if spec.kind == "experts"]
     metadata = {"format": "pt"}
     if (sink := checkpoint.sink) and sink.changes:
         metadata[PEFT_SINK_KEY] = sink.token
         for name in specs.keys() - experts:
-            zeros = Factors(torch.zeros_like(changes[name].a[:1]), torch.zeros_like(changes[name].b[:, :1]))
+            zeros = LoraWeights(torch.zeros_like(changes[name].a[:1]), torch.zeros_like(changes[name].b[:, :1]))
             changes[name] = changes[name].plus(sink.changes.get(name, zeros), specs[name].scale)
     if tokens := list(manifest.settings.adapter.add_tokens):
         metadata[PEFT_TOKENS_KEY] = json.dumps(tokens)
@@ -206,7 +206,7 @@ def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrain
 
 def _model_class_options(manifest: Manifest) -> dict[str, Any]:
     """Tell `AutoPeftModel` the base's class. For a wrapper, the task CAUSAL_LM could give one with other names."""
-    if not (manifest.is_wrapper and manifest.base_record):
+    if not manifest.is_wrapper or manifest.base_record.as_causal_lm:
         return {"task_type": "CAUSAL_LM"}
     return {"auto_mapping": {"base_model_class": manifest.base_record.architecture, "parent_library": "transformers"}}
 

@@ -42,12 +42,12 @@ def check_adapters(stored: Checkpoint) -> None:
     """Raise `RunError` unless each stored adapter, at its stored scale, does what it did in training."""
     specs, flags = stored.adapters, stored.manifest.settings.adapter
     # A run that began with --init_from has that adapter's scales, which need not follow from the flags.
-    from_flags = {} if flags.init_from and stored.probes.adapters is not None else specs
+    from_flags = {} if flags.init_from and stored.reference_outputs.adapters is not None else specs
     wrong = [
         name for name, spec in from_flags.items() if spec.scale != spec_for(name, spec.kind, spec.shape, flags).scale
     ]
-    if (trained := stored.probes.adapters) is not None:
-        found = compute_adapter_outputs(stored.factors, stored.principal, specs)
+    if (trained := stored.reference_outputs.adapters) is not None:
+        found = compute_adapter_outputs(stored.factors, stored.pissa_init, specs)
         for name, row, expected in zip(sorted(stored.factors), found, trained, strict=True):
             if not (row - expected).norm() <= _ADAPTER_TOLERANCE * expected.norm():
                 wrong.append(name)
@@ -63,7 +63,7 @@ def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
     check_adapters(stored)
     _check_outputs(model, stored, source)
     # The recorded outputs are compared on the plain path in fp32, and the model will run otherwise.
-    error, plain_error = errors_against_fp32(model, stored.probes.texts)
+    error, plain_error = errors_against_fp32(model, stored.reference_outputs.texts)
     if not math.isfinite(plain_error):
         raise RunError(f"the model of {source} overflows {DTYPE_NAMES[model.dtype]}.\nPass --dtype fp32.")
     # There is no other path to fall back on here, so rounding is allowed for twice.
@@ -74,14 +74,14 @@ def check_rebuilt(model: GritModel, stored: Checkpoint, source: Path) -> None:
 def _check_outputs(model: GritModel, stored: Checkpoint, source: Path) -> None:
     trained = stored.manifest.settings
     as_trained = model.with_embedding(trained.objective.pooling_method, trained.objective.embeds_causally)
-    found = recompute_outputs(as_trained, stored.probes)
-    deviation = compare_outputs(found, stored.probes.trained)
+    found = recompute_outputs(as_trained, stored.reference_outputs)
+    deviation = compare_outputs(found, stored.reference_outputs.trained)
     if max(deviation.values()) <= FP32_TOLERANCE:
         return
     # Another dtype rounds the frozen weights otherwise, and another device may quantise a few of them otherwise.
     dtype = coarsest(model.dtype, DTYPES[trained.base.dtype])
     if dtype != torch.float32:
-        for deviation, explained in measure_rounding(as_trained, stored.probes, found, dtype):
+        for deviation, explained in measure_rounding(as_trained, stored.reference_outputs, found, dtype):
             if all(deviation[kind] <= explained[kind] + FP32_TOLERANCE for kind in deviation):
                 return
     raise RunError(

@@ -40,7 +40,6 @@ from adaptgrit.serving.guard import Guard, KnownHosts, WatchedConnection
 from adaptgrit.serving.schemas import ApiError, AskBody, ChatBody, EmbeddingsBody
 from adaptgrit.serving.service import QUERY_SUFFIX, Service
 from adaptgrit.utils.errors import InputError, RunError, summarise
-from adaptgrit.utils.progress import Track
 from adaptgrit.utils.signals import handling_signals
 
 logger = logging.getLogger(__name__)
@@ -175,8 +174,8 @@ class RunningServer:
     thread: threading.Thread
 
 
-def serve_until_stopped(config: ServeConfig, track: Track) -> None:
-    with running_server(config, track) as running:
+def serve_until_stopped(config: ServeConfig) -> None:
+    with running_server(config) as running:
         server = running.server
 
         def stop(_: int) -> None:
@@ -199,7 +198,7 @@ def serve_until_stopped(config: ServeConfig, track: Track) -> None:
 
 
 @contextmanager
-def running_server(config: ServeConfig, track: Track) -> Iterator[RunningServer]:
+def running_server(config: ServeConfig) -> Iterator[RunningServer]:
     """Serve within the block, from a thread of its own, since a notebook's thread has an event loop already."""
     api_key = os.environ.get(API_KEY_VARIABLE) or None if config.api_key is None else config.api_key.strip()
     if api_key == "":
@@ -214,7 +213,7 @@ def running_server(config: ServeConfig, track: Track) -> Iterator[RunningServer]
             logger.warning(
                 "Anyone who can reach %s can use the model, and read any corpus. Set --api_key.", config.host
             )
-        service = _load(config, stack, track)
+        service = _load(config, stack)
         options = uvicorn.Config(
             build_app(service, api_key, hosts),
             http=WatchedConnection,
@@ -247,19 +246,19 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _load(config: ServeConfig, stack: ExitStack, track: Track) -> Service:
+def _load(config: ServeConfig, stack: ExitStack) -> Service:
     retriever = None
     if config.corpus:
         opened, passages, are_documents = open_with_texts(
-            config.model, config.load, config.corpus, "document", config.texts, track
+            config.model, config.load, config.corpus, "document", config.texts
         )
-        corpus, engine = SearchCorpus(config.corpus, list(passages)), Engine(opened, track)
+        corpus, engine = SearchCorpus(config.corpus, list(passages)), Engine(opened)
         retriever = Retriever(
             engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), config.sources.num_sources
         )
-        retriever.hold_index(track)
+        retriever.hold_index()
     else:
-        engine = Engine(open_model(config.model, config.load), track)
+        engine = Engine(open_model(config.model, config.load))
     scheduler = stack.enter_context(Scheduler(engine, config.batching)) if engine.has_head else None
     if scheduler:
         logger.info(

@@ -16,7 +16,7 @@ OutputGradient = torch.Tensor | float
 
 
 class Executor:
-    """This is where `.backward()` is called. `Lanes` is the variant that runs several micro-batches at once."""
+    """This is where `.backward()` is called. `ThreadedExecutor` runs several micro-batches at once."""
 
     def forward(self, microbatches: Sequence[Forward]) -> list[torch.Tensor]:
         return [run() for run in microbatches]

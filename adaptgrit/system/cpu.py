@@ -25,7 +25,7 @@ from adaptgrit.utils.sizes import MIB
 
 
 @dataclass(frozen=True)
-class Lanes(Executor):
+class ThreadedExecutor(Executor):
     """Concurrent micro-batches must share no state, and so must draw no random numbers."""
 
     count: int
@@ -165,7 +165,7 @@ class CpuBackend(Backend):
         return heap.reusing_heap(blocks, max_resident)
 
     def executor(self, concurrency: int, parameters: Sequence[torch.Tensor]) -> Executor:
-        return Lanes(concurrency, parameters) if concurrency > 1 else Executor()
+        return ThreadedExecutor(concurrency, parameters) if concurrency > 1 else Executor()
 
     def paging_obstacle(self) -> str | None:
         return "a CPU has nowhere to page to"

@@ -59,7 +59,7 @@ _HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 _GRACE_SECONDS = 10
 
 
-class Watch:
+class Watchdog:
     """A context manager that runs the watchdog, which spreads stop signals and failures to every rank."""
 
     def __init__(self, local_stop_signal: Callable[[], int]) -> None:
@@ -163,7 +163,7 @@ class World:
     stop_signal: int = 0
     # The gloo group for barriers. It runs on the host, so that a barrier never waits for a GPU.
     host_group: Any = None
-    watch: Watch | None = None
+    watch: Watchdog | None = None
 
     @property
     def is_main(self) -> bool:
@@ -274,7 +274,7 @@ def joining_world() -> Iterator[World]:
     if not dist.is_initialized():
         _connect(place)
     world = World(place.rank, place.size, place.local_rank, host_group=dist.new_group(None, _NO_TIMEOUT, "gloo"))
-    world.watch = Watch(lambda: world.stop_signal)
+    world.watch = Watchdog(lambda: world.stop_signal)
     with world.watch:
         world.local_size = world.gather(socket.gethostname()).count(socket.gethostname())
         yield world

@@ -1,157 +1,323 @@
-"""Loads the model of a checked run, and puts its `Trainer` together."""
+"""Sets a run up in one pass: settings, base, data, memory plan, model, trainer."""
 
 import dataclasses
 import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from adaptgrit.config.files import CONFIG_FILE, dump_config
-from adaptgrit.config.settings import TrainConfig
-from adaptgrit.model.adapters.lora import Factors
+from adaptgrit.config.flags import flatten, with_values
+from adaptgrit.config.settings import OptimizerName, TrainConfig, check_magnitudes
+from adaptgrit.dataset.loading import Data, locate_data
+from adaptgrit.dataset.report import describe_briefly
+from adaptgrit.model.adapters.lora import LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import AdapterInit, PissaSplitter
-from adaptgrit.model.build import AdaptedModel, BaseWeightLoader, build_model
+from adaptgrit.model.base.architecture import peft_targets, tower_prefixes
+from adaptgrit.model.base.pretrained import BaseModel, BaseRecord
+from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.model.build import AdaptedModel, BaseWeightLoader, ModelSpec, build_model, check_adapters_can_train
+from adaptgrit.model.defaults import explain_hybrid
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.reference_outputs import ProbeRecord, record_untrained
+from adaptgrit.model.reference_outputs import (
+    ReferenceOutputs,
+    encode_prompted_reference_texts,
+    encode_reference_texts,
+    record_untrained,
+)
 from adaptgrit.model.sink.fitting import add_fixed_changes
-from adaptgrit.planning.costs import ModelCosts, ModelFlops
-from adaptgrit.planning.forecast import Machine, Planner, Plans, remeasured, tightest
-from adaptgrit.reporting.page import write_report
+from adaptgrit.model.sink.search import SinkSearch
+from adaptgrit.objectives.base import Objective
+from adaptgrit.objectives.retention import Retention
+from adaptgrit.planning.costs import ModelFlops
+from adaptgrit.planning.forecast import Planner, Plans, Workload, measured_workload
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState
-from adaptgrit.runs.folder import check_same_base
-from adaptgrit.runs.history import read_scores, rewind
-from adaptgrit.runs.manifest import Manifest
-from adaptgrit.runs.merged_folders import record_use_as_base
-from adaptgrit.system.devices import backend_of
+from adaptgrit.runs.folder import MERGED_FOLDER, check_same_base
+from adaptgrit.runs.history import rewind
+from adaptgrit.runs.manifest import Manifest, library_versions
+from adaptgrit.runs.merged_folders import check_replaceable, record_use_as_base
+from adaptgrit.runs.peft_adapter import check_added_tokens_decode
+from adaptgrit.system.devices import backend_of, compute_capability, pick_device
 from adaptgrit.system.distributed import World
 from adaptgrit.system.host_memory import trim_allocators
-from adaptgrit.training.checks import CheckedRun, check_run
-from adaptgrit.training.differences import compare_with_original
-from adaptgrit.training.memory import MemoryManager, log_forecast
-from adaptgrit.training.optimizer import FlatAdamW
-from adaptgrit.training.preflight import choose_plans
-from adaptgrit.training.resuming import HeldOutReview, forget_scores, restore, review_held_out
-from adaptgrit.training.retention import build_chat_check, cache_retention_targets, predict_with_base
+from adaptgrit.training.chat_check import build_chat_check, predict_with_base
+from adaptgrit.training.defaults import log_choices, schedule_objectives
+from adaptgrit.training.differences import compare_with_original, compare_with_parent, fingerprints_by_source
+from adaptgrit.training.memory import (
+    MemoryManager,
+    check_disk,
+    choose_plans,
+    limit_memory,
+    log_forecast,
+    planner_for,
+    planner_for_loaded_model,
+)
+from adaptgrit.training.optimizer import FlatAdamW, default_learning_rate, resolve_optimizer
+from adaptgrit.training.parent import ParentRun, open_run_base
+from adaptgrit.training.prepare import (
+    PreparedRun,
+    prepare_run,
+    retokenize,
+    stop_tokens_of,
+    warn_of_untrained_tokens,
+    with_trained_stop_tokens,
+)
+from adaptgrit.training.resume import (
+    HeldOutReview,
+    check_same_examples,
+    check_same_run,
+    find_checkpoint_to_resume,
+    forget_scores,
+    pick_run_dtype,
+    restore,
+    review_held_out,
+)
 from adaptgrit.training.samples import ReportSampler
-from adaptgrit.training.sink import keep_sink
 from adaptgrit.training.step import GradientBalancer, LossScaler, TrainModule
 from adaptgrit.training.trackers import MetricsLog
 from adaptgrit.training.trainer import Saver, Trainer
 from adaptgrit.training.validation import Validator
+from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.files import writing_file
-from adaptgrit.utils.progress import Track, untracked
 
 logger = logging.getLogger(__name__)
 
+# Writes report.html from the run folder, the manifest, the data, the number of steps and the forecast peak in bytes.
+WriteReport = Callable[[Path, Manifest, Data, int, int], None]
+
+# Paths may differ between nodes. What they hold is compared instead.
+_NAMED_BY_NODE = {
+    "model",
+    "train_data",
+    "eval_data",
+    "retention_data",
+    "chat_template",
+    "init_from",
+    "output_dir",
+    "repeat_of",
+}
+
 
 def set_up_trainer(
-    config: TrainConfig, world: World | None = None, track: Track = untracked, restart_plans: Plans | None = None
+    config: TrainConfig,
+    world: World | None = None,
+    write_report: WriteReport | None = None,
+    restart_plans: Plans | None = None,
 ) -> Trainer:
-    """Check a run, and then load it. Without a `world`, it runs in this process alone."""
-    world = world or World()
-    return build_trainer(check_run(config, world, track, restart_plans), world, track)
+    """Return a trainer that is ready for its next step. The run folder is written only after every check has passed.
 
+    Args:
+        config: The run's settings.
+        world: The processes of the run. By default it runs in this one alone.
+        write_report: Is called after each save.
+        restart_plans: Smaller memory plans, for a run that ran out of memory and restarts from its newest checkpoint.
+    """
+    # 1. Settings.
+    world, folder, device = world or World(), Path(config.run.output_dir).expanduser(), pick_device()
+    resumed_from, resumed = find_checkpoint_to_resume(folder, config.run.resume or bool(restart_plans), world)
+    config = with_values(config, dtype=pick_run_dtype(config, folder, device))
 
-def build_trainer(run: CheckedRun, world: World, track: Track) -> Trainer:
-    """Return a trainer that is ready for its next step. The run folder is written after every check has passed."""
-    reserved_before = backend_of(run.device).reserved_bytes(run.device)
-    _limit_memory(run, run.planner.machine, reserved_before)
-    of_base = predict_with_base(run)
-    built, principal = _load_model(run, world, track)
-    run = run.with_job(keep_sink(run.job, built, run.weights.has_head, run.attn_is_auto, world, track))
-    module = _build_module(run, built, world, reserved_before)
-    job, config, folder, stored = run.job, run.job.config, run.folder, run.checkpoint
-    changes = built.adapters.fixed_changes
-    manifest = dataclasses.replace(run.manifest, base_fingerprint=run.weights.fingerprint, sink_layers=sorted(changes))
-    if not stored:
-        compare_with_original(manifest)
-    probes = stored.probes if stored else _probe_untrained(module.model, run)
-    log, sampler = (
-        MetricsLog(folder, config, world.is_main),
-        ReportSampler(job.base, job.data, job.stop_tokens),
+    # 2. The base's config and tokenizer, and 3. the data. One process on each node fills the caches for the others.
+    with world.one_per_node_first():
+        sources = locate_data(config, resumed.manifest.data_fingerprints if resumed else ())
+        base = open_run_base(config, resumed)
+        _check_before_tokenising(config, base, folder, is_resumed=bool(resumed), is_main=world.is_main)
+        run = prepare_run(config, sources, base, resumed)
+    run.schedule.check()
+    explain_hybrid(run.config, base)
+    spec = _model_spec(run)
+    describe_briefly(run.data, run.config, uses_default_template=not base.tokenizer.chat_template)
+
+    # 4. The memory plan. Only a run that fits has its weights downloaded.
+    check_magnitudes(run.config)
+    planner = planner_for(run.config, spec, _workload(run), world)
+    optimizer_name = resolve_optimizer(config.optimizer.optim, device)
+    plans = restart_plans or choose_plans(planner, resumed)
+    with world.one_per_node_first():
+        if not world.local_rank:
+            check_disk(planner, folder)
+        weights = StoredWeights(base, base.skeleton)
+        run = _adapt_to_weights(run, weights)
+    if run.objectives.keys() != plans.keys():
+        # The weights have shown that the base cannot chat, so retention is gone.
+        planner = dataclasses.replace(planner, config=run.config, workload=_workload(run))
+        plans = {name: plans[name] for name in run.objectives}
+    _check_before_loading(run, spec, weights, resumed, planner.shards, world)
+
+    # 5. The model, with the adapters that it starts from.
+    is_paged, reserved_before = optimizer_name.startswith("paged"), backend_of(device).reserved_bytes(device)
+    limit_memory(planner, is_paged, reserved_before)
+    base_predictions = None if resumed else predict_with_base(planner, plans, weights, run.data.encoder)
+    built, pissa_init = _load_model(run.config, spec, weights, run.parent, planner.shards, world)
+    sink_failure = resumed.manifest.sink_failure if resumed else None
+    if run.config.objective.attention_sink != "off" and not built.adapters.fixed_changes:
+        run, sink_failure = _keep_sink(run, built, weights.has_head, config.objective.attn == "auto", world)
+
+    # The plans stand, unless the loaded model or the free memory is not as the forecast assumed.
+    assumed_costs, planner = planner.costs, planner_for_loaded_model(planner, built.model, reserved_before, world)
+    limit_memory(planner, is_paged, reserved_before)
+    if not restart_plans and not (planner.costs is assumed_costs and planner.forecast(plans).fits):
+        plans = choose_plans(planner, resumed)
+    module = _build_module(run.config, built, run.objectives, optimizer_name, planner, plans, world)
+
+    # 6. The trainer. What it compares with later is recorded first, while the model is still the starting one.
+    manifest = dataclasses.replace(
+        _describe_run(run, spec, weights, resumed),
+        base_fingerprint=weights.fingerprint,
+        sink_layers=sorted(built.adapters.fixed_changes),
+        sink_failure=sink_failure,
     )
-    # The model is still the one that the run started from, even if it is resumed.
-    cached_chats = cache_retention_targets(module, job.schedule.num_steps, track)
-    chat_check = build_chat_check(run, module, of_base)
-    cached_chats |= chat_check.references if chat_check else {}
-    validator = Validator(module, job.data.held_out, chat_check, sampler, folder, log, track)
+    if not resumed:
+        compare_with_original(manifest)
+    reference_outputs = (
+        resumed.reference_outputs if resumed else _record_untrained(built.model, manifest, base, run.data)
+    )
+    cached_chats = {}
+    if isinstance(retention := run.objectives.get(Retention.name), Retention):
+        retention.cache_targets(module.predict, run.schedule.num_steps)
+        cached_chats[Retention.name] = retention.chats
+    sampler, log = ReportSampler(base, run.data, manifest.stop_tokens), MetricsLog(folder, run.config, world.is_main)
+    chat_check = build_chat_check(run.config, module, sampler, base_predictions, resumed) if weights.has_head else None
+    if chat_check:
+        cached_chats |= chat_check.references
+    validator = Validator(module, run.data.held_out, chat_check, sampler, folder, log)
+
     review = HeldOutReview(manifest.held_out_fingerprints)
-    if run.resumed_from and stored:
-        check_same_base(stored.manifest, job.base, manifest.base_fingerprint)
-        review = review_held_out(validator, manifest, module.model, probes, world)
-        restore(module, stored, run.resumed_from)
+    if resumed and resumed_from:
+        review = review_held_out(validator, manifest, reference_outputs.texts)
+        restore(module, resumed, resumed_from)
     manifest = dataclasses.replace(manifest, held_out_fingerprints=review.fingerprints)
     logger.info(
         "Training %s steps (%s per epoch) on %s in %s, at a peak rate of %g.",
-        f"{job.schedule.num_steps:,}",
-        f"{job.schedule.steps_per_epoch:,}",
-        run.device.type,
-        config.base.dtype,
-        config.optimizer.learning_rate,
+        f"{run.schedule.num_steps:,}",
+        f"{run.schedule.steps_per_epoch:,}",
+        device.type,
+        run.config.base.dtype,
+        run.config.optimizer.learning_rate,
     )
     world.sync_or_abort()
     if world.is_main:
-        _write_run_folder(run, manifest, forgets_scores=review.has_changed)
-        record_use_as_base(job.base.files.folder, folder)
-    validator.scores = dict(world.gather(list(read_scores(folder).items()) if world.is_main else None)[0])
-    if review.untrained and 0 not in validator.scores:
-        validator.record(0, review.untrained)
+        _write_run_folder(folder, manifest, resumed, forgets_scores=review.has_changed)
+        record_use_as_base(base.files.folder, folder)
+    validator.load_scores(review.untrained)
 
-    def report() -> None:
-        write_report(folder, manifest, job.data, job.schedule.num_steps, module.memory.forecast_bytes)
-
-    state = stored.state if stored else TrainState(0, module.memory.plans, module.scaler.scale, world.size)
-    factors, added_rows = module.adapters.factors, module.adapters.added_rows
     live = Checkpoint(
-        manifest, state, factors, principal, probes, added_rows, changes, job.data.known_rows, cached_chats
+        manifest=manifest,
+        state=resumed.state if resumed else TrainState(0, module.memory.plans, module.scaler.scale, world.size),
+        factors=built.adapters.factors,
+        pissa_init=pissa_init,
+        reference_outputs=reference_outputs,
+        added_rows=built.adapters.added_rows,
+        sink_changes=built.adapters.fixed_changes,
+        known_rows=run.data.known_rows,
+        cached_chats=cached_chats,
     )
-    saver = Saver(folder, config.run, module, live, job.base.tokenizer, report)
-    flops, peak = ModelFlops.of(run.planner.costs), backend_of(run.device).peak_flops(run.device, run.spec.dtype)
-    peak = peak and peak * world.size
-    return Trainer(module, job.schedule, validator, saver, log, config.optimizer, config.run, flops, peak, state.step)
-
-
-def _build_module(run: CheckedRun, built: AdaptedModel, world: World, reserved_before: int) -> TrainModule:
-    """Return the module at step 0. `reserved_before` is what the allocator held before the model loaded."""
-    config, planner, backend = run.job.config, run.planner, backend_of(run.device)
-    if backend.is_gpu:
-        # The probes have made cuBLAS, cuSOLVER and Triton take their memory. Paged state is not allocated yet.
-        machine = tightest(remeasured(planner.machine, run.device, reserved_before), world)
-        planner = dataclasses.replace(planner, machine=machine)
-        _limit_memory(run, machine, reserved_before)
-    adapters, objectives = built.adapters, run.job.objectives
-    optimizer = FlatAdamW(adapters.parameters, config.optimizer, run.optimizer_name, adapters.loraplus_parameters)
-    balancer = GradientBalancer(optimizer.gradients, [name for name, each in objectives.items() if each.is_balanced])
-    return TrainModule(
-        model=built.model,
-        adapters=adapters,
-        objectives=objectives,
-        optimizer=optimizer,
-        balancer=balancer,
-        scaler=LossScaler(run.spec.dtype),
-        memory=_manage_memory(run, planner, built.model, world),
-        world=world,
-        noise_seed=config.optimizer.seed if config.draws_noise else None,
-        allows_tf32=config.base.tf32,
+    report = write_report and partial(write_report, folder, manifest, run.data, run.schedule.num_steps)
+    saver = Saver(folder, run.config.run, module, live, base.tokenizer, report)
+    return Trainer(
+        run.config, module, run.schedule, validator, saver, log, ModelFlops.of(assumed_costs), live.state.step
     )
 
 
-def _limit_memory(run: CheckedRun, machine: Machine, reserved_before: int) -> None:
-    """Hold torch's allocator to the machine's limit, less what lies outside it: the runtime and any paged state."""
-    paged_bytes = run.planner.optimizer_bytes if run.optimizer_name.startswith("paged") else 0
-    num_bytes = machine.memory - machine.runtime_bytes - paged_bytes + reserved_before
-    backend_of(run.device).limit_memory(run.device, num_bytes)
+def _check_before_tokenising(
+    config: TrainConfig, base: BaseModel, folder: Path, is_resumed: bool, is_main: bool
+) -> None:
+    """Tokenising can take long, so the quick checks come first."""
+    if config.run.merge_and_save and is_main:
+        check_replaceable(folder / MERGED_FOLDER, base, overwrite=True)
+    if not config.adapter.init_from:
+        resolve_adapters(base, config.adapter)
+        if not is_resumed:
+            check_added_tokens_decode(base)
 
 
-def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedModel, dict[str, Factors]]:
-    """Return the model with its initial adapters, which are those of --init_from if given, and PiSSA's factors."""
-    spec, weights, adapter, seed = run.spec, run.weights, run.job.config.adapter, run.job.config.optimizer.seed
+def _model_spec(run: PreparedRun) -> ModelSpec:
+    """Describe the model to train. Adapters that came through --init_from keep their own ranks and scales."""
+    if run.parent.adapters and run.parent.factors:
+        check_adapters_can_train(run.parent.adapters, run.config)
+    spec = ModelSpec.of_run(run.config, run.base, run.parent.adapters, run.data.encoder.sink_token)
+    return dataclasses.replace(spec, embeds=spec.embeds or run.parent.lineage.inherits_embedding)
+
+
+def _workload(run: PreparedRun) -> Workload:
+    return measured_workload(run.objectives, run.schedule, run.data.train, run.data.held_out)
+
+
+def _adapt_to_weights(run: PreparedRun, weights: StoredWeights) -> PreparedRun:
+    """Settle what depends on the base's weights: the stop tokens, retention without an LM head, and the rate."""
+    run = with_trained_stop_tokens(run, weights)
+    config, name = run.config, run.base.files.name
+    if not weights.has_head and config.objective.generates:
+        raise InputError(
+            f"{name} is stored without a language-model head, so it cannot learn to answer.\n"
+            "Pass --mode embedding, or start from a model that has one."
+        )
+    if not weights.has_head and Retention.name in run.objectives:
+        if run.requested.retention.retention_weight or run.requested.retention.retention_data:
+            raise InputError(
+                f"{name} is stored without a language-model head, so it has no chat to retain.\n"
+                "Leave --retention_weight and --retention_data out."
+            )
+        requested = with_values(run.requested, retention_weight=0.0)
+        config = with_values(config, **vars(requested.retention))
+        objectives, schedule = schedule_objectives(config, run.data.train)
+        run = dataclasses.replace(run, requested=requested, objectives=objectives, schedule=schedule)
+    if config.optimizer.learning_rate is None:
+        width, rms = run.base.config.get_text_config().hidden_size, weights.typical_rms(run.base.skeleton)
+        config = with_values(config, learning_rate=default_learning_rate(config, width, rms, run.schedule.num_steps))
+    return dataclasses.replace(run, config=config)
+
+
+def _check_before_loading(
+    run: PreparedRun, spec: ModelSpec, weights: StoredWeights, resumed: Checkpoint | None, shards: bool, world: World
+) -> None:
+    """Say what was chosen, and compare the run with the other ranks' and with what it resumes or continues."""
+    log_choices(run.requested, run.config, run.base, run.objectives)
+    manifest = _describe_run(run, spec, weights, resumed)
+    if not any(adapter.kind == "head" for adapter in spec.adapters.values()):
+        warn_of_untrained_tokens(run.base, weights, run.data.train, manifest.stop_tokens)
+    if not manifest.has_peft_adapter:
+        logger.info("The run gets no adapter folder, since PEFT cannot add new tokens %s.", _peft_obstacle(spec))
+    _check_ranks_agree(manifest, run.data, shards, world)
+    if not resumed:
+        compare_with_parent(run.parent, manifest, run.data)
+        return
+    check_same_run(resumed.manifest, manifest)
+    check_same_examples(resumed.manifest, run.config, run.data.train)
+    if resumed.state.step > run.schedule.num_steps:
+        folder = Path(run.config.run.output_dir).expanduser()
+        raise InputError(f"{folder} is already at step {resumed.state.step}.\nAsk for at least as many steps.")
+
+
+def _check_ranks_agree(manifest: Manifest, data: Data, shards: bool, world: World) -> None:
+    contents = {
+        "the rows of --train_data": data.train.fingerprints,
+        "the rows of --eval_data": data.held_out.fingerprints,
+        "the rows of --retention_data": manifest.retention_fingerprints,
+        "the chat template": manifest.chat_template,
+        "the rows that earlier runs trained on": data.known_rows.digest,
+    }
+    for what, content in contents.items():
+        world.require_same(content, what, "Give every node the same files")
+    flags = {name: value for name, value in flatten(manifest.settings).items() if name not in _NAMED_BY_NODE}
+    world.require_same(flags, "their flags", "Give every node the same command, and --dtype if their GPUs differ")
+    if shards:
+        # Other GPUs would test other kernels, and so gather blocks a different number of times.
+        world.require_same(compute_capability(pick_device()), "their kind of GPU", "Shard over GPUs of one kind")
+
+
+def _load_model(
+    config: TrainConfig, spec: ModelSpec, weights: StoredWeights, parent: ParentRun, shards: bool, world: World
+) -> tuple[AdaptedModel, dict[str, LoraWeights]]:
+    """Return the model with its initial adapters, which are the parent's if it has any, and PiSSA's initial factors."""
+    adapter, seed, device = config.adapter, config.optimizer.seed, pick_device()
     spec.log_adapters(adapter.title)
-    init = AdapterInit(seed, is_gaussian=adapter.init == "gaussian")
-    if earlier := run.checkpoint or run.warm_start:
-        init.principal = earlier.principal
-    elif adapter.init == "pissa":
-        init.splitter = PissaSplitter(spec.freezer, adapter.pissa_iters, seed)
-    loader = BaseWeightLoader(spec, weights, init, run.device)
-    init.precompute_pissa_across_ranks(spec.adapters, spec.quantised, loader.lm, weights, run.device, world, track)
-    built = build_model(spec, loader, world if run.planner.shards else None, track)
+    init = AdapterInit(seed, is_gaussian=adapter.init == "gaussian", pissa_init=parent.pissa_init)
+    if adapter.init == "pissa" and not parent.pissa_init:
+        init = AdapterInit(seed, splitter=PissaSplitter(spec.frozen_format, adapter.pissa_iters, seed))
+    loader = BaseWeightLoader(spec, weights, init, device)
+    init.precompute_pissa_across_ranks(spec.adapters, spec.quantised, loader.lm, weights, device, world)
+    built = build_model(spec, loader, world if shards else None)
     if init.splitter and init.splitter.error_saved is not None:
         logger.info(
             "PiSSA saves %.1f%% of plain NF4's quantisation error (Frobenius norm, --pissa_iters %d).",
@@ -159,42 +325,126 @@ def _load_model(run: CheckedRun, world: World, track: Track) -> tuple[AdaptedMod
             adapter.pissa_iters,
         )
     world.require_same(weights.fingerprint, "the base's weights", "Give every node the same model")
-    if earlier and earlier.sink:
-        add_fixed_changes(built.model, built.adapters, earlier.sink.changes, are_stored=True)
-    if start := run.warm_start:
-        if start.manifest:
-            check_same_base(start.manifest, spec.base, weights.fingerprint)
-        built.adapters.load(start.factors, start.added_rows)
-    return built, init.principal
+    check_same_base(parent.base_fingerprint, spec.base, weights.fingerprint)
+    if parent.sink:
+        add_fixed_changes(built.model, built.adapters, parent.sink.changes, are_stored=True)
+    if parent.factors:
+        built.adapters.load(parent.factors, parent.added_rows)
+    return built, init.pissa_init
 
 
-def _manage_memory(run: CheckedRun, planner: Planner, model: GritModel, world: World) -> MemoryManager:
-    """Plan again if the loaded model's fast paths, or the free memory, differ from what the forecast assumed."""
-    plans, has_assumed_paths = run.plans, all(world.gather(planner.costs.holds_for(model.fast_paths)))
-    if not has_assumed_paths:
-        everyone = world.gather(model.fast_paths)
-        common = {part: name for part, name in model.fast_paths.items() if all(p.get(part) == name for p in everyone)}
-        planner = dataclasses.replace(planner, costs=ModelCosts(run.spec, planner.machine.backend, common))
-    if not run.is_restart and not (has_assumed_paths and planner.forecast(plans).fits):
-        plans = choose_plans(planner, run.checkpoint)
+def _keep_sink(
+    run: PreparedRun, built: AdaptedModel, has_head: bool, attn_is_auto: bool, world: World
+) -> tuple[PreparedRun, str | None]:
+    """Return the run with --attention_sink settled on the loaded model, and why the sink was not kept if it failed."""
+    choice = SinkSearch(built, run.base, run.data, run.config, has_head, world).run(attn_is_auto)
+    if choice.token != run.data.encoder.sink_token:
+        with world.one_per_node_first():
+            run = retokenize(run, run.data.encoder.template, choice.token)
+    attn = "cccc" if built.model.embeds_causally else "bbcc"
+    config = with_values(run.config, attention_sink="keep" if choice.is_kept else "off", attn=attn)
+    return dataclasses.replace(run, config=config), choice.failure
+
+
+def _build_module(
+    config: TrainConfig,
+    built: AdaptedModel,
+    objectives: dict[str, Objective],
+    optimizer_name: OptimizerName,
+    planner: Planner,
+    plans: Plans,
+    world: World,
+) -> TrainModule:
+    """Return all that one step needs. On a GPU, a dry run of the largest micro-batches checks that the plans fit."""
+    adapters = built.adapters
+    optimizer = FlatAdamW(adapters.parameters, config.optimizer, optimizer_name, adapters.loraplus_parameters)
+    balancer = GradientBalancer(optimizer.gradients, [name for name, each in objectives.items() if each.is_balanced])
     log_forecast(planner, plans)
-    memory = MemoryManager(planner, plans, model, world)
+    memory = MemoryManager(planner, plans, built.model, world)
     trim_allocators()
     memory.try_largest_microbatches()
-    return memory
+    return TrainModule(
+        model=built.model,
+        adapters=adapters,
+        objectives=objectives,
+        optimizer=optimizer,
+        balancer=balancer,
+        scaler=LossScaler(built.model.dtype),
+        memory=memory,
+        world=world,
+        noise_seed=config.optimizer.seed if config.draws_noise else None,
+        allows_tf32=config.base.tf32,
+    )
 
 
-def _probe_untrained(model: GritModel, run: CheckedRun) -> ProbeRecord:
-    texts, prompted = run.job.probe_tokens, run.job.prompted_probe_tokens
-    return record_untrained(model, texts, prompted, logits=run.weights.has_head, embeddings=run.spec.embeds)
+def _describe_run(run: PreparedRun, spec: ModelSpec, weights: StoredWeights, resumed: Checkpoint | None) -> Manifest:
+    """Return the run's manifest, without what only the loaded model tells: the base's fingerprint and the sink."""
+    config, base, data, lm = run.config, run.base, run.data, run.base.skeleton
+    first_projection = weights.projections.get(f"{next(iter(spec.adapters))}.weight")
+    uses_template = data.train.has_chats or config.data.chat_template or base.chat_template
+    template = data.encoder.template if uses_template else None
+    # The exported model's prompt is the instruction that all queries or all passages share, or else the flag's.
+    query = data.train.shared_instruction("query") or config.objective.query_instruction or ""
+    passage = data.train.shared_instruction("passage") or config.objective.passage_instruction or ""
+    not_inherited = ["learning_rate"] if run.requested.optimizer.learning_rate is None else []
+    return Manifest(
+        settings=config,
+        not_inherited=resumed.manifest.not_inherited if resumed else not_inherited,
+        lineage=dataclasses.replace(
+            run.parent.lineage,
+            train_data=fingerprints_by_source(data.train),
+            eval_data=fingerprints_by_source(data.held_out) if data.sources.held_out else {},
+            versions=library_versions(),
+        ),
+        base_fingerprint="",
+        base_record=BaseRecord(
+            type(lm).__name__, tuple(sorted(spec.quantised)), weights.key_mapping.renamings, base.as_causal_lm
+        ),
+        has_head=weights.has_head,
+        is_wrapper=bool(tower_prefixes(lm)),
+        adapters=dict(spec.adapters),
+        has_peft_adapter=not _peft_obstacle(spec),
+        peft_targets=peft_targets(lm, [name for name, each in spec.adapters.items() if each.kind != "experts"]),
+        transposed=bool(first_projection and first_projection.transposed),
+        data_fingerprints=data.train.fingerprints,
+        retention_fingerprints=data.retention_fingerprints,
+        held_out_fingerprints=sorted(data.held_out.fingerprints),
+        example_fingerprints=[part.example_fingerprint for part in data.train.parts],
+        splits_by_order=run.parent.splits_by_order,
+        prompts={"query": data.encoder.prefix(query), "document": data.encoder.prefix(passage)},
+        chat_template=template,
+        named_templates=base.named_templates if template == base.chat_template else {},
+        eos_token=base.tokenizer.eos_token,
+        stop_tokens=stop_tokens_of(data, run.parent),
+        sink_token=data.encoder.sink_token,
+    )
 
 
-def _write_run_folder(run: CheckedRun, manifest: Manifest, forgets_scores: bool) -> None:
-    run.folder.mkdir(parents=True, exist_ok=True)
+def _peft_obstacle(spec: ModelSpec) -> str | None:
+    """Return what keeps PEFT from expressing the run's new tokens, if it has any."""
+    if not spec.base.added_tokens:
+        return None
+    if not all(adapter.is_in_block for adapter in spec.adapters.values()):
+        return "beside an adapter on the embedding or the LM head"
+    return "to an LM head with a bias" if spec.base.skeleton.get_output_embeddings().bias is not None else None
+
+
+def _record_untrained(model: GritModel, manifest: Manifest, base: BaseModel, data: Data) -> ReferenceOutputs:
+    """Record the starting model's outputs on a few fixed texts, against which a merge or a resume is checked."""
+    config, prompted = manifest.settings, []
+    texts = encode_reference_texts(base.tokenizer, config.adapter.add_tokens, manifest.sink_token)
+    if manifest.embeds:
+        limits = {"query": config.batch.query_max_len, "document": config.batch.passage_max_len}
+        prompted = encode_prompted_reference_texts(data.encoder, manifest.prompts, limits)
+    return record_untrained(model, texts, prompted, logits=manifest.has_head, embeddings=manifest.embeds)
+
+
+def _write_run_folder(folder: Path, manifest: Manifest, resumed: Checkpoint | None, forgets_scores: bool) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     if forgets_scores:
         # Set the old scores aside before the manifest records the new held-out rows, in case of a kill between.
-        forget_scores(run.folder)
-    manifest.write(run.folder)
-    with writing_file(run.folder / CONFIG_FILE) as path:
-        path.write_text(dump_config(run.job.config), encoding="utf-8")
-    rewind(run.folder, run.checkpoint.state.step if run.checkpoint else None)
+        forget_scores(folder)
+    manifest.write(folder)
+    with writing_file(folder / CONFIG_FILE) as path:
+        path.write_text(dump_config(manifest.settings), encoding="utf-8")
+    rewind(folder, resumed.state.step if resumed else None)

@@ -1,4 +1,4 @@
-"""Resolves the settings that depend on the data: batch sizes, epochs and retention.
+"""Resolves the settings that depend on the data: the mode, batch sizes, epochs and retention.
 
 None of them looks at memory or at the number of processes, so the same command trains the same model anywhere.
 """
@@ -6,16 +6,20 @@ None of them looks at memory or at the number of processes, so the same command 
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import FULL_BATCH_SIZE, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind
-from adaptgrit.dataset.loading import MAX_RETENTION_CHATS
+from adaptgrit.dataset.loading import MAX_RETENTION_CHATS, Data, load_retention_chats
 from adaptgrit.dataset.samplers import Schedule
+from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.base.pretrained import BaseModel
-from adaptgrit.objectives.retention import MAX_CHATS_PER_STEP
+from adaptgrit.objectives.base import Objective
+from adaptgrit.objectives.registry import enabled_objectives
+from adaptgrit.objectives.retention import MAX_CHATS_PER_STEP, CachedChats, Retention
+from adaptgrit.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +35,83 @@ _RETENTION_SHARE = 0.07
 _NUM_STEPS_SAMPLED = 4
 
 
+def choose_defaults(
+    requested: TrainConfig, base: BaseModel, data: Data, stored_chats: CachedChats | None
+) -> tuple[TrainConfig, CachedChats]:
+    """Return the resolved settings, and the chats of retention. A resumed run brings those as `stored_chats`."""
+    config = with_values(requested, mode=_resolve_mode(requested.objective.mode, data.train))
+    if data.sources.held_out:
+        _check_held_out(data.held_out, config)
+    config = _with_batch_sizes(config, data.train)
+    _, own_steps = schedule_objectives(with_values(config, retention_weight=0.0, retention_data=()), data.train)
+    if config.optimizer.num_train_epochs is None:
+        config = with_values(config, num_train_epochs=_default_epochs(requested, own_steps.steps_per_epoch))
+
+    config = with_retention_weight(config, chats_in(base, data.encoder.template))
+    if not config.retention.retention_weight:
+        return config, CachedChats()
+    # Chats begin with no sink token, so one tokenisation serves whichever the run ends up with.
+    encoder = Encoder.for_objective(base.tokenizer, data.encoder.template, config.objective, None)
+    chats = stored_chats or CachedChats(load_retention_chats(data.sources, requested, encoder))
+    if not chats.sequences:
+        _refuse_retention_without_chats(requested)
+        config = with_values(config, retention_weight=0.0)
+    elif not config.retention.retention_batch_size:
+        config = with_values(config, retention_batch_size=_default_retention_batch_size(own_steps, chats.sequences))
+    return config, chats
+
+
+def schedule_objectives(
+    config: TrainConfig, corpus: Corpus, chats: CachedChats | None = None
+) -> tuple[dict[str, Objective], Schedule]:
+    """Return the objectives that have examples, and their steps. `chats` are those of retention."""
+    enabled = enabled_objectives(config)
+    if chats and isinstance(retention := enabled.get(Retention.name), Retention):
+        retention.chats = chats
+    schedule = Schedule({name: each.sampler(corpus) for name, each in enabled.items()}, config.optimizer)
+    return {name: enabled[name] for name in schedule.samplers}, schedule
+
+
+def _resolve_mode(mode: str, corpus: Corpus) -> str:
+    has_pairs, has_conversations = corpus.count("pairs") > 0, corpus.count("conversations") > 0
+    found = "unified" if has_pairs and has_conversations else "embedding" if has_pairs else "generative"
+    dropped = sorted({reason for part in corpus.parts for reason in part.store.summary.dropped})
+    why = f" (rows left out: {'; '.join(dropped)})" if dropped else ""
+    too_short = "--generative_max_len" in why and not has_conversations
+    if too_short or not (has_pairs or has_conversations):
+        remedy = "Raise --generative_max_len" if too_short else "Give other --train_data, or leave --mode out"
+        raise InputError(f"no {'conversation' if too_short else 'row'} is left to train on{why}.\n{remedy}.")
+    if mode not in ("auto", found):
+        absent = "conversations" if has_pairs else "retrieval pairs"
+        raise InputError(
+            f"--mode {mode} needs {absent}, and --train_data has none{why}.\nAdd some, or leave --mode out."
+        )
+    return found
+
+
+def _check_held_out(corpus: Corpus, config: TrainConfig) -> None:
+    objective = config.objective
+    if not ((objective.embeds and corpus.count("pairs")) or (objective.generates and corpus.count("conversations"))):
+        raise InputError(
+            f"--eval_data has no rows that can score a run of mode {objective.mode}.\n"
+            "Give held-out rows of the kind that is trained, or leave the flag out."
+        )
+
+
+def _refuse_retention_without_chats(requested: TrainConfig) -> None:
+    """Refuse if retention was asked for. Under auto the run goes without, and `log_choices` says so."""
+    if requested.retention.retention_data:
+        raise InputError(
+            "--retention_data has no conversation with a reply within --generative_max_len.\n"
+            'Give rows with "messages", or raise that limit.'
+        )
+    if requested.retention.retention_weight:
+        raise InputError(
+            "retention has no chats: the template refuses the built-in ones, or --generative_max_len cuts off their "
+            "replies.\nGive --retention_data, or leave --retention_weight out."
+        )
+
+
 def with_earlier_choices(config: TrainConfig, earlier: TrainConfig) -> TrainConfig:
     """Give a run that is resumed or restarted what it chose when it began, for each of these flags that is on auto."""
     names = ["learning_rate", "batch_size", "num_train_epochs", "retention_weight", "retention_batch_size"]
@@ -40,7 +121,7 @@ def with_earlier_choices(config: TrainConfig, earlier: TrainConfig) -> TrainConf
     return with_values(config, **{name: chosen[name] for name in names if given[name] is None})
 
 
-def with_batch_sizes(config: TrainConfig, corpus: Corpus) -> TrainConfig:
+def _with_batch_sizes(config: TrainConfig, corpus: Corpus) -> TrainConfig:
     """Choose a batch size for each objective, unless --batch_size gives one for all. The mode must be resolved."""
     if config.batch.batch_size:
         return config
@@ -61,7 +142,7 @@ def _batch_size_for(corpus: Corpus, kind: Kind) -> int:
     return size
 
 
-def default_epochs(requested: TrainConfig, steps_per_epoch: int) -> float:
+def _default_epochs(requested: TrainConfig, steps_per_epoch: int) -> float:
     """Return the number of epochs of a run that is given none. It is one if --batch_size or --max_steps is given."""
     if requested.batch.batch_size or requested.optimizer.max_steps:
         return 1.0
@@ -89,14 +170,16 @@ def with_retention_weight(config: TrainConfig, base_chats: bool) -> TrainConfig:
     return with_values(config, retention_weight=_RETENTION_WEIGHTS[mode])
 
 
-def default_retention_batch_size(schedule: Schedule, chats: Sequence[Tokens]) -> int:
+def _default_retention_batch_size(schedule: Schedule, chats: Sequence[Tokens]) -> int:
     """Return how many of the `chats` a step can afford beside the batches of this schedule."""
     step_tokens = statistics.mean(schedule.batch(step + 1).num_tokens for step in range(_NUM_STEPS_SAMPLED))
     affordable = int(_RETENTION_SHARE * step_tokens / statistics.mean(map(len, chats)))
     return max(1, min(affordable, MAX_CHATS_PER_STEP, len(chats)))
 
 
-def log_choices(requested: TrainConfig, config: TrainConfig, base: BaseModel, num_retention_chats: int) -> None:
+def log_choices(
+    requested: TrainConfig, config: TrainConfig, base: BaseModel, objectives: Mapping[str, Objective]
+) -> None:
     """Say what was chosen for the settings that the user left open."""
     batch, retention = config.batch, config.retention
     if not requested.batch.batch_size:
@@ -106,11 +189,12 @@ def log_choices(requested: TrainConfig, config: TrainConfig, base: BaseModel, nu
         epochs = config.optimizer.num_train_epochs
         longer = f", for {epochs:g} epochs" if requested.optimizer.num_train_epochs is None and epochs != 1 else ""
         logger.info("For this much data, a step takes %s%s. --batch_size sets that.", " and ".join(sizes), longer)
-    if retention.retention_weight:
+    objective = objectives.get(Retention.name)
+    if isinstance(objective, Retention):
         logger.info(
             "Retention: a KL loss of weight %g keeps the model near its start on %s %s, %d a step.",
             retention.retention_weight,
-            f"{num_retention_chats:,}",
+            f"{len(objective.chats.sequences):,}",
             f"chats of --retention_data (at most {MAX_RETENTION_CHATS:,} are drawn)"
             if retention.retention_data
             else "built-in chats",

@@ -8,10 +8,11 @@ import numpy as np
 from adaptgrit.config.flags import flags_of, flatten
 from adaptgrit.config.settings import MemoryConfig, RunConfig
 from adaptgrit.dataset.corpus import Corpus, is_among
+from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.readers.locate import absolute_entry
 from adaptgrit.runs.folder import format_flag_value
 from adaptgrit.runs.manifest import Manifest, read_manifest
-from adaptgrit.training.job import Job
+from adaptgrit.training.parent import ParentRun
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +33,16 @@ def fingerprints_by_source(corpus: Corpus) -> dict[str, str]:
     return {str(absolute_entry(part.source.name)): part.fingerprint for part in corpus.parts}
 
 
-def compare_with_parent(job: Job, manifest: Manifest) -> None:
-    heritage, objective = job.heritage, job.config.objective
-    if parent := heritage.parent:
-        changes = _changed_settings(parent, manifest) + _changed_data(parent, manifest)
-        logger.info(
-            "Differences from its parent: %s.", "; ".join(changes + _changed_versions(parent, manifest)) or "none"
-        )
+def compare_with_parent(parent: ParentRun, manifest: Manifest, data: Data) -> None:
+    """Say how a new run differs from its parent, and warn of a skill that it neglects and of rows seen before."""
+    objective = manifest.settings.objective
+    if parent.manifest:
+        comparisons = _changed_settings, _changed_data, _changed_versions
+        changes = [change for compare in comparisons for change in compare(parent.manifest, manifest)]
+        logger.info("Differences from its parent: %s.", "; ".join(changes) or "none")
     skills = (
-        (heritage.lineage.inherits_embedding and not objective.embeds, "retrieve", "retrieval pairs"),
-        (heritage.lineage.inherits_generation and not objective.generates, "answer", "conversations"),
+        (parent.lineage.inherits_embedding and not objective.embeds, "retrieve", "retrieval pairs"),
+        (parent.lineage.inherits_generation and not objective.generates, "answer", "conversations"),
     )
     for is_starved, skill, rows in skills:
         if is_starved:
@@ -52,13 +53,13 @@ def compare_with_parent(job: Job, manifest: Manifest) -> None:
                 rows,
                 rows,
             )
-    tables = [table for part in job.data.held_out.parts for table in (part.pairs, part.conversations)]
-    earlier = job.heritage.ancestry.known_rows.trained
+    tables = [table for part in data.held_out.parts for table in (part.pairs, part.conversations)]
+    earlier = parent.known_rows.trained
     if count := sum(np.count_nonzero(is_among(table["question"], earlier)) for table in tables):
         logger.warning(
             "An earlier run trained on %s of the held-out examples, which flatters their scores.", f"{count:,}"
         )
-    if job.config.data.eval_fraction and not job.data.known_rows.is_complete:
+    if manifest.settings.data.eval_fraction and not data.known_rows.is_complete:
         logger.warning(
             "An earlier run has no record of its rows, so some held-out rows may have been trained on. For scores that "
             "you can trust, give --eval_data that is new."

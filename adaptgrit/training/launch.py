@@ -26,7 +26,7 @@ from adaptgrit.system.devices import backend_of, machine_faults, pick_device, us
 from adaptgrit.system.distributed import World, joining_world
 from adaptgrit.system.environment import find_placement, worker_variables
 from adaptgrit.system.host_memory import release_memory
-from adaptgrit.training.build import set_up_trainer
+from adaptgrit.training.build import WriteReport, set_up_trainer
 from adaptgrit.training.memory import RestartNeeded
 from adaptgrit.training.trainer import Diverged
 from adaptgrit.utils.errors import InputError, Interrupted, RunError, summarise
@@ -64,7 +64,7 @@ def train_in_processes(config: TrainConfig, num_processes: int, reporter: Report
     A Ctrl-C that follows an earlier signal kills the workers.
     """
     signals: list[int] = []
-    first: dict[str, Any] = {}
+    first_event_of_kind: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="adaptgrit-") as name:
         folder = Path(name)
         _write_flags(folder / FLAGS_FILE, config)
@@ -79,11 +79,12 @@ def train_in_processes(config: TrainConfig, num_processes: int, reporter: Report
             with handling_signals(forward_signal):
                 for event in _tail_events(folder / EVENTS_FILE, launcher):
                     _show(event, reporter)
-                    first = event | first
+                    for kind, content in event.items():
+                        first_event_of_kind.setdefault(kind, content)
         finally:
             launcher.kill()
         kill_reason = (folder / "failure").read_text() if (folder / "failure").exists() else None
-    return _result_or_raise(first, kill_reason, signals)
+    return _result_or_raise(first_event_of_kind, kill_reason, signals)
 
 
 def _write_flags(path: Path, config: TrainConfig) -> None:
@@ -133,34 +134,34 @@ def _show(event: dict[str, Any], reporter: Reporter) -> None:
             reporter.show_count(description, completed, total)
 
 
-def _result_or_raise(first: dict[str, Any], kill_reason: str | None, signals: list[int]) -> TrainResult:
+def _result_or_raise(first_event_of_kind: dict[str, Any], kill_reason: str | None, signals: list[int]) -> TrainResult:
     """Return the run's result, or raise the error that best explains why the workers ended.
 
-    `first` holds the first event of each kind, `kill_reason` the launcher's account of a killed worker, and `signals`
-    the signals that this process received.
+    `kill_reason` is the launcher's account of a killed worker, and `signals` are those
+    that this process received.
     """
-    if "result" in first and not signals:
-        result = first["result"]
+    if "result" in first_event_of_kind and not signals:
+        result = first_event_of_kind["result"]
         return TrainResult(
             **result | {key: Path(result[key]) for key in ("output_dir", "best_checkpoint") if result[key]}
         )
-    if "input_error" in first:
-        raise InputError(first["input_error"])
-    if kill_reason and not signals and ("SIGTERM" not in kill_reason or "run_error" not in first):
+    if "input_error" in first_event_of_kind:
+        raise InputError(first_event_of_kind["input_error"])
+    if kill_reason and not signals and ("SIGTERM" not in kill_reason or "run_error" not in first_event_of_kind):
         hint = " The system does that when memory runs out." if "SIGKILL" in kill_reason else ""
         raise RunError(f"{kill_reason}.{hint}\nEarlier checkpoints are intact: pass --resume.")
-    if "run_error" in first and not (signals and "interrupted" in first):
-        raise RunError(first["run_error"])
-    if signals and "step" in first and not first.keys() & {"interrupted", "result"}:
+    if "run_error" in first_event_of_kind and not (signals and "interrupted" in first_event_of_kind):
+        raise RunError(first_event_of_kind["run_error"])
+    if signals and "step" in first_event_of_kind and not first_event_of_kind.keys() & {"interrupted", "result"}:
         raise RunError(
             "the processes were killed before they could save.\nEarlier checkpoints are intact: pass --resume."
         )
-    if signals or "interrupted" in first:
-        raise Interrupted(signals[0] if signals else first["interrupted"])
+    if signals or "interrupted" in first_event_of_kind:
+        raise Interrupted(signals[0] if signals else first_event_of_kind["interrupted"])
     raise RunError("the processes ended without a result.\nTheir own messages, if any, stand above.")
 
 
-def train_in_this_process(config: TrainConfig, reporter: Reporter) -> TrainResult:
+def train_in_this_process(config: TrainConfig, write_report: WriteReport) -> TrainResult:
     """Train as one rank, or as the only process, and return the result. Rank 0 locks and checks the run folder."""
     folder = Path(config.run.output_dir).expanduser()
     # The signal handlers must outlive the process group, because the other ranks wait at its exit for the rank that
@@ -172,21 +173,23 @@ def train_in_this_process(config: TrainConfig, reporter: Reporter) -> TrainResul
         if world.is_main:
             stack.enter_context(locking_run(folder))
             check_run_folder(folder, config.run.resume)
-        result = _train_with_restarts(config, reporter, world, handlers)
+        result = _train_with_restarts(config, write_report, world, handlers)
     if world.stop_signal:
         # The signal arrived during the last save. Raise anyway, so that whatever follows the run does not start.
         raise Interrupted(world.stop_signal)
     return result
 
 
-def _train_with_restarts(config: TrainConfig, reporter: Reporter, world: World, handlers: ExitStack) -> TrainResult:
+def _train_with_restarts(
+    config: TrainConfig, write_report: WriteReport, world: World, handlers: ExitStack
+) -> TrainResult:
     """Train to the end and return the result. Rebuild the model whenever a sharded one runs out of memory."""
 
     def attempt(restart_plans: Plans | None) -> TrainResult:
-        trainer = set_up_trainer(config, world, reporter.track, restart_plans)
+        trainer = set_up_trainer(config, world, write_report, restart_plans)
         handlers.enter_context(handling_signals(lambda number: _request_stop(world, number)))
         try:
-            return trainer.train(reporter.show_step)
+            return trainer.train()
         except Diverged as error:
             module = trainer.module
             if not module.scaler.failed_pass:

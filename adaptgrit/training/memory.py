@@ -1,28 +1,47 @@
-"""Holds a run within its memory: it applies the micro-batch plans, and shrinks them if memory runs out all the same."""
+"""Holds a run within its memory: chooses its micro-batch plans, applies them, and shrinks them if memory runs out."""
 
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import torch
+from huggingface_hub import constants as hub_constants
 
 from adaptgrit.config.flags import with_values
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.tokens import pack
 from adaptgrit.model.base.architecture import find_blocks
-from adaptgrit.model.fastpaths.self_tests import probe_tiling
+from adaptgrit.model.build import ModelSpec
+from adaptgrit.model.fastpaths.self_tests import enable_tested_tiling
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.objectives.runner import MicrobatchPlan
-from adaptgrit.planning.forecast import Planner, Plans
-from adaptgrit.planning.report import describe_plans
+from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.forecast import (
+    Planner,
+    Plans,
+    Workload,
+    remeasured,
+    this_machine,
+    tightest,
+)
+from adaptgrit.planning.report import describe_plans, disk_bytes, refuse_unless_it_fits
+from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.system.backend import MemoryBudget
-from adaptgrit.system.devices import is_out_of_memory, reset_peak_memory
+from adaptgrit.system.devices import (
+    backend_of,
+    is_out_of_memory,
+    pick_device,
+    reset_peak_memory,
+)
 from adaptgrit.system.distributed import PeerOutOfMemory, World, is_collective_error
 from adaptgrit.system.host_memory import release_memory
 from adaptgrit.utils.errors import RunError
+from adaptgrit.utils.files import check_space
 from adaptgrit.utils.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -39,6 +58,67 @@ class RestartNeeded(Exception):
     def __init__(self, plans: Plans) -> None:
         super().__init__()
         self.plans = plans
+
+
+def planner_for(config: TrainConfig, spec: ModelSpec, workload: Workload, world: World) -> Planner:
+    """Return the planner of a run on the devices that its ranks have."""
+    machine = tightest(this_machine(pick_device(), config.memory.max_bytes, world.local_size), world)
+    return Planner(ModelCosts(spec, backend_of(pick_device())), config, workload, machine).with_parallelism()
+
+
+def choose_plans(planner: Planner, stored: Checkpoint | None) -> Plans:
+    """Return the fastest plans that fit, or raise `InputError`.
+
+    A resumed run repeats its plans, and so its rounding, unless the memory flags or the free memory forbid it.
+    """
+    if (
+        stored
+        and stored.manifest.settings.memory == planner.config.memory
+        and stored.state.num_processes == planner.machine.num_devices
+        and (plans := stored.state.plans).keys() == planner.workload.loads.keys()
+        and all(plan.concurrency <= planner.for_objective(name).max_concurrency for name, plan in plans.items())
+    ):
+        repeated = planner.forecast(plans)
+        if repeated.fits and repeated.fits_host:
+            return plans
+        logger.info("Less memory is free than when the run was saved, so it is fitted anew.")
+    forecast = planner.forecast()
+    refuse_unless_it_fits(planner, forecast)
+    return forecast.plans
+
+
+def check_disk(planner: Planner, folder: Path) -> None:
+    """Refuse a run whose download or checkpoints the disk could not hold."""
+    needed = disk_bytes(planner)
+    if planner.costs.base.files.revision:
+        check_space(
+            Path(hub_constants.HF_HUB_CACHE), needed["download"], "the base model", "set HF_HOME to another disk"
+        )
+    written = sum(path.stat().st_size for path in folder.glob("checkpoint-*/*"))
+    run = needed["run"] - written + (needed["merged"] if planner.config.run.merge_and_save else 0)
+    check_space(folder, run, "the run", "keep fewer checkpoints with --save_total_limit")
+
+
+def limit_memory(planner: Planner, is_paged: bool, reserved_before: int) -> None:
+    """Hold torch's allocator to the machine's limit, less what lies outside it: the runtime and any paged state.
+
+    `reserved_before` is what the allocator held before the run began to load.
+    """
+    machine, paged_bytes = planner.machine, planner.optimizer_bytes if is_paged else 0
+    machine.backend.limit_memory(pick_device(), machine.memory - machine.runtime_bytes - paged_bytes + reserved_before)
+
+
+def planner_for_loaded_model(planner: Planner, model: GritModel, reserved_before: int, world: World) -> Planner:
+    """Correct the forecast's two assumptions: the GPU memory that libraries take, and the fast paths that are on."""
+    if planner.machine.is_gpu:
+        # The self-tests have made cuBLAS, cuSOLVER and Triton take their memory.
+        machine = tightest(remeasured(planner.machine, model.device, reserved_before), world)
+        planner = dataclasses.replace(planner, machine=machine)
+    if all(world.gather(planner.costs.holds_for(model.fast_paths))):
+        return planner
+    everyone = world.gather(model.fast_paths)
+    common = {part: name for part, name in model.fast_paths.items() if all(each.get(part) == name for each in everyone)}
+    return dataclasses.replace(planner, costs=ModelCosts(planner.costs.spec, planner.machine.backend, common))
 
 
 class MemoryManager:
@@ -81,12 +161,12 @@ class MemoryManager:
     def try_largest_microbatches(self) -> None:
         """Run each objective's largest micro-batch once, so that a plan that is too large shrinks before step 1.
 
-        A CPU has no error to catch, so there the trial would only cost time.
+        A CPU has no error to catch, so there the dry run would only cost time.
         """
         if self._planner.machine.is_gpu:
             for name in self.plans:
-                self.retrying(partial(self._run_largest, name), "the trial of the fullest pass")
-            # The peak that is reported must be the steps' own, and the trial's ballast comes from the forecast.
+                self.retrying(partial(self._run_largest, name), "a dry run of the largest micro-batch")
+            # The peak that is reported must be the steps' own, and the dry run's ballast comes from the forecast.
             reset_peak_memory(self._model.device)
 
     def _adopt(self, plans: Plans) -> None:
@@ -97,7 +177,7 @@ class MemoryManager:
         )
         self._budget = MemoryBudget(forecast.machine.memory, forecast.peak_bytes, workspace)
         if any(plan.checkpointing == "offload" for plan in plans.values()):
-            probe_tiling(self._model, encode_probes(self._planner.costs.base.tokenizer))
+            enable_tested_tiling(self._model, encode_reference_texts(self._planner.costs.base.tokenizer))
 
     def _run_largest(self, name: str) -> None:
         plan, planner = self.plans[name], self._planner.for_objective(name)

@@ -1,11 +1,15 @@
-"""`adaptgrit data`: prepares the data as `train` would, and describes it without training."""
+"""`adaptgrit data` and `adaptgrit plan`: prepare a run as `train` would, and describe it without training."""
 
+import dataclasses
 import logging
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.config.settings import TrainConfig
+import torch
+
+from adaptgrit.config.flags import with_values
+from adaptgrit.config.settings import TrainConfig, check_magnitudes
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.dataset.report import (
@@ -17,41 +21,54 @@ from adaptgrit.dataset.report import (
     warn_of_columns,
 )
 from adaptgrit.model.base.weights import StoredWeights
-from adaptgrit.training.base import open_base_of
-from adaptgrit.training.job import prepare_job, with_trained_terminators
+from adaptgrit.model.build import ModelSpec
+from adaptgrit.model.defaults import adapt_to_base, explain_hybrid
+from adaptgrit.planning.costs import ModelCosts
+from adaptgrit.planning.forecast import (
+    Planner,
+    assumed_workload,
+    imagined_machine,
+    measured_workload,
+    this_machine,
+)
+from adaptgrit.planning.report import report_plan
+from adaptgrit.system.devices import BACKENDS, CPU, backend_of, pick_device, pick_dtype
+from adaptgrit.training.defaults import chats_in, log_choices, with_retention_weight
+from adaptgrit.training.parent import open_run_base, read_parent
+from adaptgrit.training.prepare import prepare_run, stop_tokens_of, with_trained_stop_tokens
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.ownership import WriteOutput, claiming_file
-from adaptgrit.utils.progress import Track, untracked
 
 logger = logging.getLogger(__name__)
 
 _NUM_SAMPLES = 2
 
 
-def preview_data(config: TrainConfig, dump: Path | None, overwrite: bool, track: Track = untracked) -> dict[str, Any]:
+def preview_data(config: TrainConfig, dump: Path | None, overwrite: bool) -> dict[str, Any]:
     """Return the report that `adaptgrit data --json` prints. If `dump` is given, also write the examples to it."""
     with claiming_file(dump, "--dump", overwrite) if dump else nullcontext() as writing_dump:
-        return _preview(config, writing_dump, track)
+        return _preview(config, writing_dump)
 
 
-def _preview(config: TrainConfig, writing_dump: WriteOutput | None, track: Track) -> dict[str, Any]:
+def _preview(config: TrainConfig, writing_dump: WriteOutput | None) -> dict[str, Any]:
     sources = locate_data(config)
-    base = open_base_of(config)
-    job = prepare_job(config, sources, base, track)
+    base = open_run_base(config)
+    run = prepare_run(config, sources, base)
     if base.files.has_weights:
-        job = with_trained_terminators(job, StoredWeights(base, base.skeleton), track)
-    elif job.stop_tokens:
+        run = with_trained_stop_tokens(run, StoredWeights(base, base.skeleton))
+    stop_tokens = stop_tokens_of(run.data, run.parent)
+    if stop_tokens and not base.files.has_weights:
         logger.info(
-            "The weights are not downloaded, so `train` has yet to check that the base knows %s.", job.stop_tokens[0]
+            "The weights are not downloaded, so `train` has yet to check that the base knows %s.", stop_tokens[0]
         )
-    job.log_choices()
+    log_choices(run.requested, run.config, base, run.objectives)
     try:
-        job.schedule.check()
+        run.schedule.check()
     except InputError as error:
         logger.warning("`train` would refuse this: %s", error)
     if writing_dump:
         with writing_dump() as path:
-            dump_examples(path, job.data)
+            dump_examples(path, run.data)
 
     def describe(corpus: Corpus) -> list[dict[str, Any]]:
         described: list[dict[str, Any]] = [
@@ -63,12 +80,57 @@ def _preview(config: TrainConfig, writing_dump: WriteOutput | None, track: Track
         return described
 
     return {
-        "mode": job.config.objective.mode,
-        "steps_per_epoch": job.schedule.steps_per_epoch,
-        "num_steps": job.schedule.num_steps,
-        "stop_tokens": job.stop_tokens,
-        "sources": describe(job.data.train),
-        "eval_sources": describe(job.data.held_out),
-        "eval_overlap": find_overlap(job.data.train, job.data.held_out),
-        "contradictions": find_contradictions(job.data.train),
+        "mode": run.config.objective.mode,
+        "steps_per_epoch": run.schedule.steps_per_epoch,
+        "num_steps": run.schedule.num_steps,
+        "stop_tokens": stop_tokens,
+        "sources": describe(run.data.train),
+        "eval_sources": describe(run.data.held_out),
+        "eval_overlap": find_overlap(run.data.train, run.data.held_out),
+        "contradictions": find_contradictions(run.data.train),
     }
+
+
+def plan_run(config: TrainConfig, wanted_device: str = "auto") -> dict[str, Any]:
+    """Return what `adaptgrit plan --json` prints. `wanted_device` is its --device."""
+    device, max_memory = CPU if wanted_device == "cpu" else pick_device(), config.memory.max_bytes
+    kind = _kind_to_forecast(wanted_device, device, config)
+    if kind != device.type and config.base.dtype == "auto":
+        config = with_values(config, dtype="bf16")
+    config = with_values(config, dtype=pick_dtype(config.base.dtype, device))
+    base = open_run_base(config)
+    if config.data.train_data and base.has_tokenizer:
+        run = prepare_run(config, locate_data(config), base)
+        log_choices(run.requested, run.config, base, run.objectives)
+        config, parent = run.config, run.parent
+        workload = measured_workload(run.objectives, run.schedule, run.data.train, run.data.held_out)
+    else:
+        reason = "The model has no tokenizer" if config.data.train_data else "There is no --train_data"
+        logger.info("%s, so every sequence is taken to be as long as its limit.", reason)
+        config = adapt_to_base(config, base)
+        keeps_template = base.has_tokenizer and chats_in(base) and not config.data.chat_template
+        config = with_retention_weight(config, keeps_template)
+        parent, workload = read_parent(config, base), assumed_workload(config)
+    check_magnitudes(config)
+    explain_hybrid(config, base)
+    costs = ModelCosts(ModelSpec.of_run(config, base, parent.adapters), BACKENDS[kind])
+    num_processes = config.memory.num_processes or (torch.cuda.device_count() if backend_of(device).is_gpu else 1)
+    if max_memory and not backend_of(device).is_gpu:
+        machine = imagined_machine(kind, max_memory)
+    else:
+        machine = this_machine(device, max_memory, num_processes)
+    planner = Planner(costs, config, workload, dataclasses.replace(machine, num_devices=num_processes))
+    planner = planner.with_parallelism()
+    return report_plan(planner, planner.forecast())
+
+
+def _kind_to_forecast(wanted: str, device: torch.device, config: TrainConfig) -> str:
+    """Resolve plan's --device. Without a GPU, a size and an explicit 16-bit dtype ask about a GPU of that size."""
+    if wanted not in ("auto", *BACKENDS):
+        raise InputError(f"--device cannot be {wanted!r}.\nChoose among auto, {', '.join(BACKENDS)}.")
+    has_size = bool(config.memory.max_bytes)
+    if wanted == "auto":
+        return "cuda" if has_size and config.base.dtype in ("bf16", "fp16") else device.type
+    if wanted != device.type and not has_size:
+        raise InputError("--device cuda needs the size of a GPU, since this machine has none.\nGive --max_memory.")
+    return wanted

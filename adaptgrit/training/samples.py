@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from adaptgrit.dataset.corpus import Corpus, Part, SequenceKind, distinct, is_among
+from adaptgrit.dataset.corpus import Corpus, SequenceKind, TokenizedDataset, distinct, is_among
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.layouts.detection import hinted_rows
 from adaptgrit.dataset.loading import Data
@@ -68,7 +68,7 @@ def describe_held_out(data: Data) -> dict[str, Any]:
     }
 
 
-def _pairs_with_keys(part: Part, data: Data) -> Iterator[tuple[Pair, list[int]]]:
+def _pairs_with_keys(part: TokenizedDataset, data: Data) -> Iterator[tuple[Pair, list[int]]]:
     """Yield each of the part's pairs, with the keys of its query's, its positives' and its negatives' tokens."""
     entries = {int(entry["row"]): entry for entry in part.pairs}
     for number, row in zip(

@@ -26,7 +26,6 @@ from adaptgrit.system.devices import half_dtype, peak_memory_bytes
 from adaptgrit.system.distributed import World
 from adaptgrit.training.memory import MemoryManager
 from adaptgrit.training.optimizer import FlatAdamW, flat_norm
-from adaptgrit.utils.progress import Track, untracked
 
 logger = logging.getLogger(__name__)
 
@@ -211,17 +210,19 @@ class TrainModule:
 
     def _backward(self, objective: Objective, step: int, batch: Batch) -> torch.Tensor:
         plan, scale = self.memory.plans[objective.name], self.scaler.scale * objective.weight
-        seed = None if self.noise_seed is None else (self.noise_seed, step, objective.stored_name())
+        seed = None
+        if self.noise_seed is not None:
+            seed = self.noise_seed, step, objective.seed_word or objective.name
         return objective.backward(
             TrainRunner(self.model, self.world, plan, self.adapters.parameters, scale, seed), batch
         )
 
-    def evaluate(self, corpus: Corpus, track: Track) -> list[Evaluation]:
+    def evaluate(self, corpus: Corpus) -> list[Evaluation]:
         """Score held-out rows on each objective, with smaller micro-batches if memory runs out."""
 
         def evaluate_on(name: str) -> Evaluation:
             max_tokens, running = self.memory.plans[name].max_tokens, partial(self.memory.running, name)
-            runner = ValidationRunner(self.model, self.world, max_tokens, running, track)
+            runner = ValidationRunner(self.model, self.world, max_tokens, running)
             return self.objectives[name].evaluate(runner, corpus)
 
         return self.memory.retrying(lambda: [*map(evaluate_on, self.objectives)], "evaluation")
@@ -234,9 +235,13 @@ class TrainModule:
         def attempt() -> Result:
             planned = max(plan.max_tokens for plan in self.memory.plans.values())
             max_tokens = max(min(planned, _MAX_CHAT_TOKENS), *map(len, sequences))
-            return work(ValidationRunner(self.model, self.world, max_tokens, running, untracked))
+            return work(ValidationRunner(self.model, self.world, max_tokens, running))
 
         return self.memory.retrying(attempt, "evaluation")
+
+    def predict(self, chats: list[Tokens]) -> list[torch.Tensor]:
+        """Return the model's `top_tokens` for the replies of each chat."""
+        return self.run_chats(partial(ValidationRunner.predict, sequences=chats), chats)
 
     @property
     def peak_memory_bytes(self) -> int:

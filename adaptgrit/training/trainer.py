@@ -13,22 +13,126 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.config.run_format import ADAPTER_FOLDER
-from adaptgrit.config.settings import OptimizerConfig, RunConfig
+from adaptgrit.config.settings import RunConfig, TrainConfig
 from adaptgrit.dataset.samplers import Schedule
 from adaptgrit.model.reference_outputs import compute_adapter_outputs, overflows, record_trained
 from adaptgrit.planning.costs import ModelFlops
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState
 from adaptgrit.runs.history import best_checkpoint, prune, sync_metrics
 from adaptgrit.runs.peft_adapter import write_peft_adapter
+from adaptgrit.system.devices import backend_of
 from adaptgrit.system.host_memory import trim_allocators
 from adaptgrit.training.optimizer import learning_rate
 from adaptgrit.training.step import TrainModule
 from adaptgrit.training.trackers import MetricsLog
 from adaptgrit.training.validation import Validator
 from adaptgrit.utils.errors import Interrupted, RunError, summarise
+from adaptgrit.utils.progress import report_step
 from adaptgrit.utils.results import TrainResult
 
 logger = logging.getLogger(__name__)
+
+
+_MAX_STEPS_NOT_FINITE = 5
+
+
+@dataclass
+class Trainer:
+    """Runs the steps of `schedule` through `module`, and evaluates, logs and saves when that is due."""
+
+    config: TrainConfig
+    module: TrainModule
+    schedule: Schedule
+    validator: Validator
+    saver: "Saver"
+    log: MetricsLog
+    flops: ModelFlops
+    # The number of steps that are finished.
+    step: int = 0
+
+    def train(self) -> TrainResult:
+        """Train to the last step. After a signal or an error, save the last finished step before raising."""
+        with self.log.tracking(self.step):
+            try:
+                self._loop()
+            except Interrupted:
+                self.saver.save(self.state)
+                if self.step:
+                    logger.info("Step %d is saved. The same command with --resume goes on from there.", self.step)
+                raise
+            except Diverged:
+                raise
+            except Exception:
+                self.saver.save_after_error(self.state)
+                raise
+        return TrainResult(
+            output_dir=self.saver.folder,
+            num_steps=self.step,
+            before=self.validator.scores.get(0, {}),
+            after=self.validator.scores.get(self.step, {}),
+            best_checkpoint=best_checkpoint(self.saver.folder) if self.module.world.is_main else None,
+            findings=self.validator.findings(self.step),
+        )
+
+    def _loop(self) -> None:
+        options, num_steps, num_not_finite = self.config.run, self.schedule.num_steps, 0
+        self.saver.start_clock()
+        self._evaluate_if_due()
+        while self.step < num_steps:
+            if self.validator.has_stalled(options.early_stopping_patience):
+                logger.info("Stopping early: no improvement in %d evaluations.", options.early_stopping_patience)
+                break
+            line = self._take_step()
+            num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
+            self.saver.is_healthy = not num_not_finite
+            self.log.record(line)
+            num_evaluations = self.schedule.num_due_from(self.step, options.eval_steps, options.eval_each_epoch)
+            report_step(line, num_steps, num_evaluations * self.validator.last_seconds)
+            if num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps):
+                raise Diverged(f"the gradient has stopped being finite (step {self.step})")
+            if num_not_finite:
+                logger.warning("The gradient of step %d is not finite, so its update is skipped.", self.step)
+            is_best = self._evaluate_if_due()
+            is_due = is_best or self._is_due(options.save_steps, options.save_each_epoch)
+            if self.saver.is_healthy and (is_due or self.saver.is_time_to_save(line["seconds"])):
+                self.saver.save(self.state, is_timed=not is_due)
+        self.saver.finish(self.state)
+
+    def _take_step(self) -> dict[str, Any]:
+        """Train one step, and return its line of metrics.jsonl."""
+        start, batch = time.perf_counter(), self.schedule.batch(self.step + 1)
+        data_seconds = time.perf_counter() - start
+        metrics = self.module.train_step(
+            batch, learning_rate(self.config.optimizer, batch.step, self.schedule.num_steps)
+        )
+        self.step, seconds = batch.step, time.perf_counter() - start
+        tasks = {name: objective.task for name, objective in self.module.objectives.items()}
+        flops = sum(self.flops.necessary(tasks[name], each.sequences) for name, each in batch.batches.items())
+        model, world = self.module.model, self.module.world
+        peak_flops = backend_of(model.device).peak_flops(model.device, model.dtype)
+        return {
+            "step": self.step,
+            **metrics.to_json(),
+            "tokens": batch.num_tokens,
+            "seconds": seconds,
+            "data_seconds": data_seconds,
+            "flops": round(flops),
+            "mfu": flops / seconds / (peak_flops * world.size) if peak_flops else None,
+            "peak_memory_bytes": self.module.peak_memory_bytes,
+        }
+
+    def _evaluate_if_due(self) -> bool:
+        """Return whether this step has just been evaluated, and is the best so far."""
+        is_due = self.step == 0 or self._is_due(self.config.run.eval_steps, self.config.run.eval_each_epoch)
+        return is_due and self.validator.validate(self.step)
+
+    def _is_due(self, every: int | None, each_epoch: bool) -> bool:
+        return self.step == self.schedule.num_steps or self.schedule.is_due(self.step, every, each_epoch)
+
+    @property
+    def state(self) -> TrainState:
+        module, initial_scores = self.module, self.validator.scores.get(0, {})
+        return TrainState(self.step, module.memory.plans, module.scaler.scale, module.world.size, initial_scores)
 
 
 class Diverged(RunError):
@@ -54,7 +158,7 @@ class Saver:
         module: TrainModule,
         live: Checkpoint,
         tokenizer: PreTrainedTokenizerBase,
-        write_report: Callable[[], None],
+        write_report: Callable[[int], None] | None,
     ) -> None:
         self.folder, self.live, self._options, self._module = folder, live, options, module
         self._tokenizer, self._write_report, self._world = tokenizer, write_report, module.world
@@ -114,19 +218,19 @@ class Saver:
             raise RunError(
                 f"{self.folder / ADAPTER_FOLDER} could not be written ({summarise(error)}). "
                 f"Step {state.step} is saved, and can be merged.\n"
-                "Mend the cause, and the same command with --resume writes the adapter."
+                "Fix the cause, and the same command with --resume writes the adapter."
             ) from error
 
     def _write_checkpoint(self, state: TrainState) -> None:
         live = self.live
         trim_allocators()
-        probes = record_trained(self._module.model, live.probes)
-        has_overflow = overflows(self._module.model, live.probes)
+        reference_outputs = record_trained(self._module.model, live.reference_outputs)
+        has_overflow = overflows(self._module.model, live.reference_outputs)
         if not self._world.is_main:
             return
-        adapter_outputs = compute_adapter_outputs(live.factors, live.principal, live.adapters)
-        probes = dataclasses.replace(probes, adapters=adapter_outputs)
-        checkpoint = dataclasses.replace(live, state=state, probes=probes)
+        adapter_outputs = compute_adapter_outputs(live.factors, live.pissa_init, live.adapters)
+        reference_outputs = dataclasses.replace(reference_outputs, adapters=adapter_outputs)
+        checkpoint = dataclasses.replace(live, state=state, reference_outputs=reference_outputs)
         optimizer = self._module.optimizer.state_tensors()
         if has_overflow or checkpoint.has_diverged or not all(tensor.isfinite().all() for tensor in optimizer.values()):
             raise Diverged(f"the model has diverged, so step {state.step} is not saved")
@@ -145,8 +249,9 @@ class Saver:
             self._exported_step = step
 
     def _report(self) -> None:
-        with _only_warning("The report could not be written"):
-            self._write_report()
+        if self._write_report:
+            with _only_warning("The report could not be written"):
+                self._write_report(self._module.memory.forecast_bytes)
 
 
 @contextmanager
@@ -155,105 +260,3 @@ def _only_warning(consequence: str) -> Iterator[None]:
         yield
     except Exception as error:
         logger.warning("%s (%s).", consequence, summarise(error))
-
-
-# See `Reporter.show_step`.
-ShowStep = Callable[[dict[str, Any], int, float], None]
-
-_MAX_STEPS_NOT_FINITE = 5
-
-
-@dataclass
-class Trainer:
-    module: TrainModule
-    schedule: Schedule
-    validator: Validator
-    saver: Saver
-    log: MetricsLog
-    lr_config: OptimizerConfig
-    options: RunConfig
-    flops: ModelFlops
-    # Of all the run's devices together. None if it is not known.
-    peak_flops: float | None
-    # The number of steps that are finished.
-    step: int = 0
-
-    def train(self, show_step: ShowStep) -> TrainResult:
-        """Train to the last step. After a signal or an error, save the last finished step before raising."""
-        with self.log.tracking(self.step):
-            try:
-                self._loop(show_step)
-            except Interrupted:
-                self.saver.save(self.state)
-                if self.step:
-                    logger.info("Step %d is saved. The same command with --resume goes on from there.", self.step)
-                raise
-            except Diverged:
-                raise
-            except Exception:
-                self.saver.save_after_error(self.state)
-                raise
-        return TrainResult(
-            output_dir=self.saver.folder,
-            num_steps=self.step,
-            before=self.validator.scores.get(0, {}),
-            after=self.validator.scores.get(self.step, {}),
-            best_checkpoint=best_checkpoint(self.saver.folder) if self.module.world.is_main else None,
-            findings=self.validator.findings(self.step),
-        )
-
-    def _loop(self, show_step: ShowStep) -> None:
-        options, num_steps, num_not_finite = self.options, self.schedule.num_steps, 0
-        self.saver.start_clock()
-        self._evaluate_if_due()
-        while self.step < num_steps:
-            if self.validator.has_stalled(options.early_stopping_patience):
-                logger.info("Stopping early: %d scorings have brought no new best.", options.early_stopping_patience)
-                break
-            line = self._take_step()
-            num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
-            self.saver.is_healthy = not num_not_finite
-            self.log.record(line)
-            num_evaluations = self.schedule.num_due_from(self.step, options.eval_steps, options.eval_each_epoch)
-            show_step(line, num_steps, num_evaluations * self.validator.last_seconds)
-            if num_not_finite == min(_MAX_STEPS_NOT_FINITE, num_steps):
-                raise Diverged(f"the gradient has stopped being finite (step {self.step})")
-            if num_not_finite:
-                logger.warning("The gradient of step %d is not finite, so its update is skipped.", self.step)
-            is_best = self._evaluate_if_due()
-            is_due = is_best or self._is_due(options.save_steps, options.save_each_epoch)
-            if self.saver.is_healthy and (is_due or self.saver.is_time_to_save(line["seconds"])):
-                self.saver.save(self.state, is_timed=not is_due)
-        self.saver.finish(self.state)
-
-    def _take_step(self) -> dict[str, Any]:
-        """Train one step, and return its line of metrics.jsonl."""
-        start, batch = time.perf_counter(), self.schedule.batch(self.step + 1)
-        data_seconds = time.perf_counter() - start
-        metrics = self.module.train_step(batch, learning_rate(self.lr_config, batch.step, self.schedule.num_steps))
-        self.step, seconds = batch.step, time.perf_counter() - start
-        tasks = {name: objective.task for name, objective in self.module.objectives.items()}
-        flops = sum(self.flops.necessary(tasks[name], each.sequences) for name, each in batch.batches.items())
-        return {
-            "step": self.step,
-            **metrics.to_json(),
-            "tokens": batch.num_tokens,
-            "seconds": seconds,
-            "data_seconds": data_seconds,
-            "flops": round(flops),
-            "mfu": flops / seconds / self.peak_flops if self.peak_flops else None,
-            "peak_memory_bytes": self.module.peak_memory_bytes,
-        }
-
-    def _evaluate_if_due(self) -> bool:
-        """Return whether this step has just been evaluated, and is the best so far."""
-        is_due = self.step == 0 or self._is_due(self.options.eval_steps, self.options.eval_each_epoch)
-        return is_due and self.validator.validate(self.step)
-
-    def _is_due(self, every: int | None, each_epoch: bool) -> bool:
-        return self.step == self.schedule.num_steps or self.schedule.is_due(self.step, every, each_epoch)
-
-    @property
-    def state(self) -> TrainState:
-        module, initial_scores = self.module, self.validator.scores.get(0, {})
-        return TrainState(self.step, module.memory.plans, module.scaler.scale, module.world.size, initial_scores)

@@ -12,7 +12,7 @@ from typing import Any
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.retrieval.metrics import scores_by_source
 from adaptgrit.runs.folder import read_samples, record_samples, write_held_out_rows
-from adaptgrit.runs.history import num_evaluations_since_best
+from adaptgrit.runs.history import num_evaluations_since_best, read_scores
 from adaptgrit.system.host_memory import trim_allocators
 from adaptgrit.training.chat_check import ChatCheck
 from adaptgrit.training.findings import derive_findings
@@ -20,7 +20,6 @@ from adaptgrit.training.samples import ReportSampler
 from adaptgrit.training.step import TrainModule
 from adaptgrit.training.trackers import MetricsLog
 from adaptgrit.utils.errors import InputError, summarise
-from adaptgrit.utils.progress import Track
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,6 @@ class Validator:
     sampler: ReportSampler
     folder: Path
     log: MetricsLog
-    track: Track
     # The scores so far, by step.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     # How long this process's last evaluation took, or 0 before its first.
@@ -57,6 +55,13 @@ class Validator:
         self.record(step, self.evaluate())
         return step in self.scores and num_evaluations_since_best(self.scores) == 0
 
+    def load_scores(self, untrained: Validation | None) -> None:
+        """Read the run's scores so far. `untrained` has those of step 0, if a resumed run had to take them again."""
+        world = self.module.world
+        self.scores = dict(world.gather(list(read_scores(self.folder).items()) if world.is_main else None)[0])
+        if untrained and 0 not in self.scores:
+            self.record(0, untrained)
+
     def findings(self, step: int) -> dict[str, Any]:
         """Return what the evaluations say of the model at this step. Only the main rank keeps them."""
         return derive_findings(read_samples(self.folder) if self.module.world.is_main else {}, step)
@@ -69,7 +74,7 @@ class Validator:
         """Evaluate the model as it is, and record nothing."""
         trim_allocators()
         world, start = self.module.world, time.perf_counter()
-        evaluations = self.module.evaluate(self.held_out, self.track) if self.held_out.parts else []
+        evaluations = self.module.evaluate(self.held_out) if self.held_out.parts else []
         # Ranks act on the scores, so all take those of rank 0.
         scores = world.gather({name: score.value for each in evaluations for name, score in each.scores.items()})[0]
         check = self.chat_check

@@ -1,29 +1,56 @@
-"""Protocols that let lower layers report progress without depending on how it is displayed."""
+"""Progress is reported as logging is: any code calls `track`, and the command that is running decides how it shows."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 Item = TypeVar("Item")
 
 
-class Track(Protocol):
-    """A function that wraps an iterable to report progress as it is consumed, like tqdm."""
-
-    def __call__(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]: ...
-
-
 class Reporter(Protocol):
     """Displays the progress of loops and of training steps."""
 
-    def track(self, items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]: ...
-
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
-        """Show the progress of a loop that runs in another process. `completed=None` marks its end."""
+        """Show how many items of a loop are done. `completed` is None once the loop has ended."""
 
     def show_step(self, line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:
         """Show a step's line of metrics. `evaluation_seconds` is the time that the evaluations to come should take."""
 
 
-def untracked(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
-    """Return `items` unchanged: the `Track` that reports nothing."""
-    return items
+# Each thread has its own, so commands that run side by side keep their progress apart.
+_reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
+
+
+@contextmanager
+def reporting_to(reporter: Reporter) -> Iterator[None]:
+    """Send this thread's progress to `reporter` within the block."""
+    token = _reporter.set(reporter)
+    try:
+        yield
+    finally:
+        _reporter.reset(token)
+
+
+def track(items: Iterable[Item], description: str | None, total: int | None = None) -> Iterator[Item]:
+    """Yield the items and report how many are done, like tqdm. A loop without a `description` is not reported."""
+    reporter = _reporter.get()
+    if reporter is None or description is None:
+        yield from items
+        return
+    total = total or operator.length_hint(items) or None
+    reporter.show_count(description, 0, total)
+    try:
+        for completed, item in enumerate(items, 1):
+            yield item
+            reporter.show_count(description, completed, total)
+    finally:
+        reporter.show_count(description, None, total)
+
+
+def report_step(line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:
+    """Report a finished training step. See `Reporter.show_step`."""
+    reporter = _reporter.get()
+    if reporter:
+        reporter.show_step(line, num_steps, evaluation_seconds)

@@ -13,7 +13,6 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.training.optimizer import default_learning_rate, learning_rate
-from adaptgrit.utils.progress import untracked
 from benchmarks.defaults.data import GRANITE, SMOL, read_splits
 from benchmarks.harness import kept_result, print_header, print_row
 from benchmarks.speed.ours import training
@@ -61,10 +60,10 @@ def held_out_losses(data: Path, cell: Cell, rate: float) -> dict[str, float]:
     with training(cell.flags | sources | {"learning_rate": rate}) as trainer:
         for step in range(1, cell.max_steps + 1):
             trainer.module.train_step(
-                trainer.schedule.batch(step), learning_rate(trainer.lr_config, step, cell.max_steps)
+                trainer.schedule.batch(step), learning_rate(trainer.config.optimizer, step, cell.max_steps)
             )
         held_out = trainer.validator.held_out
-        (evaluation,) = trainer.module.evaluate(held_out, untracked)
+        (evaluation,) = trainer.module.evaluate(held_out)
     by_split = evaluation.scores["loss_gen"].grouped(
         [len(part.sequence_numbers("conversations")) for part in held_out.parts]
     )

@@ -71,7 +71,7 @@ def describe_step(scale: Scale, work: Work, trainer: Trainer) -> Row:
         "optim": _UNPAGED,
         "conversations": len(work.chats),
         "tokens": trainer.schedule.batch(1).num_tokens,
-        "plan": dataclasses.asdict(trainer.module.memory.plans["language"]),
+        "plan": dataclasses.asdict(trainer.module.memory.plans["sft"]),
         "fast_paths": model.fast_paths,
     }
 

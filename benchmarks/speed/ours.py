@@ -14,10 +14,9 @@ from adaptgrit.model.base.architecture import find_projections
 from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.system.devices import backend_of, pick_device
 from adaptgrit.training.build import set_up_trainer
-from adaptgrit.training.job import prepare_job
 from adaptgrit.training.optimizer import learning_rate
+from adaptgrit.training.prepare import prepare_run
 from adaptgrit.training.trainer import Trainer
-from adaptgrit.utils.progress import untracked
 from benchmarks.speed.work import (
     LEARNING_RATE,
     NUM_WARM_UP_ROWS,
@@ -61,14 +60,12 @@ def flags_of(work: Work) -> dict[str, Any]:
 
 def size_of(work: Work) -> Size:
     config, base = resolve_train_config(None, flags_of(work) | {"output_dir": "."}), open_base(work.model)
-    batch = prepare_job(config, locate_data(config), base, untracked).schedule.batch(1)
+    batch = prepare_run(config, locate_data(config), base).schedule.batch(1)
     projections, sizes = find_projections(base.build_skeleton(compute_dtype())), base.config
     per_token = sum(
         4 * p.in_features * p.out_features + 6 * RANK * (p.in_features + p.out_features) for p in projections
     )
-    texts, chats = (
-        batch.batches[name].sequences if name in batch.batches else [] for name in ("contrastive", "language")
-    )
+    texts, chats = (batch.batches[name].sequences if name in batch.batches else [] for name in ("contrastive", "sft"))
     num_scores = sum(len(text) ** 2 for text in texts) + sum(len(chat) ** 2 / 2 for chat in chats)
     attention = 12 * sizes.num_hidden_layers * sizes.hidden_size * num_scores
     head = 4 * sizes.hidden_size * sizes.vocab_size * sum(int(chat.mask.sum()) for chat in chats)
@@ -100,7 +97,7 @@ def time_steps(trainer: Trainer, work: Work) -> Iterator[Timing]:
     module.compute_gradients(_first_rows(schedule.batch(1)))
     seconds, losses, rates = [], [], [matmul_rate(module.model.config)]
     for step in range(1, work.num_steps + 1):
-        start, rate = now(), learning_rate(trainer.lr_config, step, schedule.num_steps)
+        start, rate = now(), learning_rate(trainer.config.optimizer, step, schedule.num_steps)
         losses.append(module.train_step(schedule.batch(step), rate).loss)
         seconds.append(now() - start)
         rates.append(matmul_rate(module.model.config))
@@ -112,6 +109,6 @@ def _first_rows(whole: StepBatch) -> StepBatch:
     batches, few = dict(whole.batches), slice(NUM_WARM_UP_ROWS)
     if pairs := batches.get("contrastive"):
         batches["contrastive"] = RetrievalBatch(pairs.queries[few], pairs.passages[few], [0, 1], [])
-    if chats := batches.get("language"):
-        batches["language"] = ConversationBatch(chats.sequences[few], NUM_WARM_UP_ROWS)
+    if chats := batches.get("sft"):
+        batches["sft"] = ConversationBatch(chats.sequences[few], NUM_WARM_UP_ROWS)
     return StepBatch(whole.step, batches)

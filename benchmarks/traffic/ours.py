@@ -59,7 +59,7 @@ def take_step(module: TrainModule, work: Work) -> None:
         mock.patch.object(tiling, "_is_forecast", return_value=False),
         mock.patch.dict(BACKENDS, meta=BACKENDS["cuda"]),
     ):
-        module.train_step(StepBatch(1, {"language": ConversationBatch(sequences, work.num_sequences)}), 0.0)
+        module.train_step(StepBatch(1, {"sft": ConversationBatch(sequences, work.num_sequences)}), 0.0)
 
 
 def build_module(work: Work, plan: MicrobatchPlan, with_liger: bool, dtype: str = "bf16") -> TrainModule:
@@ -72,7 +72,7 @@ def build_module(work: Work, plan: MicrobatchPlan, with_liger: bool, dtype: str 
     with mock.patch.object(optimizer, "_build_adamw"):
         adamw = optimizer.FlatAdamW(built.adapters.parameters, config.optimizer, "adamw_torch")
     memory = SimpleNamespace(
-        plans={"language": plan}, running=lambda _: plan.applied_to(built.model), retrying=lambda work, _: work()
+        plans={"sft": plan}, running=lambda _: plan.applied_to(built.model), retrying=lambda work, _: work()
     )
     return TrainModule(
         model=built.model,

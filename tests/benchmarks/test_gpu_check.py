@@ -130,10 +130,10 @@ def test_a_wrong_resume_fails_and_the_merge_is_still_checked(fault, scale, monke
 
 def test_a_started_run_has_the_device_set_up_as_in_train(flags, device_settings):
     run = reference.start_run(**flags)
-    run.module.train_step(run.job.schedule.batch(1), 0.0)
+    run.module.train_step(run.schedule.batch(1), 0.0)
     assert device_settings == [True, True]
     reference.restore_device()
-    run.module.train_step(run.job.schedule.batch(1), 0.0)
+    run.module.train_step(run.schedule.batch(1), 0.0)
     assert device_settings == [True, True, False]
 
 

@@ -241,7 +241,7 @@ def test_a_fault_of_the_command_line_is_not_blamed_on_the_file():
 
 def test_python_reads_a_recipe_and_counts_every_process(monkeypatch, capsys):
     Path("sft.yaml").write_text(TRL)
-    monkeypatch.setattr("adaptgrit.training.preflight.plan_run", lambda settings, *_: flatten(settings))
+    monkeypatch.setattr("adaptgrit.training.preview.plan_run", lambda settings, *_: flatten(settings))
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     assert_settings(adaptgrit.plan(config="sft.yaml", lora_r=2), batch_size=24, lora_r=2, dtype="bf16")
     assert "--use_peft is not needed" in capsys.readouterr().err

@@ -7,8 +7,7 @@ import adaptgrit
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.model.base.pretrained import open_base
-from adaptgrit.training.job import prepare_job
-from adaptgrit.utils.progress import untracked
+from adaptgrit.training.prepare import prepare_run
 from tests.dataset.support import as_jsonl
 from tests.support import tiny
 
@@ -66,6 +65,6 @@ def job_of(base):
     def run(*sources, **flags):
         flags = {"model": base.files.name, "train_data": list(sources), "output_dir": "unused"} | flags
         config = resolve_train_config(None, flags)
-        return prepare_job(config, locate_data(config), base, untracked)
+        return prepare_run(config, locate_data(config), base)
 
     return run

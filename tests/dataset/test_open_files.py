@@ -35,7 +35,7 @@ def too_many(*_, **__):
 def test_more_sources_than_files_may_be_open(fewest_bytes_mapped, job_of, write, monkeypatch):
     monkeypatch.setattr(store, "_FEWEST_BYTES_MAPPED", fewest_bytes_mapped, raising=False)
     job = job_of(*(write(f"{number}.jsonl", numbered_pairs(2, f"{number}")) for number in range(40)))
-    firsts = [decode(job.data.preparer.encoder, part.store.read(0).ids) for part in job.data.train.parts]
+    firsts = [decode(job.data.encoder, part.store.read(0).ids) for part in job.data.train.parts]
     assert firsts == [f"<s>{number}q0" for number in range(40)]
 
 

@@ -11,7 +11,7 @@ from tests.dataset.support import decode, numbered_chats, numbered_pairs, pair, 
 
 
 def texts(job, sequences):
-    return [decode(job.data.preparer.encoder, tokens.ids).removeprefix("<s>") for tokens in sequences]
+    return [decode(job.data.encoder, tokens.ids).removeprefix("<s>") for tokens in sequences]
 
 
 def epoch_steps(job, epoch=0):
@@ -23,10 +23,7 @@ def queries(job, epoch=0):
 
 
 def answers(job, epoch=0):
-    found = (
-        replies(job.data.preparer.encoder, job.schedule.batch(n).batches["language"].sequences)
-        for n in epoch_steps(job, epoch)
-    )
+    found = (replies(job.data.encoder, job.schedule.batch(n).batches["sft"].sequences) for n in epoch_steps(job, epoch))
     return [[text.removesuffix("<|im_end|>") for text in batch] for batch in found]
 
 
@@ -47,7 +44,7 @@ def test_a_step_depends_on_the_seed_and_its_number_alone(job_of):
         return {
             n: texts(
                 job,
-                p.batches["contrastive"].queries + p.batches["contrastive"].passages + p.batches["language"].sequences,
+                p.batches["contrastive"].queries + p.batches["contrastive"].passages + p.batches["sft"].sequences,
             )
             for n, p in found.items()
         }
@@ -159,7 +156,7 @@ def test_one_negative_anywhere_is_enough(sources, flags, job_of):
 @pytest.mark.parametrize("each_epoch", [False, True])
 def test_the_count_of_due_steps_is_what_walking_through_them_finds(every, each_epoch):
     for last in (1, 24, 25):
-        schedule = Schedule({"language": SimpleNamespace(steps_per_epoch=6)}, SimpleNamespace(max_steps=last))
+        schedule = Schedule({"sft": SimpleNamespace(steps_per_epoch=6)}, SimpleNamespace(max_steps=last))
         for first in range(1, last + 1):
             walked = sum(schedule.is_due(step, every, each_epoch) for step in range(first, last))
             assert schedule.num_due_from(first, every, each_epoch) == walked + 1

@@ -36,7 +36,7 @@ def train(flags):
 
 
 def tokens_of(run, text, instruction="", max_length=512):
-    return pack([run.job.data.preparer.encoder.encode_text(Text(text, instruction), max_length).tokens], "cpu")
+    return pack([run.data.encoder.encode_text(Text(text, instruction), max_length).tokens], "cpu")
 
 
 @torch.no_grad()

@@ -51,7 +51,7 @@ def test_rows_with_tools_use_the_named_template_and_exports_keep_both(base, flag
     (tokenizer := tiny.build_tokenizer(template=templates)).save_pretrained(base)
     row = tiny.chat_rows(1)[0] | {"tools": [TOOL]}
     run = train(flags | {"model": base, "train_data": [row]})
-    (tokens,) = run.job.schedule.batch(1).batches["language"].sequences
+    (tokens,) = run.schedule.batch(1).batches["sft"].sequences
     expected = tokenizer.apply_chat_template(row["messages"], tools=[TOOL], tokenize=False)
     assert expected.startswith("use pump")
     assert expected.strip() in tokenizer.decode(tokens.ids)
@@ -119,9 +119,9 @@ def test_added_tokens_decode_as_typed_and_their_adapter_loads(family, model_of, 
     rows = [{"messages": [{"role": "user", "content": "why"}, {"role": "assistant", "content": text}]}]
     run = train(flags | {"model": model_of(family), "train_data": rows, "add_tokens": tokens})
     exported = run.folder / "adapter", adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
-    for tokenizer in (run.job.base.tokenizer, *map(AutoTokenizer.from_pretrained, exported)):
+    for tokenizer in (run.base.tokenizer, *map(AutoTokenizer.from_pretrained, exported)):
         ids = tokenizer.encode(text, add_special_tokens=False)
-        assert {*run.job.base.added_ids} <= {*ids}
+        assert {*run.base.added_ids} <= {*ids}
         assert tokenizer.decode(ids) == text
 
     batch = tokens_of(run, text)

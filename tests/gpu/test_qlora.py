@@ -34,7 +34,7 @@ def test_the_host_waits_once_a_step(flags):
     for plan in (MicrobatchPlan(60), MicrobatchPlan(60, "offload"), MicrobatchPlan(60, "offload", tile_tokens=32)):
         run.memory.plans = dict.fromkeys(run.memory.plans, plan)
         with counting_syncs() as syncs:
-            run.module.train_step(run.job.schedule.batch(1), 0.0)
+            run.module.train_step(run.schedule.batch(1), 0.0)
         assert syncs.total() == 1, syncs
 
 
@@ -62,8 +62,8 @@ def test_stacked_weights_give_the_gradient_of_plain_peft(
             MicrobatchPlan(1000, "blocks"),
             MicrobatchPlan(1000, "offload", tile_tokens=48),
         ):
-            run.memory.plans = {"language": plan}
-            compute_gradients(run, run.job.schedule.batch(1))
+            run.memory.plans = {"sft": plan}
+            compute_gradients(run, run.schedule.batch(1))
             assert distance(gradients_of(run), expected) < {"fp16": 0.02, "bf16": 0.15}[half], plan
 
 

@@ -30,8 +30,8 @@ def test_packed_gradients_equal_stock_peft(family, model_of, flags, monkeypatch,
     plain = PlainModel(load_stock(base), base, run)
     expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
     for plan in PLANS[1::2]:
-        run.memory.plans = {"contrastive": plan, "language": plan}
-        compute_gradients(run, run.job.schedule.batch(1))
+        run.memory.plans = {"contrastive": plan, "sft": plan}
+        compute_gradients(run, run.schedule.batch(1))
         assert distance(gradients_of(run), expected) < TOLERANCE["fp32"], plan
 
 

@@ -12,8 +12,7 @@ import adaptgrit
 from adaptgrit.kernels import activations as tiling
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.forecast import imagined_machine
-from adaptgrit.training import build as setup
-from adaptgrit.training import checks
+from adaptgrit.training import build
 from adaptgrit.utils.sizes import MIB
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.inference.test_generation import MESSAGES, stock_reply
@@ -52,8 +51,8 @@ def test_every_fit_gives_the_gradient_of_plain_peft(family, dtype, require_dtype
     expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
     run.scaler.scale = 1.0
     for fit in PLANS:
-        run.memory.plans = {"contrastive": fit, "language": fit}
-        compute_gradients(run, run.job.schedule.batch(1))
+        run.memory.plans = {"contrastive": fit, "sft": fit}
+        compute_gradients(run, run.schedule.batch(1))
         assert distance(gradients_of(run), expected) < TOLERANCE[dtype], fit
 
 
@@ -122,7 +121,7 @@ def test_replies_equal_stock_transformers(trained):
 def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
     """The gradient must be that of the loss that was reported, which a step along it shows."""
     run = start_run(**flags, dtype="fp32", lora_dropout=0.5, temperature=1)
-    run.memory.plans, plan = dict.fromkeys(run.memory.plans, MicrobatchPlan(60, recompute)), run.job.schedule.batch(1)
+    run.memory.plans, plan = dict.fromkeys(run.memory.plans, MicrobatchPlan(60, recompute)), run.schedule.batch(1)
     disturb_adapters(run)
     compute_gradients(run, plan)
     norm, losses = run.optimizer.gradient_norm().item(), []
@@ -139,9 +138,9 @@ def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monk
     flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}
     flags["retention_weight"] = 0
     expected = adaptgrit.train(**flags | {"output_dir": tmp_path / "free"}, num_processes=1, micro_batch_tokens=512)
-    monkeypatch.setattr(checks, "choose_plans", lambda *_: {"language": MicrobatchPlan(100_000)})
+    monkeypatch.setattr(build, "choose_plans", lambda *_: {"sft": MicrobatchPlan(100_000)})
     if when == "step 1":
-        monkeypatch.setattr(setup.MemoryManager, "try_largest_microbatches", lambda _: None)
+        monkeypatch.setattr(build.MemoryManager, "try_largest_microbatches", lambda _: None)
     # All the rows in one micro-batch need several times these 256 MiB.
     cap = imagined_machine("cuda", 0).runtime_bytes // MIB + 256
     try:

@@ -45,8 +45,8 @@ def test_packed_gradients_equal_stock_peft_on_one_sequence_at_a_time(family, mod
     losses = plain.loss_emb(tiny.pair_rows()), plain.loss_gen(tiny.chat_rows())
     expected = plain.gradients(sum(losses))
     for plan in PLANS:
-        run.memory.plans = {"contrastive": plan, "language": plan}
-        found = compute_gradients(run, run.job.schedule.batch(1))
+        run.memory.plans = {"contrastive": plan, "sft": plan}
+        found = compute_gradients(run, run.schedule.batch(1))
         assert found == pytest.approx([loss.item() for loss in losses], rel=1e-5)
         # Gemma 4 does not scale its attention scores down, which magnifies rounding.
         assert distance(gradients_of(run), expected) < (5e-5 if "gemma4" in family else 1e-5)
@@ -63,14 +63,14 @@ def test_after_four_bit_pissa_every_export_is_the_trained_model(family, model_of
     configs = [json.loads((folder / "config.json").read_text()) for folder in (base, merged)]
     assert configs[0]["architectures"] == configs[1]["architectures"]
 
-    loss = compute_gradients(run, run.job.schedule.batch(1))[1]
+    loss = compute_gradients(run, run.schedule.batch(1))[1]
     assert PlainObjective(load_stock(merged), merged).loss_gen(tiny.chat_rows()).item() == pytest.approx(loss, rel=1e-5)
     assert run.config.objective.embeds_causally == (family in HYBRIDS)
     np.testing.assert_allclose(SentenceTransformer(str(merged), device="cpu").encode(TEXTS), embed(run), atol=1e-5)
 
     before, after = tensors_of(base), tensors_of(merged)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
-    assert not [name for name, start in run.principal.items() if torch.equal(start.a, run.adapters.factors[name].a)]
+    assert not [name for name, start in run.pissa_init.items() if torch.equal(start.a, run.adapters.factors[name].a)]
     assert {key for key in before if ".experts." in key and "bias" not in key} <= changed
     assert not [
         key for key in changed if any(part in key for part in ("vis", "audio", "projector", "router", ".gate."))

@@ -5,7 +5,7 @@ import torch
 
 from adaptgrit.dataset.tokens import pack
 from adaptgrit.model.generation import continue_prompts
-from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_reference_texts
 from tests.support.reference import start_run
 
 SAMPLING = {"do_sample": True, "temperature": 5.0, "max_new_tokens": 6}
@@ -24,7 +24,7 @@ def test_shared_state_is_the_same_in_the_middle_of_every_call(family, model_of, 
         lambda *_: seen.append(shared_state() == before and torch.equal(torch.get_rng_state(), random_state))
     )
     with torch.no_grad():
-        model(pack(encode_probes(run.job.base.tokenizer), "cpu"), "embed")
+        model(pack(encode_reference_texts(run.base.tokenizer), "cpu"), "embed")
     replies = [continue_prompts(model, [[5, 6, 7], [8]], SAMPLING, seed) for seed in (1, 1, 2)]
     assert replies[0] == replies[1] != replies[2]
     assert seen == [True] * (1 + 3 * 6)
@@ -32,7 +32,7 @@ def test_shared_state_is_the_same_in_the_middle_of_every_call(family, model_of, 
 
 def test_a_packed_model_embeds_the_same_in_the_middle_of_a_reply(flags):
     run = start_run(**flags)
-    batch, during = pack(encode_probes(run.job.base.tokenizer), "cpu"), []
+    batch, during = pack(encode_reference_texts(run.base.tokenizer), "cpu"), []
     with torch.no_grad():
         expected = run.model(batch, "embed")
 

@@ -7,7 +7,7 @@ import torch
 
 import adaptgrit
 from adaptgrit.objectives.runner import MicrobatchPlan
-from adaptgrit.training import checks
+from adaptgrit.training import build
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import (
@@ -50,7 +50,7 @@ def test_loss_and_gradient_are_infonce_plus_the_weighted_kl(micro_batch_tokens, 
         divergence += (teacher * (teacher / student).log()).sum()
     expected = plain.loss_emb(rows, temperature=0.05) + 0.7 * divergence / len(rows)
     assert divergence > 0.1
-    assert compute_gradients(run, run.job.schedule.batch(1))[0] == pytest.approx(expected.item(), rel=1e-5)
+    assert compute_gradients(run, run.schedule.batch(1))[0] == pytest.approx(expected.item(), rel=1e-5)
     assert distance(gradients_of(run), plain.gradients(expected)) < 1e-4
 
 
@@ -58,7 +58,7 @@ def test_two_processes_give_the_gradient_of_one(flags, tmp_path, monkeypatch):
     flags |= {"learning_rate": 0, "max_grad_norm": 0, "init": "pissa", "matryoshka_dims": [8]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"}).output_dir
     monkeypatch.setattr(
-        checks, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, MicrobatchPlan(30))
+        build, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, MicrobatchPlan(30))
     )
     assert in_ranks(2, lambda _: adaptgrit.train(**flags).num_steps) == [2, 2]
     assert distance(*(stored(run, 2, "optimizer")["first_moment"] for run in (flags["output_dir"], alone))) < 1e-5

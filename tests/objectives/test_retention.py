@@ -135,7 +135,7 @@ def test_a_run_from_before_retention_is_repeated_without_it(flags, tmp_path):
 
 def test_its_chats_outlast_a_template_that_writes_the_date(flags, monkeypatch):
     folder = adaptgrit.train(**flags).output_dir
-    monkeypatch.setattr("adaptgrit.training.job.load_retention_chats", lambda *_: pytest.fail("tokenised again"))
+    monkeypatch.setattr("adaptgrit.training.defaults.load_retention_chats", lambda *_: pytest.fail("tokenised again"))
     adaptgrit.train(output_dir=folder, resume=True, max_steps=3)
     assert torch.equal(*(stored(folder, step, "cached_chats")["retention.ids"] for step in (2, 3)))
 

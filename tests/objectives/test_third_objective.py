@@ -9,7 +9,7 @@ import torch
 import adaptgrit
 from adaptgrit.dataset.samplers import PairSampler
 from adaptgrit.objectives import registry
-from adaptgrit.objectives.base import Evaluation, Load, Objective
+from adaptgrit.objectives.base import Evaluation, Objective, StepSize
 from adaptgrit.objectives.evaluator import Score, Window
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
@@ -34,8 +34,8 @@ class Spread(Objective):
     def backward(self, runner, batch):
         return runner.backward_embedding_loss(batch.sequences, lambda vectors: vectors.mean(0).square().sum())
 
-    def assumed_load(self):
-        return Load(self.config.batch.passage_max_len, 3 * self.config.batch.pairs_per_step * 100, (1, 2))
+    def assumed_step_size(self):
+        return StepSize(self.config.batch.passage_max_len, 3 * self.config.batch.pairs_per_step * 100, (1, 2))
 
     def evaluate(self, runner, corpus):
         (part, *_) = corpus.parts
@@ -43,7 +43,7 @@ class Spread(Objective):
         return Evaluation({"loss_spread": Score.mean_of((vectors @ vectors.mean(0)).numpy())})
 
     @classmethod
-    def merit(cls, scores, first_scores):
+    def checkpoint_score(cls, scores, first_scores):
         return 1000 * scores.get("loss_spread", 0)
 
 
@@ -58,7 +58,7 @@ def plain_losses(run, model):
     plain, rows = PlainModel(load_stock(model), model, run), tiny.pair_rows()
     texts = [text for row in rows for text in (row["query"], *row["pos"], *row["neg"])]
     spread = torch.stack([plain.embed(text) for text in texts]).mean(0).square().sum()
-    return plain, {"contrastive": plain.loss_emb(rows), "language": plain.loss_gen(tiny.chat_rows()), "spread": spread}
+    return plain, {"contrastive": plain.loss_emb(rows), "sft": plain.loss_gen(tiny.chat_rows()), "spread": spread}
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [None, 40])
@@ -66,9 +66,9 @@ def test_its_weighted_gradient_is_added_to_the_others(micro_batch_tokens, flags)
     run = start_run(**flags, micro_batch_tokens=micro_batch_tokens)
     disturb_adapters(run)
     plain, losses = plain_losses(run, flags["model"])
-    found = run.module.compute_gradients(run.job.schedule.batch(1))
+    found = run.module.compute_gradients(run.schedule.batch(1))
     assert found == pytest.approx({name: loss.item() for name, loss in losses.items()}, rel=1e-5)
-    total = losses["contrastive"] + losses["language"] + 1000 * losses["spread"]
+    total = losses["contrastive"] + losses["sft"] + 1000 * losses["spread"]
     assert distance(gradients_of(run), plain.gradients(total)) < 1e-5
 
 
@@ -81,7 +81,7 @@ def test_several_objectives_are_balanced_against_the_rest(flags, monkeypatch):
     reference, *parts = (plain.gradients(loss) for loss in losses.values())
     ratios = [(reference.norm() / part.norm()).item() for part in parts]
     assert min(ratios) > 1
-    line = run.module.train_step(run.job.schedule.batch(1), 0.0).to_json()
+    line = run.module.train_step(run.schedule.batch(1), 0.0).to_json()
     assert [line["grad_ratio"], line["grad_ratio_spread"]] == pytest.approx(ratios, rel=1e-4)
     assert distance(gradients_of(run), reference + ratios[0] * parts[0] + ratios[1] * parts[1]) < 1e-4
 

@@ -10,7 +10,7 @@ import adaptgrit
 from adaptgrit.config.files import preset_names
 from adaptgrit.dataset.tokens import pack
 from adaptgrit.model.checkpointing import activation_checkpointing
-from adaptgrit.objectives.base import Load
+from adaptgrit.objectives.base import StepSize
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.costs import ModelCosts
 from adaptgrit.planning.strategy import MicrobatchPlanner
@@ -184,8 +184,8 @@ def test_spare_memory_goes_to_fewer_checkpointed_blocks_and_larger_tiles(plan):
 def test_the_forecast_holds_for_plain_blocks_and_larger_tiles(strategy, flags, tmp_path):
     model = tiny.save_model(tmp_path / "base", "llama", num_hidden_layers=6, intermediate_size=256)
     run = start_run(**flags | {"model": model, "bits": 4, "mode": "embedding"})
-    load, batch = Load(100, 1200, (6, 6)), pack(run.model.dummy_sequences(1200, 100), "cpu")
-    planner = MicrobatchPlanner(ModelCosts(run.spec, BACKENDS["cpu"]), run.job.objectives["contrastive"], load, None, 1)
+    load, batch = StepSize(100, 1200, (6, 6)), pack(run.model.dummy_sequences(1200, 100), "cpu")
+    planner = MicrobatchPlanner(ModelCosts(run.spec, BACKENDS["cpu"]), run.objectives["contrastive"], load, None, 1)
     with strategy.applied_to(run.model):
         measured = measured_peak(lambda: run.model(batch, "embed").sum().backward())
     assert 0.97 < planner.cost(strategy).peak / measured < 1.25

@@ -36,7 +36,7 @@ def test_training_gives_the_tokens_of_use(layout, flags, llama, tmp_path):
         for each in ("how", "why a root")
     ]
     flags |= {"train_data": [*rows, *tiny.pair_rows(2)], "query_max_len": 60, "attention_sink": "off"}
-    part = start_run(**flags).job.data.train.parts[0]
+    part = start_run(**flags).data.train.parts[0]
     tokens = [part.store.read(number).ids for number in part.sequence_numbers("queries")[:2]]
     texts = [tiny.build_tokenizer().decode(ids, skip_special_tokens=True) for ids in tokens]
     assert all(text.startswith(("User: ", "Assistant: ")) for text in texts)

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from adaptgrit.reporting import display as progress
+from adaptgrit.utils.progress import track
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,7 @@ from adaptgrit.reporting import display as progress
 def test_a_log_file_gets_a_line_a_minute_of_a_long_loop(options, expected, monkeypatch, capsys):
     clock = SimpleNamespace(now=1000, monotonic=lambda: clock.now)
     monkeypatch.setattr(progress, "time", clock)
-    for _ in progress.Display(**options).track(range(7), "Writing", 7):
-        clock.now += 25
+    with progress.Display(**options).showing():
+        for _ in track(range(7), "Writing"):
+            clock.now += 25
     assert capsys.readouterr().err == expected

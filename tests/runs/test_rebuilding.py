@@ -13,8 +13,12 @@ from tests.support.reference import start_run
 
 def check_with_outputs_off_by(run, share):
     live = run.trainer.saver.live
-    outputs = {name: (1 + share) * tensor for name, tensor in live.probes.trained.items()}
-    check_rebuilt(run.model, dataclasses.replace(live, probes=dataclasses.replace(live.probes, trained=outputs)), "RUN")
+    outputs = {name: (1 + share) * tensor for name, tensor in live.reference_outputs.trained.items()}
+    check_rebuilt(
+        run.model,
+        dataclasses.replace(live, reference_outputs=dataclasses.replace(live.reference_outputs, trained=outputs)),
+        "RUN",
+    )
 
 
 def test_in_bf16_only_the_models_own_rounding_is_allowed(flags):

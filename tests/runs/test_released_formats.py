@@ -9,10 +9,10 @@ import pytest
 import adaptgrit
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.config.flags import flags_of
-from adaptgrit.config.run_format import MEANING_OF_ABSENT
+from adaptgrit.config.run_format import ADDED_SETTINGS
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.objectives.runner import MicrobatchPlan
-from adaptgrit.runs.checkpoint import TrainState
+from adaptgrit.runs.checkpoint import read_checkpoint
 from adaptgrit.runs.manifest import read_manifest
 from tests.support.ranks import steps_of
 from tests.support.reference import cases
@@ -34,16 +34,14 @@ def test_a_flag_that_an_old_run_lacks_has_a_stated_meaning(tmp_path, monkeypatch
     """A new flag needs an entry, or old runs would take its default for new ones."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "format-1"))
     stored = json.loads(Path("run/adaptgrit.json").read_text())["settings"]
-    assert MEANING_OF_ABSENT.keys() == flags_of(TrainConfig).keys() - stored.keys()
+    assert ADDED_SETTINGS.keys() == flags_of(TrainConfig).keys() - stored.keys()
     assert read_manifest(Path("run")).settings.run.save_minutes == 0
     assert resolve_train_config(None, {"output_dir": "run", "resume": True}).run.save_minutes == 0
 
 
-def test_state_json_keeps_its_keys():
-    stored = json.loads((Path(__file__).parent / "format-1/run/checkpoint-2/state.json").read_text())
-    state = TrainState.from_json(stored)
-    assert state.plans == {"contrastive": MicrobatchPlan(115, "none", 230), "language": MicrobatchPlan(133)}
-    written = state.to_json()
-    for plan in written["fit"].values():
-        assert [plan.pop(key) for key in ("lanes", "plain_blocks", "tile_tokens")] == [1, 0, 0]
-    assert written | {"digests": stored["digests"]} == stored | {"is_timed": False}
+def test_an_old_state_json_is_read_whole():
+    folder = Path(__file__).parent / "format-1/run/checkpoint-2"
+    stored, state = json.loads((folder / "state.json").read_text()), read_checkpoint(folder).state
+    assert state.plans == {"contrastive": MicrobatchPlan(115, "none", 230), "sft": MicrobatchPlan(133)}
+    found = state.step, state.loss_scale, state.num_processes, state.initial_scores, state.is_timed
+    assert found == (stored["step"], stored["loss_scale"], stored["num_processes"], stored["before"], False)

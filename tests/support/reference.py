@@ -11,11 +11,9 @@ from peft.tuners.lora import ParamWrapper
 from transformers import AutoConfig, AutoTokenizer
 
 from adaptgrit.config.files import resolve_train_config
+from adaptgrit.model.build import ModelSpec
 from adaptgrit.system.devices import backend_of, pick_device
-from adaptgrit.system.distributed import World
-from adaptgrit.training.build import build_trainer
-from adaptgrit.training.checks import check_run
-from adaptgrit.utils.progress import untracked
+from adaptgrit.training.build import set_up_trainer
 from tests.support import tiny
 
 # Tests step a run after `start_run` has returned, so the device's settings must outlast the call.
@@ -31,15 +29,22 @@ def cases(values, keep):
 class StartedRun:
     """A trainer that is ready for its next step, with the parts that tests look into."""
 
-    def __init__(self, checked, trainer):
-        self.job, self.config, self.spec, self.folder = checked.job, checked.job.config, checked.spec, checked.folder
-        self.trainer, self.module, live = trainer, trainer.module, trainer.saver.live
+    def __init__(self, trainer):
+        self.trainer, self.config, self.schedule, self.module = (
+            trainer,
+            trainer.config,
+            trainer.schedule,
+            trainer.module,
+        )
+        self.base, self.data = trainer.validator.sampler.base, trainer.validator.sampler.data
         self.model, self.adapters, self.world = self.module.model, self.module.adapters, self.module.world
         self.optimizer, self.memory, self.scaler = self.module.optimizer, self.module.memory, self.module.scaler
-        self.manifest, self.principal, self.probes = live.manifest, live.principal, live.probes
+        self.folder, self.objectives, live = trainer.saver.folder, self.module.objectives, trainer.saver.live
+        self.manifest, self.pissa_init, self.reference_outputs = live.manifest, live.pissa_init, live.reference_outputs
+        self.spec = ModelSpec.of_run(self.config, self.base, self.adapters.specs, self.manifest.sink_token)
 
     def train(self):
-        return self.trainer.train(lambda *_: None)
+        return self.trainer.train()
 
 
 def start_run(world=None, **flags):
@@ -52,9 +57,7 @@ def start_run(world=None, **flags):
     restore_device()
     device = pick_device()
     _DEVICE_SETTINGS.enter_context(backend_of(device).training(device))
-    world = world or World()
-    checked = check_run(resolve_train_config(None, flags), world, untracked)
-    return StartedRun(checked, build_trainer(checked, world, untracked))
+    return StartedRun(set_up_trainer(resolve_train_config(None, flags), world))
 
 
 def restore_device():
@@ -64,7 +67,7 @@ def restore_device():
 def compute_gradients(run, batch):
     """Returns loss_emb and loss_gen, with None for the one that the run lacks."""
     losses = {name: loss.item() for name, loss in run.module.compute_gradients(batch).items()}
-    return losses.get("contrastive"), losses.get("language")
+    return losses.get("contrastive"), losses.get("sft")
 
 
 def disturb_adapters(run):

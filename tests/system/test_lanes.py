@@ -9,7 +9,7 @@ import torch
 import adaptgrit
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.runner import MicrobatchPlan
-from adaptgrit.system.cpu import Lanes
+from adaptgrit.system.cpu import ThreadedExecutor
 from adaptgrit.utils.errors import Interrupted
 from tests.support import tiny
 from tests.support.reference import (
@@ -64,7 +64,7 @@ def test_lanes_give_plain_pefts_gradient(family, mode, model_of, flags, passes_s
     for kept_tokens in (0, 300, 10_000):
         passes_seen.clear()
         run.memory.plans = dict.fromkeys(run.memory.plans, MicrobatchPlan(200, kept_tokens=kept_tokens, concurrency=2))
-        assert pytest.approx(loss.item(), rel=1e-5) in compute_gradients(run, run.job.schedule.batch(1))
+        assert pytest.approx(loss.item(), rel=1e-5) in compute_gradients(run, run.schedule.batch(1))
         assert distance(gradients_of(run), expected) < 1e-5
         assert {(in_lane, threads, tokens <= 100) for in_lane, threads, tokens in passes_seen} == {(True, 1, True)}
     assert torch.get_num_threads() == 2
@@ -82,7 +82,7 @@ def test_gradients_are_added_in_order_whichever_pass_ends_first():
         return value * 1
 
     passes = [lambda: value * 1e8, slow, lambda: last_has_run.set() or value * -1e8]
-    assert Lanes(2, [value]).backward(passes, [1.0] * 3) == [1e8, 1, -1e8]
+    assert ThreadedExecutor(2, [value]).backward(passes, [1.0] * 3) == [1e8, 1, -1e8]
     assert value.grad == 0
 
 
@@ -100,9 +100,9 @@ def test_a_rotation_that_changes_with_the_length_keeps_to_one_lane(flags, tmp_pa
 
 def test_a_step_that_divides_unevenly_runs_on_all_threads(flags, passes_seen):
     run = start_run(**flags | {"train_data": [CHATS[:1] * 3]})
-    run.memory.plans = {"language": MicrobatchPlan(1000, concurrency=2)}
+    run.memory.plans = {"sft": MicrobatchPlan(1000, concurrency=2)}
     passes_seen.clear()
-    compute_gradients(run, run.job.schedule.batch(1))
+    compute_gradients(run, run.schedule.batch(1))
     assert [seen[:2] for seen in passes_seen] == [(False, 2)]
 
 
@@ -114,7 +114,7 @@ def test_a_stop_ends_every_lane(flags, monkeypatch):
         run.world.stop_signal = 2
 
     with pytest.raises(Interrupted):
-        compute_gradients(run, run.job.schedule.batch(1))
+        compute_gradients(run, run.schedule.batch(1))
     assert (threading.active_count(), torch.get_num_threads()) == (before, 2)
 
 

@@ -11,7 +11,7 @@ from adaptgrit.model.adapters import pissa
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.system.distributed import World, joining_world
-from adaptgrit.training import checks
+from adaptgrit.training import build
 from benchmarks.sharded_weights import frozen_bytes
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
@@ -57,7 +57,7 @@ def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model
     flags |= {"batch_size": 4, "generative_batch_size": 2, "eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(1, 1)]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"})
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
-    monkeypatch.setattr(checks, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, PLANS[fit]))
+    monkeypatch.setattr(build, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, PLANS[fit]))
 
     assert train_in(int(size), flags | {"parallel": parallel}) == pytest.approx(alone.after, rel=1e-5)
     folders = flags["output_dir"], alone.output_dir
@@ -130,13 +130,13 @@ def test_memory_that_runs_out_on_one_rank_has_all_redo_the_step(failing, flags, 
 def test_sharded_codes_are_never_held_as_16_bit_floats(flags, model_of, tmp_path):
     """CUDA's copy of those would alter the codes that spell NaN. Mixtral's router is a dense matrix beside them."""
     flags |= {"model": model_of("mixtral"), "bits": 4, "dtype": "bf16", "parallel": "shard"}
-    alone = start_run(**flags).probes.untrained["logits"]
+    alone = start_run(**flags).reference_outputs.untrained["logits"]
 
     def inspect(_):
         with joining_world() as world:
             run = start_run(world, **flags)
             types = {layer.base_layer.weight.dtype for layer in run.adapters.layers.values()}
-            return types, torch.equal(run.probes.untrained["logits"], alone)
+            return types, torch.equal(run.reference_outputs.untrained["logits"], alone)
 
     assert in_ranks(2, inspect) == [({torch.float32}, True)] * 2
 

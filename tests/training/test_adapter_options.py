@@ -65,7 +65,7 @@ def test_an_option_resumes_and_merges_exactly(case, model_of, flags, tmp_path):
 
     merged = adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
     ids = AutoTokenizer.from_pretrained(merged)(TEXT, return_tensors="pt")["input_ids"]
-    batch = pack([run.job.data.preparer.encoder.encode_prefixed("", TEXT, 99).tokens], "cpu")
+    batch = pack([run.data.encoder.encode_prefixed("", TEXT, 99).tokens], "cpu")
     assert ids[0].tolist() == batch.ids.tolist()
     expected = run.model.stock_logits(batch)
     assert distance(load_stock(merged)(ids).logits[0], expected) < 1e-5
@@ -111,7 +111,7 @@ def test_a_peft_adapter_is_continued_with_pefts_gradients(options, model_of, fla
     (loss := plain_loss(model, base)).backward()
 
     run = start_run(init_from=tmp_path / "peft", train_data=flags["train_data"], output_dir=flags["output_dir"])
-    assert sum(compute_gradients(run, run.job.schedule.batch(1))) == pytest.approx(loss.item(), rel=1e-5)
+    assert sum(compute_gradients(run, run.schedule.batch(1))) == pytest.approx(loss.item(), rel=1e-5)
     assert len(run.adapters.parameters) == len(trained)
     for name, parameter in trained.items():
         layer, _, end = name.removeprefix("base_model.model.").partition(".lora_")
@@ -135,9 +135,9 @@ def test_new_rows_get_the_gradient_of_a_resized_stock_model(flags, tmp_path):
         {"role": "assistant", "content": CHATS[-1]["output"]},
     ]
     plain.loss_gen([*CHATS[:-1], {"messages": turns}]).backward()
-    compute_gradients(run, run.job.schedule.batch(1))
+    compute_gradients(run, run.schedule.batch(1))
     (rows,) = run.adapters.added_rows.values()
-    assert distance(rows.grad, plain.lm.get_input_embeddings().weight.grad[run.job.base.added_ids]) < 1e-5
+    assert distance(rows.grad, plain.lm.get_input_embeddings().weight.grad[run.base.added_ids]) < 1e-5
 
 
 def test_loraplus_follows_pefts_optimizer(flags):

@@ -12,10 +12,9 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.model.base.weights import StoredWeights
-from adaptgrit.training.base import open_base_of
-from adaptgrit.training.job import prepare_job
 from adaptgrit.training.optimizer import default_learning_rate
-from adaptgrit.utils.progress import untracked
+from adaptgrit.training.parent import open_run_base
+from adaptgrit.training.prepare import prepare_run
 from tests.support import tiny
 from tests.support.reference import load_stock, start_run
 
@@ -41,7 +40,7 @@ def test_small_data_gets_enough_steps_and_what_is_given_stays(num_pairs, num_cha
     config = resolve_train_config(
         None, {"model": llama, "train_data": rows, "output_dir": "run", "dtype": "fp32"} | given
     )
-    job = prepare_job(config, locate_data(config), open_base_of(config), untracked)
+    job = prepare_run(config, locate_data(config), open_run_base(config))
     assert (
         job.config.batch.pairs_per_step,
         job.config.batch.conversations_per_step,
@@ -110,7 +109,9 @@ def test_a_base_with_smaller_weights_gets_a_lower_rate(flags, tmp_path):
     )
     flags |= {"learning_rate": None, "init": "pissa"}
     usual, lower = (
-        start_run(**flags | {"model": model, "output_dir": tmp_path / model.name[::-1]}).trainer.lr_config.peak_rate
+        start_run(
+            **flags | {"model": model, "output_dir": tmp_path / model.name[::-1]}
+        ).trainer.config.optimizer.peak_rate
         for model in (flags["model"], small)
     )
     assert lower == pytest.approx(usual / 2, rel=0.1)

@@ -17,7 +17,7 @@ def test_a_gradient_that_overflows_at_scale_one_is_computed_at_a_lower_scale(fla
         run = start_run(**flags | options)
         run.scaler.scale = 1.0
         run.model.register_forward_hook(lambda _, __, output: output * 2.0**26)
-        norms[dtype] = run.module.train_step(run.job.schedule.batch(1), 0.01).grad_norm
+        norms[dtype] = run.module.train_step(run.schedule.batch(1), 0.01).grad_norm
         assert (run.scaler.scale < 1) == (dtype == "fp16")
     assert norms["fp16"] == pytest.approx(norms["fp32"], rel=0.02)
 

@@ -18,8 +18,7 @@ from adaptgrit.objectives import contrastive
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.forecast import Machine
 from adaptgrit.runs.checkpoint import plan_to_json
-from adaptgrit.training import build as setup
-from adaptgrit.training import memory, preflight
+from adaptgrit.training import build, memory
 from adaptgrit.training.optimizer import FlatAdamW
 from adaptgrit.training.step import TrainModule
 from tests.support import tiny
@@ -94,7 +93,7 @@ def test_a_resumed_run_repeats_the_shrunken_fit(flags, tmp_path, monkeypatch):
     run.train()
     stopped = shutil.copytree(run.folder, tmp_path / "stopped", ignore=shutil.ignore_patterns("checkpoint-2"))
     assert start_run(output_dir=stopped, resume=True).memory.plans == run.memory.plans != first_fit
-    assert start_run(output_dir=stopped, resume=True, micro_batch_tokens=7).memory.plans["language"].max_tokens == 7
+    assert start_run(output_dir=stopped, resume=True, micro_batch_tokens=7).memory.plans["sft"].max_tokens == 7
 
 
 @pytest.mark.slow
@@ -110,8 +109,8 @@ def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch)
 
 def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(flags, tmp_path, monkeypatch, caplog):
     expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
-    monkeypatch.setattr(preflight, "this_machine", lambda *_: Machine("cuda", 2**33, 2**33, 0))
-    monkeypatch.setattr(setup, "_limit_memory", lambda *_: None)
+    monkeypatch.setattr(memory, "this_machine", lambda *_: Machine("cuda", 2**33, 2**33, 0))
+    monkeypatch.setattr(build, "limit_memory", lambda *_: None)
     fail_once(monkeypatch, memory, "pack", lambda: True, after=1)
     run = start_run(**flags, retention_weight="auto")
     run.train()
@@ -141,7 +140,7 @@ def test_only_what_the_backward_pass_needs_runs_again(fit, gate_passes, down_pas
         return forward(group, x, u)
 
     monkeypatch.setattr(LoraGroup, "forward", watched)
-    run.memory.plans, batch = {"contrastive": fit}, run.job.schedule.batch(1)
+    run.memory.plans, batch = {"contrastive": fit}, run.schedule.batch(1)
     compute_gradients(run, batch)
     assert sum(gate_rows) == gate_passes * batch.num_tokens
     assert down_passes is None or sum(down_rows) == down_passes * batch.num_tokens
@@ -153,7 +152,7 @@ def test_recomputing_sees_the_dropout_of_the_first_pass(recompute, flags, monkey
     """The gradient must be that of the loss that was reported, which a step along it shows."""
     monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
     run = start_run(**flags, mode="generative", lora_dropout=0.5, target_modules=["up_proj", "down_proj"])
-    run.memory.plans, plan = {"language": MicrobatchPlan(10_000, recompute)}, run.job.schedule.batch(1)
+    run.memory.plans, plan = {"sft": MicrobatchPlan(10_000, recompute)}, run.schedule.batch(1)
     disturb_adapters(run)
     compute_gradients(run, plan)
     norm, direction = gradients_of(run).norm().item(), run.optimizer.gradients / run.optimizer.gradient_norm()
@@ -183,4 +182,4 @@ def test_only_the_objective_that_ran_out_shrinks(flags, monkeypatch):
     before = run.memory.plans
     fail_once(monkeypatch, GritModel, "head", lambda: True)
     run.train()
-    assert [run.memory.plans[task] == before[task] for task in ("contrastive", "language")] == [True, False]
+    assert [run.memory.plans[task] == before[task] for task in ("contrastive", "sft")] == [True, False]

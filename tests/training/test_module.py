@@ -55,8 +55,8 @@ def step_and_reference(flags, base=None):
 def assert_step_equals(run, plain, loss_emb, loss_gen, factor=1.0):
     expected = plain.gradients((loss_emb or 0) + factor * (loss_gen or 0))
     for fit in PLANS:
-        run.memory.plans = {"contrastive": fit, "language": fit}
-        found = compute_gradients(run, run.job.schedule.batch(1))
+        run.memory.plans = {"contrastive": fit, "sft": fit}
+        found = compute_gradients(run, run.schedule.batch(1))
         for ours, theirs in zip(found, (loss_emb, loss_gen), strict=True):
             assert ours == (None if theirs is None else pytest.approx(theirs.item(), rel=EXACT))
         assert distance(gradients_of(run), expected) < EXACT
@@ -118,7 +118,7 @@ def test_shared_passages_count_once_and_known_positives_are_masked(flags):
     rows[2]["neg"] = rows[0]["pos"]
     rows[4]["query"] = rows[3]["query"]
     run, plain = step_and_reference(flags | {"train_data": rows})
-    batch = run.job.schedule.batch(1).batches["contrastive"]
+    batch = run.schedule.batch(1).batches["contrastive"]
     assert (len(batch.passages), len(batch.masked)) == (10, 2)
     assert_step_equals(run, plain, plain.loss_emb(rows), None)
 
@@ -137,7 +137,7 @@ def test_loss_emb_equals_sentence_transformers(flags):
     expected = MultipleNegativesRankingLoss(encoder, scale=20)([encoder.preprocess(texts) for texts in columns], None)
 
     run = start_run(**flags, mode="embedding", attn="cccc")
-    assert compute_gradients(run, run.job.schedule.batch(1))[0] == pytest.approx(expected.item(), rel=EXACT)
+    assert compute_gradients(run, run.schedule.batch(1))[0] == pytest.approx(expected.item(), rel=EXACT)
 
 
 @pytest.mark.parametrize("layout", ["messages", "prompt/completion", "text"])
@@ -168,7 +168,7 @@ def test_loss_gen_equals_trl(layout, flags, tmp_path):
     expected = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
 
     run = start_run(**flags | {"train_data": rows, "chat_template": tmp_path / "chat.jinja"}, batch_size=len(rows))
-    assert compute_gradients(run, run.job.schedule.batch(1))[1] == pytest.approx(expected.item(), rel=EXACT)
+    assert compute_gradients(run, run.schedule.batch(1))[1] == pytest.approx(expected.item(), rel=EXACT)
 
 
 def test_replay_sees_the_dropout_of_the_first_pass(flags):
@@ -180,11 +180,11 @@ def test_replay_sees_the_dropout_of_the_first_pass(flags):
         vectors.setdefault(tuple(inputs[0].ids.tolist()), []).append(output.detach())
 
     run.model.register_forward_hook(record)
-    losses = [compute_gradients(run, run.job.schedule.batch(1))[0]]
+    losses = [compute_gradients(run, run.schedule.batch(1))[0]]
     replayed = [passes for passes in vectors.values() if len(passes) == 2]
     assert len(replayed) == len(vectors) - 1 > 1
     assert all(torch.equal(*passes) for passes in replayed)
-    losses.append(compute_gradients(run, run.job.schedule.batch(2))[0])
+    losses.append(compute_gradients(run, run.schedule.batch(2))[0])
     assert losses[0] != pytest.approx(losses[1], rel=1e-3), "dropout did not run"
 
 
@@ -192,13 +192,13 @@ def test_a_step_holds_no_padding_and_no_full_logits(flags, monkeypatch):
     monkeypatch.setattr(language, "LOGITS_PER_CHUNK", 4 * tiny.VOCAB_SIZE)
     monkeypatch.setattr(language, "_ENOUGH_ROWS", 1)
     run = start_run(**flags)
-    plan, embedded, scored = run.job.schedule.batch(1), [], []
+    plan, embedded, scored = run.schedule.batch(1), [], []
     run.model.lm.get_input_embeddings().register_forward_hook(lambda _, inputs, __: embedded.append(inputs[0].numel()))
     run.model.lm.get_output_embeddings().register_forward_hook(lambda _, inputs, __: scored.append(len(inputs[0])))
     compute_gradients(run, plan)
     assert sum(embedded) == plan.num_tokens
     assert max(scored) == 4
-    assert sum(scored) == sum(tokens.mask.sum() for tokens in plan.batches["language"].sequences)
+    assert sum(scored) == sum(tokens.mask.sum() for tokens in plan.batches["sft"].sequences)
 
 
 @pytest.mark.sampled
@@ -209,7 +209,7 @@ def test_half_precision_keeps_adapters_in_fp32(dtype, tolerance, bits, flags, tm
     for name in ("fp32", dtype):
         run = start_run(**flags | {"output_dir": tmp_path / name, "dtype": name, "bits": bits, "temperature": 0.5})
         disturb_adapters(run)
-        compute_gradients(run, run.job.schedule.batch(1))
+        compute_gradients(run, run.schedule.batch(1))
         gradients.append(gradients_of(run))
     assert {parameter.dtype for parameter in run.adapters.parameters} == {torch.float32}
     assert {p.dtype for p in run.model.parameters() if not p.requires_grad} <= {run.model.dtype, torch.uint8}
@@ -221,8 +221,8 @@ def test_fp16_overflow_repeats_the_step_with_a_lower_scale(flags, tmp_path):
     for scale in (2.0**30, 16.0):
         run = start_run(**flags | {"output_dir": tmp_path / str(scale), "dtype": "fp16"})
         run.scaler.scale = scale
-        metrics = run.module.train_step(run.job.schedule.batch(1), 0.01)
-        norms.append([metrics.grad_norm, metrics.grad_ratios["language"]])
+        metrics = run.module.train_step(run.schedule.batch(1), 0.01)
+        norms.append([metrics.grad_norm, metrics.grad_ratios["sft"]])
         assert run.scaler.scale < 2.0**20
     assert norms[0] == pytest.approx(norms[1], rel=0.01)
 
@@ -231,6 +231,6 @@ def test_a_forward_pass_that_overflows_leaves_the_scale_alone(flags):
     run = start_run(**flags, dtype="fp16")
     scale, values, passes = run.scaler.scale, run.optimizer.parameters.clone(), []
     run.model.register_forward_hook(lambda _, __, output: passes.append(1) or output * torch.nan)
-    run.module.train_step(run.job.schedule.batch(1), 0.01)
+    run.module.train_step(run.schedule.batch(1), 0.01)
     assert (run.scaler.scale, len(passes)) == (scale, 2)
     assert torch.equal(run.optimizer.parameters, values)

@@ -20,9 +20,8 @@ from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.sink_token import choose_sink_token, other_sink_tokens
 from adaptgrit.model.adapters.sink_change import RIDGES, QueryLayout, fit_change
 from adaptgrit.model.base.architecture import find_projections
-from adaptgrit.model.sink import fitting
+from adaptgrit.model.sink import fitting, search
 from adaptgrit.model.sink.fitting import find_query_sources
-from adaptgrit.training import sink
 from adaptgrit.utils.files import digest_of
 from tests.support import tiny
 from tests.support.reference import PlainObjective, cases, distance, load_stock, start_run
@@ -303,7 +302,7 @@ def test_attention_that_was_asked_for_is_never_changed(flags):
 
 def test_an_imperfect_sink_is_kept_if_it_retrieves_best(flags, monkeypatch, caplog):
     monkeypatch.setattr(fitting, "MAX_DRIFT", 1e-12)
-    monkeypatch.setattr(sink.RetrievalTrial, "without_sink", lambda *_, causal: 0.0)
+    monkeypatch.setattr(search.RetrievalTrial, "without_sink", lambda *_, causal: 0.0)
     assert start_run(**flags).adapters.fixed_changes
     assert "The attention sink is imperfect, because with the change to the queries, the first" in caplog.text
 
@@ -325,7 +324,7 @@ def test_a_token_that_cannot_be_told_from_a_chats_gives_way_to_another(flags, ba
 @torch.no_grad()
 def test_a_token_that_is_barely_a_sink_is_passed_over(flags):
     run = start_run(**flags)
-    projections, encoder = run.spec.base.projections, run.job.data.preparer.encoder
+    projections, encoder = run.spec.base.projections, run.data.encoder
     fitter = fitting.SinkFitter(run.model, run.adapters, projections, encoder, has_head=True, world=run.world)
     sites = fitter.locate([0, 1, 300])
     assert 1 in fitter.most_distinct(sites, 3)
@@ -391,9 +390,9 @@ def test_a_template_that_refuses_the_built_in_chats_does_not_skip_the_check(flag
 
 def test_a_change_that_fails_its_check_is_fitted_again(flags, monkeypatch, caplog):
     """So large a penalty leaves the queries as they are."""
-    monkeypatch.setattr(sink, "other_sink_tokens", lambda *_: [])
+    monkeypatch.setattr(search, "other_sink_tokens", lambda *_: [])
     for ridges, is_kept in (((1e9,), False), ((1e9, 0.1), True)):
         caplog.clear()
-        monkeypatch.setattr(sink, "RIDGES", ridges)
+        monkeypatch.setattr(search, "RIDGES", ridges)
         start_run(**flags)
         assert ("first token's state is still" in caplog.text) != is_kept

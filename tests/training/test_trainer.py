@@ -197,7 +197,7 @@ def test_each_step_logs_its_flops_its_mfu_and_its_wait_for_data(cli, flags, monk
     run, unsupervised = start_run(**flags | {"output_dir": flags["output_dir"].parent / "again"}), 0
     run.model.unfuse()
     run.model.uses_chunked_loss = False
-    for conversation in (batch := run.job.schedule.batch(1)).batches["language"].sequences:
+    for conversation in (batch := run.schedule.batch(1)).batches["sft"].sequences:
         unsupervised += int((~conversation.mask).sum())
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         run.module.compute_gradients(batch)

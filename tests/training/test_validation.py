@@ -33,9 +33,9 @@ def linked_pairs():
 def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
     options = flags | {"train_data": [linked_pairs(), tiny.chat_rows(10) * 2], "eval_fraction": 0.25}
     run = start_run(**options, train_group_size=3, batch_size=64)
-    held_out, plan = run.job.data.held_out, run.job.schedule.batch(1)
+    held_out, plan = run.data.held_out, run.schedule.batch(1)
     assert held_out.count("pairs") + len(plan.batches["contrastive"].queries) == 60
-    assert held_out.count("conversations") + len(plan.batches["language"].sequences) == 20
+    assert held_out.count("conversations") + len(plan.batches["sft"].sequences) == 20
     assert (held_out.count("pairs") % 3, held_out.count("conversations") % 2) == (0, 0)
     scored = set()
 
@@ -44,7 +44,7 @@ def test_a_held_out_fraction_shares_no_text_with_training(flags, tmp_path):
         return torch.zeros(len(window.sequences), 2)
 
     runner = SimpleNamespace(embed_window=note, window_losses=lambda window: note(window)[:, 0])
-    for objective in run.job.objectives.values():
+    for objective in run.objectives.values():
         objective.evaluate(runner, held_out)
     trained = {tokens.key for batch in plan.batches.values() for tokens in batch.sequences}
     assert len(scored) > held_out.count("pairs") + held_out.count("conversations") / 2 > 6

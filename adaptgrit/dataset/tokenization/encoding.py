@@ -70,13 +70,13 @@ class Encoder:
         """
         self._separator, self._pools_instruction = separator, pools_instruction
         self._tokenizer, self._as_gritlm = tokenizer, as_gritlm
-        self.template, self._splits_special = template, splits_special
+        self.template, self.sink_token, self._splits_special = template, sink_token, splits_special
         # The Rust tokenizer itself is several times faster per call, and a copy keeps no stored truncation.
         self.backend = copy.deepcopy(tokenizer.backend_tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos: int = tokenizer.eos_token_id
-        self._eos_text: str = tokenizer.eos_token
+        self.eos_text: str = tokenizer.eos_token
         sample = self.backend.encode("a")
         text_indices = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         self.leading: list[int] = sample.ids[: text_indices[0]]
@@ -264,7 +264,7 @@ class Encoder:
 
     @cached_property
     def _quoting(self) -> ChatQuoting:
-        return ChatQuoting(self.backend, self.template, self.chat.plain_chat + self._eos_text, self._splits_special)
+        return ChatQuoting(self.backend, self.template, self.chat.plain_chat + self.eos_text, self._splits_special)
 
     @cached_property
     def _special_breaker(self) -> TokenBreaker:
@@ -285,7 +285,7 @@ class Encoder:
         """Tokenise raw text with the completion supervised, and end it with an EOS if `add_eos` is set."""
         prompt, completion = example.prompt or "", example.completion
         # Templates write a newline after the EOS, which a model never gets to produce.
-        if add_eos and completion.rstrip().endswith(self._eos_text):
+        if add_eos and completion.rstrip().endswith(self.eos_text):
             completion = completion.rstrip()
         encoding = self.tokenise(prompt + completion)
         # Text that was formatted by hand often contains the BOS and EOS already.
@@ -324,5 +324,5 @@ class Encoder:
         A special token never merges with what follows. Older tokenizers add the space after one too, and some strip
         spaces there; in those, a newline merges with nothing.
         """
-        spelled = [self.backend.encode(self._eos_text + text).tokens[1:] for text in ("a", " a")]
-        return self._eos_text if spelled[0] == ["a"] != spelled[1] else "\n"
+        spelled = [self.backend.encode(self.eos_text + text).tokens[1:] for text in ("a", " a")]
+        return self.eos_text if spelled[0] == ["a"] != spelled[1] else "\n"

@@ -20,7 +20,7 @@ from torch import nn
 
 from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, frozen_linear, lora_linear
 from adaptgrit.kernels.placement import is_on_gpu
-from adaptgrit.model.adapters.lora import AdapterSpec, Factors, rescale_output, row_norms
+from adaptgrit.model.adapters.lora import AdapterSpec, LoraWeights, rescale_output, row_norms
 from adaptgrit.model.adapters.sink_change import add_change
 from adaptgrit.model.base.architecture import find_vocabulary
 from adaptgrit.model.base.pretrained import BaseModel, empty_weights
@@ -33,7 +33,7 @@ from adaptgrit.utils.errors import InputError
 class VocabularyChange:
     """Turns a frozen matrix W into W + scale * b @ a, with `rows` added at `ids`, which are consecutive and 0 in W."""
 
-    factors: Factors | None
+    factors: LoraWeights | None
     scale: float
     rows: torch.Tensor | None
     ids: list[int]
@@ -98,7 +98,7 @@ Project = Callable[[int, torch.Tensor], torch.Tensor]
 class StackAdapter(nn.Module):
     """The factors of all of a stack's experts: `a` is [experts, rank, in] and `b` is [experts, out, rank]."""
 
-    def __init__(self, factors: Factors, scale: float, dropout: float) -> None:
+    def __init__(self, factors: LoraWeights, scale: float, dropout: float) -> None:
         super().__init__()
         self.a, self.b, self.scale = factors.a, factors.b, scale
         self.dropout = nn.Dropout(dropout)
@@ -173,7 +173,7 @@ ADAPTER = "default"
 
 
 # Returns the initial factors of the layer with this name.
-InitialFactors = Callable[[str], Factors]
+InitialWeights = Callable[[str], LoraWeights]
 
 
 class Adapters:
@@ -183,14 +183,14 @@ class Adapters:
         self.specs, self._dropout, self._bits = specs, dropout, bits
         self.layers: dict[str, LoraLayer] = {}
         self._stack_adapters: list[StackAdapter] = []
-        self.factors: dict[str, Factors] = {}
+        self.factors: dict[str, LoraWeights] = {}
         # The embedding's and the LM head's rows for new tokens. A tied head uses the embedding's.
         self.added_rows: dict[str, torch.Tensor] = {}
         self.head_parameters: list[torch.Tensor] = []
         # Rank-one changes that are added beside an adapter and never trained: those that keep the attention sink.
-        self.fixed_changes: dict[str, Factors] = {}
+        self.fixed_changes: dict[str, LoraWeights] = {}
 
-    def attach_vocabulary(self, lm: Any, base: BaseModel, initial_factors: InitialFactors, has_head: bool) -> None:
+    def attach_vocabulary(self, lm: Any, base: BaseModel, initial_factors: InitialWeights, has_head: bool) -> None:
         """Attach adapters and new-token rows to the embedding and the LM head. Call it before sharding."""
         embedding, head = find_vocabulary(lm)
         rows = None
@@ -206,7 +206,7 @@ class Adapters:
                 change.apply_to_head(module)
                 self.head_parameters = change.parameters
 
-    def attach_block(self, block_name: str, block: Any, initial_factors: InitialFactors) -> None:
+    def attach_block(self, block_name: str, block: Any, initial_factors: InitialWeights) -> None:
         """Put PEFT's LoRA layers on a loaded block's targets, and adapters on its experts. Call it before sharding."""
         prefix = f"{block_name}."
         in_block = {name: spec for name, spec in self.specs.items() if name.startswith(prefix)}
@@ -220,7 +220,7 @@ class Adapters:
                 stack.adapter = StackAdapter(live, spec.scale, self._dropout)
                 self._stack_adapters.append(stack.adapter)
 
-    def _attach_layers(self, prefix: str, block: Any, names: list[str], initial_factors: InitialFactors) -> None:
+    def _attach_layers(self, prefix: str, block: Any, names: list[str], initial_factors: InitialWeights) -> None:
         pattern = "|".join(re.escape(name.removeprefix(prefix)) for name in names)
         # PEFT reads this to choose its layer for bitsandbytes weights.
         block.is_loaded_in_4bit = self._bits == 4
@@ -235,14 +235,14 @@ class Adapters:
             layer.fixed_change = None
             if spec.use_dora:
                 magnitude = nn.Parameter(row_norms(layer, live, spec.scale))
-                live = self.factors[name] = Factors(live.a, live.b, magnitude)
+                live = self.factors[name] = LoraWeights(live.a, live.b, magnitude)
                 layer.register_forward_hook(partial(rescale_output, live, spec.scale))
                 layer.is_rescaled = True
             self.layers[name] = layer
         self.layers = dict(sorted(self.layers.items()))
 
     @torch.no_grad()
-    def add_fixed_change(self, name: str, change: Factors, is_stored: bool) -> None:
+    def add_fixed_change(self, name: str, change: LoraWeights, is_stored: bool) -> None:
         """Add `change` to what a layer computes now. Under DoRA it goes inside the rescaling, as it will in PEFT.
 
         A stored change is in that form already.
@@ -251,15 +251,15 @@ class Adapters:
         change = change.to(live.a.device)
         if live.magnitude is not None:
             rescaling = live.magnitude / row_norms(layer, live, scale)
-            change = change if is_stored else Factors(change.a, change.b / rescaling[:, None])
+            change = change if is_stored else LoraWeights(change.a, change.b / rescaling[:, None])
         layer.fixed_change = self.fixed_changes[name] = change
         layer.register_forward_hook(partial(add_change, change), prepend=True)
         if live.magnitude is not None:
             live.magnitude.copy_(rescaling * row_norms(layer, live, scale))
 
-    def _register(self, name: str, initial: Factors, device: torch.device) -> Factors:
+    def _register(self, name: str, initial: LoraWeights, device: torch.device) -> LoraWeights:
         """Make fp32 parameters of the initial factors, and list them in the order of their names."""
-        live = Factors(*(nn.Parameter(x.to(device, torch.float32, copy=True)) for x in (initial.a, initial.b)))
+        live = LoraWeights(*(nn.Parameter(x.to(device, torch.float32, copy=True)) for x in (initial.a, initial.b)))
         self.factors = dict(sorted((self.factors | {name: live}).items()))
         return live
 
@@ -285,7 +285,7 @@ class Adapters:
         ]
 
     @torch.no_grad()
-    def load(self, factors: dict[str, Factors], added_rows: dict[str, torch.Tensor]) -> None:
+    def load(self, factors: dict[str, LoraWeights], added_rows: dict[str, torch.Tensor]) -> None:
         """Copy stored values into the live parameters."""
         for name, live in self.factors.items():
             for key, tensor in live.tensors.items():

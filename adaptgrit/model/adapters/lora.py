@@ -21,7 +21,7 @@ _KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 
 @dataclass(frozen=True)
-class Factors:
+class LoraWeights:
     """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]. DoRA adds a `magnitude` [out].
 
     Those of fused experts have the experts as a first dimension.
@@ -36,37 +36,41 @@ class Factors:
         """The tensors, by the suffix of their keys in PEFT's files."""
         return {key: tensor for key, tensor in zip(_KEYS, vars(self).values(), strict=True) if tensor is not None}
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for tensor in self.tensors.values()]
+
     @classmethod
-    def stack(cls, by_expert: "list[Factors]") -> "Factors":
+    def stack(cls, by_expert: "list[LoraWeights]") -> "LoraWeights":
         return cls(torch.stack([each.a for each in by_expert]), torch.stack([each.b for each in by_expert]))
 
-    def of_matrix(self, index: int) -> "Factors":
+    def of_matrix(self, index: int) -> "LoraWeights":
         """Return one expert's factors. Those of a single layer are returned as they are."""
-        return Factors(self.a[index], self.b[index]) if self.a.ndim == 3 else self
+        return LoraWeights(self.a[index], self.b[index]) if self.a.ndim == 3 else self
 
-    def to(self, device: torch.device) -> "Factors":
-        return Factors(*(tensor.to(device) for tensor in self.tensors.values()))
+    def to(self, device: torch.device) -> "LoraWeights":
+        return LoraWeights(*(tensor.to(device) for tensor in self.tensors.values()))
 
-    def minus(self, initial: "Factors | None") -> "Factors":
+    def minus(self, initial: "LoraWeights | None") -> "LoraWeights":
         """Return factors whose product is this one's less that of `initial`. Subtracting doubles the rank."""
         if initial is None:
             return self
         # BA - B0 A0 = B (A - A0) + (B - B0) A0. Stacking [B, -B0] would be equal on paper, but a server that
         # rounds adapters to bf16 would then lose the small change between two large products.
         a, b = torch.cat([self.a - initial.a, initial.a], dim=-2), torch.cat([self.b, self.b - initial.b], dim=-1)
-        return Factors(a, b, self.magnitude)
+        return LoraWeights(a, b, self.magnitude)
 
-    def plus(self, fixed: "Factors | None", scale: float) -> "Factors":
+    def plus(self, fixed: "LoraWeights | None", scale: float) -> "LoraWeights":
         """Return factors of a higher rank whose product, at `scale`, also holds that of `fixed` at scale 1."""
         if fixed is None:
             return self
         fixed = fixed.to(self.a.device)
-        return Factors(
+        return LoraWeights(
             torch.cat([self.a, fixed.a], dim=-2), torch.cat([self.b, fixed.b / scale], dim=-1), self.magnitude
         )
 
 
-def add_product(weight: torch.Tensor, factors: Factors, scale: float) -> torch.Tensor:
+def add_product(weight: torch.Tensor, factors: LoraWeights, scale: float) -> torch.Tensor:
     """Return weight + scale * b @ a, in fp32.
 
     The sum runs in fp64, so that it rounds to the same fp32 values on any device and however the work is divided.
@@ -82,26 +86,28 @@ def add_product(weight: torch.Tensor, factors: Factors, scale: float) -> torch.T
 
 
 @dataclass(frozen=True)
-class WeightFreezer:
+class FrozenFormat:
     """Turns an original [out, in] weight into the frozen weight that training computes with."""
 
     bits: int
     dtype: torch.dtype
 
-    def freeze(
-        self, weight: torch.Tensor, principal: Factors | None = None, scale: float = 1.0
+    def make_residual(
+        self, weight: torch.Tensor, pissa_init: LoraWeights | None = None, scale: float = 1.0
     ) -> torch.Tensor | Quantised:
-        """Subtract PiSSA's `principal` part at the adapter's `scale`, if there is one. Then quantise or cast."""
-        residual = weight if principal is None else add_product(weight, principal, -scale)
+        """Subtract PiSSA's `pissa_init` part at the adapter's `scale`, if there is one. Then quantise or cast."""
+        residual = weight if pissa_init is None else add_product(weight, pissa_init, -scale)
         return quantise(residual, self.dtype) if self.bits == 4 else residual.to(self.dtype).contiguous()
 
-    def freeze_dense(self, weight: torch.Tensor, principal: Factors | None = None, scale: float = 1.0) -> torch.Tensor:
+    def make_dense_residual(
+        self, weight: torch.Tensor, pissa_init: LoraWeights | None = None, scale: float = 1.0
+    ) -> torch.Tensor:
         """Return the frozen weight as training sees it, dequantised and in fp32."""
-        frozen = self.freeze(weight, principal, scale)
+        frozen = self.make_residual(weight, pissa_init, scale)
         return (frozen.dequantise() if isinstance(frozen, Quantised) else frozen).float()
 
 
-def factors_to_tensors(factors: dict[str, Factors], prefix: str = "") -> dict[str, torch.Tensor]:
+def lora_weights_to_tensors(factors: dict[str, LoraWeights], prefix: str = "") -> dict[str, torch.Tensor]:
     """Return CPU copies of the factors, under the keys that PEFT gives them."""
     return {
         f"{prefix}{name}.{key}": tensor.detach().to("cpu", copy=True).contiguous()
@@ -110,10 +116,12 @@ def factors_to_tensors(factors: dict[str, Factors], prefix: str = "") -> dict[st
     }
 
 
-def factors_from_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, Factors]:
+def lora_weights_from_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, LoraWeights]:
     names = [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]
     return {
-        name: Factors(tensors[f"{name}.{_KEYS[0]}"], tensors[f"{name}.{_KEYS[1]}"], tensors.get(f"{name}.{_KEYS[2]}"))
+        name: LoraWeights(
+            tensors[f"{name}.{_KEYS[0]}"], tensors[f"{name}.{_KEYS[1]}"], tensors.get(f"{name}.{_KEYS[2]}")
+        )
         for name in names
     }
 
@@ -186,14 +194,16 @@ def spec_for(
 
 
 @torch.no_grad()
-def row_norms(layer: Any, factors: Factors, scale: float) -> torch.Tensor:
+def row_norms(layer: Any, factors: LoraWeights, scale: float) -> torch.Tensor:
     """Return the norm of each row of the adapted weight, with any fixed change, in fp32."""
     weight = dense_weight(layer.base_layer).to(torch.float32, copy=True)
     factors = factors.plus(layer.fixed_change, scale)
     return weight.addmm_(factors.b, factors.a, alpha=scale).norm(dim=1)
 
 
-def rescale_output(factors: Factors, scale: float, layer: Any, inputs: object, output: torch.Tensor) -> torch.Tensor:
+def rescale_output(
+    factors: LoraWeights, scale: float, layer: Any, inputs: object, output: torch.Tensor
+) -> torch.Tensor:
     """A forward hook that scales each output feature by its trained magnitude over its row's norm."""
     assert factors.magnitude is not None
     # The ratio stays near 1, where 16 bits would lose its change.

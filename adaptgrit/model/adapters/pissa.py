@@ -7,36 +7,36 @@ from dataclasses import dataclass, field
 import torch
 from transformers import PreTrainedModel
 
-from adaptgrit.model.adapters.lora import AdapterSpec, Factors, WeightFreezer, add_product
+from adaptgrit.model.adapters.lora import AdapterSpec, FrozenFormat, LoraWeights, add_product
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.system.devices import CPU, seeded
 from adaptgrit.system.distributed import World
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 # Trained weights have flat spectra, so the randomised SVD needs spare columns and several power iterations.
 _SPARE_COLUMNS = 16
 _POWER_ITERATIONS = 8
 
 
-def principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> Factors:
+def principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> LoraWeights:
     """Return factors whose scaled product best approximates `matrix`. Each takes the roots of the singular values."""
     num_columns = min(rank + _SPARE_COLUMNS, *matrix.shape)
     left, values, right = torch.svd_lowrank(matrix, q=num_columns, niter=_POWER_ITERATIONS)
     roots = (values[:rank] / scale).sqrt()
-    return Factors((right[:, :rank] * roots).T.contiguous(), (left[:, :rank] * roots).contiguous())
+    return LoraWeights((right[:, :rank] * roots).T.contiguous(), (left[:, :rank] * roots).contiguous())
 
 
 @dataclass
 class PissaSplitter:
     """Splits weights one at a time. At 4 bits it also sums the squared quantisation error, with and without PiSSA."""
 
-    freezer: WeightFreezer
+    frozen_format: FrozenFormat
     num_rounds: int
     seed: int
     plain_error: float = 0.0
     split_error: float = 0.0
 
-    def split(self, name: str, matrices: Iterable[torch.Tensor], spec: AdapterSpec, bits: int) -> Factors:
+    def split(self, name: str, matrices: Iterable[torch.Tensor], spec: AdapterSpec, bits: int) -> LoraWeights:
         """Return the initial factors of the projection `name`, which is frozen in `bits`.
 
         `matrices` has its [out, in] weight, or that of each of its experts.
@@ -45,18 +45,18 @@ class PissaSplitter:
         for expert, matrix in enumerate(matrices):
             with seeded(matrix.device, self.seed, "pissa", name, *([expert] if spec.kind == "experts" else [])):
                 found.append(self._split_matrix(matrix.float(), spec, bits))
-        return Factors.stack(found) if spec.kind == "experts" else found[0]
+        return LoraWeights.stack(found) if spec.kind == "experts" else found[0]
 
-    def _split_matrix(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> Factors:
+    def _split_matrix(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> LoraWeights:
         factors = principal_factors(weight, spec.rank, spec.scale)
         if bits != 4:
             return factors
-        unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
+        unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
         # Each further round lets the adapter also absorb what quantising the last residual lost.
         for _ in range(self.num_rounds - 1):
             factors = principal_factors(unexplained, spec.rank, spec.scale)
-            unexplained = weight - self.freezer.freeze_dense(weight, factors, spec.scale)
-        self.plain_error += (weight - self.freezer.freeze_dense(weight)).square().sum().item()
+            unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
+        self.plain_error += (weight - self.frozen_format.make_dense_residual(weight)).square().sum().item()
         self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item()
         return factors
 
@@ -70,28 +70,30 @@ class PissaSplitter:
 class AdapterInit:
     """Plain LoRA starts from a random A and a zero B. PiSSA starts from each weight's principal components.
 
-    `principal` holds those by layer, on the CPU. A run that is resumed or rebuilt passes the ones that it stored, and
+    `pissa_init` holds those by layer, on the CPU. A run that is resumed or rebuilt passes the ones that it stored, and
     no `splitter`, since a new SVD could give other factors.
     """
 
     seed: int = 0
     is_gaussian: bool = False
     splitter: PissaSplitter | None = None
-    principal: dict[str, Factors] = field(default_factory=dict)
+    pissa_init: dict[str, LoraWeights] = field(default_factory=dict)
 
-    def principal_of(self, name: str, spec: AdapterSpec, matrices: Iterable[torch.Tensor], bits: int) -> Factors | None:
+    def pissa_init_of(
+        self, name: str, spec: AdapterSpec, matrices: Iterable[torch.Tensor], bits: int
+    ) -> LoraWeights | None:
         """Return the part of a projection's [out, in] matrices that moves into its adapter, if any does."""
-        if self.splitter and name not in self.principal:
-            self.principal[name] = self.splitter.split(name, matrices, spec, bits).to(CPU)
-        return self.principal.get(name)
+        if self.splitter and name not in self.pissa_init:
+            self.pissa_init[name] = self.splitter.split(name, matrices, spec, bits).to(CPU)
+        return self.pissa_init.get(name)
 
-    def initial_factors(self, name: str, spec: AdapterSpec) -> Factors:
-        if spec.is_in_block and name in self.principal:
-            return self.principal[name]
+    def initial_factors(self, name: str, spec: AdapterSpec) -> LoraWeights:
+        if spec.is_in_block and name in self.pissa_init:
+            return self.pissa_init[name]
         factors = self._random_factors(name, spec)
         if self.splitter:
             # PiSSA leaves the embedding and the LM head whole. A checkpoint records that as zero factors.
-            self.principal[name] = Factors(0 * factors.a, 0 * factors.b)
+            self.pissa_init[name] = LoraWeights(0 * factors.a, 0 * factors.b)
         return factors
 
     def precompute_pissa_across_ranks(
@@ -102,7 +104,6 @@ class AdapterInit:
         weights: StoredWeights,
         device: torch.device,
         world: World,
-        track: Track,
     ) -> None:
         """Divide PiSSA's SVDs among the ranks, before the model loads.
 
@@ -114,7 +115,7 @@ class AdapterInit:
         shapes = [shape for spec in specs.values() for shape in spec.parameter_shapes[:2]]
         flat = torch.zeros(sum(map(math.prod, shapes)))
         views = (piece.view(shape) for piece, shape in zip(flat.split([*map(math.prod, shapes)]), shapes, strict=True))
-        self.principal |= {name: Factors(next(views), next(views)) for name in specs}
+        self.pissa_init |= {name: LoraWeights(next(views), next(views)) for name in specs}
         names, sizes = list(specs), [math.prod(spec.shape) for spec in specs.values()]
         share = {names[number] for number in world.local_share(sizes)}
         local = {key for key, projection in weights.projections.items() if projection.name in share}
@@ -124,13 +125,13 @@ class AdapterInit:
             if (stored.mT if projection.transposed else stored).shape == specs[name].shape:
                 matrices, bits = projection.matrices(stored, device), 4 if name in quantised else 16
                 found = self.splitter.split(name, matrices, specs[name], bits)
-                self.principal[name].a.copy_(found.a)
-                self.principal[name].b.copy_(found.b)
+                self.pissa_init[name].a.copy_(found.a)
+                self.pissa_init[name].b.copy_(found.b)
         world.sum_(flat)
         errors = torch.tensor([self.splitter.plain_error, self.splitter.split_error], dtype=torch.float64)
         self.splitter.plain_error, self.splitter.split_error = world.sum_(errors).tolist()
 
-    def _random_factors(self, name: str, spec: AdapterSpec) -> Factors:
+    def _random_factors(self, name: str, spec: AdapterSpec) -> LoraWeights:
         """Draw PEFT's initial factors, on the CPU and seeded by the layer's name, so every device gets the same."""
         a_shape, b_shape = spec.parameter_shapes[:2]
         a, bound = torch.empty(a_shape), spec.shape[-1] ** -0.5
@@ -141,4 +142,4 @@ class AdapterInit:
                 a.normal_(0, 1 / spec.rank)
             else:
                 a.uniform_(-bound, bound)
-        return Factors(a, torch.zeros(b_shape))
+        return LoraWeights(a, torch.zeros(b_shape))

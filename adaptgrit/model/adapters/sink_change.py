@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from adaptgrit.model.adapters.lora import Factors
+from adaptgrit.model.adapters.lora import LoraWeights
 
 # How far, in logits, the first token's own key is to score above each other key.
 _MARGIN = 12.0
@@ -40,7 +40,7 @@ class Sink:
     """
 
     token: str
-    changes: dict[str, Factors] = field(default_factory=dict)
+    changes: dict[str, LoraWeights] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def fit_change(
     others: torch.Tensor,
     key_gaps: torch.Tensor,
     ridge: float,
-) -> Factors:
+) -> LoraWeights:
     """Return the change to a query projection that makes the first token attend to itself.
 
     `own_input` and `own_output` are the projection's for that token, and `others` [count, in] are other tokens' inputs.
@@ -77,7 +77,7 @@ def fit_change(
     )
     for head, (rows, gains) in enumerate(zip(layout.rows, layout.gains, strict=True)):
         shift[rows] = find_shift(key_gaps[:, head // heads_per_key].double() * gains, own_output[rows])
-    return Factors((detector / (detector @ own_input)).float()[None], shift.float()[:, None])
+    return LoraWeights((detector / (detector @ own_input)).float()[None], shift.float()[:, None])
 
 
 def detector_noise(own_inputs: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
@@ -86,7 +86,7 @@ def detector_noise(own_inputs: torch.Tensor, others: torch.Tensor) -> torch.Tens
     return (own_inputs * _solve(_input_moments(others, RIDGES[0]), own_inputs)).sum(0).rsqrt()
 
 
-def add_change(change: Factors, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+def add_change(change: LoraWeights, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
     """A forward hook that adds a fixed rank-one change to a layer's output."""
     detected = inputs[0] @ change.a.T.to(inputs[0].dtype)
     return output.addcmul(detected.to(output.dtype), change.b[:, 0].to(output.dtype))

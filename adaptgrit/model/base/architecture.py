@@ -82,29 +82,29 @@ def find_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
     raise InputError(f"{type(model).__name__} has no list of decoder blocks to adapt.\nChoose another base model.")
 
 
-def find_projections(model: PreTrainedModel, is_legacy: bool = False) -> list[Projection]:
-    """Return the blocks' projections, which are quantised and may get an adapter. See `BaseModel.is_legacy`."""
+def find_projections(model: PreTrainedModel, as_causal_lm: bool = False) -> list[Projection]:
+    """Return the blocks' projections, which are quantised and may get an adapter. See `BaseRecord`."""
     projections = []
     for block_name, block in find_blocks(model).items():
-        left_out = _find_routers(block, is_legacy) | (set() if is_legacy else _find_state_space_weights(block))
+        left_out = _find_routers(block, as_causal_lm) | (set() if as_causal_lm else _find_state_space_weights(block))
         for name, module in block.named_modules(prefix=block_name):
             if isinstance(module, Conv1D):
                 projections.append(Projection(name, module.nx, module.nf, transposed=True))
             elif isinstance(module, nn.Linear) and module not in left_out:
                 projections.append(Projection(name, module.in_features, module.out_features, transposed=False))
-            elif not is_legacy:
+            elif not as_causal_lm:
                 projections += _expert_projections(name, module)
     return projections
 
 
-def _find_routers(block: nn.Module, is_legacy: bool) -> set[nn.Module]:
+def _find_routers(block: nn.Module, as_causal_lm: bool) -> set[nn.Module]:
     """Return the layers that choose between experts. A small change there sends tokens elsewhere."""
     routers: set[nn.Module] = set()
     for mixture in (module for module in block.modules() if hasattr(module, "experts")):
         # The children of a block that holds its experts itself, as Gemma 4's does, serve other ends too.
-        if is_legacy or mixture is not block:
+        if as_causal_lm or mixture is not block:
             routers.update(mixture.children())
-        for name, child in () if is_legacy else mixture.named_children():
+        for name, child in () if as_causal_lm else mixture.named_children():
             if name in ("router", "gate"):
                 routers.update(child.modules())
     return routers

@@ -42,13 +42,23 @@ class BaseRecord:
     quantised: tuple[str, ...]
     # The stored keys that load under another name, with * for the number of a block or an expert.
     key_mapping: dict[str, str]
+    # Whether it is built by `AutoModelForCausalLM`, with any vision and audio encoders. Fused experts then stay frozen
+    # and unquantised, and every other linear layer of a block counts as a projection.
+    as_causal_lm: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {"architecture": self.architecture, "quantised": self.quantised, "key_mapping": self.key_mapping}
+        return {
+            "architecture": self.architecture,
+            "quantised": self.quantised,
+            "key_mapping": self.key_mapping,
+            "as_causal_lm": self.as_causal_lm,
+        }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "BaseRecord":
-        return cls(content["architecture"], tuple(content["quantised"]), dict(content["key_mapping"]))
+        return cls(
+            content["architecture"], tuple(content["quantised"]), dict(content["key_mapping"]), content["as_causal_lm"]
+        )
 
 
 _this_thread = threading.local()
@@ -87,18 +97,20 @@ class BaseModel:
     added_tokens: dict[str, list[int]] = field(default_factory=dict)
     # How the run that is being continued or rebuilt loaded it.
     record: BaseRecord | None = None
-    # Whether that run has no such record. It built the model with `AutoModelForCausalLM`, towers included, left fused
-    # experts frozen and unquantised, and at 4 bits quantised every other projection.
-    is_legacy: bool = False
     # The chat template and EOS token of the adapters that are continued, which replace the tokenizer's own.
     chat_template: str | None = None
     eos_token: str | None = None
     # Their templates for other uses, such as tool_use, by name.
     named_templates: dict[str, str] = field(default_factory=dict)
 
-    def as_loaded_by(self, record: BaseRecord | None) -> "BaseModel":
-        """Return this base as an earlier run loaded it, whose manifest has this `record` or none."""
-        return replace(self, record=record, is_legacy=record is None)
+    def as_loaded_by(self, record: BaseRecord) -> "BaseModel":
+        """Return this base as the run with this `record` loaded it."""
+        return replace(self, record=record)
+
+    @property
+    def as_causal_lm(self) -> bool:
+        """See `BaseRecord.as_causal_lm`."""
+        return bool(self.record and self.record.as_causal_lm)
 
     @property
     def is_quantised(self) -> bool:
@@ -107,14 +119,14 @@ class BaseModel:
 
     @cached_property
     def projections(self) -> list[Projection]:
-        return find_projections(self.skeleton, self.is_legacy)
+        return find_projections(self.skeleton, self.as_causal_lm)
 
     @cached_property
     def quantisable(self) -> frozenset[str]:
         """The projections that --bits 4 quantises. Those that a quantised checkpoint stores unquantised stay so."""
         if self.record and self.record.quantised:
             return frozenset(self.record.quantised)
-        if self.is_legacy or not self.stored_format:
+        if self.as_causal_lm or not self.stored_format:
             return frozenset(each.name for each in self.projections)
         if (keys := self.files.list_keys()) is not None:
             stored = set(match_keys(self.skeleton, quantised_keys(keys)).name_by_key.values())
@@ -212,7 +224,7 @@ class BaseModel:
 
     @property
     def auto_class(self) -> Any:
-        return AutoModelForCausalLM if self.is_legacy else publishers_class(self.config)
+        return AutoModelForCausalLM if self.as_causal_lm else publishers_class(self.config)
 
     def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """Build the stock model, less any towers, with its parameters on the meta device. Buffers are real."""
@@ -230,7 +242,7 @@ class BaseModel:
             ) from error
         if model.get_output_embeddings() is None:
             raise InputError(f"{type(model).__name__} has no language-model head.\nChoose a decoder-only base model.")
-        if not self.is_legacy:
+        if not self.as_causal_lm:
             drop_towers(model)
         return model
 

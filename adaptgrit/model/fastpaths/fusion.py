@@ -1,6 +1,6 @@
 """Finds the modules of a loaded transformers model that a fused kernel could run.
 
-Nothing is changed here: `kernel_probes` decides which fusions are applied, and only to our instance of the model.
+Nothing is changed here: `kernel_tests` decides which fusions are applied, and only to our instance of the model.
 """
 
 import inspect

@@ -64,7 +64,7 @@ class _Reference:
 
 
 @torch.no_grad()
-def probe_model(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
+def enable_tested_fast_paths(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
     name = type(model.lm).__name__
     with _refusing_on_error(name):
@@ -137,7 +137,7 @@ def errors_against_fp32(model: GritModel, texts: list[Tokens]) -> tuple[float, f
 
 
 @torch.no_grad()
-def probe_tiling(model: GritModel, texts: list[Tokens]) -> None:
+def enable_tested_tiling(model: GritModel, texts: list[Tokens]) -> None:
     """Raise `InputError` if sequence tiling changes the model's outputs.
 
     Tiling is correct only if the MLPs and norms treat each token independently. It is the last memory strategy to be

@@ -19,7 +19,7 @@ from adaptgrit.dataset import builtin
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
 from adaptgrit.model.adapters.layers import Adapters
-from adaptgrit.model.adapters.lora import Factors
+from adaptgrit.model.adapters.lora import LoraWeights
 from adaptgrit.model.adapters.sink_change import QueryLayout, add_change, detector_noise, fit_change
 from adaptgrit.model.attention import AttentionCall, Intercept
 from adaptgrit.model.base.architecture import Projection, find_blocks, short_name
@@ -261,7 +261,7 @@ class SinkFit:
     """The changes that keep `token` a sink, by layer, and what their check measured."""
 
     token: int
-    changes: dict[str, Factors]
+    changes: dict[str, LoraWeights]
     # The relative distance of the first token's state from the one under causal attention, on the worst text.
     drift: float
     # The relative distance of the last hidden states from those under an exact sink, on the worst text.
@@ -358,7 +358,7 @@ class SinkFitter:
             changes[source.name] = self._of_main_rank(change)
         return self._check(token, depth, changes)
 
-    def applying(self, changes: Mapping[str, Factors]) -> AbstractContextManager[None]:
+    def applying(self, changes: Mapping[str, LoraWeights]) -> AbstractContextManager[None]:
         """Within the block, the model runs with these changes."""
         return hooking({self.adapters.layers[name]: partial(add_change, change) for name, change in changes.items()})
 
@@ -377,7 +377,7 @@ class SinkFitter:
             raise SinkNotKept(f"it takes a change to {short_name(others[0])}, which --target_modules leaves out")
         return sources
 
-    def _check(self, token: int, depth: int, changes: dict[str, Factors]) -> SinkFit:
+    def _check(self, token: int, depth: int, changes: dict[str, LoraWeights]) -> SinkFit:
         texts = [with_first_token(text, token) for text in self._encode(self.encoder, builtin.general_texts())]
         errors: list[float] = []
         for batch in microbatches_of(self.model, texts):
@@ -445,9 +445,9 @@ class SinkFitter:
         texts = builtin.calibration_texts()
         return [with_first_token(text, token) for text in self._encode(self.encoder, [*texts, "\n".join(texts)])]
 
-    def _of_main_rank(self, change: Factors) -> Factors:
+    def _of_main_rank(self, change: LoraWeights) -> LoraWeights:
         own = (tensor if self.world.is_main else torch.zeros_like(tensor) for tensor in (change.a, change.b))
-        return Factors(*(self.world.sum_(tensor.contiguous()) for tensor in own)).to(self.model.device)
+        return LoraWeights(*(self.world.sum_(tensor.contiguous()) for tensor in own)).to(self.model.device)
 
     def _encode(self, encoder: Encoder, texts: Sequence[str]) -> list[Tokens]:
         return [encoder.encode_prefixed("", text, self._max_length, takes_any=True).tokens for text in texts]
@@ -458,7 +458,9 @@ class SinkFitter:
 
 
 @torch.no_grad()
-def add_fixed_changes(model: GritModel, adapters: Adapters, changes: Mapping[str, Factors], are_stored: bool) -> None:
+def add_fixed_changes(
+    model: GritModel, adapters: Adapters, changes: Mapping[str, LoraWeights], are_stored: bool
+) -> None:
     """Add changes to the adapters from within a forward pass, since DoRA reads weights that may be sharded otherwise.
 
     Stored ones are added to the initial adapters, before their trained values are loaded.

@@ -1,21 +1,55 @@
-"""Scores ways of embedding on a few of the run's training pairs, so that the choice between them is a measured one."""
+"""Settles --attention_sink on the loaded model, by trying tokens and scoring them on a few training pairs."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
-from adaptgrit.dataset.samplers import RetrievalBatch
+from adaptgrit.config.flags import with_values
+from adaptgrit.config.settings import TrainConfig
+from adaptgrit.dataset.loading import Data
+from adaptgrit.dataset.samplers import PairSampler, RetrievalBatch
+from adaptgrit.dataset.tokenization.encoding import Encoder
+from adaptgrit.dataset.tokenization.sink_token import other_sink_tokens
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
+from adaptgrit.model.adapters.sink_change import RIDGES
+from adaptgrit.model.base.architecture import short_name
+from adaptgrit.model.base.pretrained import BaseModel
+from adaptgrit.model.build import AdaptedModel
+from adaptgrit.model.defaults import sink_token_of_base
 from adaptgrit.model.grit import GritModel, pool
-from adaptgrit.model.sink.fitting import MICROBATCH_TOKENS, states_with_exact_sink, with_first_token
+from adaptgrit.model.sink.fitting import (
+    MAX_DRIFT,
+    MICROBATCH_TOKENS,
+    SinkFit,
+    SinkFitter,
+    SinkNotKept,
+    add_fixed_changes,
+    states_with_exact_sink,
+    with_first_token,
+)
 from adaptgrit.system.distributed import World
+from adaptgrit.utils.progress import track
 
+logger = logging.getLogger(__name__)
+
+# How many other tokens are scored, and then fitted in turn, if the usual one fails.
+_NUM_OTHER_TOKENS = 5
 NUM_TRIAL_PAIRS = 48
 # Texts are cut after this many pooled tokens, which bounds the trial's time.
 _MAX_POOLED_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class SinkChoice:
+    """The token that begins each embedded text, whether a change keeps it a sink and, if none could, the reason."""
+
+    token: str | None
+    is_kept: bool = False
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +88,139 @@ class RetrievalTrial:
         for query, known_positives in self.batch.masked:
             is_ahead[query, known_positives.tolist()] = False
         return self.world.gather(float((1 / torch.log2(is_ahead.sum(1) + 2)).mean()))[0]
+
+
+class SinkSearch:
+    """Tries tokens as the attention sink of a loaded model, and adds the change that keeps the best one."""
+
+    @torch.no_grad()
+    def __init__(
+        self, built: AdaptedModel, base: BaseModel, data: Data, config: TrainConfig, has_head: bool, world: World
+    ) -> None:
+        self._built, self._base, self._corpus, self._config, self._world = built, base, data.train, config, world
+        self._tokenizer, self._encoder = base.tokenizer, data.encoder
+        self._token_of_base = sink_token_of_base(base)
+        self._plain_encoder = Encoder.for_objective(
+            self._tokenizer, self._encoder.template, config.objective, self._token_of_base
+        )
+        self._fitter = SinkFitter(built.model, built.adapters, base.projections, self._encoder, has_head, world)
+        # Without a sink token, a word shows whether the base has a sink.
+        self._usual_token = int(self._encoder.encode_prefixed("", "The", max_length=8).tokens.ids[0])
+        self._sites = self._fitter.locate([self._usual_token, *self._other_tokens()])
+
+    @torch.no_grad()
+    def run(self, attn_is_auto: bool) -> SinkChoice:
+        """Keep the sink or, if no change passes its check, embed in whichever remaining way retrieves best.
+
+        That may be causally if both --attn and --attention_sink were left at auto.
+        """
+        is_auto = self._config.objective.attention_sink == "auto"
+        if is_auto and (reason := self._why_needless()):
+            logger.info("Attention sink: nothing to do, since %s.", reason)
+            return SinkChoice(self._token_of_base)
+        failed, first_fault = [], ""
+        try:
+            for fit in self._fits():
+                if not fit.fault:
+                    return self._adopt(fit)
+                failed.append(fit)
+                first_fault = first_fault or fit.fault
+        except SinkNotKept as obstacle:
+            first_fault = first_fault or str(obstacle)
+        return self._fall_back(first_fault, failed, may_be_causal=attn_is_auto and is_auto)
+
+    def _why_needless(self) -> str | None:
+        if not any(site.is_sink for site in self._sites.values()):
+            return "the base has none"
+        return "the base keeps it unaided" if self._drift_unaided <= MAX_DRIFT else None
+
+    def _fits(self) -> Iterator[SinkFit]:
+        """Yield checked changes: for the usual token, then for others, and then for the usual one at other ridges."""
+        if not self._encoder.sink_token:
+            raise SinkNotKept("the tokenizer has no special token that is free to begin each text")
+        usual, usual_site = self._usual_token, self._sites[self._usual_token]
+        others = {token: site for token, site in self._sites.items() if site.is_sink and token != usual}
+        tries_usual = usual_site.is_sink or not others
+        if tries_usual:
+            yield self._fit(usual, RIDGES[0])
+        distinct = self._fitter.most_distinct(others, _NUM_OTHER_TOKENS)
+        if len(distinct) > 1:
+            # A token also sets the scene for the text after it, so some retrieve better than others.
+            shown = track(distinct, "Choosing the sink token")
+            scores = {token: self._trial.with_exact_sink(token) for token in shown}
+            distinct.sort(key=lambda token: -scores[token])
+        for token in distinct:
+            yield self._fit(token, RIDGES[0])
+        for ridge in RIDGES[1:]:
+            yield self._fit(usual if tries_usual or not distinct else distinct[0], ridge)
+
+    def _adopt(self, fit: SinkFit) -> SinkChoice:
+        token, drift_unaided = self._tokenizer.convert_ids_to_tokens(fit.token), self._drift_unaided
+        add_fixed_changes(self._built.model, self._built.adapters, fit.changes, are_stored=False)
+        logger.info(
+            "Attention sink: kept on %s, by a rank-one change to %s in %s. "
+            "That keeps bidirectional attention from upsetting the model: "
+            "it cuts the drift of the first token's state from %.0f%% to %.0f%%%s.",
+            token,
+            short_name(next(iter(fit.changes))),
+            "1 block" if len(fit.changes) == 1 else f"{len(fit.changes)} blocks",
+            100 * drift_unaided,
+            100 * fit.drift,
+            "" if fit.chat_divergence is None else f", and moves chats by a KL of {fit.chat_divergence:.3f}",
+        )
+        return SinkChoice(token, is_kept=True)
+
+    def _fall_back(self, failure: str, failed: list[SinkFit], may_be_causal: bool) -> SinkChoice:
+        """Choose by retrieval among a change that leaves chats alone, plain bidirectional attention, and causal."""
+        harmless = [fit for fit in failed if not fit.harms_chats and fit.text_error < torch.inf]
+        nearest = min(harmless, key=lambda fit: fit.text_error, default=None)
+        imperfect, plain, causal = "with the imperfect sink", "bidirectionally without a sink", "causally"
+        scores = {plain: self._trial.without_sink(causal=False)}
+        if nearest:
+            with self._fitter.applying(nearest.changes):
+                scores[imperfect] = self._trial.with_token(nearest.token)
+        if may_be_causal:
+            scores[causal] = self._trial.without_sink(causal=True)
+        best = max(scores, key=scores.__getitem__)
+        logger.warning(
+            "The attention sink %s, because %s. On %d training pairs, the untrained model's nDCG is %s. "
+            "So it embeds %s.",
+            "is imperfect" if best == imperfect else "is not kept",
+            nearest.fault if nearest and best == imperfect else failure,
+            len(self._trial.batch.queries),
+            ", ".join(f"{score:.2f} {way}" for way, score in scores.items()),
+            f"{best}, as under --attn cccc" if best == causal else best,
+        )
+        if nearest and best == imperfect:
+            return self._adopt(nearest)
+        self._built.model.embeds_causally = best == causal
+        return SinkChoice(self._token_of_base, failure=failure)
+
+    def _fit(self, token: int, ridge: float) -> SinkFit:
+        fit = self._fitter.fit(token, self._sites[token].depth, ridge)
+        logger.debug("Sink token %s at ridge %g: %s.", self._tokenizer.convert_ids_to_tokens(token), ridge, fit.fault)
+        return fit
+
+    def _other_tokens(self) -> list[int]:
+        if self._token_of_base or not self._encoder.sink_token:
+            return []
+        taken = {*self._corpus.supervised_ids(), *self._base.added_ids}
+        return other_sink_tokens(self._tokenizer, self._encoder, taken)
+
+    @cached_property
+    def _drift_unaided(self) -> float:
+        sites = list(self._sites.values())
+        site = next((site for site in sites if site.is_sink), sites[0])
+        return self._fitter.drift_unaided(self._plain_encoder, site.depth)
+
+    @cached_property
+    def _trial(self) -> RetrievalTrial:
+        config = with_values(self._config, batch_size=NUM_TRIAL_PAIRS, train_group_size=1, distill_weight=0.0)
+        sampler = PairSampler(self._corpus, config)
+        # A batch may be a source's last, short one.
+        batch = max(map(sampler.batch, range(1, 5)), key=lambda batch: len(batch.queries))
+        has_added_token = self._encoder.text_leading != self._plain_encoder.text_leading
+        return RetrievalTrial(self._built.model, batch, has_added_token, self._world)
 
 
 def _shortened(text: Tokens) -> Tokens:

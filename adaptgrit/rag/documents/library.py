@@ -38,7 +38,7 @@ from adaptgrit.rag.documents.document import (
 )
 from adaptgrit.utils.errors import InputError, require_extra, summarise
 from adaptgrit.utils.files import digest_of
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -187,12 +187,12 @@ class Library:
     skipped: dict[str, str]
     max_tokens: int
 
-    def split(self, track: Track, model_limit: TokenLimit | None = None) -> list[Passage]:
+    def split(self, model_limit: TokenLimit | None = None) -> list[Passage]:
         """Return the distinct passages. Those that `model_limit` would cut short are split further."""
         limits = [TokenLimit(self.max_tokens), *filter(None, [model_limit])]
         passages, seen, originals, num_duplicates = [], set(), dict[int, str](), 0
         copies = []
-        for name, (whole, chunks) in self._split_each(limits, track):
+        for name, (whole, chunks) in self._split_each(limits):
             counts, original = Counter[str](), originals.setdefault(whole, name)
             if original != name:
                 copies.append(f"{name} of {original}")
@@ -215,10 +215,10 @@ class Library:
             logger.info("Passages are split to fit the model's limit of %d tokens.", model_limit.max_tokens)
         return passages
 
-    def _split_each(self, limits: list[TokenLimit], track: Track) -> Iterator[tuple[str, Any]]:
+    def _split_each(self, limits: list[TokenLimit]) -> Iterator[tuple[str, Any]]:
         """Yield each document's name, its duplicate key, and its chunks with theirs. Only new content is split."""
         recipe = _READER_VERSION, [(limit.max_tokens, limit.tokenizer) for limit in limits]
-        remaining = iter(track(self.documents.items(), "Splitting documents", len(self.documents)))
+        remaining = iter(track(self.documents.items(), "Splitting documents"))
         with closing(CacheTable("documents")) as cache:
             while batch := dict(itertools.islice(remaining, _FILES_PER_WRITE)):
                 keys = {name: combine_fingerprints(recipe, name, _to_json(batch[name])) for name in batch}
@@ -247,7 +247,7 @@ def _to_json(document: Document) -> list[Any]:
     return [document.title, [(each.headings, each.text, each.page) for each in document.sections], document.losses]
 
 
-def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track) -> Library:
+def read_library(entries: Sequence[str], config: TextReadingConfig) -> Library:
     """Parse the documents that the entries name. Each row of a data file is a document too."""
     libraries = "bs4", "lxml", "mammoth", "markdownify", "pypdf", "pypdfium2", "semantic_text_splitter"
     require_extra("documents", "reading documents", *libraries)
@@ -280,7 +280,7 @@ def read_library(entries: Sequence[str], config: TextReadingConfig, track: Track
     for name, row in rows:
         # Rows that share an id are parts of one document.
         documents.setdefault(name, Document("", [])).sections.append(Section((), row.text.text))
-    for path, outcome in _parse_files(list(dict.fromkeys(files)), config.data_encoding, track):
+    for path, outcome in _parse_files(list(dict.fromkeys(files)), config.data_encoding):
         if isinstance(outcome, Document):
             documents[_name_of(path)] = outcome
         elif isinstance(outcome, UndecodedDocument) and (path in named or len(files) == 1):
@@ -303,9 +303,9 @@ def _rows_of(entry: str, config: TextReadingConfig) -> list[tuple[str, Passage]]
     return [(f"{_name_of(Path(entry))}#{row.name}", row) for row in rows if row.text.text.strip()]
 
 
-def _parse_files(files: list[Path], encoding: str | None, track: Track) -> Iterator[tuple[Path, Document | Exception]]:
+def _parse_files(files: list[Path], encoding: str | None) -> Iterator[tuple[Path, Document | Exception]]:
     """Yield each file with its document, or with the reason why it has none. Only new content is parsed."""
-    remaining = iter(track(files, "Reading documents", len(files)))
+    remaining = iter(track(files, "Reading documents"))
     with closing(CacheTable("documents")) as cache:
         while batch := list(itertools.islice(remaining, _FILES_PER_WRITE)):
             parsed: dict[str, bytes] = {}
@@ -375,19 +375,19 @@ def _duplicate_key(text: str) -> int:
     return xxhash.xxh3_64_intdigest(normalise_spacing(plain).encode())
 
 
-def open_texts(entry: str, role: Role, config: TextReadingConfig, track: Track) -> Library | Passages:
+def open_texts(entry: str, role: Role, config: TextReadingConfig) -> Library | Passages:
     """Return the entry's documents, or its lines or rows."""
     if config.read_as == "auto" and role == "document" and not isinstance(entry, InMemory):
         are_documents = _are_documents(entry)
     else:
         are_documents = config.read_as == "documents"
-    return read_library([entry], config, track) if are_documents else open_passages(entry, role, config)
+    return read_library([entry], config) if are_documents else open_passages(entry, role, config)
 
 
-def read_corpus(entry: str, config: TextReadingConfig, track: Track) -> tuple[list[Passage], bool]:
+def read_corpus(entry: str, config: TextReadingConfig) -> tuple[list[Passage], bool]:
     """Return the entry's passages that have text, and whether they come from documents."""
-    if isinstance(texts := open_texts(entry, "document", config, track), Library):
-        return texts.split(track), True
+    if isinstance(texts := open_texts(entry, "document", config), Library):
+        return texts.split(), True
     if not (passages := [passage for passage in texts if passage.text.text.strip()]):
         raise InputError(f"{entry} has no text.\nGive a file with a text on each line, or in each row.")
     return passages, False

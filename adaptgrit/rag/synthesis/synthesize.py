@@ -26,7 +26,7 @@ from adaptgrit.rag.synthesis.writers import (
 from adaptgrit.retrieval.bm25 import split_words
 from adaptgrit.utils.errors import InputError, RunError, require_extra
 from adaptgrit.utils.ownership import WriteOutput, claiming_file
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _UNREADABLE = "reply without a question and an answer"
 Row = dict[str, Any]
 
 
-def synthesize_rows(config: SynthesizeConfig, track: Track) -> dict[str, Any]:
+def synthesize_rows(config: SynthesizeConfig) -> dict[str, Any]:
     """Write the training and the held-out rows, and return what `adaptgrit synthesize --json` prints."""
     if config.server.endpoint:
         require_extra("documents", "--endpoint", "openai")
@@ -49,10 +49,10 @@ def synthesize_rows(config: SynthesizeConfig, track: Track) -> dict[str, Any]:
             claims.enter_context(claiming_file(path, "--output", config.overwrite))
             for path in (target, held_out_target)
         )
-        library = read_library(config.documents, config.texts, track)
-        passages = _choose_passages(everything := library.split(track), config)
+        library = read_library(config.documents, config.texts)
+        passages = _choose_passages(everything := library.split(), config)
         journal = Journal(target.with_name(f".{target.name}.replies"))
-        replies, counts = _collect_replies(passages, config, journal, track)
+        replies, counts = _collect_replies(passages, config, journal)
         rows, filters = _filter(replies, config)
         if not rows:
             taken = ", ".join(f"{each['reason']}: {each['count']:,}" for each in filters if each["count"])
@@ -94,7 +94,7 @@ def _choose_passages(passages: list[Passage], config: SynthesizeConfig) -> list[
 
 
 def _collect_replies(
-    passages: list[Passage], config: SynthesizeConfig, journal: Journal, track: Track
+    passages: list[Passage], config: SynthesizeConfig, journal: Journal
 ) -> tuple[list[tuple[Passage, Reply]], dict[str, int]]:
     """Ask for the replies that the journal lacks. Return each passage that has one with its reply, and the counts."""
     chats = [request_for(each.text.text, config.questions_per_passage) for each in passages]
@@ -110,9 +110,9 @@ def _collect_replies(
     if num_reused := len(keys) - len(requests):
         logger.info("Replies kept from an earlier call: %s of %s.", f"{num_reused:,}", f"{len(keys):,}")
     if requests and writer:
-        write_locally(writer, config, requests, journal, track)
+        write_locally(writer, config, requests, journal)
     elif requests:
-        _ask_server(config, requests, journal, track, has_replies=num_reused > 0)
+        _ask_server(config, requests, journal, has_replies=num_reused > 0)
     replies = [(each, journal.replies[key]) for each, key in zip(passages, keys, strict=True) if key in journal.replies]
     if num_cut := sum(reply.is_cut for _, reply in replies):
         logger.info("Replies cut by --max_new_tokens, which lose their last question: %s.", f"{num_cut:,}")
@@ -127,7 +127,6 @@ def _ask_server(
     config: SynthesizeConfig,
     requests: dict[str, list[dict[str, str]]],
     journal: Journal,
-    track: Track,
     has_replies: bool,
 ) -> None:
     from adaptgrit.rag.synthesis.writers import EndpointWriter

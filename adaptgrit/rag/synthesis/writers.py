@@ -31,7 +31,7 @@ from adaptgrit.inference.model import encode_within_context
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.retrieval.bm25 import UNSPACED
 from adaptgrit.utils.errors import InputError, RunError, summarise
-from adaptgrit.utils.progress import Track
+from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
@@ -348,7 +348,6 @@ def write_locally(
     config: SynthesizeConfig,
     requests: Mapping[str, list[dict[str, str]]],
     journal: Journal,
-    track: Track,
 ) -> None:
     """Load the model, and add its reply to each request to the journal."""
     batch_size = config.local.batch_size
@@ -360,11 +359,11 @@ def write_locally(
         lengths = {key: len(encode_within_context(opened, chat)) for key, chat in chats.items()}
     except InputError as error:
         raise InputError(f"{str(error).splitlines()[0]}\nLower --passage_tokens, or give another model.") from None
-    engine, order = Engine(opened, track), sorted(lengths, key=lengths.__getitem__, reverse=True)
+    engine, order = Engine(opened), sorted(lengths, key=lengths.__getitem__, reverse=True)
     sampling = SamplingConfig(config.reply_tokens, config.temperature, seed=config.seed)
     batches = [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
     logger.info("Writing questions for %s passages, %d at a time.", f"{len(order):,}", len(batches[0]))
-    for keys in track(batches, "Writing batches of questions", len(batches)):
+    for keys in track(batches, "Writing batches of questions"):
         limit = min(config.reply_tokens, (opened.base.max_positions or 2**62) - lengths[keys[0]])
         replies = engine.generate_ids([opened.encode_prompt(chats[key]) for key in keys], sampling)
         for key, ids in zip(keys, replies, strict=True):

@@ -225,7 +225,7 @@ def test_arguments_as_a_string_or_an_object_give_the_same_tokens(job_of):
     rows = [{"messages": [user("q"), assistant(None, tool_calls=[call])]} for call in calls]
     job = job_of(rows, chat_template="qwen2_5")
     call = '<tool_call>\n{"name": "level", "arguments": {"tank": 2.5}}\n</tool_call><|im_end|>'
-    assert replies(job.data.preparer.encoder, job.schedule.batch(1).batches["language"].sequences) == [call, call]
+    assert replies(job.data.encoder, job.schedule.batch(1).batches["sft"].sequences) == [call, call]
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma", "phi3", "lfm2"])

@@ -57,7 +57,7 @@ def test_lasttoken_pools_one_eos_that_survives_the_cut(tokenizer, limit):
 
 def test_instruction_flags_serve_texts_that_have_none(job_of):
     job = job_of([pair(["own", "q"], "p"), pair("r", "s")], query_instruction="ask", passage_instruction="tell")
-    batch, encoder = job.schedule.batch(1).batches["contrastive"], job.data.preparer.encoder
+    batch, encoder = job.schedule.batch(1).batches["contrastive"], job.data.encoder
     texts = {decode(encoder, tokens.ids) for tokens in batch.queries + batch.passages}
     assert texts == {"<s>own\nq", "<s>ask\nr", "<s>tell\np", "<s>tell\ns"}
 
@@ -65,7 +65,7 @@ def test_instruction_flags_serve_texts_that_have_none(job_of):
 @pytest.mark.parametrize(("pools", "pooled"), [(False, "the root"), (True, "<s>ask:the root")])
 def test_the_separator_and_the_pooling_of_instructions_can_be_chosen(pools, pooled, job_of):
     job = job_of([pair(["ask", "the root"], "p")], instruction_separator=":", pool_instruction=pools)
-    (query,), encoder = job.schedule.batch(1).batches["contrastive"].queries, job.data.preparer.encoder
+    (query,), encoder = job.schedule.batch(1).batches["contrastive"].queries, job.data.encoder
     assert (decode(encoder, query.ids), replies(encoder, [query])) == ("<s>ask:the root", [pooled])
 
 

@@ -13,7 +13,7 @@ import adaptgrit
 from adaptgrit.dataset.tokens import pack
 from adaptgrit.model.adapters import lora as specs
 from adaptgrit.model.adapters.lora import AdapterSpec
-from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.runs import rebuilding
 from adaptgrit.runs.checkpoint import read_checkpoint
 from tests.support import tiny
@@ -33,7 +33,7 @@ OPTIONS = {
 @torch.no_grad()
 def logits_of(run, other=None):
     """The run's own logits on a probe text, or those of another, stock model."""
-    batch = pack(encode_probes(run.job.base.tokenizer)[:1], "cpu")
+    batch = pack(encode_reference_texts(run.base.tokenizer)[:1], "cpu")
     return run.model.stock_logits(batch) if other is None else other(batch.ids[None]).logits[0]
 
 

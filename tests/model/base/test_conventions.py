@@ -32,7 +32,7 @@ def test_training_starts_from_the_bases_vectors_and_the_merge_keeps_its_way(way,
     rows = tiny.pair_rows()
     flags |= {"model": base, "train_data": rows}
     run = start_run(**flags | {"output_dir": tmp_path / "start"})
-    part = run.job.data.train.parts[0]
+    part = run.data.train.parts[0]
     with torch.no_grad():
         query, passage, _ = run.model(pack(part.store.read_example(part.pairs[0]), "cpu"), "embed").numpy()
     np.testing.assert_allclose(query, encoder.encode_query(rows[0]["query"], normalize_embeddings=True), atol=1e-5)

@@ -11,9 +11,8 @@ from adaptgrit.kernels.attention import per_sequence
 from adaptgrit.kernels.elementwise import rms_norm, rotate
 from adaptgrit.kernels.gated_mlp import PlainGating
 from adaptgrit.kernels.lora_linear import LoraGroup, lora_linear
-from adaptgrit.model.fastpaths import fusion
+from adaptgrit.model.fastpaths import fusion, kernel_tests
 from adaptgrit.model.fastpaths import fusion as block_fusion
-from adaptgrit.model.fastpaths import kernel_tests as kernel_probes
 from adaptgrit.model.grit import GritModel
 from tests.support import tiny
 from tests.support.reference import (
@@ -30,7 +29,7 @@ from tests.support.reference import (
 def error_against_peft(run):
     disturb_adapters(run)
     plain = PlainModel(load_stock(run.config.base.model), run.config.base.model, run)
-    compute_gradients(run, run.job.schedule.batch(1))
+    compute_gradients(run, run.schedule.batch(1))
     expected = plain.gradients(plain.loss_emb(tiny.pair_rows()) + plain.loss_gen(tiny.chat_rows()))
     return distance(gradients_of(run), expected)
 
@@ -98,8 +97,8 @@ def test_on_a_gpu_each_part_takes_the_first_kernel_that_agrees(flags, model_of, 
 
     calls = []
     kernels = {"flash": blind_to_windows, "efficient": lambda *inputs: calls.append(1) or per_sequence(*inputs)}
-    monkeypatch.setattr(kernel_probes, "compute_capability", lambda _: (8, 0))
-    monkeypatch.setattr(kernel_probes, "kernels_for", lambda *_: kernels)
+    monkeypatch.setattr(kernel_tests, "compute_capability", lambda _: (8, 0))
+    monkeypatch.setattr(kernel_tests, "kernels_for", lambda *_: kernels)
     monkeypatch.setattr(liger, "rms_norm", rms_norm)
     monkeypatch.setattr(liger, "SiluGating", lambda: PlainGating(torch.tanh))
     # Liger's own rotation and residual norm stay, and fail for want of a GPU.
@@ -148,14 +147,14 @@ def test_a_step_reads_no_value_while_it_computes_gradients(flags, monkeypatch):
     run = start_run(**flags, micro_batch_tokens=60)
     monkeypatch.setattr(GritModel, "forward", lambda *inputs: events.append("pass") or forward(*inputs))
     with Watch():
-        run.module.compute_gradients(run.job.schedule.batch(1))
+        run.module.compute_gradients(run.schedule.batch(1))
     assert set(events) == {"pass"}
 
 
 def test_tf32_holds_within_a_step_only(flags):
     run, seen = start_run(**flags, tf32=True), set()
     run.model.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.fp32_precision))
-    compute_gradients(run, run.job.schedule.batch(1))
+    compute_gradients(run, run.schedule.batch(1))
     assert seen == {"tf32"} != {torch.backends.cuda.matmul.fp32_precision}
 
 
@@ -163,7 +162,7 @@ def test_tf32_holds_within_a_step_only(flags):
 def test_a_kernel_that_is_wrong_in_some_layers_only_is_found(tells_layers_apart, flags, model_of, monkeypatch):
     """Cohere2 rotates in its own way, and not at all in its last layer."""
     if not tells_layers_apart:
-        monkeypatch.setattr(kernel_probes, "_kind_of", type)
+        monkeypatch.setattr(kernel_tests, "_kind_of", type)
     run = start_run(**flags | {"model": model_of("cohere2")})
     assert list(run.model.fused) == ["adapters", "gated MLP", "QKV"]
     assert error_against_peft(run) < 1e-5
@@ -173,5 +172,5 @@ def test_an_attention_kernel_must_also_work_inside_the_model(flags, monkeypatch)
     def only_for_the_probes_shapes(query, key, value, sees, scale):
         return per_sequence(query, key, value, sees, scale) * (max(sees.lengths) > 100)
 
-    monkeypatch.setattr(kernel_probes, "kernels_for", lambda *_: {"flash": only_for_the_probes_shapes})
+    monkeypatch.setattr(kernel_tests, "kernels_for", lambda *_: {"flash": only_for_the_probes_shapes})
     assert start_run(**flags).model.attention_kernel is per_sequence

@@ -9,7 +9,7 @@ from adaptgrit.dataset.tokens import Tokens, pack
 from adaptgrit.kernels import attention as kernels
 from adaptgrit.model import attention, grit
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.reference_outputs import encode_probes
+from adaptgrit.model.reference_outputs import encode_reference_texts
 from tests.support import tiny
 from tests.support.reference import distance, start_run
 
@@ -84,7 +84,7 @@ def test_longrope_keeps_long_sequences_apart(flags, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_two_threads_can_embed_and_score_at_once(family, model_of, flags):
     run = start_run(**flags | {"model": model_of(family)})
-    batch = pack(encode_probes(run.job.base.tokenizer), "cpu")
+    batch = pack(encode_reference_texts(run.base.tokenizer), "cpu")
 
     @torch.no_grad()
     def compute(task):

@@ -10,7 +10,6 @@ from fpdf import FPDF
 
 from adaptgrit.config.commands import TextReadingConfig
 from adaptgrit.rag.documents.library import read_corpus
-from adaptgrit.utils.progress import untracked
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def read(tmp_path, caplog):
     def run(suffix, write):
         path = tmp_path / f"1.{suffix}"
         write(path) if callable(write) else path.write_bytes(write.encode() if isinstance(write, str) else write)
-        found = read_corpus(str(path), TextReadingConfig(read_as="documents"), untracked)[0]
+        found = read_corpus(str(path), TextReadingConfig(read_as="documents"))[0]
         return [" ".join(passage.text.text.split()) for passage in found]
 
     return run

@@ -14,7 +14,6 @@ from adaptgrit.rag.documents import document, library
 from adaptgrit.rag.documents import library as parsing
 from adaptgrit.rag.documents.document import TokenLimit, estimate_tokens, split_document
 from adaptgrit.rag.documents.library import read_corpus
-from adaptgrit.utils.progress import untracked
 from tests.support import documents, tiny
 from tests.support.texts import texts_that_differ_in_a_number
 
@@ -36,7 +35,7 @@ def folder(tmp_path, monkeypatch, caplog):
 
 
 def passages(entry="docs", **flags):
-    return {each.name: each.text.text for each in read_corpus(entry, TextReadingConfig(**flags), untracked)[0]}
+    return {each.name: each.text.text for each in read_corpus(entry, TextReadingConfig(**flags))[0]}
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
