@@ -155,7 +155,8 @@ def load(model: Location, **flags: Any) -> "Model":
     from adaptgrit.inference.opening import open_model
 
     with _command_context():
-        return Model(Engine(open_model(os.fspath(model), settings)), str(os.fspath(model)))
+        name = model if isinstance(model, Model) else os.fspath(model)
+        return Model(Engine(open_model(name, settings)), str(name))
 
 
 def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from adaptgrit import api
 from adaptgrit.cli.parser import COMMANDS, parse, translate
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.reporting.display import ProgressStream, discard_output, printable, printable_reply
-from adaptgrit.reporting.previews import format_plan
 from adaptgrit.reporting.results import (
     format_answer,
     format_environment,
@@ -30,7 +29,6 @@ _SIGPIPE = 13
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "train": format_training,
     "merge": format_merge,
-    "plan": format_plan,
     "eval": format_scores,
     "ask": format_answer,
     "embed": str,
@@ -96,6 +94,10 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
     elif "stream" in arguments:
         for piece in itertools.chain(result, ["\n"]):
             print(printable_reply(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    elif command == "plan":
+        from adaptgrit.reporting.previews import format_plan
+
+        print(printable(format_plan(result), keep_lines=True))
     elif command == "data":
         from adaptgrit.reporting.previews import format_data_report
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, Range, flag
+from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, InMemory, LoadedModel, Range, flag
 from adaptgrit.config.settings import Pooling, Precision, ReadingConfig, check_encoding
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import parse_size
@@ -131,7 +131,9 @@ class TextReadingConfig:
 class CorpusConfig:
     """A corpus"""
 
-    corpus: str | None = flag(None, help=f"the passages to search: {CORPUS_HELP}", metavar="PATH", takes_list=True)
+    corpus: str | InMemory | None = flag(
+        None, help=f"the passages to search: {CORPUS_HELP}", metavar="PATH", takes_list=True
+    )
     read_as: ReadAs = _read_as_flag()
     passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
 
@@ -141,8 +143,8 @@ class CorpusConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedConfig:
-    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
-    input: str = flag(
+    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    input: str | InMemory = flag(
         help="documents, a text file with a text per line, or a data file with one per row",
         metavar="PATH",
         takes_list=True,
@@ -158,9 +160,9 @@ class EmbedConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateConfig:
-    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
     prompt: str | None = flag(None, help="the user's message", keeps_none=True)
-    input: str | None = flag(
+    input: str | InMemory | None = flag(
         None,
         help="instead, a text file with a prompt per line, or a data file of them",
         metavar="PATH",
@@ -186,16 +188,16 @@ class GenerateConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class AskConfig:
-    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
-    corpus: str = flag(help=CORPUS_HELP, metavar="PATH", takes_list=True)
+    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    corpus: str | InMemory = flag(help=CORPUS_HELP, metavar="PATH", takes_list=True)
     prompt: str | None = flag(None, help="the question", keeps_none=True)
-    messages: str | None = flag(
+    messages: str | InMemory | None = flag(
         None,
         help="a JSON list of the chat messages so far, which ends with the question unless --prompt gives it",
         metavar="FILE",
         takes_list=True,
     )
-    vectors: str | None = flag(
+    vectors: str | InMemory | None = flag(
         None, help="what `embed` wrote for this corpus and model", metavar="FILE", takes_list=True
     )
     sources: SourcesConfig
@@ -212,8 +214,8 @@ class AskConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MineConfig:
-    model: str = flag(help=_RETRIEVER, positional=True, takes_model=True)
-    train_data: tuple[str | PythonRows, ...] = flag(
+    model: str | LoadedModel = flag(help=_RETRIEVER, positional=True, takes_model=True)
+    train_data: tuple[str | InMemory, ...] = flag(
         help="one or more sources of retrieval pairs", takes_rows=True, metavar="SOURCE"
     )
     output: str = flag(help="the JSONL file to write", metavar="FILE")
@@ -225,7 +227,7 @@ class MineConfig:
         help="a negative's cosine, or BM25 score, must be at least this far below the lowest positive's",
         within=NOT_NEGATIVE,
     )
-    teacher: str | None = flag(
+    teacher: str | LoadedModel | None = flag(
         None,
         help="a cross-encoder or embedding model that drops false negatives and scores each row",
         metavar="MODEL",
@@ -251,10 +253,10 @@ class MineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    model: tuple[str, ...] = flag(
+    model: tuple[str | LoadedModel, ...] = flag(
         help=f"{_RETRIEVER}; several are compared with the first", positional=True, takes_model=True
     )
-    eval_data: tuple[str | PythonRows, ...] = flag(
+    eval_data: tuple[str | InMemory, ...] = flag(
         help="pairs, BEIR folders or conversations", takes_rows=True, metavar="SOURCE"
     )
     mode: Literal["auto", "embedding", "generative"] = flag(
@@ -306,7 +308,7 @@ class LimitsConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
-    model: str = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
     host: str = flag("127.0.0.1", help="the address to listen on; 0.0.0.0 opens the server to other machines")
     port: int = flag(
         8000, help="0 takes any free port", within=Range("from 0 to 65535", lambda port: 0 <= port < 2**16)
@@ -320,7 +322,9 @@ class ServeConfig:
     served_model_name: str | None = flag(
         None, help="the model's name in requests", unset="MODEL's last part", metavar="NAME"
     )
-    corpus: str | None = flag(None, help=f"what /v1/ask answers from: {CORPUS_HELP}", metavar="PATH", takes_list=True)
+    corpus: str | InMemory | None = flag(
+        None, help=f"what /v1/ask answers from: {CORPUS_HELP}", metavar="PATH", takes_list=True
+    )
     sources: SourcesConfig
     texts: TextReadingConfig
     limits: LimitsConfig
@@ -384,10 +388,10 @@ class LocalWriterConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SynthesizeConfig:
-    model: str = flag(
+    model: str | LoadedModel = flag(
         help="the chat model that writes, or its name on the --endpoint", positional=True, takes_model=True
     )
-    documents: tuple[str, ...] = flag(
+    documents: tuple[str | InMemory, ...] = flag(
         help="one or more files, folders or globs of documents", metavar="PATH", takes_list=True
     )
     output: str = flag(

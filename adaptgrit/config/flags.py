@@ -15,27 +15,32 @@ from adaptgrit.utils.errors import InputError, suggest
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-# The placeholder for a `PythonRows` in messages and saved settings.
+# The placeholder for an `InMemory` in messages and saved settings.
 PYTHON_ROWS = "<rows from Python>"
+# The splits that --eval_data takes from a data set that has several: the first of these that it has.
+HELD_OUT_SPLITS = ("test", "dev", "validation")
+# An `IterableDataset` may never end.
+MAX_STREAMED_ROWS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class PythonRows:
-    """A list of dicts or a `datasets.Dataset`, given in place of a file."""
-
-    rows: Any
-
-
-class InMemory(str):
-    """A Python object that is given in place of a path: a loaded model, or a list. As text, it is the object's name."""
+class InMemory:
+    """Rows, texts or vectors that are given from Python in place of a file."""
 
     value: Any
 
-    @classmethod
-    def of(cls, value: Any, name: str = PYTHON_ROWS) -> "InMemory":
-        named = cls(name)
-        named.value = value
-        return named
+    def __str__(self) -> str:
+        return PYTHON_ROWS
+
+
+class LoadedModel:
+    """The base class of `adaptgrit.Model`, by which a flag knows one without importing torch."""
+
+    def __init__(self, engine: Any, name: str) -> None:
+        self._engine, self._name = engine, name
+
+    def __str__(self) -> str:
+        return self._name
 
 
 @dataclass(frozen=True)
@@ -72,9 +77,8 @@ class Flag:
     # The word that users type and see for a default of None, such as "auto".
     unset: str | None = None
     metavar: str | None = None
-    # Whether the flag also accepts in-memory rows, which become `PythonRows`.
+    # What it accepts beside paths and names: sources of rows, a `LoadedModel`, or a list of texts or rows.
     takes_rows: bool = False
-    # Whether it also accepts a loaded model, or a list of texts or rows. Either becomes an `InMemory`.
     takes_model: bool = False
     takes_list: bool = False
     # Whether the word "none" is a value like any other, as it is in a prompt or a key.
@@ -107,12 +111,12 @@ class Flag:
         if self.takes_rows:
             return self._to_sources(value)
         if self.takes_list and self._is_data(value):
-            listed = InMemory.of(list(value) if isinstance(value, Iterator) else value)
+            listed = InMemory(list(value) if isinstance(value, Iterator) else value)
             return (listed,) if self.is_list else listed
         if self.is_list:
             kind = typing.get_args(self.kind)[0]
             items = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
-            return tuple(self._to_text(item) if kind is str else self._to_number(item, kind) for item in items)
+            return tuple(self._to_number(item, kind) if kind in (int, float) else self._to_text(item) for item in items)
         if self.choices:
             return self._to_choice(value)
         if self.kind is bool:
@@ -125,32 +129,48 @@ class Flag:
             return isinstance(value, list | tuple) and any(isinstance(row, Mapping) for row in value)
         return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
-    def _to_sources(self, value: Any) -> tuple[str | PythonRows, ...]:
-        def holds_rows(item: Any) -> bool:
-            is_dataset = hasattr(item, "with_format") and hasattr(item, "__len__") and not isinstance(item, Mapping)
-            return is_dataset or (isinstance(item, list | tuple) and any(isinstance(row, Mapping) for row in item))
-
+    def _to_sources(self, value: Any) -> tuple[str | InMemory, ...]:
         # Accept iterators too, because `Path.glob` returns one.
-        several = isinstance(value, list | tuple | Iterator) and not holds_rows(value := list(value))
-        items = value if several else [value]
-        if wrong := [item for item in items if not holds_rows(item) and not isinstance(item, str | os.PathLike)]:
-            raise InputError(
-                f"--{self.name} cannot take a {type(wrong[0]).__name__}.\n"
-                "Give it paths, Hub names, lists of dicts, or one split of a data set as a datasets.Dataset."
-            )
-        return tuple(PythonRows(item) if holds_rows(item) else os.fspath(item) for item in items)
+        if isinstance(value, Iterator):
+            value = list(value)
+        if not isinstance(value, list | tuple) or any(
+            isinstance(row, Mapping) and not _has_splits(row) for row in value
+        ):
+            value = [value]
+        return tuple(map(self._to_source, value))
 
-    def _to_text(self, value: Any) -> str:
-        if not isinstance(value, str | os.PathLike):
-            raise self._invalid_value_error(value, "text")
-        text = os.fspath(value)
-        if self.takes_model or self.takes_list:
-            return text
-        if isinstance(text, InMemory):
+    def _to_source(self, item: Any) -> str | InMemory:
+        if isinstance(item, str | os.PathLike):
+            return os.fspath(item)
+        if _has_splits(item):
+            wanted = HELD_OUT_SPLITS if self.name == "eval_data" else ("train",)
+            split = next((name for name in wanted if name in item), None)
+            if split is None:
+                raise InputError(
+                    f"--{self.name} has the splits {', '.join(item)}, and no {' or '.join(wanted)}.\n"
+                    f'Give one of them, as in data["{next(iter(item))}"].'
+                )
+            item = item[split]
+        is_table = hasattr(item, "with_format") or hasattr(item, "iterrows")
+        if is_table or (isinstance(item, list | tuple) and any(isinstance(row, Mapping) for row in item)):
+            return InMemory(_with_length(item, self.name))
+        raise InputError(
+            f"--{self.name} cannot take a {type(item).__name__}.\n"
+            "Give it paths, Hub names, lists of dicts, a pandas DataFrame, or a data set of the datasets library."
+        )
+
+    def _to_text(self, value: Any) -> str | LoadedModel:
+        if isinstance(value, LoadedModel):
+            if self.takes_model:
+                return value
+            if self.name == "init_from":
+                return str(value)
             raise InputError(
                 f"{self.name} cannot be a loaded model, since it is read from disk.\nGive its name or folder."
             )
-        return text
+        if not isinstance(value, str | os.PathLike):
+            raise self._invalid_value_error(value, "text")
+        return os.fspath(value)
 
     def _to_choice(self, value: Any) -> Any:
         by_spelling = {str(choice): choice for choice in self.choices}
@@ -182,6 +202,27 @@ class Flag:
 
     def _invalid_value_error(self, value: Any, wanted: str, hint: str = "") -> InputError:
         return InputError(f"--{self.name} cannot be {value!r}.\nGive it {wanted}.{hint}")
+
+
+def _has_splits(value: Any) -> bool:
+    """Whether this is a `DatasetDict` or an `IterableDatasetDict`."""
+    return isinstance(value, Mapping) and hasattr(value, "with_format")
+
+
+def _with_length(rows: Any, flag_name: str) -> Any:
+    """Return the rows as a list or a `Dataset`, which can be read again and again with the same result."""
+    if hasattr(rows, "iterrows"):
+        # pandas marks an empty cell with NaN, NA or NaT.
+        return rows.astype(object).where(rows.notna(), None).to_dict("records")
+    if hasattr(rows, "__len__"):
+        return rows
+    listed = list(rows.take(MAX_STREAMED_ROWS + 1))
+    if len(listed) > MAX_STREAMED_ROWS:
+        raise InputError(
+            f"--{flag_name} is a stream of more than {MAX_STREAMED_ROWS:,} rows, which would all be held in memory.\n"
+            "Shorten it with .take(N), or save it as Parquet and give that file."
+        )
+    return listed
 
 
 def flags_of(settings: type) -> dict[str, Flag]:
@@ -248,7 +289,7 @@ def flatten(settings: Any) -> dict[str, Any]:
         if dataclasses.is_dataclass(value):
             values |= flatten(value)
         elif isinstance(value, tuple):
-            values[field.name] = [PYTHON_ROWS if isinstance(item, PythonRows) else item for item in value]
+            values[field.name] = [PYTHON_ROWS if isinstance(item, InMemory) else item for item in value]
         else:
             values[field.name] = value
     return values

@@ -27,7 +27,7 @@ RECORD_FILE = "adaptgrit_merge.json"
 MERGED_ROWS_FILE = ".adaptgrit_rows"
 
 
-# Each flag that a run of format 1 may lack, with the value that gives such a run's behaviour. A flag's own default is
+# Each flag that an older run may lack, with the value that gives such a run's behaviour. A flag's own default is
 # for new runs, and may differ.
 ADDED_SETTINGS: dict[str, Any] = {
     "abstain_fraction": 0.0,
@@ -105,6 +105,8 @@ def read_records(folder: Path, with_state: bool = False) -> dict[str, Any]:
         records["state"] = json.loads((folder / STATE_FILE).read_bytes())
     if records["format_version"] == 1:
         return _upgrade_from_format_1(records, folder)
+    if records["format_version"] == FORMAT_VERSION:
+        records["settings"] = ADDED_SETTINGS | records["settings"]
     return records
 
 

@@ -7,7 +7,7 @@ error message "Give ...".
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
-from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, PythonRows, Range, flag, flatten
+from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, InMemory, Range, flag, flatten
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import parse_size
 
@@ -53,10 +53,10 @@ def check_encoding(name: str | None) -> None:
 class DataConfig:
     """Data"""
 
-    train_data: tuple[str | PythonRows, ...] = flag(
+    train_data: tuple[str | InMemory, ...] = flag(
         (), help="one or more files, folders, globs or Hub data sets", takes_rows=True, metavar="SOURCE"
     )
-    eval_data: tuple[str | PythonRows, ...] = flag(
+    eval_data: tuple[str | InMemory, ...] = flag(
         (), help="held-out sources, evaluated before and after training", takes_rows=True, metavar="SOURCE"
     )
     eval_fraction: float = flag(
@@ -155,7 +155,6 @@ class AdapterConfig:
         None,
         help="start from the adapters of an earlier run, a checkpoint or a PEFT folder",
         metavar="FOLDER",
-        takes_model=True,
     )
     pissa_iters: int = flag(1, help="alternating SVD and quantisation rounds, with --bits 4", within=POSITIVE)
     lora_r: int = flag(16, help="adapter rank", within=POSITIVE)
@@ -328,7 +327,7 @@ class RetentionConfig:
         within=NOT_NEGATIVE,
         unset="auto",
     )
-    retention_data: tuple[str | PythonRows, ...] = flag(
+    retention_data: tuple[str | InMemory, ...] = flag(
         (), help="your own chats for that loss (default: built-in ones)", takes_rows=True, metavar="SOURCE"
     )
     retention_batch_size: int | None = flag(

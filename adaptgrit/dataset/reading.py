@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.commands import Role, TextReadingConfig
-from adaptgrit.config.flags import InMemory, PythonRows
+from adaptgrit.config.flags import InMemory
 from adaptgrit.config.settings import ReadingConfig
 from adaptgrit.dataset.examples import (
     MAX_ROW_CHARACTERS,
@@ -178,7 +178,7 @@ class Passages:
         return Text(" ".join(part for part in (title, text.text) if part.strip()), text.instruction)
 
 
-def open_passages(entry: str, role: Role, config: TextReadingConfig) -> Passages:
+def open_passages(entry: str | InMemory, role: Role, config: TextReadingConfig) -> Passages:
     """Return the passages of a data entry. Of a BEIR folder, `role` chooses the corpus or the queries."""
     known = {plain_name(config.text_field)} if config.text_field else set(_TEXT_COLUMNS[role])
     options = ReadOptions(lambda names: int(not known.isdisjoint(map(plain_name, names))), config.data_encoding)
@@ -200,7 +200,7 @@ class Prompt:
     content: str | Conversation
 
 
-def read_prompts(entry: str | PythonRows, column: str | None, code_page: str | None) -> Iterator[Prompt]:
+def read_prompts(entry: str | InMemory, column: str | None, code_page: str | None) -> Iterator[Prompt]:
     """Yield the prompts that have text. `column` names theirs, in place of the usual ones."""
     wanted = (plain_name(column),) if column else _PROMPT_COLUMNS
     options = ReadOptions(lambda names: int(not set(wanted).isdisjoint(map(plain_name, names))), code_page)

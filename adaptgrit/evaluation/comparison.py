@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from adaptgrit.config.commands import EvalConfig, Role
-from adaptgrit.config.flags import with_values
+from adaptgrit.config.flags import LoadedModel, with_values
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.reading import LocatedExample
 from adaptgrit.dataset.tokens import Tokens
@@ -165,7 +165,8 @@ def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object]) 
     config = with_equal_limits(config, [*opened.values()], retrieves)
     candidates = {number: _prepare(with_limits_of(config, each), config, data) for number, each in opened.items()}
     # A loaded model may share its name with the folder that has replaced it.
-    names = [f"{name} ({n + 1})" if name in config.model[:n] else str(name) for n, name in enumerate(config.model)]
+    given = [str(name) for name in config.model]
+    names = [f"{name} ({n + 1})" if name in given[:n] else name for n, name in enumerate(given)]
     trained_on = {names[n]: count_trained_rows(names[n], each, data) for n, each in opened.items()}
     results = _Results(data, [_rank_by_keywords(collection) for collection in collections], write_row)
     for number, (name, kind) in enumerate(zip(names, kinds, strict=True)):
@@ -177,7 +178,7 @@ def _compare(config: EvalConfig, write_row: Callable[[dict[str, Any]], object]) 
         if kind == "encoder":
             if data.conversations:
                 logger.info("%s runs in sentence-transformers, so it is scored on retrieval alone.", name)
-            by_dim = _rank_by_encoder(config.model[number], collections, config)
+            by_dim = _rank_by_encoder(given[number], collections, config)
         else:
             by_dim, replies = _run_decoder(candidates[number], data, config)
         for dim, rankings in by_dim.items():
@@ -216,7 +217,7 @@ def _summarise(results: _Results) -> dict[str, Any]:
     }
 
 
-def _check_kind(name: str, config: EvalConfig, has_pairs: bool) -> ModelKind:
+def _check_kind(name: str | LoadedModel, config: EvalConfig, has_pairs: bool) -> ModelKind:
     """Return what kind of model this is. One that only retrieves is refused if there is nothing to retrieve."""
     # A decoder with modules that only sentence-transformers runs can still answer.
     flags = config.load if has_pairs else dataclasses.replace(config.load, pooling_method="mean")

@@ -202,7 +202,7 @@ def _put_to_corpus(
     if not pairs and not asked:
         raise InputError("--corpus needs pairs or grounded rows, and --eval_data has none.\nAdd some, or leave it out.")
     everything, are_documents = read_corpus(name, config.search.texts(config.reading))
-    passages = list(SearchCorpus(name, everything))
+    passages = list(SearchCorpus(str(name), everything))
     contexts = [text.text for _, pair in pairs for text in pair.positives] + [
         text for each in asked for text in each.contexts
     ]
@@ -218,5 +218,5 @@ def _put_to_corpus(
         )
         for each in asked
     ]
-    exam = Exam(questions, SearchCorpus(name, passages), choose_retrieval(config.retrieval, are_documents))
+    exam = Exam(questions, SearchCorpus(str(name), passages), choose_retrieval(config.retrieval, are_documents))
     return [collection] if collection.queries else [], exam if questions else None

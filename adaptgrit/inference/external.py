@@ -14,7 +14,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from adaptgrit.config.commands import LoadConfig, Role
-from adaptgrit.config.flags import InMemory
+from adaptgrit.config.flags import LoadedModel
 from adaptgrit.config.run_format import MANIFEST_FILE
 from adaptgrit.dataset.examples import Text
 from adaptgrit.inference.engine import Engine
@@ -36,7 +36,7 @@ ModelKind = Literal["decoder", "encoder", "cross-encoder", "bm25"]
 _TEXTS_PER_WINDOW = 256
 
 
-def model_kind(name: str, flags: LoadConfig) -> ModelKind:
+def model_kind(name: str | LoadedModel, flags: LoadConfig) -> ModelKind:
     """Tell what MODEL is from its small files. Raise `InputError` if it needs a library that is absent."""
     kind = _kind_of(name, flags)
     if kind in ("encoder", "cross-encoder") and not find_spec("sentence_transformers"):
@@ -47,7 +47,7 @@ def model_kind(name: str, flags: LoadConfig) -> ModelKind:
     return kind
 
 
-def retriever_kind(name: str, flags: LoadConfig) -> ModelKind:
+def retriever_kind(name: str | LoadedModel, flags: LoadConfig) -> ModelKind:
     """Return `model_kind` for a model that has to search a corpus, which a cross-encoder cannot."""
     if (kind := model_kind(name, flags)) == "cross-encoder":
         raise InputError(
@@ -57,8 +57,8 @@ def retriever_kind(name: str, flags: LoadConfig) -> ModelKind:
     return kind
 
 
-def _kind_of(name: str, flags: LoadConfig) -> ModelKind:
-    if isinstance(name, InMemory):
+def _kind_of(name: str | LoadedModel, flags: LoadConfig) -> ModelKind:
+    if isinstance(name, LoadedModel):
         return "decoder"
     path = Path(name).expanduser()
     if name.casefold() == "bm25" and not path.is_dir():
@@ -179,13 +179,13 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def build_search(
-    name: str, kind: ModelKind, flags: LoadConfig, queries: Sequence[Text], passages: Sequence[Text]
+    name: str | LoadedModel, kind: ModelKind, flags: LoadConfig, queries: Sequence[Text], passages: Sequence[Text]
 ) -> Search:
     """Index the texts with BM25, or embed them. The model is not kept."""
     if kind == "bm25":
         return Bm25Search([text.keywords for text in queries], [text.text for text in passages])
     if kind == "encoder":
-        encoder = SentenceEncoder.load(name, flags)
+        encoder = SentenceEncoder.load(str(name), flags)
         query_vectors = torch.cat([*encoder.embed(queries, "query")]).to(encoder.device)
         return DenseSearch(query_vectors, torch.cat([*encoder.embed(passages, "document")]))
     engine = Engine(open_model(name, flags))
@@ -193,10 +193,12 @@ def build_search(
     return DenseSearch(query_vectors, engine.embed_all(track(passages, "Embedding passages"), "document"))
 
 
-def score_pairs(name: str, kind: ModelKind, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]) -> np.ndarray:
+def score_pairs(
+    name: str | LoadedModel, kind: ModelKind, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]
+) -> np.ndarray:
     """Return a score for each (query, passage): a cross-encoder's logit, or an embedding model's cosine."""
     if kind == "cross-encoder":
-        return score_with_cross_encoder(name, flags, pairs)
+        return score_with_cross_encoder(str(name), flags, pairs)
     queries, passages = ({text: n for n, text in enumerate(dict.fromkeys(side))} for side in zip(*pairs, strict=True))
     search = build_search(name, kind, flags, [*queries], [*passages])
     return np.concatenate([search.scores(queries[query], [passages[passage]]) for query, passage in pairs])

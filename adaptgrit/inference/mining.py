@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from adaptgrit.config.commands import LoadConfig, MineConfig, TextReadingConfig
-from adaptgrit.config.flags import from_keywords
+from adaptgrit.config.flags import InMemory, LoadedModel, from_keywords
 from adaptgrit.dataset.examples import Pair, Text, gist, plain_name
 from adaptgrit.dataset.layouts.fields import as_list, optional_text
 from adaptgrit.dataset.readers.locate import locate_sources
@@ -29,7 +29,7 @@ from adaptgrit.utils.ownership import WriteOutput, claiming_file
 logger = logging.getLogger(__name__)
 
 # Returns the passages that --corpus names, and whether they come from documents.
-ReadCorpus = Callable[[str, TextReadingConfig], tuple[Iterable[Passage], bool]]
+ReadCorpus = Callable[[str | InMemory, TextReadingConfig], tuple[Iterable[Passage], bool]]
 
 
 class KnownMatches:
@@ -74,12 +74,12 @@ CANDIDATES_PER_NEGATIVE = 2
 
 @dataclass(frozen=True)
 class Teacher:
-    name: str
+    name: str | LoadedModel
     kind: ModelKind
     flags: LoadConfig
 
     @classmethod
-    def open(cls, name: str, flags: LoadConfig) -> "Teacher":
+    def open(cls, name: str | LoadedModel, flags: LoadConfig) -> "Teacher":
         """Check the teacher before any model loads. Of MODEL's `flags`, it takes those that are not about one model."""
         shared = {key: getattr(flags, key) for key in ("dtype", "trust_remote_code", "micro_batch_tokens")}
         own = from_keywords(LoadConfig, **shared)

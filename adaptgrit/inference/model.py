@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import normalize
 
 from adaptgrit.config.commands import Role, SamplingConfig
-from adaptgrit.config.flags import InMemory, from_keywords
+from adaptgrit.config.flags import LoadedModel, from_keywords
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
 from adaptgrit.dataset.layouts.conversations import parse_messages
 from adaptgrit.dataset.layouts.fields import optional_text
@@ -24,15 +24,10 @@ from adaptgrit.utils.errors import InputError
 Prompt = str | Sequence[Mapping[str, Any]]
 
 
-class Model:
+class Model(LoadedModel):
     """A loaded model that both embeds and generates. It is thread-safe: concurrent calls run one at a time."""
 
-    def __init__(self, engine: Engine, name: str | None = None) -> None:
-        self._engine, self._name = engine, name or engine.opened.base.files.name
-
-    def __fspath__(self) -> str:
-        """Its name, which lets the model stand wherever a function takes a model's path, without loading it again."""
-        return InMemory.of(self._engine, self._name)
+    _engine: Engine
 
     @property
     def fingerprint(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.config.commands import LoadConfig, Role
-from adaptgrit.config.flags import InMemory, convert_values, flatten
+from adaptgrit.config.flags import LoadedModel, convert_values, flatten
 from adaptgrit.config.run_format import MANIFEST_FILE, RECORD_FILE
 from adaptgrit.config.settings import EmbeddingSpec, TrainConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
@@ -131,15 +131,16 @@ class OpenModel:
         return ids
 
 
-def open_model(name: str, flags: LoadConfig, embeds: bool = True) -> OpenModel:
+def open_model(name: str | LoadedModel, flags: LoadConfig, embeds: bool = True) -> OpenModel:
     """Open a run, a checkpoint, a merged folder or a stock model. `embeds` says whether it will be asked to embed."""
     dtype = DTYPES[pick_dtype(flags.dtype, pick_device())]
     chosen = {
         key: value for key, value in flatten(flags).items() if key in _OVERRIDABLE and value not in (None, "auto")
     }
-    stored, missing_modules, loaded = None, (), name.value if isinstance(name, InMemory) else None
-    if loaded:
-        _check_same_weights(name, loaded.opened, flags)
+    stored, missing_modules, loaded = None, (), None
+    if isinstance(name, LoadedModel):
+        loaded = name._engine
+        _check_same_weights(str(name), loaded.opened, flags)
         own = loaded.opened
         history = own.is_merge, own.known_rows
         stored, prompts, answer_prompt, digest = own.stored, own.prompts, own.answer_prompt, own.checkpoint_digest

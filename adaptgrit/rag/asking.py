@@ -57,7 +57,7 @@ class Question:
         return conversation_query([*self.history, asked], "messages") if self.history else Text(self.text)
 
 
-def read_question(prompt: str | None, messages: str | None) -> Question:
+def read_question(prompt: str | None, messages: str | InMemory | None) -> Question:
     """Return the question of --prompt and --messages."""
     if messages is None:
         return Question(prompt or "")
@@ -89,7 +89,7 @@ def ask_corpus(config: AskConfig) -> dict[str, Any]:
     opened, passages, are_documents = open_with_texts(
         config.model, config.load, config.corpus, "document", config.texts
     )
-    corpus = SearchCorpus(config.corpus, passages)
+    corpus = SearchCorpus(str(config.corpus), passages)
     stored = (
         _open_vectors(config.vectors, len(corpus.is_searched), opened.base.vector_width) if config.vectors else None
     )
@@ -233,7 +233,7 @@ def fit_sources(opened: OpenModel, sources: Sequence[Hit], tokens_each: int) -> 
     return fitted
 
 
-def _open_vectors(name: str, count: int, width: int) -> np.ndarray:
+def _open_vectors(name: str | InMemory, count: int, width: int) -> np.ndarray:
     """Return the --vectors file as a memory map, after checking its dtype and shape against the corpus and model."""
     remedy = "Write it with `adaptgrit embed`, from this corpus and this model"
     try:

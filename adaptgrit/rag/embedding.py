@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from adaptgrit.config.commands import EmbedConfig, LoadConfig, Role, TextReadingConfig
+from adaptgrit.config.flags import InMemory, LoadedModel
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.reading import Passage, Passages
@@ -120,7 +121,7 @@ def embed_file(config: EmbedConfig) -> Path:
     if not are_documents and ids_target.is_file():
         # The ids of the vectors that were replaced go too, unless the file is the user's or the input.
         with suppress(InputError), claiming_file(ids_target, "--output", overwrite=True):
-            if ids_target.resolve() != Path(config.input).expanduser().resolve():
+            if ids_target.resolve() != Path(str(config.input)).expanduser().resolve():
                 ids_target.unlink()
     return target
 
@@ -134,14 +135,14 @@ def id_lines(passages: Iterable[Passage]) -> Iterator[str]:
 
 
 def open_with_texts(
-    model: str, flags: LoadConfig, entry: str, role: Role, config: TextReadingConfig
+    model: str | LoadedModel, flags: LoadConfig, entry: str | InMemory, role: Role, config: TextReadingConfig
 ) -> tuple[OpenModel, "CountedPassages", bool]:
     """Check the texts, and then open the model. Return both, and whether the texts are passages of documents.
 
     Documents are split so that the model embeds every passage whole.
     """
     texts = open_texts(entry, role, config)
-    count = 0 if isinstance(texts, Library) else count_passages(texts, entry)
+    count = 0 if isinstance(texts, Library) else count_passages(texts, str(entry))
     opened = open_model(model, flags)
     opened.check_embeds()
     if not isinstance(texts, Library):

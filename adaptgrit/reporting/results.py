@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from adaptgrit.reporting.display import printable
-from adaptgrit.training.findings import FEWEST_QUERIES, judge_size
-from adaptgrit.utils.results import MergeResult, TrainResult
+from adaptgrit.utils.results import FEWEST_QUERIES, MergeResult, TrainResult, judge_size
 from adaptgrit.utils.sizes import format_size
 
 _TABLES = (

@@ -252,7 +252,7 @@ def _load(config: ServeConfig, stack: ExitStack) -> Service:
         opened, passages, are_documents = open_with_texts(
             config.model, config.load, config.corpus, "document", config.texts
         )
-        corpus, engine = SearchCorpus(config.corpus, list(passages)), Engine(opened)
+        corpus, engine = SearchCorpus(str(config.corpus), list(passages)), Engine(opened)
         retriever = Retriever(
             engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), config.sources.num_sources
         )
@@ -266,6 +266,6 @@ def _load(config: ServeConfig, stack: ExitStack) -> Service:
             f"{scheduler.capacity:,}",
             config.batching.max_running,
         )
-    name = config.served_model_name or Path(config.model).expanduser().absolute().name
+    name = config.served_model_name or Path(str(config.model)).expanduser().absolute().name
     template, thread = find_response_template(engine.opened.tokenizer), stack.enter_context(ThreadPoolExecutor(1))
     return Service(name, config, engine, scheduler, retriever, template, thread)

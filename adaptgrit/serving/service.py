@@ -31,7 +31,7 @@ class Service:
     embedding_thread: Executor
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name, self.config.model):
+        if name not in (None, self.name, str(self.config.model)):
             message = (
                 f'This server has only the model "{self.name}". Ask for that, or start it with --served_model_name.'
             )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from adaptgrit.objectives.evaluator import Score, interval
+from adaptgrit.utils.results import judge_size
 
 # Training has harmed general chat if its loss rises by more than this share, or if the KL from the start, in nats a
 # token, is above this. Runs without retention reach 0.5 to 2.
@@ -102,10 +103,6 @@ def _remedy_for_training(run: Mapping[str, Any]) -> str:
     return "To teach it, add varied chats to --train_data, or pass a lower --learning_rate."
 
 
-# With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
-FEWEST_QUERIES = 100
-# With fewer, the first ten hold so much of the collection that guessing scores well.
-_FEWEST_PASSAGES = 30
 _NUM_WORST_SHOWN = 5
 
 
@@ -151,13 +148,6 @@ def _describe_retrieval(before: Mapping[str, Any] | None, after: Mapping[str, An
             for row in worst
         ]
     return found
-
-
-def judge_size(num_queries: int, num_passages: int) -> str | None:
-    """Return a note if so few held-out queries or passages cannot rank models."""
-    sizes = (num_queries, FEWEST_QUERIES, "queries"), (num_passages, _FEWEST_PASSAGES, "passages")
-    too_few = " and ".join(f"{fewest} {kind}" for count, fewest, kind in sizes if count < fewest)
-    return f"The held-out set is too small to tell models apart. Hold out at least {too_few}." if too_few else None
 
 
 def _estimate(value: float, resampled: np.ndarray) -> dict[str, Any]:

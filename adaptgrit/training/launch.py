@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from adaptgrit.config.flags import PythonRows, flatten
+from adaptgrit.config.flags import InMemory, flatten
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.readers.source import PythonSource
 from adaptgrit.planning.forecast import Plans
@@ -107,7 +107,7 @@ def _write_flags(path: Path, config: TrainConfig) -> None:
     }
     for name, entries in sources.items():
         flags[name] = [
-            [row.value for row in PythonSource("", entry.rows).rows()] if isinstance(entry, PythonRows) else entry
+            [row.value for row in PythonSource("", entry.value).rows()] if isinstance(entry, InMemory) else entry
             for entry in entries
         ]
     path.write_text(json.dumps(flags, default=json_fallback))

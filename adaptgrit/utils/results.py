@@ -72,3 +72,18 @@ class TrainResult(_WrittenFolder):
     best_checkpoint: Path | None = None
     merged: MergeResult | None = None
     findings: dict[str, Any] = field(default_factory=dict)
+
+
+# With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
+FEWEST_QUERIES = 100
+
+
+# With fewer, the first ten hold so much of the collection that guessing scores well.
+_FEWEST_PASSAGES = 30
+
+
+def judge_size(num_queries: int, num_passages: int) -> str | None:
+    """Return a note if so few held-out queries or passages cannot rank models."""
+    sizes = (num_queries, FEWEST_QUERIES, "queries"), (num_passages, _FEWEST_PASSAGES, "passages")
+    too_few = " and ".join(f"{fewest} {kind}" for count, fewest, kind in sizes if count < fewest)
+    return f"The held-out set is too small to tell models apart. Hold out at least {too_few}." if too_few else None

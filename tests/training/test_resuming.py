@@ -6,14 +6,7 @@ import pytest
 
 import adaptgrit
 from tests.support import tiny
-
-
-def without_fingerprints(run):
-    """As the first release wrote its manifests."""
-    for path in run.rglob("adaptgrit.json"):
-        content = json.loads(path.read_text())
-        content.pop("held_out_fingerprints", None)
-        path.write_text(json.dumps(content))
+from tests.support.formats import as_format_1
 
 
 @pytest.fixture
@@ -28,7 +21,7 @@ def test_before_and_after_are_scored_on_the_same_rows(is_old, held_out, flags, t
     held_out(5)
     first = adaptgrit.train(**flags)
     if is_old:
-        without_fingerprints(first.output_dir)
+        as_format_1(first.output_dir, without=["held_out_fingerprints"])
     held_out(6)
     resumed = adaptgrit.train(**flags, resume=True)
     assert "held-out rows are not those" in capsys.readouterr().err
@@ -46,7 +39,7 @@ def test_the_same_rows_in_another_place_keep_their_scores(is_old, held_out, flag
     held_out(5)
     first = adaptgrit.train(**flags)
     if is_old:
-        without_fingerprints(first.output_dir)
+        as_format_1(first.output_dir, without=["held_out_fingerprints"])
     moved = flags["eval_data"].rename(tmp_path / "moved.jsonl")
     assert adaptgrit.train(**flags | {"eval_data": moved, "max_steps": 3}, resume=True).before == first.before
     lines = tiny.read_jsonl(first.output_dir / "metrics.jsonl")
@@ -80,6 +73,6 @@ def test_a_run_goes_on_in_another_dtype_and_says_so(cli, flags, tmp_path):
 def test_other_chats_are_noticed_in_an_old_bf16_run_though_their_loss_is_close(flags, tmp_path):
     flags |= {"train_data": flags["train_data"][1], "dtype": "bf16", "eval_data": tmp_path / "held_out.jsonl"}
     tiny.write_jsonl(flags["eval_data"], tiny.chat_rows(seed=5))
-    without_fingerprints((first := adaptgrit.train(**flags)).output_dir)
+    as_format_1((first := adaptgrit.train(**flags)).output_dir, without=["held_out_fingerprints"])
     tiny.write_jsonl(flags["eval_data"], tiny.chat_rows(seed=6))
     assert 0 < abs(adaptgrit.train(**flags, resume=True).before["loss_gen"] / first.before["loss_gen"] - 1) < 0.06

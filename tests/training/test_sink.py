@@ -24,6 +24,7 @@ from adaptgrit.model.sink import fitting, search
 from adaptgrit.model.sink.fitting import find_query_sources
 from adaptgrit.utils.files import digest_of
 from tests.support import tiny
+from tests.support.formats import as_format_1
 from tests.support.reference import PlainObjective, cases, distance, load_stock, start_run
 
 TEXTS = ["basil needs light and water daily", "why the pump fills the tank slowly when the lamp turns green"]
@@ -171,10 +172,7 @@ def test_init_from_keeps_the_vectors_and_does_not_train_the_change(source, kept,
 @pytest.mark.parametrize("source", ["", "adapter"])
 def test_adapters_without_the_sink_stay_so_through_init_from(source, flags, data_files, tmp_path):
     first = adaptgrit.train(**flags, attention_sink="off").output_dir
-    for path in first.rglob("adaptgrit.json"):
-        manifest = json.loads(path.read_text())
-        del manifest["settings"]["attention_sink"], manifest["sink_token"], manifest["sink_layers"]
-        path.write_text(json.dumps(manifest))
+    as_format_1(first, without=["sink_token", "sink_layers"], without_settings=["attention_sink"])
     options = {"train_data": data_files, "learning_rate": 0, "max_steps": 1}
     second = adaptgrit.train(init_from=first / source, output_dir=tmp_path / "second", **options)
     assert distance(our_vectors(second), our_vectors(first)) < 1e-5

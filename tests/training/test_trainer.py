@@ -37,7 +37,7 @@ def test_the_run_folder(flags):
     ).output_dir
     names = {"adaptgrit.json", "config.yaml", "metrics.jsonl", "adapter", "checkpoint-4", "checkpoint-5", "report.html"}
     assert {path.name for path in folder.iterdir()} == names | {"samples.json"}
-    assert json.loads((folder / "adaptgrit.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "adaptgrit.json").read_text())["format_version"] == 2
     lines = tiny.read_jsonl(folder / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5]
     keys = "step loss loss_emb loss_gen loss_retention grad_norm grad_ratio learning_rate tokens seconds data_seconds"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
-from adaptgrit.config.flags import PYTHON_ROWS, InMemory, PythonRows
+from adaptgrit.config.flags import HELD_OUT_SPLITS, PYTHON_ROWS, InMemory
 from adaptgrit.dataset.readers.beir import is_beir, open_beir
 from adaptgrit.dataset.readers.source import (
     DATA_SUFFIXES,
@@ -76,7 +76,7 @@ Side = Literal["train", "held_out"]
 
 
 def locate_sources(
-    entry: str | PythonRows, options: ReadOptions, side: Side | None = None, kept: Collection[str] = ()
+    entry: str | InMemory, options: ReadOptions, side: Side | None = None, kept: Collection[str] = ()
 ) -> list[Source]:
     """Return the sources that one entry names.
 
@@ -86,12 +86,12 @@ def locate_sources(
         side: What the rows are for. It chooses the default split, and among the files of a folder or a glob.
         kept: The fingerprints of sources that stay whatever their names, since a resumed run has trained on them.
     """
-    if isinstance(entry, PythonRows | InMemory):
-        return [PythonSource(PYTHON_ROWS, entry.value if isinstance(entry, InMemory) else entry.rows)]
+    if isinstance(entry, InMemory):
+        return [PythonSource(PYTHON_ROWS, entry.value)]
     if entry == PYTHON_ROWS:
         raise InputError("these settings were saved from a run on rows held in Python.\nGive the data again.")
     name, split, bounds = _parse_entry(entry)
-    splits = ("test", "dev", "validation") if side == "held_out" else ("train",)
+    splits = HELD_OUT_SPLITS if side == "held_out" else ("train",)
     if not (paths := local_paths(name)):
         hub = _HUB_NAME.fullmatch(name)
         if not hub or _looks_local(name):
@@ -114,9 +114,9 @@ def locate_sources(
     return _on_side(name, sources, side, kept) if side and len(sources) > 1 else list(sources.values())
 
 
-def absolute_entry(entry: str | PythonRows) -> str | PythonRows:
+def absolute_entry(entry: str | InMemory) -> str | InMemory:
     """Return the entry with any local path made absolute, so that it works from any folder."""
-    if isinstance(entry, PythonRows) or not local_paths(_parse_entry(entry)[0]):
+    if isinstance(entry, InMemory) or not local_paths(_parse_entry(entry)[0]):
         return entry
     return str(_expand_user(entry).absolute())
 

@@ -247,7 +247,7 @@ def _to_json(document: Document) -> list[Any]:
     return [document.title, [(each.headings, each.text, each.page) for each in document.sections], document.losses]
 
 
-def read_library(entries: Sequence[str], config: TextReadingConfig) -> Library:
+def read_library(entries: Sequence[str | InMemory], config: TextReadingConfig) -> Library:
     """Parse the documents that the entries name. Each row of a data file is a document too."""
     libraries = "bs4", "lxml", "mammoth", "markdownify", "pypdf", "pypdfium2", "semantic_text_splitter"
     require_extra("documents", "reading documents", *libraries)
@@ -290,17 +290,17 @@ def read_library(entries: Sequence[str], config: TextReadingConfig) -> Library:
     _report_gaps(documents, skipped, others)
     if not documents:
         raise InputError(
-            f"{', '.join(entries)} holds no document with text.\nGive files whose names end in {', '.join(PARSERS)}; "
+            f"{', '.join(map(str, entries))} holds no document with text.\nGive files whose names end in {', '.join(PARSERS)}; "
             "put a scan through OCR first."
         )
     skipped |= {_name_of(path): "of another type" for path in others}
     return Library(documents, paths, skipped, config.passage_tokens)
 
 
-def _rows_of(entry: str, config: TextReadingConfig) -> list[tuple[str, Passage]]:
+def _rows_of(entry: str | InMemory, config: TextReadingConfig) -> list[tuple[str, Passage]]:
     """Return the rows that have text, each with the name of its document."""
     rows = open_passages(entry, "document", config)
-    return [(f"{_name_of(Path(entry))}#{row.name}", row) for row in rows if row.text.text.strip()]
+    return [(f"{_name_of(Path(str(entry)))}#{row.name}", row) for row in rows if row.text.text.strip()]
 
 
 def _parse_files(files: list[Path], encoding: str | None) -> Iterator[tuple[Path, Document | Exception]]:
@@ -375,7 +375,7 @@ def _duplicate_key(text: str) -> int:
     return xxhash.xxh3_64_intdigest(normalise_spacing(plain).encode())
 
 
-def open_texts(entry: str, role: Role, config: TextReadingConfig) -> Library | Passages:
+def open_texts(entry: str | InMemory, role: Role, config: TextReadingConfig) -> Library | Passages:
     """Return the entry's documents, or its lines or rows."""
     if config.read_as == "auto" and role == "document" and not isinstance(entry, InMemory):
         are_documents = _are_documents(entry)
@@ -384,7 +384,7 @@ def open_texts(entry: str, role: Role, config: TextReadingConfig) -> Library | P
     return read_library([entry], config) if are_documents else open_passages(entry, role, config)
 
 
-def read_corpus(entry: str, config: TextReadingConfig) -> tuple[list[Passage], bool]:
+def read_corpus(entry: str | InMemory, config: TextReadingConfig) -> tuple[list[Passage], bool]:
     """Return the entry's passages that have text, and whether they come from documents."""
     if isinstance(texts := open_texts(entry, "document", config), Library):
         return texts.split(), True

@@ -101,7 +101,7 @@ def _collect_replies(
     # Where the model runs is no part of a request, since a server may come back on another port.
     seed = config.seed if config.temperature and not config.server.endpoint else None
     writer = None if config.server.endpoint else open_writer(config)
-    settings = config.model, writer and describe_weights(writer), config.temperature, seed, config.max_new_tokens
+    settings = str(config.model), writer and describe_weights(writer), config.temperature, seed, config.max_new_tokens
     keys = [combine_fingerprints(settings, chat) for chat in chats]
     if not writer:
         # A server may have said something else, such as that its model is loading.
@@ -157,7 +157,7 @@ def _filter(
                 dropped[reason].append(vars(draft) | {"source": passage.name})
                 continue
             row = {"question": draft.question, "context": passage.text.text, "answer": draft.answer}
-            rows.append((passage, row | {"source": passage.name, "model_written": True, "model": config.model}))
+            rows.append((passage, row | {"source": passage.name, "model_written": True, "model": str(config.model)}))
     return rows, [{"reason": reason, "count": len(each), "samples": _spread(each)} for reason, each in dropped.items()]
 
 

@@ -286,7 +286,7 @@ class EndpointWriter:
             withheld = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *custom], openai.omit)
             options["extra_headers"] = withheld | {"Authorization": f"Bearer {client.api_key}"}
         async with client, asyncio.timeout(config.server.timeout):
-            return await client.chat.completions.create(model=config.model, messages=messages, **options)
+            return await client.chat.completions.create(model=str(config.model), messages=messages, **options)
 
     def _request(self, messages: Any) -> Reply:
         try:

@@ -17,6 +17,7 @@ from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.runs import rebuilding
 from adaptgrit.runs.checkpoint import read_checkpoint
 from tests.support import tiny
+from tests.support.formats import as_format_1
 from tests.support.reference import cases, distance, load_stock, start_run
 
 OPTIONS = {
@@ -88,9 +89,8 @@ def test_every_exported_adapter_comes_back_through_init_from(name, flags, model_
 
 def test_a_manifest_without_specs_gives_the_same_ones(flags):
     checkpoint = adaptgrit.train(**flags | OPTIONS["vocabulary"] | OPTIONS["rslora"]).output_dir / "checkpoint-2"
-    recorded, manifest = read_checkpoint(checkpoint).adapters, json.loads((checkpoint / "adaptgrit.json").read_text())
-    del manifest["adapters"]
-    (checkpoint / "adaptgrit.json").write_text(json.dumps(manifest))
+    recorded = read_checkpoint(checkpoint).adapters
+    as_format_1(checkpoint, without=["adapters"])
     assert read_checkpoint(checkpoint).adapters == recorded
     assert {spec.kind for spec in recorded.values()} == {"linear", "embedding", "head"}
 

@@ -145,7 +145,7 @@ def test_a_paragraph_that_two_products_share_is_found_under_each(folder):
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(texts_that_differ_in_a_number())
 def test_texts_that_differ_in_a_sign_or_a_digit_are_never_copies(texts):
-    rows = InMemory.of([{"text": f"{LONG} {text}"} for text in (*texts, texts[0])])
+    rows = InMemory([{"text": f"{LONG} {text}"} for text in (*texts, texts[0])])
     assert list(passages(rows, read_as="documents").values()) == [f"{LONG} {text}" for text in texts]
 
 
