@@ -290,7 +290,8 @@ def read_library(entries: Sequence[str | InMemory], config: TextReadingConfig) -
     _report_gaps(documents, skipped, others)
     if not documents:
         raise InputError(
-            f"{', '.join(map(str, entries))} holds no document with text.\nGive files whose names end in {', '.join(PARSERS)}; "
+            f"{', '.join(map(str, entries))} holds no document with text.\n"
+            f"Give files whose names end in {', '.join(PARSERS)}; "
             "put a scan through OCR first."
         )
     skipped |= {_name_of(path): "of another type" for path in others}
