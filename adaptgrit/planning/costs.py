@@ -4,18 +4,20 @@ import dataclasses
 import logging
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
+import xxhash
 from torch import nn
 from transformers import LlamaConfig
 
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.dataset.tokens import Tokens, pack
+from adaptgrit.kernels import activations, cross_entropy
 from adaptgrit.kernels.attention import FLASH, flash, memory_efficient_workspace_bytes
 from adaptgrit.kernels.placement import forecasting_for
 from adaptgrit.model.adapters.layers import Adapters
@@ -35,6 +37,12 @@ from adaptgrit.system.sharding import is_divisible
 from adaptgrit.utils.errors import summarise
 
 logger = logging.getLogger(__name__)
+
+Traced = TypeVar("Traced")
+
+# The results of this process's traces, by the model and the arguments. A sweep or a notebook plans one model often.
+_traces: dict[tuple[Any, ...], Any] = {}
+_MAX_TRACES_KEPT = 4096
 
 
 class BlockSample:
@@ -203,8 +211,7 @@ class ModelCosts:
         # A simpler model that is traced in this one's place, if this one cannot be.
         self._stand_in: ModelCosts | None = None
         self.of_microbatch = cache(self._cost_microbatch)
-        self.of_freezing = cache(self._trace_freezing)
-        self.of_logits = cache(self._trace_logits)
+        self._identity = (type(lm), _digest_of(spec, self.model, backend))
 
     @property
     def is_traced(self) -> bool:
@@ -233,10 +240,28 @@ class ModelCosts:
         assumed = self.model.fast_paths
         return assumed.keys() <= fast_paths.keys() and assumed.get("attention") in (None, fast_paths.get("attention"))
 
-    def _trace_logits(self, num_tokens: int) -> int:
+    def of_logits(self, num_tokens: int) -> int:
         """Return the peak of the chunked cross-entropy."""
         if num_tokens > _MAX_TOKENS_TRACED:
             return self.of_logits(_MAX_TOKENS_TRACED) * num_tokens // _MAX_TOKENS_TRACED
+        return self._once(self._trace_logits, num_tokens)
+
+    def of_freezing(self, pissa_rounds: int) -> int:
+        """Return the peak of loading the largest projection, with so many rounds of PiSSA's SVD, or none."""
+        # Every round after the second takes what that one does.
+        return self._once(self._trace_freezing, min(2, pissa_rounds))
+
+    def _once(self, trace: Callable[..., Traced], *arguments: Hashable) -> Traced:
+        """Return `trace(*arguments)`, which runs only if this process has not yet run it on an equal model."""
+        key = (self._identity, trace.__name__, arguments)
+        result = _traces.get(key)
+        if result is None:
+            if len(_traces) >= _MAX_TRACES_KEPT:
+                _traces.clear()
+            result = _traces[key] = trace(*arguments)
+        return result
+
+    def _trace_logits(self, num_tokens: int) -> int:
         model = self.model
         hidden = torch.empty(num_tokens, self.hidden_size, dtype=model.dtype, device=META, requires_grad=True)
         targets = torch.empty(num_tokens, dtype=torch.long, device=META)
@@ -245,15 +270,13 @@ class ModelCosts:
         return trace.peak
 
     def _trace_freezing(self, pissa_rounds: int) -> int:
-        """Return the peak of loading the largest projection, with so many rounds of PiSSA's SVD, or none."""
         frozen_format, adapter = (
             self.spec.frozen_format,
             max(self.spec.adapters.values(), key=lambda adapter: adapter.rank),
         )
         with MemoryTrace() as trace:
             weight = torch.empty(self._largest_shape, dtype=self.base.stored_dtype, device=META)
-            # Every round after the second takes what that one does.
-            splitter = PissaSplitter(frozen_format, min(2, pissa_rounds), seed=0)
+            splitter = PissaSplitter(frozen_format, pissa_rounds, seed=0)
             pissa_init = (
                 splitter.split("", [weight], adapter, frozen_format.bits).of_matrix(0) if pissa_rounds else None
             )
@@ -269,7 +292,7 @@ class ModelCosts:
             return MicrobatchCost(*(size * num_tokens // limit for size in dataclasses.astuple(traced)))
         if self._stand_in is None:
             try:
-                cost = self._trace(task, level, tile_tokens, self.model.dummy_sequences(num_tokens, length), trains)
+                cost = self._once(self._trace, task, level, num_tokens, length, trains, tile_tokens)
                 return dataclasses.replace(cost, peak=cost.peak + (self._attention_workspace(length) if trains else 0))
             except Exception as error:
                 self._stand_in = self._simpler_model(error)
@@ -316,9 +339,10 @@ class ModelCosts:
         return dataclasses.replace(self.spec, base=base, adapters=resolve_adapters(base, on_all_projections))
 
     def _trace(
-        self, task: Task, level: Checkpointing, tile_tokens: int, sequences: list[Tokens], trains: bool
+        self, task: Task, level: Checkpointing, num_tokens: int, length: int, trains: bool, tile_tokens: int
     ) -> MicrobatchCost:
         """Trace one block of each kind, and add what the others keep for the backward pass."""
+        sequences = self.model.dummy_sequences(num_tokens, length)
         with (
             forecasting_for(self.backend.is_gpu),
             torch.set_grad_enabled(trains),
@@ -329,10 +353,20 @@ class ModelCosts:
         ):
             with self.shapes.sample.skipping(trace) as kept:
                 output = self.model(pack(sequences, META), task)
-            activations = trace.live
+            saved = trace.live
             if trains:
                 output.backward(torch.empty_like(output))
-        return MicrobatchCost(activations + kept["device"], trace.host + kept["host"], trace.peak + kept["device"])
+        return MicrobatchCost(saved + kept["device"], trace.host + kept["host"], trace.peak + kept["device"])
+
+
+def _digest_of(spec: ModelSpec, model: GritModel, backend: Backend) -> int:
+    """Return a digest of all that decides a model's traces, apart from its class."""
+    base = spec.base
+    config = model.lm.config.to_dict() | {"_name_or_path": None}
+    layers = (base.projections, sorted(spec.quantised), base.added_tokens, base.stored_dtype)
+    chunk_sizes = (activations.TILE_TOKENS, activations.PIECE_BYTES, cross_entropy.LOGITS_PER_CHUNK)
+    described = (vars(spec) | {"base": config}, layers, model.fast_paths, backend.kind, chunk_sizes)
+    return xxhash.xxh3_128_intdigest(repr(described).encode())
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,12 @@ DEQUANTISE_INTO = "bitsandbytes::dequantize_4bit.out"
 
 _aten = torch.ops.aten
 
+# A tensor's shape, strides and dtype.
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+# For each call of an operator: the layout of its new result, or the index of the argument that it changed in place.
+_known_results: dict[Hashable, _Layout | int] = {}
+_MAX_KNOWN_RESULTS = 100_000
+
 
 class MemoryTrace(TorchDispatchMode):
     """Tracks the bytes of every meta storage that is created inside the context.
@@ -49,10 +55,11 @@ class MemoryTrace(TorchDispatchMode):
         if func is _aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
             self.host += args[0].nbytes
             return torch.empty_like(args[0])
-        result = _run_cached(func, args, kwargs)
-        inputs = {
-            id(leaf.untyped_storage()) for leaf in _leaves(*args, *kwargs.values()) if isinstance(leaf, torch.Tensor)
-        }
+        if func.is_view:
+            return func(*args, **kwargs)
+        leaves = _leaves(*args, *kwargs.values())
+        result = _run_cached(func, args, kwargs, leaves)
+        inputs = {id(leaf.untyped_storage()) for leaf in leaves if isinstance(leaf, torch.Tensor)}
         for leaf in _leaves(result):
             if isinstance(leaf, torch.Tensor) and leaf.is_meta:
                 storage = leaf.untyped_storage()
@@ -95,12 +102,12 @@ def _leaves(*values: Any) -> list[Any]:
     return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
 
 
-_layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
-_MAX_LAYOUTS = 100_000
+def _layout_of(tensor: torch.Tensor) -> _Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _run_cached(func: Any, args: Any, kwargs: Any) -> Any:
-    """Run an operator, or return an empty tensor of the layout that the same call gave before.
+def _run_cached(func: Any, args: Any, kwargs: Any, leaves: list[Any]) -> Any:
+    """Run an operator, or return a result like the one that the same call gave before. `leaves` are its arguments.
 
     Most meta kernels are slow Python code, and decoder blocks and sequence tiles repeat the same calls.
     """
@@ -109,21 +116,26 @@ def _run_cached(func: Any, args: Any, kwargs: Any) -> Any:
         return args[0].new_empty(len(args[0]), args[1].shape[2])
     if func.name() == DEQUANTISE_INTO and args[0].is_meta:
         return None
-    leaves = _leaves(*args, *kwargs.values())
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    if func.is_view or func._schema.is_mutable or not tensors or not tensors[0].is_meta:
+    if not tensors or not tensors[0].is_meta:
         return func(*args, **kwargs)
-    key = (
-        func,
-        *kwargs,
-        *((leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves),
-    )
-    if layout := _layouts.get(key):
-        return torch.empty_strided(layout[0], layout[1], dtype=layout[2], device=META)
+    key = (func, *kwargs, *(_layout_of(leaf) if isinstance(leaf, torch.Tensor) else repr(leaf) for leaf in leaves))
+    known = _known_results.get(key)
+    if isinstance(known, int):
+        return tensors[known]
+    if known:
+        return torch.empty_strided(known[0], known[1], dtype=known[2], device=META)
+
+    layouts_before = [_layout_of(tensor) for tensor in tensors]
     result = func(*args, **kwargs)
-    is_new = isinstance(result, torch.Tensor) and all(
-        result.untyped_storage() is not t.untyped_storage() for t in tensors
-    )
-    if is_new and result.is_meta and len(_layouts) < _MAX_LAYOUTS:
-        _layouts[key] = (result.shape, result.stride(), result.dtype)
+    if not (isinstance(result, torch.Tensor) and result.is_meta and len(_known_results) < _MAX_KNOWN_RESULTS):
+        return result
+    if not func._schema.is_mutable:
+        if all(result.untyped_storage() is not tensor.untyped_storage() for tensor in tensors):
+            _known_results[key] = _layout_of(result)
+    elif torch.Tag.inplace_view not in func.tags:
+        for index, tensor in enumerate(tensors):
+            # An `out` argument may have been resized, which would have to be done again.
+            if tensor is result and _layout_of(result) == layouts_before[index]:
+                _known_results[key] = index
     return result

@@ -233,6 +233,7 @@ def test_json_has_every_phase_and_data_shortens_the_forecast(cli, flags):
 def test_a_model_that_cannot_be_traced_gets_a_rough_forecast(cli, model_of, flags, monkeypatch):
     from transformers.models.mistral.modeling_mistral import MistralDecoderLayer
 
+    monkeypatch.setattr("adaptgrit.planning.costs._traces", {})
     forward = MistralDecoderLayer.forward
     monkeypatch.setattr(
         MistralDecoderLayer, "forward", lambda self, x, **rest: x.nonzero().sum() * 0 + forward(self, x, **rest)
@@ -240,6 +241,22 @@ def test_a_model_that_cannot_be_traced_gets_a_rough_forecast(cli, model_of, flag
     status, _, errors = cli("train", **flags | {"model": model_of("mistral")})
     assert status == 0
     assert errors.count("The forecast is rough") == 1
+
+
+def test_a_process_traces_an_equal_model_once_and_any_other_anew(plan, monkeypatch):
+    traces = {}
+    monkeypatch.setattr("adaptgrit.planning.costs._traces", traces)
+
+    def forecast(inner=512, **flags):
+        traced_before = len(traces)
+        phases = plan(llama_like("llama", 256, inner, 2, 4, 4, 1000), "8GiB", mode="generative", **flags)["phases"]
+        return [phase["parts"] for phase in phases.values()], len(traces) - traced_before
+
+    first, num_traced = forecast()
+    assert num_traced
+    assert forecast() == (first, 0)
+    for change in [{"inner": 768}, {"bits": 4}, {"dtype": "fp16"}, {"lora_r": 8}, {"lora_dropout": 0.1}]:
+        assert forecast(**change)[1] == num_traced, change
 
 
 def test_sizes():
