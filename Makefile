@@ -36,6 +36,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/python docs/write_flags.py
+	$(BIN)/python docs/write_keywords.py
 	$(BIN)/python -m docs.write_families
 
 demo: $(INSTALLED)

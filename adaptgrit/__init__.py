@@ -3,16 +3,35 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
-from adaptgrit.api import ask, data, embed, env, eval, generate, load, merge, mine, plan, serve, synthesize, train
+from adaptgrit.api import (
+    ask,
+    data,
+    embed,
+    env,
+    eval,
+    generate,
+    load,
+    load_peft_model,
+    merge,
+    mine,
+    plan,
+    save_run,
+    serve,
+    synthesize,
+    train,
+)
+from adaptgrit.config.settings import TrainConfig
 from adaptgrit.utils.errors import InputError, RunError
 from adaptgrit.utils.errors import refuse_windows as _refuse_windows
 from adaptgrit.utils.results import MergeResult, TrainResult
 
 if TYPE_CHECKING:
     from adaptgrit.inference.model import Model
+    from adaptgrit.objectives.contrastive_loss import cached_contrastive_loss, contrastive_loss
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,17 +39,22 @@ __all__ = [
     "MergeResult",
     "Model",
     "RunError",
+    "TrainConfig",
     "TrainResult",
     "ask",
+    "cached_contrastive_loss",
+    "contrastive_loss",
     "data",
     "embed",
     "env",
     "eval",
     "generate",
     "load",
+    "load_peft_model",
     "merge",
     "mine",
     "plan",
+    "save_run",
     "serve",
     "synthesize",
     "train",
@@ -46,12 +70,16 @@ for _logger in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
     )
 
 
+# These need torch, which takes seconds to import, so they are imported when they are first used.
+_MODULE_OF = {
+    "Model": "adaptgrit.inference.model",
+    "cached_contrastive_loss": "adaptgrit.objectives.contrastive_loss",
+    "contrastive_loss": "adaptgrit.objectives.contrastive_loss",
+}
+
+
 def __getattr__(name: str) -> Any:
-    # Import Model lazily: it needs torch, which takes seconds to import.
-    if name != "Model":
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     _refuse_windows()
-
-    from adaptgrit.inference.model import Model
-
-    return Model
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

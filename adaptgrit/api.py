@@ -5,11 +5,13 @@ from `load`, whose weights are then used as they are. Texts and rows may be list
 """
 
 import dataclasses
+import inspect
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from adaptgrit.config.commands import (
     AskConfig,
@@ -22,7 +24,9 @@ from adaptgrit.config.commands import (
     SynthesizeConfig,
 )
 from adaptgrit.config.files import resolve_train_config
-from adaptgrit.config.flags import from_keywords
+from adaptgrit.config.flags import flags_of, from_keywords
+from adaptgrit.config.lora_config import flags_of_lora_config
+from adaptgrit.config.run_format import MANIFEST_FILE, PEFT_CONFIG
 from adaptgrit.config.settings import MergeConfig, TrainConfig
 from adaptgrit.system.environment import find_placement, is_main_process
 from adaptgrit.utils.errors import InputError, refuse_windows, require_extra, require_linux
@@ -30,24 +34,52 @@ from adaptgrit.utils.results import MergeResult, TrainResult
 from adaptgrit.utils.signals import unwinding_on_signals
 
 if TYPE_CHECKING:
+    from peft import LoraConfig, PeftModel
+
+    from adaptgrit.config import keywords
     from adaptgrit.inference.model import Model
 
 Location = str | os.PathLike[str]
 Texts = Location | Iterable[str | Mapping[str, Any]]
 
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _showing_flags(settings: type) -> Callable[[Function], Function]:
+    """List the flags in a function's signature, for `help` and notebooks. Editors read config/keywords.pyi."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *named, rest = signature.parameters.values()
+        for flag in flags_of(settings).values():
+            if flag.name not in signature.parameters:
+                default = None if flag.required else flag.default
+                named.append(inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        function.__signature__ = signature.replace(parameters=[*named, rest])
+        return function
+
+    return decorate
+
+
+@_showing_flags(TrainConfig)
 def train(
     *,
-    config: Location | None = None,
+    config: Location | TrainConfig | None = None,
+    peft_config: "LoraConfig | None" = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     quiet: bool = False,
-    **flags: Any,
+    **flags: "Unpack[keywords.TrainFlags]",
 ) -> TrainResult:
     """Train adapters, write a run folder, and return a `TrainResult`.
 
-    Takes the flags of `adaptgrit train` as keywords; `model`, `train_data` and `output_dir` are required. `config`
-    is a YAML file of flags, another trainer's YAML recipe or the name of a preset, and keywords override it.
-    `callback` is called with each step's line of metrics.jsonl, as a dict. `quiet` shows only warnings.
+    Args:
+        config: A `TrainConfig`, a YAML file of flags, another trainer's YAML recipe or the name of a preset.
+        peft_config: Describes the adapters, in place of `lora_r` and the other flags for them.
+        callback: Is called with each step's line of metrics.jsonl, as a dict.
+        quiet: Whether to show only warnings.
+        flags: Those of `adaptgrit train`, which override `config`. `model`, `train_data` and `output_dir` are required.
+            Data may also be a list of dicts, a DataFrame, or a data set of the datasets library.
 
     Raises `InputError` for invalid input, and `RunError` if training fails. Ctrl-C or SIGTERM saves the last
     finished step, and then raises `KeyboardInterrupt`.
@@ -55,7 +87,7 @@ def train(
     require_linux("training")
     if not (callback is None or callable(callback)):
         raise InputError(f"callback cannot be {callback!r}.\nGive a function that takes a dict of metrics.")
-    settings = _require_train_data(_resolve(config, flags, quiet))
+    settings = _require_train_data(_resolve(config, peft_config, dict(flags), quiet))
 
     from adaptgrit.dataset.cache import using_cache
     from adaptgrit.reporting.display import Display
@@ -92,14 +124,21 @@ def train(
         return dataclasses.replace(result, merged=merge_run(merging))
 
 
-def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
+@_showing_flags(MergeConfig)
+def merge(run: "Location | PeftModel", output_dir: Location, **flags: "Unpack[keywords.MergeFlags]") -> MergeResult:
     """Merge the adapters of a run or checkpoint into the base weights, verify the folder, and return the result.
 
-    Takes the flags of `adaptgrit merge` as keywords, such as `base`, `dtype` and `chat_only`.
+    `run` may also be a model from `load_peft_model`. The flags of `adaptgrit merge` are keywords, such as `dtype`.
 
     Raises `InputError` for invalid input, and `RunError` if the written folder does not reproduce the trained model.
     """
     refuse_windows()
+    if hasattr(run, "peft_config"):
+        from adaptgrit.training.peft_model import save_as_run
+
+        with tempfile.TemporaryDirectory(prefix="adaptgrit-") as folder:
+            save_as_run(run, Path(folder) / "run", is_kept=False)
+            return merge(Path(folder) / "run", output_dir, **flags)
     settings = from_keywords(MergeConfig, run=run, output_dir=output_dir, **flags)
 
     from adaptgrit.export.merge import merge_run
@@ -108,8 +147,14 @@ def merge(run: Location, output_dir: Location, **flags: Any) -> MergeResult:
         return merge_run(settings)
 
 
+@_showing_flags(TrainConfig)
 def data(
-    *, config: Location | None = None, dump: Location | None = None, overwrite: bool = False, **flags: Any
+    *,
+    config: Location | TrainConfig | None = None,
+    peft_config: "LoraConfig | None" = None,
+    dump: Location | None = None,
+    overwrite: bool = False,
+    **flags: "Unpack[keywords.TrainFlags]",
 ) -> dict[str, Any]:
     """Describe what `train` would train on, given the same arguments; `output_dir` is not needed.
 
@@ -117,7 +162,7 @@ def data(
     lets it replace an earlier dump.
     """
     require_linux("reading training data")
-    settings = _require_train_data(_resolve(config, flags, output_dir=os.curdir))
+    settings = _require_train_data(_resolve(config, peft_config, dict(flags), output_dir=os.curdir))
 
     from adaptgrit.training.preview import preview_data
 
@@ -125,14 +170,21 @@ def data(
         return preview_data(settings, None if dump is None else Path(dump).expanduser(), overwrite)
 
 
-def plan(*, config: Location | None = None, device: str = "auto", **flags: Any) -> dict[str, Any]:
+@_showing_flags(TrainConfig)
+def plan(
+    *,
+    config: Location | TrainConfig | None = None,
+    peft_config: "LoraConfig | None" = None,
+    device: str = "auto",
+    **flags: "Unpack[keywords.TrainFlags]",
+) -> dict[str, Any]:
     """Forecast the memory of `train`, given the same arguments; only `model` is needed, and only its config.json.
 
     Returns what `adaptgrit plan --json` prints. A job that does not fit raises no error: `fits` is then false.
     `device` is "cpu" or "cuda". By default it is this machine's, or a GPU if `max_memory` comes with a 16-bit `dtype`.
     """
     refuse_windows()
-    settings = _resolve(config, flags, output_dir=os.curdir)
+    settings = _resolve(config, peft_config, dict(flags), output_dir=os.curdir)
     if settings.data.train_data:
         require_linux("`plan` with --train_data")
 
@@ -142,7 +194,8 @@ def plan(*, config: Location | None = None, device: str = "auto", **flags: Any) 
         return plan_run(settings, device)
 
 
-def load(model: Location, **flags: Any) -> "Model":
+@_showing_flags(LoadConfig)
+def load(model: Location, **flags: "Unpack[keywords.LoadFlags]") -> "Model":
     """Load a run folder, a checkpoint, a merged folder or a stock model. Return a `Model` that embeds and generates.
 
     Pooling, prompts and length limits are read from the model. Takes the model flags of `adaptgrit embed` as keywords.
@@ -159,7 +212,63 @@ def load(model: Location, **flags: Any) -> "Model":
         return Model(Engine(open_model(name, settings)), str(name))
 
 
-def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> dict[str, Any]:
+def load_peft_model(
+    model: Location,
+    *,
+    bits: Literal[4, 16] | None = None,
+    init: Literal["lora", "pissa", "gaussian"] | None = None,
+    peft_config: "LoraConfig | None" = None,
+    lora_r: int | None = None,
+    lora_alpha: float | None = None,
+    lora_dropout: float | None = None,
+    target_modules: Sequence[str] | None = None,
+    use_rslora: bool | None = None,
+    pissa_iters: int | None = None,
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto",
+    seed: int | None = None,
+    revision: str | None = None,
+    base_model: Location | None = None,
+    trust_remote_code: bool = False,
+) -> "PeftModel":
+    """Return a `PeftModel` for another trainer, such as TRL's. Give it to `merge` or `save_run` afterwards.
+
+    Args:
+        model: A base model, which gets new adapters, or a run, a checkpoint or a PEFT adapter, which brings its own.
+        bits: 4 quantises the base. Under PiSSA it is the residual that is quantised, which PEFT cannot do in one step.
+        peft_config: Describes new adapters, in place of `init`, `lora_r` and the other keywords for them.
+        base_model: Where the base of a run is now, if it has moved.
+
+    The other keywords are the flags of `train` with the same names, and have its defaults.
+    """
+    arguments = dict(locals())
+    refuse_windows()
+    flags = {name: value for name, value in arguments.items() if name in flags_of(TrainConfig)}
+    if any((Path(model).expanduser() / name).is_file() for name in (MANIFEST_FILE, PEFT_CONFIG)):
+        flags |= {"init_from": model, "model": base_model}
+    elif base_model:
+        raise InputError(f"base_model is for a run, and {model} is none.\nLeave it out.")
+    else:
+        flags["expert_lora_r"] = 0
+    settings = _resolve(None, peft_config, flags, output_dir=os.curdir)
+
+    from adaptgrit.training.peft_model import build_peft_model
+
+    with _command_context():
+        return build_peft_model(settings)
+
+
+def save_run(model: "PeftModel", output_dir: Location) -> Path:
+    """Save a model from `load_peft_model` as a run, which `merge`, `eval`, `load` and `init_from` take."""
+    from adaptgrit.training.peft_model import save_as_run
+
+    folder = Path(output_dir).expanduser()
+    with _command_context():
+        save_as_run(model, folder)
+    return folder
+
+
+@_showing_flags(EvalConfig)
+def eval(model: Location | Sequence[Location], eval_data: Any, **flags: "Unpack[keywords.EvalFlags]") -> dict[str, Any]:
     """Evaluate one model or several on the same data.
 
     Returns what `adaptgrit eval --json` prints. Each top-level metric is that of the first model that has it.
@@ -173,7 +282,8 @@ def eval(model: Location | Sequence[Location], eval_data: Any, **flags: Any) -> 
         return compare_models(settings)
 
 
-def embed(model: Location, input: Texts, output: Location, **flags: Any) -> Path:
+@_showing_flags(EmbedConfig)
+def embed(model: Location, input: Texts, output: Location, **flags: "Unpack[keywords.EmbedFlags]") -> Path:
     """Write a unit vector for each line, row or passage of `input` to the .npy file `output`, and return its path."""
     refuse_windows()
     settings = from_keywords(EmbedConfig, model=model, input=input, output=output, **flags)
@@ -184,7 +294,10 @@ def embed(model: Location, input: Texts, output: Location, **flags: Any) -> Path
         return embed_file(settings)
 
 
-def generate(model: Location, prompt: str | None = None, *, stream: bool = False, **flags: Any) -> Any:
+@_showing_flags(GenerateConfig)
+def generate(
+    model: Location, prompt: str | None = None, *, stream: bool = False, **flags: "Unpack[keywords.GenerateFlags]"
+) -> Any:
     """Return the reply to one prompt or, with `stream`, an iterator over its pieces.
 
     With `input`, a file of prompts, return a row with the `reply` to each or, with `output`, write them and return the
@@ -208,7 +321,8 @@ def generate(model: Location, prompt: str | None = None, *, stream: bool = False
         return reply_to(Engine(opened), ids, settings.sampling, stream)
 
 
-def serve(model: Location, **flags: Any) -> None:
+@_showing_flags(ServeConfig)
+def serve(model: Location, **flags: "Unpack[keywords.ServeFlags]") -> None:
     """Serve OpenAI's chat and embedding routes until Ctrl-C or SIGTERM, which lets the running requests finish."""
     refuse_windows()
     settings = from_keywords(ServeConfig, model=model, **flags)
@@ -220,8 +334,12 @@ def serve(model: Location, **flags: Any) -> None:
         serve_until_stopped(settings)
 
 
+@_showing_flags(AskConfig)
 def ask(
-    model: Location, corpus: Texts, prompt: str | Sequence[Mapping[str, Any]] | None = None, **flags: Any
+    model: Location,
+    corpus: Texts,
+    prompt: str | Sequence[Mapping[str, Any]] | None = None,
+    **flags: "Unpack[keywords.AskFlags]",
 ) -> dict[str, Any]:
     """Answer `prompt` from passages retrieved from `corpus`. It is a question, or chat messages that end with one.
 
@@ -229,7 +347,7 @@ def ask(
     a `text`, and whether the answer `cited` it.
     """
     if isinstance(prompt, list | tuple):
-        flags, prompt = flags | {"messages": prompt}, None
+        flags["messages"], prompt = prompt, None
     refuse_windows()
     settings = from_keywords(AskConfig, model=model, corpus=corpus, prompt=prompt, **flags)
 
@@ -239,7 +357,8 @@ def ask(
         return ask_corpus(settings)
 
 
-def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Path:
+@_showing_flags(MineConfig)
+def mine(model: Location, train_data: Any, output: Location, **flags: "Unpack[keywords.MineFlags]") -> Path:
     """Write the pairs of `train_data` to the JSONL file `output` with hard negatives added, and return its path."""
     refuse_windows()
     settings = from_keywords(MineConfig, model=model, train_data=train_data, output=output, **flags)
@@ -251,8 +370,12 @@ def mine(model: Location, train_data: Any, output: Location, **flags: Any) -> Pa
         return mine_negatives(settings, read_corpus)
 
 
+@_showing_flags(SynthesizeConfig)
 def synthesize(
-    model: Location, documents: Location | Sequence[Location], output: Location, **flags: Any
+    model: Location,
+    documents: Location | Sequence[Location],
+    output: Location,
+    **flags: "Unpack[keywords.SynthesizeFlags]",
 ) -> dict[str, Any]:
     """Have `model` write questions and answers about `documents`, and save them as grounded rows in `output`.
 
@@ -301,12 +424,40 @@ def _command_context(quiet: bool = False) -> Iterator[None]:
         yield
 
 
-def _resolve(config: Location | None, flags: dict[str, Any], quiet: bool = False, **defaults: Any) -> TrainConfig:
-    """Return a run's settings from `config` and `flags`, showing any notes on a translation or a resume."""
+def _resolve(
+    config: Location | TrainConfig | None,
+    peft_config: "LoraConfig | None",
+    flags: dict[str, Any],
+    quiet: bool = False,
+    **defaults: Any,
+) -> TrainConfig:
+    """Return a run's settings from all their sources, showing any notes on a translation or a resume."""
     from adaptgrit.reporting.display import Display
 
+    given = {name: value for name, value in flags.items() if value is not None}
+    file = None if isinstance(config, TrainConfig) else config
+    below = config.given_flags() if isinstance(config, TrainConfig) else {}
+
+    def resolve(adapter_flags: dict[str, Any]) -> TrainConfig:
+        return resolve_train_config(file, below | adapter_flags | given, count_processes, **defaults)
+
+    def model_type() -> str:
+        from adaptgrit.model.base.pretrained import open_base
+
+        base = resolve({}).base
+        return open_base(base.model, base.revision, base.trust_remote_code).config.model_type
+
     with Display(quiet=not is_main_process(), only_warnings=quiet).showing():
-        return resolve_train_config(config, flags, count_processes, **defaults)
+        if peft_config is None:
+            return resolve({})
+        translated = flags_of_lora_config(peft_config, model_type)
+        for name in sorted(translated.keys() & given.keys()):
+            if name == "init" and translated[name] == "lora":
+                # That is only PEFT's default.
+                continue
+            raise InputError(f"{name} is given beside peft_config, which sets it too.\nKeep one of the two.")
+        # PEFT adapts no fused experts unless it is told to.
+        return resolve({"expert_lora_r": 0} | translated)
 
 
 def _require_train_data(settings: TrainConfig) -> TrainConfig:

@@ -54,6 +54,11 @@ def test_the_page_of_flags_is_current():
     assert script["PAGE"].read_text() == script["render"](), "run `make format`"
 
 
+def test_the_types_of_the_keywords_are_current():
+    script = runpy.run_path(str(ROOT / "docs" / "write_keywords.py"))
+    assert script["STUB"].read_text() == script["render"](), "run `make format`"
+
+
 def test_the_table_of_families_is_current():
     script = runpy.run_path(str(ROOT / "docs" / "write_families.py"))
     assert script["PAGE"].read_text().endswith(script["render"]()), "run `make format`"

@@ -12,6 +12,7 @@ from adaptgrit.config.run_format import (
     MANIFEST_FILE,
     PEFT_CONFIG,
     PEFT_PREFIX,
+    PEFT_RESIDUAL_REVISION,
     PEFT_SINK_KEY,
     PEFT_TOKENS_KEY,
     PEFT_WEIGHTS,
@@ -120,6 +121,11 @@ def _peft_settings(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{folder} was made with init_lora_weights={init!r}, so it belongs to an altered base.\n"
             "Convert it to plain LoRA with PEFT first."
+        )
+    if config.get("revision") == PEFT_RESIDUAL_REVISION:
+        raise InputError(
+            f"{folder} belongs to the weights that load_peft_model made for it, and would be wrong on the base.\n"
+            "Load that model again, call its load_adapter with this folder, and pass it to adaptgrit.save_run."
         )
     unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     if config.get("bias", "none") != "none":

@@ -21,6 +21,8 @@ PEFT_PREFIX = "base_model.model."
 # Keys in the metadata of an exported adapter's weights: the token that its attention sink needs, and its new tokens.
 PEFT_SINK_KEY = "attention_sink_token"
 PEFT_TOKENS_KEY = "added_tokens"
+# The base revision in what PEFT itself saves of a `load_peft_model` that is wrong on the published weights.
+PEFT_RESIDUAL_REVISION = "weights-changed-by-adaptgrit"
 # What a merged folder records of its run.
 RECORD_FILE = "adaptgrit_merge.json"
 # Some merges hold the hashes of the texts that they were trained on. None is written, since they give the texts away.

@@ -5,11 +5,27 @@ error message "Give ...".
 """
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, cast
 
-from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, InMemory, Range, flag, flatten
+from adaptgrit.config.flags import (
+    BELOW_ONE,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    InMemory,
+    Range,
+    build,
+    convert_values,
+    flag,
+    flatten,
+    with_values,
+)
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import parse_size
+
+if TYPE_CHECKING:
+    from adaptgrit.config.keywords import TrainFlags
 
 
 @dataclass(frozen=True)
@@ -439,9 +455,16 @@ class RunConfig:
             raise InputError("--early_stopping_patience counts evaluations during the run.\nGive --eval_steps too.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class TrainConfig:
-    """All the flags of `train`, `plan` and `data`, by section."""
+    """The settings of `train`, `plan` and `data`, checked as they are made, and held by section.
+
+    It takes their flags as keywords, and each of the three takes it as `config`:
+
+        config = TrainConfig(model="MODEL", train_data="rows.jsonl", output_dir="run", lora_r=32)
+        assert config.adapter.lora_r == 32
+        adaptgrit.train(config=config)
+    """
 
     base: ModelConfig
     data: DataConfig
@@ -454,7 +477,28 @@ class TrainConfig:
     optimizer: OptimizerConfig
     run: RunConfig
 
-    def __post_init__(self) -> None:
+    def __init__(self, **flags: "Unpack[TrainFlags]") -> None:
+        values: dict[str, Any] = dict(flags)
+        # `dataclasses.replace` passes the sections whole, beside any flags that it changes.
+        sections = {field.name: values.pop(field.name) for field in fields(self) if field.name in values}
+        given = convert_values(values, TrainConfig)
+        for field in fields(self):
+            if field.name in sections:
+                section = with_values(sections[field.name], **given) if given else sections[field.name]
+            else:
+                section = build(cast(type, field.type), given)
+            object.__setattr__(self, field.name, section)
+        object.__setattr__(self, "_names_given", None if sections else set(given))
+        self._check()
+
+    def given_flags(self) -> dict[str, Any]:
+        """Return the flags that it was made from. The others may still come from --init_from or --resume."""
+        values = {name: value for field in fields(self) for name, value in vars(getattr(self, field.name)).items()}
+        for name in ("train_data", "eval_data", "retention_data"):
+            values[name] = [entry.value if isinstance(entry, InMemory) else entry for entry in values[name]]
+        return {name: values[name] for name in vars(self)["_names_given"] or values}
+
+    def _check(self) -> None:
         # A continued run keeps the sizes of its parent, for its export.
         if self.objective.matryoshka_dims and not (self.objective.embeds or self.adapter.init_from):
             raise InputError("--matryoshka_dims is set, but no retrieval pairs are trained on.\nLeave it out.")

@@ -123,7 +123,7 @@ class Contrastive(Objective):
     ) -> torch.Tensor:
         """Return InfoNCE plus any distillation loss, which needs the same vectors and so no further forward pass."""
         options, dims = self.config.objective, self.config.objective.matryoshka_dims
-        loss = contrastive_loss(queries, passages, positives, masked, options.temperature, dims)
+        loss = contrastive_loss(queries, passages, positives, options.temperature, masked=masked, dims=dims)
         if teacher is None:
             return loss
         divergence = distillation_loss(

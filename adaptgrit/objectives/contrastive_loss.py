@@ -1,15 +1,18 @@
 """The contrastive loss over a step's whole batch, and the distillation of a teacher's scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.nn.functional import normalize
+from torch.utils.checkpoint import checkpoint
 
 from adaptgrit.dataset.samplers import TeacherScores
 from adaptgrit.dataset.tokens import to_device
 from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.utils.errors import InputError
 
 SCORES_PER_TILE = 2**23
 
@@ -17,17 +20,32 @@ SCORES_PER_TILE = 2**23
 def contrastive_loss(
     queries: torch.Tensor,
     passages: torch.Tensor,
-    positives: Sequence[int],
-    masked: Sequence[tuple[int, np.ndarray]],
-    temperature: float,
+    positives: Sequence[int] | None = None,
+    temperature: float = 0.05,
+    *,
+    masked: Sequence[tuple[int, np.ndarray]] = (),
     dims: Sequence[int] = (),
 ) -> torch.Tensor:
-    """Return the mean cross-entropy of each query's positive among all passages.
+    """InfoNCE: the mean cross-entropy of each query's cosines with all passages, over `temperature`.
 
-    `queries` [num_queries, dim] and `passages` [num_passages, dim] are fp32 unit vectors. `masked` lists queries with
-    the passages that are known to match them, and so must not count as negatives. With Matryoshka `dims` (Kusupati et
-    al. 2022) the loss is the mean over those sizes too, which unlike a sum leaves the balance with SFT as it was.
+    It is computed in fp32, a tile of queries at a time, so the whole matrix of cosines is never in memory.
+
+    Args:
+        queries: Unit vectors, [num_queries, dim].
+        passages: Unit vectors, [num_passages, dim]. All but a query's positive are its negatives.
+        positives: For each query, the index of its positive in `passages`. By default that is the query's own index.
+        temperature: Divides the cosines.
+        masked: Pairs of a query's index and the indices of passages that match it, and so are not its negatives.
+        dims: Matryoshka sizes (Kusupati et al. 2022). The loss is the mean over them and the full size, which unlike a
+            sum leaves the balance with SFT as it was.
     """
+    positives = range(len(queries)) if positives is None else torch.as_tensor(positives).tolist()
+    if not positives or len(positives) != len(queries) or min(positives) < 0 or max(positives) >= len(passages):
+        raise InputError(
+            f"the {len(queries)} queries do not each have a positive among the {len(passages)} passages.\n"
+            "Give at least one query, and for each the index of its positive in `positives`."
+        )
+    queries, passages = queries.float(), passages.float()
     tiles = _SimilarityTiles(passages, positives, masked, temperature)
     sides = [(queries, passages)] + [
         (truncate_vectors(queries, dim), truncate_vectors(passages, dim))
@@ -35,6 +53,35 @@ def contrastive_loss(
         if dim < queries.shape[1]
     ]
     return torch.stack([_TiledCrossEntropy.apply(*pair, tiles) for pair in sides]).mean()
+
+
+def cached_contrastive_loss(
+    embed: Callable[[Any], torch.Tensor],
+    query_batches: Iterable[Any],
+    passage_batches: Iterable[Any],
+    positives: Sequence[int] | None = None,
+    temperature: float = 0.05,
+) -> torch.Tensor:
+    """`contrastive_loss` with gradient caching (Gao et al. 2021), for a batch whose activations do not fit in memory.
+
+    Only the vectors are kept. The backward pass runs each micro-batch again, with the same dropout, and holds the
+    activations of one at a time. The gradient is that of the whole batch.
+
+    Args:
+        embed: Runs your model on one micro-batch, and returns a vector for each of its texts. They are normalised here.
+        query_batches: The micro-batches of queries, in any form that `embed` takes.
+        passage_batches: Those of the passages.
+        positives: For each query, the index of its positive among all the passages.
+        temperature: Divides the cosines.
+    """
+    # `checkpoint` restores the random state of the devices that its arguments are on.
+    marker = torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu")
+
+    def embed_all(batches: Iterable[Any]) -> torch.Tensor:
+        vectors = [checkpoint(lambda _, batch: embed(batch), marker, each, use_reentrant=False) for each in batches]
+        return normalize(torch.cat(vectors).float(), dim=1)
+
+    return contrastive_loss(embed_all(query_batches), embed_all(passage_batches), positives, temperature)
 
 
 def queries_per_tile(num_passages: int) -> int:

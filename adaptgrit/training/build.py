@@ -125,7 +125,7 @@ def set_up_trainer(
         run = prepare_run(config, sources, base, resumed)
     run.schedule.check()
     explain_hybrid(run.config, base)
-    spec = _model_spec(run)
+    spec = model_spec(run.config, base, run.parent, run.data.encoder.sink_token)
     describe_briefly(run.data, run.config, uses_default_template=not base.tokenizer.chat_template)
 
     # 4. The memory plan. Only a run that fits has its weights downloaded.
@@ -148,7 +148,7 @@ def set_up_trainer(
     is_paged, reserved_before = optimizer_name.startswith("paged"), backend_of(device).reserved_bytes(device)
     limit_memory(planner, is_paged, reserved_before)
     base_predictions = None if resumed else predict_with_base(planner, plans, weights, run.data.encoder)
-    built, pissa_init = _load_model(run.config, spec, weights, run.parent, planner.shards, world)
+    built, pissa_init = load_model(run.config, spec, weights, run.parent, world, planner.shards)
     sink_failure = resumed.manifest.sink_failure if resumed else None
     if run.config.objective.attention_sink != "off" and not built.adapters.fixed_changes:
         run, sink_failure = _keep_sink(run, built, weights.has_head, config.objective.attn == "auto", world)
@@ -161,8 +161,10 @@ def set_up_trainer(
     module = _build_module(run.config, built, run.objectives, optimizer_name, planner, plans, world)
 
     # 6. The trainer. What it compares with later is recorded first, while the model is still the starting one.
+    not_inherited = ["learning_rate"] if run.requested.optimizer.learning_rate is None else []
     manifest = dataclasses.replace(
-        _describe_run(run, spec, weights, resumed),
+        describe_run(run.config, spec, weights, run.data, run.parent),
+        not_inherited=resumed.manifest.not_inherited if resumed else not_inherited,
         base_fingerprint=weights.fingerprint,
         sink_layers=sorted(built.adapters.fixed_changes),
         sink_failure=sink_failure,
@@ -170,7 +172,7 @@ def set_up_trainer(
     if not resumed:
         compare_with_original(manifest)
     reference_outputs = (
-        resumed.reference_outputs if resumed else _record_untrained(built.model, manifest, base, run.data)
+        resumed.reference_outputs if resumed else record_starting_outputs(built.model, manifest, base, run.data)
     )
     cached_chats = {}
     if isinstance(retention := run.objectives.get(Retention.name), Retention):
@@ -231,12 +233,12 @@ def _check_before_tokenising(
             check_added_tokens_decode(base)
 
 
-def _model_spec(run: PreparedRun) -> ModelSpec:
+def model_spec(config: TrainConfig, base: BaseModel, parent: ParentRun, sink_token: str | None) -> ModelSpec:
     """Describe the model to train. Adapters that came through --init_from keep their own ranks and scales."""
-    if run.parent.adapters and run.parent.factors:
-        check_adapters_can_train(run.parent.adapters, run.config)
-    spec = ModelSpec.of_run(run.config, run.base, run.parent.adapters, run.data.encoder.sink_token)
-    return dataclasses.replace(spec, embeds=spec.embeds or run.parent.lineage.inherits_embedding)
+    if parent.adapters and parent.factors:
+        check_adapters_can_train(parent.adapters, config)
+    spec = ModelSpec.of_run(config, base, parent.adapters, sink_token)
+    return dataclasses.replace(spec, embeds=spec.embeds or parent.lineage.inherits_embedding)
 
 
 def _workload(run: PreparedRun) -> Workload:
@@ -273,7 +275,7 @@ def _check_before_loading(
 ) -> None:
     """Say what was chosen, and compare the run with the other ranks' and with what it resumes or continues."""
     log_choices(run.requested, run.config, run.base, run.objectives)
-    manifest = _describe_run(run, spec, weights, resumed)
+    manifest = describe_run(run.config, spec, weights, run.data, run.parent)
     if not any(adapter.kind == "head" for adapter in spec.adapters.values()):
         warn_of_untrained_tokens(run.base, weights, run.data.train, manifest.stop_tokens)
     if not manifest.has_peft_adapter:
@@ -306,8 +308,14 @@ def _check_ranks_agree(manifest: Manifest, data: Data, shards: bool, world: Worl
         world.require_same(compute_capability(pick_device()), "their kind of GPU", "Shard over GPUs of one kind")
 
 
-def _load_model(
-    config: TrainConfig, spec: ModelSpec, weights: StoredWeights, parent: ParentRun, shards: bool, world: World
+def load_model(
+    config: TrainConfig,
+    spec: ModelSpec,
+    weights: StoredWeights,
+    parent: ParentRun,
+    world: World,
+    shards: bool = False,
+    loader_class: type[BaseWeightLoader] = BaseWeightLoader,
 ) -> tuple[AdaptedModel, dict[str, LoraWeights]]:
     """Return the model with its initial adapters, which are the parent's if it has any, and PiSSA's initial factors."""
     adapter, seed, device = config.adapter, config.optimizer.seed, pick_device()
@@ -315,7 +323,7 @@ def _load_model(
     init = AdapterInit(seed, is_gaussian=adapter.init == "gaussian", pissa_init=parent.pissa_init)
     if adapter.init == "pissa" and not parent.pissa_init:
         init = AdapterInit(seed, splitter=PissaSplitter(spec.frozen_format, adapter.pissa_iters, seed))
-    loader = BaseWeightLoader(spec, weights, init, device)
+    loader = loader_class(spec, weights, init, device)
     init.precompute_pissa_across_ranks(spec.adapters, spec.quantised, loader.lm, weights, device, world)
     built = build_model(spec, loader, world if shards else None)
     if init.splitter and init.splitter.error_saved is not None:
@@ -377,21 +385,21 @@ def _build_module(
     )
 
 
-def _describe_run(run: PreparedRun, spec: ModelSpec, weights: StoredWeights, resumed: Checkpoint | None) -> Manifest:
+def describe_run(
+    config: TrainConfig, spec: ModelSpec, weights: StoredWeights, data: Data, parent: ParentRun
+) -> Manifest:
     """Return the run's manifest, without what only the loaded model tells: the base's fingerprint and the sink."""
-    config, base, data, lm = run.config, run.base, run.data, run.base.skeleton
+    base, lm = spec.base, spec.base.skeleton
     first_projection = weights.projections.get(f"{next(iter(spec.adapters))}.weight")
     uses_template = data.train.has_chats or config.data.chat_template or base.chat_template
     template = data.encoder.template if uses_template else None
     # The exported model's prompt is the instruction that all queries or all passages share, or else the flag's.
     query = data.train.shared_instruction("query") or config.objective.query_instruction or ""
     passage = data.train.shared_instruction("passage") or config.objective.passage_instruction or ""
-    not_inherited = ["learning_rate"] if run.requested.optimizer.learning_rate is None else []
     return Manifest(
         settings=config,
-        not_inherited=resumed.manifest.not_inherited if resumed else not_inherited,
         lineage=dataclasses.replace(
-            run.parent.lineage,
+            parent.lineage,
             train_data=fingerprints_by_source(data.train),
             eval_data=fingerprints_by_source(data.held_out) if data.sources.held_out else {},
             versions=library_versions(),
@@ -410,12 +418,12 @@ def _describe_run(run: PreparedRun, spec: ModelSpec, weights: StoredWeights, res
         retention_fingerprints=data.retention_fingerprints,
         held_out_fingerprints=sorted(data.held_out.fingerprints),
         example_fingerprints=[part.example_fingerprint for part in data.train.parts],
-        splits_by_order=run.parent.splits_by_order,
+        splits_by_order=parent.splits_by_order,
         prompts={"query": data.encoder.prefix(query), "document": data.encoder.prefix(passage)},
         chat_template=template,
         named_templates=base.named_templates if template == base.chat_template else {},
         eos_token=base.tokenizer.eos_token,
-        stop_tokens=stop_tokens_of(data, run.parent),
+        stop_tokens=stop_tokens_of(data, parent),
         sink_token=data.encoder.sink_token,
     )
 
@@ -429,7 +437,7 @@ def _peft_obstacle(spec: ModelSpec) -> str | None:
     return "to an LM head with a bias" if spec.base.skeleton.get_output_embeddings().bias is not None else None
 
 
-def _record_untrained(model: GritModel, manifest: Manifest, base: BaseModel, data: Data) -> ReferenceOutputs:
+def record_starting_outputs(model: GritModel, manifest: Manifest, base: BaseModel, data: Data) -> ReferenceOutputs:
     """Record the starting model's outputs on a few fixed texts, against which a merge or a resume is checked."""
     config, prompted = manifest.settings, []
     texts = encode_reference_texts(base.tokenizer, config.adapter.add_tokens, manifest.sink_token)

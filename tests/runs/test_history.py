@@ -17,7 +17,6 @@ def flip_last_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "damage"),
     [

@@ -28,7 +28,6 @@ def test_in_bf16_only_the_models_own_rounding_is_allowed(flags):
         check_with_outputs_off_by(run, 0.03)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("trained", "loaded"), [("bf16", "fp32"), ("fp32", "bf16"), ("bf16", "fp16")])
 def test_a_mixture_whose_routers_are_near_ties_loads_and_merges_in_any_dtype(trained, loaded, flags, tmp_path):
     model = tiny.build_model("qwen3-moe", norm_topk_prob=True)

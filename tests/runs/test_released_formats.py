@@ -15,12 +15,10 @@ from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.runs.checkpoint import read_checkpoint
 from adaptgrit.runs.manifest import read_manifest
 from tests.support.ranks import steps_of
-from tests.support.reference import cases
 
 
-@pytest.mark.parametrize(
-    "name", cases(["format-1", "format-1-mixtral", "format-1-qwen3.5"], keep=["format-1", "format-1-mixtral"])
-)
+# Release 6a20884 wrote format-1-sink, and earlier ones the other folders of format 1.
+@pytest.mark.parametrize("name", ["format-1", "format-1-mixtral", "format-1-qwen3.5", "format-1-sink", "format-2"])
 def test_it_merges_and_resumes_as_its_release_did(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / name, tmp_path / name))
     assert adaptgrit.merge("run", "before", dtype="fp32").verified

@@ -60,7 +60,6 @@ def test_an_adapted_head_stays_as_it_is_under_pairs_alone(flags, tmp_path):
     assert adaptgrit.merge(second, tmp_path / "merged").verified
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("names_template", [False, True])
 def test_pairs_alone_keep_a_repaired_end_of_turn(names_template, tmp_path, capsys):
     base = save_base(tmp_path / "base", twin_rows, eos_token="<|im_end|>")

@@ -44,7 +44,6 @@ def fail_once(monkeypatch, owner, name, is_armed, after=0, error=None):
     monkeypatch.setattr(owner, name, failing)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("owner", "name", "after"),
     [

@@ -62,7 +62,6 @@ def assert_step_equals(run, plain, loss_emb, loss_gen, factor=1.0):
         assert distance(gradients_of(run), expected) < EXACT
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("attn", cases(["bbcc", "cccc"], keep=["bbcc"]))
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "opt", "cohere", "granite"])
 def test_every_family_equals_plain_peft(family, attn, model_of, flags):
@@ -103,7 +102,6 @@ def test_four_bits_equal_stock_qlora(family, flags, monkeypatch, tmp_path):
     assert_step_equals(run, plain, plain.loss_emb(tiny.pair_rows()), plain.loss_gen(tiny.chat_rows()))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("instructed", [False, True])
 @pytest.mark.parametrize("pooling", ["mean", "weightedmean", "lasttoken", "cls"])
 def test_poolings_and_instructions(pooling, instructed, flags):
@@ -201,7 +199,6 @@ def test_a_step_holds_no_padding_and_no_full_logits(flags, monkeypatch):
     assert sum(scored) == sum(tokens.mask.sum() for tokens in plan.batches["sft"].sequences)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("bits", [16, 4])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 0.08), ("fp16", 0.01)])
 def test_half_precision_keeps_adapters_in_fp32(dtype, tolerance, bits, flags, tmp_path):

@@ -15,7 +15,6 @@ def held_out(flags, tmp_path):
     return lambda seed: tiny.write_jsonl(flags["eval_data"], tiny.pair_rows(12, seed) + tiny.chat_rows(seed=seed))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("is_old", [False, True])
 def test_before_and_after_are_scored_on_the_same_rows(is_old, held_out, flags, tmp_path, capsys):
     held_out(5)
@@ -33,7 +32,6 @@ def test_before_and_after_are_scored_on_the_same_rows(is_old, held_out, flags, t
     assert [line["step"] for line in lines if "eval_loss_gen" in line] == [0, 2]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("is_old", [False, True])
 def test_the_same_rows_in_another_place_keep_their_scores(is_old, held_out, flags, tmp_path):
     held_out(5)

@@ -34,7 +34,6 @@ def before_step(monkeypatch, act):
     monkeypatch.setattr(TrainModule, "compute_gradients", lambda run, plan: (act(plan.step), real(run, plan))[1])
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("max_steps", [2, 9])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_diverged_model_is_not_saved_and_prunes_nothing(family, max_steps, cli, flags, model_of, tmp_path):
@@ -141,7 +140,6 @@ def test_an_update_that_was_broken_off_is_not_saved(flags, monkeypatch):
     assert saved_steps(flags["output_dir"]) == []
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("options", "seen", "kept"),
     [

@@ -48,7 +48,6 @@ def test_the_run_folder(flags):
     assert lines[0]["loss"] == pytest.approx(lines[0]["loss_emb"] + 0.5 * lines[0]["loss_gen"])
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("factor", [1, "auto"])
 def test_a_run_follows_a_plain_peft_loop(factor, flags, tmp_path):
     flags |= {"max_steps": 4, "learning_rate": 1e-3, "lr_scheduler_type": "constant", "weight_decay": 0.1}
@@ -122,7 +121,6 @@ def test_the_saved_config_repeats_the_run_from_any_folder(flags, tmp_path, monke
     assert weights_of(other.output_dir) != weights_of(first.output_dir)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("optim", ["adamw_torch", "paged_adamw_8bit"])
 def test_a_checkpoint_resumes_bit_for_bit(optim, flags, tmp_path):
     flags |= {

@@ -80,7 +80,7 @@ def test_matryoshka_is_the_mean_of_sentence_transformers_losses(flags, refusal):
     queries, passages = torch.nn.functional.normalize(torch.randn(2, 6, 32), dim=-1)
     stock = losses.MultipleNegativesRankingLoss(None, scale=20)
     parts = [stock.compute_loss_from_embeddings([queries[:, :n], passages[:, :n]], None) for n in (8, 16, 32)]
-    found = contrastive_loss(queries, passages, range(6), [], 0.05, run.config.objective.matryoshka_dims)
+    found = contrastive_loss(queries, passages, range(6), 0.05, dims=run.config.objective.matryoshka_dims)
     assert found.item() == pytest.approx(sum(parts).item() / 3, rel=1e-5)
 
     def first_loss(name, **options):
