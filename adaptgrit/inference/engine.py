@@ -2,27 +2,22 @@
 
 import itertools
 import logging
-import queue
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import StoppingCriteriaList
 
 from adaptgrit.config.commands import Role, SamplingConfig
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
-from adaptgrit.inference.opening import OpenModel
+from adaptgrit.inference.opening import LoadedWeights, OpenModel
 from adaptgrit.model.adapters.pissa import AdapterInit
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import BaseWeightLoader, build_model
-from adaptgrit.model.generation import continue_prompts, generation_settings
-from adaptgrit.model.grit import GritModel
+from adaptgrit.model.generation import continue_prompts, generate_steps, generation_settings
 from adaptgrit.model.precision import rounding_activations
 from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.model.sink.fitting import add_fixed_changes
@@ -45,32 +40,23 @@ class Engine:
     """Loads an opened model's weights, and runs it. It is also the `EvalRunner` of `adaptgrit eval`."""
 
     def __init__(self, opened: OpenModel) -> None:
-        self.opened, self.device, self._lock = opened, pick_device(), threading.Lock()
+        self.opened, self.device = opened, pick_device()
         self._backend = backend_of(self.device)
-        self.model: GritModel
-        if other := opened.loaded:
-            embedding = opened.spec.embedding
-            self.model = other.model.with_embedding(embedding.pooling_method, embedding.is_causal)
-            self.has_head, self._base_fingerprint, self._lock = other.has_head, other._base_fingerprint, other._lock
-        else:
-            with TORCH_STATE_LOCK, self._backend.using(self.device):
-                self.model, self.has_head, self._base_fingerprint = _load(opened, self.device)
-        self._config_digest: str = (
-            other._config_digest if other else digest_of(opened.base.files.folder / "config.json")
-        )
-        default_tokens = other.max_tokens if other else self._backend.inference_microbatch_tokens
-        self.max_tokens: int = opened.micro_batch_tokens or default_tokens
-        stops = opened.stored[1].manifest.stop_tokens if opened.stored else []
+        self.weights = opened.loaded or _load(opened, self.device)
+        embedding = opened.spec.embedding
+        self.model = self.weights.model.with_embedding(embedding.pooling_method, embedding.is_causal)
+        self.max_tokens: int = opened.micro_batch_tokens or self._backend.inference_microbatch_tokens
+        stops = opened.checkpoint.manifest.stop_tokens if opened.checkpoint else []
         self._generation = generation_settings(opened.base, stops)
         self.stop_ids = frozenset(self._generation.get("eos_token_id", []))
 
     @cached_property
     def weights_fingerprint(self) -> str:
         """A hash of the weights, their config and the tokenizer. It is the same on any device and in any folder."""
-        opened = self.opened
-        adapters = opened.stored and (opened.checkpoint_digest, sorted(map(repr, opened.spec.adapters.items())))
+        opened, weights = self.opened, self.weights
+        adapters = opened.checkpoint and (opened.checkpoint_digest, sorted(map(repr, opened.spec.adapters.items())))
         tokens = [each.key for each in encode_reference_texts(opened.tokenizer, (), None)], len(opened.tokenizer)
-        return combine_fingerprints(self._base_fingerprint, opened.spec.bits, adapters, self._config_digest, tokens)
+        return combine_fingerprints(weights.base_fingerprint, opened.spec.bits, adapters, weights.config_digest, tokens)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -82,25 +68,9 @@ class Engine:
         """Names the cache of its passages' vectors, which also depend on the dtype and the form of instructions."""
         return combine_fingerprints(self.fingerprint, str(self.opened.spec.dtype), self.opened.encoder.recipe)
 
-    def windows(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[Window]:
-        """Tokenise texts for embedding, and yield them in order, a few thousand tokens at a time."""
-        sequences: list[Tokens] = []
-        num_tokens = num_cut = 0
-        for text in texts:
-            encoded = self.opened.encode_text(text, role, prompt)
-            sequences.append(encoded.tokens)
-            num_cut += encoded.full_length > len(encoded.tokens)
-            if (num_tokens := num_tokens + len(encoded.tokens)) >= _MICROBATCHES_PER_WINDOW * self.max_tokens:
-                yield Window(sequences)
-                sequences, num_tokens = [], 0
-        if sequences:
-            yield Window(sequences)
-        if num_cut:
-            logger.info("Texts cut by --%s_max_len: %s.", "query" if role == "query" else "passage", f"{num_cut:,}")
-
     def embed(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[torch.Tensor]:
         """Yield the texts' fp32 unit vectors on the CPU, in order, a window at a time."""
-        return map(self.embed_window, self.windows(texts, role, prompt))
+        return map(self.embed_window, self._windows(texts, role, prompt))
 
     def embed_all(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> torch.Tensor:
         return torch.cat([torch.empty(0, self.opened.base.vector_width), *self.embed(texts, role, prompt)])
@@ -117,67 +87,74 @@ class Engine:
                 with rounding_activations(self.model.decoder, torch.bfloat16):
                     return (self.model(batch, "embed") - exact).norm(dim=1)
 
-        return max(float(self._run(window, distances).max()) for window in self.windows(texts, role))
+        return max(float(self._run(window, distances).max()) for window in self._windows(texts, role))
 
     def window_losses(self, window: Window) -> torch.Tensor:
         self.require_head()
         return self._run(window, self.model.sequence_losses)
 
-    def generate(self, prompts: Sequence[list[int]], sampling: SamplingConfig, **hooks: Any) -> list[str]:
+    def generate(self, prompts: Sequence[list[int]], sampling: SamplingConfig) -> list[str]:
         """Return the reply to each tokenised prompt. The prompts run as one batch."""
-        return [self.decode(reply) for reply in self.generate_ids(prompts, sampling, **hooks)]
+        return [self.decode(reply) for reply in self.generate_ids(prompts, sampling)]
 
-    def generate_ids(self, prompts: Sequence[list[int]], sampling: SamplingConfig, **hooks: Any) -> list[list[int]]:
-        self.require_head()
+    def generate_ids(self, prompts: Sequence[list[int]], sampling: SamplingConfig) -> list[list[int]]:
         settings = self.generation_settings(sampling, max(map(len, prompts)))
         with self.exclusive():
-            return continue_prompts(self.model, prompts, settings, sampling.seed, **hooks)
+            return continue_prompts(self.model, prompts, settings, sampling.seed)
 
     def generation_settings(self, sampling: SamplingConfig, prompt_length: int) -> dict[str, Any]:
         """Return the model's own settings under those of `sampling`, with a reply that stays within the context."""
+        self.require_head()
         room = (self.opened.base.max_positions or 2**62) - prompt_length
-        names = ("temperature", "top_p", "top_k", "repetition_penalty")
-        settings = self._generation | {name: value for name in names if (value := getattr(sampling, name)) is not None}
+        flags = {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "repetition_penalty")}
+        settings = self._generation | {name: value for name, value in flags.items() if value is not None}
         return settings | {"do_sample": sampling.samples, "max_new_tokens": min(sampling.max_new_tokens, room)}
 
     def stream(self, prompt: list[int], sampling: SamplingConfig) -> Iterator[str]:
-        """Yield the reply in pieces. A thread of its own generates it, so whoever reads it may use the model too."""
-        so_far: queue.SimpleQueue[list[int] | None] = queue.SimpleQueue()
-        abandoned, shown = threading.Event(), ""
+        """Yield the reply in pieces. The model is held only for each step, so whoever reads them may use it too."""
+        steps = generate_steps(self.model, [prompt], self.generation_settings(sampling, len(prompt)), sampling.seed)
+        text = TextStream(self.opened.encoder.backend)
 
-        def watch(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            so_far.put(ids[0, len(prompt) :].tolist())
-            return torch.full((len(ids),), abandoned.is_set(), device=ids.device)
+        def next_token() -> list[int] | None:
+            with self.exclusive():
+                return next(steps, None)
 
-        with ThreadPoolExecutor(1) as thread:
-            reply = thread.submit(self.generate, [prompt], sampling, stopping_criteria=StoppingCriteriaList([watch]))
-            reply.add_done_callback(lambda _: so_far.put(None))
-            try:
-                for ids in iter(so_far.get, None):
-                    # A character may be spread over several tokens.
-                    text = self.decode(ids).rstrip("\ufffd")
-                    if ids[-1] not in self.stop_ids and len(text) > len(shown):
-                        yield text[len(shown) :]
-                        shown = text
-                yield from filter(None, [reply.result()[0][len(shown) :]])
-            finally:
-                abandoned.set()
+        for [token] in iter(next_token, None):
+            yield from filter(None, [text.add(token)])
+        yield from filter(None, [text.finish()])
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Give the calling thread the model for one micro-batch, step or reply, which bounds the device's memory."""
-        with self._lock, self._backend.using(self.device), machine_faults():
+        with self.weights.lock, self._backend.using(self.device), machine_faults():
             yield
 
     def decode(self, ids: list[int]) -> str:
         return self.opened.encoder.backend.decode(ids, skip_special_tokens=True)
 
     def require_head(self) -> None:
-        if not self.has_head:
+        if not self.weights.has_head:
             raise InputError(
                 f"{self.opened.base.files.name} is stored without a language-model head, so it cannot answer.\n"
                 "Use it to embed only."
             )
+
+    def _windows(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[Window]:
+        """Tokenise texts for embedding, and yield them in order, a few thousand tokens at a time."""
+        sequences: list[Tokens] = []
+        num_tokens = num_cut = 0
+        for text in texts:
+            encoded = self.opened.encode_text(text, role, prompt)
+            sequences.append(encoded.tokens)
+            num_cut += encoded.full_length > len(encoded.tokens)
+            num_tokens += len(encoded.tokens)
+            if num_tokens >= _MICROBATCHES_PER_WINDOW * self.max_tokens:
+                yield Window(sequences)
+                sequences, num_tokens = [], 0
+        if sequences:
+            yield Window(sequences)
+        if num_cut:
+            logger.info("Texts cut by --%s_max_len: %s.", "query" if role == "query" else "passage", f"{num_cut:,}")
 
     @torch.no_grad()
     def _run(self, window: Window, rows_of: Callable[[PackedBatch], torch.Tensor]) -> torch.Tensor:
@@ -191,17 +168,49 @@ class Engine:
         return torch.cat(outputs)[torch.tensor([*itertools.chain(*microbatches)]).argsort()]
 
 
-def _load(opened: OpenModel, device: torch.device) -> tuple[GritModel, bool, str]:
-    """Return the model, whether it has an LM head, and its base's fingerprint. A run is checked against its record."""
-    spec, (source, stored) = opened.spec, opened.stored or (None, None)
-    weights = StoredWeights(spec.base, spec.base.skeleton)
-    if stored:
-        spec.log_adapters(stored.manifest.settings.adapter.title)
-    init = AdapterInit(pissa_init=stored.pissa_init if stored else {})
-    built = build_model(spec, BaseWeightLoader(spec, weights, init, device))
-    if source and stored:
-        check_same_base(stored.manifest.base_fingerprint, spec.base, weights.fingerprint, "--base_model")
-        add_fixed_changes(built.model, built.adapters, stored.sink_changes, are_stored=True)
-        built.adapters.load(stored.factors, stored.added_rows)
-        check_rebuilt(built.model, stored, source)
-    return built.model, weights.has_head, weights.fingerprint
+class TextStream:
+    """Decodes tokens into text that is safe to send: whole characters, which no stop string can yet claim."""
+
+    def __init__(self, backend: Any, stops: Sequence[str] = (), keeps_special: bool = False) -> None:
+        self._backend, self._stops, self._skips_special = backend, stops, not keeps_special
+        self.ids: list[int] = []
+        self._num_sent, self.has_stopped = 0, False
+
+    def add(self, token: int) -> str:
+        self.ids.append(token)
+        # A character may be spread over several tokens.
+        text = self._decode().rstrip("\ufffd")
+        held = max((n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
+        return self._release(text, len(text) - held)
+
+    def finish(self) -> str:
+        text = self._decode()
+        return "" if self.has_stopped else self._release(text, len(text))
+
+    def _decode(self) -> str:
+        return self._backend.decode(self.ids, skip_special_tokens=self._skips_special)
+
+    def _release(self, text: str, end: int) -> str:
+        found = [text.index(stop, self._num_sent) for stop in self._stops if stop in text[self._num_sent :]]
+        if found:
+            end, self.has_stopped = min(found), True
+        piece, self._num_sent = text[self._num_sent : end], max(end, self._num_sent)
+        return piece
+
+
+def _load(opened: OpenModel, device: torch.device) -> LoadedWeights:
+    """Read the weights onto `device`. A run is checked against its base's fingerprint and its reference outputs."""
+    spec, checkpoint = opened.spec, opened.checkpoint
+    with TORCH_STATE_LOCK, backend_of(device).using(device):
+        weights = StoredWeights(spec.base, spec.base.skeleton)
+        if checkpoint:
+            spec.log_adapters(checkpoint.manifest.settings.adapter.title)
+        init = AdapterInit(pissa_init=checkpoint.pissa_init if checkpoint else {})
+        built = build_model(spec, BaseWeightLoader(spec, weights, init, device))
+        if checkpoint and opened.checkpoint_folder:
+            check_same_base(checkpoint.manifest.base_fingerprint, spec.base, weights.fingerprint, "--base_model")
+            add_fixed_changes(built.model, built.adapters, checkpoint.sink_changes, are_stored=True)
+            built.adapters.load(checkpoint.factors, checkpoint.added_rows)
+            check_rebuilt(built.model, checkpoint, opened.checkpoint_folder)
+    config_digest = digest_of(spec.base.files.folder / "config.json")
+    return LoadedWeights(built.model, weights.has_head, weights.fingerprint, config_digest)

@@ -29,7 +29,6 @@ from adaptgrit.utils.threads import TORCH_STATE_LOCK
 
 logger = logging.getLogger(__name__)
 
-
 # "decoder" is any model that adaptgrit runs itself, a run folder included.
 ModelKind = Literal["decoder", "encoder", "cross-encoder", "bm25"]
 
@@ -49,12 +48,39 @@ def model_kind(name: str | LoadedModel, flags: LoadConfig) -> ModelKind:
 
 def retriever_kind(name: str | LoadedModel, flags: LoadConfig) -> ModelKind:
     """Return `model_kind` for a model that has to search a corpus, which a cross-encoder cannot."""
-    if (kind := model_kind(name, flags)) == "cross-encoder":
+    kind = model_kind(name, flags)
+    if kind == "cross-encoder":
         raise InputError(
             f"{name} is a cross-encoder, which scores a pair and cannot search.\n"
             "Give an embedding model or bm25. A cross-encoder can be the --teacher of `mine`."
         )
     return kind
+
+
+def build_search(
+    name: str | LoadedModel, kind: ModelKind, flags: LoadConfig, queries: Sequence[Text], passages: Sequence[Text]
+) -> Search:
+    """Index the texts with BM25, or embed them. The model is not kept."""
+    if kind == "bm25":
+        return Bm25Search([text.keywords for text in queries], [text.text for text in passages])
+    if kind == "encoder":
+        encoder = SentenceEncoder.load(str(name), flags)
+        query_vectors = torch.cat([*encoder.embed(queries, "query")]).to(encoder.device)
+        return DenseSearch(query_vectors, torch.cat([*encoder.embed(passages, "document")]))
+    engine = Engine(open_model(name, flags))
+    query_vectors = engine.embed_all(track(queries, "Embedding queries"), "query").to(engine.device)
+    return DenseSearch(query_vectors, engine.embed_all(track(passages, "Embedding passages"), "document"))
+
+
+def score_pairs(
+    name: str | LoadedModel, kind: ModelKind, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]
+) -> np.ndarray:
+    """Return a score for each (query, passage): a cross-encoder's logit, or an embedding model's cosine."""
+    if kind == "cross-encoder":
+        return _score_with_cross_encoder(str(name), flags, pairs)
+    queries, passages = ({text: n for n, text in enumerate(dict.fromkeys(side))} for side in zip(*pairs, strict=True))
+    search = build_search(name, kind, flags, [*queries], [*passages])
+    return np.concatenate([search.scores(queries[query], [passages[passage]]) for query, passage in pairs])
 
 
 def _kind_of(name: str | LoadedModel, flags: LoadConfig) -> ModelKind:
@@ -80,11 +106,11 @@ def _kind_of(name: str | LoadedModel, flags: LoadConfig) -> ModelKind:
         return "decoder"
     if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder"):
         return "encoder"
-    if not (found := read_conventions(folder)):
+    found = read_conventions(folder)
+    if not found:
         return "decoder"
-    needs_its_modules = flags.pooling_method == "auto" and (
-        found["unsupported"] or found["pooling_method"] not in POOLING_KEYS
-    )
+    has_other_modules = found["unsupported"] or found["pooling_method"] not in POOLING_KEYS
+    needs_its_modules = has_other_modules and flags.pooling_method == "auto"
     generates = family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in (config.get("auto_map") or {})
     return "decoder" if generates and not needs_its_modules else "encoder"
 
@@ -140,7 +166,7 @@ class SentenceEncoder:
         return torch.nn.functional.normalize(vectors.float(), dim=-1).cpu()
 
 
-def score_with_cross_encoder(name: str, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]) -> np.ndarray:
+def _score_with_cross_encoder(name: str, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]) -> np.ndarray:
     """Return a cross-encoder's raw logit for each (query, passage). Instructions are not shown to it."""
     from sentence_transformers import CrossEncoder
 
@@ -172,33 +198,7 @@ def _loading(name: str) -> Iterator[None]:
         with TORCH_STATE_LOCK, silencing_transformers():
             yield
     except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
-        remedy = (
-            "Read its code, then pass --trust_remote_code" if "trust_remote_code" in str(error) else "Check its files"
-        )
+        # transformers has no error type for a model that needs its own code.
+        needs_trust = "trust_remote_code" in str(error)
+        remedy = "Read its code, then pass --trust_remote_code" if needs_trust else "Check its files"
         raise InputError(f"sentence-transformers cannot load {name}: {summarise(error)}.\n{remedy}.") from error
-
-
-def build_search(
-    name: str | LoadedModel, kind: ModelKind, flags: LoadConfig, queries: Sequence[Text], passages: Sequence[Text]
-) -> Search:
-    """Index the texts with BM25, or embed them. The model is not kept."""
-    if kind == "bm25":
-        return Bm25Search([text.keywords for text in queries], [text.text for text in passages])
-    if kind == "encoder":
-        encoder = SentenceEncoder.load(str(name), flags)
-        query_vectors = torch.cat([*encoder.embed(queries, "query")]).to(encoder.device)
-        return DenseSearch(query_vectors, torch.cat([*encoder.embed(passages, "document")]))
-    engine = Engine(open_model(name, flags))
-    query_vectors = engine.embed_all(track(queries, "Embedding queries"), "query").to(engine.device)
-    return DenseSearch(query_vectors, engine.embed_all(track(passages, "Embedding passages"), "document"))
-
-
-def score_pairs(
-    name: str | LoadedModel, kind: ModelKind, flags: LoadConfig, pairs: Sequence[tuple[Text, Text]]
-) -> np.ndarray:
-    """Return a score for each (query, passage): a cross-encoder's logit, or an embedding model's cosine."""
-    if kind == "cross-encoder":
-        return score_with_cross_encoder(str(name), flags, pairs)
-    queries, passages = ({text: n for n, text in enumerate(dict.fromkeys(side))} for side in zip(*pairs, strict=True))
-    search = build_search(name, kind, flags, [*queries], [*passages])
-    return np.concatenate([search.scores(queries[query], [passages[passage]]) for query, passage in pairs])

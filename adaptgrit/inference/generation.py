@@ -7,9 +7,10 @@ the model could not embed meanwhile, and all its requests sample from one genera
 import json
 import logging
 import queue
+import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,15 +24,16 @@ from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.model.base.architecture import attention_shapes, find_blocks
-from adaptgrit.model.decoding import Sampler, build_decoder
+from adaptgrit.model.decoding import build_decoder
+from adaptgrit.model.generation import Sampler
 from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.planning.forecast import this_machine
+from adaptgrit.system.devices import CPU
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.ownership import claiming_file
 from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
-
 
 Finish = Literal["stop", "length"]
 # A reply's listener gets each token, and then either why it ended or what went wrong. An end-of-turn token is left out.
@@ -42,6 +44,8 @@ _MAX_DEFAULT_CAPACITY = 2**17
 _CACHE_SHARE = 0.4
 # A step takes at most this share of a micro-batch in prompt tokens, so that running replies pause only briefly.
 _PROMPT_SHARE = 1 / 8
+# Replies are written in order, so this many times --max_running are queued, lest a long one leave the batch empty.
+_LOOK_AHEAD = 8
 
 
 @dataclass(eq=False)
@@ -57,6 +61,26 @@ class Generation:
     # The end-of-turn token, once the reply has ended in one.
     stop_token: int | None = None
 
+    def advance(self, logits: torch.Tensor, stop_ids: Container[int]) -> None:
+        """Choose the next token, and tell the listener."""
+        try:
+            [token] = self.sampler.choose(logits[None])
+        except Exception as error:
+            self.end(error)
+            return
+        if token in stop_ids:
+            self.stop_token = token
+            self.end("stop")
+            return
+        self.ids.append(token)
+        self.listener(token)
+        if len(self.ids) >= self.max_length:
+            self.end("length")
+
+    def end(self, event: Finish | Exception) -> None:
+        self.is_over = True
+        self.listener(event)
+
     def cancel(self) -> None:
         """Drop the reply before the next step. Any thread may call this, also after it has ended."""
         self.is_over = True
@@ -70,11 +94,10 @@ class Scheduler:
         self._engine, self._max_running = engine, config.max_running
         self.capacity = config.kv_cache_tokens or _default_capacity(engine)
         # The most tokens of a prompt and its reply together.
-        self.context_length = min(self.capacity, engine.opened.base.max_positions or self.capacity)
-        self.step_tokens = max(1, int(engine.max_tokens * _PROMPT_SHARE))
+        self._context_length = min(self.capacity, engine.opened.base.max_positions or self.capacity)
         with engine.exclusive():
-            probe = encode_reference_texts(engine.opened.tokenizer)[0].ids.tolist()
-            self._decoder = build_decoder(engine.model, probe, self.capacity)
+            test_ids = encode_reference_texts(engine.opened.tokenizer)[0].ids.tolist()
+            self._decoder = build_decoder(engine.model, test_ids, self.capacity)
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._wake, self._is_closed = threading.Event(), False
@@ -97,7 +120,7 @@ class Scheduler:
         return {"running": len(running), "waiting": len(self._waiting), "cached_tokens": cached}
 
     def check_fits(self, prompt: list[int]) -> None:
-        if len(prompt) >= self.context_length:
+        if len(prompt) >= self._context_length:
             raise InputError(
                 f"the prompt has {len(prompt):,} tokens, and the KV cache holds {self.capacity:,}.\n"
                 "Shorten it, or raise --kv_cache_tokens."
@@ -107,9 +130,12 @@ class Scheduler:
         """Queue a reply. `listener` is called from the scheduler's thread, and must return at once."""
         self.check_fits(prompt)
         settings = self._engine.generation_settings(sampling, len(prompt))
-        max_length = min(self.context_length, len(prompt) + settings["max_new_tokens"])
-        sampler = Sampler(self._engine.model, settings, len(prompt), sampling.seed)
-        self._waiting.append(generation := Generation(list(prompt), max_length, sampler, listener))
+        max_length = min(self._context_length, len(prompt) + settings["max_new_tokens"])
+        # Every reply gets a seed, so that none draws from torch's global generator.
+        seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+        sampler = Sampler(self._engine.model, [prompt], settings, seed, CPU)
+        generation = Generation(list(prompt), max_length, sampler, listener)
+        self._waiting.append(generation)
         self._wake.set()
         return generation
 
@@ -131,7 +157,8 @@ class Scheduler:
             self._waiting.remove(generation)
         needed = sum(len(each.ids) for each in self._running)
         while needed > self.capacity:
-            needed -= len((newest := self._running[-1]).ids)
+            newest = self._running[-1]
+            needed -= len(newest.ids)
             self._release(newest)
             self._waiting.appendleft(newest)
         while self._waiting and len(self._running) < self._max_running:
@@ -152,7 +179,7 @@ class Scheduler:
         if not self._decoder.splits_prompts:
             oldest = min(prompts, key=self._running.index, default=None)
             return {each: ids for each, ids in pending.items() if len(ids) == 1 or each is oldest}
-        budget = self.step_tokens
+        budget = max(1, int(self._engine.max_tokens * _PROMPT_SHARE))
         for number, generation in enumerate(prompts):
             pending[generation] = pending[generation][: max(1, budget // (len(prompts) - number))]
             budget -= len(pending[generation])
@@ -161,33 +188,16 @@ class Scheduler:
     def _step(self, feeds: dict[Generation, list[int]]) -> None:
         try:
             with self._engine.exclusive():
-                all_logits = self._decoder.step(feeds).float().cpu()  # type: ignore[arg-type]
+                all_logits = self._decoder.step(feeds).float().cpu()
         except Exception as error:
             logger.warning("A decoding step failed, and with it %d replies: %s.", len(feeds), summarise(error))
             for generation in feeds:
-                _end(generation, error)
+                generation.end(error)
             return
         for (generation, ids), logits in zip(feeds.items(), all_logits, strict=True):
             generation.num_cached += len(ids)
             if generation.num_cached == len(generation.ids) and not generation.is_over:
-                self._advance(generation, logits)
-
-    def _advance(self, generation: Generation, logits: torch.Tensor) -> None:
-        try:
-            token = generation.sampler.choose(generation.ids, logits)
-        except Exception as error:
-            return _end(generation, error)
-        if token in self._engine.stop_ids:
-            generation.stop_token = token
-            return _end(generation, "stop")
-        generation.ids.append(token)
-        generation.listener(token)
-        return _end(generation, "length") if len(generation.ids) >= generation.max_length else None
-
-
-def _end(generation: Generation, event: Finish | Exception) -> None:
-    generation.is_over = True
-    generation.listener(event)
+                generation.advance(logits, self._engine.stop_ids)
 
 
 def _default_capacity(engine: Engine) -> int:
@@ -200,16 +210,13 @@ def _default_capacity(engine: Engine) -> int:
     return max(256, min(_MAX_DEFAULT_CAPACITY, int(_CACHE_SHARE * free / per_token)))
 
 
-# Replies are written in order, so this many times --max_running are queued, lest a long one leave the batch empty.
-_LOOK_AHEAD = 8
-
-
 def generate_file(config: GenerateConfig) -> Path | list[dict[str, Any]]:
     """Write a JSON line for each prompt to --output and return its path or, without that flag, return the rows."""
     assert config.input
     target = Path(config.output).expanduser() if config.output else None
     with claiming_file(target, "--output", config.overwrite) if target else nullcontext() as writing:
-        if not (prompts := list(read_prompts(config.input, config.text_field, config.data_encoding))):
+        prompts = list(read_prompts(config.input, config.text_field, config.data_encoding))
+        if not prompts:
             raise InputError(f"{config.input} has no prompt.\nGive a file with one on each line, or in each row.")
         opened = open_model(config.model, config.load, embeds=False)
         encoded = [_encode(opened, prompt, config.sampling) for prompt in prompts]
@@ -246,10 +253,11 @@ def _rows(
 def _in_order(
     scheduler: Scheduler, prompts: Iterable[list[int]], sampling: SamplingConfig, num_ahead: int
 ) -> Iterator[tuple[list[int], Finish]]:
+    """Yield each prompt's reply and why it ended, with up to `num_ahead` submitted at a time."""
     started: deque[queue.SimpleQueue[Event]] = deque()
     for prompt in prompts:
-        started.append(events := queue.SimpleQueue[Event]())
-        scheduler.submit(prompt, sampling, events.put)
+        started.append(queue.SimpleQueue())
+        scheduler.submit(prompt, sampling, started[-1].put)
         if len(started) >= num_ahead:
             yield _collect(started.popleft())
     yield from map(_collect, started)

@@ -1,6 +1,5 @@
 """The `Model` that `adaptgrit.load` returns, and the tokenisation of prompts for generation."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -62,13 +61,12 @@ class Model(LoadedModel):
             raise InputError(f'prompt_name cannot be {prompt_name!r}.\nGive it "query" or "document".')
         self._engine.opened.base.check_vector_sizes([] if truncate_dim is None else [truncate_dim], "truncate_dim")
         listed: list[Any] = [texts] if isinstance(texts, str) else list(texts)
-        is_single = isinstance(texts, str) or is_conversation(listed)
-        listed = [listed] if is_conversation(listed) else listed
+        is_single = isinstance(texts, str)
+        if is_conversation(listed):
+            listed, is_single = [listed], True
         prefix = "" if prompt is None and prompt_name is None else prompt
-        vectors = self._engine.embed_all(
-            [*map(_to_text, listed, itertools.count(1))], prompt_name or "document", prefix
-        )
-        vectors = truncate_vectors(vectors, truncate_dim)
+        parsed = [_to_text(text, number) for number, text in enumerate(listed, 1)]
+        vectors = truncate_vectors(self._engine.embed_all(parsed, prompt_name or "document", prefix), truncate_dim)
         if is_single:
             vectors = vectors[0]
         return vectors.numpy() if convert_to_numpy and not convert_to_tensor else vectors
@@ -126,7 +124,8 @@ def encode_within_context(opened: OpenModel, prompt: str | Conversation) -> list
     """Return the prompt's token ids. A prompt far beyond the context length is refused before it is all tokenised."""
     # An error from the chat template is ignored here, because `encode_prompt` reports it.
     with suppress(BadRow):
-        if (limit := opened.base.max_positions) and opened.encoder.far_exceeds(prompt, limit):
+        limit = opened.base.max_positions
+        if limit and opened.encoder.far_exceeds(prompt, limit):
             raise PromptTooLong(f"the prompt has far more tokens than the {limit:,} that the model takes.\nShorten it.")
     return opened.encode_prompt(prompt)
 
@@ -139,7 +138,6 @@ def _to_text(value: Any, number: int) -> Text:
         if conversation := parse_conversation(value, f"text {number}"):
             return conversation
     except BadRow as error:
-        raise InputError(
-            f"{error.cause}.\n{'Give valid Unicode' if isinstance(value, str) else error.remedy}."
-        ) from None
+        remedy = "Give valid Unicode" if isinstance(value, str) else error.remedy
+        raise InputError(f"{error.cause}.\n{remedy}.") from None
     raise InputError(f"text {number} is of type {type(value).__name__}.\nGive strings, or lists of chat messages.")

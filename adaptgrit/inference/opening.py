@@ -1,8 +1,8 @@
 """Opens MODEL for inference: all that can be known about it, and refused, before its weights load."""
 
-import dataclasses
 import json
-from dataclasses import dataclass
+import threading
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from adaptgrit.model.base.hub import read_conventions
 from adaptgrit.model.base.pretrained import BaseModel, open_base
 from adaptgrit.model.build import ModelSpec
 from adaptgrit.model.defaults import fill_embedding_flags, lengths_past_context
+from adaptgrit.model.grit import GritModel
 from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
 from adaptgrit.runs.merged_folders import rows_of_merge
 from adaptgrit.runs.peft_adapter import as_trained
@@ -50,19 +51,32 @@ class PromptTooLong(InputError):
 
 
 @dataclass(frozen=True)
+class LoadedWeights:
+    """What all the engines of one loaded model share. Whoever runs `model` holds `lock`."""
+
+    model: GritModel
+    has_head: bool
+    base_fingerprint: str
+    config_digest: str
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass(frozen=True)
 class OpenModel:
-    """A model whose weights are not loaded yet. For a run, `stored` is its checkpoint's folder and content."""
+    """A model's settings, tokenizer and prompts, from which an `Engine` is made."""
 
     spec: ModelSpec
     # What stands before a "query" and a "document" that have no instruction of their own.
     prompts: dict[str, str]
     micro_batch_tokens: int | None
-    stored: tuple[Path, Checkpoint] | None = None
+    # Only a run has these.
+    checkpoint: Checkpoint | None = None
+    checkpoint_folder: Path | None = None
     # The base's sentence-transformers modules that its vectors depend on, and that adaptgrit does not run.
     missing_modules: tuple[str, ...] = ()
-    answer_prompt: AnswerPrompt = dataclasses.field(default_factory=AnswerPrompt)
-    # The `Engine` that holds its weights already, if a loaded model was given.
-    loaded: Any = None
+    answer_prompt: AnswerPrompt = field(default_factory=AnswerPrompt)
+    # Its weights, if a loaded model was given.
+    loaded: LoadedWeights | None = None
     # The `adapters_digest` of the checkpoint that the model is, or that it was merged from.
     checkpoint_digest: str | None = None
     is_merge: bool = False
@@ -71,7 +85,7 @@ class OpenModel:
     @property
     def is_trained(self) -> bool:
         """Whether adaptgrit trained it."""
-        return bool(self.stored or self.is_merge)
+        return bool(self.checkpoint or self.is_merge)
 
     def vector_settings(self, role: Role) -> dict[str, Any]:
         """Return all but the weights and the tokenizer that decides the vector of a text in this role."""
@@ -82,8 +96,11 @@ class OpenModel:
             "pooling of instructions": bool(embedding.pool_instruction),
             "sink token": embedding.sink_token,
             "prompt": self.prompts[role],
-            "length limit": embedding.query_max_len if role == "query" else embedding.passage_max_len,
+            "length limit": self._length_limit(role),
         }
+
+    def _length_limit(self, role: Role) -> int:
+        return self.spec.embedding.query_max_len if role == "query" else self.spec.embedding.passage_max_len
 
     def check_embeds(self) -> None:
         """Refuse to give vectors that would differ from those of sentence-transformers."""
@@ -100,7 +117,7 @@ class OpenModel:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return as_trained(self.base.tokenizer, self.stored[1].manifest) if self.stored else self.base.tokenizer
+        return as_trained(self.base.tokenizer, self.checkpoint.manifest) if self.checkpoint else self.base.tokenizer
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -112,9 +129,8 @@ class OpenModel:
         self.check_embeds()
         if prompt is None:
             prompt = self.encoder.prefix(text.instruction) if text.instruction else self.prompts[role]
-        limit = self.spec.embedding.query_max_len if role == "query" else self.spec.embedding.passage_max_len
         try:
-            return self.encoder.encode_after(prompt, text, limit, takes_any=True)
+            return self.encoder.encode_after(prompt, text, self._length_limit(role), takes_any=True)
         except BadRow as fault:
             raise InputError(f"{fault.cause}.\n{fault.remedy}.") from None
 
@@ -124,7 +140,8 @@ class OpenModel:
             ids = self.encoder.encode_prompt(prompt) or [self.encoder.eos]
         except BadRow as fault:
             raise InputError(f"{fault.cause}.\nCheck the messages against the model's chat template.") from None
-        if (limit := self.base.max_positions) and len(ids) >= limit:
+        limit = self.base.max_positions
+        if limit and len(ids) >= limit:
             raise PromptTooLong(
                 f"the prompt has {len(ids):,} tokens, and the model takes {limit:,} in all.\nShorten it."
             )
@@ -133,51 +150,29 @@ class OpenModel:
 
 def open_model(name: str | LoadedModel, flags: LoadConfig, embeds: bool = True) -> OpenModel:
     """Open a run, a checkpoint, a merged folder or a stock model. `embeds` says whether it will be asked to embed."""
-    dtype = DTYPES[pick_dtype(flags.dtype, pick_device())]
-    chosen = {
-        key: value for key, value in flatten(flags).items() if key in _OVERRIDABLE and value not in (None, "auto")
-    }
-    stored, missing_modules, loaded = None, (), None
     if isinstance(name, LoadedModel):
-        loaded = name._engine
-        _check_same_weights(str(name), loaded.opened, flags)
-        own = loaded.opened
-        history = own.is_merge, own.known_rows
-        stored, prompts, answer_prompt, digest = own.stored, own.prompts, own.answer_prompt, own.checkpoint_digest
-        missing_modules = () if "pooling_method" in chosen else own.missing_modules
-        embedding = _within_context(dataclasses.asdict(own.spec.embedding) | chosen, own.base)
-        spec = dataclasses.replace(own.spec, embedding=embedding)
+        opened = _reopen(name, flags)
     elif (Path(name).expanduser() / MANIFEST_FILE).is_file():
-        stored = (folder := find_checkpoint(name)), read_checkpoint(folder)
-        trained, prompts = _spec_of_run(name, stored[1], flags), stored[1].manifest.prompts
-        history = False, stored[1].known_rows
-        answer_prompt, digest = stored[1].manifest.answer_prompt, adapters_digest(folder)
-        embedding = _within_context(dataclasses.asdict(trained.embedding) | chosen, trained.base)
-        spec = dataclasses.replace(trained, dtype=dtype, embedding=embedding, embeds=embeds)
+        opened = _open_run(name, flags, embeds)
     else:
-        base = open_base(name, flags.revision, flags.trust_remote_code)
-        base.check_holds_no_adapter()
-        recorded, prompts, answer_prompt, digest = _read_record(base)
-        history = (base.files.folder / RECORD_FILE).is_file(), rows_of_merge(base.files.folder)
-        given = recorded | chosen
-        if "pooling_method" not in given:
-            missing_modules = tuple(read_conventions(base.files.folder).get("unsupported", ()))
-        embedding = _within_context(given | fill_embedding_flags(given, _STOCK_EMBEDDING, base, embeds), base)
-        spec = ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds)
-    opened = OpenModel(
-        spec, dict(prompts), flags.micro_batch_tokens, stored, missing_modules, answer_prompt, loaded, digest, *history
-    )
-    defaults = {"query": embedding.query_instruction, "document": embedding.passage_instruction}
+        opened = _open_pretrained(name, flags, embeds)
     # The encoder refuses a pooling that does not suit the model's sink token.
-    encoder = opened.encoder
-    for role, instruction in (("query", flags.query_instruction), ("document", flags.passage_instruction)):
-        if instruction is not None or role not in prompts:
-            opened.prompts[role] = encoder.prefix((defaults[role] if instruction is None else instruction) or "")
+    encoder, embedding = opened.encoder, opened.spec.embedding
+    for role, given, default in (
+        ("query", flags.query_instruction, embedding.query_instruction),
+        ("document", flags.passage_instruction, embedding.passage_instruction),
+    ):
+        if given is not None:
+            opened.prompts[role] = encoder.prefix(given)
+        elif role not in opened.prompts:
+            opened.prompts[role] = encoder.prefix(default or "")
     return opened
 
 
-def _check_same_weights(name: str, own: OpenModel, flags: LoadConfig) -> None:
-    """Refuse the flags that would need a loaded model to be loaded again."""
+def _reopen(model: LoadedModel, flags: LoadConfig) -> OpenModel:
+    """Open a loaded model with other flags, and refuse those that would need it to be loaded again."""
+    engine = model._engine
+    own: OpenModel = engine.opened
     differs = {
         "base_model": flags.base_model,
         "revision": flags.revision,
@@ -185,29 +180,81 @@ def _check_same_weights(name: str, own: OpenModel, flags: LoadConfig) -> None:
         "dtype": DTYPES.get(flags.dtype, own.spec.dtype) != own.spec.dtype,
         "attn": flags.attn not in ("auto", own.spec.embedding.attn),
     }
-    if flag := next(filter(differs.get, differs), None):
-        raise InputError(f"{name} is loaded already, so --{flag} cannot apply to it.\nGive {flag} to `load` instead.")
+    flag = next(filter(differs.get, differs), None)
+    if flag:
+        raise InputError(f"{model} is loaded already, so --{flag} cannot apply to it.\nGive {flag} to `load` instead.")
+    embedding = _within_context(asdict(own.spec.embedding) | _overrides(flags), own.base)
+    return replace(
+        own,
+        spec=replace(own.spec, embedding=embedding),
+        prompts=dict(own.prompts),
+        micro_batch_tokens=flags.micro_batch_tokens or engine.max_tokens,
+        missing_modules=own.missing_modules if flags.pooling_method == "auto" else (),
+        loaded=engine.weights,
+    )
 
 
-def _spec_of_run(name: str, checkpoint: Checkpoint, flags: LoadConfig) -> ModelSpec:
-    settings = checkpoint.manifest.settings
-    if flags.bits not in (None, settings.base.bits):
+def _open_run(name: str, flags: LoadConfig, embeds: bool) -> OpenModel:
+    """Open a run folder, or one of its checkpoints."""
+    dtype, folder = DTYPES[pick_dtype(flags.dtype, pick_device())], find_checkpoint(name)
+    checkpoint = read_checkpoint(folder)
+    manifest = checkpoint.manifest
+    if flags.bits not in (None, manifest.settings.base.bits):
         raise InputError(
-            f"{name} was trained with --bits {settings.base.bits}, and would be another model with "
+            f"{name} was trained with --bits {manifest.settings.base.bits}, and would be another model with "
             f"{flags.bits}.\nLeave --bits out, or merge it first."
         )
-    base = open_trained_base(checkpoint.manifest, flags.base_model, flags.trust_remote_code)
-    return ModelSpec.of_run(settings, base, checkpoint.adapters, checkpoint.manifest.sink_token)
+    base = open_trained_base(manifest, flags.base_model, flags.trust_remote_code)
+    trained = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token)
+    embedding = _within_context(asdict(trained.embedding) | _overrides(flags), base)
+    return OpenModel(
+        replace(trained, dtype=dtype, embedding=embedding, embeds=embeds),
+        dict(manifest.prompts),
+        flags.micro_batch_tokens,
+        checkpoint=checkpoint,
+        checkpoint_folder=folder,
+        answer_prompt=manifest.answer_prompt,
+        checkpoint_digest=adapters_digest(folder),
+        known_rows=checkpoint.known_rows,
+    )
+
+
+def _open_pretrained(name: str, flags: LoadConfig, embeds: bool) -> OpenModel:
+    """Open a model in transformers' format: a stock model, or a merged folder, which has a record of its run."""
+    dtype = DTYPES[pick_dtype(flags.dtype, pick_device())]
+    base = open_base(name, flags.revision, flags.trust_remote_code)
+    base.check_holds_no_adapter()
+    folder = base.files.folder
+    recorded, prompts, answer_prompt, digest = _read_record(folder)
+    given = recorded | _overrides(flags)
+    missing_modules = () if "pooling_method" in given else read_conventions(folder).get("unsupported", ())
+    embedding = _within_context(given | fill_embedding_flags(given, _STOCK_EMBEDDING, base, embeds), base)
+    return OpenModel(
+        ModelSpec(base, 4 if base.is_quantised else flags.bits or 16, dtype, embedding, embeds),
+        prompts,
+        flags.micro_batch_tokens,
+        missing_modules=tuple(missing_modules),
+        answer_prompt=answer_prompt,
+        checkpoint_digest=digest,
+        is_merge=(folder / RECORD_FILE).is_file(),
+        known_rows=rows_of_merge(folder),
+    )
+
+
+def _overrides(flags: LoadConfig) -> dict[str, Any]:
+    """Return the embedding settings that the flags set."""
+    return {key: value for key, value in flatten(flags).items() if key in _OVERRIDABLE and value not in (None, "auto")}
 
 
 def _within_context(settings: dict[str, Any], base: BaseModel) -> EmbeddingSpec:
     return EmbeddingSpec(**settings | lengths_past_context(settings, base))
 
 
-def _read_record(base: BaseModel) -> tuple[dict[str, Any], dict[str, str], AnswerPrompt, str | None]:
+def _read_record(folder: Path) -> tuple[dict[str, Any], dict[str, str], AnswerPrompt, str | None]:
     """Return a merge's embedding settings, prompts and checkpoint digest. Other models give limits and token only."""
-    if not (path := base.files.folder / RECORD_FILE).is_file():
-        found = read_conventions(base.files.folder)
+    path = folder / RECORD_FILE
+    if not path.is_file():
+        found = read_conventions(folder)
         limits = convert_values({key: found.get(key) for key in ("query_max_len", "passage_max_len")}, TrainConfig)
         tokens = {
             "sink_token": found.get("sink_token"),

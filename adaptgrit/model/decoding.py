@@ -1,18 +1,25 @@
-"""Decodes several sequences a token at a time, with a shared KV cache, and samples each one's tokens."""
+"""Runs a model a few tokens at a time, with a KV cache, and returns the logits of the next token.
+
+`PaddedBatch` runs prompts that start together, through the stock model. A scheduler's replies come and go, so it takes
+a `PagedDecoder`, in which they share each step, or for other models a `SeparateDecoder`, in which they take turns.
+"""
 
 import inspect
 import logging
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
 
 from adaptgrit.dataset.tokens import Tokens, pack, to_device
-from adaptgrit.model.generation import generation_config
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.precision import (
     centred,
@@ -22,31 +29,107 @@ from adaptgrit.model.precision import (
     relative_error,
     replaying_routing,
 )
-from adaptgrit.system.devices import CPU, seed_of
 
 logger = logging.getLogger(__name__)
 
+# What families and releases of transformers call their cache.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# These refuse a `DynamicCache`, and make a cache of their own.
+_FAMILIES_WITH_OWN_CACHE = ("minimax", "reformer", "rwkv", "xlnet", "xlstm")
+_TOKENS_PER_GROWTH = 64
+_SELF_TEST_CAPACITY = 64
 
-class Sampler:
-    """It has a generator of its own, so a seeded reply does not depend on what else is running."""
+# The new tokens of each sequence, by any key that names it.
+Feeds = Mapping[Any, Sequence[int]]
 
-    def __init__(self, model: GritModel, settings: dict[str, Any], prompt_length: int, seed: int | None) -> None:
-        config, _ = model.lm._prepare_generation_config(generation_config(settings))
-        config.max_length = prompt_length + config.max_new_tokens
-        model.lm._prepare_special_tokens(config, True, CPU)
-        self._processors = model.lm._get_logits_processor(config, prompt_length, device=CPU)
-        self._generator = torch.Generator() if config.do_sample else None
-        if self._generator and seed is None:
-            self._generator.seed()
-        elif self._generator:
-            self._generator.manual_seed(seed_of(seed))
 
-    def choose(self, ids: Sequence[int], logits: torch.Tensor) -> int:
-        """Return the token that follows `ids`, given its fp32 logits on the CPU."""
-        scores = self._processors(torch.tensor([ids]), logits[None]) if self._processors else logits[None]
-        if self._generator is None:
-            return int(scores.argmax())
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+class PaddedBatch:
+    """Sequences that run as left-padded rows. Any model can decode so. Without a `cache`, the model makes its own."""
+
+    def __init__(self, lm: PreTrainedModel, device: torch.device, cache: Any = None) -> None:
+        self._lm, self._device, self._cache = lm, device, cache
+        self._parameters = inspect.signature(lm.forward).parameters
+        self._cache_name = next(filter(self._parameters.__contains__, _CACHE_NAMES), _CACHE_NAMES[0])
+        self._ids: torch.Tensor | None = None
+
+    def step(self, feeds: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Append tokens to each row, and return the logits that follow. Only the first step's may differ in number."""
+        num_new = max(map(len, feeds))
+        new_ids = torch.tensor([[0] * (num_new - len(ids)) + list(ids) for ids in feeds], device=self._device)
+        is_first = self._ids is None
+        if self._ids is None:
+            self._ids = new_ids
+            self._padding = torch.tensor([[num_new - len(ids)] for ids in feeds], device=self._device)
+        else:
+            self._ids = torch.cat([self._ids, new_ids], dim=1)
+        positions = torch.arange(self._ids.shape[1], device=self._device) - self._padding
+        optional = {"position_ids": positions.clamp(min=0), "logits_to_keep": 1}
+        options = {name: value for name, value in optional.items() if name in self._parameters}
+        # Some families adjust their inputs here. Phi-3 drops its cache at the length where its RoPE changes.
+        inputs = self._lm.prepare_inputs_for_generation(
+            self._ids,
+            next_sequence_length=None if self._cache is None else num_new,
+            attention_mask=(positions >= 0).long() if len(feeds) > 1 else None,
+            is_first_iteration=is_first,
+            use_cache=True,
+            **{self._cache_name: self._cache},
+            **options,
+        )
+        output = self._lm(**inputs, return_dict=True)
+        self._cache = next((output[name] for name in _CACHE_NAMES if name in output), self._cache)
+        return output.logits[:, -1]
+
+
+def new_cache(lm: PreTrainedModel, batch_size: int) -> DynamicCache | None:
+    """Return an empty cache for a `PaddedBatch`, or None if the model must make its own."""
+    if lm.config.model_type in _FAMILIES_WITH_OWN_CACHE:
+        return None
+    cache = DynamicCache(config=lm.config.get_text_config(decoder=True))
+    if batch_size > 1 and all(type(layer) is DynamicLayer for layer in cache.layers):
+        cache.layers = [_GrowingLayer() for _ in cache.layers]
+    return cache
+
+
+class _GrowingLayer(DynamicLayer):
+    """A layer's cache in which `keys` and `values` are views of longer buffers.
+
+    `DynamicLayer` copies them for each new token, which for a batch of long prompts takes as long as attention itself.
+    """
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    _buffers: tuple[torch.Tensor, ...] = ()
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        if not self._buffers or end > self._buffers[0].shape[2]:
+            sizes = ((*new.shape[:2], end + _TOKENS_PER_GROWTH, new.shape[3]) for new in (keys, values))
+            self._buffers = tuple(keys.new_empty(size) for size in sizes)
+            if start:
+                self._buffers[0][:, :, :start], self._buffers[1][:, :, :start] = self.keys, self.values
+        self._buffers[0][:, :, start:end], self._buffers[1][:, :, start:end] = keys, values
+        self.keys, self.values = (buffer[:, :, :end] for buffer in self._buffers)
+        return self.keys, self.values
+
+
+class SeparateDecoder:
+    """Runs the sequences in turn, each as a batch of its own. It has the methods of `PagedDecoder`."""
+
+    splits_prompts = False
+
+    def __init__(self, model: GritModel) -> None:
+        self._batches: dict[Hashable, PaddedBatch] = defaultdict(
+            partial(PaddedBatch, model.unpacked_lm(), model.device)
+        )
+
+    def step(self, feeds: Feeds) -> torch.Tensor:
+        return torch.cat([self._batches[key].step([ids]) for key, ids in feeds.items()])
+
+    def forget(self, key: Hashable) -> None:
+        self._batches.pop(key, None)
 
 
 @dataclass(frozen=True)
@@ -64,6 +147,7 @@ class _Group:
 class PagedDecoder:
     """Holds at most `capacity` tokens in all. It needs a model that runs packed, and has attention in every block."""
 
+    # Whether a prompt may be fed over several steps.
     splits_prompts = True
 
     def __init__(self, model: GritModel, capacity: int) -> None:
@@ -73,7 +157,7 @@ class PagedDecoder:
         self._slots: dict[Hashable, list[int]] = {}
         self._layers: dict[nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def step(self, feeds: Mapping[Hashable, Sequence[int]]) -> torch.Tensor:
+    def step(self, feeds: Feeds) -> torch.Tensor:
         """Append tokens to each sequence, and return the logits that follow each one's last."""
         model, positions, new_slots = self._model, list[int](), list[int]()
         for key, ids in feeds.items():
@@ -109,9 +193,10 @@ class PagedDecoder:
         return model.head(hidden[batch.boundaries[1:] - 1])
 
     def forget(self, key: Hashable) -> None:
+        """Free a sequence's cache, if it has any."""
         self._free += self._slots.pop(key, [])[::-1]
 
-    def _groups(self, feeds: Mapping[Hashable, Sequence[int]]) -> list[_Group]:
+    def _groups(self, feeds: Feeds) -> list[_Group]:
         """Group the sequences that have as many new tokens, and lengths within a factor of two, to bound padding."""
         members: dict[tuple[int, int], list[tuple[int, list[int]]]] = {}
         first_row = 0
@@ -154,65 +239,24 @@ def _attend(
         scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill(~visible, -torch.inf)
         if sinks is not None:
             # A learned logit for each head joins the softmax, and has no value.
-            column = (
-                sinks.float()[:, None].expand(-1, num_new).reshape(1, key.shape[1], -1, 1).expand(count, -1, -1, -1)
-            )
-            scores = torch.cat([scores, column], dim=-1)
+            column = sinks.float().repeat_interleave(num_new).view(1, key.shape[1], -1, 1)
+            scores = torch.cat([scores, column.expand(count, -1, -1, -1)], dim=-1)
         output = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
     else:
         output = F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
     return output.reshape(count, num_heads, num_new, -1).transpose(1, 2)
 
 
-# What families and releases of transformers call their cache.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_PROBE_CAPACITY = 64
-
-
-class Decoder(Protocol):
-    # Whether a prompt may be fed over several steps.
-    splits_prompts: bool
-
-    def step(self, feeds: Mapping[Hashable, Sequence[int]]) -> torch.Tensor:
-        """Append tokens to each sequence, and return the logits that follow each one's last."""
-
-    def forget(self, key: Hashable) -> None:
-        """Free a sequence's cache, if it has any."""
-
-
-class SeparateDecoder:
-    """Gives each sequence the stock model's own cache, and runs them in turn. Any model can decode so."""
-
-    splits_prompts = False
-
-    def __init__(self, model: GritModel) -> None:
-        self._lm, self._device = model.unpacked_lm(), model.device
-        parameters = inspect.signature(self._lm.forward).parameters
-        self._cache_name = next(name for name in _CACHE_NAMES if name in parameters)
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
-        self._caches: dict[Hashable, Any] = {}
-
-    def step(self, feeds: Mapping[Hashable, Sequence[int]]) -> torch.Tensor:
-        logits = []
-        for key, ids in feeds.items():
-            cache = {self._cache_name: self._caches.get(key)}
-            output = self._lm(input_ids=torch.tensor([ids], device=self._device), **cache, **self._options)
-            self._caches[key] = next(output[name] for name in _CACHE_NAMES if name in output)
-            logits.append(output.logits[0, -1])
-        return torch.stack(logits)
-
-    def forget(self, key: Hashable) -> None:
-        self._caches.pop(key, None)
-
-
 @torch.no_grad()
-def build_decoder(model: GritModel, probe: Sequence[int], capacity: int) -> Decoder:
-    """Return the fastest decoder that gives the stock model's logits for the tokens `probe`, with its cache."""
-    if failure := _paging_obstacle(model) or failure_of(lambda: _paging_mismatch(model, probe)):
+def build_decoder(model: GritModel, test_ids: Sequence[int], capacity: int) -> PagedDecoder | SeparateDecoder:
+    """Return the fastest decoder that gives the stock model's logits for the tokens `test_ids`, with its cache."""
+    failure = _paging_obstacle(model) or failure_of(lambda: _self_test(model, test_ids))
+    if failure:
         logger.info("Replies take turns instead of sharing a batch, because %s.", failure)
         return SeparateDecoder(model)
     decoder = PagedDecoder(model, capacity)
-    decoder.step({"allocation": probe[:1]})
+    # The cache is allocated in the first step, which should not be a request's.
+    decoder.step({"allocation": test_ids[:1]})
     decoder.forget("allocation")
     return decoder
 
@@ -225,27 +269,27 @@ def _paging_obstacle(model: GritModel) -> str | None:
     return None if model.can_run_concurrently else "the model's RoPE depends on the length of its batch"
 
 
-def _paging_mismatch(model: GritModel, probe: Sequence[int]) -> str | None:
-    """Feed two sequences of unequal lengths, and then one more token of each, to both decoders."""
-    ids = list(probe[: _PROBE_CAPACITY // 2])
-    steps: list[Mapping[Hashable, Sequence[int]]] = [
+def _self_test(model: GritModel, test_ids: Sequence[int]) -> str | None:
+    """Feed two sequences of unequal lengths, and then one more token of each, to both decoders. Return any fault."""
+    ids = list(test_ids[: _SELF_TEST_CAPACITY // 2])
+    steps: list[Feeds] = [
         {"long": ids[:-1], "short": ids[:-2]},
         {"long": ids[-1:], "short": ids[:1]},
     ]
 
-    def logits_of(decoder: Decoder) -> torch.Tensor:
+    def logits_of(decoder: PagedDecoder | SeparateDecoder) -> torch.Tensor:
         return centred(torch.cat([decoder.step(feeds) for feeds in steps]))
 
     with model.in_fp32(), recording_routing(model.lm) as routing:
         exact = logits_of(SeparateDecoder(model))
 
-    def error_of(decoder: Decoder) -> float:
+    def error_of(decoder: PagedDecoder | SeparateDecoder) -> float:
         with model.precise_logits(), replaying_routing(model.lm, routing):
             return relative_error(logits_of(decoder), exact)
 
     with model.in_fp32(packs=True):
-        excess = excess_error(error_of(PagedDecoder(model, _PROBE_CAPACITY)), model.dtype)
+        excess = excess_error(error_of(PagedDecoder(model, _SELF_TEST_CAPACITY)), model.dtype)
     # The logits of four tokens measure rounding only roughly, so it is allowed for twice.
     plain_error = 2 * error_of(SeparateDecoder(model))
-    excess = excess or excess_error(error_of(PagedDecoder(model, _PROBE_CAPACITY)), model.dtype, plain_error)
+    excess = excess or excess_error(error_of(PagedDecoder(model, _SELF_TEST_CAPACITY)), model.dtype, plain_error)
     return excess and f"batched, its logits are {excess}"

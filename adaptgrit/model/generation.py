@@ -1,59 +1,28 @@
-"""Generates replies, through transformers' own `generate` and its key-value cache.
+"""Generates replies: the model's generation settings, the sampler that applies them, and the loop for a batch.
 
-transformers' default copies the whole cache for each new token, which for a batch of long prompts takes as long as the
-attention itself.
+transformers' `generate` is not used, since it cannot sample from a generator of the caller's, or be advanced a step at
+a time. Its logits processors are, so a reply is the one that it would give.
 """
 
-import inspect
 import json
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer
+from transformers import WatermarkingConfig
+from transformers import generation as hf
 
 from adaptgrit.model.base.pretrained import BaseModel
+from adaptgrit.model.decoding import PaddedBatch, new_cache
 from adaptgrit.model.grit import GritModel
 from adaptgrit.system.devices import seed_of
+from adaptgrit.utils.errors import InputError
 
-_TOKENS_PER_GROWTH = 64
-
-
-class _GrowingLayer(DynamicLayer):
-    """`keys` and `values` are views of longer buffers."""
-
-    keys: torch.Tensor
-    values: torch.Tensor
-    _buffers: tuple[torch.Tensor, ...] = ()
-
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(keys, values)
-        start = self.get_seq_length()
-        end = start + keys.shape[2]
-        # Beam search replaces the views with tensors of its own.
-        if not self._buffers or end > self._buffers[0].shape[2] or self.keys.data_ptr() != self._buffers[0].data_ptr():
-            sizes = ((*new.shape[:2], end + _TOKENS_PER_GROWTH, new.shape[3]) for new in (keys, values))
-            self._buffers = tuple(keys.new_empty(size) for size in sizes)
-            if start:
-                self._buffers[0][:, :, :start], self._buffers[1][:, :, :start] = self.keys, self.values
-        self._buffers[0][:, :, start:end], self._buffers[1][:, :, start:end] = keys, values
-        self.keys, self.values = (buffer[:, :, :end] for buffer in self._buffers)
-        return self.keys, self.values
-
-
-def growing_cache(lm: PreTrainedModel) -> DynamicCache | None:
-    """Return an empty cache for a model whose every layer keeps all its keys and values, and None for any other."""
-    if not lm._supports_default_dynamic_cache():
-        return None
-    cache = DynamicCache(config=lm.config.get_text_config(decoder=True))
-    if not cache.layers or any(type(layer) is not DynamicLayer for layer in cache.layers):
-        return None
-    cache.layers = [_GrowingLayer() for _ in cache.layers]
-    return cache
+# What transformers samples with, unless the settings say otherwise.
+_DEFAULT_TOP_K = 50
+# Settings that ask for another search than a token at a time, or for another end than a stop token or a length.
+_UNSUPPORTED = ("penalty_alpha", "dola_layers", "force_words_ids", "token_healing", "stop_strings", "max_time")
 
 
 def generation_settings(base: BaseModel, stop_tokens: Sequence[str]) -> dict[str, Any]:
@@ -69,66 +38,119 @@ def generation_settings(base: BaseModel, stop_tokens: Sequence[str]) -> dict[str
     return {name: value for name, value in content.items() if value is not None}
 
 
-def generation_config(settings: dict[str, Any]) -> GenerationConfig:
-    """Return the settings of one call, which must say `do_sample` and `max_new_tokens`, as transformers takes them."""
-    unused = ("max_length",) if settings["do_sample"] else ("max_length", "temperature", "top_p", "top_k")
-    own = {name: value for name, value in settings.items() if name not in unused}
-    # A static cache would have transformers compile the model.
-    pad = next(iter(settings.get("eos_token_id", [])), 0)
-    return GenerationConfig(**own | {"pad_token_id": pad, "use_cache": True, "cache_implementation": None})
+def continue_prompts(
+    model: GritModel, prompts: Sequence[Sequence[int]], settings: dict[str, Any], seed: int | None = None
+) -> list[list[int]]:
+    """Return each prompt's new tokens, without the one that ended the reply. The prompts run as one batch.
+
+    Args:
+        model: The model, which may be in the middle of training.
+        prompts: The token ids of each prompt.
+        settings: Those of `generation_settings`, with `do_sample` and `max_new_tokens`.
+        seed: Makes sampling repeatable. Without one, it draws from torch's global generator.
+    """
+    steps, stops = list(generate_steps(model, prompts, settings, seed)), settings.get("eos_token_id", [])
+    return [[tokens[row] for tokens in steps if tokens[row] not in stops] for row in range(len(prompts))]
 
 
 @torch.no_grad()
-def continue_prompts(
-    model: GritModel, prompts: Sequence[Sequence[int]], settings: dict[str, Any], seed: int | None = None, **hooks: Any
-) -> list[list[int]]:
-    """Return each prompt's new tokens, without the one that ended the reply. `hooks` go to `generate`."""
-    stops, longest = settings.get("eos_token_id", []), max(map(len, prompts))
-    ids = [[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
-    mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    input_ids, attention_mask = (torch.tensor(rows, device=model.device) for rows in (ids, mask))
-    lm = model.unpacked_lm()
-    if len(prompts) > 1 and (cache := growing_cache(lm)) is not None:
-        # Later releases of transformers rename the argument.
-        hooks = hooks | {"cache" if "cache" in inspect.signature(lm.forward).parameters else "past_key_values": cache}
-    with ExitStack() as drawing:
-        if settings["do_sample"] and seed is not None:
-            hooks = _with_own_generator(hooks, seed, drawing)
-        sequences = lm.generate(
-            input_ids=input_ids, attention_mask=attention_mask, generation_config=generation_config(settings), **hooks
+def generate_steps(
+    model: GritModel, prompts: Sequence[Sequence[int]], settings: dict[str, Any], seed: int | None
+) -> Iterator[list[int]]:
+    """Yield the next token of every reply, until all have ended. One that has ended goes on with stop tokens."""
+    unsupported = ["num_beams"] if settings.get("num_beams", 1) > 1 else list(filter(settings.get, _UNSUPPORTED))
+    if unsupported:
+        raise InputError(
+            f"the model's generation_config.json sets {unsupported[0]}, which adaptgrit does not apply.\n"
+            "Remove it from that file, in a local copy of the model."
         )
-    replies = sequences[:, longest:].tolist()
-    return [reply[: next((n for n, token in enumerate(reply) if token in stops), None)] for reply in replies]
+    lm, stops = model.unpacked_lm(), settings.get("eos_token_id", [])
+    batch = PaddedBatch(lm, model.device, new_cache(lm, len(prompts)))
+    sampler = Sampler(model, prompts, settings, seed, model.device)
+    feeds, has_ended = prompts, [False] * len(prompts)
+    for _ in range(settings["max_new_tokens"]):
+        chosen = sampler.choose(batch.step(feeds))
+        tokens = [stops[0] if ended else token for token, ended in zip(chosen, has_ended, strict=True)]
+        feeds, has_ended = [[token] for token in tokens], [token in stops for token in tokens]
+        if all(has_ended):
+            return
+        yield tokens
 
 
-def _with_own_generator(hooks: dict[str, Any], seed: int, drawing: ExitStack) -> dict[str, Any]:
-    """Add hooks that make `generate` sample from a generator of its own, which it has no argument for.
+class Sampler:
+    """Chooses the tokens that follow some prompts, from logits on `device`.
 
-    The mode that redirects the draw slows every torch call, so it is on only from the logits to the stop check.
+    With a seed it has a generator of its own, so a reply does not depend on what else is running. That generator is a
+    CPU's, so all devices draw alike.
     """
-    mode = _SeededSampling(seed)
 
-    def before_draw(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        drawing.enter_context(mode)
-        return logits
+    def __init__(
+        self,
+        model: GritModel,
+        prompts: Sequence[Sequence[int]],
+        settings: dict[str, Any],
+        seed: int | None,
+        device: torch.device,
+    ) -> None:
+        longest = max(map(len, prompts))
+        # A prompt is padded with its own first token, so that padding adds nothing to the repetition penalty.
+        self._ids = torch.tensor([[ids[0]] * (longest - len(ids)) + list(ids) for ids in prompts], device=device)
+        self._processors = _logits_processors(model, self._ids, {"top_k": _DEFAULT_TOP_K} | settings)
+        self._samples = settings["do_sample"]
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed_of(seed))
 
-    def after_draw(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        drawing.close()
-        return ids.new_zeros(len(ids), dtype=torch.bool)
+    def choose(self, logits: torch.Tensor) -> list[int]:
+        """Return each sequence's next token, given its row of `logits`."""
+        scores = logits.float()
+        for processor in self._processors:
+            scores = processor(self._ids, scores)
+        if not self._samples:
+            tokens = scores.argmax(-1, keepdim=True)
+        elif self._generator is None:
+            tokens = torch.multinomial(scores.softmax(-1), 1)
+        else:
+            tokens = torch.multinomial(scores.softmax(-1).cpu(), 1, generator=self._generator)
+        self._ids = torch.cat([self._ids, tokens.to(self._ids.device)], dim=1)
+        return tokens.flatten().tolist()
 
-    criteria = StoppingCriteriaList([after_draw, *hooks.get("stopping_criteria", [])])
-    return hooks | {"logits_processor": LogitsProcessorList([before_draw]), "stopping_criteria": criteria}
 
-
-class _SeededSampling(TorchFunctionMode):
-    """Gives this thread's `torch.multinomial` a seeded generator. It is a CPU's, so all devices draw alike."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(seed_of(seed))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.multinomial:
-            return func(*args, **kwargs or {})
-        probabilities, *rest = args
-        return func(probabilities.cpu(), *rest, **kwargs or {}, generator=self._generator).to(probabilities.device)
+def _logits_processors(model: GritModel, prompts: torch.Tensor, settings: dict[str, Any]) -> list[Any]:
+    """Return the processors that the settings ask for, in the order in which transformers applies them."""
+    length, device = prompts.shape[1], prompts.device
+    stops = torch.tensor(settings.get("eos_token_id", []), dtype=torch.long, device=device)
+    max_length, vocab_size = length + settings["max_new_tokens"], model.config.vocab_size
+    begin = length + (length == 1 and "forced_bos_token_id" in settings)
+    # Each setting, the value at which it does nothing, and what builds its processor from any other value.
+    table: list[tuple[str, Any, Callable[[Any], Any]]] = [
+        ("guidance_scale", 1, lambda x: hf.UnbatchedClassifierFreeGuidanceLogitsProcessor(x, model.unpacked_lm())),
+        ("sequence_bias", None, hf.SequenceBiasLogitsProcessor),
+        ("encoder_repetition_penalty", 1, lambda x: hf.EncoderRepetitionPenaltyLogitsProcessor(float(x), prompts)),
+        ("repetition_penalty", 1, lambda x: hf.RepetitionPenaltyLogitsProcessor(float(x))),
+        ("no_repeat_ngram_size", 0, hf.NoRepeatNGramLogitsProcessor),
+        ("encoder_no_repeat_ngram_size", 0, lambda x: hf.EncoderNoRepeatNGramLogitsProcessor(x, prompts)),
+        ("bad_words_ids", None, lambda x: hf.NoBadWordsLogitsProcessor(x, stops)),
+        ("min_length", 0, lambda x: hf.MinLengthLogitsProcessor(x, stops, device)),
+        ("min_new_tokens", 0, lambda x: hf.MinNewTokensLengthLogitsProcessor(length, x, stops, device)),
+        ("forced_bos_token_id", None, hf.ForcedBOSTokenLogitsProcessor),
+        ("forced_eos_token_id", None, lambda x: hf.ForcedEOSTokenLogitsProcessor(max_length, x, device)),
+        ("remove_invalid_values", False, lambda _: hf.InfNanRemoveLogitsProcessor()),
+        ("exponential_decay_length_penalty", None, lambda x: hf.ExponentialDecayLengthPenalty(x, stops, length)),
+        ("suppress_tokens", None, lambda x: hf.SuppressTokensLogitsProcessor(x, device)),
+        ("begin_suppress_tokens", None, lambda x: hf.SuppressTokensAtBeginLogitsProcessor(x, begin, device)),
+    ]
+    if settings["do_sample"]:
+        table += [
+            ("temperature", 1, lambda x: hf.TemperatureLogitsWarper(float(x))),
+            ("top_h", None, hf.TopHLogitsWarper),
+            ("top_k", 0, hf.TopKLogitsWarper),
+            ("top_p", 1, hf.TopPLogitsWarper),
+            ("min_p", None, hf.MinPLogitsWarper),
+            ("typical_p", 1, hf.TypicalLogitsWarper),
+            ("epsilon_cutoff", 0, hf.EpsilonLogitsWarper),
+            ("eta_cutoff", 0, partial(hf.EtaLogitsWarper, device=device)),
+        ]
+    table += [
+        ("watermarking_config", None, lambda x: WatermarkingConfig(**x).construct_processor(vocab_size, device)),
+        ("renormalize_logits", False, lambda _: hf.LogitNormalization()),
+    ]
+    return [build(settings[name]) for name, neutral, build in table if settings.get(name, neutral) != neutral]

@@ -17,6 +17,13 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from adaptgrit.config.commands import LimitsConfig
 from adaptgrit.serving.schemas import ApiError
 
+# A client that sends its body more slowly than this would hold a place in the queue.
+_BODY_SECONDS = 30
+# How long a connection may go without a request, or without taking any of what waits to be sent to it.
+_PATIENCE_SECONDS = 10
+# How long a client that does read may keep a reply waiting.
+_SLOWEST_READ_SECONDS = 120
+
 
 @dataclass(frozen=True)
 class KnownHosts:
@@ -64,10 +71,6 @@ def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
         return ipaddress.ip_address(name)
     except ValueError:
         return None
-
-
-# A client that sends its body more slowly than this would hold a place in the queue.
-BODY_SECONDS = 30
 
 
 class Guard:
@@ -123,14 +126,14 @@ class Guard:
         """Return the body, or None if the client left before sending all of it."""
         body = bytearray()
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with asyncio.timeout(_BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
                     body += message.get("body", b"")
                     self._check_size(len(body))
                     if not message.get("more_body"):
                         return bytes(body)
         except TimeoutError:
-            raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds. Send it again.") from None
+            raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds. Send it again.") from None
         return None
 
     def _check_size(self, num_bytes: int) -> None:
@@ -138,12 +141,6 @@ class Guard:
             raise ApiError(
                 413, f"The body is over the --max_body_size of {self._limits.max_body_size}. Send less at a time."
             )
-
-
-# How long a connection may go without a request, or without taking any of what waits to be sent to it.
-PATIENCE_SECONDS = 10
-# How long a client that does read may keep a reply waiting.
-_SLOWEST_READ_SECONDS = 120
 
 
 class WatchedConnection(H11Protocol):
@@ -169,7 +166,7 @@ class WatchedConnection(H11Protocol):
         self._stalled_seconds = 0 if has_progress else self._stalled_seconds + 1
         self._backlog_seconds = self._backlog_seconds + 1 if num_unsent else 0
         self._num_unsent, self._last_cycle = num_unsent, self.cycle
-        if self._stalled_seconds >= PATIENCE_SECONDS or self._backlog_seconds >= _SLOWEST_READ_SECONDS:
+        if self._stalled_seconds >= _PATIENCE_SECONDS or self._backlog_seconds >= _SLOWEST_READ_SECONDS:
             self.transport.abort()
         else:
             self._watch = self.loop.call_later(1, self._check)

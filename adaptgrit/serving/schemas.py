@@ -9,6 +9,26 @@ from adaptgrit.config.commands import Retrieval, SamplingConfig
 from adaptgrit.rag.asking import Question
 from adaptgrit.utils.errors import suggest
 
+_Count = Annotated[int, Field(ge=1)]
+_Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=10_000)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+# OpenAI's parameters that are not implemented, with the values at which they ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+# These are about billing, logging or speed, and ask nothing of the reply.
+_BOOKKEEPING = {
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id"),
+}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 
 
@@ -28,26 +48,6 @@ class ApiError(Exception):
         return JSONResponse(self.to_json(), self.status, headers)
 
 
-Count = Annotated[int, Field(ge=1)]
-Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=10_000)]
-# OpenAI's parameters that are not implemented, with the values at which they ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-}
-# These are about billing, logging or speed, and ask nothing of the reply.
-_BOOKKEEPING = {
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id"),
-}
-
-
 class _Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
@@ -63,17 +63,18 @@ class _Body(BaseModel):
             raise ApiError(400, f"{param or 'The body'}: {fault['msg']}.", param) from None
         for name, value in (parsed.model_extra or {}).items():
             if value is not None and name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ()):
-                known = f"only as {_NEUTRAL[name][0]!r}" if name in _NEUTRAL else ""
-                hint = "" if known else suggest(name[:64], cls.model_fields)
-                message = f"{name[:64]} is {f'supported {known}' if known else 'not supported'}.{hint} Leave it out."
+                if name in _NEUTRAL:
+                    message = f"{name} is supported only as {_NEUTRAL[name][0]!r}. Leave it out."
+                else:
+                    message = f"{name[:64]} is not supported.{suggest(name[:64], cls.model_fields)} Leave it out."
                 raise ApiError(400, message, name[:64], "unsupported_parameter")
         return parsed
 
 
 class _Sampled(_Body):
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    max_new_tokens: Count | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    max_new_tokens: _Count | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
@@ -95,21 +96,18 @@ class _Sampled(_Body):
         )
 
 
-class StreamOptions(BaseModel):
+class _StreamOptions(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
 
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
-
-
 class ChatBody(_Sampled):
-    messages: Messages
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    messages: _Messages
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
+    stream_options: _StreamOptions | None = None
     tools: Annotated[list[dict[str, Any]], Field(max_length=128)] | None = None
     # Forcing a call would take constrained decoding.
     tool_choice: Literal["auto", "none"] | None = None
@@ -121,14 +119,14 @@ class ChatBody(_Sampled):
 class EmbeddingsBody(_Body):
     input: Any
     input_type: Literal["query", "document", "passage"] | None = None
-    dimensions: Count | None = None
+    dimensions: _Count | None = None
     encoding_format: Literal["float", "base64"] | None = None
 
 
 class AskBody(_Sampled):
-    prompt: Annotated[str, Field(pattern=r"\S")] | Messages | None = None
-    messages: Messages | None = None
-    num_sources: Count | None = None
+    prompt: Annotated[str, Field(pattern=r"\S")] | _Messages | None = None
+    messages: _Messages | None = None
+    num_sources: _Count | None = None
     retrieval: Retrieval | None = None
     system: str | None = None
 

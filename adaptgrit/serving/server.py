@@ -1,8 +1,5 @@
 """`adaptgrit serve`: its routes, and the process that listens until a signal, then lets running requests finish."""
 
-import asyncio
-import base64
-import json
 import logging
 import os
 import socket
@@ -15,154 +12,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import uvicorn
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
-from adaptgrit.config.commands import API_KEY_VARIABLE, Role, ServeConfig
+from adaptgrit.config.commands import API_KEY_VARIABLE, ServeConfig
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
-from adaptgrit.dataset.examples import Text
-from adaptgrit.dataset.tokenization.encoding import Encoded
-from adaptgrit.dataset.tokens import split_by_budget
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.generation import Scheduler
 from adaptgrit.inference.opening import open_model
-from adaptgrit.model.grit import truncate_vectors
-from adaptgrit.objectives.evaluator import Window
 from adaptgrit.rag.asking import Retriever, choose_retrieval, describe_answer
 from adaptgrit.rag.embedding import open_with_texts
 from adaptgrit.rag.index import SearchCorpus
 from adaptgrit.serving.chat import complete_chat, find_response_template
 from adaptgrit.serving.guard import Guard, KnownHosts, WatchedConnection
 from adaptgrit.serving.schemas import ApiError, AskBody, ChatBody, EmbeddingsBody
-from adaptgrit.serving.service import QUERY_SUFFIX, Service
+from adaptgrit.serving.service import Service, create_embeddings
 from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.signals import handling_signals
 
 logger = logging.getLogger(__name__)
-
-
-# A request is embedded in pieces of this share of a micro-batch, between which other requests get their turns.
-_PIECE_SHARE = 1 / 4
-
-
-async def create_embeddings(service: Service, body: EmbeddingsBody) -> Response:
-    engine, texts, role = service.engine, _texts(service, body), _role(service, body)
-    if body.dimensions and body.dimensions > (width := engine.opened.base.vector_width):
-        raise ApiError(400, f"This model's vectors have {width} dimensions. Ask for no more.", "dimensions")
-    encoded = await asyncio.to_thread(lambda: [engine.opened.encode_text(Text(text), role) for text in texts])
-    vectors = torch.empty(len(texts), engine.opened.base.vector_width)
-    for piece in split_by_budget([len(each.tokens) for each in encoded], int(_PIECE_SHARE * engine.max_tokens)):
-        window = Window([encoded[number].tokens for number in piece])
-        vectors[piece] = await service.in_embedding_thread(engine.embed_window, window)
-    return await asyncio.to_thread(_response, service, body, truncate_vectors(vectors, body.dimensions), encoded)
-
-
-def _response(service: Service, body: EmbeddingsBody, vectors: torch.Tensor, encoded: list[Encoded]) -> Response:
-    def written(vector: torch.Tensor) -> Any:
-        if body.encoding_format == "base64":
-            return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
-        return vector.tolist()
-
-    items = (
-        {
-            "object": "embedding",
-            "index": n,
-            "embedding": written(vector),
-            "truncated": text.full_length > len(text.tokens),
-        }
-        for n, (vector, text) in enumerate(zip(vectors, encoded, strict=True))
-    )
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(len(text.tokens) for text in encoded))
-    rest = json.dumps({"object": "list", "model": body.model or service.name, "usage": usage})
-    # One call for all the vectors would hold the interpreter's lock, and so every other request, for seconds.
-    data = ",".join(json.dumps(item, allow_nan=False, separators=(",", ":")) for item in items)
-    return Response(f'{{"data":[{data}],{rest[1:]}', media_type="application/json")
-
-
-def _texts(service: Service, body: EmbeddingsBody) -> list[str]:
-    texts = [body.input] if isinstance(body.input, str) else body.input
-    if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
-        message = (
-            "input has token ids, which are probably tiktoken's, and would mean other words to this model. Send text: "
-            "in LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings."
-        )
-        raise ApiError(400, message, "input")
-    if not (isinstance(texts, list) and texts and all(isinstance(text, str) and text for text in texts)):
-        raise ApiError(400, "input must be a string or a list of strings, and none may be empty.", "input")
-    if len(texts) > (limit := service.config.limits.max_batch_size):
-        raise ApiError(
-            413, f"input has {len(texts):,} texts, and --max_batch_size is {limit:,}. Send fewer at a time.", "input"
-        )
-    return texts
-
-
-def _role(service: Service, body: EmbeddingsBody) -> Role:
-    is_query_name = body.model is not None and body.model != service.name and body.model.endswith(QUERY_SUFFIX)
-    service.check_name(body.model.removesuffix(QUERY_SUFFIX) if body.model and is_query_name else body.model)
-    if is_query_name and body.input_type not in (None, "query"):
-        raise ApiError(400, "model asks for queries, and input_type for documents. Keep one of the two.", "input_type")
-    return "query" if is_query_name or body.input_type == "query" else "document"
-
-
-def build_app(service: Service, api_key: str | None, hosts: KnownHosts) -> ASGIApp:
-    app = FastAPI(
-        openapi_url=None,
-        exception_handlers=dict.fromkeys((ApiError, InputError, RunError, HTTPException, Exception), _refuse),
-    )
-    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "adaptgrit"}
-
-    @app.get("/health")
-    async def health() -> dict[str, Any]:
-        return {"status": "ok", **(service.scheduler.load if service.scheduler else {})}
-
-    @app.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> dict[str, Any]:
-        service.check_name(name)
-        return card
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await complete_chat(service, ChatBody.parse(request.state.body), request.state.cleanup)
-
-    @app.post("/v1/embeddings")
-    async def embeddings(request: Request) -> Response:
-        return await create_embeddings(service, EmbeddingsBody.parse(request.state.body))
-
-    @app.post("/v1/ask")
-    async def ask(request: Request) -> Response:
-        if not service.retriever:
-            raise ApiError(404, "This server has no corpus. Start it with --corpus.")
-        body = AskBody.parse(request.state.body)
-        service.check_name(body.model)
-        sampling, answer = body.sampling(service.config.limits.max_new_tokens, body.system), NO_ANSWER
-        sources, prompt = await service.in_embedding_thread(
-            service.retriever.prepare, body.question(), sampling, body.num_sources, body.retrieval
-        )
-        if sources:
-            answer = service.engine.decode(
-                [token async for token in service.start_reply(prompt, sampling, request.state.cleanup)]
-            )
-        return JSONResponse(describe_answer(answer, sources))
-
-    return Guard(app, api_key, hosts, service.config.limits)
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}.")
-    elif isinstance(error, InputError):
-        error = ApiError(400, str(error))
-    return (
-        error if isinstance(error, ApiError) else ApiError(500, f"The request failed: {summarise(error)}.")
-    ).response()
 
 
 @dataclass(frozen=True)
@@ -215,7 +86,7 @@ def running_server(config: ServeConfig) -> Iterator[RunningServer]:
             )
         service = _load(config, stack)
         options = uvicorn.Config(
-            build_app(service, api_key, hosts),
+            _build_app(service, api_key, hosts),
             http=WatchedConnection,
             lifespan="off",
             ws="none",
@@ -225,10 +96,9 @@ def running_server(config: ServeConfig) -> Iterator[RunningServer]:
         server = uvicorn.Server(options)
         thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
         thread.start()
+        host = f"[{address}]" if ":" in address else address
         try:
-            yield RunningServer(
-                f"http://{f'[{address}]' if ':' in address else address}:{port}/v1", service, server, thread
-            )
+            yield RunningServer(f"http://{host}:{port}/v1", service, server, thread)
         finally:
             server.should_exit = True
             thread.join(1 if server.force_exit else None)
@@ -236,10 +106,9 @@ def running_server(config: ServeConfig) -> Iterator[RunningServer]:
 
 def _listen(host: str, port: int) -> socket.socket:
     """Take the port before the model loads. A client that comes early waits until the server is ready."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        return socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
         raise InputError(
             f"cannot listen on {host}, port {port}: {summarise(error)}.\nGive another --host or --port."
@@ -253,19 +122,69 @@ def _load(config: ServeConfig, stack: ExitStack) -> Service:
             config.model, config.load, config.corpus, "document", config.texts
         )
         corpus, engine = SearchCorpus(str(config.corpus), list(passages)), Engine(opened)
-        retriever = Retriever(
-            engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), config.sources.num_sources
-        )
+        retrieval = choose_retrieval(config.sources.retrieval, are_documents)
+        retriever = Retriever(engine, corpus, retrieval, config.sources.num_sources)
         retriever.hold_index()
     else:
         engine = Engine(open_model(config.model, config.load))
-    scheduler = stack.enter_context(Scheduler(engine, config.batching)) if engine.has_head else None
-    if scheduler:
-        logger.info(
-            "KV cache: %s tokens, for up to %d replies at a time.",
-            f"{scheduler.capacity:,}",
-            config.batching.max_running,
-        )
+    scheduler = None
+    if engine.weights.has_head:
+        scheduler = stack.enter_context(Scheduler(engine, config.batching))
+        capacity, max_running = f"{scheduler.capacity:,}", config.batching.max_running
+        logger.info("KV cache: %s tokens, for up to %d replies at a time.", capacity, max_running)
     name = config.served_model_name or Path(str(config.model)).expanduser().absolute().name
     template, thread = find_response_template(engine.opened.tokenizer), stack.enter_context(ThreadPoolExecutor(1))
     return Service(name, config, engine, scheduler, retriever, template, thread)
+
+
+def _build_app(service: Service, api_key: str | None, hosts: KnownHosts) -> ASGIApp:
+    errors = (ApiError, InputError, RunError, HTTPException, Exception)
+    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(errors, _refuse))
+    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "adaptgrit"}
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return {"status": "ok", **(service.scheduler.load if service.scheduler else {})}
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        service.check_name(name)
+        return card
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await complete_chat(service, ChatBody.parse(request.state.body), request.state.cleanup)
+
+    @app.post("/v1/embeddings")
+    async def embeddings(request: Request) -> Response:
+        return await create_embeddings(service, EmbeddingsBody.parse(request.state.body))
+
+    @app.post("/v1/ask")
+    async def ask(request: Request) -> Response:
+        if not service.retriever:
+            raise ApiError(404, "This server has no corpus. Start it with --corpus.")
+        body = AskBody.parse(request.state.body)
+        service.check_name(body.model)
+        sampling, answer = body.sampling(service.config.limits.max_new_tokens, body.system), NO_ANSWER
+        sources, prompt = await service.in_embedding_thread(
+            service.retriever.prepare, body.question(), sampling, body.num_sources, body.retrieval
+        )
+        if sources:
+            reply = service.start_reply(prompt, sampling, request.state.cleanup)
+            answer = service.engine.decode([token async for token in reply])
+        return JSONResponse(describe_answer(answer, sources))
+
+    return Guard(app, api_key, hosts, service.config.limits)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path[:200]}.")
+    elif isinstance(error, InputError):
+        error = ApiError(400, str(error))
+    refusal = error if isinstance(error, ApiError) else ApiError(500, f"The request failed: {summarise(error)}.")
+    return refusal.response()

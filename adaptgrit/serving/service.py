@@ -1,21 +1,33 @@
-"""The loaded model as the routes use it, from the server's event loop."""
+"""The loaded model as the routes use it, from the server's event loop, and /v1/embeddings."""
 
 import asyncio
+import base64
+import json
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from adaptgrit.config.commands import SamplingConfig, ServeConfig
+import torch
+from starlette.responses import Response
+
+from adaptgrit.config.commands import Role, SamplingConfig, ServeConfig
+from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.tokenization.encoding import Encoded
+from adaptgrit.dataset.tokens import split_by_budget
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.generation import Event, Finish, Generation, Scheduler
+from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.objectives.evaluator import Window
 from adaptgrit.rag.asking import Retriever
-from adaptgrit.serving.schemas import ApiError
+from adaptgrit.serving.schemas import ApiError, EmbeddingsBody
 
 Result = TypeVar("Result")
 # For clients that can send no `input_type`, a name with this ending embeds queries.
-QUERY_SUFFIX = ":query"
+_QUERY_SUFFIX = ":query"
+# A request is embedded in pieces of this share of a micro-batch, between which other requests get their turns.
+_PIECE_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -32,10 +44,8 @@ class Service:
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name, str(self.config.model)):
-            message = (
-                f'This server has only the model "{self.name}". Ask for that, or start it with --served_model_name.'
-            )
-            raise ApiError(404, message, "model", "model_not_found")
+            remedy = "Ask for that, or start it with --served_model_name."
+            raise ApiError(404, f'This server has only the model "{self.name}". {remedy}', "model", "model_not_found")
 
     async def in_embedding_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self.embedding_thread, function, *arguments)
@@ -70,3 +80,63 @@ class Reply:
         if isinstance(event, Exception):
             raise ApiError(500, f"The reply failed: {event}")
         self.finish = event
+
+
+async def create_embeddings(service: Service, body: EmbeddingsBody) -> Response:
+    engine, texts, role = service.engine, _texts(service, body), _role(service, body)
+    width = engine.opened.base.vector_width
+    if body.dimensions and body.dimensions > width:
+        raise ApiError(400, f"This model's vectors have {width} dimensions. Ask for no more.", "dimensions")
+    encoded = await asyncio.to_thread(lambda: [engine.opened.encode_text(Text(text), role) for text in texts])
+    vectors = torch.empty(len(texts), width)
+    for piece in split_by_budget([len(each.tokens) for each in encoded], int(_PIECE_SHARE * engine.max_tokens)):
+        window = Window([encoded[number].tokens for number in piece])
+        vectors[piece] = await service.in_embedding_thread(engine.embed_window, window)
+    return await asyncio.to_thread(_response, service, body, truncate_vectors(vectors, body.dimensions), encoded)
+
+
+def _response(service: Service, body: EmbeddingsBody, vectors: torch.Tensor, encoded: list[Encoded]) -> Response:
+    def written(vector: torch.Tensor) -> Any:
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
+        return vector.tolist()
+
+    items = (
+        {
+            "object": "embedding",
+            "index": n,
+            "embedding": written(vector),
+            "truncated": text.full_length > len(text.tokens),
+        }
+        for n, (vector, text) in enumerate(zip(vectors, encoded, strict=True))
+    )
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(len(text.tokens) for text in encoded))
+    rest = json.dumps({"object": "list", "model": body.model or service.name, "usage": usage})
+    # One call for all the vectors would hold the interpreter's lock, and so every other request, for seconds.
+    data = ",".join(json.dumps(item, allow_nan=False, separators=(",", ":")) for item in items)
+    return Response(f'{{"data":[{data}],{rest[1:]}', media_type="application/json")
+
+
+def _texts(service: Service, body: EmbeddingsBody) -> list[str]:
+    texts = [body.input] if isinstance(body.input, str) else body.input
+    if isinstance(texts, list) and texts and isinstance(texts[0], int | list):
+        message = (
+            "input has token ids, which are probably tiktoken's, and would mean other words to this model. Send text: "
+            "in LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings."
+        )
+        raise ApiError(400, message, "input")
+    if not (isinstance(texts, list) and texts and all(isinstance(text, str) and text for text in texts)):
+        raise ApiError(400, "input must be a string or a list of strings, and none may be empty.", "input")
+    limit = service.config.limits.max_batch_size
+    if len(texts) > limit:
+        message = f"input has {len(texts):,} texts, and --max_batch_size is {limit:,}. Send fewer at a time."
+        raise ApiError(413, message, "input")
+    return texts
+
+
+def _role(service: Service, body: EmbeddingsBody) -> Role:
+    is_query_name = body.model is not None and body.model != service.name and body.model.endswith(_QUERY_SUFFIX)
+    service.check_name(body.model.removesuffix(_QUERY_SUFFIX) if body.model and is_query_name else body.model)
+    if is_query_name and body.input_type not in (None, "query"):
+        raise ApiError(400, "model asks for queries, and input_type for documents. Keep one of the two.", "input_type")
+    return "query" if is_query_name or body.input_type == "query" else "document"

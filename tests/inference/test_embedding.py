@@ -36,12 +36,11 @@ INSTRUCTIONS = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(
         itertools.product(POOLINGS, INSTRUCTIONS),
-        keep=[*itertools.product(POOLINGS, ["instructed"]), ("mean", "bare"), ("mean", "pooled")],
+        keep=[("weightedmean", "instructed"), ("lasttoken", "bare"), ("cls", "instructed"), ("mean", "pooled")],
     ),
     ids="-".join,
 )

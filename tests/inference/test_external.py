@@ -97,7 +97,7 @@ def test_a_plain_language_model_as_the_teacher_is_warned_of(llama, cli, tmp_path
 def test_flags_and_rows_set_an_encoders_prompt_and_length(encoder):
     flags = from_keywords(LoadConfig, query_instruction="the", query_max_len=5)
     texts = [Text(PASSAGES[0]), Text(PASSAGES[1], "a"), Text(PASSAGES[2])]
-    [found] = external.SentenceEncoder.load(encoder, flags).embed(texts, "query", lambda items, *_: items)
+    [found] = external.SentenceEncoder.load(encoder, flags).embed(texts, "query")
     theirs = SentenceTransformer(encoder)
     theirs.max_seq_length = 5
     expected = [

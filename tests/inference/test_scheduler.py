@@ -1,4 +1,4 @@
-"""Replies that share decoding steps, against transformers' `generate` on each prompt alone."""
+"""Replies that share decoding steps, against each prompt's reply alone."""
 
 import json
 import queue
@@ -10,7 +10,7 @@ import torch
 import adaptgrit
 from adaptgrit.config.commands import BatchingConfig, SamplingConfig
 from adaptgrit.inference.generation import Scheduler, _collect
-from adaptgrit.model import decoding as paged
+from adaptgrit.model import decoding
 from adaptgrit.model.decoding import SeparateDecoder
 from tests.support import tiny
 from tests.support.reference import cases
@@ -90,7 +90,7 @@ def test_a_failed_step_fails_its_replies_and_no_later_one(engine, monkeypatch):
     events = queue.SimpleQueue()
     with Scheduler(engine, BatchingConfig()) as scheduler:
         with monkeypatch.context() as patch:
-            patch.setattr(paged, "_attend", lambda *_: 1 / 0)
+            patch.setattr(decoding, "_attend", lambda *_: 1 / 0)
             scheduler.submit([5, 6], DIVERSE, events.put)
             assert isinstance(events.get(timeout=30), ZeroDivisionError)
         scheduler.submit([5, 6], DIVERSE, events.put)
@@ -98,8 +98,8 @@ def test_a_failed_step_fails_its_replies_and_no_later_one(engine, monkeypatch):
 
 
 def test_a_wrong_batched_decoder_gives_way(engine, monkeypatch):
-    attend = paged._attend
-    monkeypatch.setattr(paged, "_attend", lambda q, k, v, positions, *rest: attend(q, k, v, positions + 1, *rest))
+    attend = decoding._attend
+    monkeypatch.setattr(decoding, "_attend", lambda q, k, v, positions, *rest: attend(q, k, v, positions + 1, *rest))
     assert isinstance(Scheduler(engine, BatchingConfig())._decoder, SeparateDecoder)
 
 

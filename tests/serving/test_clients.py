@@ -67,8 +67,8 @@ def test_what_asks_nothing_of_the_reply_is_let_pass(body, server):
 
 
 def test_clients_that_send_nothing_or_read_nothing_are_dropped(server, monkeypatch):
-    monkeypatch.setattr("adaptgrit.serving.guard.PATIENCE_SECONDS", 1)
-    monkeypatch.setattr("adaptgrit.serving.server._response", lambda *_: Response(b"0" * 2**25))
+    monkeypatch.setattr("adaptgrit.serving.guard._PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("adaptgrit.serving.service._response", lambda *_: Response(b"0" * 2**25))
     body, connections = json.dumps({"input": "a"}), server.server.server_state.connections
     with connect(server), connect(server) as dripping, connect(server) as deaf:
         dripping.sendall(b"GET /health HT")

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from trl import chat_template_utils
 
-from adaptgrit.model.decoding import Sampler
-from adaptgrit.serving.chat import ReplyParser, TextStream, closes_calls
+from adaptgrit.inference.engine import TextStream
+from adaptgrit.model.generation import Sampler
+from adaptgrit.serving.chat import ReplyParser, closes_calls
 from tests.support import tiny
 from tests.support.serving import serving
 
@@ -36,10 +37,8 @@ def say(client, monkeypatch):
 
     def run(text, messages=QUESTION, **options):
         options = {"model": "tiny", "messages": messages, "tools": TOOLS} | options
-        script, starts = [*BACKEND.encode(text, add_special_tokens=False).ids, 0], {}
-        monkeypatch.setattr(
-            Sampler, "choose", lambda self, ids, _: script[len(ids) - starts.setdefault(self, len(ids))]
-        )
+        script, left = [*BACKEND.encode(text, add_special_tokens=False).ids, 0], {}
+        monkeypatch.setattr(Sampler, "choose", lambda self, _: [next(left.setdefault(self, iter(script)))])
         whole = client.chat.completions.create(**options).choices[0]
         chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**options, stream=True)]
         for field in ("content", "reasoning_content"):

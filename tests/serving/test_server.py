@@ -14,7 +14,7 @@ import pytest
 
 from adaptgrit.serving import guard
 from adaptgrit.serving import server as server_module
-from adaptgrit.utils import errors as extras
+from adaptgrit.utils import errors
 from tests.support.serving import serving, wait_for
 
 KEY = {"Authorization": "Bearer none"}
@@ -53,7 +53,7 @@ def test_a_large_or_slow_body_is_refused_without_waiting_for_it(server, monkeypa
     with send(server, {}, length=10**12) as connection:
         assert b" 413 " in connection.recv(4096)
     assert httpx.post(f"{server.url}/embeddings", content=iter([b" " * 1000] * 3), headers=KEY).status_code == 413
-    monkeypatch.setattr(guard, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(guard, "_BODY_SECONDS", 0.01)
     with send(server, {}, length=100) as connection:
         assert b" 408 " in connection.recv(4096)
 
@@ -78,7 +78,7 @@ def test_faults_are_named_before_the_model_loads(server, llama, refusal, monkeyp
     assert "Give another --host or --port" in refusal("serve", llama, port=httpx.URL(server.url).port)
     assert "let anyone in" in refusal("serve", llama, api_key="")
     assert "Give --corpus" in refusal("serve", llama, num_sources=5)
-    monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    monkeypatch.setattr(errors, "find_spec", lambda _: None)
     assert "adaptgrit[serve]" in refusal("serve", llama)
 
 
