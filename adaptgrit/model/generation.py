@@ -22,6 +22,7 @@ from adaptgrit.utils.errors import InputError
 # What transformers samples with, unless the settings say otherwise.
 _DEFAULT_TOP_K = 50
 # Settings that ask for another search than a token at a time, or for another end than a stop token or a length.
+# `generate_steps` refuses them, and beam search. A scheduler takes only the settings that `Sampler` applies.
 _UNSUPPORTED = ("penalty_alpha", "dola_layers", "force_words_ids", "token_healing", "stop_strings", "max_time")
 
 

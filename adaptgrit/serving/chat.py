@@ -25,9 +25,8 @@ from adaptgrit.utils.errors import InputError
 
 Delta = dict[str, Any]
 # From the fields of transformers' response templates to those of a message.
-_TEXT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "reasoning_content") | {
-    "content": "content"
-}
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_FIELDS = {"content": "content"} | dict.fromkeys(_REASONING_FIELDS, "reasoning_content")
 _MESSAGE_KEYS = {"role", "content", "name", "cache_control"}
 _KEYS_BY_ROLE = {
     "assistant": {"tool_calls", "function_call", "reasoning_content", "reasoning", "refusal", "annotations"},
