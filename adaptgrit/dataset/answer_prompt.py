@@ -32,7 +32,7 @@ _CITATION = regex.compile(
 class AnswerPrompt:
     """`whole` has the placeholders $sources and $question, and `source` has $number and $text.
 
-    The defaults also stand for the runs and merges that recorded no prompt, so they must not change.
+    The defaults also serve any model that has no prompt on record, so they must not change.
     """
 
     whole: str = "Answer the question from these passages.\n\n${sources}Question: $question"

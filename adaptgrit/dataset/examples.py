@@ -8,35 +8,13 @@ from typing import Any
 
 import xxhash
 
+from adaptgrit.utils.errors import InputError
+
 # Matches some thousands of whole words. A list of all the words of a huge text would take ten times its memory.
 _BLOCK = re.compile(r".{1,65536}\S*", re.DOTALL)
 
-
-def normalise_spacing(text: str, separator: str = " ") -> str:
-    """Return the text's whitespace-separated words, joined by `separator`."""
-    return separator.join(filter(None, (separator.join(block.split()) for block in _BLOCK.findall(text))))
-
-
-def gist(text: str) -> str:
-    """Return a form of the text that is equal for texts that differ only in letter case or spacing."""
-    return normalise_spacing(text.casefold())
-
-
-def text_key(text: str) -> int:
-    """Return a 64-bit hash of the text's `gist`. Checkpoints store these, so it must not change."""
-    return xxhash.xxh3_64_intdigest(gist(text).encode())
-
-
-class BadRow(Exception):
-    """An error in one row. The caller that knows the file and the line adds them to the message."""
-
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
-
-
-class DroppedRow(Exception):
-    """Raised for a valid row that has nothing to train on. The message is the reason it is counted under."""
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_NESTING = 64
 
 
 @dataclass(frozen=True)
@@ -57,7 +35,7 @@ class Text:
 
     @property
     def keywords(self) -> str:
-        """What BM25 searches for. Of a conversation, that is the user's last two messages, lest the rest drown them."""
+        """What BM25 searches for. In a conversation, only the user's last two messages: the rest would be noise."""
         return "\n".join([content for role, content in self.turns if role == "user"][-2:]) or self.text
 
     def instructed(self, default: str) -> "Text":
@@ -67,11 +45,6 @@ class Text:
     def to_json(self) -> Any:
         content = [{"role": role, "content": content} for role, content in self.turns] or self.text
         return [self.instruction, content] if self.instruction else content
-
-
-def join_turns(turns: Sequence[tuple[str, str]]) -> str:
-    """Return a conversation as the text that is embedded. Models are trained on this form, so it must not change."""
-    return "\n".join(f"{role.capitalize()}: {content}" for role, content in turns)
 
 
 @dataclass(frozen=True)
@@ -90,6 +63,12 @@ class Pair:
     def question(self) -> str:
         return self.query.text
 
+    def instructed(self, query_instruction: str, passage_instruction: str) -> "Pair":
+        """Return the pair with these instructions on the texts that have none of their own."""
+        positives = tuple(text.instructed(passage_instruction) for text in self.positives)
+        negatives = tuple(text.instructed(passage_instruction) for text in self.negatives)
+        return Pair(self.query.instructed(query_instruction), positives, negatives, self.scores, self.evidence)
+
     def to_json(self) -> dict[str, Any]:
         row: dict[str, Any] = {
             "query": self.query.to_json(),
@@ -97,8 +76,8 @@ class Pair:
             "neg": [text.to_json() for text in self.negatives],
         }
         if self.scores:
-            edge = len(self.positives)
-            row |= {"pos_scores": list(self.scores[:edge]), "neg_scores": list(self.scores[edge:])}
+            row["pos_scores"] = list(self.scores[: len(self.positives)])
+            row["neg_scores"] = list(self.scores[len(self.positives) :])
         return row
 
 
@@ -150,31 +129,18 @@ class Completion:
         return {"prompt": self.prompt, "completion": self.completion}
 
 
+Example = Pair | Conversation | Completion
+
+
 @dataclass(frozen=True)
 class GroundedQuestion:
-    """What a grounded row asks, the contexts that answer it, and the accepted answers. Without answers, it has none."""
+    """What a grounded row asks, the contexts that answer it, and the accepted answers. An unanswerable one has none."""
 
     question: str
     contexts: tuple[str, ...]
     answers: tuple[str, ...]
-    # The passages that an unanswerable row shows.
-    unhelpful: tuple[str, ...] = ()
-
-
-Example = Pair | Conversation | Completion
-
-
-MAX_ROW_CHARACTERS = 16 * 2**20
-MAX_NESTING = 64
-_PLACE = re.compile(r"(?:^|, )(?:line|row) (\d+)")
-
-
-class Number(str):
-    """A JSON number as it was typed, so that 1.50 stays 1.50 where text is wanted."""
-
-
-class Cell(str):
-    """The text of a CSV or TSV cell, which may be a serialised list."""
+    # All the passages that its prompt shows, whether they answer it or not.
+    shown: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -187,7 +153,7 @@ class Distraction:
 
 @dataclass(frozen=True)
 class Hints:
-    """What the rest of a source says about one row. See `layouts.survey`."""
+    """What the rest of a source says about one row. See `layouts.detection.hinted_rows`."""
 
     # Whether some row has a question, a context and an answer.
     has_contexts: bool = False
@@ -204,27 +170,49 @@ class Hints:
 
 @dataclass(frozen=True)
 class Row:
-    """One unparsed row. `place` is its location for messages, such as "line 12".
+    """One unparsed row.
 
     A reader may give a BadRow or DroppedRow as `value`, to report that row and go on reading.
     """
 
+    # Its location in words, for messages: "line 12", "row 3, question 2" or 'query "q7"'.
     place: str
     value: Any
+    # The line on which it begins in its file or, in a format without lines, its number there. Both count from 1.
+    start: int | None = None
     hints: Hints = Hints()
 
-    def line(self, number: int) -> int:
-        """Return the line on which the row with this index begins or, in a source without lines, its number from 1."""
-        found = _PLACE.findall(self.place)
-        return int(found[-1]) if found else number + 1
+    @classmethod
+    def at_line(cls, line: int, value: Any) -> "Row":
+        return cls(f"line {line}", value, line)
+
+    def line(self, index: int) -> int:
+        """Return the "line" that results give for the row. One that has no `start` is counted by its `index`."""
+        return self.start or index + 1
 
 
-def too_large() -> BadRow:
-    return BadRow(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters", "Split it into several rows")
+class Number(str):
+    """A JSON number as it was typed, so that 1.50 stays 1.50 where text is wanted."""
 
 
-def too_deep() -> BadRow:
-    return BadRow(f"the row is nested more than {MAX_NESTING} levels deep", "Flatten it")
+class Cell(str):
+    """The text of a CSV or TSV cell, which may be a serialised list."""
+
+
+class BadRow(Exception):
+    """An error in one row. It is raised by code that does not know where the row is."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def at(self, place: str) -> InputError:
+        """Return the error to show the user for the row at `place`, such as "rows.jsonl, line 12"."""
+        return InputError(f"{place}: {self.cause}.\n{self.remedy}.")
+
+
+class DroppedRow(Exception):
+    """Raised for a valid row that has nothing to train on. The message is the reason it is counted under."""
 
 
 def check_limits(value: Any) -> int:
@@ -241,9 +229,38 @@ def check_limits(value: Any) -> int:
         num_characters += len(below)
         if num_characters > MAX_ROW_CHARACTERS:
             raise too_large()
-        if not (level := below):
+        if not below:
             return num_characters
+        level = below
     raise too_deep()
+
+
+def too_large() -> BadRow:
+    return BadRow(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters", "Split it into several rows")
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"the row is nested more than {MAX_NESTING} levels deep", "Flatten it")
+
+
+def join_turns(turns: Sequence[tuple[str, str]]) -> str:
+    """Return a conversation as the text that is embedded. Models are trained on this form, so it must not change."""
+    return "\n".join(f"{role.capitalize()}: {content}" for role, content in turns)
+
+
+def normalise_spacing(text: str, separator: str = " ") -> str:
+    """Return the text's whitespace-separated words, joined by `separator`."""
+    return separator.join(filter(None, (separator.join(block.split()) for block in _BLOCK.findall(text))))
+
+
+def gist(text: str) -> str:
+    """Return a form of the text that is equal for texts that differ only in letter case or spacing."""
+    return normalise_spacing(text.casefold())
+
+
+def text_key(text: str) -> int:
+    """Return a 64-bit hash of the text's `gist`. Checkpoints store these, so it must not change."""
+    return xxhash.xxh3_64_intdigest(gist(text).encode())
 
 
 @lru_cache(maxsize=4096)

@@ -1,19 +1,18 @@
 """Loads the data that the flags name as tokenised corpora, through the on-disk token cache."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from adaptgrit.config.settings import ReadingConfig, TrainConfig
+from adaptgrit.config.settings import DataConfig, ReadingConfig, TrainConfig
 from adaptgrit.dataset.builtin import RETENTION_CHATS
 from adaptgrit.dataset.cache import cache_folder, private_folder, record_sources
 from adaptgrit.dataset.corpus import Corpus, TokenizedDataset, distinct
 from adaptgrit.dataset.examples import BadRow
-from adaptgrit.dataset.layouts.detection import LayoutReader, hinted_rows
+from adaptgrit.dataset.layouts.detection import GROUNDED, LayoutReader, hinted_rows
 from adaptgrit.dataset.layouts.refusals import DATASET_FIELD, RETRIEVAL_FIELD, TEXT_FIELD
 from adaptgrit.dataset.readers.locate import locate_sources
 from adaptgrit.dataset.readers.source import Source, combine_fingerprints, number_python_sources, system_refusal
@@ -21,22 +20,16 @@ from adaptgrit.dataset.splits import KnownRows, hold_out
 from adaptgrit.dataset.summary import Summary
 from adaptgrit.dataset.tokenization.distractors import DistractedSource
 from adaptgrit.dataset.tokenization.encoding import Encoder
-from adaptgrit.dataset.tokenization.preparation import Limits, Preparer, prepare_chunks
-from adaptgrit.dataset.tokenization.store import (
-    STORE_VERSION,
-    Chunk,
-    TokenStore,
-    open_store,
-    write_store,
-)
+from adaptgrit.dataset.tokenization.preparation import Preparer, prepare_chunks
+from adaptgrit.dataset.tokenization.store import Chunk, TokenStore, open_store, write_store
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.progress import track
 
+# After a bad row, this many more are read to count the bad ones for the error message.
 _MAX_ROWS_COUNTED = 200_000
 # Each chat's targets are cached, on the host and in every checkpoint.
 MAX_RETENTION_CHATS = 1000
-_RETENTION_READER = LayoutReader.for_flags("generative", ReadingConfig(), reads_scores=False)
 
 
 @dataclass(frozen=True)
@@ -55,7 +48,7 @@ class Sources:
     train: list[WeightedSource]
     held_out: list[WeightedSource]
     # Those of --retention_data.
-    retention: list[WeightedSource] = dataclasses.field(default_factory=list)
+    retention: list[WeightedSource] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,7 @@ class Data:
     train: Corpus
     held_out: Corpus
     preparer: Preparer
-    # With this run's own rows.
+    # The rows that this run and earlier ones have trained on or held out.
     known_rows: KnownRows
 
     @property
@@ -93,7 +86,7 @@ def locate_data(config: TrainConfig, trained_on: Collection[str] = ()) -> Source
     This needs no model, so a mistyped path is reported before anything is downloaded.
     """
     data = config.data
-    options = _layout_reader(config).read_options(config.reading)
+    options = _layout_reader(config).read_options
     train = [
         WeightedSource(source, data.weight_of(number), data.max_rows_of(number))
         for number, entry in enumerate(data.train_data)
@@ -105,11 +98,12 @@ def locate_data(config: TrainConfig, trained_on: Collection[str] = ()) -> Source
     retention = [
         WeightedSource(source)
         for entry in config.retention.retention_data
-        for source in locate_sources(entry, _RETENTION_READER.read_options(_retention_reading(config)))
+        for source in locate_sources(entry, _retention_reader(config.reading).read_options)
     ]
+    # Sources that are held in Python are numbered across all three flags.
     groups = train, held_out, retention
     named = iter(number_python_sources([each.source for group in groups for each in group]))
-    return Sources(*([dataclasses.replace(each, source=next(named)) for each in group] for group in groups))
+    return Sources(*([replace(each, source=next(named)) for each in group] for group in groups))
 
 
 def load_data(
@@ -129,115 +123,88 @@ def load_data(
         splits_by_order: See `hold_out`.
     """
     objective, batch = config.objective, config.batch
-    preparer = Preparer(
-        _layout_reader(config),
-        encoder,
-        Limits(batch.query_max_len, batch.passage_max_len, batch.generative_max_len),
-        {"query": objective.query_instruction or "", "passage": objective.passage_instruction or ""},
-    )
-    recipe = _recipe_of(preparer, config.reading)
-
-    def load(weighted: Sequence[WeightedSource]) -> Corpus:
-        return Corpus(tuple(_load_part(entry, preparer, recipe, config) for entry in weighted))
-
-    train, held_out = load(sources.train), load(sources.held_out)
+    limits = {"query": batch.query_max_len, "passage": batch.passage_max_len, "conversation": batch.generative_max_len}
+    instructions = objective.query_instruction or "", objective.passage_instruction or ""
+    preparer = Preparer(_layout_reader(config), encoder, limits, instructions)
+    train = Corpus(tuple(_load_part(each, preparer, config.optimizer.seed) for each in sources.train))
+    held_out = Corpus(tuple(_load_part(each, preparer, config.optimizer.seed) for each in sources.held_out))
     check_fields_used([part.store.summary for part in train.parts + held_out.parts], config.reading)
     known = rows_seen(train)
     if config.data.eval_fraction:
         train, held_out = hold_out(train, config.data.eval_fraction, known, splits_by_order)
     known = known.after(train, held_out if config.data.eval_fraction else Corpus(()))
-    return _with_distractors(Data(sources, train, held_out, preparer, known), recipe, config)
+    return _with_distractors(Data(sources, train, held_out, preparer, known), config.data)
 
 
 def load_retention_chats(sources: Sources, config: TrainConfig, encoder: Encoder) -> list[Tokens]:
     """Return a seeded shuffle of --retention_data or else of the built-in chats, less any that the template refuses."""
-    reading, located = _retention_reading(config), [each.source for each in sources.retention]
+    reader = _retention_reader(config.reading)
+    located = [each.source for each in sources.retention]
     if not located:
-        reading = ReadingConfig(skip_bad_rows=True)
-        located = locate_sources(str(RETENTION_CHATS), _RETENTION_READER.read_options(reading))
-    length = config.batch.generative_max_len
-    preparer = Preparer(_RETENTION_READER, encoder, Limits(length, length, length), {"query": "", "passage": ""})
-    recipe = _recipe_of(preparer, reading)
+        reader = _retention_reader(ReadingConfig(skip_bad_rows=True))
+        located = locate_sources(str(RETENTION_CHATS), reader.read_options)
+    preparer = Preparer(reader, encoder, {"conversation": config.batch.generative_max_len})
     stores = []
     for source in located:
-        key = combine_fingerprints(source.fingerprint(), recipe)
-        store, _ = _open_or_write(key, source, preparer, reading.skip_bad_rows)
+        store, _ = _open_or_write(source, preparer, source.fingerprint())
         if sources.retention:
-            check_rows(source, store.summary, reading.skip_bad_rows)
+            check_rows(source, store.summary, reader.reading.skip_bad_rows)
         stores.append(store)
     chats = [(store, entry) for store in stores for entry in store.conversations]
     order = np.random.RandomState(config.optimizer.seed).permutation(len(chats))[:MAX_RETENTION_CHATS]
     return [tokens for store, entry in (chats[index] for index in order) for tokens in store.read_example(entry)]
 
 
-def _retention_reading(config: TrainConfig) -> ReadingConfig:
-    """The flags that name columns describe the training rows, so retention's chats are in a standard layout."""
-    return ReadingConfig(data_encoding=config.reading.data_encoding, skip_bad_rows=config.reading.skip_bad_rows)
-
-
-def _recipe_of(preparer: Preparer, reading: ReadingConfig) -> str:
-    """Return a hash of all that decides how a source's rows become tokens."""
-    return combine_fingerprints(
-        STORE_VERSION,
-        dataclasses.astuple(preparer.layouts),
-        dataclasses.astuple(preparer.limits),
-        preparer.instructions,
-        preparer.encoder.recipe,
-        reading.data_encoding,
-        reading.column_names,
-    )
-
-
-def _with_distractors(data: Data, recipe: str, config: TrainConfig) -> Data:
-    """Tokenise the sources of grounded rows again, with distractors that stay on their own side of the split."""
-    preparer = data.preparer
-
-    def distracted(*sides: TokenizedDataset) -> Sequence[TokenizedDataset]:
-        rows = [part.conversations["row"] for part in sides]
-        settings = config.data.distractor_fraction, config.data.abstain_fraction
-        if not (any(settings) and sides[0].store.summary.layouts["grounded"] and any(map(len, rows))):
-            return sides
-        source = DistractedSource(sides[0].source, rows, config.data, preparer)
-        key = combine_fingerprints(sides[0].fingerprint, recipe, source.recipe)
-        store, _ = _open_or_write(key, source, preparer, config.reading.skip_bad_rows)
-        return [part.in_store(store, source) for part in sides]
-
-    if config.data.eval_fraction and data.held_out.parts:
-        train, held_out = zip(*map(distracted, data.train.parts, data.held_out.parts), strict=True)
-    else:
-        train, held_out = (tuple(distracted(part)[0] for part in side.parts) for side in (data.train, data.held_out))
-    return dataclasses.replace(
-        data,
-        train=dataclasses.replace(data.train, parts=train),
-        held_out=dataclasses.replace(data.held_out, parts=held_out),
-    )
-
-
 def _layout_reader(config: TrainConfig) -> LayoutReader:
     # --mode unified reads rows as --mode auto does, so the two share their token stores.
     mode = "auto" if config.objective.mode == "unified" else config.objective.mode
-    return LayoutReader.for_flags(mode, config.reading, reads_scores=config.objective.distill_weight > 0)
+    return LayoutReader(mode, config.reading, reads_scores=config.objective.distill_weight > 0)
 
 
-def _load_part(weighted: WeightedSource, preparer: Preparer, recipe: str, config: TrainConfig) -> TokenizedDataset:
+def _retention_reader(reading: ReadingConfig) -> LayoutReader:
+    """The flags that name columns describe the training rows, so retention's chats are in a standard layout."""
+    standard = ReadingConfig(data_encoding=reading.data_encoding, skip_bad_rows=reading.skip_bad_rows)
+    return LayoutReader("generative", standard)
+
+
+def _load_part(weighted: WeightedSource, preparer: Preparer, seed: int) -> TokenizedDataset:
     """Open or write one source's token store, and return its examples within --source_max_rows."""
-    source, skip_bad_rows = weighted.source, config.reading.skip_bad_rows
+    source = weighted.source
     fingerprint = source.fingerprint()
-    store, is_cached = _open_or_write(combine_fingerprints(fingerprint, recipe), source, preparer, skip_bad_rows)
-    summary = store.summary
-    check_rows(source, summary, skip_bad_rows)
+    store, is_cached = _open_or_write(source, preparer, fingerprint)
+    check_rows(source, store.summary, preparer.layouts.reading.skip_bad_rows)
     pairs, conversations = store.pairs, store.conversations
     if weighted.max_rows is not None:
         rows = distinct(np.concatenate([pairs["row"], conversations["row"]]))
-        kept = np.zeros(summary.num_rows, bool)
-        kept[np.random.RandomState(config.optimizer.seed).permutation(rows)[: weighted.max_rows]] = True
+        kept = np.zeros(store.summary.num_rows, bool)
+        kept[np.random.RandomState(seed).permutation(rows)[: weighted.max_rows]] = True
         pairs, conversations = (examples[kept[examples["row"]]] for examples in (pairs, conversations))
     return TokenizedDataset(source, fingerprint, store, pairs, conversations, weighted.weight, from_cache=is_cached)
 
 
-def _open_or_write(key: str, source: Source, preparer: Preparer, skip_bad_rows: bool) -> tuple[TokenStore, bool]:
-    """Return the token store with this key, and whether it was in the cache already."""
-    folder = private_folder("tokens") / key
+def _with_distractors(data: Data, config: DataConfig) -> Data:
+    """Tokenise the sources of grounded rows again, with distractors that stay on their own side of the split."""
+    if not (config.distractor_fraction or config.abstain_fraction):
+        return data
+
+    def distracted(*sides: TokenizedDataset) -> Sequence[TokenizedDataset]:
+        rows = [part.conversations["row"] for part in sides]
+        if not (sides[0].store.summary.layouts[GROUNDED] and any(map(len, rows))):
+            return sides
+        source = DistractedSource(sides[0].source, rows, config, data.preparer)
+        store, _ = _open_or_write(source, data.preparer, sides[0].fingerprint + source.recipe)
+        return [part.in_store(store, source) for part in sides]
+
+    if config.eval_fraction and data.held_out.parts:
+        train, held_out = zip(*map(distracted, data.train.parts, data.held_out.parts), strict=True)
+    else:
+        train, held_out = (tuple(distracted(part)[0] for part in side.parts) for side in (data.train, data.held_out))
+    return replace(data, train=replace(data.train, parts=train), held_out=replace(data.held_out, parts=held_out))
+
+
+def _open_or_write(source: Source, preparer: Preparer, fingerprint: str) -> tuple[TokenStore, bool]:
+    """Return the token store of the source with this fingerprint, and whether it was in the cache already."""
+    folder = private_folder("tokens") / combine_fingerprints(fingerprint, preparer.recipe)
     cache, remedy = f"the token cache in {cache_folder()}", "or set ADAPTGRIT_CACHE to another folder"
     try:
         store = open_store(folder)
@@ -245,7 +212,7 @@ def _open_or_write(key: str, source: Source, preparer: Preparer, skip_bad_rows: 
         raise system_refusal(f"{cache} cannot be read", error, f"Check its permissions, {remedy}") from None
     is_cached = store is not None
     try:
-        with closing(_checked_chunks(source, preparer, skip_bad_rows)) as chunks:
+        with closing(_checked_chunks(source, preparer)) as chunks:
             store = store or write_store(folder, chunks)
     except OSError as error:
         raise system_refusal(f"{cache} cannot be written", error, f"Free some space, {remedy}") from None
@@ -253,30 +220,31 @@ def _open_or_write(key: str, source: Source, preparer: Preparer, skip_bad_rows: 
     return store, is_cached
 
 
-def _checked_chunks(source: Source, preparer: Preparer, skip_bad_rows: bool) -> Generator[Chunk, None, None]:
+def _checked_chunks(source: Source, preparer: Preparer) -> Generator[Chunk, None, None]:
     """Yield the source's tokenised chunks. Raise InputError at a bad row, unless bad rows are skipped."""
     seen = Summary()
     rows = hinted_rows(source, preparer.layouts)
     with closing(prepare_chunks(preparer, track(rows, f"Tokenising {source.name}"))) as chunks:
         for chunk in chunks:
             seen.add(chunk.summary)
-            if seen.num_bad_rows and not skip_bad_rows:
-                raise _bad_row_error(source, seen, _count_remaining_bad_rows(source, preparer, seen))
+            if seen.num_bad_rows and not preparer.layouts.reading.skip_bad_rows:
+                more_rows = _count_remaining_bad_rows(source, preparer.layouts, seen)
+                raise _bad_row_error(source, seen, more_rows)
             yield chunk
 
 
-def _count_remaining_bad_rows(source: Source, preparer: Preparer, seen: Summary) -> bool:
+def _count_remaining_bad_rows(source: Source, layouts: LayoutReader, seen: Summary) -> bool:
     """Read on without tokenising, and add to `seen` for the count in the error message.
 
     Return whether rows are left uncounted.
     """
     if seen.num_bad_rows == seen.num_rows:
         return False
-    rows = itertools.islice(hinted_rows(source, preparer.layouts), seen.num_rows, None)
+    rows = itertools.islice(hinted_rows(source, layouts), seen.num_rows, None)
     for row in itertools.islice(rows, _MAX_ROWS_COUNTED):
         seen.num_rows += 1
         try:
-            preparer.layouts.read_examples(row, Summary())
+            layouts.read_outcomes(row)
         except BadRow as bad_row:
             seen.note_bad_row(row.place, bad_row)
     return next(rows, None) is not None
@@ -291,7 +259,7 @@ def check_rows(source: Source, summary: Summary, skip_bad_rows: bool) -> None:
 
 
 def _bad_row_error(source: Source, summary: Summary, more_rows: bool = False) -> InputError:
-    place, cause, remedy = summary.first_fault
+    place, cause, remedy = summary.first_bad_row
     if summary.num_bad_rows < summary.num_rows:
         total = f"the first {summary.num_rows:,}" if more_rows else f"{summary.num_rows:,}"
         remedy += f", or pass --skip_bad_rows to leave such rows out ({summary.num_bad_rows:,} of {total} here)"

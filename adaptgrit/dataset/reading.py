@@ -14,7 +14,6 @@ from adaptgrit.config.commands import Role, TextReadingConfig
 from adaptgrit.config.flags import InMemory
 from adaptgrit.config.settings import ReadingConfig
 from adaptgrit.dataset.examples import (
-    MAX_ROW_CHARACTERS,
     BadRow,
     Conversation,
     DroppedRow,
@@ -25,17 +24,16 @@ from adaptgrit.dataset.examples import (
     Text,
     check_limits,
     plain_name,
-    too_large,
 )
 from adaptgrit.dataset.layouts.conversations import read_open_conversation
 from adaptgrit.dataset.layouts.detection import LayoutReader, hinted_rows
 from adaptgrit.dataset.layouts.fields import (
     Fields,
+    Use,
     is_blank,
     optional_text,
     parse_list_cell,
     parse_structured_cell,
-    quoted,
 )
 from adaptgrit.dataset.layouts.pairs import parse_passages, parse_query, parse_text
 from adaptgrit.dataset.loading import check_fields_used, check_rows
@@ -44,9 +42,16 @@ from adaptgrit.dataset.readers.locate import locate_sources
 from adaptgrit.dataset.readers.source import FileSource, ReadOptions, Source
 from adaptgrit.dataset.report import describe_columns, log_columns
 from adaptgrit.dataset.summary import Summary
-from adaptgrit.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_POSITIVES = ("pos", "positive", "positive_passages")
+_TEXT_COLUMNS = {
+    "document": ("text", "contents", "content", "passage", "document", *_POSITIVES),
+    "query": ("query", "question", "anchor", "text", "messages"),
+}
+
+_PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "query", "text")
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class LocatedExample:
 
 def read_options(reading: ReadingConfig) -> ReadOptions:
     """Return the options for opening files under these reading flags."""
-    return LayoutReader.for_flags("auto", reading).read_options(reading)
+    return LayoutReader("auto", reading).read_options
 
 
 def read_sources(
@@ -75,15 +80,15 @@ def read_sources(
 
     With `keeps_grounded`, each grounded row gives one example in any mode: its pair, or else its conversation.
     """
-    layouts, found, summaries = LayoutReader.for_flags(mode, reading), [], []
-    both_skills = LayoutReader.for_flags("auto", reading)
-    for source in sources:
-        summaries.append(summary := Summary())
+    layouts, any_mode = LayoutReader(mode, reading), LayoutReader("auto", reading)
+    found = []
+    summaries = [Summary() for _ in sources]
+    for source, summary in zip(sources, summaries, strict=True):
         for number, row in enumerate(hinted_rows(source, layouts)):
             summary.num_rows += 1
             try:
-                is_kept = keeps_grounded and both_skills.is_grounded(row)
-                context, examples = (both_skills if is_kept else layouts).read_row(row, summary)
+                is_kept = keeps_grounded and any_mode.is_grounded(row)
+                context, examples = (any_mode if is_kept else layouts).read_row(row, summary)
             except BadRow as bad_row:
                 summary.note_bad_row(row.place, bad_row)
                 continue
@@ -91,29 +96,19 @@ def read_sources(
             if is_kept and any(not isinstance(example, Pair) for example in examples):
                 fields = layouts.open_row(row)
                 named = ((fields.name_of(name), parse_structured_cell(value)) for name, value in fields.items())
-                columns = {name: value for name, value in named if context.uses.get(name) != "negative"}
+                columns = {name: value for name, value in named if context.uses.get(name) != Use.NEGATIVE}
             place = f"{source.name}, {row.place}"
             location = {"file": source.name, "line": row.line(number), "row": number + 1}
-            found += [
-                LocatedExample(place, location, one, context.grounded, columns)
-                for one in examples[: 1 if is_kept else None]
-            ]
+            for example in examples[:1] if is_kept else examples:
+                found.append(LocatedExample(place, location, example, context.grounded, columns))
         check_rows(source, summary, reading.skip_bad_rows)
-        for reason, count in (dict(summary.dropped) | {"bad row": summary.num_bad_rows}).items():
-            if count:
-                logger.info("%s: %s left out (%s).", source.name, f"{count:,}", reason)
+        for reason, count in summary.left_out.items():
+            logger.info("%s: %s left out (%s).", source.name, f"{count:,}", reason)
         for note, count in summary.notes.items():
             logger.info("%s: %s %s.", source.name, f"{count:,}", note)
         log_columns(source.name, describe_columns(summary, reading))
     check_fields_used(summaries, reading)
     return found
-
-
-_POSITIVES = ("pos", "positive", "positive_passages")
-_TEXT_COLUMNS = {
-    "document": ("text", "contents", "content", "passage", "document", *_POSITIVES),
-    "query": ("query", "question", "anchor", "text", "messages"),
-}
 
 
 @dataclass(frozen=True)
@@ -144,27 +139,22 @@ class Passages:
     def __iter__(self) -> Iterator[Passage]:
         for source in self.sources:
             path = next(iter(source.paths), None)
-            for row in source.rows_or_lines() if isinstance(source, FileSource) else source.rows():
+            for row in _rows_or_lines(source):
+                place = f"{source.name}, {row.place}"
                 try:
-                    yield self._read(row, f"{source.name}, {row.place}" if len(self.sources) > 1 else row.place, path)
+                    name, text = self._read(row)
                 except BadRow as bad_row:
-                    raise InputError(f"{source.name}, {row.place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
+                    raise bad_row.at(place) from None
+                yield Passage(name or (place if len(self.sources) > 1 else row.place), text, path=path)
 
-    def _read(self, row: Row, place: str, path: Path | None) -> Passage:
-        if isinstance(row.value, BadRow | DroppedRow):
-            raise row.value if isinstance(row.value, BadRow) else BadRow(str(row.value), "Give the corpus file itself")
-        if isinstance(row.value, str):
-            if len(row.value) > MAX_ROW_CHARACTERS:
-                raise too_large()
-            return Passage(place, Text(optional_text(row.value, "the line")), path=path)
-        check_limits(row.value)
-        fields = Fields(row.value, "the row")
+    def _read(self, row: Row) -> tuple[str, Text]:
+        """Return the row's id, or "" if it has none, and its text."""
+        fields = _open_row(row, "Give the corpus file itself")
+        if isinstance(fields, str):
+            return "", Text(fields)
         wanted = [plain_name(self.column)] if self.column else _TEXT_COLUMNS[self.role]
-        if not (column := next((name for name in wanted if name in fields), None)):
-            found = ", ".join(map(quoted, list(fields)[:12])) or "none"
-            raise BadRow(f'the columns ({found}) include no "{wanted[0]}"', "Name the text's column with --text_field")
-        name = optional_text(fields.first("_id", "id"), '"id"').strip()
-        return Passage(name or place, self._text(fields, column), path=path)
+        column = _find_column(fields, wanted, f'"{wanted[0]}"', "Name the text's column with --text_field")
+        return _id_of(fields), self._text(fields, column)
 
     def _text(self, fields: Fields, column: str) -> Text:
         """Return the column's text: the first passage of a column of positives, else the text after any title."""
@@ -180,15 +170,12 @@ class Passages:
 
 def open_passages(entry: str | InMemory, role: Role, config: TextReadingConfig) -> Passages:
     """Return the passages of a data entry. Of a BEIR folder, `role` chooses the corpus or the queries."""
-    known = {plain_name(config.text_field)} if config.text_field else set(_TEXT_COLUMNS[role])
-    options = ReadOptions(lambda names: int(not known.isdisjoint(map(plain_name, names))), config.data_encoding)
+    wanted = [plain_name(config.text_field)] if config.text_field else _TEXT_COLUMNS[role]
+    options = _options_for_column(wanted, config.data_encoding)
     if not isinstance(entry, InMemory) and is_beir(folder := Path(os.path.expanduser(entry))):  # noqa: PTH111
         source = open_texts(folder, "corpus" if role == "document" else "queries", options)
         return Passages([source], role, config.text_field)
     return Passages(locate_sources(entry, options), role, config.text_field)
-
-
-_PROMPT_COLUMNS = ("messages", "conversations", "prompt", "instruction", "question", "query", "text")
 
 
 @dataclass(frozen=True)
@@ -200,29 +187,53 @@ class Prompt:
     content: str | Conversation
 
 
-def read_prompts(entry: str | InMemory, column: str | None, code_page: str | None) -> Iterator[Prompt]:
+def read_prompts(entry: str | InMemory, column: str | None, data_encoding: str | None) -> Iterator[Prompt]:
     """Yield the prompts that have text. `column` names theirs, in place of the usual ones."""
-    wanted = (plain_name(column),) if column else _PROMPT_COLUMNS
-    options = ReadOptions(lambda names: int(not set(wanted).isdisjoint(map(plain_name, names))), code_page)
-    for source in locate_sources(entry, options):
-        for row in source.rows_or_lines() if isinstance(source, FileSource) else source.rows():
+    wanted = [plain_name(column)] if column else _PROMPT_COLUMNS
+    for source in locate_sources(entry, _options_for_column(wanted, data_encoding)):
+        for row in _rows_or_lines(source):
             place = f"{source.name}, {row.place}"
             try:
-                name, content = _read(row, wanted)
+                name, content = _read_prompt(row, wanted)
             except BadRow as bad_row:
-                raise InputError(f"{place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
+                raise bad_row.at(place) from None
             if isinstance(content, Conversation) or content.strip():
                 yield Prompt(place, name or row.place, content)
 
 
-def _read(row: Row, wanted: tuple[str, ...]) -> tuple[str, str | Conversation]:
-    if isinstance(row.value, BadRow | DroppedRow):
-        raise row.value if isinstance(row.value, BadRow) else BadRow(str(row.value), "Give a file of prompts")
+def _read_prompt(row: Row, wanted: Sequence[str]) -> tuple[str, str | Conversation]:
+    fields = _open_row(row, "Give a file of prompts")
+    if isinstance(fields, str):
+        return "", fields
+    column = _find_column(fields, wanted, "prompt", "Name its column with --text_field")
+    return _id_of(fields), read_open_conversation(fields, column)
+
+
+def _options_for_column(wanted: Sequence[str], data_encoding: str | None) -> ReadOptions:
+    """Return the options under which a table's header is the line that names one of the `wanted` columns."""
+    return ReadOptions(lambda names: int(any(plain_name(name) in wanted for name in names)), data_encoding)
+
+
+def _rows_or_lines(source: Source) -> Iterator[Row]:
+    return source.rows_or_lines() if isinstance(source, FileSource) else source.rows()
+
+
+def _open_row(row: Row, remedy: str) -> Fields | str:
+    """Return a row's fields or a line's text. No row may be dropped here, so one that is raises BadRow."""
+    if isinstance(row.value, BadRow):
+        raise row.value
+    if isinstance(row.value, DroppedRow):
+        raise BadRow(str(row.value), remedy)
     check_limits(row.value)
-    if isinstance(row.value, str):
-        return "", optional_text(row.value, "the line")
-    fields = Fields(row.value, "the row")
-    if not (column := next((name for name in wanted if name in fields), None)):
-        found = ", ".join(map(quoted, list(fields)[:12])) or "none"
-        raise BadRow(f"the columns ({found}) include no prompt", "Name its column with --text_field")
-    return optional_text(fields.first("_id", "id"), '"id"').strip(), read_open_conversation(fields, column)
+    return optional_text(row.value, "the line") if isinstance(row.value, str) else Fields(row.value, "the row")
+
+
+def _find_column(fields: Fields, wanted: Sequence[str], what: str, remedy: str) -> str:
+    for column in wanted:
+        if column in fields:
+            return column
+    raise BadRow(f"the columns ({fields.list_names()}) include no {what}", remedy)
+
+
+def _id_of(fields: Fields) -> str:
+    return optional_text(fields.first("_id", "id"), '"id"').strip()

@@ -7,7 +7,7 @@ import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,108 +17,53 @@ from adaptgrit.config.settings import ReadingConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind, TokenizedDataset, distinct, is_among
 from adaptgrit.dataset.examples import Pair
 from adaptgrit.dataset.layouts.detection import hinted_rows
-from adaptgrit.dataset.layouts.fields import ignoring, is_harmless, plain_path
+from adaptgrit.dataset.layouts.fields import Use, ignoring, is_metadata, plain_path
 from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.summary import LOST_EVIDENCE, Summary
 from adaptgrit.dataset.tokens import Tokens
 
 logger = logging.getLogger(__name__)
 
+_NUM_CONTRADICTIONS_SHOWN = 10
 
-_NUM_NAMED = 10
-
+# An entry of a source's `pairs` or `conversations`, with that source.
 _Entry = tuple[TokenizedDataset, Any]
 
-
-def find_contradictions(corpus: Corpus) -> list[dict[str, Any]]:
-    """Return for each kind of contradiction its `count`, and the two `rows` of each of the first few."""
-    found: dict[str, list[tuple[_Entry, _Entry]]] = {}
-    for entries in _same_questions(corpus, "pairs"):
-        if conflict := _compare_pairs(entries):
-            found.setdefault(conflict[0], []).append(conflict[1:])
-    for entries in _same_questions(corpus, "conversations"):
-        if rivals := _compare_replies(entries):
-            found.setdefault("the same prompt has different replies", []).append(rivals)
-    return [
-        {
-            "kind": kind,
-            "count": len(cases),
-            "rows": [[part.locate(entry) for part, entry in case] for case in cases[:_NUM_NAMED]],
-        }
-        for kind, cases in found.items()
-    ]
-
-
-def _same_questions(corpus: Corpus, kind: Kind) -> Iterator[list[_Entry]]:
-    """Yield the examples of each question that has more than one."""
-    if not corpus.parts:
-        return
-    questions = np.sort(np.concatenate([part.examples(kind)["question"] for part in corpus.parts]))
-    repeated = distinct(questions[1:][questions[1:] == questions[:-1]])
-    by_question: dict[int, list[_Entry]] = {}
-    for part in corpus.parts:
-        examples = part.examples(kind)
-        for entry in examples[is_among(examples["question"], repeated)]:
-            by_question.setdefault(int(entry["question"]), []).append((part, entry))
-    yield from by_question.values()
-
-
-def _compare_pairs(entries: list[_Entry]) -> tuple[str, _Entry, _Entry] | None:
-    positives: dict[int, _Entry] = {}
-    negatives: dict[int, _Entry] = {}
-    rival = None
-    for own in entries:
-        part, entry = own
-        passages = part.store.sequences["text"][entry["first"] + 1 : entry["first"] + entry["count"]].tolist()
-        matches = passages[: entry["num_positives"]]
-        if positives and positives.keys().isdisjoint(matches):
-            rival = rival or own
-        for key in matches:
-            positives.setdefault(key, own)
-        for key in passages[len(matches) :]:
-            negatives.setdefault(key, own)
-    if shared := positives.keys() & negatives.keys():
-        return (
-            "a passage is both a positive and a negative of one query",
-            positives[min(shared)],
-            negatives[min(shared)],
-        )
-    return (
-        ("the same query has different positives, which is right if both match", entries[0], rival) if rival else None
-    )
-
-
-def _compare_replies(entries: list[_Entry]) -> tuple[_Entry, _Entry] | None:
-    """Return two conversations that differ in their replies. Their system messages and tools must be equal."""
-    by_opening: dict[bytes, _Entry] = {}
-    for part, entry in entries:
-        tokens = part.store.read(entry["first"])
-        first = by_opening.setdefault(tokens.ids[: tokens.mask.argmax()].tobytes(), (part, entry))
-        if first[1]["key"] != entry["key"]:
-            return first, (part, entry)
-    return None
-
-
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-LIMIT_FLAGS = {"query": "query_max_len", "passage": "passage_max_len", "conversation": "generative_max_len"}
+_LIMIT_FLAGS = {"query": "query_max_len", "passage": "passage_max_len", "conversation": "generative_max_len"}
+
+
+def describe_briefly(data: Data, config: TrainConfig, uses_default_template: bool) -> None:
+    """Log one line per source, and any bad rows, overlap with held-out data or use of the default template."""
+    for label, corpus in (("Data", data.train), ("Held out", data.held_out)):
+        for source in (describe_source(part, config.reading) for part in corpus.parts):
+            logger.info("%s: %s: %s.", label, source["name"], summarise_source(source))
+            log_columns(source["name"], source["columns"])
+            if count := source["notes"].get(LOST_EVIDENCE):
+                logger.warning(
+                    "In %s, the model has to find a passage without seeing the answer in it. Raise "
+                    "--passage_max_len, or split the contexts.",
+                    _counted(count, "pairs"),
+                )
+            if source["first_bad_row"]:
+                logger.warning("The first bad row of %s is %s.", source["name"], source["first_bad_row"])
+    if shared := summarise_overlap(find_overlap(data.train, data.held_out)):
+        logger.warning("--eval_data shares %s with --train_data, which flatters its scores.", shared)
+    if uses_default_template and data.train.has_chats and not config.data.chat_template:
+        logger.info("The model has no chat template, so the built-in one named plain is used and exported.")
 
 
 def describe_source(part: TokenizedDataset, reading: ReadingConfig) -> dict[str, Any]:
     """Return one source's entry in the report: its counts, token lengths, and the rows truncated or left out."""
     summary = part.store.summary
-    dropped = dict(summary.dropped)
-    if summary.num_bad_rows:
-        dropped["bad row"] = summary.num_bad_rows
-    notes = dict(summary.notes)
-    if len(part.pairs) and any(
-        "no_in_batch_neg" in str(path.relative_to(path.parent.parent)) for path in part.source.paths
-    ):
-        notes["with in-batch negatives, which FlagEmbedding turns off for this name (--batch_size 1 does)"] = len(
-            part.pairs
-        )
+    dropped, notes = summary.left_out, dict(summary.notes)
+    if len(part.pairs) and any("no_in_batch_neg" in f"{path.parent.name}/{path.name}" for path in part.source.paths):
+        note = "with in-batch negatives, which FlagEmbedding turns off for this name (--batch_size 1 does)"
+        notes[note] = len(part.pairs)
     num_kept = len(part.pairs) + len(part.conversations) + part.num_split_off
-    if over_cap := len(part.store.pairs) + len(part.store.conversations) - num_kept:
-        dropped["over --source_max_rows"] = over_cap
+    num_over = len(part.store.pairs) + len(part.store.conversations) - num_kept
+    if num_over:
+        dropped["over --source_max_rows"] = num_over
     return {
         "name": part.source.name,
         "layouts": dict(summary.layouts),
@@ -133,16 +78,46 @@ def describe_source(part: TokenizedDataset, reading: ReadingConfig) -> dict[str,
         "dropped": dropped,
         "notes": notes,
         "columns": describe_columns(summary, reading),
-        "first_bad_row": ": ".join(summary.first_fault[:2]) or None,
+        "first_bad_row": ": ".join(summary.first_bad_row[:2]) or None,
         "duplicates": sum(len(kind) - len(distinct(kind["key"])) for kind in (part.pairs, part.conversations)),
         "from_cache": part.from_cache,
     }
 
 
+def _percentiles(counts: Counter[int]) -> dict[str, int]:
+    """Return the report's percentiles of a histogram of lengths."""
+    lengths = sorted(counts)
+    cumulative = np.cumsum([counts[length] for length in lengths])
+    return {
+        name: lengths[cumulative.searchsorted(cumulative[-1] * share / 100)] for name, share in _PERCENTILES.items()
+    }
+
+
+def summarise_source(source: dict[str, Any]) -> str:
+    """Return a one-line summary of a `describe_source` result."""
+    counts = [_counted(source[kind], kind) for kind in ("pairs", "conversations") if source[kind]]
+    notes = [f"{count:,} cut by --{_LIMIT_FLAGS[kind]}" for kind, count in source["truncated"].items()]
+    if source["estimated_lengths"]:
+        notes.append(f"{source['estimated_lengths']:,} too long to count, with a length estimated from the opening")
+    notes += [f"{count:,} left out ({reason})" for reason, count in source["dropped"].items()]
+    notes += [f"{count:,} {note}" for note, count in source["notes"].items()]
+    if source["duplicates"]:
+        notes.append(f"{source['duplicates']:,} repeated")
+    if notes and source["split_off"]:
+        notes[0] = f"before the split, {notes[0]}"
+    layouts = f" ({', '.join(source['layouts'])})" if source["layouts"] else ""
+    return "; ".join([(" and ".join(counts) or "nothing") + layouts, *notes])
+
+
+def _counted(count: int, plural: str) -> str:
+    """Return the count with its noun, in the singular or the plural."""
+    return f"{count:,} {plural if count > 1 else plural.replace('ies', 'y').removesuffix('s')}"
+
+
 def describe_columns(summary: Summary, reading: ReadingConfig) -> dict[str, Any]:
     """Return what each column is `used` as, the rows in which each is `ignored`, and the `unexpected` among those."""
     on_purpose = set(map(plain_path, reading.ignore_columns))
-    unexpected = [name for name in summary.ignored_columns if not (is_harmless(name) or plain_path(name) in on_purpose)]
+    unexpected = [name for name in summary.ignored_columns if not (is_metadata(name) or plain_path(name) in on_purpose)]
     return {"used": dict(summary.used_columns), "ignored": dict(summary.ignored_columns), "unexpected": unexpected}
 
 
@@ -154,7 +129,7 @@ def summarise_columns(columns: dict[str, Any]) -> list[str]:
     used = [
         f"{name} as {purpose}"
         for name, purpose in columns["used"].items()
-        if "." not in name or purpose in ("loss mark", "label", "reasoning")
+        if "." not in name or purpose in (Use.LOSS_MARK, Use.LABEL, Use.REASONING)
     ]
     ignored = [
         f"{name} (in {_counted(count, 'rows')})" if name in columns["used"] else name
@@ -180,51 +155,17 @@ def warn_of_columns(source: str, columns: dict[str, Any]) -> None:
 def find_overlap(train: Corpus, held_out: Corpus) -> dict[str, int]:
     """Count the distinct held-out queries, positive passages and conversations that are also trained on."""
 
-    def shared(train_keys: list[np.ndarray], held_out_keys: list[np.ndarray]) -> int:
-        return int(is_among(distinct(np.concatenate(held_out_keys)), distinct(np.concatenate(train_keys))).sum())
+    def count_shared(keys_of: Callable[[TokenizedDataset], np.ndarray]) -> int:
+        trained, held = (np.concatenate([keys_of(part) for part in corpus.parts]) for corpus in (train, held_out))
+        return int(is_among(distinct(held), distinct(trained)).sum())
 
     if not held_out.parts:
         return {}
-    both = (train.parts, held_out.parts)
     return {
-        "queries": shared(*([part.sequence_keys("queries") for part in parts] for parts in both)),
-        "passages": shared(*([part.sequence_keys("positives") for part in parts] for parts in both)),
-        "conversations": shared(*([part.conversations["key"] for part in parts] for parts in both)),
+        "queries": count_shared(lambda part: part.sequence_keys("queries")),
+        "passages": count_shared(lambda part: part.sequence_keys("positives")),
+        "conversations": count_shared(lambda part: part.conversations["key"]),
     }
-
-
-def sample_rows(part: TokenizedDataset, tokenizer: Any, count: int) -> list[dict[str, Any]]:
-    """Return the first `count` pairs and conversations, decoded from their stored tokens.
-
-    Each text is a list of spans, in which trained or pooled tokens are marked.
-    """
-    samples = []
-    for entry in part.pairs[:count]:
-        query, *passages = part.store.read_example(entry)
-        negatives = passages[entry["num_positives"] :]
-        shown = [("query", query), ("positive", passages[0]), *(("negative", tokens) for tokens in negatives[:1])]
-        samples += [{"kind": kind, "spans": _spans(tokens, tokenizer)} for kind, tokens in shown]
-    for entry in part.conversations[:count]:
-        samples += [
-            {"kind": "conversation", "spans": _spans(tokens, tokenizer)} for tokens in part.store.read_example(entry)
-        ]
-    return samples
-
-
-def summarise_source(source: dict[str, Any]) -> str:
-    """Return a one-line summary of a `describe_source` result."""
-    counts = [_counted(source[kind], kind) for kind in ("pairs", "conversations") if source[kind]]
-    notes = [f"{count:,} cut by --{LIMIT_FLAGS[kind]}" for kind, count in source["truncated"].items()]
-    if source["estimated_lengths"]:
-        notes.append(f"{source['estimated_lengths']:,} too long to count, with a length estimated from the opening")
-    notes += [f"{count:,} left out ({reason})" for reason, count in source["dropped"].items()]
-    notes += [f"{count:,} {note}" for note, count in source["notes"].items()]
-    if source["duplicates"]:
-        notes.append(f"{source['duplicates']:,} repeated")
-    if notes and source["split_off"]:
-        notes[0] = f"before the split, {notes[0]}"
-    layouts = f" ({', '.join(source['layouts'])})" if source["layouts"] else ""
-    return "; ".join([(" and ".join(counts) or "nothing") + layouts, *notes])
 
 
 def summarise_overlap(overlap: dict[str, int]) -> str:
@@ -232,38 +173,86 @@ def summarise_overlap(overlap: dict[str, int]) -> str:
     return ", ".join(_counted(count, kind) for kind, count in overlap.items() if count)
 
 
-def describe_briefly(data: Data, config: TrainConfig, uses_default_template: bool) -> None:
-    """Log one line per source, and any bad rows, overlap with held-out data or use of the default template."""
-    for label, corpus in (("Data", data.train), ("Held out", data.held_out)):
-        for source in (describe_source(part, config.reading) for part in corpus.parts):
-            logger.info("%s: %s: %s.", label, source["name"], summarise_source(source))
-            log_columns(source["name"], source["columns"])
-            if count := source["notes"].get(LOST_EVIDENCE):
-                logger.warning(
-                    "In %s, the model has to find a passage without seeing the answer in it. Raise "
-                    "--passage_max_len, or split the contexts.",
-                    _counted(count, "pairs"),
-                )
-            if source["first_bad_row"]:
-                logger.warning("The first bad row of %s is %s.", source["name"], source["first_bad_row"])
-    if shared := summarise_overlap(find_overlap(data.train, data.held_out)):
-        logger.warning("--eval_data shares %s with --train_data, which flatters its scores.", shared)
-    if uses_default_template and data.train.has_chats and not config.data.chat_template:
-        logger.info("The model has no chat template, so the built-in one named plain is used and exported.")
+def find_contradictions(corpus: Corpus) -> list[dict[str, Any]]:
+    """Return for each kind of contradiction its `count`, and the two `rows` of each of the first few."""
+    found: dict[str, list[tuple[_Entry, _Entry]]] = {}
+    for entries in _same_questions(corpus, "pairs"):
+        if conflict := _compare_pairs(entries):
+            found.setdefault(conflict[0], []).append(conflict[1:])
+    for entries in _same_questions(corpus, "conversations"):
+        if rivals := _compare_replies(entries):
+            found.setdefault("the same prompt has different replies", []).append(rivals)
+    return [
+        {
+            "kind": kind,
+            "count": len(cases),
+            "rows": [[part.locate(entry) for part, entry in case] for case in cases[:_NUM_CONTRADICTIONS_SHOWN]],
+        }
+        for kind, cases in found.items()
+    ]
 
 
-def _counted(count: int, plural: str) -> str:
-    """Return the count with its noun, in the singular or the plural."""
-    return f"{count:,} {plural if count > 1 else plural.replace('ies', 'y').removesuffix('s')}"
+def _same_questions(corpus: Corpus, kind: Kind) -> Iterator[list[_Entry]]:
+    """Yield the examples of each question that has more than one."""
+    if not corpus.parts:
+        return
+    questions = np.sort(np.concatenate([part.examples(kind)["question"] for part in corpus.parts]))
+    repeated = distinct(questions[1:][questions[1:] == questions[:-1]])
+    by_question: dict[int, list[_Entry]] = {}
+    for part in corpus.parts:
+        examples = part.examples(kind)
+        for entry in examples[is_among(examples["question"], repeated)]:
+            by_question.setdefault(int(entry["question"]), []).append((part, entry))
+    yield from by_question.values()
 
 
-def _percentiles(counts: Counter[int]) -> dict[str, int]:
-    """Return the report's percentiles of a histogram of lengths."""
-    lengths = sorted(counts)
-    cumulative = np.cumsum([counts[length] for length in lengths])
-    return {
-        name: lengths[cumulative.searchsorted(cumulative[-1] * share / 100)] for name, share in _PERCENTILES.items()
-    }
+def _compare_pairs(entries: list[_Entry]) -> tuple[str, _Entry, _Entry] | None:
+    """Return the kind of contradiction among the pairs of one query, and two pairs that show it."""
+    positives: dict[int, _Entry] = {}
+    negatives: dict[int, _Entry] = {}
+    rival = None
+    for own in entries:
+        part, entry = own
+        passages = part.store.sequences["text"][entry["first"] + 1 : entry["first"] + entry["count"]].tolist()
+        matches = passages[: entry["num_positives"]]
+        if positives and positives.keys().isdisjoint(matches):
+            rival = rival or own
+        for key in matches:
+            positives.setdefault(key, own)
+        for key in passages[len(matches) :]:
+            negatives.setdefault(key, own)
+    if shared := positives.keys() & negatives.keys():
+        key = min(shared)
+        return "a passage is both a positive and a negative of one query", positives[key], negatives[key]
+    if rival:
+        return "the same query has different positives, which is right if both match", entries[0], rival
+    return None
+
+
+def _compare_replies(entries: list[_Entry]) -> tuple[_Entry, _Entry] | None:
+    """Return two conversations that differ in their replies. Their system messages and tools must be equal."""
+    by_opening: dict[bytes, _Entry] = {}
+    for part, entry in entries:
+        tokens = part.store.read(entry["first"])
+        first = by_opening.setdefault(tokens.ids[: tokens.mask.argmax()].tobytes(), (part, entry))
+        if first[1]["key"] != entry["key"]:
+            return first, (part, entry)
+    return None
+
+
+def sample_rows(part: TokenizedDataset, tokenizer: Any, count: int) -> list[dict[str, Any]]:
+    """Return the first `count` pairs and conversations, decoded from their stored tokens.
+
+    Each text is a list of spans, in which trained or pooled tokens are marked.
+    """
+    shown = []
+    for entry in part.pairs[:count]:
+        query, *passages = part.store.read_example(entry)
+        negatives = passages[entry["num_positives"] :]
+        shown += [("query", query), ("positive", passages[0]), *(("negative", tokens) for tokens in negatives[:1])]
+    for entry in part.conversations[:count]:
+        shown += [("conversation", tokens) for tokens in part.store.read_example(entry)]
+    return [{"kind": kind, "spans": _spans(tokens, tokenizer)} for kind, tokens in shown]
 
 
 def _spans(tokens: Tokens, tokenizer: Any) -> list[dict[str, Any]]:

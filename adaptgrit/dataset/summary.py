@@ -9,6 +9,7 @@ from adaptgrit.dataset.examples import BadRow
 # Rows may have keys without end, as where ids are keys. Past this many, the rest are counted under `_MORE_COLUMNS`.
 _MAX_COLUMNS_NAMED = 200
 _MORE_COLUMNS = "(others)"
+# The one note that `train` also warns of.
 LOST_EVIDENCE = "whose answer is cut out of its passage by --passage_max_len"
 
 
@@ -24,10 +25,12 @@ class Summary:
     # Conversations that went through the chat template, as opposed to raw text.
     num_chats: int = 0
     num_with_calls: int = 0
+    # Conversations that were dropped because --generative_max_len ends before their first reply.
+    num_too_long: int = 0
     # Sequences so long that only their start was tokenised.
     num_estimated_lengths: int = 0
     # The location, cause and remedy of the first bad row.
-    first_fault: list[str] = field(default_factory=list)
+    first_bad_row: list[str] = field(default_factory=list)
     layouts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
     truncated: Counter[str] = field(default_factory=Counter)
@@ -40,10 +43,15 @@ class Summary:
     # Up to two per role, which is enough to tell whether all texts share one.
     instructions: dict[str, list[str]] = field(default_factory=dict)
 
+    @property
+    def left_out(self) -> dict[str, int]:
+        """The number of rows that are left out for each reason, bad rows included."""
+        return dict(self.dropped + Counter({"bad row": self.num_bad_rows}))
+
     def note_bad_row(self, place: str, bad_row: BadRow) -> None:
         """Count a bad row, and keep its details if it is the first."""
         self.num_bad_rows += 1
-        self.first_fault = self.first_fault or [place, bad_row.cause, bad_row.remedy]
+        self.first_bad_row = self.first_bad_row or [place, bad_row.cause, bad_row.remedy]
 
     def note_columns(self, used: Mapping[str, str], ignored: Iterable[str] | Mapping[str, int]) -> None:
         """Record the uses of a row's columns, and count those that it leaves out."""
@@ -65,8 +73,9 @@ class Summary:
         self.num_bad_rows += other.num_bad_rows
         self.num_chats += other.num_chats
         self.num_with_calls += other.num_with_calls
+        self.num_too_long += other.num_too_long
         self.num_estimated_lengths += other.num_estimated_lengths
-        self.first_fault = self.first_fault or other.first_fault
+        self.first_bad_row = self.first_bad_row or other.first_bad_row
         self.layouts.update(other.layouts)
         self.dropped.update(other.dropped)
         self.truncated.update(other.truncated)

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from adaptgrit.config.settings import ReadingConfig
 from adaptgrit.dataset.examples import Conversation
 from adaptgrit.dataset.layouts.detection import LayoutReader, hinted_rows
 from adaptgrit.dataset.readers.source import FileSource, ReadOptions
@@ -91,9 +92,9 @@ FORMS = {
 FORMS |= {f"{name}.gz": lambda rows, form=form: gzip.compress(form(rows)) for name, form in FORMS.items()}
 
 
-def read_examples(path, **options):
+def read_examples(path, mode="auto", reads_scores=False, **flags):
     """A file's examples in the standard layouts, without a tokenizer."""
-    reader = LayoutReader(**options)
+    reader = LayoutReader(mode, ReadingConfig(**flags), reads_scores)
     rows = hinted_rows(FileSource(str(path), Path(path), ReadOptions(reader.score_header)), reader)
     return [example.to_json() for row in rows for example in reader.read_examples(row, Summary())]
 

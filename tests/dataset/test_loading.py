@@ -27,7 +27,7 @@ BAD_ROWS = [
     ({"text": "t", "summary": "s"}, 'the columns ("text", "summary") match no', "--dataset_field"),
     ({"query": "q", "Query": "r", "pos": "p"}, 'two fields named "query"', "Rename or remove one"),
     ({"anchor": "q", "positive": "p", "label": 0.4}, '"label" is 0.4', "--score_threshold"),
-    ('{"text": "a\\ud83d"}', '"text" has a broken character at position 2', "Mend it"),
+    ('{"text": "a\\ud83d"}', '"text" has a broken character at position 2', "Fix it"),
     ({"instruction": "do", "output": {"a": 1}}, '"output" is an object', "Make it text"),
     ({"instruction": "do", "output": "a", "history": ["q"]}, '"history" is not a pair', "[instruction, reply]"),
     ({"messages": []}, '"messages" is empty', "a question and a reply"),
@@ -102,3 +102,18 @@ def test_rows_that_lose_every_label_are_dropped_or_refused(preview, refused, wri
     (source,) = preview(rows, generative_max_len=30)["sources"]
     assert (source["conversations"], source["dropped"]) == (1, {"no reply within --generative_max_len": 1})
     assert "Raise --generative_max_len" in refused(write("rows.jsonl", rows[:1]), generative_max_len=30)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("rows.jsonl", 2), ("rows.csv", 3), ("indented.json", 9), ("rows.parquet", 2)]
+)
+def test_results_give_the_line_on_which_a_row_begins(name, line, job_of, write):
+    path = write(name, FORMS[name](numbered_pairs(2)))
+    (part,) = job_of(f"{path}[1:]").data.train.parts
+    assert part.locate(part.pairs[0]) == {"file": f"{path}[1:]", "line": line, "row": 1}
+
+
+def test_only_conversations_over_the_limit_count_as_too_long(job_of):
+    rows = [chat("lamp " * 50, "a"), chat("q", "a"), answered("a", weight=0)]
+    (part,) = job_of(rows, generative_max_len=30).data.train.parts
+    assert (part.store.summary.num_too_long, part.store.summary.dropped.total()) == (1, 2)

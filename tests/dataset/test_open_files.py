@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from adaptgrit.dataset.readers import source
+from adaptgrit.dataset.readers import files
 from adaptgrit.dataset.tokenization import store
 from tests.dataset.support import decode, numbered_pairs
 
@@ -33,14 +33,14 @@ def too_many(*_, **__):
 @pytest.mark.parametrize("fewest_bytes_mapped", [1, 2**16])
 @pytest.mark.usefixtures("few_open_files")
 def test_more_sources_than_files_may_be_open(fewest_bytes_mapped, job_of, write, monkeypatch):
-    monkeypatch.setattr(store, "_FEWEST_BYTES_MAPPED", fewest_bytes_mapped, raising=False)
+    monkeypatch.setattr(store, "_FEWEST_BYTES_MAPPED", fewest_bytes_mapped)
     job = job_of(*(write(f"{number}.jsonl", numbered_pairs(2, f"{number}")) for number in range(40)))
     firsts = [decode(job.data.encoder, part.store.read(0).ids) for part in job.data.train.parts]
     assert firsts == [f"<s>{number}q0" for number in range(40)]
 
 
 def test_a_source_that_cannot_be_opened_is_not_called_damaged(refused, write, monkeypatch):
-    monkeypatch.setattr(source, "open_bytes", too_many)
+    monkeypatch.setattr(files, "open_bytes", too_many)
     message = refused(write("rows.jsonl", numbered_pairs(2)))
     assert "rows.jsonl cannot be read: Too many open files" in message
     assert "ulimit -n" in message

@@ -10,29 +10,41 @@ import shlex
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import partial
 from typing import Any
 
 from adaptgrit.dataset.examples import BadRow, Cell, GroundedQuestion, Hints, Number, check_limits, plain_name, too_deep
 from adaptgrit.dataset.readers.files import DECODER, NAME_THE_ENCODING, has_undecoded_bytes
 
+_BOOLEANS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 # Matches a string or closing bracket as Python prints it, then any whitespace that alone parts it from the next item.
 _PRINTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s+(?=['"\[{]))?""")
 
-
 # Columns that describe a row and are no part of its example. Leaving them out is listed, and gets no warning.
-_HARMLESS = re.compile(
+_METADATA = re.compile(
     r"(\w*_)?(id|ids|idx|index|uuid|url|hash|source|category|language|lang|split|license|timestamp|date)|(doc|q|p|u)id"
     r"|unnamed:_\d+|title|topic|domain|task|type|tags|dataset|subset|model|meta|metadata|version|created_at"
     r"|(pos|neg)_scores|answer_start|plausible_answers|model_written"
 )
 
 
+class Use(StrEnum):
+    """The uses of a column that code acts on. Any other use is only shown in the report, and is a plain string."""
+
+    NEGATIVE = "negative"
+    LABEL = "label"
+    SCORE = "score"
+    LOSS_MARK = "loss mark"
+    REASONING = "reasoning"
+
+
 @dataclass
 class RowContext:
-    """`ignored` holds the names of --ignore_columns, and `hints` what the source's other rows say about this one.
+    """What the parsers of one row share: the reading flags and hints that they need, and what they have found.
 
-    A key of a nested object is named by its path, as in messages.name.
+    `ignored` holds the names of --ignore_columns. A key of a nested object is named by its path, as in messages.name.
     """
 
     ignored: frozenset[str] = frozenset()
@@ -93,6 +105,16 @@ class Fields(dict[str, Any]):
         """Return whether the field holds something, and has been neither used nor ignored on purpose."""
         return name in self and name in self._unread
 
+    def use_with_input(self, purpose: str, column: str) -> str:
+        """Return the column's text, or "" if it has none. As in Alpaca, an "instruction" is followed by any "input"."""
+        columns = [column, "input"] if column == "instruction" else [column]
+        parts = [optional_text(self.use(purpose, name), f'"{name}"') for name in columns]
+        return "\n\n".join(part for part in parts if part.strip())
+
+    def list_names(self) -> str:
+        """Return the first few field names, for an error message."""
+        return ", ".join(map(quoted, list(self)[:12])) or "none"
+
     def name_of(self, name: str) -> str:
         """Return a field's name as the user typed it, after the path to its object."""
         return self._typed_names[name]
@@ -104,14 +126,6 @@ class Fields(dict[str, Any]):
 
 # Takes an object and its description for error messages.
 Opener = Callable[[Any, str], Fields]
-
-
-def describe(value: Any) -> str:
-    """Return the value's type in words for an error message, such as "a list"."""
-    if value is None or isinstance(value, bool):
-        return json.dumps(value)
-    kinds = {Number: "a number", numbers.Number: "a number", str: "text", Mapping: "an object", list: "a list"}
-    return next((wording for kind, wording in kinds.items() if isinstance(value, kind)), type(value).__name__)
 
 
 def is_blank(value: Any) -> bool:
@@ -136,8 +150,10 @@ def optional_text(value: Any, what: str) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if isinstance(value, str):
-        if not value.isascii():
-            _check_encodable(value, what)
+        # An undecodable byte is read as a lone surrogate.
+        if not value.isascii() and (broken := _SURROGATE.search(value)):
+            remedy = NAME_THE_ENCODING if has_undecoded_bytes(value) else "Fix it"
+            raise BadRow(f"{what} has a broken character at position {broken.start() + 1}", remedy)
         return str(value)
     if is_blank(value):
         return ""
@@ -156,13 +172,9 @@ def required_text(value: Any, what: str) -> str:
     return text
 
 
-def _check_encodable(text: str, what: str) -> None:
-    """Raise BadRow if the text has a lone surrogate, which is what an undecodable byte is read as."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        remedy = NAME_THE_ENCODING if has_undecoded_bytes(text) else "Mend it"
-        raise BadRow(f"{what} has a broken character at position {error.start + 1}", remedy) from None
+def as_boolean(value: Any) -> bool | None:
+    """Return True or False for 1, 0, true and false, whether text or not; otherwise None."""
+    return _BOOLEANS.get(str(value).strip().lower())
 
 
 def as_list(value: Any) -> list[Any] | None:
@@ -172,9 +184,37 @@ def as_list(value: Any) -> list[Any] | None:
     return value.tolist() if getattr(value, "ndim", 0) else None
 
 
-def parse_serialised(text: str) -> Any:
-    """Return the list or object in a text, written as JSON or as Python or NumPy prints it; otherwise the text."""
-    if not text.lstrip().startswith(("[", "{")):
+def as_items(value: Any) -> list[Any]:
+    """Return a list's items, one other value as a list of it, and [] for a blank."""
+    items = [] if is_blank(value) else as_list(value)
+    return [value] if items is None else items
+
+
+def list_of(value: Any, what: str) -> list[Any]:
+    """Return the value as a list, which is empty if the value is blank. Raise BadRow if it is no list."""
+    items = [] if is_blank(value) else as_list(parse_serialised(value))
+    if items is None:
+        raise BadRow(f"{what} is {describe(value)}", "Make it a list")
+    return items
+
+
+def plain_json(value: Any, what: str) -> Any:
+    """Convert a tool schema or arguments to ordinary JSON values, with each `Number` as an int or a float."""
+    if isinstance(value, Number):
+        return int(value) if value.lstrip("-").isdigit() and len(value) < 1000 else float(value)
+    if isinstance(value, Mapping):
+        return {optional_text(key, what): plain_json(item, what) for key, item in value.items()}
+    if (items := as_list(value)) is not None:
+        return [plain_json(item, what) for item in items]
+    return value if value is None or isinstance(value, int | float) else optional_text(value, what)
+
+
+def parse_serialised(text: Any) -> Any:
+    """Return the list or object in a text, written as JSON or as Python or NumPy prints it; else the value as it is.
+
+    Use it for fields that are never plain text, and that tables and some exports store as a string.
+    """
+    if not isinstance(text, str) or not text.lstrip().startswith(("[", "{")):
         return text
     try:
         value = DECODER.decode(text)
@@ -221,52 +261,27 @@ def parse_structured_cell(value: Any) -> Any:
     return parse_list_cell(value)
 
 
-def quoted(text: Any) -> str:
-    """Quote a value for an error message, cut to 40 characters so that a whole passage cannot bury the rest."""
-    return f'"{text}"' if len(text := str(text)) <= 40 else f'"{text[:40]}…"'
-
-
-def parse_if_string(value: Any) -> Any:
-    """Parse a string that holds a list or an object, and return any other value unchanged.
-
-    Use it for fields that are never plain text, and that tables and some exports store as a string.
-    """
-    return parse_serialised(value) if isinstance(value, str) else value
-
-
-def list_of(value: Any, what: str) -> list[Any]:
-    """Return the value as a list, which is empty if the value is blank. Raise BadRow if it is no list."""
-    items = [] if is_blank(value) else as_list(parse_if_string(value))
-    if items is None:
-        raise BadRow(f"{what} is {describe(value)}", "Make it a list")
-    return items
-
-
-def plain_json(value: Any, what: str) -> Any:
-    """Convert a tool schema or arguments to ordinary JSON values, with each `Number` as an int or a float."""
-    if isinstance(value, Number):
-        return int(value) if value.lstrip("-").isdigit() and len(value) < 1000 else float(value)
-    if isinstance(value, Mapping):
-        return {optional_text(key, what): plain_json(item, what) for key, item in value.items()}
-    if (items := as_list(value)) is not None:
-        return [plain_json(item, what) for item in items]
-    return value if value is None or isinstance(value, int | float) else optional_text(value, what)
-
-
-def as_boolean(value: Any) -> bool | None:
-    """Return True or False for 1, 0, true and false, whether text or not; otherwise None."""
-    return {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}.get(
-        str(value).strip().lower()
-    )
-
-
 def plain_path(name: str) -> str:
     """Normalise each part of a column's or nested key's name."""
     return ".".join(map(plain_name, name.split(".")))
 
 
-def is_harmless(name: str) -> bool:
-    return bool(_HARMLESS.fullmatch(plain_path(name).rpartition(".")[2]))
+def is_metadata(name: str) -> bool:
+    return bool(_METADATA.fullmatch(plain_path(name).rpartition(".")[2]))
+
+
+def describe(value: Any) -> str:
+    """Return the value's type in words for an error message, such as "a list"."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    kinds = {Number: "a number", numbers.Number: "a number", str: "text", Mapping: "an object", list: "a list"}
+    return next((wording for kind, wording in kinds.items() if isinstance(value, kind)), type(value).__name__)
+
+
+def quoted(text: Any) -> str:
+    """Quote a value for an error message, cut to 40 characters so that a whole passage cannot bury the rest."""
+    text = str(text)
+    return f'"{text}"' if len(text) <= 40 else f'"{text[:40]}…"'
 
 
 def ignoring(*names: str) -> str:

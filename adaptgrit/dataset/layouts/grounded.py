@@ -1,6 +1,6 @@
 """Parses grounded rows: a question, its context and an answer. One gives a retrieval pair and a conversation.
 
-This goes by words, and errs towards keeping a question. `survey` finds the repeated ones, in any language.
+A generic question, such as "Summarise this text", could find any passage, so it gives no pair.
 """
 
 import itertools
@@ -25,13 +25,15 @@ from adaptgrit.dataset.examples import (
 from adaptgrit.dataset.layouts.conversations import build_exchange
 from adaptgrit.dataset.layouts.fields import (
     Fields,
+    Use,
     as_boolean,
+    as_items,
     as_list,
     is_blank,
     is_empty,
     optional_text,
-    parse_if_string,
     parse_list_cell,
+    parse_serialised,
     parse_structured_cell,
     required_text,
 )
@@ -95,21 +97,7 @@ _STEM_LENGTH = 5
 # A longer question has a subject of its own.
 _MAX_CHARACTERS = 1000
 
-
-def is_generic(question: str, contexts: Sequence[str]) -> bool:
-    """Return whether a question points at its text, and names nothing that is in it."""
-    if len(question) > _MAX_CHARACTERS or _ASKS_FOR_HELP.match(question):
-        return False
-    rest, num_pointers = _POINTS_AT_TEXT.subn(" ", question.casefold())
-    if not num_pointers:
-        return False
-    subjects = [word for word in search_terms(rest) if _EMPTY_WORDS.isdisjoint((word, word.removesuffix("s")))]
-    numbers = {word for word in subjects if word.isdigit()}
-    stems = tuple(word.removesuffix("s")[:_STEM_LENGTH] for word in subjects if word not in numbers)
-    return not any(word in numbers or word.startswith(stems) for text in contexts for word in search_terms(text))
-
-
-# Each in order of precedence.
+# The names of a grounded row's columns, each in order of precedence.
 QUESTIONS = ("question", "query", "instruction", "user_input", "input")
 _ALL_POSITIVE = ("positive_ctxs", "reference_contexts", "gold_passages")
 # One word of ASCII, or a file's name.
@@ -137,6 +125,50 @@ class _Context:
     is_relevant: bool | None = None
 
 
+def read_grounded(fields: Fields, question: str, context: str | None, answer: str | None, mode: str) -> list[Example]:
+    """Return the row's pair and its conversation, as far as the row has them and `mode` wants them.
+
+    `question`, `context` and `answer` are the names of columns, as `find_columns` gives them.
+    """
+    asked = required_text(fields.use_with_input("question", question), f'"{question}"')
+    contexts = _read_contexts(fields, context, reads_labels=mode != "generative") if context else []
+    shown = tuple(each.text.text for each in contexts)
+    use_of_answer = "a check that the question is answerable" if mode == "embedding" else "reply"
+    answers, start = _read_answers(fields, answer, use_of_answer) if answer else ([], 0)
+    if not contexts and not answers:
+        raise BadRow("the row has neither a context nor an answer", "Give it one or both")
+    is_refusal = bool(answers and is_abstention(answers[0]))
+    is_marked = _is_marked_unanswerable(fields)
+    if not (answers or is_marked) and (context in _ALL_POSITIVE or any(each.is_relevant for each in contexts)):
+        # The answer is in the passage that the row marks as relevant, and nobody has written it down.
+        answer = None
+    is_unanswerable = is_marked or is_refusal or bool(answer and not answers)
+    if is_unanswerable:
+        fields.context.grounded = GroundedQuestion(asked, (), (), shown)
+
+    examples: list[Example] = []
+    if mode != "generative":
+        try:
+            pair = _make_pair(fields, asked, contexts, answers, start, is_unanswerable)
+        except DroppedRow as reason:
+            if mode == "embedding" or not answer:
+                raise
+            fields.context.notes.append(f"for SFT only ({reason})")
+        else:
+            examples.append(pair)
+            if answers:
+                positives = tuple(each.text for each in pair.positives)
+                fields.context.grounded = GroundedQuestion(asked, positives, tuple(answers), shown)
+    elif not answer:
+        raise DroppedRow("not used by --mode generative")
+    if answer and mode != "embedding":
+        if not examples and not is_unanswerable:
+            refuse_rejected_reply(fields)
+        reply = NO_ANSWER if is_unanswerable and not is_refusal else answers[0]
+        examples.append(_make_conversation(fields, asked, shown, reply, is_unanswerable))
+    return examples
+
+
 def find_columns(row: Mapping[str, Any]) -> tuple[str | None, ...]:
     """Return the names of the question's, the context's and the answer's column, with None for any that is absent."""
     contexts = [name for name in CONTEXTS if name in row and may_be_context(name, row[name])]
@@ -153,54 +185,13 @@ def may_be_context(column: str, value: Any) -> bool:
     return not (is_name and column in _MAY_BE_CONTEXTS)
 
 
-def read_grounded(fields: Fields, question: str, context: str | None, answer: str | None, mode: str) -> list[Example]:
-    """Return the row's pair and its conversation, as far as the row has them and `mode` wants them."""
-    asked = _read_question(fields, question)
-    contexts = _read_contexts(fields, context, reads_labels=mode != "generative") if context else []
-    answers, start = _read_answers(
-        fields, answer, "a check that the question is answerable" if mode == "embedding" else "reply"
-    )
-    if not contexts and not answers:
-        raise BadRow("the row has neither a context nor an answer", "Give it one or both")
-    is_refusal = bool(answers and is_abstention(answers[0]))
-    is_marked = _is_marked_unanswerable(fields)
-    if not (answers or is_marked) and (context in _ALL_POSITIVE or any(each.is_relevant for each in contexts)):
-        # The answer is in the passage that the row vouches for, and nobody has written it down.
-        answer = None
-    is_unanswerable = is_marked or is_refusal or bool(answer and not answers)
-    examples: list[Example] = []
-    if is_unanswerable:
-        fields.context.grounded = GroundedQuestion(asked, (), (), tuple(each.text.text for each in contexts))
-    if mode != "generative":
-        found = _make_pair(fields, asked, contexts, answers, start, is_unanswerable)
-        if isinstance(found, Pair):
-            examples.append(found)
-            if answers:
-                fields.context.grounded = GroundedQuestion(
-                    asked, tuple(each.text for each in found.positives), (*answers,)
-                )
-        elif mode == "embedding" or not answer:
-            raise DroppedRow(found)
-        else:
-            fields.context.notes.append(f"for SFT only ({found})")
-    elif not answer:
-        raise DroppedRow("not used by --mode generative")
-    if answer and mode != "embedding":
-        if not examples and not is_unanswerable:
-            refuse_rejected_reply(fields)
-        reply = NO_ANSWER if is_unanswerable and not is_refusal else answers[0]
-        examples.append(_make_conversation(fields, asked, contexts, reply, is_unanswerable))
-    return examples
-
-
 def _make_conversation(
-    fields: Fields, question: str, contexts: list[_Context], reply: str, is_unanswerable: bool
+    fields: Fields, question: str, passages: Sequence[str], reply: str, is_unanswerable: bool
 ) -> Conversation:
-    passages = [each.text.text for each in contexts]
     if distraction := fields.context.hints.distraction:
         others, index = distraction.passages, distraction.own_index
         if index is None:
-            passages, reply = [*others], NO_ANSWER
+            passages, reply = others, NO_ANSWER
             fields.context.notes.append("shown no helpful passage, to learn to abstain")
         elif is_unanswerable:
             passages = [*others[:index], *passages, *others[index:]]
@@ -214,25 +205,25 @@ def _make_conversation(
 
 def _make_pair(
     fields: Fields, question: str, contexts: list[_Context], answers: list[str], start: int, is_unanswerable: bool
-) -> Pair | str:
-    """Return the pair, or the reason why no context is known to be the one that the question should find."""
+) -> Pair:
+    """Return the pair. Raise DroppedRow if no context is known to be the one that the question should find."""
     if not contexts:
-        return "no context"
+        raise DroppedRow("no context")
     if is_unanswerable:
-        return "unanswerable"
+        raise DroppedRow("unanswerable")
     if fields.context.hints.is_generic or is_generic(question, [each.text.text for each in contexts]):
-        return "a generic instruction"
+        raise DroppedRow("a generic instruction")
     ends = [_find_evidence(each.text.text, answers, start if len(contexts) == 1 else 0) for each in contexts]
     if any(each.is_relevant is not None for each in contexts):
         chosen, rule = [bool(each.is_relevant) for each in contexts], "those that the row marks"
         if not any(chosen):
-            return "no context is marked as relevant"
+            raise DroppedRow("no context is marked as relevant")
     elif len(contexts) == 1:
         chosen, rule = [True], ""
     else:
         chosen, rule = [end is not None for end in ends], "those that hold the answer"
         if not any(chosen):
-            return "none of several contexts is marked, or holds the answer"
+            raise DroppedRow("none of several contexts is marked, or holds the answer")
     if len(contexts) > 1:
         fields.context.notes.append(f"with several contexts, whose positives are {rule}")
     positives = [(each.text, end) for each, end, is_chosen in zip(contexts, ends, chosen, strict=True) if is_chosen]
@@ -255,24 +246,33 @@ def _find_evidence(text: str, answers: list[str], start: int) -> int | None:
     return None
 
 
-def _read_question(fields: Fields, column: str) -> str:
-    """Return the question. As in Alpaca, an "input" beside an "instruction" is part of it."""
-    columns = [column, "input"] if column == "instruction" else [column]
-    parts = [optional_text(fields.use("question", name), f'"{name}"') for name in columns]
-    return required_text("\n\n".join(part for part in parts if part.strip()), f'"{column}"')
+def is_generic(question: str, contexts: Sequence[str]) -> bool:
+    """Return whether a question points at its text, and names nothing that is in it.
+
+    This goes by words, and errs towards keeping a question. `hinted_rows` finds the repeated ones, in any language.
+    """
+    if len(question) > _MAX_CHARACTERS or _ASKS_FOR_HELP.match(question):
+        return False
+    rest, num_pointers = _POINTS_AT_TEXT.subn(" ", question.casefold())
+    if not num_pointers:
+        return False
+    subjects = [word for word in search_terms(rest) if _EMPTY_WORDS.isdisjoint((word, word.removesuffix("s")))]
+    numbers = {word for word in subjects if word.isdigit()}
+    stems = tuple(word.removesuffix("s")[:_STEM_LENGTH] for word in subjects if word not in numbers)
+    return not any(word in numbers or word.startswith(stems) for text in contexts for word in search_terms(text))
 
 
 def _read_contexts(fields: Fields, column: str, reads_labels: bool) -> list[_Context]:
     """Parse one passage or a list of them, each with what the row says of its relevance."""
     what, objects = f'a passage in "{column}"', []
     for item in _list_contexts(fields, column):
-        if (titled := as_list(item)) and len(titled) == 2:
+        titled = as_list(item) or []
+        if len(titled) == 2:
             item = {"title": titled[0], "text": titled[1]}
         if not is_blank(item):
             # A bare text has no keys of its own to report.
-            objects.append(
-                fields.opener(column)(item, what) if isinstance(item, Mapping) else Fields({"text": item}, what)
-            )
+            is_bare = not isinstance(item, Mapping)
+            objects.append(Fields({"text": item}, what) if is_bare else fields.opener(column)(item, what))
     marks: Sequence[bool | None] = [None] * len(objects)
     if reads_labels:
         if column in _ALL_POSITIVE:
@@ -289,53 +289,54 @@ def _list_contexts(fields: Fields, column: str) -> list[Any]:
     """Return the column's items. An object of lists, as MS MARCO and HotpotQA have, gives an object for each text."""
     value = parse_structured_cell(fields.use("context", column))
     if not (isinstance(value, Mapping) and all(as_list(item) is not None for item in value.values())):
-        return _as_items(value)
+        return _items_of(value)
     table = fields.opener(column)(value, f'"{column}"')
     count = len(as_list(table.first(*PASSAGE_TEXTS)) or ())
-    lists = {key: _as_items(table.use("context", key)) for key in table if len(_as_items(table[key])) == count}
+    lists = {key: _items_of(table.use("context", key)) for key in table if len(_items_of(table[key])) == count}
     return [dict(zip(lists, items, strict=True)) for items in zip(*lists.values(), strict=True)]
 
 
 def _read_supporting_titles(fields: Fields) -> list[Any]:
     """Return the titles in HotpotQA's "supporting_facts", which has a list of them or [title, sentence] pairs."""
-    facts = parse_if_string(fields.get("supporting_facts"))
+    facts = parse_serialised(fields.get("supporting_facts"))
     if isinstance(facts, Mapping):
         titles = as_list(facts.get("title")) or []
     else:
         titles = [pair[0] for pair in map(as_list, as_list(facts) or []) if pair]
     if titles:
-        fields.use("label", "supporting_facts")
+        fields.use(Use.LABEL, "supporting_facts")
     return titles
 
 
-def _read_answers(fields: Fields, column: str | None, use: str) -> tuple[list[str], int]:
+def _read_answers(fields: Fields, column: str, use: str) -> tuple[list[str], int]:
     """Return the accepted answers, of which the first is trained, and where SQuAD says that it starts."""
-    if column is None:
-        return [], 0
     value, what = fields.use(use, column), f'"{column}"'
     # An "answer" in a table may well be JSON itself.
-    value = parse_if_string(value) if column == "answers" else parse_list_cell(value)
+    value = parse_serialised(value) if column == "answers" else parse_list_cell(value)
     if column == "answers" and isinstance(value, str) and value.lstrip().startswith("{"):
         raise BadRow(f"{what} begins like an object, and cannot be read as one", "Write it as JSON")
     answers, starts = [], []
-    for item in _as_items(value):
+    for item in _items_of(value):
         if isinstance(item, Mapping):
             answer = fields.opener(column)(item, what)
             if not answer.keys() & {"text", "value"}:
                 raise BadRow(f'{what} is an object with no "text"', "Make it text")
-            starts += _as_items(answer.use("evidence", "answer_start"))
-            answers += _as_items(answer.use(use, "text", "value")) + _as_items(answer.use("evidence", "aliases"))
+            starts += _items_of(answer.use("evidence", "answer_start"))
+            answers += _items_of(answer.use(use, "text", "value"))
+            answers += _items_of(answer.use("evidence", "aliases"))
         else:
             answers.append(item)
-    texts = [text for answer in answers if (text := optional_text(answer, what)).strip()]
-    return texts, int(start) if (start := str(starts[0])[:9] if starts else "").isdecimal() else 0
+    texts = [optional_text(answer, what) for answer in answers]
+    start = str(starts[0])[:9] if starts else ""
+    return [text for text in texts if text.strip()], int(start) if start.isdecimal() else 0
 
 
-def _as_items(value: Any) -> list[Any]:
-    return [] if is_empty(value) else [value] if (items := as_list(value)) is None else items
+def _items_of(value: Any) -> list[Any]:
+    return [] if is_empty(value) else as_items(value)
 
 
 def _is_marked_unanswerable(fields: Fields) -> bool:
     marks = {"is_impossible": True, "unanswerable": True, "answerable": False, "is_answerable": False}
     present = [name for name in marks if as_boolean(fields.get(name)) is not None]
-    return any([as_boolean(fields.use("unanswerability", name)) == marks[name] for name in present])  # noqa: C419
+    verdicts = [as_boolean(fields.use("unanswerability", name)) == marks[name] for name in present]
+    return any(verdicts)

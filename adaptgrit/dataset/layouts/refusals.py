@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from adaptgrit.dataset.examples import BadRow, Cell, Number
-from adaptgrit.dataset.layouts.fields import Fields, as_boolean, ignoring, is_blank, is_harmless, quoted
+from adaptgrit.dataset.layouts.fields import Fields, as_boolean, ignoring, is_blank, is_metadata, quoted
 from adaptgrit.dataset.layouts.pairs import LABELS, SCORES, as_verdict
 
 DATASET_FIELD = "--dataset_field"
@@ -27,14 +27,9 @@ def refuse_preferences(fields: Fields, may_be_retrieval: bool) -> None:
     """
     label = fields.get("label")
     # Beside whole conversations, a label of 0 or 1 is as likely a class as a preference.
-    is_labelled = as_boolean(label) is not None and (
-        not is_blank(fields.get("completion"))
-        or (
-            not may_be_retrieval
-            and str(label).strip().isalpha()
-            and fields.first("messages", "conversations", "conversation", "output", "response") is not None
-        )
-    )
+    has_reply = fields.first("messages", "conversations", "conversation", "output", "response") is not None
+    labels_reply = has_reply and not may_be_retrieval and str(label).strip().isalpha()
+    is_labelled = as_boolean(label) is not None and (labels_reply or not is_blank(fields.get("completion")))
     rejected = () if may_be_retrieval else ("rejected_response", "rejected_messages")
     column = "label" if is_labelled else next(filter(fields.is_unread, ("chosen", "kto_tag", *rejected)), None)
     if column:
@@ -56,9 +51,8 @@ def refuse_rejected_reply(fields: Fields) -> None:
 
 
 def ambiguous_columns(fields: Fields, first: str, second: str) -> BadRow:
-    return BadRow(
-        f"the columns ({_list_names(fields)}) could teach answering or retrieval", _name_columns(first, second)
-    )
+    cause = f"the columns ({fields.list_names()}) could teach answering or retrieval"
+    return BadRow(cause, _name_columns(first, second))
 
 
 def unknown_columns(fields: Fields, layouts: Iterable[Sequence[str]]) -> BadRow:
@@ -66,7 +60,8 @@ def unknown_columns(fields: Fields, layouts: Iterable[Sequence[str]]) -> BadRow:
     if fields.keys() == {"query_id", "corpus_id", "score"}:
         return BadRow("the row is a BEIR judgement, which holds no text", "Give the folder that holds qrels/")
     for name in ("data", "rows", "examples", "train"):
-        if isinstance(inner := fields.get(name), list) and inner and isinstance(inner[0], Mapping):
+        inner = fields.get(name)
+        if isinstance(inner, list) and inner and isinstance(inner[0], Mapping):
             return BadRow(f'the rows seem to be inside "{name}"', "Save that list alone, or one row per line")
     texts = [
         name
@@ -75,7 +70,7 @@ def unknown_columns(fields: Fields, layouts: Iterable[Sequence[str]]) -> BadRow:
         if name and name not in LABELS + SCORES
     ]
     # The texts of an example are most likely the row's longest, and the query comes first.
-    longest = sorted(texts, key=lambda name: (not is_harmless(name), len(fields[name])))[-2:]
+    longest = sorted(texts, key=lambda name: (not is_metadata(name), len(fields[name])))[-2:]
     texts = [name for name in texts if name in longest]
     remedy = 'Use "query" and "pos", or "messages"'
     if len(texts) > 1:
@@ -85,11 +80,7 @@ def unknown_columns(fields: Fields, layouts: Iterable[Sequence[str]]) -> BadRow:
     hint = _near_miss(fields, layouts)
     if not hint and any(isinstance(value, Cell) for value in fields.values()):
         hint = " (if those are values, and the file has no header, it needs --column_names)"
-    return BadRow(f"the columns ({_list_names(fields)}) match no known layout{hint}", remedy)
-
-
-def _list_names(fields: Fields) -> str:
-    return ", ".join(map(quoted, list(fields)[:12])) or "none"
+    return BadRow(f"the columns ({fields.list_names()}) match no known layout{hint}", remedy)
 
 
 def _name_columns(first: str, second: str) -> str:
@@ -101,6 +92,7 @@ def _near_miss(fields: Fields, layouts: Iterable[Sequence[str]]) -> str:
     """Return a hint that names a column missing from a partly matched layout, or "" if there is none."""
     for columns in layouts:
         present = [column for column in columns if column in fields]
-        if absent := [column for column in columns if present and column not in fields]:
+        absent = [column for column in columns if column not in fields]
+        if present and absent:
             return f': "{absent[0]}" is missing beside "{present[0]}"'
     return ""

@@ -1,11 +1,10 @@
 """Reads a BEIR folder, in its original form or as MTEB's Parquet shards, as rows of the standard retrieval layout."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,25 +46,6 @@ def is_beir(folder: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Shards:
-    """The files of one split, read in order as one source."""
-
-    name: str
-    files: tuple[FileSource, ...]
-
-    def fingerprint(self) -> str:
-        return combine_fingerprints(*(file.fingerprint() for file in self.files))
-
-    @property
-    def paths(self) -> Sequence[Path]:
-        return [file.path for file in self.files]
-
-    def rows(self) -> Iterator[Row]:
-        for file in self.files:
-            yield from (Row(f"{row.place} of {file.path.name}", row.value) for row in file.rows())
-
-
-@dataclass(frozen=True)
 class BeirSource:
     """One split of a BEIR folder, with a row per query.
 
@@ -87,8 +67,8 @@ class BeirSource:
     def rows(self) -> Iterator[Row]:
         judgements = self.read_judgements()
         # Only judged passages are kept, since a corpus can have millions.
-        passages = read_by_id(self.corpus, {passage for scores in judgements.values() for passage in scores})
-        queries = read_by_id(self.queries, judgements)
+        passages = _read_by_id(self.corpus, {passage for scores in judgements.values() for passage in scores})
+        queries = _read_by_id(self.queries, judgements)
         folder = f"{self.name.rpartition('@')[0]}/"
         corpus_name, queries_name = (source.name.removeprefix(folder) for source in (self.corpus, self.queries))
         for query, scores in judgements.items():
@@ -110,11 +90,7 @@ class BeirSource:
     def read_judgements(self) -> dict[str, dict[str, float]]:
         """Return the qrels as {query id: {passage id: score}}."""
         judgements: dict[str, dict[str, float]] = {}
-        for place, fields in _fields_of(self.qrels):
-            try:
-                query, passage, score = _parse_judgement(fields)
-            except BadRow as bad_row:
-                raise InputError(f"{self.qrels.name}, {place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
+        for query, passage, score in _parse_rows(self.qrels, _parse_judgement):
             judgements.setdefault(query, {})[passage] = score
         return judgements
 
@@ -122,7 +98,8 @@ class BeirSource:
 def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options: ReadOptions) -> BeirSource:
     """Return the source for `split` or, without one, for the only split or the first of `preferred` that exists."""
     files = _qrels_files(folder)
-    if not (splits := _by_split(files)):
+    splits = _by_split(files)
+    if not splits:
         raise InputError(f"{folder} has no qrels/*.tsv.\n{_CONTENTS}")
     wanted = preferred
     if split:
@@ -139,11 +116,8 @@ def open_beir(folder: Path, split: str | None, preferred: Sequence[str], options
             f"{folder} has no {absent}; its splits are: {', '.join(splits)}.\n"
             f"Name one, as in {folder}@{next(iter(splits))}."
         )
-    qrels_options = dataclasses.replace(
-        options,
-        column_names=None,
-        score_header=lambda names: len({*map(plain_name, _QRELS_COLUMNS)} & {*map(plain_name, names)}),
-    )
+    qrels_options = ReadOptions(_count_qrels_columns, options.data_encoding)
+    # One shard that is named in full need not be complete.
     if chosen in _by_split(files):
         _check_complete(splits[chosen])
     for extra in ("instruction", "top_ranked"):
@@ -161,7 +135,8 @@ def open_texts(folder: Path, part: str, options: ReadOptions, split: str | None 
     """
     if path := next(folder.glob(f"{part}.jsonl*"), None):
         return FileSource(str(path), path, options)
-    if not (splits := _by_split(_parquet_files(folder, part))):
+    splits = _by_split(_parquet_files(folder, part))
+    if not splits:
         raise InputError(f"{folder} has no {part}.jsonl.\n{_CONTENTS}")
     chosen = next(name for name in (split, part, "test", *splits) if name and name in splits)
     if chosen not in (split, part) and len(splits) > 1:
@@ -189,6 +164,10 @@ def _columns(files: Sequence[Path]) -> set[str]:
         with contextlib.suppress(OSError, pa.ArrowException):
             return {plain_name(name) for name in pq.read_schema(path).names}
     return set()
+
+
+def _count_qrels_columns(header: Sequence[str]) -> int:
+    return len({*map(plain_name, _QRELS_COLUMNS)} & {*map(plain_name, header)})
 
 
 def _by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
@@ -220,7 +199,37 @@ def _open_files(paths: Sequence[Path], options: ReadOptions) -> Source:
     files = tuple(FileSource(str(path), path, options) for path in paths)
     if len(files) == 1:
         return files[0]
-    return Shards(str(paths[0].with_name(_SHARD.sub(r"\g<split>-*.parquet", paths[0].name))), files)
+    return _Shards(str(paths[0].with_name(_SHARD.sub(r"\g<split>-*.parquet", paths[0].name))), files)
+
+
+@dataclass(frozen=True)
+class _Shards:
+    """The files of one split, read in order as one source."""
+
+    name: str
+    files: tuple[FileSource, ...]
+
+    def fingerprint(self) -> str:
+        return combine_fingerprints(*(file.fingerprint() for file in self.files))
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        return [file.path for file in self.files]
+
+    def rows(self) -> Iterator[Row]:
+        for file in self.files:
+            yield from (Row(f"{row.place} of {file.path.name}", row.value, row.start) for row in file.rows())
+
+
+def _parse_rows(file: Source, parse: Callable[[Fields], Any]) -> Iterator[Any]:
+    """Yield what `parse` makes of each row. Raise InputError at a bad row."""
+    for row in file.rows():
+        try:
+            if isinstance(row.value, BadRow):
+                raise row.value
+            yield parse(Fields(row.value, "the row"))
+        except BadRow as bad_row:
+            raise bad_row.at(f"{file.name}, {row.place}") from None
 
 
 def _parse_judgement(fields: Fields) -> tuple[str, str, float]:
@@ -233,27 +242,15 @@ def _parse_judgement(fields: Fields) -> tuple[str, str, float]:
     with contextlib.suppress(ValueError):
         if math.isfinite(number := float(score)):
             return query, passage, number
-    raise BadRow(
-        f'"score" is {quoted(score) if score else "empty"}', "Make it a number, such as 1 for relevant and 0 for not"
-    )
+    cause = f'"score" is {quoted(score) if score else "empty"}'
+    raise BadRow(cause, "Make it a number, such as 1 for relevant and 0 for not")
 
 
-def _fields_of(file: Source) -> Iterator[tuple[str, Fields]]:
-    """Yield each row's location and fields. Raise InputError at a bad row."""
-    for row in file.rows():
-        try:
-            if isinstance(row.value, BadRow):
-                raise row.value
-            fields = Fields(row.value, "the row")
-        except BadRow as bad_row:
-            raise InputError(f"{file.name}, {row.place}: {bad_row.cause}.\n{bad_row.remedy}.") from None
-        yield row.place, fields
-
-
-def read_by_id(file: Source, wanted: Container[str]) -> dict[str, dict[str, Any]]:
+def _read_by_id(file: Source, wanted: Container[str]) -> dict[str, dict[str, Any]]:
     """Return {id: {"title", "text"}} for the rows of a corpus or queries file whose id is in `wanted`."""
     found = {}
-    for _, fields in _fields_of(file):
-        if (identifier := str(fields.first("_id", "id")).strip()) in wanted:
+    for fields in _parse_rows(file, lambda fields: fields):
+        identifier = str(fields.first("_id", "id")).strip()
+        if identifier in wanted:
             found[identifier] = {"title": fields.get("title"), "text": fields.get("text")}
     return found

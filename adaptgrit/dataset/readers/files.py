@@ -1,4 +1,7 @@
-"""Opens a file, whatever its compression, and reads the rows of JSON, JSON lines, Parquet and Arrow."""
+"""Opens a file, whatever its compression and encoding, and reads the rows of JSON, JSON lines, Parquet and Arrow.
+
+Two kinds of rows are reshaped as they are read: SQuAD's nested questions, and messages with LLaMA-Factory's tags.
+"""
 
 import codecs
 import gzip
@@ -14,7 +17,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from adaptgrit.dataset.examples import MAX_ROW_CHARACTERS, BadRow, Number, Row, too_deep, too_large
-from adaptgrit.utils.errors import InputError
 
 NAME_THE_ENCODING = "Save the file as UTF-8, or name its encoding with --data_encoding, such as cp1252"
 
@@ -27,6 +29,42 @@ _BYTE_ORDER_MARKS = {
 }
 # ISO-2022 is valid UTF-8, and shows only in its escapes.
 _UNDECODED = re.compile("[\udc80-\udcff]|\x1b\\$[()@AB]")
+
+# pandas writes NaN for an empty cell. A raw tab inside a string has only one meaning, so it is let through.
+DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
+
+_JSON_BLOCK_CHARACTERS = 2**16
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]+")
+_BLANK = " \t\r\n\ufeff\x1a\0"
+# SQuAD's one object is larger than a row may be, so the articles in its "data" are read one by one.
+_SQUAD_OPENING = re.compile(r'[\s\ufeff]*\{\s*("version"\s*:[^,{\[]*,\s*)?"data"\s*:\s*(?=\[\s*\{[^{\[]*"paragraphs")')
+_SQUAD_CLOSING = re.compile(r'\s*(,\s*"\w+"\s*:[^,{\[]*)*\}\s*')
+# Explanations of common syntax errors, keyed by the text at the position where the decoder stops.
+_COMMON_MISTAKES = {
+    "```": "a Markdown fence is not data",
+    "//": "JSON has no comments",
+    "/*": "JSON has no comments",
+    "#": "JSON has no comments",
+    "'": "JSON needs straight double quotes",
+    "\u201c": "JSON needs straight double quotes",
+}
+
+# The lists that lead from a whole SQuAD file down to a question.
+_LEVELS = ("data", "paragraphs", "qas")
+
+# LLaMA-Factory's tags rename a message's keys and roles. Each has its standard names here; the first replaces it.
+_KEYS = {"role_tag": ("role", "from"), "content_tag": ("content", "value")}
+_ROLES = {
+    "user_tag": ("user", "human"),
+    "assistant_tag": ("assistant", "gpt"),
+    "observation_tag": ("tool", "observation"),
+    "function_tag": ("function_call",),
+    "system_tag": ("system",),
+}
+
+# The first bytes of a Parquet file, an Arrow file and an Arrow stream.
+ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_BATCH_ROWS = 512
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -45,17 +83,11 @@ def open_text(path: Path, encoding: str | None) -> IO[str]:
     with open_bytes(path) as file:
         start = file.read(4)
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-    if marked or not encoding or _is_utf8(path):
-        encoding = marked or "utf-8"
+    if marked:
+        encoding = marked
+    elif not encoding or _is_utf8(path):
+        encoding = "utf-8"
     return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape", newline="")
-
-
-def has_undecoded_bytes(text: str) -> bool:
-    return (not text.isascii() or "\x1b" in text) and bool(_UNDECODED.search(text))
-
-
-def undecoded_row() -> BadRow:
-    return BadRow("the row has bytes that cannot be decoded", NAME_THE_ENCODING)
 
 
 def _is_utf8(path: Path) -> bool:
@@ -65,24 +97,12 @@ def _is_utf8(path: Path) -> bool:
         return not any("\0" in block or has_undecoded_bytes(block) for block in blocks)
 
 
-# pandas writes NaN for an empty cell. A raw tab inside a string has only one meaning, so it is let through.
-DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
+def has_undecoded_bytes(text: str) -> bool:
+    return (not text.isascii() or "\x1b" in text) and bool(_UNDECODED.search(text))
 
-_JSON_BLOCK_CHARACTERS = 2**16
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_BLANK = " \t\r\n\ufeff\x1a\0"
-# SQuAD's one object is larger than a row may be, so the articles in its "data" are read one by one.
-_SQUAD_OPENING = re.compile(r'[\s\ufeff]*\{\s*("version"\s*:[^,{\[]*,\s*)?"data"\s*:\s*(?=\[\s*\{[^{\[]*"paragraphs")')
-_SQUAD_CLOSING = re.compile(r'\s*(,\s*"\w+"\s*:[^,{\[]*)*\}\s*')
-# Explanations of common syntax errors, keyed by the text at the position where the decoder stops.
-_COMMON_MISTAKES = {
-    "```": "a Markdown fence is not data",
-    "//": "JSON has no comments",
-    "/*": "JSON has no comments",
-    "#": "JSON has no comments",
-    "'": "JSON needs straight double quotes",
-    "\u201c": "JSON needs straight double quotes",
-}
+
+def undecoded_row() -> BadRow:
+    return BadRow("the row has bytes that cannot be decoded", NAME_THE_ENCODING)
 
 
 def read_json(file: IO[str], name: str) -> Iterator[Row]:
@@ -97,26 +117,16 @@ def read_json(file: IO[str], name: str) -> Iterator[Row]:
     return _read_values(file, name) if spans_lines else _read_lines(file)
 
 
-def explain_json_error(error: json.JSONDecodeError) -> str:
-    """Return the likely cause of a JSON syntax error in plain words, or else the decoder's message."""
-    rest = error.doc[error.pos :]
-    if rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
-        return "a comma follows the last item"
-    return next(
-        (cause for start, cause in _COMMON_MISTAKES.items() if rest.startswith(start)), error.msg.removesuffix(" at")
-    )
-
-
 def _read_lines(file: IO[str]) -> Iterator[Row]:
     number = 0
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARACTERS:
-            yield Row(f"line {number}", too_large())
+            yield Row.at_line(number, too_large())
             while line and not line.endswith(("\n", "\r")):
                 line = file.readline(MAX_ROW_CHARACTERS)
         elif text := line.strip(_BLANK):
-            yield Row(f"line {number}", _decode_line(text.removesuffix(",")))
+            yield Row.at_line(number, _decode_line(text.removesuffix(",")))
 
 
 def _decode_line(text: str) -> Any:
@@ -126,10 +136,8 @@ def _decode_line(text: str) -> Any:
     try:
         return DECODER.decode(text)
     except json.JSONDecodeError as error:
-        return BadRow(
-            f"not valid JSON at column {error.colno} ({explain_json_error(error)})",
-            "Write one JSON object per line",
-        )
+        cause = f"not valid JSON at column {error.colno} ({explain_json_error(error)})"
+        return BadRow(cause, "Write one JSON object per line")
     except RecursionError:
         return too_deep()
 
@@ -140,7 +148,9 @@ def _read_values(file: IO[str], name: str, wrapper: str = "") -> Iterator[Row]:
     A syntax error raises InputError, because the start of the next row cannot be found after one. `wrapper` is the
     text of an object around the array, up to the array, which has been read already.
     """
-    buffer, position, line, number, in_array = "", 0, 1 + wrapper.count("\n"), 0, False
+    buffer, position = "", 0
+    line = 1 + wrapper.count("\n")
+    number, in_array = 0, False
 
     def read_more() -> bool:
         nonlocal buffer, position
@@ -148,49 +158,82 @@ def _read_values(file: IO[str], name: str, wrapper: str = "") -> Iterator[Row]:
         buffer, position = buffer[position:] + block, 0
         return bool(block)
 
-    def fatal(bad_row: BadRow, at_line: int) -> InputError:
-        return InputError(f"{name}, line {at_line}: {bad_row.cause}.\n{bad_row.remedy}.")
-
     while position < len(buffer) or read_more():
-        gap = _BETWEEN_ROWS.match(buffer, position)
-        if gap and (end := gap.end()) > position:
-            pass
+        if gap := _BETWEEN_ROWS.match(buffer, position):
+            end = gap.end()
         elif buffer[position] == ("]" if in_array else "["):
             in_array, end = not in_array, position + 1
             if wrapper and not in_array:
-                if not _SQUAD_CLOSING.fullmatch(buffer[end:] + file.read(_JSON_BLOCK_CHARACTERS)):
-                    raise fatal(
-                        BadRow('more follows the list "data"', "Save each such object as a file of its own"), line
-                    )
-                return
+                if _SQUAD_CLOSING.fullmatch(buffer[end:] + file.read(_JSON_BLOCK_CHARACTERS)):
+                    return
+                bad_row = BadRow('more follows the list "data"', "Save each such object as a file of its own")
+                raise bad_row.at(f"{name}, line {line}")
         else:
             try:
                 value, end = DECODER.raw_decode(buffer, position)
             except RecursionError:
-                raise fatal(too_deep(), line) from None
+                raise too_deep().at(f"{name}, line {line}") from None
             except json.JSONDecodeError as error:
-                at_line = line + buffer.count("\n", position, error.pos)
+                place = f"{name}, line " + str(line + buffer.count("\n", position, error.pos))
                 maybe_cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
                 if maybe_cut_short and len(buffer) - position > MAX_ROW_CHARACTERS:
-                    raise fatal(too_large(), line) from None
+                    raise too_large().at(f"{name}, line {line}") from None
                 if maybe_cut_short and read_more():
                     continue
                 if has_undecoded_bytes(buffer[position : error.pos + 1]):
-                    raise fatal(undecoded_row(), at_line) from None
-                bad_row = BadRow(f"not valid JSON ({explain_json_error(error)})", "Mend the file there")
-                raise fatal(bad_row, at_line) from None
+                    raise undecoded_row().at(place) from None
+                raise BadRow(f"not valid JSON ({explain_json_error(error)})", "Fix the file there").at(place) from None
+            if has_undecoded_bytes(buffer[position:end]):
+                value = undecoded_row()
             number += 1
-            yield Row(
-                f"line {line} (row {number})", undecoded_row() if has_undecoded_bytes(buffer[position:end]) else value
-            )
+            yield Row(f"line {line} (row {number})", value, line)
         line += buffer.count("\n", position, end)
         position = end
     if in_array:
-        raise fatal(BadRow("the file ends inside its array", "It was probably cut short; copy it again"), line)
+        bad_row = BadRow("the file ends inside its array", "It was probably cut short; copy it again")
+        raise bad_row.at(f"{name}, line {line}")
 
 
-# The lists that lead from a whole file down to a question.
-_LEVELS = ("data", "paragraphs", "qas")
+def explain_json_error(error: json.JSONDecodeError) -> str:
+    """Return the likely cause of a JSON syntax error in plain words, or else the decoder's message."""
+    rest = error.doc[error.pos :]
+    if rest.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
+        return "a comma follows the last item"
+    causes = (cause for start, cause in _COMMON_MISTAKES.items() if rest.startswith(start))
+    return next(causes, error.msg.removesuffix(" at"))
+
+
+def read_arrow(file: IO[bytes], start: bytes) -> Iterator[Row]:
+    """Return the rows of a Parquet, Arrow or Arrow stream file. `start`, its first bytes, tells which it is."""
+    if start.startswith(b"PAR1"):
+        batches = pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
+    elif start.startswith(b"ARROW1"):
+        reader = pa.ipc.open_file(file)
+        batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(file)
+    return number_columnar_rows(
+        row
+        for batch in batches
+        for offset in range(0, len(batch), _BATCH_ROWS)
+        for row in batch.slice(offset, _BATCH_ROWS).to_pylist(maps_as_pydicts="lossy")
+    )
+
+
+def number_columnar_rows(rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    """Yield the dicts as numbered rows, without the null keys that Arrow adds to nested objects."""
+    for number, row in enumerate(rows, 1):
+        yield Row(f"row {number}", {column: _without_null_keys(value) for column, value in row.items()}, number)
+
+
+def _without_null_keys(value: Any) -> Any:
+    """Return the value without its None-valued keys, at any depth.
+
+    Arrow gives all objects of a column the same keys, so one tool's schema gains every other's as nulls.
+    """
+    if isinstance(value, dict):
+        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
+    return [_without_null_keys(item) for item in value] if isinstance(value, list) else value
 
 
 def unnest_questions(rows: Iterable[Row]) -> Iterator[Row]:
@@ -200,7 +243,7 @@ def unnest_questions(rows: Iterable[Row]) -> Iterator[Row]:
             yield row
         else:
             for number, question in enumerate(_questions(row.value, depth), 1):
-                yield Row(f"{row.place}, question {number}", question)
+                yield Row(f"{row.place}, question {number}", question, row.start)
 
 
 def _find_depth(value: Any) -> int | None:
@@ -208,15 +251,14 @@ def _find_depth(value: Any) -> int | None:
     if not isinstance(value, Mapping):
         return None
     for depth, key in enumerate(_LEVELS):
-        if isinstance(items := value.get(key), list) and _leads_on(value, items, depth):
+        items = value.get(key)
+        if not isinstance(items, list):
+            continue
+        if key != "qas" and items and _holds(items[0], depth + 1):
+            return depth
+        if key == "qas" and "context" in value and all(isinstance(q, Mapping) and "question" in q for q in items[:1]):
             return depth
     return None
-
-
-def _leads_on(value: Mapping[str, Any], items: list[Any], depth: int) -> bool:
-    if _LEVELS[depth] == "qas":
-        return "context" in value and all(isinstance(item, Mapping) and "question" in item for item in items[:1])
-    return bool(items) and _holds(items[0], depth + 1)
 
 
 def _holds(value: Any, depth: int) -> bool:
@@ -232,17 +274,6 @@ def _questions(value: Any, depth: int) -> Iterator[Any]:
     for inner in value[_LEVELS[depth]]:
         for question in _questions(inner, depth + 1):
             yield shared | dict(question) if isinstance(question, Mapping) else question
-
-
-# What the value of each tag is replaced by, and the values that are read as that in any case.
-_KEYS = {"role_tag": ("role", "from"), "content_tag": ("content", "value")}
-_ROLES = {
-    "user_tag": ("user", "human"),
-    "assistant_tag": ("assistant", "gpt"),
-    "observation_tag": ("tool", "observation"),
-    "function_tag": ("function_call",),
-    "system_tag": ("system",),
-}
 
 
 def read_tags(path: Path) -> dict[str, str]:
@@ -273,43 +304,3 @@ def with_standard_names(row: Any, tags: Mapping[str, str]) -> Any:
     if not isinstance(row, Mapping):
         return row
     return {column: [*map(standard, value)] if isinstance(value, list) else value for column, value in row.items()}
-
-
-PARQUET_MAGIC = b"PAR1"
-ARROW_FILE_MAGIC = b"ARROW1"
-ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
-
-_BATCH_ROWS = 512
-
-
-def read_arrow(file: IO[bytes], start: bytes) -> Iterator[Row]:
-    """Return the rows of a Parquet, Arrow or Arrow stream file. `start`, its first bytes, tells which it is."""
-    if start.startswith(PARQUET_MAGIC):
-        batches = pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
-    elif start.startswith(ARROW_FILE_MAGIC):
-        reader = pa.ipc.open_file(file)
-        batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
-    else:
-        batches = pa.ipc.open_stream(file)
-    return number_columnar_rows(
-        row
-        for batch in batches
-        for offset in range(0, len(batch), _BATCH_ROWS)
-        for row in batch.slice(offset, _BATCH_ROWS).to_pylist(maps_as_pydicts="lossy")
-    )
-
-
-def number_columnar_rows(rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
-    """Yield the dicts as numbered rows, without the null keys that Arrow adds to nested objects."""
-    for number, row in enumerate(rows, 1):
-        yield Row(f"row {number}", {column: _without_null_keys(value) for column, value in row.items()})
-
-
-def _without_null_keys(value: Any) -> Any:
-    """Return the value without its None-valued keys, at any depth.
-
-    Arrow gives all objects of a column the same keys, so one tool's schema gains every other's as nulls.
-    """
-    if isinstance(value, dict):
-        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
-    return [_without_null_keys(item) for item in value] if isinstance(value, list) else value

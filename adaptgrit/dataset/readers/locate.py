@@ -23,44 +23,6 @@ from adaptgrit.utils.errors import InputError, suggest, summarise
 
 logger = logging.getLogger(__name__)
 
-
-def open_hub_split(name: str, config: str | None, wanted: Sequence[str], options: ReadOptions) -> tuple[Source, ...]:
-    """Download the first split in `wanted` that exists, and return its sources.
-
-    Its files are read directly where possible, since `datasets` converts their text to other types.
-    """
-    import datasets
-
-    try:
-        builder = datasets.load_dataset_builder(name, config)
-        splits = {str(key): urls for key, urls in (builder.config.data_files or {}).items()}
-        if (split := next((split for split in wanted if split in splits), None)) is None:
-            raise InputError(
-                f"the data set {name} has no split {wanted[0]}; its splits are: {', '.join(splits) or 'none'}.\n"
-                f"Name one, as in {name}{f':{config}' if config else ''}@{next(iter(splits), 'train')}."
-            )
-        urls = list(splits[split])
-        if getattr(builder.config, "field", None) or any(data_suffix(url) not in DATA_SUFFIXES for url in urls):
-            return (PythonSource(name, datasets.load_dataset(name, config, split=split)),)
-        paths = datasets.DownloadManager().download(urls)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(_explain(error, name)) from error
-    return tuple(FileSource(Path(url).name, Path(path), options) for url, path in zip(urls, paths, strict=True))
-
-
-def _explain(error: Exception, name: str) -> str:
-    """Return the message, with cause and remedy, for a data set that failed to load."""
-    if isinstance(error, ValueError) and "config" in str(error).lower():
-        listing = " ".join(str(error).split("Example of usage")[0].split()).rstrip(".")
-        return f"the data set {name} needs one of its configs: {listing}.\nName it, as in {name}:CONFIG."
-    return (
-        f"{name} is no local file, and the Hub gave no data set of that name ({summarise(error)}).\n"
-        "Check the spelling and the network; for a private or gated data set, run `hf auth login`."
-    )
-
-
 _ENTRY = re.compile(r"(?P<name>.+?)(@(?P<split>[\w.-]*))?(\[(?P<start>(-?\d+%?)?):(?P<stop>(-?\d+%?)?)\])?", re.DOTALL)
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.+-]+))?")
 # What `Dataset.save_to_disk` writes beside the rows.
@@ -92,11 +54,12 @@ def locate_sources(
         raise InputError("these settings were saved from a run on rows held in Python.\nGive the data again.")
     name, split, bounds = _parse_entry(entry)
     splits = HELD_OUT_SPLITS if side == "held_out" else ("train",)
-    if not (paths := local_paths(name)):
+    paths = local_paths(name)
+    if not paths:
         hub = _HUB_NAME.fullmatch(name)
         if not hub or _looks_local(name):
             raise missing_error(name)
-        parts = open_hub_split(hub["name"], hub["config"], [split] if split else splits, options)
+        parts = _open_hub_split(hub["name"], hub["config"], [split] if split else splits, options)
         return [SlicedSource(entry, parts, *bounds)]
 
     found = _find_data(paths)
@@ -107,10 +70,12 @@ def locate_sources(
         raise InputError(f"{name} has no split {split}: only BEIR folders and Hub data sets do.\nName the file itself.")
     sources: dict[Path, Source] = {}
     for path in found:
-        source = open_beir(path, split, splits, options) if path.is_dir() else FileSource(str(path), path, options)
-        sources[path] = (
-            SlicedSource(f"{source.name}[{':'.join(bounds)}]", (source,), *bounds) if any(bounds) else source
-        )
+        source: Source = FileSource(str(path), path, options)
+        if path.is_dir():
+            source = open_beir(path, split, splits, options)
+        if any(bounds):
+            source = SlicedSource(f"{source.name}[{':'.join(bounds)}]", (source,), *bounds)
+        sources[path] = source
     return _on_side(name, sources, side, kept) if side and len(sources) > 1 else list(sources.values())
 
 
@@ -129,11 +94,6 @@ def _parse_entry(entry: str) -> tuple[str, str | None, tuple[str, str]]:
     return match["name"], match["split"] or None, (match["start"] or "", match["stop"] or "")
 
 
-def _expand_user(name: str) -> Path:
-    # Unlike `Path.expanduser`, this does not raise for an unknown user.
-    return Path(os.path.expanduser(name))  # noqa: PTH111
-
-
 def local_paths(name: str, only_data: bool = True) -> list[Path]:
     """Return the paths that a name or glob matches, if any."""
     path = _expand_user(name)
@@ -142,6 +102,11 @@ def local_paths(name: str, only_data: bool = True) -> list[Path]:
     matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if glob.has_magic(name) else []  # noqa: PTH207
     # A pattern that names no suffix also matches a README or a licence.
     return [match for match in matches if only_data and name.endswith("*") and _may_hold_data(match)] or matches
+
+
+def _expand_user(name: str) -> Path:
+    # Unlike `Path.expanduser`, this does not raise for an unknown user.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _looks_local(name: str) -> bool:
@@ -171,7 +136,7 @@ def _find_data(paths: Iterable[Path]) -> list[Path]:
         elif path.is_dir() or path.is_file():
             found.append(path)
         elif not path.exists():
-            raise InputError(f"{path} is a link to a file that does not exist.\nMend the link, or remove it.")
+            raise InputError(f"{path} is a link to a file that does not exist.\nFix the link, or remove it.")
         else:
             raise InputError(f"{path} is a pipe or a device, which can be read only once.\nSave the rows to a file.")
     return list(dict.fromkeys(found))
@@ -187,16 +152,18 @@ def _on_side(name: str, sources: dict[Path, Source], side: Side, kept: Collectio
     """Return the sources of a folder or a glob, without those whose names put them on the other side of a split."""
     shared = Path(os.path.commonpath(sources))
 
-    def named(pattern: re.Pattern[str]) -> list[Path]:
-        return [path for path in sources if any(map(pattern.search, path.relative_to(shared).parts))]
+    def named(pattern: re.Pattern[str]) -> set[Path]:
+        return {path for path in sources if any(map(pattern.search, path.relative_to(shared).parts))}
 
     training, plainly_held_out = named(_TRAINING_NAME), named(_ONLY_A_HELD_OUT_NAME)
-    if side == "train":
-        others = sorted({*plainly_held_out, *({*named(_HELD_OUT_NAME)} - {*training} if training else ())})
+    if side == "held_out":
+        training |= {path for path in sources if path.with_name(f"{path.stem}.heldout.jsonl") in sources}
+        on_other_side = training - plainly_held_out
+    elif training:
+        on_other_side = plainly_held_out | (named(_HELD_OUT_NAME) - training)
     else:
-        training += [path for path in sources if path.with_name(f"{path.stem}.heldout.jsonl") in sources]
-        others = sorted({*training} - {*plainly_held_out})
-    others = [path for path in others if not (kept and sources[path].fingerprint() in kept)]
+        on_other_side = plainly_held_out
+    others = [path for path in sorted(on_other_side) if not (kept and sources[path].fingerprint() in kept)]
     if not others or len(others) == len(sources):
         return list(sources.values())
     logger.warning(
@@ -206,3 +173,41 @@ def _on_side(name: str, sources: dict[Path, Source], side: Side, kept: Collectio
         ", ".join(str(path.relative_to(shared)) for path in others[:10]) + ", …" * (len(others) > 10),
     )
     return [source for path, source in sources.items() if path not in others]
+
+
+def _open_hub_split(name: str, config: str | None, wanted: Sequence[str], options: ReadOptions) -> tuple[Source, ...]:
+    """Download the first split in `wanted` that exists, and return its sources.
+
+    Its files are read directly where possible, since `datasets` converts their text to other types.
+    """
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(name, config)
+        splits = {str(key): urls for key, urls in (builder.config.data_files or {}).items()}
+        split = next((split for split in wanted if split in splits), None)
+        if split is None:
+            raise InputError(
+                f"the data set {name} has no split {wanted[0]}; its splits are: {', '.join(splits) or 'none'}.\n"
+                f"Name one, as in {name}{f':{config}' if config else ''}@{next(iter(splits), 'train')}."
+            )
+        urls = list(splits[split])
+        if getattr(builder.config, "field", None) or any(data_suffix(url) not in DATA_SUFFIXES for url in urls):
+            return (PythonSource(name, datasets.load_dataset(name, config, split=split)),)
+        paths = datasets.DownloadManager().download(urls)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(_explain_hub_error(error, name)) from error
+    return tuple(FileSource(Path(url).name, Path(path), options) for url, path in zip(urls, paths, strict=True))
+
+
+def _explain_hub_error(error: Exception, name: str) -> str:
+    """Return the message, with cause and remedy, for a data set that failed to load."""
+    if isinstance(error, ValueError) and "config" in str(error).lower():
+        listing = " ".join(str(error).split("Example of usage")[0].split()).rstrip(".")
+        return f"the data set {name} needs one of its configs: {listing}.\nName it, as in {name}:CONFIG."
+    return (
+        f"{name} is no local file, and the Hub gave no data set of that name ({summarise(error)}).\n"
+        "Check the spelling and the network; for a private or gated data set, run `hf auth login`."
+    )

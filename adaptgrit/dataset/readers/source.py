@@ -1,12 +1,13 @@
 """The `Source` interface, and the sources for one file, for rows held in Python, and for a slice of others."""
 
 import errno
+import hashlib
 import itertools
 import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,16 +15,7 @@ import pyarrow as pa
 import xxhash
 
 from adaptgrit.dataset.examples import BadRow, Row, check_limits
-from adaptgrit.dataset.readers import files as arrow_rows
-from adaptgrit.dataset.readers.files import (
-    NAME_THE_ENCODING,
-    open_bytes,
-    open_text,
-    read_json,
-    read_tags,
-    unnest_questions,
-    with_standard_names,
-)
+from adaptgrit.dataset.readers import files
 from adaptgrit.dataset.readers.tables import ScoreHeader, read_table
 from adaptgrit.utils.errors import InputError, summarise
 
@@ -33,7 +25,6 @@ DATA_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".arrow", ".feathe
 # Slice bounds are clamped to this, which is past the end of any source and still a valid Python index.
 _MAX_SLICE_BOUND = 2**53
 
-_ARROW_MAGIC = (arrow_rows.PARQUET_MAGIC, arrow_rows.ARROW_FILE_MAGIC, arrow_rows.ARROW_STREAM_MAGIC)
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -62,34 +53,11 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read text files: `score_header` recognises a table's header, and `code_page` is --data_encoding.
-
-    `column_names` is that flag's value, or None where there is no such flag.
-    """
+    """How to read text files. `column_names` is None for a command that has no --column_names."""
 
     score_header: ScoreHeader
-    code_page: str | None = None
+    data_encoding: str | None = None
     column_names: tuple[str, ...] | None = None
-
-
-def data_suffix(name: str) -> str:
-    """Return the file name's lower-case suffix, ignoring a final .gz."""
-    return Path(name.lower().removesuffix(".gz")).suffix
-
-
-def system_refusal(what: str, error: OSError, remedy: str) -> InputError:
-    """Return an InputError that quotes the operating system's message.
-
-    `remedy` is used unless the cause is the limit on open files.
-    """
-    if error.errno in (errno.EMFILE, errno.ENFILE):
-        remedy = "Close some files, or raise the limit with `ulimit -n`"
-    return InputError(f"{what}: {error.strerror or summarise(error)}.\n{remedy}.")
-
-
-def combine_fingerprints(*parts: Any) -> str:
-    """Return one hash of several JSON-serialisable values."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
 @dataclass(frozen=True)
@@ -107,39 +75,35 @@ class FileSource:
     def paths(self) -> Sequence[Path]:
         return [self.path]
 
-    @property
-    def _is_tsv(self) -> bool:
-        return data_suffix(self.name) == ".tsv"
-
     def fingerprint(self) -> str:
         # The suffix changes how a table of one column is read.
-        digest = xxhash.xxh3_128(b"tsv" if self._is_tsv else b"")
+        digest = xxhash.xxh3_128(b"tsv" if data_suffix(self.name) == ".tsv" else b"")
         try:
             with self.path.open("rb") as file:
-                while block := file.read(2**20):
-                    digest.update(block)
+                hashlib.file_digest(file, lambda: digest)
         except OSError as error:
             raise self._unreadable(error) from None
-        if tags := read_tags(self.path):
+        if tags := files.read_tags(self.path):
             digest.update(json.dumps(tags).encode())
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
-        rows = unnest_questions(self._reporting_damage(self._read(as_lines=False)))
-        if tags := read_tags(self.path):
-            return (Row(row.place, with_standard_names(row.value, tags)) for row in rows)
+        rows = files.unnest_questions(self._read(as_lines=False))
+        if tags := files.read_tags(self.path):
+            return (replace(row, value=files.with_standard_names(row.value, tags)) for row in rows)
         return rows
 
     def rows_or_lines(self) -> Iterator[Row]:
         """Return the rows or, for a text file without a data suffix, its lines, blank ones included."""
-        return self._reporting_damage(self._read(as_lines=data_suffix(self.name) not in DATA_SUFFIXES))
+        return self._read(as_lines=data_suffix(self.name) not in DATA_SUFFIXES)
 
-    def _reporting_damage(self, rows: Iterator[Row]) -> Iterator[Row]:
+    def _read(self, as_lines: bool) -> Iterator[Row]:
         """Yield the rows, and turn read and decompression errors into an InputError that names the file."""
         try:
-            yield from rows
+            yield from self._read_by_format(as_lines)
         except UnicodeError as error:
-            raise InputError(f"{self.name} cannot be decoded ({summarise(error)}).\n{NAME_THE_ENCODING}.") from None
+            cause = f"{self.name} cannot be decoded ({summarise(error)})"
+            raise InputError(f"{cause}.\n{files.NAME_THE_ENCODING}.") from None
         except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
             # Libraries report a corrupt file with no errno, or with EINVAL if it made them seek to an invalid offset.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
@@ -149,16 +113,16 @@ class FileSource:
     def _unreadable(self, error: OSError) -> InputError:
         return system_refusal(f"{self.name} cannot be read", error, "Check its permissions, and its disk")
 
-    def _read(self, as_lines: bool) -> Iterator[Row]:
-        with open_bytes(self.path) as raw:
+    def _read_by_format(self, as_lines: bool) -> Iterator[Row]:
+        with files.open_bytes(self.path) as raw:
             start = raw.read(32)
-            if start.startswith(_ARROW_MAGIC):
+            if start.startswith(files.ARROW_MAGIC):
                 raw.seek(0)
-                yield from arrow_rows.read_arrow(raw, start)
+                yield from files.read_arrow(raw, start)
                 return
         if kind := next((kind for magic, kind in _UNREADABLE.items() if start.startswith(magic)), None):
             raise InputError(f"{self.name} is {kind}.\nGive the rows as JSON, JSONL, CSV, TSV, Parquet or Arrow.")
-        with open_text(self.path, self.options.code_page) as file:
+        with files.open_text(self.path, self.options.data_encoding) as file:
             opening = file.read(4096)
             file.seek(0)
             if "\0" in opening.rstrip("\0").partition("\n")[0]:
@@ -167,13 +131,13 @@ class FileSource:
                     "Save the file as UTF-8, or name its encoding, as in --data_encoding utf-16-le."
                 )
             is_json = re.match(r'[\s\ufeff]*(\{\s*["}]|\[\s*[{\]])', opening)
+            suffix = data_suffix(self.name)
             if as_lines:
-                yield from (Row(f"line {number}", line.rstrip("\r\n")) for number, line in enumerate(file, 1))
-            elif is_json or data_suffix(self.name) in _JSON_SUFFIXES:
-                yield from read_json(file, self.name)
+                yield from (Row.at_line(number, line.rstrip("\r\n")) for number, line in enumerate(file, 1))
+            elif is_json or suffix in _JSON_SUFFIXES:
+                yield from files.read_json(file, self.name)
             else:
-                options, suffix = self.options, data_suffix(self.name)
-                yield from read_table(file, self.name, options.score_header, suffix, options.column_names)
+                yield from read_table(file, self.name, self.options.score_header, suffix, self.options.column_names)
 
 
 @dataclass(frozen=True)
@@ -198,25 +162,19 @@ class PythonSource:
         return digest.hexdigest()
 
     def rows(self) -> Iterator[Row]:
-        return unnest_questions(self._rows())
-
-    def _rows(self) -> Iterator[Row]:
         if hasattr(self.items, "with_format"):
-            # A format such as torch's only re-types the values, but `with_transform` decides what the rows are.
-            transformed = self.items.format["type"] == "custom"
-            dataset = self.items if transformed else self.items.with_format(None)
-            return arrow_rows.number_columnar_rows(_dataset_rows(dataset))
-        return (Row(f"row {number}", item) for number, item in enumerate(self.items, 1))
+            rows = files.number_columnar_rows(_dataset_rows(self.items))
+        else:
+            rows = (Row(f"row {number}", item, number) for number, item in enumerate(self.items, 1))
+        return files.unnest_questions(rows)
 
 
-def number_python_sources(sources: Sequence[Source]) -> list[Source]:
-    """Return the sources with distinct names, if several of them are held in Python."""
-    if sum(isinstance(source, PythonSource) for source in sources) < 2:
-        return list(sources)
-    return [
-        PythonSource(f"{source.name} {number}", source.items) if isinstance(source, PythonSource) else source
-        for number, source in enumerate(sources, 1)
-    ]
+def _dataset_rows(dataset: Any) -> Iterable[dict[str, Any]]:
+    # A format such as torch's only re-types the values, but `with_transform` decides what the rows are.
+    if dataset.format["type"] != "custom":
+        dataset = dataset.with_format(None)
+    for columns in dataset.iter(batch_size=512):
+        yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
 def _to_jsonable(value: Any) -> Any:
@@ -224,9 +182,14 @@ def _to_jsonable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _dataset_rows(dataset: Any) -> Iterable[dict[str, Any]]:
-    for columns in dataset.iter(batch_size=512):
-        yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+def number_python_sources(sources: Sequence[Source]) -> list[Source]:
+    """Return the sources with distinct names, if several of them are held in Python."""
+    if sum(isinstance(source, PythonSource) for source in sources) < 2:
+        return list(sources)
+    return [
+        replace(source, name=f"{source.name} {number}") if isinstance(source, PythonSource) else source
+        for number, source in enumerate(sources, 1)
+    ]
 
 
 @dataclass(frozen=True)
@@ -265,4 +228,24 @@ class SlicedSource:
     def _all_rows(self) -> Iterator[Row]:
         for part in self.parts:
             for row in part.rows():
-                yield Row(f"{part.name}, {row.place}", row.value) if len(self.parts) > 1 else row
+                yield replace(row, place=f"{part.name}, {row.place}") if len(self.parts) > 1 else row
+
+
+def data_suffix(name: str) -> str:
+    """Return the file name's lower-case suffix, ignoring a final .gz."""
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def system_refusal(what: str, error: OSError, remedy: str) -> InputError:
+    """Return an InputError that quotes the operating system's message.
+
+    `remedy` is used unless the cause is the limit on open files.
+    """
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        remedy = "Close some files, or raise the limit with `ulimit -n`"
+    return InputError(f"{what}: {error.strerror or summarise(error)}.\n{remedy}.")
+
+
+def combine_fingerprints(*parts: Any) -> str:
+    """Return one hash of several JSON-serialisable values."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())

@@ -4,12 +4,11 @@ As in RAFT (Zhang et al. 2024), some rows get distractors beside their own passa
 Others get distractors alone, and their reply abstains. The user's own unanswerable rows get distractors too.
 """
 
-import dataclasses
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,7 +16,6 @@ import numpy as np
 import xxhash
 
 from adaptgrit.config.settings import DataConfig
-from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, Distraction, DroppedRow, GroundedQuestion, Row, gist
 from adaptgrit.dataset.layouts.detection import HintedSource, hinted_rows
 from adaptgrit.dataset.readers.source import Source, combine_fingerprints
@@ -33,47 +31,11 @@ _TOKENS_PER_SOURCE, _TOKENS_PER_REPLY = 8, 32
 
 @dataclass(frozen=True)
 class _Candidate:
-    """A row that may get distractors, the passages that it shows, and the tokens that its conversation has left."""
+    """A row that may get distractors: its number, its question, and the tokens that its conversation has left."""
 
     number: int
     asked: GroundedQuestion
     room: int
-
-    @property
-    def passages(self) -> tuple[str, ...]:
-        return self.asked.contexts or self.asked.unhelpful
-
-
-class _Pool:
-    """The passages of some answerable rows, from which distractors are taken."""
-
-    def __init__(self, rows: list[_Candidate], count_tokens: Callable[[str], int]) -> None:
-        self._passages = list(dict.fromkeys(row.passages[0] for row in rows))
-        self._index = Bm25Index.build(self._passages)
-        self._words = {text: _spaced_words(text) for text in self._passages}
-        self.length_of = {text: count_tokens(text) + _TOKENS_PER_SOURCE for text in self._passages}
-        # By question, the passages that any row gives as its answer's.
-        self._helpful: dict[str, set[str]] = {}
-        for row in rows:
-            self._helpful.setdefault(gist(row.asked.question), set()).add(self._words[row.passages[0]])
-
-    def distractors(self, row: _Candidate, count: int, room: int) -> list[str]:
-        """Return up to `count` passages, of `room` tokens in all, that resemble the row and do not answer it."""
-        known = self._helpful.get(gist(row.asked.question), set()) | {*map(_spaced_words, row.asked.unhelpful)}
-        answers = [*map(_spaced_words, row.asked.answers)]
-        # Without an answer to look for, the passages nearest to the question could well be ones that answer it.
-        like = row.asked.question if answers else row.passages[0]
-        others: list[str] = []
-        for number in np.argsort(-self._index.scores(like), kind="stable")[:_CANDIDATES_PER_ROW]:
-            if len(others) == count:
-                break
-            passage = self._passages[number]
-            words = self._words[passage]
-            overlaps = any(words in text or text in words for text in known)
-            if self.length_of[passage] <= room and not overlaps and not any(answer in words for answer in answers):
-                others.append(passage)
-                room -= self.length_of[passage]
-        return others
 
 
 @dataclass(frozen=True)
@@ -106,48 +68,52 @@ class DistractedSource(HintedSource):
         return self.source.fingerprint()
 
     def rows(self) -> Iterator[Row]:
-        # Contexts are told from their labels only where pairs are read.
-        reader = dataclasses.replace(self.preparer.layouts, mode="auto")
         numbered = enumerate(hinted_rows(self.source, self.preparer.layouts))
         while block := dict(itertools.islice(numbered, _ROWS_PER_BLOCK)):
             chosen: dict[int, Distraction] = {}
             for side in self.sides:
-                answerable, unanswerable = [], []
-                for number in np.intersect1d(side, [*block]).tolist():
-                    with suppress(BadRow):
-                        context, outcomes = reader.read_outcomes(block[number])
-                        chat = next((each for each in outcomes if isinstance(each, Conversation)), None)
-                        if not (chat and (asked := context.grounded)):
-                            continue
-                        if _has_one_context(chat, asked):
-                            answerable.append(_Candidate(number, asked, self._room(chat)))
-                        elif self.config.count_unanswerable and not asked.answers:
-                            unanswerable.append(_Candidate(number, asked, self._room(chat)))
-                chosen |= self._choose(answerable, unanswerable)
+                chosen |= self._choose(self._candidates(block, side))
             for number, row in block.items():
-                yield Row(row.place, row.value, dataclasses.replace(row.hints, distraction=chosen.get(number)))
+                yield replace(row, hints=replace(row.hints, distraction=chosen.get(number)))
 
-    def _choose(self, answerable: list[_Candidate], unanswerable: list[_Candidate]) -> dict[int, Distraction]:
+    def _candidates(self, block: dict[int, Row], side: np.ndarray) -> list[_Candidate]:
+        """Return the block's grounded conversations that are on this side of the split."""
+        # Contexts are told from their labels only where pairs are read.
+        reader = replace(self.preparer.layouts, mode="auto")
+        candidates = []
+        for number in np.intersect1d(side, [*block]).tolist():
+            with suppress(BadRow):
+                context, outcomes = reader.read_outcomes(block[number])
+                chat = next((each for each in outcomes if isinstance(each, Conversation)), None)
+                asked = context.grounded
+                if not (chat and asked):
+                    continue
+                # An answerable row that shows several passages is trained as it is, and so is a row that shows none.
+                is_wanted = len(asked.shown) == 1 if asked.answers else self.config.count_unanswerable and asked.shown
+                if is_wanted:
+                    candidates.append(_Candidate(number, asked, self._room(chat)))
+        return candidates
+
+    def _choose(self, candidates: list[_Candidate]) -> dict[int, Distraction]:
         """Return the rows' distractions. A row's draws depend on its texts alone, and not on --seed."""
-        # A row that shows no passage is a plain conversation.
-        unanswerable = [row for row in unanswerable if row.passages]
-        if len({row.passages[0] for row in answerable + unanswerable}) < 2 or not answerable:
+        answerable = [row for row in candidates if row.asked.answers]
+        if len({row.asked.shown[0] for row in candidates}) < 2 or not answerable:
             return {}
         pool, chosen = _Pool(answerable, self._count), {}
         # The user's own unanswerable rows count towards the share of refusals.
-        own_share = len(unanswerable) / len(answerable)
+        own_share = (len(candidates) - len(answerable)) / len(answerable)
         abstain_fraction = max(0.0, self.config.abstain_fraction * (1 + own_share) - own_share)
-        for row in answerable + unanswerable:
-            draws = random.Random(f"{row.asked.question}\0{row.passages[0]}")
+        for row in candidates:
+            draws = random.Random(f"{row.asked.question}\0{row.asked.shown[0]}")
             draw, is_answerable = draws.random(), bool(row.asked.answers)
             if is_answerable and draw >= abstain_fraction + self.config.distractor_fraction:
                 continue
             # Every kind of prompt has as many passages, or their number would give the reply away.
             loses_passage = is_answerable and draw < abstain_fraction
             if loses_passage:
-                count, room = self.config.num_sources, row.room + pool.length_of[row.passages[0]]
+                count, room = self.config.num_sources, row.room + pool.length_of[row.asked.shown[0]]
             else:
-                count, room = max(0, self.config.num_sources - len(row.passages)), row.room
+                count, room = max(0, self.config.num_sources - len(row.asked.shown)), row.room
             others = pool.distractors(row, count, room)
             if others or (is_answerable and not count):
                 draws.shuffle(others)
@@ -156,25 +122,52 @@ class DistractedSource(HintedSource):
 
     def _room(self, chat: Conversation) -> int:
         used = sum(self._count(message["content"]) + _TOKENS_PER_SOURCE for message in chat.messages)
-        return self.preparer.limits.conversation - used - self._template_tokens - _TOKENS_PER_REPLY
+        return self.preparer.limits["conversation"] - used - self._template_tokens - _TOKENS_PER_REPLY
 
     def _count(self, text: str) -> int:
         encoder = self.preparer.encoder
-        return len(encoder.tokenise(encoder.excerpt(encoder.as_text(text), self.preparer.limits.conversation)))
+        return len(encoder.tokenise(encoder.excerpt(encoder.as_text(text), self.preparer.limits["conversation"])))
 
     @cached_property
     def _template_tokens(self) -> int:
         """The tokens that the chat template adds to an exchange, such as its default system message."""
         exchange = Conversation(({"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}))
+        limit = self.preparer.limits["conversation"]
         with suppress(DroppedRow):
-            return self.preparer.encoder.encode_supervised(exchange, self.preparer.limits.conversation)[0].full_length
-        return self.preparer.limits.conversation
+            return self.preparer.encoder.encode_supervised(exchange, limit)[0].full_length
+        return limit
 
 
-def _has_one_context(chat: Conversation, asked: GroundedQuestion) -> bool:
-    """Return whether the prompt shows one passage. A row that brings several is trained as it is."""
-    prompt = AnswerPrompt().fill(asked.question, asked.contexts)
-    return len(asked.contexts) == 1 and chat.messages[-2]["content"].endswith(prompt)
+class _Pool:
+    """The passages of some answerable rows, from which distractors are taken."""
+
+    def __init__(self, rows: list[_Candidate], count_tokens: Callable[[str], int]) -> None:
+        self._passages = list(dict.fromkeys(row.asked.shown[0] for row in rows))
+        self._index = Bm25Index.build(self._passages)
+        self._words = {text: _spaced_words(text) for text in self._passages}
+        self.length_of = {text: count_tokens(text) + _TOKENS_PER_SOURCE for text in self._passages}
+        # By question, the passages that any row gives as its answer's.
+        self._helpful: dict[str, set[str]] = {}
+        for row in rows:
+            self._helpful.setdefault(gist(row.asked.question), set()).add(self._words[row.asked.shown[0]])
+
+    def distractors(self, row: _Candidate, count: int, room: int) -> list[str]:
+        """Return up to `count` passages, of `room` tokens in all, that resemble the row and do not answer it."""
+        known = self._helpful.get(gist(row.asked.question), set()) | {*map(_spaced_words, row.asked.shown)}
+        answers = [*map(_spaced_words, row.asked.answers)]
+        # Without an answer to look for, the passages nearest to the question could well be ones that answer it.
+        like = row.asked.question if answers else row.asked.shown[0]
+        others: list[str] = []
+        for number in np.argsort(-self._index.scores(like), kind="stable")[:_CANDIDATES_PER_ROW]:
+            if len(others) == count:
+                break
+            passage = self._passages[number]
+            words = self._words[passage]
+            overlaps = any(words in text or text in words for text in known)
+            if self.length_of[passage] <= room and not overlaps and not any(answer in words for answer in answers):
+                others.append(passage)
+                room -= self.length_of[passage]
+        return others
 
 
 def _spaced_words(text: str) -> str:

@@ -1,4 +1,7 @@
-"""Stores one source's tokens on disk, as flat memory-mapped arrays. It is a cache: deleting it loses nothing."""
+"""Stores one source's tokens on disk, as flat memory-mapped arrays. It is a cache: deleting it loses nothing.
+
+A `datasets.Dataset` would take some thirty times as long to give one sequence, and would not notice a damaged file.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -17,7 +20,7 @@ from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.utils.files import digest_of, remove_folder, writing_folder
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 10
+STORE_VERSION = 11
 
 # An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
@@ -42,46 +45,6 @@ _FEWEST_BYTES_MAPPED = 2**16
 _NUM_SAMPLED_CONVERSATIONS = 10_000
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """The arrays of some consecutive rows, with offsets that count from the chunk's start."""
-
-    arrays: dict[str, np.ndarray]
-    summary: Summary
-
-
-class ChunkBuilder:
-    """Collects tokenised examples, and packs them into the arrays of a `Chunk`."""
-
-    def __init__(self) -> None:
-        self.summary = Summary()
-        self._sequences: list[Tokens] = []
-        self._scores: list[float] = []
-        self._texts: list[int] = []
-        self._examples: dict[str, list[tuple[int, ...]]] = {"pairs": [], "conversations": []}
-
-    def add(self, row: int, line: int, example: Example, sequences: Sequence[Tokens]) -> None:
-        kind, num_positives = ("pairs", len(example.positives)) if isinstance(example, Pair) else ("conversations", 0)
-        key = xxhash.xxh3_64_intdigest(b"".join(tokens.key.to_bytes(8) for tokens in sequences))
-        question = text_key(example.question)
-        self._examples[kind].append((row, line, len(self._sequences), len(sequences), num_positives, key, question))
-        self._sequences += sequences
-        scores = example.scores if isinstance(example, Pair) else ()
-        self._scores += [np.nan] * (len(sequences) - len(scores)) + list(scores)
-        passages = example.positives + example.negatives if isinstance(example, Pair) else ()
-        self._texts += [0] * (len(sequences) - len(passages)) + [text_key(each.text) for each in passages]
-
-    def finish(self) -> Chunk:
-        sequences = np.array([(0, len(tokens), tokens.key, 0, 0) for tokens in self._sequences], _SEQUENCE)
-        sequences["score"], sequences["text"] = self._scores, np.array(self._texts, np.uint64)
-        sequences["start"] = np.cumsum(sequences["length"]) - sequences["length"]
-        arrays = {kind: np.array(examples, _EXAMPLE) for kind, examples in self._examples.items()}
-        for name in ("ids", "mask"):
-            parts = [getattr(tokens, name) for tokens in self._sequences]
-            arrays[name] = np.concatenate([np.empty(0, _ARRAYS[name]), *parts])
-        return Chunk(arrays | {"sequences": sequences}, self.summary)
-
-
 class TokenStore:
     """Read access to one source's cached tokens."""
 
@@ -92,9 +55,7 @@ class TokenStore:
         self.summary.add(Summary(**index["summary"]))
         if index["digests"] != _digests(folder):
             raise ValueError(f"{folder} has changed since it was written")
-        arrays = {
-            name: _load_array(folder / f"{name}.bin", dtype, index["sizes"][name]) for name, dtype in _ARRAYS.items()
-        }
+        arrays = {name: _load_array(folder / f"{name}.bin", dtype) for name, dtype in _ARRAYS.items()}
         self._ids, self._mask = arrays["ids"], arrays["mask"]
         self.sequences, self.pairs, self.conversations = arrays["sequences"], arrays["pairs"], arrays["conversations"]
 
@@ -122,6 +83,14 @@ def open_store(folder: Path) -> TokenStore | None:
         return None
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """The arrays of some consecutive rows, with offsets that count from the chunk's start."""
+
+    arrays: dict[str, np.ndarray]
+    summary: Summary
+
+
 def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
     """Write the chunks to `folder` atomically, replacing a damaged store, and return the opened store."""
     if folder.exists() and not open_store(folder):
@@ -139,7 +108,7 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
                     sizes[name] += len(array)
                 summary.add(chunk.summary)
             stack.close()
-            index = {"summary": vars(summary), "sizes": sizes, "digests": _digests(staging)}
+            index = {"summary": vars(summary), "digests": _digests(staging)}
             (staging / "index.json").write_text(json.dumps(index))
     except OSError:
         # Another process may have finished the same store first.
@@ -151,17 +120,48 @@ def write_store(folder: Path, chunks: Iterable[Chunk]) -> TokenStore:
 def _digests(folder: Path) -> dict[str, str]:
     """Return a checksum of each array's file.
 
-    Without them, a damaged array of the right size would silently train on wrong tokens.
+    Without them, a damaged array would silently train on wrong tokens.
     """
     return {name: digest_of(folder / f"{name}.bin") for name in _ARRAYS}
 
 
-def _load_array(path: Path, dtype: np.dtype, size: int) -> np.ndarray:
-    """Return a read-only array of `size` items: memory-mapped, or read into memory if the file is small."""
-    if path.stat().st_size != size * dtype.itemsize:
-        raise ValueError(f"{path} has the wrong size")
-    if size * dtype.itemsize < _FEWEST_BYTES_MAPPED:
+def _load_array(path: Path, dtype: np.dtype) -> np.ndarray:
+    """Return a read-only array: memory-mapped, or read into memory if the file is small."""
+    if path.stat().st_size < _FEWEST_BYTES_MAPPED:
         return np.frombuffer(path.read_bytes(), dtype)
     # Arrow's mapping outlives its file descriptor. Python's keeps one open, and a process may be allowed only 1,024.
     with pa.memory_map(str(path)) as file:
         return np.frombuffer(file.read_buffer(), dtype)
+
+
+class ChunkBuilder:
+    """Collects tokenised examples, and packs them into the arrays of a `Chunk`."""
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self._sequences: list[Tokens] = []
+        self._scores: list[float] = []
+        self._texts: list[int] = []
+        self._examples: dict[str, list[tuple[int, ...]]] = {"pairs": [], "conversations": []}
+
+    def add(self, row: int, line: int, example: Example, sequences: Sequence[Tokens]) -> None:
+        kind, num_positives = ("pairs", len(example.positives)) if isinstance(example, Pair) else ("conversations", 0)
+        key = xxhash.xxh3_64_intdigest(b"".join(tokens.key.to_bytes(8) for tokens in sequences))
+        question = text_key(example.question)
+        self._examples[kind].append((row, line, len(self._sequences), len(sequences), num_positives, key, question))
+        self._sequences += sequences
+        # Only passages have a score and a text key, and they are the example's last sequences.
+        scores = example.scores if isinstance(example, Pair) else ()
+        self._scores += [np.nan] * (len(sequences) - len(scores)) + list(scores)
+        passages = example.positives + example.negatives if isinstance(example, Pair) else ()
+        self._texts += [0] * (len(sequences) - len(passages)) + [text_key(each.text) for each in passages]
+
+    def finish(self) -> Chunk:
+        sequences = np.array([(0, len(tokens), tokens.key, 0, 0) for tokens in self._sequences], _SEQUENCE)
+        sequences["score"], sequences["text"] = self._scores, np.array(self._texts, np.uint64)
+        sequences["start"] = np.cumsum(sequences["length"]) - sequences["length"]
+        arrays = {kind: np.array(examples, _EXAMPLE) for kind, examples in self._examples.items()}
+        for name in ("ids", "mask"):
+            parts = [getattr(tokens, name) for tokens in self._sequences]
+            arrays[name] = np.concatenate([np.empty(0, _ARRAYS[name]), *parts])
+        return Chunk(arrays | {"sequences": sequences}, self.summary)

@@ -13,8 +13,7 @@ import adaptgrit
 from adaptgrit.cli.main import run_command
 from adaptgrit.config.settings import ReadingConfig
 from adaptgrit.dataset.examples import BadRow, Row
-from adaptgrit.dataset.layouts import grounded
-from adaptgrit.dataset.layouts import pairs as labels
+from adaptgrit.dataset.layouts import grounded, pairs
 from adaptgrit.dataset.layouts.detection import LayoutReader
 from adaptgrit.dataset.report import describe_columns, summarise_columns
 from adaptgrit.dataset.summary import Summary
@@ -24,7 +23,7 @@ from tests.dataset.support import assistant, chat, pair, read_examples, user
 from tests.support import tiny
 
 VALID_ROWS = [row for row, _ in CASES.values()] + list(SPELLINGS.values()) + [{"prompt": "a", "completion": "b"}]
-KNOWN_NAMES = [*grounded.QUESTIONS, *grounded.CONTEXTS, *grounded.ANSWERS, *labels.LABELS, "score", "id", "title"]
+KNOWN_NAMES = [*grounded.QUESTIONS, *grounded.CONTEXTS, *grounded.ANSWERS, *pairs.LABELS, "score", "id", "title"]
 KNOWN_NAMES += ["system", "text", "name", "thinking", "value", "prompt", "neg", "type", "rejected_response", "Notes 2"]
 ADDED = "zebra crossing"
 
@@ -154,4 +153,4 @@ def test_a_resumed_run_never_changes_its_examples_without_a_word(flags, cli, ref
         return errors
 
     assert "warning" not in resume()
-    assert "warning" not in resume(example_fingerprints=None)
+    assert "has no record of its examples" in resume(example_fingerprints=None)

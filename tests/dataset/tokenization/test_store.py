@@ -116,7 +116,7 @@ def test_a_cache_that_cannot_be_written_is_named(refused, write):
 
 @pytest.fixture
 def two_workers(monkeypatch):
-    monkeypatch.setattr(preparation, "ROWS_PER_CHUNK", 7)
+    monkeypatch.setattr(preparation, "_ROWS_PER_CHUNK", 7)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
 
 

@@ -22,7 +22,7 @@ PATIENCE = 20
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ADAPTGRIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(preparation, "ROWS_PER_CHUNK", 7)
+    monkeypatch.setattr(preparation, "_ROWS_PER_CHUNK", 7)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     return tmp_path / "cache" / "tokens"
 
