@@ -1,9 +1,13 @@
 """Folders, globs, slices, BEIR folders and rows held in Python."""
 
+import itertools
+
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 
+from adaptgrit.utils.errors import InputError
 from tests.dataset.support import FORMS, chat, numbered_pairs, pair
 
 ROWS = numbered_pairs(10)
@@ -75,6 +79,75 @@ def test_a_dataset_is_read_as_its_owner_sees_it(dump):
 def test_python_rows_as_pandas_gives_them(dump):
     rows = [{"query": np.int64(7), "pos": np.array(["a", "b"]), "neg": float("nan")}, {"text": ("why", "so")}]
     assert dump(rows) == [{"query": "7", "pos": ["a", "b"], "neg": []}, chat("why", "so")]
+
+
+def stream(rows):
+    return datasets.Dataset.from_list(rows).to_iterable_dataset()
+
+
+def splits(**rows):
+    return datasets.DatasetDict({name: datasets.Dataset.from_list(each) for name, each in rows.items()})
+
+
+CONTAINERS = {
+    "DataFrame": pd.DataFrame,
+    "DataFrame of arrays": lambda rows: datasets.Dataset.from_list(rows).to_pandas(),
+    "DatasetDict": lambda rows: splits(test=ROWS[:1], train=rows),
+    "IterableDataset": stream,
+    "IterableDatasetDict": lambda rows: datasets.IterableDatasetDict(train=stream(rows)),
+}
+
+
+def with_tool(name, parameter):
+    return chat("q", name) | {"tools": [{"name": name, "parameters": {"properties": {parameter: {"type": "string"}}}}]}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("rows", [ROWS, [chat("why", "so"), chat("how", "thus")]], ids=["pairs", "chats"])
+def test_each_container_gives_the_examples_of_the_plain_list(container, rows, dump):
+    assert dump(train_data=CONTAINERS[container](rows)) == dump(rows) == rows
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_the_null_keys_that_arrow_adds_reach_no_example(container, dump, request):
+    if container not in ("DataFrame", "DatasetDict"):
+        request.applymarker(pytest.mark.xfail(reason="the flag lists these rows with their null keys", strict=True))
+    rows = [with_tool("tide", "port"), with_tool("wind", "day")]
+    flags = {"chat_template": "qwen3"}
+    assert dump(train_data=CONTAINERS[container](rows), **flags) == dump(rows, **flags)
+
+
+def test_the_empty_cells_of_a_dataframe_are_absent(dump):
+    rows = [pair("q", "p", "n"), {"query": "r", "pos": ["s"]}, chat("why", "so"), {"text": "plain"}]
+    frame = pd.DataFrame(rows).assign(id=pd.array([1, None, 3, None], "Int64"), date=pd.NaT)
+    assert dump(train_data=frame) == dump(train_data=frame.convert_dtypes()) == dump(rows)
+
+
+def test_a_dataframe_may_hold_arrays_and_stand_beside_other_sources(dump):
+    frame = pd.DataFrame({"query": ["q", "r"], "pos": [np.array(["a", "b"]), np.array(["c"])]}, index=[7, 7])
+    expected = [{"query": "q", "pos": ["a", "b"], "neg": []}, pair("r", "c"), *ROWS]
+    assert dump(frame, splits(train=ROWS[:5]), ROWS[5:]) == expected
+
+
+@pytest.mark.parametrize("name", ["test", "dev", "validation"])
+def test_eval_data_takes_the_held_out_split(name, preview):
+    both = splits(train=ROWS[:7], **{name: ROWS[7:]})
+    report = preview(train_data=both, eval_data=both)
+    assert (report["sources"][0]["rows"], report["eval_sources"][0]["rows"]) == (7, 3)
+
+
+def test_a_missing_split_is_named(preview):
+    with pytest.raises(InputError, match=r'--train_data has the splits test, and no train\.\n.*data\["test"\]'):
+        preview(train_data=splits(test=ROWS))
+    with pytest.raises(InputError, match="--eval_data has the splits train, and no test or dev or validation"):
+        preview(ROWS, eval_data=splits(train=ROWS))
+
+
+def test_an_endless_stream_is_refused(dump, monkeypatch):
+    monkeypatch.setattr("adaptgrit.config.flags.MAX_STREAMED_ROWS", len(ROWS))
+    assert dump(stream(ROWS)) == ROWS
+    with pytest.raises(InputError, match="is a stream of more than 10 rows"):
+        dump(datasets.IterableDataset.from_generator(lambda: itertools.cycle(ROWS)))
 
 
 @pytest.fixture
