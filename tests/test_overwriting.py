@@ -1,5 +1,6 @@
 """The rule of every command: replace only what adaptgrit wrote, and otherwise refuse before any work, by name."""
 
+import errno
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ import adaptgrit
 from adaptgrit.export import merge as merging
 from adaptgrit.inference.engine import Engine
 from adaptgrit.training.step import TrainModule
-from adaptgrit.utils import files as atomic
+from adaptgrit.utils import files
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of
 
@@ -23,8 +24,8 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def as_first_released(run):
-    """That release kept no record of an export's files."""
+def without_records(run):
+    """Remove the records of the exports' files."""
     for record in run.rglob(".adaptgrit_files.json"):
         record.unlink()
     return run
@@ -43,17 +44,17 @@ def test_a_new_run_takes_no_name_that_is_in_use(name, refusal, flags):
     assert contents(flags["output_dir"]) == {flags["output_dir"] / name: MINE.encode()}
 
 
-@pytest.mark.parametrize("is_old", [False, True])
+@pytest.mark.parametrize("lacks_records", [False, True])
 @pytest.mark.parametrize("name", ["samples.json", "report.html", "adapter/README.md", "merged/NOTICE"])
-def test_a_resume_is_refused_before_it_trains(name, is_old, refusal, run):
-    (as_first_released(run) if is_old else run).joinpath(name).write_text(MINE)
+def test_a_resume_is_refused_before_it_trains(name, lacks_records, refusal, run):
+    (without_records(run) if lacks_records else run).joinpath(name).write_text(MINE)
     before = contents(run)
     assert name in refusal("train", output_dir=run, resume=True, max_steps=3)
     assert contents(run) == before
 
 
-def test_the_standard_files_of_the_first_release_are_ours(run):
-    result = adaptgrit.train(output_dir=as_first_released(run), resume=True, max_steps=3)
+def test_without_a_record_the_standard_files_are_ours(run):
+    result = adaptgrit.train(output_dir=without_records(run), resume=True, max_steps=3)
     assert '"step": 3' in (result.merged.output_dir / "adaptgrit_merge.json").read_text()
 
 
@@ -133,6 +134,35 @@ def test_a_second_merge_into_one_folder_is_refused_and_harms_nothing(trained, tm
     assert {path.name for path in tmp_path.iterdir()} == {"merged", ".merged.runs"}
 
 
+def test_a_lock_refuses_a_second_holder_and_leaves_nothing_behind(tmp_path):
+    path = tmp_path / "new" / ".lock"
+    with files.locking(path, "first"):
+        for _ in range(2):
+            with pytest.raises(adaptgrit.InputError, match="busy"), files.locking(path, "busy"):
+                pass
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_of_the_users_with_a_locks_name_stays(tmp_path):
+    (tmp_path / ".lock").write_text(MINE)
+    with files.locking(tmp_path / ".lock", "busy"):
+        pass
+    assert (tmp_path / ".lock").read_text() == MINE
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_gives_a_warning(number, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    warnings = []
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(files.logger, "warning", lambda message, *_: warnings.append(message))
+    with files.locking(tmp_path / ".lock", "busy"):
+        assert "cannot be locked" in warnings[0]
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("command", ["embed", "merge"])
 def test_sigterm_leaves_no_partial_file(command, trained, llama, tmp_path, monkeypatch):
     (texts := tmp_path / "texts.txt").write_text("lamp\nwater\n")
@@ -151,13 +181,13 @@ def test_sigterm_leaves_no_partial_file(command, trained, llama, tmp_path, monke
 
 
 def test_a_removed_file_takes_no_room_in_a_drives_trash_and_a_backup_stays_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(atomic, "is_on_google_drive", lambda _: True)
+    monkeypatch.setattr(files, "is_on_google_drive", lambda _: True)
     (folder := tmp_path / "checkpoint-1").mkdir()
     for name in ("weights", "linked"):
         (folder / name).write_text(MINE)
     (tmp_path / "backup").hardlink_to(folder / "linked")
     # An open file outlives its name, as one in the trash does.
     with (folder / "weights").open() as trashed:
-        atomic.remove_folder(folder)
+        files.remove_folder(folder)
         assert trashed.read() == ""
     assert contents(tmp_path) == {tmp_path / "backup": MINE.encode()}

@@ -7,7 +7,14 @@ from importlib.util import find_spec
 
 
 class InputError(ValueError):
-    """The user's input is invalid. The message names the cause, then the remedy."""
+    """The user's input is invalid. The message names the cause, then the remedy.
+
+    `flag` is the name of the flag whose value is at fault, by which a config file's error can name the right line.
+    """
+
+    def __init__(self, message: str, flag: str | None = None) -> None:
+        super().__init__(message)
+        self.flag = flag
 
 
 class RunError(RuntimeError):

@@ -1,7 +1,6 @@
 """Atomic writes and deletes, after which a file or folder is complete or absent, and locks on outputs."""
 
-import errno
-import fcntl
+import hashlib
 import logging
 import os
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import xxhash
+from filelock import FileLock, Timeout
 
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import format_size
@@ -19,16 +19,12 @@ from adaptgrit.utils.sizes import format_size
 logger = logging.getLogger(__name__)
 
 
-def aside(target: Path, suffix: str = "partial") -> Path:
-    """Return a hidden, unused path next to `target`, so that renaming between the two stays on one file system."""
-    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.{suffix}")
-
-
 @contextmanager
 def writing_folder(target: Path, replace: bool = False, is_private: bool = False) -> Iterator[Path]:
     """Yield a staging folder, and rename it to `target` if the block ends without an error.
 
     With `replace`, an existing `target` is swapped out and then deleted. The new one gets its permissions.
+    With `is_private`, only its owner can read it.
     """
     staging = aside(target)
     staging.mkdir(0o700 if is_private else 0o777, parents=True)
@@ -40,7 +36,9 @@ def writing_folder(target: Path, replace: bool = False, is_private: bool = False
             # Give every entry the folder's permissions: safetensors creates files that only their owner can read.
             path.chmod(staging.stat().st_mode & (0o666 if path.is_file() else 0o7777))
             _fsync(path)
-        replaced = target.rename(aside(target, "old")) if replace and target.exists() else None
+        replaced = None
+        if replace and target.exists():
+            replaced = target.rename(aside(target, "old"))
         staging.rename(target)
         _fsync(target.parent)
         if replaced:
@@ -96,10 +94,72 @@ def remove_leftovers(folder: Path, pattern: str) -> None:
             _delete(path)
 
 
+@contextmanager
+def locking(path: Path, busy: str) -> Iterator[None]:
+    """Hold an exclusive lock on the file `path`. If it is taken, raise `InputError` with the message `busy`.
+
+    The operating system releases the lock of a killed process, so a lock is never stale. Folders created for the lock
+    file are removed if they stay empty, so a refused command leaves nothing behind.
+    """
+    created = [folder for folder in path.absolute().parents if not folder.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # filelock's soft locks would outlive a killed process.
+    lock = FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(busy) from None
+    except OSError as error:
+        # An error that names no file comes from flock itself, on a file system without locks.
+        if error.filename:
+            raise
+        logger.warning("%s cannot be locked (%s), so run one command at a time on it.", path, error.strerror)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            # Our lock files are empty. A file with content belongs to someone else, so keep it.
+            if not path.stat().st_size:
+                path.unlink()
+            for folder in created:
+                folder.rmdir()
+        lock.release()
+
+
 def is_on_google_drive(path: Path) -> bool:
     """Return whether `path` is on a Google Drive mounted by Colab, which uploads lazily and keeps deleted files."""
     drives = [mount.mountpoint for mount in psutil.disk_partitions(all=True) if mount.fstype == "fuse.drive"]
     return any(path.resolve().is_relative_to(drive) for drive in drives)
+
+
+def digest_of(path: Path) -> str:
+    """Return the XXH3 hash of the file's content, in hex."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
+
+
+def check_creatable(path: Path, flag: str) -> None:
+    """Raise `InputError` unless the nearest existing parent of `path` is a writable folder."""
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not parent.is_dir():
+        raise InputError(f"{path} cannot be created, because {parent} is a file.\nChoose another {flag}.")
+    if not os.access(parent, os.W_OK | os.X_OK):
+        raise InputError(f"{path} cannot be created, because {parent} is not writable.\nChoose another {flag}.")
+
+
+def check_space(path: Path, num_bytes: int, what: str, remedy: str) -> None:
+    """Raise `InputError` if the disk that would hold `path` has less than `num_bytes` free."""
+    free = shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
+    if num_bytes > free:
+        raise InputError(
+            f"{what} needs {format_size(num_bytes)} in {path}, and {format_size(free)} is free.\n"
+            f"Free some space, or {remedy}."
+        )
+
+
+def aside(target: Path, suffix: str = "partial") -> Path:
+    """Return a hidden, unused path next to `target`, so that renaming between the two stays on one file system."""
+    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.{suffix}")
 
 
 def _copy_permissions(source: Path, target: Path, at_least: int) -> None:
@@ -143,34 +203,6 @@ def _truncate(files: list[Path]) -> None:
                 os.truncate(file, 0)
 
 
-def digest_of(path: Path) -> str:
-    """Return the XXH3 hash of the file's content, in hex."""
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def check_creatable(path: Path, flag: str) -> None:
-    """Raise `InputError` unless the nearest existing parent of `path` is a writable folder."""
-    parent = next(parent for parent in path.absolute().parents if parent.exists())
-    if not parent.is_dir():
-        raise InputError(f"{path} cannot be created, because {parent} is a file.\nChoose another {flag}.")
-    if not os.access(parent, os.W_OK | os.X_OK):
-        raise InputError(f"{path} cannot be created, because {parent} is not writable.\nChoose another {flag}.")
-
-
-def check_space(path: Path, num_bytes: int, what: str, remedy: str) -> None:
-    """Raise `InputError` if the disk that would hold `path` has less than `num_bytes` free."""
-    free = shutil.disk_usage(next(folder for folder in (path, *path.absolute().parents) if folder.exists())).free
-    if num_bytes > free:
-        raise InputError(
-            f"{what} needs {format_size(num_bytes)} in {path}, and {format_size(free)} is free.\n"
-            f"Free some space, or {remedy}."
-        )
-
-
 def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -181,34 +213,3 @@ def _fsync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def locking(path: Path, busy: str) -> Iterator[None]:
-    """Hold an exclusive lock on the file `path`. If it is taken, raise `InputError` with the message `busy`.
-
-    The operating system releases the lock of a killed process, so a lock is never stale. Folders created for the lock
-    file are removed if they stay empty, so a refused command leaves nothing behind.
-    """
-    created = [folder for folder in path.absolute().parents if not folder.exists()]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "w") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The previous holder may have removed the file between our open and our flock.
-            is_held = os.path.samestat(os.fstat(file.fileno()), path.stat())
-        except OSError as error:
-            is_held = error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT)
-            if is_held:
-                logger.warning("%s cannot be locked (%s), so run one command at a time on it.", path, error.strerror)
-        if not is_held:
-            raise InputError(busy)
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                # Our lock files are empty. A file with content belongs to someone else, so keep it.
-                if not path.stat().st_size:
-                    path.unlink()
-                for folder in created:
-                    folder.rmdir()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
-Item = TypeVar("Item")
+_Item = TypeVar("_Item")
 
 
 class Reporter(Protocol):
@@ -33,7 +33,7 @@ def reporting_to(reporter: Reporter) -> Iterator[None]:
         _reporter.reset(token)
 
 
-def track(items: Iterable[Item], description: str | None, total: int | None = None) -> Iterator[Item]:
+def track(items: Iterable[_Item], description: str | None, total: int | None = None) -> Iterator[_Item]:
     """Yield the items and report how many are done, like tqdm. A loop without a `description` is not reported."""
     reporter = _reporter.get()
     if reporter is None or description is None:

@@ -6,6 +6,11 @@ from typing import Any, Literal
 
 Verdict = Literal["verified", "cannot tell", "another model"]
 
+# With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
+FEWEST_QUERIES = 100
+# With fewer, the first ten hold so much of the collection that guessing scores well.
+_FEWEST_PASSAGES = 30
+
 
 @dataclass(frozen=True, kw_only=True)
 class _WrittenFolder:
@@ -32,7 +37,7 @@ class GgufResult:
 
 @dataclass(frozen=True, kw_only=True)
 class MergeResult(_WrittenFolder):
-    """The folder that `merge` wrote, and the outcome of verifying it on the probe texts.
+    """The folder that `merge` wrote, and the outcome of verifying it against the reference outputs.
 
     `deviation` is the relative distance between the merged and the trained model's outputs. `training_change` is the
     same distance between the untrained and the trained model's. Both have the keys "logits" and "embeddings", where
@@ -72,14 +77,6 @@ class TrainResult(_WrittenFolder):
     best_checkpoint: Path | None = None
     merged: MergeResult | None = None
     findings: dict[str, Any] = field(default_factory=dict)
-
-
-# With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
-FEWEST_QUERIES = 100
-
-
-# With fewer, the first ten hold so much of the collection that guessing scores well.
-_FEWEST_PASSAGES = 30
 
 
 def judge_size(num_queries: int, num_passages: int) -> str | None:

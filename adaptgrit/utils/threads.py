@@ -13,7 +13,9 @@ class SharedContext:
 
     def __init__(self, change: Callable[[], AbstractContextManager[object]]) -> None:
         self._change = change
-        self._lock, self._undo, self._num_inside = threading.Lock(), ExitStack(), 0
+        self._lock = threading.Lock()
+        self._undo = ExitStack()
+        self._num_inside = 0
 
     def __enter__(self) -> None:
         with self._lock:
