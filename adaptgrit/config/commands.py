@@ -1,41 +1,51 @@
 """The flags of the commands that run a model: `embed`, `generate`, `ask`, `mine`, `eval`, `serve` and `synthesize`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 from urllib.parse import urlsplit
 
-from adaptgrit.config.flags import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, SEED, InMemory, LoadedModel, Range, flag
+from adaptgrit.config.flags import (
+    BELOW_ONE,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    InMemory,
+    LoadedModel,
+    between,
+    flag,
+)
 from adaptgrit.config.settings import Pooling, Precision, ReadingConfig, check_encoding
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import parse_size
 
 Role = Literal["document", "query"]
 Retrieval = Literal["auto", "hybrid", "dense", "bm25"]
-ReadAs = Literal["auto", "documents", "rows"]
+_ReadAs = Literal["auto", "documents", "rows"]
 
-# With an instruction before it, such a passage is within the 512 tokens that models embed by default.
-PASSAGE_TOKENS = 448
+API_KEY_VARIABLE = "ADAPTGRIT_API_KEY"
+KEY_VARIABLE = "ADAPTGRIT_ENDPOINT_KEY"
 
-MODEL_HELP = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
-_RETRIEVER = f"{MODEL_HELP}, a sentence-transformers encoder, or bm25"
+_MODEL_HELP = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
+_RETRIEVER = f"{_MODEL_HELP}, a sentence-transformers encoder, or bm25"
+_CORPUS_HELP = "documents, a file that `embed` takes, or a BEIR folder"
+_RETRIEVAL = "by vectors (dense), keywords (bm25) or both; auto is hybrid for documents, and dense for lines and rows"
 _TRUNCATE_DIM = "truncate each embedding to this many dimensions, and normalise again"
 # Below this temperature the likeliest token has all the probability, as at 0, and dividing by it may overflow fp32.
 _MIN_TEMPERATURE = 1e-30
 # The largest accepted multiplier on the logits. Logits of a few hundred then still fit in fp32.
 _LARGEST_LOGIT_FACTOR = 1e36
 
-
-CORPUS_HELP = "documents, a file that `embed` takes, or a BEIR folder"
-_RETRIEVAL = "by vectors (dense), keywords (bm25) or both; auto is hybrid for documents, and dense for lines and rows"
-
-
-def passage_tokens_flag(default: int) -> Any:
-    limits = Range("from 16 to 32768", lambda value: 16 <= value <= 32768)
-    return flag(default, help="documents are split into passages of at most this many tokens", within=limits)
-
-
-def _read_as_flag() -> Any:
-    return flag("auto", help="documents are split by structure; rows takes each line or row as it is")
+# Flags that several commands share. A dataclass field cannot be shared itself, so each is a function that makes one.
+_model = partial(flag, help=_MODEL_HELP, positional=True, takes_model=True)
+_path_or_list = partial(flag, metavar="PATH", takes_list=True)
+_data_encoding = partial(flag, None, help="the encoding of the files that are not UTF-8, such as cp1252")
+_read_as = partial(flag, "auto", help="documents are split by structure; rows takes each line or row as it is")
+# With an instruction before it, a passage of 448 tokens is within the 512 that models embed by default.
+_passage_tokens = partial(
+    flag, 448, help="documents are split into passages of at most this many tokens", within=between(16, 32768)
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,8 @@ class SamplingConfig:
     def __post_init__(self) -> None:
         if self.raw and self.system:
             raise InputError("--system needs the chat template, which --raw leaves out.\nKeep one of the two.")
-        if self.samples and (penalty := self.repetition_penalty):
+        penalty = self.repetition_penalty
+        if self.samples and penalty:
             # The penalty divides positive logits and multiplies negative ones, and the temperature divides both.
             temperature = self.temperature or 1.0
             too_low = penalty * min(temperature, 1.0) < 1 / _LARGEST_LOGIT_FACTOR
@@ -101,7 +112,7 @@ class BatchingConfig:
     kv_cache_tokens: int | None = flag(
         None,
         help="tokens that the KV cache holds, of all replies together; auto takes two fifths of the free memory",
-        within=Range("from 2 to 16777216", lambda value: 2 <= value <= 2**24),
+        within=between(2, 2**24),
         unset="auto",
     )
 
@@ -119,9 +130,9 @@ class TextReadingConfig:
     """Reading texts"""
 
     text_field: str | None = flag(None, help="the column that holds each row's text", metavar="COLUMN")
-    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
-    read_as: ReadAs = _read_as_flag()
-    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
+    data_encoding: str | None = _data_encoding()
+    read_as: _ReadAs = _read_as()
+    passage_tokens: int = _passage_tokens()
 
     def __post_init__(self) -> None:
         check_encoding(self.data_encoding)
@@ -131,11 +142,9 @@ class TextReadingConfig:
 class CorpusConfig:
     """A corpus"""
 
-    corpus: str | InMemory | None = flag(
-        None, help=f"the passages to search: {CORPUS_HELP}", metavar="PATH", takes_list=True
-    )
-    read_as: ReadAs = _read_as_flag()
-    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
+    corpus: str | InMemory | None = _path_or_list(None, help=f"the passages to search: {_CORPUS_HELP}")
+    read_as: _ReadAs = _read_as()
+    passage_tokens: int = _passage_tokens()
 
     def texts(self, reading: ReadingConfig) -> TextReadingConfig:
         return TextReadingConfig(reading.text_field, reading.data_encoding, self.read_as, self.passage_tokens)
@@ -143,11 +152,9 @@ class CorpusConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EmbedConfig:
-    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
-    input: str | InMemory = flag(
-        help="documents, a text file with a text per line, or a data file with one per row",
-        metavar="PATH",
-        takes_list=True,
+    model: str | LoadedModel = _model()
+    input: str | InMemory = _path_or_list(
+        help="documents, a text file with a text per line, or a data file with one per row"
     )
     output: str = flag(
         help="the .npy file to write; NAME.origin.jsonl and, for documents, NAME.ids.jsonl go beside it", metavar="FILE"
@@ -160,20 +167,17 @@ class EmbedConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateConfig:
-    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    model: str | LoadedModel = _model()
     prompt: str | None = flag(None, help="the user's message", keeps_none=True)
-    input: str | InMemory | None = flag(
-        None,
-        help="instead, a text file with a prompt per line, or a data file of them",
-        metavar="PATH",
-        takes_list=True,
+    input: str | InMemory | None = _path_or_list(
+        None, help="instead, a text file with a prompt per line, or a data file of them"
     )
     output: str | None = flag(
         None, help="the JSONL file for the replies to --input", unset="standard output", metavar="FILE"
     )
     overwrite: bool = flag(False, help="replace the output file")
     text_field: str | None = flag(None, help="the column of --input that holds each prompt", metavar="COLUMN")
-    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
+    data_encoding: str | None = _data_encoding()
     sampling: SamplingConfig
     batching: BatchingConfig
     load: LoadConfig
@@ -188,8 +192,8 @@ class GenerateConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class AskConfig:
-    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
-    corpus: str | InMemory = flag(help=CORPUS_HELP, metavar="PATH", takes_list=True)
+    model: str | LoadedModel = _model()
+    corpus: str | InMemory = _path_or_list(help=_CORPUS_HELP)
     prompt: str | None = flag(None, help="the question", keeps_none=True)
     messages: str | InMemory | None = flag(
         None,
@@ -214,7 +218,7 @@ class AskConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MineConfig:
-    model: str | LoadedModel = flag(help=_RETRIEVER, positional=True, takes_model=True)
+    model: str | LoadedModel = _model(help=_RETRIEVER)
     train_data: tuple[str | InMemory, ...] = flag(
         help="one or more sources of retrieval pairs", takes_rows=True, metavar="SOURCE"
     )
@@ -253,9 +257,7 @@ class MineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    model: tuple[str | LoadedModel, ...] = flag(
-        help=f"{_RETRIEVER}; several are compared with the first", positional=True, takes_model=True
-    )
+    model: tuple[str | LoadedModel, ...] = _model(help=f"{_RETRIEVER}; several are compared with the first")
     eval_data: tuple[str | InMemory, ...] = flag(
         help="pairs, BEIR folders or conversations", takes_rows=True, metavar="SOURCE"
     )
@@ -285,9 +287,6 @@ class EvalConfig:
             raise InputError("--retrieval says how --corpus is searched for answers.\nGive --corpus, or leave it out.")
 
 
-API_KEY_VARIABLE = "ADAPTGRIT_API_KEY"
-
-
 @dataclass(frozen=True)
 class LimitsConfig:
     """Limits"""
@@ -308,11 +307,9 @@ class LimitsConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
-    model: str | LoadedModel = flag(help=MODEL_HELP, positional=True, takes_model=True)
+    model: str | LoadedModel = _model()
     host: str = flag("127.0.0.1", help="the address to listen on; 0.0.0.0 opens the server to other machines")
-    port: int = flag(
-        8000, help="0 takes any free port", within=Range("from 0 to 65535", lambda port: 0 <= port < 2**16)
-    )
+    port: int = flag(8000, help="0 takes any free port", within=between(0, 65535))
     allowed_hosts: tuple[str, ...] = flag(
         (), help="other names to answer to, such as a proxy's, and of pages that may call; * is any", metavar="NAME"
     )
@@ -322,9 +319,7 @@ class ServeConfig:
     served_model_name: str | None = flag(
         None, help="the model's name in requests", unset="MODEL's last part", metavar="NAME"
     )
-    corpus: str | InMemory | None = flag(
-        None, help=f"what /v1/ask answers from: {CORPUS_HELP}", metavar="PATH", takes_list=True
-    )
+    corpus: str | InMemory | None = _path_or_list(None, help=f"what /v1/ask answers from: {_CORPUS_HELP}")
     sources: SourcesConfig
     texts: TextReadingConfig
     limits: LimitsConfig
@@ -336,13 +331,6 @@ class ServeConfig:
             raise InputError("a flag says how a corpus is read or searched, but there is none.\nGive --corpus.")
 
 
-KEY_VARIABLE = "ADAPTGRIT_ENDPOINT_KEY"
-
-
-def _from_one_to(highest: int) -> Range:
-    return Range(f"from 1 to {highest}", lambda value: 1 <= value <= highest)
-
-
 @dataclass(frozen=True)
 class EndpointConfig:
     """A server as the writer (its key is read from ADAPTGRIT_ENDPOINT_KEY, or for OpenAI from OPENAI_API_KEY)"""
@@ -350,10 +338,8 @@ class EndpointConfig:
     endpoint: str | None = flag(
         None, help="send the passages to this OpenAI-compatible server, as in http://localhost:8080/v1", metavar="URL"
     )
-    concurrency: int = flag(4, help="requests in flight at once", within=_from_one_to(256))
-    max_retries: int = flag(
-        5, help="further tries after a failed request", within=Range("from 0 to 20", lambda value: 0 <= value <= 20)
-    )
+    concurrency: int = flag(4, help="requests in flight at once", within=between(1, 256))
+    max_retries: int = flag(5, help="further tries after a failed request", within=between(0, 20))
     timeout: float = flag(300.0, help="seconds to wait for a reply", within=POSITIVE)
 
     def __post_init__(self) -> None:
@@ -388,19 +374,15 @@ class LocalWriterConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SynthesizeConfig:
-    model: str | LoadedModel = flag(
-        help="the chat model that writes, or its name on the --endpoint", positional=True, takes_model=True
-    )
-    documents: tuple[str | InMemory, ...] = flag(
-        help="one or more files, folders or globs of documents", metavar="PATH", takes_list=True
-    )
+    model: str | LoadedModel = _model(help="the chat model that writes, or its name on the --endpoint")
+    documents: tuple[str | InMemory, ...] = _path_or_list(help="one or more files, folders or globs of documents")
     output: str = flag(
         help="the JSONL file to write; held-out rows go beside it, in NAME.heldout.jsonl", metavar="FILE"
     )
     eval_fraction: float = flag(0.1, help="hold out about this share of the documents", within=BELOW_ONE)
-    questions_per_passage: int = flag(3, help="questions to ask for", within=_from_one_to(10))
+    questions_per_passage: int = flag(3, help="questions to ask for", within=between(1, 10))
     max_passages: int | None = flag(None, help="write for only this many passages, chosen at random", within=POSITIVE)
-    passage_tokens: int = passage_tokens_flag(PASSAGE_TOKENS)
+    passage_tokens: int = _passage_tokens()
     max_new_tokens: int | None = flag(
         None,
         help="maximum tokens in a reply; auto is 64 a question, or 4,096 on a server",
@@ -412,7 +394,7 @@ class SynthesizeConfig:
     )
     seed: int = flag(0, help="decides --max_passages, the held-out documents and local sampling", within=SEED)
     text_field: str | None = flag(None, help="the column with the text, in a data file", metavar="COLUMN")
-    data_encoding: str | None = flag(None, help="the encoding of the files that are not UTF-8, such as cp1252")
+    data_encoding: str | None = _data_encoding()
     overwrite: bool = flag(False, help="replace the output files; replies already received are used again")
     server: EndpointConfig
     local: LocalWriterConfig

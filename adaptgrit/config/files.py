@@ -20,15 +20,9 @@ from adaptgrit.utils.errors import InputError, suggest
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.yaml"
-
-
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the presets inside the package; a checkout holds them beside it.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
 def resolve_train_config(
@@ -39,9 +33,13 @@ def resolve_train_config(
 ) -> TrainConfig:
     """Combine every source of settings into a `TrainConfig`.
 
-    From highest to lowest precedence: `flags`, the `config` file, the settings of a resumed run or of --init_from, and
-    the defaults. If `config` is another trainer's recipe, it is translated and the notes are logged; `count_processes`
-    then turns its batch size per device into a global one.
+    From highest to lowest precedence: `flags`, `config`, the settings of a resumed run or of --init_from, `defaults`.
+
+    Args:
+        config: A YAML file or a preset's name. Another trainer's recipe is translated, and the notes are logged.
+        flags: Raw values by flag name, from the command line or Python.
+        count_processes: Turns a recipe's batch size per device into a global one.
+        defaults: Values that replace the flags' own defaults.
     """
     given = convert_values(flags, TrainConfig)
     if recipe := find_recipe(config):
@@ -53,46 +51,21 @@ def resolve_train_config(
         values = read_named_config(config) | given
     folder = Path(values.get("output_dir", os.curdir)).expanduser()
     if values.get("resume") and (folder / CONFIG_FILE).is_file():
-        stored = _stored_settings(folder, values)
-        return build(TrainConfig, defaults | stored | values)
+        return build(TrainConfig, defaults | _stored_settings(folder, values) | values)
     if values.get("init_from"):
         inherited = inherited_settings(values["init_from"], values.get("model"))
         if values.get("eval_data"):
             inherited.pop("eval_fraction", None)
         values = inherited | values
-    if config and (path := _locate(os.fspath(config))).name == CONFIG_FILE and path.with_name(MANIFEST_FILE).is_file():
+    path = _locate(config) if config else None
+    if path and path.name == CONFIG_FILE and path.with_name(MANIFEST_FILE).is_file():
+        # A run's own config file repeats that run.
         values = convert_values(ADDED_SETTINGS, TrainConfig) | values
         values.setdefault("repeat_of", str(path.parent.absolute()))
-    if (original := values.get("repeat_of")) and not (Path(original).expanduser() / MANIFEST_FILE).is_file():
+    original = values.get("repeat_of")
+    if original and not (Path(original).expanduser() / MANIFEST_FILE).is_file():
         raise InputError(f"--repeat_of {original} is not a run.\nGive the --output_dir of an earlier run.")
     return build(TrainConfig, defaults | values)
-
-
-def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the saved settings of the run in `folder`, without any that would have effects outside it.
-
-    A run folder can come from anyone, so its settings do not count as the user's consent to running code, to uploading,
-    or to writing elsewhere.
-    """
-    stored = convert_values(ADDED_SETTINGS, TrainConfig) | read_config(folder / CONFIG_FILE)
-    stored["output_dir"] = str(folder) if (folder / MANIFEST_FILE).is_file() else None
-    if given.get("model") not in (None, stored.get("model")):
-        # The recorded commit is valid only for the model that it was recorded with.
-        stored["revision"] = None
-    if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
-        raise code_needs_consent(stored.get("model", "its base"))
-    if stored.get("merge_and_save") and "merge_and_save" not in given and (link := folder / "merged").is_symlink():
-        raise InputError(
-            f"{link} is a link, and a run folder cannot consent to writing outside itself.\n"
-            f"Pass --merge_and_save to merge into {link.resolve()}, or remove the link."
-        )
-    if "wandb" in stored.get("report_to", ()) and "report_to" not in given:
-        logger.warning(
-            "The run reported to wandb, and a run folder cannot consent to an upload. To go on, pass --report_to %s.",
-            " ".join(stored["report_to"]),
-        )
-        stored["report_to"] = tuple(name for name in stored["report_to"] if name != "wandb")
-    return stored
 
 
 def code_needs_consent(model: str) -> InputError:
@@ -105,12 +78,12 @@ def code_needs_consent(model: str) -> InputError:
 
 def read_named_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
     """Return the settings of --config, which is a YAML file's path or a preset's name, or {} for None."""
-    return {} if config is None else read_config(_locate(os.fspath(config)))
+    return {} if config is None else read_config(_locate(config))
 
 
 def find_recipe(config: str | os.PathLike[str] | None) -> Recipe | None:
     """Return the recipe that --config names, or None unless it is a file in another trainer's terms."""
-    return None if config is None else read_recipe(_locate(os.fspath(config)))
+    return None if config is None else read_recipe(_locate(config))
 
 
 def dump_config(config: TrainConfig) -> str:
@@ -135,7 +108,40 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
-def _locate(config: str) -> Path:
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def _stored_settings(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the saved settings of the run in `folder`, without any that would have effects outside it.
+
+    A run folder can come from anyone, so its settings do not count as the user's consent to running code, to uploading,
+    or to writing elsewhere.
+    """
+    stored = convert_values(ADDED_SETTINGS, TrainConfig) | read_config(folder / CONFIG_FILE)
+    stored["output_dir"] = str(folder) if (folder / MANIFEST_FILE).is_file() else None
+    if given.get("model") not in (None, stored.get("model")):
+        # The recorded commit is valid only for the model that it was recorded with.
+        stored["revision"] = None
+    if stored.pop("trust_remote_code", False) and "trust_remote_code" not in given:
+        raise code_needs_consent(stored.get("model", "its base"))
+    link = folder / "merged"
+    if stored.get("merge_and_save") and "merge_and_save" not in given and link.is_symlink():
+        raise InputError(
+            f"{link} is a link, and a run folder cannot consent to writing outside itself.\n"
+            f"Pass --merge_and_save to merge into {link.resolve()}, or remove the link."
+        )
+    if "wandb" in stored.get("report_to", ()) and "report_to" not in given:
+        logger.warning(
+            "The run reported to wandb, and a run folder cannot consent to an upload. To go on, pass --report_to %s.",
+            " ".join(stored["report_to"]),
+        )
+        stored["report_to"] = tuple(name for name in stored["report_to"] if name != "wandb")
+    return stored
+
+
+def _locate(config: str | os.PathLike[str]) -> Path:
+    config = os.fspath(config)
     path = Path(config).expanduser()
     if path.is_file():
         return path

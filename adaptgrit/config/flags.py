@@ -14,13 +14,14 @@ from adaptgrit.utils.errors import InputError, suggest
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
-
 # The placeholder for an `InMemory` in messages and saved settings.
 PYTHON_ROWS = "<rows from Python>"
 # The splits that --eval_data takes from a data set that has several: the first of these that it has.
 HELD_OUT_SPLITS = ("test", "dev", "validation")
 # An `IterableDataset` may never end.
 MAX_STREAMED_ROWS = 1_000_000
+
+_Settings = typing.TypeVar("_Settings")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +52,15 @@ class Range:
     holds: Callable[[float], bool]
 
 
+def between(lowest: int, highest: int) -> Range:
+    return Range(f"from {lowest} to {highest}", lambda value: lowest <= value <= highest)
+
+
 POSITIVE = Range("above 0", lambda value: value > 0)
 NOT_NEGATIVE = Range("of 0 or more", lambda value: value >= 0)
-FRACTION = Range("from 0 to 1", lambda value: 0 <= value <= 1)
+FRACTION = between(0, 1)
 BELOW_ONE = Range("from 0 to below 1", lambda value: 0 <= value < 1)
-SEED = Range("from 0 to 4294967295", lambda value: 0 <= value < 2**32)
+SEED = between(0, 2**32 - 1)
 
 
 def flag(default: Any = dataclasses.MISSING, *, help: str, **traits: Any) -> Any:
@@ -133,9 +138,8 @@ class Flag:
         # Accept iterators too, because `Path.glob` returns one.
         if isinstance(value, Iterator):
             value = list(value)
-        if not isinstance(value, list | tuple) or any(
-            isinstance(row, Mapping) and not _has_splits(row) for row in value
-        ):
+        is_list = isinstance(value, list | tuple)
+        if not is_list or any(isinstance(row, Mapping) and not _has_splits(row) for row in value):
             value = [value]
         return tuple(map(self._to_source, value))
 
@@ -201,7 +205,7 @@ class Flag:
         return kind(number)
 
     def _invalid_value_error(self, value: Any, wanted: str, hint: str = "") -> InputError:
-        return InputError(f"--{self.name} cannot be {value!r}.\nGive it {wanted}.{hint}")
+        return InputError(f"--{self.name} cannot be {value!r}.\nGive it {wanted}.{hint}", self.name)
 
 
 def _has_splits(value: Any) -> bool:
@@ -259,10 +263,7 @@ def convert_values(values: Mapping[str, Any], settings: type) -> dict[str, Any]:
     return converted
 
 
-Settings = typing.TypeVar("Settings")
-
-
-def build(settings: type[Settings], values: Mapping[str, Any]) -> Settings:
+def build(settings: type[_Settings], values: Mapping[str, Any]) -> _Settings:
     """Build a settings object and its nested sections from the result of `convert_values`."""
     arguments = {}
     for field in dataclasses.fields(typing.cast(Any, settings)):
@@ -276,7 +277,7 @@ def build(settings: type[Settings], values: Mapping[str, Any]) -> Settings:
     return settings(**arguments)
 
 
-def from_keywords(settings: type[Settings], **values: Any) -> Settings:
+def from_keywords(settings: type[_Settings], **values: Any) -> _Settings:
     """Convert and validate raw keyword arguments, and return the settings object."""
     return build(settings, convert_values(values, settings))
 
@@ -295,7 +296,7 @@ def flatten(settings: Any) -> dict[str, Any]:
     return values
 
 
-def with_values(settings: Settings, **values: Any) -> Settings:
+def with_values(settings: _Settings, **values: Any) -> _Settings:
     """Return a copy of `settings` with the given flags changed, whichever section holds them."""
     changes = {}
     for field in dataclasses.fields(typing.cast(Any, settings)):

@@ -40,27 +40,6 @@ def read_pairs(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     return document.value
 
 
-def _compose(text: str) -> yaml.Node | None:
-    """Parse YAML into nodes, normalising its whitespace only if it is not a valid mapping as written.
-
-    Normalising every file would also change the tabs inside a block of text.
-    """
-    with contextlib.suppress(yaml.YAMLError):
-        if isinstance(document := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-            return document
-    return yaml.compose(_normalise_whitespace(text), yaml.SafeLoader)
-
-
-def _normalise_whitespace(text: str) -> str:
-    """Replace tabs and no-break spaces in indentation and around values, where YAML rejects them.
-
-    Those inside a value are kept.
-    """
-    gap = "[ \t\xa0]"
-    layout = rf"(?m)^{gap}*(-{gap}+|[\w-]+{gap}*:{gap}+)?|{gap}+(?=\r?$|#)"
-    return re.sub(layout, lambda match: match[0].replace("\t", "  ").replace("\xa0", " "), text)
-
-
 def node_value(node: yaml.Node) -> Any:
     """Return a node's value as a string, a list of strings or None.
 
@@ -80,6 +59,28 @@ def node_json(node: yaml.Node) -> str:
         return json.dumps(_nested_value(node))
     except RecursionError:
         raise InputError("the value holds itself, or is nested too deeply.\nWrite it out plainly.") from None
+
+
+def _compose(text: str) -> yaml.Node | None:
+    """Parse YAML into nodes, normalising its whitespace only if it is not a valid mapping as written.
+
+    Normalising every file would also change the tabs inside a block of text.
+    """
+    with contextlib.suppress(yaml.YAMLError):
+        document = yaml.compose(text, yaml.SafeLoader)
+        if isinstance(document, yaml.MappingNode):
+            return document
+    return yaml.compose(_normalise_whitespace(text), yaml.SafeLoader)
+
+
+def _normalise_whitespace(text: str) -> str:
+    """Replace tabs and no-break spaces in indentation and around values, where YAML rejects them.
+
+    Those inside a value are kept.
+    """
+    gap = "[ \t\xa0]"
+    layout = rf"(?m)^{gap}*(-{gap}+|[\w-]+{gap}*:{gap}+)?|{gap}+(?=\r?$|#)"
+    return re.sub(layout, lambda match: match[0].replace("\t", "  ").replace("\xa0", " "), text)
 
 
 def _nested_value(node: yaml.Node) -> Any:

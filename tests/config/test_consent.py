@@ -24,7 +24,7 @@ def armed(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr("transformers.configuration_utils.PreTrainedConfig.register_for_auto_class", lambda *_: None)
     base, sign = shutil.copytree(flags["model"], tmp_path / tmp_path.name), tmp_path / "code ran"
-    run = adaptgrit.train(**flags | {"model": base}).output_dir
+    run = adaptgrit.train(**flags | {"model": base}, retention_weight=0).output_dir
     (base / "custom.py").write_text(f"open({str(sign)!r}, 'w').close()\nraise ValueError('the code ran')\n")
     edit(base / "config.json", auto_map={"AutoConfig": "custom.Config"})
     edit(run / "config.yaml", trust_remote_code=True)
@@ -33,11 +33,10 @@ def armed(flags, tmp_path, monkeypatch):
     return run, sign
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("command", ["train", "plan", "data"])
-def test_a_resumed_run_cannot_consent_to_code(command, armed, refusal):
+def test_a_resumed_run_cannot_consent_to_code(armed, refusal):
     run, sign = armed
-    assert "--trust_remote_code" in refusal(command, output_dir=run, resume=True, max_steps=3)
+    for command in ("train", "plan", "data"):
+        assert "--trust_remote_code" in refusal(command, output_dir=run, resume=True, max_steps=3)
     assert not sign.exists()
 
 
@@ -59,7 +58,7 @@ def test_the_present_command_can_consent(way, armed, cli):
 
 def test_a_resumed_run_cannot_consent_to_an_upload(cli, flags, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
-    run = adaptgrit.train(**flags).output_dir
+    run = adaptgrit.train(**flags, retention_weight=0).output_dir
     edit(run / "config.yaml", report_to=["wandb"])
     status, _, errors = cli("train", output_dir=run, resume=True, max_steps=3)
     assert (status, wandb.init.call_count) == (0, 0)
@@ -69,7 +68,7 @@ def test_a_resumed_run_cannot_consent_to_an_upload(cli, flags, monkeypatch):
 
 
 def test_a_run_in_the_current_folder_cannot_send_the_output_elsewhere(flags, tmp_path, monkeypatch):
-    monkeypatch.chdir(run := adaptgrit.train(**flags).output_dir)
+    monkeypatch.chdir(run := adaptgrit.train(**flags, retention_weight=0).output_dir)
     edit(run / "config.yaml", output_dir=str(tmp_path / "elsewhere"))
     assert adaptgrit.train(resume=True, max_steps=3).output_dir.resolve() == run
     assert not (tmp_path / "elsewhere").exists()
@@ -81,8 +80,8 @@ def test_a_bases_config_cannot_ask_for_a_kernel_from_the_hub(llama, tmp_path):
     assert open_base(str(base)).config._attn_implementation is None
 
 
-def test_a_stored_merge_and_save_does_not_write_through_a_link(flags, refusal, tmp_path):
-    run = adaptgrit.train(**flags, merge_and_save=True).output_dir
+def test_a_stored_merge_and_save_does_not_write_through_a_link(trained, refusal, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
     (run / "merged").symlink_to(served := (run / "merged").rename(tmp_path / "served"))
     assert "Pass --merge_and_save" in refusal("train", output_dir=run, resume=True, max_steps=3)
     assert json.loads((served / "adaptgrit_merge.json").read_text())["step"] == 2

@@ -189,7 +189,7 @@ def test_a_native_file_is_not_translated():
 
 
 @pytest.mark.parametrize(
-    ("content", "cause", "mended"),
+    ("content", "cause", "fixed"),
     [
         ("lora_rnk: 4", "Did you mean lora_rank?", "lora_rank: 4"),
         ("lora_rank: many", "--lora_r cannot be 'many'", "lora_rank: 4"),
@@ -218,12 +218,12 @@ def test_a_native_file_is_not_translated():
         ("datasets:\n- {path: json, data_files: a.json}", "data_files has no counterpart", "train_data: a.json"),
     ],
 )
-def test_a_refusal_names_its_line_and_its_remedy_works(content, cause, mended):
+def test_a_refusal_names_its_line_and_its_remedy_works(content, cause, fixed):
     start = BASE + "per_device_train_batch_size: 16\n"
     with pytest.raises(InputError, match=r"^sft\.yaml, line 4: .*\n.*$") as refusal:
         run("", start + content)
     assert cause in str(refusal.value)
-    assert run("", start + mended)[0]["batch_size"] == 16
+    assert run("", start + fixed)[0]["batch_size"] == 16
 
 
 def test_a_refusal_is_that_of_the_same_flag():
