@@ -26,7 +26,6 @@ def count_calls(work, *arguments):
     return pstats.Stats(profile).total_calls
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("command", ["mine", "eval", "data"])
 def test_calls_grow_in_proportion_to_the_rows(command, llama, tmp_path):
     work = {

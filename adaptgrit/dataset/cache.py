@@ -9,19 +9,23 @@ import shutil
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 from adaptgrit.utils.errors import summarise
+from adaptgrit.utils.sizes import GIB
 
 logger = logging.getLogger(__name__)
 
-
+MAX_BYTES = 20 * GIB
+_MAX_IDLE_SECONDS = 30 * 24 * 3600
+# ADAPTGRIT_CACHE may name a folder that holds other things too, so only entries with such names are deleted.
+_OUR_NAME = re.compile(r"\.?((bm25-)?[0-9a-f]{32}|documents)(\.db|\.sqlite|\.[0-9a-f]{8}\.(partial|old))?")
 # In each cached folder: the `modification_time` of each file that it was made from. Its own time is that of last use.
-SOURCES_FILE = "sources.json"
-TABLE_SUFFIX = ".db"
+_SOURCES_FILE = "sources.json"
+_TABLE_SUFFIX = ".db"
 # SQLite limits the number of values in one statement.
 _KEYS_PER_QUERY = 900
 _SCHEMA = """
@@ -30,6 +34,27 @@ PRAGMA auto_vacuum = FULL;
 CREATE TABLE IF NOT EXISTS items (key TEXT PRIMARY KEY, source BLOB, modified INTEGER, value BLOB);
 CREATE INDEX IF NOT EXISTS by_source ON items (source, modified);
 """
+
+
+@contextmanager
+def using_cache() -> Iterator[None]:
+    """Run a command, and tidy the cache afterwards.
+
+    Each command holds a shared lock. Files are deleted only by the last one to end, since others may have them mapped.
+    (filelock has no shared lock that can be made exclusive.)
+    """
+    start = time.time()
+    lock = None
+    try:
+        with suppress(OSError):
+            cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+            lock = os.open(cache_folder() / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+    finally:
+        if lock is not None:
+            with suppress(OSError), os.fdopen(lock) as file:
+                _tidy(file, start)
 
 
 def cache_folder() -> Path:
@@ -47,7 +72,7 @@ def private_folder(name: str) -> Path:
 
 
 def modification_time(path: Path | str | None) -> int | None:
-    """Return it in nanoseconds, or None if there is no such file."""
+    """Return a file's modification time in nanoseconds, or None if there is no such file."""
     with suppress(OSError):
         return Path(path).stat().st_mtime_ns if path else None
     return None
@@ -58,8 +83,8 @@ def record_sources(folder: Path, sources: Iterable[Path]) -> None:
     times = {str(path.absolute()): modification_time(path) for path in sources}
     # The cache may be read-only.
     with suppress(OSError):
-        (folder / SOURCES_FILE).touch(0o600)
-        (folder / SOURCES_FILE).write_text(json.dumps(times))
+        (folder / _SOURCES_FILE).touch(0o600)
+        (folder / _SOURCES_FILE).write_text(json.dumps(times))
 
 
 class CacheTable:
@@ -69,7 +94,8 @@ class CacheTable:
     """
 
     def __init__(self, name: str) -> None:
-        self._path, self._is_usable = private_folder("index") / f"{name}{TABLE_SUFFIX}", True
+        self._path = private_folder("index") / f"{name}{_TABLE_SUFFIX}"
+        self._is_usable = True
         self._connection: sqlite3.Connection | None = None
         self._describe = cache(_describe)
         self._sources: set[Path | None] = set()
@@ -80,9 +106,8 @@ class CacheTable:
         keys, found, moved = list(sources), {}, []
         for first in range(0, len(keys), _KEYS_PER_QUERY):
             some = keys[first : first + _KEYS_PER_QUERY]
-            for key, *source, value in self._execute(
-                f"SELECT * FROM items WHERE key IN ({','.join('?' * len(some))})", some
-            ):
+            select = f"SELECT * FROM items WHERE key IN ({','.join('?' * len(some))})"
+            for key, *source, value in self._execute(select, some):
                 found[key] = value
                 if tuple(source) != self._describe(sources[key]):
                     moved.append((*self._describe(sources[key]), key))
@@ -138,59 +163,31 @@ def _describe(source: Path | None) -> tuple[bytes | None, int | None]:
     return (os.fsencode(source.absolute()), modification_time(source)) if source else (None, None)
 
 
-MAX_BYTES, MAX_IDLE_SECONDS = 20 * 2**30, 30 * 24 * 3600
-# ADAPTGRIT_CACHE may name a folder that holds other things too, so only entries with such names are deleted.
-_OUR_NAME = re.compile(r"\.?((bm25-)?[0-9a-f]{32}|documents)(\.db|\.sqlite|\.[0-9a-f]{8}\.(partial|old))?")
-
-
-@contextmanager
-def using_cache() -> Iterator[None]:
-    """Run a command, and tidy the cache afterwards.
-
-    Each command holds a shared lock. Files are deleted only by the last one to end, since others may have them mapped.
-    """
-    start = time.time()
-    with ExitStack() as stack:
-        lock = None
-        with suppress(OSError):
-            cache_folder().mkdir(0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context(os.fdopen(os.open(cache_folder() / ".lock", os.O_RDWR | os.O_CREAT, 0o600)))
-            fcntl.flock(lock, fcntl.LOCK_SH)
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                if lock:
-                    _tidy(lock, start)
-
-
 def _tidy(lock: IO[str], start: float) -> None:
-    entries = [
-        path
-        for name in ("tokens", "index")
-        for path in cache_folder().glob(f"{name}/*")
-        if _OUR_NAME.fullmatch(path.name)
-    ]
+    """Delete what is stale or over the limits. While another command runs, it raises OSError before any file goes."""
+    paths = [*cache_folder().glob("tokens/*"), *cache_folder().glob("index/*")]
+    entries = [path for path in paths if _OUR_NAME.fullmatch(path.name)]
     for path in entries:
-        if path.suffix == TABLE_SUFFIX:
+        if path.suffix == _TABLE_SUFFIX:
             with closing(CacheTable(path.stem)) as table:
                 table.forget_deleted()
     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    last_use, total = {path: _last_use(path) for path in entries}, 0
+    last_use = {path: _last_use(path) for path in entries}
+    total = 0
     for path in sorted(entries, key=last_use.__getitem__, reverse=True):
         total += sum(file.stat().st_size for file in (path, *path.rglob("*")))
         # A file's time may lag the clock's a little.
         is_over = total > MAX_BYTES and last_use[path] < start - 1
-        if is_over or last_use[path] < start - MAX_IDLE_SECONDS:
+        if is_over or last_use[path] < start - _MAX_IDLE_SECONDS:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _last_use(entry: Path) -> float:
     """Return the time of an entry's last use, or 0 if it is unfinished or its sources are no longer what they were."""
-    if entry.suffix == TABLE_SUFFIX:
+    if entry.suffix == _TABLE_SUFFIX:
         return entry.stat().st_mtime
     with suppress(OSError, ValueError, AttributeError):
-        times = json.loads((entry / SOURCES_FILE).read_bytes())
+        times = json.loads((entry / _SOURCES_FILE).read_bytes())
         if all(modification_time(source) == recorded for source, recorded in times.items()):
-            return (entry / SOURCES_FILE).stat().st_mtime
+            return (entry / _SOURCES_FILE).stat().st_mtime
     return 0

@@ -1,7 +1,4 @@
-"""Tokenised sources, and the examples that a run takes from each.
-
-`np.unique` and `np.isin` take several times the memory for millions of keys.
-"""
+"""Tokenised sources, and the examples that a run takes from each."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,32 +9,6 @@ import xxhash
 
 from adaptgrit.dataset.readers.source import Source
 from adaptgrit.dataset.tokenization.store import TokenStore
-
-
-def distinct(keys: np.ndarray) -> np.ndarray:
-    """Return the unique keys, sorted."""
-    ordered = np.sort(keys)
-    is_first = np.ones(len(ordered), bool)
-    is_first[1:] = ordered[1:] != ordered[:-1]
-    return ordered[is_first]
-
-
-def is_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """Return a mask that says, for each key, whether the sorted array `ordered` holds it."""
-    if not len(ordered):
-        return np.zeros(len(keys), bool)
-    return ordered.take(ordered.searchsorted(keys), mode="clip") == keys
-
-
-def indices_of_shared(ordered: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Return the indices in `ordered` of the keys that `other` holds too.
-
-    Both are sorted, and `ordered` has no duplicates. Only the shorter of the two is iterated over.
-    """
-    if len(ordered) <= len(other):
-        return np.flatnonzero(is_among(ordered, other))
-    return ordered.searchsorted(distinct(other[is_among(other, ordered)]))
-
 
 Kind = Literal["pairs", "conversations"]
 SequenceKind = Literal["queries", "positives", "passages", "conversations"]
@@ -127,6 +98,11 @@ class Corpus:
         """Return the distinct tokens in a sample of the replies."""
         return {token for part in self.parts for token in part.store.supervised_ids(part.conversations)}
 
+    def shared_instruction(self, role: str) -> str | None:
+        """Return the instruction that all queries, or all passages, have; None if they differ."""
+        found = {text for part in self.parts for text in part.store.summary.instructions.get(role, [])}
+        return found.pop() if len(found) == 1 else None
+
     def are_positives(self, query_key: int, passage_keys: np.ndarray) -> np.ndarray:
         """Return a mask of the passages that are known positives of the query.
 
@@ -136,18 +112,17 @@ class Corpus:
 
     def find_positives(self, query_key: int, ordered_keys: np.ndarray) -> np.ndarray:
         """Return the indices of the query's known positives in an array of sorted, distinct passage keys."""
-        return indices_of_shared(ordered_keys, self._positives_of(query_key))
+        positives = self._positives_of(query_key)
+        # Look up the shorter array in the longer one.
+        if len(ordered_keys) <= len(positives):
+            return np.flatnonzero(is_among(ordered_keys, positives))
+        return ordered_keys.searchsorted(distinct(positives[is_among(positives, ordered_keys)]))
 
     def _positives_of(self, query_key: int) -> np.ndarray:
         """Return the sorted keys of every passage that any row, of any source, gives as a positive of this query."""
         queries, positives = self._query_positive_keys
         key = np.uint64(query_key)
         return positives[queries.searchsorted(key, "left") : queries.searchsorted(key, "right")]
-
-    def shared_instruction(self, role: str) -> str | None:
-        """Return the instruction that all queries, or all passages, have; None if they differ."""
-        found = {text for part in self.parts for text in part.store.summary.instructions.get(role, [])}
-        return found.pop() if len(found) == 1 else None
 
     @cached_property
     def _query_positive_keys(self) -> tuple[np.ndarray, np.ndarray]:
@@ -158,3 +133,18 @@ class Corpus:
         positives = np.concatenate([part.sequence_keys("positives") for part in self.parts])
         order = np.lexsort((positives, queries))
         return queries[order], positives[order]
+
+
+def distinct(keys: np.ndarray) -> np.ndarray:
+    """Return the unique keys, sorted. `np.unique` takes several times the memory for millions of keys."""
+    ordered = np.sort(keys)
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_first]
+
+
+def is_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Return a mask that says, for each key, whether the sorted array `ordered` holds it. Leaner than `np.isin`."""
+    if not len(ordered):
+        return np.zeros(len(keys), bool)
+    return ordered.take(ordered.searchsorted(keys), mode="clip") == keys

@@ -1,13 +1,12 @@
 """Which examples each step takes: a pure function of the data, the settings, the seed and the step's number."""
 
-import dataclasses
 import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Protocol
 
@@ -21,117 +20,15 @@ from adaptgrit.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-
-_SOURCE_ORDER_STREAM, _MIXING_STREAM, _BATCH_ORDER_STREAM, PASSAGES_STREAM = range(4)
+# Each use of randomness has a stream of its own.
+_SOURCE_ORDER_STREAM, _MIXING_STREAM, _BATCH_ORDER_STREAM, _PASSAGES_STREAM = range(4)
 # An epoch's order is held in memory, at up to 8 bytes per example, and may use a quarter of the machine's RAM.
 _MACHINE_BYTES_PER_EXAMPLE = 32
 _EXTRA_CACHED_PERMUTATIONS = 4096
-
-
-def seeded_generator(*identity: int) -> np.random.RandomState:
-    """Return a random generator that is seeded by the given integers."""
-    # NumPy promises this generator's stream for all versions, so a run resumes in the same order after an upgrade.
-    return np.random.RandomState(identity)
-
-
-class BatchCycle:
-    """One objective's endless sequence of batches, addressed by index.
-
-    Each source is an endless stream of permutations of its examples. An epoch takes the next `size * weight` examples
-    from that stream (the source's quota), so a source with a low weight is still seen in full eventually. A permutation
-    is computed only when a batch needs it, so a high weight adds no cost.
-    """
-
-    def __init__(self, corpus: Corpus, kind: Kind, batch_size: int, mixes_sources: bool, config: TrainConfig) -> None:
-        self._identity = (config.optimizer.seed, kind == "pairs")
-        self._avoids_single = kind == "pairs"
-        self._sizes = [len(part.examples(kind)) for part in corpus.parts]
-        self._quotas = _quotas(self._sizes, [part.weight for part in corpus.parts], kind)
-        if kind == "pairs" and not mixes_sources:
-            # Take at least two pairs from a source, however low its weight, so that each has an in-batch negative.
-            self._quotas = [max(quota, min(2, size)) for quota, size in zip(self._quotas, self._sizes, strict=True)]
-        present = [number for number, quota in enumerate(self._quotas) if quota]
-        for part, size, quota in zip(corpus.parts, self._sizes, self._quotas, strict=True):
-            if size and not quota:
-                logger.warning("At a weight of %g, %s gives none of its %s.", part.weight, part.source.name, kind)
-        # Each batch is drawn from one pool: all the sources if they are mixed, and otherwise a single source.
-        self.pools = [present] if mixes_sources and present else [[number] for number in present]
-        # For each pool: the offset of each source's quota, and (examples per epoch, examples per full batch).
-        self._starts = [[0, *itertools.accumulate(self._quotas[part] for part in pool)] for pool in self.pools]
-        self._extents = []
-        for pool, starts in zip(self.pools, self._starts, strict=True):
-            total, size = starts[-1], min(batch_size, sum(self._sizes[part] for part in pool))
-            self._extents.append(
-                (total - total % min(size, total) if config.batch.dataloader_drop_last else total, size)
-            )
-        self._first_batches = [0, *itertools.accumulate(-(-total // size) for total, size in self._extents)]
-        self.num_batches = self._first_batches[-1]
-        self._epoch_order = lru_cache(maxsize=1)(self._shuffle_epoch)
-        self._source_order = lru_cache(maxsize=2 * len(present) + _EXTRA_CACHED_PERMUTATIONS)(self._shuffle_source)
-
-    def batch(self, index: int) -> list[tuple[int, int]]:
-        """Return the (part, example) indices of a batch. `index` keeps counting across epochs."""
-        epoch, position = divmod(index, self.num_batches)
-        batch_order, mixing = self._epoch_order(epoch)
-        number = int(batch_order[position])
-        pool = bisect_right(self._first_batches, number) - 1
-        start, end = _batch_span(number - self._first_batches[pool], *self._extents[pool], self._avoids_single)
-        places = range(start, end) if mixing is None else mixing[start:end].tolist()
-        return [self._example(pool, place, epoch) for place in places]
-
-    def _example(self, pool: int, place: int, epoch: int) -> tuple[int, int]:
-        """Return the (part, example) indices at position `place` in the pool's concatenated quotas."""
-        member = bisect_right(self._starts[pool], place) - 1
-        part = self.pools[pool][member]
-        number, offset = divmod(epoch * self._quotas[part] + place - self._starts[pool][member], self._sizes[part])
-        return part, int(self._source_order(part, number)[offset])
-
-    def _shuffle_epoch(self, epoch: int) -> tuple[range | np.ndarray, np.ndarray | None]:
-        """Return an epoch's batch order and example order.
-
-        Batches are shuffled only if there are several pools. The example order is None unless one pool mixes sources.
-        """
-        self._source_order.cache_clear()
-        if len(self.pools) > 1:
-            return self._permutation(self.num_batches, _BATCH_ORDER_STREAM, epoch), None
-        mixing = self._permutation(self._starts[0][-1], _MIXING_STREAM, epoch) if len(self.pools[0]) > 1 else None
-        return range(self.num_batches), mixing
-
-    def _shuffle_source(self, part: int, number: int) -> np.ndarray:
-        """Return permutation `number` in a source's stream of permutations."""
-        return self._permutation(self._sizes[part], _SOURCE_ORDER_STREAM, part, number)
-
-    def _permutation(self, count: int, *identity: int) -> np.ndarray:
-        """Return the same order as NumPy's `permutation`, in the smallest integer dtype that holds it."""
-        order = np.arange(count, dtype=np.min_scalar_type(count))
-        seeded_generator(*self._identity, *identity).shuffle(order)
-        return order
-
-
-def _quotas(sizes: Sequence[int], weights: Sequence[float], kind: Kind) -> list[int]:
-    """Return how many examples an epoch takes from each source. Refuse an epoch too large to shuffle in memory."""
-    wanted = [size * weight for size, weight in zip(sizes, weights, strict=True)]
-    max_examples = psutil.virtual_memory().total // _MACHINE_BYTES_PER_EXAMPLE
-    if sum(wanted) > max(max_examples, sum(sizes)):
-        raise InputError(
-            f"--source_weights make an epoch of {sum(wanted):.3g} {kind}, "
-            f"and this machine can shuffle {max_examples:.3g}.\n"
-            "A weight is a number of passes per epoch, so divide them all by the same number."
-        )
-    return [math.ceil(round(count, 6)) for count in wanted]
-
-
-def _batch_span(number: int, total: int, batch_size: int, avoids_single: bool) -> tuple[int, int]:
-    """Return the start and end positions of batch `number` within its pool's epoch."""
-    start, end = number * batch_size, min((number + 1) * batch_size, total)
-    if avoids_single and total > batch_size > 1 and total % batch_size == 1:
-        # A last batch of one pair would have no in-batch negatives, so it takes a pair from the batch before. At a
-        # batch size of 2, the two batches share that pair.
-        if end == total:
-            return total - 2, total
-        if end == total - 1 and batch_size > 2:
-            return start, total - 2
-    return start, end
+# The first few pairs nearly always have a negative, which avoids reading the keys of millions.
+_PAIRS_CHECKED_FIRST = 1000
+# With room for rounding.
+_LARGEST_COSINE = 1.01
 
 
 class Batch(Protocol):
@@ -205,7 +102,8 @@ class Schedule:
         return 1 + sum(map(num_multiples, periods)) - counted_twice
 
     def _steps_of(self, num_epochs: float) -> int:
-        if math.isinf(num_steps := self.steps_per_epoch * num_epochs):
+        num_steps = self.steps_per_epoch * num_epochs
+        if math.isinf(num_steps):
             raise InputError(
                 f"--num_train_epochs {num_epochs:g}, at {self.steps_per_epoch:,} steps each, is more steps than can be "
                 "counted.\nLower it, or give --max_steps."
@@ -228,7 +126,8 @@ class ConversationBatch:
 class ConversationSampler(Sampler):
     def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
         batch_size = config.batch.conversations_per_step
-        self._corpus, self._conversations = corpus, BatchCycle(corpus, "conversations", batch_size, True, config)
+        self._corpus = corpus
+        self._conversations = _BatchCycle(corpus, "conversations", batch_size, True, config)
         self.steps_per_epoch = self._conversations.num_batches
 
     def batch(self, step: int) -> ConversationBatch:
@@ -237,11 +136,6 @@ class ConversationSampler(Sampler):
             part = self._corpus.parts[number]
             sequences += part.store.read_example(part.conversations[example])
         return ConversationBatch(sequences, len(examples))
-
-
-_PAIRS_CHECKED_FIRST = 1000
-# With room for rounding.
-_LARGEST_COSINE = 1.01
 
 
 @dataclass(frozen=True)
@@ -260,7 +154,8 @@ class TeacherScores:
         shape = len(by_query), max(map(len, by_query.values()))
         scores, columns = np.full(shape, np.nan, np.float32), np.zeros(shape, np.int64)
         for number, group in enumerate(by_query.values()):
-            scores[number, : len(group)], columns[number, : len(group)] = [*group.values()], [*group]
+            scores[number, : len(group)] = list(group.values())
+            columns[number, : len(group)] = list(group)
         return cls(scores, columns, np.array([*by_query]))
 
 
@@ -295,12 +190,12 @@ class PairSampler(Sampler):
     def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
         self._corpus, self._seed, self._batch_size = corpus, config.optimizer.seed, config.batch.pairs_per_step
         self._objective, self._num_negatives = config.objective, config.objective.train_group_size - 1
-        self._pairs = BatchCycle(corpus, "pairs", self._batch_size, config.data.mix_sources, config)
+        self._pairs = _BatchCycle(corpus, "pairs", self._batch_size, config.data.mix_sources, config)
         self.steps_per_epoch = self._pairs.num_batches
 
     def batch(self, step: int) -> RetrievalBatch:
         """Return the batch of `step` (counted from 1), sampling a positive and hard negatives for each query."""
-        generator = seeded_generator(self._seed, PASSAGES_STREAM, step)
+        generator = _seeded_generator(self._seed, _PASSAGES_STREAM, step)
         queries: list[Tokens] = []
         passages: list[Tokens] = []
         positives: list[int] = []
@@ -320,12 +215,11 @@ class PairSampler(Sampler):
             queries.append(part.store.read(first))
             positive = first + 1 + generator.randint(num_positives)
             candidates = generator.permutation(np.arange(first + 1 + num_positives, first + count))
-            keys = part.store.sequences["key"][candidates]
-            excluded = self._corpus.are_positives(queries[-1].key, keys) | is_among(
-                keys, self._corpus.excluded_negatives
-            )
+            keys, scores = part.store.sequences["key"][candidates], part.store.sequences["score"]
+            excluded = self._corpus.are_positives(queries[-1].key, keys)
+            excluded |= is_among(keys, self._corpus.excluded_negatives)
             own = [positive, *candidates[~excluded][: self._num_negatives]]
-            own_columns, scores = [column_of(part.store.read(index)) for index in own], part.store.sequences["score"]
+            own_columns = [column_of(part.store.read(index)) for index in own]
             positives.append(own_columns[0])
             if len(own) > 1 and not np.isnan(scores[positive]):
                 scored[len(queries) - 1] = dict(zip(own_columns, scores[own].tolist(), strict=True))
@@ -342,9 +236,8 @@ class PairSampler(Sampler):
     def check(self) -> None:
         """Refuse sources in which no query could ever share a batch with a passage that does not match it."""
         for pool in self._pairs.pools:
-            parts = [self._corpus.parts[number] for number in pool]
-            # The first few pairs nearly always have a negative, which avoids reading the keys of millions.
-            first_pairs = [dataclasses.replace(part, pairs=part.pairs[:_PAIRS_CHECKED_FIRST]) for part in parts]
+            parts = [self._corpus.parts[number] for number in pool.parts]
+            first_pairs = [replace(part, pairs=part.pairs[:_PAIRS_CHECKED_FIRST]) for part in parts]
             if not (self._has_negative(first_pairs) or self._has_negative(parts)):
                 raise self._no_negatives(parts)
         if self._objective.distill_weight:
@@ -354,10 +247,8 @@ class PairSampler(Sampler):
         """Refuse to distil without scores, say how many rows have them, and warn of scores that are all but equal."""
         num_scored, largest = 0, 0.0
         for part in self._corpus.parts:
-            scores, with_negatives = (
-                part.store.sequences["score"],
-                part.pairs["count"] > 1 + part.pairs["num_positives"],
-            )
+            scores = part.store.sequences["score"]
+            with_negatives = part.pairs["count"] > 1 + part.pairs["num_positives"]
             num_scored += int(np.isfinite(scores[part.pairs["first"][with_negatives] + 1]).sum())
             largest = float(np.fmax.reduce(np.abs(scores), initial=largest))
         if not num_scored:
@@ -365,7 +256,8 @@ class PairSampler(Sampler):
                 '--distill_weight is set, but no row has negatives with "pos_scores" and "neg_scores".\n'
                 "Add them with `adaptgrit mine --teacher`, or leave the flag out."
             )
-        temperature, counts = self._objective.teacher_temperature, f"{num_scored:,} of {self._corpus.count('pairs'):,}"
+        temperature = self._objective.teacher_temperature
+        counts = f"{num_scored:,} of {self._corpus.count('pairs'):,}"
         logger.info("Distilling from the scores of %s pairs, at a teacher temperature of %g.", counts, temperature)
         if largest <= _LARGEST_COSINE and temperature >= 1:
             logger.warning(
@@ -393,7 +285,129 @@ class PairSampler(Sampler):
         remedy = 'Add hard negatives under "neg" and keep --train_group_size above 1, or '
         if self._batch_size == 1:
             remedy += "raise --batch_size"
+        elif len(self._pairs.pools) > 1:
+            remedy += "pass --mix_sources"
         else:
-            remedy += "pass --mix_sources" if len(self._pairs.pools) > 1 else "add pairs with other passages"
+            remedy += "add pairs with other passages"
         names = ", ".join(part.source.name for part in parts)
         return InputError(f"no query in {names} has a negative, so its contrastive loss would always be 0.\n{remedy}.")
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """The sources from which one batch may draw. An epoch lays their quotas end to end, and cuts them into batches."""
+
+    parts: list[int]
+    # Where each part's quota starts, and where the last one ends.
+    starts: list[int]
+    num_examples: int
+    batch_size: int
+
+
+class _BatchCycle:
+    """One objective's endless sequence of batches, addressed by index.
+
+    Each source is an endless stream of permutations of its examples. An epoch takes the next `size * weight` examples
+    from that stream (the source's quota), so a source with a low weight is still seen in full eventually. A permutation
+    is computed only when a batch needs it, so a high weight adds no cost.
+    """
+
+    def __init__(self, corpus: Corpus, kind: Kind, batch_size: int, mixes_sources: bool, config: TrainConfig) -> None:
+        self._identity = (config.optimizer.seed, kind == "pairs")
+        self._avoids_single = kind == "pairs"
+        self._sizes = [len(part.examples(kind)) for part in corpus.parts]
+        self._quotas = _quotas(self._sizes, [part.weight for part in corpus.parts], kind)
+        if kind == "pairs" and not mixes_sources:
+            # Take at least two pairs from a source, however low its weight, so that each has an in-batch negative.
+            self._quotas = [max(quota, min(2, size)) for quota, size in zip(self._quotas, self._sizes, strict=True)]
+        present = [number for number, quota in enumerate(self._quotas) if quota]
+        for part, size, quota in zip(corpus.parts, self._sizes, self._quotas, strict=True):
+            if size and not quota:
+                logger.warning("At a weight of %g, %s gives none of its %s.", part.weight, part.source.name, kind)
+        # Each batch is drawn from one pool: all the sources if they are mixed, and otherwise a single source.
+        groups = [present] if mixes_sources and present else [[number] for number in present]
+        self.pools: list[_Pool] = []
+        for parts in groups:
+            starts = [0, *itertools.accumulate(self._quotas[part] for part in parts)]
+            total, size = starts[-1], min(batch_size, sum(self._sizes[part] for part in parts))
+            if config.batch.dataloader_drop_last:
+                total -= total % min(size, total)
+            self.pools.append(_Pool(parts, starts, total, size))
+        batch_counts = (-(-pool.num_examples // pool.batch_size) for pool in self.pools)
+        self._first_batches = [0, *itertools.accumulate(batch_counts)]
+        self.num_batches = self._first_batches[-1]
+        self._epoch_order = lru_cache(maxsize=1)(self._shuffle_epoch)
+        self._source_order = lru_cache(maxsize=2 * len(present) + _EXTRA_CACHED_PERMUTATIONS)(self._shuffle_source)
+
+    def batch(self, index: int) -> list[tuple[int, int]]:
+        """Return the (part, example) indices of a batch. `index` keeps counting across epochs."""
+        epoch, position = divmod(index, self.num_batches)
+        batch_order, mixing = self._epoch_order(epoch)
+        number = int(batch_order[position])
+        pool_number = bisect_right(self._first_batches, number) - 1
+        pool = self.pools[pool_number]
+        start, end = _batch_span(number - self._first_batches[pool_number], pool, self._avoids_single)
+        places = range(start, end) if mixing is None else mixing[start:end].tolist()
+        return [self._example(pool, place, epoch) for place in places]
+
+    def _example(self, pool: _Pool, place: int, epoch: int) -> tuple[int, int]:
+        """Return the (part, example) indices at position `place` in the pool's concatenated quotas."""
+        member = bisect_right(pool.starts, place) - 1
+        part = pool.parts[member]
+        number, offset = divmod(epoch * self._quotas[part] + place - pool.starts[member], self._sizes[part])
+        return part, int(self._source_order(part, number)[offset])
+
+    def _shuffle_epoch(self, epoch: int) -> tuple[range | np.ndarray, np.ndarray | None]:
+        """Return an epoch's batch order and example order.
+
+        Batches are shuffled only if there are several pools. The example order is None unless one pool mixes sources.
+        """
+        self._source_order.cache_clear()
+        if len(self.pools) > 1:
+            return self._permutation(self.num_batches, _BATCH_ORDER_STREAM, epoch), None
+        pool = self.pools[0]
+        mixing = self._permutation(pool.starts[-1], _MIXING_STREAM, epoch) if len(pool.parts) > 1 else None
+        return range(self.num_batches), mixing
+
+    def _shuffle_source(self, part: int, number: int) -> np.ndarray:
+        """Return permutation `number` in a source's stream of permutations."""
+        return self._permutation(self._sizes[part], _SOURCE_ORDER_STREAM, part, number)
+
+    def _permutation(self, count: int, *identity: int) -> np.ndarray:
+        """Return the same order as NumPy's `permutation`, in the smallest integer dtype that holds it."""
+        order = np.arange(count, dtype=np.min_scalar_type(count))
+        _seeded_generator(*self._identity, *identity).shuffle(order)
+        return order
+
+
+def _quotas(sizes: Sequence[int], weights: Sequence[float], kind: Kind) -> list[int]:
+    """Return how many examples an epoch takes from each source. Refuse an epoch too large to shuffle in memory."""
+    wanted = [size * weight for size, weight in zip(sizes, weights, strict=True)]
+    max_examples = psutil.virtual_memory().total // _MACHINE_BYTES_PER_EXAMPLE
+    if sum(wanted) > max(max_examples, sum(sizes)):
+        raise InputError(
+            f"--source_weights make an epoch of {sum(wanted):.3g} {kind}, "
+            f"and this machine can shuffle {max_examples:.3g}.\n"
+            "A weight is a number of passes per epoch, so divide them all by the same number."
+        )
+    return [math.ceil(round(count, 6)) for count in wanted]
+
+
+def _batch_span(number: int, pool: _Pool, avoids_single: bool) -> tuple[int, int]:
+    """Return the start and end positions of batch `number` within its pool's epoch."""
+    total, batch_size = pool.num_examples, pool.batch_size
+    start, end = number * batch_size, min((number + 1) * batch_size, total)
+    if avoids_single and total > batch_size > 1 and total % batch_size == 1:
+        # A last batch of one pair would have no in-batch negatives, so it takes a pair from the batch before. At a
+        # batch size of 2, the two batches share that pair.
+        if end == total:
+            return total - 2, total
+        if end == total - 1 and batch_size > 2:
+            return start, total - 2
+    return start, end
+
+
+def _seeded_generator(*identity: int) -> np.random.RandomState:
+    """Return a random generator that is seeded by the given integers."""
+    # NumPy promises this generator's stream for all versions, so a run resumes in the same order after an upgrade.
+    return np.random.RandomState(identity)

@@ -4,10 +4,9 @@ Examples that share a query, a positive, a prompt or a row form a group, and a g
 text decides its side, so that it stays there as the data grows.
 """
 
-import dataclasses
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -22,9 +21,12 @@ from adaptgrit.utils.errors import InputError, summarise
 
 logger = logging.getLogger(__name__)
 
+_KINDS: tuple[Kind, ...] = ("pairs", "conversations")
+# A group with more than this many times the wanted examples is trained on, whatever its hash.
+_LARGEST_GROUP = 2
 
-def _no_keys() -> np.ndarray:
-    return np.empty(0, np.uint64)
+# Aligned arrays of example numbers and of keys. Examples with the same key belong together.
+_Links = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,14 @@ class KnownRows:
     `trained` covers a run and all its ancestors. `held_out` has what --eval_fraction has kept from all of them.
     """
 
-    trained: np.ndarray = field(default_factory=_no_keys)
-    held_out: np.ndarray = field(default_factory=_no_keys)
+    trained: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    held_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     # False if an ancestor kept no record, and so may have been trained on more.
     is_complete: bool = True
 
     def after(self, train: Corpus, held_out: Corpus) -> "KnownRows":
         """Return the record of a run that goes on from this one, with this split."""
-        trained, kept = _union([self.trained, *_keys_of(train)]), _union([self.held_out, *_keys_of(held_out)])
+        trained, kept = _with_texts_of(train, self.trained), _with_texts_of(held_out, self.held_out)
         return KnownRows(trained, kept[~is_among(kept, trained)], self.is_complete)
 
     @property
@@ -67,45 +69,29 @@ class KnownRows:
             raise InputError(f"{path} is damaged ({summarise(error)}).\nCopy it again, or remove it.") from None
 
 
-def _keys_of(corpus: Corpus) -> list[np.ndarray]:
-    return [
-        keys
-        for part in corpus.parts
-        for keys in (part.pairs["question"], part.conversations["question"], part.positive_texts)
-    ]
-
-
-def _union(keys: list[np.ndarray]) -> np.ndarray:
-    return distinct(np.concatenate([_no_keys(), *keys]))
-
-
-_KINDS: tuple[Kind, ...] = ("pairs", "conversations")
-# A group with more than this many times the wanted examples is trained on, whatever its hash.
-_LARGEST_GROUP = 2
-
-# Aligned arrays of example numbers and of keys. Examples with the same key belong together.
-_Links = tuple[np.ndarray, np.ndarray]
-
-
 def hold_out(corpus: Corpus, fraction: float, known: KnownRows, by_order: bool = False) -> tuple[Corpus, Corpus]:
     """Split the corpus and return (training, held-out). A passage of one side is no hard negative on the other.
 
-    Nothing that is `known` to be trained on is held out. With `by_order`, the order of the rows decides the
-    sides instead of their texts.
+    Args:
+        corpus: All the examples.
+        fraction: The share of each kind of example to hold out.
+        known: The rows of earlier runs. What they trained on is not held out, and what they held out stays so.
+        by_order: Whether the order of the rows decides the sides, instead of their texts and `known`.
     """
     if not corpus.count("pairs") + corpus.count("conversations"):
         return corpus, Corpus(())
     sizes = [len(part.examples(kind)) for part in corpus.parts for kind in _KINDS]
+    # Examples are numbered part by part, pairs first. `counts` is [group id, kind].
     kinds = np.repeat(np.arange(len(sizes)) % 2, sizes)
-    texts = _joined([*_text_links(corpus, with_positives=not by_order)])
-    groups = _find_groups(_joined([texts, *_token_links(corpus)]), len(kinds))
+    text_examples, text_keys = _joined(_text_links(corpus, with_positives=not by_order))
+    groups = _find_groups(_joined([(text_examples, text_keys), *_token_links(corpus)]), len(kinds))
     counts = np.zeros((len(groups), len(_KINDS)), np.int64)
     np.add.at(counts, (groups, kinds), 1)
     totals = counts.sum(0)
     wanted = np.minimum(np.ceil(np.round(fraction * totals, 6)), np.maximum(totals - 1, 0))
 
     def groups_among(keys: np.ndarray) -> np.ndarray:
-        return np.bincount(groups[texts[0][is_among(texts[1], keys)]], minlength=len(groups)) > 0
+        return np.bincount(groups[text_examples[is_among(text_keys, keys)]], minlength=len(groups)) > 0
 
     is_trained = groups_among(known.trained) & (not by_order)
     if by_order:
@@ -126,7 +112,16 @@ def hold_out(corpus: Corpus, fraction: float, known: KnownRows, by_order: bool =
     return _divide(corpus, np.split(is_chosen[groups], np.cumsum(sizes)[:-1]))
 
 
+def _with_texts_of(corpus: Corpus, keys: np.ndarray) -> np.ndarray:
+    """Return `keys` together with those of the corpus's queries, prompts and positives, sorted."""
+    found = [keys]
+    for part in corpus.parts:
+        found += [part.pairs["question"], part.conversations["question"], part.positive_texts]
+    return distinct(np.concatenate(found))
+
+
 def _divide(corpus: Corpus, chosen: list[np.ndarray]) -> tuple[Corpus, Corpus]:
+    """Return (training, held-out). `chosen` has two masks for each part: of its pairs and of its conversations."""
     train: list[TokenizedDataset] = []
     held_out: list[TokenizedDataset] = []
     for part, pairs, conversations in zip(corpus.parts, chosen[::2], chosen[1::2], strict=True):
@@ -139,7 +134,7 @@ def _divide(corpus: Corpus, chosen: list[np.ndarray]) -> tuple[Corpus, Corpus]:
 
 def _subset(part: TokenizedDataset, pairs: np.ndarray, conversations: np.ndarray) -> TokenizedDataset:
     """Return the part with only the examples that the two boolean masks select."""
-    return dataclasses.replace(
+    return replace(
         part,
         pairs=part.pairs[pairs],
         conversations=part.conversations[conversations],
@@ -173,7 +168,7 @@ def _token_links(corpus: Corpus) -> Iterator[_Links]:
         first_row += part.store.summary.num_rows
 
 
-def _joined(links: list[_Links]) -> _Links:
+def _joined(links: Iterable[_Links]) -> _Links:
     examples, keys = map(np.concatenate, zip(*links, strict=True))
     return examples, keys
 
@@ -194,11 +189,9 @@ def _find_groups(links: _Links, num_examples: int) -> np.ndarray:
 
 def _draws(corpus: Corpus) -> np.ndarray:
     """Return a number from 0 to 1 for each example, from its first positive or its prompt. A group has its first's."""
-    keys = [
-        each
-        for part in corpus.parts
-        for each in (part.store.sequences["text"][part.pairs["first"] + 1], part.conversations["question"])
-    ]
+    keys = []
+    for part in corpus.parts:
+        keys += [part.store.sequences["text"][part.pairs["first"] + 1], part.conversations["question"]]
     return np.concatenate(keys) / 2.0**64
 
 
@@ -207,7 +200,8 @@ def _choose_by_draw(draws: np.ndarray, counts: np.ndarray, wanted: np.ndarray, f
 
     With few rows, that may be none or all of a kind. The group with the nearest draw then changes sides.
     """
-    totals, limit = counts.sum(0), np.minimum(_LARGEST_GROUP * wanted, np.maximum(counts.sum(0) - 1, 0))
+    totals = counts.sum(0)
+    limit = np.minimum(_LARGEST_GROUP * wanted, np.maximum(totals - 1, 0))
     is_chosen = (draws < fraction) & counts.any(1) & (counts <= limit).all(1)
     for kind in np.flatnonzero(totals):
         has_kind = counts[:, kind] > 0
@@ -225,7 +219,8 @@ def _choose_by_order(groups: np.ndarray, counts: np.ndarray, wanted: np.ndarray)
     is_chosen = np.zeros(len(groups), bool)
     for group in np.random.RandomState(0).permutation(distinct(groups)):
         if (counts[group] <= wanted).all():
-            is_chosen[group], wanted = True, wanted - counts[group]
+            is_chosen[group] = True
+            wanted = wanted - counts[group]
             if not wanted.any():
                 break
     return is_chosen
@@ -240,10 +235,5 @@ def _check_chosen(totals: np.ndarray, chosen: np.ndarray, trained: np.ndarray, f
                 f"--eval_fraction {fraction:g} can hold out none of the {total:,} {kind} without sharing a text with "
                 "the rest.\nRaise it, add rows, or give --eval_data instead."
             )
-        logger.warning(
-            "No %s are held out, since %s of the %s share a text with what an earlier run trained on. Add new rows, "
-            "or give --eval_data.",
-            kind,
-            f"{num_trained:,}",
-            f"{total:,}",
-        )
+        shared = f"{num_trained:,} of the {total:,} share a text with what an earlier run trained on"
+        logger.warning("No %s are held out, since %s. Add new rows, or give --eval_data.", kind, shared)

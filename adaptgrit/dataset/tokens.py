@@ -8,6 +8,9 @@ import numpy as np
 import torch
 import xxhash
 
+# Only the newest micro-batches are searched for room, so that tens of thousands of sequences take no quadratic time.
+_MICROBATCHES_SEARCHED = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
@@ -37,9 +40,6 @@ class Tokens:
         truncation.
         """
         return xxhash.xxh3_64_intdigest(self.ids.tobytes() + self.mask.tobytes())
-
-
-_MICROBATCHES_SEARCHED = 64
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,6 @@ def split_by_budget(
     room: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         length = lengths[index]
-        # Search only the newest micro-batches, so that tens of thousands of sequences do not take quadratic time.
         for number in range(max(0, len(microbatches) - _MICROBATCHES_SEARCHED), len(microbatches)):
             cost = lengths[microbatches[number][0]] if padded else length
             if cost <= room[number] and len(microbatches[number]) != most_sequences:

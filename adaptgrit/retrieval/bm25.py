@@ -16,8 +16,8 @@ from adaptgrit.retrieval.search import Ranking
 
 # Character sets, for patterns that are compiled with `regex.V1`. These scripts put no spaces between words.
 IDEOGRAPHS = r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}]&&[\p{L}\p{Nl}]]"
-UNSPACED_LETTERS = r"[[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]&&\p{L}]"
-UNSPACED = rf"[{IDEOGRAPHS}{UNSPACED_LETTERS}]"
+_UNSPACED_LETTERS = r"[[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]&&\p{L}]"
+UNSPACED = rf"[{IDEOGRAPHS}{_UNSPACED_LETTERS}]"
 # A character that goes on with the word before it.
 WORD_PART = rf"[[\p{{L}}\p{{M}}\p{{N}}_]--{UNSPACED}]"
 
@@ -26,7 +26,7 @@ _WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|{WORD_PART}+", regex.V1)
 # Korean has spaces, but joins particles to its words.
 _RUN_OF_SYLLABLES = regex.compile(rf"(?:[{UNSPACED}\p{{Hangul}}]\p{{M}}*){{2,}}", regex.V1)
 _SYLLABLE = regex.compile(r"\P{M}\p{M}*")
-_ONLY_A_LETTER = regex.compile(UNSPACED_LETTERS, regex.V1)
+_ONLY_A_LETTER = regex.compile(_UNSPACED_LETTERS, regex.V1)
 # What writers are free to leave out: invisible characters, trade marks, and the vowel marks of Arabic and Hebrew.
 _OPTIONAL = regex.compile(r"[\p{Cf}\p{Variation_Selector}™℠\u0640[\p{Mn}&&[\u0590-\u06ff]]]+", regex.V1)
 # NFKC would run these into what stands before them, and turn 10⁶ into 106.
@@ -43,36 +43,6 @@ _ALIKE_IN_SEARCH = str.maketrans("ıёάέήίόύώأإآکیى", "iеαεηι�
 # Arabic joins its article to a word. A Korean word of one syllable makes no pair of its own before a particle.
 _JOINED_WORD = regex.compile(r"(?|ال(\p{Arabic}{3,})|(\p{Hangul})(?:[은는이가을를에의도와과로]|에서|으로))")
 _OTHER_DIGIT = regex.compile(r"[\p{Nd}--0-9]", regex.V1)
-
-
-def plain_spelling(text: str) -> str:
-    """Return the text with one spelling for each character that has several, such as full-width letters and digits."""
-    if text.isascii():
-        return text
-    text = _BEFORE_FRACTION.sub(" ", _RAISED.sub(r"^\g<0>", _OPTIONAL.sub("", text)))
-    text = unicodedata.normalize("NFKC", text).translate(_SAME_SIGNS)
-    return _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text)
-
-
-def split_words(text: str) -> list[str]:
-    """Return the text's case-folded words. In a script without spaces, each character stands for a word."""
-    return (_ASCII_WORD if text.isascii() else _WORD).findall(plain_spelling(text).casefold())
-
-
-def search_terms(text: str) -> list[str]:
-    """Return the words, and each two neighbouring characters where spaces do not show the words.
-
-    They are interned, so that a corpus takes a pointer for each and not a string.
-    """
-    terms = split_words(text)
-    if not text.isascii():
-        # An ideograph means something alone, and a letter of Thai does not.
-        terms = [term.translate(_ALIKE_IN_SEARCH) for term in terms if not _ONLY_A_LETTER.match(term)]
-        terms += [joined[1] for term in terms if (joined := _JOINED_WORD.fullmatch(term))]
-        for run in _RUN_OF_SYLLABLES.findall(plain_spelling(text)):
-            syllables = _SYLLABLE.findall(run)
-            terms += map(str.__add__, syllables, syllables[1:])
-    return [*map(sys.intern, terms)]
 
 
 class Bm25Index:
@@ -116,7 +86,8 @@ class Bm25Search:
     """A `Search` by BM25."""
 
     def __init__(self, queries: Sequence[str], passages: Sequence[str]) -> None:
-        self.shape, self._queries, self._index = (len(queries), len(passages)), queries, Bm25Index.build(passages)
+        self.shape = len(queries), len(passages)
+        self._queries, self._index = queries, Bm25Index.build(passages)
 
     def fill(self, ranking: Ranking, queries: Sequence[int]) -> None:
         self._index.fill(ranking, (self._queries[query] for query in queries))
@@ -128,3 +99,33 @@ class Bm25Search:
 def rank_by_bm25(ranking: Ranking, queries: Sequence[str], passages: Sequence[str]) -> None:
     """Add every query's BM25 score for every passage to `ranking`."""
     Bm25Index.build(passages).fill(ranking, queries)
+
+
+def search_terms(text: str) -> list[str]:
+    """Return the words, and each two neighbouring characters where spaces do not show the words.
+
+    They are interned, so that a corpus takes a pointer for each and not a string.
+    """
+    terms = split_words(text)
+    if not text.isascii():
+        # An ideograph means something alone, and a letter of Thai does not.
+        terms = [term.translate(_ALIKE_IN_SEARCH) for term in terms if not _ONLY_A_LETTER.match(term)]
+        terms += [joined[1] for term in terms if (joined := _JOINED_WORD.fullmatch(term))]
+        for run in _RUN_OF_SYLLABLES.findall(plain_spelling(text)):
+            syllables = _SYLLABLE.findall(run)
+            terms += map(str.__add__, syllables, syllables[1:])
+    return [*map(sys.intern, terms)]
+
+
+def split_words(text: str) -> list[str]:
+    """Return the text's case-folded words. In a script without spaces, each character stands for a word."""
+    return (_ASCII_WORD if text.isascii() else _WORD).findall(plain_spelling(text).casefold())
+
+
+def plain_spelling(text: str) -> str:
+    """Return the text with one spelling for each character that has several, such as full-width letters and digits."""
+    if text.isascii():
+        return text
+    text = _BEFORE_FRACTION.sub(" ", _RAISED.sub(r"^\g<0>", _OPTIONAL.sub("", text)))
+    text = unicodedata.normalize("NFKC", text).translate(_SAME_SIGNS)
+    return _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text)

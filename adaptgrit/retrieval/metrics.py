@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 CUTOFF = 10
+# A row's rank is known if its positive is among this many best passages.
+RANK_DEPTH = 100
+_METRICS = (f"ndcg@{CUTOFF}", f"recall@{CUTOFF}", f"mrr@{CUTOFF}")
 
 # One query's relevance judgements (qrels), by passage index. A grade above 0 means relevant.
 Grades = Mapping[int, float]
@@ -16,22 +19,18 @@ def ranking_scores(top: np.ndarray, judged: Iterable[Grades]) -> dict[str, np.nd
 
     `top` holds the indices of each query's best passages, with shape [num_queries, at most CUTOFF].
     """
-    gains, ideal, num_relevant = np.zeros((len(top), CUTOFF)), np.zeros((len(top), CUTOFF)), np.zeros(len(top))
+    gains, ideal = np.zeros((len(top), CUTOFF)), np.zeros((len(top), CUTOFF))
+    num_relevant = np.zeros(len(top))
     for row, grades in enumerate(judged):
         relevant = sorted((grade for grade in grades.values() if grade > 0), reverse=True)
         gains[row, : top.shape[1]] = [max(0, grades.get(index, 0)) for index in top[row].tolist()]
-        ideal[row, : len(relevant)], num_relevant[row] = relevant[:CUTOFF], len(relevant)
+        ideal[row, : len(relevant)] = relevant[:CUTOFF]
+        num_relevant[row] = len(relevant)
     discounts, hits = 1 / np.log2(np.arange(CUTOFF) + 2), gains > 0
-    return {
-        f"ndcg@{CUTOFF}": gains @ discounts / np.where(num_relevant, ideal @ discounts, 1),
-        f"recall@{CUTOFF}": hits.sum(1) / np.maximum(num_relevant, 1),
-        f"mrr@{CUTOFF}": hits.any(1) / (hits.argmax(1) + 1),
-    }
-
-
-# A row's rank is known if its positive is among this many best passages.
-RANK_DEPTH = 100
-_RETRIEVAL_METRICS = ("ndcg@10", "recall@10", "mrr@10")
+    ndcg = gains @ discounts / np.where(num_relevant, ideal @ discounts, 1)
+    recall = hits.sum(1) / np.maximum(num_relevant, 1)
+    mrr = hits.any(1) / (hits.argmax(1) + 1)
+    return dict(zip(_METRICS, (ndcg, recall, mrr), strict=True))
 
 
 def rank_of_row(top: Sequence[int], own: Container[int], relevant: Container[int]) -> tuple[int | None, int | None]:
@@ -57,7 +56,7 @@ def scores_by_source(rows: Iterable[dict[str, Any]]) -> dict[str, dict[str, floa
     for file, own in by_file.items():
         scores = found.setdefault(file, {"rows": len({row["row"] for row in own})})
         if queries := {row["query"]: row for row in own if "rank" in row}.values():
-            scores |= {name: sum(row[name] for row in queries) / len(queries) for name in _RETRIEVAL_METRICS}
+            scores |= {name: sum(row[name] for row in queries) / len(queries) for name in _METRICS}
         if replies := [row for row in own if row.get("loss") is not None]:
             num_tokens = sum(row["tokens"] for row in replies)
             scores["loss_gen"] = sum(row["loss"] * row["tokens"] for row in replies) / num_tokens

@@ -7,8 +7,10 @@ from typing import Protocol
 import numpy as np
 import torch
 
-_SCORES_PER_TILE = 2**22
+# In a hybrid search, each ranking contributes this many of its best passages.
+FUSION_DEPTH = 100
 PASSAGES_PER_CHUNK = 8192
+_SCORES_PER_TILE = 2**22
 _MAX_RANKING_ENTRIES = 2**22
 _MAGNITUDE_BITS = 2**31 - 1
 
@@ -22,7 +24,8 @@ class Ranking:
 
     def __init__(self, num_queries: int, num_passages: int, depth: int, precedence: np.ndarray | None = None) -> None:
         order = np.arange(num_passages - 1, -1, -1) if precedence is None else precedence
-        self._precedence, self._depth = torch.from_numpy(order.astype(np.int64)), min(depth, num_passages)
+        self._precedence = torch.from_numpy(order.astype(np.int64))
+        self._depth = min(depth, num_passages)
         # Each key packs the score (high 32 bits) and the precedence (low 32 bits), so one top-k also breaks ties.
         self._keys = torch.full((num_queries, self._depth), torch.iinfo(torch.int64).min)
         self._num_seen = 0
@@ -40,12 +43,8 @@ class Ranking:
         rows = slice(first_query, first_query + len(scores))
         precedence = self._precedence[first_passage : first_passage + scores.shape[1]].to(scores.device)
         # Adding 0 turns -0 into 0.
-        keys = (
-            _flip_negative_floats((scores.float() + 0).view(torch.int32))
-            .long()
-            .bitwise_left_shift_(32)
-            .add_(precedence)
-        )
+        score_bits = _flip_negative_floats((scores.float() + 0).view(torch.int32)).long()
+        keys = score_bits.bitwise_left_shift_(32).add_(precedence)
         best = keys.topk(min(self._depth, keys.shape[1])).values.cpu()
         self._keys[rows] = torch.cat([self._keys[rows], best], dim=1).topk(self._depth).values
 
@@ -121,15 +120,6 @@ def nearest_allowed(
         pending, depth = unfinished, 8 * depth
 
 
-def _flip_negative_floats(bits: torch.Tensor) -> torch.Tensor:
-    """Convert float32 bit patterns to int32s that sort as the floats do. The conversion is its own inverse."""
-    return torch.where(bits < 0, bits ^ _MAGNITUDE_BITS, bits)
-
-
-# Each search contributes this many of its best passages.
-FUSION_DEPTH = 100
-
-
 def fuse(*rankings: Ranking) -> np.ndarray:
     """Return each query's passages by the sum of their standardised scores, best first, as deep as the first ranking.
 
@@ -150,3 +140,8 @@ def _standardised(scores: np.ndarray) -> np.ndarray:
     leads = scores.astype(np.float64) - scores[:, -1:]
     spreads = leads.std(axis=1, keepdims=True)
     return leads / np.where(spreads > 0, spreads, 1)
+
+
+def _flip_negative_floats(bits: torch.Tensor) -> torch.Tensor:
+    """Convert float32 bit patterns to int32s that sort as the floats do. The conversion is its own inverse."""
+    return torch.where(bits < 0, bits ^ _MAGNITUDE_BITS, bits)

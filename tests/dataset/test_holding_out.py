@@ -9,6 +9,7 @@ import pytest
 
 import adaptgrit
 from tests.support import tiny
+from tests.support.reference import cases
 
 
 def chats(count):
@@ -41,10 +42,9 @@ def test_a_row_keeps_its_side_however_its_file_grows(trained_texts):
     assert trained_texts(grown, eval_fraction=0.1, seed=1, generative_max_len=100) & texts == before
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("route", ["run", "checkpoint-1", "adapter", "merged"])
+@pytest.mark.parametrize("route", cases(["run", "checkpoint-1", "adapter", "merged"], keep=["run", "merged"]))
 def test_no_ancestors_rows_are_held_out(route, flags, tmp_path):
-    flags |= {"max_steps": 1}
+    flags |= {"max_steps": 1, "retention_weight": 0}
     first = adaptgrit.train(**flags | {"train_data": chats(40)}, merge_and_save=route == "merged").output_dir
     start = {"model": first / route} if route == "merged" else {"init_from": first if route == "run" else first / route}
     second = adaptgrit.train(**flags | start | {"train_data": chats(60)[40:], "output_dir": tmp_path / "second"})
@@ -68,7 +68,7 @@ def test_rows_that_were_all_trained_on_give_a_warning_and_no_score(flags, tmp_pa
 
 
 def test_a_run_of_format_1_keeps_its_split_and_its_child_respects_it(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[2] / "runs" / "format-1-split", tmp_path / "old"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "runs" / "format-1-split", tmp_path / "old"))
     expected = json.loads(Path("expected.json").read_text())
     more = tiny.write_jsonl(Path("more.jsonl"), chats(5))
     child = adaptgrit.train(init_from="run", train_data=["rows.jsonl", more], eval_fraction=0.25, output_dir="child")

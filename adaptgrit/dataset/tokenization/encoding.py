@@ -23,11 +23,11 @@ from adaptgrit.utils.errors import InputError
 
 # Tokenising takes over a hundred bytes a character, so only the start of a longer text is tokenised.
 _MAX_CHARACTERS_TOKENISED_WHOLE = 2**19
-_MIN_OPENING_CHARACTERS = 2**16
+_MIN_EXCERPT_CHARACTERS = 2**16
 # That start has this many tokens past those that are kept, since its last few may differ from the whole text's.
 _SPARE_TOKENS = 1024
-# Only a call for a batch lets go of the interpreter's lock, which a server's other threads are waiting for.
-_FEWEST_CHARACTERS_WITHOUT_LOCK = 2**12
+# Only `encode_batch` releases the GIL, which a server's other threads are waiting for.
+_MIN_CHARACTERS_TO_RELEASE_GIL = 2**12
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,17 @@ class Encoder:
         sink_token: str | None = None,
         splits_special: bool = True,
     ) -> None:
-        """Copy the tokenizer and find the special tokens it adds. `separator` joins an instruction to its text.
+        """Copy the tokenizer, and find the special tokens that it adds.
 
-        A `sink_token` begins each text for embedding as a BOS would, unless the tokenizer adds a BOS itself.
-        `splits_special` is --split_special_tokens.
+        Args:
+            tokenizer: The model's tokenizer.
+            template: The chat template's source.
+            pools_eos: Whether the last token is pooled, so that each text has to end in a special token.
+            separator: What joins an instruction to its text.
+            pools_instruction: Whether the instruction's tokens are pooled too.
+            as_gritlm: Whether instructions are in GritLM's format.
+            sink_token: Begins each text for embedding as a BOS would, unless the tokenizer adds a BOS itself.
+            splits_special: Whether a special token that a text quotes is tokenised as plain text.
         """
         self._separator, self._pools_instruction = separator, pools_instruction
         self._tokenizer, self._as_gritlm = tokenizer, as_gritlm
@@ -105,32 +112,17 @@ class Encoder:
         """Make the encoder that a run's flags, or a trained model's way of embedding, call for."""
         separator = "\n" if objective.instruction_separator is None else objective.instruction_separator
         pools_eos = objective.pooling_method == "lasttoken"
-        return cls(
-            tokenizer,
-            template,
-            pools_eos,
-            separator,
-            bool(objective.pool_instruction),
-            objective.embedding_template == "gritlm",
-            sink_token,
-            objective.split_special_tokens,
-        )
+        pools_instruction, as_gritlm = bool(objective.pool_instruction), objective.embedding_template == "gritlm"
+        splits_special = objective.split_special_tokens
+        return cls(tokenizer, template, pools_eos, separator, pools_instruction, as_gritlm, sink_token, splits_special)
 
     @property
     def recipe(self) -> list[Any]:
         """Everything that decides the tokens of an example, as JSON values, for the token cache's key."""
-        special = self._tokenizer.special_tokens_map
+        added = [self.leading, self.text_leading, self.trailing, self._tokenizer.special_tokens_map]
+        templates = [self.template, template_for_tools(self._tokenizer, self.template)]
         instructions = [self._separator, self._pools_instruction, self._as_gritlm, self._splits_special]
-        return [
-            self.backend.to_str(),
-            self.leading,
-            self.text_leading,
-            self.trailing,
-            special,
-            self.template,
-            template_for_tools(self._tokenizer, self.template),
-            instructions,
-        ]
+        return [self.backend.to_str(), *added, *templates, instructions]
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -144,7 +136,7 @@ class Encoder:
     def tokenise(self, text: str) -> Encoding:
         """Tokenise a text, and add nothing to it."""
         backend = self._backend_without_marks if MARK in text else self.backend
-        if len(text) > _FEWEST_CHARACTERS_WITHOUT_LOCK:
+        if len(text) > _MIN_CHARACTERS_TO_RELEASE_GIL:
             return backend.encode_batch([text], add_special_tokens=False)[0]
         return backend.encode(text, add_special_tokens=False)
 
@@ -162,7 +154,7 @@ class Encoder:
         neighbours, so there the start of a word is final too, which matters for tokenizers that take a whole text as
         one word.
         """
-        size = _MIN_OPENING_CHARACTERS
+        size = _MIN_EXCERPT_CHARACTERS
         while len(text) > max(_MAX_CHARACTERS_TOKENISED_WHOLE, size, num_tokens):
             words = self.tokenise(text[:size]).word_ids
             has_spare = len(words) > num_tokens + _SPARE_TOKENS
@@ -176,7 +168,7 @@ class Encoder:
         return self.encode_after(self.prefix(text.instruction), text, max_length)
 
     def encode_after(self, prefix: str, text: Text, max_length: int, takes_any: bool = False) -> Encoded:
-        """Do what `encode_prefixed` does. A conversation that is too long loses its oldest turns, and not its end."""
+        """Like `encode_prefixed`, but a query that is a long conversation loses its oldest turns, and not its end."""
         whole = self.encode_prefixed(prefix, text.text, max_length, takes_any)
         if not text.turns or whole.full_length <= max_length:
             return whole
@@ -195,7 +187,8 @@ class Encoder:
         A text that adds no token to pool raises BadRow. With `takes_any`, it is instead pooled over whatever tokens
         there are, if need be an EOS.
         """
-        excerpt = self.excerpt(whole := prefix + self.as_text(text), max_length)
+        whole = prefix + self.as_text(text)
+        excerpt = self.excerpt(whole, max_length)
         body = self.tokenise(excerpt).ids
         room = max(0, max_length - len(self.text_leading) - len(self.trailing))
         num_prefix = self._prefix_length(self.excerpt(prefix, max_length))
@@ -221,7 +214,8 @@ class Encoder:
         """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""
         if isinstance(example, Completion):
             prompt = example.prompt or ""
-            excerpt = self.excerpt(text := prompt + example.completion, max_length)
+            text = prompt + example.completion
+            excerpt = self.excerpt(text, max_length)
             tokens = self._encode_completion(Completion(prompt[: len(excerpt)], excerpt[len(prompt) :]))
             sequences = [Encoded.from_excerpt(tokens, len(tokens), excerpt, text)]
         else:
@@ -236,7 +230,8 @@ class Encoder:
             ids, mask = sequence.tokens.ids, sequence.tokens.mask
             mask[0] = False
             # Tokens after the last supervised one would teach nothing.
-            if len(supervised := np.flatnonzero(mask[:max_length])):
+            supervised = np.flatnonzero(mask[:max_length])
+            if len(supervised):
                 end = supervised[-1] + 1
                 encoded.append(replace(sequence, tokens=Tokens(ids[:end].copy(), mask[:end].copy())))
         if not encoded:
@@ -264,7 +259,8 @@ class Encoder:
 
     @cached_property
     def _quoting(self) -> ChatQuoting:
-        return ChatQuoting(self.backend, self.template, self.chat.plain_chat + self.eos_text, self._splits_special)
+        plain_chat = self.chat.renderer.plain_chat + self.eos_text
+        return ChatQuoting(self.backend, self.template, plain_chat, self._splits_special)
 
     @cached_property
     def _special_breaker(self) -> TokenBreaker:
@@ -301,7 +297,8 @@ class Encoder:
         """
         ids, starts, ends = self._encode_piece(transcript.text, 0, len(transcript.text))
         # At inference a reply cannot share its first token with the prompt, so the text is split where it would.
-        if cuts := [start for start, _ in transcript.replies if np.any((starts < start) & (ends > start))]:
+        cuts = [start for start, _ in transcript.replies if np.any((starts < start) & (ends > start))]
+        if cuts:
             spans = itertools.pairwise([0, *cuts, len(transcript.text)])
             ids, starts, ends = np.concatenate([self._encode_piece(transcript.text, *span) for span in spans], axis=1)
         mask = np.zeros(len(ids), bool)

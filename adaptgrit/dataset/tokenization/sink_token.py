@@ -26,7 +26,8 @@ def choose_sink_token(tokenizer: PreTrainedTokenizerBase, template: str, pools_e
     encoder = Encoder(tokenizer, template, pools_eos)
     pooled = encoder.trailing[-1] if pools_eos else None
     if encoder.leading:
-        return None if encoder.leading[0] == pooled else tokenizer.convert_ids_to_tokens(encoder.leading[0])
+        bos = encoder.leading[0]
+        return None if bos == pooled else tokenizer.convert_ids_to_tokens(bos)
     chats = builtin.calibration_chats(encoder, max_length=2**16)
     ends_of_text = sorted(token for token in tokenizer.get_added_vocab() if "endoftext" in token.replace("_", ""))
     named = [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token]

@@ -11,7 +11,6 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
@@ -28,6 +27,44 @@ _END_OF_A_CALL = {"<|call|>", "<|eom_id|>"}
 _RESULT_TAG = re.compile(r"tool\W?_?(response|result|output)", re.IGNORECASE)
 # A reply may be meant to write these, and the reserved and numbered ones exist to be given a meaning.
 _FOR_REPLIES = re.compile(r"think|thought|reason|tool|function|reserved|unused|placeholder|\d\W*$", re.IGNORECASE)
+
+
+class ChatQuoting:
+    """Decides which tokens are text within the messages of one chat template.
+
+    Args:
+        backend: The tokenizer.
+        template: The template's source.
+        plain_chat: What the template writes for a conversation without tools or reasoning, and the EOS token.
+        splits_special: Whether all special tokens are text, and not only those that mark turns.
+    """
+
+    def __init__(self, backend: Tokenizer, template: str, plain_chat: str, splits_special: bool) -> None:
+        special = special_tokens(backend)
+        added = [token.content for token in backend.get_added_tokens_decoder().values()]
+        # Some tokenizers do not call their turn markers special. Some templates write an empty thought into each reply.
+        markers = [token for token in added if token in special or _MARKER.fullmatch(token)]
+        turn_tokens = {token for token in markers if token in plain_chat and not _REASONING_TAG.search(token)}
+        turn_tokens |= special & _END_OF_A_CALL
+        others = special - turn_tokens if splits_special else set()
+        not_for_replies = {token for token in others if token not in template and not _FOR_REPLIES.search(token)}
+        self._result_tags = tuple(token for token in markers if token in template and _RESULT_TAG.search(token))
+        self._in_prompt = TokenBreaker(turn_tokens | others)
+        self._in_reply = TokenBreaker(turn_tokens | not_for_replies)
+        self._in_input = TokenBreaker({*turn_tokens, *others, *self._result_tags})
+
+    def in_conversation(self, conversation: Conversation) -> Conversation:
+        """Return the conversation with the tokens that it quotes broken, so that they are tokenised as text."""
+        messages = tuple(self._breaker_for(message)(message) for message in conversation.messages)
+        tools, variables = self._in_prompt(conversation.tools), self._in_prompt(conversation.template_kwargs)
+        return replace(conversation, messages=messages, tools=tools, template_kwargs=variables)
+
+    def _breaker_for(self, message: dict[str, Any]) -> "TokenBreaker":
+        """A system message may explain the tags around a tool's result, and a user's may be a result in its tags."""
+        if message["role"] == "assistant":
+            return self._in_reply
+        is_result = message["role"] == "user" and str(message.get("content")).startswith(self._result_tags)
+        return self._in_prompt if is_result or message["role"] == "system" else self._in_input
 
 
 class TokenBreaker:
@@ -56,53 +93,6 @@ def special_tokens(backend: Tokenizer) -> set[str]:
     return {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
 
 
-class ChatQuoting:
-    """Decides which tokens are text within the messages of one chat template.
-
-    Args:
-        backend: The tokenizer.
-        template: The template's source.
-        plain_chat: What the template writes for a conversation without tools or reasoning, and the EOS token.
-        splits_special: Whether all special tokens are text, and not only those that mark turns.
-    """
-
-    def __init__(self, backend: Tokenizer, template: str, plain_chat: str, splits_special: bool) -> None:
-        special = special_tokens(backend)
-        added = [token.content for token in backend.get_added_tokens_decoder().values()]
-        # Some tokenizers do not call their turn markers special. Some templates write an empty thought into each reply.
-        markers = [token for token in added if token in special or _MARKER.fullmatch(token)]
-        self._of_turns = {token for token in markers if token in plain_chat and not _REASONING_TAG.search(token)}
-        self._of_turns |= special & _END_OF_A_CALL
-        self._result_tags = tuple(token for token in markers if token in template and _RESULT_TAG.search(token))
-        self._others = special - self._of_turns if splits_special else set()
-        self._template = template
-
-    @cached_property
-    def in_prompt(self) -> TokenBreaker:
-        return TokenBreaker(self._of_turns | self._others)
-
-    @cached_property
-    def in_reply(self) -> TokenBreaker:
-        unwanted = {token for token in self._others if token not in self._template and not _FOR_REPLIES.search(token)}
-        return TokenBreaker(self._of_turns | unwanted)
-
-    @cached_property
-    def _in_input(self) -> TokenBreaker:
-        return TokenBreaker({*self._of_turns, *self._others, *self._result_tags})
-
-    def _breaker_for(self, message: dict[str, Any]) -> TokenBreaker:
-        """A system message may explain the tags around a tool's result, and a user's may be a result in its tags."""
-        if message["role"] == "assistant":
-            return self.in_reply
-        is_result = message["role"] == "user" and str(message.get("content")).startswith(self._result_tags)
-        return self.in_prompt if is_result or message["role"] == "system" else self._in_input
-
-    def in_conversation(self, conversation: Conversation) -> Conversation:
-        messages = tuple(self._breaker_for(message)(message) for message in conversation.messages)
-        tools, variables = self.in_prompt(conversation.tools), self.in_prompt(conversation.template_kwargs)
-        return replace(conversation, messages=messages, tools=tools, template_kwargs=variables)
-
-
 def without_marks(backend: Tokenizer) -> Tokenizer:
     """Return a copy of the tokenizer that drops each `MARK`, once it has looked for added tokens."""
     content = json.loads(backend.to_str())
@@ -127,7 +117,8 @@ def add_tokens(tokenizer: Any, tokens: Iterable[str]) -> None:
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens])
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     for token in filter(can_be_taken_for_bytes, tokens):
-        backend, ((spelling, _),) = tokenizer.backend_tokenizer, as_bytes.pre_tokenize_str(token)
+        backend = tokenizer.backend_tokenizer
+        spelling, _ = as_bytes.pre_tokenize_str(token)[0]
         if backend.decoder and backend.decoder.decode([spelling]) == token:
             respell = decoders.Replace(Regex(rf"\A{re.escape(token)}\z"), spelling)
             backend.decoder = decoders.Sequence([respell, backend.decoder])
