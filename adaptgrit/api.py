@@ -101,7 +101,8 @@ def train(
     display = Display(settings.run.logging_steps, not is_main_process(), quiet)
     with unwinding, display.showing(), machine_faults(), using_cache():
         display.on_step = callback
-        if (num_processes := num_processes_to_start(settings)) > 1:
+        num_processes = num_processes_to_start(settings)
+        if num_processes > 1:
             result = train_in_processes(settings, num_processes, display)
         else:
             from adaptgrit.training.launch import train_in_this_process

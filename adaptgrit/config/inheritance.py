@@ -91,7 +91,8 @@ def _instructions_in_use(manifest: dict[str, Any]) -> dict[str, str]:
     def instruction_of(prompt: str) -> str:
         if settings["embedding_template"] == "gritlm":
             return prompt.removeprefix("<|user|>\n").removesuffix("<|embed|>\n").removesuffix("\n")
-        return prompt.removesuffix("\n" if (separator := settings["instruction_separator"]) is None else separator)
+        separator = settings["instruction_separator"]
+        return prompt.removesuffix("\n" if separator is None else separator)
 
     roles = {"query_instruction": "query", "passage_instruction": "document"}
     return {flag: instruction_of(manifest["prompts"][role]) for flag, role in roles.items()}
@@ -117,7 +118,8 @@ def _residual_base(folder: Path, model: str | None) -> dict[str, Any]:
 def _peft_settings(folder: Path) -> dict[str, Any]:
     """Translate a PEFT adapter's config into flags. Raise `InputError` if adaptgrit cannot continue training it."""
     config = json.loads((folder / PEFT_CONFIG).read_bytes())
-    if (init := config.get("init_lora_weights", True)) not in (True, False, "gaussian", "eva", "orthogonal"):
+    init = config.get("init_lora_weights", True)
+    if init not in (True, False, "gaussian", "eva", "orthogonal"):
         raise InputError(
             f"{folder} was made with init_lora_weights={init!r}, so it belongs to an altered base.\n"
             "Convert it to plain LoRA with PEFT first."

@@ -27,6 +27,28 @@ from adaptgrit.utils.sizes import parse_size
 if TYPE_CHECKING:
     from adaptgrit.config.keywords import TrainFlags
 
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Pooling = Literal["auto", "mean", "weightedmean", "lasttoken", "cls"]
+MergeBase = Literal["trained", "original"]
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
+OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_torch"]
+# The batch size of a run that is given none, unless its data is small.
+FULL_BATCH_SIZE = 32
+# A checkpoint saved only because of --save_minutes is kept while it is among this many newest checkpoints.
+NUM_TIMED_KEPT = 2
+# llama-quantize's types that need no importance matrix.
+_GGUF_TYPES = (
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
+    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
+_LARGEST_FP32 = 3.4e38
+# The largest accepted multiplier on the gradient. Computing a norm overflows fp32 from 2e19, and with a smaller
+# multiplier than this it depends on the model whether the gradient norm gets there.
+_LARGEST_GRADIENT_FACTOR = 1e24
+# Stands in for an automatic rate, which is not known until the weights are.
+_USUAL_RATE = 3e-3
+_MAX_PISSA_ITERS = 100_000
+
 
 @dataclass(frozen=True)
 class ReadingConfig:
@@ -132,18 +154,6 @@ class DataConfig:
             return None
         # A single value applies to every entry.
         return self.source_max_rows[entry % len(self.source_max_rows)] or None
-
-
-Precision = Literal["auto", "bf16", "fp16", "fp32"]
-Pooling = Literal["auto", "mean", "weightedmean", "lasttoken", "cls"]
-MergeBase = Literal["trained", "original"]
-Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup"]
-OptimizerName = Literal["auto", "paged_adamw_32bit", "paged_adamw_8bit", "adamw_8bit", "adamw_torch"]
-
-# The batch size of a run that is given none, unless its data is small.
-FULL_BATCH_SIZE = 32
-# A checkpoint saved only because of --save_minutes is kept while it is among this many newest checkpoints.
-NUM_TIMED_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -511,13 +521,6 @@ class TrainConfig:
         return bool(self.adapter.lora_dropout or self.objective.neftune_noise_alpha)
 
 
-# llama-quantize's types that need no importance matrix.
-_GGUF_TYPES = (
-    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
-    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
-)
-
-
 @dataclass(frozen=True, kw_only=True)
 class MergeConfig:
     run: str = flag(help="a run folder, or one of its checkpoints", positional=True)
@@ -587,15 +590,6 @@ class EmbeddingSpec:
     @property
     def is_causal(self) -> bool:
         return self.attn == "cccc"
-
-
-_LARGEST_FP32 = 3.4e38
-# The largest accepted multiplier on the gradient. Computing a norm overflows fp32 from 2e19, and with a smaller
-# multiplier than this it depends on the model whether the gradient norm gets there.
-_LARGEST_GRADIENT_FACTOR = 1e24
-# Stands in for an automatic rate, which is not known until the weights are.
-_USUAL_RATE = 3e-3
-_MAX_PISSA_ITERS = 100_000
 
 
 def check_magnitudes(config: TrainConfig) -> None:

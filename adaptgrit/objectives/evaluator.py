@@ -21,6 +21,10 @@ from adaptgrit.retrieval.search import Ranking
 from adaptgrit.system.devices import CPU
 
 _NUM_RESAMPLES = 1000
+# This many queries are ranked against a window of passages at a time.
+QUERIES_PER_TILE = 512
+Item = TypeVar("Item")
+SEQUENCES_PER_WINDOW = 2048
 
 
 @dataclass(frozen=True)
@@ -58,10 +62,6 @@ class Score:
 def interval(resampled: np.ndarray) -> list[float]:
     """Return the bounds of the central 95% of the resampled values."""
     return np.percentile(resampled, [2.5, 97.5]).tolist()
-
-
-# This many queries are ranked against a window of passages at a time.
-QUERIES_PER_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -140,11 +140,6 @@ def _rank_window(ranking: Ranking, query_tiles: list[torch.Tensor], passages: to
         first_query += len(tile)
 
 
-Item = TypeVar("Item")
-
-SEQUENCES_PER_WINDOW = 2048
-
-
 @dataclass(frozen=True)
 class HeldOutSequences:
     """Some of a corpus's sequences, which stay in their stores until they are read."""
@@ -179,7 +174,7 @@ class HeldOutSequences:
     def windows(self) -> Iterator[Window]:
         firsts = range(0, len(self), SEQUENCES_PER_WINDOW)
         for number, first in enumerate(firsts, 1):
-            description = f"Scoring {self.kind}" + (f", part {number} of {len(firsts)}" if len(firsts) > 1 else "")
+            description = f"Evaluating {self.kind}" + (f", part {number} of {len(firsts)}" if len(firsts) > 1 else "")
             yield Window([*map(self.read, range(len(self))[first : first + SEQUENCES_PER_WINDOW])], description)
 
 

@@ -12,4 +12,5 @@ OBJECTIVES: list[type[Objective]] = [Contrastive, Sft, Retention]
 
 def enabled_objectives(config: TrainConfig) -> dict[str, Objective]:
     """Return the objectives that these settings train, by name."""
-    return {objective.name: objective for kind in OBJECTIVES if (objective := kind(config)).is_enabled}
+    objectives = [kind(config) for kind in OBJECTIVES]
+    return {objective.name: objective for objective in objectives if objective.is_enabled}

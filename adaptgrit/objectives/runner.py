@@ -27,6 +27,78 @@ Microbatch = list[int]
 _DUMMY = Tokens(np.zeros(2, np.int32), np.zeros(2, bool))
 # Micro-batches run one at a time if the busiest concurrent worker would get more than this times the mean tokens.
 _MAX_IMBALANCE = 1.08
+# Given the lengths of a micro-batch's sequences, returns a context for its forward pass.
+AroundForward = Callable[[Sequence[int]], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class TrainRunner:
+    """Accumulates the gradient of one objective in one step, into the `.grad` of `parameters`."""
+
+    model: GritModel
+    world: World
+    plan: "MicrobatchPlan"
+    parameters: Sequence[torch.Tensor]
+    # Multiplies the gradient: the objective's weight times the fp16 loss scale.
+    scale: float
+    # Identifies the run, the step and the objective, for seeding dropout and NEFTune. None if the run has neither.
+    noise_seed: tuple[object, ...] | None
+
+    def backward_lm_loss(
+        self,
+        sequences: Sequence[Tokens],
+        divisor: float,
+        around_forward: AroundForward = nullcontext,
+        targets: Sequence[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """Backpropagate the supervised tokens' summed cross-entropy over `divisor`. Return this rank's share of it.
+
+        With `targets`, which are another model's `top_tokens` for each sequence, the loss is the KL divergence instead.
+        """
+        batch = Microbatches(self.model, self.world, sequences)
+
+        def forward(microbatch: Microbatch) -> torch.Tensor:
+            top = None if targets is None else batch.pack_targets(targets, microbatch)
+            with self._seeded(microbatch), around_forward([len(sequences[index]) for index in microbatch]):
+                return self.model(batch.pack(microbatch), "lm_loss", top)
+
+        microbatches, concurrency = batch.split_for(self.plan)
+        forwards = [partial(forward, microbatch) for microbatch in batch.pad_across_ranks(microbatches)[0]]
+        executor = backend_of(self.model.device).executor(concurrency, self.parameters)
+        sums = executor.backward(forwards, [self.scale / divisor] * len(forwards))
+        return torch.stack(sums).double().sum() / divisor
+
+    def backward_embedding_loss(
+        self, sequences: Sequence[Tokens], loss_of: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """Backpropagate a loss of all the sequences' vectors, with gradient caching. Return this rank's share of it.
+
+        Every rank computes the whole loss, which costs little beside the model and spares exchanging its gradient.
+        """
+        batch = Microbatches(self.model, self.world, sequences)
+
+        def forward(microbatch: Microbatch) -> torch.Tensor:
+            with self._seeded(microbatch):
+                return batch.embed(microbatch)
+
+        microbatches, concurrency = batch.split_for(self.plan)
+        # The last micro-batches keep their activations. There is always room for those that run at one time.
+        tokens_from_end = np.cumsum([batch.size(microbatch) for microbatch in reversed(microbatches)])
+        num_kept = max(concurrency, int(np.sum(tokens_from_end <= self.plan.kept_tokens)))
+        rerun, kept = batch.pad_across_ranks(microbatches[:-num_kept], microbatches[-num_kept:])
+        loss = backward_cached(
+            [partial(forward, microbatch) for microbatch in rerun],
+            [partial(forward, microbatch) for microbatch in kept],
+            lambda local_vectors: loss_of(batch.gather_rows(local_vectors, rerun + kept)),
+            self.scale,
+            backend_of(self.model.device).executor(concurrency, self.parameters),
+            self.world.before_microbatch,
+        )
+        return loss if self.world.is_main else torch.zeros_like(loss)
+
+    def _seeded(self, microbatch: Microbatch) -> AbstractContextManager[None]:
+        """Seed the noise by the micro-batch alone, so that its second forward pass and a resumed run draw the same."""
+        return seeded(self.model.device, *self.noise_seed, *microbatch[:1]) if self.noise_seed else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -82,7 +154,8 @@ class Microbatches:
 
     def split_for(self, plan: MicrobatchPlan) -> tuple[list[Microbatch], int]:
         """Return this rank's micro-batches and how many to run at a time, which is 1 if they divide unevenly."""
-        if (count := plan.concurrency) > 1:
+        count = plan.concurrency
+        if count > 1:
             microbatches = sorted(self._split_evenly(plan.max_tokens // count, count), key=self.size)
             loads = [sum(map(self.size, microbatches[first::count])) for first in range(count)]
             if max(loads) <= _MAX_IMBALANCE * np.mean(loads):
@@ -159,80 +232,6 @@ def backward_cached(
     gradients = [cast(torch.Tensor, leaves[number].grad) for number in order]
     executor.backward([partial(with_graph, number) for number in order], gradients)
     return loss.detach()
-
-
-# Given the lengths of a micro-batch's sequences, returns a context for its forward pass.
-AroundForward = Callable[[Sequence[int]], AbstractContextManager[object]]
-
-
-@dataclass(frozen=True)
-class TrainRunner:
-    """Accumulates the gradient of one objective in one step, into the `.grad` of `parameters`."""
-
-    model: GritModel
-    world: World
-    plan: MicrobatchPlan
-    parameters: Sequence[torch.Tensor]
-    # Multiplies the gradient: the objective's weight times the fp16 loss scale.
-    scale: float
-    # Identifies the run, the step and the objective, for seeding dropout and NEFTune. None if the run has neither.
-    noise_seed: tuple[object, ...] | None
-
-    def backward_lm_loss(
-        self,
-        sequences: Sequence[Tokens],
-        divisor: float,
-        around_forward: AroundForward = nullcontext,
-        targets: Sequence[torch.Tensor] | None = None,
-    ) -> torch.Tensor:
-        """Backpropagate the supervised tokens' summed cross-entropy over `divisor`. Return this rank's share of it.
-
-        With `targets`, which are another model's `top_tokens` for each sequence, the loss is the KL divergence instead.
-        """
-        batch = Microbatches(self.model, self.world, sequences)
-
-        def forward(microbatch: Microbatch) -> torch.Tensor:
-            top = None if targets is None else batch.pack_targets(targets, microbatch)
-            with self._seeded(microbatch), around_forward([len(sequences[index]) for index in microbatch]):
-                return self.model(batch.pack(microbatch), "lm_loss", top)
-
-        microbatches, concurrency = batch.split_for(self.plan)
-        forwards = [partial(forward, microbatch) for microbatch in batch.pad_across_ranks(microbatches)[0]]
-        executor = backend_of(self.model.device).executor(concurrency, self.parameters)
-        sums = executor.backward(forwards, [self.scale / divisor] * len(forwards))
-        return torch.stack(sums).double().sum() / divisor
-
-    def backward_embedding_loss(
-        self, sequences: Sequence[Tokens], loss_of: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        """Backpropagate a loss of all the sequences' vectors, with gradient caching. Return this rank's share of it.
-
-        Every rank computes the whole loss, which costs little beside the model and spares exchanging its gradient.
-        """
-        batch = Microbatches(self.model, self.world, sequences)
-
-        def forward(microbatch: Microbatch) -> torch.Tensor:
-            with self._seeded(microbatch):
-                return batch.embed(microbatch)
-
-        microbatches, concurrency = batch.split_for(self.plan)
-        # The last micro-batches keep their activations. There is always room for those that run at one time.
-        tokens_from_end = np.cumsum([batch.size(microbatch) for microbatch in reversed(microbatches)])
-        num_kept = max(concurrency, int(np.sum(tokens_from_end <= self.plan.kept_tokens)))
-        rerun, kept = batch.pad_across_ranks(microbatches[:-num_kept], microbatches[-num_kept:])
-        loss = backward_cached(
-            [partial(forward, microbatch) for microbatch in rerun],
-            [partial(forward, microbatch) for microbatch in kept],
-            lambda local_vectors: loss_of(batch.gather_rows(local_vectors, rerun + kept)),
-            self.scale,
-            backend_of(self.model.device).executor(concurrency, self.parameters),
-            self.world.before_microbatch,
-        )
-        return loss if self.world.is_main else torch.zeros_like(loss)
-
-    def _seeded(self, microbatch: Microbatch) -> AbstractContextManager[None]:
-        """Seed the noise by the micro-batch alone, so that its second forward pass and a resumed run draw the same."""
-        return seeded(self.model.device, *self.noise_seed, *microbatch[:1]) if self.noise_seed else nullcontext()
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,27 @@ from adaptgrit.runs.manifest import DAMAGE, Damaged, Manifest, read_manifest
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.files import digest_of, writing_folder
 
+# No file is named as PEFT names its own: PiSSA's factors would load on the untouched base, and be wrong there.
+_PISSA_INIT = "principal.safetensors"
+_ROWS = "added_rows.safetensors"
+_SINK = "sink.safetensors"
+_OPTIMIZER = "optimizer.safetensors"
+_REFERENCE_OUTPUTS = "probes.safetensors"
+_CHATS = "cached_chats.safetensors"
+ROWS_FILE = "known_rows.safetensors"
+CHECKPOINT_FILES = (
+    MANIFEST_FILE,
+    FACTORS_FILE,
+    _PISSA_INIT,
+    _ROWS,
+    _SINK,
+    _OPTIMIZER,
+    _REFERENCE_OUTPUTS,
+    _CHATS,
+    STATE_FILE,
+    ROWS_FILE,
+)
+
 
 @dataclass(frozen=True)
 class TrainState:
@@ -82,28 +103,6 @@ def plan_to_json(plan: MicrobatchPlan) -> dict[str, Any]:
     }
 
 
-# No file is named as PEFT names its own: PiSSA's factors would load on the untouched base, and be wrong there.
-_PISSA_INIT = "principal.safetensors"
-_ROWS = "added_rows.safetensors"
-_SINK = "sink.safetensors"
-_OPTIMIZER = "optimizer.safetensors"
-_REFERENCE_OUTPUTS = "probes.safetensors"
-_CHATS = "cached_chats.safetensors"
-ROWS_FILE = "known_rows.safetensors"
-CHECKPOINT_FILES = (
-    MANIFEST_FILE,
-    FACTORS_FILE,
-    _PISSA_INIT,
-    _ROWS,
-    _SINK,
-    _OPTIMIZER,
-    _REFERENCE_OUTPUTS,
-    _CHATS,
-    STATE_FILE,
-    ROWS_FILE,
-)
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     """All that a checkpoint holds but the optimizer's state, which only a resume reads.
@@ -139,21 +138,6 @@ class Checkpoint:
         return not is_finite or self.reference_outputs.has_diverged
 
     def write(self, run_folder: Path, optimizer: dict[str, torch.Tensor]) -> None:
-        probes = {
-            f"ids.{number}": torch.from_numpy(tokens.ids) for number, tokens in enumerate(self.reference_outputs.texts)
-        }
-        for number, tokens in enumerate(self.reference_outputs.prompted):
-            probes[f"prompted_ids.{number}"] = torch.tensor(tokens.ids)
-            probes[f"prompted_mask.{number}"] = torch.tensor(tokens.mask)
-        for stage, outputs in (
-            ("untrained", self.reference_outputs.untrained),
-            ("trained", self.reference_outputs.trained),
-        ):
-            probes |= {f"{stage}.{name}": tensor for name, tensor in outputs.items()}
-        for kind, by_block in self.reference_outputs.routing.items():
-            probes[f"routing.{kind}"] = torch.stack(by_block) if by_block else torch.empty(0, dtype=torch.int64)
-        if self.reference_outputs.adapters is not None:
-            probes["adapters"] = self.reference_outputs.adapters
         with writing_folder(run_folder / f"checkpoint-{self.state.step}") as folder:
             self.manifest.write(folder)
             save_file(lora_weights_to_tensors(self.factors), folder / FACTORS_FILE)
@@ -170,7 +154,7 @@ class Checkpoint:
             if self.cached_chats:
                 save_file(_chats_to_tensors(self.cached_chats), folder / _CHATS)
             save_file(optimizer, folder / _OPTIMIZER)
-            save_file(probes, folder / _REFERENCE_OUTPUTS)
+            save_file(_outputs_to_tensors(self.reference_outputs), folder / _REFERENCE_OUTPUTS)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
             state = self.state.to_json() | {"digests": digests}
             (folder / STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
@@ -198,23 +182,39 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         sink_changes = lora_weights_from_tensors(_read(folder / _SINK)) if manifest.sink_layers else {}
         if sorted(sink_changes) != manifest.sink_layers or not sink_changes.keys() <= factors.keys():
             raise ValueError("its attention sink is not the one that its manifest lists")
-        tensors = _read(folder / _REFERENCE_OUTPUTS)
-        section = partial(_section, tensors)
-        texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
-        masks = section("prompted_mask")
-        prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
-        routing = {kind: list(stacked) for kind, stacked in section("routing").items()}
-        untrained, trained = section("untrained"), section("trained")
-        probes = ReferenceOutputs(texts, untrained, trained, prompted, tensors.get("adapters"), routing)
+        outputs = _outputs_from_tensors(_read(folder / _REFERENCE_OUTPUTS))
         known_rows = KnownRows.read(folder / ROWS_FILE)
         chats = _chats_from_tensors(_read(folder / _CHATS)) if resuming and _CHATS in digests else {}
         checkpoint = Checkpoint(
-            manifest, state, factors, pissa_init, probes, added_rows, sink_changes, known_rows, chats
+            manifest, state, factors, pissa_init, outputs, added_rows, sink_changes, known_rows, chats
         )
         has_diverged = checkpoint.has_diverged
     if has_diverged:
         raise Damaged(f"{folder} holds a model that has diverged.\nUse an earlier checkpoint.")
     return checkpoint
+
+
+def _outputs_to_tensors(outputs: ReferenceOutputs) -> dict[str, torch.Tensor]:
+    tensors = {f"ids.{number}": torch.from_numpy(tokens.ids) for number, tokens in enumerate(outputs.texts)}
+    for number, tokens in enumerate(outputs.prompted):
+        tensors[f"prompted_ids.{number}"] = torch.tensor(tokens.ids)
+        tensors[f"prompted_mask.{number}"] = torch.tensor(tokens.mask)
+    for stage, by_kind in (("untrained", outputs.untrained), ("trained", outputs.trained)):
+        tensors |= {f"{stage}.{kind}": tensor for kind, tensor in by_kind.items()}
+    for kind, by_block in outputs.routing.items():
+        tensors[f"routing.{kind}"] = torch.stack(by_block) if by_block else torch.empty(0, dtype=torch.int64)
+    if outputs.adapters is not None:
+        tensors["adapters"] = outputs.adapters
+    return tensors
+
+
+def _outputs_from_tensors(tensors: dict[str, torch.Tensor]) -> ReferenceOutputs:
+    section = partial(_section, tensors)
+    texts = [Tokens.masked_from(ids.tolist(), 0) for _, ids in sorted(section("ids").items())]
+    masks = section("prompted_mask")
+    prompted = [Tokens(ids.numpy(), masks[name].numpy()) for name, ids in sorted(section("prompted_ids").items())]
+    routing = {kind: list(stacked) for kind, stacked in section("routing").items()}
+    return ReferenceOutputs(texts, section("untrained"), section("trained"), prompted, tensors.get("adapters"), routing)
 
 
 def _chats_to_tensors(chats: dict[str, CachedChats]) -> dict[str, torch.Tensor]:
@@ -259,7 +259,12 @@ def is_timed(folder: Path) -> bool:
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
     """Return a run's checkpoint folders, the oldest first."""
-    found = [(match, path) for path in run_folder.glob("*") if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))]
+    found = [path for path in run_folder.glob("*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
     return [path for _, path in sorted(found, key=lambda entry: int(entry[0][1]))]
 
 

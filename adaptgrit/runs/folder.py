@@ -29,6 +29,8 @@ SAMPLES_FILE = "samples.json"
 WANDB_ID_FILE = "wandb_id"
 
 _WRITTEN_BY_A_RUN = (CONFIG_FILE, METRICS_FILE, REPORT_FILE, SAMPLES_FILE, WANDB_ID_FILE, ADAPTER_FOLDER, MERGED_FOLDER)
+HELD_OUT_FILE = "held_out.jsonl"
+_OPENING = b'{"model": "checkpoint-'
 
 
 def locking_run(folder: Path) -> AbstractContextManager[None]:
@@ -88,10 +90,6 @@ def check_same_base(recorded: str | None, base: BaseModel, fingerprint: str, fla
     """Raise `InputError` unless the `fingerprint` of the base's weights is the `recorded` one, if there is one."""
     if recorded not in (None, fingerprint):
         raise base.not_the_trained_one(flag)
-
-
-HELD_OUT_FILE = "held_out.jsonl"
-_OPENING = b'{"model": "checkpoint-'
 
 
 def write_held_out_rows(folder: Path, step: int, rows: Iterable[dict[str, Any]]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from adaptgrit.config.settings import NUM_TIMED_KEPT
 from adaptgrit.objectives.registry import OBJECTIVES
-from adaptgrit.runs.checkpoint import CHECKPOINT_FILES, Checkpoint, is_timed, list_checkpoints, read_checkpoint
+from adaptgrit.runs.checkpoint import CHECKPOINT_FILES, Checkpoint, is_timed, list_checkpoints, read_checkpoint, step_of
 from adaptgrit.runs.manifest import Damaged
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.files import aside, is_on_google_drive, remove_folder, remove_leftovers, writing_file
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 METRICS_FILE = "metrics.jsonl"
+_FEWEST_ON_DRIVE = 2
 
 
 def append_metrics(run_folder: Path, line: dict[str, Any]) -> None:
@@ -77,9 +78,6 @@ def _rewrite(run_folder: Path, lines: list[dict[str, Any]]) -> None:
         path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
-_FEWEST_ON_DRIVE = 2
-
-
 def newest_intact(run_folder: Path) -> tuple[Path, Checkpoint] | None:
     """Return the newest checkpoint that is not damaged, with its folder, or None if the run has no checkpoint."""
     checkpoints = list_checkpoints(run_folder)
@@ -101,7 +99,7 @@ def rewind(run_folder: Path, step: int | None) -> None:
     for pattern in ("checkpoint-*", "adapter", "*.json", "*.jsonl", "*.yaml", "*.html"):
         remove_leftovers(run_folder, pattern)
     for folder in list_checkpoints(run_folder):
-        if _step_of(folder) > (step or 0):
+        if step_of(folder) > (step or 0):
             folder.rename(run_folder / aside(folder, "damaged").name.removeprefix("."))
     trim_metrics(run_folder, -1 if step is None else step)
 
@@ -129,8 +127,8 @@ def prune(run_folder: Path, limit: int | None) -> dict[Path, Path]:
 
 def best_checkpoint(run_folder: Path) -> Path | None:
     checkpoint_scores = checkpoint_scores_by_step(read_scores(run_folder))
-    scored = [folder for folder in list_checkpoints(run_folder) if _step_of(folder) in checkpoint_scores]
-    return max(scored, key=lambda folder: checkpoint_scores[_step_of(folder)], default=None)
+    scored = [folder for folder in list_checkpoints(run_folder) if step_of(folder) in checkpoint_scores]
+    return max(scored, key=lambda folder: checkpoint_scores[step_of(folder)], default=None)
 
 
 def num_evaluations_since_best(scores: dict[int, dict[str, float]]) -> int:
@@ -142,7 +140,7 @@ def num_evaluations_since_best(scores: dict[int, dict[str, float]]) -> int:
 
 
 def checkpoint_scores_by_step(scores: dict[int, dict[str, float]]) -> dict[int, float]:
-    """Return the merit of each evaluated step."""
+    """Return the `checkpoint_score` of each evaluated step."""
     first_scores = {name: value for step in sorted(scores, reverse=True) for name, value in scores[step].items()}
     return {step: checkpoint_score(found, first_scores) for step, found in scores.items()}
 
@@ -150,7 +148,3 @@ def checkpoint_scores_by_step(scores: dict[int, dict[str, float]]) -> dict[int, 
 def checkpoint_score(scores: dict[str, float], first_scores: dict[str, float]) -> float:
     """Return the one number by which the best checkpoint is picked: the sum of the objectives' terms."""
     return sum(kind.checkpoint_score(scores, first_scores) for kind in OBJECTIVES)
-
-
-def _step_of(folder: Path) -> int:
-    return int(folder.name.rpartition("-")[2])

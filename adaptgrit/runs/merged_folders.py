@@ -20,6 +20,16 @@ from adaptgrit.utils.files import writing_file
 from adaptgrit.utils.ownership import TOKENIZER_FILES, check_folder_is_ours
 
 MAX_SHARD_BYTES = 2**30
+_STANDARD_FILES = (
+    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+    *("config.json", "generation_config.json", "README.md", RECORD_FILE, MERGED_ROWS_FILE, *TOKENIZER_FILES),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
+)
+# Only known kinds of file are copied, since a local base may lie beside logs or notes, and a merge may be published.
+_COPIED_FILES = (
+    *("*processor_config.json", "chat_template.json", "*SYSTEM_PROMPT.txt", *LICENCE_FILES),
+    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
+)
 
 
 def record_origin(merged: Path, source: Path, checkpoint: Checkpoint) -> None:
@@ -70,18 +80,6 @@ def _write(merged: Path, record: dict[str, Any]) -> None:
     # Where this user cannot write the record, this user cannot replace the folder either.
     with suppress(OSError), writing_file(_record_path(merged)) as staging:
         staging.write_text(json.dumps(record, indent=2) + "\n")
-
-
-_STANDARD_FILES = (
-    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
-    *("config.json", "generation_config.json", "README.md", RECORD_FILE, MERGED_ROWS_FILE, *TOKENIZER_FILES),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
-)
-# Only known kinds of file are copied, since a local base may lie beside logs or notes, and a merge may be published.
-_COPIED_FILES = (
-    *("*processor_config.json", "chat_template.json", "*SYSTEM_PROMPT.txt", *LICENCE_FILES),
-    *("*.model", "*.model.v*", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"),
-)
 
 
 def copied_files(base: BaseModel) -> list[Path]:

@@ -27,6 +27,16 @@ from adaptgrit.system.devices import CPU
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.ownership import writing_recorded_folder
 
+_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+_SINK_NOTE = """This adapter's last rank keeps the base's attention sink under bidirectional attention.
+Every text that it embeds must begin with this token, unless the tokenizer adds it as its BOS:
+
+    {token}
+
+Chats need no such token. `adaptgrit train --init_from` knows the last rank by the metadata of the weights file, which
+PEFT's `save_pretrained` does not keep.
+"""
+
 
 def as_trained(tokenizer: PreTrainedTokenizerBase, manifest: Manifest) -> PreTrainedTokenizerBase:
     """Return a copy of `tokenizer` with the run's EOS token, chat template and added stop tokens."""
@@ -62,9 +72,6 @@ def check_added_tokens_decode(base: BaseModel) -> None:
                 f"--add_tokens {token} would decode as {decoded}, since transformers reads its letters as bytes in a "
                 f"{base.config.model_type} model.\nLeave it out, or spell it in ASCII."
             )
-
-
-_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 
 
 def to_peft_tensors(
@@ -141,16 +148,6 @@ def _unflatten(flat: LoraWeights, num_experts: int) -> LoraWeights:
     if len(flat.a) % num_experts or flat.b.shape[1] != len(flat.a):
         return flat
     return LoraWeights(flat.a.unflatten(0, (num_experts, -1)), flat.b.unflatten(1, (-1, num_experts)).permute(2, 0, 1))
-
-
-_SINK_NOTE = """This adapter's last rank keeps the base's attention sink under bidirectional attention.
-Every text that it embeds must begin with this token, unless the tokenizer adds it as its BOS:
-
-    {token}
-
-Chats need no such token. `adaptgrit train --init_from` knows the last rank by the metadata of the weights file, which
-PEFT's `save_pretrained` does not keep.
-"""
 
 
 def write_peft_adapter(target: Path, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase) -> None:

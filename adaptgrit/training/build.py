@@ -175,7 +175,8 @@ def set_up_trainer(
         resumed.reference_outputs if resumed else record_starting_outputs(built.model, manifest, base, run.data)
     )
     cached_chats = {}
-    if isinstance(retention := run.objectives.get(Retention.name), Retention):
+    retention = run.objectives.get(Retention.name)
+    if isinstance(retention, Retention):
         retention.cache_targets(module.predict, run.schedule.num_steps)
         cached_chats[Retention.name] = retention.chats
     sampler, log = ReportSampler(base, run.data, manifest.stop_tokens), MetricsLog(folder, run.config, world.is_main)

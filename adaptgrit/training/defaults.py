@@ -66,7 +66,8 @@ def schedule_objectives(
 ) -> tuple[dict[str, Objective], Schedule]:
     """Return the objectives that have examples, and their steps. `chats` are those of retention."""
     enabled = enabled_objectives(config)
-    if chats and isinstance(retention := enabled.get(Retention.name), Retention):
+    retention = enabled.get(Retention.name)
+    if chats and isinstance(retention, Retention):
         retention.chats = chats
     schedule = Schedule({name: each.sampler(corpus) for name, each in enabled.items()}, config.optimizer)
     return {name: enabled[name] for name in schedule.samplers}, schedule

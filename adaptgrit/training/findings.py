@@ -15,6 +15,7 @@ _MAX_LOSS_RISE, _MAX_KL_FROM_START = 0.1, 0.25
 _MAX_KL_FROM_BASE = 0.5
 # One reply may run past the limit by chance.
 _MAX_ENDINGS_LOST = 1
+_NUM_WORST_SHOWN = 5
 
 
 def describe_chat(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,9 +102,6 @@ def _remedy_for_training(run: Mapping[str, Any]) -> str:
     if run.get("base_chats", True):
         return "To keep it, pass --retention_weight 1, or a lower --learning_rate."
     return "To teach it, add varied chats to --train_data, or pass a lower --learning_rate."
-
-
-_NUM_WORST_SHOWN = 5
 
 
 def derive_findings(samples: Mapping[str, Any], step: int) -> dict[str, Any]:

@@ -71,11 +71,12 @@ def choose_plans(planner: Planner, stored: Checkpoint | None) -> Plans:
 
     A resumed run repeats its plans, and so its rounding, unless the memory flags or the free memory forbid it.
     """
+    plans = stored.state.plans if stored else {}
     if (
         stored
         and stored.manifest.settings.memory == planner.config.memory
         and stored.state.num_processes == planner.machine.num_devices
-        and (plans := stored.state.plans).keys() == planner.workload.loads.keys()
+        and plans.keys() == planner.workload.loads.keys()
         and all(plan.concurrency <= planner.for_objective(name).max_concurrency for name, plan in plans.items())
     ):
         repeated = planner.forecast(plans)

@@ -19,6 +19,19 @@ from adaptgrit.system.devices import backend_of
 
 logger = logging.getLogger(__name__)
 
+# 8-bit state has one scale per block of this size. Each matrix starts on a new block, so none shares a scale.
+_BLOCK = 256
+_BUFFER_SIZE = 2**26
+# From each library's name for a piece of state to its name in a checkpoint.
+_STATE_NAMES = {
+    "exp_avg": "first_moment",
+    "exp_avg_sq": "second_moment",
+    "state1": "first_moment",
+    "state2": "second_moment",
+    "absmax1": "first_moment_scale",
+    "absmax2": "second_moment_scale",
+}
+
 
 class _Law(NamedTuple):
     """The rate for one --init at the reference point, and its exponents for the weights' size and for the rank."""
@@ -68,20 +81,6 @@ def learning_rate(config: OptimizerConfig, step: int, num_steps: int) -> float:
     progress = (step - 1 - num_warmup) / (num_steps - num_warmup)
     shares = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant_with_warmup": 1}
     return config.peak_rate * shares[config.lr_scheduler_type]
-
-
-# 8-bit state has one scale per block of this size. Each matrix starts on a new block, so none shares a scale.
-_BLOCK = 256
-_BUFFER_SIZE = 2**26
-# From each library's name for a piece of state to its name in a checkpoint.
-_STATE_NAMES = {
-    "exp_avg": "first_moment",
-    "exp_avg_sq": "second_moment",
-    "state1": "first_moment",
-    "state2": "second_moment",
-    "absmax1": "first_moment_scale",
-    "absmax2": "second_moment_scale",
-}
 
 
 def resolve_optimizer(name: OptimizerName, device: torch.device) -> OptimizerName:

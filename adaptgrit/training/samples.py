@@ -33,6 +33,10 @@ logger = logging.getLogger(__name__)
 _QUERY_CHARACTERS_KEPT = 160
 # BM25 reads this much of a text, which is some twenty pages. The run's memory has no room for more.
 _CHARACTERS_SEARCHED = 2**16
+# Small, so that the key-value cache stays within what an evaluation takes.
+_LONGEST_PROMPT, _LONGEST_ANSWER = 256, 32
+_NUM_ANSWERS = 2
+_NUM_CANDIDATES = 64
 
 
 def describe_held_out(data: Data) -> dict[str, Any]:
@@ -83,12 +87,6 @@ def _count_in_training(keys: np.ndarray, train: Corpus, kind: SequenceKind) -> i
     trained = distinct(np.concatenate([part.sequence_keys(kind) for part in train.parts]))
     # Under --eval_fraction, a training row may list a held-out passage as a negative that is never used.
     return int((is_among(keys, trained) & ~is_among(keys, train.excluded_negatives)).sum())
-
-
-_NUM_ANSWERS = 2
-_NUM_CANDIDATES = 64
-# Small, so that the key-value cache stays within what scoring takes.
-_LONGEST_PROMPT, _LONGEST_ANSWER = 256, 32
 
 
 @dataclass(frozen=True)

@@ -32,95 +32,12 @@ logger = logging.getLogger(__name__)
 
 # A gradient that is smaller still has all but vanished, and what is left of it is rounding.
 _MAX_FACTOR = 1e4
-
-
-class GradientBalancer:
-    """Holds the part of the flat `gradients` that comes from each of the `balanced` objectives, by name."""
-
-    def __init__(self, gradients: torch.Tensor, balanced: Iterable[str]) -> None:
-        self._gradients = gradients
-        self.parts = {name: torch.zeros_like(gradients) for name in balanced}
-
-    @contextmanager
-    def separating(self, name: str) -> Iterator[None]:
-        """Add what the block adds to the gradient to this objective's part, if it is one that is balanced."""
-        if (part := self.parts.get(name)) is not None:
-            part.sub_(self._gradients)
-        yield
-        if part is not None:
-            part.add_(self._gradients)
-
-    def balance(self) -> dict[str, torch.Tensor]:
-        """Scale each part up to the norm of the other objectives' gradient, and never down.
-
-        Return, for each part, that norm over its own. The ratios stay on the device, so the host does not wait.
-        """
-        if not self.parts:
-            return {}
-        for part in self.parts.values():
-            self._gradients.sub_(part)
-        reference, ratios = flat_norm(self._gradients), {}
-        for name, part in self.parts.items():
-            norm = flat_norm(part)
-            ratios[name] = (reference / norm).where(norm != 0, torch.nan)
-            self._gradients.addcmul_(part, ratios[name].nan_to_num(1.0).clamp(1.0, _MAX_FACTOR).float())
-        return ratios
-
-
 # At the lowest scale, fp16 holds gradients up to 7e7, and rounds those below 3e-5 to zero.
 _MIN_SCALE, _INITIAL_SCALE, _MAX_SCALE = 2.0**-10, 2.0**12, 2.0**16
 _STEPS_PER_DOUBLING = 200
 # A scale below 1 loses small gradients, so one unusual batch must not keep it there for long.
 _STEPS_PER_DOUBLING_BELOW_ONE = 10
-
-
-class LossScaler:
-    """`scale` multiplies the loss before the backward pass. In any dtype but fp16 it stays at 1."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._is_fp16 = dtype == torch.float16
-        self.scale = _INITIAL_SCALE if self._is_fp16 else 1.0
-        # The pass in which the newest step overflowed fp16, if no scale could prevent that.
-        self.failed_pass: Literal["forward", "backward"] | None = None
-
-    def lower_after_overflow(self, step: int, loss: float, grad_norm: float) -> bool:
-        """Halve the scale if it may be what made the gradient overflow. Return whether the step should be repeated."""
-        self.failed_pass = None
-        if not self._is_fp16 or math.isfinite(grad_norm):
-            return False
-        if not math.isfinite(loss):
-            self.failed_pass = "forward"
-            return False
-        if self.scale <= _MIN_SCALE:
-            self.failed_pass = "backward"
-            return False
-        self.scale /= 2
-        logger.info("Step %d overflowed fp16, and is repeated with loss scale %g.", step, self.scale)
-        return True
-
-    def grow_if_due(self, step: int) -> None:
-        interval = _STEPS_PER_DOUBLING
-        if self.scale < 1:
-            interval = _STEPS_PER_DOUBLING_BELOW_ONE
-        if self._is_fp16 and step % interval == 0:
-            self.scale = min(2 * self.scale, _MAX_SCALE)
-
-    def explain_failure(self, device: torch.device) -> str:
-        """Return the cause and the remedy, for a run that has stopped with a `failed_pass`."""
-        cause = "the forward pass, which no loss scale can prevent"
-        if self.failed_pass == "backward":
-            cause = f"the backward pass, even at a loss scale of 1/{1 / _MIN_SCALE:g}"
-        wider = "with --dtype bf16"
-        if half_dtype(device) != "bf16":
-            wider = "with --dtype fp32, or on a GPU that has bf16, such as an L4"
-        return (
-            f"fp16 overflows in {cause}.\n"
-            f"Start a new run {wider}. If the loss was rising before, lower --learning_rate instead."
-        )
-
-
 Result = TypeVar("Result")
-
 # A plan for embedding has no room for logits, so conversations run in small micro-batches.
 _MAX_CHAT_TOKENS = 512
 
@@ -155,8 +72,8 @@ class TrainModule:
     adapters: Adapters
     objectives: Mapping[str, Objective]
     optimizer: FlatAdamW
-    balancer: GradientBalancer
-    scaler: LossScaler
+    balancer: "GradientBalancer"
+    scaler: "LossScaler"
     memory: MemoryManager
     world: World
     # Seeds dropout and NEFTune. None if the run has neither.
@@ -247,6 +164,84 @@ class TrainModule:
     def peak_memory_bytes(self) -> int:
         """The most device memory in use so far, with the paged optimizer state that torch does not count."""
         return peak_memory_bytes(self.model.device) + self.optimizer.paged_bytes
+
+
+class GradientBalancer:
+    """Holds the part of the flat `gradients` that comes from each of the `balanced` objectives, by name."""
+
+    def __init__(self, gradients: torch.Tensor, balanced: Iterable[str]) -> None:
+        self._gradients = gradients
+        self.parts = {name: torch.zeros_like(gradients) for name in balanced}
+
+    @contextmanager
+    def separating(self, name: str) -> Iterator[None]:
+        """Add what the block adds to the gradient to this objective's part, if it is one that is balanced."""
+        if (part := self.parts.get(name)) is not None:
+            part.sub_(self._gradients)
+        yield
+        if part is not None:
+            part.add_(self._gradients)
+
+    def balance(self) -> dict[str, torch.Tensor]:
+        """Scale each part up to the norm of the other objectives' gradient, and never down.
+
+        Return, for each part, that norm over its own. The ratios stay on the device, so the host does not wait.
+        """
+        if not self.parts:
+            return {}
+        for part in self.parts.values():
+            self._gradients.sub_(part)
+        reference, ratios = flat_norm(self._gradients), {}
+        for name, part in self.parts.items():
+            norm = flat_norm(part)
+            ratios[name] = (reference / norm).where(norm != 0, torch.nan)
+            self._gradients.addcmul_(part, ratios[name].nan_to_num(1.0).clamp(1.0, _MAX_FACTOR).float())
+        return ratios
+
+
+class LossScaler:
+    """`scale` multiplies the loss before the backward pass. In any dtype but fp16 it stays at 1."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._is_fp16 = dtype == torch.float16
+        self.scale = _INITIAL_SCALE if self._is_fp16 else 1.0
+        # The pass in which the newest step overflowed fp16, if no scale could prevent that.
+        self.failed_pass: Literal["forward", "backward"] | None = None
+
+    def lower_after_overflow(self, step: int, loss: float, grad_norm: float) -> bool:
+        """Halve the scale if it may be what made the gradient overflow. Return whether the step should be repeated."""
+        self.failed_pass = None
+        if not self._is_fp16 or math.isfinite(grad_norm):
+            return False
+        if not math.isfinite(loss):
+            self.failed_pass = "forward"
+            return False
+        if self.scale <= _MIN_SCALE:
+            self.failed_pass = "backward"
+            return False
+        self.scale /= 2
+        logger.info("Step %d overflowed fp16, and is repeated with loss scale %g.", step, self.scale)
+        return True
+
+    def grow_if_due(self, step: int) -> None:
+        interval = _STEPS_PER_DOUBLING
+        if self.scale < 1:
+            interval = _STEPS_PER_DOUBLING_BELOW_ONE
+        if self._is_fp16 and step % interval == 0:
+            self.scale = min(2 * self.scale, _MAX_SCALE)
+
+    def explain_failure(self, device: torch.device) -> str:
+        """Return the cause and the remedy, for a run that has stopped with a `failed_pass`."""
+        cause = "the forward pass, which no loss scale can prevent"
+        if self.failed_pass == "backward":
+            cause = f"the backward pass, even at a loss scale of 1/{1 / _MIN_SCALE:g}"
+        wider = "with --dtype bf16"
+        if half_dtype(device) != "bf16":
+            wider = "with --dtype fp32, or on a GPU that has bf16, such as an L4"
+        return (
+            f"fp16 overflows in {cause}.\n"
+            f"Start a new run {wider}. If the loss was rising before, lower --learning_rate instead."
+        )
 
 
 def _read_back(*groups: Mapping[str, torch.Tensor]) -> list[dict[str, float]]:

@@ -65,32 +65,40 @@ class _WandB:
 _TRACKER_CLASSES = {"tensorboard": _TensorBoard, "wandb": _WandB}
 
 
-class Trackers:
-    """The run's active TensorBoard and wandb trackers."""
+class MetricsLog:
+    """Every rank has one, and only that of the main rank writes."""
 
-    def __init__(self) -> None:
-        self._active: dict[str, Any] = {}
+    def __init__(self, folder: Path, config: TrainConfig, is_main: bool) -> None:
+        self._folder, self._config, self._is_main = folder, config, is_main
+        self._trackers: dict[str, Any] = {}
 
-    def start(self, folder: Path, config: TrainConfig, resumed_step: int) -> None:
-        for name in sorted(_TRACKER_CLASSES.keys() & {*config.run.report_to}):
-            with self._dropping_on_failure(name):
-                self._active[name] = _TRACKER_CLASSES[name](folder, config, resumed_step)
+    @contextmanager
+    def tracking(self, resumed_step: int) -> Iterator[None]:
+        """Also send the lines that are recorded within the block to the trackers of --report_to."""
+        try:
+            for name, tracker_class in _TRACKER_CLASSES.items():
+                if self._is_main and name in self._config.run.report_to:
+                    with self._dropping_on_failure(name):
+                        self._trackers[name] = tracker_class(self._folder, self._config, resumed_step)
+            yield
+        finally:
+            for name in list(self._trackers):
+                with self._dropping_on_failure(name):
+                    self._trackers.pop(name).close()
 
-    def log(self, line: dict[str, Any]) -> None:
-        """Send one line of metrics.jsonl to every tracker, with its keys prefixed by "train/" or "eval/"."""
+    def record(self, line: dict[str, Any]) -> None:
+        """Append a line to metrics.jsonl. Trackers get its keys prefixed by "train/" or "eval/"."""
+        if not self._is_main:
+            return
+        append_metrics(self._folder, line)
         values = {
             f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}": value
             for key, value in line.items()
             if key != "step" and value is not None
         }
-        for name, tracker in list(self._active.items()):
+        for name, tracker in list(self._trackers.items()):
             with self._dropping_on_failure(name):
                 tracker.log(line["step"], values)
-
-    def close(self) -> None:
-        for name in list(self._active):
-            with self._dropping_on_failure(name):
-                self._active.pop(name).close()
 
     @contextmanager
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
@@ -99,27 +107,5 @@ class Trackers:
         except ImportError:
             logger.warning("%s is not installed, so the run goes on without it. `pip install %s` adds it.", name, name)
         except Exception as error:
-            self._active.pop(name, None)
+            self._trackers.pop(name, None)
             logger.warning("%s failed (%s), so the run goes on without it.", name, summarise(error))
-
-
-class MetricsLog:
-    """Every rank has one, and only that of the main rank writes."""
-
-    def __init__(self, folder: Path, config: TrainConfig, is_main: bool) -> None:
-        self._folder, self._config, self._is_main, self._trackers = folder, config, is_main, Trackers()
-
-    @contextmanager
-    def tracking(self, resumed_step: int) -> Iterator[None]:
-        """Also send the lines that are recorded within the block to the trackers of --report_to."""
-        try:
-            if self._is_main:
-                self._trackers.start(self._folder, self._config, resumed_step)
-            yield
-        finally:
-            self._trackers.close()
-
-    def record(self, line: dict[str, Any]) -> None:
-        if self._is_main:
-            append_metrics(self._folder, line)
-            self._trackers.log(line)

@@ -148,7 +148,7 @@ class Saver:
     """Writes checkpoints, the PEFT adapter and the report. Every rank holds the adapters whole, so rank 0 writes alone.
 
     `live` is a `Checkpoint` whose factors are the model's own parameters, so it always has the current weights. Each
-    save writes a copy of it with that step's state and probe outputs.
+    save writes a copy of it with that step's state and reference outputs.
     """
 
     def __init__(

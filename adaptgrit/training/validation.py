@@ -89,7 +89,8 @@ class Validator:
                 if check and "loss" in chat:
                     samples["chat_loss"] = chat.pop("loss")
                     samples["chat"] = chat | {"replies": check.replies(model) if model else [], "run": check.settings}
-                samples["by_source"] = scores_by_source(rows := self.sampler.rows(evaluations))
+                rows = self.sampler.rows(evaluations)
+                samples["by_source"] = scores_by_source(rows)
         self.last_seconds = time.perf_counter() - start
         return Validation(scores, samples, rows)
 
