@@ -34,7 +34,6 @@ use_gguf() {
         adaptgrit merge runs/quickstart --output_dir with-gguf --gguf Q8_0 --llama_cpp "$LLAMA_CPP"
     fi
 }
-use_liger() { adaptgrit env | grep liger; }
 use_tensorboard() { one_step tensorboard; }
 use_wandb() { WANDB_MODE=offline one_step wandb; }
 
@@ -44,7 +43,7 @@ adaptgrit merge runs/quickstart --output_dir merged
 [[ ${2:-} == --extras ]] || exit 0
 
 packages >plain.txt
-for extra in baselines documents serve gguf liger tensorboard wandb; do
+for extra in baselines documents serve gguf tensorboard wandb; do
     printf '\n== %s\n' "$extra"
     install "${source}[$extra]"
     "use_$extra"

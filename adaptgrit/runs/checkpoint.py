@@ -265,7 +265,6 @@ def list_checkpoints(run_folder: Path) -> list[Path]:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
-    return [path for _, path in sorted(found, key=lambda entry: int(entry[0][1]))]
 
 
 def is_checkpoint(folder: Path) -> bool:
