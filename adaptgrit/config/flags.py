@@ -217,16 +217,33 @@ def _with_length(rows: Any, flag_name: str) -> Any:
     """Return the rows as a list or a `Dataset`, which can be read again and again with the same result."""
     if hasattr(rows, "iterrows"):
         # pandas marks an empty cell with NaN, NA or NaT.
-        return rows.astype(object).where(rows.notna(), None).to_dict("records")
+        return [without_null_keys(row) for row in rows.astype(object).where(rows.notna(), None).to_dict("records")]
     if hasattr(rows, "__len__"):
         return rows
-    listed = list(rows.take(MAX_STREAMED_ROWS + 1))
+    listed = [without_null_keys(row) for row in rows.with_format(None).take(MAX_STREAMED_ROWS + 1)]
     if len(listed) > MAX_STREAMED_ROWS:
         raise InputError(
             f"--{flag_name} is a stream of more than {MAX_STREAMED_ROWS:,} rows, which would all be held in memory.\n"
             "Shorten it with .take(N), or save it as Parquet and give that file."
         )
     return listed
+
+
+def without_null_keys(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a table's row without the None-valued keys of the objects in its cells.
+
+    Arrow gives all objects of a column the same keys, so one tool's schema gains every other's as nulls.
+    """
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: clean(item) for key, item in value.items() if item is not None}
+        # pandas holds Arrow's lists as arrays.
+        if isinstance(value, list) or (getattr(value, "dtype", None) == "O" and value.ndim):
+            return [clean(item) for item in value]
+        return value
+
+    return {column: clean(value) for column, value in row.items()}
 
 
 def flags_of(settings: type) -> dict[str, Flag]:

@@ -78,7 +78,7 @@ def _resolve_mode(mode: str, corpus: Corpus) -> str:
     found = "unified" if has_pairs and has_conversations else "embedding" if has_pairs else "generative"
     dropped = sorted({reason for part in corpus.parts for reason in part.store.summary.dropped})
     why = f" (rows left out: {'; '.join(dropped)})" if dropped else ""
-    too_short = "--generative_max_len" in why and not has_conversations
+    too_short = not has_conversations and any(part.store.summary.num_too_long for part in corpus.parts)
     if too_short or not (has_pairs or has_conversations):
         remedy = "Raise --generative_max_len" if too_short else "Give other --train_data, or leave --mode out"
         raise InputError(f"no {'conversation' if too_short else 'row'} is left to train on{why}.\n{remedy}.")

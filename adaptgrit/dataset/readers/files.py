@@ -16,6 +16,7 @@ from typing import IO, Any, cast
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from adaptgrit.config.flags import without_null_keys
 from adaptgrit.dataset.examples import MAX_ROW_CHARACTERS, BadRow, Number, Row, too_deep, too_large
 
 NAME_THE_ENCODING = "Save the file as UTF-8, or name its encoding with --data_encoding, such as cp1252"
@@ -223,17 +224,7 @@ def read_arrow(file: IO[bytes], start: bytes) -> Iterator[Row]:
 def number_columnar_rows(rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
     """Yield the dicts as numbered rows, without the null keys that Arrow adds to nested objects."""
     for number, row in enumerate(rows, 1):
-        yield Row(f"row {number}", {column: _without_null_keys(value) for column, value in row.items()}, number)
-
-
-def _without_null_keys(value: Any) -> Any:
-    """Return the value without its None-valued keys, at any depth.
-
-    Arrow gives all objects of a column the same keys, so one tool's schema gains every other's as nulls.
-    """
-    if isinstance(value, dict):
-        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
-    return [_without_null_keys(item) for item in value] if isinstance(value, list) else value
+        yield Row(f"row {number}", without_null_keys(row), number)
 
 
 def unnest_questions(rows: Iterable[Row]) -> Iterator[Row]:

@@ -94,6 +94,7 @@ CONTAINERS = {
     "DataFrame of arrays": lambda rows: datasets.Dataset.from_list(rows).to_pandas(),
     "DatasetDict": lambda rows: splits(test=ROWS[:1], train=rows),
     "IterableDataset": stream,
+    "formatted IterableDataset": lambda rows: stream(rows).with_format("arrow"),
     "IterableDatasetDict": lambda rows: datasets.IterableDatasetDict(train=stream(rows)),
 }
 
@@ -109,9 +110,7 @@ def test_each_container_gives_the_examples_of_the_plain_list(container, rows, du
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
-def test_the_null_keys_that_arrow_adds_reach_no_example(container, dump, request):
-    if container not in ("DataFrame", "DatasetDict"):
-        request.applymarker(pytest.mark.xfail(reason="the flag lists these rows with their null keys", strict=True))
+def test_the_null_keys_that_arrow_adds_reach_no_example(container, dump):
     rows = [with_tool("tide", "port"), with_tool("wind", "day")]
     flags = {"chat_template": "qwen3"}
     assert dump(train_data=CONTAINERS[container](rows), **flags) == dump(rows, **flags)
