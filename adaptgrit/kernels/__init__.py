@@ -1,1 +1,1 @@
-"""Attention kernels and memory-saving autograd functions. Probes check them against the plain computation."""
+"""Attention kernels and memory-saving autograd functions. Self-tests check them against the plain computation."""

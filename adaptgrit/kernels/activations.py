@@ -1,12 +1,9 @@
 """Saves memory on activations, by offloading them to the host and by running long sequences tile by tile.
 
-Copies go through pinned memory, so the host never waits for them. With `overlaps`, they run on a stream of their own
-while the device computes: a tensor leaves during its block's forward pass, and returns during the backward pass of the
-block after it, which holds one more tensor on the device.
-
-The untiled module is the reference.
+Neither changes the result: the plain module is the reference for both.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,6 +16,11 @@ import torch
 # torch's allocator of pinned memory rounds each size up to a power of two. Pieces of one such size waste little, and
 # can be reused by a micro-batch of any length.
 PIECE_BYTES = 2**24
+
+# The smallest tile.
+TILE_TOKENS = 256
+# A very long sequence gets larger tiles rather than more of them, since its other tensors dwarf a tile anyway.
+_MAX_TILES = 16
 
 
 class _Offloaded:
@@ -33,7 +35,12 @@ class _Offloaded:
 
 
 class Offloader:
-    """One offloader serves all the blocks of a model. Call `finish` after their backward passes."""
+    """Keeps saved activations on the host. One serves all of a model's blocks: call `finish` after their backward.
+
+    With `pins`, copies go through pinned memory, so the host never waits for them. With `overlaps`, they run on a
+    stream of their own while the device computes: a tensor leaves during its block's forward pass, and returns during
+    the backward pass of the block after it, which holds one more tensor on the device.
+    """
 
     def __init__(self, overlaps: bool, pins: bool) -> None:
         self._overlaps, self._pins = overlaps, pins
@@ -65,7 +72,8 @@ class Offloader:
             self._fetch(saved)
         self.finish()
         tensor, saved.returned = saved.returned, None
-        if self._overlaps and (earlier := saved.earlier()) and earlier.returned is None:
+        earlier = saved.earlier()
+        if self._overlaps and earlier and earlier.returned is None:
             self._fetch(earlier)
         assert tensor is not None
         return tensor
@@ -108,18 +116,12 @@ def _copy_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-# Maps a tile [num_tokens, dim] and its index to an output of the same shape. A second call must give the same output.
-RunTile = Callable[[torch.Tensor, int], torch.Tensor]
-
-# The smallest tile.
-TILE_TOKENS = 256
-# A very long sequence gets larger tiles rather than more of them, since its other tensors dwarf a tile anyway.
-_MAX_TILES = 16
-
-
 @dataclass(frozen=True)
 class Tiling:
-    run_tile: RunTile
+    """How to run a module one tile of tokens at a time."""
+
+    # Maps a tile [num_tokens, dim] and its index to an output of the same shape. A second call must give the same one.
+    run_tile: Callable[[torch.Tensor, int], torch.Tensor]
     # The most tokens in a tile. 0 asks for the smallest.
     num_tokens: int = 0
     # Returns a context for one loop over the tiles, in which they may share dequantised weights.
@@ -127,16 +129,24 @@ class Tiling:
 
     def split(self, *tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         """Split the tensors into equal tiles along their first dimension, and iterate over tuples of matching ones."""
-        num_tiles = min(_MAX_TILES, -(-len(tensors[0]) // (self.num_tokens or TILE_TOKENS)))
-        size = -(-len(tensors[0]) // num_tiles)
+        length, wanted = len(tensors[0]), self.num_tokens or TILE_TOKENS
+        size = math.ceil(length / min(_MAX_TILES, math.ceil(length / wanted)))
         if _is_forecast(tensors[0]):
             # One tile stands for all, and has the largest size that a shorter micro-batch could give.
-            return iter([tuple(tensor[: max(size, self.num_tokens or TILE_TOKENS)] for tensor in tensors)])
+            return iter([tuple(tensor[: max(size, wanted)] for tensor in tensors)])
         return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
 
 def _is_forecast(tensor: torch.Tensor) -> bool:
     return tensor.is_meta
+
+
+def run_tiled(x: torch.Tensor, tiling: Tiling) -> torch.Tensor:
+    """Run a module on `x` [..., dim] one tile of tokens at a time, and return an output of the same shape."""
+    # The anchor makes backward run even if `x` needs no gradient, because the module's adapters still need theirs.
+    anchor = torch.empty(0, requires_grad=True)
+    rows = _TiledBackward.apply(x.reshape(-1, x.shape[-1]), anchor, tiling)
+    return _TiledForward.apply(rows, tiling).view_as(x)
 
 
 class _TiledBackward(torch.autograd.Function):
@@ -179,11 +189,3 @@ class _TiledForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor, None]:
         return grad_y, None
-
-
-def run_tiled(x: torch.Tensor, tiling: Tiling) -> torch.Tensor:
-    """Run a module on `x` [..., dim] one tile of tokens at a time, and return an output of the same shape."""
-    # The anchor makes backward run even if `x` needs no gradient, because the module's adapters still need theirs.
-    anchor = torch.empty(0, requires_grad=True)
-    rows = _TiledBackward.apply(x.reshape(-1, x.shape[-1]), anchor, tiling)
-    return _TiledForward.apply(rows, tiling).view_as(x)

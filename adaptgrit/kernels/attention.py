@@ -16,6 +16,15 @@ from torch.nn.attention.varlen import varlen_attn
 
 from adaptgrit.kernels.placement import is_on_gpu
 
+FLASH = "flash attention"
+# The most sequences in one micro-batch. Each adds to flash attention's backward workspace: 2 MiB in a 7B model.
+FLASH_MOST_SEQUENCES = 64
+# Gemma 4's global layers have larger heads than flash attention takes.
+_FLASH_LARGEST_HEAD = 256
+_FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+# The memory-efficient kernel's tile size, and the limit on one call's workspace rows: 128 MiB in a 7B model.
+_TILE, _MAX_WORKSPACE_ROWS = 64, 8192
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -37,15 +46,6 @@ class Visibility:
 
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Visibility, float], torch.Tensor]
-
-FLASH = "flash attention"
-# The most sequences in one micro-batch. Each adds to flash attention's backward workspace: 2 MiB in a 7B model.
-FLASH_MOST_SEQUENCES = 64
-# Gemma 4's global layers have larger heads than flash attention takes.
-_FLASH_LARGEST_HEAD = 256
-_FLASH_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-# The memory-efficient kernel's tile size, and the limit on one call's workspace rows: 128 MiB in a 7B model.
-_TILE, _MAX_WORKSPACE_ROWS = 64, 8192
 
 
 def kernels_for(capability: tuple[int, int] | None, dtype: torch.dtype) -> dict[str, Kernel]:

@@ -1,10 +1,4 @@
-"""The SFT and retention losses, in chunks of rows, so that a whole micro-batch's logits are never in memory.
-
-A row of `top_tokens` describes one prediction in 2k + 1 fp32 values: the ids of the k likeliest tokens, their
-probabilities, and the probability of all the others together. fp32 holds any id below 2**24 exactly.
-
-Counting the other tokens as one outcome gives a lower bound on the full divergence, which is 0 for the same model.
-"""
+"""The SFT and retention losses, in chunks of rows, so that a whole micro-batch's logits are never in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,41 +8,9 @@ import torch.nn.functional as F
 
 from adaptgrit.kernels.placement import is_on_gpu
 
-NUM_TOP_TOKENS = 20
-BYTES_PER_PREDICTION = 4 * (2 * NUM_TOP_TOKENS + 1)
+_NUM_TOP_TOKENS = 20
+BYTES_PER_PREDICTION = 4 * (2 * _NUM_TOP_TOKENS + 1)
 _LEAST_MASS = 1e-30
-
-
-def top_tokens(logits: torch.Tensor) -> torch.Tensor:
-    """Return the cached form, [num_rows, 2k + 1], of logits [num_rows, vocab_size]."""
-    probabilities = logits.softmax(-1, dtype=torch.float32)
-    top, ids = probabilities.topk(min(NUM_TOP_TOKENS, logits.shape[1] - 1))
-    rest = probabilities.scatter_(1, ids, 0).sum(1, keepdim=True)
-    return torch.cat([ids.float(), top, rest], 1)
-
-
-def token_divergences(
-    logits: torch.Tensor, targets: torch.Tensor, gradient: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Return KL(p || q) for each row, in fp32.
-
-    Args:
-        logits: Those of q, [num_rows, vocab_size].
-        targets: The `top_tokens` of p.
-        gradient: If given, receives the gradient of the logits. It may be `logits` itself. That gradient is q - p at a
-            top token, and q * (1 - p_rest / q_rest) at any other.
-    """
-    num_top = targets.shape[1] // 2
-    ids, p = targets[:, :num_top].long(), targets[:, num_top:]
-    log_q = logits.log_softmax(-1, dtype=torch.float32)
-    log_q_top = log_q.gather(1, ids)
-    # The remaining mass is summed, since 1 minus the top tokens' would cancel to nothing where the model is sure.
-    q_others = log_q.exp_().scatter_(1, ids, 0)
-    q_rest = q_others.sum(1, keepdim=True).clamp_(min=_LEAST_MASS)
-    if gradient is not None:
-        gradient.copy_(q_others.mul_(1 - p[:, -1:] / q_rest).scatter_(1, ids, log_q_top.exp() - p[:, :-1]))
-    return (p.xlogy(p) - p * torch.cat([log_q_top, q_rest.log()], 1)).sum(1).clamp_(min=0)
-
 
 # The LM head: maps hidden states to logits.
 Head = Callable[[torch.Tensor], torch.Tensor]
@@ -88,31 +50,27 @@ def divergence_loss(logits: torch.Tensor, targets: torch.Tensor, needs_grad: boo
     return total, logits
 
 
-def rows_per_scoring_chunk(vocab_size: int, device: torch.device) -> int:
-    """Return how many rows' logits to compute at a time without a gradient."""
-    num_rows = max(1, LOGITS_PER_CHUNK // vocab_size)
-    return min(num_rows, _ENOUGH_CPU_ROWS) if device.type == "cpu" else num_rows
+def chunked_cross_entropy(
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    head: Head,
+    vocab_size: int,
+    trained: Sequence[torch.Tensor] = (),
+    kernel: SoftmaxLoss = softmax_loss,
+) -> torch.Tensor:
+    """Return the cross-entropy of the logits `head(hidden)` [num_rows, vocab_size], summed over rows in fp32.
 
-
-def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Return the cross-entropy of each row of logits, in fp32."""
-    pieces = _softmax_pieces(logits, targets)
-    return torch.cat([F.cross_entropy(rows.float(), row_targets, reduction="none") for rows, row_targets in pieces])
-
-
-def _softmax_pieces(logits: torch.Tensor, targets: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    num_rows = len(logits) if is_on_gpu(logits) else _LOGITS_PER_CPU_SOFTMAX // logits.shape[1]
-    return zip(logits.split(max(1, num_rows)), targets.split(max(1, num_rows)), strict=True)
-
-
-def _softmax_loss_at_once(
-    logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    log_probabilities, targets = logits.log_softmax(-1, dtype=torch.float32), targets[:, None]
-    loss = -log_probabilities.gather(1, targets).sum()
-    if needs_grad:
-        log_probabilities.exp_().scatter_add_(1, targets, log_probabilities.new_full(targets.shape, -1))
-    return loss, log_probabilities
+    Args:
+        hidden: The states that predict the targets, [num_rows, dim].
+        targets: A token id for each row or, for `divergence_loss`, a row of `top_tokens`.
+        trained: The trainable parameters that `head` uses, so that they receive gradients.
+        kernel: Any but the two portable ones must work in place, on a head that gives 16-bit logits with no
+            temporaries.
+    """
+    num_rows = max(1, LOGITS_PER_CHUNK // vocab_size, min(_ENOUGH_ROWS, len(hidden) // _NUM_CHUNKS))
+    if kernel not in (softmax_loss, divergence_loss):
+        num_rows *= _IN_PLACE_GAIN
+    return _ChunkedCrossEntropy.apply(hidden, targets, head, kernel, num_rows, torch.is_grad_enabled(), *trained)
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -162,19 +120,65 @@ def _chunk_loss_and_gradients(
     return loss, list(torch.autograd.grad(logits, leaves, grad_logits.to(logits.dtype))) if leaves else []
 
 
-def chunked_cross_entropy(
-    hidden: torch.Tensor,
-    targets: torch.Tensor,
-    head: Head,
-    vocab_size: int,
-    trained: Sequence[torch.Tensor] = (),
-    kernel: SoftmaxLoss = softmax_loss,
-) -> torch.Tensor:
-    """Return the cross-entropy of the logits `head(hidden)` [num_rows, vocab_size], summed over rows in fp32.
+def _softmax_pieces(logits: torch.Tensor, targets: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    num_rows = len(logits) if is_on_gpu(logits) else _LOGITS_PER_CPU_SOFTMAX // logits.shape[1]
+    return zip(logits.split(max(1, num_rows)), targets.split(max(1, num_rows)), strict=True)
 
-    `trained` lists the trainable parameters that `head` uses, so that they receive gradients. Any `kernel` but the
-    two portable ones must work in place, on a head that gives 16-bit logits with no temporaries.
+
+def _softmax_loss_at_once(
+    logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    log_probabilities, targets = logits.log_softmax(-1, dtype=torch.float32), targets[:, None]
+    loss = -log_probabilities.gather(1, targets).sum()
+    if needs_grad:
+        log_probabilities.exp_().scatter_add_(1, targets, log_probabilities.new_full(targets.shape, -1))
+    return loss, log_probabilities
+
+
+def token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Return the cross-entropy of each row of logits, in fp32."""
+    pieces = _softmax_pieces(logits, targets)
+    return torch.cat([F.cross_entropy(rows.float(), row_targets, reduction="none") for rows, row_targets in pieces])
+
+
+def rows_per_scoring_chunk(vocab_size: int, device: torch.device) -> int:
+    """Return how many rows' logits to compute at a time without a gradient."""
+    num_rows = max(1, LOGITS_PER_CHUNK // vocab_size)
+    return min(num_rows, _ENOUGH_CPU_ROWS) if device.type == "cpu" else num_rows
+
+
+def top_tokens(logits: torch.Tensor) -> torch.Tensor:
+    """Return a compact form, [num_rows, 2k + 1] in fp32, of the predictions that are logits [num_rows, vocab_size].
+
+    A row has the ids of the k likeliest tokens, their probabilities, and the probability of all the others together.
+    fp32 holds any id below 2**24 exactly.
     """
-    num_rows = max(1, LOGITS_PER_CHUNK // vocab_size, min(_ENOUGH_ROWS, len(hidden) // _NUM_CHUNKS))
-    num_rows *= 1 if kernel in (softmax_loss, divergence_loss) else _IN_PLACE_GAIN
-    return _ChunkedCrossEntropy.apply(hidden, targets, head, kernel, num_rows, torch.is_grad_enabled(), *trained)
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    top, ids = probabilities.topk(min(_NUM_TOP_TOKENS, logits.shape[1] - 1))
+    rest = probabilities.scatter_(1, ids, 0).sum(1, keepdim=True)
+    return torch.cat([ids.float(), top, rest], 1)
+
+
+def token_divergences(
+    logits: torch.Tensor, targets: torch.Tensor, gradient: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return KL(p || q) for each row, in fp32.
+
+    Counting the other tokens as one outcome gives a lower bound on the full divergence, which is 0 for the same model.
+
+    Args:
+        logits: Those of q, [num_rows, vocab_size].
+        targets: The `top_tokens` of p.
+        gradient: If given, receives the gradient of the logits. It may be `logits` itself. That gradient is q - p at a
+            top token, and q * (1 - p_rest / q_rest) at any other.
+    """
+    num_top = targets.shape[1] // 2
+    ids, p = targets[:, :num_top].long(), targets[:, num_top:]
+    log_q = logits.log_softmax(-1, dtype=torch.float32)
+    log_q_top = log_q.gather(1, ids)
+    # The remaining mass is summed, since 1 minus the top tokens' would cancel to nothing where the model is sure.
+    q_others = log_q.exp_().scatter_(1, ids, 0)
+    q_rest = q_others.sum(1, keepdim=True).clamp_(min=_LEAST_MASS)
+    if gradient is not None:
+        gradient.copy_(q_others.mul_(1 - p[:, -1:] / q_rest).scatter_(1, ids, log_q_top.exp() - p[:, :-1]))
+    return (p.xlogy(p) - p * torch.cat([log_q_top, q_rest.log()], 1)).sum(1).clamp_(min=0)

@@ -5,6 +5,11 @@ from typing import Any
 import torch
 
 
+def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float) -> torch.Tensor:
+    """Return the RMSNorm of `x` [..., dim] with the frozen fp32 weight `scale` [dim]."""
+    return _RmsNorm.apply(x, scale, eps)
+
+
 class _RmsNorm(torch.autograd.Function):
     """Computes y = x r w, with r = (mean(x^2) + eps)^-1/2. With g = dy w:    dx = r (g - x r^2 mean(g x))
 
@@ -27,22 +32,15 @@ class _RmsNorm(torch.autograd.Function):
         return g.addcmul_(x, along_x, value=-1).mul_(r).to(x.dtype), None, None
 
 
-def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float) -> torch.Tensor:
-    """Return the RMSNorm of `x` [..., dim] with the frozen fp32 weight `scale` [dim]."""
-    return _RmsNorm.apply(x, scale, eps)
+def rotate(
+    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `query` and `key`, both [batch, heads, num_tokens, dim], with the rotary embedding applied.
 
-
-def _apply_rotation(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, sign: int) -> torch.Tensor:
-    """Return `x` rotated by the angles, or by their negatives if `sign` is -1. Dimensions beyond `cos` are copied."""
-    width = cos.shape[-1]
-    first, second, sin = slice(0, width // 2), slice(width // 2, width), sin[..., : width // 2]
-    y = torch.empty_like(x)
-    torch.mul(x[..., :width], cos, out=y[..., :width])
-    y[..., first].addcmul_(x[..., second], sin, value=-sign)
-    y[..., second].addcmul_(x[..., first], sin, value=sign)
-    if width < x.shape[-1]:
-        y[..., width:] = x[..., width:]
-    return y
+    `cos` and `sin` are [batch, num_tokens, width], where width is at most dim.
+    """
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
 
 
 class _Rotate(torch.autograd.Function):
@@ -59,12 +57,14 @@ class _Rotate(torch.autograd.Function):
         return _apply_rotation(grad_y, cos, sin, -1), None, None
 
 
-def rotate(
-    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `query` and `key`, both [batch, heads, num_tokens, dim], with the rotary embedding applied.
-
-    `cos` and `sin` are [batch, num_tokens, width], where width is at most dim.
-    """
-    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
-    return _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
+def _apply_rotation(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, sign: int) -> torch.Tensor:
+    """Return `x` rotated by the angles, or by their negatives if `sign` is -1. Dimensions beyond `cos` are copied."""
+    width = cos.shape[-1]
+    first, second = slice(0, width // 2), slice(width // 2, width)
+    y = torch.empty_like(x)
+    torch.mul(x[..., :width], cos, out=y[..., :width])
+    y[..., first].addcmul_(x[..., second], sin[..., first], value=-sign)
+    y[..., second].addcmul_(x[..., first], sin[..., first], value=sign)
+    if width < x.shape[-1]:
+        y[..., width:] = x[..., width:]
+    return y

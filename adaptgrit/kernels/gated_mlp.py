@@ -20,6 +20,8 @@ class Gating(Protocol):
 
 @dataclass(frozen=True)
 class PlainGating:
+    """The `Gating` of any activation function, in plain torch."""
+
     activation: Callable[[torch.Tensor], torch.Tensor]
 
     def forward(self, gate_up: torch.Tensor) -> torch.Tensor:
@@ -28,8 +30,9 @@ class PlainGating:
 
     def recompute(self, gate_up: torch.Tensor) -> tuple[torch.Tensor, Callable[[torch.Tensor], object]]:
         gate, up = gate_up.chunk(2, 1)
+        leaf = gate.detach().requires_grad_()
         with torch.enable_grad():
-            activated = self.activation(leaf := gate.detach().requires_grad_())
+            activated = self.activation(leaf)
 
         def backward(grad_hidden: torch.Tensor) -> None:
             (grad_gate,) = torch.autograd.grad(activated, leaf, grad_hidden * up)
@@ -52,6 +55,15 @@ class GatedMlp:
     gating: Gating
 
 
+def gated_mlp(x: torch.Tensor, mlp: GatedMlp) -> torch.Tensor:
+    """Return the MLP's output for `x` [..., dim]."""
+    # `_Down` leaves its adapter's rank-sized activation here, for the other function's backward pass.
+    down_low: list[torch.Tensor] = []
+    parameters = (*mlp.gate_up.parameters, *mlp.down.parameters)
+    stand_in, gate_up = _GateUpAndBackward.apply(x.reshape(-1, x.shape[-1]), mlp, down_low, *parameters)
+    return _Down.apply(stand_in, gate_up, mlp, down_low).view(*x.shape[:-1], mlp.down.out_features)
+
+
 class _GateUpAndBackward(torch.autograd.Function):
     """Runs the gate and up projections in the forward pass, and the whole MLP in the backward pass.
 
@@ -65,7 +77,8 @@ class _GateUpAndBackward(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         outputs = mlp.gate_up.forward(x, x)
         ctx.save_for_backward(x, *outputs)
-        ctx.mlp, ctx.down_low, gate_up = mlp, down_low, outputs.full.detach()
+        ctx.mlp, ctx.down_low = mlp, down_low
+        gate_up = outputs.full.detach()
         ctx.mark_non_differentiable(gate_up)
         ctx.set_materialize_grads(False)
         # The first result only stands for y in the graph, and takes no memory.
@@ -73,7 +86,8 @@ class _GateUpAndBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_y: torch.Tensor, _: None) -> tuple[torch.Tensor | None, ...]:
-        mlp, (x, *saved) = ctx.mlp, ctx.saved_tensors
+        mlp = ctx.mlp
+        x, *saved = ctx.saved_tensors
         # The saved outputs become their own gradients, in place.
         outputs, down_grads = Outputs(*saved), mlp.down.join_gradients([grad_y])
         hidden, gating_backward = mlp.gating.recompute(outputs.full)
@@ -101,11 +115,3 @@ class _Down(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return grad_y, None, None, None
-
-
-def gated_mlp(x: torch.Tensor, mlp: GatedMlp) -> torch.Tensor:
-    """Return the MLP's output for `x` [..., dim]."""
-    down_low: list[torch.Tensor] = []
-    parameters = (*mlp.gate_up.parameters, *mlp.down.parameters)
-    stand_in, gate_up = _GateUpAndBackward.apply(x.reshape(-1, x.shape[-1]), mlp, down_low, *parameters)
-    return _Down.apply(stand_in, gate_up, mlp, down_low).view(*x.shape[:-1], mlp.down.out_features)

@@ -28,6 +28,13 @@ def rms_norm(x: torch.Tensor, scale: torch.Tensor, eps: float) -> torch.Tensor:
     return LigerRMSNormFunction.apply(x, scale, eps, 0.0, _IN_FP32, False)
 
 
+def residual_norm(
+    residual: torch.Tensor, update: torch.Tensor | None, scale: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Add any `update` to the residual stream. Return the sum's RMSNorm, and the sum."""
+    return _ResidualNorm.apply(residual.contiguous(), update, scale, eps)
+
+
 class _ResidualNorm(torch.autograd.Function):
     """Returns norm(s) and s, for s = residual + update. One kernel gives the sum of their gradients."""
 
@@ -91,13 +98,6 @@ class _ResidualNorm(torch.autograd.Function):
         return gradient, gradient if ctx.needs_input_grad[1] else None, None, None
 
 
-def residual_norm(
-    residual: torch.Tensor, update: torch.Tensor | None, scale: torch.Tensor, eps: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Add any `update` to the residual stream. Return the sum's RMSNorm, and the sum."""
-    return _ResidualNorm.apply(residual.contiguous(), update, scale, eps)
-
-
 def rotate(
     query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -129,7 +129,8 @@ def softmax_loss(logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool) 
     import triton
     from liger_kernel.ops.cross_entropy import liger_cross_entropy_kernel
 
-    (num_rows, vocab_size), losses = logits.shape, logits.new_empty(len(logits), dtype=torch.float32)
+    num_rows, vocab_size = logits.shape
+    losses = logits.new_empty(num_rows, dtype=torch.float32)
     # liger's own wrapper reads three values back from the device, to count and check the targets.
     liger_cross_entropy_kernel[(num_rows,)](
         X_ptr=logits,

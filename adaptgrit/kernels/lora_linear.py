@@ -14,8 +14,11 @@ from adaptgrit.kernels.placement import is_on_gpu
 
 Operand = TypeVar("Operand")
 
+# cuBLAS's fastest kernels want sizes in multiples of 8 elements, and rows that start on a cache line.
+_SIZE_MULTIPLE, _STRIDE_MULTIPLE = 8, 64
 
-class Memo:
+
+class _Memo:
     """Builds an operand for each call or, within `holding`, once for each owner."""
 
     def __init__(self) -> None:
@@ -45,7 +48,7 @@ class OperandCache:
     """
 
     def __init__(self) -> None:
-        self.factors, self.weights = Memo(), Memo()
+        self.factors, self.weights = _Memo(), _Memo()
         self.accumulates = False
 
     @contextmanager
@@ -56,10 +59,6 @@ class OperandCache:
             yield
         finally:
             self.accumulates = False
-
-
-# cuBLAS's fastest kernels want sizes in multiples of 8 elements, and rows that start on a cache line.
-_SIZE_MULTIPLE, _STRIDE_MULTIPLE = 8, 64
 
 
 @dataclass(frozen=True)
@@ -108,11 +107,11 @@ class LoraGroup:
         self, layers: Sequence[LoraLayerOperands], cache: OperandCache | None = None, may_stack: bool = False
     ) -> None:
         self.layers, self._cache = layers, cache or OperandCache()
-        self.is_stacked = may_stack and all(layer.write_weight for layer in layers)
+        self._is_stacked = may_stack and all(layer.write_weight for layer in layers)
         self.widths, ranks = [len(layer.b) for layer in layers], [len(layer.a) for layer in layers]
         self._spans = list(zip(_slices(self.widths), _slices(ranks), strict=True))
         self.in_features, self.out_features = layers[0].a.shape[1], sum(self.widths)
-        self._rank = _round_up(sum(ranks), _SIZE_MULTIPLE if self.is_stacked else 1)
+        self._rank = _round_up(sum(ranks), _SIZE_MULTIPLE if self._is_stacked else 1)
         self._has_padding = self._rank > sum(ranks)
 
     @property
@@ -121,14 +120,15 @@ class LoraGroup:
 
     def forward(self, x: torch.Tensor, u: torch.Tensor) -> Outputs:
         a, b = self._factors(x.dtype)
-        if self.is_stacked and u is x:
+        if self._is_stacked and u is x:
             outputs = self._new_stacked_outputs(x)
             torch.mm(x, self._stacked_weights(a).T, out=outputs.both)
             for layer, (columns, _) in zip(self.layers, self._spans, strict=True):
                 if (bias := layer.bias()) is not None:
                     outputs.full[:, columns].add_(bias)
         else:
-            outputs, merges = Outputs(x.new_empty(len(x), self.out_features), u @ a.T), u is x and self._merges(x)
+            outputs = Outputs(x.new_empty(len(x), self.out_features), u @ a.T)
+            merges = u is x and self._merges(x)
             for layer, (columns, _), weight in zip(self.layers, self._spans, self._weights(merges), strict=True):
                 if (bias := layer.bias()) is None:
                     torch.mm(x, weight().T, out=outputs.full[:, columns])
@@ -143,7 +143,7 @@ class LoraGroup:
         """Return the gradients of the layers' outputs side by side, with room for that of `low`."""
         first = grad_outputs[0]
         # Copying a single dy beside d low pays only if dx is the wider.
-        if self.is_stacked and (len(grad_outputs) > 1 or self.in_features > self.out_features):
+        if self._is_stacked and (len(grad_outputs) > 1 or self.in_features > self.out_features):
             grads = self._new_stacked_outputs(first)
             for (columns, _), gradient in zip(self._spans, grad_outputs, strict=True):
                 grads.full[:, columns] = gradient
@@ -198,10 +198,11 @@ class LoraGroup:
             is_single = len(self.layers) == 1 and not self._has_padding
             if is_single and first.a.dtype == dtype and first.scale == 1:
                 return first.a.detach(), first.b.detach()
-            a = (first.a.new_zeros if self._has_padding else first.a.new_empty)(
-                self._rank, self.in_features, dtype=dtype
-            )
-            b = (a.new_empty if is_single else a.new_zeros)(self.out_features, self._rank)
+            # Zeros are needed only where the loop below leaves gaps.
+            new_a = first.a.new_zeros if self._has_padding else first.a.new_empty
+            a = new_a(self._rank, self.in_features, dtype=dtype)
+            new_b = a.new_empty if is_single else a.new_zeros
+            b = new_b(self.out_features, self._rank)
             for layer, (columns, ranks) in zip(self.layers, self._spans, strict=True):
                 a[ranks] = layer.a
                 torch.mul(layer.b, layer.scale, out=b[columns, ranks])
@@ -242,15 +243,15 @@ class LoraGroup:
         That is cheaper for many rows. It needs true fp32: 16 bits, or a GPU's TF32, would round the update away.
         """
         is_exact = rows.dtype == self.layers[0].a.dtype and not is_on_gpu(rows)
-        return is_exact and not self.is_stacked and len(rows) > rows.shape[1]
+        return is_exact and not self._is_stacked and len(rows) > rows.shape[1]
 
 
-def _slices(sizes: Sequence[int]) -> list[slice]:
-    return [slice(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def lora_linear(x: torch.Tensor, group: LoraGroup, dropout: float = 0.0) -> list[torch.Tensor]:
+    """Return each layer's output plus its adapter's. `x` [..., in] has the weights' dtype."""
+    rows = x.reshape(-1, x.shape[-1])
+    dropped = F.dropout(rows, dropout) if dropout else None
+    outputs = _LoraLinear.apply(rows, dropped, group, *group.parameters)
+    return [y.view(*x.shape[:-1], y.shape[-1]) for y in outputs]
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -279,12 +280,9 @@ class _LoraLinear(torch.autograd.Function):
         return grad_x, grad_dropped, None, *grad_parameters
 
 
-def lora_linear(x: torch.Tensor, group: LoraGroup, dropout: float = 0.0) -> list[torch.Tensor]:
-    """Return each layer's output plus its adapter's. `x` [..., in] has the weights' dtype."""
-    rows = x.reshape(-1, x.shape[-1])
-    dropped = F.dropout(rows, dropout) if dropout else None
-    outputs = _LoraLinear.apply(rows, dropped, group, *group.parameters)
-    return [y.view(*x.shape[:-1], y.shape[-1]) for y in outputs]
+def frozen_linear(x: torch.Tensor, weight: Callable[[], torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
+    """Return the output of a frozen layer, whose [out, in] weight may be quantised or sharded."""
+    return _FrozenMatmul.apply(x, weight, bias)
 
 
 class _FrozenMatmul(torch.autograd.Function):
@@ -300,6 +298,9 @@ class _FrozenMatmul(torch.autograd.Function):
         return grad_y @ ctx.weight(), None, None
 
 
-def frozen_linear(x: torch.Tensor, weight: Callable[[], torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
-    """Return the output of a frozen layer, whose [out, in] weight may be quantised or sharded."""
-    return _FrozenMatmul.apply(x, weight, bias)
+def _slices(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -44,124 +44,9 @@ Traced = TypeVar("Traced")
 _traces: dict[tuple[Any, ...], Any] = {}
 _MAX_TRACES_KEPT = 4096
 
-
-class BlockSample:
-    """The blocks that are traced: the first and the last, which are unlike the rest, and one of each kind between."""
-
-    def __init__(self, blocks: Mapping[str, nn.Module], adapters: Mapping[str, AdapterSpec]) -> None:
-        self._blocks = list(blocks.values())
-        # For each block, the number of the traced one that stands for it.
-        self._stand_ins: list[int] = []
-        first_of_kind: dict[Hashable, int] = {}
-        follows_adapter = False
-        for number, (name, block) in enumerate(blocks.items()):
-            own = [(key.removeprefix(name), spec) for key, spec in adapters.items() if key.startswith(f"{name}.")]
-            # Blocks save nothing for the backward pass until one has had an adapter.
-            kind = number if number in (0, len(blocks) - 1) else (follows_adapter, *own, *_structure_of(block))
-            self._stand_ins.append(first_of_kind.setdefault(kind, number))
-            follows_adapter = follows_adapter or bool(own)
-        self.skipped = {name for number, name in enumerate(blocks) if self._stand_ins[number] != number}
-
-    @contextmanager
-    def skipping(self, trace: MemoryTrace) -> Iterator[Counter[str]]:
-        """Run only the traced blocks. Afterwards the result has the "device" and "host" bytes that the others keep."""
-        at_entry: list[tuple[int, int]] = []
-        output = None
-
-        def run(number: int, forward: Forward, *args: Any, **options: Any) -> Any:
-            nonlocal output
-            at_entry.append((trace.live, trace.host))
-            if self._stand_ins[number] == number:
-                output = forward(*args, **options)
-            return output
-
-        kept: Counter[str] = Counter()
-        with wrapping_forwards({block: partial(run, number) for number, block in enumerate(self._blocks)}):
-            yield kept
-        output = None
-        for number, traced in enumerate(self._stand_ins):
-            if traced != number:
-                for place, before, after in zip(("device", "host"), *at_entry[traced : traced + 2], strict=True):
-                    kept[place] += max(0, after - before)
-
-
-def _structure_of(block: nn.Module) -> Iterator[Hashable]:
-    """Yield what tells a block's kind: its modules' classes, shapes and switches, such as a sliding window."""
-    for module in block.modules():
-        yield type(module).__name__
-        yield tuple(parameter.shape for parameter in module.parameters(recurse=False))
-        yield tuple(value for value in vars(module).values() if isinstance(value, bool | str | None))
-
-
-class ShapesOnly:
-    """Measures the model's frozen weights. Its `spec` has adapters only in the blocks that `sample` traces.
-
-    `fast_paths` are those that passed the start-up probes, or None to assume that all will.
-    """
-
-    device, has_head = META, True
-
-    def __init__(self, spec: ModelSpec, backend: Backend, fast_paths: Mapping[str, str] | None) -> None:
-        self.lm = lm = spec.base.build_skeleton(spec.dtype)
-        self._backend, self._fast_paths = backend, fast_paths
-        self.sample = BlockSample(find_blocks(lm), spec.adapters)
-        self.weight_bytes = self._freeze_all(spec)
-        # What sharding divides: each block's matrices, and the embedding and the LM head.
-        blocks = find_blocks(lm)
-        self.block_bytes = [sum(p.nbytes for p in block.parameters() if is_divisible(p)) for block in blocks.values()]
-        self.vocabulary_bytes = [lm.get_input_embeddings().weight.nbytes]
-        if not lm.all_tied_weights_keys:
-            self.vocabulary_bytes.append(lm.get_output_embeddings().weight.nbytes)
-        skipped = tuple(f"{name}." for name in self.sample.skipped)
-        adapters = {name: adapter for name, adapter in spec.adapters.items() if not name.startswith(skipped)}
-        self.spec = dataclasses.replace(spec, adapters=adapters)
-
-    def load_outside_blocks(self) -> None:
-        """Every tensor has its shape already."""
-
-    def load_block(self, name: str, block: nn.Module) -> None:
-        """Every tensor has its shape already."""
-
-    def initial_factors(self, name: str) -> LoraWeights:
-        return LoraWeights(
-            *(torch.empty(shape, device=META) for shape in self.spec.adapters[name].parameter_shapes[:2])
-        )
-
-    def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
-        passed = self._fast_paths
-        model.set_packing(packing_obstacle(model) is None if passed is None else "batches" in passed)
-        model.uses_chunked_loss = passed is None or "loss" in passed
-        self._fuse(model, find_fusions(model.decoder, model.operands, with_liger=False))
-        self._fuse(model, find_block_fusions(model.decoder, model.operands, model.fused))
-        # Only GPUs that have flash attention have bf16.
-        has_flash = model.dtype == torch.bfloat16 if passed is None else passed.get("attention") == FLASH
-        needs_more = getattr(model.config, "attn_logit_softcapping", None) or has_learned_sinks(model)
-        if self._backend.is_gpu and has_flash and model.packs_sequences and not needs_more:
-            model.attention_kernel, model.fused["attention"] = flash, FLASH
-
-    def _fuse(self, model: GritModel, fusions: Iterable[Fusion]) -> None:
-        for fusion in fusions:
-            if not fusion.obstacle and (self._fast_paths is None or fusion.part in self._fast_paths):
-                model.fuse(fusion)
-
-    def _freeze_all(self, spec: ModelSpec) -> int:
-        """Give each projection the form that loading would. Return the bytes of all the model's weights."""
-        lm, projections = self.lm, spec.base.projections
-        frozen = cache(lambda frozen_format, shape: frozen_format.make_residual(torch.empty(shape, device=META)))
-        counted = {projection.weight_name for projection in projections} | set(lm.all_tied_weights_keys)
-        num_bytes = sum(tensor.nbytes for name, tensor in lm.state_dict().items() if name not in counted)
-        for projection in projections:
-            matrix = frozen(spec.frozen_format_of(projection.name), projection.shape[-2:])
-            replace_projection(lm, projection, [matrix])
-            num_bytes += matrix.nbytes * (projection.num_experts or 1)
-        for name, buffer in list(lm.named_buffers()):
-            assign(lm, name, buffer.to(META))
-        lm.requires_grad_(False)
-        return num_bytes
-
-
 # These fast paths assume nothing of a model's own code.
 _SAFE_PATHS = {"adapters", "loss"}
+# How many projections the fused kernels run together with each of these.
 _NUM_JOINED = {"q_proj": 3, "k_proj": 3, "v_proj": 3, "gate_proj": 2, "up_proj": 2}
 # Token ids and masks are real arrays even in a trace, so the cost of more is scaled from that of this many.
 _MAX_TOKENS_TRACED, _MAX_SEQUENCES_TRACED = 2**21, 2**13
@@ -181,13 +66,15 @@ class ModelCosts:
     """The sizes of a model's parts, and the cost of running it. Each trace is made once."""
 
     def __init__(self, spec: ModelSpec, backend: Backend, fast_paths: Mapping[str, str] | None = None) -> None:
-        """`fast_paths` are those that passed the start-up probes. Until these have run, all are expected to."""
-        self.spec, self.base, self.backend, lm = spec, spec.base, backend, spec.base.skeleton
+        """`fast_paths` are those that passed their self-tests. Until these have run, all are expected to."""
+        self.spec, self.base, self.backend = spec, spec.base, backend
+        lm = spec.base.skeleton
         self._largest_shape = max((each.shape[-2:] for each in spec.base.projections), key=math.prod)
+        self._largest_adapter = max(spec.adapters.values(), key=lambda adapter: adapter.rank)
         sizes = {name: parameter.numel() for name, parameter in lm.named_parameters()}
         self.num_parameters = sum(size for name, size in sizes.items() if name not in lm.all_tied_weights_keys)
         self.num_trainable_parameters = spec.count_trainable_parameters()
-        self.largest_tensor_parameters = max(sizes.values())
+        self._largest_tensor_parameters = max(sizes.values())
         self.largest_projection_parameters = math.prod(self._largest_shape)
         self.block_parameters = [sum(p.numel() for p in block.parameters()) for block in find_blocks(lm).values()]
         self.hidden_size = lm.get_output_embeddings().weight.shape[1]
@@ -223,7 +110,7 @@ class ModelCosts:
         """The host memory of reading the largest tensor. Experts are held twice while they are fused or dequantised."""
         is_fp8 = self.base.stored_format and self.base.stored_format.method == "fp8"
         stack = 2 * self.largest_stack_parameters * (torch.float32.itemsize if is_fp8 else self.stored_itemsize)
-        return max(stack, self.largest_tensor_parameters * self.stored_itemsize)
+        return max(stack, self._largest_tensor_parameters * self.stored_itemsize)
 
     @cached_property
     def held_factor_bytes(self) -> int:
@@ -270,24 +157,30 @@ class ModelCosts:
         return trace.peak
 
     def _trace_freezing(self, pissa_rounds: int) -> int:
-        frozen_format, adapter = (
-            self.spec.frozen_format,
-            max(self.spec.adapters.values(), key=lambda adapter: adapter.rank),
-        )
+        frozen_format, adapter, pissa_init = self.spec.frozen_format, self._largest_adapter, None
         with MemoryTrace() as trace:
             weight = torch.empty(self._largest_shape, dtype=self.base.stored_dtype, device=META)
-            splitter = PissaSplitter(frozen_format, pissa_rounds, seed=0)
-            pissa_init = (
-                splitter.split("", [weight], adapter, frozen_format.bits).of_matrix(0) if pissa_rounds else None
-            )
+            if pissa_rounds:
+                splitter = PissaSplitter(frozen_format, pissa_rounds, seed=0)
+                pissa_init = splitter.split("", [weight], adapter, frozen_format.bits).of_matrix(0)
             frozen_format.make_residual(weight, pissa_init, adapter.scale)
         return trace.peak
 
     def _cost_microbatch(
         self, task: Task, level: Checkpointing, num_tokens: int, length: int, trains: bool = True, tile_tokens: int = 0
     ) -> MicrobatchCost:
-        """Return the cost of `num_tokens` in sequences of at most `length`. Unless it `trains`, only forward."""
-        if num_tokens > (limit := min(_MAX_TOKENS_TRACED, _MAX_SEQUENCES_TRACED * length)):
+        """Return the cost of a micro-batch. Call it as `of_microbatch`.
+
+        Args:
+            task: What the forward pass computes.
+            level: The kind of activation checkpointing.
+            num_tokens: The tokens of the micro-batch.
+            length: The most tokens in one of its sequences.
+            trains: Whether there is a backward pass.
+            tile_tokens: The size of a sequence tile, under "offload".
+        """
+        limit = min(_MAX_TOKENS_TRACED, _MAX_SEQUENCES_TRACED * length)
+        if num_tokens > limit:
             traced = self.of_microbatch(task, level, limit, min(length, limit), trains, tile_tokens)
             return MicrobatchCost(*(size * num_tokens // limit for size in dataclasses.astuple(traced)))
         if self._stand_in is None:
@@ -308,12 +201,11 @@ class ModelCosts:
     def _simpler_model(self, error: Exception) -> "ModelCosts":
         """Return the next model to try after a failed trace: this one with fewer fast paths, and then a Llama."""
         paths = self.model.fast_paths
-        # Of the fused kernels, RoPE's meets the most variants.
-        safe = {
-            part: name for part, name in paths.items() if (part != "RoPE" if "RoPE" in paths else part in _SAFE_PATHS)
-        }
+        # Of the fused kernels, RoPE's meets the most variants, so it is the first to go.
+        kept = paths.keys() - {"RoPE"} if "RoPE" in paths else _SAFE_PATHS
+        safe = {part: name for part, name in paths.items() if part in kept}
         if safe != paths:
-            # If a fast path is what failed, its start-up probe will turn it off too.
+            # If a fast path is what failed, its self-test will turn it off too.
             return ModelCosts(self.spec, self.backend, safe)
         if self.model.config.model_type == "llama":
             raise error
@@ -326,7 +218,7 @@ class ModelCosts:
         return ModelCosts(self._llama_of_the_same_size(), self.backend)
 
     def _llama_of_the_same_size(self) -> ModelSpec:
-        config, largest = self.model.config, max(self.spec.adapters.values(), key=lambda adapter: adapter.rank)
+        config, largest = self.model.config, self._largest_adapter
         llama = LlamaConfig(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
@@ -351,7 +243,7 @@ class ModelCosts:
             self._adapters.dropout(),
             MemoryTrace() as trace,
         ):
-            with self.shapes.sample.skipping(trace) as kept:
+            with self.shapes.skipping_blocks(trace) as kept:
                 output = self.model(pack(sequences, META), task)
             saved = trace.live
             if trains:
@@ -369,6 +261,121 @@ def _digest_of(spec: ModelSpec, model: GritModel, backend: Backend) -> int:
     return xxhash.xxh3_128_intdigest(repr(described).encode())
 
 
+class ShapesOnly:
+    """A `WeightSource` on the meta device, which measures the frozen weights.
+
+    Its `spec` has adapters only in the blocks that are traced.
+    `fast_paths` are those that passed their self-tests, or None to assume that all will.
+    """
+
+    device, has_head = META, True
+
+    def __init__(self, spec: ModelSpec, backend: Backend, fast_paths: Mapping[str, str] | None) -> None:
+        self.lm = lm = spec.base.build_skeleton(spec.dtype)
+        self._backend, self._fast_paths = backend, fast_paths
+        blocks = find_blocks(lm)
+        self._traced_for = _choose_traced_blocks(blocks, spec.adapters)
+        self.weight_bytes = self._freeze_all(spec)
+        # What sharding divides: each block's matrices, and the embedding and the LM head.
+        self.block_bytes = [sum(p.nbytes for p in block.parameters() if is_divisible(p)) for block in blocks.values()]
+        self.vocabulary_bytes = [lm.get_input_embeddings().weight.nbytes]
+        if not lm.all_tied_weights_keys:
+            self.vocabulary_bytes.append(lm.get_output_embeddings().weight.nbytes)
+        skipped = tuple(f"{name}." for number, name in enumerate(blocks) if self._traced_for[number] != number)
+        adapters = {name: adapter for name, adapter in spec.adapters.items() if not name.startswith(skipped)}
+        self.spec = dataclasses.replace(spec, adapters=adapters)
+
+    def load_outside_blocks(self) -> None:
+        """Every tensor has its shape already."""
+
+    def load_block(self, name: str, block: nn.Module) -> None:
+        """Every tensor has its shape already."""
+
+    def initial_factors(self, name: str) -> LoraWeights:
+        shape_a, shape_b = self.spec.adapters[name].parameter_shapes[:2]
+        return LoraWeights(torch.empty(shape_a, device=META), torch.empty(shape_b, device=META))
+
+    def enable_fast_paths(self, model: GritModel, adapters: Adapters) -> None:
+        passed = self._fast_paths
+        model.set_packing(packing_obstacle(model) is None if passed is None else "batches" in passed)
+        model.uses_chunked_loss = passed is None or "loss" in passed
+        self._fuse(model, find_fusions(model.decoder, model.operands, with_liger=False))
+        self._fuse(model, find_block_fusions(model.decoder, model.operands, model.fused))
+        # Only GPUs that have flash attention have bf16.
+        has_flash = model.dtype == torch.bfloat16 if passed is None else passed.get("attention") == FLASH
+        needs_more = getattr(model.config, "attn_logit_softcapping", None) or has_learned_sinks(model)
+        if self._backend.is_gpu and has_flash and model.packs_sequences and not needs_more:
+            model.attention_kernel, model.fused["attention"] = flash, FLASH
+
+    @contextmanager
+    def skipping_blocks(self, trace: MemoryTrace) -> Iterator[Counter[str]]:
+        """Run only the traced blocks. Afterwards the result has the "device" and "host" bytes that the others keep."""
+        at_entry: list[dict[str, int]] = []
+        output = None
+
+        def run(number: int, forward: Forward, *args: Any, **options: Any) -> Any:
+            nonlocal output
+            at_entry.append({"device": trace.live, "host": trace.host})
+            if self._traced_for[number] == number:
+                output = forward(*args, **options)
+            return output
+
+        kept: Counter[str] = Counter()
+        blocks = find_blocks(self.lm).values()
+        with wrapping_forwards({block: partial(run, number) for number, block in enumerate(blocks)}):
+            yield kept
+        output = None
+        for number, traced in enumerate(self._traced_for):
+            if traced != number:
+                # Subtracting counters drops what is negative.
+                kept += Counter(at_entry[traced + 1]) - Counter(at_entry[traced])
+
+    def _fuse(self, model: GritModel, fusions: Iterable[Fusion]) -> None:
+        for fusion in fusions:
+            if not fusion.obstacle and (self._fast_paths is None or fusion.part in self._fast_paths):
+                model.fuse(fusion)
+
+    def _freeze_all(self, spec: ModelSpec) -> int:
+        """Give each projection the form that loading would. Return the bytes of all the model's weights."""
+        lm, projections = self.lm, spec.base.projections
+        frozen = cache(lambda frozen_format, shape: frozen_format.make_residual(torch.empty(shape, device=META)))
+        counted = {projection.weight_name for projection in projections} | set(lm.all_tied_weights_keys)
+        num_bytes = sum(tensor.nbytes for name, tensor in lm.state_dict().items() if name not in counted)
+        for projection in projections:
+            matrix = frozen(spec.frozen_format_of(projection.name), projection.shape[-2:])
+            replace_projection(lm, projection, [matrix])
+            num_bytes += matrix.nbytes * (projection.num_experts or 1)
+        for name, buffer in list(lm.named_buffers()):
+            assign(lm, name, buffer.to(META))
+        lm.requires_grad_(False)
+        return num_bytes
+
+
+def _choose_traced_blocks(blocks: Mapping[str, nn.Module], adapters: Mapping[str, AdapterSpec]) -> list[int]:
+    """Return, for each block, the number of the block that is traced in its place.
+
+    Those are the first and the last, which are unlike the rest, and one of each kind between.
+    """
+    traced = []
+    first_of_kind: dict[Hashable, int] = {}
+    follows_adapter = False
+    for number, (name, block) in enumerate(blocks.items()):
+        own = [(key.removeprefix(name), spec) for key, spec in adapters.items() if key.startswith(f"{name}.")]
+        # Blocks save nothing for the backward pass until one has had an adapter.
+        kind = number if number in (0, len(blocks) - 1) else (follows_adapter, *own, *_structure_of(block))
+        traced.append(first_of_kind.setdefault(kind, number))
+        follows_adapter = follows_adapter or bool(own)
+    return traced
+
+
+def _structure_of(block: nn.Module) -> Iterator[Hashable]:
+    """Yield what tells a block's kind: its modules' classes, shapes and switches, such as a sliding window."""
+    for module in block.modules():
+        yield type(module).__name__
+        yield tuple(parameter.shape for parameter in module.parameters(recurse=False))
+        yield tuple(value for value in vars(module).values() if isinstance(value, bool | str | None))
+
+
 @dataclass(frozen=True)
 class ModelFlops:
     """The FLOPs of one forward pass, for each token or, in attention, for each pair of tokens."""
@@ -380,10 +387,8 @@ class ModelFlops:
 
     @classmethod
     def of(cls, costs: ModelCosts) -> Self:
-        config, active_share = (
-            costs.base.config.get_text_config(),
-            costs.active_parameters / sum(costs.block_parameters),
-        )
+        config = costs.base.config.get_text_config()
+        active_share = costs.active_parameters / sum(costs.block_parameters)
         adapted = sum(
             spec.num_parameters * (active_share if spec.kind == "experts" else 1)
             for spec in costs.spec.adapters.values()

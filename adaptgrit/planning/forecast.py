@@ -1,6 +1,5 @@
 """Forecasts the memory of each phase of a run, item by item, from its workload and its machine."""
 
-import dataclasses
 import logging
 import math
 from collections.abc import Mapping
@@ -23,15 +22,27 @@ from adaptgrit.system.backend import Backend
 from adaptgrit.system.devices import BACKENDS, backend_of
 from adaptgrit.system.distributed import World
 from adaptgrit.system.environment import Placement, find_placement
-from adaptgrit.system.host_memory import cgroup_free_bytes, release_memory, trim_allocators
+from adaptgrit.system.host_memory import available_host_bytes, release_memory, trim_allocators
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
-
 # Of the host's free memory. A host that runs out kills a process, so other programs are left room to grow.
 _HOST_SHARE = 0.85
+
+# The first steps of a schedule are measured until they have had so many sequences.
+_MAX_SEQUENCES_SAMPLED = 20_000
+# A forecast's floats have to hold the square of this, times a model's size.
+_MAX_STEP_TOKENS = 1e100
+
+_PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "workspace", "runtime", "margin")
+
+# The micro-batch sizes to try for the unquantised base, with which a run compares its chat.
+_UNTOUCHED_BASE_TOKENS = (2048, 1024, 512)
+
+# By the objective's name.
+Plans = dict[str, MicrobatchPlan]
 
 
 @dataclass(frozen=True)
@@ -57,54 +68,6 @@ class Machine:
     @property
     def runtime_bytes(self) -> int:
         return self.backend.runtime_bytes(self.process_bytes, self.num_devices)
-
-
-def imagined_machine(kind: str, memory: int) -> Machine:
-    """Describe a device that is not here, for `adaptgrit plan`."""
-    return Machine(kind, memory, None, psutil.Process().memory_info().rss)
-
-
-def this_machine(device: torch.device, max_memory: int | None, num_on_host: int = 1) -> Machine:
-    """Measure the free memory for one of `num_on_host` processes that share the host."""
-    backend = backend_of(device)
-    if backend.is_gpu:
-        # In a notebook, an earlier run may still hold the card.
-        release_memory()
-    trim_allocators()
-    resident = psutil.Process().memory_info().rss
-    host_memory = resident + round(_HOST_SHARE * _available_host_bytes() / num_on_host)
-    free = backend.free_bytes(device, host_memory, (find_placement() or Placement()).size)
-    if max_memory and max_memory > free:
-        logger.info("Only %s is free, so the run is fitted to that instead of --max_memory.", format_size(free))
-    return Machine(backend.kind, min(max_memory or free, free), host_memory if backend.is_gpu else None, resident)
-
-
-def remeasured(machine: Machine, device: torch.device, reserved_before: int) -> Machine:
-    """Return `machine` with less memory, if the device's libraries or another program have taken more than expected.
-
-    `reserved_before` is what torch's allocator held before the run began to load.
-    """
-    backend = backend_of(device)
-    own_bytes = backend.reserved_bytes(device) - reserved_before + machine.runtime_bytes
-    return replace(machine, memory=backend.remeasure(device, machine.memory, own_bytes))
-
-
-def tightest(machine: Machine, world: World) -> Machine:
-    """Return the tightest limits of all the ranks, so that all choose the same plans."""
-    memory, host, process = zip(
-        *world.gather([machine.memory, machine.host_memory, machine.process_bytes]), strict=True
-    )
-    return Machine(machine.kind, min(memory), min(host) if machine.host_memory else None, max(process), world.size)
-
-
-def _available_host_bytes() -> int:
-    """Return the host's free memory within the limits of a container or a Slurm job, which psutil ignores."""
-    return min([psutil.virtual_memory().available, *cgroup_free_bytes()])
-
-
-_MAX_SEQUENCES_SAMPLED = 20_000
-# A forecast's floats have to hold the square of this, times a model's size.
-_MAX_STEP_TOKENS = 1e100
 
 
 @dataclass(frozen=True)
@@ -133,51 +96,9 @@ class Workload:
         return replace(self, loads=loads, held_out=held)
 
 
-def assumed_workload(config: TrainConfig) -> Workload:
-    """Return the workload if every sequence is as long as its limit."""
-    objectives = enabled_objectives(config)
-    loads = {name: objective.assumed_step_size() for name, objective in objectives.items()}
-    if any(load.step_tokens > _MAX_STEP_TOKENS for load in loads.values()):
-        raise InputError(
-            "with every sequence at its limit, a step has more tokens than can be counted.\n"
-            "Lower the batch sizes, --train_group_size or the length limits, or give --train_data."
-        )
-    return Workload(objectives, loads, config.optimizer.max_steps)
-
-
-def measured_workload(
-    objectives: Mapping[str, Objective], schedule: Schedule, train: Corpus, held_out: Corpus
-) -> Workload:
-    """Return the workload of a schedule. In a long run, the first steps stand for all."""
-    loads: dict[str, StepSize] = {}
-    num_sampled = 0
-    for step in range(1, schedule.num_steps + 1):
-        for name, batch in schedule.batch(step).batches.items():
-            lengths = [len(tokens) for tokens in batch.sequences]
-            load = StepSize(max(lengths), sum(lengths), batch.counts)
-            loads[name] = load.at_least(loads.get(name, load))
-            num_sampled += len(lengths)
-        if num_sampled > _MAX_SEQUENCES_SAMPLED:
-            # Any sequence of the data may yet come.
-            for name, load in loads.items():
-                loads[name] = replace(load, longest=objectives[name].longest_sequence(train))
-            break
-    held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_size(held_out))}
-    num_epochs = schedule.num_steps // schedule.steps_per_epoch
-    return Workload(objectives, loads, schedule.num_steps, held_out_loads, num_epochs)
-
-
-PARTS = ("weights", "adapters", "gradients", "optimizer", "activations", "loss", "workspace", "runtime", "margin")
-
-_UNTOUCHED_BASE_TOKENS = (2048, 1024, 512)
-
-# By the objective's name.
-Plans = dict[str, MicrobatchPlan]
-
-
 @dataclass(frozen=True)
 class Phase:
-    """The bytes of each of `PARTS` at the peak of one phase, and the host's total."""
+    """The bytes of each of `_PARTS` at the peak of one phase, and the host's total."""
 
     parts: dict[str, int]
     host_bytes: int
@@ -222,10 +143,10 @@ class Planner:
 
     def with_parallelism(self) -> "Planner":
         """Resolve --parallel. Under auto, the base is sharded only if a whole one cannot fit."""
-        wanted, whole = self.config.memory.parallel, dataclasses.replace(self, shards=False)
+        wanted, whole = self.config.memory.parallel, replace(self, shards=False)
         if self.machine.num_devices == 1 or wanted == "replicate":
             return whole
-        return whole if wanted == "auto" and whole.can_fit() else dataclasses.replace(self, shards=True)
+        return whole if wanted == "auto" and whole.can_fit() else replace(self, shards=True)
 
     def can_fit(self) -> bool:
         """Whether any plans fit both the device and the host."""
@@ -271,15 +192,12 @@ class Planner:
     def tokens_for_untouched_base(self, plans: Plans, length: int) -> int:
         """Return the largest micro-batch with which one unquantised block at a time stays near the forecast's peak."""
         costs, shapes = self.costs, self.costs.shapes
-        weights = (
-            shapes.weight_bytes - sum(shapes.block_bytes) + max(costs.block_parameters) * costs.spec.dtype.itemsize
-        )
-        peak = self.forecast(plans).peak_bytes
+        one_block = max(costs.block_parameters) * costs.spec.dtype.itemsize
+        weights = shapes.weight_bytes - sum(shapes.block_bytes) + one_block
+        limit = min(1.05 * self.forecast(plans).peak_bytes, self.machine.memory)
         for num_tokens in _UNTOUCHED_BASE_TOKENS:
             cost = costs.of_microbatch("lm_loss", "none", num_tokens, length, False, 0)
-            if self._phase({"weights": weights, "workspace": cost.peak}, 0).peak_bytes <= min(
-                1.05 * peak, self.machine.memory
-            ):
+            if self._phase({"weights": weights, "workspace": cost.peak}, host=0).peak_bytes <= limit:
                 return num_tokens
         return length
 
@@ -289,7 +207,7 @@ class Planner:
         plan = planner.choose(budget)
         if self.machine.is_gpu or self._evaluation(name, plan).peak_bytes <= self.machine.memory:
             return plan
-        return planner.choose(dataclasses.replace(budget, device=budget.device - self._held_out_bytes(name)))
+        return planner.choose(replace(budget, device=budget.device - self._held_out_bytes(name)))
 
     @property
     def optimizer_bytes(self) -> int:
@@ -337,11 +255,11 @@ class Planner:
         """Add the runtime and the margin to a phase's tensors. On a CPU, the host's count towards the device's."""
         machine = self.machine
         runtime = machine.runtime_bytes + machine.backend.kernel_bytes(self.costs.spec.dtype)
-        parts = dict.fromkeys(PARTS, 0) | device | {"runtime": runtime}
+        parts = dict.fromkeys(_PARTS, 0) | device | {"runtime": runtime}
         if not machine.is_gpu:
             parts["workspace"] += host
         parts["margin"] = round(machine.backend.memory_margin * sum(parts.values()))
-        host_total = machine.backend.host_runtime_bytes(machine.process_bytes) + host
+        host_total = machine.process_bytes + machine.backend.host_overhead_bytes + host
         return Phase(parts, host_total if machine.is_gpu else sum(parts.values()))
 
     def _loss_bytes(self, name: str) -> int:
@@ -360,7 +278,8 @@ class Planner:
 
     def _training(self, name: str, plan: MicrobatchPlan) -> Phase:
         planner = self.for_objective(name)
-        cost, (kept, kept_on_host) = planner.cost(plan), planner.kept_bytes(plan)
+        cost = planner.cost(plan)
+        kept, kept_on_host = planner.kept_bytes(plan)
         temporary, logits = cost.peak - cost.activations, 0
         if planner.objective.task == "lm_loss":
             logits = min(temporary, self.costs.of_logits(planner.running_tokens(plan)))
@@ -372,18 +291,14 @@ class Planner:
         return self._phase(self._resident | parts, self._kept_on_host + cost.offloaded + kept_on_host)
 
     def _evaluation(self, name: str, plan: MicrobatchPlan) -> Phase:
-        planner, length = (
-            self.for_objective(name),
-            (self.workload.held_out.get(name) or self.workload.loads[name]).longest,
-        )
+        planner = self.for_objective(name)
+        length = (self.workload.held_out.get(name) or self.workload.loads[name]).longest
         num_tokens = max(length, planner.running_tokens(plan))
         cost = self.costs.of_microbatch(
             planner.objective.task, plan.checkpointing, num_tokens, length, False, plan.tile_tokens
         )
-        return self._phase(
-            self._resident | {"workspace": cost.peak + planner.held_factor_bytes(plan)},
-            self._kept_on_host + self._held_out_bytes(name),
-        )
+        workspace = cost.peak + planner.held_factor_bytes(plan)
+        return self._phase(self._resident | {"workspace": workspace}, self._kept_on_host + self._held_out_bytes(name))
 
     def _held_out_bytes(self, name: str) -> int:
         load = self.workload.held_out.get(name)
@@ -404,6 +319,76 @@ class Planner:
         if self.config.memory.max_memory and not self.machine.is_gpu:
             # transformers maps the experts' files to fuse them. The system may drop those pages, but they are resident.
             verifying += itemsize * sum(math.prod(each.shape) for each in costs.base.projections if each.num_experts)
-        return self._phase(
-            {"workspace": arithmetic}, costs.adapter_bytes + self._pissa_init_bytes + max(writing, verifying)
+        factors = costs.adapter_bytes + self._pissa_init_bytes
+        return self._phase({"workspace": arithmetic}, factors + max(writing, verifying))
+
+
+def this_machine(device: torch.device, max_memory: int | None, num_on_host: int = 1) -> Machine:
+    """Measure the free memory for one of `num_on_host` processes that share the host."""
+    backend = backend_of(device)
+    if backend.is_gpu:
+        # In a notebook, an earlier run may still hold the card.
+        release_memory()
+    trim_allocators()
+    resident = psutil.Process().memory_info().rss
+    host_memory = resident + round(_HOST_SHARE * available_host_bytes() / num_on_host)
+    free = backend.free_bytes(device, host_memory, (find_placement() or Placement()).size)
+    if max_memory and max_memory > free:
+        logger.info("Only %s is free, so the run is fitted to that instead of --max_memory.", format_size(free))
+    return Machine(backend.kind, min(max_memory or free, free), host_memory if backend.is_gpu else None, resident)
+
+
+def imagined_machine(kind: str, memory: int) -> Machine:
+    """Describe a device that is not here, for `adaptgrit plan`."""
+    return Machine(kind, memory, None, psutil.Process().memory_info().rss)
+
+
+def remeasured(machine: Machine, device: torch.device, reserved_before: int) -> Machine:
+    """Return `machine` with less memory, if the device's libraries or another program have taken more than expected.
+
+    `reserved_before` is what torch's allocator held before the run began to load.
+    """
+    backend = backend_of(device)
+    own_bytes = backend.reserved_bytes(device) - reserved_before + machine.runtime_bytes
+    return replace(machine, memory=backend.remeasure(device, machine.memory, own_bytes))
+
+
+def tightest(machine: Machine, world: World) -> Machine:
+    """Return the tightest limits of all the ranks, so that all choose the same plans."""
+    of_each_rank = world.gather([machine.memory, machine.host_memory, machine.process_bytes])
+    memory, host, process = zip(*of_each_rank, strict=True)
+    return Machine(machine.kind, min(memory), min(host) if machine.host_memory else None, max(process), world.size)
+
+
+def measured_workload(
+    objectives: Mapping[str, Objective], schedule: Schedule, train: Corpus, held_out: Corpus
+) -> Workload:
+    """Return the workload of a schedule. In a long run, the first steps stand for all."""
+    loads: dict[str, StepSize] = {}
+    num_sampled = 0
+    for step in range(1, schedule.num_steps + 1):
+        for name, batch in schedule.batch(step).batches.items():
+            lengths = [len(tokens) for tokens in batch.sequences]
+            load = StepSize(max(lengths), sum(lengths), batch.counts)
+            loads[name] = load.at_least(loads.get(name, load))
+            num_sampled += len(lengths)
+        if num_sampled > _MAX_SEQUENCES_SAMPLED:
+            # Any sequence of the data may yet come.
+            for name, load in loads.items():
+                loads[name] = replace(load, longest=objectives[name].longest_sequence(train))
+            break
+    held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_size(held_out))}
+    num_epochs = schedule.num_steps // schedule.steps_per_epoch
+    return Workload(objectives, loads, schedule.num_steps, held_out_loads, num_epochs)
+
+
+def assumed_workload(config: TrainConfig) -> Workload:
+    """Return the workload if every sequence is as long as its limit."""
+    objectives = enabled_objectives(config)
+    loads = {name: objective.assumed_step_size() for name, objective in objectives.items()}
+    if any(load.step_tokens > _MAX_STEP_TOKENS for load in loads.values()):
+        raise InputError(
+            "with every sequence at its limit, a step has more tokens than can be counted.\n"
+            "Lower the batch sizes, --train_group_size or the length limits, or give --train_data."
         )
+    return Workload(objectives, loads, config.optimizer.max_steps)

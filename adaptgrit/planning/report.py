@@ -1,8 +1,8 @@
 """A forecast as plain data and in words, and the smallest changes that would make a job fit."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from adaptgrit.config.flags import with_values
@@ -16,35 +16,134 @@ from adaptgrit.system.devices import half_dtype, pick_device
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import format_size
 
+# No remedy goes below this sequence length or this rank.
 _SHORTEST = 128
 _LOWEST_RANK = 8
 
 
-def find_remedies(planner: Planner) -> list[str]:
-    """Return sets of flags, each of which makes the job fit. Those that cost least in quality come first."""
-    ladders = [steps for steps in _ladders(planner) if steps]
-    alone = [found for steps in ladders if (found := _first_that_fits(planner, {}, steps))]
-    if alone:
-        return [_as_flags(changes) for changes in alone]
-    taken: dict[str, Any] = {}
-    for steps in ladders:
-        if found := _first_that_fits(planner, taken, steps):
-            needless = [name for name in found if _fits(planner, {k: v for k, v in found.items() if k != name})]
-            return [_as_flags({name: value for name, value in found.items() if name not in needless[:1]})]
-        taken |= steps[-1]
-    return []
+def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
+    """Return what `adaptgrit plan --json` prints."""
+    loads = planner.workload.loads
+    keys = {name: objective.plan_key or name for name, objective in planner.workload.objectives.items()}
+    return {
+        "fits": forecast.fits,
+        "peak_bytes": forecast.peak_bytes,
+        "parts": forecast.phases[forecast.peak_phase].parts,
+        "host_bytes": forecast.host_bytes,
+        "fits_host": forecast.fits_host,
+        "device": planner.machine.kind,
+        "num_processes": planner.machine.num_devices,
+        "parallel": "shard" if planner.shards else "replicate",
+        "dtype": planner.config.base.dtype,
+        "limit_bytes": planner.machine.memory,
+        "host_limit_bytes": planner.machine.host_memory,
+        "peak_phase": keys.get(forecast.peak_phase, forecast.peak_phase),
+        "traced": planner.costs.is_traced,
+        "phases": {
+            keys.get(name, name): {"peak_bytes": phase.peak_bytes, "parts": phase.parts, "host_bytes": phase.host_bytes}
+            for name, phase in forecast.phases.items()
+        },
+        "passes": {
+            keys[name]: plan_to_json(plan)
+            | {"label": planner.workload.objectives[name].label, "summary": _describe_plan(planner, name, plan)}
+            for name, plan in forecast.plans.items()
+        },
+        "disk_bytes": disk_bytes(planner),
+        "step_tokens": sum(load.step_tokens for load in loads.values()),
+        "step_flops": sum(_flops(planner, name, plan) for name, plan in forecast.plans.items()),
+        "step_exchange_bytes": _exchange_bytes(planner, forecast.plans),
+        "remedies": [] if forecast.fits and forecast.fits_host else _find_remedies(planner),
+    }
+
+
+def describe_plans(planner: Planner, plans: Plans) -> list[str]:
+    """Return a line for each objective, with its label and its plan."""
+    objectives = planner.workload.objectives
+    return [f"{objectives[name].label}: {_describe_plan(planner, name, plan)}" for name, plan in plans.items()]
+
+
+def _describe_plan(planner: Planner, name: str, plan: MicrobatchPlan) -> str:
+    """Return an objective's micro-batch size and memory strategy in words, for messages and for `adaptgrit plan`."""
+    words = f"micro-batches of up to {plan.max_tokens // plan.concurrency:,} tokens"
+    if plan.concurrency > 1:
+        words += f", {plan.concurrency} at a time"
+    if plan.checkpointing != "none":
+        words += f", activation {'offloading' if plan.checkpointing == 'offload' else 'checkpointing'}"
+    if plan.plain_blocks:
+        words += f" on all but {plan.plain_blocks} of the blocks"
+    if plan.checkpointing == "offload" and plan.tile_tokens < plan.max_tokens:
+        words += f", sequence tiling by {plan.tile_tokens:,}" if plan.tile_tokens else ", sequence tiling"
+    if share := planner.for_objective(name).cached_share(plan):
+        words += f", gradient caching on {math.floor(100 * share)}% of the batch"
+    return words
+
+
+def disk_bytes(planner: Planner) -> dict[str, int]:
+    """Return the disk space of the base's download, of the run folder at its largest, and of a merged model."""
+    costs, options = planner.costs, planner.config.run
+    factors = planner.costs.adapter_bytes * (2 if planner.config.adapter.init == "pissa" else 1)
+    # Any evaluation may be the best so far, which is saved.
+    every = min(options.save_steps, options.eval_steps or options.save_steps)
+    num_saves = math.ceil((planner.workload.num_steps or 1) / every)
+    if options.save_each_epoch or options.eval_each_epoch:
+        num_saves += planner.workload.num_epochs
+    num_saves += NUM_TIMED_KEPT if options.save_minutes else 0
+    # A new checkpoint, and a new adapter, are whole before an old one goes.
+    num_checkpoints = min(num_saves, (options.save_total_limit or num_saves) + 1)
+    checkpoint = factors + planner.optimizer_bytes + planner.workload.cache_bytes
+    return {
+        "download": 0 if costs.base.files.has_weights else _download_bytes(costs),
+        "run": num_checkpoints * checkpoint + min(2, num_saves) * factors,
+        "merged": costs.num_parameters * costs.stored_itemsize,
+    }
+
+
+def _download_bytes(costs: ModelCosts) -> int:
+    """Return the size of the text model as it is stored. FP8 takes a byte for each value, and the others about half."""
+    base, model = costs.base, costs.num_parameters * costs.stored_itemsize
+    if not base.stored_format:
+        return model
+    num_quantised = sum(math.prod(each.shape) for each in base.projections if each.name in base.quantisable)
+    bytes_per_value = 1 if base.stored_format.method == "fp8" else 0.54
+    return model - round(num_quantised * (costs.stored_itemsize - bytes_per_value))
+
+
+def _exchange_bytes(planner: Planner, plans: Plans) -> dict[str, int]:
+    """Return what each device receives in a step. A ring all-reduce sends a tensor round twice, and a gather once."""
+    num_vectors, num_gathers = 0, 0.0
+    for name, plan in plans.items():
+        each = planner.for_objective(name)
+        num_vectors += sum(each.load.counts) if each.objective.task == "embed" else 0
+        num_gathers += math.ceil(each.load.step_tokens / plan.max_tokens) * (2 + each.cached_share(plan))
+    sizes = {
+        "gradients": 2 * planner.gradient_bytes,
+        "vectors": 2 * 4 * num_vectors * planner.costs.hidden_size,
+        "weights": num_gathers * planner.sharded_bytes,
+    }
+    from_others = 1 - 1 / planner.machine.num_devices
+    return {name: round(from_others * size) for name, size in sizes.items()}
+
+
+def _flops(planner: Planner, name: str, plan: MicrobatchPlan) -> int:
+    """Count a step's matrix products, as if every sequence were the longest."""
+    load, task = planner.workload.loads[name], planner.workload.objectives[name].task
+    recomputed = 0 if plan.checkpointing == "none" else 1 - plan.plain_blocks / len(planner.costs.block_parameters)
+    num_forwards = 1 + recomputed + planner.for_objective(name).cached_share(plan)
+    return round(load.step_tokens * ModelFlops.of(planner.costs).per_token(task, load.longest, 1, num_forwards))
 
 
 def refuse_unless_it_fits(planner: Planner, forecast: Forecast) -> None:
+    """Raise `InputError`, with the flags that would help, if the forecast is too large for the device or the host."""
     if forecast.fits and forecast.fits_host:
         return
     machine = planner.machine
     needed, limit, where = forecast.peak_bytes, machine.memory, "GPU memory" if machine.is_gpu else "memory"
     if forecast.fits:
         needed, limit, where = forecast.host_bytes, machine.host_memory or 0, "host memory"
-    remedies = find_remedies(planner)
+    remedies = _find_remedies(planner)
     advice = f"It would fit with {', or with '.join(remedies)}" if remedies else "Use a smaller model, or more memory"
-    if planner.workload.held_out and _fits_without_held_out(planner):
+    workload = planner.workload
+    if workload.held_out and replace(planner, workload=replace(workload, held_out={})).can_fit():
         advice += "; fewer held-out rows would do too"
     raise InputError(
         f"the run needs at least {format_size(needed)} of {where}, and {format_size(limit)} is available.\n"
@@ -52,11 +151,23 @@ def refuse_unless_it_fits(planner: Planner, forecast: Forecast) -> None:
     )
 
 
-def _fits_without_held_out(planner: Planner) -> bool:
-    return dataclasses.replace(planner, workload=dataclasses.replace(planner.workload, held_out={})).can_fit()
+def _find_remedies(planner: Planner) -> list[str]:
+    """Return sets of flags, each of which makes the job fit. Those that cost least in quality come first."""
+    kinds_of_change = [steps for steps in _possible_changes(planner) if steps]
+    alone = [_first_that_fits(planner, {}, steps) for steps in kinds_of_change]
+    if any(alone):
+        return [_as_flags(changes) for changes in alone if changes]
+    # No one change is enough, so they are added up. The last may make an earlier one needless.
+    taken: dict[str, Any] = {}
+    for steps in kinds_of_change:
+        if found := _first_that_fits(planner, taken, steps):
+            needless = [name for name in found if _fits(planner, {k: v for k, v in found.items() if k != name})]
+            return [_as_flags({name: value for name, value in found.items() if name not in needless[:1]})]
+        taken |= steps[-1]
+    return []
 
 
-def _ladders(planner: Planner) -> Iterator[list[dict[str, Any]]]:
+def _possible_changes(planner: Planner) -> Iterator[list[dict[str, Any]]]:
     """Yield, for each kind of change that applies, its steps from the mildest to the strongest."""
     config, machine, workload = planner.config, planner.machine, planner.workload
     if config.memory.micro_batch_tokens:
@@ -99,122 +210,9 @@ def _fits(planner: Planner, changes: dict[str, Any]) -> bool:
     costs = planner.costs
     if not same_model:
         costs = ModelCosts(ModelSpec.of_run(config, costs.base), costs.backend)
-    changed = dataclasses.replace(
-        planner, costs=costs, config=config, workload=planner.workload.truncated_to(config.batch)
-    )
+    changed = replace(planner, costs=costs, config=config, workload=planner.workload.truncated_to(config.batch))
     return changed.with_parallelism().can_fit()
 
 
 def _as_flags(changes: dict[str, Any]) -> str:
     return " ".join(f"--{name} {'auto' if value is None else value}" for name, value in changes.items())
-
-
-def report_plan(planner: Planner, forecast: Forecast) -> dict[str, Any]:
-    """Return what `adaptgrit plan --json` prints."""
-    loads = planner.workload.loads
-    keys = {name: objective.plan_key or name for name, objective in planner.workload.objectives.items()}
-    return {
-        "fits": forecast.fits,
-        "peak_bytes": forecast.peak_bytes,
-        "parts": forecast.phases[forecast.peak_phase].parts,
-        "host_bytes": forecast.host_bytes,
-        "fits_host": forecast.fits_host,
-        "device": planner.machine.kind,
-        "num_processes": planner.machine.num_devices,
-        "parallel": "shard" if planner.shards else "replicate",
-        "dtype": planner.config.base.dtype,
-        "limit_bytes": planner.machine.memory,
-        "host_limit_bytes": planner.machine.host_memory,
-        "peak_phase": keys.get(forecast.peak_phase, forecast.peak_phase),
-        "traced": planner.costs.is_traced,
-        "phases": {
-            keys.get(name, name): {"peak_bytes": phase.peak_bytes, "parts": phase.parts, "host_bytes": phase.host_bytes}
-            for name, phase in forecast.phases.items()
-        },
-        "passes": {
-            keys[name]: plan_to_json(plan)
-            | {"label": planner.workload.objectives[name].label, "summary": describe_plan(planner, name, plan)}
-            for name, plan in forecast.plans.items()
-        },
-        "disk_bytes": disk_bytes(planner),
-        "step_tokens": sum(load.step_tokens for load in loads.values()),
-        "step_flops": sum(_flops(planner, name, plan) for name, plan in forecast.plans.items()),
-        "step_exchange_bytes": _exchange_bytes(planner, forecast.plans),
-        "remedies": [] if forecast.fits and forecast.fits_host else find_remedies(planner),
-    }
-
-
-def describe_plan(planner: Planner, name: str, plan: MicrobatchPlan) -> str:
-    """Return an objective's micro-batch size and memory strategy in words, for messages and for `adaptgrit plan`."""
-    words = f"micro-batches of up to {plan.max_tokens // plan.concurrency:,} tokens"
-    if plan.concurrency > 1:
-        words += f", {plan.concurrency} at a time"
-    if plan.checkpointing != "none":
-        words += f", activation {'offloading' if plan.checkpointing == 'offload' else 'checkpointing'}"
-    if plan.plain_blocks:
-        words += f" on all but {plan.plain_blocks} of the blocks"
-    if plan.checkpointing == "offload" and plan.tile_tokens < plan.max_tokens:
-        words += f", sequence tiling by {plan.tile_tokens:,}" if plan.tile_tokens else ", sequence tiling"
-    if share := planner.for_objective(name).cached_share(plan):
-        words += f", gradient caching on {math.floor(100 * share)}% of the batch"
-    return words
-
-
-def describe_plans(planner: Planner, plans: Plans) -> list[str]:
-    """Return a line for each objective, with its label and its plan."""
-    objectives = planner.workload.objectives
-    return [f"{objectives[name].label}: {describe_plan(planner, name, plan)}" for name, plan in plans.items()]
-
-
-def disk_bytes(planner: Planner) -> dict[str, int]:
-    """Return the disk space of the base's download, of the run folder at its largest, and of a merged model."""
-    costs, options = planner.costs, planner.config.run
-    factors = planner.costs.adapter_bytes * (2 if planner.config.adapter.init == "pissa" else 1)
-    # Any evaluation may be the best so far, which is saved.
-    every = min(options.save_steps, options.eval_steps or options.save_steps)
-    num_saves = math.ceil((planner.workload.num_steps or 1) / every)
-    if options.save_each_epoch or options.eval_each_epoch:
-        num_saves += planner.workload.num_epochs
-    num_saves += NUM_TIMED_KEPT if options.save_minutes else 0
-    # A new checkpoint, and a new adapter, are whole before an old one goes.
-    num_checkpoints = min(num_saves, (options.save_total_limit or num_saves) + 1)
-    model = costs.num_parameters * costs.stored_itemsize
-    return {
-        "download": 0 if costs.base.files.has_weights else _download_bytes(costs),
-        "run": num_checkpoints * (factors + planner.optimizer_bytes + planner.workload.cache_bytes)
-        + min(2, num_saves) * factors,
-        "merged": model,
-    }
-
-
-def _download_bytes(costs: ModelCosts) -> int:
-    """Return the size of the text model as it is stored. FP8 takes a byte for each value, and the others about half."""
-    base, model = costs.base, costs.num_parameters * costs.stored_itemsize
-    if not base.stored_format:
-        return model
-    num_quantised = sum(math.prod(each.shape) for each in base.projections if each.name in base.quantisable)
-    return model - round(num_quantised * (costs.stored_itemsize - (1 if base.stored_format.method == "fp8" else 0.54)))
-
-
-def _exchange_bytes(planner: Planner, plans: Plans) -> dict[str, int]:
-    """Return what each device receives in a step. A ring all-reduce sends a tensor round twice, and a gather once."""
-    num_vectors, num_gathers = 0, 0.0
-    for name, plan in plans.items():
-        each = planner.for_objective(name)
-        num_vectors += sum(each.load.counts) if each.objective.task == "embed" else 0
-        num_gathers += math.ceil(each.load.step_tokens / plan.max_tokens) * (2 + each.cached_share(plan))
-    sizes = {
-        "gradients": 2 * planner.gradient_bytes,
-        "vectors": 2 * 4 * num_vectors * planner.costs.hidden_size,
-        "weights": num_gathers * planner.sharded_bytes,
-    }
-    from_others = 1 - 1 / planner.machine.num_devices
-    return {name: round(from_others * size) for name, size in sizes.items()}
-
-
-def _flops(planner: Planner, name: str, plan: MicrobatchPlan) -> int:
-    """Count a step's matrix products, as if every sequence were the longest."""
-    load, task = planner.workload.loads[name], planner.workload.objectives[name].task
-    recomputed = 0 if plan.checkpointing == "none" else 1 - plan.plain_blocks / len(planner.costs.block_parameters)
-    num_forwards = 1 + recomputed + planner.for_objective(name).cached_share(plan)
-    return round(load.step_tokens * ModelFlops.of(planner.costs).per_token(task, load.longest, 1, num_forwards))

@@ -10,6 +10,8 @@ from adaptgrit.planning.costs import MicrobatchCost, ModelCosts
 
 # Each tile reads all of an MLP's weights, so the largest that fits is the fastest.
 _TILE_SIZES = (4096, 2048, 1024, 512)
+# A concurrent micro-batch that is smaller than this spends its time reading the weights.
+_MIN_CONCURRENT_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -19,17 +21,16 @@ class ActivationBudget:
     device: float
     host: float
 
-    def holds(self, device: float, host: float) -> bool:
-        return device <= self.device and host <= self.host
-
 
 @dataclass(frozen=True)
 class MicrobatchPlanner:
-    """Plans one objective, for one device's `load`. `fixed_tokens` is the user's --micro_batch_tokens."""
+    """Plans the micro-batches of one objective."""
 
     costs: ModelCosts
     objective: Objective
+    # One device's share of a step.
     load: StepSize
+    # The user's --micro_batch_tokens.
     fixed_tokens: int | None
     max_concurrency: int
     is_sharded: bool = False
@@ -37,7 +38,8 @@ class MicrobatchPlanner:
     def choose(self, budget: ActivationBudget) -> MicrobatchPlan:
         """Return the fastest plan within the budget or, if there is none, the one that takes least memory."""
         if self.max_concurrency > 1:
-            return self._largest_plan("none", budget, False) or replace(self, max_concurrency=1).choose(budget)
+            plan = self._largest_plan("none", budget, keeps_all=False)
+            return plan or replace(self, max_concurrency=1).choose(budget)
         for level, keeps_all in self._strategies():
             if plan := self._largest_plan(level, budget, keeps_all):
                 return plan
@@ -101,41 +103,45 @@ class MicrobatchPlanner:
 
     def _largest_plan(self, level: Checkpointing, budget: ActivationBudget, keeps_all: bool) -> MicrobatchPlan | None:
         """Return the fastest plan that the budget holds at this level, if it holds any."""
-        backend, kept = self.costs.backend, self.load.step_tokens if keeps_all else 0
-        fewest, efficient, most = (
-            self.fixed_tokens or self.running_tokens(MicrobatchPlan(bound))
-            for bound in (
-                backend.min_microbatch_tokens if level == "none" else 0,
-                min(self._efficient_tokens, backend.max_microbatch_tokens[self.objective.task]),
-                backend.max_microbatch_tokens[self.objective.task],
-            )
-        )
+        costs, backend = self.costs, self.costs.backend
+        kept = self.load.step_tokens if keeps_all else 0
+        largest = backend.max_microbatch_tokens[self.objective.task]
+        # This size hides the reading of the weights. Each expert sees only a share of the tokens.
+        hiding = backend.efficient_microbatch_tokens * sum(costs.block_parameters) // costs.active_parameters
+        fewest = self._tokens_within(backend.min_microbatch_tokens if level == "none" else 0)
+        efficient, most = self._tokens_within(min(hiding, largest)), self._tokens_within(largest)
         tile_tokens = 0
         if level == "offload":
             options = (MicrobatchPlan(efficient, level, kept, tile_tokens=size) for size in _TILE_SIZES)
-            tile_tokens = next((plan.tile_tokens for plan in options if budget.holds(*self._needs(plan))), 0)
+            tile_tokens = next((plan.tile_tokens for plan in options if self._fits(plan, budget)), 0)
 
         def plan_of(tokens: int) -> MicrobatchPlan:
-            at_most = self.max_concurrency if level == "none" else 1
-            concurrency = backend.concurrency_for(min(tokens, self.load.step_tokens), self.load.longest, at_most)
+            tokens_each = min(tokens, self.load.step_tokens) // self.max_concurrency
+            is_concurrent = level == "none" and tokens_each >= max(self.load.longest, _MIN_CONCURRENT_TOKENS)
+            concurrency = self.max_concurrency if is_concurrent else 1
             return MicrobatchPlan(tokens, level, kept, concurrency, tile_tokens=tile_tokens)
 
         # Spare memory is better spent on checkpointing fewer blocks, unless each micro-batch gathers all the weights.
         wanted = efficient if level == "blocks" and not self.is_sharded else most
-        if not (plan := self._most_tokens(plan_of, fewest, wanted, budget)):
+        plan = self._most_tokens(plan_of, fewest, wanted, budget)
+        if plan is None:
             return None
         if level == "blocks" and (keeps_all or not self.objective.caches_gradients):
-            plan = self._with_plain_blocks(plan, budget)
+            # Checkpoint only as many blocks as the budget demands.
+            options = (replace(plan, plain_blocks=count) for count in reversed(range(len(costs.block_parameters))))
+            plan = next(option for option in options if self._fits(option, budget))
         # Whoever sets the size of a micro-batch expects it to bound the activations.
         if not self.objective.caches_gradients or (self.fixed_tokens and level == "none"):
             return plan
         return replace(plan, kept_tokens=max(kept, self._tokens_to_keep(plan, budget)))
 
-    @property
-    def _efficient_tokens(self) -> int:
-        """The micro-batch size that hides the reading of the weights. Each expert sees only a share of the tokens."""
-        costs = self.costs
-        return costs.backend.efficient_microbatch_tokens * sum(costs.block_parameters) // costs.active_parameters
+    def _tokens_within(self, bound: int) -> int:
+        """Return the user's micro-batch size or else the nearest to `bound` that the step's sequences allow."""
+        return self.fixed_tokens or self.running_tokens(MicrobatchPlan(bound))
+
+    def _fits(self, plan: MicrobatchPlan, budget: ActivationBudget) -> bool:
+        device, host = self._needs(plan)
+        return device <= budget.device and host <= budget.host
 
     def _needs(self, plan: MicrobatchPlan) -> tuple[int, int]:
         """Return a plan's bytes on the device and on the host."""
@@ -145,22 +151,19 @@ class MicrobatchPlanner:
         self, plan_of: Callable[[int], MicrobatchPlan], fewest: int, tokens: int, budget: ActivationBudget
     ) -> MicrobatchPlan | None:
         """Return the plan with the largest micro-batches, from `fewest` to `tokens`, that the budget holds."""
-        if budget.holds(*(most_needs := self._needs(plan_of(tokens)))):
+        if self._fits(plan_of(tokens), budget):
             return plan_of(tokens)
-        if not budget.holds(*(least_needs := self._needs(plan_of(fewest)))):
+        if not self._fits(plan_of(fewest), budget):
             return None
         # Memory is all but linear in the number of tokens.
-        lines = zip(least_needs, most_needs, (budget.device, budget.host), strict=True)
+        lines = zip(
+            self._needs(plan_of(fewest)), self._needs(plan_of(tokens)), (budget.device, budget.host), strict=True
+        )
         share = min((limit - low) / (high - low) for low, high, limit in lines if high > limit)
         tokens = max(fewest, int(fewest + share * (tokens - fewest)) // 16 * 16)
-        while not budget.holds(*self._needs(plan_of(tokens))):
+        while not self._fits(plan_of(tokens), budget):
             tokens = max(fewest, int(0.9 * tokens))
         return plan_of(tokens)
-
-    def _with_plain_blocks(self, plan: MicrobatchPlan, budget: ActivationBudget) -> MicrobatchPlan:
-        """Checkpoint only as many blocks as the budget demands."""
-        options = (replace(plan, plain_blocks=count) for count in reversed(range(len(self.costs.block_parameters))))
-        return next(option for option in options if budget.holds(*self._needs(option)))
 
     def _tokens_to_keep(self, plan: MicrobatchPlan, budget: ActivationBudget) -> int:
         """Return how many tokens' activations the budget can keep, so that they need no second forward pass."""

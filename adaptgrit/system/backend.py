@@ -16,7 +16,7 @@ OutputGradient = torch.Tensor | float
 
 
 class Executor:
-    """This is where `.backward()` is called. `ThreadedExecutor` runs several micro-batches at once."""
+    """Runs micro-batches one at a time. This is where `.backward()` is called."""
 
     def forward(self, microbatches: Sequence[Forward]) -> list[torch.Tensor]:
         return [run() for run in microbatches]
@@ -28,13 +28,13 @@ class Executor:
         outputs = []
         for run, gradient in zip(microbatches, output_gradients, strict=True):
             output = run()
-            output.backward(as_tensor(gradient, output))
+            output.backward(gradient_tensor(gradient, output))
             outputs.append(output.detach())
             del output
         return outputs
 
 
-def as_tensor(gradient: OutputGradient, output: torch.Tensor) -> torch.Tensor:
+def gradient_tensor(gradient: OutputGradient, output: torch.Tensor) -> torch.Tensor:
     return gradient if isinstance(gradient, torch.Tensor) else torch.full_like(output, gradient)
 
 
@@ -63,16 +63,14 @@ class Backend(ABC):
     # Above this size, a dense model's memory is better spent on checkpointing fewer blocks, or on larger tiles.
     efficient_microbatch_tokens: ClassVar[int]
     inference_microbatch_tokens: ClassVar[int]
+    # The host memory that a run takes beyond its tensors and the process's size before it.
+    host_overhead_bytes: ClassVar[int]
     # Temporaries of NF4 quantisation that a trace on the meta device cannot see.
     quantising_bytes_per_parameter: ClassVar[int] = 0
 
     @abstractmethod
     def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:
         """Return the device memory that no tensor accounts for. `process_bytes` is the process's size with no model."""
-
-    @abstractmethod
-    def host_runtime_bytes(self, process_bytes: int) -> int:
-        """Return the host memory that no tensor accounts for."""
 
     def kernel_bytes(self, dtype: torch.dtype) -> int:
         """Return the memory of the kernels that are compiled for `dtype` as a run goes, beyond `runtime_bytes`."""
@@ -87,10 +85,6 @@ class Backend(ABC):
 
     def max_concurrency(self) -> int:
         """Return how many micro-batches one process can run at a time."""
-        return 1
-
-    def concurrency_for(self, num_tokens: int, longest: int, at_most: int) -> int:
-        """Return how many concurrent micro-batches to divide `num_tokens` among."""
         return 1
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -45,6 +45,7 @@ def prefers_onednn() -> bool:
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
+    """Whether matmuls in `dtype` go through oneDNN, which compiles a kernel for each shape."""
     if dtype == torch.float32:
         return prefers_onednn()
     return _has_onednn() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -82,14 +83,9 @@ def _through_onednn() -> Iterator[None]:
         matmul.fp32_precision = before
 
 
-@contextmanager
-def _setting_matmuls_up() -> Iterator[None]:
+def _setting_matmuls_up() -> AbstractContextManager[None]:
     _limit_kernel_caches()
-    if not prefers_onednn():
-        yield
-        return
-    with _through_onednn():
-        yield
+    return _through_onednn() if prefers_onednn() else nullcontext()
 
 
 FAST_MATMULS = SharedContext(_setting_matmuls_up)

@@ -8,7 +8,7 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -24,6 +24,26 @@ from adaptgrit.utils.threads import SharedContext
 
 logger = logging.getLogger(__name__)
 
+# From cuda.h.
+_SUCCESS, _ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE = 0, 34, 100
+_ATTRIBUTE_MANAGED_MEMORY, _ATTRIBUTE_CONCURRENT_MANAGED_ACCESS = 83, 89
+_ATTACH_HOST = 2
+
+# The sizes of the allocations that test whether managed memory and expandable segments work.
+_TEST_MANAGED_BYTES, _TEST_SEGMENT_BYTES = 4096, 32 * MIB
+DEVICE_FOLDER = Path("/dev")
+
+# The buffers of optimizers that no longer exist. Their finalisers append to it at any moment, without the lock.
+_spare: list[torch.Tensor] = []
+_spare_lock = threading.Lock()
+
+# Memory that no tensor accounts for. These are allowances, which no GPU has confirmed.
+_CONTEXT_BYTES = 700 * MIB
+_NCCL_BYTES = 600 * MIB
+# Left free for what cuBLAS, cuSOLVER, Triton and lazily loaded kernels take outside torch's allocator: at first, and
+# once the self-tests have run them.
+_RESERVE_BYTES, _WARM_RESERVE_BYTES = 512 * MIB, 256 * MIB
+
 
 class Card(NamedTuple):
     # Dense 16-bit FLOPs a second on the tensor cores, with fp32 accumulation.
@@ -33,7 +53,7 @@ class Card(NamedTuple):
 
 
 # By a pattern for the device's name.
-CARDS = {
+_CARDS = {
     r"\bT4$": Card(65e12, 320e9),
     r"\bL4$": Card(121e12, 300e9),
     r"\bA10$": Card(125e12, 600e9),
@@ -48,19 +68,136 @@ CARDS = {
 }
 
 
+class CudaBackend(Backend):
+    kind = "cuda"
+    is_gpu = True
+    memory_margin = 0.07
+    max_microbatch_tokens = MappingProxyType({"embed": 16384, "lm_loss": 16384})
+    min_microbatch_tokens = 512
+    efficient_microbatch_tokens = 2048
+    inference_microbatch_tokens = 8192
+    host_overhead_bytes = GIB
+
+    def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:
+        return _CONTEXT_BYTES + (_NCCL_BYTES if num_processes > 1 else 0)
+
+    def free_bytes(self, device: torch.device, host_bytes: int, num_processes: int) -> int:
+        # The forecast counts the context and NCCL, which have taken their memory already.
+        return max(0, torch.cuda.mem_get_info(device)[0] - _RESERVE_BYTES) + self.runtime_bytes(0, num_processes)
+
+    def reserved_bytes(self, device: torch.device) -> int:
+        return torch.cuda.memory_reserved(device)
+
+    def remeasure(self, device: torch.device, limit: int, own_bytes: int) -> int:
+        return min(limit, torch.cuda.mem_get_info(device)[0] + own_bytes - _WARM_RESERVE_BYTES)
+
+    def peak_bytes(self, device: torch.device) -> int:
+        return torch.cuda.max_memory_allocated(device)
+
+    def limit_memory(self, device: torch.device, num_bytes: int) -> None:
+        # Past the cap, torch raises an error that a step recovers from, where WSL2 would spill into slow host memory.
+        fraction = max(0, num_bytes) / torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, fraction), device)
+
+    @contextmanager
+    def training(self, device: torch.device) -> Iterator[None]:
+        try:
+            with _expanding_segments(device), _WITHOUT_CUDNN_ATTENTION:
+                yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0, device)
+            torch.cuda.empty_cache()
+            release_pinned_memory()
+
+    @contextmanager
+    def using(self, device: torch.device) -> Iterator[None]:
+        # A new thread's current GPU is the first, and Triton launches on the current one.
+        with torch.cuda.device(device), _WITHOUT_CUDNN_ATTENTION:
+            yield
+
+    def peak_flops(self, device: torch.device, dtype: torch.dtype) -> float | None:
+        card = find_card(torch.cuda.get_device_name(device))
+        return card.flops if card and dtype != torch.float32 else None
+
+    def paging_obstacle(self) -> str | None:
+        if _is_wsl():
+            return "WSL2 does not fully support managed memory"
+        # A ROCm build has no NVIDIA driver to ask.
+        if not torch.version.hip and not supports_paging():
+            return "the driver cannot page this GPU's memory, as is usual on a virtual GPU"
+        return None
+
+
+@contextmanager
+def _expanding_segments(device: torch.device) -> Iterator[None]:
+    """Let the allocator grow its segments, since micro-batches of ever new sizes would fragment fixed ones.
+
+    The user's own allocator settings stand. WSL2 and ROCm lack the virtual memory calls, or part of them.
+    """
+    if any(name in os.environ for name in ALLOCATOR_VARIABLES) or _is_wsl() or torch.version.hip:
+        yield
+        return
+
+    def set_expandable(is_on: bool) -> None:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{is_on}")
+
+    torch.cuda.empty_cache()
+    try:
+        try:
+            set_expandable(True)
+            # Some virtual GPUs refuse the first mapping.
+            torch.empty(_TEST_SEGMENT_BYTES, dtype=torch.uint8, device=device)
+        except RuntimeError as error:
+            set_expandable(False)
+            logger.info("Expandable segments are off (%s).", summarise(error))
+        yield
+    finally:
+        set_expandable(False)
+
+
+@contextmanager
+def _disabling_cudnn_attention() -> Iterator[None]:
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+# From sm90, SDPA prefers cuDNN, which builds a plan for each new shape. Our shapes change with every sequence, and
+# with every generated token.
+_WITHOUT_CUDNN_ATTENTION = SharedContext(_disabling_cudnn_attention)
+
+
+@contextmanager
+def allowing_tf32(allowed: bool) -> Iterator[None]:
+    """Let fp32 matmuls round to TF32. Only steps use it, so self-tests, the SVD and reference outputs are exact."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if allowed:
+        matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        if allowed:
+            matmul.fp32_precision = before
+
+
+def can_pin_activations() -> bool:
+    """Whether offloaded activations may fill the host with pinned memory, of which WSL2 allows little."""
+    return not _is_wsl()
+
+
+def _is_wsl() -> bool:
+    """Whether this is WSL2, whose CUDA driver supports managed and virtual memory only in part."""
+    return "microsoft" in platform.release().lower()
+
+
 def find_card(device_name: str) -> Card | None:
     """Return the rates of the GPU of this name. A MIG slice has only a share of them, and so is not known."""
-    found = (card for pattern, card in CARDS.items() if re.search(pattern, device_name))
+    found = (card for pattern, card in _CARDS.items() if re.search(pattern, device_name))
     return None if "MIG" in device_name else next(found, None)
-
-
-# From cuda.h.
-_SUCCESS, _ERROR_STUB_LIBRARY, _ERROR_NO_DEVICE = 0, 34, 100
-_ATTRIBUTE_MANAGED_MEMORY, _ATTRIBUTE_CONCURRENT_MANAGED_ACCESS = 83, 89
-_ATTACH_HOST = 2
-
-_TRIAL_BYTES = 4096
-DEVICE_FOLDER = Path("/dev")
 
 
 def load_library() -> Any:
@@ -115,20 +252,15 @@ def supports_paging() -> bool:
         if library.cuDeviceGetAttribute(ctypes.pointer(value), attribute, device) != _SUCCESS or not value.value:
             return False
     # Software that shares a GPU may pass on the card's attributes, and still refuse the call.
-    address = ctypes.c_uint64()
-    if library.cuMemAllocManaged(ctypes.pointer(address), ctypes.c_size_t(_TRIAL_BYTES), _ATTACH_HOST) != _SUCCESS:
+    address, size = ctypes.c_uint64(), ctypes.c_size_t(_TEST_MANAGED_BYTES)
+    if library.cuMemAllocManaged(ctypes.pointer(address), size, _ATTACH_HOST) != _SUCCESS:
         return False
     library.cuMemFree_v2(address)
     return True
 
 
-# The buffers of optimizers that no longer exist. Their finalisers append to it at any moment, without the lock.
-_spare: list[torch.Tensor] = []
-_spare_lock = threading.Lock()
-
-
 def reuse_paged_buffers(optimizer: Any) -> None:
-    """Make a bitsandbytes optimizer reuse spare paged buffers for its state.
+    """Make a bitsandbytes optimizer reuse spare paged buffers for its state, since it never frees any.
 
     When the optimizer is garbage-collected, all of its paged buffers become spares.
     """
@@ -137,11 +269,13 @@ def reuse_paged_buffers(optimizer: Any) -> None:
 
     def get_state_buffer(parameter: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         spare = _take_spare(parameter, dtype) if owner.is_paged and parameter.is_cuda else None
-        buffer = allocate(owner, parameter, dtype) if spare is None else spare
-        if not getattr(buffer, "is_paged", False):
-            return buffer
-        held.append(buffer)
-        return buffer if spare is None else _cleared_view(spare, parameter)
+        if spare is not None:
+            held.append(spare)
+            return _cleared_view(spare, parameter)
+        buffer = allocate(owner, parameter, dtype)
+        if getattr(buffer, "is_paged", False):
+            held.append(buffer)
+        return buffer
 
     optimizer.get_state_buffer = get_state_buffer
     weakref.finalize(optimizer, _spare.extend, held)
@@ -165,143 +299,3 @@ def _cleared_view(buffer: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor
     view: Any = buffer.view(-1)[: parameter.numel()].view(parameter.shape).zero_()
     view.is_paged, view.page_deviceid = True, parameter.device.index
     return view
-
-
-# Memory that no tensor accounts for. These are allowances, which no GPU has confirmed.
-_CONTEXT_BYTES = 700 * MIB
-_NCCL_BYTES = 600 * MIB
-_HOST_BYTES = GIB
-# Left free for what cuBLAS, cuSOLVER, Triton and lazily loaded kernels take outside torch's allocator: at first, and
-# once the start-up probes have run them.
-_RESERVE_BYTES, _WARM_RESERVE_BYTES = 512 * MIB, 256 * MIB
-_TRIAL_SEGMENT_BYTES = 32 * MIB
-
-
-class CudaBackend(Backend):
-    kind = "cuda"
-    is_gpu = True
-    memory_margin = 0.07
-    max_microbatch_tokens = MappingProxyType({"embed": 16384, "lm_loss": 16384})
-    min_microbatch_tokens = 512
-    efficient_microbatch_tokens = 2048
-    inference_microbatch_tokens = 8192
-
-    def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:
-        return _CONTEXT_BYTES + (_NCCL_BYTES if num_processes > 1 else 0)
-
-    def host_runtime_bytes(self, process_bytes: int) -> int:
-        return process_bytes + _HOST_BYTES
-
-    def free_bytes(self, device: torch.device, host_bytes: int, num_processes: int) -> int:
-        # The forecast counts the context and NCCL, which have taken their memory already.
-        return max(0, torch.cuda.mem_get_info(device)[0] - _RESERVE_BYTES) + self.runtime_bytes(0, num_processes)
-
-    def reserved_bytes(self, device: torch.device) -> int:
-        return torch.cuda.memory_reserved(device)
-
-    def remeasure(self, device: torch.device, limit: int, own_bytes: int) -> int:
-        return min(limit, torch.cuda.mem_get_info(device)[0] + own_bytes - _WARM_RESERVE_BYTES)
-
-    def peak_bytes(self, device: torch.device) -> int:
-        return torch.cuda.max_memory_allocated(device)
-
-    def limit_memory(self, device: torch.device, num_bytes: int) -> None:
-        # Past the cap, torch raises an error that a step recovers from, where WSL2 would spill into slow host memory.
-        fraction = max(0, num_bytes) / torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, fraction), device)
-
-    @contextmanager
-    def training(self, device: torch.device) -> Iterator[None]:
-        try:
-            with expandable_segments(device), _WITHOUT_CUDNN_ATTENTION:
-                yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0, device)
-            torch.cuda.empty_cache()
-            release_pinned_memory()
-
-    @contextmanager
-    def using(self, device: torch.device) -> Iterator[None]:
-        # A new thread's current GPU is the first, and Triton launches on the current one.
-        with torch.cuda.device(device), _WITHOUT_CUDNN_ATTENTION:
-            yield
-
-    def peak_flops(self, device: torch.device, dtype: torch.dtype) -> float | None:
-        card = find_card(torch.cuda.get_device_name(device))
-        return card.flops if card and dtype != torch.float32 else None
-
-    def paging_obstacle(self) -> str | None:
-        if _is_wsl():
-            return "WSL2 does not fully support managed memory"
-        # A ROCm build has no NVIDIA driver to ask.
-        if not torch.version.hip and not supports_paging():
-            return "the driver cannot page this GPU's memory, as is usual on a virtual GPU"
-        return None
-
-
-def expandable_segments(device: torch.device) -> AbstractContextManager[None]:
-    """Let the allocator grow its segments, since micro-batches of ever new sizes would fragment fixed ones.
-
-    The user's own allocator settings stand. WSL2 and ROCm lack the virtual memory calls, or part of them.
-    """
-    if any(name in os.environ for name in ALLOCATOR_VARIABLES) or _is_wsl() or torch.version.hip:
-        return nullcontext()
-    return _expanding_segments(device)
-
-
-@contextmanager
-def allowing_tf32(allowed: bool) -> Iterator[None]:
-    """Let fp32 matrix products round to TF32. Only steps use it, so probes, the SVD and stored outputs stay exact."""
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    if allowed:
-        matmul.fp32_precision = "tf32"
-    try:
-        yield
-    finally:
-        if allowed:
-            matmul.fp32_precision = before
-
-
-def can_pin_activations() -> bool:
-    """Whether offloaded activations may fill the host with pinned memory, of which WSL2 allows little."""
-    return not _is_wsl()
-
-
-def _is_wsl() -> bool:
-    """Whether this is WSL2, whose CUDA driver supports managed and virtual memory only in part."""
-    return "microsoft" in platform.release().lower()
-
-
-@contextmanager
-def _expanding_segments(device: torch.device) -> Iterator[None]:
-    def set_expandable(is_on: bool) -> None:
-        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{is_on}")
-
-    torch.cuda.empty_cache()
-    try:
-        try:
-            set_expandable(True)
-            # Some virtual GPUs refuse the first mapping.
-            torch.empty(_TRIAL_SEGMENT_BYTES, dtype=torch.uint8, device=device)
-        except RuntimeError as error:
-            set_expandable(False)
-            logger.info("Expandable segments are off (%s).", summarise(error))
-        yield
-    finally:
-        set_expandable(False)
-
-
-@contextmanager
-def _disabling_cudnn_attention() -> Iterator[None]:
-    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
-
-
-# From sm90, SDPA prefers cuDNN, which builds a plan for each new shape. Our shapes change with every sequence, and
-# with every generated token.
-_WITHOUT_CUDNN_ATTENTION = SharedContext(_disabling_cudnn_attention)

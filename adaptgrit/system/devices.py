@@ -11,11 +11,10 @@ import torch
 import xxhash
 from safetensors import SafetensorError
 
-from adaptgrit.system import cuda as driver
 from adaptgrit.system.backend import Backend
 from adaptgrit.system.cpu import CpuBackend
 from adaptgrit.system.cpu_matmul import has_native_bf16
-from adaptgrit.system.cuda import CudaBackend
+from adaptgrit.system.cuda import CudaBackend, cuda_version, has_nvidia_gpu
 from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.threads import TORCH_STATE_LOCK
 
@@ -45,7 +44,7 @@ def uses_gpus() -> bool:
     """Whether work runs on GPUs. Raise `InputError` if there are some and CUDA cannot start. Takes no GPU memory."""
     if torch.cuda.is_available():
         return True
-    if not driver.has_nvidia_gpu():
+    if not has_nvidia_gpu():
         return False
     if not torch.version.cuda:
         # Such a build is usually installed on purpose.
@@ -64,7 +63,7 @@ def uses_gpus() -> bool:
 
 def _cuda_failure(error: Exception) -> InputError:
     """Return the refusal for a machine on which starting CUDA raised `error`."""
-    supported, built_for = driver.cuda_version(), torch.version.cuda
+    supported, built_for = cuda_version(), torch.version.cuda
     # A driver runs every build of its own major version of CUDA, and of earlier ones.
     if supported and built_for and supported[0] < int(built_for.partition(".")[0]):
         return InputError(
@@ -119,7 +118,7 @@ def pick_dtype(wanted: str, device: torch.device) -> str:
     if device.type == "cpu":
         fastest = "bf16" if has_native_bf16() else "fp32"
         return fastest if wanted == "auto" else wanted
-    if wanted == "bf16" != half_dtype(device):
+    if wanted == "bf16" and half_dtype(device) != "bf16":
         raise InputError(f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic.\nUse --dtype fp16.")
     return half_dtype(device) if wanted == "auto" else wanted
 

@@ -24,114 +24,11 @@ import torch.distributed as dist
 from adaptgrit.system.environment import Placement, find_placement, meeting_point
 from adaptgrit.utils.errors import InputError, Interrupted, RunError, summarise
 
-
-def balance(costs: Sequence[int], num_shares: int) -> list[list[int]]:
-    """Split items into `num_shares` shares of about equal total cost, and return each share's item indices.
-
-    Greedy: items are taken from the costliest down, and each goes to the share with the lowest total so far.
-    """
-    loads = [(0, share) for share in range(num_shares)]
-    shares: list[list[int]] = [[] for _ in loads]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, share = loads[0]
-        heapq.heapreplace(loads, (load + costs[index], share))
-        shares[share].append(index)
-    return shares
-
-
-def gather_json(value: Any, group: Any) -> list[Any]:
-    """All-gather a JSON-serialisable value, and return every rank's in rank order.
-
-    torch's `all_gather_object` is avoided because it would unpickle data from the network.
-    """
-    local = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-    longest = torch.tensor(len(local))
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
-    texts = torch.full((dist.get_world_size(group), int(longest)), ord(" "), dtype=torch.uint8)
-    dist.all_gather(list(texts), torch.cat([local, texts[0, len(local) :]]), group)
-    return [json.loads(text.numpy().tobytes()) for text in texts]
-
-
 _HEARTBEAT_SECONDS = 0.25
 # Detects a node that stops responding. A killed process needs no timeout, since its connections close at once.
 _HEARTBEAT_TIMEOUT = timedelta(minutes=5)
 # How long the main thread gets to raise a failure before the process is ended. One blocked in NCCL never would.
 _GRACE_SECONDS = 10
-
-
-class Watchdog:
-    """A context manager that runs the watchdog, which spreads stop signals and failures to every rank."""
-
-    def __init__(self, local_stop_signal: Callable[[], int]) -> None:
-        self.stop_signal = 0
-        self._local_stop_signal = local_stop_signal
-        self._group = dist.new_group(None, _HEARTBEAT_TIMEOUT, "gloo")
-        self._parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._local_error: BaseException | None = None
-        self._failure: Exception | None = None
-        self._leaving = threading.Event()
-        self._thread = threading.Thread(target=self._keep_watch, daemon=True)
-
-    def raise_failure(self) -> None:
-        """Raise the failure that the watchdog has detected, if any."""
-        if self._failure:
-            raise self._failure
-
-    def __enter__(self) -> None:
-        self._thread.start()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        # Interrupted is not a failure: all ranks raise it together, and each waits here for the rank that saves.
-        self._local_error = None if isinstance(error, Interrupted) else error
-        self._leaving.set()
-        self._thread.join()
-        if self._failure and self._failure is not error:
-            raise self._failure from error
-
-    def _keep_watch(self) -> None:
-        """Run the watchdog thread: record a failure, and end the process if the main thread does not react in time."""
-        try:
-            self._failure = self._await_end()
-        except RuntimeError:
-            # Only a dead rank's neighbours in the ring get an error. Closing our connections passes it on.
-            dist.destroy_process_group(vars(self).pop("_group"))
-            self._failure = RunError(
-                "another process of the run was killed, or its node cannot be reached.\n"
-                "Earlier checkpoints are intact: pass --resume."
-            )
-        if self._failure and not self._leaving.wait(_GRACE_SECONDS):
-            print(f"error: {self._failure}", file=sys.stderr, flush=True)
-            os._exit(2 if isinstance(self._failure, InputError) else 1)
-
-    def _await_end(self) -> Exception | None:
-        """Exchange status until all ranks have finished or one has failed. Return the error to raise here, or None."""
-        while True:
-            has_left = self._leaving.wait(_HEARTBEAT_SECONDS)
-            if self._parent not in (None, os.getppid()):
-                return RunError("the launcher was killed.\nEarlier checkpoints are intact: pass --resume.")
-            status = torch.tensor([self._local_stop_signal(), has_left and self._local_error is not None, not has_left])
-            dist.all_reduce(status, dist.ReduceOp.MAX, self._group)
-            self.stop_signal, any_failed, any_working = status.tolist()
-            if any_failed:
-                return self._first_failure(self._local_error if has_left else None)
-            if not any_working:
-                return None
-
-    def _first_failure(self, error: BaseException | None) -> Exception | None:
-        """Gather every rank's error, and return the lowest failed rank's as an exception to raise here.
-
-        Return None on that rank itself, which raises its original error with the traceback.
-        """
-        is_user_facing = isinstance(error, InputError | RunError)
-        report = None
-        if error is not None:
-            text = str(error) if is_user_facing else f"{type(error).__name__}: {summarise(error)}."
-            report = [isinstance(error, InputError), text]
-        rank, (is_input, message) = next(pair for pair in enumerate(gather_json(report, self._group)) if pair[1])
-        if rank == dist.get_rank():
-            return None
-        return InputError(message) if is_input else RunError(f"on rank {rank}: {message}")
-
 
 # Tokenising, a download or a step may take hours, so barriers must not time out. The watchdog detects dead ranks.
 _NO_TIMEOUT = timedelta(days=7)
@@ -142,11 +39,6 @@ _WARM_UP_SIZES = (1, 2**16, 2**24)
 
 class PeerOutOfMemory(MemoryError):
     """Raised on every rank once some rank has reported an out-of-memory error."""
-
-
-def is_collective_error(error: BaseException) -> bool:
-    """Return whether the error comes from torch.distributed or NCCL."""
-    return isinstance(error, dist.DistError) or "NCCL" in str(error)
 
 
 @dataclass
@@ -163,7 +55,7 @@ class World:
     stop_signal: int = 0
     # The gloo group for barriers. It runs on the host, so that a barrier never waits for a GPU.
     host_group: Any = None
-    watch: Watchdog | None = None
+    watchdog: "Watchdog | None" = None
 
     @property
     def is_main(self) -> bool:
@@ -191,9 +83,10 @@ class World:
 
         Called often within a micro-batch, so that neither has to wait for its end.
         """
-        if self.watch:
-            self.watch.raise_failure()
-            self.stop_signal = self.stop_signal or self.watch.stop_signal
+        if self.watchdog:
+            if self.watchdog.failure:
+                raise self.watchdog.failure
+            self.stop_signal = self.stop_signal or self.watchdog.stop_signal
         if self.stop_signal and not self.is_sharded:
             self.sync_or_abort()
 
@@ -231,13 +124,14 @@ class World:
     def gather(self, value: Any) -> list[Any]:
         """All-gather a JSON-serialisable value, and return every rank's in rank order."""
         self.sync_or_abort()
-        return gather_json(value, self.host_group) if self.size > 1 else [value]
+        return _gather_json(value, self.host_group) if self.size > 1 else [value]
 
     def require_same(self, value: Any, what: str, remedy: str) -> None:
         """Raise `InputError` on every rank unless all of them pass the same `value`."""
         values = self.gather(value)
-        if others := [rank for rank, other in enumerate(values) if other != values[0]]:
-            raise InputError(f"ranks 0 and {others[0]} differ in {what}.\n{remedy}.")
+        for rank, other in enumerate(values):
+            if other != values[0]:
+                raise InputError(f"ranks 0 and {rank} differ in {what}.\n{remedy}.")
 
     def local_share(self, costs: Sequence[int]) -> list[int]:
         """Divide items among the ranks by cost, and return the indices of this rank's items in order."""
@@ -274,8 +168,8 @@ def joining_world() -> Iterator[World]:
     if not dist.is_initialized():
         _connect(place)
     world = World(place.rank, place.size, place.local_rank, host_group=dist.new_group(None, _NO_TIMEOUT, "gloo"))
-    world.watch = Watchdog(lambda: world.stop_signal)
-    with world.watch:
+    world.watchdog = Watchdog(lambda: world.stop_signal)
+    with world.watchdog:
         world.local_size = world.gather(socket.gethostname()).count(socket.gethostname())
         yield world
     dist.destroy_process_group(world.host_group)
@@ -287,7 +181,8 @@ def _connect(place: Placement) -> None:
     device = None
     if torch.cuda.is_available():
         # Under Slurm, each task may see only its own GPU.
-        if place.local_rank >= (num_gpus := torch.cuda.device_count()) > 1:
+        num_gpus = torch.cuda.device_count()
+        if num_gpus > 1 and place.local_rank >= num_gpus:
             raise InputError(f"this node has more processes than its {num_gpus} GPUs.\nStart one for each GPU.")
         device = torch.device("cuda", place.local_rank % num_gpus)
         torch.cuda.set_device(device)
@@ -319,3 +214,105 @@ def _warm_up_collectives(device: torch.device, size: int) -> None:
         dist.all_reduce(values)
         dist.all_gather(list(values), values[0].clone())
     torch.cuda.synchronize(device)
+
+
+class Watchdog:
+    """A context manager that runs the watchdog, which spreads stop signals and failures to every rank."""
+
+    def __init__(self, local_stop_signal: Callable[[], int]) -> None:
+        # What the watchdog has learned from any rank, for the main thread to act on.
+        self.stop_signal = 0
+        self.failure: Exception | None = None
+        self._local_stop_signal = local_stop_signal
+        self._group = dist.new_group(None, _HEARTBEAT_TIMEOUT, "gloo")
+        self._parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._local_error: BaseException | None = None
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._keep_watch, daemon=True)
+
+    def __enter__(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        # Interrupted is not a failure: all ranks raise it together, and each waits here for the rank that saves.
+        self._local_error = None if isinstance(error, Interrupted) else error
+        self._leaving.set()
+        self._thread.join()
+        if self.failure and self.failure is not error:
+            raise self.failure from error
+
+    def _keep_watch(self) -> None:
+        """Run the watchdog thread: record a failure, and end the process if the main thread does not react in time."""
+        try:
+            self.failure = self._await_end()
+        except RuntimeError:
+            # Only a dead rank's neighbours in the ring get an error. Closing our connections passes it on.
+            dist.destroy_process_group(vars(self).pop("_group"))
+            self.failure = RunError(
+                "another process of the run was killed, or its node cannot be reached.\n"
+                "Earlier checkpoints are intact: pass --resume."
+            )
+        if self.failure and not self._leaving.wait(_GRACE_SECONDS):
+            print(f"error: {self.failure}", file=sys.stderr, flush=True)
+            os._exit(2 if isinstance(self.failure, InputError) else 1)
+
+    def _await_end(self) -> Exception | None:
+        """Exchange status until all ranks have finished or one has failed. Return the error to raise here, or None."""
+        while True:
+            has_left = self._leaving.wait(_HEARTBEAT_SECONDS)
+            if self._parent not in (None, os.getppid()):
+                return RunError("the launcher was killed.\nEarlier checkpoints are intact: pass --resume.")
+            status = torch.tensor([self._local_stop_signal(), has_left and self._local_error is not None, not has_left])
+            dist.all_reduce(status, dist.ReduceOp.MAX, self._group)
+            self.stop_signal, any_failed, any_working = status.tolist()
+            if any_failed:
+                return self._first_failure(self._local_error if has_left else None)
+            if not any_working:
+                return None
+
+    def _first_failure(self, error: BaseException | None) -> Exception | None:
+        """Gather every rank's error, and return the lowest failed rank's as an exception to raise here.
+
+        Return None on that rank itself, which raises its original error with the traceback.
+        """
+        is_user_facing = isinstance(error, InputError | RunError)
+        report = None
+        if error is not None:
+            text = str(error) if is_user_facing else f"{type(error).__name__}: {summarise(error)}."
+            report = [isinstance(error, InputError), text]
+        rank, (is_input, message) = next(pair for pair in enumerate(_gather_json(report, self._group)) if pair[1])
+        if rank == dist.get_rank():
+            return None
+        return InputError(message) if is_input else RunError(f"on rank {rank}: {message}")
+
+
+def is_collective_error(error: BaseException) -> bool:
+    """Return whether the error comes from torch.distributed or NCCL."""
+    return isinstance(error, dist.DistError) or "NCCL" in str(error)
+
+
+def balance(costs: Sequence[int], num_shares: int) -> list[list[int]]:
+    """Split items into `num_shares` shares of about equal total cost, and return each share's item indices.
+
+    Greedy: items are taken from the costliest down, and each goes to the share with the lowest total so far.
+    """
+    loads = [(0, share) for share in range(num_shares)]
+    shares: list[list[int]] = [[] for _ in loads]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, share = loads[0]
+        heapq.heapreplace(loads, (load + costs[index], share))
+        shares[share].append(index)
+    return shares
+
+
+def _gather_json(value: Any, group: Any) -> list[Any]:
+    """All-gather a JSON-serialisable value, and return every rank's in rank order.
+
+    torch's `all_gather_object` is avoided because it would unpickle data from the network.
+    """
+    local = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    longest = torch.tensor(len(local))
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+    texts = torch.full((dist.get_world_size(group), int(longest)), ord(" "), dtype=torch.uint8)
+    dist.all_gather(list(texts), torch.cat([local, texts[0, len(local) :]]), group)
+    return [json.loads(text.numpy().tobytes()) for text in texts]

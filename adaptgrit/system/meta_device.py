@@ -56,6 +56,7 @@ class MemoryTrace(TorchDispatchMode):
             self.host += args[0].nbytes
             return torch.empty_like(args[0])
         if func.is_view:
+            # A view allocates nothing.
             return func(*args, **kwargs)
         leaves = _leaves(*args, *kwargs.values())
         result = _run_cached(func, args, kwargs, leaves)

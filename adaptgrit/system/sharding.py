@@ -76,7 +76,8 @@ class ShardedMatrix:
         local = full[dist.get_rank() * num_rows :][:num_rows]
         self.shard = full.new_zeros(num_rows, full.shape[1])
         self.shard[: len(local)] = local
-        self._layers, self._placeholder = modules, full.new_full((), torch.nan).expand(full.shape)
+        self._layers = modules
+        self._placeholder = full.new_full((), torch.nan).expand(full.shape)
         self.release()
 
     def gather(self, *_: object) -> None:
