@@ -92,7 +92,8 @@ def run_job(job: Job, flags: dict[str, Any], idle_mib: int) -> list[tuple[float,
             peak = isolated(train_and_measure, **flags, max_memory=budget, output_dir=folder)
             checkpoint = Path(folder) / "checkpoint-2"
             moment = load_file(checkpoint / "optimizer.safetensors")["first_moment"].double()
-            taken = [fit["recompute"] for fit in json.loads((checkpoint / "state.json").read_text())["fit"].values()]
+            state = json.loads((checkpoint / "state.json").read_text())
+            taken = [each["recompute"] for each in state["plans"].values()]
         if taken != [passes["recompute"] for passes in plan["passes"].values()]:
             print(f"Under {budget}, train chose {taken}, unlike plan.")
         first = moment if first is None else first

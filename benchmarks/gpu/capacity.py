@@ -43,9 +43,9 @@ def _train_against_plan(flags: dict[str, Any]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         adaptgrit.train(**flags, output_dir=name)
         last = read_rows(Path(name) / "metrics.jsonl")[-1]
-        fit = json.loads((Path(name) / f"checkpoint-{last['step']}" / "state.json").read_text())["fit"]
+        taken = json.loads((Path(name) / f"checkpoint-{last['step']}" / "state.json").read_text())["plans"]
     parts, measured = plan["parts"], last["peak_memory_bytes"]
-    row = {"plan": plan["passes"], "fit": fit, "parts": parts, "tokens_per_second": last["tokens"] / last["seconds"]}
+    row = {"plan": plan["passes"], "fit": taken, "parts": parts, "tokens_per_second": last["tokens"] / last["seconds"]}
     if not torch.cuda.is_available():
         return row | {"held_bytes": measured, "passed": plan["fits"]}
     expected = plan["peak_bytes"] - parts["runtime"] - parts["margin"]

@@ -10,8 +10,7 @@ import numpy as np
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.samplers import ConversationBatch, StepBatch
 from adaptgrit.dataset.tokens import Tokens
-from adaptgrit.kernels import activations as tiling
-from adaptgrit.kernels import liger
+from adaptgrit.kernels import activations, liger
 from adaptgrit.model.adapters.layers import Adapters
 from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.model.build import ModelSpec, build_model
@@ -29,7 +28,7 @@ from benchmarks.traffic.work import RANK, Work
 
 
 class _WholeModel(ShapesOnly):
-    """Every block has its adapters, and every fast path counts as having passed its probe."""
+    """Every block has its adapters, and every fast path counts as having passed its self-test."""
 
     def __init__(self, spec: ModelSpec, with_liger: bool) -> None:
         super().__init__(spec, BACKENDS["cuda"], None)
@@ -56,7 +55,7 @@ def count_adaptgrit(work: Work, with_liger: bool = True, **strategy: Any) -> Cou
 def take_step(module: TrainModule, work: Work) -> None:
     sequences = [Tokens(np.zeros(work.length, np.int32), np.ones(work.length, bool))] * work.num_sequences
     with (
-        mock.patch.object(tiling, "_is_forecast", return_value=False),
+        mock.patch.object(activations, "_is_forecast", return_value=False),
         mock.patch.dict(BACKENDS, meta=BACKENDS["cuda"]),
     ):
         module.train_step(StepBatch(1, {"sft": ConversationBatch(sequences, work.num_sequences)}), 0.0)

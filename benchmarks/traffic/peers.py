@@ -15,7 +15,7 @@ from trl import SFTConfig, SFTTrainer
 from trl.kernels import chunked_logprob
 
 from adaptgrit.kernels.attention import Visibility, flash
-from adaptgrit.model.base import quantization as nf4
+from adaptgrit.model.base import quantization
 from adaptgrit.system.meta_device import META
 from benchmarks.synthetic import byte_tokenizer
 from benchmarks.traffic.counter import Counts, counting
@@ -49,7 +49,7 @@ def _quantised_model(work: Work) -> Any:
         model = AutoModelForCausalLM.from_config(work.config(), dtype=torch.bfloat16).requires_grad_(False)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.Linear) and name != "lm_head":
-            model.set_submodule(name, nf4.build_layer(nf4.quantise(layer.weight, torch.bfloat16)))
+            model.set_submodule(name, quantization.build_layer(quantization.quantise(layer.weight, torch.bfloat16)))
     model.is_loaded_in_4bit, model.config._attn_implementation = True, _ATTENTION
     return model
 

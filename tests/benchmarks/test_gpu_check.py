@@ -220,7 +220,7 @@ def test_the_cpu_table_goes_on_after_a_peer_fails(tmp_path, monkeypatch, capsys)
     assert "| unified, 4 bits | adaptgrit | 100 |" in output
 
 
-def test_parity_notices_a_path_that_goes_wrong_after_its_probe(scale, monkeypatch):
+def test_parity_notices_a_path_that_goes_wrong_after_its_self_test(scale, monkeypatch):
     from adaptgrit.model.fastpaths import fusion
 
     real = fusion.rms_norm

@@ -1,6 +1,6 @@
 """The fast paths that each tiny model must take on a GPU.
 
-The start-up probes turn a failing fast path off, and training then goes on correctly. A test that only compares
+The self-tests turn a failing fast path off, and training then goes on correctly. A test that only compares
 gradients would therefore pass with every CUDA kernel broken.
 """
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from adaptgrit.kernels import activations as offloading
+from adaptgrit.kernels import activations
 
 CHECKPOINT = partial(checkpoint, use_reentrant=False)
 
@@ -26,9 +26,9 @@ def run_blocks(offloader, x, note=lambda _: None, run_block=CHECKPOINT):
 
 @pytest.mark.parametrize(("overlaps", "pins"), [(True, True), (False, True), (True, False)])
 def test_the_gradient_is_that_of_plain_autograd(overlaps, pins, monkeypatch):
-    monkeypatch.setattr(offloading, "PIECE_BYTES", 2**16)
+    monkeypatch.setattr(activations, "PIECE_BYTES", 2**16)
     x = torch.randn(999, 257, device="cuda", requires_grad=True)
-    run_blocks(offloading.Offloader(overlaps, pins), x)
+    run_blocks(activations.Offloader(overlaps, pins), x)
     (expected,) = torch.autograd.grad(x.sin().sin().sin().sin().sin().sin().sum(), x)
     torch.testing.assert_close(x.grad, expected)
 
@@ -71,11 +71,11 @@ def test_each_copy_runs_beside_one_block_and_ends_before_its_tensor_is_used_or_f
         yield
         events.append("copy")
 
-    monkeypatch.setattr(offloading, "_copy_stream", lambda _: Stream("copier"))
+    monkeypatch.setattr(activations, "_copy_stream", lambda _: Stream("copier"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: Stream("compute"))
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
     x = torch.randn(4, 4, device="cuda", requires_grad=True)
-    run_blocks(offloading.Offloader(True, True), x, events.append, run_block)
+    run_blocks(activations.Offloader(True, True), x, events.append, run_block)
     beside = ["copier waits", "copy", "block {}", "compute waits"]
     forward = [event.format(number) for number in range(3) for event in beside]
     backward = [event.format(number) for number in (2, 1) for event in beside]

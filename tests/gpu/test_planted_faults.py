@@ -6,8 +6,7 @@ import textwrap
 import pytest
 import torch
 
-from adaptgrit.kernels import activations as tiling
-from adaptgrit.kernels import attention
+from adaptgrit.kernels import activations, attention
 from adaptgrit.kernels.lora_linear import LoraGroup
 from adaptgrit.system import devices
 from adaptgrit.utils.errors import InputError
@@ -32,7 +31,7 @@ def plant(monkeypatch):
 
 @pytest.fixture
 def attention_fault(flags, half, caplog):
-    """A function that starts a run, whose probe must refuse the card's attention kernel. It returns the warnings."""
+    """A function that starts a run, whose self-test must refuse the attention kernel. It returns the warnings."""
 
     def start():
         assert start_run(**flags).model.fast_paths.get("attention") != expected_fast_paths("llama", half)["attention"]
@@ -66,10 +65,10 @@ def test_a_wrong_signature_in_attention_is_caught(plant, kernel, attention_fault
 
 
 def test_a_device_mix_up_in_a_backward_pass_is_caught(plant):
-    """No probe runs this code, so the error itself comes through."""
-    plant(tiling._TiledBackward.backward, "tile.detach()", "tile.detach().cpu()")
+    """No self-test runs this code, so the error itself comes through."""
+    plant(activations._TiledBackward.backward, "tile.detach()", "tile.detach().cpu()")
     weight = torch.ones(8, device="cuda")
-    output = tiling.run_tiled(torch.ones(4, 8, device="cuda"), tiling.Tiling(lambda tile, _: tile * weight))
+    output = activations.run_tiled(torch.ones(4, 8, device="cuda"), activations.Tiling(lambda tile, _: tile * weight))
     with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
         output.sum().backward()
 

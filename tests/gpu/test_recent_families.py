@@ -3,7 +3,7 @@
 import pytest
 
 import adaptgrit
-from adaptgrit.kernels import activations as tiling
+from adaptgrit.kernels import activations
 from tests.gpu.test_training import TOLERANCE
 from tests.model.test_families import FAMILIES, PLANS
 from tests.support import tiny
@@ -22,7 +22,7 @@ from tests.support.reference import (
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_gradients_equal_stock_peft(family, model_of, flags, monkeypatch, caplog):
     """In fp32, since a token that rounding sends to another expert changes the gradient by more than rounding."""
-    monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
+    monkeypatch.setattr(activations, "TILE_TOKENS", 16)
     base = model_of(family)
     run = start_run(**flags | {"model": base, "attn": "bbcc", "attention_sink": "off"}, dtype="fp32")
     assert "turned off" not in caplog.text

@@ -9,7 +9,7 @@ import torch
 from bitsandbytes.functional import create_dynamic_map
 
 import adaptgrit
-from adaptgrit.kernels import activations as tiling
+from adaptgrit.kernels import activations
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.forecast import imagined_machine
 from adaptgrit.training import build
@@ -41,7 +41,7 @@ SMOKE_CASES = {("mistral", "bf16"): pytest.mark.smoke("l4"), ("qwen3", "fp16"): 
 )
 def test_every_fit_gives_the_gradient_of_plain_peft(family, dtype, require_dtype, model_of, flags, monkeypatch, caplog):
     require_dtype(dtype)
-    monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
+    monkeypatch.setattr(activations, "TILE_TOKENS", 16)
     folder = model_of(family)
     run = start_run(**flags | {"model": folder}, dtype=dtype)
     assert "turned off" not in caplog.text
@@ -132,7 +132,7 @@ def test_a_pass_that_runs_again_sees_the_same_dropout(recompute, flags):
     assert (losses[0] - losses[1]) / 0.04 == pytest.approx(norm, rel=5e-3)
 
 
-@pytest.mark.parametrize("when", ["the trial", "step 1"])
+@pytest.mark.parametrize("when", ["a dry run", "step 1"])
 def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monkeypatch, caplog):
     wide = tiny.save_model(tmp_path / "wide", "llama", intermediate_size=4096)
     flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}

@@ -11,7 +11,7 @@ from torch.nn.attention import varlen
 
 import adaptgrit
 from adaptgrit.kernels import attention
-from adaptgrit.system import distributed as world
+from adaptgrit.system import distributed
 from adaptgrit.system.environment import Placement
 from adaptgrit.training import build
 from adaptgrit.utils.sizes import GIB, MIB
@@ -65,7 +65,7 @@ def test_nccl_is_bound_to_its_device_and_has_run_each_collective_before_memory_i
         record(name)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    world._connect(Placement())
+    distributed._connect(Placement())
     dist.destroy_process_group()
     assert set(calls) == {("init_process_group", torch.device("cuda", 0)), ("all_reduce", None), ("all_gather", None)}
 

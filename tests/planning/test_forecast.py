@@ -72,7 +72,6 @@ def measured_peak(work):
     return torch.tensor([event.nbytes() for event in events]).cumsum(0).max().item()
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("family", cases(tiny.FAMILIES | tiny.RECENT_FAMILIES, keep=["llama", "bloom"]))
 def test_a_trace_of_each_kind_of_block_gives_the_real_peak_of_six(family, flags, tmp_path):
     depth = {"n_layer": 6} if family in ("gpt2", "bloom") else {"num_hidden_layers": 6}
@@ -151,7 +150,6 @@ def test_a_window_costs_nothing_where_flash_attention_takes_it(plan):
     assert peaks[0] == peaks[1]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("max_memory", "batch_size", "recompute", "replays"),
     [

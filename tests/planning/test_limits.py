@@ -4,19 +4,19 @@ from transformers import Qwen3Config, Qwen3MoeConfig
 
 import adaptgrit
 from adaptgrit.reporting.previews import format_plan
-from adaptgrit.training import samples as baseline
+from adaptgrit.training import samples
 from adaptgrit.utils.sizes import format_size
 from tests.dataset.support import pair
 
 
 def test_the_keyword_baseline_does_not_hold_huge_held_out_passages(flags, monkeypatch):
-    lengths, rank = [], baseline.rank_by_bm25
+    lengths, rank = [], samples.rank_by_bm25
 
     def recording(ranking, queries, passages):
         lengths.extend(map(len, passages))
         return rank(ranking, queries, passages)
 
-    monkeypatch.setattr(baseline, "rank_by_bm25", recording)
+    monkeypatch.setattr(samples, "rank_by_bm25", recording)
     held_out = [pair(f"why {word}", f"{word} " * 100_000) for word in ("leaf", "root")]
     adaptgrit.train(**flags | {"max_steps": 1}, eval_data=held_out, passage_max_len=16, retention_weight=0)
     assert lengths == [65_536] * 2

@@ -1,5 +1,7 @@
 """Real processes on loopback. They are forked, which spares each the import of torch."""
 
+import gc
+import importlib
 import multiprocessing
 import os
 import socket
@@ -15,18 +17,22 @@ _SECONDS = 120
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 @contextmanager
 def started_ranks(size, work):
     """Yields the processes, and a function that waits for what `work(rank)` returned or raised in each."""
+    # Sharding imports this on first use, which each rank would otherwise do again.
+    importlib.import_module("torch.distributed.fsdp")
     context, port = multiprocessing.get_context("fork"), free_port()
     pipes = [context.Pipe(duplex=False) for _ in range(size)]
 
     def run(rank):
+        # A collection would visit all of the parent's objects, and so copy their pages.
+        gc.freeze()
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         try:

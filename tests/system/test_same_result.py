@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.kernels import activations as tiling
+from adaptgrit.kernels import activations
 from adaptgrit.model.adapters import pissa
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.runner import MicrobatchPlan
@@ -31,7 +31,7 @@ MATRIX = [
     for parallel in ("replicate", "shard")
 ]
 MATRIX += [
-    f"llama-4-2-{parallel}-{fit}" for parallel in ("replicate", "shard") for fit in ("keep", "blocks", "offload")
+    f"llama-4-2-{parallel}-{plan}" for parallel in ("replicate", "shard") for plan in ("keep", "blocks", "offload")
 ]
 MATRIX += [f"{family}-16-2-shard-keep" for family in ("mistral", "gpt2", "gemma2", "mixtral", "opt")]
 MATRIX += [f"{family}-4-2-shard-blocks" for family in tiny.RECENT_FAMILIES]
@@ -45,19 +45,18 @@ def train_in(size, flags):
     return outcomes[0]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(MATRIX, keep=["llama-4-3-shard-replay", "bloom-16-3-replicate-replay", "llama-4-2-shard-offload"]),
 )
 def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model_of, tmp_path, monkeypatch):
     """A step has two chats, so a third rank has none. At rate 0, Adam's first moment is a sum of gradients."""
-    family, bits, size, parallel, fit = case.rsplit("-", 4)
+    family, bits, size, parallel, plan = case.rsplit("-", 4)
     flags |= {"model": model_of(family), "bits": bits, "init": "pissa", "learning_rate": 0, "max_grad_norm": 0}
     flags |= {"batch_size": 4, "generative_batch_size": 2, "eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(1, 1)]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"})
-    monkeypatch.setattr(tiling, "TILE_TOKENS", 16)
-    monkeypatch.setattr(build, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, PLANS[fit]))
+    monkeypatch.setattr(activations, "TILE_TOKENS", 16)
+    monkeypatch.setattr(build, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, PLANS[plan]))
 
     assert train_in(int(size), flags | {"parallel": parallel}) == pytest.approx(alone.after, rel=1e-5)
     folders = flags["output_dir"], alone.output_dir

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.model import build as assembly
+from adaptgrit.model import build
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.runner import Microbatches
-from adaptgrit.training import trainer as saving
+from adaptgrit.training import trainer
 from adaptgrit.training.step import TrainModule
 from tests.support import tiny
 from tests.support.ranks import in_ranks, started_ranks, steps_of, stored, wait_until
@@ -38,7 +38,6 @@ def during_step(monkeypatch, number, act):
     monkeypatch.setattr(Microbatches, "pack", pack)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(
@@ -141,7 +140,7 @@ def test_a_second_process_is_refused_and_a_checkpoint_merges_meanwhile(refusal, 
 
 
 def test_a_signal_during_the_last_save_spares_it_and_starts_no_merge(flags, monkeypatch):
-    real = saving.write_peft_adapter
+    real = trainer.write_peft_adapter
 
     def write_slowly(*arguments):
         time.sleep(0.5)
@@ -155,7 +154,7 @@ def test_a_signal_during_the_last_save_spares_it_and_starts_no_merge(flags, monk
         adaptgrit.train(**flags, merge_and_save=True)
 
     pids = multiprocessing.Array("i", 2)
-    monkeypatch.setattr(saving, "write_peft_adapter", write_slowly)
+    monkeypatch.setattr(trainer, "write_peft_adapter", write_slowly)
     assert in_ranks(2, train) == ["Interrupted: "] * 2
     assert [(flags["output_dir"] / name).exists() for name in ("checkpoint-2", "merged")] == [True, False]
 
@@ -204,12 +203,12 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
 
 def test_no_weights_are_gathered_until_the_slowest_rank_has_loaded(flags, tmp_path, monkeypatch):
     """NCCL's collectives time out, which a rank on a slow disk would cause."""
-    loaded, finish, gather = tmp_path / "loaded", assembly.finish_sharding, torch.distributed.all_gather
+    loaded, finish, gather = tmp_path / "loaded", build.finish_sharding, torch.distributed.all_gather
 
     def train(rank):
         seen = []
         if rank:
-            monkeypatch.setattr(assembly, "finish_sharding", lambda *a: (time.sleep(1), finish(*a), loaded.touch()))
+            monkeypatch.setattr(build, "finish_sharding", lambda *a: (time.sleep(1), finish(*a), loaded.touch()))
 
         def all_gather(pieces, own, host_group=None):
             seen.extend([] if host_group else [loaded.exists()])

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import adaptgrit
-from adaptgrit.system import cuda as driver
-from adaptgrit.system import devices
+from adaptgrit.system import cuda, devices
 from adaptgrit.system.devices import CPU, pick_device
-from adaptgrit.training import launch as launcher
+from adaptgrit.training import launch
 from tests.support.simulated_cuda.driver import Library
 
 STUB_LIBRARY, NO_DEVICE, DRIVER_MISMATCH, UNKNOWN = 34, 100, 803, 999
@@ -26,9 +25,9 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch.cuda, "device_count", lambda: num_counted)
         monkeypatch.setattr(torch.cuda, "init", fail_to_start)
-        monkeypatch.setattr(driver, "load_library", lambda: library)
-        monkeypatch.setattr(driver, "DEVICE_FOLDER", tmp_path)
-        monkeypatch.setattr(launcher, "train_in_processes", lambda *_: pytest.fail("workers were started"))
+        monkeypatch.setattr(cuda, "load_library", lambda: library)
+        monkeypatch.setattr(cuda, "DEVICE_FOLDER", tmp_path)
+        monkeypatch.setattr(launch, "train_in_processes", lambda *_: pytest.fail("workers were started"))
         if has_device_file:
             (tmp_path / "nvidia0").touch()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from adaptgrit.system import cuda as driver
+from adaptgrit.system import cuda
 
 _MANAGED_MEMORY, _CONCURRENT_MANAGED_ACCESS = 83, 89
 _ERROR_NOT_SUPPORTED = 801
@@ -51,4 +51,4 @@ library = Library()
 
 
 def install():
-    driver.load_library = lambda: library
+    cuda.load_library = lambda: library

@@ -1,4 +1,4 @@
-"""Passes side by side on a CPU's threads."""
+"""Concurrent micro-batches on a CPU's threads."""
 
 import threading
 import time
@@ -39,8 +39,8 @@ def flags(flags):
 
 
 @pytest.fixture
-def passes_seen(monkeypatch):
-    """Of each pass: whether a lane ran it, on how many threads, and its tokens."""
+def microbatches_seen(monkeypatch):
+    """Of each micro-batch: whether a worker thread ran it, on how many threads, and its tokens."""
     seen, forward = [], GritModel.forward
 
     def watched(model, batch, *rest):
@@ -51,26 +51,27 @@ def passes_seen(monkeypatch):
     return seen
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["embedding", "generative"])
 @pytest.mark.parametrize("family", cases([f for f in tiny.FAMILIES if f not in ("bloom", "falcon")], keep=["llama"]))
-def test_lanes_give_plain_pefts_gradient(family, mode, model_of, flags, passes_seen):
+def test_concurrent_microbatches_give_plain_pefts_gradient(family, mode, model_of, flags, microbatches_seen):
     run = start_run(**flags | {"model": model_of(family), "mode": mode})
-    assert [fit.concurrency for fit in run.memory.plans.values()] == [2]
+    assert [plan.concurrency for plan in run.memory.plans.values()] == [2]
     disturb_adapters(run)
     plain = PlainModel(load_stock(model_of(family)), model_of(family), run)
     loss = plain.loss_emb(PAIRS) if mode == "embedding" else plain.loss_gen(CHATS)
     expected = plain.gradients(loss)
     for kept_tokens in (0, 300, 10_000):
-        passes_seen.clear()
+        microbatches_seen.clear()
         run.memory.plans = dict.fromkeys(run.memory.plans, MicrobatchPlan(200, kept_tokens=kept_tokens, concurrency=2))
         assert pytest.approx(loss.item(), rel=1e-5) in compute_gradients(run, run.schedule.batch(1))
         assert distance(gradients_of(run), expected) < 1e-5
-        assert {(in_lane, threads, tokens <= 100) for in_lane, threads, tokens in passes_seen} == {(True, 1, True)}
+        assert {(in_worker, threads, tokens <= 100) for in_worker, threads, tokens in microbatches_seen} == {
+            (True, 1, True)
+        }
     assert torch.get_num_threads() == 2
 
 
-def test_gradients_are_added_in_order_whichever_pass_ends_first():
+def test_gradients_are_added_in_order_whichever_microbatch_ends_first():
     """In fp32, (1e8 + 1) - 1e8 is 0, and (1e8 - 1e8) + 1 is 1."""
     value = torch.ones((), requires_grad=True)
     value.grad = torch.zeros(())
@@ -86,27 +87,26 @@ def test_gradients_are_added_in_order_whichever_pass_ends_first():
     assert value.grad == 0
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("option", [{"lora_dropout": 0.1}, {"neftune_noise_alpha": 5}, {"micro_batch_tokens": 300}])
-def test_noise_and_small_passes_keep_to_one_lane(option, flags):
-    assert {fit.concurrency for fit in start_run(**flags | option).memory.plans.values()} == {1}
+def test_noise_and_small_microbatches_run_one_at_a_time(option, flags):
+    assert {plan.concurrency for plan in start_run(**flags | option).memory.plans.values()} == {1}
 
 
-def test_a_rotation_that_changes_with_the_length_keeps_to_one_lane(flags, tmp_path):
+def test_a_rotation_that_changes_with_the_length_rules_out_concurrency(flags, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = tiny.save_model(tmp_path / "model", "llama", rope_parameters=rope)
-    assert {fit.concurrency for fit in start_run(**flags | {"model": model}).memory.plans.values()} == {1}
+    assert {plan.concurrency for plan in start_run(**flags | {"model": model}).memory.plans.values()} == {1}
 
 
-def test_a_step_that_divides_unevenly_runs_on_all_threads(flags, passes_seen):
+def test_a_step_that_divides_unevenly_runs_on_all_threads(flags, microbatches_seen):
     run = start_run(**flags | {"train_data": [CHATS[:1] * 3]})
     run.memory.plans = {"sft": MicrobatchPlan(1000, concurrency=2)}
-    passes_seen.clear()
+    microbatches_seen.clear()
     compute_gradients(run, run.schedule.batch(1))
-    assert [seen[:2] for seen in passes_seen] == [(False, 2)]
+    assert [seen[:2] for seen in microbatches_seen] == [(False, 2)]
 
 
-def test_a_stop_ends_every_lane(flags, monkeypatch):
+def test_a_stop_ends_every_thread(flags, monkeypatch):
     run, before = start_run(**flags), threading.active_count()
     monkeypatch.setattr(GritModel, "packing", lambda *_, real=GritModel.packing: stop() or real(*_))
 
@@ -119,12 +119,12 @@ def test_a_stop_ends_every_lane(flags, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_resume_is_the_same_bit_for_bit_and_drops_lanes_that_it_cannot_have(flags, tmp_path):
+def test_a_resume_is_the_same_bit_for_bit_and_drops_concurrency_that_it_cannot_have(flags, tmp_path):
     flags |= {"max_steps": 3, "lr_scheduler_type": "constant", "retention_weight": 0}
     whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
     adaptgrit.train(**flags | {"max_steps": 1})
     resumed = adaptgrit.train(**flags, resume=True).output_dir
     assert len({(run / "checkpoint-3" / "factors.safetensors").read_bytes() for run in (whole, resumed)}) == 1
-    assert {fit.concurrency for fit in start_run(**flags, resume=True).memory.plans.values()} == {2}
+    assert {plan.concurrency for plan in start_run(**flags, resume=True).memory.plans.values()} == {2}
     torch.set_num_threads(1)
-    assert {fit.concurrency for fit in start_run(**flags, resume=True).memory.plans.values()} == {1}
+    assert {plan.concurrency for plan in start_run(**flags, resume=True).memory.plans.values()} == {1}
