@@ -256,6 +256,7 @@ def _digest_of(spec: ModelSpec, model: GritModel, backend: Backend) -> int:
     base = spec.base
     config = model.lm.config.to_dict() | {"_name_or_path": None}
     layers = (base.projections, sorted(spec.quantised), base.added_tokens, base.stored_dtype)
+    # Constants in a run, but whoever changes one to try it out must not be served an earlier trace.
     chunk_sizes = (activations.TILE_TOKENS, activations.PIECE_BYTES, cross_entropy.LOGITS_PER_CHUNK)
     described = (vars(spec) | {"base": config}, layers, model.fast_paths, backend.kind, chunk_sizes)
     return xxhash.xxh3_128_intdigest(repr(described).encode())

@@ -76,6 +76,7 @@ class CudaBackend(Backend):
     min_microbatch_tokens = 512
     efficient_microbatch_tokens = 2048
     inference_microbatch_tokens = 8192
+    # An allowance, like the context's.
     host_overhead_bytes = GIB
 
     def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:
@@ -260,7 +261,7 @@ def supports_paging() -> bool:
 
 
 def reuse_paged_buffers(optimizer: Any) -> None:
-    """Make a bitsandbytes optimizer reuse spare paged buffers for its state, since it never frees any.
+    """Make a bitsandbytes optimizer reuse spare paged buffers for its state, since no call frees them.
 
     When the optimizer is garbage-collected, all of its paged buffers become spares.
     """
