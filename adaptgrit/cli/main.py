@@ -39,6 +39,10 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 }
 
 
+def main() -> NoReturn:
+    sys.exit(run_command(sys.argv[1:]))
+
+
 def run_command(words: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     # sys.stdout is None if the stream was closed before Python started.
@@ -68,17 +72,11 @@ def run_command(words: Sequence[str]) -> int:
     return 0
 
 
-def _print_to_stderr(message: str) -> None:
-    ProgressStream(sys.stderr).write(f"{message}\n")
-
-
 def _run(command: str, arguments: dict[str, Any]) -> None:
     """Call the command's function in `api`, and print its result."""
     as_json, quiet = arguments.pop("as_json", False), arguments.pop("quiet", False)
     if COMMANDS[command].settings is TrainConfig:
-        device = {"device": arguments.pop("device")} if "device" in arguments else {}
         arguments, notes = translate(arguments)
-        arguments |= device
         if is_main_process():
             for note in notes:
                 _print_to_stderr(printable(note))
@@ -106,5 +104,5 @@ def _run(command: str, arguments: dict[str, Any]) -> None:
         print(printable(_FORMATS[command](result), keep_lines=True))
 
 
-def main() -> NoReturn:
-    sys.exit(run_command(sys.argv[1:]))
+def _print_to_stderr(message: str) -> None:
+    ProgressStream(sys.stderr).write(f"{message}\n")

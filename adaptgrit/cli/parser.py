@@ -21,50 +21,18 @@ from adaptgrit.config.commands import (
 from adaptgrit.config.files import find_recipe, preset_names, read_named_config
 from adaptgrit.config.flags import Flag, convert_values, flags_of
 from adaptgrit.config.foreign.recipes import Recipe, conclude, respell
-from adaptgrit.config.foreign.rules import RULES, SYNONYMS
-from adaptgrit.config.foreign.state import Rule, Translation
+from adaptgrit.config.foreign.rules import RULES
+from adaptgrit.config.foreign.state import Translation
 from adaptgrit.config.settings import MergeConfig, TrainConfig
 from adaptgrit.utils.errors import InputError, suggest
 
-__all__ = ["RULES", "SYNONYMS", "Rule", "Translation", "translate"]
+# The flags of `train`, `plan` and `data` that --help lists first.
+_COMMON_TRAIN_FLAGS = (
+    *("model", "train_data", "output_dir", "eval_data", "eval_fraction", "bits", "batch_size", "num_train_epochs"),
+    *("learning_rate", "init_from", "resume"),
+)
 
-
-def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return the arguments as native flags, and the notes to show to the user.
-
-    A command line that is already native is returned unchanged, with no notes. If --config names another trainer's
-    recipe, the recipe's flags take its place.
-    """
-    words = {name: value for name, value in arguments.items() if name in RULES}
-    native = {name: value for name, value in arguments.items() if name not in RULES and value is not None}
-    state = Translation(dict(native), words, count_processes)
-    respell(state.values)
-    if recipe := find_recipe(native.get("config")):
-        _apply_rules_over(recipe, state)
-    else:
-        state.from_config = read_named_config(native.get("config"))
-        _apply_rules(state, list(words))
-        if not words and state.values == native:
-            return arguments, []
-    notes = conclude(state)
-    return state.values, notes
-
-
-def _apply_rules(state: Translation, flags: list[str]) -> None:
-    for flag in flags:
-        RULES[flag](state, flag, state.given[flag])
-    respell(state.values)
-
-
-def _apply_rules_over(recipe: Recipe, state: Translation) -> None:
-    """Translate the recipe and then the command line, and leave the flags of both in `state`, the latter's on top."""
-    del state.values["config"]
-    settings, own_flags = flags_of(TrainConfig), list(state.words)
-    overrides = convert_values({name: value for name, value in state.values.items() if name in settings}, TrainConfig)
-    below = recipe.translate(overrides, state.words, count_processes)
-    state.words, state.notes, state.from_config = below.words, below.notes, convert_values(below.values, TrainConfig)
-    _apply_rules(state, own_flags)
-    state.values = below.values | state.values
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 @dataclass(frozen=True)
@@ -78,16 +46,9 @@ class Command:
     has_json: bool = False
 
 
-# The flags of `train`, `plan` and `data` that --help lists first.
-COMMON_TRAIN_FLAGS = (
-    *("model", "train_data", "output_dir", "eval_data", "eval_fraction", "bits", "batch_size", "num_train_epochs"),
-    *("learning_rate", "init_from", "resume"),
-)
-
-
 @dataclass(frozen=True)
 class _NoFlags:
-    pass
+    """The settings of a command that has none."""
 
 
 COMMANDS = {
@@ -168,7 +129,54 @@ COMMANDS = {
 }
 
 
-_METAVARS = {int: "N", float: "X", str: "TEXT"}
+def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    """Return the command's name, and the keyword arguments for its function in `api`."""
+    namespace, unknown = _build_parser().parse_known_args([_with_underscores(word) for word in words])
+    values = vars(namespace)
+    command = values.pop("command")
+    if unknown:
+        raise _unknown_argument_error(unknown[0].split("=")[0], command)
+    return command, values
+
+
+def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return the arguments as native flags, and the notes to show to the user.
+
+    A command line that is already native is returned unchanged, with no notes. If --config names another trainer's
+    recipe, the recipe's flags take its place.
+    """
+    words = {name: value for name, value in arguments.items() if name in RULES}
+    native = {name: value for name, value in arguments.items() if name not in RULES and value is not None}
+    state = Translation(dict(native), words, count_processes)
+    respell(state.values)
+    recipe = find_recipe(native.get("config"))
+    if recipe:
+        _apply_rules_over(recipe, state)
+    else:
+        state.from_config = read_named_config(native.get("config"))
+        _apply_rules(state, list(words))
+        if not words and state.values == native:
+            return arguments, []
+    notes = conclude(state)
+    return state.values, notes
+
+
+def _apply_rules(state: Translation, flags: list[str]) -> None:
+    for flag in flags:
+        RULES[flag](state, flag, state.given[flag])
+    respell(state.values)
+
+
+def _apply_rules_over(recipe: Recipe, state: Translation) -> None:
+    """Translate the recipe and then the command line, and leave the flags of both in `state`, the latter's on top."""
+    del state.values["config"]
+    settings, own_flags = flags_of(TrainConfig), list(state.words)
+    overrides = convert_values({name: value for name, value in state.values.items() if name in settings}, TrainConfig)
+    from_recipe = recipe.translate(overrides, state.words, count_processes)
+    state.words, state.notes = from_recipe.words, from_recipe.notes
+    state.from_config = convert_values(from_recipe.values, TrainConfig)
+    _apply_rules(state, own_flags)
+    state.values = from_recipe.values | state.values
 
 
 class _Parser(argparse.ArgumentParser):
@@ -181,16 +189,6 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}.\nSee `{self.prog} --help`.")
 
 
-def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """Return the command's name, and the keyword arguments for its function in `api`."""
-    namespace, unknown = _build_parser().parse_known_args([_with_underscores(word) for word in words])
-    values = vars(namespace)
-    command = values.pop("command")
-    if unknown:
-        raise _unknown_argument_error(unknown[0].split("=")[0], command)
-    return command, values
-
-
 def _unknown_argument_error(word: str, command: str) -> InputError:
     """Return the error for an unrecognised flag or argument, suggesting the closest flag."""
     settings, name = COMMANDS[command].settings, word.lstrip("-")
@@ -200,7 +198,8 @@ def _unknown_argument_error(word: str, command: str) -> InputError:
     names = [flag.name for flag in flags.values() if not flag.positional]
     if settings is TrainConfig:
         names.append("config")
-    kind, hint = "flag" if word.startswith("-") else "argument", suggest(name, names, prefix="--")
+    kind = "flag" if word.startswith("-") else "argument"
+    hint = suggest(name, names, prefix="--")
     return InputError(f"unknown {kind} {word}.{hint}\nSee `adaptgrit {command} --help` for the list.")
 
 
@@ -224,24 +223,17 @@ def _build_parser() -> argparse.ArgumentParser:
             description=f"{command.summary[0].upper()}{command.summary[1:]}.",
             usage=f"%(prog)s {command.usage}",
             epilog=_examples(f"{name} {example}" for example in command.examples),
+            # A flag that is not given is left out of the result, so that a config file or a default can supply it.
+            argument_default=argparse.SUPPRESS,
         )
         if command.has_json:
-            subparser.add_argument(
-                "--json",
-                dest="as_json",
-                action="store_true",
-                default=argparse.SUPPRESS,
-                help="print the result as JSON",
-            )
+            subparser.add_argument("--json", dest="as_json", action="store_true", help="print the result as JSON")
         if name == "train":
-            subparser.add_argument(
-                "--quiet", action="store_true", default=argparse.SUPPRESS, help="show no progress, only warnings"
-            )
+            subparser.add_argument("--quiet", action="store_true", help="show no progress, only warnings")
         if name == "plan":
             subparser.add_argument(
                 "--device",
                 metavar="auto|cpu|cuda",
-                default=argparse.SUPPRESS,
                 help="what to forecast for; auto is this machine, or a GPU if --max_memory comes with a 16-bit --dtype",
             )
         if name == "data":
@@ -249,19 +241,10 @@ def _build_parser() -> argparse.ArgumentParser:
                 "--dump", metavar="FILE", help="write the examples as JSONL, in the standard layouts"
             )
             subparser.add_argument("--overwrite", action="store_true", help="replace an earlier --dump")
-        first = COMMON_TRAIN_FLAGS if command.settings is TrainConfig else ()
-        if first:
-            common = subparser.add_argument_group("What most runs need")
-            for flag_name in first:
-                _add_flag(common, flags_of(TrainConfig)[flag_name])
-            common.add_argument(
-                "--config",
-                metavar="FILE",
-                help=f"a YAML file of flags, ours or another trainer's, or a preset: {', '.join(preset_names())}",
-            )
-            for foreign in RULES:
-                subparser.add_argument(f"--{foreign}", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-        _add_settings(subparser, command.settings, first)
+        if command.settings is TrainConfig:
+            _add_train_flags(subparser)
+        else:
+            _add_settings(subparser, command.settings)
     return parser
 
 
@@ -269,7 +252,19 @@ def _examples(lines: Iterable[str]) -> str:
     return "examples:" + "".join(f"\n  adaptgrit {line}" for line in lines)
 
 
-def _add_settings(parser: Any, settings: type, listed: Sequence[str]) -> None:
+def _add_train_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `train`'s flags, the common ones first. Other trainers' flags are accepted, and hidden from --help."""
+    common, flags = parser.add_argument_group("What most runs need"), flags_of(TrainConfig)
+    for name in _COMMON_TRAIN_FLAGS:
+        _add_flag(common, flags[name])
+    config_help = f"a YAML file of flags, ours or another trainer's, or a preset: {', '.join(preset_names())}"
+    common.add_argument("--config", metavar="FILE", default=None, help=config_help)
+    for name in RULES:
+        parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+    _add_settings(parser, TrainConfig, _COMMON_TRAIN_FLAGS)
+
+
+def _add_settings(parser: Any, settings: type, listed: Sequence[str] = ()) -> None:
     """Add the flags that are not `listed` yet. Each nested section becomes a group, titled by its docstring."""
     flags = flags_of(settings)
     for field in dataclasses.fields(settings):

@@ -10,7 +10,8 @@ import yaml
 from transformers import AutoTokenizer
 
 import adaptgrit
-from adaptgrit.cli.parser import RULES, parse, translate
+from adaptgrit.cli.parser import parse, translate
+from adaptgrit.config.foreign.rules import RULES
 from tests.support import tiny
 from tests.support.ranks import steps_of
 from tests.support.reference import PlainObjective, load_stock
@@ -106,24 +107,16 @@ def test_the_token_loss_is_summed_over_tokens_and_divided_by_conversations(flags
     assert line["loss_gen"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    ("start", "init"),
-    [
-        ("--init_lora_weights pissa_niter_4", "pissa"),
-        ("--init_weights gaussian", "gaussian"),
-        ("--init_weights True", "lora"),
-    ],
-)
-def test_a_pissa_command(start, init, train):
+def test_a_pissa_command(train):
     Path("math.json").write_text(json.dumps([{"query": q, "response": r, "type": "x"} for q, r in EXCHANGES]))
-    settings, errors = (
-        train(f"""--data_path math.json --dataset_split "train[:5]" --dataset_field query response {start}
-        --full_finetune False --lora_rank 4 --target_modules q_proj,v_proj --model_max_length 64 --merge_and_save True
+    settings, errors = train("""--data_path math.json --dataset_split "train[:5]" --dataset_field query response
+        --init_lora_weights pissa_niter_4 --full_finetune False --lora_rank 4
+        --target_modules q_proj,v_proj --model_max_length 64 --merge_and_save True
         --bits 4 --quant_type nf4 --double_quant True --per_device_train_batch_size 1 --gradient_accumulation_steps 4
         --weight_decay 0. --lr_scheduler_type cosine --save_strategy no""")
+    assert_settings(
+        settings, init="pissa", lora_r=4, target_modules=["q_proj", "v_proj"], generative_max_len=64, bits=4
     )
-    assert_settings(settings, init=init, lora_r=4, target_modules=["q_proj", "v_proj"], generative_max_len=64, bits=4)
     assert_needless(errors, "quant_type double_quant")
     assert "5 conversations" in errors
     assert "names no adapter" not in errors
@@ -138,12 +131,10 @@ def test_an_alpaca_command(train):
     assert "names no adapter, so it trains LoRA" in errors
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("length", ["max_length", "max_seq_length"])
-def test_a_trl_command(length, train):
+def test_a_trl_command(train):
     tiny.write_jsonl(Path("rows.jsonl"), [{"body": " ".join(turns), "label": "pos"} for turns in EXCHANGES])
     settings, errors = (
-        train(f"""--dataset_name rows.jsonl --dataset_text_field body --{length} 8 --packing --load_in_4bit
+        train("""--dataset_name rows.jsonl --dataset_text_field body --max_length 8 --packing --load_in_4bit
         --neftune_noise_alpha 5 --use_peft --lora_r 4 --lora_target_modules all-linear --dtype float32""")
     )
     assert_settings(settings, generative_max_len=8, bits=4, neftune_noise_alpha=5, target_modules=[], text_field="body")
@@ -206,6 +197,9 @@ def test_the_manual_maps_every_flag_and_the_help_shows_none(capsys):
             {"train_data": ["d/a/train.json[:10]", "d/b/train.json"]},
         ),
         ("--dataset_name o/n --eval_strategy steps --eos_token x", {"eval_data": ["o/n@test"], "eval_steps": "500"}),
+        ("--init_weights gaussian", {"init": "gaussian"}),
+        ("--init_weights True", {"init": "lora"}),
+        ("--max_seq_length 8", {"generative_max_len": "8"}),
         ("--normalized --passage_max_len 128", {"generative_max_len": "128"}),
         ("--config quickstart --max_steps -1 --dtype auto --bf16", {"max_steps": "none", "dtype": "bf16"}),
         (
@@ -222,3 +216,10 @@ def test_the_text_column_beats_alpacas_and_gives_way_to_messages(llama):
     rows = [{"instruction": "a", "output": "b", "text": "c"}, tiny.chat_rows()[0] | {"text": "d"}]
     (source,) = adaptgrit.data(model=llama, train_data=rows, text_field="text")["sources"]
     assert source["layouts"] == {"--text_field": 1, "messages": 1}
+
+
+def test_plan_keeps_its_device_beside_another_trainers_flags(cli, llama):
+    status, output, _ = cli(
+        "plan", "--json", model=llama, device="cuda", max_memory="8GiB", per_device_train_batch_size=2
+    )
+    assert (status, json.loads(output)["device"]) == (0, "cuda")

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -75,8 +76,8 @@ def test_a_mode_needs_its_data(refusal, flags):
     assert "needs conversations" in refusal("train", **flags | {"train_data": flags["train_data"][0]}, mode="unified")
 
 
-def test_an_output_folder_in_use_is_left_as_it_is(cli, refusal, flags, tmp_path):
-    cli("train", **flags)
+def test_an_output_folder_in_use_is_left_as_it_is(trained, refusal, flags, tmp_path):
+    shutil.copytree(trained, flags["output_dir"])
     tiny.save_model(tmp_path / "model", "gpt2")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     causes = {
