@@ -23,73 +23,10 @@ from rich.text import Text
 from adaptgrit.utils.progress import reporting_to
 from adaptgrit.utils.threads import SharedContext
 
-
-def printable(text: str, keep_lines: bool = False) -> str:
-    """Return `text` with control characters escaped, so that it cannot move the cursor or recolour the screen."""
-    pattern = r"[\0-\t\x0b-\x1f\x7f-\x9f\ud800-\udfff]" if keep_lines else r"[\0-\x1f\x7f-\x9f\ud800-\udfff]"
-    return re.sub(pattern, lambda match: ascii(match[0])[1:-1], text)
-
-
-def printable_reply(text: str) -> str:
-    """Return a model's reply with control characters escaped, keeping newlines and tabs since it may hold code."""
-    return "\t".join(printable(piece, keep_lines=True) for piece in text.split("\t"))
-
-
-def discard_output(stream: TextIO) -> None:
-    """Redirect `stream`, with its buffered output, to the null device. Python's flush at exit would otherwise fail."""
-    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-        os.dup2(nowhere.fileno(), stream.fileno())
-
-
-class ProgressStream:
-    """Wraps a stream of progress messages and ignores write errors, so that a lost message never stops a run."""
-
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream or io.StringIO()
-
-    def write(self, text: str) -> int:
-        with self._dropping_on_failure():
-            self._stream.write(text)
-            self._stream.flush()
-        return len(text)
-
-    def flush(self) -> None:
-        """Do nothing, since `write` already flushes."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    @contextmanager
-    def _dropping_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            # A full disk may have room again later. A closed pipe or terminal never opens again.
-            if error.errno in (errno.EPIPE, errno.EIO):
-                discard_output(self._stream)
-
-
 _STEPS_AVERAGED = 20
 _REDRAWS_PER_SECOND = 4
 _SECONDS_BETWEEN_LINES = 60
 _logger = logging.getLogger("adaptgrit")
-
-
-@contextmanager
-def _taking_over_logger() -> Iterator[None]:
-    """Stop the package's logger from propagating, and default its level to INFO, until the context exits."""
-    level, propagates = _logger.level, _logger.propagate
-    _logger.setLevel(level or logging.INFO)
-    # A notebook's root logger often has a handler, which would show each record again.
-    _logger.propagate = False
-    try:
-        yield
-    finally:
-        _logger.setLevel(level)
-        _logger.propagate = propagates
-
-
-_LOGGER_TAKEOVER = SharedContext(_taking_over_logger)
 
 
 class Display(logging.Handler):
@@ -103,10 +40,10 @@ class Display(logging.Handler):
         super().__init__(logging.WARNING if only_warnings else logging.NOTSET)
         self._logging_steps = logging_steps
         self._console = Console(file=cast(IO[str], ProgressStream(sys.stderr)), quiet=quiet)
-        has_widgets = importlib.util.find_spec("ipywidgets") is not None
-        self._draws_bars = not (quiet or only_warnings) and (
-            has_widgets if self._console.is_jupyter else self._console.is_interactive
-        )
+        can_draw = self._console.is_interactive
+        if self._console.is_jupyter:
+            can_draw = importlib.util.find_spec("ipywidgets") is not None
+        self._draws_bars = can_draw and not (quiet or only_warnings)
         self._bars = self._new_bars()
         self._drawn_at = 0.0
         # When each loop without a bar began, and when it last printed a line.
@@ -114,7 +51,7 @@ class Display(logging.Handler):
         self._training_bar: TaskID | None = None
         self._counting_bars: dict[str, TaskID] = {}
         self._recent: deque[dict[str, Any]] = deque(maxlen=_STEPS_AVERAGED)
-        # Is given each training step's metrics.
+        # The user's callback, which is called with each training step's metrics.
         self.on_step: Callable[[dict[str, Any]], object] | None = None
         self._thread = threading.get_ident()
 
@@ -214,3 +151,60 @@ class Display(logging.Handler):
             self._bars.stop()
             # In a notebook, stopping closes the widget for good, and drawing on it again would wipe the cell's output.
             self._bars = self._new_bars()
+
+
+class ProgressStream:
+    """Wraps a stream of progress messages and ignores write errors, so that a lost message never stops a run."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or io.StringIO()
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            # A full disk may have room again later. A closed pipe or terminal never opens again.
+            if error.errno in (errno.EPIPE, errno.EIO):
+                discard_output(self._stream)
+        return len(text)
+
+    def flush(self) -> None:
+        """Do nothing, since `write` already flushes."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def printable(text: str, keep_lines: bool = False) -> str:
+    """Return `text` with control characters escaped, so that it cannot move the cursor or recolour the screen."""
+    pattern = r"[\0-\t\x0b-\x1f\x7f-\x9f\ud800-\udfff]" if keep_lines else r"[\0-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(pattern, lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable_reply(text: str) -> str:
+    """Return a model's reply with control characters escaped, keeping newlines and tabs since it may hold code."""
+    return "\t".join(printable(piece, keep_lines=True) for piece in text.split("\t"))
+
+
+def discard_output(stream: TextIO) -> None:
+    """Redirect `stream`, with its buffered output, to the null device. Python's flush at exit would otherwise fail."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def _taking_over_logger() -> Iterator[None]:
+    """Stop the package's logger from propagating, and default its level to INFO, until the context exits."""
+    level, propagates = _logger.level, _logger.propagate
+    _logger.setLevel(level or logging.INFO)
+    # A notebook's root logger often has a handler, which would show each record again.
+    _logger.propagate = False
+    try:
+        yield
+    finally:
+        _logger.setLevel(level)
+        _logger.propagate = propagates
+
+
+_LOGGER_TAKEOVER = SharedContext(_taking_over_logger)

@@ -51,6 +51,8 @@ def _version(package: str) -> str:
 def _gpus() -> dict[str, str]:
     import torch
 
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    found = {f"gpu {n}": f"{c.name}, sm{c.major}{c.minor}, {format_size(c.total_memory)}" for n, c in enumerate(cards)}
+    found = {}
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        found[f"gpu {index}"] = f"{gpu.name}, sm{gpu.major}{gpu.minor}, {format_size(gpu.total_memory)}"
     return {"cuda": torch.version.cuda or "none"} | (found or {"gpu": "none"})

@@ -1,10 +1,12 @@
 """RUN/report.html: one page with SVG charts, with no script and nothing to fetch."""
 
+import json
 import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,78 +35,32 @@ Series = Mapping[int, float]
 
 
 @dataclass(frozen=True)
-class Line:
-    label: str
-    points: list[tuple[float, float]]
-
-
-@dataclass(frozen=True)
 class Chart:
-    """A line chart in SVG coordinates. Each tick is a (position, label) pair."""
+    """A line chart in SVG coordinates. `lines` has each line's points by its label. A tick is (position, label)."""
 
     title: str
-    lines: list[Line]
+    lines: dict[str, list[tuple[float, float]]]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
-def line_chart(title: str, series: Mapping[str, Series], last_step: int, from_zero: bool = False) -> Chart | None:
-    """Return a chart with one line for each non-empty series, or None if all are empty."""
-    downsampled = {label: _downsample(values) for label, values in series.items() if values}
-    if not downsampled:
-        return None
-    values = np.concatenate([points[:, 1] for points in downsampled.values()])
-    ticks = _tick_values(0 if from_zero else values.min(), values.max())
-
-    def x_of(step: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * step / max(1, last_step), 1)
-
-    def y_of(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
-
-    steps = [step for step in _tick_values(0, last_step) if step == int(step) and step <= last_step]
-    return Chart(
-        title,
-        [Line(label, [(x_of(x), y_of(y)) for x, y in points.tolist()]) for label, points in downsampled.items()],
-        [(x_of(step), f"{step:,.0f}") for step in steps],
-        [(y_of(tick), _format_tick(tick, max(map(abs, ticks)))) for tick in ticks],
-    )
-
-
-def _format_tick(tick: float, largest: float) -> str:
-    """Format a y tick to fit the margin. `largest` picks the notation, so that the whole axis uses the same one."""
-    rounded = f"{tick:.5g}"
-    if not tick or 0.01 <= largest < 1e5:
-        return rounded
-    return np.format_float_scientific(float(rounded), trim="-", exp_digits=1)
-
-
-def _downsample(series: Series) -> np.ndarray:
-    """Return at most `_MAX_POINTS` (step, value) rows, averaging neighbouring points in a long run."""
-    points = np.array(sorted(series.items()), float)
-    return np.array([group.mean(0) for group in np.array_split(points, min(len(points), _MAX_POINTS))])
-
-
-def _tick_values(low: float, high: float) -> list[float]:
-    """Return evenly spaced round tick values that cover the range from `low` to `high`."""
-    if high - low <= 1e-4 * abs(high):
-        low, high = (0.9 * low, 1.1 * high) if high > 0 else (low, low + 1)
-    rough = (high - low) / 5
-    magnitude = 10.0 ** math.floor(math.log10(rough))
-    gap = next(factor * magnitude for factor in (1, 2, 5, 10, 20) if factor * magnitude >= rough)
-    return [number * gap for number in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
-
-
 def write_report(folder: Path, manifest: Manifest, data: Data, num_steps: int, forecast_bytes: int) -> None:
-    config = manifest.settings
+    """Write the page from the metrics and samples in the run folder. Training calls this after each save.
+
+    Args:
+        num_steps: The steps of the whole run, of which only some may be done.
+        forecast_bytes: The planner's forecast of peak memory, which is shown beside the measured peak.
+    """
     check_report_is_ours(folder)
-    steps, scores = [line for line in read_metrics(folder) if "loss" in line], read_scores(folder)
-    last, samples = max((line["step"] for line in steps), default=0), read_samples(folder)
-    before, scored = scores.get(0, {}), max(scores, default=0)
+    config, scores, samples = manifest.settings, read_scores(folder), read_samples(folder)
+    steps = [line for line in read_metrics(folder) if "loss" in line]
+    last = max((line["step"] for line in steps), default=0)
+    evaluated_step = max(scores, default=0)
+    before, after = scores.get(0, {}), scores.get(evaluated_step, {})
+    chats = {stage: content.get("chat", {}) for stage, content in samples.items()}
     seconds, num_tokens = (sum(line[key] for line in steps) for key in ("seconds", "tokens"))
     titles = {metric: title for kind in OBJECTIVES for metric, title in kind.metric_titles.items()}
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    page = environment.get_template("report.html.jinja").render(
+    page = _template().render(
         name=folder.resolve().name,
         config=config,
         facts={
@@ -116,16 +72,14 @@ def write_report(folder: Path, manifest: Manifest, data: Data, num_steps: int, f
             "Forecast": format_size(forecast_bytes),
         },
         titles=titles,
-        scored_step=scored,
-        scores=[(titles.get(key, key), before.get(key), after) for key, after in scores.get(scored, {}).items()],
-        findings=derive_findings(samples, scored or last),
+        evaluated_step=evaluated_step,
+        scores=[(metric, before.get(metric), value) for metric, value in after.items()],
+        findings=_findings(json.dumps(samples), evaluated_step or last),
         best=best_checkpoint(folder),
         charts=_charts(steps, scores, last, forecast_bytes),
-        retrievals=_beside(samples, "retrievals", "query"),
-        answers=_beside(samples, "answers", "prompt"),
-        chat_replies=_beside(
-            {stage: content.get("chat", {}) for stage, content in samples.items()}, "replies", "prompt"
-        ),
+        retrievals=_before_and_after(samples, "retrievals", "query"),
+        answers=_before_and_after(samples, "answers", "prompt"),
+        chat_replies=_before_and_after(chats, "replies", "prompt"),
         sources=[
             (use, source["name"], summarise_source(source))
             for use, corpus in (("Training", data.train), ("Held out", data.held_out))
@@ -137,6 +91,38 @@ def write_report(folder: Path, manifest: Manifest, data: Data, num_steps: int, f
     )
     with writing_file(folder / REPORT_FILE) as path:
         path.write_text(page, encoding="utf-8", errors="replace")
+
+
+@cache
+def _template() -> jinja2.Template:
+    """Compile the template only once, since that takes far longer than rendering it."""
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    return environment.get_template("report.html.jinja")
+
+
+@lru_cache(maxsize=1)
+def _findings(samples_json: str, step: int) -> dict[str, Any]:
+    """Keep the last findings, since their bootstrap is slow and changes only with the next evaluation."""
+    return derive_findings(json.loads(samples_json), step)
+
+
+def _before_and_after(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]]:
+    """Pair each sample from before training with the same one after it, by its text."""
+    found: dict[str, dict[str, Any]] = {}
+    for stage, content in samples.items():
+        for sample in content.get(kind, ()):
+            found.setdefault(sample[key], sample | {"stages": {}})["stages"][stage] = sample
+    return list(found.values())
+
+
+def _changed_flags(config: TrainConfig) -> dict[str, str]:
+    """Return the flags that differ from their defaults."""
+    declared = flags_of(TrainConfig)
+    return {
+        name: " ".join(map(str, value)) if isinstance(value, list) else repr(value).strip("'")
+        for name, value in flatten(config).items()
+        if value not in (declared[name].default, [], "") and name not in ("resume", "repeat_of")
+    }
 
 
 def _charts(
@@ -168,20 +154,48 @@ def _charts(
     return [chart for chart in charts if chart]
 
 
-def _beside(samples: dict[str, Any], kind: str, key: str) -> list[dict[str, Any]]:
-    """Pair each sample from before training with the same one after it, by its text."""
-    found: dict[str, dict[str, Any]] = {}
-    for stage, content in samples.items():
-        for sample in content.get(kind, ()):
-            found.setdefault(sample[key], sample | {"stages": {}})["stages"][stage] = sample
-    return list(found.values())
+def line_chart(title: str, series: Mapping[str, Series], last_step: int, from_zero: bool = False) -> Chart | None:
+    """Return a chart with one line for each non-empty series, or None if all are empty."""
+    downsampled = {label: _downsample(values) for label, values in series.items() if values}
+    if not downsampled:
+        return None
+    values = np.concatenate([points[:, 1] for points in downsampled.values()])
+    ticks = _tick_values(0 if from_zero else values.min(), values.max())
+
+    def x_of(step: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * step / max(1, last_step), 1)
+
+    def y_of(value: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+    steps = [step for step in _tick_values(0, last_step) if step == int(step) and step <= last_step]
+    return Chart(
+        title,
+        {label: [(x_of(x), y_of(y)) for x, y in points.tolist()] for label, points in downsampled.items()},
+        [(x_of(step), f"{step:,.0f}") for step in steps],
+        [(y_of(tick), _format_tick(tick, max(map(abs, ticks)))) for tick in ticks],
+    )
 
 
-def _changed_flags(config: TrainConfig) -> dict[str, str]:
-    """Return the flags that differ from their defaults."""
-    declared = flags_of(TrainConfig)
-    return {
-        name: " ".join(map(str, value)) if isinstance(value, list) else repr(value).strip("'")
-        for name, value in flatten(config).items()
-        if value not in (declared[name].default, [], "") and name not in ("resume", "repeat_of")
-    }
+def _format_tick(tick: float, largest: float) -> str:
+    """Format a y tick to fit the margin. `largest` picks the notation, so that the whole axis uses the same one."""
+    rounded = f"{tick:.5g}"
+    if not tick or 0.01 <= largest < 1e5:
+        return rounded
+    return np.format_float_scientific(float(rounded), trim="-", exp_digits=1)
+
+
+def _downsample(series: Series) -> np.ndarray:
+    """Return at most `_MAX_POINTS` (step, value) rows, averaging neighbouring points in a long run."""
+    points = np.array(sorted(series.items()), float)
+    return np.array([group.mean(0) for group in np.array_split(points, min(len(points), _MAX_POINTS))])
+
+
+def _tick_values(low: float, high: float) -> list[float]:
+    """Return evenly spaced round tick values that cover the range from `low` to `high`."""
+    if high - low <= 1e-4 * abs(high):
+        low, high = (0.9 * low, 1.1 * high) if high > 0 else (low, low + 1)
+    rough = (high - low) / 5
+    magnitude = 10.0 ** math.floor(math.log10(rough))
+    gap = next(factor * magnitude for factor in (1, 2, 5, 10, 20) if factor * magnitude >= rough)
+    return [number * gap for number in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]

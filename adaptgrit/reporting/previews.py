@@ -15,6 +15,9 @@ from adaptgrit.utils.sizes import GIB, format_size
 _MAX_SPAN_CHARACTERS = 240
 _MAX_SPANS = 12
 
+# Column titles for the phases whose names are too long or not the usual ones.
+_PHASE_TITLES = {"contrastive": "contrast", "language": "SFT", "evaluation": "eval", "svd": "SVD"}
+
 
 def format_data_report(report: dict[str, Any]) -> str:
     """Return the report as text, using the width and colours that standard output supports."""
@@ -81,16 +84,14 @@ def _format_span(span: dict[str, Any]) -> Text:
     return Text(f"⟦{text}⟧", "green") if span["marked"] else Text(text)
 
 
-_TITLES = {"contrastive": "contrast", "language": "SFT", "evaluation": "eval", "svd": "SVD"}
-
-
 def format_plan(plan: dict[str, Any]) -> str:
+    """Return a table of the memory of each phase, the cost of a step, and whether the run fits."""
     phases, on_gpu = plan["phases"].values(), plan["device"] == "cuda"
     rows = {part: [phase["parts"][part] for phase in phases] for part in plan["parts"]}
     rows["total"] = [phase["peak_bytes"] for phase in phases]
     if on_gpu:
         rows["on the host"] = [phase["host_bytes"] for phase in phases]
-    lines = [f"{'GiB':<12}" + "".join(f"{_TITLES.get(name, name):>9}" for name in plan["phases"])]
+    lines = [f"{'GiB':<12}" + "".join(f"{_PHASE_TITLES.get(name, name):>9}" for name in plan["phases"])]
     lines += [
         f"{name:<12}" + "".join(f"{size / GIB:>9.2f}" if size else f"{'-':>9}" for size in row)
         for name, row in rows.items()

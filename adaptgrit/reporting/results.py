@@ -9,6 +9,7 @@ from adaptgrit.reporting.display import printable
 from adaptgrit.utils.results import FEWEST_QUERIES, MergeResult, TrainResult, judge_size
 from adaptgrit.utils.sizes import format_size
 
+# The metrics in each of `eval`'s tables.
 _TABLES = (
     ("ndcg@10", "recall@10", "mrr@10"),
     ("loss_gen", "perplexity", "exact_match"),
@@ -16,6 +17,88 @@ _TABLES = (
     ("wrong_abstention", "right_abstention"),
 )
 _LOWER_IS_BETTER = ("loss_gen", "wrong_abstention")
+
+_VERDICTS = {
+    "verified": "Verified: its outputs on the reference texts are the trained model's, within rounding.",
+    "cannot tell": (
+        "Cannot tell whether this is the trained model: no fault was found, but its distance from that is too large\n"
+        "beside what training changed. Rounding hides a small change, so train longer, or train and merge in fp32."
+    ),
+    "another model": "Not the trained model, by design: training saw the quantised base, and this has the original.",
+}
+
+
+def format_training(result: TrainResult) -> str:
+    """Return the held-out scores before and after, what they mean, and the merge or the command for one."""
+    lines = [f"Trained to step {result.num_steps:,}: {result.output_dir}"]
+    if compared := [name for name in result.after if name in result.before]:
+        lines += ["", f"{'held out':<12}{'before':>8}{'after':>8}"]
+        lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
+    if retrieval := result.findings.get("retrieval"):
+        lines += ["", *_format_retrieval(retrieval, result.num_steps)]
+    if by_source := result.findings.get("by_source"):
+        lines += ["", _format_by_source({name: {"": scores} for name, scores in by_source.items()})]
+    if notes := result.findings.get("notes"):
+        lines += ["", *notes]
+    best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
+    source = result.output_dir if best in (None, newest) else best
+    lines.append("")
+    if source == best:
+        lines.append(f"An earlier step scored best: {best}")
+    lines.append(f"Report: {result.output_dir / 'report.html'}")
+    follow_up = f"Next: adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
+    return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
+
+
+def training_as_json(result: TrainResult) -> dict[str, Any]:
+    """Return what `train --json` prints."""
+    merged = result.merged and {"output_dir": str(result.merged.output_dir), "verdict": result.merged.verdict}
+    return {
+        "output_dir": str(result.output_dir),
+        "num_steps": result.num_steps,
+        "before": result.before,
+        "after": result.after,
+        "best_checkpoint": result.best_checkpoint and str(result.best_checkpoint),
+        "findings": result.findings,
+        "merged": merged,
+    }
+
+
+def _format_retrieval(found: dict[str, Any], step: int) -> list[str]:
+    """Return the lines that set nDCG@10 beside BM25's, and name the queries that lost most."""
+    lines = [
+        f"{found['num_queries']:,} queries, {found['num_passages']:,} passages, at step {step:,}",
+        f"{'':<8}{'ndcg@10 [95% interval]':<25}the trained model's lead",
+    ]
+    for name, score in found["ndcg@10"].items():
+        label = "BM25" if name == "bm25" else name
+        line = "{:<8}{:.3f} [{:.3f}, {:.3f}]".format(label, score["value"], *score["interval"])
+        if gain := found["gain_over"].get(name):
+            line += "     {:+.3f} [{:+.3f}, {:+.3f}]".format(gain["value"], *gain["interval"])
+        lines.append(line)
+    if "worst" in found:
+        lines += ["", f"Queries that got better: {found['num_better']:,}. Worse: {found['num_worse']:,}."]
+        for each in found["worst"][:3]:
+            query = " ".join(printable(each["query"]).split())
+            lines.append(f"  {each['before']:.2f} to {each['after']:.2f}  {query[:80]}{'…' * (len(query) > 80)}")
+    return lines
+
+
+def format_merge(result: MergeResult) -> str:
+    lines = [
+        f"Merged: {result.output_dir}",
+        _VERDICTS[result.verdict],
+        "",
+        f"{'distance from trained':<22}{'merged':>9}{'untrained':>11}",
+    ]
+    lines += [
+        f"{name:<22}{value:>9.1e}{result.training_change[name]:>11.1e}" for name, value in result.deviation.items()
+    ]
+    if gguf := result.gguf:
+        lines += ["", f"{gguf.path} ({format_size(gguf.num_bytes)}), in llama-server against the merged model:"]
+        lines += [f"  {f'cosine, {kind}':<28}{value:.4f}" for kind, value in gguf.cosines.items()]
+        lines += [f"  {f'chat, {name}':<28}{value:.4f}" for name, value in gguf.chat.items()]
+    return "\n".join([*lines, "", result.serving])
 
 
 def format_scores(result: dict[str, Any]) -> str:
@@ -30,20 +113,21 @@ def format_scores(result: dict[str, Any]) -> str:
         row | {"model": f"{row['model']} + BM25", "is_later_hybrid": number > 0}
         for number, row in enumerate(result["hybrid_rows"])
     ]
-    blocks = [
-        _format_table(title, names, [row for row in rows if names[0] in row])
-        for title, all_names in zip(titles, _TABLES, strict=True)
-        if (names := [name for name in all_names if any(name in row for row in result["rows"])])
-    ]
+    blocks = []
+    for title, metrics in zip(titles, _TABLES, strict=True):
+        names = [name for name in metrics if any(name in row for row in result["rows"])]
+        if names:
+            blocks.append(_format_table(title, names, [row for row in rows if names[0] in row]))
     note = "Brackets hold 95% bootstrap intervals."
     if len(rows) > 1:
         note += (
             " A change is from the table's first row unless it names another; * marks one whose interval leaves out 0."
         )
-    if result["num_queries"] and (too_few := judge_size(result["num_queries"], result["num_passages"])):
+    too_few = judge_size(result["num_queries"], result["num_passages"])
+    if result["num_queries"] and too_few:
         note += f"\n{too_few}"
     if len(result["by_source"]) > 1:
-        blocks.append(format_by_source(result["by_source"]))
+        blocks.append(_format_by_source(result["by_source"]))
     trained = [
         f"{printable(model)} was trained on {count:,} of these {result['num_rows']:,} rows"
         + (", which flatters its scores." if count else ".")
@@ -53,7 +137,7 @@ def format_scores(result: dict[str, Any]) -> str:
     return "\n\n".join([*blocks, "\n".join([note, *trained])])
 
 
-def format_by_source(by_source: dict[str, dict[str, dict[str, float]]]) -> str:
+def _format_by_source(by_source: dict[str, dict[str, dict[str, float]]]) -> str:
     """Return a table of the main scores, which are given by source and then by model."""
     found = [(source, model, scores) for source, own in by_source.items() for model, scores in own.items()]
     names = [name for name in ("ndcg@10", "loss_gen") if any(name in scores for *_, scores in found)]
@@ -98,106 +182,19 @@ def _format_change(row: dict[str, Any], name: str) -> str:
     if name not in row["differences"]:
         return ""
     low, high = row["difference_intervals"][name]
-    marker = "*" if low > 0 or high < 0 else ""
-    if low > 0 if name in _LOWER_IS_BETTER else high < 0:
-        marker += " worse"
+    marker = ""
+    if low > 0 or high < 0:
+        is_worse = (low > 0) == (name in _LOWER_IS_BETTER)
+        marker = "* worse" if is_worse else "*"
     return f"{row['differences'][name]:+.3f} [{low:+.3f}, {high:+.3f}]{marker}"
 
 
-_VERDICTS = {
-    "verified": "Verified: its outputs on the probe texts are the trained model's, within rounding.",
-    "cannot tell": (
-        "Cannot tell whether this is the trained model: no fault was found, but its distance from that is too large\n"
-        "beside what training changed. Rounding hides a small change, so train longer, or train and merge in fp32."
-    ),
-    "another model": "Not the trained model, by design: training saw the quantised base, and this has the original.",
-}
-
-
-def format_training(result: TrainResult) -> str:
-    lines = [f"Trained to step {result.num_steps:,}: {result.output_dir}"]
-    if compared := [name for name in result.after if name in result.before]:
-        lines += ["", f"{'held out':<12}{'before':>8}{'after':>8}"]
-        lines += [f"{name:<12}{result.before[name]:>8.3f}{result.after[name]:>8.3f}" for name in compared]
-    if retrieval := result.findings.get("retrieval"):
-        lines += ["", *_format_retrieval(retrieval, result.num_steps)]
-    if by_source := result.findings.get("by_source"):
-        lines += ["", format_by_source({name: {"": scores} for name, scores in by_source.items()})]
-    if notes := result.findings.get("notes"):
-        lines += ["", *notes]
-    best, newest = result.best_checkpoint, result.output_dir / f"checkpoint-{result.num_steps}"
-    source = result.output_dir if best in (None, newest) else best
-    lines.append("")
-    if source == best:
-        lines.append(f"An earlier step scored best: {best}")
-    lines.append(f"Report: {result.output_dir / 'report.html'}")
-    follow_up = f"Next: adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
-    return "\n".join([*lines, f"\n{format_merge(result.merged)}" if result.merged else follow_up])
-
-
-def training_as_json(result: TrainResult) -> dict[str, Any]:
-    """Return what `train --json` prints."""
-    merged = result.merged and {"output_dir": str(result.merged.output_dir), "verdict": result.merged.verdict}
-    return {
-        "output_dir": str(result.output_dir),
-        "num_steps": result.num_steps,
-        "before": result.before,
-        "after": result.after,
-        "best_checkpoint": result.best_checkpoint and str(result.best_checkpoint),
-        "findings": result.findings,
-        "merged": merged,
-    }
-
-
-def _format_retrieval(found: dict[str, Any], step: int) -> list[str]:
-    """Return the lines that set nDCG@10 beside BM25's, and name the queries that lost most."""
-    lines = [
-        f"{found['num_queries']:,} queries, {found['num_passages']:,} passages, at step {step:,}",
-        f"{'':<8}{'ndcg@10 [95% interval]':<25}the trained model's lead",
-    ]
-    for name, score in found["ndcg@10"].items():
-        line = "{:<8}{:.3f} [{:.3f}, {:.3f}]".format(
-            "BM25" if name == "bm25" else name, score["value"], *score["interval"]
-        )
-        if gain := found["gain_over"].get(name):
-            line += "     {:+.3f} [{:+.3f}, {:+.3f}]".format(gain["value"], *gain["interval"])
-        lines.append(line)
-    if "worst" in found:
-        lines += ["", f"Queries that got better: {found['num_better']:,}. Worse: {found['num_worse']:,}."]
-        for each in found["worst"][:3]:
-            query = " ".join(printable(each["query"]).split())
-            lines.append(f"  {each['before']:.2f} to {each['after']:.2f}  {query[:80]}{'…' * (len(query) > 80)}")
-    return lines
-
-
-def format_merge(result: MergeResult) -> str:
-    lines = [
-        f"Merged: {result.output_dir}",
-        _VERDICTS[result.verdict],
-        "",
-        f"{'distance from trained':<22}{'merged':>9}{'untrained':>11}",
-    ]
-    lines += [
-        f"{name:<22}{value:>9.1e}{result.training_change[name]:>11.1e}" for name, value in result.deviation.items()
-    ]
-    if gguf := result.gguf:
-        lines += ["", f"{gguf.path} ({format_size(gguf.num_bytes)}), in llama-server against the merged model:"]
-        lines += [f"  {f'cosine, {kind}':<28}{value:.4f}" for kind, value in gguf.cosines.items()]
-        lines += [f"  {f'chat, {name}':<28}{value:.4f}" for name, value in gguf.chat.items()]
-    return "\n".join([*lines, "", result.serving])
-
-
 def format_answer(result: dict[str, Any]) -> str:
-    lines = [
-        result["answer"].expandtabs(4),
-        "",
-        "Sources:" if result["sources"] else "No passage has a word of the question.",
-    ]
+    heading = "Sources:" if result["sources"] else "No passage has a word of the question."
+    lines = [result["answer"].expandtabs(4), "", heading]
     for number, source in enumerate(result["sources"], 1):
         text = " ".join(source["text"].split())
-        excerpt = textwrap.wrap(
-            text, 96, initial_indent="    ", subsequent_indent="    ", max_lines=2, placeholder=" …"
-        )
+        excerpt = [f"    {line}" for line in textwrap.wrap(text, 92, max_lines=2, placeholder=" …")]
         remarks = ", cited" * source["cited"] + ", cut to fit the context" * ("truncated" in source)
         lines += [f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f}{remarks})", *excerpt]
     return "\n".join(lines)

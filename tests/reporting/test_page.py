@@ -62,8 +62,8 @@ def test_the_report_is_refreshed_at_each_checkpoint(flags, monkeypatch):
 @pytest.mark.parametrize("values", [[0.0], [2.0, 2.0], [1e-9, 3e-9], [-1.0, 5e7], list(range(5000))])
 def test_a_chart_keeps_its_points_inside(values):
     chart = line_chart("", {"": dict(enumerate(values, 1))}, len(values))
-    assert 0 < len(chart.lines[0].points) <= 300
-    assert all(48 <= x <= 344 and 10 <= y <= 176 for x, y in chart.lines[0].points)
+    assert 0 < len(chart.lines[""]) <= 300
+    assert all(48 <= x <= 344 and 10 <= y <= 176 for x, y in chart.lines[""])
     assert len({label for _, label in chart.y_ticks}) == len(chart.y_ticks) > 1
 
 

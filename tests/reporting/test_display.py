@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from adaptgrit.reporting import display as progress
+from adaptgrit.reporting import display
 from adaptgrit.utils.progress import track
 
 
@@ -16,8 +16,8 @@ from adaptgrit.utils.progress import track
 )
 def test_a_log_file_gets_a_line_a_minute_of_a_long_loop(options, expected, monkeypatch, capsys):
     clock = SimpleNamespace(now=1000, monotonic=lambda: clock.now)
-    monkeypatch.setattr(progress, "time", clock)
-    with progress.Display(**options).showing():
+    monkeypatch.setattr(display, "time", clock)
+    with display.Display(**options).showing():
         for _ in track(range(7), "Writing"):
             clock.now += 25
     assert capsys.readouterr().err == expected
