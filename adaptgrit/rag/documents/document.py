@@ -13,6 +13,22 @@ import regex
 MAX_TEXT_BYTES = 64 * 2**20
 _CONTENT = regex.compile(r"[\w\p{So}\p{Sc}\u2014[\p{Sm}--[<=>|~]]]", regex.V1)
 
+# Up to five Latin letters, or any other character but a lone space.
+_TOKEN = re.compile(r"[A-Za-z]{1,5}|\S|\n| {2,8}")
+# Ligatures, Arabic's joined forms and radicals, which fonts put in place of letters and ideographs. Unicode normalises
+# all but these further radicals.
+_GLYPHS = (*range(0xFB00, 0xFDF0), *range(0xFE70, 0xFEFD), *range(0x2F00, 0x2FD6))
+_TYPOGRAPHY = str.maketrans({code: unicodedata.normalize("NFKC", chr(code)) for code in _GLYPHS}) | str.maketrans(
+    "⺟⺠⻁⻄⻅⻆⻉⻋⻑⻓⻔⻘⻙⻚⻛⻜⻝⻢⻣⻤⻥⻦⻧⻨⻩⻫⻬⻭⻮⻯⻰⻱⻲⻳",
+    "母民虎西见角贝车長长门青韦页风飞食马骨鬼鱼鸟卤麦黄斉齐歯齿竜龙龜亀龟",
+    "\xad",
+)
+_TABLE = re.compile(r"^(?P<header>\|.*\n\|[ :|-]+\n)(\|.*\n?)*+", re.MULTILINE)
+# Such a line is broken first, since the splitter's time grows with the square of a line's length.
+_LONG_LINE = re.compile(r"^.{20000,}", re.MULTILINE)
+# A text with more characters than this for each token of the limit is too long, without counting its tokens.
+_MAX_CHARACTERS_PER_TOKEN = 64
+
 
 class UnreadableDocument(Exception):
     """A file that gives no passages. The message says why."""
@@ -73,76 +89,6 @@ def _with_bare_heading(title: str, section: Section, following: Section) -> Sect
     return Section(section.headings, section.headings[-1])
 
 
-_ROMAN = dict(
-    zip((1000, 900, 500, 400, 100, 90, 50, 40, 10, 9, 5, 4, 1), "m cm d cd c xc l xl x ix v iv i".split(), strict=True)  # noqa: SIM905
-)
-
-
-def grouped(term: str) -> str:
-    """Put brackets around a term of more than one number or name."""
-    term = term.strip()
-    return term if re.fullmatch(r"[-+\u2212]?([\d.,]+|[^\W\d]+|\S)|\([^()]*\)|", term) else f"({term})"
-
-
-def _factor(term: str) -> str:
-    """Under a bar or a root, several letters are a product, and need brackets too."""
-    return f"({term.strip()})" if re.fullmatch(r"\s*[^\W\d]{2,}\s*", term) else grouped(term)
-
-
-def fraction(numerator: str, denominator: str, has_bar: bool = True) -> str:
-    return f"{grouped(numerator)}/{_factor(denominator)}" if has_bar else f"({numerator} choose {denominator})"
-
-
-def scripted(base: str, below: str = "", above: str = "") -> str:
-    return base + "".join(mark + grouped(term) for mark, term in (("_", below), ("^", above)) if term.strip())
-
-
-def root(term: str, degree: str = "") -> str:
-    return f"{_factor(term)}^(1/{_factor(degree)})" if degree.strip() else f"√{_factor(term)}"
-
-
-def in_a_row(terms: Sequence[str]) -> str:
-    """Join the terms of a formula. A space keeps two numbers apart, as in 1 1/2."""
-    text = ""
-    for term in terms:
-        follows_number = text[-1:].isdigit() and term[:1].isdigit()
-        follows_script = term[:1].isalnum() and re.search(r"[/^_√][\w.]+$", text[-40:])
-        text += f" {term}" if follows_number or follows_script else term
-    return text
-
-
-def numeral(number: int, kind: str) -> str:
-    """Write a list's number in letters ("a", "A"), in Roman numerals ("i", "I"), or else in digits."""
-    if kind.lower() not in ("a", "i") or not 0 < number < 4000:
-        return str(number)
-    text = ""
-    if kind.lower() == "a":
-        while number:
-            number, place = divmod(number - 1, 26)
-            text = chr(ord("a") + place) + text
-    for value, letters in _ROMAN.items():
-        count, number = divmod(number, value)
-        text += count * letters
-    return text.upper() if kind.isupper() else text
-
-
-# Up to five Latin letters, or any other character but a lone space.
-_TOKEN = re.compile(r"[A-Za-z]{1,5}|\S|\n| {2,8}")
-# Ligatures, Arabic's joined forms and radicals, which fonts put in place of letters and ideographs. Unicode normalises
-# all but these further radicals.
-_GLYPHS = (*range(0xFB00, 0xFDF0), *range(0xFE70, 0xFEFD), *range(0x2F00, 0x2FD6))
-_TYPOGRAPHY = str.maketrans({code: unicodedata.normalize("NFKC", chr(code)) for code in _GLYPHS}) | str.maketrans(
-    "⺟⺠⻁⻄⻅⻆⻉⻋⻑⻓⻔⻘⻙⻚⻛⻜⻝⻢⻣⻤⻥⻦⻧⻨⻩⻫⻬⻭⻮⻯⻰⻱⻲⻳",
-    "母民虎西见角贝车長长门青韦页风飞食马骨鬼鱼鸟卤麦黄斉齐歯齿竜龙龜亀龟",
-    "\xad",
-)
-_TABLE = re.compile(r"^(?P<header>\|.*\n\|[ :|-]+\n)(\|.*\n?)*+", re.MULTILINE)
-# Such a line is broken first, since the splitter's time grows with the square of a line's length.
-_LONG_LINE = re.compile(r"^.{20000,}", re.MULTILINE)
-# A text with more characters than this for each token of the limit is too long, without counting its tokens.
-_MAX_CHARACTERS_PER_TOKEN = 64
-
-
 def estimate_tokens(text: str) -> int:
     """Estimate tokens without a tokenizer, so that every command and model sees the same passages."""
     return len(_TOKEN.findall(text))
@@ -177,7 +123,8 @@ def split_document(document: Document, default_title: str, limits: Sequence[Toke
         if not has_content(section.text):
             continue
         names = list(dict.fromkeys(filter(None, [document.title or default_title, *section.headings])))
-        heading, bodies = _heading_within([*map(_as_typed, names)], limits), [_as_typed(section.text.strip())]
+        heading = _heading_within([*map(_as_typed, names)], limits)
+        bodies = [_as_typed(section.text.strip())]
         for limit in limits:
             room = limit.max_tokens - (limit.count(f"{heading}\n\n") + 1 if heading else 0)
             bodies = [part for body in bodies for part in _split(body, max(room, 1), limit.count)]
@@ -192,7 +139,8 @@ def _as_typed(text: str) -> str:
 def _anchor(section: Section, title: str) -> str:
     if section.page:
         return f"page={section.page}"
-    return " > ".join(section.headings[len(section.headings) > 1 and section.headings[0] == title :])
+    starts_with_title = len(section.headings) > 1 and section.headings[0] == title
+    return " > ".join(section.headings[1:] if starts_with_title else section.headings)
 
 
 def _heading_within(names: list[str], limits: Sequence[TokenLimit]) -> str:
@@ -216,7 +164,8 @@ def _split(text: str, room: int, count: Callable[[str], int]) -> list[str]:
     def size(part: str) -> int:
         return count(part) if len(part) <= _MAX_CHARACTERS_PER_TOKEN * room else len(part)
 
-    if (total := size(text)) <= room:
+    total = size(text)
+    if total <= room:
         return [text]
     text = _LONG_LINE.sub(lambda line: "\n".join(re.findall(r".{1,10000}\S{0,200}", line[0])), text)
     tables = [table for table in _TABLE.finditer(text) if 3 * count(table["header"]) <= room]
@@ -226,7 +175,8 @@ def _split(text: str, room: int, count: Callable[[str], int]) -> list[str]:
     starts, parts = [table.start() for table in tables], []
     for start, part in TextSplitter.from_callback(size, even).chunk_indices(text):
         # A table's rows mean nothing without its header.
-        table = tables[number - 1] if (number := bisect_right(starts, start)) else None
+        num_before = bisect_right(starts, start)
+        table = tables[num_before - 1] if num_before else None
         if has_content(part):
             parts.append(table["header"] + part if table and table.end("header") <= start < table.end() else part)
     return parts

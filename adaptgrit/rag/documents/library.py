@@ -1,14 +1,13 @@
 """Finds documents, parses each by its suffix and reads them into passages, without duplicates."""
 
 import codecs
-import dataclasses
 import itertools
 import json
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,43 +41,6 @@ from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class FoundFiles:
-    """`data` has files of rows and BEIR folders. `named` has the paths that the entry gives without a search."""
-
-    named: list[Path]
-    documents: list[Path] = field(default_factory=list)
-    data: list[Path] = field(default_factory=list)
-    others: list[Path] = field(default_factory=list)
-
-
-def find_files(entry: str) -> FoundFiles:
-    """Return what `entry` names on disk. Hidden files and Word's lock files are passed over within a folder."""
-    found, seen = FoundFiles(local_paths(entry, only_data=False)), set[Path]()
-    for path in (file for named in found.named for file in _walk(named, seen)):
-        if path.is_dir() or data_suffix(path.name) in DATA_SUFFIXES:
-            found.data.append(path)
-        else:
-            (found.documents if path.suffix.lower() in PARSERS else found.others).append(path)
-    return found
-
-
-def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
-    if not path.is_dir() or is_beir(path):
-        yield path
-    # A link may lead back to a folder above it.
-    elif (resolved := path.resolve()) not in seen:
-        seen.add(resolved)
-        try:
-            children = sorted(path.iterdir())
-        except OSError as error:
-            raise system_refusal(f"{path} cannot be read", error, "Check its permissions") from None
-        for child in children:
-            if not child.name.startswith((".", "~$", "__MACOSX")):
-                yield from _walk(child, seen)
-
-
 _PYTHON_NAMES = {"windows-31j": "cp932", "windows-874": "cp874", "iso-8859-8-i": "iso8859-8"}
 # Pages that declare one of these encodings are written in its extension, and browsers read them so.
 _AS_BROWSERS_READ = {
@@ -87,87 +49,7 @@ _AS_BROWSERS_READ = {
     **{"shift_jis": "cp932", "euc_kr": "cp949", "big5": "cp950", "iso8859-9": "cp1254", "tis-620": "cp874"},
 }
 
-
-class UndecodedDocument(UnreadableDocument):
-    """A text file whose encoding is not known."""
-
-
-def parse_document(path: Path, encoding: str | None) -> Document:
-    """Parse a file by its suffix, and as plain text if that is unknown. Raise `UnreadableDocument` if it is damaged."""
-    try:
-        return PARSERS.get(path.suffix.lower(), _parse_text)(path, encoding)
-    except UnreadableDocument:
-        raise
-    except Exception as error:
-        # The libraries have no common class for the errors of a damaged file.
-        raise UnreadableDocument(f"damaged or protected: {summarise(error)}") from None
-
-
-def _read_text(path: Path, encoding: str | None) -> str:
-    check_size(path.stat().st_size)
-    with open_text(path, encoding) as file:
-        text = file.read(MAX_TEXT_BYTES + 1)
-    check_size(len(text))
-    if "\0" in text or has_undecoded_bytes(text):
-        raise UndecodedDocument("damaged, or in an encoding that --data_encoding must name")
-    return re.sub(r"\r\n?", "\n", text)
-
-
-def _parse_text(path: Path, encoding: str | None) -> Document:
-    return Document("", [Section((), _read_text(path, encoding))])
-
-
-# The parsers' libraries are an extra, so each is imported where it is needed.
-
-
-def _parse_markdown(path: Path, encoding: str | None) -> Document:
-    from adaptgrit.rag.documents.markup import parse_markdown
-
-    return parse_markdown(_read_text(path, encoding))
-
-
-def _parse_html(path: Path, encoding: str | None) -> Document:
-    from bs4.dammit import EncodingDetector
-
-    from adaptgrit.rag.documents.markup import parse_html
-
-    with path.open("rb") as file:
-        head = re.sub(rb"(?s)<!--.*?(-->|\Z)", b"", file.read(2**16)).partition(b"<body")[0]
-    label = EncodingDetector.find_declared_encoding(head, is_html=True, search_entire_document=True) or "utf-8"
-    try:
-        declared = codecs.lookup(_PYTHON_NAMES.get(label, label.removeprefix("x-"))).name
-    except LookupError:
-        declared = "utf-8"
-    declared = _AS_BROWSERS_READ.get(declared, declared)
-    # Editors declare UTF-8 or Latin-1 whatever a page is in, so the user's word counts for more than those.
-    is_overruled = "utf" in declared or (encoding and declared == "cp1252")
-    return parse_html(_read_text(path, encoding if is_overruled else declared))
-
-
-def _parse_docx(path: Path, _: str | None) -> Document:
-    from adaptgrit.rag.documents.word import parse_docx
-
-    return parse_docx(path)
-
-
-def _parse_pdf(path: Path, _: str | None) -> Document:
-    from adaptgrit.rag.documents.pdf import parse_pdf
-
-    return parse_pdf(path)
-
-
-PARSERS: dict[str, Callable[[Path, str | None], Document]] = {
-    ".md": _parse_markdown,
-    ".markdown": _parse_markdown,
-    ".mdx": _parse_markdown,
-    ".txt": _parse_text,
-    ".rst": _parse_text,
-    ".html": _parse_html,
-    ".htm": _parse_html,
-    ".pdf": _parse_pdf,
-    ".docx": _parse_docx,
-}
-
+_SUFFIXES = (".md", ".markdown", ".mdx", ".txt", ".rst", ".html", ".htm", ".pdf", ".docx")
 
 # Raise this with any change that would parse or split a file otherwise.
 _READER_VERSION = 2
@@ -178,7 +60,7 @@ _FILES_NAMED = 20
 _MARK_OF_A_COPY = re.compile(r"^copy of |([ -]+(copy( \d+)?|\(\d+\)))+$", re.IGNORECASE)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Library:
     """Parsed documents by name, and the `paths` of those that are in files. `skipped` says why others gave no text."""
 
@@ -190,10 +72,11 @@ class Library:
     def split(self, model_limit: TokenLimit | None = None) -> list[Passage]:
         """Return the distinct passages. Those that `model_limit` would cut short are split further."""
         limits = [TokenLimit(self.max_tokens), *filter(None, [model_limit])]
-        passages, seen, originals, num_duplicates = [], set(), dict[int, str](), 0
-        copies = []
-        for name, (whole, chunks) in self._split_each(limits):
-            counts, original = Counter[str](), originals.setdefault(whole, name)
+        passages, copies, seen, num_duplicates = [], [], set(), 0
+        originals: dict[int, str] = {}
+        for name, (document_key, chunks) in self._split_each(limits):
+            counts = Counter[str]()
+            original = originals.setdefault(document_key, name)
             if original != name:
                 copies.append(f"{name} of {original}")
             for key, *parts in chunks:
@@ -234,17 +117,24 @@ class Library:
             cache.forget_edited()
 
 
-def _split_to_bytes(name: str, document: Document, limits: list[TokenLimit]) -> bytes:
-    # Where only a file's name says what it is about, the same text under another name is no copy.
-    title = document.title or _MARK_OF_A_COPY.sub("", _title_from_name(name))
-    content = " ".join([title, *(" ".join((*each.headings, each.text)) for each in document.sections)])
-    chunks = split_document(document, _title_from_name(name), limits)
-    rows = [(_duplicate_key(each.text), each.anchor, each.heading, each.body) for each in chunks]
-    return json.dumps([_duplicate_key(content), rows]).encode()
+def open_texts(entry: str | InMemory, role: Role, config: TextReadingConfig) -> Library | Passages:
+    """Return the entry's documents, or its lines or rows."""
+    if config.read_as == "auto" and role == "document" and not isinstance(entry, InMemory):
+        are_documents = _are_documents(entry)
+    else:
+        are_documents = config.read_as == "documents"
+    return read_library([entry], config) if are_documents else open_passages(entry, role, config)
 
 
-def _to_json(document: Document) -> list[Any]:
-    return [document.title, [(each.headings, each.text, each.page) for each in document.sections], document.losses]
+def read_corpus(entry: str | InMemory, config: TextReadingConfig) -> tuple[list[Passage], bool]:
+    """Return the entry's passages that have text, and whether they come from documents."""
+    texts = open_texts(entry, "document", config)
+    if isinstance(texts, Library):
+        return texts.split(), True
+    passages = [passage for passage in texts if passage.text.text.strip()]
+    if not passages:
+        raise InputError(f"{entry} has no text.\nGive a file with a text on each line, or in each row.")
+    return passages, False
 
 
 def read_library(entries: Sequence[str | InMemory], config: TextReadingConfig) -> Library:
@@ -260,11 +150,12 @@ def read_library(entries: Sequence[str | InMemory], config: TextReadingConfig) -
         if isinstance(entry, InMemory):
             rows += _rows_of(entry, config)
             continue
-        if not (found := find_files(entry)).named:
+        found = _find_files(entry)
+        if not found.named:
             raise missing_error(entry)
         files += found.documents
         others += found.others
-        named |= {Path(entry).expanduser()}
+        named.add(Path(entry).expanduser())
         for path in found.data:
             if path in found.named and not (found.documents and config.read_as == "auto"):
                 rows += _rows_of(str(path), config)
@@ -283,7 +174,7 @@ def read_library(entries: Sequence[str | InMemory], config: TextReadingConfig) -
     for path, outcome in _parse_files(list(dict.fromkeys(files)), config.data_encoding):
         if isinstance(outcome, Document):
             documents[_name_of(path)] = outcome
-        elif isinstance(outcome, UndecodedDocument) and (path in named or len(files) == 1):
+        elif isinstance(outcome, _UndecodedDocument) and (path in named or len(files) == 1):
             raise InputError(f"{_name_of(path)} cannot be decoded.\n{NAME_THE_ENCODING}.")
         else:
             skipped[_name_of(path)] = getattr(outcome, "strerror", None) or str(outcome)
@@ -291,17 +182,62 @@ def read_library(entries: Sequence[str | InMemory], config: TextReadingConfig) -
     if not documents:
         raise InputError(
             f"{', '.join(map(str, entries))} holds no document with text.\n"
-            f"Give files whose names end in {', '.join(PARSERS)}; "
-            "put a scan through OCR first."
+            f"Give files whose names end in {', '.join(_SUFFIXES)}; put a scan through OCR first."
         )
     skipped |= {_name_of(path): "of another type" for path in others}
     return Library(documents, paths, skipped, config.passage_tokens)
 
 
+def _are_documents(entry: str) -> bool:
+    """A folder of rows may have a README, and a text file that is named alone is a list of texts."""
+    found, named = _find_files(entry), Path(entry).expanduser()
+    if found.data and all(path.stem.upper() in ("README", "LICENSE", "LICENCE") for path in found.documents):
+        for path in found.documents:
+            logger.info("%s is left out as a note on the rows beside it. --read_as documents reads it too.", path)
+        return False
+    return bool(found.documents) and not (found.documents == [named] and named.suffix.lower() == ".txt")
+
+
+@dataclass
+class _FoundFiles:
+    """`data` has files of rows and BEIR folders. `named` has the paths that the entry gives without a search."""
+
+    named: list[Path]
+    documents: list[Path] = field(default_factory=list)
+    data: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+
+
+def _find_files(entry: str) -> _FoundFiles:
+    """Return what `entry` names on disk. Hidden files and Word's lock files are passed over within a folder."""
+    found, seen = _FoundFiles(local_paths(entry, only_data=False)), set[Path]()
+    for path in (file for named in found.named for file in _walk(named, seen)):
+        if path.is_dir() or data_suffix(path.name) in DATA_SUFFIXES:
+            found.data.append(path)
+        else:
+            (found.documents if path.suffix.lower() in _SUFFIXES else found.others).append(path)
+    return found
+
+
+def _walk(path: Path, seen: set[Path]) -> Iterator[Path]:
+    if not path.is_dir() or is_beir(path):
+        yield path
+    # A link may lead back to a folder above it.
+    elif (resolved := path.resolve()) not in seen:
+        seen.add(resolved)
+        try:
+            children = sorted(path.iterdir())
+        except OSError as error:
+            raise system_refusal(f"{path} cannot be read", error, "Check its permissions") from None
+        for child in children:
+            if not child.name.startswith((".", "~$", "__MACOSX")):
+                yield from _walk(child, seen)
+
+
 def _rows_of(entry: str | InMemory, config: TextReadingConfig) -> list[tuple[str, Passage]]:
     """Return the rows that have text, each with the name of its document."""
-    rows = open_passages(entry, "document", config)
-    return [(f"{_name_of(Path(str(entry)))}#{row.name}", row) for row in rows if row.text.text.strip()]
+    name = str(entry) if isinstance(entry, InMemory) else _name_of(Path(entry))
+    return [(f"{name}#{row.name}", row) for row in open_passages(entry, "document", config) if row.text.text.strip()]
 
 
 def _parse_files(files: list[Path], encoding: str | None) -> Iterator[tuple[Path, Document | Exception]]:
@@ -341,6 +277,79 @@ def _parse_once(
     return document
 
 
+class _UndecodedDocument(UnreadableDocument):
+    """A text file whose encoding is not known."""
+
+
+def parse_document(path: Path, encoding: str | None) -> Document:
+    """Parse a file by its suffix, and as plain text if that is unknown. Raise `UnreadableDocument` if it is damaged."""
+    suffix = path.suffix.lower()
+    # The parsers' libraries are an extra, and slow to import, so each is imported where it is needed.
+    try:
+        if suffix == ".pdf":
+            from adaptgrit.rag.documents.pdf import parse_pdf
+
+            return parse_pdf(path)
+        if suffix == ".docx":
+            from adaptgrit.rag.documents.word import parse_docx
+
+            return parse_docx(path)
+        if suffix in (".html", ".htm"):
+            from adaptgrit.rag.documents.markup import parse_html
+
+            return parse_html(_read_text(path, _html_encoding(path, encoding)))
+        if suffix in (".md", ".markdown", ".mdx"):
+            from adaptgrit.rag.documents.markup import parse_markdown
+
+            return parse_markdown(_read_text(path, encoding))
+        return Document("", [Section((), _read_text(path, encoding))])
+    except UnreadableDocument:
+        raise
+    except Exception as error:
+        # The libraries have no common class for the errors of a damaged file.
+        raise UnreadableDocument(f"damaged or protected: {summarise(error)}") from None
+
+
+def _read_text(path: Path, encoding: str | None) -> str:
+    check_size(path.stat().st_size)
+    with open_text(path, encoding) as file:
+        text = file.read(MAX_TEXT_BYTES + 1)
+    check_size(len(text))
+    if "\0" in text or has_undecoded_bytes(text):
+        raise _UndecodedDocument("damaged, or in an encoding that --data_encoding must name")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _html_encoding(path: Path, encoding: str | None) -> str | None:
+    """Return the encoding that a page declares, or else `encoding`, which is the user's."""
+    from bs4.dammit import EncodingDetector
+
+    with path.open("rb") as file:
+        head = re.sub(rb"(?s)<!--.*?(-->|\Z)", b"", file.read(2**16)).partition(b"<body")[0]
+    label = EncodingDetector.find_declared_encoding(head, is_html=True, search_entire_document=True) or "utf-8"
+    try:
+        declared = codecs.lookup(_PYTHON_NAMES.get(label, label.removeprefix("x-"))).name
+    except LookupError:
+        declared = "utf-8"
+    declared = _AS_BROWSERS_READ.get(declared, declared)
+    # Editors declare UTF-8 or Latin-1 whatever a page is in, so the user's word counts for more than those.
+    is_overruled = "utf" in declared or (encoding and declared == "cp1252")
+    return encoding if is_overruled else declared
+
+
+def _split_to_bytes(name: str, document: Document, limits: list[TokenLimit]) -> bytes:
+    # Where only a file's name says what it is about, the same text under another name is no copy.
+    title = document.title or _MARK_OF_A_COPY.sub("", _title_from_name(name))
+    content = " ".join([title, *(" ".join((*each.headings, each.text)) for each in document.sections)])
+    chunks = split_document(document, _title_from_name(name), limits)
+    rows = [(_duplicate_key(each.text), each.anchor, each.heading, each.body) for each in chunks]
+    return json.dumps([_duplicate_key(content), rows]).encode()
+
+
+def _to_json(document: Document) -> list[Any]:
+    return [document.title, [(each.headings, each.text, each.page) for each in document.sections], document.losses]
+
+
 def _report_gaps(documents: dict[str, Document], skipped: dict[str, str], others: list[Path]) -> None:
     lines = [f"{name} is skipped ({reason})." for name, reason in skipped.items()]
     for name, document in documents.items():
@@ -366,7 +375,7 @@ def _name_of(path: Path) -> str:
 def _title_from_name(name: str) -> str:
     """Return the words of a file's name, or nothing for a row of a data file or a name that is a mere number."""
     path = Path(name)
-    is_telling = path.suffix.lower() in PARSERS and re.search(r"[^\W\d_](?:[^\W_]|-\d)", path.stem)
+    is_telling = path.suffix.lower() in _SUFFIXES and re.search(r"[^\W\d_](?:[^\W_]|-\d)", path.stem)
     return " ".join(path.stem.replace("_", " ").split()) if is_telling else ""
 
 
@@ -374,31 +383,3 @@ def _duplicate_key(text: str) -> int:
     """Return a hash that is the same for texts that differ only in spacing and in Markdown's emphasis and links."""
     plain = _EMPHASIS_OR_LINK.sub(lambda found: found[2] or found[3], text)
     return xxhash.xxh3_64_intdigest(normalise_spacing(plain).encode())
-
-
-def open_texts(entry: str | InMemory, role: Role, config: TextReadingConfig) -> Library | Passages:
-    """Return the entry's documents, or its lines or rows."""
-    if config.read_as == "auto" and role == "document" and not isinstance(entry, InMemory):
-        are_documents = _are_documents(entry)
-    else:
-        are_documents = config.read_as == "documents"
-    return read_library([entry], config) if are_documents else open_passages(entry, role, config)
-
-
-def read_corpus(entry: str | InMemory, config: TextReadingConfig) -> tuple[list[Passage], bool]:
-    """Return the entry's passages that have text, and whether they come from documents."""
-    if isinstance(texts := open_texts(entry, "document", config), Library):
-        return texts.split(), True
-    if not (passages := [passage for passage in texts if passage.text.text.strip()]):
-        raise InputError(f"{entry} has no text.\nGive a file with a text on each line, or in each row.")
-    return passages, False
-
-
-def _are_documents(entry: str) -> bool:
-    """A folder of rows may have a README, and a text file that is named alone is a list of texts."""
-    found, named = find_files(entry), Path(entry).expanduser()
-    if found.data and all(path.stem.upper() in ("README", "LICENSE", "LICENCE") for path in found.documents):
-        for path in found.documents:
-            logger.info("%s is left out as a note on the rows beside it. --read_as documents reads it too.", path)
-        return False
-    return bool(found.documents) and not (found.documents == [named] and named.suffix.lower() == ".txt")

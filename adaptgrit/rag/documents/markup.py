@@ -1,9 +1,11 @@
 """Reads HTML and Markdown as Markdown sections that keep what a reader would see, without any navigation."""
 
 import copy
+import itertools
 import re
 import textwrap
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,7 +17,7 @@ from markdown_it.token import Token
 from markdownify import MarkdownConverter
 from soupsieve import SelectorSyntaxError
 
-from adaptgrit.rag.documents import document as notation
+from adaptgrit.rag.documents import notation
 from adaptgrit.rag.documents.document import Document, document_of
 
 _UNSEEN_TAGS = ("script", "style", "noscript", "template", "del", "s", "strike", "rt", "rp", "rtc")
@@ -32,88 +34,7 @@ _CONTROLS = ("aria-controls", "data-target", "data-bs-target", "href")
 _TOGGLE = re.compile(r"aria-expanded|onclick|accordion|collaps|toggle|faq|question")
 
 # The values of the properties that bear on what is read.
-Style = dict[str, str]
-
-
-def is_unseen_tag(name: str, attributes: str) -> bool:
-    """Judge an element by its opening tag alone, for the HTML within Markdown."""
-    style = {name: value.strip() for name, value, _ in _DECLARATION.findall(attributes.lower())}
-    bare_names = re.sub(r"""=\s*("[^"]*"|'[^']*')""", " ", attributes.lower()).split()
-    return name.lower() in _UNSEEN_TAGS or "hidden" in bare_names or _hides(style) or _strikes(style)
-
-
-def apply_styles(soup: BeautifulSoup) -> None:
-    """A hidden panel that a button or a tab opens, as in a list of questions and answers, is there to be read."""
-    elements = soup.find_all(True)
-    styles = _cascade(soup, elements)
-    opened = {name.lstrip("#") for each in elements for key in _CONTROLS for name in str(each.get(key, "")).split()}
-    gone = []
-    for element in elements:
-        style = styles.get(id(element), {})
-        is_hidden = _hides(style) or element.get("hidden", "until-found") != "until-found"
-        if _strikes(style) or (is_hidden and element.name not in ("html", "body") and not _is_panel(element, opened)):
-            gone.append(element)
-        elif element.name == "span":
-            element.name = {"super": "sup", "sub": "sub"}.get(style.get("vertical-align", ""), "span")
-    for element in (*gone, *soup.select(_NOT_CONTENT)):
-        element.extract()
-
-
-def _hides(style: Style) -> bool:
-    return style.get("display") == "none" or style.get("visibility") in ("hidden", "collapse")
-
-
-def _strikes(style: Style) -> bool:
-    return "line-through" in style.get("text-decoration", "")
-
-
-def _cascade(soup: BeautifulSoup, elements: list[Tag]) -> dict[int, Style]:
-    """Return each element's style by its id(), since tags compare by their content."""
-    declarations = [
-        ((bool(important), specificity), matched, name, value.strip())
-        for matched, specificity, found in _rules(soup, elements)
-        for name, value, important in found
-    ]
-    styles: dict[int, Style] = {}
-    for _, matched, name, value in sorted(declarations, key=lambda each: each[0]):
-        for element in matched:
-            styles.setdefault(id(element), {})[name] = value
-    return styles
-
-
-def _rules(soup: BeautifulSoup, elements: list[Tag]) -> Iterator[tuple[list[Tag], tuple[int, ...], list[Any]]]:
-    """Yield the elements, the specificity and the declarations of each rule that bears on what is read."""
-    names = {f".{name}" for each in elements for name in each.get_attribute_list("class")}
-    names |= {f"#{each['id']}" for each in elements if each.has_attr("id")}
-    sheets = " ".join(each.get_text() for each in soup.find_all("style") if each.get("media") != "print")
-    conditions: list[str] = []
-    for rule in re.sub(r"(?s)/\*.*?\*/|<!--|-->", "", sheets).split("}"):
-        *openers, text = rule.split("{")
-        conditions = [*conditions, *openers[:-1]] if openers else conditions[:-1]
-        found = _DECLARATION.findall(text.lower())
-        if any("@layer" not in each for each in conditions):
-            # A rule within @media holds only on some screens. It may show an element, but not hide one.
-            is_for_paper = any(re.search(r"@media\s+(only\s+)?print\s*$", each) for each in conditions)
-            found = [each for each in found if each[0] == "display" and "none" not in each[1] and not is_for_paper]
-        for selector in openers[-1].rpartition(";")[2].split(",") if openers and found else ():
-            # Most of a sheet is for other pages, and searching this one for each rule would be slow.
-            if ":" not in selector and names.issuperset(re.findall(r"[.#][\w-]+", selector)):
-                counts = (len(re.findall(part, selector)) for part in ("#", r"[.\[]", r"(?<![^\s>+~])[a-zA-Z]"))
-                with suppress(SelectorSyntaxError, NotImplementedError):
-                    yield soup.select(selector), (0, *counts), found
-    for element in elements:
-        if element.has_attr("style"):
-            yield [element], (1,), _DECLARATION.findall(str(element["style"]).lower())
-
-
-def _is_panel(element: Tag, opened: set[str]) -> bool:
-    before = element.find_previous_sibling()
-    follows_toggle = before and (
-        (before.name == "button" and _TOGGLE.search(str(before.attrs).lower()))
-        or (re.fullmatch("h[1-6]|dt", before.name) and before.find("button"))
-    )
-    return bool(follows_toggle) or element.get("role") == "tabpanel" or (element.get("id") or None) in opened
-
+_Style = dict[str, str]
 
 _HEADINGS = ["h1", "h2", "h3", "h4", "h5", "h6"]
 # Headings are set between NULs, which no page has, so that no text can be taken for one.
@@ -124,6 +45,54 @@ _MAX_DEPTH = 100
 # The converter does not know that these begin a line.
 _OTHER_BLOCKS = ["address", "aside", "center", "details", "summary", "header", "footer", "fieldset", "legend", "form"]
 _INLINE = ("font", "span", "b", "i", "u", "em", "strong", "a", "small", "big", "nobr", "tt")
+
+_FRONT_MATTER = re.compile(
+    r"---[ \t]*\n(?=(?:[ \t]*(?:#[^\n]*)?\n)*[\w-]+:)(.*?)\n(---|\.\.\.)[ \t]*(\n|\Z)", re.DOTALL
+)
+_EMBEDDED_PICTURE = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]+")
+_MARKUP_TAG = re.compile(r"</?(a|b|br|code|em|i|img|small|span|strong)\b", re.IGNORECASE)
+_MARKUP = re.compile(
+    # Inline code and escaped characters stay as they are.
+    r"(?P<kept>``[^\n]+?``|`[^`\n]+`|\\[<~])"
+    # Only a comment that begins its line goes on past its paragraph.
+    r"|^ {0,3}<!--.*?(-->|\Z)|<!--((?!\n\s*\n|<!--).)*?-->|\{/\*[^}]*\*/\}|^\[[^]\n]*\]: *(#|<>)( [^\n]*)?$"
+    r"|(?<!~)~~[^~\s][^~\n]*(?<=\S)~~(?!~)"
+    r"|<(?P<closes>/)?(?P<tag>[a-z]\w*)(?P<attributes>\s[^<>]*)?>",
+    re.DOTALL | re.MULTILINE | re.IGNORECASE,
+)
+_BLANK_LINE = re.compile(r"\n[ \t]*\n")
+# Past its limit, the parser takes all the rest for one block, and finds no more headings.
+_MAX_NESTING = 200
+
+
+def parse_html(html: str) -> Document:
+    # Beautiful Soup warns of a page that looks like XML or like an address.
+    with warnings.catch_warnings(action="ignore"):
+        soup = BeautifulSoup(html, "lxml")
+    title = next((each.get_text() for each in soup.find_all("title") if not each.find_parent("svg")), "")
+    for script in soup.select("script[type^='math/tex']"):
+        script.replace_with(f" {script.get_text()} ")
+    _apply_styles(soup)
+    for drawing in soup.find_all("svg"):
+        drawing.replace_with("".join(f" {label.get_text(' ')} " for label in drawing.find_all("text")))
+    for block in soup.find_all(_OTHER_BLOCKS):
+        block.name = "div"
+    _flatten_deep_tags(soup)
+    for formula in soup.find_all("math"):
+        before, after = _ends_in_digit(formula.previous_sibling), _starts_with_digit(formula.next_sibling)
+        formula.replace_with(" " * before + _formula_text(formula) + " " * after)
+    for listing in soup.find_all("ol"):
+        _number_items(listing)
+    for heading in soup.find_all(_HEADINGS):
+        _free_heading(heading)
+    for table in soup.find_all("table"):
+        _repeat_merged_cells(table)
+    converter = _Converter(
+        table_infer_header=True, strip=["a", "b", "strong", "i", "em"], escape_asterisks=False, escape_underscores=False
+    )
+    mains = soup.find_all("main")
+    opening, *parts = _HEADING.split(converter.convert_soup(mains[0] if len(mains) == 1 else soup))
+    return document_of(title, opening, [*zip(map(int, parts[::3]), parts[1::3], parts[2::3], strict=True)])
 
 
 class _Converter(MarkdownConverter):
@@ -164,43 +133,85 @@ class _Converter(MarkdownConverter):
     def convert_input(self, element: Tag, text: str, parent_tags: Any) -> str:
         if element.get("type") in ("checkbox", "radio"):
             return "☑ " if element.has_attr("checked") else "☐ "
-        return (
-            f"{element['value']} " if element.get("value") and element.get("type") not in ("hidden", "password") else ""
-        )
+        is_shown = element.get("value") and element.get("type") not in ("hidden", "password")
+        return f"{element['value']} " if is_shown else ""
 
     def convert_li(self, element: Tag, text: str, parent_tags: Any) -> str:
         marker = f"{element.get('data-marker', '-')} "
         return marker + textwrap.indent(text.strip(), " " * len(marker)).lstrip() + "\n" if text.strip() else "\n"
 
 
-def parse_html(html: str) -> Document:
-    # Beautiful Soup warns of a page that looks like XML or like an address.
-    with warnings.catch_warnings(action="ignore"):
-        soup = BeautifulSoup(html, "lxml")
-    title = next((each.get_text() for each in soup.find_all("title") if not each.find_parent("svg")), "")
-    for script in soup.select("script[type^='math/tex']"):
-        script.replace_with(f" {script.get_text()} ")
-    apply_styles(soup)
-    for drawing in soup.find_all("svg"):
-        drawing.replace_with("".join(f" {label.get_text(' ')} " for label in drawing.find_all("text")))
-    for block in soup.find_all(_OTHER_BLOCKS):
-        block.name = "div"
-    _flatten_deep_tags(soup)
-    for formula in soup.find_all("math"):
-        before, after = _ends_in_digit(formula.previous_sibling), _starts_with_digit(formula.next_sibling)
-        formula.replace_with(" " * before + _formula_text(formula) + " " * after)
-    for listing in soup.find_all("ol"):
-        _number_items(listing)
-    for heading in soup.find_all(_HEADINGS):
-        _free_heading(heading)
-    for table in soup.find_all("table"):
-        _repeat_merged_cells(table)
-    converter = _Converter(
-        table_infer_header=True, strip=["a", "b", "strong", "i", "em"], escape_asterisks=False, escape_underscores=False
+def _apply_styles(soup: BeautifulSoup) -> None:
+    """Remove what the page hides or strikes out, but for a panel that a button or a tab opens, as in an FAQ."""
+    elements = soup.find_all(True)
+    styles = _cascade(soup, elements)
+    opened = {name.lstrip("#") for each in elements for key in _CONTROLS for name in str(each.get(key, "")).split()}
+    gone = []
+    for element in elements:
+        style = styles.get(id(element), {})
+        is_hidden = _hides(style) or element.get("hidden", "until-found") != "until-found"
+        if _strikes(style) or (is_hidden and element.name not in ("html", "body") and not _is_panel(element, opened)):
+            gone.append(element)
+        elif element.name == "span":
+            element.name = {"super": "sup", "sub": "sub"}.get(style.get("vertical-align", ""), "span")
+    for element in (*gone, *soup.select(_NOT_CONTENT)):
+        element.extract()
+
+
+def _hides(style: _Style) -> bool:
+    return style.get("display") == "none" or style.get("visibility") in ("hidden", "collapse")
+
+
+def _strikes(style: _Style) -> bool:
+    return "line-through" in style.get("text-decoration", "")
+
+
+def _cascade(soup: BeautifulSoup, elements: list[Tag]) -> dict[int, _Style]:
+    """Return each element's style by its id(), since tags compare by their content."""
+    declarations = [
+        ((bool(important), specificity), matched, name, value.strip())
+        for matched, specificity, found in _rules(soup, elements)
+        for name, value, important in found
+    ]
+    styles: dict[int, _Style] = {}
+    for _, matched, name, value in sorted(declarations, key=lambda each: each[0]):
+        for element in matched:
+            styles.setdefault(id(element), {})[name] = value
+    return styles
+
+
+def _rules(soup: BeautifulSoup, elements: list[Tag]) -> Iterator[tuple[list[Tag], tuple[int, ...], list[Any]]]:
+    """Yield the elements, the specificity and the declarations of each rule that bears on what is read."""
+    names = {f".{name}" for each in elements for name in each.get_attribute_list("class")}
+    names |= {f"#{each['id']}" for each in elements if each.has_attr("id")}
+    sheets = " ".join(each.get_text() for each in soup.find_all("style") if each.get("media") != "print")
+    conditions: list[str] = []
+    for rule in re.sub(r"(?s)/\*.*?\*/|<!--|-->", "", sheets).split("}"):
+        *openers, text = rule.split("{")
+        conditions = [*conditions, *openers[:-1]] if openers else conditions[:-1]
+        found = _DECLARATION.findall(text.lower())
+        if any("@layer" not in each for each in conditions):
+            # A rule within @media holds only on some screens. It may show an element, but not hide one.
+            is_for_paper = any(re.search(r"@media\s+(only\s+)?print\s*$", each) for each in conditions)
+            found = [each for each in found if each[0] == "display" and "none" not in each[1] and not is_for_paper]
+        for selector in openers[-1].rpartition(";")[2].split(",") if openers and found else ():
+            # Most of a sheet is for other pages, and searching this one for each rule would be slow.
+            if ":" not in selector and names.issuperset(re.findall(r"[.#][\w-]+", selector)):
+                counts = (len(re.findall(part, selector)) for part in ("#", r"[.\[]", r"(?<![^\s>+~])[a-zA-Z]"))
+                with suppress(SelectorSyntaxError, NotImplementedError):
+                    yield soup.select(selector), (0, *counts), found
+    for element in elements:
+        if element.has_attr("style"):
+            yield [element], (1,), _DECLARATION.findall(str(element["style"]).lower())
+
+
+def _is_panel(element: Tag, opened: set[str]) -> bool:
+    before = element.find_previous_sibling()
+    follows_toggle = before and (
+        (before.name == "button" and _TOGGLE.search(str(before.attrs).lower()))
+        or (re.fullmatch("h[1-6]|dt", before.name) and before.find("button"))
     )
-    mains = soup.find_all("main")
-    opening, *parts = _HEADING.split(converter.convert_soup(mains[0] if len(mains) == 1 else soup))
-    return document_of(title, opening, [*zip(map(int, parts[::3]), parts[1::3], parts[2::3], strict=True)])
+    return bool(follows_toggle) or element.get("role") == "tabpanel" or (element.get("id") or None) in opened
 
 
 def _ends_in_digit(neighbour: PageElement | None) -> bool:
@@ -275,11 +286,14 @@ def _repeat_merged_cells(table: Tag) -> None:
     """Copy each cell that spans rows into all of them. Markdown has no such cells, and its columns would shift."""
     spanning: dict[int, tuple[Tag, int]] = {}
     for row in (row for row in table.find_all("tr") if row.find_parent("table") is table):
-        waiting, column = [cell.extract() for cell in row.find_all(["td", "th"], recursive=False)][::-1], 0
+        waiting = deque(cell.extract() for cell in row.find_all(["td", "th"], recursive=False))
+        column = 0
         while waiting or column in spanning:
-            cell, num_rows = (
-                spanning.pop(column) if column in spanning else (waiting[-1], _span(waiting.pop(), "rowspan"))
-            )
+            if column in spanning:
+                cell, num_rows = spanning.pop(column)
+            else:
+                cell = waiting.popleft()
+                num_rows = _span(cell, "rowspan")
             if num_rows > 1:
                 spanning[column] = copy.copy(cell), num_rows - 1
             row.append(cell)
@@ -288,25 +302,6 @@ def _repeat_merged_cells(table: Tag) -> None:
 
 def _span(cell: Tag, attribute: str) -> int:
     return max(1, min(_integer(cell, attribute, 1), _MAX_SPAN))
-
-
-_FRONT_MATTER = re.compile(
-    r"---[ \t]*\n(?=(?:[ \t]*(?:#[^\n]*)?\n)*[\w-]+:)(.*?)\n(---|\.\.\.)[ \t]*(\n|\Z)", re.DOTALL
-)
-_EMBEDDED_PICTURE = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]+")
-_MARKUP_TAG = re.compile(r"</?(a|b|br|code|em|i|img|small|span|strong)\b", re.IGNORECASE)
-_MARKUP = re.compile(
-    # Inline code and escaped characters stay as they are.
-    r"(?P<kept>``[^\n]+?``|`[^`\n]+`|\\[<~])"
-    # Only a comment that begins its line goes on past its paragraph.
-    r"|^ {0,3}<!--.*?(-->|\Z)|<!--((?!\n\s*\n|<!--).)*?-->|\{/\*[^}]*\*/\}|^\[[^]\n]*\]: *(#|<>)( [^\n]*)?$"
-    r"|(?<!~)~~[^~\s][^~\n]*(?<=\S)~~(?!~)"
-    r"|<(?P<closes>/)?(?P<tag>[a-z]\w*)(?P<attributes>\s[^<>]*)?>",
-    re.DOTALL | re.MULTILINE | re.IGNORECASE,
-)
-_BLANK_LINE = re.compile(r"\n[ \t]*\n")
-# Past its limit, the parser takes all the rest for one block, and finds no more headings.
-_MAX_NESTING = 200
 
 
 def parse_markdown(text: str) -> Document:
@@ -320,7 +315,7 @@ def parse_markdown(text: str) -> Document:
     lines, tokens = text.split("\n"), _blocks_of(text)
     headings = [
         (token.map, int(token.tag[1]), _words_of(content.content))
-        for token, content in zip(tokens, tokens[1:], strict=False)  # noqa: RUF007
+        for token, content in itertools.pairwise(tokens)
         if token.type == "heading_open" and not token.level and token.map
     ]
     starts = [span[0] for span, *_ in headings] + [len(lines)]
@@ -357,9 +352,10 @@ def _seen_in(prose: str) -> str:
         elif not found["closes"]:
             open_tags.setdefault(found["tag"].lower(), []).append(found)
         elif opened := open_tags.get(found["tag"].lower()):
-            start = (opening := opened.pop()).start()
+            opening = opened.pop()
+            start = opening.start()
             begins_line = not f"\n{prose[max(0, start - 8) : start]}".rpartition("\n")[2].strip()
-            if is_unseen_tag(opening["tag"], opening["attributes"] or "") and (
+            if _is_unseen_tag(opening["tag"], opening["attributes"] or "") and (
                 begins_line or not _BLANK_LINE.search(prose, start, found.start())
             ):
                 unseen.append((start, found.end()))
@@ -368,6 +364,13 @@ def _seen_in(prose: str) -> str:
         pieces.append(prose[position:start])
         position = max(position, end)
     return "".join([*pieces, prose[position:]])
+
+
+def _is_unseen_tag(name: str, attributes: str) -> bool:
+    """Judge an element by its opening tag alone, for the HTML within Markdown."""
+    style = {name: value.strip() for name, value, _ in _DECLARATION.findall(attributes.lower())}
+    bare_names = re.sub(r"""=\s*("[^"]*"|'[^']*')""", " ", attributes.lower()).split()
+    return name.lower() in _UNSEEN_TAGS or "hidden" in bare_names or _hides(style) or _strikes(style)
 
 
 def _words_of(heading: str) -> str:

@@ -11,9 +11,8 @@ from adaptgrit import InputError
 from adaptgrit.config.commands import TextReadingConfig
 from adaptgrit.config.flags import InMemory
 from adaptgrit.rag.documents import document, library
-from adaptgrit.rag.documents import library as parsing
 from adaptgrit.rag.documents.document import TokenLimit, estimate_tokens, split_document
-from adaptgrit.rag.documents.library import read_corpus
+from adaptgrit.rag.documents.library import parse_document, read_corpus
 from tests.support import documents, tiny
 from tests.support.texts import texts_that_differ_in_a_number
 
@@ -153,9 +152,7 @@ def test_only_a_changed_file_is_parsed_and_split_again(folder, monkeypatch):
     documents.write_pdf(folder / "a.pdf", "First")
     documents.write_docx(folder / "b.docx", "Second")
     first, parsed = passages(), []
-    monkeypatch.setattr(
-        library, "parse_document", lambda path, _: parsed.append(path.name) or parsing.parse_document(path, _)
-    )
+    monkeypatch.setattr(library, "parse_document", lambda path, _: parsed.append(path.name) or parse_document(path, _))
     with monkeypatch.context() as patch:
         patch.delattr(library, "split_document")
         assert passages() == first
