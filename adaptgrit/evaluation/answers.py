@@ -56,42 +56,6 @@ _LAST_FORMULA = regex.compile(rf"(-?\\frac{_GROUP}{_GROUP}|(?<![\w.\\])-?[\d.]*(
 _GROUPED_BY_COMMAS = regex.compile(r"[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d+)?")
 _GROUPED_BY_STOPS = regex.compile(r"[1-9]\d{0,2}(\.\d{3})+(\.\d{3}|,\d+)")
 
-
-def final_number(text: str) -> Fraction | str | None:
-    """Return the text's final answer, or None if it has no number.
-
-    A number after GSM8K's "####" marker is preferred, but only if it ends the line, because "####" also starts a
-    Markdown heading. Otherwise the last number in the text is taken. What is more than one rational number, such as a
-    time, a power, a date, a root or a bound, is returned as written.
-    """
-    text = plain_spelling(text)
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
-    marked = regex.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1]
-    symbolic = _LAST_FORMULA.search(text)
-    if symbolic and not marked and regex.search(r"\d", symbolic[1]):
-        return "".join(symbolic[1].split())
-    found = marked or _NUMBER.findall(text)
-    if not found:
-        return None
-    written = regex.sub(r"[ '](?=\d{3}(?![\d/]))", "", found[-1])
-    *whole, rest = written.removeprefix("-").split(" ")
-    numerator, _, denominator = rest.partition("/")
-    with suppress(ArithmeticError, ValueError):
-        value = _value_of(numerator) / _value_of(denominator or "1") + sum(map(int, whole))
-        return -value if written.startswith("-") else value
-    return written
-
-
-def _value_of(digits: str) -> Fraction:
-    """Read a decimal number. A comma that cannot be one between thousands is the decimal mark."""
-    if _GROUPED_BY_COMMAS.fullmatch(digits):
-        digits = digits.replace(",", "")
-    elif _GROUPED_BY_STOPS.fullmatch(digits):
-        digits = digits.replace(".", "")
-    return Fraction(Decimal(digits.replace(",", ".")))
-
-
 _WORD = rf"{UNSPACED}\p{{M}}*|{WORD_PART}+"
 _TOKEN = regex.compile(rf"\d+(?:[.,]\d+)+|{_WORD}|\S", regex.V1)
 # A full stop or the like after the last word. In 5! and in `id = ?`, it is a part of the answer.
@@ -130,17 +94,53 @@ class Reference:
     def is_matched_by(self, reply: str, match: str) -> bool:
         """Compare calls by their names and their JSON, or word by word if the template writes them otherwise."""
         if not self.calls:
-            normalise = final_number if match == "number" else exact_tokens
+            normalise = final_number if match == "number" else _exact_tokens
             return normalise(reply) == normalise(self.text)
         objects = _json_objects(self.text)
-        if len(objects) == len(self.calls) and all(
+        is_json = len(objects) == len(self.calls) and all(
             arguments in (found, *found.values()) for found, (_, arguments) in zip(objects, self.calls, strict=True)
-        ):
+        )
+        if is_json:
             has_names = all(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", reply) for name, _ in self.calls)
             return has_names and _json_objects(reply) == objects
         # Text may come before the calls, but no other call.
         words, expected = reply.split(), self.text.split()
         return words[-len(expected) :] == expected and words.count(expected[0]) == expected.count(expected[0])
+
+
+def final_number(text: str) -> Fraction | str | None:
+    """Return the text's final answer, or None if it has no number.
+
+    A number after GSM8K's "####" marker is preferred, but only if it ends the line, because "####" also starts a
+    Markdown heading. Otherwise the last number in the text is taken. What is more than one rational number, such as a
+    time, a power, a date, a root or a bound, is returned as written.
+    """
+    text = plain_spelling(text)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    marked = regex.findall(rf"(?m)####[ \t]*({_NUMBER.pattern})[ \t.]*$", text)[:1]
+    symbolic = _LAST_FORMULA.search(text)
+    if symbolic and not marked and regex.search(r"\d", symbolic[1]):
+        return "".join(symbolic[1].split())
+    found = marked or _NUMBER.findall(text)
+    if not found:
+        return None
+    written = regex.sub(r"[ '](?=\d{3}(?![\d/]))", "", found[-1])
+    *whole, rest = written.removeprefix("-").split(" ")
+    numerator, _, denominator = rest.partition("/")
+    with suppress(ArithmeticError, ValueError):
+        value = _value_of(numerator) / _value_of(denominator or "1") + sum(map(int, whole))
+        return -value if written.startswith("-") else value
+    return written
+
+
+def _value_of(digits: str) -> Fraction:
+    """Read a decimal number. A comma that cannot be one between thousands is the decimal mark."""
+    if _GROUPED_BY_COMMAS.fullmatch(digits):
+        digits = digits.replace(",", "")
+    elif _GROUPED_BY_STOPS.fullmatch(digits):
+        digits = digits.replace(".", "")
+    return Fraction(Decimal(digits.replace(",", ".")))
 
 
 def without_reasoning(reply: str, closings: Sequence[str]) -> str:
@@ -150,7 +150,7 @@ def without_reasoning(reply: str, closings: Sequence[str]) -> str:
     return "" if reply.lstrip().startswith("<think>") else reply
 
 
-def exact_tokens(text: str) -> list[str]:
+def _exact_tokens(text: str) -> list[str]:
     """Return the text's case-folded words, numbers and symbols, without what only encloses it or ends its sentence."""
     text = _END_OF_SENTENCE.sub("", plain_spelling(text).strip())
     if enclosed := _ENCLOSED.fullmatch(text):
@@ -165,6 +165,7 @@ def answer_tokens(text: str) -> list[str]:
 
 
 def token_f1(said: Sequence[str], expected: Sequence[str]) -> float:
+    """SQuAD's F1 of the tokens that a reply shares with the answer."""
     if not (said and expected):
         return float(said == expected)
     return 2 * (Counter(said) & Counter(expected)).total() / (len(said) + len(expected))

@@ -1,4 +1,4 @@
-"""Scores answers end to end: each question is put to a corpus as `ask` would, and its reply compared with the row's."""
+"""Evaluates answers end to end: each question is put to a corpus as `ask` would, and the reply is scored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +7,13 @@ import numpy as np
 
 from adaptgrit.config.commands import EvalConfig, SamplingConfig
 from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstention, without_citations
-from adaptgrit.dataset.examples import Text
 from adaptgrit.evaluation.answers import answer_tokens, token_f1
 from adaptgrit.evaluation.replies import generate_answers
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.objectives.evaluator import Score
-from adaptgrit.rag.asking import Question as Asked
-from adaptgrit.rag.asking import answer_prompt_tokens, fit_sources, tokens_per_source
-from adaptgrit.rag.index import SearchCorpus, search
+from adaptgrit.rag import asking
+from adaptgrit.rag.index import SearchCorpus
 
 
 @dataclass(frozen=True)
@@ -28,31 +26,28 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Exam:
-    """Questions, the corpus that they are put to, and how it is searched."""
+class CorpusQuestions:
+    """Questions, the corpus that they are put to as `ask` would, and how it is searched."""
 
     questions: list[Question]
     corpus: SearchCorpus
     retrieval: str
 
-    def source_limits(self, opened: OpenModel, config: EvalConfig) -> list[int]:
-        """Return the tokens that each question leaves for a source. Raise `InputError` if the context is too small."""
-        count, sampling = min(config.num_sources, len(self.corpus)), SamplingConfig(config.max_new_tokens)
-        return [tokens_per_source(opened, each.text, sampling, count, config.num_sources) for each in self.questions]
+    def check_context(self, opened: OpenModel, config: EvalConfig) -> None:
+        """Raise `InputError` if the model's context is too small for a question and its sources."""
+        sampling = SamplingConfig(config.max_new_tokens)
+        for question in self.questions:
+            asking.tokens_per_source(opened, question.text, sampling, config.num_sources, len(self.corpus))
 
-    def score(self, engine: Engine, limits: list[int], config: EvalConfig) -> dict[str, Score]:
-        texts, sampling = [Text(each.text) for each in self.questions], SamplingConfig(config.max_new_tokens)
-        found = search(engine, self.corpus, texts, self.retrieval, min(config.num_sources, len(self.corpus)))
-        prompts = {
-            number: answer_prompt_tokens(
-                engine.opened, Asked(text.text), fit_sources(engine.opened, sources, limit), sampling
-            )
-            for number, (text, sources, limit) in enumerate(zip(texts, found, limits, strict=True))
-            if sources
-        }
-        replies = dict(zip(prompts, generate_answers(engine, [*prompts.values()], config.max_new_tokens), strict=True))
-        shown = [[source.passage.text.text for source in sources] for sources in found]
-        return score_answers(self.questions, [replies.get(number, NO_ANSWER) for number in range(len(texts))], shown)
+    def evaluate(self, engine: Engine, config: EvalConfig) -> dict[str, Score]:
+        retriever = asking.Retriever(engine, self.corpus, self.retrieval, config.num_sources)
+        asked = [asking.Question(question.text) for question in self.questions]
+        prepared = retriever.prepare_all(asked, SamplingConfig(config.max_new_tokens))
+        prompts = [prompt for sources, prompt in prepared if sources]
+        generated = iter(generate_answers(engine, prompts, config.max_new_tokens))
+        replies = [next(generated) if sources else NO_ANSWER for sources, _ in prepared]
+        shown = [[source.passage.text.text for source in sources] for sources, _ in prepared]
+        return score_answers(self.questions, replies, shown)
 
 
 def score_answers(

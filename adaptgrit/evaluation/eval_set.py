@@ -1,19 +1,20 @@
-"""Reads what `adaptgrit eval` scores models on: collections to rank, conversations, and questions for a corpus."""
+"""Reads the data of `adaptgrit eval`: collections to rank, conversations, and questions for a corpus."""
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from adaptgrit.config.commands import EvalConfig
+from adaptgrit.config.flags import InMemory
 from adaptgrit.dataset.examples import Pair, Text
 from adaptgrit.dataset.readers.beir import BeirSource
 from adaptgrit.dataset.readers.locate import locate_sources
 from adaptgrit.dataset.readers.source import SlicedSource, Source, number_python_sources
 from adaptgrit.dataset.reading import LocatedExample, Passage, Passages, read_options, read_sources
 from adaptgrit.evaluation.answers import answer_tokens
-from adaptgrit.evaluation.end_to_end import Exam, Question
+from adaptgrit.evaluation.end_to_end import CorpusQuestions, Question
 from adaptgrit.objectives.evaluator import Collection, JudgedRow
 from adaptgrit.rag.asking import choose_retrieval
 from adaptgrit.rag.documents.library import read_corpus
@@ -24,46 +25,103 @@ from adaptgrit.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+# A pair with its file, line and row.
+LocatedPair = tuple[dict[str, Any], Pair]
 
-def collection_of_pairs(rows: Sequence[tuple[dict[str, Any], Pair]]) -> Collection:
-    """Return a collection that ranks each distinct query against all the pairs' positives and negatives.
+# A shingle is a run of this many words. Two texts that share this part of their shingles are one passage.
+_WORDS_PER_SHINGLE = 5
+_SHARED_SHINGLES = 0.6
 
-    Each pair comes with its location. A passage's text serves as its id, so that tie-breaking does not depend on the
-    order of the rows.
+
+@dataclass(frozen=True)
+class EvalSet:
+    """Each BEIR folder is one collection, and all other pairs are one. `asked` has the grounded rows, with --corpus."""
+
+    collections: list[Collection]
+    conversations: list[LocatedExample]
+    asked: CorpusQuestions | None
+
+    @property
+    def questions(self) -> list[list[str]]:
+        """The query or the prompt of each row, or both if it gives both a pair and a conversation."""
+        located = [(row.location, row.example.question) for row in self.conversations]
+        located += [(row.location, each.queries[row.query].text) for each in self.collections for row in each.rows]
+        by_row: dict[tuple[str, int], list[str]] = {}
+        for where, question in located:
+            by_row.setdefault((where["file"], where["row"]), []).append(question)
+        return list(by_row.values())
+
+
+def read_eval_set(config: EvalConfig) -> EvalSet:
+    """Read --eval_data and any --corpus, and refuse flags that the rows give nothing to do."""
+    options, corpus = read_options(config.reading), config.search.corpus
+    sources = [source for entry in config.eval_data for source in locate_sources(entry, options, "held_out")]
+    sources = number_python_sources(sources)
+    folders = [source for source in sources if isinstance(_unsliced(source), BeirSource)]
+    if folders and corpus:
+        raise InputError(f"{folders[0].name} has a corpus of its own.\nLeave --corpus out.")
+    rows = read_sources([source for source in sources if source not in folders], config.mode, config.reading)
+    collections = [collection_of_beir(folder) for folder in folders if config.mode != "generative"]
+    pairs = [(row.location, row.example) for row in rows if isinstance(row.example, Pair)]
+    conversations = [row for row in rows if not isinstance(row.example, Pair)]
+    asked = None
+    if corpus:
+        collections, asked = _put_to_corpus(corpus, pairs, conversations, config)
+    elif pairs:
+        collections.append(collection_of_pairs(pairs))
+    if not collections and not conversations:
+        raise InputError("--eval_data has no row left to evaluate.\nGive other rows, or leave --mode out.")
+    if config.match and not conversations:
+        raise InputError("--match needs conversations, and --eval_data has none.\nAdd some, or leave it out.")
+    if config.truncate_dim and not collections:
+        raise InputError("--truncate_dim needs retrieval pairs, and --eval_data has none.\nAdd some, or leave it out.")
+    return EvalSet(collections, conversations, asked)
+
+
+def collection_of_pairs(rows: Sequence[LocatedPair]) -> Collection:
+    """Return a collection that ranks each distinct query against all the pairs' positives and negatives."""
+    passages = list(dict.fromkeys(text for _, pair in rows for text in pair.positives + pair.negatives))
+    index_of = {text: index for index, text in enumerate(passages)}
+    return _collection_over(passages, rows, lambda text: [index_of[text]])
+
+
+def _collection_over(
+    passages: list[Text], rows: Sequence[LocatedPair], indices_of: Callable[[Text], list[int]]
+) -> Collection:
+    """Return a collection that ranks the passages for each query that has a positive among them.
+
+    A passage's text serves as its id, so that tie-breaking does not depend on the order of the rows.
     """
-    numbers: dict[Text, int] = {}
+    positives = [{index for text in pair.positives for index in indices_of(text)} for _, pair in rows]
     judged: dict[Text, dict[int, float]] = {}
-    for _, pair in rows:
-        for text in pair.positives + pair.negatives:
-            numbers.setdefault(text, len(numbers))
-        judged.setdefault(pair.query, {}).update({numbers[text]: 1 for text in pair.positives})
-    number_of = {query: number for number, query in enumerate(judged)}
+    for (_, pair), own in zip(rows, positives, strict=True):
+        judged.setdefault(pair.query, {}).update(dict.fromkeys(own, 1))
+    queries = [query for query, grades in judged.items() if grades]
+    if num_absent := len(judged) - len(queries):
+        logger.info("Queries whose passage is not in the corpus, and that are not ranked: %s.", f"{num_absent:,}")
+    index_of = {query: index for index, query in enumerate(queries)}
     located = [
-        JudgedRow(where, number_of[pair.query], [numbers[text] for text in pair.positives]) for where, pair in rows
+        JudgedRow(where, index_of[pair.query], own) for (where, pair), own in zip(rows, positives, strict=True) if own
     ]
-    return Collection(list(judged), list(judged.values()), list(numbers), [text.text for text in numbers], rows=located)
-
-
-def is_beir_source(source: Source) -> bool:
-    """Return whether `source` is a BEIR data set or a slice of one."""
-    return isinstance(source.parts[0] if isinstance(source, SlicedSource) else source, BeirSource)
+    grades: list[Grades] = [judged[query] for query in queries]
+    return Collection(queries, grades, passages, [text.text for text in passages], rows=located)
 
 
 def collection_of_beir(given: Source) -> Collection:
     """Return a collection that ranks a BEIR data set's judged queries, or a slice of them, against its corpus."""
-    source = given.parts[0] if isinstance(given, SlicedSource) else given
+    source = _unsliced(given)
     assert isinstance(source, BeirSource)
     judgements = source.read_judgements()
     if isinstance(given, SlicedSource):
         judgements = dict(list(judgements.items())[given.span(len(judgements))])
     queries, lines = {}, {}
     for number, (raw, row) in enumerate(zip(source.queries.rows(), Passages([source.queries], "query"), strict=True)):
-        queries[row.name], lines[row.name] = row.text, {"line": raw.line(number), "row": number + 1, "id": row.name}
+        queries[row.name] = row.text
+        lines[row.name] = {"line": raw.line(number), "row": number + 1, "id": row.name}
     passages = {row.name: row.text for row in Passages([source.corpus], "document")}
     if not judgements or not passages:
-        raise InputError(
-            f"{source.name} has no {'passages' if judgements else 'judgements'}.\nGive a folder with data."
-        )
+        lacking = "passages" if judgements else "judgements"
+        raise InputError(f"{source.name} has no {lacking}.\nGive a folder with data.")
     if absent := [query for query in judgements if query not in queries]:
         raise InputError(f'{source.queries.name} has no id "{absent[0]}".\nAdd the query, or remove it from the qrels.')
     numbers = {name: number for number, name in enumerate(passages)}
@@ -89,12 +147,40 @@ def collection_of_beir(given: Source) -> Collection:
     return Collection(texts, judged, list(passages.values()), list(passages), own_passages, located)
 
 
-_WORDS_PER_SHINGLE = 5
-_SHARED_SHINGLES = 0.6
+def _unsliced(source: Source) -> Source:
+    return source.parts[0] if isinstance(source, SlicedSource) else source
+
+
+def _put_to_corpus(
+    name: str | InMemory, pairs: list[LocatedPair], conversations: list[LocatedExample], config: EvalConfig
+) -> tuple[list[Collection], CorpusQuestions | None]:
+    """Return the pairs as a collection over --corpus, and the grounded rows as questions to it."""
+    grounded = [row.grounded for row in conversations if row.grounded]
+    if not pairs and not grounded:
+        raise InputError("--corpus needs pairs or grounded rows, and --eval_data has none.\nAdd some, or leave it out.")
+    everything, are_documents = read_corpus(name, config.search.texts(config.reading))
+    passages = list(SearchCorpus(str(name), everything))
+    wanted = [text.text for _, pair in pairs for text in pair.positives]
+    wanted += [text for row in grounded for text in row.contexts]
+    found = find_in_corpus(wanted, passages)
+    if found and not any(found.values()):
+        raise InputError(
+            f"{name} has none of the passages of --eval_data.\nGive the corpus that the rows were made from."
+        )
+    collection = _collection_over([passage.text for passage in passages], pairs, lambda text: found[text.text])
+    collections = [replace(collection, corpus=passages)] if collection.queries else []
+    questions = []
+    for row in grounded:
+        evidence = frozenset(passages[index].text.text for text in row.contexts for index in found[text])
+        questions.append(Question(row.question, row.answers, evidence))
+    asked = CorpusQuestions(
+        questions, SearchCorpus(str(name), passages), choose_retrieval(config.retrieval, are_documents)
+    )
+    return collections, asked if questions else None
 
 
 def find_in_corpus(texts: Sequence[str], passages: Sequence[Passage]) -> dict[str, list[int]]:
-    """Return for each text the indices of the passages that it is.
+    """Return for each text the indices of the passages that stand for it.
 
     Those are the ones with the same words and signs, with or without their headings. Failing that, the corpus may be
     split otherwise, so they are the ones that share most of the shorter text's runs of five words, if together they
@@ -124,99 +210,6 @@ def find_in_corpus(texts: Sequence[str], passages: Sequence[Passage]) -> dict[st
     return found | {text: [] for text in shingles if len(covered[text]) < _SHARED_SHINGLES * len(shingles[text])}
 
 
-def collection_of_corpus(
-    rows: Sequence[tuple[dict[str, Any], Pair]], passages: Sequence[Passage], found: dict[str, list[int]]
-) -> Collection:
-    """Return a collection that ranks the whole corpus for each query that has a positive in it."""
-    judged: dict[Text, dict[int, float]] = {}
-    for _, pair in rows:
-        judged.setdefault(pair.query, {}).update({number: 1 for text in pair.positives for number in found[text.text]})
-    kept = {query: grades for query, grades in judged.items() if grades}
-    if num_absent := len(judged) - len(kept):
-        logger.info("Queries whose passage is not in the corpus, and that are not ranked: %s.", f"{num_absent:,}")
-    texts = [passage.text for passage in passages]
-    number_of = {query: number for number, query in enumerate(kept)}
-    located = [
-        JudgedRow(where, number_of[pair.query], own)
-        for where, pair in rows
-        if (own := {number for text in pair.positives for number in found[text.text]})
-    ]
-    return Collection(
-        list(kept), list(kept.values()), texts, [text.text for text in texts], rows=located, corpus=passages
-    )
-
-
 def _shingles(text: str) -> set[int]:
     words = split_words(text)
     return {hash((*words[start : start + _WORDS_PER_SHINGLE],)) for start in range(len(words) - _WORDS_PER_SHINGLE + 1)}
-
-
-@dataclass(frozen=True)
-class EvalSet:
-    """Each BEIR folder is one collection, and all other pairs are one. `exam` is set by --corpus and grounded rows."""
-
-    collections: list[Collection]
-    conversations: list[LocatedExample]
-    exam: Exam | None = None
-
-    @property
-    def questions(self) -> list[list[str]]:
-        """The query or the prompt of each row, or both if it gives both a pair and a conversation."""
-        located = [(row.location, row.example.question) for row in self.conversations]
-        located += [(row.location, each.queries[row.query].text) for each in self.collections for row in each.rows]
-        by_row: dict[tuple[str, int], list[str]] = {}
-        for where, question in located:
-            by_row.setdefault((where["file"], where["row"]), []).append(question)
-        return list(by_row.values())
-
-
-def read_eval_set(config: EvalConfig) -> EvalSet:
-    options, has_corpus = read_options(config.reading), bool(config.search.corpus)
-    sources = [source for entry in config.eval_data for source in locate_sources(entry, options, "held_out")]
-    sources = number_python_sources(sources)
-    folders = [source for source in sources if is_beir_source(source)]
-    if folders and has_corpus:
-        raise InputError(f"{folders[0].name} has a corpus of its own.\nLeave --corpus out.")
-    rows = read_sources([source for source in sources if source not in folders], config.mode, config.reading)
-    collections = [collection_of_beir(folder) for folder in folders if config.mode != "generative"]
-    pairs, exam = [(row.location, row.example) for row in rows if isinstance(row.example, Pair)], None
-    conversations = [row for row in rows if not isinstance(row.example, Pair)]
-    if has_corpus:
-        collections, exam = _put_to_corpus(pairs, conversations, config)
-    elif pairs:
-        collections.append(collection_of_pairs(pairs))
-    if not collections and not conversations:
-        raise InputError("--eval_data has no row left to score.\nGive other rows, or leave --mode out.")
-    if config.match and not conversations:
-        raise InputError("--match needs conversations, and --eval_data has none.\nAdd some, or leave it out.")
-    if config.truncate_dim and not collections:
-        raise InputError("--truncate_dim needs retrieval pairs, and --eval_data has none.\nAdd some, or leave it out.")
-    return EvalSet(collections, conversations, exam)
-
-
-def _put_to_corpus(
-    pairs: list[tuple[dict[str, Any], Pair]], conversations: list[LocatedExample], config: EvalConfig
-) -> tuple[list[Collection], Exam | None]:
-    """Return the pairs as a collection over --corpus, and the grounded rows as questions to it."""
-    name, asked = config.search.corpus or "", [row.grounded for row in conversations if row.grounded]
-    if not pairs and not asked:
-        raise InputError("--corpus needs pairs or grounded rows, and --eval_data has none.\nAdd some, or leave it out.")
-    everything, are_documents = read_corpus(name, config.search.texts(config.reading))
-    passages = list(SearchCorpus(str(name), everything))
-    contexts = [text.text for _, pair in pairs for text in pair.positives] + [
-        text for each in asked for text in each.contexts
-    ]
-    found = find_in_corpus(contexts, passages)
-    if found and not any(found.values()):
-        raise InputError(
-            f"{name} has none of the passages of --eval_data.\nGive the corpus that the rows were made from."
-        )
-    collection = collection_of_corpus(pairs, passages, found)
-    questions = [
-        Question(
-            each.question, each.answers, frozenset(passages[n].text.text for text in each.contexts for n in found[text])
-        )
-        for each in asked
-    ]
-    exam = Exam(questions, SearchCorpus(str(name), passages), choose_retrieval(config.retrieval, are_documents))
-    return [collection] if collection.queries else [], exam if questions else None

@@ -26,9 +26,9 @@ _END_OF_THINKING = "</think>"
 
 
 def encode_replies(
-    rows: Sequence[LocatedExample], opened: OpenModel, max_length: int, skips: bool
+    rows: Sequence[LocatedExample], opened: OpenModel, max_length: int, skip_bad_rows: bool
 ) -> list[list[Tokens]]:
-    """Return the supervised sequences of each row. A bad row raises `InputError` unless `skips` is set.
+    """Return the supervised sequences of each row. A bad row raises `InputError` unless `skip_bad_rows` is set.
 
     A row that cannot be evaluated gets an empty list, so that the rows stay aligned across the models being compared.
     """
@@ -38,8 +38,8 @@ def encode_replies(
         try:
             encoded.append([sequence.tokens for sequence in opened.encoder.encode_supervised(row.example, limit)])
         except (BadRow, DroppedRow) as error:
-            if isinstance(error, BadRow) and not skips:
-                raise InputError(f"{row.place}: {error.cause}.\nMend the row, or pass --skip_bad_rows.") from None
+            if isinstance(error, BadRow) and not skip_bad_rows:
+                raise InputError(f"{row.place}: {error.cause}.\nFix the row, or pass --skip_bad_rows.") from None
             encoded.append([])
     if rows and not any(encoded):
         raise InputError(f"no conversation has a reply within {limit:,} tokens.\nRaise --generative_max_len.")
@@ -105,7 +105,8 @@ def _reference_of(example: Conversation, opened: OpenModel) -> Reference:
     """Return the last supervised reply. Its tool calls are written as the chat template would have the model do."""
     turn = example.supervised_turns[-1]
     message = example.messages[turn]
-    if not (calls := message.get("tool_calls")):
+    calls = message.get("tool_calls")
+    if not calls:
         return Reference(without_reasoning(message["content"], [_END_OF_THINKING]))
     bare = {"role": "assistant", "content": "", "tool_calls": calls}
     context = [other | {"weight": 0} if other["role"] == "assistant" else other for other in example.messages[:turn]]
@@ -123,6 +124,7 @@ def _answer_in(ids: list[int], opened: OpenModel, prompt: Sequence[int] = ()) ->
     text = backend.decode(ids, skip_special_tokens=False)
     # Some templates open the reasoning in the prompt.
     opens_reasoning = backend.decode(prompt[-16:], skip_special_tokens=False).rstrip().endswith("<think>")
-    if (answer := without_reasoning(f"<think>{text}" if opens_reasoning else text, closings)) != text:
+    answer = without_reasoning(f"<think>{text}" if opens_reasoning else text, closings)
+    if answer != text:
         ids = backend.encode(answer).ids
     return backend.decode(ids, skip_special_tokens=True)

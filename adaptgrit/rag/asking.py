@@ -1,15 +1,13 @@
 """`adaptgrit ask`: one model retrieves passages for a question or a conversation, and then answers from them."""
 
-import itertools
 import json
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from adaptgrit.config.commands import AskConfig, Retrieval, SamplingConfig
@@ -18,24 +16,26 @@ from adaptgrit.dataset.answer_prompt import NO_ANSWER, cited_numbers, is_abstent
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
 from adaptgrit.dataset.layouts.conversations import Message, new_message, parse_messages
 from adaptgrit.dataset.layouts.pairs import conversation_query
-from adaptgrit.dataset.readers.source import system_refusal
-from adaptgrit.dataset.reading import Passage
 from adaptgrit.dataset.tokenization.special_tokens import MARK
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, PromptTooLong
-from adaptgrit.model.grit import truncate_vectors
-from adaptgrit.rag.embedding import ids_path, open_with_texts, read_origin
+from adaptgrit.rag.embedding import StoredVectors, open_with_texts
 from adaptgrit.rag.index import Hit, SearchCorpus, cached_vectors, search
-from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.progress import track
+
+# However long the context, the sources have no more tokens each than this on average, which bounds time and memory.
+_SOURCE_TOKENS = 8192
+# The maximum number of sources for a model that states no context length.
+_MAX_SOURCES = 10_000
 
 
 @dataclass(frozen=True)
 class Question:
+    """A question, and the messages of the conversation before it."""
+
     text: str
-    # The messages before it.
     history: tuple[Message, ...] = ()
 
     @classmethod
@@ -57,58 +57,23 @@ class Question:
         return conversation_query([*self.history, asked], "messages") if self.history else Text(self.text)
 
 
-def read_question(prompt: str | None, messages: str | InMemory | None) -> Question:
-    """Return the question of --prompt and --messages."""
-    if messages is None:
-        return Question(prompt or "")
-    if isinstance(messages, InMemory):
-        return Question.of_messages(messages.value, prompt)
-    try:
-        content = json.loads(Path(messages).expanduser().read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"--messages {messages} cannot be read ({summarise(error)}).\n"
-            'Give a JSON list of objects with "role" and "content".'
-        ) from None
-    return Question.of_messages(content.get("messages") if isinstance(content, dict) else content, prompt)
-
-
-# However long the context, the sources have no more tokens each than this on average, which bounds time and memory.
-_SOURCE_TOKENS = 8192
-# The maximum number of sources for a model that states no context length.
-_MAX_SOURCES = 10_000
-# A unit vector is usually within this distance of a recomputed copy of itself, even after rounding to bf16.
-_NEAR_ENOUGH = 0.1
-# Some models amplify rounding past that. Both vectors may have been rounded, and within the modules too.
-_ROUNDING_MARGIN = 4
-
-
 def ask_corpus(config: AskConfig) -> dict[str, Any]:
     """Retrieve the best passages for the prompt, and answer from them. Return the "answer" and its "sources"."""
-    question = read_question(config.prompt, config.messages)
+    question = _read_question(config.prompt, config.messages)
     opened, passages, are_documents = open_with_texts(
         config.model, config.load, config.corpus, "document", config.texts
     )
     corpus = SearchCorpus(str(config.corpus), passages)
-    stored = (
-        _open_vectors(config.vectors, len(corpus.is_searched), opened.base.vector_width) if config.vectors else None
-    )
-    origin = None
-    if config.vectors and not isinstance(config.vectors, InMemory):
-        if are_documents:
-            _check_same_texts(config.vectors, passages)
-        if origin := read_origin(config.vectors, passages):
-            origin.check_settings(opened)
+    stored = StoredVectors(config.vectors, corpus, opened, are_documents) if config.vectors else None
     wanted = config.sources.num_sources
     # A question or a number of sources that the context cannot hold is refused before the weights load.
-    tokens_per_source(opened, question.text, config.sampling, min(wanted, len(corpus)), wanted)
+    tokens_per_source(opened, question.text, config.sampling, wanted, len(corpus))
     engine = Engine(opened)
-    if origin:
-        origin.check_weights(engine)
-    vectors = None if stored is None else _checked_chunks(stored, corpus, engine, config)
+    vectors = stored.chunks(engine) if stored else None
     retriever = Retriever(engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), wanted, vectors)
     sources, prompt = retriever.prepare(question, config.sampling)
-    return describe_answer(engine.generate([prompt], config.sampling)[0] if sources else NO_ANSWER, sources)
+    reply = engine.generate([prompt], config.sampling)[0] if sources else NO_ANSWER
+    return describe_answer(reply, sources)
 
 
 @dataclass
@@ -133,18 +98,29 @@ class Retriever:
         num_sources: int | None = None,
         retrieval: Retrieval | None = None,
     ) -> tuple[list[Hit], list[int]]:
-        """Return the sources, best first, and the prompt's tokens."""
-        opened, wanted = self.engine.opened, num_sources or self.num_sources
-        count, method = min(wanted, len(self.corpus)), self.retrieval if retrieval in (None, "auto") else str(retrieval)
-        limit = tokens_per_source(opened, question.text, sampling, count, wanted)
-        (sources,) = search(self.engine, self.corpus, [question.query], method, count, self.vectors)
-        sources = fit_sources(opened, sources, limit)
-        return sources, answer_prompt_tokens(opened, question, sources, sampling)
+        """Return the sources, best first, and the prompt's tokens. The last two arguments override the defaults."""
+        retriever = replace(self, num_sources=num_sources or self.num_sources)
+        if retrieval and retrieval != "auto":
+            retriever.retrieval = retrieval
+        return retriever.prepare_all([question], sampling)[0]
+
+    def prepare_all(self, questions: Sequence[Question], sampling: SamplingConfig) -> list[tuple[list[Hit], list[int]]]:
+        """Do what `prepare` does for many questions, in one pass over the corpus."""
+        opened, corpus = self.engine.opened, self.corpus
+        limits = [tokens_per_source(opened, each.text, sampling, self.num_sources, len(corpus)) for each in questions]
+        queries = [question.query for question in questions]
+        found = search(self.engine, corpus, queries, self.retrieval, min(self.num_sources, len(corpus)), self.vectors)
+        prepared = []
+        for question, hits, limit in zip(questions, found, limits, strict=True):
+            sources = _fit_sources(opened, hits, limit)
+            prepared.append((sources, _answer_prompt_tokens(opened, question, sources, sampling)))
+        return prepared
 
 
 def describe_answer(reply: str, sources: Sequence[Hit]) -> dict[str, Any]:
     """Return what `ask --json` prints."""
-    cited = cited_numbers(answer := reply.strip())
+    answer = reply.strip()
+    cited = cited_numbers(answer)
     return {
         "answer": answer,
         "sources": [
@@ -158,40 +134,23 @@ def describe_answer(reply: str, sources: Sequence[Hit]) -> dict[str, Any]:
 
 def choose_retrieval(retrieval: Retrieval, are_documents: bool) -> str:
     """Resolve --retrieval auto."""
-    return retrieval if retrieval != "auto" else "hybrid" if are_documents else "dense"
-
-
-def answer_prompt_tokens(
-    opened: OpenModel, question: Question, sources: Sequence[Hit], sampling: SamplingConfig
-) -> list[int]:
-    """Return the prompt that asks the question of these sources.
-
-    Before it stand as many of the newest exchanges of its conversation as leave room for the reply.
-    """
-    # A model without a chat template gets this as raw text, in which special tokens would count.
-    asked = opened.encoder.as_text(opened.answer_prompt.fill(question.text, [source.text for source in sources]))
-    system = [message for message in question.history if message["role"] == "system"]
-    turns = [*(message for message in question.history if message["role"] != "system"), new_message("user", asked)]
-    starts = [number for number, message in enumerate(turns) if message["role"] == "user"]
-
-    def from_turn(first: int) -> list[int]:
-        return prompt_tokens(opened, Conversation((*system, *turns[first:])) if question.history else asked, sampling)
-
-    def fits(first: int) -> bool:
-        with suppress(PromptTooLong):
-            return len(from_turn(first)) + sampling.max_new_tokens <= (opened.base.max_positions or 2**62)
-        return False
-
-    return from_turn(starts[bisect_left(starts[:-1], True, key=fits)])
+    if retrieval != "auto":
+        return retrieval
+    return "hybrid" if are_documents else "dense"
 
 
 def tokens_per_source(
-    opened: OpenModel, question: str, sampling: SamplingConfig, num_sources: int, num_wanted: int
+    opened: OpenModel, question: str, sampling: SamplingConfig, num_wanted: int, num_passages: int
 ) -> int:
     """Return the token limit of each source, within its share of the context left by the question and the reply.
 
     Raise `InputError` if there are so many sources that their numbering alone would fill the context.
+
+    Args:
+        num_wanted: The value of --num_sources.
+        num_passages: The size of the corpus, which may have fewer.
     """
+    num_sources = min(num_wanted, num_passages)
 
     def num_fixed_tokens(count: int) -> int:
         return len(prompt_tokens(opened, opened.answer_prompt.fill(question, [""] * count), sampling))
@@ -220,67 +179,56 @@ def tokens_per_source(
     return min(max(_SOURCE_TOKENS, opened.spec.embedding.passage_max_len), share)
 
 
-def fit_sources(opened: OpenModel, sources: Sequence[Hit], tokens_each: int) -> list[Hit]:
+def _read_question(prompt: str | None, messages: str | InMemory | None) -> Question:
+    """Return the question of --prompt and --messages."""
+    if messages is None:
+        return Question(prompt or "")
+    if isinstance(messages, InMemory):
+        return Question.of_messages(messages.value, prompt)
+    try:
+        content = json.loads(Path(messages).expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"--messages {messages} cannot be read ({summarise(error)}).\n"
+            'Give a JSON list of objects with "role" and "content".'
+        ) from None
+    return Question.of_messages(content.get("messages") if isinstance(content, dict) else content, prompt)
+
+
+def _answer_prompt_tokens(
+    opened: OpenModel, question: Question, sources: Sequence[Hit], sampling: SamplingConfig
+) -> list[int]:
+    """Return the prompt that asks the question of these sources.
+
+    Before it stand as many of the newest exchanges of its conversation as leave room for the reply.
+    """
+    # A model without a chat template gets this as raw text, in which special tokens would count.
+    asked = opened.encoder.as_text(opened.answer_prompt.fill(question.text, [source.text for source in sources]))
+    system = [message for message in question.history if message["role"] == "system"]
+    turns = [*(message for message in question.history if message["role"] != "system"), new_message("user", asked)]
+    starts = [number for number, message in enumerate(turns) if message["role"] == "user"]
+
+    def from_turn(first: int) -> list[int]:
+        return prompt_tokens(opened, Conversation((*system, *turns[first:])) if question.history else asked, sampling)
+
+    def fits(first: int) -> bool:
+        with suppress(PromptTooLong):
+            return len(from_turn(first)) + sampling.max_new_tokens <= (opened.base.max_positions or 2**62)
+        return False
+
+    # The earliest user turn from which the conversation fits, or else the question alone.
+    return from_turn(starts[bisect_left(starts[:-1], True, key=fits)])
+
+
+def _fit_sources(opened: OpenModel, sources: Sequence[Hit], tokens_each: int) -> list[Hit]:
     """Return the sources with the text that the prompt has room for. What a short one leaves goes to the others."""
     encoder, room, fitted = opened.encoder, tokens_each * len(sources), list(sources)
     shortest_first = sorted(range(len(sources)), key=lambda number: len(sources[number].text))
     for num_done, number in enumerate(shortest_first):
-        limit, text = room // (len(sources) - num_done), encoder.as_text(sources[number].text)
+        limit = room // (len(sources) - num_done)
+        text = encoder.as_text(sources[number].text)
         offsets = encoder.tokenise(encoder.excerpt(text, limit)).offsets
         if len(offsets) > limit:
             fitted[number] = replace(sources[number], length=len(text[: offsets[limit][0]].replace(MARK, "")))
         room -= min(len(offsets), limit)
     return fitted
-
-
-def _open_vectors(name: str | InMemory, count: int, width: int) -> np.ndarray:
-    """Return the --vectors file as a memory map, after checking its dtype and shape against the corpus and model."""
-    remedy = "Write it with `adaptgrit embed`, from this corpus and this model"
-    try:
-        if isinstance(name, InMemory):
-            vectors = np.asarray(name.value)
-        else:
-            vectors = np.lib.format.open_memmap(Path(name).expanduser(), "r")
-    except OSError as error:
-        raise system_refusal(f"--vectors {name} cannot be read", error, remedy) from None
-    except ValueError as error:
-        raise InputError(f"--vectors {name} cannot be read: {summarise(error)}.\n{remedy}.") from None
-    if vectors.ndim != 2 or vectors.dtype.kind != "f" or len(vectors) != count or not 0 < vectors.shape[1] <= width:
-        raise InputError(
-            f"--vectors {name} holds {vectors.dtype} {list(vectors.shape)}, and there are {count:,} passages of "
-            f"{width} values.\n{remedy}."
-        )
-    return vectors
-
-
-def _check_same_texts(name: str, passages: Iterable[Passage]) -> None:
-    """Refuse the vectors of documents unless `embed` recorded these very passages beside them."""
-    with suppress(OSError, ValueError, KeyError, TypeError), ids_path(Path(name).expanduser()).open("rb") as file:
-        if all(json.loads(line)["text"] == each.text.text for line, each in zip(file, passages, strict=True)):
-            return
-    raise InputError(
-        f"{ids_path(Path(name))} is missing, or lists other passages than the documents have now.\n"
-        "Leave --vectors out, since `ask` keeps its own index, or run `adaptgrit embed` again."
-    )
-
-
-def _checked_chunks(
-    stored: np.ndarray, corpus: SearchCorpus, engine: Engine, config: AskConfig
-) -> Iterator[torch.Tensor]:
-    """Yield the searched passages' vectors in fp32 chunks, after checking a few by embedding their passages again.
-
-    Without the check, another model's vectors would give plausible but meaningless results.
-    """
-    stride = max(1, (len(stored) - 1) // 2)
-    texts = [passage.text for passage in itertools.islice(corpus.passages, 0, None, stride)]
-    fresh = truncate_vectors(engine.embed_all(texts, "document"), stored.shape[1])
-    distance = float((fresh - torch.tensor(stored[::stride], dtype=torch.float32)).norm(dim=1).max())
-    if not (distance <= _NEAR_ENOUGH or distance <= _ROUNDING_MARGIN * engine.measure_rounding(texts, "document")):
-        raise InputError(
-            f"--vectors {config.vectors} does not hold this model's vectors for {config.corpus}.\n"
-            "Write it again with `adaptgrit embed`, with the same model and length limit."
-        )
-    for first in range(0, len(stored), PASSAGES_PER_CHUNK):
-        rows = slice(first, first + PASSAGES_PER_CHUNK)
-        if corpus.is_searched[rows].any():
-            yield torch.tensor(stored[rows][corpus.is_searched[rows]], dtype=torch.float32)

@@ -19,7 +19,6 @@ from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.reading import Passage
 from adaptgrit.inference.engine import Engine
 from adaptgrit.model.grit import truncate_vectors
-from adaptgrit.rag.embedding import text_fingerprint
 from adaptgrit.retrieval.bm25 import Bm25Index
 from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
 from adaptgrit.utils.files import writing_folder
@@ -30,7 +29,7 @@ logger = logging.getLogger(__name__)
 # Vectors are saved after this many passages, so an interrupted command loses little.
 _PASSAGES_PER_WRITE = 512
 # A smaller corpus is indexed for BM25 as quickly as its index would load.
-FEWEST_PASSAGES_FOR_KEPT_BM25 = 2000
+_FEWEST_PASSAGES_TO_CACHE_BM25 = 2000
 # Raise this with any change to `search_terms`.
 _TERMS_VERSION = 2
 
@@ -59,7 +58,8 @@ class SearchCorpus:
         self.is_searched = np.zeros(len(keys), bool)
         self.is_searched[np.unique(keys, return_index=True)[1]] = True
         self.is_searched &= keys != 0
-        self._size, self.fingerprint = int(self.is_searched.sum()), xxhash.xxh3_128_hexdigest(keys.tobytes())
+        self._size = int(self.is_searched.sum())
+        self.fingerprint = xxhash.xxh3_128_hexdigest(keys.tobytes())
 
     def _note(self, passage: Passage) -> int:
         """Note the passage's file. Return a hash that identifies repeated passages, or 0 for a blank one."""
@@ -75,7 +75,21 @@ class SearchCorpus:
 
     @cached_property
     def keywords(self) -> Bm25Index:
-        return keyword_index(self)
+        """The BM25 index. The cache keeps the newest one for each corpus name."""
+        texts = (passage.text.text for passage in self)
+        if len(self) < _FEWEST_PASSAGES_TO_CACHE_BM25:
+            return Bm25Index.build(texts)
+        entry = private_folder("index") / f"bm25-{combine_fingerprints(self.name, _TERMS_VERSION)}"
+        try:
+            index = Bm25Index.load(entry / self.fingerprint)
+        except (OSError, ValueError, EOFError, KeyError):
+            index = Bm25Index.build(texts)
+            shutil.rmtree(entry, ignore_errors=True)
+            # `CacheTable` warns of a cache that cannot be written.
+            with suppress(OSError), writing_folder(entry / self.fingerprint, is_private=True) as staging:
+                index.save(staging)
+        record_sources(entry, self.paths)
+        return index
 
 
 def search(
@@ -86,7 +100,12 @@ def search(
     count: int,
     vectors: Iterable[torch.Tensor] | None = None,
 ) -> list[list[Hit]]:
-    """Return up to `count` sources for each question, best first. `vectors` are the corpus's in chunks, if known."""
+    """Return up to `count` sources for each question, best first.
+
+    Args:
+        retrieval: "dense", "bm25" or "hybrid". Whichever ranks them, each source comes with its cosine.
+        vectors: The corpus's vectors in chunks. By default, they come from the cache or are computed.
+    """
     queries, depth = engine.embed_all(questions, "query"), max(count, FUSION_DEPTH)
     dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
     if retrieval != "dense":
@@ -95,7 +114,9 @@ def search(
         # A passage that shares no word with the question has not been found.
         best = [row[scores > 0][:count] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
     else:
-        for chunk in cached_vectors(engine, track(corpus, "Indexing")) if vectors is None else vectors:
+        if vectors is None:
+            vectors = cached_vectors(engine, track(corpus, "Indexing"))
+        for chunk in vectors:
             queries = truncate_vectors(queries, chunk.shape[1])
             dense.add_passages(queries, chunk)
         best = list((dense.passages if retrieval == "dense" else fuse(dense, keywords))[:, :count])
@@ -104,7 +125,9 @@ def search(
     known = [dict(zip(*row, strict=True)) for row in zip(dense.passages, dense.scores, strict=True)]
     sources = []
     for query, numbers, cosines in zip(queries, best, known, strict=True):
-        if others := [number for number in numbers if retrieval == "bm25" or number not in cosines]:
+        # What only keywords have found has no cosine yet.
+        others = [number for number in numbers if retrieval == "bm25" or number not in cosines]
+        if others:
             embedded = torch.cat([*cached_vectors(engine, (found[number] for number in others), is_whole=False)])
             cosines |= zip(others, (truncate_vectors(embedded, len(query)) @ query).tolist(), strict=True)
         sources.append([Hit(found[number], float(cosines[number])) for number in numbers])
@@ -122,10 +145,10 @@ def cached_vectors(engine: Engine, passages: Iterable[Passage], is_whole: bool =
             keys = [text_fingerprint(passage.text) for passage in chunk]
             sources = {key: passage.path for key, passage in zip(keys, chunk, strict=True)}
             stored = cache.get(sources)
-            if new := {key: passage.text for key, passage in zip(keys, chunk, strict=True) if key not in stored}:
+            new = {key: passage.text for key, passage in zip(keys, chunk, strict=True) if key not in stored}
+            if new:
                 # A count of `passages` stands still while a chunk is embedded, which takes minutes on a CPU.
-                tracked = track(new.values(), "Embedding new passages")
-                rows = engine.embed_all(tracked, "document").numpy()
+                rows = engine.embed_all(track(new.values(), "Embedding new passages"), "document").numpy()
                 fresh = {key: row.tobytes() for key, row in zip(new, rows, strict=True)}
                 cache.put(fresh, sources)
                 stored |= fresh
@@ -137,18 +160,6 @@ def cached_vectors(engine: Engine, passages: Iterable[Passage], is_whole: bool =
             logger.info("Passages embedded: %s. Already in the index: %s.", f"{num_new:,}", f"{num_texts - num_new:,}")
 
 
-def keyword_index(corpus: SearchCorpus) -> Bm25Index:
-    """Return the corpus's BM25 index. The cache keeps the newest one for each corpus name."""
-    if len(corpus) < FEWEST_PASSAGES_FOR_KEPT_BM25:
-        return Bm25Index.build(passage.text.text for passage in corpus)
-    entry = private_folder("index") / f"bm25-{combine_fingerprints(corpus.name, _TERMS_VERSION)}"
-    try:
-        index = Bm25Index.load(entry / corpus.fingerprint)
-    except (OSError, ValueError, EOFError, KeyError):
-        index = Bm25Index.build(passage.text.text for passage in corpus)
-        shutil.rmtree(entry, ignore_errors=True)
-        # `CacheTable` warns of a cache that cannot be written.
-        with suppress(OSError), writing_folder(entry / corpus.fingerprint, is_private=True) as staging:
-            index.save(staging)
-    record_sources(entry, corpus.paths)
-    return index
+def text_fingerprint(text: Text) -> str:
+    """Return a hash of all that a text's vector depends on, besides the model."""
+    return xxhash.xxh3_128_hexdigest(f"{text.instruction}\0{text.text}".encode())

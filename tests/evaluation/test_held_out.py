@@ -4,13 +4,12 @@ import pytest
 
 import adaptgrit
 from adaptgrit.objectives import evaluator
-from adaptgrit.objectives import evaluator as held_out
 from adaptgrit.objectives.runner import Microbatches
 from tests.support import tiny
 
 
 def test_windows_give_the_scores_of_eval_and_bound_what_is_held(flags, monkeypatch):
-    monkeypatch.setattr(held_out, "SEQUENCES_PER_WINDOW", 16)
+    monkeypatch.setattr(evaluator, "SEQUENCES_PER_WINDOW", 16)
     monkeypatch.setattr(evaluator, "QUERIES_PER_TILE", 5)
     sizes, run = set(), Microbatches.pack
     monkeypatch.setattr(

@@ -61,7 +61,6 @@ def call(name="water", **arguments):
     return {"content": "", "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}]}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("template", "reference", "right", "wrong"),
     [

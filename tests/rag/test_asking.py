@@ -1,5 +1,7 @@
 """Which passages `ask` answers from, and how many it can."""
 
+import json
+
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
@@ -52,3 +54,16 @@ def test_a_source_is_shown_as_the_model_read_it_and_is_cut_only_for_lack_of_room
     longest = max(sources, key=lambda source: len(source["text"]))
     assert (longest["text"] != long, "truncated" in longest) == (is_cut, is_cut)
     assert longest["text"].count("water") >= 1200
+
+
+def test_a_loaded_model_and_lists_from_python_are_named_in_results_and_messages(llama, tmp_path):
+    model, texts = adaptgrit.load(llama), ["a leaf", "a lamp"]
+    vectors = np.load(adaptgrit.embed(model, texts, tmp_path / "v.npy"))
+    answer = adaptgrit.ask(model, texts, "why", vectors=vectors, max_new_tokens=1)
+    assert sorted(source["id"] for source in json.loads(json.dumps(answer))["sources"]) == ["row 1", "row 2"]
+    with pytest.raises(adaptgrit.InputError, match="this model's vectors for <rows from Python>"):
+        adaptgrit.ask(model, texts, "why", vectors=-vectors)
+    scores = adaptgrit.eval([model, llama], [{"query": "why", "pos": texts[:1]}], corpus=texts, output=tmp_path / "o")
+    names = [str(llama), f"{llama} (2)"]
+    assert list(json.loads(json.dumps(scores))["trained_on"]) == names
+    assert [line["model"] for line in tiny.read_jsonl(tmp_path / "o")] == names

@@ -12,7 +12,7 @@ import adaptgrit
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
 from adaptgrit.inference.engine import Engine
 from adaptgrit.rag import index
-from adaptgrit.reporting import display as progress
+from adaptgrit.reporting import display
 from adaptgrit.retrieval.search import Ranking, fuse
 from tests.support import tiny
 
@@ -39,7 +39,7 @@ def ask(cli, docs):
 
 
 def test_a_log_shows_progress_while_a_chunk_is_embedded(docs, cli, llama, monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LINES", 0)
     errors = cli("ask", llama, corpus="docs", prompt="E7x", max_new_tokens=1)[2]
     assert re.search(r"Embedding new passages: \d+ of 12", errors)
 
@@ -93,7 +93,7 @@ def test_no_model_or_setting_is_given_the_vectors_of_another(llama, trained, fla
 
 
 def test_a_damaged_or_unusable_cache_changes_no_answer(llama, docs, ask, tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "FEWEST_PASSAGES_FOR_KEPT_BM25", 0)
+    monkeypatch.setattr(index, "_FEWEST_PASSAGES_TO_CACHE_BM25", 0)
     printed, _ = ask(llama)
     with monkeypatch.context() as patch:
         patch.delattr(index.Bm25Index, "build")

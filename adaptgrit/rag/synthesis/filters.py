@@ -1,8 +1,8 @@
 """Drops the questions that would teach the wrong thing. The tests are on words, in any script, and need no model."""
 
 import re
-from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from enum import StrEnum
 
 import regex
 
@@ -47,12 +47,74 @@ _STEM_LETTERS = 5
 # A longer difference between an answer and its passage is a rewording, or a part that was left out.
 _LONGEST_EDIT = 3
 
+_NEEDS_PASSAGE = re.compile(
+    r"\b(th(e|is|ese) (\w+ )?(passage|excerpt)s?\b(?! of)"
+    r"|th(is|ese) (text|paragraph|article|document|section|page|chapter|study|paper|research|trial|report)s?\b"
+    r"|(according to|(mentioned|described|discussed|stated) in) the (text|paragraph|article|document|paper)"
+    r"|the (text|paragraph|article|document|paper) (say|state|mention|describe|suggest|about)"
+    r"|the (present |current )?(study|authors?|researchers)\b(?! (of|on|about|that|who|which|comparing|by))"
+    r"|(mentioned|described|discussed|listed|stated) (above|here|earlier)|(is|are|was|were) mentioned"
+    r"|(laut|im|in diesem) (text|abschnitt)\b|(selon le|dans ce) (texte|passage)|(según el|segundo o) texto|в тексте)"
+    r"|根据(本文|上文|文章|文本|这段)|文中(提到|所说)|この文章|本文(では|によると)",
+    re.IGNORECASE,
+)
+_OFFERS_A_CHOICE = re.compile(r"(?i)\b(or|oder|ou|o|или)\b|还是|還是|それとも|หรือ")
+# A question copies its passage if one unbroken run of the passage's words is this share of it, and this long.
+_COPIED_SHARE, _FEWEST_COPIED_WORDS = 0.75, 6
+_MAX_QUESTION_CHARACTERS = 600
+# What tells two questions with the same words apart.
+_SYMBOL = regex.compile(r"[\p{S}#%]|-(?=\d)|(?<=\d)[.,:/](?=\d)")
 
-def is_supported(answer: str, passage: str) -> bool:
+
+class Reason(StrEnum):
+    """Why a question is dropped, in the order in which the filters apply."""
+
+    UNREADABLE = "reply without a question and an answer"
+    NOT_STANDING_ALONE = "does not stand without the passage"
+    FROM_EXAMPLE = "asks about the prompt's example"
+    COPIED = "copies the passage"
+    UNSUPPORTED = "answer not supported by the passage"
+    GIVEN_AWAY = "gives its answer away"
+    REPEATED = "repeats another question"
+
+
+class Filters:
+    """Judges one draft after another, and remembers the questions that it kept."""
+
+    def __init__(self) -> None:
+        self._kept: set[tuple[str, ...]] = set()
+
+    def reason_to_drop(self, draft: Draft, passage: str) -> Reason | None:
+        """Return the first reason that applies, or None to keep the draft."""
+        question, source = split_words(draft.question), split_words(passage)
+        if (
+            len(question) <= 2
+            or len(draft.question) > _MAX_QUESTION_CHARACTERS
+            or _NEEDS_PASSAGE.search(draft.question)
+            or is_generic(draft.question, [passage])
+        ):
+            return Reason.NOT_STANDING_ALONE
+        if _stems(" ".join(EXAMPLE_SUBJECT.intersection(question))) - _stems(passage):
+            return Reason.FROM_EXAMPLE
+        copied = SequenceMatcher(None, question, source, autojunk=False).find_longest_match().size
+        if copied >= min(len(question), max(_FEWEST_COPIED_WORDS, _COPIED_SHARE * len(question))):
+            return Reason.COPIED
+        if is_abstention(draft.answer) or not _is_supported(draft.answer, passage):
+            return Reason.UNSUPPORTED
+        if _stems(draft.answer) <= _stems(draft.question) and not _OFFERS_A_CHOICE.search(draft.question):
+            return Reason.GIVEN_AWAY
+        key = (*question, *_SYMBOL.findall(plain_spelling(draft.question)))
+        if key in self._kept:
+            return Reason.REPEATED
+        self._kept.add(key)
+        return None
+
+
+def _is_supported(answer: str, passage: str) -> bool:
     """Return whether the passage has the answer's words. A bare yes or no has none to check, and so fails."""
     answer, passage = (re.sub(r"(?<=\d),(?=\d{3})", "", plain_spelling(text)) for text in (answer, passage))
     answer = re.sub(r"(?i)^\W*(yes|no)\s*([,.!]|$)", "", answer)
-    claimed, known = stems(answer), stems(passage)
+    claimed, known = _stems(answer), _stems(passage)
     if not claimed or len(claimed & known) < _SUPPORTED_SHARE * len(claimed):
         return False
     if not _quantities_in(answer) <= _quantities_in(passage) or _has_other_polarity(answer, passage):
@@ -60,7 +122,7 @@ def is_supported(answer: str, passage: str) -> bool:
     return not _alters_a_quotation(split_words(answer), split_words(passage), known)
 
 
-def stems(text: str) -> set[str]:
+def _stems(text: str) -> set[str]:
     """Return the text's content words, each cut to its stem."""
     return {
         word.removesuffix("s")[:_STEM_LETTERS] if word.isalpha() else word
@@ -81,8 +143,8 @@ def _is_negated(text: str) -> bool:
 
 def _has_other_polarity(answer: str, passage: str) -> bool:
     """Return whether the answer denies what its closest sentences say, or quotes them from just after a negation."""
-    claimed, sentences = stems(answer) - _NEGATIONS, _SENTENCE_END.split(passage)
-    shared = [len(claimed & stems(sentence)) for sentence in sentences]
+    claimed, sentences = _stems(answer) - _NEGATIONS, _SENTENCE_END.split(passage)
+    shared = [len(claimed & _stems(sentence)) for sentence in sentences]
     closest = [sentence for sentence, count in zip(sentences, shared, strict=True) if 2 * count >= max(shared)]
     if _is_negated(answer):
         return not any(map(_is_negated, closest))
@@ -100,67 +162,7 @@ def _alters_a_quotation(words: list[str], source: list[str], known: set[str]) ->
         removed, added = source[start:end], words[first:last]
         if removed != added and max(len(removed), len(added)) <= _LONGEST_EDIT:
             # Thai has terms only where its letters stand together.
-            is_new = stems(("" if regex.match(UNSPACED, "".join(added), regex.V1) else " ").join(added)) - known
+            is_new = _stems(("" if regex.match(UNSPACED, "".join(added), regex.V1) else " ").join(added)) - known
             if is_new or _NEGATIONS.isdisjoint(removed) != _NEGATIONS.isdisjoint(added):
                 return True
     return False
-
-
-_NEEDS_PASSAGE = re.compile(
-    r"\b(th(e|is|ese) (\w+ )?(passage|excerpt)s?\b(?! of)"
-    r"|th(is|ese) (text|paragraph|article|document|section|page|chapter|study|paper|research|trial|report)s?\b"
-    r"|(according to|(mentioned|described|discussed|stated) in) the (text|paragraph|article|document|paper)"
-    r"|the (text|paragraph|article|document|paper) (say|state|mention|describe|suggest|about)"
-    r"|the (present |current )?(study|authors?|researchers)\b(?! (of|on|about|that|who|which|comparing|by))"
-    r"|(mentioned|described|discussed|listed|stated) (above|here|earlier)|(is|are|was|were) mentioned"
-    r"|(laut|im|in diesem) (text|abschnitt)\b|(selon le|dans ce) (texte|passage)|(según el|segundo o) texto|в тексте)"
-    r"|根据(本文|上文|文章|文本|这段)|文中(提到|所说)|この文章|本文(では|によると)",
-    re.IGNORECASE,
-)
-_OFFERS_A_CHOICE = re.compile(r"(?i)\b(or|oder|ou|o|или)\b|还是|還是|それとも|หรือ")
-# A question copies its passage if one unbroken run of the passage's words is this share of it, and this long.
-_COPIED_SHARE, _FEWEST_COPIED_WORDS = 0.75, 6
-_MAX_QUESTION_CHARACTERS = 600
-# What tells two questions with the same words apart.
-_SYMBOL = regex.compile(r"[\p{S}#%]|-(?=\d)|(?<=\d)[.,:/](?=\d)")
-
-REASONS = NOT_STANDING_ALONE, FROM_EXAMPLE, COPIED, UNSUPPORTED, GIVEN_AWAY, REPEATED = (
-    "does not stand without the passage",
-    "asks about the prompt's example",
-    "copies the passage",
-    "answer not supported by the passage",
-    "gives its answer away",
-    "repeats another question",
-)
-
-
-@dataclass
-class Filters:
-    """Judges one draft after another, and remembers the questions that it kept."""
-
-    _kept: set[tuple[str, ...]] = field(default_factory=set)
-
-    def reason_to_drop(self, draft: Draft, passage: str) -> str | None:
-        """Return the first of `REASONS` that applies, or None to keep the draft."""
-        question, source = split_words(draft.question), split_words(passage)
-        if (
-            len(question) <= 2
-            or len(draft.question) > _MAX_QUESTION_CHARACTERS
-            or _NEEDS_PASSAGE.search(draft.question)
-            or is_generic(draft.question, [passage])
-        ):
-            return NOT_STANDING_ALONE
-        if stems(" ".join(EXAMPLE_SUBJECT.intersection(question))) - stems(passage):
-            return FROM_EXAMPLE
-        copied = SequenceMatcher(None, question, source, autojunk=False).find_longest_match().size
-        if copied >= min(len(question), max(_FEWEST_COPIED_WORDS, _COPIED_SHARE * len(question))):
-            return COPIED
-        if is_abstention(draft.answer) or not is_supported(draft.answer, passage):
-            return UNSUPPORTED
-        if stems(draft.answer) <= stems(draft.question) and not _OFFERS_A_CHOICE.search(draft.question):
-            return GIVEN_AWAY
-        key = (*question, *_SYMBOL.findall(plain_spelling(draft.question)))
-        if key in self._kept:
-            return REPEATED
-        self._kept.add(key)
-        return None

@@ -1,10 +1,8 @@
 """`adaptgrit synthesize`: has a model write questions about documents, and saves those that pass the filters."""
 
-import json
 import logging
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +11,19 @@ from adaptgrit.dataset.examples import gist
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.reading import Passage
 from adaptgrit.rag.documents.library import Library, read_library
-from adaptgrit.rag.synthesis.filters import REASONS, Filters
-from adaptgrit.rag.synthesis.writers import (
-    Journal,
-    Reply,
-    describe_weights,
-    open_writer,
-    parse_reply,
-    request_for,
-    write_locally,
-)
+from adaptgrit.rag.embedding import write_jsonl
+from adaptgrit.rag.synthesis import writers
+from adaptgrit.rag.synthesis.filters import Filters, Reason
+from adaptgrit.rag.synthesis.writers import Journal, Reply, parse_reply
 from adaptgrit.retrieval.bm25 import split_words
 from adaptgrit.utils.errors import InputError, RunError, require_extra
-from adaptgrit.utils.ownership import WriteOutput, claiming_file
-from adaptgrit.utils.progress import track
+from adaptgrit.utils.ownership import claiming_file
 
 logger = logging.getLogger(__name__)
 
 # A shorter passage, such as "See below.", has nothing to ask about.
 _FEWEST_WORDS = 5
 _NUM_SAMPLES = 2
-_UNREADABLE = "reply without a question and an answer"
 
 Row = dict[str, Any]
 
@@ -50,7 +40,8 @@ def synthesize_rows(config: SynthesizeConfig) -> dict[str, Any]:
             for path in (target, held_out_target)
         )
         library = read_library(config.documents, config.texts)
-        passages = _choose_passages(everything := library.split(), config)
+        everything = library.split()
+        passages = _choose_passages(everything, config)
         journal = Journal(target.with_name(f".{target.name}.replies"))
         replies, counts = _collect_replies(passages, config, journal)
         rows, filters = _filter(replies, config)
@@ -63,8 +54,8 @@ def synthesize_rows(config: SynthesizeConfig) -> dict[str, Any]:
         train, held_out = _split_rows(rows, held_documents)
         # Held-out rows of an earlier call must not outlive it: they may be training rows now.
         if held_out or held_out_target.exists():
-            _save(write_held_out, held_out)
-        _save(write_train, train)
+            write_jsonl(write_held_out, held_out)
+        write_jsonl(write_train, train)
     return {
         "output": str(target),
         "held_out": str(held_out_target) if held_out else None,
@@ -75,7 +66,7 @@ def synthesize_rows(config: SynthesizeConfig) -> dict[str, Any]:
         "num_passages": len(everything),
         **counts,
         "skipped_files": library.skipped,
-        "samples": [{key: row[key] for key in ("question", "answer", "source")} for row in _spread(train)],
+        "samples": [{key: row[key] for key in ("question", "answer", "source")} for row in _samples_of(train)],
         "filters": filters,
     }
 
@@ -87,9 +78,8 @@ def _choose_passages(passages: list[Passage], config: SynthesizeConfig) -> list[
         raise InputError(f"no passage has {_FEWEST_WORDS} words or more.\nGive documents with more text.")
     if num_short := len(passages) - len(usable):
         logger.info("Passages too short to ask about: %s.", f"{num_short:,}")
-    chosen = set(
-        sorted(usable, key=lambda each: combine_fingerprints(config.seed, each.text.text))[: config.max_passages]
-    )
+    shuffled = sorted(usable, key=lambda each: combine_fingerprints(config.seed, each.text.text))
+    chosen = set(shuffled[: config.max_passages])
     return [each for each in usable if each in chosen]
 
 
@@ -97,11 +87,17 @@ def _collect_replies(
     passages: list[Passage], config: SynthesizeConfig, journal: Journal
 ) -> tuple[list[tuple[Passage, Reply]], dict[str, int]]:
     """Ask for the replies that the journal lacks. Return each passage that has one with its reply, and the counts."""
-    chats = [request_for(each.text.text, config.questions_per_passage) for each in passages]
+    chats = [writers.request_for(each.text.text, config.questions_per_passage) for each in passages]
     # Where the model runs is no part of a request, since a server may come back on another port.
     seed = config.seed if config.temperature and not config.server.endpoint else None
-    writer = None if config.server.endpoint else open_writer(config)
-    settings = str(config.model), writer and describe_weights(writer), config.temperature, seed, config.max_new_tokens
+    writer = None if config.server.endpoint else writers.open_writer(config)
+    settings = (
+        str(config.model),
+        writer and writers.describe_weights(writer),
+        config.temperature,
+        seed,
+        config.max_new_tokens,
+    )
     keys = [combine_fingerprints(settings, chat) for chat in chats]
     if not writer:
         # A server may have said something else, such as that its model is loading.
@@ -110,37 +106,16 @@ def _collect_replies(
     if num_reused := len(keys) - len(requests):
         logger.info("Replies kept from an earlier call: %s of %s.", f"{num_reused:,}", f"{len(keys):,}")
     if requests and writer:
-        write_locally(writer, config, requests, journal)
+        writers.write_locally(writer, config, requests, journal)
     elif requests:
-        _ask_server(config, requests, journal, has_replies=num_reused > 0)
+        from adaptgrit.rag.synthesis.endpoint import write_on_server
+
+        write_on_server(config, requests, journal, has_replies=num_reused > 0)
     replies = [(each, journal.replies[key]) for each, key in zip(passages, keys, strict=True) if key in journal.replies]
     if num_cut := sum(reply.is_cut for _, reply in replies):
         logger.info("Replies cut by --max_new_tokens, which lose their last question: %s.", f"{num_cut:,}")
-    return replies, {
-        "num_replies": len(replies),
-        "num_replies_reused": num_reused,
-        "num_failed": len(keys) - len(replies),
-    }
-
-
-def _ask_server(
-    config: SynthesizeConfig,
-    requests: dict[str, list[dict[str, str]]],
-    journal: Journal,
-    has_replies: bool,
-) -> None:
-    from adaptgrit.rag.synthesis.writers import EndpointWriter
-
-    writer = EndpointWriter(config, journal)
-    logger.info("Sending %s passages to %s.", f"{len(requests):,}", config.server.endpoint)
-    with closing(writer.write(requests)) as outcomes:
-        failures = Counter(filter(None, track(outcomes, "Writing questions", len(requests))))
-    if failures.total() == len(requests) and not has_replies:
-        raise writer.failure("any passage", failures.most_common(1)[0][0])
-    for cause, count in failures.most_common(3):
-        logger.warning(
-            "Passages without a reply: %d (%s). Run again with --overwrite to ask for only those.", count, cause
-        )
+    counts = {"num_replies": len(replies), "num_replies_reused": num_reused, "num_failed": len(keys) - len(replies)}
+    return replies, counts
 
 
 def _filter(
@@ -148,17 +123,19 @@ def _filter(
 ) -> tuple[list[tuple[Passage, Row]], list[Row]]:
     """Return the rows that pass, each with its passage, and each filter's count and samples."""
     filters, rows = Filters(), []
-    dropped: dict[str, list[Row]] = {reason: [] for reason in (_UNREADABLE, *REASONS)}
+    dropped: dict[Reason, list[Row]] = {reason: [] for reason in Reason}
     for passage, reply in replies:
-        if not (drafts := parse_reply(reply)):
-            dropped[_UNREADABLE].append({"reply": reply.text[:200], "source": passage.name})
+        drafts = parse_reply(reply)
+        if not drafts:
+            dropped[Reason.UNREADABLE].append({"reply": reply.text[:200], "source": passage.name})
         for draft in drafts[: config.questions_per_passage]:
             if reason := filters.reason_to_drop(draft, passage.text.text):
                 dropped[reason].append(vars(draft) | {"source": passage.name})
                 continue
             row = {"question": draft.question, "context": passage.text.text, "answer": draft.answer}
             rows.append((passage, row | {"source": passage.name, "model_written": True, "model": str(config.model)}))
-    return rows, [{"reason": reason, "count": len(each), "samples": _spread(each)} for reason, each in dropped.items()]
+    report = [{"reason": why.value, "count": len(each), "samples": _samples_of(each)} for why, each in dropped.items()]
+    return rows, report
 
 
 def _hold_out(num_rows: Counter[str], library: Library, config: SynthesizeConfig, journal: Journal) -> set[str]:
@@ -205,10 +182,5 @@ def _split_rows(rows: list[tuple[Passage, Row]], held_documents: set[str]) -> tu
     return [row for _, row in train], held_out
 
 
-def _spread(rows: list[Row]) -> list[Row]:
+def _samples_of(rows: list[Row]) -> list[Row]:
     return rows[:: max(1, len(rows) // _NUM_SAMPLES)][:_NUM_SAMPLES]
-
-
-def _save(writing: WriteOutput, rows: Iterable[Row]) -> None:
-    with writing() as staging, staging.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)

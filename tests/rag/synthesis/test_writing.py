@@ -3,6 +3,7 @@
 import json
 import shlex
 import socket
+import sys
 import threading
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adaptgrit
 from adaptgrit.inference.engine import Engine
-from adaptgrit.rag.synthesis import writers as endpoint
+from adaptgrit.rag.synthesis import endpoint
 from adaptgrit.rag.synthesis.writers import request_for
 from tests.support import tiny
 from tests.support.chat_server import chat_server, completion, questions_about
@@ -25,7 +26,7 @@ TEXTS = [f"item{number} is kept in the box marked code{number}." for number in r
 
 @pytest.fixture
 def paths(tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(endpoint, "_FIRST_WAIT_SECONDS", 0)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     (tmp_path / "docs").mkdir()
     for number in range(6):
@@ -49,9 +50,9 @@ def test_rows_are_marked_held_out_by_document_and_train_both_skills(paths, cli, 
 
     monkeypatch.chdir(paths["output"].parent)
     printed = printed.replace("MODEL", str(llama)).replace("DOCUMENTS", "docs")
-    mining, training, scoring = (shlex.split(line)[2:] for line in printed.splitlines()[-3:])
+    mining, training, evaluating = (shlex.split(line)[2:] for line in printed.splitlines()[-3:])
     assert cli(*mining)[0] == cli(*training, max_steps=1)[0] == 0
-    assert "run + BM25" in cli(*scoring, max_new_tokens=1)[1]
+    assert "run + BM25" in cli(*evaluating, max_new_tokens=1)[1]
     assert all("neg" in row for row in tiny.read_jsonl(Path(training[training.index("--train_data") + 1])))
 
 
@@ -238,3 +239,21 @@ def test_the_timeout_is_for_the_whole_reply(paths):
         address = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         with pytest.raises(adaptgrit.RunError, match="no reply within --timeout"):
             adaptgrit.synthesize("writer", **paths, endpoint=address, timeout=0.5, max_retries=0, max_passages=1)
+
+
+def test_a_loaded_model_writes_about_rows_from_python(llama, paths, monkeypatch):
+    reply = tiny.build_tokenizer().encode("Question: Which word ends my item0 note?\nAnswer: code0")
+    monkeypatch.setattr(Engine, "generate_ids", lambda _, prompts, __: [reply] * len(prompts))
+    result = adaptgrit.synthesize(adaptgrit.load(llama), [{"id": "a", "text": TEXTS[0]}], paths["output"])
+    (row,) = tiny.read_jsonl(paths["output"])
+    assert (row["model"], row["source"]) == (str(llama), "<rows from Python>#a")
+    assert json.loads(json.dumps(result)) == result
+
+
+def test_only_an_endpoint_needs_the_openai_package(paths, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    for name in ("endpoint", "synthesize", "writers"):
+        monkeypatch.delitem(sys.modules, f"adaptgrit.rag.synthesis.{name}", raising=False)
+        monkeypatch.delattr(f"adaptgrit.rag.synthesis.{name}", raising=False)
+    with chat_server() as server:
+        assert "--endpoint needs openai" in refusal("synthesize", "writer", endpoint=server.url, **paths)
