@@ -1,26 +1,34 @@
-"""Attention over sequences laid end to end, registered with transformers under our own name."""
+"""Runs sequences laid end to end: through attention, which we register with transformers, and a hybrid's mixers."""
 
 import dataclasses
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from adaptgrit.kernels.attention import Kernel, Visibility, per_sequence
+from adaptgrit.model.patching import Forward
 
 PACKED_ATTENTION = "adaptgrit_packed"
+
+# A recurrent layer works in chunks, of this many tokens unless it says. A shorter sequence costs it a whole one.
+_RECURRENT_CHUNK = 64
+_CONVOLUTION_CHUNK = 8
 
 
 @dataclass(frozen=True)
 class AttentionCall:
     """One attention module's tensors in a forward pass, each [num_tokens, heads, dim], after any QK-norm and RoPE."""
 
-    module: torch.nn.Module
+    module: nn.Module
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
@@ -30,8 +38,6 @@ class AttentionCall:
 
 # Returns the output that the model goes on with.
 Intercept = Callable[[AttentionCall], torch.Tensor]
-# Takes the module, its new queries, keys and values, and then the scale, window, soft cap and learned sinks.
-CachedAttention = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,52 +46,39 @@ class Packing:
 
     sees: Visibility
     kernel: Kernel
-    # Lets the start-up probe see that the model passes its window on, which a few tokens could not show.
+    # Lets the self-test see that the model passes its window on, which a few tokens could not show.
     windows_seen: set[int] = field(default_factory=set)
     # Lets it see that each of a hybrid's other layers is given the boundaries.
-    mixers_seen: set[torch.nn.Module] = field(default_factory=set)
+    mixers_seen: set[nn.Module] = field(default_factory=set)
     # Lets the search for the attention sink look into every attention call.
     intercept: Intercept | None = None
-    # Takes the place of `kernel` in decoding, where the keys of earlier steps are in a cache.
-    attend_cached: CachedAttention | None = None
+    # Takes the place of `kernel` in decoding, where the keys of earlier steps are in a cache. Its arguments are the
+    # module, its new queries, keys and values, and then the scale, window, soft cap and learned sinks.
+    attend_cached: Callable[..., torch.Tensor] | None = None
 
 
 def attend(module: Any, *inputs: Any, packing: Packing | None = None, **options: Any) -> tuple[torch.Tensor, Any]:
-    """Run packed attention for a call that has a `packing`, and the model's stock attention for any other."""
-    if packing:
-        query, key, value, *_ = inputs
-        return packed_attention(query, key, value, packing, module, **options)
-    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    return ALL_ATTENTION_FUNCTIONS.get_interface(module.config.stock_attention, eager)(module, *inputs, **options)
+    """Attend within each sequence of a `packing`. A call that has none gets the model's stock attention.
 
-
-def packed_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    packing: Packing,
-    module: Any = None,
-    *,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
-    """Attend within each sequence. Takes [1, heads, num_tokens, dim] and returns [1, num_tokens, heads, dim]."""
+    The queries, keys and values in `inputs` are [1, heads, num_tokens, dim]. The result is [1, num_tokens, heads, dim].
+    """
+    if not packing:
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        return ALL_ATTENTION_FUNCTIONS.get_interface(module.config.stock_attention, eager)(module, *inputs, **options)
+    scaling, sliding_window, softcap, sinks = map(options.get, ("scaling", "sliding_window", "softcap", "s_aux"))
     if sliding_window:
         packing.windows_seen.add(sliding_window)
     sees = dataclasses.replace(packing.sees, window=sliding_window)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # The gradient of an index would be copied into a new tensor of zeros, where that of a squeeze is a view.
-    q, k, v = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    q, k, v = (states.squeeze(0).transpose(0, 1) for states in inputs[:3])
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     if packing.attend_cached:
-        return packing.attend_cached(module, q, k, v, scale, sliding_window, softcap, s_aux).unsqueeze(0), None
+        return packing.attend_cached(module, q, k, v, scale, sliding_window, softcap, sinks).unsqueeze(0), None
     # The fused kernels want value heads as wide as the queries', and DeepSeek's are narrower.
     padding = max(0, q.shape[-1] - v.shape[-1])
     values = F.pad(v, (0, padding)) if padding else v
-    if softcap or s_aux is not None:
-        output = per_sequence(q, k, values, sees, scale, softcap, s_aux)
+    if softcap or sinks is not None:
+        output = per_sequence(q, k, values, sees, scale, softcap, sinks)
     else:
         output = packing.kernel(q, k, values, sees, scale)
     if padding:
@@ -96,3 +89,30 @@ def packed_attention(
 
 
 AttentionInterface.register(PACKED_ATTENTION, attend)
+
+
+def chunk_size_of(mixers: Iterable[nn.Module]) -> int:
+    """Return the multiple to which these layers may pad each sequence, which is 1 if there are none."""
+    usual = {mixer: _RECURRENT_CHUNK if hasattr(mixer, "A_log") else _CONVOLUTION_CHUNK for mixer in mixers}
+    return max((getattr(mixer, "chunk_size", size) for mixer, size in usual.items()), default=1)
+
+
+def run_sequences_apart(
+    mixer: nn.Module, forward: Forward, *args: Any, packing: Packing | None = None, **options: Any
+) -> torch.Tensor:
+    """Call a mixer's stock `forward` once for each run of sequences that have the same number of chunks.
+
+    Its plain PyTorch code takes no sequence boundaries, so it gets the sequences as rows of a batch. The rows are
+    padded on the right, which a causal layer never sees.
+    """
+    if packing is None:
+        return forward(*args, **options)
+    packing.mixers_seen.add(mixer)
+    hidden = args[0] if args else options.pop("hidden_states")
+    size = chunk_size_of([mixer])
+    sequences, outputs = hidden.squeeze(0).split(packing.sees.lengths), []
+    for _, run in itertools.groupby(sequences, key=lambda sequence: -(-len(sequence) // size)):
+        rows = list(run)
+        padded = forward(pad_sequence(rows, batch_first=True), *args[1:], **options)
+        outputs += [output[: len(row)] for output, row in zip(padded.unbind(), rows, strict=True)]
+    return torch.cat(outputs).unsqueeze(0)

@@ -15,7 +15,6 @@ from adaptgrit.config.settings import EmbeddingSpec, TrainConfig
 from adaptgrit.model.adapters.layers import Adapters, find_stacked_experts, run_experts
 from adaptgrit.model.adapters.lora import AdapterSpec, FrozenFormat, LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import AdapterInit
-from adaptgrit.model.base import quantization as nf4
 from adaptgrit.model.base.architecture import (
     Projection,
     find_blocks,
@@ -26,7 +25,7 @@ from adaptgrit.model.base.architecture import (
     short_names,
 )
 from adaptgrit.model.base.pretrained import BaseModel
-from adaptgrit.model.base.quantization import ExpertStack
+from adaptgrit.model.base.quantization import ExpertStack, Quantised, build_layer
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.fastpaths.self_tests import enable_tested_fast_paths
 from adaptgrit.model.grit import GritModel
@@ -70,10 +69,9 @@ class ModelSpec:
             check_adapters_can_train(adapters, config)
         else:
             _check_adapters_fit(adapters, base)
-        dtype, embedding = DTYPES[config.base.dtype], EmbeddingSpec.of(config, sink_token)
-        return cls(
-            base, config.base.bits, dtype, embedding, config.objective.embeds, adapters, config.adapter.lora_dropout
-        )
+        bits, dtype = config.base.bits, DTYPES[config.base.dtype]
+        embedding = EmbeddingSpec.of(config, sink_token)
+        return cls(base, bits, dtype, embedding, config.objective.embeds, adapters, config.adapter.lora_dropout)
 
     @property
     def frozen_format(self) -> FrozenFormat:
@@ -109,7 +107,8 @@ class ModelSpec:
         )
         if any(each.num_experts for each in self.base.projections) and self.uses_dora:
             logger.warning("The experts get no adapters, since DoRA does not cover fused experts.")
-        if others := matrices_outside(self.base.skeleton, self.base.projections):
+        others = matrices_outside(self.base.skeleton, self.base.projections)
+        if others:
             state = "frozen and unquantised" if self.bits == 4 else "frozen"
             # Routers and convolutions are small. Experts that do not follow transformers' interface are not.
             is_large = sum(others.values()) > sum(math.prod(each.shape) for each in self.base.projections)
@@ -122,85 +121,18 @@ class ModelSpec:
 
     def log_stored_format(self) -> None:
         """Tell the user what becomes of a checkpoint that is stored quantised."""
-        if not (stored_format := self.base.stored_format):
+        stored_format = self.base.stored_format
+        if not stored_format:
             return
         if not self.base.is_quantised:
             outcome = "quantised again, to NF4" if self.bits == 4 else "not quantised again"
             logger.info("The base is stored in %s. Its weights are dequantised, and %s.", stored_format.title, outcome)
         elif any(each.num_experts and each.name in self.quantised for each in self.base.projections):
             logger.info("The base's 4-bit experts are dequantised, fused and quantised again.")
-        if self.bits == 4 and (dense := [each for each in self.base.projections if each.name not in self.quantised]):
+        dense = [each for each in self.base.projections if each.name not in self.quantised]
+        if self.bits == 4 and dense:
             names = ", ".join(short_names(dense))
             logger.info("%d projections are stored unquantised, and stay so: %s.", len(dense), names)
-
-
-def _check_adapters_fit(adapters: Mapping[str, AdapterSpec], base: BaseModel) -> None:
-    """Refuse a base of another architecture before it loads. One of the same is told later, by its fingerprint."""
-    shapes = {layer.name: layer.shape for layer in (*base.projections, *find_vocabulary(base.skeleton))}
-    if any(shapes.get(name) != spec.shape for name, spec in adapters.items()):
-        raise base.not_the_trained_one("--base_model")
-
-
-def check_adapters_can_train(adapters: Mapping[str, AdapterSpec], config: TrainConfig) -> None:
-    for name, spec in adapters.items():
-        if spec.kind != "linear" and spec.use_dora:
-            raise InputError(f"--use_dora does not cover {name}.\nLeave one of the two out.")
-        if spec.kind == "head" and not (config.objective.generates or config.adapter.init_from):
-            raise InputError(
-                f"{name} plays no part in embedding, so it would not train.\nLeave it out of --target_modules."
-            )
-    if config.objective.embeds and all(spec.kind == "head" for spec in adapters.values()):
-        raise InputError(
-            "the head alone cannot learn to retrieve.\nAdd other --target_modules, or pass --mode generative."
-        )
-
-
-def finish_loading(model: PreTrainedModel, weights: StoredWeights, device: torch.device) -> None:
-    """Tie the tied weights, move computed buffers to the device, and stand in for an LM head that is not stored."""
-    _tie(model, weights.ties)
-    if not weights.has_head:
-        # An embedding model may be stored without its head. This stand-in takes no memory and is never used.
-        head = model.get_parameter(weights.head_weight)
-        assign(model, weights.head_weight, torch.zeros((), dtype=head.dtype, device=device).expand(head.shape))
-    for name, buffer in list(model.named_buffers()):
-        assign(model, name, buffer.to(device))
-
-
-def assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """Set the parameter or buffer of this name. A parameter is frozen."""
-    path, _, attribute = name.rpartition(".")
-    module = model.get_submodule(path)
-    is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
-    setattr(module, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
-
-
-def replace_projection(
-    model: nn.Module, projection: Projection, matrices: Iterable[torch.Tensor | nf4.Quantised]
-) -> None:
-    """Replace a projection by its frozen [out, in] matrices, so that no later code has to handle transposed ones."""
-    if projection.num_experts:
-        path, _, attribute = projection.name.rpartition(".")
-        delattr(model.get_submodule(path), attribute)
-        model.get_submodule(path).add_module(attribute, ExpertStack(projection.num_experts, matrices))
-        return
-    (weight,) = matrices
-    if isinstance(weight, nf4.Quantised):
-        layer = nf4.build_layer(weight)
-    else:
-        layer = nn.Linear(projection.in_features, projection.out_features, bias=False, device="meta")
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-    layer.register_parameter("bias", cast(nn.Linear, model.get_submodule(projection.name)).bias)
-    model.set_submodule(projection.name, layer)
-
-
-def _tie(model: nn.Module, ties: dict[str, str]) -> None:
-    for names in ties.items():
-        stored = [parameter for name in names if not (parameter := model.get_parameter(name)).is_meta]
-        # As in transformers, two stored tensors that differ stay apart whatever the config says.
-        if len(stored) == 1 or (stored and torch.equal(*stored)):
-            for name in names:
-                path, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(path), attribute, stored[0])
 
 
 class WeightSource(Protocol):
@@ -262,7 +194,10 @@ def build_model(spec: ModelSpec, source: WeightSource, shard_over: World | None 
 
 
 class BaseWeightLoader:
-    """Each projection is frozen as it is read: PiSSA's part is taken out, and the rest is cast or quantised."""
+    """The `WeightSource` that reads the base's files.
+
+    Each projection is frozen as it is read: PiSSA's part is taken out, and the rest is cast or quantised.
+    """
 
     def __init__(
         self, spec: ModelSpec, weights: StoredWeights, init: AdapterInit, device: torch.device, is_quiet: bool = False
@@ -281,15 +216,22 @@ class BaseWeightLoader:
         if not self._is_quiet:
             self._spec.log_stored_format()
         self._load(is_outside)
-        finish_loading(self.lm, self._weights, self.device)
-        self._refuse_absent(name for name, p in self.lm.named_parameters() if p.is_meta and is_outside(name))
+        _tie(self.lm, self._weights.ties)
+        if not self.has_head:
+            # An embedding model may be stored without its head. This stand-in takes no memory and is never used.
+            head = self.lm.get_parameter(self._weights.head_weight)
+            stand_in = torch.zeros((), dtype=head.dtype, device=self.device).expand(head.shape)
+            assign(self.lm, self._weights.head_weight, stand_in)
+        for name, buffer in list(self.lm.named_buffers()):
+            assign(self.lm, name, buffer.to(self.device))
+        self._weights.refuse_absent([name for name, p in self.lm.named_parameters() if p.is_meta and is_outside(name)])
         unused = self._weights.unused
         if unused and not self._is_quiet:
             logger.warning("The model does not use %d of the stored tensors, such as %s.", len(unused), unused[0])
 
     def load_block(self, name: str, block: nn.Module) -> None:
         self._load(lambda tensor_name: tensor_name.startswith(f"{name}."))
-        self._refuse_absent(absent for absent, parameter in block.named_parameters(name) if parameter.is_meta)
+        self._weights.refuse_absent([absent for absent, parameter in block.named_parameters(name) if parameter.is_meta])
 
     def initial_factors(self, name: str) -> LoraWeights:
         return self._init.initial_factors(name, self._spec.adapters[name])
@@ -302,7 +244,8 @@ class BaseWeightLoader:
         weights = self._weights
         for name, tensor in weights.tensors(self.lm, wanted):
             projection, expected = weights.projections.get(name), self._expected[name]
-            if projection and (quantised := weights.as_quantised(name, tensor, self._spec.dtype, self.device)):
+            quantised = weights.as_quantised(name, tensor, self._spec.dtype, self.device)
+            if projection and quantised:
                 replace_projection(self.lm, projection, [quantised])
             elif tensor.shape != expected.shape:
                 raise InputError(
@@ -317,16 +260,67 @@ class BaseWeightLoader:
     def _freeze(self, projection: Projection, stored: torch.Tensor) -> None:
         adapter, frozen_format = self._spec.adapters.get(projection.name), self._spec.frozen_format_of(projection.name)
         matrices = partial(projection.matrices, stored, self.device)
-        if adapter and (
-            pissa_init := self._init.pissa_init_of(projection.name, adapter, matrices(), frozen_format.bits)
-        ):
-            frozen = (
-                frozen_format.make_residual(m, pissa_init.of_matrix(n), adapter.scale) for n, m in enumerate(matrices())
-            )
+        pissa_init = adapter and self._init.pissa_init_of(projection.name, adapter, matrices(), frozen_format.bits)
+        make_residual = frozen_format.make_residual
+        if adapter and pissa_init:
+            frozen = (make_residual(each, pissa_init.of_matrix(n), adapter.scale) for n, each in enumerate(matrices()))
         else:
-            frozen = (frozen_format.make_residual(matrix) for matrix in matrices())
+            frozen = (make_residual(each) for each in matrices())
         replace_projection(self.lm, projection, frozen)
 
-    def _refuse_absent(self, absent: Iterable[str]) -> None:
-        if names := list(absent):
-            raise self._weights.incomplete(names)
+
+def _check_adapters_fit(adapters: Mapping[str, AdapterSpec], base: BaseModel) -> None:
+    """Refuse a base of another architecture before it loads. Its fingerprint tells any other wrong one later."""
+    shapes = {layer.name: layer.shape for layer in (*base.projections, *find_vocabulary(base.skeleton))}
+    if any(shapes.get(name) != spec.shape for name, spec in adapters.items()):
+        raise base.not_the_trained_one("--base_model")
+
+
+def check_adapters_can_train(adapters: Mapping[str, AdapterSpec], config: TrainConfig) -> None:
+    """Raise `InputError` for adapters that DoRA does not cover, or that the run's objectives would not train."""
+    for name, spec in adapters.items():
+        if spec.kind != "linear" and spec.use_dora:
+            raise InputError(f"--use_dora does not cover {name}.\nLeave one of the two out.")
+        if spec.kind == "head" and not (config.objective.generates or config.adapter.init_from):
+            raise InputError(
+                f"{name} plays no part in embedding, so it would not train.\nLeave it out of --target_modules."
+            )
+    if config.objective.embeds and all(spec.kind == "head" for spec in adapters.values()):
+        raise InputError(
+            "the head alone cannot learn to retrieve.\nAdd other --target_modules, or pass --mode generative."
+        )
+
+
+def assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Set the parameter or buffer of this name. A parameter is frozen."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
+    setattr(module, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
+
+
+def replace_projection(model: nn.Module, projection: Projection, matrices: Iterable[torch.Tensor | Quantised]) -> None:
+    """Replace a projection by its frozen [out, in] matrices, so that no later code has to handle transposed ones."""
+    if projection.num_experts:
+        path, _, attribute = projection.name.rpartition(".")
+        delattr(model.get_submodule(path), attribute)
+        model.get_submodule(path).add_module(attribute, ExpertStack(projection.num_experts, matrices))
+        return
+    (weight,) = matrices
+    if isinstance(weight, Quantised):
+        layer = build_layer(weight)
+    else:
+        layer = nn.Linear(projection.in_features, projection.out_features, bias=False, device="meta")
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_parameter("bias", cast(nn.Linear, model.get_submodule(projection.name)).bias)
+    model.set_submodule(projection.name, layer)
+
+
+def _tie(model: nn.Module, ties: dict[str, str]) -> None:
+    for names in ties.items():
+        stored = [parameter for parameter in map(model.get_parameter, names) if not parameter.is_meta]
+        # As in transformers, two stored tensors that differ stay apart whatever the config says.
+        if len(stored) == 1 or (stored and torch.equal(*stored)):
+            for name in names:
+                path, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(path), attribute, stored[0])

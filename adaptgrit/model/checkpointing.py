@@ -30,9 +30,13 @@ def activation_checkpointing(
 ) -> Iterator[None]:
     """Checkpoint the model's activations within the block. Run the backward passes inside it too.
 
-    The last `plain_blocks` are left as they are. `tile_tokens` of 0 spends no memory on speed: tiles are the smallest,
-    each dequantises the weights again, and offloading overlaps with nothing. A forecast for a CPU passes `has_host` as
-    false, since there the "device" is host memory already.
+    Args:
+        model: The model, which is as it was afterwards.
+        level: See `Checkpointing`.
+        plain_blocks: How many of the last blocks keep all their activations.
+        tile_tokens: The size of a tile. 0 spends no memory on speed: tiles are the smallest, each dequantises the
+            weights again, and offloading overlaps with nothing.
+        has_host: False in a forecast for a CPU, where the "device" is host memory already.
     """
     blocks = [] if level == "none" else list(find_blocks(model.lm).values())
     blocks = blocks[: max(0, len(blocks) - plain_blocks)]
@@ -54,15 +58,11 @@ def activation_checkpointing(
 
 def _token_wise_children(block: nn.Module) -> list[nn.Module]:
     """Return the MLPs and norms, which treat each token alone and so can run on a part of a sequence."""
-
-    def takes_one_tensor(module: nn.Module) -> bool:
-        return len(inspect.signature(module.forward).parameters) == 1
-
     return [
         child
         for name, child in block.named_children()
         if (name in ("mlp", "shared_mlp", "feed_forward") or type(child).__name__.endswith("Norm"))
-        and takes_one_tensor(child)
+        and len(inspect.signature(child.forward).parameters) == 1
     ]
 
 

@@ -26,42 +26,12 @@ from adaptgrit.kernels.cross_entropy import (
     token_losses,
 )
 from adaptgrit.kernels.lora_linear import OperandCache
-from adaptgrit.model.attention import PACKED_ATTENTION, Packing
+from adaptgrit.model.attention import PACKED_ATTENTION, Packing, chunk_size_of, run_sequences_apart
 from adaptgrit.model.base.architecture import find_blocks, find_decoder, find_mixers
 from adaptgrit.model.fastpaths.fusion import Fusion
-from adaptgrit.model.patching import Forward, chunk_size_of, replace_forwards, run_sequences_apart, with_config
+from adaptgrit.model.patching import Forward, replace_forwards, with_config
 from adaptgrit.model.precision import computing_in_fp32, linears_in_fp32
 from adaptgrit.system.sharding import ShardedMatrix
-
-
-def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Tensor:
-    """Pool hidden states of [num_tokens, dim] into fp32 unit vectors of [num_sequences, dim].
-
-    The weighted sum is not divided by the total weight, because normalising gives the same vector as for the mean.
-    """
-    weights = _token_weights(batch, method).float()
-    # A sum per sequence is deterministic on CUDA, which index_add is not.
-    sums = [states.sum(0) for states in (hidden.float() * weights[:, None]).split(batch.lengths)]
-    return F.normalize(torch.stack(sums), dim=-1)
-
-
-def truncate_vectors(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
-    """Keep the first `dim` dimensions of each vector and normalise it again. None keeps the vectors as they are."""
-    return vectors if dim is None else F.normalize(vectors[:, :dim], dim=-1)
-
-
-def _token_weights(batch: PackedBatch, method: Pooling) -> torch.Tensor:
-    """Return each token's weight in its sequence's pooled vector."""
-    starts = batch.positions == 0
-    if method == "mean":
-        return batch.mask
-    if method == "weightedmean":
-        return batch.mask * (batch.positions + 1)
-    if method == "lasttoken":
-        return starts.roll(-1)
-    # cls is the first token after the instruction.
-    return batch.mask & (starts | ~batch.mask.roll(1))
-
 
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
 Task = Literal["embed", "lm_loss"]
@@ -166,7 +136,8 @@ class GritModel(nn.Module):
     def fast_paths(self) -> dict[str, str]:
         """The names of the fast paths that are on, by the part of the model that each runs."""
         batches = {"batches": "packed batches"} if self.packs_sequences else {}
-        return batches | ({"loss": "chunked loss"} if self.uses_chunked_loss else {}) | self.fused
+        loss = {"loss": "chunked loss"} if self.uses_chunked_loss else {}
+        return batches | loss | self.fused
 
     @property
     def can_run_concurrently(self) -> bool:
@@ -253,12 +224,9 @@ class GritModel(nn.Module):
 
     def stock_logits(self, batch: PackedBatch) -> torch.Tensor:
         """Return the logits of every token, [num_tokens, vocab_size], from the stock model's own forward pass."""
-        with ExitStack() as stack:
-            # A sharded head is gathered only after the decoder has run, since a tied embedding releases it.
-            hook = self.lm.get_output_embeddings().register_forward_pre_hook(
-                lambda *_: stack.enter_context(self.gathered_head())
-            )
-            stack.enter_context(hook)
+        head = self.lm.get_output_embeddings()
+        # A sharded head is gathered only after the decoder has run, since a tied embedding releases it.
+        with ExitStack() as stack, head.register_forward_pre_hook(lambda *_: stack.enter_context(self.gathered_head())):
             return self._run(self.lm, "logits", batch, causal=True)
 
     def gathered_head(self) -> AbstractContextManager[None]:
@@ -299,15 +267,43 @@ class GritModel(nn.Module):
         """Return the `output` of the decoder or the whole model, with a row for each real token."""
         if self.packs_sequences:
             return self.run_packed(module, batch, self.packing(batch, causal))[output].squeeze(0)
-        inputs = {"input_ids": batch.ids, "attention_mask": torch.ones_like(batch.ids)}
+        flat = {"input_ids": batch.ids, "attention_mask": torch.ones_like(batch.ids)}
         if self._takes_positions:
-            inputs["position_ids"] = batch.positions
-        inputs = {
-            name: pad_sequence(list(flat.split(batch.lengths)), batch_first=True) for name, flat in inputs.items()
-        }
+            flat["position_ids"] = batch.positions
+        inputs = {name: pad_sequence(list(flat[name].split(batch.lengths)), batch_first=True) for name in flat}
         if not causal and len(set(batch.lengths)) == 1 and self._takes_positions:
             # With nothing to mask, transformers may skip the mask, and some attention layers then turn causal.
             inputs = {name: F.pad(rows, (0, 1)) for name, rows in inputs.items()}
         # Stock attention takes its direction from the config, which says causal.
-        padded = (module if causal else with_config(module, is_causal=False))(**inputs, use_cache=False)[output]
+        directed = module if causal else with_config(module, is_causal=False)
+        padded = directed(**inputs, use_cache=False)[output]
         return torch.cat([row[:length] for row, length in zip(padded.unbind(), batch.lengths, strict=True)])
+
+
+def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Tensor:
+    """Pool hidden states of [num_tokens, dim] into fp32 unit vectors of [num_sequences, dim].
+
+    The weighted sum is not divided by the total weight, because normalising gives the same vector as for the mean.
+    """
+    weights = _token_weights(batch, method).float()
+    # A sum per sequence is deterministic on CUDA, which index_add is not.
+    sums = [states.sum(0) for states in (hidden.float() * weights[:, None]).split(batch.lengths)]
+    return F.normalize(torch.stack(sums), dim=-1)
+
+
+def truncate_vectors(vectors: torch.Tensor, dim: int | None) -> torch.Tensor:
+    """Keep the first `dim` dimensions of each vector and normalise it again. None keeps the vectors as they are."""
+    return vectors if dim is None else F.normalize(vectors[:, :dim], dim=-1)
+
+
+def _token_weights(batch: PackedBatch, method: Pooling) -> torch.Tensor:
+    """Return each token's weight in its sequence's pooled vector."""
+    starts = batch.positions == 0
+    if method == "mean":
+        return batch.mask
+    if method == "weightedmean":
+        return batch.mask * (batch.positions + 1)
+    if method == "lasttoken":
+        return starts.roll(-1)
+    # cls is the first token after the instruction.
+    return batch.mask & (starts | ~batch.mask.roll(1))

@@ -1,10 +1,10 @@
 """Tells rounding from a fault: runs a 16-bit model in fp32 with its routing held fixed, and compares two results.
 
-The weights keep the values that they have. Each is widened a few rows at a time for one operation, so the reference
-needs no second model, and hardly more memory than the 16-bit pass.
+No fixed limit can tell them apart in 16 bits, where models amplify rounding by very different amounts. A computation is
+instead compared with the same one in fp32, and may be about as far from it as the plain 16-bit computation is.
 
-No fixed limit can do that in 16 bits, where models amplify rounding by very different amounts. A computation is instead
-compared with the same one in fp32, and may be about as far from it as the plain 16-bit computation is.
+In fp32 the weights keep the values that they have. Each is widened a few rows at a time for one operation, so the
+reference needs no second model, and hardly more memory than the 16-bit pass.
 
 Rounding tips a router's near ties, and another expert moves a token's state much further than rounding does. So one
 computation records its choices and the other replays them. The replay keeps its own router's weights, which it gives to
@@ -32,6 +32,63 @@ _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _ELEMENTS_WIDENED_AT_ONCE = 2**21
 _IN_PLACE = re.compile(r".*[^_]_|__(setitem|set|iadd|isub|imul|itruediv|idiv)__")
 _CASTS = ("to", "type", "half", "bfloat16")
+
+# Two correct fp32 computations of a deep model differ by far less than this, on any device.
+FP32_TOLERANCE = 1e-3
+# A correct computation may be this many times as far from fp32 as the plain one, since it rounds in other places.
+_ROUNDING_MARGIN = 2
+
+# For each block that has experts, those of each token, [num_tokens, num_active], from the largest weight down.
+Routing = list[torch.Tensor]
+# Takes a block's number among those with experts, its choices in that order, and the rows that are not padding.
+_Visit = Callable[[int, torch.Tensor, torch.Tensor], None]
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the mean over rows of |found - expected| / |expected|, or infinity if either is not finite."""
+    found, expected = found.float().cpu(), expected.float().cpu()
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
+    return errors.mean().nan_to_num(torch.inf, torch.inf).item()
+
+
+def excess_error(error: float, dtype: torch.dtype, plain_error: float = 0.0) -> str | None:
+    """Describe a relative error against fp32 that rounding does not explain. Otherwise return None.
+
+    Args:
+        error: The relative error of the computation that is judged.
+        dtype: The model's dtype. Its resolution is always allowed, since the plain computation may happen to be exact.
+        plain_error: The plain computation's relative error against fp32. It is 0 where both sides ran in fp32.
+    """
+    limit = _ROUNDING_MARGIN * plain_error + max(torch.finfo(dtype).eps, FP32_TOLERANCE)
+    # The limit is infinite if the plain computation overflowed, which excuses nothing.
+    if error <= limit < torch.inf:
+        return None
+    return f"off by {error:.1e}, where rounding explains {limit:.1e}"
+
+
+def failure_of(check: Callable[[], str | None]) -> str | None:
+    """Run a fast path's check. Return the reason that it failed, or None if it passed.
+
+    An exception counts as a failure, except that an out-of-memory error is re-raised.
+    """
+    try:
+        return check()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"the fast path fails ({summarise(error)})"
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def centred(logits: torch.Tensor) -> torch.Tensor:
+    """Return the logits in fp32, with each row's mean subtracted.
+
+    Softmax ignores a constant offset, and a large one (GPT-2's is about -100) would hide real differences.
+    """
+    return logits.float() - logits.float().mean(-1, keepdim=True)
 
 
 @contextmanager
@@ -101,65 +158,6 @@ def rounding_activations(root: nn.Module, dtype: torch.dtype, scale: float = 1.0
     return hooking(dict.fromkeys(root.modules(), round_output))
 
 
-# Two correct fp32 computations of a deep model differ by far less than this, on any device.
-FP32_TOLERANCE = 1e-3
-# A correct computation may be this many times as far from fp32 as the plain one, since it rounds in other places.
-_ROUNDING_MARGIN = 2
-
-
-def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """Return the mean over rows of |found - expected| / |expected|, or infinity if either is not finite."""
-    found, expected = found.float().cpu(), expected.float().cpu()
-    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-12)
-    return errors.mean().nan_to_num(torch.inf, torch.inf).item()
-
-
-def excess_error(error: float, dtype: torch.dtype, plain_error: float = 0.0) -> str | None:
-    """Describe a relative error against fp32 that rounding does not explain. Otherwise return None.
-
-    Args:
-        error: The relative error of the computation that is judged.
-        dtype: The model's dtype. Its resolution is always allowed, since the plain computation may happen to be exact.
-        plain_error: The plain computation's relative error against fp32. It is 0 where both sides ran in fp32.
-    """
-    limit = _ROUNDING_MARGIN * plain_error + max(torch.finfo(dtype).eps, FP32_TOLERANCE)
-    # The limit is infinite if the plain computation overflowed, which excuses nothing.
-    if error <= limit < torch.inf:
-        return None
-    return f"off by {error:.1e}, where rounding explains {limit:.1e}"
-
-
-def coarsest(*dtypes: torch.dtype) -> torch.dtype:
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-
-
-def centred(logits: torch.Tensor) -> torch.Tensor:
-    """Return the logits in fp32, with each row's mean subtracted.
-
-    Softmax ignores a constant offset, and a large one (GPT-2's is about -100) would hide real differences.
-    """
-    return logits.float() - logits.float().mean(-1, keepdim=True)
-
-
-def failure_of(check: Callable[[], str | None]) -> str | None:
-    """Run a fast path's check. Return the reason that it failed, or None if it passed.
-
-    An exception counts as a failure, except that an out-of-memory error is re-raised.
-    """
-    try:
-        return check()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return f"the fast path fails ({summarise(error)})"
-
-
-# For each block that has experts, those of each token, [num_tokens, num_active], from the largest weight down.
-Routing = list[torch.Tensor]
-# Takes a block's number among those with experts, its choices in that order, and the rows that are not padding.
-_Visit = Callable[[int, torch.Tensor, torch.Tensor], None]
-
-
 @contextmanager
 def recording_routing(root: nn.Module, lengths: Sequence[int] = ()) -> Iterator[Routing]:
     """Yield the routing of all forward passes within the block, one after another. A dense model's is empty.
@@ -168,7 +166,7 @@ def recording_routing(root: nn.Module, lengths: Sequence[int] = ()) -> Iterator[
         root: A model, or any module of it.
         lengths: The lengths of the sequences, if they may run as padded rows.
     """
-    routing = [torch.empty(0, dtype=torch.int64) for _ in _find_experts(root)]
+    routing = [torch.empty(0, dtype=torch.int64) for _ in find_experts(root)]
 
     def record(block: int, chosen: torch.Tensor, rows: torch.Tensor) -> None:
         routing[block] = torch.cat([routing[block], chosen[rows].cpu().long()])
@@ -190,11 +188,7 @@ def replaying_routing(root: nn.Module, routing: Routing, lengths: Sequence[int] 
         yield
 
 
-def has_experts(root: nn.Module) -> bool:
-    return bool(_find_experts(root))
-
-
-def _find_experts(root: nn.Module) -> list[nn.Module]:
+def find_experts(root: nn.Module) -> list[nn.Module]:
     return [module for module in root.modules() if is_fused_experts(module)]
 
 
@@ -207,7 +201,7 @@ def _visiting_choices(root: nn.Module, lengths: Sequence[int], visit: _Visit) ->
         return (hidden, chosen, weights), {}
 
     hooks = ExitStack()
-    for block, experts in enumerate(_find_experts(root)):
+    for block, experts in enumerate(find_experts(root)):
         hooks.enter_context(experts.register_forward_pre_hook(partial(before_experts, block), with_kwargs=True))
     return hooks
 

@@ -1,11 +1,11 @@
-"""Records a model's outputs on a few fixed probe texts, to verify that a rebuilt or merged model is the same.
+"""Records a model's outputs on a few fixed texts, to verify that a rebuilt or merged model is the same.
 
 The outputs are computed in fp32 whatever the model's dtype, so that 16-bit activations blur neither side's.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -19,7 +19,7 @@ from adaptgrit.model.grit import GritModel
 from adaptgrit.model.precision import (
     Routing,
     centred,
-    has_experts,
+    find_experts,
     recording_routing,
     relative_error,
     replaying_routing,
@@ -32,10 +32,10 @@ REFERENCE_TEXTS = (
     "Why does bread rise?",
     "def area(r): return 3.14 * r ** 2",
 )
-_MAX_PROBE_TOKENS = 24
+_MAX_TEXT_TOKENS = 24
 _NUM_LOGIT_COLUMNS = 1024
 # A model can amplify rounding in one pass and not in the next, so it gets up to this many, each rounded differently.
-_ROUNDING_SCALES = tuple(1 + trial / 9 for trial in range(9))
+_ROUNDING_SCALES = tuple(1 + number / 9 for number in range(9))
 # Rounding the weights moves the outputs by up to this many times what rounding each module's output does. Outputs that
 # were recorded in 16 bits have been rounded within the modules as well.
 _MARGIN_IN_FP32, _MARGIN_IN_16_BITS = 2, 4
@@ -44,31 +44,9 @@ _MARGIN_IN_FP32, _MARGIN_IN_16_BITS = 2, 4
 Outputs = dict[str, torch.Tensor]
 
 
-def encode_reference_texts(
-    tokenizer: PreTrainedTokenizerBase, added_tokens: Sequence[str] = (), sink_token: str | None = None
-) -> list[Tokens]:
-    """Return the tokenised probe texts, followed by a text made of `added_tokens` if there are any."""
-    texts = [*REFERENCE_TEXTS, *([" ".join(added_tokens)] if added_tokens else [])]
-    sink = [tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else []
-    sequences = (tokenizer(text)["input_ids"][:_MAX_PROBE_TOKENS] for text in texts)
-    return [Tokens.masked_from(ids if ids[:1] == sink else sink + ids, 0) for ids in sequences]
-
-
-def encode_prompted_reference_texts(
-    encoder: Encoder, prompts: Mapping[str, str], limits: Mapping[str, int]
-) -> list[Tokens]:
-    """Return one probe encoded as a "query" and one as a "document", with that role's prompt and length limit."""
-    prompted = []
-    for role, text in (("query", REFERENCE_TEXTS[1]), ("document", REFERENCE_TEXTS[0])):
-        # Skip a role whose prompt fills its length limit. That can happen if no training row used the prompt.
-        with suppress(BadRow):
-            prompted.append(encoder.encode_prefixed(prompts[role], text, limits[role]).tokens)
-    return prompted
-
-
 @dataclass(frozen=True)
 class ReferenceOutputs:
-    """The probe tokens, and the model's outputs on them before training and at the checkpoint that stores them."""
+    """The reference texts, and the model's outputs on them before training and at the checkpoint that stores them."""
 
     texts: list[Tokens]
     untrained: Outputs
@@ -94,42 +72,67 @@ class ReferenceOutputs:
         return False
 
 
+def encode_reference_texts(
+    tokenizer: PreTrainedTokenizerBase, added_tokens: Sequence[str] = (), sink_token: str | None = None
+) -> list[Tokens]:
+    """Return the tokenised reference texts, followed by a text made of `added_tokens` if there are any."""
+    texts = [*REFERENCE_TEXTS, " ".join(added_tokens)] if added_tokens else REFERENCE_TEXTS
+    sink = [tokenizer.convert_tokens_to_ids(sink_token)] if sink_token else []
+    sequences = (tokenizer(text)["input_ids"][:_MAX_TEXT_TOKENS] for text in texts)
+    return [Tokens.masked_from(ids if ids[:1] == sink else sink + ids, 0) for ids in sequences]
+
+
+def encode_prompted_reference_texts(
+    encoder: Encoder, prompts: Mapping[str, str], limits: Mapping[str, int]
+) -> list[Tokens]:
+    """Return one text encoded as a "query" and one as a "document", with that role's prompt and length limit."""
+    prompted = []
+    for role, text in (("query", REFERENCE_TEXTS[1]), ("document", REFERENCE_TEXTS[0])):
+        # Skip a role whose prompt fills its length limit. That can happen if no training row used the prompt.
+        with suppress(BadRow):
+            prompted.append(encoder.encode_prefixed(prompts[role], text, limits[role]).tokens)
+    return prompted
+
+
 def record_untrained(
     model: GritModel, texts: list[Tokens], prompted: list[Tokens], logits: bool, embeddings: bool
 ) -> ReferenceOutputs:
     """Record a model's outputs before training, against which a merge is later judged."""
     kinds = [kind for kind, is_wanted in (("logits", logits), ("embeddings", embeddings)) if is_wanted]
-    record = record_trained(model, ReferenceOutputs(texts, {}, dict.fromkeys(kinds, torch.empty(0)), prompted))
-    return replace(record, untrained=record.trained)
+    outputs, routing = _record(model, kinds, texts, prompted)
+    return ReferenceOutputs(texts, outputs, outputs, prompted, routing=routing)
 
 
 def record_trained(model: GritModel, reference_outputs: ReferenceOutputs) -> ReferenceOutputs:
     """Return `reference_outputs` with the model's present outputs, and their routing, as the trained ones."""
-    trained, routing = {}, {}
-    for kind in reference_outputs.trained:
-        batch = _batch_for(kind, reference_outputs, model)
-        with recording_routing(model.lm, batch.lengths) as routing[kind]:
-            trained[kind] = _compute_output(model, kind, batch)
-    return replace(reference_outputs, trained=trained, routing=routing)
+    outputs, routing = _record(model, reference_outputs.trained, reference_outputs.texts, reference_outputs.prompted)
+    return replace(reference_outputs, trained=outputs, routing=routing)
 
 
 def recompute_outputs(model: GritModel, reference_outputs: ReferenceOutputs) -> Outputs:
     """Return the model's outputs of the recorded kinds, with its tokens sent to the recorded experts."""
     outputs = {}
     for kind in reference_outputs.trained:
-        batch = _batch_for(kind, reference_outputs, model)
-        with ExitStack() as stack:
-            if kind in reference_outputs.routing:
-                stack.enter_context(replaying_routing(model.lm, reference_outputs.routing[kind], batch.lengths))
+        batch = _batch_for(model, kind, reference_outputs.texts, reference_outputs.prompted)
+        routing = reference_outputs.routing.get(kind)
+        with replaying_routing(model.lm, routing, batch.lengths) if routing else nullcontext():
             outputs[kind] = _compute_output(model, kind, batch)
     return outputs
 
 
-def _batch_for(kind: str, reference_outputs: ReferenceOutputs, model: GritModel) -> PackedBatch:
-    return pack(
-        reference_outputs.texts if kind == "logits" else [*reference_outputs.texts, *reference_outputs.prompted],
-        model.device,
-    )
+def _record(
+    model: GritModel, kinds: Iterable[str], texts: list[Tokens], prompted: list[Tokens]
+) -> tuple[Outputs, dict[str, Routing]]:
+    outputs, routing = {}, {}
+    for kind in kinds:
+        batch = _batch_for(model, kind, texts, prompted)
+        with recording_routing(model.lm, batch.lengths) as routing[kind]:
+            outputs[kind] = _compute_output(model, kind, batch)
+    return outputs, routing
+
+
+def _batch_for(model: GritModel, kind: str, texts: list[Tokens], prompted: list[Tokens]) -> PackedBatch:
+    return pack(texts if kind == "logits" else texts + prompted, model.device)
 
 
 @torch.no_grad()
@@ -183,33 +186,31 @@ def compare_outputs(found: Outputs, expected: Outputs) -> dict[str, float]:
 def measure_rounding(
     model: GritModel, reference_outputs: ReferenceOutputs, found: Outputs, dtype: torch.dtype
 ) -> Iterator[tuple[dict[str, float], dict[str, float]]]:
-    """Run the probes again and again with rounded activations, to see how much of a deviation rounding can explain.
+    """Run the texts again and again with rounded activations, to see how much of a deviation rounding can explain.
 
     Args:
         model: The rebuilt or merged model.
-        probes: The trained model's record.
+        reference_outputs: The trained model's record.
         found: The outputs of `model` without rounding.
         dtype: The coarsest dtype that either model's weights or recorded outputs have been through.
 
     Yields:
         After each pass, by kind of output: the deviation from the trained model, and the most that rounding explains.
     """
-    margin = _MARGIN_IN_FP32 if reference_outputs.is_in_fp32 else _MARGIN_IN_16_BITS
+    trained, is_in_fp32 = reference_outputs.trained, reference_outputs.is_in_fp32
+    margin = _MARGIN_IN_FP32 if is_in_fp32 else _MARGIN_IN_16_BITS
     nearest, explained = found, dict.fromkeys(found, 0.0)
     for scale in _ROUNDING_SCALES:
         with rounding_activations(model.decoder, dtype, scale):
             rounded = recompute_outputs(model, reference_outputs)
-        if has_experts(model.lm) and not reference_outputs.is_in_fp32:
+        if find_experts(model.lm) and not is_in_fp32:
             # The trained outputs may have taken either side of a router's tie, and a pass in fp32 takes only one.
-            nearest = {
-                kind: _nearer_rows(nearest[kind], rounded[kind], reference_outputs.trained[kind]) for kind in found
-            }
-        # Outputs that are not finite are infinitely far from any others, which explains nothing.
-        noise = {
-            kind: error if math.isfinite(error) else 0.0 for kind, error in compare_outputs(rounded, found).items()
-        }
-        explained = {kind: max(explained[kind], margin * noise[kind]) for kind in found}
-        yield compare_outputs(nearest, reference_outputs.trained), explained
+            nearest = {kind: _nearer_rows(nearest[kind], rounded[kind], trained[kind]) for kind in found}
+        for kind, noise in compare_outputs(rounded, found).items():
+            # Outputs that are not finite are infinitely far from any others, which explains nothing.
+            if math.isfinite(noise):
+                explained[kind] = max(explained[kind], margin * noise)
+        yield compare_outputs(nearest, trained), dict(explained)
 
 
 def _nearer_rows(first: torch.Tensor, second: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,7 @@
 """The trained part of a model: PEFT's LoRA layers in its blocks, its experts' adapters, and its new tokens.
 
-Both are added to the module's output, so the frozen matrix may stay tied or sharded.
-
-The references are transformers' own forward pass of the experts, and PEFT's `target_parameters`.
+The embedding's and the LM head's changes are added to their outputs, so the frozen matrix may stay tied or sharded.
+Fused experts compute what transformers' own forward pass does, with the adapters of PEFT's `target_parameters`.
 """
 
 import re
@@ -28,149 +27,8 @@ from adaptgrit.model.base.quantization import ExpertStack
 from adaptgrit.system.cpu_matmul import uses_onednn, usual_row_count
 from adaptgrit.utils.errors import InputError
 
-
-@dataclass(frozen=True)
-class VocabularyChange:
-    """Turns a frozen matrix W into W + scale * b @ a, with `rows` added at `ids`, which are consecutive and 0 in W."""
-
-    factors: LoraWeights | None
-    scale: float
-    rows: torch.Tensor | None
-    ids: list[int]
-
-    @property
-    def parameters(self) -> list[torch.Tensor]:
-        return [*(self.factors.tensors.values() if self.factors else []), *([] if self.rows is None else [self.rows])]
-
-    def apply_to_embedding(self, embedding: nn.Module) -> None:
-        _check_is_lookup(embedding)
-        embedding.register_forward_hook(self._adjust_embeddings)
-
-    def apply_to_head(self, head: nn.Module) -> None:
-        head.register_forward_hook(self._adjust_logits)
-
-    def _adjust_embeddings(
-        self, embedding: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
-    ) -> torch.Tensor:
-        ids, states, factor = inputs[0], output.float(), _embedding_factor(embedding)
-        if self.factors:
-            states = states + F.embedding(ids, self.factors.b) @ self.factors.a * (self.scale * factor)
-        if self.rows is not None:
-            places = (ids - self.ids[0] + 1).clamp(0, len(self.ids) + 1)
-            states = states + F.embedding(places, F.pad(self.rows, (0, 0, 1, 1))) * factor
-        return states.to(output.dtype)
-
-    def _adjust_logits(self, head: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        hidden, logits = inputs[0].flatten(0, -2).float(), output.flatten(0, -2).float()
-        if self.factors:
-            logits = logits.addmm(hidden @ self.factors.a.T, self.factors.b.T, alpha=self.scale)
-        if self.rows is not None:
-            columns = torch.arange(self.ids[0], self.ids[-1] + 1, device=logits.device)
-            logits = logits.index_add(1, columns, hidden @ self.rows.T)
-        return logits.view(output.shape)
-
-
-def starting_rows(matrix: torch.Tensor, spellings: list[list[int]]) -> nn.Parameter:
-    """Return each new token's initial row: the mean of the rows of the tokens that spell it in the base."""
-    return nn.Parameter(torch.stack([matrix[ids].float().mean(0) for ids in spellings]))
-
-
-def _embedding_factor(embedding: nn.Module) -> Any:
-    """Return the factor by which the embedding scales its rows, as Gemma's does."""
-    return getattr(embedding, "embed_scale", 1.0)
-
-
-def _check_is_lookup(embedding: Any) -> None:
-    if embedding.weight.is_meta:
-        return
-    found = embedding(torch.arange(8, device=embedding.weight.device)).float()
-    if not torch.allclose(found, embedding.weight[:8].float() * _embedding_factor(embedding), rtol=0.02, atol=1e-6):
-        raise InputError(
-            f"{type(embedding).__name__} does more than look up rows, so a change to it could not be merged exactly.\n"
-            "Leave it out of --target_modules, and add no tokens."
-        )
-
-
-# Applies one projection of the expert with this number to its rows.
-Project = Callable[[int, torch.Tensor], torch.Tensor]
-
-
-class StackAdapter(nn.Module):
-    """The factors of all of a stack's experts: `a` is [experts, rank, in] and `b` is [experts, out, rank]."""
-
-    def __init__(self, factors: LoraWeights, scale: float, dropout: float) -> None:
-        super().__init__()
-        self.a, self.b, self.scale = factors.a, factors.b, scale
-        self.dropout = nn.Dropout(dropout)
-
-
-def find_stacked_experts(block: nn.Module) -> list[nn.Module]:
-    """Return the block's modules whose weights have become `ExpertStack`s, and so need `run_experts`."""
-    return [module for module in block.modules() if isinstance(getattr(module, "down_proj", None), ExpertStack)]
-
-
-def run_experts(experts: Any, *inputs: torch.Tensor, **named_inputs: torch.Tensor) -> torch.Tensor:
-    """The forward function of transformers' `experts` module. Only the experts that have tokens are dequantised.
-
-    The inputs are the hidden states [tokens, dim], and each token's experts and their weights, both [tokens, active].
-    """
-    hidden, chosen, weights = (*inputs, *named_inputs.values())
-    num_tokens, num_active = chosen.shape
-    experts_in_order, order = chosen.flatten().sort(stable=True)
-    counts = _count_tokens(chosen, experts.down_proj.num_experts)
-    up, down = (
-        _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj"),
-        _projection(experts, "down_proj"),
-    )
-    activate = experts._apply_gate if experts.has_gate else experts.act_fn
-    pads_rows = not is_on_gpu(hidden) and uses_onednn(hidden.dtype)
-
-    def run_expert(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        if not pads_rows:
-            return down(expert, activate(up(expert, rows)))
-        padded = F.pad(rows, (0, 0, 0, usual_row_count(len(rows)) - len(rows)))
-        return down(expert, activate(up(expert, padded)))[: len(rows)]
-
-    by_expert = hidden.index_select(0, order // num_active).split(counts)
-    outputs = torch.cat([run_expert(expert, rows) for expert, rows in enumerate(by_expert) if len(rows)])
-    if getattr(experts, "has_post_expert_norm", False):
-        outputs = experts._apply_post_expert_norm(outputs, experts_in_order)
-    outputs = outputs.index_select(0, order.argsort()).view(num_tokens, num_active, -1)
-    return (weights[:, None].to(outputs.dtype) @ outputs).squeeze(1)
-
-
-def _count_tokens(chosen: torch.Tensor, num_experts: int) -> list[int]:
-    """Return each expert's number of tokens."""
-    if chosen.is_meta:
-        # A forecast assumes the worst routing: all tokens choose the same experts, whose temporaries are then largest.
-        return [len(chosen)] * chosen.shape[1]
-    return chosen.flatten().bincount(minlength=num_experts).tolist()
-
-
-def _projection(experts: nn.Module, name: str) -> Project:
-    stack, adapter = getattr(experts, name), getattr(experts, name).adapter
-    # Unbinding once gives the stack one gradient, where indexing would give it a whole one for each expert.
-    factors = list(zip(adapter.a.unbind(), adapter.b.unbind(), strict=True)) if adapter else []
-
-    def weight_of(expert: int, dtype: torch.dtype) -> torch.Tensor:
-        return stack.dense(expert).to(dtype)
-
-    def bias_of(expert: int, dtype: torch.dtype) -> torch.Tensor | None:
-        return getattr(experts, f"{name}_bias")[expert].to(dtype) if experts.has_bias else None
-
-    def project(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        # The rows are in fp32 while a 16-bit model runs as its own reference.
-        weight, bias = partial(weight_of, expert, rows.dtype), partial(bias_of, expert, rows.dtype)
-        if not adapter:
-            return frozen_linear(rows, weight, bias())
-        group = LoraGroup([LoraLayerOperands(*factors[expert], adapter.scale, weight, bias)])
-        return lora_linear(rows, group, adapter.dropout.p if adapter.dropout.training else 0.0)[0]
-
-    return project
-
-
+# PEFT's name for a layer's one adapter.
 ADAPTER = "default"
-
 
 # Returns the initial factors of the layer with this name.
 InitialWeights = Callable[[str], LoraWeights]
@@ -182,7 +40,7 @@ class Adapters:
     def __init__(self, specs: Mapping[str, AdapterSpec], dropout: float, bits: int) -> None:
         self.specs, self._dropout, self._bits = specs, dropout, bits
         self.layers: dict[str, LoraLayer] = {}
-        self._stack_adapters: list[StackAdapter] = []
+        self._dropouts = nn.ModuleList()
         self.factors: dict[str, LoraWeights] = {}
         # The embedding's and the LM head's rows for new tokens. A tied head uses the embedding's.
         self.added_rows: dict[str, torch.Tensor] = {}
@@ -198,27 +56,31 @@ class Adapters:
             module, spec = lm.get_submodule(matrix.name), self.specs.get(matrix.name)
             factors = self._register(matrix.name, initial_factors(matrix.name), module.weight.device) if spec else None
             if base.added_tokens and not (matrix is head and lm.all_tied_weights_keys):
-                rows = self.added_rows[matrix.name] = starting_rows(module.weight, [*base.added_tokens.values()])
-            change = VocabularyChange(factors, spec.scale if spec else 1.0, rows, base.added_ids)
+                # A new token's row starts as the mean of the rows of the tokens that spell it in the base.
+                means = [module.weight[spelling].float().mean(0) for spelling in base.added_tokens.values()]
+                rows = self.added_rows[matrix.name] = nn.Parameter(torch.stack(means))
+            change = _VocabularyChange(factors, spec.scale if spec else 1.0, rows, base.added_ids)
             if change.parameters and matrix is embedding:
-                change.apply_to_embedding(module)
+                _check_is_lookup(module)
+                module.register_forward_hook(change.adjust_embeddings)
             elif change.parameters:
-                change.apply_to_head(module)
+                module.register_forward_hook(change.adjust_logits)
                 self.head_parameters = change.parameters
 
     def attach_block(self, block_name: str, block: Any, initial_factors: InitialWeights) -> None:
         """Put PEFT's LoRA layers on a loaded block's targets, and adapters on its experts. Call it before sharding."""
         prefix = f"{block_name}."
         in_block = {name: spec for name, spec in self.specs.items() if name.startswith(prefix)}
-        if names := [name for name, spec in in_block.items() if spec.kind == "linear"]:
+        names = [name for name, spec in in_block.items() if spec.kind == "linear"]
+        if names:
             self._attach_layers(prefix, block, names, initial_factors)
         # The experts come second, since PEFT freezes every parameter that it finds in the block.
         for name, spec in in_block.items():
             if spec.kind == "experts":
                 stack = block.get_submodule(name.removeprefix(prefix))
                 live = self._register(name, initial_factors(name), stack.weight.device)
-                stack.adapter = StackAdapter(live, spec.scale, self._dropout)
-                self._stack_adapters.append(stack.adapter)
+                stack.adapter = _StackAdapter(live, spec.scale, self._dropout)
+                self._dropouts.append(stack.adapter.dropout)
 
     def _attach_layers(self, prefix: str, block: Any, names: list[str], initial_factors: InitialWeights) -> None:
         pattern = "|".join(re.escape(name.removeprefix(prefix)) for name in names)
@@ -239,6 +101,7 @@ class Adapters:
                 layer.register_forward_hook(partial(rescale_output, live, spec.scale))
                 layer.is_rescaled = True
             self.layers[name] = layer
+            self._dropouts.append(layer.lora_dropout)
         self.layers = dict(sorted(self.layers.items()))
 
     @torch.no_grad()
@@ -269,10 +132,8 @@ class Adapters:
 
         Checkpoints store the optimizer's state in this order, so it must never change.
         """
-        return [
-            *(tensor for live in self.factors.values() for tensor in live.tensors.values()),
-            *self.added_rows.values(),
-        ]
+        of_adapters = [tensor for live in self.factors.values() for tensor in live.tensors.values()]
+        return [*of_adapters, *self.added_rows.values()]
 
     @property
     def loraplus_parameters(self) -> list[torch.Tensor]:
@@ -296,10 +157,133 @@ class Adapters:
     @contextmanager
     def dropout(self) -> Iterator[None]:
         """Turn on the adapters' dropout within the block. It is off at all other times."""
-        modules = nn.ModuleList(
-            [*(layer.lora_dropout for layer in self.layers.values()), *self._stack_adapters]
-        ).train()
+        self._dropouts.train()
         try:
             yield
         finally:
-            modules.eval()
+            self._dropouts.eval()
+
+
+@dataclass(frozen=True)
+class _VocabularyChange:
+    """Turns a frozen matrix W into W + scale * b @ a, with `rows` added at `ids`, which are consecutive and 0 in W."""
+
+    factors: LoraWeights | None
+    scale: float
+    rows: torch.Tensor | None
+    ids: list[int]
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        of_adapter = list(self.factors.tensors.values()) if self.factors else []
+        return of_adapter if self.rows is None else [*of_adapter, self.rows]
+
+    def adjust_embeddings(
+        self, embedding: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+    ) -> torch.Tensor:
+        ids, states, factor = inputs[0], output.float(), _embedding_factor(embedding)
+        if self.factors:
+            states = states + F.embedding(ids, self.factors.b) @ self.factors.a * (self.scale * factor)
+        if self.rows is not None:
+            places = (ids - self.ids[0] + 1).clamp(0, len(self.ids) + 1)
+            states = states + F.embedding(places, F.pad(self.rows, (0, 0, 1, 1))) * factor
+        return states.to(output.dtype)
+
+    def adjust_logits(self, head: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+        hidden, logits = inputs[0].flatten(0, -2).float(), output.flatten(0, -2).float()
+        if self.factors:
+            logits = logits.addmm(hidden @ self.factors.a.T, self.factors.b.T, alpha=self.scale)
+        if self.rows is not None:
+            columns = torch.arange(self.ids[0], self.ids[-1] + 1, device=logits.device)
+            logits = logits.index_add(1, columns, hidden @ self.rows.T)
+        return logits.view(output.shape)
+
+
+def _embedding_factor(embedding: nn.Module) -> Any:
+    """Return the factor by which the embedding scales its rows, as Gemma's does."""
+    return getattr(embedding, "embed_scale", 1.0)
+
+
+def _check_is_lookup(embedding: Any) -> None:
+    if embedding.weight.is_meta:
+        return
+    found = embedding(torch.arange(8, device=embedding.weight.device)).float()
+    if not torch.allclose(found, embedding.weight[:8].float() * _embedding_factor(embedding), rtol=0.02, atol=1e-6):
+        raise InputError(
+            f"{type(embedding).__name__} does more than look up rows, so a change to it could not be merged exactly.\n"
+            "Leave it out of --target_modules, and add no tokens."
+        )
+
+
+class _StackAdapter(nn.Module):
+    """The factors of all of a stack's experts: `a` is [experts, rank, in] and `b` is [experts, out, rank]."""
+
+    def __init__(self, factors: LoraWeights, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.a, self.b, self.scale = factors.a, factors.b, scale
+        self.dropout = nn.Dropout(dropout)
+
+
+def find_stacked_experts(block: nn.Module) -> list[nn.Module]:
+    """Return the block's modules whose weights have become `ExpertStack`s, and so need `run_experts`."""
+    return [module for module in block.modules() if isinstance(getattr(module, "down_proj", None), ExpertStack)]
+
+
+def run_experts(experts: Any, *inputs: torch.Tensor, **named_inputs: torch.Tensor) -> torch.Tensor:
+    """The forward function of transformers' `experts` module. Only the experts that have tokens are dequantised.
+
+    The inputs are the hidden states [tokens, dim], and each token's experts and their weights, both [tokens, active].
+    """
+    hidden, chosen, weights = (*inputs, *named_inputs.values())
+    num_tokens, num_active = chosen.shape
+    experts_in_order, order = chosen.flatten().sort(stable=True)
+    counts = _count_tokens(chosen, experts.down_proj.num_experts)
+    up = _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj")
+    down = _projection(experts, "down_proj")
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    pads_rows = not is_on_gpu(hidden) and uses_onednn(hidden.dtype)
+
+    def run_expert(expert: int, rows: torch.Tensor) -> torch.Tensor:
+        if not pads_rows:
+            return down(expert, activate(up(expert, rows)))
+        padded = F.pad(rows, (0, 0, 0, usual_row_count(len(rows)) - len(rows)))
+        return down(expert, activate(up(expert, padded)))[: len(rows)]
+
+    by_expert = hidden.index_select(0, order // num_active).split(counts)
+    outputs = torch.cat([run_expert(expert, rows) for expert, rows in enumerate(by_expert) if len(rows)])
+    if getattr(experts, "has_post_expert_norm", False):
+        outputs = experts._apply_post_expert_norm(outputs, experts_in_order)
+    outputs = outputs.index_select(0, order.argsort()).view(num_tokens, num_active, -1)
+    return (weights[:, None].to(outputs.dtype) @ outputs).squeeze(1)
+
+
+def _count_tokens(chosen: torch.Tensor, num_experts: int) -> list[int]:
+    """Return each expert's number of tokens."""
+    if chosen.is_meta:
+        # A forecast assumes the worst routing: all tokens choose the same experts, whose temporaries are then largest.
+        return [len(chosen)] * chosen.shape[1]
+    return chosen.flatten().bincount(minlength=num_experts).tolist()
+
+
+def _projection(experts: nn.Module, name: str) -> Callable[[int, torch.Tensor], torch.Tensor]:
+    """Return a function that takes an expert's number and its rows, and applies that expert's projection `name`."""
+    stack = getattr(experts, name)
+    adapter = stack.adapter
+    # Unbinding once gives the stack one gradient, where indexing would give it a whole one for each expert.
+    factors = list(zip(adapter.a.unbind(), adapter.b.unbind(), strict=True)) if adapter else []
+
+    def weight_of(expert: int, dtype: torch.dtype) -> torch.Tensor:
+        return stack.dense(expert).to(dtype)
+
+    def bias_of(expert: int, dtype: torch.dtype) -> torch.Tensor | None:
+        return getattr(experts, f"{name}_bias")[expert].to(dtype) if experts.has_bias else None
+
+    def project(expert: int, rows: torch.Tensor) -> torch.Tensor:
+        # The rows are in fp32 while a 16-bit model runs as its own reference.
+        weight, bias = partial(weight_of, expert, rows.dtype), partial(bias_of, expert, rows.dtype)
+        if not adapter:
+            return frozen_linear(rows, weight, bias())
+        group = LoraGroup([LoraLayerOperands(*factors[expert], adapter.scale, weight, bias)])
+        return lora_linear(rows, group, adapter.dropout.p if adapter.dropout.training else 0.0)[0]
+
+    return project

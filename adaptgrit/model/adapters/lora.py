@@ -1,8 +1,4 @@
-"""Which layers get an adapter, and the arithmetic of one adapted weight, which training and merging share.
-
-It scales the adapted layer's output, so it goes with the fused and the plain layer alike. As in the paper and in PEFT,
-no gradient flows through the rows' present norms.
-"""
+"""Which layers get an adapter, and the arithmetic of one adapted weight, which training and merging share."""
 
 import math
 from dataclasses import dataclass
@@ -18,112 +14,6 @@ from adaptgrit.utils.errors import InputError
 
 _ELEMENTS_PER_CHUNK = 2**22
 _KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
-
-
-@dataclass(frozen=True)
-class LoraWeights:
-    """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]. DoRA adds a `magnitude` [out].
-
-    Those of fused experts have the experts as a first dimension.
-    """
-
-    a: torch.Tensor
-    b: torch.Tensor
-    magnitude: torch.Tensor | None = None
-
-    @property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """The tensors, by the suffix of their keys in PEFT's files."""
-        return {key: tensor for key, tensor in zip(_KEYS, vars(self).values(), strict=True) if tensor is not None}
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(tensor.shape) for tensor in self.tensors.values()]
-
-    @classmethod
-    def stack(cls, by_expert: "list[LoraWeights]") -> "LoraWeights":
-        return cls(torch.stack([each.a for each in by_expert]), torch.stack([each.b for each in by_expert]))
-
-    def of_matrix(self, index: int) -> "LoraWeights":
-        """Return one expert's factors. Those of a single layer are returned as they are."""
-        return LoraWeights(self.a[index], self.b[index]) if self.a.ndim == 3 else self
-
-    def to(self, device: torch.device) -> "LoraWeights":
-        return LoraWeights(*(tensor.to(device) for tensor in self.tensors.values()))
-
-    def minus(self, initial: "LoraWeights | None") -> "LoraWeights":
-        """Return factors whose product is this one's less that of `initial`. Subtracting doubles the rank."""
-        if initial is None:
-            return self
-        # BA - B0 A0 = B (A - A0) + (B - B0) A0. Stacking [B, -B0] would be equal on paper, but a server that
-        # rounds adapters to bf16 would then lose the small change between two large products.
-        a, b = torch.cat([self.a - initial.a, initial.a], dim=-2), torch.cat([self.b, self.b - initial.b], dim=-1)
-        return LoraWeights(a, b, self.magnitude)
-
-    def plus(self, fixed: "LoraWeights | None", scale: float) -> "LoraWeights":
-        """Return factors of a higher rank whose product, at `scale`, also holds that of `fixed` at scale 1."""
-        if fixed is None:
-            return self
-        fixed = fixed.to(self.a.device)
-        return LoraWeights(
-            torch.cat([self.a, fixed.a], dim=-2), torch.cat([self.b, fixed.b / scale], dim=-1), self.magnitude
-        )
-
-
-def add_product(weight: torch.Tensor, factors: LoraWeights, scale: float) -> torch.Tensor:
-    """Return weight + scale * b @ a, in fp32.
-
-    The sum runs in fp64, so that it rounds to the same fp32 values on any device and however the work is divided.
-    """
-    factors = factors.to(weight.device)
-    a = factors.a.double()
-    result = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
-    num_rows = max(1, _ELEMENTS_PER_CHUNK // weight.shape[1])
-    for start in range(0, len(weight), num_rows):
-        rows = slice(start, start + num_rows)
-        result[rows] = torch.addmm(weight[rows].double(), factors.b[rows].double(), a, alpha=scale)
-    return result
-
-
-@dataclass(frozen=True)
-class FrozenFormat:
-    """Turns an original [out, in] weight into the frozen weight that training computes with."""
-
-    bits: int
-    dtype: torch.dtype
-
-    def make_residual(
-        self, weight: torch.Tensor, pissa_init: LoraWeights | None = None, scale: float = 1.0
-    ) -> torch.Tensor | Quantised:
-        """Subtract PiSSA's `pissa_init` part at the adapter's `scale`, if there is one. Then quantise or cast."""
-        residual = weight if pissa_init is None else add_product(weight, pissa_init, -scale)
-        return quantise(residual, self.dtype) if self.bits == 4 else residual.to(self.dtype).contiguous()
-
-    def make_dense_residual(
-        self, weight: torch.Tensor, pissa_init: LoraWeights | None = None, scale: float = 1.0
-    ) -> torch.Tensor:
-        """Return the frozen weight as training sees it, dequantised and in fp32."""
-        frozen = self.make_residual(weight, pissa_init, scale)
-        return (frozen.dequantise() if isinstance(frozen, Quantised) else frozen).float()
-
-
-def lora_weights_to_tensors(factors: dict[str, LoraWeights], prefix: str = "") -> dict[str, torch.Tensor]:
-    """Return CPU copies of the factors, under the keys that PEFT gives them."""
-    return {
-        f"{prefix}{name}.{key}": tensor.detach().to("cpu", copy=True).contiguous()
-        for name, pair in factors.items()
-        for key, tensor in pair.tensors.items()
-    }
-
-
-def lora_weights_from_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, LoraWeights]:
-    names = [key.removesuffix(".lora_A.weight") for key in tensors if key.endswith(".lora_A.weight")]
-    return {
-        name: LoraWeights(
-            tensors[f"{name}.{_KEYS[0]}"], tensors[f"{name}.{_KEYS[1]}"], tensors.get(f"{name}.{_KEYS[2]}")
-        )
-        for name in names
-    }
 
 
 @dataclass(frozen=True)
@@ -172,7 +62,8 @@ def resolve_adapters(base: BaseModel, config: AdapterConfig) -> dict[str, Adapte
     num_active = count_active_experts(base.skeleton)
     specs = {target.name: spec_for(target.name, target.kind, target.shape, config, num_active) for target in targets}
     widest = max(targets, key=lambda target: min(target.shape[-2:]))
-    if config.lora_r > (limit := min(widest.shape[-2:])) and not widest.num_experts:
+    limit = min(widest.shape[-2:])
+    if config.lora_r > limit and not widest.num_experts:
         raise InputError(
             f"--lora_r {config.lora_r} is larger than every targeted layer, even {widest.name}, which is "
             f"{widest.out_features} x {widest.in_features}.\nUse a rank of at most {limit}."
@@ -193,6 +84,108 @@ def spec_for(
     return AdapterSpec(kind, shape, min(rank, *shape[-2:]), config.scale, config.use_dora)
 
 
+@dataclass(frozen=True)
+class LoraWeights:
+    """An adapter's two fp32 matrices: `a` is [rank, in] and `b` is [out, rank]. DoRA adds a `magnitude` [out].
+
+    Those of fused experts have the experts as a first dimension.
+    """
+
+    a: torch.Tensor
+    b: torch.Tensor
+    magnitude: torch.Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The tensors, by the suffix of their keys in PEFT's files."""
+        return {key: tensor for key, tensor in zip(_KEYS, vars(self).values(), strict=True) if tensor is not None}
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(tensor.shape) for tensor in self.tensors.values()]
+
+    @classmethod
+    def stack(cls, by_expert: "list[LoraWeights]") -> "LoraWeights":
+        return cls(torch.stack([each.a for each in by_expert]), torch.stack([each.b for each in by_expert]))
+
+    def of_matrix(self, index: int) -> "LoraWeights":
+        """Return one expert's factors. Those of a single layer are returned as they are."""
+        return LoraWeights(self.a[index], self.b[index]) if self.a.ndim == 3 else self
+
+    def to(self, device: torch.device) -> "LoraWeights":
+        return LoraWeights(*(tensor.to(device) for tensor in self.tensors.values()))
+
+    def minus(self, initial: "LoraWeights | None") -> "LoraWeights":
+        """Return factors whose product is this one's less that of `initial`. Subtracting doubles the rank."""
+        if initial is None:
+            return self
+        # BA - B0 A0 = B (A - A0) + (B - B0) A0. Stacking [B, -B0] would be equal on paper, but a server that
+        # rounds adapters to bf16 would then lose the small change between two large products.
+        a, b = torch.cat([self.a - initial.a, initial.a], dim=-2), torch.cat([self.b, self.b - initial.b], dim=-1)
+        return LoraWeights(a, b, self.magnitude)
+
+    def plus(self, fixed: "LoraWeights | None", scale: float) -> "LoraWeights":
+        """Return factors of a higher rank whose product, at `scale`, also holds that of `fixed` at scale 1."""
+        if fixed is None:
+            return self
+        fixed = fixed.to(self.a.device)
+        a, b = torch.cat([self.a, fixed.a], dim=-2), torch.cat([self.b, fixed.b / scale], dim=-1)
+        return LoraWeights(a, b, self.magnitude)
+
+
+def add_product(weight: torch.Tensor, factors: LoraWeights, scale: float) -> torch.Tensor:
+    """Return weight + scale * b @ a, in fp32.
+
+    The sum runs in fp64, so that it rounds to the same fp32 values on any device and however the work is divided.
+    """
+    factors = factors.to(weight.device)
+    a = factors.a.double()
+    result = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
+    num_rows = max(1, _ELEMENTS_PER_CHUNK // weight.shape[1])
+    for start in range(0, len(weight), num_rows):
+        rows = slice(start, start + num_rows)
+        result[rows] = torch.addmm(weight[rows].double(), factors.b[rows].double(), a, alpha=scale)
+    return result
+
+
+@dataclass(frozen=True)
+class FrozenFormat:
+    """Turns an original [out, in] weight into the frozen weight that training computes with."""
+
+    bits: int
+    dtype: torch.dtype
+
+    def make_residual(
+        self, weight: torch.Tensor, pissa_init: LoraWeights | None = None, scale: float = 1.0
+    ) -> torch.Tensor | Quantised:
+        """Return W - scale * B @ A for the factors `pissa_init`, or W itself without them, quantised or cast."""
+        residual = weight if pissa_init is None else add_product(weight, pissa_init, -scale)
+        return quantise(residual, self.dtype) if self.bits == 4 else residual.to(self.dtype).contiguous()
+
+    def make_dense_residual(
+        self, weight: torch.Tensor, pissa_init: LoraWeights | None = None, scale: float = 1.0
+    ) -> torch.Tensor:
+        """Return the frozen weight as training sees it, dequantised and in fp32."""
+        frozen = self.make_residual(weight, pissa_init, scale)
+        return (frozen.dequantise() if isinstance(frozen, Quantised) else frozen).float()
+
+
+def lora_weights_to_tensors(factors: dict[str, LoraWeights], prefix: str = "") -> dict[str, torch.Tensor]:
+    """Return CPU copies of the factors, under the keys that PEFT gives them."""
+    return {
+        f"{prefix}{name}.{key}": tensor.detach().to("cpu", copy=True).contiguous()
+        for name, pair in factors.items()
+        for key, tensor in pair.tensors.items()
+    }
+
+
+def lora_weights_from_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, LoraWeights]:
+    """The inverse of `lora_weights_to_tensors`, without a prefix."""
+    a, b, magnitude = (f".{key}" for key in _KEYS)
+    names = [key.removesuffix(a) for key in tensors if key.endswith(a)]
+    return {name: LoraWeights(tensors[name + a], tensors[name + b], tensors.get(name + magnitude)) for name in names}
+
+
 @torch.no_grad()
 def row_norms(layer: Any, factors: LoraWeights, scale: float) -> torch.Tensor:
     """Return the norm of each row of the adapted weight, with any fixed change, in fp32."""
@@ -204,7 +197,10 @@ def row_norms(layer: Any, factors: LoraWeights, scale: float) -> torch.Tensor:
 def rescale_output(
     factors: LoraWeights, scale: float, layer: Any, inputs: object, output: torch.Tensor
 ) -> torch.Tensor:
-    """A forward hook that scales each output feature by its trained magnitude over its row's norm."""
+    """DoRA, as a forward hook: scale each output feature by its trained magnitude over its row's norm.
+
+    A hook suits the fused and the plain layer alike. As in the paper and in PEFT, no gradient flows through the norms.
+    """
     assert factors.magnitude is not None
     # The ratio stays near 1, where 16 bits would lose its change.
     excess = factors.magnitude / row_norms(layer, factors, scale).clamp_min(1e-12) - 1

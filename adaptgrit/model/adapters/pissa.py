@@ -18,14 +18,6 @@ _SPARE_COLUMNS = 16
 _POWER_ITERATIONS = 8
 
 
-def principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> LoraWeights:
-    """Return factors whose scaled product best approximates `matrix`. Each takes the roots of the singular values."""
-    num_columns = min(rank + _SPARE_COLUMNS, *matrix.shape)
-    left, values, right = torch.svd_lowrank(matrix, q=num_columns, niter=_POWER_ITERATIONS)
-    roots = (values[:rank] / scale).sqrt()
-    return LoraWeights((right[:, :rank] * roots).T.contiguous(), (left[:, :rank] * roots).contiguous())
-
-
 @dataclass
 class PissaSplitter:
     """Splits weights one at a time. At 4 bits it also sums the squared quantisation error, with and without PiSSA."""
@@ -43,18 +35,19 @@ class PissaSplitter:
         """
         found = []
         for expert, matrix in enumerate(matrices):
-            with seeded(matrix.device, self.seed, "pissa", name, *([expert] if spec.kind == "experts" else [])):
+            label = (name, expert) if spec.kind == "experts" else (name,)
+            with seeded(matrix.device, self.seed, "pissa", *label):
                 found.append(self._split_matrix(matrix.float(), spec, bits))
         return LoraWeights.stack(found) if spec.kind == "experts" else found[0]
 
     def _split_matrix(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> LoraWeights:
-        factors = principal_factors(weight, spec.rank, spec.scale)
+        factors = _principal_factors(weight, spec.rank, spec.scale)
         if bits != 4:
             return factors
         unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
         # Each further round lets the adapter also absorb what quantising the last residual lost.
         for _ in range(self.num_rounds - 1):
-            factors = principal_factors(unexplained, spec.rank, spec.scale)
+            factors = _principal_factors(unexplained, spec.rank, spec.scale)
             unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
         self.plain_error += (weight - self.frozen_format.make_dense_residual(weight)).square().sum().item()
         self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item()
@@ -108,6 +101,7 @@ class AdapterInit:
         """Divide PiSSA's SVDs among the ranks, before the model loads.
 
         Each rank fills in its own layers in a zeroed buffer, and an all-reduce gives every rank all the factors.
+        `quantised` names the layers that are frozen in 4 bits, and `lm` is the model's skeleton.
         """
         specs = {name: spec for name, spec in specs.items() if spec.is_in_block}
         if not (self.splitter and specs and world.size > 1):
@@ -120,11 +114,12 @@ class AdapterInit:
         share = {names[number] for number in world.local_share(sizes)}
         local = {key for key, projection in weights.projections.items() if projection.name in share}
         for key, stored in track(weights.tensors(lm, local.__contains__), "Splitting weights", len(local)):
-            name, projection = weights.projections[key].name, weights.projections[key]
+            projection = weights.projections[key]
+            name = projection.name
             # The loader reports a weight of the wrong shape.
             if (stored.mT if projection.transposed else stored).shape == specs[name].shape:
-                matrices, bits = projection.matrices(stored, device), 4 if name in quantised else 16
-                found = self.splitter.split(name, matrices, specs[name], bits)
+                bits = 4 if name in quantised else 16
+                found = self.splitter.split(name, projection.matrices(stored, device), specs[name], bits)
                 self.pissa_init[name].a.copy_(found.a)
                 self.pissa_init[name].b.copy_(found.b)
         world.sum_(flat)
@@ -143,3 +138,11 @@ class AdapterInit:
             else:
                 a.uniform_(-bound, bound)
         return LoraWeights(a, torch.zeros(b_shape))
+
+
+def _principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> LoraWeights:
+    """Return factors whose scaled product best approximates `matrix`. Each takes the roots of the singular values."""
+    num_columns = min(rank + _SPARE_COLUMNS, *matrix.shape)
+    left, values, right = torch.svd_lowrank(matrix, q=num_columns, niter=_POWER_ITERATIONS)
+    roots = (values[:rank] / scale).sqrt()
+    return LoraWeights((right[:, :rank] * roots).T.contiguous(), (left[:, :rank] * roots).contiguous())

@@ -8,7 +8,6 @@ the change works in any tool that serves them.
 """
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -66,17 +65,23 @@ def fit_change(
 ) -> LoraWeights:
     """Return the change to a query projection that makes the first token attend to itself.
 
-    `own_input` and `own_output` are the projection's for that token, and `others` [count, in] are other tokens' inputs.
-    `key_gaps` [count, key heads, dim] is its own key less each other token's, times the attention's scale.
+    Args:
+        layout: How the projection's output becomes each head's query.
+        own_input: The projection's input for the first token, [in].
+        own_output: Its output for that token, [out].
+        others: Its inputs for other tokens, [count, in].
+        key_gaps: The first token's key less each other token's, times the attention's scale, [count, key heads, dim].
+        ridge: The detector's ridge penalty. See `RIDGES`.
     """
     own_input, own_output = own_input.double(), own_output.double()
     detector = _solve(_input_moments(others, ridge), own_input)
     shift, heads_per_key = torch.zeros_like(own_output), len(layout.rows) // key_gaps.shape[1]
-    find_shift = (
-        _shift_at_fixed_length if layout.has_fixed_length else partial(_least_shift, ridge=_QUERY_RIDGE_FACTOR * ridge)
-    )
     for head, (rows, gains) in enumerate(zip(layout.rows, layout.gains, strict=True)):
-        shift[rows] = find_shift(key_gaps[:, head // heads_per_key].double() * gains, own_output[rows])
+        gaps = key_gaps[:, head // heads_per_key].double() * gains
+        if layout.has_fixed_length:
+            shift[rows] = _shift_at_fixed_length(gaps, own_output[rows])
+        else:
+            shift[rows] = _least_shift(gaps, own_output[rows], _QUERY_RIDGE_FACTOR * ridge)
     return LoraWeights((detector / (detector @ own_input)).float()[None], shift.float()[:, None])
 
 

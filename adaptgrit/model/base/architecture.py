@@ -1,8 +1,10 @@
 """Finds a model's blocks, projections and text decoder from its structure, so that no family needs its own code.
 
-The wrapper itself stays, so that module names, and so an adapter's keys, are those of the publisher's class.
+For a multimodal checkpoint we keep the outer class, and drop the vision and audio encoders. Module names, and so an
+adapter's keys, are then those of the publisher's class.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -39,10 +41,6 @@ class Projection:
     num_experts: int = 0
 
     @property
-    def short_name(self) -> str:
-        return short_name(self.name)
-
-    @property
     def weight_name(self) -> str:
         """The weight's name in the stock model's state dict. Fused experts are parameters, and not layers."""
         return self.name if self.num_experts else f"{self.name}.weight"
@@ -63,7 +61,9 @@ class Projection:
         names = [self.name]
         if self.num_experts:
             experts = self.name.rpartition(".")[0]
-            names += [experts, *(f"{experts}.{half}" for half in _FUSED_HALVES if self.short_name == "gate_up_proj")]
+            names.append(experts)
+            if short_name(self.name) == "gate_up_proj":
+                names += [f"{experts}.{half}" for half in _FUSED_HALVES]
         return any(names_module(target, name) for name in names)
 
 
@@ -86,27 +86,34 @@ def find_projections(model: PreTrainedModel, as_causal_lm: bool = False) -> list
     """Return the blocks' projections, which are quantised and may get an adapter. See `BaseRecord`."""
     projections = []
     for block_name, block in find_blocks(model).items():
-        left_out = _find_routers(block, as_causal_lm) | (set() if as_causal_lm else _find_state_space_weights(block))
+        if as_causal_lm:
+            left_out = {child for mixture in _find_mixtures(block) for child in mixture.children()}
+        else:
+            left_out = _find_routers(block) | _find_state_space_weights(block)
         for name, module in block.named_modules(prefix=block_name):
             if isinstance(module, Conv1D):
                 projections.append(Projection(name, module.nx, module.nf, transposed=True))
             elif isinstance(module, nn.Linear) and module not in left_out:
                 projections.append(Projection(name, module.in_features, module.out_features, transposed=False))
-            elif not as_causal_lm:
+            elif is_fused_experts(module) and not as_causal_lm:
                 projections += _expert_projections(name, module)
     return projections
 
 
-def _find_routers(block: nn.Module, as_causal_lm: bool) -> set[nn.Module]:
+def _find_mixtures(block: nn.Module) -> list[nn.Module]:
+    return [module for module in block.modules() if hasattr(module, "experts")]
+
+
+def _find_routers(block: nn.Module) -> set[nn.Module]:
     """Return the layers that choose between experts. A small change there sends tokens elsewhere."""
     routers: set[nn.Module] = set()
-    for mixture in (module for module in block.modules() if hasattr(module, "experts")):
-        # The children of a block that holds its experts itself, as Gemma 4's does, serve other ends too.
-        if as_causal_lm or mixture is not block:
-            routers.update(mixture.children())
-        for name, child in () if as_causal_lm else mixture.named_children():
+    for mixture in _find_mixtures(block):
+        for name, child in mixture.named_children():
             if name in ("router", "gate"):
                 routers.update(child.modules())
+            # The children of a block that holds its experts itself, as Gemma 4's does, serve other ends too.
+            elif mixture is not block:
+                routers.add(child)
     return routers
 
 
@@ -125,9 +132,7 @@ def is_fused_experts(module: nn.Module) -> bool:
 
 
 def _expert_projections(name: str, module: Any) -> list[Projection]:
-    """Return the stacked weights of a module of fused experts, or [] for any other."""
-    if not is_fused_experts(module):
-        return []
+    """Return the stacked weights of a module of fused experts."""
     projections = []
     for short, weight in module.named_parameters(recurse=False):
         if short in ("gate_up_proj", "up_proj", "down_proj"):
@@ -217,25 +222,24 @@ def select_targets(
 
 
 def short_names(projections: Iterable[Projection]) -> list[str]:
-    return list(dict.fromkeys(projection.short_name for projection in projections))
+    return list(dict.fromkeys(short_name(projection.name) for projection in projections))
 
 
 def matrices_outside(model: PreTrainedModel, projections: Iterable[Projection]) -> dict[str, int]:
     """Count the parameters of the blocks' matrices that are not among `projections`, by name within a block."""
     covered = {projection.weight_name for projection in projections}
-    sizes: dict[str, int] = {}
+    sizes: Counter[str] = Counter()
     for block_name, block in find_blocks(model).items():
         for name, parameter in block.named_parameters():
             if parameter.ndim > 1 and not name.endswith("bias") and f"{block_name}.{name}" not in covered:
-                short = name.removesuffix(".weight")
-                sizes[short] = sizes.get(short, 0) + parameter.numel()
+                sizes[name.removesuffix(".weight")] += parameter.numel()
     return sizes
 
 
 def peft_targets(model: PreTrainedModel, full: list[str]) -> list[str]:
     """Return PEFT's `target_modules`: short names, which every server reads, unless they match other layers too.
 
-    They would match a wrapper's towers, and PEFT takes them to mean fused experts as well.
+    They would match those of vision and audio encoders, and PEFT takes them to mean fused experts as well.
     """
     short = list(dict.fromkeys(map(short_name, full)))
     names = [name for name, _ in model.named_modules()] + [each.name for each in find_projections(model)]
@@ -243,14 +247,14 @@ def peft_targets(model: PreTrainedModel, full: list[str]) -> list[str]:
     return short if matched == set(full) and not tower_prefixes(model) else full
 
 
-class AbsentTower(nn.Module):
-    """Stands where the wrapper has a vision or audio tower, or its projector. Text never reaches one."""
+class _DroppedModule(nn.Module):
+    """Stands in for a vision or audio encoder, or its projector. Text never reaches one."""
 
 
 def publishers_class(config: Any) -> Any:
-    """Return the Auto class that builds the model whole. `AutoModelForCausalLM` knows only some wrappers."""
-    is_wrapper = config.get_text_config() is not config and type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
-    return AutoModelForMultimodalLM if is_wrapper else AutoModelForCausalLM
+    """Return the Auto class that builds the model whole. `AutoModelForCausalLM` knows only some multimodal ones."""
+    is_multimodal = config.get_text_config() is not config and type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
 
 
 def find_decoder(model: PreTrainedModel) -> PreTrainedModel:
@@ -262,18 +266,18 @@ def find_decoder(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def drop_towers(model: PreTrainedModel) -> None:
-    """Replace every module that has weights, and is neither the decoder nor the LM head, with an `AbsentTower`."""
+    """Replace every module that has weights, and is neither the decoder nor the LM head, with a `_DroppedModule`."""
     if model.config.get_text_config() is model.config:
         return
     for name in list(_modules_beside(model, {find_decoder(model), model.get_output_embeddings()})):
-        model.set_submodule(name, AbsentTower())
+        model.set_submodule(name, _DroppedModule())
     ties = model.all_tied_weights_keys
     model.all_tied_weights_keys = {name: ties[name] for name in ties if not name.startswith(tower_prefixes(model))}
 
 
 def tower_prefixes(model: nn.Module) -> tuple[str, ...]:
-    """Return what the names of the dropped towers' tensors begin with."""
-    return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, AbsentTower))
+    """Return what the names of the dropped vision and audio encoders' tensors begin with."""
+    return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, _DroppedModule))
 
 
 def _modules_beside(parent: nn.Module, kept: set[nn.Module], prefix: str = "") -> Iterator[str]:

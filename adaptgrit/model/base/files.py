@@ -26,6 +26,9 @@ from adaptgrit.utils.errors import InputError, summarise
 # A memory-mapped `.bin` shard is reopened after this many bytes, since its pages stay resident until it is closed.
 _MAX_MAPPED_BYTES = 2**28
 
+# gritlm's trainer saves its wrapper module, so every key of its checkpoints has this extra prefix.
+_WRAPPER_PREFIX = "model."
+
 
 class WeightFiles:
     """The safetensors or pickled shards of one checkpoint, read by key."""
@@ -33,16 +36,14 @@ class WeightFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._open_shard: tuple[Path, dict[str, torch.Tensor]] | None = None
         self._mapped_bytes = 0
+        # The keys of the tensors that `read` dequantises.
+        self.dequantised: set[str] = set()
         self._paths = {key: path for path in paths for key in self._list_keys(path)}
 
     @property
     def keys(self) -> list[str]:
         """All keys, grouped by shard so that reading in this order opens each shard once."""
         return list(self._paths)
-
-    def is_dequantised(self, key: str) -> bool:
-        """Whether `read` returns this tensor in another dtype than it is stored in."""
-        return False
 
     def read(self, key: str) -> torch.Tensor:
         """Return a copy of the tensor, so that no memory-mapped file stays resident or changes under the model."""
@@ -94,10 +95,6 @@ def _translating_read_errors(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read: {summarise(error)}.\nCopy or download the model again.") from None
 
 
-# gritlm's trainer saves its wrapper module, so every key of its checkpoints has this extra prefix.
-_WRAPPER_PREFIX = "model."
-
-
 @dataclass(frozen=True)
 class Conversion:
     """Checkpoint tensors that transformers fuses or reshapes on loading, such as Mixtral's experts."""
@@ -113,10 +110,6 @@ class Conversion:
             converter.add_tensor(self.name, key, pattern, partial(read, key))
         tensors = converter.convert(self.name, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in tensors.items()}
-
-    @property
-    def has_one_result(self) -> bool:
-        return len(self.converter.target_patterns) == 1
 
     def undo(
         self, tensor: torch.Tensor, shape_of: Callable[[str], tuple[int, ...]], model: PreTrainedModel
@@ -141,13 +134,13 @@ class KeyMapping:
     """How a checkpoint's keys load into a model.
 
     `names` maps each key whose tensor loads unchanged to its state-dict name. `conversions` covers those that must be
-    fused or reshaped first. `tower_keys` are those of a wrapper's towers, which are not loaded.
+    fused or reshaped first. `dropped_keys` are those of vision and audio encoders, which are not loaded.
     """
 
     wrapper_prefix: str
     names: dict[str, str]
     conversions: list[Conversion]
-    tower_keys: set[str]
+    dropped_keys: set[str]
 
     @property
     def name_by_key(self) -> dict[str, str]:
@@ -160,11 +153,6 @@ class KeyMapping:
         changed = [pair for pair in self.name_by_key.items() if pair[0] != pair[1]]
         return {_without_numbers(key): _without_numbers(name) for key, name in sorted(changed)}
 
-    @property
-    def used(self) -> set[str]:
-        """The checkpoint keys that the model loads, directly or through a conversion."""
-        return set(self.name_by_key)
-
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"\.\d+\.", ".*.", name)
@@ -175,31 +163,32 @@ def match_keys(model: PreTrainedModel, keys: Sequence[str]) -> KeyMapping:
     plain = _match(model, keys, "")
     if not all(key.startswith(_WRAPPER_PREFIX) for key in keys):
         return plain
-    return max(plain, _match(model, keys, _WRAPPER_PREFIX), key=lambda match: len(match.used))
+    return max(plain, _match(model, keys, _WRAPPER_PREFIX), key=lambda match: len(match.name_by_key))
 
 
 def _match(model: PreTrainedModel, keys: Sequence[str], wrapper_prefix: str) -> KeyMapping:
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    known, towers = set(model.state_dict()), tower_prefixes(model)
+    known, dropped = set(model.state_dict()), tower_prefixes(model)
 
     def find(name: str) -> str | None:
         return next((option for option in (name, f"{model.base_model_prefix}.{name}") if option in known), None)
 
     names: dict[str, str] = {}
     conversions: dict[str, Conversion] = {}
-    tower_keys: set[str] = set()
+    dropped_keys: set[str] = set()
     # Sort naturally (2 before 10), since experts are stacked in the order in which their keys are added.
     for key in sorted(keys, key=dot_natural_key):
         bare = key.removeprefix(wrapper_prefix)
         renamed, pattern = rename_source_key(bare, renamings, converters)
-        if (name := find(renamed)) and pattern:
+        name = find(renamed)
+        if name and pattern:
             converter = next(converter for converter in converters if pattern in converter.source_patterns)
             conversions.setdefault(name, Conversion(name, converter, {})).pattern_by_key[key] = pattern
         elif name := name or find(bare):
             names[key] = name
-        elif renamed.startswith(towers) or f"{model.base_model_prefix}.{renamed}".startswith(towers):
-            tower_keys.add(key)
+        elif renamed.startswith(dropped) or f"{model.base_model_prefix}.{renamed}".startswith(dropped):
+            dropped_keys.add(key)
     names = {key: names[key] for key in keys if key in names}
-    return KeyMapping(wrapper_prefix, names, list(conversions.values()), tower_keys)
+    return KeyMapping(wrapper_prefix, names, list(conversions.values()), dropped_keys)

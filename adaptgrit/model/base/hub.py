@@ -22,17 +22,19 @@ from adaptgrit.utils.errors import InputError, summarise
 
 logger = logging.getLogger(__name__)
 
-
 LICENCE_FILES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "*.txt", *LICENCE_FILES]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
-
-class _HiddenProgressBar(tqdm):
-    """A disabled progress bar for the small files, which download quickly and are looked up at every start."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+# Maps each --pooling_method to its key in sentence-transformers' long-standing pooling config format.
+POOLING_KEYS = {
+    "cls": "pooling_mode_cls_token",
+    "mean": "pooling_mode_mean_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+# The names under which sentence-transformers looks for a document's prompt, in order.
+PASSAGE_PROMPT_NAMES = ("document", "passage", "corpus")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ class ModelFiles:
         """Whether all weight files are on disk, with nothing left to download."""
         for name in _WEIGHT_FILES:
             index = self.folder / f"{name}.index.json"
-            if all((self.folder / file).is_file() for file in (_read_index(index) if index.is_file() else [name])):
+            needed = _shards_of(index) if index.is_file() else [name]
+            if all((self.folder / file).is_file() for file in needed):
                 return True
         return False
 
@@ -67,7 +70,7 @@ class ModelFiles:
         """Return the paths of the weight files, downloading any that are missing. Prefers safetensors to `.bin`."""
         for name in _WEIGHT_FILES:
             if (index := self.folder / f"{name}.index.json").is_file():
-                return [self._fetch_shard(shard) for shard in _read_index(index)]
+                return [self._fetch_shard(shard) for shard in _shards_of(index)]
             if path := self._fetch(name):
                 return [path]
         raise InputError(
@@ -123,14 +126,18 @@ def locate_model(
     return files
 
 
+class _HiddenProgressBar(tqdm):
+    """A disabled progress bar for the small files, which download quickly and are looked up at every start."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 def _fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> Path:
     """Download the files that match `patterns` and return their folder. Offline, use what transformers has cached."""
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=_HiddenProgressBar
-            )
-        )
+        download = huggingface_hub.snapshot_download
+        return Path(download(name, revision=revision, allow_patterns=patterns, tqdm_class=_HiddenProgressBar))
     except hub_errors.LocalEntryNotFoundError:
         # snapshot_download needs every matching file in the cache, even in folders such as original/ that no loader
         # reads. A cached config.json is enough to find the snapshot.
@@ -141,7 +148,7 @@ def _fetch_small_files(name: str, revision: str | None, patterns: list[str]) -> 
     return Path(config).parent
 
 
-def _read_index(index: Path) -> list[str]:
+def _shards_of(index: Path) -> list[str]:
     """Return the sorted names of the shards that a checkpoint index lists."""
     return sorted(set(_read_weight_map(index).values()))
 
@@ -199,17 +206,6 @@ def silencing_transformers() -> Iterator[None]:
         yield
 
 
-# Maps each --pooling_method to its key in sentence-transformers' long-standing pooling config format.
-POOLING_KEYS = {
-    "cls": "pooling_mode_cls_token",
-    "mean": "pooling_mode_mean_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
-    "lasttoken": "pooling_mode_lasttoken",
-}
-# The names under which sentence-transformers looks for a document's prompt, in order.
-PASSAGE_PROMPT_NAMES = ("document", "passage", "corpus")
-
-
 def read_conventions(folder: Path) -> dict[str, Any]:
     """Return the flag values that the folder's sentence-transformers files imply, or {} if it has no such files.
 
@@ -218,7 +214,7 @@ def read_conventions(folder: Path) -> dict[str, Any]:
     if not (folder / "modules.json").is_file():
         return {}
     try:
-        return _parse_files(folder)
+        return _parse_conventions(folder)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"the sentence-transformers files in {folder} cannot be read ({summarise(error)}).\n"
@@ -226,9 +222,9 @@ def read_conventions(folder: Path) -> dict[str, Any]:
         ) from None
 
 
-def _parse_files(folder: Path) -> dict[str, Any]:
-    def read_json(*names: str) -> Any:
-        return json.loads(path.read_bytes()) if (path := folder.joinpath(*names)).is_file() else {}
+def _parse_conventions(folder: Path) -> dict[str, Any]:
+    def read_json(name: str) -> Any:
+        return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
 
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in read_json("modules.json")}
     pooling = json.loads((folder / paths["Pooling"] / "config.json").read_bytes()) if "Pooling" in paths else {}
@@ -242,10 +238,10 @@ def _parse_files(folder: Path) -> dict[str, Any]:
     prompts = read_json("config_sentence_transformers.json").get("prompts") or {}
     max_length = transformer.get("max_seq_length") or read_json("tokenizer_config.json").get("model_max_length")
     max_length = max_length and min(max_length, 2**30)
-    config = read_json("config.json") | overrides
+    config = read_json("config.json") | overrides | (overrides.get("text_config") or {})
     return {
         "pooling_method": methods if isinstance(methods, str) else "+".join(methods) or "mean",
-        "attn": "cccc" if (config | (overrides.get("text_config") or {})).get("is_causal", True) else "bbcc",
+        "attn": "cccc" if config.get("is_causal", True) else "bbcc",
         "pool_instruction": pooling.get("include_prompt", True),
         "query_prompt": prompts.get("query") or "",
         "passage_prompt": next(filter(None, map(prompts.get, PASSAGE_PROMPT_NAMES)), ""),

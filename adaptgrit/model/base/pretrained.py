@@ -1,14 +1,10 @@
-"""A base model as far as it can be known without its weights.
-
-accelerate's and PEFT's `init_empty_weights` patch a method of `nn.Module`. While the patch is active, layers created by
-any thread land on the meta device, and two overlapping threads leave the patch in place permanently.
-"""
+"""A base model as far as it can be known without its weights: its config, its tokenizer and its skeleton."""
 
 import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -33,9 +29,13 @@ from adaptgrit.model.base.quantization import StoredFormat, quantised_keys
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.threads import TORCH_STATE_LOCK
 
+_this_thread = threading.local()
+
 
 @dataclass(frozen=True)
 class BaseRecord:
+    """How a run loaded its base, which its manifest stores so that the base is loaded in the same way again."""
+
     # The class whose module names the adapters use.
     architecture: str
     # The projections that were frozen in 4 bits.
@@ -47,41 +47,13 @@ class BaseRecord:
     as_causal_lm: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "architecture": self.architecture,
-            "quantised": self.quantised,
-            "key_mapping": self.key_mapping,
-            "as_causal_lm": self.as_causal_lm,
-        }
+        return asdict(self)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "BaseRecord":
         return cls(
             content["architecture"], tuple(content["quantised"]), dict(content["key_mapping"]), content["as_causal_lm"]
         )
-
-
-_this_thread = threading.local()
-
-
-@contextmanager
-def empty_weights() -> Iterator[None]:
-    """Put the parameters that this thread creates on the meta device. Buffers stay real."""
-    _this_thread.builds_empty = True
-    try:
-        yield
-    finally:
-        _this_thread.builds_empty = False
-
-
-def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-    if not getattr(_this_thread, "builds_empty", False):
-        return None
-    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-
-# The hook is never removed, since changing torch's table of hooks could break a thread that is iterating over it.
-nn.modules.module.register_module_parameter_registration_hook(_move_to_meta)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -128,7 +100,8 @@ class BaseModel:
             return frozenset(self.record.quantised)
         if self.as_causal_lm or not self.stored_format:
             return frozenset(each.name for each in self.projections)
-        if (keys := self.files.list_keys()) is not None:
+        keys = self.files.list_keys()
+        if keys is not None:
             stored = set(match_keys(self.skeleton, quantised_keys(keys)).name_by_key.values())
             return frozenset(each.name for each in self.projections if each.weight_name in stored)
         # bitsandbytes leaves fused experts alone, and MXFP4 takes nothing else.
@@ -161,20 +134,19 @@ class BaseModel:
         """Return this base with new tokens in its tokenizer, and room for them in its config."""
         if not tokens:
             return self
-        if known := sorted(self.tokenizer.get_vocab().keys() & set(tokens)):
+        known = sorted(self.tokenizer.get_vocab().keys() & set(tokens))
+        if known:
             raise InputError(f"{known[0]} is already a token of {self.files.name}.\nLeave it out of --add_tokens.")
         spellings = {token: self.tokenizer.encode(token, add_special_tokens=False) or [0] for token in tokens}
         grown = replace(self, config=copy.deepcopy(self.config), added_tokens=spellings)
         sizes = grown.config.get_text_config()
-        if (
-            getattr(sizes, "hidden_size_per_layer_input", 0)
-            and max(grown.added_ids) >= sizes.vocab_size_per_layer_input
-        ):
+        num_tokens = max(grown.added_ids) + 1
+        if getattr(sizes, "hidden_size_per_layer_input", 0) and num_tokens > sizes.vocab_size_per_layer_input:
             raise InputError(
                 f"{self.files.name} also looks each token up in a table for every layer, which has no room for new "
                 "ones.\nLeave --add_tokens out."
             )
-        sizes.vocab_size = max(sizes.vocab_size, max(grown.added_ids) + 1)
+        sizes.vocab_size = max(sizes.vocab_size, num_tokens)
         return grown
 
     @property
@@ -227,7 +199,7 @@ class BaseModel:
         return AutoModelForCausalLM if self.as_causal_lm else publishers_class(self.config)
 
     def build_skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
-        """Build the stock model, less any towers, with its parameters on the meta device. Buffers are real."""
+        """Build the stock model, less any vision and audio encoders, with its parameters on the meta device."""
         config = copy.deepcopy(self.config)
         try:
             # transformers changes torch's default dtype while it builds.
@@ -260,20 +232,6 @@ def open_base(name: str, revision: str | None = None, trust_remote_code: bool = 
     found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config())]
     quantisation = next(filter(None, found), None)
     return BaseModel(files, config, trust_remote_code, StoredFormat.of(quantisation, name) if quantisation else None)
-
-
-def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str, others: Mapping[str, str]) -> None:
-    """Make `template` the one that chats are rendered with, also with tools unless `others` has a tool_use.
-
-    `others` are further templates by name. The tokenizer's own for other uses stay.
-    """
-    named = tokenizer.chat_template
-    if not isinstance(named, dict):
-        tokenizer.chat_template = {"default": template} if others else template
-    elif named.get("default") != template:
-        tokenizer.chat_template = named | dict.fromkeys({"default"} | (named.keys() & {"tool_use"}), template)
-    if others:
-        tokenizer.chat_template = tokenizer.chat_template | dict(others)
 
 
 def _read_config(files: ModelFiles, trust_remote_code: bool) -> Any:
@@ -314,3 +272,41 @@ def load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> PreTrainedToke
     if not trust_remote_code:
         tokenizer.init_kwargs.pop("auto_map", None)
     return tokenizer
+
+
+def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str, others: Mapping[str, str]) -> None:
+    """Make `template` the one that chats are rendered with, also with tools unless `others` has a tool_use.
+
+    `others` are further templates by name. The tokenizer's own for other uses stay.
+    """
+    named = tokenizer.chat_template
+    if not isinstance(named, dict):
+        tokenizer.chat_template = {"default": template} if others else template
+    elif named.get("default") != template:
+        tokenizer.chat_template = named | dict.fromkeys({"default"} | (named.keys() & {"tool_use"}), template)
+    if others:
+        tokenizer.chat_template = tokenizer.chat_template | dict(others)
+
+
+@contextmanager
+def empty_weights() -> Iterator[None]:
+    """Put the parameters that this thread creates on the meta device. Buffers stay real.
+
+    accelerate's and PEFT's `init_empty_weights` patch a method of `nn.Module`. While that patch is active, any thread's
+    new layers land on the meta device, and two overlapping threads leave it in place for good.
+    """
+    _this_thread.builds_empty = True
+    try:
+        yield
+    finally:
+        _this_thread.builds_empty = False
+
+
+def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    if not getattr(_this_thread, "builds_empty", False):
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+# The hook is never removed, since changing torch's table of hooks could break a thread that is iterating over it.
+nn.modules.module.register_module_parameter_registration_hook(_move_to_meta)  # type: ignore[arg-type]

@@ -18,6 +18,12 @@ from adaptgrit.kernels.placement import is_on_gpu
 from adaptgrit.model.base.files import WeightFiles
 from adaptgrit.utils.errors import InputError
 
+_TITLES = {"bitsandbytes": "4 bits", "mxfp4": "MXFP4", "fp8": "FP8"}
+# bitsandbytes stores a 4-bit weight's quantisation state under the weight's key plus one of these suffixes.
+QUANT_STATE_KEY = re.compile(r"(.+\.weight)\.((nested_)?(absmax|quant_map)|quant_state\.\w+)")
+_FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"
+_MXFP4_BLOCKS_PER_CHUNK = 2**20
+
 
 @dataclass(frozen=True)
 class Quantised:
@@ -155,13 +161,6 @@ class ExpertStack(nn.Module):
         return Quantised(codes[expert], self._quant_states[expert]).dequantise()
 
 
-_TITLES = {"bitsandbytes": "4 bits", "mxfp4": "MXFP4", "fp8": "FP8"}
-# bitsandbytes stores a 4-bit weight's quantisation state under the weight's key plus one of these suffixes.
-QUANT_STATE_KEY = re.compile(r"(.+\.weight)\.((nested_)?(absmax|quant_map)|quant_state\.\w+)")
-_FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"
-_MXFP4_BLOCKS_PER_CHUNK = 2**20
-
-
 @dataclass(frozen=True)
 class StoredFormat:
     """How a checkpoint is quantised, by the `quantization_config` of its config."""
@@ -177,7 +176,8 @@ class StoredFormat:
         """Return the format that a `quantization_config` describes, or refuse one that cannot be read."""
         if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):
             return cls("bitsandbytes", tuple(settings.get("llm_int8_skip_modules") or ()))
-        if (method := settings.get("quant_method")) not in ("mxfp4", "fp8"):
+        method = settings.get("quant_method")
+        if method not in ("mxfp4", "fp8"):
             raise InputError(
                 f"{model_name} is stored quantised ({method or 'by an unknown method'}), and not in MXFP4, FP8 or the "
                 "4 bits of bitsandbytes.\nGive its 16-bit original; --bits 4 quantises while loading."
@@ -196,8 +196,7 @@ def quantised_keys(keys: Iterable[str]) -> list[str]:
     for key in keys:
         if match := QUANT_STATE_KEY.fullmatch(key):
             found.append(match[1])
-        elif suffix := next(filter(key.endswith, (_FP8_SCALES, _MXFP4_CODES)), None):
-            found.append(key.removesuffix(suffix))
+        found += [key.removesuffix(suffix) for suffix in (_FP8_SCALES, _MXFP4_CODES) if key.endswith(suffix)]
     return list(dict.fromkeys(found))
 
 
@@ -206,21 +205,19 @@ class DequantisedFiles(WeightFiles):
 
     def __init__(self, paths: Sequence[Path], stored_format: StoredFormat) -> None:
         super().__init__(paths)
-        self._format, self._quantised = stored_format, set(quantised_keys(super().keys))
+        self._format = stored_format
+        self.dequantised = set(quantised_keys(super().keys))
 
     @property
     def keys(self) -> list[str]:
         """The keys without those of scales. Activations are never quantised here, so their scales go too."""
-        scales = {key + suffix for key in self._quantised for suffix in (_FP8_SCALES, _MXFP4_SCALES)}
+        scales = {key + suffix for key in self.dequantised for suffix in (_FP8_SCALES, _MXFP4_SCALES)}
         kept = (key for key in super().keys if key not in scales and not key.endswith("activation_scale"))
         return [key.removesuffix(_MXFP4_CODES) for key in kept]
 
-    def is_dequantised(self, key: str) -> bool:
-        return key in self._quantised
-
     def read(self, key: str) -> torch.Tensor:
         """Return a tensor. Dequantising does not round: bf16 holds any MXFP4 value, and FP8's come in fp32."""
-        if key not in self._quantised:
+        if key not in self.dequantised:
             return super().read(key)
         if self._format.method == "mxfp4":
             codes, scales = super().read(key + _MXFP4_CODES), super().read(key + _MXFP4_SCALES)
@@ -228,7 +225,7 @@ class DequantisedFiles(WeightFiles):
         return self._dequantise_fp8(key, super().read(key), super().read(key + _FP8_SCALES))
 
     def shape(self, key: str) -> tuple[int, ...]:
-        if key not in self._quantised or self._format.method != "mxfp4":
+        if key not in self.dequantised or self._format.method != "mxfp4":
             return super().shape(key)
         num_experts, out_features, num_blocks, bytes_per_block = super().shape(key + _MXFP4_CODES)
         return num_experts, 2 * num_blocks * bytes_per_block, out_features

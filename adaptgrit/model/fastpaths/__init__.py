@@ -1,1 +1,1 @@
-"""Fused kernels, sequence packing and the chunked loss: start-up probes enable those that match the stock model."""
+"""Fused kernels, sequence packing and the chunked loss: self-tests enable those that match the stock model."""

@@ -26,7 +26,10 @@ from adaptgrit.model.patching import Forward
 
 _STOCK_ROTATION = "apply_rotary_pos_emb"
 # While an attention module runs: its input, and the outputs of the projections that were computed from it as one.
-PROJECTED: ContextVar[tuple[torch.Tensor | None, dict[nn.Module, torch.Tensor]]] = ContextVar("projected")
+_PROJECTED: ContextVar[tuple[torch.Tensor | None, dict[nn.Module, torch.Tensor]]] = ContextVar("projected")
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+_NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
 @dataclass(frozen=True)
@@ -49,30 +52,34 @@ def find_fusions(decoder: nn.Module, cache: OperandCache, with_liger: bool) -> I
     modules = list(decoder.modules())
     fusions = [_adapted_layers(decoder, cache)]
     for uses_liger in [True, False] if with_liger else [False]:
-        fusions += [
-            _gated_mlps(modules, cache, uses_liger),
-            _norms(modules, uses_liger),
-            _rotations(modules, uses_liger),
-        ]
+        fusions.append(_gated_mlps(modules, cache, uses_liger))
+        fusions.append(_norms(modules, uses_liger))
+        fusions.append(_rotations(modules, uses_liger))
     return (fusion for fusion in fusions if fusion.forwards)
 
 
-def lora_operands(layer: Any) -> LoraLayerOperands:
+def find_block_fusions(decoder: nn.Module, cache: OperandCache, fused: Mapping[str, str]) -> Iterator[Fusion]:
+    """Return the fusions that apply to `decoder`, given the name of the kernel that runs each of its `fused` parts."""
+    modules = list(decoder.modules())
+    fusions = [_joined_projections(modules, cache)] if "adapters" in fused else []
+    if fused.get("RMSNorm", "").startswith("Liger"):
+        fusions.append(_residual_norms(modules))
+    return (fusion for fusion in fusions if fusion.forwards)
+
+
+def _lora_operands(layer: Any) -> LoraLayerOperands:
     """Return a PEFT LoRA layer in the form that the fused kernels take. A frozen linear layer gets rank 0."""
     if isinstance(layer, LoraLayer):
-        base, a, b, scale = (
-            layer.base_layer,
-            layer.lora_A[ADAPTER].weight,
-            layer.lora_B[ADAPTER].weight,
-            layer.scaling[ADAPTER],
-        )
+        base, scale = layer.base_layer, layer.scaling[ADAPTER]
+        a, b = layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight
     else:
-        empty = partial(torch.empty, device=layer.weight.device)
-        base, a, b, scale = layer, empty(0, layer.in_features), empty(layer.out_features, 0), 1.0
+        base, scale = layer, 1.0
+        a = torch.empty(0, layer.in_features, device=layer.weight.device)
+        b = torch.empty(layer.out_features, 0, device=layer.weight.device)
     return LoraLayerOperands(a, b, scale, partial(dense_weight, base), lambda: base.bias, weight_writer(base))
 
 
-def dropout_obstacle(layers: Iterable[nn.Module]) -> str | None:
+def _dropout_obstacle(layers: Iterable[nn.Module]) -> str | None:
     """Return why these layers cannot run as one, since each drops other inputs, or None if they can."""
     return "--lora_dropout is set" if any(map(_dropout_rate, layers)) else None
 
@@ -86,13 +93,13 @@ def _adapted_layers(decoder: nn.Module, cache: OperandCache) -> Fusion:
     for name, layer in decoder.named_modules():
         if isinstance(layer, LoraLayer):
             # A stacked output is not contiguous, which suits a residual sum but not every model's `view`.
-            group = LoraGroup([lora_operands(layer)], cache, may_stack=name.endswith(".o_proj"))
+            group = LoraGroup([_lora_operands(layer)], cache, may_stack=name.endswith(".o_proj"))
             forwards[layer] = partial(_run_adapted, layer, group)
     return Fusion("adapters", forwards)
 
 
 def _run_adapted(layer: Any, group: LoraGroup, x: torch.Tensor) -> torch.Tensor:
-    shared_input, ready = PROJECTED.get((None, {}))
+    shared_input, ready = _PROJECTED.get((None, {}))
     if shared_input is x and layer in ready:
         return ready.pop(layer)
     return lora_linear(x, group, _dropout_rate(layer) if layer.lora_dropout[ADAPTER].training else 0.0)[0]
@@ -108,21 +115,16 @@ def _gated_mlps(modules: list[nn.Module], cache: OperandCache, uses_liger: bool)
         gate_up: list[Any] = [_first_attribute(mlp, "gate_up_proj", "input_linear")]
         if gate_up[0] is None:
             gate_up = [getattr(mlp, name, None) for name in ("gate_proj", "up_proj")]
-        if not (
-            activation
-            and isinstance(down, LoraLayer)
-            and all(isinstance(each, LoraLayer | nn.Linear) for each in gate_up)
-        ):
+        is_linear = all(isinstance(each, LoraLayer | nn.Linear) for each in gate_up)
+        if not (activation and is_linear and isinstance(down, LoraLayer)):
             continue
         if not uses_liger or "SiLU" in type(activation).__name__:
-            groups = (LoraGroup([*map(lora_operands, layers)], cache, may_stack=True) for layers in (gate_up, [down]))
+            groups = (LoraGroup([*map(_lora_operands, layers)], cache, may_stack=True) for layers in (gate_up, [down]))
             fused = GatedMlp(next(groups), next(groups), liger.SiluGating() if uses_liger else PlainGating(activation))
             forwards[mlp] = partial(_run_gated, fused)
             covered += [*gate_up, down]
-    is_rescaled = any(hasattr(layer, "is_rescaled") for layer in covered)
-    return Fusion(
-        "gated MLP", forwards, uses_liger, dropout_obstacle(covered) or ("--use_dora is set" if is_rescaled else None)
-    )
+    dora_obstacle = "--use_dora is set" if any(hasattr(layer, "is_rescaled") for layer in covered) else None
+    return Fusion("gated MLP", forwards, uses_liger, _dropout_obstacle(covered) or dora_obstacle)
 
 
 def _first_attribute(module: nn.Module, *names: str) -> Any:
@@ -133,9 +135,10 @@ def _run_gated(mlp: GatedMlp, x: torch.Tensor) -> torch.Tensor:
     return gated_mlp(x, mlp)
 
 
-def norm_operands(norm: nn.Module) -> tuple[torch.Tensor, float] | None:
+def _norm_operands(norm: nn.Module) -> tuple[torch.Tensor, float] | None:
     """Return the fp32 scale and the epsilon of an RMSNorm that takes a single input, and None for any other module."""
-    eps, weight = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None), getattr(norm, "weight", 0)
+    eps = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None)
+    weight = getattr(norm, "weight", None)
     is_rms_norm = type(norm).__name__.endswith("RMSNorm") and len(inspect.signature(norm.forward).parameters) == 1
     if not (is_rms_norm and eps and isinstance(weight, torch.Tensor) and weight.ndim == 1):
         return None
@@ -147,7 +150,7 @@ def norm_operands(norm: nn.Module) -> tuple[torch.Tensor, float] | None:
 def _norms(modules: list[nn.Module], uses_liger: bool) -> Fusion:
     kernel = liger.rms_norm if uses_liger else rms_norm
     forwards: dict[nn.Module, Forward] = {
-        norm: partial(_run_norm, kernel, *operands) for norm in modules if (operands := norm_operands(norm))
+        norm: partial(_run_norm, kernel, *operands) for norm in modules if (operands := _norm_operands(norm))
     }
     return Fusion("RMSNorm", forwards, uses_liger)
 
@@ -159,11 +162,10 @@ def _run_norm(kernel: Forward, scale: torch.Tensor, eps: float, x: torch.Tensor)
 def _rotations(modules: list[nn.Module], uses_liger: bool) -> Fusion:
     """Return the fusion for the attention modules that apply rotary position embeddings (RoPE)."""
     kernel = liger.rotate if uses_liger else rotate
-    forwards: dict[nn.Module, Forward] = {
-        module: partial(forward, module)
-        for module in modules
-        if (forward := _forward_with_rope_kernel(type(module), kernel))
-    }
+    forwards: dict[nn.Module, Forward] = {}
+    for module in modules:
+        if forward := _forward_with_rope_kernel(type(module), kernel):
+            forwards[module] = partial(forward, module)
     return Fusion("RoPE", forwards, uses_liger)
 
 
@@ -186,19 +188,6 @@ def _forward_with_rope_kernel(kind: type[nn.Module], kernel: Forward) -> Forward
     return forward
 
 
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
-_NORMS = ("input_layernorm", "post_attention_layernorm")
-
-
-def find_block_fusions(decoder: nn.Module, cache: OperandCache, fused: Mapping[str, str]) -> Iterator[Fusion]:
-    """Return the fusions that apply to `decoder`, given the name of the kernel that runs each of its `fused` parts."""
-    modules = list(decoder.modules())
-    fusions = [_joined_projections(modules, cache)] if "adapters" in fused else []
-    if fused.get("RMSNorm", "").startswith("Liger"):
-        fusions.append(_residual_norms(modules))
-    return (fusion for fusion in fusions if fusion.forwards)
-
-
 def _joined_projections(modules: list[nn.Module], cache: OperandCache) -> Fusion:
     """Return the fusion that computes an attention module's adapted q, k and v projections as one."""
     forwards: dict[nn.Module, Forward] = {}
@@ -206,10 +195,10 @@ def _joined_projections(modules: list[nn.Module], cache: OperandCache) -> Fusion
     for attention in modules:
         layers = [layer for name in _PROJECTIONS if isinstance(layer := getattr(attention, name, None), LoraLayer)]
         if len(layers) > 1 and len({layer.in_features for layer in layers}) == 1:
-            group = LoraGroup([*map(lora_operands, layers)], cache, may_stack=True)
+            group = LoraGroup([*map(_lora_operands, layers)], cache, may_stack=True)
             forwards[attention] = partial(_project_first, attention.forward, layers, group)
             joined += layers
-    return Fusion("QKV", forwards, obstacle=dropout_obstacle(joined))
+    return Fusion("QKV", forwards, obstacle=_dropout_obstacle(joined))
 
 
 def _project_first(forward: Forward, layers: list[nn.Module], group: LoraGroup, *args: Any, **options: Any) -> Any:
@@ -218,12 +207,12 @@ def _project_first(forward: Forward, layers: list[nn.Module], group: LoraGroup, 
     *outputs, last = lora_linear(x, group)
     # Attention saves the values for the backward pass, and as a view they would keep the unrotated queries alive.
     outputs.append(last.contiguous() if torch.is_grad_enabled() else last)
-    token = PROJECTED.set((x, dict(zip(layers, outputs, strict=True))))
+    token = _PROJECTED.set((x, dict(zip(layers, outputs, strict=True))))
     del outputs, last
     try:
         return forward(*args, **options)
     finally:
-        PROJECTED.reset(token)
+        _PROJECTED.reset(token)
 
 
 def _residual_norms(modules: list[nn.Module]) -> Fusion:
@@ -231,7 +220,7 @@ def _residual_norms(modules: list[nn.Module]) -> Fusion:
     forwards: dict[nn.Module, Forward] = {}
     for block in modules:
         if _code_of(type(block)) == _code_of(LlamaDecoderLayer):
-            first, second = (norm_operands(getattr(block, name)) for name in _NORMS)
+            first, second = (_norm_operands(getattr(block, name)) for name in _NORMS)
             if first and second:
                 forwards[block] = partial(_run_block, block, first, second)
     return Fusion("residual norm", forwards, uses_liger=True)

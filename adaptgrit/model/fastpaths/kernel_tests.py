@@ -34,17 +34,18 @@ logger = logging.getLogger(__name__)
 # Compares the whole model, with the kernels enabled so far, against the plain path. Returns the mismatch, or None.
 Check = Callable[[], str | None]
 
-# Sequence lengths for the attention probe. They are uneven, and cross the kernels' block sizes of 64 and 128 tokens.
+# The attention self-test's sequence lengths. They are uneven, and cross the kernels' block sizes of 64 and 128 tokens.
 _LENGTHS = (131, 1, 70, 9)
 _WINDOW = 6
 _NUM_LOGIT_ROWS = 3
 # A fault shows on any input. Rounding can tip a sharp softmax on one, so a kernel has to fail on all of these.
 _NUM_DRAWS = 3
-LIGER_SOFTMAX = "Liger softmax"
+_LIGER_SOFTMAX = "Liger softmax"
+_SEED = "probe"
 
 
 def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) -> None:
-    """Apply the fastest fusion that passes its probe to each part of the model: single modules first, then blocks."""
+    """Give each part of the model the fastest fusion that passes its self-test: single modules first, then blocks."""
     on_gpu = compute_capability(model.device) is not None
     if on_gpu and not liger.is_installed():
         logger.warning("liger-kernel is not installed, so element-wise work runs in plain torch, which is slower.")
@@ -53,17 +54,18 @@ def turn_on_fusions(model: GritModel, batch: PackedBatch, check_whole: Check) ->
 
 
 def _apply_fusions(model: GritModel, batch: PackedBatch, check_whole: Check, found: Iterable[Fusion]) -> None:
-    """Apply the first fusion for each part that passes both its own probe and `check_whole`."""
-    if not (fusions := list(found)):
+    """Apply the first fusion for each part that passes both its own self-test and `check_whole`."""
+    fusions = list(found)
+    if not fusions:
         return
-    failures = _try_fusions(model, batch, [each for each in fusions if not each.obstacle])
+    failures = _test_fusions(model, batch, [each for each in fusions if not each.obstacle])
     num_earlier = len(model.fused)
     sound = [fusion for fusion in fusions if not fusion.obstacle and fusion.name not in failures]
     for fusion in sound:
         if fusion.part not in model.fused:
             model.fuse(fusion)
     if failure_of(check_whole):
-        # One of them is wrong in a module that its probe did not run, so each is now checked as it is added.
+        # One of them is wrong in a module that its self-test did not run, so each is now checked as it is added.
         model.unfuse(num_earlier)
         for fusion in sound:
             if fusion.part not in model.fused:
@@ -83,7 +85,7 @@ def _explain_unused(model: GritModel, fusions: list[Fusion], failures: dict[str,
         elif fusion.part in running:
             continue
         elif fusion.obstacle:
-            logger.info("The %s kernel steps aside, because %s.", fusion.name, fusion.obstacle)
+            logger.info("Not using the %s kernel, because %s.", fusion.name, fusion.obstacle)
         else:
             logger.warning("The %s kernel is turned off, because %s.", fusion.name, failures[fusion.name])
 
@@ -93,13 +95,13 @@ def turn_on_loss_kernel(model: GritModel) -> None:
     if not _uses_liger(model) or model.adjusts_logits or model.head_parameters or model.dtype == torch.float32:
         return
     if failure := failure_of(partial(_softmax_mismatch, model)):
-        logger.warning("The %s kernel is turned off, because %s.", LIGER_SOFTMAX, failure)
+        logger.warning("The %s kernel is turned off, because %s.", _LIGER_SOFTMAX, failure)
     else:
-        model.loss_kernel, model.fused["softmax"] = liger.softmax_loss, LIGER_SOFTMAX
+        model.loss_kernel, model.fused["softmax"] = liger.softmax_loss, _LIGER_SOFTMAX
 
 
 def _softmax_mismatch(model: GritModel) -> str | None:
-    with seeded(model.device, "probe"):
+    with seeded(model.device, _SEED):
         logits = 4 * torch.randn(_NUM_LOGIT_ROWS, model.config.vocab_size, dtype=model.dtype, device=model.device)
         targets = torch.randint(model.config.vocab_size, (_NUM_LOGIT_ROWS,), device=model.device)
     results = [kernel(logits.clone(), targets, True) for kernel in (liger.softmax_loss, softmax_loss)]
@@ -124,7 +126,8 @@ def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
         return
     for name, kernel in kernels.items():
         model.attention_kernel = kernel
-        if failure := failure_of(partial(_attention_mismatch, model, kernel)) or failure_of(check_whole):
+        failure = failure_of(partial(_attention_mismatch, model, kernel)) or failure_of(check_whole)
+        if failure:
             model.attention_kernel = per_sequence
             logger.warning("The %s kernel is turned off, because %s.", name, failure)
         else:
@@ -136,30 +139,30 @@ def has_learned_sinks(model: GritModel) -> bool:
     return any(name.endswith(".sinks") for name, _ in model.decoder.named_parameters())
 
 
-def _try_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) -> dict[str, str]:
+def _test_fusions(model: GritModel, batch: PackedBatch, fusions: list[Fusion]) -> dict[str, str]:
     """Test each fusion on one module of each kind. Return the reason for each failure, by fusion name.
 
     The tests run from hooks inside a real forward pass, where a module has its real arguments and, if the model is
     sharded, its gathered weights.
     """
     failures: dict[str, str] = {}
-    is_trying = False
+    is_testing = False
 
-    def trial(fusion: Fusion, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        nonlocal is_trying
-        # A trial calls the module's children, whose own trials have to wait for the real pass.
-        if is_trying:
+    def test(fusion: Fusion, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nonlocal is_testing
+        # A test calls the module's children, whose own tests have to wait for the real pass.
+        if is_testing:
             return
-        is_trying = True
+        is_testing = True
         if failure := failure_of(partial(_module_mismatch, model, module, fusion.forwards[module], args, kwargs)):
             failures[fusion.name] = failure
-        is_trying = False
+        is_testing = False
 
     with ExitStack() as hooks:
         for fusion in fusions:
             one_of_each = {_kind_of(module): module for module in fusion.forwards}
             for module in one_of_each.values():
-                hooks.enter_context(module.register_forward_pre_hook(partial(trial, fusion), with_kwargs=True))
+                hooks.enter_context(module.register_forward_pre_hook(partial(test, fusion), with_kwargs=True))
         model.hidden_states(batch, causal=True)
     return failures
 
@@ -195,7 +198,7 @@ def _module_mismatch(
 
     hidden = args[0] if args else kwargs["hidden_states"]
     fast, plain = partial(run_as_routed, fused), partial(run_as_routed, module.forward)
-    with seeded(hidden.device, "probe"), _random_adapters(module) as factors:
+    with seeded(hidden.device, _SEED), _random_adapters(module) as factors:
         return _compare_with_plain(fast, plain, run_in_fp32, [hidden], factors, model.dtype)
 
 
@@ -203,7 +206,7 @@ def _module_mismatch(
 def _random_adapters(module: nn.Module) -> Iterator[list[torch.Tensor]]:
     """Fill the module's trainable parameters with random numbers for the duration, and yield them.
 
-    LoRA starts with B = 0, at which a wrong kernel could pass the probe.
+    LoRA starts with B = 0, at which a wrong kernel could pass the self-test.
     """
     factors: list[torch.Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
     originals = [factor.data for factor in factors]
@@ -225,17 +228,17 @@ def _attention_mismatch(model: GritModel, kernel: Kernel) -> str | None:
         states = [like(sum(_LENGTHS), heads, head_dim) for heads in (num_heads, num_kv_heads, num_kv_heads)]
         for window in {None, _WINDOW if getattr(config, "sliding_window", None) else None}:
             visibility = Visibility(_LENGTHS, boundaries, causal, window)
-            fast, plain = (
-                _bind_attention(attend, visibility, 0.8 * head_dim**-0.5) for attend in (kernel, per_sequence)
-            )
-            with seeded(model.device, "probe"):
+            fast = partial(_attend, kernel, visibility, 0.8 * head_dim**-0.5)
+            plain = partial(_attend, per_sequence, visibility, 0.8 * head_dim**-0.5)
+            with seeded(model.device, _SEED):
                 if failure := _compare_with_plain(fast, plain, plain, states, [], model.dtype):
                     return failure
     return None
 
 
-def _bind_attention(kernel: Kernel, visibility: Visibility, scale: float) -> Callable[..., torch.Tensor]:
-    return lambda query, key, value: kernel(query, key, value, visibility, scale)
+def _attend(kernel: Kernel, visibility: Visibility, scale: float, *states: torch.Tensor) -> torch.Tensor:
+    query, key, value = states
+    return kernel(query, key, value, visibility, scale)
 
 
 def _compare_with_plain(

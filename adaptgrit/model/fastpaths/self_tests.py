@@ -1,8 +1,8 @@
-"""Start-up probes, run on a few tokens of the real model.
+"""The self-tests that run at start-up, on a few tokens of the real model.
 
 They check that the plain path (the stock model with no fast path enabled) is sound, and that each fast path matches it.
-Padding, packing and tiling are matters of logic, so they are also compared in fp32, where rounding hides
-nothing. Kernels run in the model's own dtype, and are judged as `model.agreement` describes.
+Padding, packing and tiling are matters of logic, so they are also compared in fp32, where rounding hides nothing.
+Kernels run in the model's own dtype, and are judged as `model.precision` describes.
 """
 
 import logging
@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import nn
 
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
 from adaptgrit.kernels.activations import TILE_TOKENS
@@ -37,8 +38,8 @@ from adaptgrit.utils.errors import InputError, summarise
 
 logger = logging.getLogger(__name__)
 
-# The most by which the order of summation moves the same row of an fp32 computation.
-_FP32_NOISE = 1e-5
+# Later tokens count as seen if they move a state by more than this, which the order of summation in fp32 cannot.
+_LEAST_INFLUENCE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,14 @@ class _Reference:
         with model.in_fp32(), recording_routing(model.lm, batch.lengths) as routing:
             return cls(batch, causal, model.hidden_states(batch, causal), routing)
 
-    def error(self, model: GritModel, opening: PackedBatch | None = None) -> float:
-        """Return the relative error of the model as it runs now, on the batch or on the sequences that open it."""
-        batch = opening or self.batch
+    def recompute(self, model: GritModel, batch: PackedBatch) -> torch.Tensor:
+        """Return the states of the model as it runs now, on the reference's batch or on the sequences that open it."""
         with replaying_routing(model.lm, self.routing, batch.lengths):
-            states = model.hidden_states(batch, self.causal)
+            return model.hidden_states(batch, self.causal)
+
+    def error(self, model: GritModel, opening: PackedBatch | None = None) -> float:
+        """Return the relative error of those states."""
+        states = self.recompute(model, opening or self.batch)
         return relative_error(states, self.states[: len(states)])
 
 
@@ -67,10 +71,13 @@ class _Reference:
 def enable_tested_fast_paths(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
     name = type(model.lm).__name__
-    with _refusing_on_error(name):
-        references = _check_plain_path(model, adapters, texts, bidirectional)
-        causal = references[0]
-        plain_error = causal.error(model)
+    try:
+        references, plain_error = _check_plain_path(model, adapters, texts, bidirectional)
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"{name} fails its self-test: {summarise(error)}.\nChoose another base model.") from error
+    causal = references[0]
 
     def check_whole() -> str | None:
         # This is causal only, since a bidirectional model that has lost its sink amplifies rounding erratically.
@@ -79,7 +86,8 @@ def enable_tested_fast_paths(model: GritModel, adapters: Adapters, texts: list[T
 
     turn_on_fusions(model, causal.batch, check_whole)
     model.set_packing(True)
-    if failure := failure_of(partial(_packing_failure, model, references)) or failure_of(check_whole):
+    failure = failure_of(partial(_packing_failure, model, references)) or failure_of(check_whole)
+    if failure:
         model.set_packing(False)
         logger.warning("%s runs on padded batches, sorted by length, because %s.", name, failure)
     else:
@@ -93,38 +101,37 @@ def enable_tested_fast_paths(model: GritModel, adapters: Adapters, texts: list[T
     logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
-@contextmanager
-def _refusing_on_error(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
-            raise
-        raise InputError(f"{name} fails its start-up probe: {summarise(error)}.\nChoose another base model.") from error
+@torch.no_grad()
+def enable_tested_tiling(model: GritModel, texts: list[Tokens]) -> None:
+    """Raise `InputError` if sequence tiling changes the model's outputs.
 
-
-def _check_plain_path(
-    model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool
-) -> list[_Reference]:
-    """Raise `InputError` if the stock model is unfit for training. Return a reference for each direction, causal first.
-
-    The batch opens with its shortest text, which gets the most padding. It ends with two texts that share a first half.
+    Tiling is correct only if the MLPs and norms treat each token independently. It is the last memory strategy to be
+    tried, so there is nothing to fall back on.
     """
-    *others, longest = sorted(texts, key=len)
-    num_shared = len(longest) // 2
-    ids = np.concatenate([longest.ids[:num_shared], longest.ids[: len(longest) - num_shared]])
-    batch = pack([*others, longest, Tokens(ids, longest.mask)], model.device)
-    _check_adapters_run(model, adapters, batch)
-    references = [_Reference.of(model, batch, causal) for causal in ([True, False] if bidirectional else [True])]
-    _check_directions(model, references, num_shared)
-    with model.in_fp32():
-        error = max(reference.error(model, pack(others[:1], model.device)) for reference in references)
-    if excess := excess_error(error, model.dtype):
+    batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
+    # Unlike a `_Reference`, this records the routing of any padding too, since a tile cannot tell which rows that is.
+    with model.in_fp32(packs=model.packs_sequences), recording_routing(model.lm) as routing:
+        exact = model.hidden_states(batch, causal=True)
+
+    def error_under(level: Checkpointing) -> float:
+        with activation_checkpointing(model, level), replaying_routing(model.lm, routing):
+            return relative_error(model.hidden_states(batch, causal=True), exact)
+
+    def mismatch() -> str | None:
+        with model.in_fp32(packs=model.packs_sequences):
+            excess = excess_error(error_under("offload"), model.dtype)
+        if not excess:
+            # Tiles have to suit the fused kernels too. In fp32, those leave no rounding to allow for.
+            untiled_error = 0.0 if model.dtype == torch.float32 else error_under("none")
+            excess = excess_error(error_under("offload"), model.dtype, untiled_error)
+        return excess and f"its outputs are {excess}"
+
+    failure = failure_of(mismatch)
+    if failure:
         raise InputError(
-            f"{type(model.lm).__name__} cannot run texts in a batch: padded, its outputs are {excess}.\n"
-            "Choose another base model."
+            f"{type(model.lm).__name__} fits only if it runs in tiles, and then {failure}.\n"
+            "Use shorter sequences, or a larger device."
         )
-    return references
 
 
 @torch.no_grad()
@@ -136,63 +143,58 @@ def errors_against_fp32(model: GritModel, texts: list[Tokens]) -> tuple[float, f
     return reference.error(model), plain_error
 
 
-@torch.no_grad()
-def enable_tested_tiling(model: GritModel, texts: list[Tokens]) -> None:
-    """Raise `InputError` if sequence tiling changes the model's outputs.
+def _check_plain_path(
+    model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool
+) -> tuple[list[_Reference], float]:
+    """Raise `InputError` if the stock model is unfit for training.
 
-    Tiling is correct only if the MLPs and norms treat each token independently. It is the last memory strategy to be
-    tried, so there is nothing to fall back on.
+    Returns:
+        A reference for each direction, causal first, and the plain path's causal error in the model's own dtype.
     """
-    batch = pack(texts * (1 + TILE_TOKENS // sum(map(len, texts))), model.device)
-
-    with model.in_fp32(packs=model.packs_sequences), recording_routing(model.lm) as routing:
-        exact = model.hidden_states(batch, causal=True)
-
-    def error_under(level: Checkpointing) -> float:
-        with activation_checkpointing(model, level), replaying_routing(model.lm, routing):
-            return relative_error(model.hidden_states(batch, causal=True), exact)
-
-    def mismatch() -> str | None:
-        with model.in_fp32(packs=model.packs_sequences):
-            excess = excess_error(error_under("offload"), model.dtype)
-        excess = excess or excess_error(error_under("offload"), model.dtype, error_under("none"))
-        return excess and f"its outputs are {excess}"
-
-    failure = failure_of(mismatch)
-    if failure:
+    name = type(model.lm).__name__
+    # The batch opens with its shortest text, which gets the most padding, and ends with two that share a first half.
+    *others, longest = sorted(texts, key=len)
+    num_shared = len(longest) // 2
+    ids = np.concatenate([longest.ids[:num_shared], longest.ids[: len(longest) - num_shared]])
+    batch = pack([*others, longest, Tokens(ids, longest.mask)], model.device)
+    with _checking_adapters_run(adapters, name):
+        causal = _Reference.of(model, batch, causal=True)
+    plain = causal.states if model.dtype == torch.float32 else causal.recompute(model, batch)
+    if not plain.isfinite().all():
         raise InputError(
-            f"{type(model.lm).__name__} fits only if it runs in tiles, and then {failure}.\n"
-            "Use shorter sequences, or a larger device."
-        )
-
-
-def _check_adapters_run(model: GritModel, adapters: Adapters, batch: PackedBatch) -> None:
-    """Raise `InputError` if a forward pass skips an adapted layer, or gives hidden states that are not finite."""
-    # MoE experts are exempt, because an expert runs only for the tokens that are routed to it.
-    idle = {layer: name for name, layer in adapters.layers.items() if ".experts." not in name}
-
-    def note_call(layer: torch.nn.Module, inputs: object) -> None:
-        idle.pop(layer, None)
-
-    hooks = [layer.register_forward_pre_hook(note_call) for layer in idle]
-    try:
-        hidden = model.hidden_states(batch, causal=True)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if idle:
-        raise InputError(
-            f"{type(model.lm).__name__} never calls {next(iter(idle.values()))}, so an adapter there would not train.\n"
-            "Name the other projections with --target_modules."
-        )
-    if not hidden.isfinite().all():
-        raise InputError(
-            f"{type(model.lm).__name__} gives values that are not finite in {model.dtype}.\n"
+            f"{name} gives values that are not finite in {model.dtype}.\n"
             "Use --dtype fp32, or bf16 on a device that has it; if that fails too, the weights are damaged."
         )
+    references = [causal, _Reference.of(model, batch, causal=False)] if bidirectional else [causal]
+    _check_directions(name, references, num_shared)
+    with model.in_fp32():
+        error = max(reference.error(model, pack(others[:1], model.device)) for reference in references)
+    if excess := excess_error(error, model.dtype):
+        raise InputError(
+            f"{name} cannot run texts in a batch: padded, its outputs are {excess}.\nChoose another base model."
+        )
+    return references, relative_error(plain, causal.states)
 
 
-def _check_directions(model: GritModel, references: list[_Reference], num_shared: int) -> None:
+@contextmanager
+def _checking_adapters_run(adapters: Adapters, model_name: str) -> Iterator[None]:
+    """Raise `InputError` if the forward pass within the block skips an adapted layer."""
+    # MoE experts are exempt, because an expert runs only for the tokens that are routed to it.
+    idle: dict[nn.Module, str] = {layer: name for name, layer in adapters.layers.items() if ".experts." not in name}
+
+    def note_call(layer: nn.Module, *_: object) -> None:
+        idle.pop(layer, None)
+
+    with hooking(dict.fromkeys(idle, note_call)):
+        yield
+    if idle:
+        raise InputError(
+            f"{model_name} never calls {next(iter(idle.values()))}, so an adapter there would not train.\n"
+            "Name the other projections with --target_modules."
+        )
+
+
+def _check_directions(name: str, references: list[_Reference], num_shared: int) -> None:
     """Raise `InputError` unless attention is causal and, if there is a second reference, can also see later tokens.
 
     The last two texts differ only after `num_shared` tokens, so the states of those show the influence of the ending.
@@ -202,12 +204,12 @@ def _check_directions(model: GritModel, references: list[_Reference], num_shared
         *_, first, second = reference.states.split(reference.batch.lengths)
         return relative_error(second[:num_shared], first[:num_shared])
 
-    name, (causal, *bidirectional) = type(model.lm).__name__, map(influence_of_ending, references)
+    causal, *bidirectional = map(influence_of_ending, references)
     if excess_error(causal, torch.float32):
         raise InputError(
             f"{name} is not causal: its tokens see the ones after them.\nChoose a decoder-only base model."
         )
-    if bidirectional and bidirectional[0] <= max(2 * causal, _FP32_NOISE):
+    if bidirectional and bidirectional[0] <= max(2 * causal, _LEAST_INFLUENCE):
         raise InputError(f"{name} cannot attend in both directions.\nPass --attn cccc to embed causally.")
 
 

@@ -31,199 +31,6 @@ from adaptgrit.system.distributed import World
 # These forward passes keep no activations, and so fit in any budget that a training step fits in.
 MICROBATCH_TOKENS = 512
 
-
-@dataclass(frozen=True)
-class QuerySource:
-    """The projection that gives a block's queries, and the attention module that it belongs to."""
-
-    name: str
-    attention: nn.Module
-    layout: QueryLayout
-
-
-@dataclass
-class Samples:
-    """What one query projection and its attention saw, on the CPU. See `adapters.sink.fit_change`."""
-
-    own_input: torch.Tensor = field(init=False)
-    own_output: torch.Tensor = field(init=False)
-    others: list[torch.Tensor] = field(default_factory=list)
-    key_gaps: list[torch.Tensor] = field(default_factory=list)
-
-
-def with_first_token(text: Tokens, token: int) -> Tokens:
-    """Return a text that has a sink token with `token` in its place."""
-    ids = text.ids.copy()
-    ids[0] = token
-    return Tokens(ids, text.mask)
-
-
-def microbatches_of(model: GritModel, sequences: Sequence[Tokens]) -> list[PackedBatch]:
-    groups = model.split(sequences, MICROBATCH_TOKENS)
-    return [pack([sequences[index] for index in indices], model.device) for indices in groups]
-
-
-def stopping_after(model: GritModel, depth: int) -> AbstractContextManager[None]:
-    """Within the block, the blocks after number `depth` compute nothing, and repeat that block's output."""
-    last, *later = list(find_blocks(model.lm).values())[depth:]
-    latest: list[Any] = [None]
-
-    def remember(forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        latest[0] = forward(*args, **kwargs)
-        return latest[0]
-
-    wrappers: dict[nn.Module, Wrapper] = dict.fromkeys(later, lambda *_, **__: latest[0])
-    return wrapping_forwards(wrappers | {last: remember})
-
-
-def states_with_exact_sink(model: GritModel, batch: PackedBatch) -> torch.Tensor:
-    """Return the last hidden states under bidirectional attention, except that each first token sees only itself."""
-    return _run(model, batch, False, partial(_isolate_first, batch.positions == 0))
-
-
-def block_outputs(
-    model: GritModel, sequences: Sequence[Tokens], causal: bool, summarise: Callable[[torch.Tensor], torch.Tensor]
-) -> torch.Tensor:
-    """Run the sequences, and stack a summary of each block's output, which is given as [num_tokens, dim] in fp32."""
-    summaries, lengths = [], [len(tokens) for tokens in sequences]
-
-    def record(_: Any, __: Any, output: Any) -> None:
-        states = output[0] if isinstance(output, tuple) else output
-        if not model.packs_sequences:
-            states = torch.cat([row[:length] for row, length in zip(states, lengths, strict=True)])
-        summaries.append(summarise(states.flatten(0, -2).float()).cpu())
-
-    with hooking(dict.fromkeys(find_blocks(model.lm).values(), record)):
-        model.hidden_states(pack(sequences, model.device), causal)
-    return torch.stack(summaries)
-
-
-def find_query_sources(model: GritModel, projections: Sequence[Projection]) -> list[QuerySource] | None:
-    """Return the source of the queries of each attention module that has some of `projections`, or None if unclear.
-
-    The projections' outputs are replaced by zeros, with one head-sized run of ones. The queries then show which rows
-    feed which head, however they are fused, and a run of twos shows whether they are normalised.
-    """
-    shapes: dict[nn.Module, torch.Size] = {}
-
-    def note_shape(call: AttentionCall) -> torch.Tensor:
-        shapes[call.module] = call.query.shape[1:]
-        return call.output
-
-    _run(model, _single_tokens(model, [0]), True, note_shape)
-    runs: dict[nn.Module, list[tuple[str, int]]] = {}
-    for attention, (_, head_dim) in shapes.items():
-        inside = set(attention.modules())
-        if own := [each for each in projections if model.lm.get_submodule(each.name) in inside]:
-            runs[attention] = [(each.name, start) for each in own for start in range(0, each.out_features, head_dim)]
-    if not runs:
-        return None
-    at_one, at_two = (_respond_to_runs(model, runs, shapes, value) for value in (1.0, 2.0))
-    sources = []
-    for attention, tried in runs.items():
-        queries, head_dim = at_one[attention], shapes[attention][1]
-        feeds = queries.abs().amax(-1) > 0
-        numbers, heads = feeds.int().argmax(0), torch.arange(feeds.shape[1])
-        names, starts = zip(*(tried[number] for number in numbers.tolist()), strict=True)
-        if len(set(names)) != 1 or not feeds.sum(0).eq(1).all():
-            return None
-        gains = queries[numbers, heads].double()
-        has_fixed_length = bool(at_two[attention][numbers, heads].norm() < 1.5 * gains.norm())
-        rows = torch.tensor(starts)[:, None] + torch.arange(head_dim)
-        sources.append(QuerySource(names[0], attention, QueryLayout(rows, gains, has_fixed_length)))
-    return sources
-
-
-def collect_samples(
-    model: GritModel, sources: Sequence[QuerySource], texts: Sequence[Tokens], chats: Sequence[Tokens]
-) -> dict[str, Samples]:
-    """Run `texts` as if the sink were kept, with each first token seeing only itself, and `chats` causally."""
-    samples = {source.name: Samples() for source in sources}
-    by_attention = {source.attention: samples[source.name] for source in sources}
-    for sequences, causal in ((chats, True), (texts, False)):
-        for batch in microbatches_of(model, sequences):
-            is_first = batch.positions == 0
-            hooks = {
-                model.lm.get_submodule(name): partial(_record_layer, each, is_first.cpu())
-                for name, each in samples.items()
-            }
-            with hooking(hooks):
-                _run(model, batch, causal, None if causal else partial(_record_keys, by_attention, is_first))
-    return samples
-
-
-def first_token_inputs(
-    model: GritModel, sources: Sequence[QuerySource], tokens: Sequence[int]
-) -> dict[str, torch.Tensor]:
-    """Return each query projection's inputs, [len(tokens), dim] on the CPU, for each token at the start of a text."""
-    inputs = {}
-
-    def record(name: str, _: Any, args: Any, __: Any) -> None:
-        inputs[name] = args[0][0].cpu()
-
-    with hooking({model.lm.get_submodule(source.name): partial(record, source.name) for source in sources}):
-        _run(model, _single_tokens(model, tokens), True, None)
-    return inputs
-
-
-def _record_layer(samples: Samples, is_first: torch.Tensor, _: Any, inputs: Any, output: torch.Tensor) -> None:
-    """Keep a projection's inputs. Texts run last, so the first token that is kept in the end is theirs."""
-    states = inputs[0][0].cpu()
-    samples.own_input, samples.own_output = states[0].clone(), output[0, 0].to("cpu", copy=True)
-    samples.others.append(states[~is_first])
-
-
-def _record_keys(
-    by_attention: Mapping[nn.Module, Samples], is_first: torch.Tensor, call: AttentionCall
-) -> torch.Tensor:
-    if samples := by_attention.get(call.module):
-        keys = call.key.cpu().float()
-        samples.key_gaps.append((keys[0] - keys[~is_first.cpu()]) * call.scale)
-    return _isolate_first(is_first, call)
-
-
-def _isolate_first(is_first: torch.Tensor, call: AttentionCall) -> torch.Tensor:
-    """Return the output that an attention would give if first tokens saw only themselves."""
-    own_values = call.value.repeat_interleave(call.query.shape[1] // call.value.shape[1], dim=1)
-    return own_values.where(is_first[:, None, None], call.output)
-
-
-def _respond_to_runs(
-    model: GritModel,
-    runs: Mapping[nn.Module, list[tuple[str, int]]],
-    shapes: Mapping[nn.Module, torch.Size],
-    value: float,
-) -> dict[nn.Module, torch.Tensor]:
-    """Return each attention's queries, [run, head, dim]. Every run is a sequence of one token, so RoPE turns none."""
-    queries = {}
-
-    def replace(name: str, attention: nn.Module, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
-        replaced = torch.zeros_like(output)
-        for number, (owner, start) in enumerate(runs[attention]):
-            if owner == name:
-                replaced[0, number, start : start + shapes[attention][1]] = value
-        return replaced
-
-    def record(call: AttentionCall) -> torch.Tensor:
-        if call.module in runs:
-            queries[call.module] = call.query[: len(runs[call.module])].float().cpu()
-        return call.output
-
-    owners = {name: attention for attention, tried in runs.items() for name, _ in tried}
-    with hooking({model.lm.get_submodule(name): partial(replace, name, each) for name, each in owners.items()}):
-        _run(model, _single_tokens(model, [0] * max(map(len, runs.values()))), True, record)
-    return queries
-
-
-def _single_tokens(model: GritModel, tokens: Sequence[int]) -> PackedBatch:
-    return pack([Tokens.masked_from([token], 0) for token in tokens], model.device)
-
-
-def _run(model: GritModel, batch: PackedBatch, causal: bool, intercept: Intercept | None) -> torch.Tensor:
-    packing = dataclasses.replace(model.packing(batch, causal), intercept=intercept)
-    return model.run_packed(model.decoder, batch, packing).last_hidden_state.squeeze(0)
-
-
 # A first token is a sink if, after some block, its state is this many times as large as the median token's.
 _MIN_NORM_RATIO = 4.0
 # The sink is there if the first token's state is within this relative distance of what causal attention gives.
@@ -242,6 +49,9 @@ _SAME_EMBEDDING = 0.95
 _MIN_SHARE_OF_TYPICAL_NORM = 0.7
 # A token is worth a fit if its detector is at most this many times as noisy as the best token's.
 _MAX_NOISE_RATIO = 3.0
+
+# Rows of a projection's inputs on the CPU, in one tensor for each micro-batch, by the projection's name.
+_Rows = dict[str, list[torch.Tensor]]
 
 
 class SinkNotKept(Exception):
@@ -282,6 +92,15 @@ class SinkFit:
         return None
 
 
+@dataclass(frozen=True)
+class QuerySource:
+    """The projection that gives a block's queries, and the attention module that it belongs to."""
+
+    name: str
+    attention: nn.Module
+    layout: QueryLayout
+
+
 class _ChatBaseline(NamedTuple):
     """The unchanged model's `_reply_states`, their routing, and the divergence that rounding causes."""
 
@@ -292,9 +111,10 @@ class _ChatBaseline(NamedTuple):
 
 @dataclass(frozen=True)
 class SinkFitter:
-    """`encoder` puts a sink token before each text, which any other token may replace. Call it without gradients.
+    """Measures a model's sink, and fits and checks changes for it. Call it without gradients.
 
-    Every figure is rank 0's, since sharded ranks have to take the same decisions and run the same forward passes.
+    `encoder` puts a sink token before each text, which any other token may replace.
+    Every measurement is rank 0's, since sharded ranks have to take the same decisions and run the same forward passes.
     """
 
     model: GritModel
@@ -303,12 +123,14 @@ class SinkFitter:
     encoder: Encoder
     has_head: bool
     world: World
+    # The results of `_sources_and_chat_inputs`, by depth.
+    _by_depth: dict[int, tuple[list[QuerySource], _Rows]] = field(default_factory=dict, init=False)
 
     def locate(self, tokens: Sequence[int]) -> dict[int, SinkSite]:
         """Return where each token becomes a sink if it comes first."""
         text = self._encode(self.encoder, builtin.general_texts()[:1])[0]
         sequences = [*(Tokens.masked_from([token], 0) for token in tokens), text]
-        norms = block_outputs(self.model, sequences, True, lambda states: states.norm(dim=1))
+        norms = _block_outputs(self.model, sequences, True, lambda states: states.norm(dim=1))
         # The last block takes the sink apart again, and may leave any token large.
         norms = norms[: max(1, len(norms) - 1)]
         usual = norms[:, len(tokens) + 1 :].median(dim=1).values
@@ -329,12 +151,13 @@ class SinkFitter:
         typical_norm = statistics.median_low(site.norm for site in sites.values())
         tokens = [token for token, site in sites.items() if site.norm >= _MIN_SHARE_OF_TYPICAL_NORM * typical_norm]
         depth = max(sites[token].depth for token in tokens)
-        sources = self._sources(depth)
-        others = self._calibration_chats or self._calibration_texts(tokens[0])
-        with stopping_after(self.model, depth):
-            samples = collect_samples(self.model, sources, [], others)
-            inputs = first_token_inputs(self.model, sources, tokens)
-        noise = torch.stack([detector_noise(inputs[name], torch.cat(samples[name].others)) for name in inputs]).amax(0)
+        sources, others = self._sources_and_chat_inputs(depth)
+        with _stopping_after(self.model, depth):
+            if not self._calibration_chats:
+                others = _causal_inputs(self.model, sources, self._calibration_texts(tokens[0]))
+            seen = _observe(self.model, sources, _single_tokens(self.model, tokens), True, None)
+        inputs = {name: rows for name, (rows, _) in seen.items()}
+        noise = torch.stack([detector_noise(inputs[name], torch.cat(others[name])) for name in inputs]).amax(0)
         embeddings = F.normalize(inputs[sources[0].name].float(), dim=1)
         chosen: list[int] = []
         for index in noise.argsort().tolist():
@@ -345,16 +168,23 @@ class SinkFitter:
 
     def fit(self, token: int, depth: int, ridge: float) -> SinkFit:
         """Fit and check the change for each block up to `depth`. The model is left as it was."""
-        sources = self._sources(depth)
-        chats = self._calibration_chats
-        with stopping_after(self.model, depth):
-            samples = collect_samples(self.model, sources, self._calibration_texts(token), chats)
+        sources, chat_inputs = self._sources_and_chat_inputs(depth)
+        text_inputs: _Rows = {source.name: [] for source in sources}
+        key_gaps: dict[nn.Module, list[torch.Tensor]] = {source.attention: [] for source in sources}
+        with _stopping_after(self.model, depth):
+            for batch in _microbatches_of(self.model, self._calibration_texts(token)):
+                is_first = batch.positions == 0
+                seen = _observe(self.model, sources, batch, False, partial(_record_key_gaps, key_gaps, is_first))
+                for name, (inputs, _) in seen.items():
+                    text_inputs[name].append(inputs[~is_first.cpu()])
         changes = {}
         for source in sources:
-            seen = samples.pop(source.name)
-            others = torch.cat(seen.others).float()
-            others[: sum(len(chat) - 1 for chat in chats)] *= _CHAT_WEIGHT**0.5
-            change = fit_change(source.layout, seen.own_input, seen.own_output, others, torch.cat(seen.key_gaps), ridge)
+            # The first token sees only itself, so any micro-batch has its input and output.
+            inputs, own_output = seen.pop(source.name)
+            others = torch.cat(chat_inputs[source.name] + text_inputs.pop(source.name)).float()
+            others[: sum(map(len, chat_inputs[source.name]))] *= _CHAT_WEIGHT**0.5
+            gaps = torch.cat(key_gaps.pop(source.attention))
+            change = fit_change(source.layout, inputs[0], own_output, others, gaps, ridge)
             changes[source.name] = self._of_main_rank(change)
         return self._check(token, depth, changes)
 
@@ -362,25 +192,33 @@ class SinkFitter:
         """Within the block, the model runs with these changes."""
         return hooking({self.adapters.layers[name]: partial(add_change, change) for name, change in changes.items()})
 
-    def _sources(self, depth: int) -> list[QuerySource]:
-        """Return the query projections of the blocks up to `depth`, or raise `SinkNotKept`."""
+    def _sources_and_chat_inputs(self, depth: int) -> tuple[list[QuerySource], _Rows]:
+        """Return the query projections of the blocks up to `depth`, and their inputs on the calibration chats.
+
+        Neither depends on the token or the ridge, so both are found once. Raise `SinkNotKept` if they cannot be.
+        """
+        if depth in self._by_depth:
+            return self._by_depth[depth]
         if not self.model.packs_sequences:
             raise SinkNotKept("the model runs on padded batches, where its queries and keys cannot be observed")
         if self.has_head and not self._general_chats:
             raise SinkNotKept("the chat template refuses the built-in chats, on which the change has to be checked")
         early = tuple(f"{name}." for name in list(find_blocks(self.model.lm))[: depth + 1])
-        with stopping_after(self.model, depth):
+        with _stopping_after(self.model, depth):
             sources = find_query_sources(self.model, [each for each in self.projections if each.name.startswith(early)])
         if not sources:
             raise SinkNotKept("no projection was found whose rows give the queries, head by head")
-        if others := [source.name for source in sources if source.name not in self.adapters.layers]:
-            raise SinkNotKept(f"it takes a change to {short_name(others[0])}, which --target_modules leaves out")
-        return sources
+        unadapted = [source.name for source in sources if source.name not in self.adapters.layers]
+        if unadapted:
+            raise SinkNotKept(f"it takes a change to {short_name(unadapted[0])}, which --target_modules leaves out")
+        with _stopping_after(self.model, depth):
+            self._by_depth[depth] = sources, _causal_inputs(self.model, sources, self._calibration_chats)
+        return self._by_depth[depth]
 
     def _check(self, token: int, depth: int, changes: dict[str, LoraWeights]) -> SinkFit:
         texts = [with_first_token(text, token) for text in self._encode(self.encoder, builtin.general_texts())]
         errors: list[float] = []
-        for batch in microbatches_of(self.model, texts):
+        for batch in _microbatches_of(self.model, texts):
             with recording_routing(self.model.lm) as routing:
                 expected = states_with_exact_sink(self.model, batch)
             with self.applying(changes), replaying_routing(self.model.lm, routing):
@@ -400,11 +238,11 @@ class SinkFitter:
     def _drift(self, texts: Sequence[Tokens], depth: int) -> float:
         """Return how far bidirectional attention moves the first token's state after a block, on the worst text."""
         drifts = []
-        with stopping_after(self.model, depth):
+        with _stopping_after(self.model, depth):
             for text in texts:
                 # The first token also runs as a sequence of its own, in which it can see nothing else.
                 sequences = [Tokens(text.ids[:1], text.mask[:1]), text]
-                alone, found = block_outputs(self.model, sequences, False, lambda states: states[:2])[depth]
+                alone, found = _block_outputs(self.model, sequences, False, lambda states: states[:2])[depth]
                 drifts.append(relative_error(found, alone))
         return self.world.gather(max(drifts))[0]
 
@@ -420,7 +258,7 @@ class SinkFitter:
 
     def _reply_states(self) -> torch.Tensor:
         """Return the last hidden states that predict the replies of the general chats."""
-        batches = microbatches_of(self.model, self._general_chats)
+        batches = _microbatches_of(self.model, self._general_chats)
         return torch.cat([self.model.hidden_states(batch, causal=True)[batch.predicting] for batch in batches])
 
     def _divergence(self, expected: torch.Tensor, found: torch.Tensor) -> float:
@@ -472,3 +310,162 @@ def add_fixed_changes(
     if changes:
         with hooking({adapters.layers[name]: partial(add, name) for name in changes}):
             model.hidden_states(pack([Tokens.masked_from([0], 0)], model.device), causal=True)
+
+
+def with_first_token(text: Tokens, token: int) -> Tokens:
+    """Return a text that has a sink token with `token` in its place."""
+    ids = text.ids.copy()
+    ids[0] = token
+    return Tokens(ids, text.mask)
+
+
+def states_with_exact_sink(model: GritModel, batch: PackedBatch) -> torch.Tensor:
+    """Return the last hidden states under bidirectional attention, except that each first token sees only itself."""
+    return _run(model, batch, False, partial(_isolate_first, batch.positions == 0))
+
+
+def find_query_sources(model: GritModel, projections: Sequence[Projection]) -> list[QuerySource] | None:
+    """Return the source of the queries of each attention module that has some of `projections`, or None if unclear.
+
+    The projections' outputs are replaced by zeros, with one head-sized run of ones. The queries then show which rows
+    feed which head, however they are fused, and a run of twos shows whether they are normalised.
+    """
+    shapes: dict[nn.Module, torch.Size] = {}
+
+    def note_shape(call: AttentionCall) -> torch.Tensor:
+        shapes[call.module] = call.query.shape[1:]
+        return call.output
+
+    _run(model, _single_tokens(model, [0]), True, note_shape)
+    runs: dict[nn.Module, list[tuple[str, int]]] = {}
+    for attention, (_, head_dim) in shapes.items():
+        inside = set(attention.modules())
+        own = [each for each in projections if model.lm.get_submodule(each.name) in inside]
+        if own:
+            runs[attention] = [(each.name, start) for each in own for start in range(0, each.out_features, head_dim)]
+    if not runs:
+        return None
+    at_one, at_two = (_respond_to_runs(model, runs, shapes, value) for value in (1.0, 2.0))
+    sources = []
+    for attention, tried in runs.items():
+        queries, head_dim = at_one[attention], shapes[attention][1]
+        feeds = queries.abs().amax(-1) > 0
+        numbers, heads = feeds.int().argmax(0), torch.arange(feeds.shape[1])
+        names, starts = zip(*(tried[number] for number in numbers.tolist()), strict=True)
+        if len(set(names)) != 1 or not feeds.sum(0).eq(1).all():
+            return None
+        gains = queries[numbers, heads].double()
+        has_fixed_length = bool(at_two[attention][numbers, heads].norm() < 1.5 * gains.norm())
+        rows = torch.tensor(starts)[:, None] + torch.arange(head_dim)
+        sources.append(QuerySource(names[0], attention, QueryLayout(rows, gains, has_fixed_length)))
+    return sources
+
+
+def _respond_to_runs(
+    model: GritModel,
+    runs: Mapping[nn.Module, list[tuple[str, int]]],
+    shapes: Mapping[nn.Module, torch.Size],
+    value: float,
+) -> dict[nn.Module, torch.Tensor]:
+    """Return each attention's queries, [run, head, dim]. Every run is a sequence of one token, so RoPE turns none."""
+    queries = {}
+
+    def replace(name: str, attention: nn.Module, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+        replaced = torch.zeros_like(output)
+        for number, (owner, start) in enumerate(runs[attention]):
+            if owner == name:
+                replaced[0, number, start : start + shapes[attention][1]] = value
+        return replaced
+
+    def record(call: AttentionCall) -> torch.Tensor:
+        if call.module in runs:
+            queries[call.module] = call.query[: len(runs[call.module])].float().cpu()
+        return call.output
+
+    owners = {name: attention for attention, tried in runs.items() for name, _ in tried}
+    with hooking({model.lm.get_submodule(name): partial(replace, name, each) for name, each in owners.items()}):
+        _run(model, _single_tokens(model, [0] * max(map(len, runs.values()))), True, record)
+    return queries
+
+
+def _microbatches_of(model: GritModel, sequences: Sequence[Tokens]) -> list[PackedBatch]:
+    groups = model.split(sequences, MICROBATCH_TOKENS)
+    return [pack([sequences[index] for index in indices], model.device) for indices in groups]
+
+
+def _stopping_after(model: GritModel, depth: int) -> AbstractContextManager[None]:
+    """Within the block, the blocks after number `depth` compute nothing, and repeat that block's output."""
+    last, *later = list(find_blocks(model.lm).values())[depth:]
+    latest: list[Any] = [None]
+
+    def remember(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        latest[0] = forward(*args, **kwargs)
+        return latest[0]
+
+    wrappers: dict[nn.Module, Wrapper] = dict.fromkeys(later, lambda *_, **__: latest[0])
+    return wrapping_forwards(wrappers | {last: remember})
+
+
+def _block_outputs(
+    model: GritModel, sequences: Sequence[Tokens], causal: bool, summarise: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """Run the sequences, and stack a summary of each block's output, which is given as [num_tokens, dim] in fp32."""
+    summaries, lengths = [], [len(tokens) for tokens in sequences]
+
+    def record(_: Any, __: Any, output: Any) -> None:
+        states = output[0] if isinstance(output, tuple) else output
+        if not model.packs_sequences:
+            states = torch.cat([row[:length] for row, length in zip(states, lengths, strict=True)])
+        summaries.append(summarise(states.flatten(0, -2).float()).cpu())
+
+    with hooking(dict.fromkeys(find_blocks(model.lm).values(), record)):
+        model.hidden_states(pack(sequences, model.device), causal)
+    return torch.stack(summaries)
+
+
+def _observe(
+    model: GritModel, sources: Sequence[QuerySource], batch: PackedBatch, causal: bool, intercept: Intercept | None
+) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """Run the batch. Return each query projection's inputs, and its output for the first token, on the CPU."""
+    seen = {}
+
+    def record(name: str, _: Any, inputs: Any, output: torch.Tensor) -> None:
+        seen[name] = inputs[0][0].cpu(), output[0, 0].to("cpu", copy=True)
+
+    with hooking({model.lm.get_submodule(source.name): partial(record, source.name) for source in sources}):
+        _run(model, batch, causal, intercept)
+    return seen
+
+
+def _causal_inputs(model: GritModel, sources: Sequence[QuerySource], sequences: Sequence[Tokens]) -> _Rows:
+    """Return each query projection's inputs under causal attention, for all tokens but a sequence's first."""
+    rows: _Rows = {source.name: [] for source in sources}
+    for batch in _microbatches_of(model, sequences):
+        for name, (inputs, _) in _observe(model, sources, batch, True, None).items():
+            rows[name].append(inputs[batch.positions.cpu() > 0])
+    return rows
+
+
+def _record_key_gaps(
+    gaps: Mapping[nn.Module, list[torch.Tensor]], is_first: torch.Tensor, call: AttentionCall
+) -> torch.Tensor:
+    """Note the first token's key less each later token's, and attend as if the sink were kept."""
+    if call.module in gaps:
+        keys = call.key.cpu().float()
+        gaps[call.module].append((keys[0] - keys[~is_first.cpu()]) * call.scale)
+    return _isolate_first(is_first, call)
+
+
+def _isolate_first(is_first: torch.Tensor, call: AttentionCall) -> torch.Tensor:
+    """Return the output that an attention would give if first tokens saw only themselves."""
+    own_values = call.value.repeat_interleave(call.query.shape[1] // call.value.shape[1], dim=1)
+    return own_values.where(is_first[:, None, None], call.output)
+
+
+def _single_tokens(model: GritModel, tokens: Sequence[int]) -> PackedBatch:
+    return pack([Tokens.masked_from([token], 0) for token in tokens], model.device)
+
+
+def _run(model: GritModel, batch: PackedBatch, causal: bool, intercept: Intercept | None) -> torch.Tensor:
+    packing = dataclasses.replace(model.packing(batch, causal), intercept=intercept)
+    return model.run_packed(model.decoder, batch, packing).last_hidden_state.squeeze(0)

@@ -1,4 +1,4 @@
-"""Settles --attention_sink on the loaded model, by trying tokens and scoring them on a few training pairs."""
+"""Settles --attention_sink on the loaded model, by trying tokens and evaluating them on a few training pairs."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -38,8 +38,8 @@ logger = logging.getLogger(__name__)
 
 # How many other tokens are scored, and then fitted in turn, if the usual one fails.
 _NUM_OTHER_TOKENS = 5
-NUM_TRIAL_PAIRS = 48
-# Texts are cut after this many pooled tokens, which bounds the trial's time.
+_NUM_PAIRS = 48
+# Texts are cut after this many pooled tokens, which bounds the evaluation's time.
 _MAX_POOLED_TOKENS = 64
 
 
@@ -53,8 +53,8 @@ class SinkChoice:
 
 
 @dataclass(frozen=True)
-class RetrievalTrial:
-    """Each score is the untrained model's nDCG, without a cutoff, on the batch's queries and passages."""
+class _RetrievalEvaluator:
+    """Gives the untrained model's nDCG on one batch. It has no cutoff, and a tie or a NaN counts against the query."""
 
     model: GritModel
     batch: RetrievalBatch
@@ -115,7 +115,8 @@ class SinkSearch:
         That may be causally if both --attn and --attention_sink were left at auto.
         """
         is_auto = self._config.objective.attention_sink == "auto"
-        if is_auto and (reason := self._why_needless()):
+        reason = is_auto and self._why_needless()
+        if reason:
             logger.info("Attention sink: nothing to do, since %s.", reason)
             return SinkChoice(self._token_of_base)
         failed, first_fault = [], ""
@@ -147,7 +148,7 @@ class SinkSearch:
         if len(distinct) > 1:
             # A token also sets the scene for the text after it, so some retrieve better than others.
             shown = track(distinct, "Choosing the sink token")
-            scores = {token: self._trial.with_exact_sink(token) for token in shown}
+            scores = {token: self._evaluator.with_exact_sink(token) for token in shown}
             distinct.sort(key=lambda token: -scores[token])
         for token in distinct:
             yield self._fit(token, RIDGES[0])
@@ -175,19 +176,19 @@ class SinkSearch:
         harmless = [fit for fit in failed if not fit.harms_chats and fit.text_error < torch.inf]
         nearest = min(harmless, key=lambda fit: fit.text_error, default=None)
         imperfect, plain, causal = "with the imperfect sink", "bidirectionally without a sink", "causally"
-        scores = {plain: self._trial.without_sink(causal=False)}
+        scores = {plain: self._evaluator.without_sink(causal=False)}
         if nearest:
             with self._fitter.applying(nearest.changes):
-                scores[imperfect] = self._trial.with_token(nearest.token)
+                scores[imperfect] = self._evaluator.with_token(nearest.token)
         if may_be_causal:
-            scores[causal] = self._trial.without_sink(causal=True)
+            scores[causal] = self._evaluator.without_sink(causal=True)
         best = max(scores, key=scores.__getitem__)
         logger.warning(
             "The attention sink %s, because %s. On %d training pairs, the untrained model's nDCG is %s. "
             "So it embeds %s.",
             "is imperfect" if best == imperfect else "is not kept",
             nearest.fault if nearest and best == imperfect else failure,
-            len(self._trial.batch.queries),
+            len(self._evaluator.batch.queries),
             ", ".join(f"{score:.2f} {way}" for way, score in scores.items()),
             f"{best}, as under --attn cccc" if best == causal else best,
         )
@@ -214,13 +215,13 @@ class SinkSearch:
         return self._fitter.drift_unaided(self._plain_encoder, site.depth)
 
     @cached_property
-    def _trial(self) -> RetrievalTrial:
-        config = with_values(self._config, batch_size=NUM_TRIAL_PAIRS, train_group_size=1, distill_weight=0.0)
+    def _evaluator(self) -> _RetrievalEvaluator:
+        config = with_values(self._config, batch_size=_NUM_PAIRS, train_group_size=1, distill_weight=0.0)
         sampler = PairSampler(self._corpus, config)
         # A batch may be a source's last, short one.
         batch = max(map(sampler.batch, range(1, 5)), key=lambda batch: len(batch.queries))
         has_added_token = self._encoder.text_leading != self._plain_encoder.text_leading
-        return RetrievalTrial(self._built.model, batch, has_added_token, self._world)
+        return _RetrievalEvaluator(self._built.model, batch, has_added_token, self._world)
 
 
 def _shortened(text: Tokens) -> Tokens:
