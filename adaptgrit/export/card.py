@@ -1,20 +1,11 @@
-"""A merged model's card, with the commands that serve it in each tool, and its upload to the Hub.
+"""A merged model's card, with the commands that serve it in each tool."""
 
-The repository is checked before the merge, and is only written to after the merged folder has been verified.
-"""
-
-import logging
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import yaml
-from huggingface_hub import HfApi
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import validate_repo_id
 
 from adaptgrit.config.settings import MergeBase
 from adaptgrit.dataset.tokenization.encoding import Encoder
@@ -26,14 +17,10 @@ from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.runs.checkpoint import Checkpoint
 from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.peft_adapter import as_trained
-from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.results import GgufResult
 
-logger = logging.getLogger(__name__)
-
-
 # A title, and the code under it. A remark has no code.
-Block = tuple[str, list[str]]
+_Block = tuple[str, list[str]]
 
 # By their source. Each of vLLM's model files has to opt in to `is_causal`, and any other stays causal without a word.
 _BIDIRECTIONAL_IN_VLLM = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
@@ -41,190 +28,8 @@ _BIDIRECTIONAL_IN_VLLM = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 _LOADED_BY_TEI = ("qwen2", "qwen3")
 _MAX_VLLM_CONTEXT = 32768
 
-
-@dataclass(frozen=True)
-class Usage:
-    """What decides the commands. `embeds` says whether the folder has sentence-transformers' files."""
-
-    manifest: Manifest
-    family: str
-    context_length: int | None
-    chats: bool
-    embeds: bool
-    has_template: bool
-    has_tei_flag: bool
-    scales_rope: bool
-    # The special tokens, as text, that training put before and after a text, and that the tokenizer does not add.
-    before_text: str
-    after_text: str
-    gguf: GgufResult | None = None
-
-    @classmethod
-    def of(cls, manifest: Manifest, base: BaseModel, embeds: bool, embed_only: bool) -> Self:
-        objective, tokenizer = manifest.settings.objective, as_trained(base.tokenizer, manifest)
-        family = base.config.get_text_config().model_type
-        chats = not embed_only and (manifest.generates or (manifest.has_head and not embeds))
-        plain, trained = (
-            Encoder(tokenizer, "", False),
-            Encoder.for_objective(tokenizer, "", objective, manifest.sink_token),
-        )
-        before, after = (
-            "".join(tokenizer.convert_ids_to_tokens(ours[len(own) :]))
-            for ours, own in ((trained.text_leading, plain.leading), (trained.trailing, plain.trailing))
-        )
-        has_tei_flag = embeds and not chats and not objective.embeds_causally and family in BIDIRECTIONAL_IN_TEI
-        return cls(
-            manifest,
-            family,
-            base.max_positions,
-            chats,
-            embeds,
-            bool(tokenizer.chat_template),
-            has_tei_flag,
-            (getattr(base.config, "rope_parameters", None) or {}).get("rope_type", "default") != "default",
-            before,
-            after,
-        )
-
-    def markdown(self, path: str, is_on_hub: bool = False) -> str:
-        """Return Markdown for the model at `path`. Its indented code also reads well in a terminal."""
-        needs_download = is_on_hub and self.gguf is not None
-        blocks = [
-            *self._in_python(path),
-            *self._in_vllm(shlex.quote(path)),
-            *self._in_tei(shlex.quote(path)),
-            *([("Fetch the GGUF:", [f"hf download {path} --include 'gguf/*' --local-dir {path}"])] * needs_download),
-            *self._as_gguf(path),
-            *self._on_quoted_tokens(),
-        ]
-        return "\n\n".join(
-            "\n\n".join([title, _indent_as_code(lines)] if lines else [title]) for title, lines in blocks
-        )
-
-    @property
-    def _is_causal(self) -> bool:
-        return self.manifest.settings.objective.embeds_causally
-
-    def _in_python(self, path: str) -> Iterator[Block]:
-        skills = " and ".join(name for name, is_on in (("chat", self.chats), ("embeddings", self.embeds)) if is_on)
-        corpus = " (add --corpus FOLDER to answer from documents)" * (self.chats and self.embeds)
-        yield f"Serve {skills or 'it'} in OpenAI's API{corpus}:", [f"adaptgrit serve {shlex.quote(path)}"]
-        if self.chats:
-            prompt = '[{"role": "user", "content": "Hello"}]' if self.has_template else '"Hello"'
-            yield (
-                "Answer with transformers:",
-                ["from transformers import pipeline", f'print(pipeline("text-generation", {path!r})({prompt}))'],
-            )
-        if self.embeds:
-            yield (
-                "Embed with sentence-transformers:",
-                [
-                    "from sentence_transformers import SentenceTransformer",
-                    f"model = SentenceTransformer({path!r})",
-                    'print(model.similarity(model.encode_query("A question"), model.encode_document("A passage")))',
-                ],
-            )
-
-    def _in_vllm(self, path: str) -> Iterator[Block]:
-        if self.chats:
-            # sentence-transformers' files would make vLLM serve embeddings, and cap the context at a passage's length.
-            length = f" --max-model-len {min(self.context_length, _MAX_VLLM_CONTEXT)}" if self.context_length else ""
-            yield "Answer with vLLM:", [f"vllm serve {path}" + (f" --runner generate{length}" if self.embeds else "")]
-        if not self.embeds:
-            return
-        # The override does not reach the text model within a multimodal one.
-        is_stuck = not self._is_causal and (self.family not in _BIDIRECTIONAL_IN_VLLM or self.manifest.is_wrapper)
-        if obstacle := f"it runs {self.family} causally only" if is_stuck else vector_obstacle(self.manifest):
-            yield f"vLLM cannot reproduce the vectors: {obstacle}.", []
-        else:
-            override = "" if self._is_causal else """ --hf-overrides '{"is_causal": false}'"""
-            yield "Embed with vLLM:", [f"vllm serve {path} --runner pooling{override}", *self._how_to_send()]
-
-    def _in_tei(self, path: str) -> Iterator[Block]:
-        if not self.embeds:
-            return
-        obstacle = vector_obstacle(self.manifest)
-        if self.family not in _LOADED_BY_TEI or self.manifest.is_wrapper:
-            obstacle = f"it does not load a merged {self.family} model"
-        elif self.scales_rope:
-            obstacle = "it does not scale RoPE as this model does"
-        if obstacle:
-            yield f"TEI cannot reproduce the vectors: {obstacle}.", []
-        elif self._is_causal or self.has_tei_flag:
-            yield "Embed with TEI:", [f"text-embeddings-router --model-id {path}", *self._how_to_send()]
-        else:
-            remedy = "merge with --embed_only"
-            if self.family not in BIDIRECTIONAL_IN_TEI:
-                remedy = 'set "is_causal" to false in the config.json of a copy'
-            yield f"TEI would embed this folder causally, which gives other vectors. For TEI, {remedy}.", []
-
-    def _as_gguf(self, path: str) -> Iterator[Block]:
-        if not self.gguf:
-            caveat = " Their own defaults give other vectors." if self.embeds else ""
-            yield f"For llama.cpp and Ollama, merge with --gguf Q8_0.{caveat}", []
-            return
-        folder = shlex.quote(f"{path}/{GGUF_FOLDER}")
-        names = " or ".join(
-            f'"{name}"' for name, served in ((CHAT, self.gguf.chat), (EMBED, self.gguf.cosines)) if served
-        )
-        sending = self._how_to_send(adds_tokens=True) if self.gguf.cosines else []
-        yield (
-            f"Serve with llama.cpp, and ask for the model {names}:",
-            [f"cd {folder} && llama-server --models-preset {PRESETS_FILE}", *sending],
-        )
-        if self.embeds and not self.gguf.cosines:
-            yield f"llama.cpp cannot reproduce the vectors: {vector_obstacle(self.manifest)}.", []
-        embeds = self.embeds and suits_ollama(self.manifest)
-        if self.gguf.has_modelfile and self.chats:
-            yield "Answer with Ollama:", [f"cd {folder} && ollama create my-model"]
-        if embeds:
-            command = f"cd {folder} && ollama create my-embedder -f {EMBEDDING_MODELFILE}"
-            yield "Embed with Ollama:", [command, *self._how_to_send()]
-        if self.embeds and not embeds:
-            reason = "it embeds causally, from the last token"
-            yield f"Ollama cannot reproduce the vectors: {reason}. `train --config ollama` suits it.", []
-
-    def _on_quoted_tokens(self) -> Iterator[Block]:
-        if self.chats and self.has_template:
-            yield "Tools other than adaptgrit take a turn marker that a message quotes for a real one.", []
-
-    def _how_to_send(self, adds_tokens: bool = False) -> list[str]:
-        """Return comments that say what a client must put around a text, in a tool that adds no prompt."""
-        before, after = ("", "") if adds_tokens else (self.before_text, self.after_text)
-        forms = {
-            role: " + ".join(
-                [*([repr(before + prompt)] if before + prompt else []), "text", *([repr(after)] if after else [])]
-            )
-            for role, prompt in self.manifest.prompts.items()
-        }
-        if len(set(forms.values())) > 1:
-            return [f"# Send each {role} as {form}" for role, form in forms.items()]
-        return [f"# Send each text to embed as {form}" for form in set(forms.values()) - {"text"}]
-
-
-def _indent_as_code(lines: list[str]) -> str:
-    return "\n".join(f"    {piece}" for line in lines for piece in line.splitlines())
-
-
 _SKILLS = {"unified": "retrieve and to answer", "embedding": "retrieve", "generative": "answer"}
 _VLLM_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
-
-
-def _escape_markup(name: str) -> str:
-    """Escape `name` with character references, which neither Markdown nor HTML interprets as markup."""
-    return re.sub(r"[^a-zA-Z0-9/.,() -]", lambda match: f"&#{ord(match[0])};", name)
-
-
-def _describe_adapter_rank(checkpoint: Checkpoint) -> str:
-    """Give the rank of RUN/adapter, which PiSSA doubles and the sink raises by one, and vLLM's limit for it."""
-    rank = max(spec.rank for spec in checkpoint.adapters.values()) * (2 if checkpoint.pissa_init else 1)
-    rank += bool(checkpoint.sink_changes)
-    if any(spec.use_dora for spec in checkpoint.adapters.values()):
-        return f"rank {rank}; vLLM takes no DoRA adapter, so serve this folder"
-    limit = next((limit for limit in _VLLM_RANK_LIMITS if limit >= rank), None)
-    return f"rank {rank}; " + (
-        f"vLLM needs <code>--max-lora-rank {limit}</code>" if limit else "that is more than vLLM takes"
-    )
 
 
 def write_card(
@@ -247,24 +52,22 @@ def write_card(
         "Merged into": "the base as it was trained" if base == "trained" else "the original base",
     }
     if checkpoint.manifest.embeds:
-        facts["Embedding"] = (
-            f"{objective.pooling_method} pooling, {'causal' if objective.embeds_causally else 'bidirectional'}"
-        )
+        direction = "causal" if objective.embeds_causally else "bidirectional"
+        facts["Embedding"] = f"{objective.pooling_method} pooling, {direction}"
     if token := checkpoint.manifest.sink_token:
         facts["Attention sink"] = f"kept; every embedded text begins with <code>{_escape_markup(token)}</code>"
     if checkpoint.manifest.has_peft_adapter:
         facts["The run's PEFT adapter"] = _describe_adapter_rank(checkpoint)
     if objective.matryoshka_dims:
         facts["Vectors may be cut to"] = ", ".join(map(str, objective.matryoshka_dims))
-    facts |= {
-        f"Deviation of {name} from the trained model": f"{value:.1e}" for name, value in verification.deviation.items()
-    }
+    for name, value in verification.deviation.items():
+        facts[f"Deviation of {name} from the trained model"] = f"{value:.1e}"
     facts["Check against the trained model"] = verification.verdict
     if gguf:
-        facts |= {
-            f"{gguf.path.name} in llama.cpp: cosine, {kind}": f"{value:.4f}" for kind, value in gguf.cosines.items()
-        }
-        facts |= {f"{gguf.path.name} in llama.cpp: chat, {name}": f"{value:.3f}" for name, value in gguf.chat.items()}
+        for kind, value in gguf.cosines.items():
+            facts[f"{gguf.path.name} in llama.cpp: cosine, {kind}"] = f"{value:.4f}"
+        for name, value in gguf.chat.items():
+            facts[f"{gguf.path.name} in llama.cpp: chat, {name}"] = f"{value:.3f}"
     lineage = checkpoint.manifest.lineage.describe(with_paths=False)
     facts |= {title: _escape_markup(fact) for title, fact in lineage.items()}
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
@@ -277,52 +80,137 @@ def write_card(
     )
 
 
-# Files to delete from an earlier upload, which would otherwise be loaded instead of the new files or alongside them.
-_STALE_PATTERNS = [
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "modules.json",
-    "chat_template.jinja",
-    "adapter_*",
-]
+class Usage:
+    """The commands that serve a merged folder. `embeds` says whether it has sentence-transformers' files."""
+
+    def __init__(self, manifest: Manifest, base: BaseModel, embeds: bool, embed_only: bool) -> None:
+        objective, tokenizer = manifest.settings.objective, as_trained(base.tokenizer, manifest)
+        self.manifest, self.embeds, self.is_causal = manifest, embeds, objective.embeds_causally
+        self.chats = not embed_only and (manifest.generates or (manifest.has_head and not embeds))
+        self.family, self.context_length = base.config.get_text_config().model_type, base.max_positions
+        self.has_template = bool(tokenizer.chat_template)
+        self.has_tei_flag = embeds and not self.chats and not self.is_causal and self.family in BIDIRECTIONAL_IN_TEI
+        rope = getattr(base.config, "rope_parameters", None) or {}
+        self.scales_rope = rope.get("rope_type", "default") != "default"
+        # The special tokens, as text, that training put before and after a text, and that the tokenizer does not add.
+        plain = Encoder(tokenizer, "", pools_eos=False)
+        trained = Encoder.for_objective(tokenizer, "", objective, manifest.sink_token)
+        self.before_text = "".join(tokenizer.convert_ids_to_tokens(trained.text_leading[len(plain.leading) :]))
+        self.after_text = "".join(tokenizer.convert_ids_to_tokens(trained.trailing[len(plain.trailing) :]))
+        # Set once a GGUF has been written.
+        self.gguf: GgufResult | None = None
+
+    def markdown(self, path: str, is_on_hub: bool = False) -> str:
+        """Return Markdown for the model at `path`. Its indented code also reads well in a terminal."""
+        blocks = [*self._in_python(path), *self._in_vllm(shlex.quote(path)), *self._in_tei(shlex.quote(path))]
+        if is_on_hub and self.gguf:
+            blocks.append(("Fetch the GGUF:", [f"hf download {path} --include 'gguf/*' --local-dir {path}"]))
+        blocks += self._as_gguf(path)
+        if self.chats and self.has_template:
+            blocks.append(("Tools other than adaptgrit take a turn marker that a message quotes for a real one.", []))
+        paragraphs = (text for title, lines in blocks for text in (title, _indent_as_code(lines)) if text)
+        return "\n\n".join(paragraphs)
+
+    def _in_python(self, path: str) -> Iterator[_Block]:
+        skills = " and ".join(name for name, is_on in (("chat", self.chats), ("embeddings", self.embeds)) if is_on)
+        corpus = " (add --corpus FOLDER to answer from documents)" if self.chats and self.embeds else ""
+        yield f"Serve {skills or 'it'} in OpenAI's API{corpus}:", [f"adaptgrit serve {shlex.quote(path)}"]
+        if self.chats:
+            prompt = '[{"role": "user", "content": "Hello"}]' if self.has_template else '"Hello"'
+            code = ["from transformers import pipeline", f'print(pipeline("text-generation", {path!r})({prompt}))']
+            yield "Answer with transformers:", code
+        if self.embeds:
+            code = [
+                "from sentence_transformers import SentenceTransformer",
+                f"model = SentenceTransformer({path!r})",
+                'print(model.similarity(model.encode_query("A question"), model.encode_document("A passage")))',
+            ]
+            yield "Embed with sentence-transformers:", code
+
+    def _in_vllm(self, path: str) -> Iterator[_Block]:
+        if self.chats:
+            # sentence-transformers' files would make vLLM serve embeddings, and cap the context at a passage's length.
+            length = f" --max-model-len {min(self.context_length, _MAX_VLLM_CONTEXT)}" if self.context_length else ""
+            yield "Answer with vLLM:", [f"vllm serve {path}" + (f" --runner generate{length}" if self.embeds else "")]
+        if not self.embeds:
+            return
+        obstacle = vector_obstacle(self.manifest)
+        # The override does not reach the text model within a multimodal one.
+        if not self.is_causal and (self.family not in _BIDIRECTIONAL_IN_VLLM or self.manifest.is_wrapper):
+            obstacle = f"it runs {self.family} causally only"
+        if obstacle:
+            yield f"vLLM cannot reproduce the vectors: {obstacle}.", []
+        else:
+            override = "" if self.is_causal else """ --hf-overrides '{"is_causal": false}'"""
+            yield "Embed with vLLM:", [f"vllm serve {path} --runner pooling{override}", *self._how_to_send()]
+
+    def _in_tei(self, path: str) -> Iterator[_Block]:
+        if not self.embeds:
+            return
+        obstacle = vector_obstacle(self.manifest)
+        if self.family not in _LOADED_BY_TEI or self.manifest.is_wrapper:
+            obstacle = f"it does not load a merged {self.family} model"
+        elif self.scales_rope:
+            obstacle = "it does not scale RoPE as this model does"
+        if obstacle:
+            yield f"TEI cannot reproduce the vectors: {obstacle}.", []
+        elif self.is_causal or self.has_tei_flag:
+            yield "Embed with TEI:", [f"text-embeddings-router --model-id {path}", *self._how_to_send()]
+        else:
+            remedy = "merge with --embed_only"
+            if self.family not in BIDIRECTIONAL_IN_TEI:
+                remedy = 'set "is_causal" to false in the config.json of a copy'
+            yield f"TEI would embed this folder causally, which gives other vectors. For TEI, {remedy}.", []
+
+    def _as_gguf(self, path: str) -> Iterator[_Block]:
+        if not self.gguf:
+            caveat = " Their own defaults give other vectors." if self.embeds else ""
+            yield f"For llama.cpp and Ollama, merge with --gguf Q8_0.{caveat}", []
+            return
+        folder = shlex.quote(f"{path}/{GGUF_FOLDER}")
+        names = [f'"{name}"' for name, is_served in ((CHAT, self.gguf.chat), (EMBED, self.gguf.cosines)) if is_served]
+        sending = self._how_to_send(adds_tokens=True) if self.gguf.cosines else []
+        command = f"cd {folder} && llama-server --models-preset {PRESETS_FILE}"
+        yield f"Serve with llama.cpp, and ask for the model {' or '.join(names)}:", [command, *sending]
+        if self.embeds and not self.gguf.cosines:
+            yield f"llama.cpp cannot reproduce the vectors: {vector_obstacle(self.manifest)}.", []
+        if self.gguf.has_modelfile and self.chats:
+            yield "Answer with Ollama:", [f"cd {folder} && ollama create my-model"]
+        if self.embeds and suits_ollama(self.manifest):
+            command = f"cd {folder} && ollama create my-embedder -f {EMBEDDING_MODELFILE}"
+            yield "Embed with Ollama:", [command, *self._how_to_send()]
+        elif self.embeds:
+            reason = "it embeds causally, from the last token"
+            yield f"Ollama cannot reproduce the vectors: {reason}. `train --config ollama` suits it.", []
+
+    def _how_to_send(self, adds_tokens: bool = False) -> list[str]:
+        """Return comments that say what a client must put around a text, in a tool that adds no prompt."""
+        before, after = ("", "") if adds_tokens else (self.before_text, self.after_text)
+        forms = {}
+        for role, prompt in self.manifest.prompts.items():
+            prefix = f"{before + prompt!r} + " if before + prompt else ""
+            forms[role] = f"{prefix}text + {after!r}" if after else f"{prefix}text"
+        if len(set(forms.values())) > 1:
+            return [f"# Send each {role} as {form}" for role, form in forms.items()]
+        return [f"# Send each text to embed as {form}" for form in set(forms.values()) - {"text"}]
 
 
-def check_repository(name: str, public: bool, overwrite: bool) -> None:
-    """Raise `InputError` unless the name is valid, the user is logged in, and `public` and `overwrite` allow it."""
-    if name.count("/") != 1:
-        raise InputError(f"--push_to_hub {name} names no repository.\nGive it as OWNER/NAME.")
-    api = HfApi()
-    try:
-        validate_repo_id(name)
-        api.whoami()
-        info = api.model_info(name) if api.repo_exists(name) else None
-    except hub_errors.HFValidationError as error:
-        raise InputError(f"--push_to_hub {name} is not valid: {summarise(error)}.\nChoose another name.") from None
-    except Exception as error:
-        raise InputError(
-            f"the Hub cannot be used ({summarise(error)}).\nCheck the network, and run `hf auth login`."
-        ) from error
-    if info and not info.private and not public:
-        raise InputError(f"{name} is a public repository.\nPass --public to publish the model, or choose another name.")
-    if info and not overwrite and any(file.rfilename.endswith("config.json") for file in info.siblings or []):
-        raise InputError(f"{name} already holds a model.\nPass --overwrite, or choose another name.")
+def _indent_as_code(lines: list[str]) -> str:
+    return "\n".join(f"    {piece}" for line in lines for piece in line.splitlines())
 
 
-def push_folder(folder: Path, name: str, public: bool) -> None:
-    """Upload `folder` to the Hub repository `name`, creating the repository if needed."""
-    api = HfApi()
-    try:
-        url = api.create_repo(name, private=not public, exist_ok=True)
-        api.upload_folder(
-            repo_id=name,
-            folder_path=folder,
-            delete_patterns=_STALE_PATTERNS,
-            commit_message="Add merged model",
-        )
-    except Exception as error:
-        command = ["hf", "upload", name, str(folder), "."]
-        if not public:
-            command.append("--private")
-        retry = shlex.join(command)
-        raise RunError(f"{folder} is whole, but its upload failed ({summarise(error)}).\nTry `{retry}`.") from error
-    logger.info("Uploaded to %s.", url)
+def _escape_markup(name: str) -> str:
+    """Escape `name` with character references, which neither Markdown nor HTML interprets as markup."""
+    return re.sub(r"[^a-zA-Z0-9/.,() -]", lambda match: f"&#{ord(match[0])};", name)
+
+
+def _describe_adapter_rank(checkpoint: Checkpoint) -> str:
+    """Give the rank of RUN/adapter, which PiSSA doubles and the sink raises by one, and vLLM's limit for it."""
+    rank = max(spec.rank for spec in checkpoint.adapters.values()) * (2 if checkpoint.pissa_init else 1)
+    rank += bool(checkpoint.sink_changes)
+    if any(spec.use_dora for spec in checkpoint.adapters.values()):
+        return f"rank {rank}; vLLM takes no DoRA adapter, so serve this folder"
+    limit = next((limit for limit in _VLLM_RANK_LIMITS if limit >= rank), None)
+    if limit is None:
+        return f"rank {rank}; that is more than vLLM takes"
+    return f"rank {rank}; vLLM needs <code>--max-lora-rank {limit}</code>"

@@ -13,8 +13,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
 
 import torch
@@ -35,6 +37,29 @@ _GET_PROGRAMS = (
     "`conda install -c conda-forge llama.cpp`"
 )
 
+PRESETS_FILE = "presets.ini"
+CHAT, EMBED = "chat", "embed"
+# llama.cpp's name and number for each pooling that it has.
+POOLINGS: dict[Pooling, tuple[str, int]] = {"mean": ("mean", 1), "cls": ("cls", 2), "lasttoken": ("last", 3)}
+_ARCHITECTURE_KEY = b"general.architecture"
+
+# Takes a route and a body, and returns the JSON that answers them.
+Post = Callable[[str, dict[str, Any]], Any]
+_START_SECONDS, _REQUEST_SECONDS = 60, 3600
+
+_QUERIES = ("Why does my bread rise?", "How are lost cards replaced?")
+_LINES = "Opening hours\n\n- Monday: closed\n- Tuesday to Friday: 9 to 17\n\nCall us on weekends.\n"
+_CHATS = (
+    [{"role": "user", "content": "Why does bread rise?"}],
+    [
+        {"role": "system", "content": "Answer in one sentence."},
+        {"role": "user", "content": "Name a river in Spain."},
+        {"role": "assistant", "content": "The Ebro is one."},
+        {"role": "user", "content": "And one in Italy?"},
+    ],
+)
+_REPLY_TOKENS, _NUM_LIKELIEST, _LONG_TEXT_TOKENS = 12, 20, 512
+
 
 @dataclass(frozen=True)
 class LlamaCpp:
@@ -46,15 +71,13 @@ class LlamaCpp:
         """Raise `InputError` if the converter cannot start, or does not know this class of model."""
         listing = _run(sys.executable, self.converter, "--print-supported-models")
         if listing.returncode:
-            raise InputError(f"{self.converter} does not start: {last_line(listing.stdout)}.\nInstall what it lacks.")
+            raise InputError(f"{self.converter} does not start: {_last_line(listing.stdout)}.\nInstall what it lacks.")
         if architecture not in listing.stdout.split():
             raise InputError(f"{self.converter} does not know {architecture}.\nUpdate llama.cpp, or leave --gguf out.")
 
     def convert(self, folder: Path, output: Path, kind: str, name: str) -> None:
-        _check(
-            _run(sys.executable, self.converter, folder, "--outfile", output, "--outtype", kind, "--model-name", name),
-            "converter",
-        )
+        options: list[str | Path] = ["--outfile", output, "--outtype", kind, "--model-name", name]
+        _check(_run(sys.executable, self.converter, folder, *options), "converter")
 
     def quantise(self, source: Path, output: Path, kind: str, *overrides: str) -> None:
         """Each of `overrides` sets an entry of the metadata, as in KEY=int:3."""
@@ -69,44 +92,30 @@ def find_llama_cpp(folder: str | None) -> LlamaCpp:
         raise InputError(f"--llama_cpp {folder} is not a folder.\n{_GET_CONVERTER}.")
     places = [root / part for root in given for part in (".", "vendor/llama.cpp", "build/bin", "bin")]
     places += map(Path, os.get_exec_path())
-    converter = next((path for place in places if (path := place / _CONVERTER).is_file()), None)
+    converter = next(filter(Path.is_file, (place / _CONVERTER for place in places)), None)
     if converter is None:
         raise InputError(f"--gguf needs llama.cpp's {_CONVERTER}, which is in no package.\n{_GET_CONVERTER}.")
     programs = []
     for name in ("llama-quantize", "llama-server"):
-        if not (path_found := shutil.which(name, path=os.pathsep.join(map(str, places)))):
+        path_found = shutil.which(name, path=os.pathsep.join(map(str, places)))
+        if not path_found:
             raise InputError(f"--gguf needs llama.cpp's {name}, which was not found.\n{_GET_PROGRAMS}.")
         programs.append(Path(path_found).absolute())
     require_extra("gguf", "llama.cpp's converter", "sentencepiece")
     return LlamaCpp(converter, *programs)
 
 
-def last_line(output: str) -> str:
+def _last_line(output: str) -> str:
     return (output.strip().splitlines() or ["it printed nothing"])[-1].strip().rstrip(".")[:300]
 
 
 def _run(*words: str | Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        words,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        check=False,
-    )
+    return subprocess.run(words, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, text=True, errors="replace", check=False)
 
 
 def _check(result: subprocess.CompletedProcess[str], tool: str) -> None:
     if result.returncode:
-        raise RunError(f"llama.cpp's {tool} failed: {last_line(result.stdout)}")
-
-
-PRESETS_FILE = "presets.ini"
-CHAT, EMBED = "chat", "embed"
-# llama.cpp's name and number for each pooling that it has.
-POOLINGS: dict[Pooling, tuple[str, int]] = {"mean": ("mean", 1), "cls": ("cls", 2), "lasttoken": ("last", 3)}
-_ARCHITECTURE_KEY = b"general.architecture"
+        raise RunError(f"llama.cpp's {tool} failed: {_last_line(result.stdout)}")
 
 
 def chat_preset(gguf: Path, context_length: int, has_bos: bool) -> str:
@@ -130,9 +139,8 @@ def embed_preset(gguf: Path, encoder: Encoder, pooling: Pooling, is_causal: bool
         overrides |= {f"tokenizer.ggml.{name}_token_id": token for token in tokens}
     # The server keeps a token of the context free.
     sizes = dict.fromkeys(("ctx-size", "batch-size", "ubatch-size"), max_tokens + 1)
-    return _section(
-        EMBED, {"model": gguf.name, "embeddings": "true", "pooling": pooling_name, "parallel": 1, **sizes}, overrides
-    )
+    options = {"model": gguf.name, "embeddings": "true", "pooling": pooling_name, "parallel": 1, **sizes}
+    return _section(EMBED, options, overrides)
 
 
 def pooling_override(gguf: Path, pooling: Pooling) -> str:
@@ -145,9 +153,8 @@ def _section(name: str, options: dict[str, object], overrides: dict[str, bool] |
         f"{key}=bool:{str(value).lower()}" if isinstance(value, bool) else f"{key}=int:{value}"
         for key, value in overrides.items()
     )
-    return "\n".join(
-        [f"[{name}]", *(f"{key} = {value}" for key, value in options.items()), f"override-kv = {','.join(typed)}\n"]
-    )
+    lines = [f"{key} = {value}" for key, value in options.items()]
+    return "\n".join([f"[{name}]", *lines, f"override-kv = {','.join(typed)}\n"])
 
 
 def _architecture_of(gguf: Path) -> str:
@@ -159,47 +166,27 @@ def _architecture_of(gguf: Path) -> str:
     return rest[12 : 12 + struct.unpack_from("<IQ", rest)[1]].decode()
 
 
-# Takes a route and a body, and returns the JSON that answers them.
-Post = Callable[[str, dict[str, Any]], Any]
-_START_SECONDS, _REQUEST_SECONDS = 60, 3600
-
-
 @contextmanager
 def running_llama_server(program: Path, presets: Path) -> Iterator[Post]:
     """Serve the presets as their user will, but one at a time, so that one copy of the weights is in memory."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    words = [
-        str(program),
-        "--models-preset",
-        presets.name,
-        "--models-max",
-        "1",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
+    address = ["--host", "127.0.0.1", "--port", str(port)]
+    words = [str(program), "--models-preset", presets.name, "--models-max", "1", *address]
     # The user's own settings for llama.cpp would override the presets.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         server = subprocess.Popen(
-            words,
-            cwd=presets.parent,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            process_group=0,
+            words, cwd=presets.parent, env=environment, stdin=DEVNULL, stdout=log, stderr=log, process_group=0
         )
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not _is_listening(port):
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    raise RunError(f"llama-server did not start: {last_line(log.read())}")
+                    raise RunError(f"llama-server did not start: {_last_line(log.read())}")
                 time.sleep(0.1)
-            yield lambda route, body: _post(port, route, body)
+            yield partial(_post, port)
         finally:
             # The router has a process for each model.
             with suppress(ProcessLookupError):
@@ -223,22 +210,8 @@ def _post(port: int, route: str, body: dict[str, Any]) -> Any:
     except (OSError, HTTPException) as error:
         raise RunError(f"llama-server broke off at {route}: {summarise(error)}") from None
     if response.status != 200:
-        raise RunError(f"llama-server answered {route} with status {response.status}: {last_line(text)}")
+        raise RunError(f"llama-server answered {route} with status {response.status}: {_last_line(text)}")
     return json.loads(text)
-
-
-_QUERIES = ("Why does my bread rise?", "How are lost cards replaced?")
-_LINES = "Opening hours\n\n- Monday: closed\n- Tuesday to Friday: 9 to 17\n\nCall us on weekends.\n"
-_CHATS = (
-    [{"role": "user", "content": "Why does bread rise?"}],
-    [
-        {"role": "system", "content": "Answer in one sentence."},
-        {"role": "user", "content": "Name a river in Spain."},
-        {"role": "assistant", "content": "The Ebro is one."},
-        {"role": "user", "content": "And one in Italy?"},
-    ],
-)
-_REPLY_TOKENS, _NUM_LIKELIEST, _LONG_TEXT_TOKENS = 12, 20, 512
 
 
 @dataclass(frozen=True)
@@ -257,10 +230,8 @@ class Reference:
 @torch.no_grad()
 def compare_vectors(post: Post, reference: Reference) -> dict[str, float]:
     """Return the lowest cosine for each kind of text. As a client must, this puts any prompt before the text itself."""
-    encoder, limits = (
-        reference.encoder,
-        {"query": reference.embedding.query_max_len, "document": reference.embedding.passage_max_len},
-    )
+    encoder = reference.encoder
+    limits = {"query": reference.embedding.query_max_len, "document": reference.embedding.passage_max_len}
     kinds = {
         "short queries": ("query", _QUERIES),
         "text with newlines": ("document", (_LINES,)),
@@ -289,7 +260,8 @@ def compare_chat(post: Post, reference: Reference) -> dict[str, float]:
     divergences: list[float] = []
     for messages, prompt in zip(_CHATS, reference.chat_prompts(), strict=True):
         text = post("/apply-template", {"model": CHAT, "messages": messages})["prompt"]
-        if (ids := post("/tokenize", {"model": CHAT, "content": text, "add_special": True})["tokens"]) != prompt:
+        ids = post("/tokenize", {"model": CHAT, "content": text, "add_special": True})["tokens"]
+        if ids != prompt:
             raise RunError(
                 f"llama.cpp turns a chat into other tokens than training did ({len(ids)} against {len(prompt)})"
             )

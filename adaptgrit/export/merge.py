@@ -1,12 +1,20 @@
-"""`adaptgrit merge`. The folder is written under a temporary name, and gets its own only once it is verified."""
+"""`adaptgrit merge`. The folder is written under a temporary name, and gets its own only once it is verified.
+
+A repository on the Hub is checked before the merge, and is written to only after that.
+"""
 
 import logging
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from huggingface_hub import HfApi
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id
+
 from adaptgrit.config.run_format import RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
-from adaptgrit.export.card import Usage, check_repository, push_folder, write_card
+from adaptgrit.export.card import Usage, write_card
 from adaptgrit.export.gguf import GgufWriter, suits_ollama, vector_obstacle
 from adaptgrit.export.llama_cpp import LlamaCpp, find_llama_cpp
 from adaptgrit.export.side_files import mark_for_embedding_servers, write_embedding_files, write_json, write_model_files
@@ -22,15 +30,25 @@ from adaptgrit.runs.merged_folders import check_place, check_replaceable, record
 from adaptgrit.runs.rebuilding import open_trained_base
 from adaptgrit.system.devices import DTYPES, pick_device
 from adaptgrit.system.host_memory import returning_freed_memory
-from adaptgrit.utils.errors import InputError, RunError
+from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.files import check_space
 from adaptgrit.utils.ownership import claiming, writing_recorded_folder
 from adaptgrit.utils.results import MergeResult
 
 logger = logging.getLogger(__name__)
 
+# Files to delete from an earlier upload, which would otherwise be loaded instead of the new files or alongside them.
+_STALE_PATTERNS = [
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "modules.json",
+    "chat_template.jinja",
+    "adapter_*",
+]
+
 
 def merge_run(config: MergeConfig) -> MergeResult:
+    """Merge a run's adapters into its base, verify the folder, and make its GGUF and upload it if asked to."""
     source = find_checkpoint(config.run)
     checkpoint = read_checkpoint(source)
     base = open_trained_base(checkpoint.manifest, config.base_model, config.trust_remote_code)
@@ -47,25 +65,21 @@ def merge_run(config: MergeConfig) -> MergeResult:
     with claiming(output_dir.resolve(), "--output_dir"):
         check_replaceable(output_dir, base, config.overwrite)
         if config.push_to_hub:
-            check_repository(config.push_to_hub, config.public, config.overwrite)
+            _check_repository(config.push_to_hub, config.public, config.overwrite)
         logger.info("Merging %s into %s.", source, base.files.name)
         with returning_freed_memory():
             result = _write_merge(config, checkpoint, source, base, output_dir, tools)
         if config.push_to_hub:
-            push_folder(output_dir, config.push_to_hub, config.public)
+            _push_folder(output_dir, config.push_to_hub, config.public)
     return result
 
 
 def _write_merge(
-    config: MergeConfig,
-    checkpoint: Checkpoint,
-    source: Path,
-    base: BaseModel,
-    output_dir: Path,
-    tools: LlamaCpp | None,
+    config: MergeConfig, checkpoint: Checkpoint, source: Path, base: BaseModel, output_dir: Path, tools: LlamaCpp | None
 ) -> MergeResult:
     manifest, target, digest = checkpoint.manifest, output_dir.resolve(), adapters_digest(source)
-    spec, skeleton = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token), base.skeleton
+    spec = ModelSpec.of_run(manifest.settings, base, checkpoint.adapters, manifest.sink_token)
+    skeleton = base.skeleton
     sizes = {name: p.numel() for name, p in skeleton.named_parameters() if name not in skeleton.all_tied_weights_keys}
     itemsize = DTYPES.get(config.dtype, base.stored_dtype).itemsize
     check_space(output_dir, sum(sizes.values()) * itemsize, "the merged model", "choose another disk")
@@ -84,7 +98,7 @@ def _write_merge(
         write_model_files(folder, base, manifest, merger.written_dtype, merger.unties)
         wants_embedding = manifest.embeds and not config.chat_only
         embeds = wants_embedding and write_embedding_files(folder, base, manifest)
-        usage = Usage.of(manifest, base, embeds, config.embed_only)
+        usage = Usage(manifest, base, embeds, config.embed_only)
         if embeds:
             mark_for_embedding_servers(folder, base, usage.has_tei_flag)
 
@@ -92,10 +106,10 @@ def _write_merge(
         found = verify_folder(folder, target, checkpoint, merger, embeds, base.trust_remote_code)
         gguf_failure = None
         if tools and config.gguf:
-            skills = usage.chats, wants_embedding and not vector_obstacle(manifest)
-            writer = GgufWriter(tools, folder, target, manifest, *skills, base.trust_remote_code)
+            serves_vectors = wants_embedding and not vector_obstacle(manifest)
+            writer = GgufWriter(tools, folder, target, manifest, usage.chats, serves_vectors, base.trust_remote_code)
             try:
-                usage = replace(usage, gguf=writer.write(config.gguf.upper(), merger.written_dtype))
+                usage.gguf = writer.write(config.gguf.upper(), merger.written_dtype)
             except RunError as error:
                 gguf_failure = error
         commands = usage.markdown(config.push_to_hub or target.name, is_on_hub=bool(config.push_to_hub))
@@ -154,3 +168,41 @@ def _record(checkpoint: Checkpoint, digest: str, config: MergeConfig, found: Ver
         "query_max_len": batch.query_max_len,
         "passage_max_len": batch.passage_max_len,
     }
+
+
+def _check_repository(name: str, public: bool, overwrite: bool) -> None:
+    """Raise `InputError` unless the name is valid, the user is logged in, and `public` and `overwrite` allow it."""
+    if name.count("/") != 1:
+        raise InputError(f"--push_to_hub {name} names no repository.\nGive it as OWNER/NAME.")
+    api = HfApi()
+    try:
+        validate_repo_id(name)
+        api.whoami()
+        info = api.model_info(name) if api.repo_exists(name) else None
+    except hub_errors.HFValidationError as error:
+        raise InputError(f"--push_to_hub {name} is not valid: {summarise(error)}.\nChoose another name.") from None
+    except Exception as error:
+        raise InputError(
+            f"the Hub cannot be used ({summarise(error)}).\nCheck the network, and run `hf auth login`."
+        ) from error
+    if info and not info.private and not public:
+        raise InputError(f"{name} is a public repository.\nPass --public to publish the model, or choose another name.")
+    if info and not overwrite and any(file.rfilename.endswith("config.json") for file in info.siblings or []):
+        raise InputError(f"{name} already holds a model.\nPass --overwrite, or choose another name.")
+
+
+def _push_folder(folder: Path, name: str, public: bool) -> None:
+    """Upload `folder` to the Hub repository `name`, creating the repository if needed."""
+    api = HfApi()
+    try:
+        url = api.create_repo(name, private=not public, exist_ok=True)
+        api.upload_folder(
+            repo_id=name, folder_path=folder, delete_patterns=_STALE_PATTERNS, commit_message="Add merged model"
+        )
+    except Exception as error:
+        command = ["hf", "upload", name, str(folder), "."]
+        if not public:
+            command.append("--private")
+        retry = shlex.join(command)
+        raise RunError(f"{folder} is whole, but its upload failed ({summarise(error)}).\nTry `{retry}`.") from error
+    logger.info("Uploaded to %s.", url)

@@ -1,13 +1,14 @@
 """Writes a merged folder's config, its tokenizer, and the files that let it embed in sentence-transformers.
 
-transformers would save them in its newest form, which older releases and other tools read wrongly: without a top-level
-`rope_theta`, for one, they silently use 10,000.
+The base's own files are edited. transformers would save them in its newest form, which its older releases and other
+tools read wrongly: without a top-level `rope_theta`, for one, they silently use 10,000.
 """
 
 import json
 import logging
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,23 @@ from adaptgrit.runs.peft_adapter import as_trained, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
-
 _SETTINGS_FILE = "config_sentence_transformers.json"
+
+# Keys that would make a loader import code. They are kept only under --trust_remote_code.
+_CODE_KEYS = ("auto_map", *(f"{kind}_implementation" for kind in ("attn", "_attn", "experts", "_experts")))
+# TEI runs a model bidirectionally only if its config has this entry, and llama.cpp's converter then does so too.
+TEI_FLAG = ("use_bidirectional_attention", True)
+# The families for which TEI's source reads it, and whose merges it loads.
+BIDIRECTIONAL_IN_TEI = ("qwen3",)
+
+
+def write_model_files(folder: Path, base: BaseModel, manifest: Manifest, dtype: torch.dtype, unties: bool) -> None:
+    """Write the config, tokenizer and generation config, and copy the base's other files."""
+    for path in copied_files(base):
+        shutil.copyfile(path, folder / path.name)
+    write_json(folder / "config.json", _merged_config(base, manifest, dtype, unties))
+    write_json(folder / "generation_config.json", generation_settings(base, manifest.stop_tokens))
+    _write_tokenizer(folder, base, manifest)
 
 
 def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> bool:
@@ -50,45 +66,46 @@ def write_embedding_files(folder: Path, base: BaseModel, manifest: Manifest) -> 
         return False
     # Use sentence-transformers' long-standing module types and pooling keys, which vLLM and llama.cpp also read.
     modules = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
-    write_json(
-        folder / "modules.json",
-        [
-            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for number, (kind, path) in enumerate(modules.items())
-        ],
-    )
-    direction: dict[str, Any] = {"is_causal": objective.embeds_causally}
-    processing = {}
+    listed = [
+        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for number, (kind, path) in enumerate(modules.items())
+    ]
+    write_json(folder / "modules.json", listed)
+    transformer: dict[str, Any] = {
+        "max_seq_length": batch.passage_max_len,
+        "query_length": batch.query_max_len,
+        "do_lower_case": False,
+        "config_args": {"is_causal": objective.embeds_causally},
+        "model_args": attention_options(base.config),
+        "tokenizer_args": tokenizer_args,
+    }
     if base.config.get_text_config() is not base.config:
-        # A wrapper's text model reads its own config.
-        direction["text_config"] = dict(direction)
+        # The text model within a multimodal one reads its own config.
+        transformer["config_args"]["text_config"] = {"is_causal": objective.embeds_causally}
         # Given token types, Gemma builds its masks as for images, and its sliding window then differs from training's.
-        processing = {"processing_kwargs": {"text": {"return_mm_token_type_ids": False}}}
-    write_json(
-        folder / "sentence_bert_config.json",
-        {
-            "max_seq_length": batch.passage_max_len,
-            "query_length": batch.query_max_len,
-            "do_lower_case": False,
-            "config_args": direction,
-            "model_args": attention_options(base.config),
-            "tokenizer_args": tokenizer_args,
-            **processing,
-        },
-    )
-    write_json(
-        folder / "1_Pooling" / "config.json",
-        {
-            "word_embedding_dimension": base.vector_width,
-            "include_prompt": objective.pool_instruction,
-        }
-        | {key: method == objective.pooling_method for method, key in POOLING_KEYS.items()},
-    )
-    write_json(
-        folder / _SETTINGS_FILE,
-        {"model_type": "SentenceTransformer", **_prompt_settings(base, manifest), "similarity_fn_name": "cosine"},
-    )
+        transformer["processing_kwargs"] = {"text": {"return_mm_token_type_ids": False}}
+    write_json(folder / "sentence_bert_config.json", transformer)
+    pooling = {"word_embedding_dimension": base.vector_width, "include_prompt": objective.pool_instruction}
+    pooling |= {key: method == objective.pooling_method for method, key in POOLING_KEYS.items()}
+    write_json(folder / "1_Pooling" / "config.json", pooling)
+    settings = {"model_type": "SentenceTransformer", **_prompt_settings(base, manifest), "similarity_fn_name": "cosine"}
+    write_json(folder / _SETTINGS_FILE, settings)
     return True
+
+
+def mark_for_embedding_servers(folder: Path, base: BaseModel, with_tei_flag: bool) -> None:
+    """Add the config's entries that vLLM and TEI need beside sentence-transformers' files.
+
+    With those files, vLLM refuses a context longer than a passage, for chat too, unless `model_max_length` allows it.
+    """
+    config = json.loads((folder / "config.json").read_bytes())
+    entries = {"model_max_length": base.max_positions} if base.max_positions else {}
+    write_json(folder / "config.json", entries | config | (dict([TEI_FLAG]) if with_tei_flag else {}))
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _prompt_settings(base: BaseModel, manifest: Manifest) -> dict[str, Any]:
@@ -105,10 +122,7 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
 
     They apply only to the tokenizer that sentence-transformers loads, so they do not affect chat prompts.
     """
-
-    def load(**arguments: Any) -> Any:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code, **arguments)
-
+    load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=base.trust_remote_code)
     tokenizer = load()
     arguments: dict[str, Any] = {"padding_side": "right", "truncation_side": "right"}
     arguments["pad_token"] = tokenizer.pad_token or tokenizer.eos_token
@@ -131,38 +145,6 @@ def _tokenizer_args(folder: Path, base: BaseModel, manifest: Manifest) -> dict[s
     return arguments if load(**arguments)(REFERENCE_TEXTS[0])["input_ids"] == expected else None
 
 
-# Keys that would make a loader import code. They are kept only under --trust_remote_code.
-_CODE_KEYS = ("auto_map", *(f"{_}{part}_implementation" for part in ("attn", "experts") for _ in ("", "_")))
-# TEI runs a model bidirectionally only if its config has this entry, and llama.cpp's converter then does so too.
-TEI_FLAG = ("use_bidirectional_attention", True)
-# The families for which TEI's source reads it, and whose merges it loads.
-BIDIRECTIONAL_IN_TEI = ("qwen3",)
-
-
-def write_json(path: Path, content: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def write_model_files(folder: Path, base: BaseModel, manifest: Manifest, dtype: torch.dtype, unties: bool) -> None:
-    """Write the config, tokenizer and generation config, and copy the base's other files."""
-    for path in copied_files(base):
-        shutil.copyfile(path, folder / path.name)
-    write_json(folder / "config.json", _merged_config(base, manifest, dtype, unties))
-    write_json(folder / "generation_config.json", generation_settings(base, manifest.stop_tokens))
-    _write_tokenizer(folder, base, manifest)
-
-
-def mark_for_embedding_servers(folder: Path, base: BaseModel, with_tei_flag: bool) -> None:
-    """Add the config's entries that vLLM and TEI need beside sentence-transformers' files.
-
-    With those files, vLLM refuses a context longer than a passage, for chat too, unless `model_max_length` allows it.
-    """
-    config = json.loads((folder / "config.json").read_bytes())
-    entries = {"model_max_length": base.max_positions} if base.max_positions else {}
-    write_json(folder / "config.json", entries | config | (dict([TEI_FLAG]) if with_tei_flag else {}))
-
-
 def _merged_config(base: BaseModel, manifest: Manifest, dtype: torch.dtype, unties: bool) -> dict[str, Any]:
     config = json.loads((base.files.folder / "config.json").read_bytes())
     text_config = config.get("text_config") or config
@@ -179,7 +161,7 @@ def _merged_config(base: BaseModel, manifest: Manifest, dtype: torch.dtype, unti
             section |= dict.fromkeys({"tie_word_embeddings"} | (section.keys() & {"tie_embedding"}), False)
         if base.added_tokens and (section is text_config or "vocab_size" in section):
             section["vocab_size"] = base.config.get_text_config().vocab_size
-    # The base may name a class without the LM head. A wrapper keeps its own, even if the run built another.
+    # The base may name a class without the LM head. A multimodal one keeps its own, even if the run built another.
     if manifest.has_head and (text_config is config or not config.get("architectures")):
         config["architectures"] = [type(base.skeleton).__name__]
     return config
@@ -195,7 +177,8 @@ def _write_tokenizer(folder: Path, base: BaseModel, manifest: Manifest) -> None:
         template = [{"name": name, "template": text} for name, text in template.items()]
 
     def update(name: str, change: Callable[[dict[str, Any]], None]) -> None:
-        if (source := base.files.folder / name).is_file():
+        source = base.files.folder / name
+        if source.is_file():
             content = json.loads(source.read_bytes())
             change(content)
             if "chat_template" in content:

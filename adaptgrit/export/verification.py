@@ -29,7 +29,6 @@ from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.precision import FP32_TOLERANCE, coarsest
 from adaptgrit.model.reference_outputs import (
-    ReferenceOutputs,
     compare_outputs,
     encode_prompted_reference_texts,
     encode_reference_texts,
@@ -51,6 +50,75 @@ _FP32_NOISE = 1e-4
 _LARGE_SHARE, _NEGLIGIBLE_SHARE = 1 / 4, 1 / 100
 # Rounding is measured on a few passes, and now and then does more. Past this multiple of it, a merge is wrong.
 _MOST_UNEXPLAINED = 2
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The verdict on a merge, with its relative errors for each kind of output (logits or embeddings).
+
+    `deviation` is the merged model's distance from the trained model, and `change` is the untrained model's.
+    """
+
+    verdict: Verdict
+    deviation: dict[str, float]
+    change: dict[str, float]
+
+
+def verify_folder(
+    folder: Path, target: Path, checkpoint: Checkpoint, merger: WeightMerger, embeds: bool, trust_remote_code: bool
+) -> Verification:
+    """Verify the merged `folder` that is to become `target`. Return the verdict, or raise `RunError` if it is wrong.
+
+    With `embeds`, the folder's sentence-transformers files have to give the run's settings and tokens too.
+    """
+    manifest, reference_outputs = checkpoint.manifest, checkpoint.reference_outputs
+    check_adapters(checkpoint)
+    _check_layout(folder, merger.weights, merger.unties)
+    merged = open_base(str(folder), trust_remote_code=trust_remote_code).as_loaded_by(manifest.base_record)
+    texts = encode_reference_texts(merged.tokenizer, manifest.settings.adapter.add_tokens, manifest.sink_token)
+    if not _same_tokens(texts, reference_outputs.texts):
+        raise RunError(
+            "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
+            "Point --model at the base with its original tokenizer."
+        )
+    if embeds:
+        exported, prompted = _read_embedding_files(folder, manifest), reference_outputs.prompted
+        if prompted and not _same_tokens(_encode_as_exported(merged, exported), prompted):
+            _reject("the exported prompts and tokenizer do not give the tokens that were trained on")
+
+    with scratch_folder(target) as scratch:
+        stock = load_stock_model(merged, scratch)
+        _check_weights(stock, merger)
+        objective = manifest.settings.objective
+        model = GritModel(stock.lm, objective.pooling_method, objective.embeds_causally, torch.float32)
+        if merger.replaces_quantised_base:
+            # Its distance is shown as it is, with the routing of its own.
+            reference_outputs = dataclasses.replace(reference_outputs, routing={})
+        found = recompute_outputs(model, reference_outputs)
+        deviation = compare_outputs(found, reference_outputs.trained)
+        change = compare_outputs(reference_outputs.untrained, reference_outputs.trained)
+        if merger.replaces_quantised_base:
+            return Verification("another model", deviation, change)
+        evidence = {name: Evidence(deviation[name], change[name], 0.0, merger.rounded_share) for name in deviation}
+        dtype = coarsest(DTYPES[manifest.settings.base.dtype], *merger.rounded_to)
+        # Measuring the rounding noise takes further forward passes, so it is done only where it could matter.
+        if dtype != torch.float32 and not all(kind.is_negligible for kind in evidence.values()):
+            for deviation, noise in measure_rounding(model, reference_outputs, found, dtype):
+                for name, kind in evidence.items():
+                    evidence[name] = dataclasses.replace(kind, deviation=deviation[name], noise=noise[name])
+                if all(kind.is_rounding for kind in evidence.values()):
+                    break
+    verdict = judge(list(evidence.values()))
+    if verdict == "wrong":
+        name, worst = next((name, kind) for name, kind in evidence.items() if kind.is_wrong)
+        remedy = "Merge on the kind of device, and with the library versions, that trained the run."
+        if merger.written_dtype != torch.float32:
+            remedy += " If that is so, try --dtype fp32."
+        raise RunError(
+            f"the merged model's {name} are {worst.deviation:.1e} from the trained model's, where training moved them "
+            f"{worst.change:.1e} and rounding explains {worst.explained:.1e}, so nothing was written.\n{remedy}"
+        )
+    return Verification(verdict, deviation, change)
 
 
 @dataclass(frozen=True)
@@ -105,15 +173,23 @@ def judge(evidence: list[Evidence]) -> Literal["verified", "cannot tell", "wrong
     return "verified" if is_clear else "cannot tell"
 
 
-Shapes = dict[str, tuple[int, ...]]
+@dataclass(frozen=True)
+class StockModel:
+    """A model loaded by unmodified transformers, with its decoder blocks offloaded to disk."""
+
+    lm: PreTrainedModel
+    # The blocks' parameters by name, each read from disk on access.
+    offloaded: Mapping[str, torch.Tensor]
+    # The model's tensors that transformers did not find in the folder.
+    missing: set[str]
 
 
-def reject(finding: str) -> NoReturn:
+def _reject(finding: str) -> NoReturn:
     """Raise a `RunError` for a failed check that can only be caused by a bug in adaptgrit."""
     raise RunError(f"{finding}, so nothing was written.\nThis is a fault in adaptgrit: please report it.")
 
 
-def check_layout(folder: Path, base: StoredWeights, unties: bool) -> None:
+def _check_layout(folder: Path, base: StoredWeights, unties: bool) -> None:
     """Raise `RunError` unless the merged weights have the base checkpoint's keys and shapes.
 
     The embedding and LM head may differ: they can be untied, and can gain rows for added tokens.
@@ -121,45 +197,45 @@ def check_layout(folder: Path, base: StoredWeights, unties: bool) -> None:
     expected, found = _expected_shapes(base, unties), _written_shapes(folder)
     for key in sorted(expected.keys() | found.keys()):
         if key not in found:
-            reject(f"the merged weights lack the base's {key}")
+            _reject(f"the merged weights lack the base's {key}")
         if key not in expected:
-            reject(f"the merged weights hold {key}, which the base does not")
+            _reject(f"the merged weights hold {key}, which the base does not")
         if found[key] != expected[key]:
-            reject(f"the merged {key} has the shape {found[key]}, where the base's has {expected[key]}")
+            _reject(f"the merged {key} has the shape {found[key]}, where the base's has {expected[key]}")
 
 
-def _expected_shapes(base: StoredWeights, unties: bool) -> Shapes:
+def _expected_shapes(base: StoredWeights, unties: bool) -> dict[str, tuple[int, ...]]:
     """Return the shape that each merged tensor should have, by key. Quantised weights get their dequantised shape."""
-    shapes: Shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for key in (key for key in base.files.keys if key not in base.statistic_keys):
-        name, shape = base.key_mapping.names.get(key, ""), base.dense_shape(key)
-        if base.added_ids and name.replace(".bias", ".weight") in base.vocabulary:
+        shape = base.dense_shape(key)
+        if base.added_ids and base.has_row_per_token(key):
             shape = (max(shape[0], base.added_ids[-1] + 1), *shape[1:])
         shapes[key.removeprefix(base.key_mapping.wrapper_prefix)] = shape
     if unties:
-        for name in base.vocabulary.keys() - base.key_mapping.names.values():
-            shapes[name] = (base.vocabulary[name].out_features, base.vocabulary[name].in_features)
+        for name in base.vocabulary.keys() - base.key_of.keys():
+            shapes[name] = base.vocabulary[name].shape
     return shapes
 
 
-def _written_shapes(folder: Path) -> Shapes:
+def _written_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """Return the shapes in the folder's safetensors shards, by key, after checking that the index matches them."""
-    shapes: Shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     files: dict[str, str] = {}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
             for key in file.offset_keys():
                 shapes[key], files[key] = tuple(file.get_slice(key).get_shape()), path.name
     index = folder / "model.safetensors.index.json"
-    listed = (
-        json.loads(index.read_bytes())["weight_map"] if index.exists() else dict.fromkeys(files, "model.safetensors")
-    )
+    listed = dict.fromkeys(files, "model.safetensors")
+    if index.exists():
+        listed = json.loads(index.read_bytes())["weight_map"]
     if listed != files:
-        reject("the index of the merged weights does not match its shards")
+        _reject("the index of the merged weights does not match its shards")
     return shapes
 
 
-def read_embedding_files(folder: Path, manifest: Manifest) -> dict[str, Any]:
+def _read_embedding_files(folder: Path, manifest: Manifest) -> dict[str, Any]:
     """Return the settings in the folder's sentence-transformers files. Raise `RunError` if the run's were different."""
     objective, batch = manifest.settings.objective, manifest.settings.batch
     trained: dict[str, Any] = {
@@ -177,22 +253,11 @@ def read_embedding_files(folder: Path, manifest: Manifest) -> dict[str, Any]:
     except InputError:
         exported = {}
     if not exported:
-        reject("the sentence-transformers files cannot be read back")
+        _reject("the sentence-transformers files cannot be read back")
     for name, value in trained.items():
         if exported[name] != value:
-            reject(f"the sentence-transformers files give {name} as {exported[name]!r}, where the run had {value!r}")
+            _reject(f"the sentence-transformers files give {name} as {exported[name]!r}, where the run had {value!r}")
     return exported
-
-
-@dataclass(frozen=True)
-class StockModel:
-    """A model loaded by unmodified transformers, with its decoder blocks offloaded to disk."""
-
-    lm: PreTrainedModel
-    # The blocks' parameters by name, each read from disk on access.
-    offloaded: Mapping[str, torch.Tensor]
-    # The model's tensors that transformers did not find in the folder.
-    missing: set[str]
 
 
 def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
@@ -222,13 +287,12 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
             hook.offload = False
             remove_hook_from_module(module)
     _compute_in_fp32(lm, offloaded)
-    return StockModel(
-        lm, offloaded, {key for key in info["missing_keys"] if not key.startswith(tower_prefixes(skeleton))}
-    )
+    missing = {key for key in info["missing_keys"] if not key.startswith(tower_prefixes(skeleton))}
+    return StockModel(lm, offloaded, missing)
 
 
 def _device_map(skeleton: nn.Module, stack: str) -> dict[str, str]:
-    """Return a `device_map` that puts the blocks, whose list is `stack`, and any towers on disk.
+    """Return a `device_map` that puts the blocks, whose list is `stack`, and any vision and audio encoders on disk.
 
     Entries must not overlap, so the siblings at each level of the path to the blocks are listed one by one.
     """
@@ -238,8 +302,8 @@ def _device_map(skeleton: nn.Module, stack: str) -> dict[str, str]:
         parent = skeleton.get_submodule(".".join(path[:depth]))
         members = (*parent.named_children(), *parent.named_parameters("", False), *parent.named_buffers("", False))
         device_map |= {".".join([*path[:depth], name]): "cpu" for name, _ in members if name != path[depth]}
-    towers = device_map.keys() & {prefix.removesuffix(".") for prefix in tower_prefixes(skeleton)}
-    return device_map | dict.fromkeys([stack, *towers], "disk")
+    encoders = device_map.keys() & {prefix.removesuffix(".") for prefix in tower_prefixes(skeleton)}
+    return device_map | dict.fromkeys([stack, *encoders], "disk")
 
 
 def _compute_in_fp32(lm: PreTrainedModel, offloaded: Mapping[str, torch.Tensor]) -> None:
@@ -270,76 +334,12 @@ def _compute_in_fp32(lm: PreTrainedModel, offloaded: Mapping[str, torch.Tensor])
         table.register_forward_hook(lambda _, __, states: states.float())
 
 
-@dataclass(frozen=True)
-class Verification:
-    """The verdict on a merge, with its relative errors for each kind of output (logits or embeddings).
-
-    `deviation` is the merged model's distance from the trained model, and `change` is the untrained model's.
-    """
-
-    verdict: Verdict
-    deviation: dict[str, float]
-    change: dict[str, float]
-
-
-def verify_folder(
-    folder: Path, target: Path, checkpoint: Checkpoint, merger: WeightMerger, embeds: bool, trust_remote_code: bool
-) -> Verification:
-    """Verify the merged `folder` that is to become `target`. Return the verdict, or raise `RunError` if it is wrong.
-
-    With `embeds`, embeddings are computed with the settings in the folder's sentence-transformers files.
-    """
-    manifest, reference_outputs = checkpoint.manifest, checkpoint.reference_outputs
-    check_adapters(checkpoint)
-    check_layout(folder, merger.weights, merger.unties)
-    merged = open_base(str(folder), trust_remote_code=trust_remote_code).as_loaded_by(manifest.base_record)
-    texts = encode_reference_texts(merged.tokenizer, manifest.settings.adapter.add_tokens, manifest.sink_token)
-    if not _same_tokens(texts, reference_outputs.texts):
-        raise RunError(
-            "the base's tokenizer does not give the tokens that it gave in training, so nothing was written.\n"
-            "Point --model at the base with its original tokenizer."
-        )
-    pooling, is_causal = manifest.settings.objective.pooling_method, manifest.settings.objective.embeds_causally
-    if embeds:
-        exported = read_embedding_files(folder, manifest)
-        pooling, is_causal = exported["pooling_method"], exported["attn"] == "cccc"
-        if reference_outputs.prompted and not _same_tokens(
-            _encode_as_exported(merged, exported), reference_outputs.prompted
-        ):
-            reject("the exported prompts and tokenizer do not give the tokens that were trained on")
-
-    with scratch_folder(target) as scratch:
-        stock = load_stock_model(merged, scratch)
-        _check_weights(stock, merger)
-        model = GritModel(stock.lm, pooling, is_causal, torch.float32)
-        if merger.replaces_quantised_base:
-            # Its distance is shown as it is, with the routing of its own.
-            reference_outputs = dataclasses.replace(reference_outputs, routing={})
-        found = recompute_outputs(model, reference_outputs)
-        deviation, change = (
-            compare_outputs(found, reference_outputs.trained),
-            compare_outputs(reference_outputs.untrained, reference_outputs.trained),
-        )
-        if merger.replaces_quantised_base:
-            return Verification("another model", deviation, change)
-        evidence = _gather_evidence(model, reference_outputs, found, merger, DTYPES[manifest.settings.base.dtype])
-    if (verdict := judge(list(evidence.values()))) == "wrong":
-        name, worst = next((name, kind) for name, kind in evidence.items() if kind.is_wrong)
-        remedy = "Merge on the kind of device, and with the library versions, that trained the run."
-        raise RunError(
-            f"the merged model's {name} are {worst.deviation:.1e} from the trained model's, where training moved them "
-            f"{worst.change:.1e} and rounding explains {worst.explained:.1e}, so nothing was written.\n{remedy}"
-            + (" If that is so, try --dtype fp32." if merger.written_dtype != torch.float32 else "")
-        )
-    return Verification(verdict, {name: kind.deviation for name, kind in evidence.items()}, change)
-
-
 def _same_tokens(found: list[Tokens], expected: list[Tokens]) -> bool:
     return [tokens.key for tokens in found] == [tokens.key for tokens in expected]
 
 
 def _encode_as_exported(merged: BaseModel, exported: dict[str, Any]) -> list[Tokens]:
-    """Return the prompted probes, encoded with the folder's prompts, length limits and tokenizer arguments.
+    """Return the prompted reference texts, encoded with the folder's prompts, length limits and tokenizer arguments.
 
     No EOS or sink token is added here, so the exported tokenizer has to add any that training used.
     """
@@ -360,37 +360,8 @@ def _check_weights(stock: StockModel, merger: WeightMerger) -> None:
     """
     head = merger.weights.head_weight.removesuffix("weight")
     if missing := sorted(name for name in stock.missing if merger.weights.has_head or not name.startswith(head)):
-        reject(f"transformers does not find {missing[0]} in the merged weights")
+        _reject(f"transformers does not find {missing[0]} in the merged weights")
     for name, samples in merger.samples.items():
         matrices = merger.weights.projections[name].matrices(stock.offloaded[name], CPU)
         if not all(map(RowSample.matches, samples, matrices)):
-            reject(f"the merged {name} differs from the trained model's base plus adapter")
-
-
-def _gather_evidence(
-    model: GritModel,
-    reference_outputs: ReferenceOutputs,
-    found: dict[str, torch.Tensor],
-    merger: WeightMerger,
-    train_dtype: torch.dtype,
-) -> dict[str, Evidence]:
-    """Return the `Evidence` for each kind of output.
-
-    Measuring the rounding noise takes further forward passes, so it is skipped in fp32 or if every deviation is
-    negligible.
-    """
-    dtype = coarsest(train_dtype, *merger.rounded_to)
-    deviation, change = (
-        compare_outputs(found, reference_outputs.trained),
-        compare_outputs(reference_outputs.untrained, reference_outputs.trained),
-    )
-    evidence = {name: Evidence(deviation[name], change[name], 0.0, merger.rounding.share) for name in deviation}
-    if dtype == torch.float32 or all(kind.is_negligible for kind in evidence.values()):
-        return evidence
-    for deviation, noise in measure_rounding(model, reference_outputs, found, dtype):
-        evidence = {
-            name: Evidence(deviation[name], change[name], noise[name], merger.rounding.share) for name in deviation
-        }
-        if all(kind.is_rounding for kind in evidence.values()):
-            break
-    return evidence
+            _reject(f"the merged {name} differs from the trained model's base plus adapter")

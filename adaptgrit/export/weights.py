@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -22,82 +23,10 @@ from adaptgrit.system.devices import CPU
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.progress import track
 
-
-def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Write `tensors` under transformers' file names, with an index if they need more than one shard."""
-    shards: list[tuple[Path, list[str]]] = []
-    pending: dict[str, torch.Tensor] = {}
-    pending_bytes = total_bytes = 0
-
-    def flush() -> None:
-        path = folder / f"shard-{len(shards)}"
-        save_file(pending, path, metadata={"format": "pt"})
-        shards.append((path, list(pending)))
-        pending.clear()
-
-    for key, tensor in tensors:
-        if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
-            flush()
-            pending_bytes = 0
-        pending[key] = tensor.contiguous()
-        pending_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-    flush()
-
-    if len(shards) == 1:
-        shards[0][0].rename(folder / "model.safetensors")
-        return
-    weight_map: dict[str, str] = {}
-    for number, (path, keys) in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        path.rename(folder / name)
-        weight_map |= dict.fromkeys(keys, name)
-    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-
-
 # For a layer, and for each of its experts.
 _NUM_SAMPLED_ROWS = {"linear": 8, "experts": 2}
 # The tolerance for merging in fp32 before the one rounding, relative to a row's largest value.
 _FP32_SLACK = 1e-6
-
-
-@dataclass
-class RoundingCost:
-    """Sums of squares over the adapted weights: of what training changed, and of the error of rounding them."""
-
-    change: float = 0.0
-    error: float = 0.0
-
-    @property
-    def share(self) -> float:
-        """The size of the rounding error against that of what training changed."""
-        return (self.error / self.change) ** 0.5 if self.change else 0.0
-
-
-@dataclass(frozen=True)
-class RowSample:
-    """A few rows of an adapted [out, in] weight, computed apart from the merge, that the written weight must match."""
-
-    rows: torch.Tensor
-    values: torch.Tensor
-    dtype: torch.dtype
-
-    @classmethod
-    def of(
-        cls, frozen: torch.Tensor, factors: LoraWeights, scale: float, dtype: torch.dtype, count: int
-    ) -> "RowSample":
-        rows, factors = torch.linspace(0, len(frozen) - 1, count).long(), factors.to(CPU)
-        values = frozen[rows.to(frozen.device)].cpu().double() + scale * factors.b[rows].double() @ factors.a.double()
-        if factors.magnitude is not None:
-            values = F.normalize(values, dim=1) * factors.magnitude[rows, None]
-        return cls(rows, values.float(), dtype)
-
-    def matches(self, weight: torch.Tensor) -> bool:
-        """Whether the sampled rows are the exact values rounded to `dtype`, however small the adapter's change is."""
-        least_error = (self.values.to(self.dtype).float() - self.values).abs()
-        slack = _FP32_SLACK * self.values.abs().amax(1, keepdim=True)
-        return bool(((weight[self.rows].float() - self.values).abs() <= least_error + slack).all())
 
 
 class WeightMerger:
@@ -115,10 +44,10 @@ class WeightMerger:
         """A `dtype` of None keeps each tensor's stored dtype."""
         self.weights, self._checkpoint = weights, checkpoint
         self._merge_into, self._dtype, self._device = merge_into, dtype, device
-        self._spec, self._freezer = spec, spec.frozen_format
-        self._used = weights.key_mapping.used
+        self._spec = spec
         self._num_parameters: Counter[torch.dtype] = Counter()
-        self.rounding = RoundingCost()
+        # Sums of squares over the adapted weights: of what training changed, and of the error of rounding them.
+        self._squared_change = self._squared_error = 0.0
         # The dtypes in which some tensor has lost digits.
         self.rounded_to: set[torch.dtype] = set()
         # By the weight's name, with one sample for each expert if it has any.
@@ -127,7 +56,12 @@ class WeightMerger:
     @property
     def replaces_quantised_base(self) -> bool:
         """Whether training saw the 4-bit base and this is the original, which is by design another model."""
-        return self._merge_into == "original" and self._freezer.bits == 4
+        return self._merge_into == "original" and self._spec.bits == 4
+
+    @property
+    def rounded_share(self) -> float:
+        """The size of the weights' rounding error against that of what training changed."""
+        return (self._squared_error / self._squared_change) ** 0.5 if self._squared_change else 0.0
 
     @property
     def written_dtype(self) -> torch.dtype:
@@ -144,18 +78,20 @@ class WeightMerger:
                 yield source.removeprefix(prefix), self._merge_stored(source)
                 continue
             # The adapter belongs to the fused weight, which is taken apart again once it is merged.
-            first_key, (fused,) = next(iter(source.pattern_by_key)), source.run(weights.read, lm).values()
+            (fused,) = source.run(weights.read, lm).values()
+            first_key = next(iter(source.pattern_by_key))
             fused = self._merge_projection(first_key, weights.projections[source.name], fused)
             for key, piece in source.undo(fused, weights.dense_shape, lm).items():
                 yield key.removeprefix(prefix), piece
-        yield from self._untied()
+        if self.unties:
+            yield from self._untied()
 
     def _merge_stored(self, key: str) -> torch.Tensor:
-        """Return the merged value of a tensor that is written as it loads. Towers and unused tensors stay untouched."""
+        """Return the merged value of a tensor that is written as it loads. One that the model does not use is kept."""
         tensor, name = self.weights.read(key), self.weights.key_mapping.names.get(key, "")
         if projection := self.weights.projections.get(name):
             return self._merge_projection(key, projection, tensor)
-        if key not in self._used or not tensor.is_floating_point():
+        if key not in self.weights.used or not tensor.is_floating_point():
             return tensor.to(self.weights.declared_dtype) if self.weights.is_stored_quantised(key) else tensor
         dtype = self._dtype_for(key, tensor)
         self._num_parameters[dtype] += tensor.numel()
@@ -169,7 +105,7 @@ class WeightMerger:
     def _merge_projection(self, key: str, projection: Projection, stored: torch.Tensor) -> torch.Tensor:
         """Return the merged weight in the layout of `stored`. Experts are merged one at a time."""
         dtype = self._dtype_for(key, stored)
-        quantised = self.weights.as_quantised(projection.weight_name, stored, self._freezer.dtype, self._device)
+        quantised = self.weights.as_quantised(projection.weight_name, stored, self._spec.dtype, self._device)
         merged = torch.empty(projection.shape, dtype=dtype)
         matrices = [quantised.dequantise()] if quantised else self._frozen(projection, stored)
         for index, (frozen, result) in enumerate(zip(matrices, merged.view(-1, *merged.shape[-2:]), strict=True)):
@@ -185,10 +121,10 @@ class WeightMerger:
         return adapted and bool(self.weights.ties)
 
     def _untied(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """If merging unties the embedding and the LM head, yield the one that the base does not store, with its key."""
-        key_of = {name: key for key, name in self.weights.key_mapping.names.items()}
+        """Yield whichever of the embedding and the LM head a tied base does not store, with its key."""
+        key_of = self.weights.key_of
         stored = [key_of[name] for name in self.weights.vocabulary if name in key_of]
-        for name in self.weights.vocabulary.keys() - key_of.keys() if self.unties else ():
+        for name in self.weights.vocabulary.keys() - key_of.keys():
             tensor = self.weights.read(stored[0])
             yield name, self._merge_vocabulary(name, name, tensor, self._dtype or tensor.dtype)
 
@@ -236,10 +172,10 @@ class WeightMerger:
         if factors.magnitude is not None:
             exact *= (factors.magnitude.to(exact.device) / exact.norm(dim=1).clamp_min(1e-12))[:, None]
         rounded = self._cast(key, exact, dtype)
-        self.rounding.error += exact.sub(rounded).square_().sum().item()
+        self._squared_error += exact.sub(rounded).square_().sum().item()
         # |BA|^2 = sum((B^T B) * (A A^T)), which needs no full matrix.
         a, b = change.a.double(), change.b.double()
-        self.rounding.change += scale**2 * ((b.T @ b) * (a @ a.T)).sum().item()
+        self._squared_change += scale**2 * ((b.T @ b) * (a @ a.T)).sum().item()
         return rounded
 
     def _cast(self, key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -249,3 +185,59 @@ class WeightMerger:
         if dtype not in (tensor.dtype, *self.rounded_to) and not torch.equal(result.to(tensor.dtype), tensor):
             self.rounded_to.add(dtype)
         return result
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Write `tensors` under transformers' file names, with an index if they need more than one shard."""
+    shards: list[tuple[Path, list[str]]] = []
+    pending: dict[str, torch.Tensor] = {}
+    pending_bytes = total_bytes = 0
+
+    def flush() -> None:
+        path = folder / f"shard-{len(shards)}"
+        save_file(pending, path, metadata={"format": "pt"})
+        shards.append((path, list(pending)))
+        pending.clear()
+
+    for key, tensor in tensors:
+        if pending and pending_bytes + tensor.nbytes > MAX_SHARD_BYTES:
+            flush()
+            pending_bytes = 0
+        pending[key] = tensor.contiguous()
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    flush()
+
+    if len(shards) == 1:
+        shards[0][0].rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, (path, keys) in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        path.rename(folder / name)
+        weight_map |= dict.fromkeys(keys, name)
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+@dataclass(frozen=True)
+class RowSample:
+    """A few rows of an adapted [out, in] weight, computed apart from the merge, that the written weight must match."""
+
+    rows: torch.Tensor
+    values: torch.Tensor
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, frozen: torch.Tensor, factors: LoraWeights, scale: float, dtype: torch.dtype, count: int) -> Self:
+        rows, factors = torch.linspace(0, len(frozen) - 1, count).long(), factors.to(CPU)
+        values = frozen[rows.to(frozen.device)].cpu().double() + scale * factors.b[rows].double() @ factors.a.double()
+        if factors.magnitude is not None:
+            values = F.normalize(values, dim=1) * factors.magnitude[rows, None]
+        return cls(rows, values.float(), dtype)
+
+    def matches(self, weight: torch.Tensor) -> bool:
+        """Whether the sampled rows are the exact values rounded to `dtype`, however small the adapter's change is."""
+        least_error = (self.values.to(self.dtype).float() - self.values).abs()
+        slack = _FP32_SLACK * self.values.abs().amax(1, keepdim=True)
+        return bool(((weight[self.rows].float() - self.values).abs() <= least_error + slack).all())

@@ -17,7 +17,6 @@ import adaptgrit
 from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.tokens import pack
 from adaptgrit.export import weights
-from adaptgrit.export import weights as shards
 from tests.support import tiny
 from tests.support.reference import cases, distance, load_stock, start_run
 
@@ -58,15 +57,11 @@ def layout_of(folder):
     return {key: (tensor.shape, tensor.dtype) for key, tensor in tensors_of(folder).items()}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case",
     cases(
         itertools.product(tiny.FAMILIES, [4, 16], ["pissa", "lora"]),
-        keep=[
-            *itertools.product(tiny.FAMILIES, [4], ["pissa"]),
-            *itertools.product(["gpt2"], [4, 16], ["pissa", "lora"]),
-        ],
+        keep=[("llama", 4, "pissa"), ("gemma3", 4, "pissa"), ("gpt2", 4, "lora"), ("gpt2", 16, "pissa")],
     ),
     ids=lambda case: "-".join(map(str, case)),
 )
@@ -91,10 +86,16 @@ def test_merged_folder_is_the_trained_model(case, model_of, flags, tmp_path):
     assert (logits_distance(run, original) < 1e-5) == (bits == 16)
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("attn", ["bbcc", "cccc"])
-@pytest.mark.parametrize("pooling", ["mean", "weightedmean", "lasttoken", "cls"])
-def test_sentence_transformers_pools_prompts_and_cuts_as_training_did(pooling, attn, flags, tmp_path):
+@pytest.mark.parametrize(
+    "way",
+    cases(
+        itertools.product(["mean", "weightedmean", "lasttoken", "cls"], ["bbcc", "cccc"]),
+        keep=[("weightedmean", "bbcc"), ("lasttoken", "cccc"), ("cls", "bbcc"), ("cls", "cccc")],
+    ),
+    ids="-".join,
+)
+def test_sentence_transformers_pools_prompts_and_cuts_as_training_did(way, flags, tmp_path):
+    pooling, attn = way
     if (pooling, attn) == ("cls", "cccc"):
         with pytest.raises(adaptgrit.InputError, match="sees none of the text"):
             adaptgrit.train(**flags, pooling_method=pooling, attn=attn)
@@ -134,7 +135,7 @@ def test_projections_without_an_adapter_are_merged_as_they_were_quantised(flags,
 
 
 def test_shards_load_and_a_checkpoint_merges_alone(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "MAX_SHARD_BYTES", 30_000)
+    monkeypatch.setattr(weights, "MAX_SHARD_BYTES", 30_000)
     run = train(flags)
     shutil.move(run.folder / "checkpoint-2", tmp_path / "moved")
     shutil.rmtree(run.folder)
@@ -143,9 +144,8 @@ def test_shards_load_and_a_checkpoint_merges_alone(flags, tmp_path, monkeypatch)
     assert logits_distance(run, AutoModelForCausalLM.from_pretrained(merged)) < 1e-5
 
 
-def test_chat_stops_on_the_end_of_turn_token_and_serving_commands_run(cli, flags, tmp_path):
-    adaptgrit.train(**flags)
-    status, output, _ = cli("merge", flags["output_dir"], output_dir=tmp_path / "merged")
+def test_chat_stops_on_the_end_of_turn_token_and_serving_commands_run(cli, trained, tmp_path):
+    status, output, _ = cli("merge", trained, output_dir=tmp_path / "merged")
     assert status == 0
     assert json.loads((tmp_path / "merged" / "generation_config.json").read_text())["eos_token_id"] == [3, 0]
     assert f"vllm serve {tmp_path / 'merged'} --runner generate" in output
@@ -182,7 +182,6 @@ def test_rounding_to_the_stored_type_happens_once(cli, flags, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "wide").dtype == torch.float32
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_a_half_precision_run_verifies(dtype, flags, tmp_path):
     result = adaptgrit.train(**flags, dtype=dtype, bits=4, init="pissa", merge_and_save=True)
@@ -191,13 +190,12 @@ def test_a_half_precision_run_verifies(dtype, flags, tmp_path):
     assert 0 < result.merged.deviation["logits"] < result.merged.training_change["logits"] / 10
 
 
-def test_a_wrong_merge_fails_and_leaves_nothing(cli, flags, tmp_path, monkeypatch):
-    adaptgrit.train(**flags)
+def test_a_wrong_merge_fails_and_leaves_nothing(cli, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "add_product", lambda weight, factors, scale: weight)
-    status, output, errors = cli("merge", flags["output_dir"], output_dir=tmp_path / "merged")
+    status, output, errors = cli("merge", trained, output_dir=tmp_path / "merged")
     assert (status, output) == (1, "")
     assert "from the trained model's" in errors
-    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_moved_base_is_accepted_and_a_changed_one_refused(refusal, flags, tmp_path):
@@ -213,8 +211,8 @@ def test_a_moved_base_is_accepted_and_a_changed_one_refused(refusal, flags, tmp_
     assert not (tmp_path / "other").exists()
 
 
-def test_merge_replaces_only_an_earlier_merge_and_only_when_asked(refusal, flags, tmp_path):
-    run = adaptgrit.train(**flags).output_dir
+def test_merge_replaces_only_an_earlier_merge_and_only_when_asked(refusal, trained, flags, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
     merged, notes = tmp_path / "merged", tmp_path / "notes"
     merged.mkdir()
     adaptgrit.merge(run, merged)
@@ -236,11 +234,11 @@ def test_merge_replaces_only_an_earlier_merge_and_only_when_asked(refusal, flags
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
-def test_what_is_no_whole_run_is_refused(refusal, flags, tmp_path):
+def test_what_is_no_whole_run_is_refused(refusal, trained, flags, tmp_path):
     target = {"output_dir": tmp_path / "merged"}
     assert "is not a folder" in refusal("merge", tmp_path / "absent", **target)
     assert "has no adaptgrit.json" in refusal("merge", flags["model"], **target)
-    run = adaptgrit.train(**flags).output_dir
+    run = shutil.copytree(trained, tmp_path / "run")
     factors = run / "checkpoint-2" / "factors.safetensors"
     factors.write_bytes(factors.read_bytes()[:-9])
     assert "is damaged" in refusal("merge", run, **target)

@@ -59,7 +59,6 @@ def test_rows_with_tools_use_the_named_template_and_exports_keep_both(base, flag
         assert AutoTokenizer.from_pretrained(folder).chat_template == templates
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "template",
     ["basil " + tiny.CHATML, {"default": "basil " + tiny.CHATML, "tool_use": WITH_TOOLS}],

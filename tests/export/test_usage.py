@@ -10,7 +10,6 @@ from tests.support import tiny
 CAUSAL = {"config": "ollama", "query_instruction": "why"}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "training", "merging", "has_tei_flag", "said"),
     [
@@ -56,9 +55,8 @@ CAUSAL = {"config": "ollama", "query_instruction": "why"}
     ],
 )
 def test_the_commands_suit_the_model(family, training, merging, has_tei_flag, said, model_of, flags, tmp_path):
-    merged = adaptgrit.merge(
-        adaptgrit.train(**flags | {"model": model_of(family)}, **training), tmp_path / "merged", **merging
-    )
+    run = adaptgrit.train(**flags | {"model": model_of(family), "max_steps": 1}, retention_weight=0, **training)
+    merged = adaptgrit.merge(run, tmp_path / "merged", **merging)
     config = json.loads((merged.output_dir / "config.json").read_text())
     assert merged.verified
     assert (config.get("use_bidirectional_attention") is True) == has_tei_flag

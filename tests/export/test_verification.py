@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import adaptgrit
-from adaptgrit.export import merge as merging
-from adaptgrit.export import weights
+from adaptgrit.export import merge, weights
 from adaptgrit.utils.files import digest_of
 from tests.support import tiny
 from tests.support.reference import cases
@@ -45,7 +44,7 @@ SLIGHT_FAULTS = {
 
 
 def with_fault(run, fault, folder, is_old=True):
-    """A copy of the checkpoint whose stored factors are wrong, under a mended digest.
+    """A copy of the checkpoint whose stored factors are wrong, under a digest that matches them.
 
     An old checkpoint has no record of each adapter's outputs, so only the whole model's can show the fault.
     """
@@ -58,15 +57,14 @@ def with_fault(run, fault, folder, is_old=True):
     }
     save_file(factors, folder / "factors.safetensors")
     if is_old:
-        probes = load_file(run / "checkpoint-3" / "probes.safetensors")
-        save_file({key: value for key, value in probes.items() if key != "adapters"}, folder / "probes.safetensors")
+        outputs = load_file(run / "checkpoint-3" / "probes.safetensors")
+        save_file({key: value for key, value in outputs.items() if key != "adapters"}, folder / "probes.safetensors")
     state = json.loads((folder / "state.json").read_text())
     state["digests"] = {name: digest_of(folder / name) for name in state["digests"]}
     (folder / "state.json").write_text(json.dumps(state))
     return folder
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_wrong_factors_are_never_verified(dtype, fault, run_of, cli, tmp_path):
@@ -77,7 +75,6 @@ def test_wrong_factors_are_never_verified(dtype, fault, run_of, cli, tmp_path):
     assert status == 1 or (dtype, fault) != ("fp32", "no adapters")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_wrong_factors_fail_where_the_change_is_clear(dtype, fault, run_of, tmp_path):
@@ -85,7 +82,6 @@ def test_wrong_factors_fail_where_the_change_is_clear(dtype, fault, run_of, tmp_
         adaptgrit.merge(with_fault(run_of(1e-2, dtype), fault, tmp_path / "x"), tmp_path / "merged")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS | SLIGHT_FAULTS)
 def test_wrong_factors_are_named_however_small_the_change(fault, run_of, tmp_path):
     checkpoint = with_fault(run_of(1e-5, "bf16"), fault, tmp_path / "x", is_old=False)
@@ -112,7 +108,6 @@ def test_a_fault_in_the_merger_shows_in_the_weights_where_outputs_hide_it(
         adaptgrit.merge(run, tmp_path / "merged", dtype=written)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "rate", "written", "verdict"),
     [
@@ -133,8 +128,8 @@ def test_a_right_merge_is_written_and_says_what_is_known(dtype, rate, written, v
 
 def spoiling(monkeypatch, spoil):
     """Calls `spoil` with the folder, once all that is verified has been written."""
-    real = merging.write_embedding_files
-    monkeypatch.setattr(merging, "write_embedding_files", lambda folder, *rest: (real(folder, *rest), spoil(folder))[0])
+    real = merge.write_embedding_files
+    monkeypatch.setattr(merge, "write_embedding_files", lambda folder, *rest: (real(folder, *rest), spoil(folder))[0])
 
 
 @pytest.mark.parametrize(

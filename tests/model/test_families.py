@@ -1,4 +1,4 @@
-"""Wrappers, mixtures of experts and hybrids, against their publishers' classes."""
+"""Multimodal models, mixtures of experts and hybrids, against their publishers' classes."""
 
 import json
 import shutil
@@ -90,7 +90,7 @@ def test_after_four_bit_pissa_every_export_is_the_trained_model(family, model_of
         assert distance(again.model.stock_logits(tokens_of(run, TEXTS[2])), expected[0]) < 1e-5
 
 
-def test_the_towers_are_never_loaded(model_of, flags):
+def test_vision_and_audio_encoders_are_never_loaded(model_of, flags):
     names = dict(start_run(**flags | {"model": model_of("gemma4")}).model.lm.named_parameters())
     assert all(name.startswith(("model.language_model.", "lm_head.")) for name in names)
 

@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig
 import adaptgrit
 from adaptgrit.dataset.tokens import Tokens, pack
 from tests.support import tiny
-from tests.support.reference import distance, load_stock, start_run
+from tests.support.reference import cases, distance, load_stock, start_run
 
 IDS = torch.arange(5, 25)[None]
 
@@ -48,20 +48,22 @@ def edit_config(folder, **values):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
 
 
-@pytest.mark.sampled
+STORED_FORMS = {
+    "llama-bin-shards": (bin_shards, False),
+    "qwen2-oldest-bin": (oldest_bin, True),
+    "llama-gritlm-prefix": (renamed(lambda key: f"model.{key}"), True),
+    "mixtral-gritlm-prefix": (renamed(lambda key: f"model.{key}"), True),
+    "gpt2-gritlm-prefix": (renamed(lambda key: f"model.{key}"), True),
+    "gpt2-no-prefix": (renamed(lambda key: key.removeprefix("transformer.")), False),
+    "bloom-no-prefix": (renamed(lambda key: key.removeprefix("transformer.")), False),
+}
+
+
 @pytest.mark.parametrize(
-    ("family", "write", "keeps_keys"),
-    [
-        ("llama", bin_shards, False),
-        ("qwen2", oldest_bin, True),
-        ("llama", renamed(lambda key: f"model.{key}"), True),
-        ("mixtral", renamed(lambda key: f"model.{key}"), True),
-        ("gpt2", renamed(lambda key: f"model.{key}"), True),
-        ("gpt2", renamed(lambda key: key.removeprefix("transformer.")), False),
-        ("bloom", renamed(lambda key: key.removeprefix("transformer.")), False),
-    ],
+    "form", cases(STORED_FORMS, keep=["llama-bin-shards", "mixtral-gritlm-prefix", "bloom-no-prefix"])
 )
-def test_stored_forms_train_and_merge_alike(family, write, keeps_keys, model_of, flags, tmp_path, capsys):
+def test_stored_forms_train_and_merge_alike(form, model_of, flags, tmp_path, capsys):
+    family, (write, keeps_keys) = form.partition("-")[0], STORED_FORMS[form]
     bases = [model_of(family), restore_as(model_of(family), tmp_path / "base", write)]
     merged = [
         adaptgrit.train(**flags | {"model": base, "output_dir": tmp_path / str(number)}, merge_and_save=True).merged

@@ -47,12 +47,10 @@ OPTIONS = {
 }
 MATRIX = [f"{family}-{option}" for family in ("llama", "qwen2", "gemma3") for option in OPTIONS]
 MATRIX += ["gpt2-dora_pissa", "gpt2-head", "gpt2-tokens", "bloom-neftune", "bloom-tokens"]
+QUICK = ["llama-dora_pissa", "llama-loraplus", "llama-neftune", "qwen2-many_tokens", "gemma3-vocabulary"]
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize(
-    "case", cases(MATRIX, keep=[*(f"llama-{option}" for option in OPTIONS), "qwen2-many_tokens", "gemma3-vocabulary"])
-)
+@pytest.mark.parametrize("case", cases(MATRIX, keep=QUICK))
 def test_an_option_resumes_and_merges_exactly(case, model_of, flags, tmp_path):
     family, option = case.split("-")
     flags |= {"model": model_of(family), "train_data": [tiny.pair_rows(), CHATS], "max_steps": 3} | OPTIONS[option]

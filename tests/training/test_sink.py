@@ -156,7 +156,6 @@ def test_the_exported_adapter_has_one_more_rank_and_is_the_trained_model(kept, b
     assert distance(stock_vectors(peft, base), our_vectors(kept)) < 1e-4
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("source", ["", "adapter"])
 def test_init_from_keeps_the_vectors_and_does_not_train_the_change(source, kept, data_files, tmp_path, refusal):
     flags = {"init_from": kept.output_dir / source, "train_data": data_files, "warmup_ratio": 0.5, "max_steps": 2}
@@ -168,7 +167,6 @@ def test_init_from_keeps_the_vectors_and_does_not_train_the_change(source, kept,
     assert "another model without it" in refusal("train", **flags, output_dir=tmp_path / "off", attention_sink="off")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("source", ["", "adapter"])
 def test_adapters_without_the_sink_stay_so_through_init_from(source, flags, data_files, tmp_path):
     first = adaptgrit.train(**flags, attention_sink="off").output_dir
@@ -238,7 +236,6 @@ def test_a_merge_without_the_change_is_refused(kept, tmp_path):
         adaptgrit.merge(checkpoint, tmp_path / "merged")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("options", "limits", "reason"),
     [
@@ -300,7 +297,7 @@ def test_attention_that_was_asked_for_is_never_changed(flags):
 
 def test_an_imperfect_sink_is_kept_if_it_retrieves_best(flags, monkeypatch, caplog):
     monkeypatch.setattr(fitting, "MAX_DRIFT", 1e-12)
-    monkeypatch.setattr(search.RetrievalTrial, "without_sink", lambda *_, causal: 0.0)
+    monkeypatch.setattr(search._RetrievalEvaluator, "without_sink", lambda *_, causal: 0.0)
     assert start_run(**flags).adapters.fixed_changes
     assert "The attention sink is imperfect, because with the change to the queries, the first" in caplog.text
 

@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 import adaptgrit
 from adaptgrit.dataset.tokens import pack
-from adaptgrit.model.adapters import lora as specs
+from adaptgrit.model.adapters import lora
 from adaptgrit.model.adapters.lora import AdapterSpec
 from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.runs import rebuilding
@@ -33,7 +33,7 @@ OPTIONS = {
 
 @torch.no_grad()
 def logits_of(run, other=None):
-    """The run's own logits on a probe text, or those of another, stock model."""
+    """The run's own logits on a reference text, or those of another, stock model."""
     batch = pack(encode_reference_texts(run.base.tokenizer)[:1], "cpu")
     return run.model.stock_logits(batch) if other is None else other(batch.ids[None]).logits[0]
 
@@ -41,13 +41,13 @@ def logits_of(run, other=None):
 @pytest.fixture
 def mixed(monkeypatch):
     """q_proj gets rank 2 and scale 3, where the flags give the rest rank 4 and scale 1."""
-    uniform = specs.spec_for
+    uniform = lora.spec_for
 
     def spec_for(name, *rest):
         spec = uniform(name, *rest)
         return dataclasses.replace(spec, rank=2, scale=3.0) if name.endswith("q_proj") else spec
 
-    monkeypatch.setattr(specs, "spec_for", spec_for)
+    monkeypatch.setattr(lora, "spec_for", spec_for)
     monkeypatch.setattr(rebuilding, "spec_for", spec_for)
 
 

@@ -13,6 +13,8 @@ from tests.support.reference import start_run
 
 PROMPTS = {"query": "why the leaf\nQuery: ", "document": ""}
 
+WAYS = [("lasttoken", True, False), ("mean", True, True), ("weightedmean", False, False)]
+
 
 def embedding_base(folder, pooling, include_prompt=True, is_causal=True):
     tokenizer = tiny.build_tokenizer(template=None)
@@ -25,13 +27,12 @@ def embedding_base(folder, pooling, include_prompt=True, is_causal=True):
     return encoder, folder / "base"
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("way", [("lasttoken", True, False), ("mean", True, True), ("weightedmean", False, False)])
+@pytest.mark.parametrize("way", WAYS)
 def test_training_starts_from_the_bases_vectors_and_the_merge_keeps_its_way(way, flags, tmp_path):
     encoder, base = embedding_base(tmp_path, *way)
     rows = tiny.pair_rows()
     flags |= {"model": base, "train_data": rows}
-    run = start_run(**flags | {"output_dir": tmp_path / "start"})
+    run = start_run(**flags | {"learning_rate": 0})
     part = run.data.train.parts[0]
     with torch.no_grad():
         query, passage, _ = run.model(pack(part.store.read_example(part.pairs[0]), "cpu"), "embed").numpy()
@@ -40,7 +41,8 @@ def test_training_starts_from_the_bases_vectors_and_the_merge_keeps_its_way(way,
         passage, encoder.encode_document(rows[0]["pos"][0], normalize_embeddings=True), atol=1e-5
     )
 
-    merged = adaptgrit.train(**flags | {"learning_rate": 0}, merge_and_save=True).merged.output_dir
+    run.train()
+    merged = adaptgrit.merge(run.folder, tmp_path / "merged").output_dir
     np.testing.assert_allclose(
         query, SentenceTransformer(str(merged), device="cpu").encode_query(rows[0]["query"]), atol=1e-5
     )

@@ -18,7 +18,6 @@ def losses_of(folder):
     return [line["loss"] for line in tiny.read_jsonl(folder / "metrics.jsonl")]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("owner", "name", "wrong", "notice"),
     [
@@ -43,14 +42,15 @@ def test_a_slight_leak_between_packed_texts_is_found_in_bf16(flags, monkeypatch,
     assert "packed, its outputs are off by" in caplog.text
 
 
-def test_a_window_that_only_the_mask_holds_turns_packing_off(flags, tmp_path, monkeypatch):
+def test_a_window_that_only_the_mask_holds_turns_packing_off(flags, tmp_path, monkeypatch, caplog):
     base = tiny.save_model(tmp_path / "base", "mistral", sliding_window=100)
 
     def without_window(*arguments, sliding_window=None, **options):
-        return attention.packed_attention(*arguments, **options)
+        return attention.attend(*arguments, **options)
 
     monkeypatch.setitem(attention.AttentionInterface._global_mapping, attention.PACKED_ATTENTION, without_window)
     assert not start_run(**flags | {"model": base}).model.packs_sequences
+    assert "does not pass its sliding window" in caplog.text
 
 
 def test_an_encoder_is_refused_by_its_config_or_else_by_its_outputs(refusal, model_of, flags, monkeypatch):

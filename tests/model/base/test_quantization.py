@@ -2,7 +2,7 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_blockwise
 
-from adaptgrit.model.base import quantization as nf4
+from adaptgrit.model.base.quantization import build_layer, quantise
 
 
 def decoded_by_hand(weight):
@@ -15,9 +15,9 @@ def decoded_by_hand(weight):
 
 @pytest.mark.parametrize("shape", [(8, 128), (48, 32), (32, 48), (5, 96), (5, 66)], ids=str)
 def test_a_layer_of_any_width_computes_with_what_its_codes_say(shape):
-    weight = nf4.quantise(torch.randn(shape), torch.float32)
+    weight = quantise(torch.randn(shape), torch.float32)
     expected, x = decoded_by_hand(weight), torch.randn(2, 3, shape[1], requires_grad=True)
     torch.testing.assert_close(weight.dequantise(), expected)
-    y = nf4.build_layer(weight)(x)
+    y = build_layer(weight)(x)
     torch.testing.assert_close(y, x @ expected.T)
     torch.testing.assert_close(torch.autograd.grad(y, x, y)[0], y @ expected)

@@ -12,7 +12,6 @@ from adaptgrit.kernels.elementwise import rms_norm, rotate
 from adaptgrit.kernels.gated_mlp import PlainGating
 from adaptgrit.kernels.lora_linear import LoraGroup, lora_linear
 from adaptgrit.model.fastpaths import fusion, kernel_tests
-from adaptgrit.model.fastpaths import fusion as block_fusion
 from adaptgrit.model.grit import GritModel
 from tests.support import tiny
 from tests.support.reference import (
@@ -42,7 +41,6 @@ def with_doubled_adapter(x, group, *rest):
     return lora_linear(x, LoraGroup([replace(layer, scale=2 * layer.scale) for layer in group.layers]), *rest)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("part", "name", "wrong"),
@@ -78,7 +76,10 @@ def test_a_model_that_amplifies_rounding_keeps_every_fast_path(family, flags, tm
 
 
 def test_a_wrong_join_leaves_the_other_kernels_on(flags, monkeypatch, caplog):
-    monkeypatch.setattr(block_fusion, "lora_linear", with_doubled_adapter)
+    def wrong_when_joined(x, group, *rest):
+        return (with_doubled_adapter if len(group.layers) > 1 else lora_linear)(x, group, *rest)
+
+    monkeypatch.setattr(fusion, "lora_linear", wrong_when_joined)
     run = start_run(**flags)
     assert list(run.model.fused) == ["adapters", "gated MLP", "RMSNorm", "RoPE"]
     assert "The fused QKV kernel is turned off" in caplog.text
@@ -117,9 +118,9 @@ def test_on_a_gpu_each_part_takes_the_first_kernel_that_agrees(flags, model_of, 
     assert calls
 
 
-def test_the_gated_mlp_steps_aside_for_dropout(cli, flags):
+def test_the_gated_mlp_is_not_used_with_dropout(cli, flags):
     errors = cli("train", **flags, lora_dropout=0.1)[2]
-    assert "The fused gated MLP kernel steps aside, because --lora_dropout is set" in errors
+    assert "Not using the fused gated MLP kernel, because --lora_dropout is set" in errors
     assert "Fast paths: packed batches, chunked loss, fused adapters, fused RMSNorm, fused RoPE." in errors
 
 
@@ -169,8 +170,8 @@ def test_a_kernel_that_is_wrong_in_some_layers_only_is_found(tells_layers_apart,
 
 
 def test_an_attention_kernel_must_also_work_inside_the_model(flags, monkeypatch):
-    def only_for_the_probes_shapes(query, key, value, sees, scale):
+    def only_for_the_self_tests_shapes(query, key, value, sees, scale):
         return per_sequence(query, key, value, sees, scale) * (max(sees.lengths) > 100)
 
-    monkeypatch.setattr(kernel_tests, "kernels_for", lambda *_: {"flash": only_for_the_probes_shapes})
+    monkeypatch.setattr(kernel_tests, "kernels_for", lambda *_: {"flash": only_for_the_self_tests_shapes})
     assert start_run(**flags).model.attention_kernel is per_sequence
