@@ -47,7 +47,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _showing_flags(settings: type) -> Callable[[Function], Function]:
-    """List the flags in a function's signature, for `help` and notebooks. Editors read config/keywords.pyi."""
+    """List the flags in a function's signature, for `help` and notebooks. Editors read config/keywords.py."""
 
     def decorate(function: Any) -> Any:
         signature = inspect.signature(function)

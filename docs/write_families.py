@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from adaptgrit.model.base.architecture import drop_towers, find_causal_blocks, find_projections, tower_prefixes
+from adaptgrit.model.base.architecture import drop_encoders, dropped_prefixes, find_causal_blocks, find_projections
 from adaptgrit.model.fastpaths.self_tests import packing_obstacle
 from adaptgrit.model.grit import GritModel
 from tests.support import tiny
@@ -18,8 +18,8 @@ def render() -> str:
 
 
 def _row(family: str) -> str:
-    drop_towers(lm := tiny.build_model(family))
-    traits = (tower_prefixes(lm), any(each.num_experts for each in find_projections(lm)), find_causal_blocks(lm))
+    drop_encoders(lm := tiny.build_model(family))
+    traits = (dropped_prefixes(lm), any(each.num_experts for each in find_projections(lm)), find_causal_blocks(lm))
     batches = "padded" if packing_obstacle(GritModel(lm, "mean", False, torch.float32)) else "packed"
     cells = [family, f"`{type(lm).__name__}`", *("yes" if trait else "" for trait in traits), batches]
     return f"| {' | '.join(cells)} |\n"

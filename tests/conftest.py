@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 # `make test-real` runs tests/real alone, on downloaded models, with the machine's own threads and instructions.
@@ -22,7 +23,6 @@ elif os.environ["ADAPTGRIT_TEST_GPU"] != "1":
     # Triton reads this as it is imported, which transformers does below, before the simulation is installed.
     os.environ["TRITON_INTERPRET"] = "1"
 
-from collections import Counter
 
 import pytest
 
@@ -31,15 +31,13 @@ from adaptgrit.cli.main import run_command
 from tests.support import tiny
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Leave two of every three cases of a `sampled` test to `make test-all`."""
-    seen = Counter()
-    for item in items:
-        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
-            if seen[item.function] % 3:
-                item.add_marker(pytest.mark.slow)
-            seen[item.function] += 1
+@pytest.fixture(scope="session", autouse=True)
+def quick_garbage_collection():
+    """Each run collects garbage, and would go through all of torch and transformers to do so."""
+    import adaptgrit.training.build  # noqa: F401
+
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

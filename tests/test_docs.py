@@ -56,7 +56,7 @@ def test_the_page_of_flags_is_current():
 
 def test_the_types_of_the_keywords_are_current():
     script = runpy.run_path(str(ROOT / "docs" / "write_keywords.py"))
-    assert script["STUB"].read_text() == script["render"](), "run `make format`"
+    assert script["MODULE"].read_text() == script["render"](), "run `make format`"
 
 
 def test_the_table_of_families_is_current():

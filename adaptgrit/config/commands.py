@@ -367,7 +367,9 @@ class LocalWriterConfig:
     base_model: str | None = flag(None, help="where a run's base model is now, if it has moved")
     revision: str | None = flag(None, help="the branch, tag or commit of a Hub model")
     bits: Literal[4, 16] | None = flag(None, help="4 quantises a dense model as it loads; a run keeps its own")
-    dtype: Precision = flag("auto", help="compute dtype; auto is bf16 from sm80, fp16 on older GPUs, fp32 on CPU")
+    dtype: Precision = flag(
+        "auto", help="compute dtype; auto is bf16 where it is native, else fp16 on a GPU and fp32 on a CPU"
+    )
     trust_remote_code: bool = flag(False, help="run Python code that comes with the model")
     batch_size: int = flag(16, help="passages that are written for at once", within=POSITIVE)
 

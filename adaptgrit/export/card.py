@@ -48,7 +48,8 @@ def write_card(
     facts = {
         "Adapter": f"{settings.adapter.title} of rank {settings.adapter.lora_r}",
         "Base in training": "NF4" if settings.base.bits == 4 else settings.base.dtype,
-        "Steps": checkpoint.state.step,
+        # Only `save_run` writes a checkpoint at step 0.
+        "Steps": checkpoint.state.step or "taken in another trainer",
         "Merged into": "the base as it was trained" if base == "trained" else "the original base",
     }
     if checkpoint.manifest.embeds:

@@ -25,7 +25,7 @@ from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import ModelSpec
 from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, find_checkpoint, read_checkpoint
 from adaptgrit.runs.folder import check_same_base
-from adaptgrit.runs.manifest import FORMAT_VERSION, Manifest
+from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.merged_folders import check_place, check_replaceable, record_origin, standard_files
 from adaptgrit.runs.rebuilding import open_trained_base
 from adaptgrit.system.devices import DTYPES, pick_device
@@ -36,6 +36,9 @@ from adaptgrit.utils.ownership import claiming, writing_recorded_folder
 from adaptgrit.utils.results import MergeResult
 
 logger = logging.getLogger(__name__)
+
+# Of what a merged folder records of its run.
+_RECORD_VERSION = 1
 
 # Files to delete from an earlier upload, which would otherwise be loaded instead of the new files or alongside them.
 _STALE_PATTERNS = [
@@ -147,7 +150,7 @@ def _record(checkpoint: Checkpoint, digest: str, config: MergeConfig, found: Ver
     manifest = checkpoint.manifest
     objective, batch = manifest.settings.objective, manifest.settings.batch
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": _RECORD_VERSION,
         "step": checkpoint.state.step,
         "base": config.base,
         "deviation": found.deviation,

@@ -22,7 +22,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.export.weights import RowSample, WeightMerger
-from adaptgrit.model.base.architecture import find_blocks, find_decoder, tower_prefixes
+from adaptgrit.model.base.architecture import dropped_prefixes, find_blocks, find_decoder
 from adaptgrit.model.base.hub import read_conventions, silencing_transformers
 from adaptgrit.model.base.pretrained import BaseModel, attention_options, open_base
 from adaptgrit.model.base.weights import StoredWeights
@@ -287,7 +287,7 @@ def load_stock_model(base: BaseModel, scratch: Path) -> StockModel:
             hook.offload = False
             remove_hook_from_module(module)
     _compute_in_fp32(lm, offloaded)
-    missing = {key for key in info["missing_keys"] if not key.startswith(tower_prefixes(skeleton))}
+    missing = {key for key in info["missing_keys"] if not key.startswith(dropped_prefixes(skeleton))}
     return StockModel(lm, offloaded, missing)
 
 
@@ -302,7 +302,7 @@ def _device_map(skeleton: nn.Module, stack: str) -> dict[str, str]:
         parent = skeleton.get_submodule(".".join(path[:depth]))
         members = (*parent.named_children(), *parent.named_parameters("", False), *parent.named_buffers("", False))
         device_map |= {".".join([*path[:depth], name]): "cpu" for name, _ in members if name != path[depth]}
-    encoders = device_map.keys() & {prefix.removesuffix(".") for prefix in tower_prefixes(skeleton)}
+    encoders = device_map.keys() & {prefix.removesuffix(".") for prefix in dropped_prefixes(skeleton)}
     return device_map | dict.fromkeys([stack, *encoders], "disk")
 
 

@@ -290,6 +290,6 @@ def _self_test(model: GritModel, test_ids: Sequence[int]) -> str | None:
     with model.in_fp32(packs=True):
         excess = excess_error(error_of(PagedDecoder(model, _SELF_TEST_CAPACITY)), model.dtype)
     # The logits of four tokens measure rounding only roughly, so it is allowed for twice.
-    plain_error = 2 * error_of(SeparateDecoder(model))
+    plain_error = 0.0 if model.dtype == torch.float32 else 2 * error_of(SeparateDecoder(model))
     excess = excess or excess_error(error_of(PagedDecoder(model, _SELF_TEST_CAPACITY)), model.dtype, plain_error)
     return excess and f"batched, its logits are {excess}"

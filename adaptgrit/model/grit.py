@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import Pooling
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, split_by_budget
@@ -51,8 +51,6 @@ class GritModel(nn.Module):
         super().__init__()
         # The base stays in evaluation mode, so that its own dropout (GPT-2 has some) never runs.
         self.lm = lm.eval()
-        # `generate` fills its gaps from these, and every call brings its own settings whole.
-        self.lm.generation_config = GenerationConfig()
         self.pooling = pooling
         self.embeds_causally = embeds_causally
         self.dtype = dtype
@@ -74,7 +72,7 @@ class GritModel(nn.Module):
         self.mixers = [mixer for block in find_blocks(lm).values() for mixer in find_mixers(block)]
         replace_forwards({mixer: partial(run_sequences_apart, mixer, mixer.forward) for mixer in self.mixers})
         self._chunk_size = chunk_size_of(self.mixers)
-        # `generate` gives the head a slice of the states, for which a CPU copies the whole head once for each row.
+        # Decoding gives the head a slice of the states, for which a CPU copies the whole head once for each row.
         lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].flatten().view_as(inputs[0]))
 
     @property
@@ -129,7 +127,7 @@ class GritModel(nn.Module):
         return other
 
     def unpacked_lm(self) -> PreTrainedModel:
-        """Return the language model for callers that use padding masks and a key-value cache, as `generate` does."""
+        """Return the language model for callers that use padding masks and a key-value cache, as decoding does."""
         return with_config(self.lm, _attn_implementation=self.config.stock_attention)
 
     @property

@@ -13,7 +13,7 @@ from adaptgrit.dataset.loading import Data, locate_data
 from adaptgrit.dataset.report import describe_briefly
 from adaptgrit.model.adapters.lora import LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import AdapterInit, PissaSplitter
-from adaptgrit.model.base.architecture import peft_targets, tower_prefixes
+from adaptgrit.model.base.architecture import dropped_prefixes, peft_targets
 from adaptgrit.model.base.pretrained import BaseModel, BaseRecord
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import AdaptedModel, BaseWeightLoader, ModelSpec, build_model, check_adapters_can_train
@@ -410,7 +410,7 @@ def describe_run(
             type(lm).__name__, tuple(sorted(spec.quantised)), weights.key_mapping.renamings, base.as_causal_lm
         ),
         has_head=weights.has_head,
-        is_wrapper=bool(tower_prefixes(lm)),
+        is_wrapper=bool(dropped_prefixes(lm)),
         adapters=dict(spec.adapters),
         has_peft_adapter=not _peft_obstacle(spec),
         peft_targets=peft_targets(lm, [name for name, each in spec.adapters.items() if each.kind != "experts"]),

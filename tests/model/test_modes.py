@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from adaptgrit.dataset.tokens import pack
-from adaptgrit.model.generation import continue_prompts
+from adaptgrit.model.generation import continue_prompts, generate_steps
 from adaptgrit.model.reference_outputs import encode_reference_texts
 from tests.support.reference import start_run
 
@@ -35,10 +35,7 @@ def test_a_packed_model_embeds_the_same_in_the_middle_of_a_reply(flags):
     batch, during = pack(encode_reference_texts(run.base.tokenizer), "cpu"), []
     with torch.no_grad():
         expected = run.model(batch, "embed")
-
-    def embed(ids, *_, **__):
-        during.append(run.model.packs_sequences and torch.equal(run.model(batch, "embed"), expected))
-        return torch.zeros(len(ids), dtype=torch.bool)
-
-    continue_prompts(run.model, [[5, 6, 7]], SAMPLING, stopping_criteria=[embed])
+    for _ in generate_steps(run.model, [[5, 6, 7]], SAMPLING, 1):
+        with torch.no_grad():
+            during.append(run.model.packs_sequences and torch.equal(run.model(batch, "embed"), expected))
     assert during == [True] * 6

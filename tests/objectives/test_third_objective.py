@@ -104,9 +104,9 @@ def test_it_trains_resumes_and_is_reported(cli, flags, tmp_path):
     held_out = [line["eval_loss_spread"] for line in tiny.read_jsonl(folder / "metrics.jsonl") if "loss" not in line]
     assert held_out[0] > held_out[1] > held_out[2]
     assert "<h3>Spread loss</h3>" in (folder / "report.html").read_text()
-    assert list(json.loads((folder / "checkpoint-4/state.json").read_text())["fit"]) == [
-        "embed",
-        "score",
+    assert list(json.loads((folder / "checkpoint-4/state.json").read_text())["plans"]) == [
+        "contrastive",
+        "sft",
         "retention",
         "spread",
     ]

@@ -77,10 +77,10 @@ def test_running_out_of_memory_leaves_the_result_as_it_was(owner, name, after, f
     assert caplog.text.count("Memory ran out") == 1
     assert distance(learned(run.folder), expected) < 1e-4
     assert [line["step"] for line in tiny.read_jsonl(run.folder / "metrics.jsonl")] == [0, 1, 2, 3, 3]
-    saved = json.loads((run.folder / "checkpoint-3" / "state.json").read_text())["fit"]
+    saved = json.loads((run.folder / "checkpoint-3" / "state.json").read_text())["plans"]
     assert (
         saved
-        == dict(zip(("embed", "score"), map(plan_to_json, run.memory.plans.values()), strict=True))
+        == dict(zip(("contrastive", "sft"), map(plan_to_json, run.memory.plans.values()), strict=True))
         != dict.fromkeys(saved, plan_to_json(MicrobatchPlan(64)))
     )
 
@@ -106,14 +106,14 @@ def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch)
     assert "memory ran out in step 1, even under the leanest memory strategy" in errors
 
 
-def test_the_trial_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(flags, tmp_path, monkeypatch, caplog):
+def test_the_dry_run_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(flags, tmp_path, monkeypatch, caplog):
     expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
     monkeypatch.setattr(memory, "this_machine", lambda *_: Machine("cuda", 2**33, 2**33, 0))
     monkeypatch.setattr(build, "limit_memory", lambda *_: None)
     fail_once(monkeypatch, memory, "pack", lambda: True, after=1)
     run = start_run(**flags, retention_weight="auto")
     run.train()
-    assert "the trial of the fullest pass" in caplog.text
+    assert "a dry run of the largest micro-batch" in caplog.text
     assert distance(learned(run.folder), expected) < 1e-4
 
 

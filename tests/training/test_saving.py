@@ -170,7 +170,10 @@ def test_ranks_save_together_by_the_first_ones_clock(flags, monkeypatch):
     def train(rank):
         now, real = [0.0], time.monotonic
         before_step(monkeypatch, lambda number: now.append(now[-1] + 1000 * (number == 2 - rank)))
-        monkeypatch.setattr("adaptgrit.training.trainer.time", SimpleNamespace(monotonic=lambda: real() + now[-1]))
+        monkeypatch.setattr(
+            "adaptgrit.training.trainer.time",
+            SimpleNamespace(perf_counter=time.perf_counter, monotonic=lambda: real() + now[-1]),
+        )
         return adaptgrit.train(**flags | {"max_steps": 3}, parallel="shard").num_steps
 
     assert in_ranks(2, train) == [3, 3]

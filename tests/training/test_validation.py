@@ -103,7 +103,7 @@ def test_a_held_out_query_is_no_prompt_in_training_either(flags, tmp_path):
 
 
 def test_the_time_left_allows_for_the_evaluations_to_come(cli, flags, monkeypatch):
-    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    clock = SimpleNamespace(monotonic=lambda: 0, now=0, perf_counter=lambda: clock.now)
 
     def lasting(seconds, method):
         def timed(*arguments):

@@ -244,7 +244,7 @@ def peft_targets(model: PreTrainedModel, full: list[str]) -> list[str]:
     short = list(dict.fromkeys(map(short_name, full)))
     names = [name for name, _ in model.named_modules()] + [each.name for each in find_projections(model)]
     matched = {name for name in names if any(names_module(target, name) for target in short)}
-    return short if matched == set(full) and not tower_prefixes(model) else full
+    return short if matched == set(full) and not dropped_prefixes(model) else full
 
 
 class _DroppedModule(nn.Module):
@@ -265,17 +265,17 @@ def find_decoder(model: PreTrainedModel) -> PreTrainedModel:
     return next((child for child in decoder.children() if isinstance(child, PreTrainedModel)), decoder)
 
 
-def drop_towers(model: PreTrainedModel) -> None:
+def drop_encoders(model: PreTrainedModel) -> None:
     """Replace every module that has weights, and is neither the decoder nor the LM head, with a `_DroppedModule`."""
     if model.config.get_text_config() is model.config:
         return
     for name in list(_modules_beside(model, {find_decoder(model), model.get_output_embeddings()})):
         model.set_submodule(name, _DroppedModule())
     ties = model.all_tied_weights_keys
-    model.all_tied_weights_keys = {name: ties[name] for name in ties if not name.startswith(tower_prefixes(model))}
+    model.all_tied_weights_keys = {name: ties[name] for name in ties if not name.startswith(dropped_prefixes(model))}
 
 
-def tower_prefixes(model: nn.Module) -> tuple[str, ...]:
+def dropped_prefixes(model: nn.Module) -> tuple[str, ...]:
     """Return what the names of the dropped vision and audio encoders' tensors begin with."""
     return tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, _DroppedModule))
 

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from adaptgrit.model.base.architecture import tower_prefixes
+from adaptgrit.model.base.architecture import dropped_prefixes
 from adaptgrit.utils.errors import InputError, summarise
 
 # A memory-mapped `.bin` shard is reopened after this many bytes, since its pages stay resident until it is closed.
@@ -170,7 +170,7 @@ def _match(model: PreTrainedModel, keys: Sequence[str], wrapper_prefix: str) -> 
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    known, dropped = set(model.state_dict()), tower_prefixes(model)
+    known, dropped = set(model.state_dict()), dropped_prefixes(model)
 
     def find(name: str) -> str | None:
         return next((option for option in (name, f"{model.base_model_prefix}.{name}") if option in known), None)

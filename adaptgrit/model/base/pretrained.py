@@ -22,7 +22,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from adaptgrit.config.run_format import PEFT_CONFIG
 from adaptgrit.dataset.tokenization.special_tokens import add_tokens
-from adaptgrit.model.base.architecture import Projection, drop_towers, find_projections, publishers_class
+from adaptgrit.model.base.architecture import Projection, drop_encoders, find_projections, publishers_class
 from adaptgrit.model.base.files import match_keys
 from adaptgrit.model.base.hub import ModelFiles, locate_model
 from adaptgrit.model.base.quantization import StoredFormat, quantised_keys
@@ -215,7 +215,7 @@ class BaseModel:
         if model.get_output_embeddings() is None:
             raise InputError(f"{type(model).__name__} has no language-model head.\nChoose a decoder-only base model.")
         if not self.as_causal_lm:
-            drop_towers(model)
+            drop_encoders(model)
         return model
 
 
