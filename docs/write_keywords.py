@@ -11,7 +11,7 @@ from adaptgrit.config.commands import LoadConfig
 from adaptgrit.config.flags import Flag, flags_of
 
 MODULE = Path(adaptgrit.__file__).parent / "config" / "keywords.py"
-_OPENING = '''"""The keywords of the Python functions, for editors to show and check. docs/write_keywords.py generates this file."""
+_OPENING = '''"""The functions' keywords, for editors to show and check. docs/write_keywords.py generates this."""
 
 from collections.abc import Iterable
 from os import PathLike

@@ -1,4 +1,4 @@
-"""The keywords of the Python functions, for editors to show and check. docs/write_keywords.py generates this file."""
+"""The functions' keywords, for editors to show and check. docs/write_keywords.py generates this."""
 
 from collections.abc import Iterable
 from os import PathLike

@@ -5,8 +5,9 @@ a time. Its logits processors are, so a reply is the one that it would give.
 """
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,13 +18,21 @@ from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.model.decoding import PaddedBatch, new_cache
 from adaptgrit.model.grit import GritModel
 from adaptgrit.system.devices import seed_of
-from adaptgrit.utils.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # What transformers samples with, unless the settings say otherwise.
 _DEFAULT_TOP_K = 50
 # Settings that ask for another search than a token at a time, or for another end than a stop token or a length.
-# `generate_steps` refuses them, and beam search. A scheduler takes only the settings that `Sampler` applies.
-_UNSUPPORTED = ("penalty_alpha", "dola_layers", "force_words_ids", "token_healing", "stop_strings", "max_time")
+_NOT_APPLIED = (
+    "num_beams",
+    "penalty_alpha",
+    "dola_layers",
+    "force_words_ids",
+    "token_healing",
+    "stop_strings",
+    "max_time",
+)
 
 
 def generation_settings(base: BaseModel, stop_tokens: Sequence[str]) -> dict[str, Any]:
@@ -59,12 +68,6 @@ def generate_steps(
     model: GritModel, prompts: Sequence[Sequence[int]], settings: dict[str, Any], seed: int | None
 ) -> Iterator[list[int]]:
     """Yield the next token of every reply, until all have ended. One that has ended goes on with stop tokens."""
-    unsupported = ["num_beams"] if settings.get("num_beams", 1) > 1 else list(filter(settings.get, _UNSUPPORTED))
-    if unsupported:
-        raise InputError(
-            f"the model's generation_config.json sets {unsupported[0]}, which adaptgrit does not apply.\n"
-            "Remove it from that file, in a local copy of the model."
-        )
     lm, stops = model.unpacked_lm(), settings.get("eos_token_id", [])
     batch = PaddedBatch(lm, model.device, new_cache(lm, len(prompts)))
     sampler = Sampler(model, prompts, settings, seed, model.device)
@@ -93,6 +96,9 @@ class Sampler:
         seed: int | None,
         device: torch.device,
     ) -> None:
+        for name in _NOT_APPLIED:
+            if settings.get(name) and (name, settings[name]) != ("num_beams", 1):
+                _warn_once_of(name)
         longest = max(map(len, prompts))
         # A prompt is padded with its own first token, so that padding adds nothing to the repetition penalty.
         self._ids = torch.tensor([[ids[0]] * (longest - len(ids)) + list(ids) for ids in prompts], device=device)
@@ -113,6 +119,11 @@ class Sampler:
             tokens = torch.multinomial(scores.softmax(-1).cpu(), 1, generator=self._generator)
         self._ids = torch.cat([self._ids, tokens.to(self._ids.device)], dim=1)
         return tokens.flatten().tolist()
+
+
+@cache
+def _warn_once_of(setting: str) -> None:
+    logger.warning("The model's generation_config.json sets %s, which adaptgrit does not apply.", setting)
 
 
 def _logits_processors(model: GritModel, prompts: torch.Tensor, settings: dict[str, Any]) -> list[Any]:

@@ -93,10 +93,12 @@ def test_longrope_changes_in_the_middle_of_a_reply_as_in_stock_transformers(tmp_
     check_batch_against_stock(folder, PROMPTS[:1], {"repetition_penalty": 20.0})
 
 
-def test_beam_search_is_refused_by_name(llama, refusal, tmp_path):
+def test_a_model_that_asks_for_beam_search_answers_greedily_and_says_so(llama, cli, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
+    greedy = cli("generate", folder, prompt="water", max_new_tokens=8)[1]
     (folder / "generation_config.json").write_text(json.dumps({"num_beams": 4}))
-    assert "sets num_beams" in refusal("generate", folder, prompt="water")
+    status, reply, errors = cli("generate", folder, prompt="water", max_new_tokens=8)
+    assert (status, reply, "sets num_beams" in errors) == (0, greedy, True)
 
 
 def test_the_command_streams_the_same_reply(trained, cli):
