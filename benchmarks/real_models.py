@@ -24,7 +24,7 @@ from sentence_transformers import SentenceTransformer
 
 from adaptgrit.config.files import PRESETS, resolve_train_config
 from adaptgrit.system.devices import backend_of, pick_device
-from adaptgrit.training.build import set_up_trainer
+from adaptgrit.training.set_up import set_up_trainer
 from adaptgrit.training.trainer import Trainer
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 

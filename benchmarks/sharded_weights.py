@@ -6,7 +6,7 @@ from torch import nn
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.system.distributed import joining_world
-from adaptgrit.training.build import set_up_trainer
+from adaptgrit.training.set_up import set_up_trainer
 from adaptgrit.utils.sizes import MIB
 
 

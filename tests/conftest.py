@@ -34,7 +34,7 @@ from tests.support import tiny
 @pytest.fixture(scope="session", autouse=True)
 def quick_garbage_collection():
     """Each run collects garbage, and would go through all of torch and transformers to do so."""
-    import adaptgrit.training.build  # noqa: F401
+    import adaptgrit.training.set_up  # noqa: F401
 
     gc.collect()
     gc.freeze()

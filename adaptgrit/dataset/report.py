@@ -142,13 +142,16 @@ def log_columns(source: str, columns: dict[str, Any]) -> None:
     """Log what becomes of a source's columns, and warn of those that may have been meant as part of its examples."""
     if sentences := summarise_columns(columns):
         logger.info("  %s", " ".join(sentences))
-    warn_of_columns(source, columns)
+    warn_of_unused_columns(source, columns)
 
 
-def warn_of_columns(source: str, columns: dict[str, Any]) -> None:
+def warn_of_unused_columns(source: str, columns: dict[str, Any]) -> None:
     if names := columns["unexpected"]:
         logger.warning(
-            "No example of %s holds %s. If that is as intended, %s says so.", source, ", ".join(names), ignoring(*names)
+            "%s has columns that are not trained on: %s. If that is as intended, pass %s.",
+            source,
+            ", ".join(names),
+            ignoring(*names),
         )
 
 

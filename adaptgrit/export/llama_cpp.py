@@ -208,7 +208,7 @@ def _post(port: int, route: str, body: dict[str, Any]) -> Any:
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
     except (OSError, HTTPException) as error:
-        raise RunError(f"llama-server broke off at {route}: {summarise(error)}") from None
+        raise RunError(f"llama-server did not answer the request to {route}: {summarise(error)}") from None
     if response.status != 200:
         raise RunError(f"llama-server answered {route} with status {response.status}: {_last_line(text)}")
     return json.loads(text)

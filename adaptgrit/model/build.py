@@ -175,6 +175,7 @@ def build_model(spec: ModelSpec, source: WeightSource, shard_over: World | None 
         sharded_head = shard_vocabulary(embedding, head, source.has_head, shard_over)
     blocks = find_blocks(lm)
     for name, block in track(blocks.items(), "Loading blocks"):
+        # Under PiSSA, loading runs each weight's SVD and freezes the residual. `attach_block` then takes the factors.
         source.load_block(name, block)
         replace_forwards({experts: partial(run_experts, experts) for experts in find_stacked_experts(block)})
         adapters.attach_block(name, block, source.initial_factors)
@@ -260,7 +261,7 @@ class BaseWeightLoader:
     def _freeze(self, projection: Projection, stored: torch.Tensor) -> None:
         adapter, frozen_format = self._spec.adapters.get(projection.name), self._spec.frozen_format_of(projection.name)
         matrices = partial(projection.matrices, stored, self.device)
-        pissa_init = adapter and self._init.pissa_init_of(projection.name, adapter, matrices(), frozen_format.bits)
+        pissa_init = adapter and self._init.compute_pissa_once(projection.name, adapter, matrices(), frozen_format.bits)
         make_residual = frozen_format.make_residual
         if adapter and pissa_init:
             frozen = (make_residual(each, pissa_init.of_matrix(n), adapter.scale) for n, each in enumerate(matrices()))

@@ -21,7 +21,7 @@ _NUM_WORST_SHOWN = 5
 def describe_chat(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
     """Return the figures of general chat "before" and "after", from those two stages of samples.json."""
 
-    def figures(stage: Mapping[str, Any]) -> dict[str, Any]:
+    def chat_metrics_of(stage: Mapping[str, Any]) -> dict[str, Any]:
         chat = stage.get("chat", {})
         found = {"loss": stage["chat_loss"]} | {name: value for name, value in chat.items() if name.startswith("kl_")}
         if replies := chat.get("replies"):
@@ -30,7 +30,7 @@ def describe_chat(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[s
             found["num_looping"] = sum(reply["loops"] for reply in replies)
         return found
 
-    return {"before": figures(before), "after": figures(after)}
+    return {"before": chat_metrics_of(before), "after": chat_metrics_of(after)}
 
 
 def judge_chat(chat: Mapping[str, Any], run: Mapping[str, Any]) -> list[str]:

@@ -26,8 +26,8 @@ from adaptgrit.system.devices import backend_of, machine_faults, pick_device, us
 from adaptgrit.system.distributed import World, joining_world
 from adaptgrit.system.environment import find_placement, worker_variables
 from adaptgrit.system.host_memory import release_memory
-from adaptgrit.training.build import WriteReport, set_up_trainer
 from adaptgrit.training.memory import RestartNeeded
+from adaptgrit.training.set_up import WriteReport, set_up_trainer
 from adaptgrit.training.trainer import Diverged
 from adaptgrit.utils.errors import InputError, Interrupted, RunError, summarise
 from adaptgrit.utils.progress import Reporter

@@ -18,7 +18,7 @@ from adaptgrit.dataset.report import (
     find_contradictions,
     find_overlap,
     sample_rows,
-    warn_of_columns,
+    warn_of_unused_columns,
 )
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import ModelSpec
@@ -76,7 +76,7 @@ def _preview(config: TrainConfig, writing_dump: WriteOutput | None) -> dict[str,
             for part in corpus.parts
         ]
         for source in described:
-            warn_of_columns(source["name"], source["columns"])
+            warn_of_unused_columns(source["name"], source["columns"])
         return described
 
     return {

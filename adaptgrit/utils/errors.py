@@ -31,7 +31,9 @@ class Interrupted(KeyboardInterrupt):
 
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Return " Did you mean ...?" with the known word closest to `word`, or "" if none is close."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    words = list(known)
+    nearest = difflib.get_close_matches(word, words, n=1, cutoff=0.7)
+    nearest += [each for each in words if each.endswith(f"_{word}")]
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 

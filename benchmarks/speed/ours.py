@@ -13,9 +13,9 @@ from adaptgrit.dataset.samplers import ConversationBatch, RetrievalBatch, StepBa
 from adaptgrit.model.base.architecture import find_projections
 from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.system.devices import backend_of, pick_device
-from adaptgrit.training.build import set_up_trainer
 from adaptgrit.training.optimizer import learning_rate
 from adaptgrit.training.prepare import prepare_run
+from adaptgrit.training.set_up import set_up_trainer
 from adaptgrit.training.trainer import Trainer
 from benchmarks.speed.work import (
     LEARNING_RATE,

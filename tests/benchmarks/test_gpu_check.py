@@ -16,7 +16,7 @@ import torch
 
 from adaptgrit.system.cpu import CpuBackend
 from adaptgrit.system.devices import DTYPE_NAMES
-from adaptgrit.training import build
+from adaptgrit.training import set_up
 from adaptgrit.training.step import TrainModule
 from benchmarks import gpu_check, gpu_pack, synthetic
 from benchmarks.gpu import worker
@@ -72,7 +72,7 @@ def device_settings(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *given: (seen.append(bool(active)), real(*given))[1])
 
     monkeypatch.setattr(CpuBackend, "training", training)
-    watch(build, "build_model")
+    watch(set_up, "build_model")
     watch(TrainModule, "compute_gradients")
     return seen
 
@@ -122,7 +122,7 @@ def test_a_wrong_resume_fails_and_the_merge_is_still_checked(fault, scale, monke
             raise RuntimeError("no state")
         module.adapters.load(stored.factors, stored.added_rows)
 
-    monkeypatch.setattr(build, "restore", restore)
+    monkeypatch.setattr(set_up, "restore", restore)
     rows = rows_of("train", scale)
     assert [row["passed"] for row in rows] == [True, False, True]
     assert ("error" in rows[1]) == (fault == "raises")

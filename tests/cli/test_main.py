@@ -44,6 +44,7 @@ def test_spellings_of_flags():
     [
         ({"train_data": "pairs.jsonl"}, "pairs.jsonl does not exist"),
         ({"learning_rat": 1}, "unknown flag --learning_rat. Did you mean --learning_rate?"),
+        ({"data": "rows.jsonl"}, "unknown flag --data. Did you mean --train_data?"),
         ({"config": "quickstrat"}, "Did you mean quickstart?"),
         ({"model": "./absent"}, "./absent does not exist"),
         ({"lora_r": 33}, "--lora_r 33 is larger than every targeted layer"),

@@ -6,7 +6,7 @@ import adaptgrit
 from adaptgrit.cli.parser import COMMANDS
 from adaptgrit.config.flags import flags_of
 from adaptgrit.model.grit import GritModel
-from adaptgrit.training import build
+from adaptgrit.training import set_up
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import format_size
 
@@ -42,7 +42,7 @@ def test_no_flag_takes_a_number_that_is_not_finite():
     ids=lambda given: "-".join(given),
 )
 def test_training_refuses_before_the_model_loads(given, flags, refusal, monkeypatch):
-    monkeypatch.delattr(build, "build_model")
+    monkeypatch.delattr(set_up, "build_model")
     assert refusal("train", **flags | given).startswith(f"error: --{next(iter(given))} ")
 
 

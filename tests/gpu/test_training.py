@@ -12,7 +12,7 @@ import adaptgrit
 from adaptgrit.kernels import activations
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.forecast import imagined_machine
-from adaptgrit.training import build
+from adaptgrit.training import set_up
 from adaptgrit.utils.sizes import MIB
 from tests.gpu.fast_paths import expected_fast_paths
 from tests.inference.test_generation import MESSAGES, stock_reply
@@ -138,9 +138,9 @@ def test_a_run_survives_really_running_out_of_memory(when, flags, tmp_path, monk
     flags |= {"model": wide, "train_data": tiny.chat_rows(256), "batch_size": 256, "dtype": "fp32", "learning_rate": 0}
     flags["retention_weight"] = 0
     expected = adaptgrit.train(**flags | {"output_dir": tmp_path / "free"}, num_processes=1, micro_batch_tokens=512)
-    monkeypatch.setattr(build, "choose_plans", lambda *_: {"sft": MicrobatchPlan(100_000)})
+    monkeypatch.setattr(set_up, "choose_plans", lambda *_: {"sft": MicrobatchPlan(100_000)})
     if when == "step 1":
-        monkeypatch.setattr(build.MemoryManager, "try_largest_microbatches", lambda _: None)
+        monkeypatch.setattr(set_up.MemoryManager, "try_largest_microbatches", lambda _: None)
     # All the rows in one micro-batch need several times these 256 MiB.
     cap = imagined_machine("cuda", 0).runtime_bytes // MIB + 256
     try:

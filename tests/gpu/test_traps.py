@@ -13,7 +13,7 @@ import adaptgrit
 from adaptgrit.kernels import attention
 from adaptgrit.system import distributed
 from adaptgrit.system.environment import Placement
-from adaptgrit.training import build
+from adaptgrit.training import set_up
 from adaptgrit.utils.sizes import GIB, MIB
 from tests.support import tiny
 from tests.support.ranks import free_port, stored
@@ -45,8 +45,8 @@ def test_cudnn_attention_is_off_in_every_forward_pass_and_on_again_afterwards(fl
 @pytest.mark.parametrize("taken", [0, 2 * GIB])
 def test_the_allocators_cap_leaves_room_for_cudas_libraries(taken, flags, monkeypatch):
     """`taken` is what they, or another program, take while the model loads."""
-    assemble = build.build_model
-    monkeypatch.setattr(build, "build_model", lambda *given: (memory.take_outside(taken), assemble(*given))[1])
+    assemble = set_up.build_model
+    monkeypatch.setattr(set_up, "build_model", lambda *given: (memory.take_outside(taken), assemble(*given))[1])
     monkeypatch.setattr(memory, "fraction", 1.0)
     with memory.taken_outside():
         start_run(**flags)

@@ -7,7 +7,7 @@ import torch
 
 import adaptgrit
 from adaptgrit.objectives.runner import MicrobatchPlan
-from adaptgrit.training import build
+from adaptgrit.training import set_up
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import (
@@ -58,7 +58,7 @@ def test_two_processes_give_the_gradient_of_one(flags, tmp_path, monkeypatch):
     flags |= {"learning_rate": 0, "max_grad_norm": 0, "init": "pissa", "matryoshka_dims": [8]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"}).output_dir
     monkeypatch.setattr(
-        build, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, MicrobatchPlan(30))
+        set_up, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, MicrobatchPlan(30))
     )
     assert in_ranks(2, lambda _: adaptgrit.train(**flags).num_steps) == [2, 2]
     assert distance(*(stored(run, 2, "optimizer")["first_moment"] for run in (flags["output_dir"], alone))) < 1e-5

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.model.build import ModelSpec
 from adaptgrit.system.devices import backend_of, pick_device
-from adaptgrit.training.build import set_up_trainer
+from adaptgrit.training.set_up import set_up_trainer
 from tests.support import tiny
 
 # Tests step a run after `start_run` has returned, so the device's settings must outlast the call.

@@ -11,7 +11,7 @@ from adaptgrit.model.adapters import pissa
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.system.distributed import World, joining_world
-from adaptgrit.training import build
+from adaptgrit.training import set_up
 from benchmarks.sharded_weights import frozen_bytes
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
@@ -56,7 +56,7 @@ def test_losses_gradients_and_scores_are_those_of_one_process(case, flags, model
     flags |= {"batch_size": 4, "generative_batch_size": 2, "eval_data": [tiny.pair_rows(5, 1), tiny.chat_rows(1, 1)]}
     alone = adaptgrit.train(**flags | {"output_dir": tmp_path / "alone"})
     monkeypatch.setattr(activations, "TILE_TOKENS", 16)
-    monkeypatch.setattr(build, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, PLANS[plan]))
+    monkeypatch.setattr(set_up, "choose_plans", lambda planner, _: dict.fromkeys(planner.workload.loads, PLANS[plan]))
 
     assert train_in(int(size), flags | {"parallel": parallel}) == pytest.approx(alone.after, rel=1e-5)
     folders = flags["output_dir"], alone.output_dir

@@ -18,7 +18,7 @@ from adaptgrit.objectives import contrastive
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.forecast import Machine
 from adaptgrit.runs.checkpoint import plan_to_json
-from adaptgrit.training import build, memory
+from adaptgrit.training import memory, set_up
 from adaptgrit.training.optimizer import FlatAdamW
 from adaptgrit.training.step import TrainModule
 from tests.support import tiny
@@ -109,7 +109,7 @@ def test_memory_that_never_suffices_ends_in_one_message(cli, flags, monkeypatch)
 def test_the_dry_run_before_the_first_step_shrinks_the_fit_and_leaves_no_trace(flags, tmp_path, monkeypatch, caplog):
     expected = learned(adaptgrit.train(**flags | {"output_dir": tmp_path / "undisturbed"}).output_dir)
     monkeypatch.setattr(memory, "this_machine", lambda *_: Machine("cuda", 2**33, 2**33, 0))
-    monkeypatch.setattr(build, "limit_memory", lambda *_: None)
+    monkeypatch.setattr(set_up, "limit_memory", lambda *_: None)
     fail_once(monkeypatch, memory, "pack", lambda: True, after=1)
     run = start_run(**flags, retention_weight="auto")
     run.train()

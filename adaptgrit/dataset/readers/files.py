@@ -238,7 +238,7 @@ def unnest_questions(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _find_depth(value: Any) -> int | None:
-    """Return the index in `_LEVELS` of the list that the value holds, if that leads down to questions."""
+    """Return which of SQuAD's `_LEVELS` the value holds, as an index, or None if it is not in that format."""
     if not isinstance(value, Mapping):
         return None
     for depth, key in enumerate(_LEVELS):

@@ -91,7 +91,7 @@ class DistractedSource(HintedSource):
                 # An answerable row that shows several passages is trained as it is, and so is a row that shows none.
                 is_wanted = len(asked.shown) == 1 if asked.answers else self.config.count_unanswerable and asked.shown
                 if is_wanted:
-                    candidates.append(_Candidate(number, asked, self._room(chat)))
+                    candidates.append(_Candidate(number, asked, self._tokens_left_for_passages(chat)))
         return candidates
 
     def _choose(self, candidates: list[_Candidate]) -> dict[int, Distraction]:
@@ -120,7 +120,7 @@ class DistractedSource(HintedSource):
                 chosen[row.number] = Distraction((*others,), None if loses_passage else draws.randint(0, len(others)))
         return chosen
 
-    def _room(self, chat: Conversation) -> int:
+    def _tokens_left_for_passages(self, chat: Conversation) -> int:
         used = sum(self._count(message["content"]) + _TOKENS_PER_SOURCE for message in chat.messages)
         return self.preparer.limits["conversation"] - used - self._template_tokens - _TOKENS_PER_REPLY
 

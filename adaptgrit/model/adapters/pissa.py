@@ -49,6 +49,7 @@ class PissaSplitter:
         for _ in range(self.num_rounds - 1):
             factors = _principal_factors(unexplained, spec.rank, spec.scale)
             unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
+        # These two are only reported.
         self.plain_error += (weight - self.frozen_format.make_dense_residual(weight)).square().sum().item()
         self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item()
         return factors
@@ -72,10 +73,10 @@ class AdapterInit:
     splitter: PissaSplitter | None = None
     pissa_init: dict[str, LoraWeights] = field(default_factory=dict)
 
-    def pissa_init_of(
+    def compute_pissa_once(
         self, name: str, spec: AdapterSpec, matrices: Iterable[torch.Tensor], bits: int
     ) -> LoraWeights | None:
-        """Return the part of a projection's [out, in] matrices that moves into its adapter, if any does."""
+        """Return PiSSA's initial factors of a projection's [out, in] matrices, from an SVD if they are not known."""
         if self.splitter and name not in self.pissa_init:
             self.pissa_init[name] = self.splitter.split(name, matrices, spec, bits).to(CPU)
         return self.pissa_init.get(name)
@@ -89,7 +90,7 @@ class AdapterInit:
             self.pissa_init[name] = LoraWeights(0 * factors.a, 0 * factors.b)
         return factors
 
-    def precompute_pissa_across_ranks(
+    def divide_svds_among_ranks(
         self,
         specs: Mapping[str, AdapterSpec],
         quantised: Collection[str],
@@ -104,7 +105,7 @@ class AdapterInit:
         `quantised` names the layers that are frozen in 4 bits, and `lm` is the model's skeleton.
         """
         specs = {name: spec for name, spec in specs.items() if spec.is_in_block}
-        if not (self.splitter and specs and world.size > 1):
+        if not (self.splitter and specs):
             return
         shapes = [shape for spec in specs.values() for shape in spec.parameter_shapes[:2]]
         flat = torch.zeros(sum(map(math.prod, shapes)))

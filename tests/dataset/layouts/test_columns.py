@@ -65,7 +65,7 @@ def test_data_and_train_list_the_columns_and_warn_of_the_unexpected(cli, flags, 
     for command in ("data", "train"):
         printed = " ".join("".join(cli(command, **flags)[1:]).split())
         assert "Used: messages as messages, messages.loss as loss mark. Ignored: ID, Hint, messages.name." in printed
-        assert "If that is as intended, --ignore_columns Hint messages.name says so" in printed
+        assert "If that is as intended, pass --ignore_columns Hint messages.name." in printed
     assert "warning" not in cli("data", **flags, ignore_columns=["hint", "messages.name"])[2]
 
 

@@ -1,4 +1,4 @@
-"""Sets a run up in one pass: settings, base, data, memory plan, model, trainer."""
+"""Sets a run up in one pass: settings, base, data, memory plan, weights, model, optimizer, trainer."""
 
 import dataclasses
 import logging
@@ -128,39 +128,42 @@ def set_up_trainer(
     spec = model_spec(run.config, base, run.parent, run.data.encoder.sink_token)
     describe_briefly(run.data, run.config, uses_default_template=not base.tokenizer.chat_template)
 
-    # 4. The memory plan. Only a run that fits has its weights downloaded.
+    # 4. The memory plan.
     check_magnitudes(run.config)
     planner = planner_for(run.config, spec, _workload(run), world)
     optimizer_name = resolve_optimizer(config.optimizer.optim, device)
     plans = restart_plans or choose_plans(planner, resumed)
+
+    # 5. The base's weights, which are downloaded only for a run that fits.
     with world.one_per_node_first():
         if not world.local_rank:
             check_disk(planner, folder)
         weights = StoredWeights(base, base.skeleton)
-        run = _adapt_to_weights(run, weights)
+        run = _settle_defaults_from_weights(run, weights)
     if run.objectives.keys() != plans.keys():
         # The weights have shown that the base cannot chat, so retention is gone.
         planner = dataclasses.replace(planner, config=run.config, workload=_workload(run))
         plans = {name: plans[name] for name in run.objectives}
     _check_before_loading(run, spec, weights, resumed, planner.shards, world)
 
-    # 5. The model, with the adapters that it starts from.
+    # 6. The model, with the adapters that it starts from.
     is_paged, reserved_before = optimizer_name.startswith("paged"), backend_of(device).reserved_bytes(device)
     limit_memory(planner, is_paged, reserved_before)
+    # The check of chat compares with the unquantised base, which runs first, a block at a time.
     base_predictions = None if resumed else predict_with_base(planner, plans, weights, run.data.encoder)
     built, pissa_init = load_model(run.config, spec, weights, run.parent, world, planner.shards)
     sink_failure = resumed.manifest.sink_failure if resumed else None
     if run.config.objective.attention_sink != "off" and not built.adapters.fixed_changes:
         run, sink_failure = _keep_sink(run, built, weights.has_head, config.objective.attn == "auto", world)
 
-    # The plans stand, unless the loaded model or the free memory is not as the forecast assumed.
+    # 7. The optimizer and the step. The plans stand, unless the loaded model or the free memory is not as forecast.
     assumed_costs, planner = planner.costs, planner_for_loaded_model(planner, built.model, reserved_before, world)
     limit_memory(planner, is_paged, reserved_before)
     if not restart_plans and not (planner.costs is assumed_costs and planner.forecast(plans).fits):
         plans = choose_plans(planner, resumed)
-    module = _build_module(run.config, built, run.objectives, optimizer_name, planner, plans, world)
+    module = _build_train_module(run.config, built, run.objectives, optimizer_name, planner, plans, world)
 
-    # 6. The trainer. What it compares with later is recorded first, while the model is still the starting one.
+    # 8. The trainer. What it compares with later is recorded first, while the model is still the starting one.
     not_inherited = ["learning_rate"] if run.requested.optimizer.learning_rate is None else []
     manifest = dataclasses.replace(
         describe_run(run.config, spec, weights, run.data, run.parent),
@@ -229,6 +232,7 @@ def _check_before_tokenising(
     if config.run.merge_and_save and is_main:
         check_replaceable(folder / MERGED_FOLDER, base, overwrite=True)
     if not config.adapter.init_from:
+        # This is called for its errors alone.
         resolve_adapters(base, config.adapter)
         if not is_resumed:
             check_added_tokens_decode(base)
@@ -246,7 +250,7 @@ def _workload(run: PreparedRun) -> Workload:
     return measured_workload(run.objectives, run.schedule, run.data.train, run.data.held_out)
 
 
-def _adapt_to_weights(run: PreparedRun, weights: StoredWeights) -> PreparedRun:
+def _settle_defaults_from_weights(run: PreparedRun, weights: StoredWeights) -> PreparedRun:
     """Settle what depends on the base's weights: the stop tokens, retention without an LM head, and the rate."""
     run = with_trained_stop_tokens(run, weights)
     config, name = run.config, run.base.files.name
@@ -325,7 +329,8 @@ def load_model(
     if adapter.init == "pissa" and not parent.pissa_init:
         init = AdapterInit(seed, splitter=PissaSplitter(spec.frozen_format, adapter.pissa_iters, seed))
     loader = loader_class(spec, weights, init, device)
-    init.precompute_pissa_across_ranks(spec.adapters, spec.quantised, loader.lm, weights, device, world)
+    if world.size > 1:
+        init.divide_svds_among_ranks(spec.adapters, spec.quantised, loader.lm, weights, device, world)
     built = build_model(spec, loader, world if shards else None)
     if init.splitter and init.splitter.error_saved is not None:
         logger.info(
@@ -355,7 +360,7 @@ def _keep_sink(
     return dataclasses.replace(run, config=config), choice.failure
 
 
-def _build_module(
+def _build_train_module(
     config: TrainConfig,
     built: AdaptedModel,
     objectives: dict[str, Objective],
