@@ -23,9 +23,9 @@ from adaptgrit.config.commands import (
     ServeConfig,
     SynthesizeConfig,
 )
-from adaptgrit.config.files import resolve_train_config
-from adaptgrit.config.flags import flags_of, from_keywords
-from adaptgrit.config.lora_config import flags_of_lora_config
+from adaptgrit.config.files import flags_set_by, resolve_train_config
+from adaptgrit.config.flags import flags_of, from_keywords, with_values
+from adaptgrit.config.lora_config import check_same_adapters, flags_of_lora_config
 from adaptgrit.config.run_format import MANIFEST_FILE, PEFT_CONFIG
 from adaptgrit.config.settings import MergeConfig, TrainConfig
 from adaptgrit.system.environment import find_placement, is_main_process
@@ -452,13 +452,16 @@ def _resolve(
         if peft_config is None:
             return resolve({})
         translated = flags_of_lora_config(peft_config, model_type)
-        for name in sorted(translated.keys() & given.keys()):
-            if name == "init" and translated[name] == "lora":
-                # That is only PEFT's default.
-                continue
-            raise InputError(f"{name} is given beside peft_config, which sets it too.\nKeep one of the two.")
-        # PEFT adapts no fused experts unless it is told to.
-        return resolve({"expert_lora_r": 0} | translated)
+        for name in sorted(translated.keys() & {*given, *below, *flags_set_by(file, given, count_processes)}):
+            place = "is given" if name in given else "is set in config,"
+            raise InputError(f"{name} {place} beside peft_config, which sets it too.\nKeep one of the two.")
+        settings = resolve(translated)
+        if settings.adapter.init_from:
+            check_same_adapters(peft_config, resolve({}).adapter)
+        elif settings.adapter.expert_lora_r is None:
+            # PEFT adapts no fused experts unless it is told to.
+            settings = with_values(settings, expert_lora_r=0)
+        return settings
 
 
 def _require_train_data(settings: TrainConfig) -> TrainConfig:

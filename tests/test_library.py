@@ -5,17 +5,23 @@ import inspect
 import json
 import math
 import runpy
+import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from trl import DPOConfig, DPOTrainer
 
 import adaptgrit
 from adaptgrit import InputError
+from adaptgrit.api import _resolve
+from adaptgrit.config.commands import AskConfig, EmbedConfig, GenerateConfig, ServeConfig, SynthesizeConfig
+from adaptgrit.config.flags import flags_of
+from adaptgrit.dataset.readers.source import PythonSource
 from tests.support import tiny
 from tests.support.reference import distance, load_stock
 
@@ -82,6 +88,62 @@ def test_a_train_config_is_checked_and_overrides_only_what_it_was_given(trained,
     assert adaptgrit.data(config=config, max_steps=6)["num_steps"] == 6
 
 
+def test_replace_gives_the_config_that_the_flags_would(trained):
+    flags = {"model": "m", "output_dir": "run"}
+    config = adaptgrit.TrainConfig(**flags, max_steps=3)
+    assert dataclasses.replace(config, lora_r=64, max_steps=None) == adaptgrit.TrainConfig(**flags, lora_r=64)
+    adapter = dataclasses.replace(config.adapter, lora_r=64, lora_alpha=16.0)
+    assert dataclasses.replace(config, adapter=adapter).adapter == adapter
+
+    config = dataclasses.replace(config, init_from=trained, learning_rate="auto")
+    config = dataclasses.replace(config, base=dataclasses.replace(config.base, tf32=True))
+    expected = _resolve(
+        None, None, flags | {"max_steps": 3, "init_from": trained, "learning_rate": "auto", "tf32": True}
+    )
+    assert _resolve(config, None, {}) == expected
+    assert expected.base.bits == 4
+
+
+@pytest.mark.parametrize("kind", ["TrainConfig", "YAML", "recipe"])
+def test_a_lora_config_overrides_nothing_that_config_sets(kind, tmp_path):
+    def resolve(**flags):
+        flags |= {"model": "m", "output_dir": "run"}
+        path = tmp_path / "flags.yaml"
+        path.write_text(json.dumps(flags | ({"per_device_train_batch_size": 2} if kind == "recipe" else {})))
+        config = adaptgrit.TrainConfig(**flags) if kind == "TrainConfig" else path
+        return _resolve(config, LoraConfig(r=8, target_modules="all-linear"), {}).adapter
+
+    found = resolve(init="pissa", expert_lora_r=4)
+    assert (found.init, found.expert_lora_r, found.lora_r) == ("pissa", 4, 8)
+    assert resolve().expert_lora_r == 0
+    with pytest.raises(InputError, match="lora_dropout is set in config, beside peft_config"):
+        resolve(lora_dropout=0.1)
+
+
+def test_a_lora_config_may_describe_the_adapters_that_are_continued(trained):
+    lora = LoraConfig(r=4, lora_alpha=4, target_modules="all-linear")
+    flags = {"init_from": trained, "output_dir": "run"}
+    assert _resolve(None, lora, flags) == _resolve(None, None, flags)
+    with pytest.raises(InputError, match=r"peft_config has r=8, and the adapters of .* have 4"):
+        _resolve(None, dataclasses.replace(lora, r=8), flags)
+
+
+def test_a_table_is_read_as_rows_wherever_texts_are_taken():
+    rows = [{"text": "a leaf"}, {"text": "a stone"}]
+    frame, dataset = pd.DataFrame(rows), Dataset.from_list(rows)
+    names = {AskConfig: "corpus", ServeConfig: "corpus", EmbedConfig: "input", GenerateConfig: "input"}
+    for table in (frame, dataset, dataset.to_iterable_dataset(), DatasetDict(train=dataset)):
+        entries = [flags_of(settings)[name].convert(table) for settings, name in names.items()]
+        for entry in (*entries, *flags_of(SynthesizeConfig)["documents"].convert(table)):
+            assert [row.value for row in PythonSource("", entry.value).rows()] == rows
+    assert flags_of(AskConfig)["vectors"].convert(frame).value is frame
+
+
+def test_encode_refuses_a_table(llama):
+    with pytest.raises(InputError, match="Give one column"):
+        adaptgrit.load(llama).encode(pd.DataFrame({"text": ["a leaf"]}))
+
+
 def test_a_function_lists_its_flags():
     assert inspect.signature(adaptgrit.train).parameters["lora_r"].default == 16
     assert "chat_only" in inspect.signature(adaptgrit.merge).parameters
@@ -124,6 +186,16 @@ def test_a_run_goes_through_dpo_and_comes_back_able_to_embed(trained, tmp_path):
         adaptgrit.load_peft_model(tmp_path / "trl" / "checkpoint-2")
 
 
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_base_that_embeds_comes_back_able_to_embed(has_record, trained, tmp_path):
+    base = shutil.copytree(trained / "merged", tmp_path / "base")
+    if not has_record:
+        (base / "adaptgrit_merge.json").unlink()
+    again = adaptgrit.merge(adaptgrit.load_peft_model(base), tmp_path / "again").output_dir
+    for name in ("config_sentence_transformers.json", "sentence_bert_config.json", "1_Pooling/config.json"):
+        assert (again / name).read_text() == (base / name).read_text()
+
+
 def test_a_change_outside_the_adapters_fails_the_merge(llama, tmp_path):
     model = adaptgrit.load_peft_model(llama)
     model.get_base_model().model.norm.weight.data *= 1.5
@@ -142,6 +214,9 @@ def test_a_sink_and_the_experts_adapters_survive(kind, flags, model_of, tmp_path
         parameter.data += 0.02 * parameter.requires_grad
     assert adaptgrit.merge(model, tmp_path / "again").verified
     assert distance(logits_of(model), logits_of(load_stock(tmp_path / "again"))) < 1e-4
+    model.save_pretrained(tmp_path / "peft")
+    with pytest.raises(InputError, match="would be wrong on the base"):
+        adaptgrit.plan(init_from=tmp_path / "peft")
 
 
 def test_what_cannot_go_through_peft_is_refused(llama, tmp_path):

@@ -81,6 +81,15 @@ def read_named_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
     return {} if config is None else read_config(_locate(config))
 
 
+def flags_set_by(
+    config: str | os.PathLike[str] | None, flags: Mapping[str, Any], count_processes: CountProcesses
+) -> set[str]:
+    """Return the names of the flags that --config sets, beside `flags`. A recipe's trainer's defaults do not count."""
+    if recipe := find_recipe(config):
+        return set(recipe.translate(convert_values(flags, TrainConfig), {}, count_processes).values)
+    return set(read_named_config(config))
+
+
 def find_recipe(config: str | os.PathLike[str] | None) -> Recipe | None:
     """Return the recipe that --config names, or None unless it is a file in another trainer's terms."""
     return None if config is None else read_recipe(_locate(config))

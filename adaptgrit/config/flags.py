@@ -116,7 +116,7 @@ class Flag:
         if self.takes_rows:
             return self._to_sources(value)
         if self.takes_list and self._is_data(value):
-            listed = InMemory(list(value) if isinstance(value, Iterator) else value)
+            listed = self._to_in_memory(value)
             return (listed,) if self.is_list else listed
         if self.is_list:
             kind = typing.get_args(self.kind)[0]
@@ -129,10 +129,18 @@ class Flag:
         return self._to_text(value) if self.kind is str else self._to_number(value, self.kind)
 
     def _is_data(self, value: Any) -> bool:
-        """Where a flag takes several paths, only a list of dicts is data."""
-        if self.is_list and not hasattr(value, "with_format"):
+        """Where a flag takes several paths, only a table or a list of dicts is data."""
+        if _is_table(value):
+            return True
+        if self.is_list:
             return isinstance(value, list | tuple) and any(isinstance(row, Mapping) for row in value)
         return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+    def _to_in_memory(self, value: Any) -> str | InMemory:
+        # A table of vectors is a matrix, and not rows.
+        if _is_table(value) and self.name != "vectors":
+            return self._to_source(value)
+        return InMemory(list(value) if isinstance(value, Iterator) else value)
 
     def _to_sources(self, value: Any) -> tuple[str | InMemory, ...]:
         # Accept iterators too, because `Path.glob` returns one.
@@ -155,8 +163,7 @@ class Flag:
                     f'Give one of them, as in data["{next(iter(item))}"].'
                 )
             item = item[split]
-        is_table = hasattr(item, "with_format") or hasattr(item, "iterrows")
-        if is_table or (isinstance(item, list | tuple) and any(isinstance(row, Mapping) for row in item)):
+        if _is_table(item) or (isinstance(item, list | tuple) and any(isinstance(row, Mapping) for row in item)):
             return InMemory(_with_length(item, self.name))
         raise InputError(
             f"--{self.name} cannot take a {type(item).__name__}.\n"
@@ -206,6 +213,11 @@ class Flag:
 
     def _invalid_value_error(self, value: Any, wanted: str, hint: str = "") -> InputError:
         return InputError(f"--{self.name} cannot be {value!r}.\nGive it {wanted}.{hint}", self.name)
+
+
+def _is_table(value: Any) -> bool:
+    """Whether this is a pandas `DataFrame`, or a data set of the datasets library."""
+    return hasattr(value, "iterrows") or hasattr(value, "with_format")
 
 
 def _has_splits(value: Any) -> bool:

@@ -16,6 +16,7 @@ from adaptgrit.config.run_format import (
     PEFT_SINK_KEY,
     PEFT_TOKENS_KEY,
     PEFT_WEIGHTS,
+    RECORD_FILE,
     read_records,
 )
 from adaptgrit.config.settings import AdapterConfig, TrainConfig
@@ -72,6 +73,23 @@ def run_of_adapter(folder: Path) -> Path | None:
     """Return the run whose own adapter folder this is, if it is one."""
     folder = folder.absolute()
     return folder.parent if folder.name == ADAPTER_FOLDER and folder.with_name(MANIFEST_FILE).is_file() else None
+
+
+def embedding_settings_of_merge(folder: Path) -> dict[str, Any]:
+    """Return the typed settings with which a merged folder embeds, or {} if it is no merge or never learned to."""
+    path = folder / RECORD_FILE
+    if not path.is_file():
+        return {}
+    try:
+        record = json.loads(path.read_bytes())
+        if record["mode"] == "generative":
+            return {}
+        values = {key: record[key] for key in _WAY_OF_EMBEDDING if key in record}
+        values["split_special_tokens"] = record.get("split_special_tokens", False)
+        values |= _instructions_in_use({"settings": record, "prompts": record["prompts"]})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({summarise(error)}).\nMerge again, or remove the file.") from None
+    return convert_values(values, TrainConfig)
 
 
 def _run_settings(folder: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.utils.errors import InputError
 
 _FLAG_OF_FIELD = {
@@ -50,7 +51,21 @@ def flags_of_lora_config(config: Any, model_type: Callable[[], str]) -> dict[str
     if not targets or (isinstance(targets, str) and targets != "all-linear"):
         raise _refusal("target_modules", targets, 'Give a list of names, or "all-linear"')
     flags = {flag: getattr(config, field) for field, flag in _FLAG_OF_FIELD.items()}
-    return flags | {"init": init, "target_modules": [targets] if isinstance(targets, str) else sorted(targets)}
+    if init != "lora":
+        # PEFT's default leaves the choice to the other settings.
+        flags["init"] = init
+    return flags | {"target_modules": [targets] if isinstance(targets, str) else sorted(targets)}
+
+
+def check_same_adapters(config: Any, inherited: AdapterConfig) -> None:
+    """Raise `InputError` if the `peft.LoraConfig` would change the rank, scale or kind of continued adapters."""
+    for field, flag in _FLAG_OF_FIELD.items():
+        asked, found = getattr(config, field), getattr(inherited, flag)
+        if asked != found and field != "lora_dropout":
+            raise InputError(
+                f"peft_config has {field}={asked!r}, and the adapters of {inherited.init_from} have {found!r}.\n"
+                "Leave peft_config out."
+            )
 
 
 def _refusal(field: str, value: Any, remedy: str) -> InputError:

@@ -4,7 +4,7 @@ A section class's docstring is its title in --help and docs/flags.md. A required
 error message "Give ...".
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import InitVar, dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, cast
 
 from adaptgrit.config.flags import (
@@ -19,7 +19,6 @@ from adaptgrit.config.flags import (
     convert_values,
     flag,
     flatten,
-    with_values,
 )
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.sizes import parse_size
@@ -486,27 +485,31 @@ class TrainConfig:
     memory: MemoryConfig
     optimizer: OptimizerConfig
     run: RunConfig
+    # The flags that it was made from. `dataclasses.replace` passes an InitVar on, and `fields` does not list it.
+    _given: InitVar[dict[str, Any] | None] = None
 
     def __init__(self, **flags: "Unpack[TrainFlags]") -> None:
         values: dict[str, Any] = dict(flags)
-        # `dataclasses.replace` passes the sections whole, beside any flags that it changes.
-        sections = {field.name: values.pop(field.name) for field in fields(self) if field.name in values}
-        given = convert_values(values, TrainConfig)
+        # `dataclasses.replace` passes the earlier flags and the sections, beside any flags that it changes.
+        earlier = values.pop("_given", {})
+        kept = dict(earlier)
         for field in fields(self):
-            if field.name in sections:
-                section = with_values(sections[field.name], **given) if given else sections[field.name]
-            else:
-                section = build(cast(type, field.type), given)
-            object.__setattr__(self, field.name, section)
-        object.__setattr__(self, "_names_given", None if sections else set(given))
+            if field.name in values:
+                kept |= _changed_flags(values.pop(field.name), earlier)
+        given = {name: value for name, value in kept.items() if name not in values}
+        given |= convert_values(values, TrainConfig)
+        for field in fields(self):
+            object.__setattr__(self, field.name, build(cast(type, field.type), given))
+        object.__setattr__(self, "_given", given)
         self._check()
 
     def given_flags(self) -> dict[str, Any]:
         """Return the flags that it was made from. The others may still come from --init_from or --resume."""
-        values = {name: value for field in fields(self) for name, value in vars(getattr(self, field.name)).items()}
-        for name in ("train_data", "eval_data", "retention_data"):
+        # As a keyword, None would mean that the flag was not given.
+        values = {name: "none" if value is None else value for name, value in vars(self)["_given"].items()}
+        for name in values.keys() & {"train_data", "eval_data", "retention_data"}:
             values[name] = [entry.value if isinstance(entry, InMemory) else entry for entry in values[name]]
-        return {name: values[name] for name in vars(self)["_names_given"] or values}
+        return values
 
     def _check(self) -> None:
         # A continued run keeps the sizes of its parent, for its export.
@@ -519,6 +522,18 @@ class TrainConfig:
     def draws_noise(self) -> bool:
         """Whether training draws random numbers in the forward pass, for LoRA dropout or NEFTune."""
         return bool(self.adapter.lora_dropout or self.objective.neftune_noise_alpha)
+
+
+def _changed_flags(section: Any, earlier: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that make `section` when they are added to the `earlier` ones."""
+    if not earlier:
+        return vars(section)
+    before = vars(build(type(section), earlier))
+    changed = {name: value for name, value in vars(section).items() if value != before[name]}
+    if "lora_r" in changed:
+        # Otherwise the default would follow the new rank.
+        changed["lora_alpha"] = section.lora_alpha
+    return changed
 
 
 @dataclass(frozen=True, kw_only=True)

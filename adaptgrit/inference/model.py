@@ -60,6 +60,8 @@ class Model(LoadedModel):
         if prompt_name not in (None, "query", "document"):
             raise InputError(f'prompt_name cannot be {prompt_name!r}.\nGive it "query" or "document".')
         self._engine.opened.base.check_vector_sizes([] if truncate_dim is None else [truncate_dim], "truncate_dim")
+        if isinstance(texts, Mapping) or hasattr(texts, "iterrows"):
+            raise InputError(f'texts cannot be a {type(texts).__name__}.\nGive one column, as in rows["text"].')
         listed: list[Any] = [texts] if isinstance(texts, str) else list(texts)
         is_single = isinstance(texts, str)
         if is_conversation(listed):

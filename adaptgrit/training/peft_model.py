@@ -14,6 +14,7 @@ from peft import LoraConfig, PeftModel, PeftModelForCausalLM
 from transformers import GenerationConfig
 
 from adaptgrit.config.flags import with_values
+from adaptgrit.config.inheritance import embedding_settings_of_merge
 from adaptgrit.config.run_format import ADAPTER_FOLDER, PEFT_RESIDUAL_REVISION
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.loading import Sources, load_data
@@ -21,6 +22,7 @@ from adaptgrit.dataset.tokenization.chat import resolve_template
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.model.adapters.layers import ADAPTER
 from adaptgrit.model.adapters.lora import LoraWeights
+from adaptgrit.model.base.hub import read_conventions
 from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import AdaptedModel, BaseWeightLoader, ModelSpec
@@ -64,8 +66,10 @@ def build_peft_model(config: TrainConfig) -> PeftModel:
     dtype = pick_dtype(config.base.dtype, pick_device())
     config = with_values(config, mode="generative", dtype=dtype, retention_weight=0.0, eval_fraction=0.0)
     base = open_run_base(config)
-    config = adapt_to_base(config, base)
     parent = read_parent(config, base)
+    if not parent.manifest:
+        config = _with_embedding_of_base(config, base)
+    config = adapt_to_base(config, base)
     sink_token = parent.sink.token if parent.sink else sink_token_of_base(base)
     config = with_values(config, attention_sink="keep" if parent.sink and parent.sink.changes else "off")
     spec = model_spec(config, base, parent, sink_token)
@@ -103,6 +107,18 @@ def build_peft_model(config: TrainConfig) -> PeftModel:
     return model
 
 
+def _with_embedding_of_base(config: TrainConfig, base: BaseModel) -> TrainConfig:
+    """Return settings that embed as the base does, if its merge record or sentence-transformers files say how."""
+    if recorded := embedding_settings_of_merge(base.files.folder):
+        return with_values(config, mode="unified", **recorded)
+    found = read_conventions(base.files.folder)
+    if not found:
+        return config
+    # `adapt_to_base` takes the attention, the pooling and the prompts from the same files.
+    names = ("query_max_len", "passage_max_len", "split_special_tokens")
+    return with_values(config, mode="unified", **{name: found[name] for name in names if found[name] is not None})
+
+
 def _check_peft_can_train(spec: ModelSpec) -> None:
     """Refuse what adaptgrit computes in hooks. TRL's fused loss and its reference adapter would go past those."""
     kinds = {adapter.kind for adapter in spec.adapters.values()}
@@ -126,7 +142,9 @@ def _wrap_in_peft(built: AdaptedModel, start: Checkpoint) -> PeftModel:
     """Put a `PeftModel` around a model whose LoRA layers are in place, and keep their weights."""
     specs = {name: start.adapters[name] for name in built.adapters.layers}
     settings, first = start.manifest.settings, next(iter(specs.values()))
-    is_on_other_weights = bool(start.pissa_init or start.sink_changes)
+    # PEFT saves only its own layers, so to it the experts' adapters are part of the base.
+    has_experts = any(spec.kind == "experts" for spec in start.adapters.values())
+    is_on_other_weights = bool(start.pissa_init or start.sink_changes or has_experts)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=settings.base.model,
