@@ -8,6 +8,9 @@ import numpy as np
 import torch
 import xxhash
 
+from adaptgrit.kernels.placement import to_device
+from adaptgrit.kernels.shared_attention import SharedPrefixes
+
 # Only the newest micro-batches are searched for room, so that tens of thousands of sequences take no quadratic time.
 _MICROBATCHES_SEARCHED = 64
 
@@ -58,6 +61,13 @@ class PackedBatch:
     lengths: tuple[int, ...]
     # int32 [num_sequences + 1]: where each sequence starts, and where the last ends.
     boundaries: torch.Tensor
+    # Set by `pack_sharing`, for causal attention alone.
+    shared: SharedPrefixes | None = None
+
+    @property
+    def predicting_rows(self) -> torch.Tensor:
+        """The rows of the `predicting` tokens among the model's hidden states."""
+        return self.shared.rows[self.predicting] if self.shared else self.predicting
 
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
@@ -69,16 +79,8 @@ def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
     lengths = tuple(len(tokens) for tokens in sequences)
     boundaries = np.cumsum((0, *lengths), dtype=np.int32)
     arrays = {"ids": ids, "positions": positions, "mask": mask, "predicting": predicting, "boundaries": boundaries}
-    return PackedBatch(**{name: to_device(array, device) for name, array in arrays.items()}, lengths=lengths)
-
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Return the array as a tensor on `device`.
-
-    A copy to a GPU goes through pinned memory, so the host can prepare the next micro-batch while the GPU works.
-    """
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if torch.device(device).type == "cuda" else tensor).to(device, non_blocking=True)
+    tensors = {name: to_device(array, device) for name, array in arrays.items()}
+    return PackedBatch(**tensors, lengths=lengths, shared=None)
 
 
 def split_by_budget(

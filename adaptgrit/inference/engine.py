@@ -11,6 +11,7 @@ import torch
 
 from adaptgrit.config.commands import Role, SamplingConfig
 from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.prefixes import pack_sharing
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
 from adaptgrit.inference.opening import LoadedWeights, OpenModel
@@ -18,6 +19,7 @@ from adaptgrit.model.adapters.pissa import AdapterInit
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import BaseWeightLoader, build_model
 from adaptgrit.model.generation import continue_prompts, generate_steps, generation_settings
+from adaptgrit.model.grit import Task
 from adaptgrit.model.precision import rounding_activations
 from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.model.sink.fitting import add_fixed_changes
@@ -76,7 +78,7 @@ class Engine:
         return torch.cat([torch.empty(0, self.opened.base.vector_width), *self.embed(texts, role, prompt)])
 
     def embed_window(self, window: Window) -> torch.Tensor:
-        return self._run(window, lambda batch: self.model(batch, "embed"))
+        return self._run(window, "embed", lambda batch: self.model(batch, "embed"))
 
     def measure_rounding(self, texts: Sequence[Text], role: Role) -> float:
         """Return the largest distance by which rounding the activations to bf16 moves these texts' vectors."""
@@ -87,11 +89,11 @@ class Engine:
                 with rounding_activations(self.model.decoder, torch.bfloat16):
                     return (self.model(batch, "embed") - exact).norm(dim=1)
 
-        return max(float(self._run(window, distances).max()) for window in self._windows(texts, role))
+        return max(float(self._run(window, "embed", distances).max()) for window in self._windows(texts, role))
 
     def window_losses(self, window: Window) -> torch.Tensor:
         self.require_head()
-        return self._run(window, self.model.sequence_losses)
+        return self._run(window, "lm_loss", self.model.sequence_losses)
 
     def generate(self, prompts: Sequence[list[int]], sampling: SamplingConfig) -> list[str]:
         """Return the reply to each tokenised prompt. The prompts run as one batch."""
@@ -157,12 +159,14 @@ class Engine:
             logger.info("Texts cut by --%s_max_len: %s.", "query" if role == "query" else "passage", f"{num_cut:,}")
 
     @torch.no_grad()
-    def _run(self, window: Window, rows_of: Callable[[PackedBatch], torch.Tensor]) -> torch.Tensor:
+    def _run(self, window: Window, task: Task, rows_of: Callable[[PackedBatch], torch.Tensor]) -> torch.Tensor:
         """Run a window in micro-batches, and return a row for each sequence, in the window's order."""
-        microbatches = self.model.split(window.sequences, self.max_tokens)
+        shares_prefixes = bool(self.model.prefixes_to_share(window.sequences, task))
+        microbatches = self.model.split(window.sequences, self.max_tokens, shares_prefixes)
+        pack_batch = pack_sharing if shares_prefixes else pack
         outputs = []
         for microbatch in track(microbatches, window.bar_label):
-            batch = pack([window.sequences[index] for index in microbatch], self.device)
+            batch = pack_batch([window.sequences[index] for index in microbatch], self.device)
             with self.exclusive():
                 outputs.append(rows_of(batch).cpu())
         return torch.cat(outputs)[torch.tensor([*itertools.chain(*microbatches)]).argsort()]

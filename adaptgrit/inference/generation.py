@@ -10,7 +10,7 @@ import queue
 import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +19,13 @@ from typing import Any, Literal, Self
 import torch
 
 from adaptgrit.config.commands import BatchingConfig, GenerateConfig, SamplingConfig
+from adaptgrit.dataset.prefixes import most_shared_prefix
 from adaptgrit.dataset.reading import Prompt, read_prompts
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.model.base.architecture import attention_shapes, find_blocks
-from adaptgrit.model.decoding import build_decoder
+from adaptgrit.model.decoding import PagedDecoder, build_decoder
 from adaptgrit.model.generation import Sampler
 from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.planning.forecast import this_machine
@@ -46,6 +47,8 @@ _CACHE_SHARE = 0.4
 _PROMPT_SHARE = 1 / 8
 # Replies are written in order, so this many times --max_running are queued, lest a long one leave the batch empty.
 _LOOK_AHEAD = 8
+# The shared prefix's key in the KV cache.
+_PREFIX = "prefix"
 
 
 @dataclass(eq=False)
@@ -89,19 +92,37 @@ class Generation:
 class Scheduler:
     """A context manager. Replies start in the order of arrival; if the cache fills, the newest waits and restarts."""
 
-    def __init__(self, engine: Engine, config: BatchingConfig) -> None:
+    def __init__(self, engine: Engine, config: BatchingConfig, prefix: Sequence[int] = ()) -> None:
+        """`prefix` is computed once, for all the prompts that open with the whole of it.
+
+        Nothing else is shared, so the time that a reply takes tells nothing of other prompts, or of parts of this one.
+        """
         engine.require_head()
         self._engine, self._max_running = engine, config.max_running
         self.capacity = config.kv_cache_tokens or _default_capacity(engine)
         # The most tokens of a prompt and its reply together.
         self._context_length = min(self.capacity, engine.opened.base.max_positions or self.capacity)
+        can_share = engine.model.can_share_prefixes and len(prefix) < self._context_length
+        self._prefix = list(prefix) if can_share else []
         with engine.exclusive():
             test_ids = encode_reference_texts(engine.opened.tokenizer)[0].ids.tolist()
-            self._decoder = build_decoder(engine.model, test_ids, self.capacity)
+            self._decoder = build_decoder(engine.model, test_ids, self.capacity + len(self._prefix))
+            self._cache_prefix()
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []
         self._wake, self._is_closed = threading.Event(), False
         self._thread = threading.Thread(target=self._loop, name="decoding", daemon=True)
+
+    @torch.no_grad()
+    def _cache_prefix(self) -> None:
+        if isinstance(self._decoder, PagedDecoder):
+            for start in range(0, len(self._prefix), self._prompt_budget):
+                self._decoder.step({_PREFIX: self._prefix[start : start + self._prompt_budget]})
+
+    @property
+    def _prompt_budget(self) -> int:
+        """The most prompt tokens in a step."""
+        return max(1, int(self._engine.max_tokens * _PROMPT_SHARE))
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -165,7 +186,14 @@ class Scheduler:
             needed += len(self._waiting[0].ids)
             if needed + len(self._running) > self.capacity:
                 break
-            self._running.append(self._waiting.popleft())
+            self._start(self._waiting.popleft())
+
+    def _start(self, generation: Generation) -> None:
+        self._running.append(generation)
+        opens_with_prefix = self._prefix and generation.ids[:-1][: len(self._prefix)] == self._prefix
+        if opens_with_prefix and isinstance(self._decoder, PagedDecoder):
+            self._decoder.continue_from(generation, _PREFIX)
+            generation.num_cached = len(self._prefix)
 
     def _release(self, generation: Generation) -> None:
         self._running.remove(generation)
@@ -179,7 +207,7 @@ class Scheduler:
         if not self._decoder.splits_prompts:
             oldest = min(prompts, key=self._running.index, default=None)
             return {each: ids for each, ids in pending.items() if len(ids) == 1 or each is oldest}
-        budget = max(1, int(self._engine.max_tokens * _PROMPT_SHARE))
+        budget = self._prompt_budget
         for number, generation in enumerate(prompts):
             pending[generation] = pending[generation][: max(1, budget // (len(prompts) - number))]
             budget -= len(pending[generation])
@@ -239,7 +267,7 @@ def _rows(
     engine: Engine, prompts: list[Prompt], encoded: list[list[int]], config: GenerateConfig
 ) -> Iterator[dict[str, Any]]:
     num_cut = 0
-    with Scheduler(engine, config.batching) as scheduler:
+    with Scheduler(engine, config.batching, most_shared_prefix(encoded)) as scheduler:
         scheduler.check_fits(max(encoded, key=len))
         replies = _in_order(scheduler, encoded, config.sampling, _LOOK_AHEAD * config.batching.max_running)
         for prompt, (ids, finish) in zip(prompts, replies, strict=True):

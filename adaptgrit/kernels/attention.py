@@ -7,7 +7,7 @@ queries. `per_sequence` runs on any device, and is the reference for the CUDA ke
 import inspect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Visibility:
     """The attention pattern of a packed batch: its sequences, whether it is causal, and any sliding window.
 
     As in transformers, a causal `window` includes the token itself, and a bidirectional one is a maximum distance.
+    A causal sequence may have more keys than queries. Its queries are then those of its last tokens.
     """
 
     lengths: tuple[int, ...]
@@ -38,11 +39,18 @@ class Visibility:
     boundaries: torch.Tensor
     causal: bool
     window: int | None = None
+    # The lengths and the boundaries of the keys, if they are more than the queries.
+    key_lengths: tuple[int, ...] | None = None
+    key_boundaries: torch.Tensor | None = None
+
+    @property
+    def most_keys(self) -> int:
+        return max(self.key_lengths or self.lengths)
 
     @property
     def is_windowed(self) -> bool:
         """Whether the sliding window has any effect, because some sequence is longer than it."""
-        return bool(self.window and max(self.lengths) > self.window)
+        return bool(self.window and self.most_keys > self.window)
 
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Visibility, float], torch.Tensor]
@@ -66,8 +74,10 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Vis
     options: dict[str, Any] = {"enable_gqa": True} if _FLASH_TAKES_GROUPS else {}
     if not _FLASH_TAKES_GROUPS:
         key, value = _repeat_kv(query, key, value)
-    edges, longest, window = sees.boundaries, max(sees.lengths), _flash_window(sees)
-    output = varlen_attn(query, key, value, edges, edges, longest, longest, scale=scale, window_size=window, **options)
+    # Flash attention aligns a causal mask with the last query and the last key.
+    key_edges = sees.boundaries if sees.key_boundaries is None else sees.key_boundaries
+    sizes = (sees.boundaries, key_edges, max(sees.lengths), sees.most_keys)
+    output = varlen_attn(query, key, value, *sizes, scale=scale, window_size=_flash_window(sees), **options)
     assert isinstance(output, torch.Tensor)
     return output
 
@@ -98,8 +108,9 @@ def memory_efficient(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Visibility, scale: float
 ) -> torch.Tensor:
     """Compute attention with torch's memory-efficient kernel, in several calls if one would need too much workspace."""
-    if sees.is_windowed:
-        # The operator accepts a sliding window, but its backward pass ignores it.
+    if sees.is_windowed or sees.key_lengths:
+        # The operator accepts a sliding window, but its backward pass ignores it. Its workspace is sized for as many
+        # keys as queries.
         return per_sequence(query, key, value, sees, scale)
     runs = _split_by_workspace(sees.lengths) if torch.is_grad_enabled() else [slice(0, len(sees.lengths))]
     sizes = [sum(sees.lengths[run]) for run in runs]
@@ -157,6 +168,14 @@ def per_sequence(
 
     `sinks` are gpt-oss's learned logits, one for each head, which join every softmax and have no value.
     """
+    if sees.key_lengths:
+        # Zeros stand for the missing queries, since a mask would take quadratic memory.
+        spans = list(zip(sees.lengths, sees.key_lengths, strict=True))
+        by_sequence = zip(query.split(sees.lengths), sees.key_lengths, strict=True)
+        padded = torch.cat([F.pad(own, (0, 0, 0, 0, total - len(own), 0)) for own, total in by_sequence])
+        whole = replace(sees, lengths=sees.key_lengths, key_lengths=None)
+        output = per_sequence(padded, key, value, whole, scale, softcap, sinks)
+        return torch.cat(output.split([size for own, total in spans for size in (total - own, own)])[1::2])
     # On a GPU, SDPA supports grouped-query attention only in flash attention, and otherwise takes quadratic memory.
     if softcap or is_on_gpu(query):
         key, value = _repeat_kv(query, key, value)

@@ -1,9 +1,10 @@
-"""Tells the kernels whether they run on a GPU, also in a memory forecast, where every tensor is on the meta device."""
+"""Puts arrays on a device, and tells whether a tensor is on a GPU, or stands for one there in a memory forecast."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
 import torch
 
 _META_IS_GPU = ContextVar("meta_is_gpu", default=True)
@@ -21,3 +22,12 @@ def forecasting_for(is_gpu: bool) -> Iterator[None]:
         yield
     finally:
         _META_IS_GPU.reset(token)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Return the array as a tensor on `device`.
+
+    A copy to a GPU goes through pinned memory, so the host can prepare the next micro-batch while the GPU works.
+    """
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if torch.device(device).type == "cuda" else tensor).to(device, non_blocking=True)

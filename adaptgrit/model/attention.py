@@ -5,6 +5,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from adaptgrit.kernels.attention import Kernel, Visibility, per_sequence
+from adaptgrit.kernels.shared_attention import SharedPrefixes, attend_with_prefixes
 from adaptgrit.model.patching import Forward
 
 PACKED_ATTENTION = "adaptgrit_packed"
@@ -46,6 +48,8 @@ class Packing:
 
     sees: Visibility
     kernel: Kernel
+    # Takes the place of `sees` where sequences share prefixes.
+    prefixes: SharedPrefixes | None = None
     # Lets the self-test see that the model passes its window on, which a few tokens could not show.
     windows_seen: set[int] = field(default_factory=set)
     # Lets it see that each of a hybrid's other layers is given the boundaries.
@@ -68,7 +72,6 @@ def attend(module: Any, *inputs: Any, packing: Packing | None = None, **options:
     scaling, sliding_window, softcap, sinks = map(options.get, ("scaling", "sliding_window", "softcap", "s_aux"))
     if sliding_window:
         packing.windows_seen.add(sliding_window)
-    sees = dataclasses.replace(packing.sees, window=sliding_window)
     # The gradient of an index would be copied into a new tensor of zeros, where that of a squeeze is a view.
     q, k, v = (states.squeeze(0).transpose(0, 1) for states in inputs[:3])
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
@@ -77,10 +80,13 @@ def attend(module: Any, *inputs: Any, packing: Packing | None = None, **options:
     # The fused kernels want value heads as wide as the queries', and DeepSeek's are narrower.
     padding = max(0, q.shape[-1] - v.shape[-1])
     values = F.pad(v, (0, padding)) if padding else v
+    kernel = packing.kernel
     if softcap or sinks is not None:
-        output = per_sequence(q, k, values, sees, scale, softcap, sinks)
+        kernel = partial(per_sequence, softcap=softcap, sinks=sinks)
+    if packing.prefixes:
+        output = attend_with_prefixes(kernel, q, k, values, packing.prefixes, sliding_window, scale)
     else:
-        output = packing.kernel(q, k, values, sees, scale)
+        output = kernel(q, k, values, dataclasses.replace(packing.sees, window=sliding_window), scale)
     if padding:
         output = output[..., :-padding]
     if packing.intercept:

@@ -19,7 +19,8 @@ from torch import nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
-from adaptgrit.dataset.tokens import Tokens, pack, to_device
+from adaptgrit.dataset.tokens import Tokens, pack
+from adaptgrit.kernels.placement import to_device
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.precision import (
     centred,
@@ -50,26 +51,28 @@ class PaddedBatch:
         self._lm, self._device, self._cache = lm, device, cache
         self._parameters = inspect.signature(lm.forward).parameters
         self._cache_name = next(filter(self._parameters.__contains__, _CACHE_NAMES), _CACHE_NAMES[0])
-        self._ids: torch.Tensor | None = None
+        # The tokens so far, with -1 for padding.
+        self._ids = torch.empty(1, 0, dtype=torch.long, device=device)
+
+    @property
+    def can_share_prefix(self) -> bool:
+        """Whether the first step may have one row, which all later rows continue. Padding then follows it."""
+        layers = getattr(self._cache, "layers", None)
+        return bool(layers and all(isinstance(layer, _GrowingLayer) for layer in layers))
 
     def step(self, feeds: Sequence[Sequence[int]]) -> torch.Tensor:
-        """Append tokens to each row, and return the logits that follow. Only the first step's may differ in number."""
-        num_new = max(map(len, feeds))
-        new_ids = torch.tensor([[0] * (num_new - len(ids)) + list(ids) for ids in feeds], device=self._device)
-        is_first = self._ids is None
-        if self._ids is None:
-            self._ids = new_ids
-            self._padding = torch.tensor([[num_new - len(ids)] for ids in feeds], device=self._device)
-        else:
-            self._ids = torch.cat([self._ids, new_ids], dim=1)
-        positions = torch.arange(self._ids.shape[1], device=self._device) - self._padding
-        optional = {"position_ids": positions.clamp(min=0), "logits_to_keep": 1}
+        """Append tokens to each row, and return the logits that follow. Only the prompts may differ in length."""
+        num_new, is_first = max(map(len, feeds)), self._ids.numel() == 0
+        new_ids = torch.tensor([[-1] * (num_new - len(ids)) + list(ids) for ids in feeds], device=self._device)
+        self._ids = torch.cat([self._ids.expand(len(feeds), -1), new_ids], dim=1)
+        mask = (self._ids >= 0).long()
+        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
         options = {name: value for name, value in optional.items() if name in self._parameters}
         # Some families adjust their inputs here. Phi-3 drops its cache at the length where its RoPE changes.
         inputs = self._lm.prepare_inputs_for_generation(
-            self._ids,
+            self._ids.clamp(min=0),
             next_sequence_length=None if self._cache is None else num_new,
-            attention_mask=(positions >= 0).long() if len(feeds) > 1 else None,
+            attention_mask=mask if len(feeds) > 1 else None,
             is_first_iteration=is_first,
             use_cache=True,
             **{self._cache_name: self._cache},
@@ -105,7 +108,8 @@ class _GrowingLayer(DynamicLayer):
             self.lazy_initialization(keys, values)
         start = self.get_seq_length()
         end = start + keys.shape[2]
-        if not self._buffers or end > self._buffers[0].shape[2]:
+        # One row that has become several is a shared prefix, and is copied into each.
+        if not self._buffers or end > self._buffers[0].shape[2] or len(keys) > len(self._buffers[0]):
             sizes = ((*new.shape[:2], end + _TOKENS_PER_GROWTH, new.shape[3]) for new in (keys, values))
             self._buffers = tuple(keys.new_empty(size) for size in sizes)
             if start:
@@ -155,7 +159,14 @@ class PagedDecoder:
         # Freed slots are taken again first, so that a CPU never touches the pages of those it does not need.
         self._free = list(range(capacity))[::-1]
         self._slots: dict[Hashable, list[int]] = {}
+        # How many of a sequence's first slots are another's.
+        self._num_borrowed: dict[Hashable, int] = {}
         self._layers: dict[nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def continue_from(self, key: Hashable, prefix: Hashable) -> None:
+        """Start a sequence with all the tokens of another, which must stay as it is for as long as this one lasts."""
+        self._slots[key] = list(self._slots[prefix])
+        self._num_borrowed[key] = len(self._slots[key])
 
     def step(self, feeds: Feeds) -> torch.Tensor:
         """Append tokens to each sequence, and return the logits that follow each one's last."""
@@ -194,7 +205,7 @@ class PagedDecoder:
 
     def forget(self, key: Hashable) -> None:
         """Free a sequence's cache, if it has any."""
-        self._free += self._slots.pop(key, [])[::-1]
+        self._free += self._slots.pop(key, [])[self._num_borrowed.pop(key, 0) :][::-1]
 
     def _groups(self, feeds: Feeds) -> list[_Group]:
         """Group the sequences that have as many new tokens, and lengths within a factor of two, to bound padding."""

@@ -14,6 +14,7 @@ import torch
 from transformers import WatermarkingConfig
 from transformers import generation as hf
 
+from adaptgrit.dataset.prefixes import common_prefix
 from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.model.decoding import PaddedBatch, new_cache
 from adaptgrit.model.grit import GritModel
@@ -72,6 +73,10 @@ def generate_steps(
     batch = PaddedBatch(lm, model.device, new_cache(lm, len(prompts)))
     sampler = Sampler(model, prompts, settings, seed, model.device)
     feeds, has_ended = prompts, [False] * len(prompts)
+    prefix = common_prefix(prompts) if model.can_share_prefixes and batch.can_share_prefix else []
+    if prefix:
+        batch.step([prefix])
+        feeds = [ids[len(prefix) :] for ids in prompts]
     for _ in range(settings["max_new_tokens"]):
         chosen = sampler.choose(batch.step(feeds))
         tokens = [stops[0] if ended else token for token, ended in zip(chosen, has_ended, strict=True)]

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import Pooling
+from adaptgrit.dataset.prefixes import prefixes_worth_sharing, split_by_prefix
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, split_by_budget
 from adaptgrit.kernels.attention import FLASH_MOST_SEQUENCES, Kernel, Visibility, flash, per_sequence
 from adaptgrit.kernels.cross_entropy import (
@@ -57,6 +58,7 @@ class GritModel(nn.Module):
         self.device: torch.device = lm.get_input_embeddings().weight.device
         self.config = lm.config.get_text_config()
         self.uses_chunked_loss = False
+        self.can_share_prefixes = False
         self.sharded_head: ShardedMatrix | None = None
         # The LM head's trainable parameters, if it has any.
         self.head_parameters: list[torch.Tensor] = []
@@ -135,7 +137,8 @@ class GritModel(nn.Module):
         """The names of the fast paths that are on, by the part of the model that each runs."""
         batches = {"batches": "packed batches"} if self.packs_sequences else {}
         loss = {"loss": "chunked loss"} if self.uses_chunked_loss else {}
-        return batches | loss | self.fused
+        prefixes = {"prefixes": "shared prefixes"} if self.can_share_prefixes else {}
+        return batches | loss | prefixes | self.fused
 
     @property
     def can_run_concurrently(self) -> bool:
@@ -148,11 +151,24 @@ class GritModel(nn.Module):
         rope = getattr(self.config, "rope_parameters", None) or {}
         return {each.get("rope_type"): each for each in (rope, *rope.values()) if isinstance(each, dict)}
 
-    def split(self, sequences: Sequence[Tokens], max_tokens: int) -> list[list[int]]:
-        """Divide sequences into micro-batches of at most `max_tokens`. Return the sequences' indices for each."""
+    def shares_prefixes_in(self, task: Task) -> bool:
+        """Whether a prefix's states are the same in every sequence, which they are under causal attention only."""
+        return self.can_share_prefixes and (task == "lm_loss" or self.embeds_causally)
+
+    def prefixes_to_share(self, sequences: Sequence[Tokens], task: Task) -> list[int]:
+        """Return the lengths of the prefixes that need not be computed again, if that is exact here and worth it."""
+        return prefixes_worth_sharing(sequences) if self.shares_prefixes_in(task) else []
+
+    def split(self, sequences: Sequence[Tokens], max_tokens: int, shares_prefixes: bool = False) -> list[list[int]]:
+        """Divide sequences into micro-batches of at most `max_tokens`. Return the sequences' indices for each.
+
+        With `shares_prefixes` they are for `pack_sharing`, and a prefix counts once in each.
+        """
+        max_sequences = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
+        if shares_prefixes:
+            return split_by_prefix(sequences, max_tokens, max_sequences)
         # LongRoPE switches frequencies for the whole micro-batch once any position is past the original context.
         alone_above = self._rope_settings.get("longrope", {}).get("original_max_position_embeddings")
-        max_sequences = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
         lengths = [self._in_whole_chunks(len(tokens)) for tokens in sequences]
         return split_by_budget(lengths, max_tokens, not self.packs_sequences, alone_above, max_sequences)
 
@@ -182,7 +198,7 @@ class GritModel(nn.Module):
         rows = batch.predicting
         targets = batch.ids[rows + 1] if top_tokens is None else top_tokens
         if self.uses_chunked_loss:
-            hidden = self.hidden_states(batch, causal=True).index_select(0, rows)
+            hidden = self.hidden_states(batch, causal=True).index_select(0, batch.predicting_rows)
             with self.gathered_head():
                 return self.chunked_loss(hidden, targets, None if top_tokens is None else divergence_loss)
         logits = self.stock_logits(batch)[rows].float()
@@ -204,7 +220,7 @@ class GritModel(nn.Module):
         if not self.uses_chunked_loss:
             chunks = zip(self.stock_logits(batch)[batch.predicting].split(size), targets.split(size), strict=True)
             return torch.cat([score(logits, rows) for logits, rows in chunks])
-        hidden = self.hidden_states(batch, causal=True)[batch.predicting]
+        hidden = self.hidden_states(batch, causal=True)[batch.predicting_rows]
         with self.gathered_head():
             chunks = zip(hidden.split(size), targets.split(size), strict=True)
             return torch.cat([score(self.head(states), rows) for states, rows in chunks])
@@ -217,7 +233,7 @@ class GritModel(nn.Module):
         return torch.stack([sequence.sum() for sequence in by_token.split(batch.lengths)])
 
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
-        """Return the last layer's states, [num_tokens, dim]."""
+        """Return the last layer's states, [num_tokens, dim]. A shared prefix has its rows once."""
         return self._run(self.decoder, "last_hidden_state", batch, causal)
 
     def stock_logits(self, batch: PackedBatch) -> torch.Tensor:
@@ -256,13 +272,17 @@ class GritModel(nn.Module):
         return linears_in_fp32([self.lm.get_output_embeddings()])
 
     def packing(self, batch: PackedBatch, causal: bool) -> Packing:
-        return Packing(Visibility(batch.lengths, batch.boundaries, causal), self.attention_kernel)
+        return Packing(Visibility(batch.lengths, batch.boundaries, causal), self.attention_kernel, batch.shared)
 
     def run_packed(self, module: nn.Module, batch: PackedBatch, packing: Packing) -> Any:
-        return module(input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, packing=packing)
+        ids, positions = batch.ids, batch.positions
+        if batch.shared:
+            ids, positions = ids[batch.shared.computed], positions[batch.shared.computed]
+        return module(input_ids=ids[None], position_ids=positions[None], use_cache=False, packing=packing)
 
     def _run(self, module: nn.Module, output: str, batch: PackedBatch, causal: bool) -> torch.Tensor:
         """Return the `output` of the decoder or the whole model, with a row for each real token."""
+        assert not batch.shared or (causal and self.packs_sequences)
         if self.packs_sequences:
             return self.run_packed(module, batch, self.packing(batch, causal))[output].squeeze(0)
         flat = {"input_ids": batch.ids, "attention_mask": torch.ones_like(batch.ids)}
@@ -284,6 +304,10 @@ def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Ten
     The weighted sum is not divided by the total weight, because normalising gives the same vector as for the mean.
     """
     weights = _token_weights(batch, method).float()
+    if batch.shared:
+        by_sequence = weights.new_zeros(len(batch.lengths), len(hidden))
+        by_sequence[(batch.positions == 0).cumsum(0) - 1, batch.shared.rows] = weights
+        return F.normalize(by_sequence @ hidden.float(), dim=-1)
     # A sum per sequence is deterministic on CUDA, which index_add is not.
     sums = [states.sum(0) for states in (hidden.float() * weights[:, None]).split(batch.lengths)]
     return F.normalize(torch.stack(sums), dim=-1)

@@ -1,7 +1,7 @@
 """The interface between a training objective and the trainer, the memory planner and the report."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -11,7 +11,9 @@ import torch
 
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.dataset.corpus import Corpus, SequenceKind
+from adaptgrit.dataset.prefixes import prefixes_worth_sharing
 from adaptgrit.dataset.samplers import Sampler
+from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.grit import Task
 from adaptgrit.objectives.evaluator import QUERIES_PER_TILE, SEQUENCES_PER_WINDOW, EvalRunner, Score
 from adaptgrit.objectives.runner import TrainRunner
@@ -38,6 +40,15 @@ class StepSize:
     step_tokens: int
     # The number of sequences of each of the objective's kinds.
     counts: tuple[int, ...]
+    # Where a step's sequences share prefixes: their mean length, and the tokens that are left if each counts once.
+    prefix_tokens: int = 0
+    distinct_tokens: int = 0
+
+    @classmethod
+    def of(cls, sequences: Sequence[Tokens], counts: tuple[int, ...]) -> "StepSize":
+        lengths, num_saved = [len(tokens) for tokens in sequences], sum(prefixes_worth_sharing(sequences))
+        distinct_tokens = sum(lengths) - num_saved if num_saved else 0
+        return cls(max(lengths), sum(lengths), counts, num_saved // len(lengths), distinct_tokens)
 
     def per_device(self, num_devices: int) -> "StepSize":
         """Return the load of one device. The devices' shares of the tokens are balanced to within one sequence."""
@@ -45,8 +56,13 @@ class StepSize:
         return replace(self, step_tokens=min(self.step_tokens, share))
 
     def at_least(self, other: "StepSize") -> "StepSize":
-        counts = tuple(map(max, self.counts, other.counts))
-        return StepSize(max(self.longest, other.longest), max(self.step_tokens, other.step_tokens), counts)
+        return StepSize(
+            longest=max(self.longest, other.longest),
+            step_tokens=max(self.step_tokens, other.step_tokens),
+            counts=tuple(map(max, self.counts, other.counts)),
+            prefix_tokens=max(self.prefix_tokens, other.prefix_tokens),
+            distinct_tokens=max(self.distinct_tokens, other.distinct_tokens),
+        )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
 
 from adaptgrit.dataset.samplers import TeacherScores
-from adaptgrit.dataset.tokens import to_device
+from adaptgrit.kernels.placement import to_device
 from adaptgrit.model.grit import truncate_vectors
 from adaptgrit.utils.errors import InputError
 

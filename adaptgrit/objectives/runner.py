@@ -12,10 +12,12 @@ from typing import cast
 import numpy as np
 import torch
 
-from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack, to_device
+from adaptgrit.dataset.prefixes import pack_sharing, prefix_order, sizes_with_sharing
+from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
 from adaptgrit.kernels.cross_entropy import top_tokens
+from adaptgrit.kernels.placement import to_device
 from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
-from adaptgrit.model.grit import GritModel, ScoreRows
+from adaptgrit.model.grit import GritModel, ScoreRows, Task
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.system.backend import Executor, Forward
 from adaptgrit.system.devices import backend_of, seeded
@@ -55,7 +57,7 @@ class TrainRunner:
 
         With `targets`, which are another model's `top_tokens` for each sequence, the loss is the KL divergence instead.
         """
-        batch = Microbatches(self.model, self.world, sequences)
+        batch = self._microbatches(sequences, "lm_loss")
 
         def forward(microbatch: Microbatch) -> torch.Tensor:
             top = None if targets is None else batch.pack_targets(targets, microbatch)
@@ -75,7 +77,7 @@ class TrainRunner:
 
         Every rank computes the whole loss, which costs little beside the model and spares exchanging its gradient.
         """
-        batch = Microbatches(self.model, self.world, sequences)
+        batch = self._microbatches(sequences, "embed")
 
         def forward(microbatch: Microbatch) -> torch.Tensor:
             with self._seeded(microbatch):
@@ -95,6 +97,12 @@ class TrainRunner:
             self.world.before_microbatch,
         )
         return loss if self.world.is_main else torch.zeros_like(loss)
+
+    def _microbatches(self, sequences: Sequence[Tokens], task: Task) -> "Microbatches":
+        if self.noise_seed:
+            # Each sequence draws noise of its own, so no two have the same states for a prefix.
+            return Microbatches(self.model, self.world, sequences)
+        return Microbatches.for_task(self.model, self.world, sequences, task)
 
     def _seeded(self, microbatch: Microbatch) -> AbstractContextManager[None]:
         """Seed the noise by the micro-batch alone, so that its second forward pass and a resumed run draw the same."""
@@ -142,6 +150,12 @@ class Microbatches:
     model: GritModel
     world: World
     sequences: Sequence[Tokens]
+    shares_prefixes: bool = False
+
+    @classmethod
+    def for_task(cls, model: GritModel, world: World, sequences: Sequence[Tokens], task: Task) -> "Microbatches":
+        """Return micro-batches that compute shared prefixes once, if the model and the task allow it."""
+        return cls(model, world, sequences, shares_prefixes=bool(model.prefixes_to_share(sequences, task)))
 
     def split_local(self, max_tokens: int) -> list[Microbatch]:
         """Return this rank's micro-batches, the largest last.
@@ -149,32 +163,40 @@ class Microbatches:
         Ranks get similar numbers of tokens. A rank without any sequence gets one dummy micro-batch.
         """
         local = self.world.local_share([len(tokens) for tokens in self.sequences])
-        splits = self.model.split([self.sequences[index] for index in local], max_tokens)
+        splits = self.model.split([self.sequences[index] for index in local], max_tokens, self.shares_prefixes)
         return sorted(([local[place] for place in split] for split in splits), key=self.size) or [[]]
 
     def split_for(self, plan: MicrobatchPlan) -> tuple[list[Microbatch], int]:
         """Return this rank's micro-batches and how many to run at a time, which is 1 if they divide unevenly."""
-        count = plan.concurrency
+        count, one_at_a_time = plan.concurrency, self.split_local(plan.max_tokens)
         if count > 1:
-            microbatches = sorted(self._split_evenly(plan.max_tokens // count, count), key=self.size)
+            # Smaller micro-batches compute shared prefixes more often, which counts against them here.
+            num_tokens = sum(map(self.size, one_at_a_time))
+            microbatches = sorted(self._split_evenly(num_tokens, plan.max_tokens // count, count), key=self.size)
             loads = [sum(map(self.size, microbatches[first::count])) for first in range(count)]
-            if max(loads) <= _MAX_IMBALANCE * np.mean(loads):
+            if max(loads) <= _MAX_IMBALANCE * num_tokens / count:
                 return microbatches, count
-        return self.split_local(plan.max_tokens), 1
+        return one_at_a_time, 1
 
-    def _split_evenly(self, max_tokens: int, concurrency: int) -> list[Microbatch]:
+    def _split_evenly(self, num_tokens: int, max_tokens: int, concurrency: int) -> list[Microbatch]:
         """Split all the sequences into micro-batches of similar size, whose number is a multiple of `concurrency`."""
         lengths = [len(tokens) for tokens in self.sequences]
-        num_rounds = -(-sum(lengths) // (concurrency * max_tokens))
+        num_rounds = -(-num_tokens // (concurrency * max_tokens))
         while True:
             microbatches = [each for each in balance(lengths, concurrency * num_rounds) if each]
+            if self.shares_prefixes:
+                microbatches = [prefix_order(self.sequences, each) for each in microbatches]
             if all(len(each) == 1 or self.size(each) <= max_tokens for each in microbatches):
                 return microbatches
             num_rounds += 1 + num_rounds // 16
 
     def size(self, microbatch: Microbatch) -> int:
-        """Count its tokens, padding included."""
-        return self.model.padded_size(self.sequences, microbatch) if microbatch else 0
+        """Count its tokens, padding included and a shared prefix once."""
+        if not microbatch:
+            return 0
+        if self.shares_prefixes:
+            return sum(sizes_with_sharing([self.sequences[index] for index in microbatch]))
+        return self.model.padded_size(self.sequences, microbatch)
 
     def pad_across_ranks(self, *lists: list[Microbatch]) -> list[list[Microbatch]]:
         """Put dummies before each list of micro-batches, since all ranks must run a sharded model equally often."""
@@ -184,7 +206,8 @@ class Microbatches:
     def pack(self, microbatch: Microbatch) -> PackedBatch:
         """Return a micro-batch on the device. Call it just before running it: this is where a stop is noticed."""
         self.world.before_microbatch()
-        return pack([self.sequences[index] for index in microbatch] or [_DUMMY], self.model.device)
+        sequences = [self.sequences[index] for index in microbatch] or [_DUMMY]
+        return (pack_sharing if self.shares_prefixes else pack)(sequences, self.model.device)
 
     def pack_targets(self, targets: Sequence[torch.Tensor], microbatch: Microbatch) -> torch.Tensor:
         """Return a micro-batch's rows of `targets`, which has a tensor for each sequence, on the device."""
@@ -245,11 +268,11 @@ class ValidationRunner:
     running: Callable[[], AbstractContextManager[None]]
 
     def embed_window(self, window: Window) -> torch.Tensor:
-        batch = Microbatches(self.model, self.world, window.sequences)
+        batch = Microbatches.for_task(self.model, self.world, window.sequences, "embed")
         return self._run(batch, batch.embed, window)
 
     def window_losses(self, window: Window) -> torch.Tensor:
-        batch = Microbatches(self.model, self.world, window.sequences)
+        batch = Microbatches.for_task(self.model, self.world, window.sequences, "lm_loss")
 
         def losses_of(microbatch: Microbatch) -> torch.Tensor:
             return self.model.sequence_losses(batch.pack(microbatch))[: len(microbatch), None]
@@ -265,7 +288,8 @@ class ValidationRunner:
         self, sequences: Sequence[Tokens], score: ScoreRows, targets: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         """Return each sequence's `score(logits, targets)`. Both have a row for each of its supervised tokens."""
-        batch, counts = Microbatches(self.model, self.world, sequences), [len(rows) for rows in targets]
+        batch = Microbatches.for_task(self.model, self.world, sequences, "lm_loss")
+        counts = [len(rows) for rows in targets]
         (microbatches,) = batch.pad_across_ranks(batch.split_local(self.max_tokens))
         with self.running():
             rows = [

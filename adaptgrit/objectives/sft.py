@@ -11,7 +11,7 @@ import torch
 
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.samplers import ConversationBatch, ConversationSampler
-from adaptgrit.dataset.tokens import to_device
+from adaptgrit.kernels.placement import to_device
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.base import Evaluation, Objective, StepSize
 from adaptgrit.objectives.evaluator import EvalRunner, HeldOutSequences, evaluate_loss

@@ -28,7 +28,7 @@ from adaptgrit.model.build import ModelSpec, assign, build_model, replace_projec
 from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
 from adaptgrit.model.fastpaths.fusion import Fusion, find_block_fusions, find_fusions
 from adaptgrit.model.fastpaths.kernel_tests import has_learned_sinks
-from adaptgrit.model.fastpaths.self_tests import packing_obstacle
+from adaptgrit.model.fastpaths.self_tests import allows_shared_prefixes, packing_obstacle
 from adaptgrit.model.grit import GritModel, Task
 from adaptgrit.model.patching import Forward, wrapping_forwards
 from adaptgrit.system.backend import Backend
@@ -300,6 +300,7 @@ class ShapesOnly:
         passed = self._fast_paths
         model.set_packing(packing_obstacle(model) is None if passed is None else "batches" in passed)
         model.uses_chunked_loss = passed is None or "loss" in passed
+        model.can_share_prefixes = allows_shared_prefixes(model) if passed is None else "prefixes" in passed
         self._fuse(model, find_fusions(model.decoder, model.operands, with_liger=False))
         self._fuse(model, find_block_fusions(model.decoder, model.operands, model.fused))
         # Only GPUs that have flash attention have bf16.
@@ -404,6 +405,10 @@ class ModelFlops:
         head = 2 * self.head * supervised_share if is_lm_loss else 0
         return self.frozen * (num_forwards + 1) + trained * (num_forwards + 2) + head
 
-    def necessary(self, task: Task, sequences: Sequence[Tokens]) -> float:
-        """Return the FLOPs of training on these sequences with nothing padded, and nothing computed twice."""
-        return sum(len(each) * self.per_token(task, len(each), float(each.mask.mean())) for each in sequences)
+    def necessary(self, task: Task, sequences: Sequence[Tokens], shared_prefixes: Sequence[int] = ()) -> float:
+        """Return the FLOPs of training on these sequences with nothing padded, and nothing computed twice.
+
+        `shared_prefixes` are the lengths of the prefixes that sequences take from others.
+        """
+        total = sum(len(each) * self.per_token(task, len(each), float(each.mask.mean())) for each in sequences)
+        return total - sum(length * self.per_token(task, length, supervised_share=0) for length in shared_prefixes)

@@ -166,6 +166,7 @@ class Planner:
             self.config.memory.micro_batch_tokens,
             self.machine.backend.max_concurrency() if may_overlap and not self.config.draws_noise else 1,
             self.shards,
+            self.costs.model.shares_prefixes_in(self.workload.objectives[name].task) and not self.config.draws_noise,
         )
 
     def activation_budget(self, name: str) -> ActivationBudget:
@@ -368,10 +369,9 @@ def measured_workload(
     num_sampled = 0
     for step in range(1, schedule.num_steps + 1):
         for name, batch in schedule.batch(step).batches.items():
-            lengths = [len(tokens) for tokens in batch.sequences]
-            load = StepSize(max(lengths), sum(lengths), batch.counts)
+            load = StepSize.of(batch.sequences, batch.counts)
             loads[name] = load.at_least(loads.get(name, load))
-            num_sampled += len(lengths)
+            num_sampled += len(batch.sequences)
         if num_sampled > _MAX_SEQUENCES_SAMPLED:
             # Any sequence of the data may yet come.
             for name, load in loads.items():

@@ -12,6 +12,9 @@ from adaptgrit.planning.costs import MicrobatchCost, ModelCosts
 _TILE_SIZES = (4096, 2048, 1024, 512)
 # A concurrent micro-batch that is smaller than this spends its time reading the weights.
 _MIN_CONCURRENT_TOKENS = 256
+# Each micro-batch computes a shared prefix once. In one of fewer than the first number of prefixes, that costs more
+# than activation checkpointing does. In one of the second, it costs little.
+_FEWEST_PREFIXES, _ENOUGH_PREFIXES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class MicrobatchPlanner:
     fixed_tokens: int | None
     max_concurrency: int
     is_sharded: bool = False
+    shares_prefixes: bool = False
 
     def choose(self, budget: ActivationBudget) -> MicrobatchPlan:
         """Return the fastest plan within the budget or, if there is none, the one that takes least memory."""
@@ -105,11 +109,13 @@ class MicrobatchPlanner:
         """Return the fastest plan that the budget holds at this level, if it holds any."""
         costs, backend = self.costs, self.costs.backend
         kept = self.load.step_tokens if keeps_all else 0
-        largest = backend.max_microbatch_tokens[self.objective.task]
+        hiding_prefix = self._tokens_of_prefixes(_ENOUGH_PREFIXES)
+        largest = max(backend.max_microbatch_tokens[self.objective.task], hiding_prefix)
         # This size hides the reading of the weights. Each expert sees only a share of the tokens.
         hiding = backend.efficient_microbatch_tokens * sum(costs.block_parameters) // costs.active_parameters
-        fewest = self._tokens_within(backend.min_microbatch_tokens if level == "none" else 0)
-        efficient, most = self._tokens_within(min(hiding, largest)), self._tokens_within(largest)
+        fewest_unchecked = max(backend.min_microbatch_tokens, self._tokens_of_prefixes(_FEWEST_PREFIXES))
+        fewest = self._tokens_within(fewest_unchecked if level == "none" else 0)
+        efficient, most = self._tokens_within(min(max(hiding, hiding_prefix), largest)), self._tokens_within(largest)
         tile_tokens = 0
         if level == "offload":
             options = (MicrobatchPlan(efficient, level, kept, tile_tokens=size) for size in _TILE_SIZES)
@@ -134,6 +140,10 @@ class MicrobatchPlanner:
         if not self.objective.caches_gradients or (self.fixed_tokens and level == "none"):
             return plan
         return replace(plan, kept_tokens=max(kept, self._tokens_to_keep(plan, budget)))
+
+    def _tokens_of_prefixes(self, count: int) -> int:
+        """Return `count` times the length of a shared prefix, or a whole step if that is less. It is 0 without any."""
+        return min(count * self.load.prefix_tokens, self.load.distinct_tokens) if self.shares_prefixes else 0
 
     def _tokens_within(self, bound: int) -> int:
         """Return the user's micro-batch size or else the nearest to `bound` that the step's sequences allow."""

@@ -18,11 +18,13 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
-from adaptgrit.config.commands import API_KEY_VARIABLE, ServeConfig
+from adaptgrit.config.commands import API_KEY_VARIABLE, SamplingConfig, ServeConfig
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
+from adaptgrit.dataset.prefixes import common_prefix
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.generation import Scheduler
-from adaptgrit.inference.opening import open_model
+from adaptgrit.inference.model import prompt_tokens
+from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.rag.asking import Retriever, choose_retrieval, describe_answer
 from adaptgrit.rag.embedding import open_with_texts
 from adaptgrit.rag.index import SearchCorpus
@@ -129,12 +131,21 @@ def _load(config: ServeConfig, stack: ExitStack) -> Service:
         engine = Engine(open_model(config.model, config.load))
     scheduler = None
     if engine.weights.has_head:
-        scheduler = stack.enter_context(Scheduler(engine, config.batching))
+        scheduler = stack.enter_context(Scheduler(engine, config.batching, _default_opening(engine.opened)))
         capacity, max_running = f"{scheduler.capacity:,}", config.batching.max_running
         logger.info("KV cache: %s tokens, for up to %d replies at a time.", capacity, max_running)
     name = config.served_model_name or Path(str(config.model)).expanduser().absolute().name
     template, thread = find_response_template(engine.opened.tokenizer), stack.enter_context(ThreadPoolExecutor(1))
     return Service(name, config, engine, scheduler, retriever, template, thread)
+
+
+def _default_opening(opened: OpenModel) -> list[int]:
+    """Return the tokens before a first user message, where the chat template puts its default system prompt."""
+    try:
+        return common_prefix([prompt_tokens(opened, message, SamplingConfig()) for message in ("a", "1")])
+    except InputError:
+        # Each request is told what is wrong with its own prompt.
+        return []
 
 
 def _build_app(service: Service, api_key: str | None, hosts: KnownHosts) -> ASGIApp:

@@ -106,9 +106,11 @@ class Trainer:
             batch, learning_rate(self.config.optimizer, batch.step, self.schedule.num_steps)
         )
         self.step, seconds = batch.step, time.perf_counter() - start
-        tasks = {name: objective.task for name, objective in self.module.objectives.items()}
-        flops = sum(self.flops.necessary(tasks[name], each.sequences) for name, each in batch.batches.items())
-        model, world = self.module.model, self.module.world
+        model, world, flops = self.module.model, self.module.world, 0.0
+        for name, each in batch.batches.items():
+            task = self.module.objectives[name].task
+            prefixes = [] if self.config.draws_noise else model.prefixes_to_share(each.sequences, task)
+            flops += self.flops.necessary(task, each.sequences, prefixes)
         peak_flops = backend_of(model.device).peak_flops(model.device, model.dtype)
         return {
             "step": self.step,

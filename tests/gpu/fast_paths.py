@@ -13,8 +13,8 @@ _PARTS_LACKED = {
     "phi3": {"QKV"},
     "gpt2": {"QKV", "gated MLP", "RMSNorm", "RoPE"},
     "neox": {"QKV", "gated MLP", "RMSNorm"},
-    "bloom": {"QKV", "batches", "gated MLP", "RMSNorm", "RoPE", "attention"},
-    "falcon": {"QKV", "batches", "gated MLP", "RMSNorm", "attention"},
+    "bloom": {"QKV", "batches", "prefixes", "gated MLP", "RMSNorm", "RoPE", "attention"},
+    "falcon": {"QKV", "batches", "prefixes", "gated MLP", "RMSNorm", "attention"},
     "mixtral": {"gated MLP"},
 }
 _LLAMA_BLOCKS = {"llama", "mistral", "qwen2", "qwen3"}
@@ -30,7 +30,7 @@ def expected_fast_paths(family, dtype):
     maker = "Liger" if liger.is_installed() else "fused"
     paths = {"batches": "packed batches", "loss": "chunked loss", "adapters": "fused adapters"}
     paths |= {part: f"{maker} {part}" for part in ("gated MLP", "RMSNorm", "RoPE")}
-    paths |= {"QKV": "fused QKV", "attention": expected_attention(dtype)}
+    paths |= {"QKV": "fused QKV", "attention": expected_attention(dtype), "prefixes": "shared prefixes"}
     if liger.is_installed() and family in _LLAMA_BLOCKS:
         paths["residual norm"] = "Liger residual norm"
     if liger.is_installed() and dtype != "fp32" and family != "gemma2":

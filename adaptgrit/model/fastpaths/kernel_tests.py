@@ -36,6 +36,7 @@ Check = Callable[[], str | None]
 
 # The attention self-test's sequence lengths. They are uneven, and cross the kernels' block sizes of 64 and 128 tokens.
 _LENGTHS = (131, 1, 70, 9)
+_LENGTHS_WITH_PREFIXES = (131, 67, 103, 140)
 _WINDOW = 6
 _NUM_LOGIT_ROWS = 3
 # A fault shows on any input. Rounding can tip a sharp softmax on one, so a kernel has to fail on all of these.
@@ -126,7 +127,7 @@ def turn_on_attention_kernel(model: GritModel, check_whole: Check) -> None:
         return
     for name, kernel in kernels.items():
         model.attention_kernel = kernel
-        failure = failure_of(partial(_attention_mismatch, model, kernel)) or failure_of(check_whole)
+        failure = failure_of(partial(attention_mismatch, model, kernel)) or failure_of(check_whole)
         if failure:
             model.attention_kernel = per_sequence
             logger.warning("The %s kernel is turned off, because %s.", name, failure)
@@ -219,15 +220,24 @@ def _random_adapters(module: nn.Module) -> Iterator[list[torch.Tensor]]:
             factor.data = original
 
 
-def _attention_mismatch(model: GritModel, kernel: Kernel) -> str | None:
-    """Compare `kernel` with per-sequence attention, causal and bidirectional. Return the mismatch, or None."""
+def attention_mismatch(model: GritModel, kernel: Kernel, shares_prefixes: bool = False) -> str | None:
+    """Compare `kernel` with per-sequence attention. Return the mismatch, or None.
+
+    That is in both directions or, with `shares_prefixes`, causally with more keys than queries.
+    """
     config = model.config
     like = partial(torch.empty, dtype=model.dtype, device=model.device)
-    boundaries = torch.tensor(np.cumsum((0, *_LENGTHS)), dtype=torch.int32, device=model.device)
-    for (num_heads, num_kv_heads, head_dim), causal in itertools.product(attention_shapes(config), (True, False)):
-        states = [like(sum(_LENGTHS), heads, head_dim) for heads in (num_heads, num_kv_heads, num_kv_heads)]
+    boundaries, key_boundaries = (
+        torch.tensor(np.cumsum((0, *lengths)), dtype=torch.int32, device=model.device)
+        for lengths in (_LENGTHS, _LENGTHS_WITH_PREFIXES)
+    )
+    keys = (_LENGTHS_WITH_PREFIXES, key_boundaries) if shares_prefixes else (None, None)
+    directions = (True,) if shares_prefixes else (True, False)
+    for (num_heads, num_kv_heads, head_dim), causal in itertools.product(attention_shapes(config), directions):
+        key = like(sum(keys[0] or _LENGTHS), num_kv_heads, head_dim)
+        states = [like(sum(_LENGTHS), num_heads, head_dim), key, key]
         for window in {None, _WINDOW if getattr(config, "sliding_window", None) else None}:
-            visibility = Visibility(_LENGTHS, boundaries, causal, window)
+            visibility = Visibility(_LENGTHS, boundaries, causal, window, *keys)
             fast = partial(_attend, kernel, visibility, 0.8 * head_dim**-0.5)
             plain = partial(_attend, per_sequence, visibility, 0.8 * head_dim**-0.5)
             with seeded(model.device, _SEED):

@@ -16,12 +16,19 @@ import numpy as np
 import torch
 from torch import nn
 
+from adaptgrit.dataset.prefixes import pack_sharing
 from adaptgrit.dataset.tokens import PackedBatch, Tokens, pack
 from adaptgrit.kernels.activations import TILE_TOKENS
+from adaptgrit.kernels.attention import flash
 from adaptgrit.model.adapters.layers import Adapters
 from adaptgrit.model.base.architecture import find_blocks, find_mixers
 from adaptgrit.model.checkpointing import Checkpointing, activation_checkpointing
-from adaptgrit.model.fastpaths.kernel_tests import turn_on_attention_kernel, turn_on_fusions, turn_on_loss_kernel
+from adaptgrit.model.fastpaths.kernel_tests import (
+    attention_mismatch,
+    turn_on_attention_kernel,
+    turn_on_fusions,
+    turn_on_loss_kernel,
+)
 from adaptgrit.model.grit import GritModel
 from adaptgrit.model.patching import hooking
 from adaptgrit.model.precision import (
@@ -71,8 +78,13 @@ class _Reference:
 def enable_tested_fast_paths(model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool) -> None:
     """Refuse a model that cannot be trained exactly, and turn on each fast path that agrees with the plain one."""
     name = type(model.lm).__name__
+    # The batch opens with its shortest text, which gets the most padding, and ends with two that share a first half.
+    *others, longest = sorted(texts, key=len)
+    num_shared = len(longest) // 2
+    ids = np.concatenate([longest.ids[:num_shared], longest.ids[: len(longest) - num_shared]])
+    sequences = [*others, longest, Tokens(ids, longest.mask)]
     try:
-        references, plain_error = _check_plain_path(model, adapters, texts, bidirectional)
+        references, plain_error = _check_plain_path(model, adapters, sequences, num_shared, bidirectional)
     except Exception as error:
         if isinstance(error, InputError) or is_out_of_memory(error):
             raise
@@ -98,6 +110,11 @@ def enable_tested_fast_paths(model: GritModel, adapters: Adapters, texts: list[T
         logger.warning("%s computes full logits, which takes more memory, because %s.", name, failure)
     else:
         turn_on_loss_kernel(model)
+    if allows_shared_prefixes(model):
+        failure = failure_of(partial(_sharing_mismatch, model, causal, sequences, num_shared))
+        model.can_share_prefixes = failure is None
+        if failure:
+            logger.warning("%s computes a shared prefix again for each sequence, because %s.", name, failure)
     logger.info("Fast paths: %s.", ", ".join(model.fast_paths.values()) or "none")
 
 
@@ -144,19 +161,14 @@ def errors_against_fp32(model: GritModel, texts: list[Tokens]) -> tuple[float, f
 
 
 def _check_plain_path(
-    model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool
+    model: GritModel, adapters: Adapters, sequences: list[Tokens], num_shared: int, bidirectional: bool
 ) -> tuple[list[_Reference], float]:
-    """Raise `InputError` if the stock model is unfit for training.
+    """Raise `InputError` if the stock model is unfit for training. The last two `sequences` share `num_shared` tokens.
 
     Returns:
         A reference for each direction, causal first, and the plain path's causal error in the model's own dtype.
     """
-    name = type(model.lm).__name__
-    # The batch opens with its shortest text, which gets the most padding, and ends with two that share a first half.
-    *others, longest = sorted(texts, key=len)
-    num_shared = len(longest) // 2
-    ids = np.concatenate([longest.ids[:num_shared], longest.ids[: len(longest) - num_shared]])
-    batch = pack([*others, longest, Tokens(ids, longest.mask)], model.device)
+    name, batch = type(model.lm).__name__, pack(sequences, model.device)
     with _checking_adapters_run(adapters, name):
         causal = _Reference.of(model, batch, causal=True)
     plain = causal.states if model.dtype == torch.float32 else causal.recompute(model, batch)
@@ -168,7 +180,7 @@ def _check_plain_path(
     references = [causal, _Reference.of(model, batch, causal=False)] if bidirectional else [causal]
     _check_directions(name, references, num_shared)
     with model.in_fp32():
-        error = max(reference.error(model, pack(others[:1], model.device)) for reference in references)
+        error = max(reference.error(model, pack(sequences[:1], model.device)) for reference in references)
     if excess := excess_error(error, model.dtype):
         raise InputError(
             f"{name} cannot run texts in a batch: padded, its outputs are {excess}.\nChoose another base model."
@@ -239,6 +251,25 @@ def _packing_failure(model: GritModel, references: list[_Reference]) -> str | No
     with model.in_fp32(packs=True):
         excess = excess_error(max(reference.error(model) for reference in references), model.dtype)
     return excess and f"packed, its outputs are {excess}"
+
+
+def allows_shared_prefixes(model: GritModel) -> bool:
+    """Whether a token's state reaches later ones through attention alone, and does not depend on the batch's length."""
+    return model.can_run_concurrently and model.uses_chunked_loss and not model.mixers
+
+
+def _sharing_mismatch(model: GritModel, reference: _Reference, sequences: list[Tokens], num_shared: int) -> str | None:
+    """Run the reference's last two sequences with their prefix shared. Return any mismatch."""
+    pair = sequences[-2:]
+    batch = pack_sharing(pair, model.device, (0, num_shared))
+    assert batch.shared
+    num_tokens, num_own = sum(map(len, pair)), len(pair[1]) - num_shared
+    routing = [chosen[-num_tokens:][batch.shared.computed.cpu()] for chosen in reference.routing]
+    with model.in_fp32(packs=True), replaying_routing(model.lm, routing):
+        states = model.hidden_states(batch, causal=True)
+    if excess := excess_error(relative_error(states[-num_own:], reference.states[-num_own:]), model.dtype):
+        return f"with one, its outputs are {excess}"
+    return attention_mismatch(model, flash, shares_prefixes=True) if model.attention_kernel is flash else None
 
 
 def _head_mismatch(model: GritModel, text: Tokens) -> str | None:

@@ -18,7 +18,10 @@ _library = torch.library.Library("aten", "IMPL")
 
 @dataclass(frozen=True)
 class _Attention:
-    """Over states of [tokens, heads, dim]. Query i sees the keys of its own sequence from i - left to i + right."""
+    """Over states of [tokens, heads, dim]. Query i sees the keys of its own sequence from i - left to i + right.
+
+    Where a sequence has more keys than queries, i counts from the key that aligns the last query with the last key.
+    """
 
     query: torch.Tensor
     key: torch.Tensor
@@ -28,6 +31,7 @@ class _Attention:
     scale: float | None
     left: int
     right: int
+    cu_keys: torch.Tensor | None = None
 
     def __post_init__(self):
         states = (self.query, self.key, self.value)
@@ -64,11 +68,14 @@ class _Attention:
 
     def _sequences(self):
         """Each one's span of tokens, its fp32 states as [heads, length, dim], and its attention weights."""
-        for start, end in itertools.pairwise(self.cu_seqlens.tolist()):
-            query, key, value = (x[start:end].float().transpose(0, 1) for x in (self.query, self.key, self.value))
+        key_edges = itertools.pairwise((self.cu_seqlens if self.cu_keys is None else self.cu_keys).tolist())
+        for (start, end), keys in zip(itertools.pairwise(self.cu_seqlens.tolist()), key_edges, strict=True):
+            query = self.query[start:end].float().transpose(0, 1)
+            key, value = (x[slice(*keys)].float().transpose(0, 1) for x in (self.key, self.value))
             key, value = (x.repeat_interleave(self._group_size, dim=0) for x in (key, value))
-            left, right = (end - start if reach < 0 else reach for reach in (self.left, self.right))
-            visible = torch.ones(end - start, end - start, dtype=torch.bool).tril(right).triu(-left)
+            num_keys, offset = key.shape[1], key.shape[1] - (end - start)
+            left, right = (num_keys if reach < 0 else reach for reach in (self.left, self.right))
+            visible = torch.ones(end - start, num_keys, dtype=torch.bool).tril(offset + right).triu(offset - left)
             scores = (query @ key.mT * self._scale).masked_fill(~visible, -torch.inf)
             yield slice(start, end), query, key, value, scores.softmax(-1)
 
@@ -84,23 +91,25 @@ def _require(condition, message):
         raise RuntimeError(message)
 
 
-def _flash(states, cu_seqlens, max_seqlen, dropout, is_causal, options):
+def _flash(states, cu_q, cu_k, max_q, max_k, dropout, is_causal, options):
+    _require(cu_k.dtype == torch.int32 and place_of(cu_k) == DEVICE, "cu_seqlens_k must be int32 on CUDA")
+    _require(cu_k.diff().max() <= max_k and cu_k[-1] == len(states[1]), "cu_seqlens_k does not describe the keys")
     _require(states[0].dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type")
     _require(states[0].shape[-1] <= 256, "FlashAttention only supports head dimension at most 256")
     _require(not dropout, "attention dropout is not simulated")
     left, right = (options.get(f"window_size_{side}", _UNBOUNDED) for side in ("left", "right"))
-    return _Attention(*states, cu_seqlens, max_seqlen, options.get("scale"), left, 0 if is_causal else right)
+    return _Attention(*states, cu_q, max_q, options.get("scale"), left, 0 if is_causal else right, cu_k)
 
 
 def _flash_forward(card, query, key, value, cu_q, cu_k, max_q, max_k, dropout, is_causal, debug, **options):
     _require(card.is_ampere_or_later, "FlashAttention only supports Ampere GPUs or newer.")
-    output = _flash((query, key, value), cu_q, min(max_q, max_k), dropout, is_causal, options).forward()
+    output = _flash((query, key, value), cu_q, cu_k, max_q, max_k, dropout, is_causal, options).forward()
     logsumexp, seed = torch.empty(query.shape[1], len(query)), torch.empty(2, dtype=torch.uint64)
     return output, logsumexp, seed, torch.empty(0), torch.empty(0)
 
 
 def _flash_backward(grad, query, key, value, out, lse, cu_q, cu_k, max_q, max_k, dropout, is_causal, *_, **options):
-    return _flash((query, key, value), cu_q, min(max_q, max_k), dropout, is_causal, options).backward(grad)
+    return _flash((query, key, value), cu_q, cu_k, max_q, max_k, dropout, is_causal, options).backward(grad)
 
 
 def _efficient(states, bias, cu_seqlens, max_seqlen, dropout, mask_type, options):
