@@ -34,6 +34,7 @@ class DataFlags(TypedDict, total=False):
     eval_data: Any
     eval_fraction: float | None
     chat_template: str | PathLike[str] | None
+    system: str | PathLike[str] | None
     source_weights: float | Iterable[float] | None
     source_max_rows: int | Iterable[int] | None
     mix_sources: bool | None

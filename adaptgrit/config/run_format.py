@@ -64,6 +64,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "save_minutes": 0.0,
     "score_threshold": None,
     "split_special_tokens": False,
+    "system": None,
     "teacher_temperature": 1.0,
     "text_field": None,
     "use_dora": False,

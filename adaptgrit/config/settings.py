@@ -4,6 +4,7 @@ A section class's docstring is its title in --help and docs/flags.md. A required
 error message "Give ...".
 """
 
+import re
 from dataclasses import InitVar, dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, cast
 
@@ -86,6 +87,22 @@ def check_encoding(name: str | None) -> None:
         ) from None
 
 
+def _check_system(text: str) -> None:
+    """Raise `InputError` unless `text` is a message that a chat template can hold in every tool."""
+    if not text.strip():
+        raise InputError("--system is empty.\nGive it the message, or none, or leave it out.", "system")
+    # ms-swift reads such a value as a file.
+    if re.fullmatch(r"\S+\.txt", text):
+        raise InputError(f'--system takes the message, and not a file.\nPass --system "$(cat {text})".', "system")
+    unwritable = re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufdd0]", text)
+    if unwritable:
+        raise InputError(
+            f"--system has a broken or control character at position {unwritable.start() + 1}.\n"
+            "Remove it, and give the text as UTF-8.",
+            "system",
+        )
+
+
 @dataclass(frozen=True)
 class DataConfig:
     """Data"""
@@ -101,6 +118,13 @@ class DataConfig:
     )
     chat_template: str | None = flag(
         None, help="a Jinja file or a built-in name, such as plain, gritlm or alpaca (default: the model's)"
+    )
+    system: str | None = flag(
+        None,
+        help="a system message for each conversation that has none, which the trained model then uses by default; "
+        "none drops an earlier run's",
+        metavar="TEXT",
+        keeps_none=True,
     )
     source_weights: tuple[float, ...] = flag(
         (), help="times each entry of --train_data is seen per epoch", within=POSITIVE, metavar="X"
@@ -135,6 +159,8 @@ class DataConfig:
             )
         if self.eval_data and self.eval_fraction:
             raise InputError("--eval_data and --eval_fraction are both set.\nKeep one of the two.")
+        if self.system is not None:
+            _check_system(self.system)
         num_entries = len(self.train_data)
         for name, counts in (("source_weights", {0, num_entries}), ("source_max_rows", {0, 1, num_entries})):
             if (count := len(getattr(self, name))) not in counts:
@@ -142,6 +168,11 @@ class DataConfig:
                     f"--{name} has {count} values, but --train_data has {num_entries}.\n"
                     "Give one for each entry, in order; put quotes around a glob to make it one entry."
                 )
+
+    @property
+    def default_system(self) -> str | None:
+        """The message of --system. The word none is kept in `system`, where None means that a message is inherited."""
+        return None if str(self.system).strip().lower() == "none" else self.system
 
     def weight_of(self, entry: int) -> float:
         """Return how many times per epoch the --train_data entry at this index is seen."""

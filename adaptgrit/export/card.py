@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from adaptgrit.config.settings import MergeBase
+from adaptgrit.dataset.tokenization.default_system import default_system_of
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.export.gguf import EMBEDDING_MODELFILE, GGUF_FOLDER, suits_ollama, vector_obstacle
 from adaptgrit.export.llama_cpp import CHAT, EMBED, PRESETS_FILE
@@ -57,6 +58,9 @@ def write_card(
         facts["Embedding"] = f"{objective.pooling_method} pooling, {direction}"
     if token := checkpoint.manifest.sink_token:
         facts["Attention sink"] = f"kept; every embedded text begins with <code>{_escape_markup(token)}</code>"
+    system = default_system_of(checkpoint.manifest.chat_template)
+    if system:
+        facts["Default system message"] = f"<code>{_escape_markup(system)}</code>"
     if checkpoint.manifest.has_peft_adapter:
         facts["The run's PEFT adapter"] = _describe_adapter_rank(checkpoint)
     if objective.matryoshka_dims:

@@ -127,7 +127,7 @@ class Manifest:
     prompts: dict[str, str]
     # None where the run neither used nor set a template, so that the base's stays.
     chat_template: str | None
-    # The templates for other uses, such as tool_use, that came with the adapter of --init_from.
+    # The templates for other uses, such as tool_use, that came with --init_from or that --system has changed.
     named_templates: dict[str, str] = field(default_factory=dict)
     eos_token: str
     stop_tokens: list[str]

@@ -16,6 +16,7 @@ from adaptgrit.config.commands import SamplingConfig
 from adaptgrit.dataset.examples import BadRow, Conversation
 from adaptgrit.dataset.layouts.conversations import parse_messages
 from adaptgrit.dataset.layouts.fields import parse_serialised
+from adaptgrit.dataset.tokenization.default_system import without_default_system
 from adaptgrit.inference.engine import TextStream
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import PromptTooLong
@@ -194,7 +195,7 @@ def _template_variables(service: Service, body: ChatBody) -> dict[str, Any]:
     variables = dict(body.chat_template_kwargs or {})
     if body.reasoning_effort:
         variables["reasoning_effort"] = body.reasoning_effort
-    words = set(re.findall(r"\w+", service.engine.opened.encoder.template))
+    words = set(re.findall(r"\w+", without_default_system(service.engine.opened.encoder.template)))
     if unused := sorted(variables.keys() - words):
         param = "reasoning_effort" if unused[0] == "reasoning_effort" else "chat_template_kwargs"
         raise ApiError(400, f"This model's chat template has no {unused[0][:64]}. Leave it out.", param)
@@ -206,8 +207,12 @@ def find_response_template(tokenizer: Any) -> Any:
     from trl.chat_template_utils import add_response_schema
 
     if not getattr(tokenizer, "response_template", None):
+        tokenizer = copy.copy(tokenizer)
+        # TRL knows a template by its exact text.
+        if isinstance(tokenizer.chat_template, str):
+            tokenizer.chat_template = without_default_system(tokenizer.chat_template)
         with suppress(ValueError):
-            tokenizer = add_response_schema(copy.copy(tokenizer))
+            tokenizer = add_response_schema(tokenizer)
     return getattr(tokenizer, "response_template", None)
 
 

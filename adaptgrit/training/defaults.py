@@ -13,6 +13,8 @@ from adaptgrit.config.settings import FULL_BATCH_SIZE, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind
 from adaptgrit.dataset.loading import MAX_RETENTION_CHATS, Data, load_retention_chats
 from adaptgrit.dataset.samplers import Schedule
+from adaptgrit.dataset.tokenization.chat import own_template
+from adaptgrit.dataset.tokenization.default_system import without_default_system
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.base.pretrained import BaseModel
@@ -50,8 +52,10 @@ def choose_defaults(
     config = with_retention_weight(config, chats_in(base, data.encoder.template))
     if not config.retention.retention_weight:
         return config, CachedChats()
+    # Behind the message of --system, retention would hold back the behaviour that it asks for.
+    template = without_default_system(data.encoder.template)
     # Chats begin with no sink token, so one tokenisation serves whichever the run ends up with.
-    encoder = Encoder.for_objective(base.tokenizer, data.encoder.template, config.objective, None)
+    encoder = Encoder.for_objective(base.tokenizer, template, config.objective, None)
     chats = stored_chats or CachedChats(load_retention_chats(data.sources, requested, encoder))
     if not chats.sequences:
         _refuse_retention_without_chats(requested)
@@ -155,10 +159,8 @@ def chats_in(base: BaseModel, template: str | None = None) -> bool:
 
     In any other format the base has no conversation to keep, and holding it to its guesses would stop it learning one.
     """
-    own = base.tokenizer.chat_template
-    if isinstance(own, dict):
-        own = own.get("default")
-    return bool(own) and template in (None, own)
+    own = without_default_system(own_template(base.tokenizer))
+    return bool(own) and (template is None or without_default_system(template) == own)
 
 
 def with_retention_weight(config: TrainConfig, base_chats: bool) -> TrainConfig:

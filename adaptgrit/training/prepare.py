@@ -15,7 +15,14 @@ from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.loading import Data, Sources, load_data
 from adaptgrit.dataset.readers.locate import absolute_entry
 from adaptgrit.dataset.samplers import Schedule
-from adaptgrit.dataset.tokenization.chat import absolute_template, resolve_template, with_terminator_replaced
+from adaptgrit.dataset.tokenization.chat import (
+    absolute_template,
+    own_template,
+    resolve_template,
+    with_default_system,
+    with_terminator_replaced,
+)
+from adaptgrit.dataset.tokenization.default_system import default_system_of, without_default_system
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.sink_token import choose_sink_token
 from adaptgrit.model.base.architecture import short_name
@@ -56,8 +63,15 @@ def prepare_run(
     requested = _resolve_against_base(config, base, resumed)
     parent = read_parent(requested, base, resumed)
     template = _choose_template(requested, base, parent)
+    if requested.data.default_system:
+        splits_special = requested.objective.split_special_tokens
+        template = with_default_system(base.tokenizer, template, requested.data.default_system, splits_special)
+    if requested.objective.mode == "embedding":
+        _refuse_new_system(requested, base, "--mode embedding trains on none")
     sink_token = _choose_sink_token(requested, base, template, parent, resumed)
     run = _prepare_data(requested, base, parent, sources, template, sink_token)
+    if not run.data.train.has_chats:
+        _refuse_new_system(requested, base, "--train_data has none")
     return replace(run, config=with_values(run.config, attention_sink=_sink_setting(run.config, parent, resumed)))
 
 
@@ -103,18 +117,42 @@ def _resolve_against_base(config: TrainConfig, base: BaseModel, resumed: Checkpo
         eval_data=tuple(map(absolute_entry, config.data.eval_data)),
         retention_data=tuple(map(absolute_entry, config.retention.retention_data)),
         chat_template=absolute_template(config.data.chat_template),
+        system=config.data.system or _inherited_system(config, base),
         init_from=config.adapter.init_from and str(Path(config.adapter.init_from).expanduser().absolute()),
     )
 
 
+def _inherited_system(config: TrainConfig, base: BaseModel) -> str | None:
+    """Return the message that an earlier --system put into the template of --chat_template, --init_from or --model."""
+    chosen = resolve_template(config.data.chat_template, base.tokenizer)
+    text = default_system_of(chosen) or default_system_of(own_template(base.tokenizer))
+    if text:
+        logger.info("Keeping an earlier run's system message. --system TEXT replaces it, and --system none drops it.")
+    return text
+
+
+def _refuse_new_system(config: TrainConfig, base: BaseModel, reason: str) -> None:
+    """A run without conversations may only pass on the message that its template or its starting model has."""
+    templates = resolve_template(config.data.chat_template, base.tokenizer), own_template(base.tokenizer)
+    if config.data.default_system not in (None, *map(default_system_of, templates)):
+        raise InputError(
+            f"--system is for conversations, and {reason}.\n"
+            "Leave it out. What goes before a query is --query_instruction."
+        )
+
+
 def _choose_template(config: TrainConfig, base: BaseModel, parent: ParentRun) -> str:
-    """Return the chat template. If the parent had the same one with its stop token replaced, return the parent's."""
-    template = resolve_template(config.data.chat_template, base.tokenizer)
-    if base.chat_template and base.chat_template != template:
+    """Return the chat template, less any message of --system.
+
+    If the parent had the same one with its stop token replaced, return the parent's.
+    """
+    template = without_default_system(resolve_template(config.data.chat_template, base.tokenizer))
+    of_parent = without_default_system(base.chat_template or "")
+    if of_parent and of_parent != template:
         for token in base.tokenizer.get_added_vocab():
             stops = parent.stop_tokens if token in template else ()
-            if any(with_terminator_replaced(template, token, stop) == base.chat_template for stop in stops):
-                return base.chat_template
+            if any(with_terminator_replaced(template, token, stop) == of_parent for stop in stops):
+                return of_parent
     return template
 
 

@@ -11,6 +11,9 @@ from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import OptimizerName, TrainConfig, check_magnitudes
 from adaptgrit.dataset.loading import Data, locate_data
 from adaptgrit.dataset.report import describe_briefly
+from adaptgrit.dataset.tokenization.chat import own_template
+from adaptgrit.dataset.tokenization.default_system import prefix_of, without_default_system
+from adaptgrit.dataset.tokenization.rendering import template_for_tools
 from adaptgrit.model.adapters.lora import LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import AdapterInit, PissaSplitter
 from adaptgrit.model.base.architecture import dropped_prefixes, peft_targets
@@ -397,7 +400,8 @@ def describe_run(
     """Return the run's manifest, without what only the loaded model tells: the base's fingerprint and the sink."""
     base, lm = spec.base, spec.base.skeleton
     first_projection = weights.projections.get(f"{next(iter(spec.adapters))}.weight")
-    uses_template = data.train.has_chats or config.data.chat_template or base.chat_template
+    has_system = prefix_of(own_template(base.tokenizer))
+    uses_template = data.train.has_chats or config.data.chat_template or base.chat_template or has_system
     template = data.encoder.template if uses_template else None
     # The exported model's prompt is the instruction that all queries or all passages share, or else the flag's.
     query = data.train.shared_instruction("query") or config.objective.query_instruction or ""
@@ -427,11 +431,22 @@ def describe_run(
         splits_by_order=parent.splits_by_order,
         prompts={"query": data.encoder.prefix(query), "document": data.encoder.prefix(passage)},
         chat_template=template,
-        named_templates=base.named_templates if template == base.chat_template else {},
+        named_templates=_named_templates(base, template) if template else {},
         eos_token=base.tokenizer.eos_token,
         stop_tokens=stop_tokens_of(data, parent),
         sink_token=data.encoder.sink_token,
     )
+
+
+def _named_templates(base: BaseModel, template: str) -> dict[str, str]:
+    """Return the templates to export beside `template`: the parent's, and a tool_use one that --system has changed."""
+    named = {}
+    if without_default_system(template) == without_default_system(base.chat_template or ""):
+        named = dict(base.named_templates)
+    for_tools = template_for_tools(base.tokenizer, template)
+    if template != own_template(base.tokenizer) and (for_tools != template or "tool_use" in named):
+        named["tool_use"] = for_tools
+    return named
 
 
 def _peft_obstacle(spec: ModelSpec) -> str | None:

@@ -187,7 +187,6 @@ def _targets(state: Translation, flag: str, value: str) -> None:
 _REPLIES = "only replies are trained on"
 _NO_TASK = _needless("the rows decide the task")
 _TASKS = "adaptgrit trains on conversations, raw text and retrieval pairs only"
-_NO_SYSTEM = _refused("no system message is added to the rows", "Leave it out, and write the message into each row")
 _ADAPTERS = _needless("adapters are what is trained")
 _ADAPTERS_ONLY = _refused("adaptgrit trains adapters only", "Leave it out, and raise --lora_r for more capacity")
 _NF4 = _needless("4 bits are always NF4 with double quantisation")
@@ -214,8 +213,8 @@ _RULE_OF: dict[str, Rule] = {
     "truncation_mode": _only("keep_start", _nothing, _ONLY_THE_END),
     "truncation_strategy": _only("right", _nothing, _ONLY_THE_END),
     "chat_template_path": _same_as("chat_template"),
-    "system default_system": _NO_SYSTEM,
-    "auto_insert_empty_system_msg": _switch(_NO_SYSTEM),
+    "default_system": _same_as("system"),
+    "auto_insert_empty_system_msg": _switch(_refused("no empty message is added", "Leave it out, or use --system")),
     "tokenizer_name_or_path": _refused("the tokenizer is the model's"),
     "resize_vocab": _switch(_refused("only named tokens are added", "Use --add_tokens")),
     # Objectives

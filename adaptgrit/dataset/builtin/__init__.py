@@ -45,7 +45,7 @@ def _encode_chats(name: str, encoder: Encoder, max_length: int) -> list[Tokens]:
     sequences = []
     for row in _read(name):
         with suppress(BadRow, DroppedRow, InputError):
-            encoded = encoder.encode_supervised(Conversation(tuple(row["messages"])), max_length)
+            encoded = encoder.for_general_chats.encode_supervised(Conversation(tuple(row["messages"])), max_length)
             sequences += [each.tokens for each in encoded]
     return sequences
 

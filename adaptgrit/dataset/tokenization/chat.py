@@ -20,6 +20,7 @@ from transformers import PreTrainedTokenizerBase
 from adaptgrit.dataset.examples import BadRow, Conversation, normalise_spacing
 from adaptgrit.dataset.readers.files import explain_json_error
 from adaptgrit.dataset.readers.source import system_refusal
+from adaptgrit.dataset.tokenization.default_system import prefix_of, system_prefix, without_default_system
 from adaptgrit.dataset.tokenization.rendering import (
     MARKER,
     QUESTION,
@@ -33,6 +34,7 @@ from adaptgrit.dataset.tokenization.rendering import (
     with_reasoning_apart,
     without_reasoning,
 )
+from adaptgrit.dataset.tokenization.special_tokens import ChatQuoting
 from adaptgrit.utils.errors import InputError, suggest
 
 # Renders messages with one conversation's tools and variables, and takes `as_prompt`.
@@ -64,6 +66,12 @@ def resolve_template(choice: str | None, tokenizer: PreTrainedTokenizerBase) -> 
     template = _read_template(path)
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     return "{{- bos_token }}\n" + template if path.parent == _BUNDLED_FOLDER and adds_bos else template
+
+
+def own_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the tokenizer's default chat template, or "" if it has none."""
+    own = tokenizer.chat_template
+    return own.get("default", "") if isinstance(own, dict) else own or ""
 
 
 def built_in_templates() -> dict[str, Path]:
@@ -120,7 +128,35 @@ def with_terminator_replaced(template: str, old: str, new: str) -> str:
     """Return a template that writes the token `new` wherever this one writes `old`."""
     opening = f"{{%- filter replace({json.dumps(old)}, {json.dumps(new)}) %}}\n"
     # Jinja drops a template's last newline, but not one before a closing tag.
-    return opening + template.removesuffix("\n") + "{% endfilter %}"
+    return prefix_of(template) + opening + without_default_system(template).removesuffix("\n") + "{% endfilter %}"
+
+
+def with_default_system(tokenizer: PreTrainedTokenizerBase, template: str, text: str, splits_special: bool) -> str:
+    """Return a template that gives `text` to each conversation that opens without a system message.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        template: A chat template. Any message that an earlier --system put into it is replaced.
+        text: The message. One that quotes a special token is refused, since other tools could not keep that as text.
+        splits_special: Whether all special tokens are text in a message, and not only those that mark turns.
+    """
+    template = without_default_system(template)
+    renderer = Renderer(tokenizer, template)
+    if renderer.loses_system_with_tools:
+        raise InputError(
+            "the chat template takes no system message beside tools, so --system would not always apply.\n"
+            "Choose another --chat_template, or leave --system out and write the message into the rows."
+        )
+    plain_chat = renderer.plain_chat + tokenizer.eos_token
+    quoting = ChatQuoting(tokenizer.backend_tokenizer, template, plain_chat, splits_special)
+    for token in tokenizer.get_added_vocab():
+        quoted = Conversation(({"role": "system", "content": token},))
+        if token in text and quoting.in_conversation(quoted) != quoted:
+            raise InputError(
+                f"--system holds the special token {token}, which a chat template cannot keep as text.\n"
+                "Give the message's words alone."
+            )
+    return system_prefix(text, renderer.takes_system) + template
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from adaptgrit.config.settings import EmbeddingSpec, ObjectiveConfig
 from adaptgrit.dataset.examples import BadRow, Completion, Conversation, DroppedRow, Text, join_turns
 from adaptgrit.dataset.layouts.fields import quoted
 from adaptgrit.dataset.tokenization.chat import ChatFormat, Transcript
+from adaptgrit.dataset.tokenization.default_system import without_default_system
 from adaptgrit.dataset.tokenization.rendering import template_for_tools
 from adaptgrit.dataset.tokenization.special_tokens import MARK, ChatQuoting, TokenBreaker, special_tokens, without_marks
 from adaptgrit.dataset.tokens import Tokens
@@ -128,6 +129,14 @@ class Encoder:
     def chat(self) -> ChatFormat:
         """The chat format. It is built on first use, so that a broken template stops only a run that uses it."""
         return ChatFormat(self._tokenizer, self.template)
+
+    @cached_property
+    def for_general_chats(self) -> "Encoder":
+        """The encoder of the chats that retain or measure what the starting model can do. They get no --system."""
+        template = without_default_system(self.template)
+        if template == self.template:
+            return self
+        return Encoder(self._tokenizer, template, pools_eos=False, splits_special=self._splits_special)
 
     def as_text(self, text: str) -> str:
         """Return a query or a passage in the form that `tokenise` makes no special token of."""

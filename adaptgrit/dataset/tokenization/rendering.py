@@ -15,6 +15,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.tokenization.default_system import default_system_of, prefix_of, without_default_system
 from adaptgrit.utils.errors import summarise
 
 Message = dict[str, Any]
@@ -45,9 +46,10 @@ class Renderer:
     """Applies a chat template to standard messages, with reasoning and arguments in the form that it reads."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        self._tools_template = template_for_tools(tokenizer, template)
-        self._takes_system = MARKER in self._try([_SYSTEM, QUESTION])
+        self._tokenizer, self._template = tokenizer, without_default_system(template)
+        self._default_system = default_system_of(template)
+        self._tools_template = template_for_tools(tokenizer, self._template)
+        self.takes_system = MARKER in self._try([_SYSTEM, QUESTION])
         # The orders of roles in which the template has been seen to write every message.
         self._complete_orders: set[tuple[str, ...]] = set()
 
@@ -66,10 +68,15 @@ class Renderer:
         return self._apply(messages, tools, variables, as_prompt)
 
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
-        """Return the messages with their <think> blocks and system turns in the form that this template supports."""
+        """Return the messages with their <think> blocks and system turns in the form that this template supports.
+
+        Messages that open without a system message get the one of --system, if the template has it.
+        """
+        if self._default_system and not (messages and messages[0]["role"] == "system"):
+            messages = [{"role": "system", "content": self._default_system}, *messages]
         if self._reasoning_field:
             messages = [with_reasoning_apart(message) for message in messages]
-        if not self._takes_system:
+        if not self.takes_system:
             return _without_system_turns(messages)
         has_later_system = any(message["role"] == "system" for message in messages[1:])
         return _with_one_system_turn(messages) if has_later_system and not self._takes_later_system else list(messages)
@@ -94,6 +101,12 @@ class Renderer:
                 )
         if len(order) <= _LONGEST_ORDER_KEPT and len(self._complete_orders) < _MAX_ORDERS_KEPT:
             self._complete_orders.add(key)
+
+    @property
+    def loses_system_with_tools(self) -> bool:
+        """Whether the template takes a prompt with tools, and then refuses or drops its system message."""
+        takes_tools = bool(self._try([QUESTION], [_TOOL]))
+        return takes_tools and MARKER not in self._try(self.adapt([_SYSTEM, QUESTION]), [_TOOL])
 
     @cached_property
     def plain_chat(self) -> str:
@@ -239,9 +252,14 @@ class Renderer:
 
 
 def template_for_tools(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
-    """Return the template for rows with tools. As in transformers, a model's `tool_use` one replaces its default."""
+    """Return the template for rows with tools. As in transformers, a model's `tool_use` one replaces its default.
+
+    It has the same default system message as `template`.
+    """
     named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
-    return named.get("tool_use", template) if named.get("default") == template else template
+    if "tool_use" in named and without_default_system(named.get("default", "")) == without_default_system(template):
+        return prefix_of(template) + without_default_system(named["tool_use"])
+    return template
 
 
 def trial_call(*names: str, arguments: Mapping[str, Any] | None = None) -> Message:
