@@ -94,7 +94,7 @@ def _check_system(text: str) -> None:
     # ms-swift reads such a value as a file.
     if re.fullmatch(r"\S+\.txt", text):
         raise InputError(f'--system takes the message, and not a file.\nPass --system "$(cat {text})".', "system")
-    unwritable = re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufdd0]", text)
+    unwritable = re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufdd0]", text)
     if unwritable:
         raise InputError(
             f"--system has a broken or control character at position {unwritable.start() + 1}.\n"
