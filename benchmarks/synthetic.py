@@ -27,10 +27,14 @@ SHAPES = {
     "tinyllama-1.1b": ("llama", (2048, 5632, 22, 32, 4), 32000, False),
     "mistral-7b": ("mistral", (4096, 14336, 32, 32, 8), 32000, False),
     "qwen3-8b": ("qwen3", (4096, 12288, 36, 32, 8), 151936, False),
+    "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4), 151936, False),
     "llama-3.1-8b": ("llama", (4096, 14336, 32, 32, 8), 128256, False),
     "llama-3.1-70b": ("llama", (8192, 28672, 80, 64, 8), 128256, False),
 }
-_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+_EXPERTS = {
+    "qwen3-moe-120m": {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    "qwen3-30b-a3b": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128},
+}
 _TEMPLATE = (
     "{% for message in messages %}{{ message['role'] }} {{ message['content'] }} </s> {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
@@ -41,7 +45,7 @@ def config_of(name: str, **overrides: int) -> Any:
     family, sizes, vocabulary, tied = SHAPES[name]
     options = {"vocab_size": vocabulary, "tie_word_embeddings": tied, "max_position_embeddings": 131072}
     options |= dict(zip(_SIZES, sizes, strict=True)) | {"eos_token_id": 1, "dtype": "bfloat16"} | overrides
-    return transformers.AutoConfig.for_model(family, **(_EXPERTS if family == "qwen3_moe" else {}) | options)
+    return transformers.AutoConfig.for_model(family, **_EXPERTS.get(name, {}) | options)
 
 
 def random_model(name: str, parent: Path, **overrides: int) -> Path:

@@ -149,7 +149,7 @@ class WeightMerger:
     def _factors_of(self, name: str, index: int) -> tuple[LoraWeights | None, LoraWeights | None]:
         """Return the trained factors and PiSSA's initial ones, of a layer or of its expert with this index."""
         factors, pissa_init = self._checkpoint.factors.get(name), self._checkpoint.pissa_init.get(name)
-        return factors and factors.of_matrix(index), pissa_init and pissa_init.of_matrix(index)
+        return factors and factors.of_experts(index), pissa_init and pissa_init.of_experts(index)
 
     def _sample_rows(self, projection: Projection, index: int, frozen: torch.Tensor, dtype: torch.dtype) -> None:
         factors, pissa_init = self._factors_of(projection.name, index)

@@ -1,21 +1,24 @@
 """Runs sequences laid end to end: through attention, which we register with transformers, and a hybrid's mixers."""
 
+import copy
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from peft.tuners.lora import LoraLayer
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from adaptgrit.kernels.attention import Kernel, Visibility, per_sequence
+from adaptgrit.kernels.placement import to_device
 from adaptgrit.kernels.shared_attention import SharedPrefixes, attend_with_prefixes
 from adaptgrit.model.patching import Forward
 
@@ -109,16 +112,56 @@ def run_sequences_apart(
     """Call a mixer's stock `forward` once for each run of sequences that have the same number of chunks.
 
     Its plain PyTorch code takes no sequence boundaries, so it gets the sequences as rows of a batch. The rows are
-    padded on the right, which a causal layer never sees.
+    padded on the right, which a causal layer never sees. Its first and last projections run once, on the packed row.
     """
     if packing is None:
         return forward(*args, **options)
     packing.mixers_seen.add(mixer)
     hidden = args[0] if args else options.pop("hidden_states")
-    size = chunk_size_of([mixer])
-    sequences, outputs = hidden.squeeze(0).split(packing.sees.lengths), []
-    for _, run in itertools.groupby(sequences, key=lambda sequence: -(-len(sequence) // size)):
-        rows = list(run)
-        padded = forward(pad_sequence(rows, batch_first=True), *args[1:], **options)
-        outputs += [output[: len(row)] for output, row in zip(padded.unbind(), rows, strict=True)]
-    return torch.cat(outputs).unsqueeze(0)
+    linears = {name: child for name, child in mixer.named_children() if isinstance(child, nn.Linear | LoraLayer)}
+    project_packed = cache(lambda layer: layer(hidden))
+
+    def project(layer: nn.Module, padded: torch.Tensor, rows: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        # A mixer may change its input before it projects it, as Falcon-H1's does.
+        return _gather(project_packed(layer), rows) if x is padded else layer(x)
+
+    outputs = []
+    for rows, lengths in _padded_rows(packing.sees.lengths, chunk_size_of([mixer]), hidden.device):
+        padded, view = _gather(hidden, rows), copy.copy(mixer)
+        view._modules = dict(mixer._modules)
+        for name, layer in linears.items():
+            if name.startswith("in_proj"):
+                view._modules[name] = _StandIn(layer, partial(project, layer, padded, rows))
+            elif name == "out_proj":
+                view._modules[name] = _StandIn(layer, lambda x: x)
+        mixed = type(mixer).forward(view, padded, *args[1:], **options)
+        outputs += [output[:length] for output, length in zip(mixed.unbind(), lengths, strict=True)]
+    joined = torch.cat(outputs).unsqueeze(0)
+    return linears["out_proj"](joined) if "out_proj" in linears else joined
+
+
+def _gather(packed: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return packed.squeeze(0).index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def _padded_rows(
+    lengths: Sequence[int], chunk_size: int, device: torch.device
+) -> Iterator[tuple[torch.Tensor, list[int]]]:
+    """Yield the tokens' indices [count, longest] and the lengths of each run. A sequence's last token pads it."""
+    start = 0
+    for _, group in itertools.groupby(lengths, key=lambda length: -(-length // chunk_size)):
+        run = list(group)
+        ends = start + np.cumsum(run)
+        rows = np.minimum((ends - run)[:, None] + np.arange(max(run)), ends[:, None] - 1)
+        yield to_device(rows, device), run
+        start += sum(run)
+
+
+class _StandIn(nn.Module):
+    """Takes the place of a mixer's projection, with another `forward`."""
+
+    def __init__(self, layer: Any, forward: Forward) -> None:
+        super().__init__()
+        self.forward = forward
+        # Mixers look at the weight to learn its device.
+        self.weight = layer.weight

@@ -2,17 +2,18 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol, Self, cast
+from typing import Any, Protocol, Self, cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from adaptgrit.config.settings import EmbeddingSpec, TrainConfig
-from adaptgrit.model.adapters.layers import Adapters, find_stacked_experts, run_experts
+from adaptgrit.model.adapters.experts import use_stacked_experts
+from adaptgrit.model.adapters.layers import Adapters
 from adaptgrit.model.adapters.lora import AdapterSpec, FrozenFormat, LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import AdapterInit
 from adaptgrit.model.base.architecture import (
@@ -25,11 +26,10 @@ from adaptgrit.model.base.architecture import (
     short_names,
 )
 from adaptgrit.model.base.pretrained import BaseModel
-from adaptgrit.model.base.quantization import ExpertStack, Quantised, build_layer
+from adaptgrit.model.base.quantization import ExpertStack, FrozenWeight, Quantised, build_layer
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.fastpaths.self_tests import enable_tested_fast_paths
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.patching import replace_forwards
 from adaptgrit.model.reference_outputs import encode_reference_texts
 from adaptgrit.system.devices import DTYPES
 from adaptgrit.system.distributed import World
@@ -177,7 +177,7 @@ def build_model(spec: ModelSpec, source: WeightSource, shard_over: World | None 
     for name, block in track(blocks.items(), "Loading blocks"):
         # Under PiSSA, loading runs each weight's SVD and freezes the residual. `attach_block` then takes the factors.
         source.load_block(name, block)
-        replace_forwards({experts: partial(run_experts, experts) for experts in find_stacked_experts(block)})
+        use_stacked_experts(block)
         adapters.attach_block(name, block, source.initial_factors)
         if shard_over:
             shard_block(block, source.device, shard_over)
@@ -260,14 +260,17 @@ class BaseWeightLoader:
 
     def _freeze(self, projection: Projection, stored: torch.Tensor) -> None:
         adapter, frozen_format = self._spec.adapters.get(projection.name), self._spec.frozen_format_of(projection.name)
-        matrices = partial(projection.matrices, stored, self.device)
-        pissa_init = adapter and self._init.compute_pissa_once(projection.name, adapter, matrices(), frozen_format.bits)
-        make_residual = frozen_format.make_residual
-        if adapter and pissa_init:
-            frozen = (make_residual(each, pissa_init.of_matrix(n), adapter.scale) for n, each in enumerate(matrices()))
-        else:
-            frozen = (make_residual(each) for each in matrices())
-        replace_projection(self.lm, projection, frozen)
+        batches = partial(projection.batches, stored, self.device)
+        pissa_init = adapter and self._init.compute_pissa_once(projection.name, adapter, batches(), frozen_format.bits)
+
+        def residuals() -> Iterator[FrozenWeight]:
+            first = 0
+            for batch in batches():
+                factors = pissa_init.of_experts(slice(first, first + len(batch))) if pissa_init else None
+                yield frozen_format.make_residual(batch, factors, adapter.scale if adapter else 1.0)
+                first += len(batch)
+
+        replace_projection(self.lm, projection, residuals())
 
 
 def _check_adapters_fit(adapters: Mapping[str, AdapterSpec], base: BaseModel) -> None:
@@ -300,14 +303,14 @@ def assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
     setattr(module, attribute, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
 
-def replace_projection(model: nn.Module, projection: Projection, matrices: Iterable[torch.Tensor | Quantised]) -> None:
-    """Replace a projection by its frozen [out, in] matrices, so that no later code has to handle transposed ones."""
+def replace_projection(model: nn.Module, projection: Projection, batches: Iterable[Any]) -> None:
+    """Replace a projection by its `FrozenWeight`s, which are [out, in], so that no later code transposes."""
     if projection.num_experts:
         path, _, attribute = projection.name.rpartition(".")
         delattr(model.get_submodule(path), attribute)
-        model.get_submodule(path).add_module(attribute, ExpertStack(projection.num_experts, matrices))
+        model.get_submodule(path).add_module(attribute, ExpertStack(projection.num_experts, batches))
         return
-    (weight,) = matrices
+    (weight,) = batches
     if isinstance(weight, Quantised):
         layer = build_layer(weight)
     else:

@@ -70,6 +70,7 @@ class ModelCosts:
         self.spec, self.base, self.backend = spec, spec.base, backend
         lm = spec.base.skeleton
         self._largest_shape = max((each.shape[-2:] for each in spec.base.projections), key=math.prod)
+        self._largest_batch = max((each.batch_shape(backend.is_gpu) for each in spec.base.projections), key=math.prod)
         self._largest_adapter = max(spec.adapters.values(), key=lambda adapter: adapter.rank)
         sizes = {name: parameter.numel() for name, parameter in lm.named_parameters()}
         self.num_parameters = sum(size for name, size in sizes.items() if name not in lm.all_tied_weights_keys)
@@ -159,10 +160,10 @@ class ModelCosts:
     def _trace_freezing(self, pissa_rounds: int) -> int:
         frozen_format, adapter, pissa_init = self.spec.frozen_format, self._largest_adapter, None
         with MemoryTrace() as trace:
-            weight = torch.empty(self._largest_shape, dtype=self.base.stored_dtype, device=META)
+            weight = torch.empty(self._largest_batch, dtype=self.base.stored_dtype, device=META)
             if pissa_rounds:
                 splitter = PissaSplitter(frozen_format, pissa_rounds, seed=0)
-                pissa_init = splitter.split("", [weight], adapter, frozen_format.bits).of_matrix(0)
+                pissa_init = splitter.split("", [weight], adapter, frozen_format.bits)
             frozen_format.make_residual(weight, pissa_init, adapter.scale)
         return trace.peak
 
@@ -344,7 +345,8 @@ class ShapesOnly:
         counted = {projection.weight_name for projection in projections} | set(lm.all_tied_weights_keys)
         num_bytes = sum(tensor.nbytes for name, tensor in lm.state_dict().items() if name not in counted)
         for projection in projections:
-            matrix = frozen(spec.frozen_format_of(projection.name), projection.shape[-2:])
+            # One expert stands for all, since the meta device has shapes alone.
+            matrix = frozen(spec.frozen_format_of(projection.name), projection.batch_shape(is_gpu=False))
             replace_projection(lm, projection, [matrix])
             num_bytes += matrix.nbytes * (projection.num_experts or 1)
         for name, buffer in list(lm.named_buffers()):

@@ -266,13 +266,9 @@ class Planner:
     def _loss_bytes(self, name: str) -> int:
         return self.workload.objectives[name].loss_bytes(self.workload.loads[name], self.costs.hidden_size)
 
-    def _freezing_bytes(self, pissa_rounds: int) -> int:
-        untraced = self.machine.backend.quantising_bytes_per_parameter if self.config.base.bits == 4 else 0
-        return self.costs.of_freezing(pissa_rounds) + untraced * self.costs.largest_projection_parameters
-
     def _loading(self, pissa_rounds: int) -> Phase:
         stored = self.costs.largest_read_bytes
-        workspace = self._freezing_bytes(pissa_rounds)
+        workspace = self.costs.of_freezing(pissa_rounds)
         # On a CPU the two share one pool, and are never held at once.
         host = stored if self.machine.is_gpu else max(0, stored - workspace)
         return self._phase({"weights": self._weight_bytes, "workspace": workspace}, host + self._pissa_init_bytes)
@@ -314,7 +310,7 @@ class Planner:
     def _merging(self) -> Phase:
         costs, itemsize = self.costs, self.costs.stored_itemsize
         model = itemsize * costs.num_parameters
-        arithmetic = self._freezing_bytes(pissa_rounds=0) + 3 * 4 * costs.largest_projection_parameters
+        arithmetic = costs.of_freezing(pissa_rounds=0) + 3 * 4 * costs.largest_projection_parameters
         writing = min(MAX_SHARD_BYTES, model) + costs.largest_read_bytes + 2 * itemsize * costs.largest_stack_parameters
         verifying = model - itemsize * sum(costs.block_parameters) + 4 * max(costs.block_parameters)
         if self.config.memory.max_memory and not self.machine.is_gpu:

@@ -65,8 +65,6 @@ class Backend(ABC):
     inference_microbatch_tokens: ClassVar[int]
     # The host memory that a run takes beyond its tensors and the process's size before it.
     host_overhead_bytes: ClassVar[int]
-    # Temporaries of NF4 quantisation that a trace on the meta device cannot see.
-    quantising_bytes_per_parameter: ClassVar[int] = 0
 
     @abstractmethod
     def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:

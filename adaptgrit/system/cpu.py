@@ -40,8 +40,6 @@ class CpuBackend(Backend):
     inference_microbatch_tokens = 2048
     # Measured.
     host_overhead_bytes = 30 * MIB
-    # bitsandbytes quantises in plain torch here, inside one operator.
-    quantising_bytes_per_parameter = 16
 
     def runtime_bytes(self, process_bytes: int, num_processes: int) -> int:
         return process_bytes + self.host_overhead_bytes

@@ -15,13 +15,13 @@ from adaptgrit.dataset import builtin
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokens import Tokens, pack
 from adaptgrit.kernels.cross_entropy import token_divergences, top_tokens
-from adaptgrit.model.adapters.layers import find_stacked_experts, run_experts
+from adaptgrit.model.adapters.experts import use_stacked_experts
 from adaptgrit.model.adapters.pissa import AdapterInit
 from adaptgrit.model.base.architecture import find_blocks
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import BaseWeightLoader, ModelSpec
 from adaptgrit.model.grit import GritModel
-from adaptgrit.model.patching import hooking, replace_forwards
+from adaptgrit.model.patching import hooking
 from adaptgrit.objectives.evaluator import Window, evaluate_loss
 from adaptgrit.objectives.retention import CachedChats
 from adaptgrit.objectives.runner import ValidationRunner
@@ -180,7 +180,7 @@ def predict_untouched(
 
     def load(name: str, block: nn.Module, *_: object) -> None:
         loader.load_block(name, block)
-        replace_forwards({experts: partial(run_experts, experts) for experts in find_stacked_experts(block)})
+        use_stacked_experts(block)
 
     def free(block: nn.Module, *_: object) -> None:
         for parameter in block.parameters():

@@ -6,11 +6,13 @@ from typing import Any, cast
 from unittest import mock
 
 import numpy as np
+import torch
 
 from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.samplers import ConversationBatch, StepBatch
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.kernels import activations, liger
+from adaptgrit.model.adapters import experts
 from adaptgrit.model.adapters.layers import Adapters
 from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.model.build import ModelSpec, build_model
@@ -53,12 +55,24 @@ def count_adaptgrit(work: Work, with_liger: bool = True, **strategy: Any) -> Cou
 
 
 def take_step(module: TrainModule, work: Work) -> None:
-    sequences = [Tokens(np.zeros(work.length, np.int32), np.ones(work.length, bool))] * work.num_sequences
+    # No two sequences open alike, since the peers would not share that prefix.
+    sequences = [Tokens.masked_from([number] * work.length, 0) for number in range(work.num_sequences)]
     with (
         mock.patch.object(activations, "_is_forecast", return_value=False),
         mock.patch.dict(BACKENDS, meta=BACKENDS["cuda"]),
+        mock.patch.object(experts, "_count_tokens", _route_evenly),
     ):
         module.train_step(StepBatch(1, {"sft": ConversationBatch(sequences, work.num_sequences)}), 0.0)
+
+
+def _route_evenly(chosen: torch.Tensor, num_experts: int, _: int) -> list[int]:
+    """Every expert gets tokens, which takes the most calls."""
+    return np.bincount(np.arange(chosen.numel()) % num_experts).tolist()
+
+
+def launches_per_block(model: str, with_liger: bool = False) -> int:
+    two, three = (len(count_adaptgrit(Work(model, num_blocks), with_liger).launches) for num_blocks in (2, 3))
+    return three - two
 
 
 def build_module(work: Work, plan: MicrobatchPlan, with_liger: bool, dtype: str = "bf16") -> TrainModule:

@@ -9,7 +9,7 @@ from adaptgrit.kernels import liger
 from adaptgrit.kernels.attention import Visibility, flash
 from benchmarks.traffic.compiling import TARGETS, compile_step
 from benchmarks.traffic.counter import counting
-from benchmarks.traffic.ours import count_adaptgrit
+from benchmarks.traffic.ours import count_adaptgrit, launches_per_block
 from benchmarks.traffic.peers import count_trl
 from benchmarks.traffic.work import Work
 
@@ -66,6 +66,10 @@ def test_a_step_launches_a_third_less_and_moves_a_fifth_less_than_in_the_first_r
     assert 30 * len(three.launches) - 29 * len(two.launches) <= 2 / 3 * launches
     assert 30 * three.overhead_bytes - 29 * two.overhead_bytes <= 4 / 5 * traffic
     assert len(three.syncs) == 1
+
+
+def test_a_block_of_128_experts_launches_at_most_three_times_what_a_dense_block_does():
+    assert launches_per_block("qwen3-30b-a3b") <= 3 * launches_per_block("mistral-7b")
 
 
 @pytest.mark.parametrize("tile_tokens", [1024, 4096])

@@ -1,7 +1,6 @@
 """The trained part of a model: PEFT's LoRA layers in its blocks, its experts' adapters, and its new tokens.
 
 The embedding's and the LM head's changes are added to their outputs, so the frozen matrix may stay tied or sharded.
-Fused experts compute what transformers' own forward pass does, with the adapters of PEFT's `target_parameters`.
 """
 
 import re
@@ -17,14 +16,11 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from adaptgrit.kernels.lora_linear import LoraGroup, LoraLayerOperands, frozen_linear, lora_linear
-from adaptgrit.kernels.placement import is_on_gpu
+from adaptgrit.model.adapters.experts import StackAdapter
 from adaptgrit.model.adapters.lora import AdapterSpec, LoraWeights, rescale_output, row_norms
 from adaptgrit.model.adapters.sink_change import add_change
 from adaptgrit.model.base.architecture import find_vocabulary
 from adaptgrit.model.base.pretrained import BaseModel, empty_weights
-from adaptgrit.model.base.quantization import ExpertStack
-from adaptgrit.system.cpu_matmul import uses_onednn, usual_row_count
 from adaptgrit.utils.errors import InputError
 
 # PEFT's name for a layer's one adapter.
@@ -79,7 +75,7 @@ class Adapters:
             if spec.kind == "experts":
                 stack = block.get_submodule(name.removeprefix(prefix))
                 live = self._register(name, initial_factors(name), stack.weight.device)
-                stack.adapter = _StackAdapter(live, spec.scale, self._dropout)
+                stack.adapter = StackAdapter(live, spec.scale, self._dropout)
                 self._dropouts.append(stack.adapter.dropout)
 
     def _attach_layers(self, prefix: str, block: Any, names: list[str], initial_factors: InitialWeights) -> None:
@@ -213,77 +209,3 @@ def _check_is_lookup(embedding: Any) -> None:
             f"{type(embedding).__name__} does more than look up rows, so a change to it could not be merged exactly.\n"
             "Leave it out of --target_modules, and add no tokens."
         )
-
-
-class _StackAdapter(nn.Module):
-    """The factors of all of a stack's experts: `a` is [experts, rank, in] and `b` is [experts, out, rank]."""
-
-    def __init__(self, factors: LoraWeights, scale: float, dropout: float) -> None:
-        super().__init__()
-        self.a, self.b, self.scale = factors.a, factors.b, scale
-        self.dropout = nn.Dropout(dropout)
-
-
-def find_stacked_experts(block: nn.Module) -> list[nn.Module]:
-    """Return the block's modules whose weights have become `ExpertStack`s, and so need `run_experts`."""
-    return [module for module in block.modules() if isinstance(getattr(module, "down_proj", None), ExpertStack)]
-
-
-def run_experts(experts: Any, *inputs: torch.Tensor, **named_inputs: torch.Tensor) -> torch.Tensor:
-    """The forward function of transformers' `experts` module. Only the experts that have tokens are dequantised.
-
-    The inputs are the hidden states [tokens, dim], and each token's experts and their weights, both [tokens, active].
-    """
-    hidden, chosen, weights = (*inputs, *named_inputs.values())
-    num_tokens, num_active = chosen.shape
-    experts_in_order, order = chosen.flatten().sort(stable=True)
-    counts = _count_tokens(chosen, experts.down_proj.num_experts)
-    up = _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj")
-    down = _projection(experts, "down_proj")
-    activate = experts._apply_gate if experts.has_gate else experts.act_fn
-    pads_rows = not is_on_gpu(hidden) and uses_onednn(hidden.dtype)
-
-    def run_expert(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        if not pads_rows:
-            return down(expert, activate(up(expert, rows)))
-        padded = F.pad(rows, (0, 0, 0, usual_row_count(len(rows)) - len(rows)))
-        return down(expert, activate(up(expert, padded)))[: len(rows)]
-
-    by_expert = hidden.index_select(0, order // num_active).split(counts)
-    outputs = torch.cat([run_expert(expert, rows) for expert, rows in enumerate(by_expert) if len(rows)])
-    if getattr(experts, "has_post_expert_norm", False):
-        outputs = experts._apply_post_expert_norm(outputs, experts_in_order)
-    outputs = outputs.index_select(0, order.argsort()).view(num_tokens, num_active, -1)
-    return (weights[:, None].to(outputs.dtype) @ outputs).squeeze(1)
-
-
-def _count_tokens(chosen: torch.Tensor, num_experts: int) -> list[int]:
-    """Return each expert's number of tokens."""
-    if chosen.is_meta:
-        # A forecast assumes the worst routing: all tokens choose the same experts, whose temporaries are then largest.
-        return [len(chosen)] * chosen.shape[1]
-    return chosen.flatten().bincount(minlength=num_experts).tolist()
-
-
-def _projection(experts: nn.Module, name: str) -> Callable[[int, torch.Tensor], torch.Tensor]:
-    """Return a function that takes an expert's number and its rows, and applies that expert's projection `name`."""
-    stack = getattr(experts, name)
-    adapter = stack.adapter
-    # Unbinding once gives the stack one gradient, where indexing would give it a whole one for each expert.
-    factors = list(zip(adapter.a.unbind(), adapter.b.unbind(), strict=True)) if adapter else []
-
-    def weight_of(expert: int, dtype: torch.dtype) -> torch.Tensor:
-        return stack.dense(expert).to(dtype)
-
-    def bias_of(expert: int, dtype: torch.dtype) -> torch.Tensor | None:
-        return getattr(experts, f"{name}_bias")[expert].to(dtype) if experts.has_bias else None
-
-    def project(expert: int, rows: torch.Tensor) -> torch.Tensor:
-        # The rows are in fp32 while a 16-bit model runs as its own reference.
-        weight, bias = partial(weight_of, expert, rows.dtype), partial(bias_of, expert, rows.dtype)
-        if not adapter:
-            return frozen_linear(rows, weight, bias())
-        group = LoraGroup([LoraLayerOperands(*factors[expert], adapter.scale, weight, bias)])
-        return lora_linear(rows, group, adapter.dropout.p if adapter.dropout.training else 0.0)[0]
-
-    return project

@@ -9,10 +9,11 @@ import torch
 from adaptgrit.config.settings import AdapterConfig
 from adaptgrit.model.base.architecture import MatrixKind, count_active_experts, select_targets
 from adaptgrit.model.base.pretrained import BaseModel
-from adaptgrit.model.base.quantization import Quantised, dense_weight, quantise
+from adaptgrit.model.base.quantization import FrozenWeight, dense_weight, quantise
 from adaptgrit.utils.errors import InputError
 
-_ELEMENTS_PER_CHUNK = 2**22
+# A CPU's chunk stays in its cache.
+_ELEMENTS_PER_CHUNK, _ELEMENTS_PER_CPU_CHUNK = 2**22, 2**17
 _KEYS = ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")
 
 
@@ -105,11 +106,11 @@ class LoraWeights:
         return [tuple(tensor.shape) for tensor in self.tensors.values()]
 
     @classmethod
-    def stack(cls, by_expert: "list[LoraWeights]") -> "LoraWeights":
-        return cls(torch.stack([each.a for each in by_expert]), torch.stack([each.b for each in by_expert]))
+    def concatenate(cls, batches: "list[LoraWeights]") -> "LoraWeights":
+        return cls(torch.cat([each.a for each in batches]), torch.cat([each.b for each in batches]))
 
-    def of_matrix(self, index: int) -> "LoraWeights":
-        """Return one expert's factors. Those of a single layer are returned as they are."""
+    def of_experts(self, index: int | slice) -> "LoraWeights":
+        """Return the factors of one expert or of several. Those of a single layer are returned as they are."""
         return LoraWeights(self.a[index], self.b[index]) if self.a.ndim == 3 else self
 
     def to(self, device: torch.device) -> "LoraWeights":
@@ -134,30 +135,31 @@ class LoraWeights:
 
 
 def add_product(weight: torch.Tensor, factors: LoraWeights, scale: float) -> torch.Tensor:
-    """Return weight + scale * b @ a, in fp32.
+    """Return weight + scale * b @ a in fp32, for a matrix or a stack of them.
 
     The sum runs in fp64, so that it rounds to the same fp32 values on any device and however the work is divided.
     """
     factors = factors.to(weight.device)
     a = factors.a.double()
     result = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
-    num_rows = max(1, _ELEMENTS_PER_CHUNK // weight.shape[1])
-    for start in range(0, len(weight), num_rows):
-        rows = slice(start, start + num_rows)
-        result[rows] = torch.addmm(weight[rows].double(), factors.b[rows].double(), a, alpha=scale)
+    num_elements = _ELEMENTS_PER_CPU_CHUNK if weight.is_cpu else _ELEMENTS_PER_CHUNK
+    num_rows = max(1, num_elements * weight.shape[-2] // weight.numel())
+    add = torch.addmm if weight.ndim == 2 else torch.baddbmm
+    for rows, b, summed in zip(*(tensor.split(num_rows, -2) for tensor in (weight, factors.b, result)), strict=True):
+        summed.copy_(add(rows.double(), b.double(), a, alpha=scale))
     return result
 
 
 @dataclass(frozen=True)
 class FrozenFormat:
-    """Turns an original [out, in] weight into the frozen weight that training computes with."""
+    """Turns an original [out, in] weight, or a stack of them, into the frozen weight that training computes with."""
 
     bits: int
     dtype: torch.dtype
 
     def make_residual(
         self, weight: torch.Tensor, pissa_init: LoraWeights | None = None, scale: float = 1.0
-    ) -> torch.Tensor | Quantised:
+    ) -> FrozenWeight:
         """Return W - scale * B @ A for the factors `pissa_init`, or W itself without them, quantised or cast."""
         residual = weight if pissa_init is None else add_product(weight, pissa_init, -scale)
         return quantise(residual, self.dtype) if self.bits == 4 else residual.to(self.dtype).contiguous()
@@ -167,7 +169,7 @@ class FrozenFormat:
     ) -> torch.Tensor:
         """Return the frozen weight as training sees it, dequantised and in fp32."""
         frozen = self.make_residual(weight, pissa_init, scale)
-        return (frozen.dequantise() if isinstance(frozen, Quantised) else frozen).float()
+        return (frozen if isinstance(frozen, torch.Tensor) else frozen.dequantise()).float()
 
 
 def lora_weights_to_tensors(factors: dict[str, LoraWeights], prefix: str = "") -> dict[str, torch.Tensor]:

@@ -16,6 +16,7 @@ from adaptgrit.utils.progress import track
 # Trained weights have flat spectra, so the randomised SVD needs spare columns and several power iterations.
 _SPARE_COLUMNS = 16
 _POWER_ITERATIONS = 8
+_ELEMENTS_MEASURED = 2**15
 
 
 @dataclass
@@ -28,31 +29,37 @@ class PissaSplitter:
     plain_error: float = 0.0
     split_error: float = 0.0
 
-    def split(self, name: str, matrices: Iterable[torch.Tensor], spec: AdapterSpec, bits: int) -> LoraWeights:
+    def split(self, name: str, batches: Iterable[torch.Tensor], spec: AdapterSpec, bits: int) -> LoraWeights:
         """Return the initial factors of the projection `name`, which is frozen in `bits`.
 
-        `matrices` has its [out, in] weight, or that of each of its experts.
+        `batches` has its [out, in] weight, or its experts' weights in stacks.
         """
         found = []
-        for expert, matrix in enumerate(matrices):
-            label = (name, expert) if spec.kind == "experts" else (name,)
-            with seeded(matrix.device, self.seed, "pissa", *label):
-                found.append(self._split_matrix(matrix.float(), spec, bits))
-        return LoraWeights.stack(found) if spec.kind == "experts" else found[0]
+        for batch in batches:
+            # Every stack draws the same random numbers, so an expert's factors do not depend on the stacks' size.
+            with seeded(batch.device, self.seed, "pissa", name):
+                found.append(self._split_batch(batch.float(), spec, bits))
+        return LoraWeights.concatenate(found)
 
-    def _split_matrix(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> LoraWeights:
+    def _split_batch(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> LoraWeights:
         factors = _principal_factors(weight, spec.rank, spec.scale)
         if bits != 4:
             return factors
-        unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
         # Each further round lets the adapter also absorb what quantising the last residual lost.
         for _ in range(self.num_rounds - 1):
-            factors = _principal_factors(unexplained, spec.rank, spec.scale)
             unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
-        # These two are only reported.
-        self.plain_error += (weight - self.frozen_format.make_dense_residual(weight)).square().sum().item()
-        self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item()
+            factors = _principal_factors(unexplained, spec.rank, spec.scale)
+        self._measure_errors(weight, factors, spec.scale)
         return factors
+
+    def _measure_errors(self, weight: torch.Tensor, factors: LoraWeights, scale: float) -> None:
+        """Estimate both errors from evenly spaced rows. They are only reported, and all rows would triple the work."""
+        stride = max(1, weight.shape[-2] * weight.shape[-1] // _ELEMENTS_MEASURED)
+        rows, factors = weight[..., ::stride, :], LoraWeights(factors.a, factors.b[..., ::stride, :])
+        plain = rows - self.frozen_format.make_dense_residual(rows)
+        split = add_product(rows - self.frozen_format.make_dense_residual(rows, factors, scale), factors, -scale)
+        self.plain_error += stride * plain.square().sum().item()
+        self.split_error += stride * split.square().sum().item()
 
     @property
     def error_saved(self) -> float | None:
@@ -74,11 +81,11 @@ class AdapterInit:
     pissa_init: dict[str, LoraWeights] = field(default_factory=dict)
 
     def compute_pissa_once(
-        self, name: str, spec: AdapterSpec, matrices: Iterable[torch.Tensor], bits: int
+        self, name: str, spec: AdapterSpec, batches: Iterable[torch.Tensor], bits: int
     ) -> LoraWeights | None:
-        """Return PiSSA's initial factors of a projection's [out, in] matrices, from an SVD if they are not known."""
+        """Return PiSSA's initial factors of a projection's `batches`, from an SVD if they are not known."""
         if self.splitter and name not in self.pissa_init:
-            self.pissa_init[name] = self.splitter.split(name, matrices, spec, bits).to(CPU)
+            self.pissa_init[name] = self.splitter.split(name, batches, spec, bits).to(CPU)
         return self.pissa_init.get(name)
 
     def initial_factors(self, name: str, spec: AdapterSpec) -> LoraWeights:
@@ -120,7 +127,7 @@ class AdapterInit:
             # The loader reports a weight of the wrong shape.
             if (stored.mT if projection.transposed else stored).shape == specs[name].shape:
                 bits = 4 if name in quantised else 16
-                found = self.splitter.split(name, projection.matrices(stored, device), specs[name], bits)
+                found = self.splitter.split(name, projection.batches(stored, device), specs[name], bits)
                 self.pissa_init[name].a.copy_(found.a)
                 self.pissa_init[name].b.copy_(found.b)
         world.sum_(flat)
@@ -143,7 +150,7 @@ class AdapterInit:
 
 def _principal_factors(matrix: torch.Tensor, rank: int, scale: float) -> LoraWeights:
     """Return factors whose scaled product best approximates `matrix`. Each takes the roots of the singular values."""
-    num_columns = min(rank + _SPARE_COLUMNS, *matrix.shape)
+    num_columns = min(rank + _SPARE_COLUMNS, *matrix.shape[-2:])
     left, values, right = torch.svd_lowrank(matrix, q=num_columns, niter=_POWER_ITERATIONS)
-    roots = (values[:rank] / scale).sqrt()
-    return LoraWeights((right[:, :rank] * roots).T.contiguous(), (left[:, :rank] * roots).contiguous())
+    roots = (values[..., None, :rank] / scale).sqrt()
+    return LoraWeights((right[..., :rank] * roots).mT.contiguous(), (left[..., :rank] * roots).contiguous())

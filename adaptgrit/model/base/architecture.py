@@ -23,6 +23,8 @@ MatrixKind = Literal["linear", "experts", "embedding", "head"]
 _ACTIVE_EXPERTS_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 # Other trainers' names for the two halves of the experts' fused input projection.
 _FUSED_HALVES = ("gate_proj", "up_proj")
+# About half of the largest matrix of a dense 8B model.
+_GPU_BATCH_ELEMENTS = 2**25
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,18 @@ class Projection:
         """Yield the stored weight as [out, in], on the device: once for a layer, and once for each of its experts."""
         for matrix in stored if self.num_experts else [stored]:
             yield (matrix.T if self.transposed else matrix).to(device).contiguous()
+
+    def batches(self, stored: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
+        """As `matrices`, with the experts' in stacks of `batch_shape`."""
+        for batch in stored.split(self.batch_shape(device.type == "cuda")[0]) if self.num_experts else [stored]:
+            yield (batch.mT if self.transposed else batch).to(device).contiguous()
+
+    def batch_shape(self, is_gpu: bool) -> tuple[int, ...]:
+        """Return the shape of what is split and quantised at once. A CPU is fastest with one expert, in its cache."""
+        if not self.num_experts:
+            return self.shape
+        count = _GPU_BATCH_ELEMENTS // (self.out_features * self.in_features) if is_gpu else 1
+        return (min(self.num_experts, max(1, count)), self.out_features, self.in_features)
 
     def is_named_by(self, target: str) -> bool:
         """Whether this entry of --target_modules means the projection."""

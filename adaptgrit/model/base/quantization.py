@@ -3,17 +3,19 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import bitsandbytes as bnb
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from adaptgrit.kernels.lora_linear import frozen_linear
+from adaptgrit.kernels.nf4 import BLOCK_SIZE, encode
 from adaptgrit.kernels.placement import is_on_gpu
 from adaptgrit.model.base.files import WeightFiles
 from adaptgrit.utils.errors import InputError
@@ -23,6 +25,10 @@ _TITLES = {"bitsandbytes": "4 bits", "mxfp4": "MXFP4", "fp8": "FP8"}
 QUANT_STATE_KEY = re.compile(r"(.+\.weight)\.((nested_)?(absmax|quant_map)|quant_state\.\w+)")
 _FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"
 _MXFP4_BLOCKS_PER_CHUNK = 2**20
+# Double quantisation stores the scales of NF4's blocks in blocks of this many.
+_SCALES_PER_BLOCK = 256
+
+_ops = torch.ops.bitsandbytes
 
 
 @dataclass(frozen=True)
@@ -59,16 +65,87 @@ class Quantised:
         return bnb.functional.dequantize_4bit(self.codes, state).view(self.shape)
 
 
-def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised:
-    """Quantise an [out, in] weight to NF4, computing in fp32. The result dequantises to `dtype`."""
+@dataclass(frozen=True)
+class QuantisedStack:
+    """Matrices of one shape in NF4, each with the codes and the scales that it would have alone.
+
+    Every tensor has a row for each matrix. A block's scale is stored in a byte, as its difference from the matrix's
+    `offsets`, in blocks of its own that `scale_maxima` scale. Both kinds of block are filled up with zeros.
+    """
+
+    codes: torch.Tensor
+    scale_codes: torch.Tensor
+    scale_maxima: torch.Tensor
+    offsets: torch.Tensor
+    # The value of each of the 256 `scale_codes`.
+    scale_table: torch.Tensor
+    matrix_shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        return self.codes, self.scale_codes, self.scale_maxima, self.offsets
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> "QuantisedStack":
+        codes, scale_codes, scale_maxima, offsets = tensors
+        return replace(self, codes=codes, scale_codes=scale_codes, scale_maxima=scale_maxima, offsets=offsets)
+
+    def dequantise(self) -> torch.Tensor:
+        """Return the dense matrices, [count, out, in]."""
+        count, num_blocks = len(self.codes), 2 * self.codes.shape[1] // BLOCK_SIZE
+        scales = _ops.dequantize_blockwise(
+            self.scale_codes, self.scale_maxima.flatten(), self.scale_table, _SCALES_PER_BLOCK, torch.float32
+        )
+        scales = (scales[:, :num_blocks] + self.offsets).flatten()
+        blocks = _ops.dequantize_4bit(
+            self.codes.view(-1, 1), scales, BLOCK_SIZE, "nf4", (len(scales), BLOCK_SIZE), self.dtype
+        )
+        return blocks.view(count, -1)[:, : self.matrix_shape.numel()].unflatten(1, self.matrix_shape)
+
+
+FrozenWeight = torch.Tensor | Quantised | QuantisedStack
+
+
+def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised | QuantisedStack:
+    """Quantise an [out, in] weight, or a stack of them, to NF4 with double quantisation, computing in fp32.
+
+    The result dequantises to `dtype`.
+    """
     if weight.is_meta:
         # bitsandbytes caches the first lookup table that it builds for scales, so build it from a real tensor.
         bnb.functional.quantize_blockwise(torch.ones(256))
-    codes, state = bnb.functional.quantize_4bit(
-        weight.float().contiguous(), blocksize=64, compress_statistics=True, quant_type="nf4"
+    shape = weight.shape[-2:]
+    rows = _in_whole_blocks(weight.float().reshape(-1, shape.numel()), BLOCK_SIZE)
+    codes, scales = encode(rows.view(-1, BLOCK_SIZE))
+    scales = scales.view(len(rows), -1)
+    # A mean along a dimension sums in another order, and so would round otherwise than that of one matrix.
+    offsets = torch.stack([each.mean() for each in scales])[:, None]
+    scale_codes, nested = bnb.functional.quantize_blockwise(
+        _in_whole_blocks(scales - offsets, _SCALES_PER_BLOCK), blocksize=_SCALES_PER_BLOCK
     )
-    state.dtype = dtype
-    return Quantised(codes, state)
+    if weight.ndim == 3:
+        by_matrix = (tensor.view(len(rows), -1) for tensor in (codes, scale_codes, nested.absmax, offsets))
+        return QuantisedStack(*by_matrix, scale_table=nested.code, matrix_shape=shape, dtype=dtype)
+    state = bnb.functional.QuantState(
+        absmax=scale_codes[0, : scales.shape[1]],
+        shape=shape,
+        code=bnb.functional.get_4bit_type("nf4", device=weight.device),
+        blocksize=BLOCK_SIZE,
+        quant_type="nf4",
+        dtype=dtype,
+        offset=offsets[0, 0],
+        state2=nested,
+    )
+    return Quantised(codes[: (shape.numel() + 1) // 2], state)
+
+
+def _in_whole_blocks(rows: torch.Tensor, block_size: int) -> torch.Tensor:
+    padding = -rows.shape[1] % block_size
+    return F.pad(rows, (0, padding)) if padding else rows.contiguous()
 
 
 def is_quantised(layer: nn.Module) -> bool:
@@ -129,36 +206,41 @@ def build_layer(weight: Quantised) -> nn.Linear:
 
 
 class ExpertStack(nn.Module):
-    """Holds an [out, in] matrix for each expert, dense or in 4 bits, in one parameter that FSDP2 can shard.
+    """Holds an [out, in] matrix for each expert, dense or in 4 bits, in one parameter that FSDP2 can shard."""
 
-    Each expert is quantised alone, exactly as a `Linear4bit` of its own would be, and so can be dequantised alone.
-    """
-
-    def __init__(self, num_experts: int, matrices: Iterable[torch.Tensor | Quantised]) -> None:
-        """`matrices` is consumed one at a time, so that no second copy of the stack is held."""
+    def __init__(self, num_experts: int, batches: Iterable[torch.Tensor | QuantisedStack]) -> None:
+        """`batches` of experts are consumed one at a time, so that no second copy of the stack is held."""
         super().__init__()
         self.num_experts = num_experts
-        self._quant_states: list[Any] = []
         # Set by `Adapters`, if this stack has an adapter.
         self.adapter: Any = None
-        for expert, matrix in enumerate(matrices):
-            values = matrix.codes if isinstance(matrix, Quantised) else matrix
-            if expert == 0:
-                self.weight = nn.Parameter(values.new_empty(num_experts, *values.shape), requires_grad=False)
-            if isinstance(matrix, Quantised):
-                self._quant_states += [matrix.state] * (num_experts if values.is_meta else 1)
-            if values.is_meta:
-                # A memory forecast needs the shape alone.
-                break
-            self.weight.data[expert] = values
+        num_filled = 0
+        for batch in batches:
+            tensors = batch.tensors if isinstance(batch, QuantisedStack) else (batch,)
+            if num_filled == 0:
+                whole = [tensor.new_empty(num_experts, *tensor.shape[1:]) for tensor in tensors]
+            for filled, tensor in zip(whole, tensors, strict=True):
+                filled[num_filled : num_filled + len(tensor)] = tensor
+            num_filled += len(tensors[0])
+        self.weight = nn.Parameter(whole[0], requires_grad=False)
+        self.matrix_shape = self.weight.shape[1:]
+        self._quantised: QuantisedStack | None = None
+        if isinstance(batch, QuantisedStack):
+            # The codes are `weight`, which may be sharded, so no other reference to them is kept.
+            self.matrix_shape, self._quantised = batch.matrix_shape, batch.with_tensors([torch.empty(0), *whole[1:]])
 
-    def dense(self, expert: int) -> torch.Tensor:
-        """Return one expert's [out, in] weight, dequantising it if it is in 4 bits."""
-        if not self._quant_states:
-            return self.weight[expert]
+    @property
+    def is_quantised(self) -> bool:
+        return self._quantised is not None
+
+    def dense(self, experts: slice | torch.Tensor) -> torch.Tensor:
+        """Return these experts' weights, [count, out, in], dequantising them if they are in 4 bits."""
+        if self._quantised is None:
+            return self.weight[experts]
         # Sharding views the codes as floats.
-        codes = self.weight.data.view(torch.uint8).view(self.num_experts, -1, 1)
-        return Quantised(codes[expert], self._quant_states[expert]).dequantise()
+        codes = self.weight.data.view(torch.uint8).view(self.num_experts, -1)
+        chosen = [tensor[experts] for tensor in (codes, *self._quantised.tensors[1:])]
+        return self._quantised.with_tensors(chosen).dequantise()
 
 
 @dataclass(frozen=True)
