@@ -109,6 +109,10 @@ class Backend(ABC):
     def training(self, device: torch.device) -> AbstractContextManager[object]:
         """Set the device up for a run, and restore the allocator afterwards for a program that goes on."""
 
+    def loading(self, has_room: bool) -> AbstractContextManager[object]:
+        """Tune the allocator for loading a model, after `limit_memory`. `has_room` says that memory is plentiful."""
+        return nullcontext()
+
     def using(self, device: torch.device) -> AbstractContextManager[object]:
         """Set the calling thread up to run a model on `device`."""
         return nullcontext()

@@ -77,6 +77,17 @@ class CpuBackend(Backend):
         finally:
             host_memory.restore_heap()
 
+    @contextmanager
+    def loading(self, has_room: bool) -> Iterator[None]:
+        """The heap spares a page fault for each page of every temporary. Loading trims it after each block."""
+        if has_room:
+            host_memory.restore_heap()
+        try:
+            yield
+        finally:
+            host_memory.map_tensors_afresh()
+            host_memory.trim_allocators()
+
     def using(self, device: torch.device) -> AbstractContextManager[object]:
         return FAST_MATMULS
 

@@ -154,7 +154,8 @@ def set_up_trainer(
     limit_memory(planner, is_paged, reserved_before)
     # The check of chat compares with the unquantised base, which runs first, a block at a time.
     base_predictions = None if resumed else predict_with_base(planner, plans, weights, run.data.encoder)
-    built, pissa_init = load_model(run.config, spec, weights, run.parent, world, planner.shards)
+    with backend_of(device).loading(has_room=2 * planner.forecast(plans).peak_bytes <= planner.machine.memory):
+        built, pissa_init = load_model(run.config, spec, weights, run.parent, world, planner.shards)
     sink_failure = resumed.manifest.sink_failure if resumed else None
     if run.config.objective.attention_sink != "off" and not built.adapters.fixed_changes:
         run, sink_failure = _keep_sink(run, built, weights.has_head, config.objective.attn == "auto", world)

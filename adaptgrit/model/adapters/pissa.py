@@ -16,7 +16,6 @@ from adaptgrit.utils.progress import track
 # Trained weights have flat spectra, so the randomised SVD needs spare columns and several power iterations.
 _SPARE_COLUMNS = 16
 _POWER_ITERATIONS = 8
-_ELEMENTS_MEASURED = 2**15
 
 
 @dataclass
@@ -39,27 +38,26 @@ class PissaSplitter:
             # Every stack draws the same random numbers, so an expert's factors do not depend on the stacks' size.
             with seeded(batch.device, self.seed, "pissa", name):
                 found.append(self._split_batch(batch.float(), spec, bits))
+            if bits == 4 and len(found) == 1:
+                self._measure_errors(batch.float(), found[0], spec)
         return LoraWeights.concatenate(found)
 
     def _split_batch(self, weight: torch.Tensor, spec: AdapterSpec, bits: int) -> LoraWeights:
         factors = _principal_factors(weight, spec.rank, spec.scale)
-        if bits != 4:
-            return factors
         # Each further round lets the adapter also absorb what quantising the last residual lost.
-        for _ in range(self.num_rounds - 1):
+        for _ in range(self.num_rounds - 1 if bits == 4 else 0):
             unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
             factors = _principal_factors(unexplained, spec.rank, spec.scale)
-        self._measure_errors(weight, factors, spec.scale)
         return factors
 
-    def _measure_errors(self, weight: torch.Tensor, factors: LoraWeights, scale: float) -> None:
-        """Estimate both errors from evenly spaced rows. They are only reported, and all rows would triple the work."""
-        stride = max(1, weight.shape[-2] * weight.shape[-1] // _ELEMENTS_MEASURED)
-        rows, factors = weight[..., ::stride, :], LoraWeights(factors.a, factors.b[..., ::stride, :])
-        plain = rows - self.frozen_format.make_dense_residual(rows)
-        split = add_product(rows - self.frozen_format.make_dense_residual(rows, factors, scale), factors, -scale)
-        self.plain_error += stride * plain.square().sum().item()
-        self.split_error += stride * split.square().sum().item()
+    def _measure_errors(self, weight: torch.Tensor, factors: LoraWeights, spec: AdapterSpec) -> None:
+        """Both errors are only reported, and take two more quantisations, so a few experts stand for all."""
+        share = weight.numel() / math.prod(spec.shape)
+        plain = weight - self.frozen_format.make_dense_residual(weight)
+        self.plain_error += plain.square().sum().item() / share
+        del plain
+        unexplained = weight - self.frozen_format.make_dense_residual(weight, factors, spec.scale)
+        self.split_error += add_product(unexplained, factors, -spec.scale).square().sum().item() / share
 
     @property
     def error_saved(self) -> float | None:
