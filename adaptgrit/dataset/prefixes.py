@@ -20,8 +20,6 @@ _MIN_PREFIX_TOKENS = 16
 _MIN_PREFIX_SHARE = 1 / 4
 # Micro-batches that follow the prefixes are less full than others, so a batch has to save this part of its tokens.
 _MIN_SAVING = 0.1
-# The loss copies the state of a supervised token for each sequence. So many copies take one computed token's memory.
-_COPIES_PER_TOKEN = 4
 _PROMPTS_SAMPLED = 1000
 
 
@@ -39,7 +37,7 @@ def prefix_order(sequences: Sequence[Tokens], indices: Sequence[int] | None = No
 
 def shared_lengths(sequences: Sequence[Tokens]) -> list[int]:
     """Return how many leading tokens each sequence takes from the one before it. It always computes its last."""
-    lengths = [0]
+    lengths = [0] if sequences else []
     for before, tokens in itertools.pairwise(sequences):
         length = common_length(before.ids, tokens.ids[:-1])
         pays = length >= max(_MIN_PREFIX_TOKENS, _MIN_PREFIX_SHARE * len(tokens))
@@ -56,14 +54,17 @@ def prefixes_worth_sharing(sequences: Sequence[Tokens]) -> list[int]:
 
 
 def sizes_with_sharing(sequences: Sequence[Tokens]) -> list[int]:
-    """Return the tokens that each sequence adds to a micro-batch, when it follows the one before it."""
+    """Return the tokens that each sequence adds to a micro-batch, when it follows the one before it.
+
+    A shared token counts again if it is supervised, since the loss has logits for it in each sequence.
+    """
     return [
-        len(tokens) - shared + int(tokens.mask[:shared].sum()) // _COPIES_PER_TOKEN
+        len(tokens) - shared + int(tokens.mask[:shared].sum())
         for tokens, shared in zip(sequences, shared_lengths(sequences), strict=True)
     ]
 
 
-def split_by_prefix(sequences: Sequence[Tokens], budget: int, most_sequences: int | None = None) -> list[list[int]]:
+def split_by_prefix(sequences: Sequence[Tokens], budget: int, most_sequences: int) -> list[list[int]]:
     """As `split_by_budget`, where a shared prefix counts once in a micro-batch. The indices are in prefix order."""
     order = prefix_order(sequences)
     microbatches: list[list[int]] = []

@@ -64,11 +64,6 @@ class PackedBatch:
     # Set by `pack_sharing`, for causal attention alone.
     shared: SharedPrefixes | None = None
 
-    @property
-    def predicting_rows(self) -> torch.Tensor:
-        """The rows of the `predicting` tokens among the model's hidden states."""
-        return self.shared.rows[self.predicting] if self.shared else self.predicting
-
 
 def pack(sequences: Sequence[Tokens], device: torch.device) -> PackedBatch:
     """Concatenate the sequences into a `PackedBatch` on `device`."""

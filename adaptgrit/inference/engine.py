@@ -18,7 +18,12 @@ from adaptgrit.inference.opening import LoadedWeights, OpenModel
 from adaptgrit.model.adapters.pissa import AdapterInit
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import BaseWeightLoader, build_model
-from adaptgrit.model.generation import continue_prompts, generate_steps, generation_settings
+from adaptgrit.model.generation import (
+    continue_prompts,
+    generate_steps,
+    generation_settings,
+    warn_of_settings_not_applied,
+)
 from adaptgrit.model.grit import Task
 from adaptgrit.model.precision import rounding_activations
 from adaptgrit.model.reference_outputs import encode_reference_texts
@@ -51,6 +56,7 @@ class Engine:
         stops = opened.checkpoint.manifest.stop_tokens if opened.checkpoint else []
         self._generation = generation_settings(opened.base, stops)
         self.stop_ids = frozenset(self._generation.get("eos_token_id", []))
+        self._has_generated = False
 
     @cached_property
     def weights_fingerprint(self) -> str:
@@ -107,6 +113,9 @@ class Engine:
     def generation_settings(self, sampling: SamplingConfig, prompt_length: int) -> dict[str, Any]:
         """Return the model's own settings under those of `sampling`, with a reply that stays within the context."""
         self.require_head()
+        if not self._has_generated:
+            self._has_generated = True
+            warn_of_settings_not_applied(self._generation)
         room = (self.opened.base.max_positions or 2**62) - prompt_length
         flags = {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "repetition_penalty")}
         settings = self._generation | {name: value for name, value in flags.items() if value is not None}
@@ -115,6 +124,9 @@ class Engine:
     def stream(self, prompt: list[int], sampling: SamplingConfig) -> Iterator[str]:
         """Yield the reply in pieces. The model is held only for each step, so whoever reads them may use it too."""
         steps = generate_steps(self.model, [prompt], self.generation_settings(sampling, len(prompt)), sampling.seed)
+        return self._pieces(steps)
+
+    def _pieces(self, steps: Iterator[list[int]]) -> Iterator[str]:
         text = TextStream(self.opened.encoder.backend)
 
         def next_token() -> list[int] | None:

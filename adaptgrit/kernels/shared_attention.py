@@ -115,13 +115,30 @@ def attend_with_prefixes(
         return _BlockAttention.apply(query, key, value, prefixes.blocks, scale)
 
     def run(group: _Group, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        keys, values = keys.index_select(0, group.key_rows), values.index_select(0, group.key_rows)
+        keys, values = copy_rows(keys, group.key_rows), copy_rows(values, group.key_rows)
         return kernel(queries, keys, values, dataclasses.replace(group.sees, window=window), scale)
 
     if torch.is_grad_enabled():
         run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
     pieces = query.split([sum(group.sees.lengths) for group in prefixes.groups])
     return torch.cat([run(group, queries, key, value) for group, queries in zip(prefixes.groups, pieces, strict=True)])
+
+
+def copy_rows(states: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Return `states[rows]`. The gradients of a row's copies are summed in fp32, where 16 bits would round each sum."""
+    return _CopyRows.apply(states, rows)
+
+
+class _CopyRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        ctx.rows, ctx.shape = rows, states.shape
+        return states.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad_copies: torch.Tensor) -> tuple[torch.Tensor, None]:
+        total = grad_copies.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.rows, grad_copies.float())
+        return total.to(grad_copies.dtype), None
 
 
 class _BlockAttention(torch.autograd.Function):

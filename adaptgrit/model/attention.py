@@ -109,7 +109,7 @@ def chunk_size_of(mixers: Iterable[nn.Module]) -> int:
 def run_sequences_apart(
     mixer: nn.Module, forward: Forward, *args: Any, packing: Packing | None = None, **options: Any
 ) -> torch.Tensor:
-    """Call a mixer's stock `forward` once for each run of sequences that have the same number of chunks.
+    """Run a mixer once for each run of sequences with the same number of chunks, or by `forward` if none is packed.
 
     Its plain PyTorch code takes no sequence boundaries, so it gets the sequences as rows of a batch. The rows are
     padded on the right, which a causal layer never sees. Its first and last projections run once, on the packed row.
@@ -119,41 +119,43 @@ def run_sequences_apart(
     packing.mixers_seen.add(mixer)
     hidden = args[0] if args else options.pop("hidden_states")
     linears = {name: child for name, child in mixer.named_children() if isinstance(child, nn.Linear | LoraLayer)}
-    project_packed = cache(lambda layer: layer(hidden))
+    runs = list(_padded_rows(packing.sees.lengths, chunk_size_of([mixer])))
+    all_rows = to_device(np.concatenate([rows.flatten() for rows, _ in runs]), hidden.device)
 
-    def project(layer: nn.Module, padded: torch.Tensor, rows: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    def by_run(packed: torch.Tensor) -> list[torch.Tensor]:
+        # One gather for all the runs gives one gradient of the packed row's size.
+        pieces = packed.squeeze(0).index_select(0, all_rows).split([rows.size for rows, _ in runs])
+        return [piece.unflatten(0, rows.shape) for piece, (rows, _) in zip(pieces, runs, strict=True)]
+
+    inputs, projected = by_run(hidden), cache(lambda layer: by_run(layer(hidden)))
+
+    def project(layer: nn.Module, number: int, x: torch.Tensor) -> torch.Tensor:
         # A mixer may change its input before it projects it, as Falcon-H1's does.
-        return _gather(project_packed(layer), rows) if x is padded else layer(x)
+        return projected(layer)[number] if x is inputs[number] else layer(x)
 
     outputs = []
-    for rows, lengths in _padded_rows(packing.sees.lengths, chunk_size_of([mixer]), hidden.device):
-        padded, view = _gather(hidden, rows), copy.copy(mixer)
+    for number, (_, lengths) in enumerate(runs):
+        view = copy.copy(mixer)
         view._modules = dict(mixer._modules)
         for name, layer in linears.items():
             if name.startswith("in_proj"):
-                view._modules[name] = _StandIn(layer, partial(project, layer, padded, rows))
+                view._modules[name] = _StandIn(layer, partial(project, layer, number))
             elif name == "out_proj":
                 view._modules[name] = _StandIn(layer, lambda x: x)
-        mixed = type(mixer).forward(view, padded, *args[1:], **options)
+        mixed = type(mixer).forward(view, inputs[number], *args[1:], **options)
         outputs += [output[:length] for output, length in zip(mixed.unbind(), lengths, strict=True)]
     joined = torch.cat(outputs).unsqueeze(0)
     return linears["out_proj"](joined) if "out_proj" in linears else joined
 
 
-def _gather(packed: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return packed.squeeze(0).index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-
-def _padded_rows(
-    lengths: Sequence[int], chunk_size: int, device: torch.device
-) -> Iterator[tuple[torch.Tensor, list[int]]]:
+def _padded_rows(lengths: Sequence[int], chunk_size: int) -> Iterator[tuple[np.ndarray, list[int]]]:
     """Yield the tokens' indices [count, longest] and the lengths of each run. A sequence's last token pads it."""
     start = 0
     for _, group in itertools.groupby(lengths, key=lambda length: -(-length // chunk_size)):
         run = list(group)
         ends = start + np.cumsum(run)
         rows = np.minimum((ends - run)[:, None] + np.arange(max(run)), ends[:, None] - 1)
-        yield to_device(rows, device), run
+        yield rows, run
         start += sum(run)
 
 

@@ -55,7 +55,7 @@ class PaddedBatch:
         self._ids = torch.empty(1, 0, dtype=torch.long, device=device)
 
     @property
-    def can_share_prefix(self) -> bool:
+    def can_branch(self) -> bool:
         """Whether the first step may have one row, which all later rows continue. Padding then follows it."""
         layers = getattr(self._cache, "layers", None)
         return bool(layers and all(isinstance(layer, _GrowingLayer) for layer in layers))

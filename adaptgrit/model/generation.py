@@ -7,7 +7,7 @@ a time. Its logits processors are, so a reply is the one that it would give.
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ def generate_steps(
     batch = PaddedBatch(lm, model.device, new_cache(lm, len(prompts)))
     sampler = Sampler(model, prompts, settings, seed, model.device)
     feeds, has_ended = prompts, [False] * len(prompts)
-    prefix = common_prefix(prompts) if model.can_share_prefixes and batch.can_share_prefix else []
+    prefix = common_prefix(prompts) if model.can_share_prefixes and batch.can_branch else []
     if prefix:
         batch.step([prefix])
         feeds = [ids[len(prefix) :] for ids in prompts]
@@ -101,9 +101,6 @@ class Sampler:
         seed: int | None,
         device: torch.device,
     ) -> None:
-        for name in _NOT_APPLIED:
-            if settings.get(name) and (name, settings[name]) != ("num_beams", 1):
-                _warn_once_of(name)
         longest = max(map(len, prompts))
         # A prompt is padded with its own first token, so that padding adds nothing to the repetition penalty.
         self._ids = torch.tensor([[ids[0]] * (longest - len(ids)) + list(ids) for ids in prompts], device=device)
@@ -126,9 +123,10 @@ class Sampler:
         return tokens.flatten().tolist()
 
 
-@cache
-def _warn_once_of(setting: str) -> None:
-    logger.warning("The model's generation_config.json sets %s, which adaptgrit does not apply.", setting)
+def warn_of_settings_not_applied(settings: dict[str, Any]) -> None:
+    for name in _NOT_APPLIED:
+        if settings.get(name) and (name, settings[name]) != ("num_beams", 1):
+            logger.warning("The model's generation_config.json sets %s, which adaptgrit does not apply.", name)
 
 
 def _logits_processors(model: GritModel, prompts: torch.Tensor, settings: dict[str, Any]) -> list[Any]:

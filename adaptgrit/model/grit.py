@@ -27,6 +27,7 @@ from adaptgrit.kernels.cross_entropy import (
     token_losses,
 )
 from adaptgrit.kernels.lora_linear import OperandCache
+from adaptgrit.kernels.shared_attention import copy_rows
 from adaptgrit.model.attention import PACKED_ATTENTION, Packing, chunk_size_of, run_sequences_apart
 from adaptgrit.model.base.architecture import find_blocks, find_decoder, find_mixers
 from adaptgrit.model.fastpaths.fusion import Fusion
@@ -164,11 +165,12 @@ class GritModel(nn.Module):
 
         With `shares_prefixes` they are for `pack_sharing`, and a prefix counts once in each.
         """
-        max_sequences = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
         if shares_prefixes:
-            return split_by_prefix(sequences, max_tokens, max_sequences)
+            # Pooling then takes a weight for each sequence and token, so their number is limited under any kernel.
+            return split_by_prefix(sequences, max_tokens, FLASH_MOST_SEQUENCES)
         # LongRoPE switches frequencies for the whole micro-batch once any position is past the original context.
         alone_above = self._rope_settings.get("longrope", {}).get("original_max_position_embeddings")
+        max_sequences = FLASH_MOST_SEQUENCES if self.attention_kernel is flash else None
         lengths = [self._in_whole_chunks(len(tokens)) for tokens in sequences]
         return split_by_budget(lengths, max_tokens, not self.packs_sequences, alone_above, max_sequences)
 
@@ -198,7 +200,7 @@ class GritModel(nn.Module):
         rows = batch.predicting
         targets = batch.ids[rows + 1] if top_tokens is None else top_tokens
         if self.uses_chunked_loss:
-            hidden = self.hidden_states(batch, causal=True).index_select(0, batch.predicting_rows)
+            hidden = self._predicting_states(batch)
             with self.gathered_head():
                 return self.chunked_loss(hidden, targets, None if top_tokens is None else divergence_loss)
         logits = self.stock_logits(batch)[rows].float()
@@ -220,7 +222,7 @@ class GritModel(nn.Module):
         if not self.uses_chunked_loss:
             chunks = zip(self.stock_logits(batch)[batch.predicting].split(size), targets.split(size), strict=True)
             return torch.cat([score(logits, rows) for logits, rows in chunks])
-        hidden = self.hidden_states(batch, causal=True)[batch.predicting_rows]
+        hidden = self._predicting_states(batch)
         with self.gathered_head():
             chunks = zip(hidden.split(size), targets.split(size), strict=True)
             return torch.cat([score(self.head(states), rows) for states, rows in chunks])
@@ -235,6 +237,12 @@ class GritModel(nn.Module):
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
         """Return the last layer's states, [num_tokens, dim]. A shared prefix has its rows once."""
         return self._run(self.decoder, "last_hidden_state", batch, causal)
+
+    def _predicting_states(self, batch: PackedBatch) -> torch.Tensor:
+        hidden = self.hidden_states(batch, causal=True)
+        if batch.shared:
+            return copy_rows(hidden, batch.shared.rows[batch.predicting])
+        return hidden.index_select(0, batch.predicting)
 
     def stock_logits(self, batch: PackedBatch) -> torch.Tensor:
         """Return the logits of every token, [num_tokens, vocab_size], from the stock model's own forward pass."""

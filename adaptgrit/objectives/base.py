@@ -40,7 +40,7 @@ class StepSize:
     step_tokens: int
     # The number of sequences of each of the objective's kinds.
     counts: tuple[int, ...]
-    # Where a step's sequences share prefixes: their mean length, and the tokens that are left if each counts once.
+    # Where a step's sequences share prefixes: the tokens saved per sequence, and the tokens that are left to compute.
     prefix_tokens: int = 0
     distinct_tokens: int = 0
 

@@ -99,8 +99,9 @@ class TrainRunner:
         return loss if self.world.is_main else torch.zeros_like(loss)
 
     def _microbatches(self, sequences: Sequence[Tokens], task: Task) -> "Microbatches":
-        if self.noise_seed:
-            # Each sequence draws noise of its own, so no two have the same states for a prefix.
+        # Under noise, no two sequences have the same states for a prefix. Under offloading, attention is the peak of
+        # memory, and has no room for copies of a prefix's keys.
+        if self.noise_seed or self.plan.checkpointing == "offload":
             return Microbatches(self.model, self.world, sequences)
         return Microbatches.for_task(self.model, self.world, sequences, task)
 

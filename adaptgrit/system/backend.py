@@ -110,7 +110,7 @@ class Backend(ABC):
         """Set the device up for a run, and restore the allocator afterwards for a program that goes on."""
 
     def loading(self, has_room: bool) -> AbstractContextManager[object]:
-        """Tune the allocator for loading a model, after `limit_memory`. `has_room` says that memory is plentiful."""
+        """Tune the allocator for loading a model, after `limit_memory`. With `has_room`, it may keep holes."""
         return nullcontext()
 
     def using(self, device: torch.device) -> AbstractContextManager[object]:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 import adaptgrit
-from adaptgrit.model.generation import _warn_once_of, continue_prompts
+from adaptgrit.model.generation import continue_prompts
 from adaptgrit.system.devices import seed_of
 from tests.support import tiny
 from tests.support.reference import cases, load_stock
@@ -97,7 +97,6 @@ def test_a_model_that_asks_for_beam_search_answers_greedily_and_says_so(llama, c
     folder = shutil.copytree(llama, tmp_path / "model")
     greedy = cli("generate", folder, prompt="water", max_new_tokens=8)[1]
     (folder / "generation_config.json").write_text(json.dumps({"num_beams": 4}))
-    _warn_once_of.cache_clear()
     status, reply, errors = cli("generate", folder, prompt="water", max_new_tokens=8)
     assert (status, reply, "sets num_beams" in errors) == (0, greedy, True)
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import adaptgrit
@@ -13,7 +13,7 @@ from adaptgrit.config.commands import BatchingConfig
 from adaptgrit.dataset import prefixes
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.inference.generation import Scheduler
-from adaptgrit.kernels import activations, attention
+from adaptgrit.kernels import activations, attention, shared_attention
 from adaptgrit.model import attention as packed_attention
 from adaptgrit.objectives.base import StepSize
 from adaptgrit.objectives.runner import MicrobatchPlan
@@ -84,7 +84,7 @@ def test_gradients_equal_plain_peft(family, model_of, sft, monkeypatch):
         counts.clear()
         assert compute_gradients(run, batch)[1] == pytest.approx(loss.item(), rel=1e-5)
         assert distance(gradients_of(run), expected) < 1e-5
-        if plan.max_tokens == 10_000:
+        if plan.max_tokens == 10_000 and plan.checkpointing != "offload":
             assert (sum(counts) < 0.7 * batch.num_tokens) == (family not in UNSHARED)
 
 
@@ -127,15 +127,19 @@ def test_the_self_test_turns_off_sharing_that_is_wrong(llama, monkeypatch, capsy
 
 @pytest.mark.parametrize("parallel", cases(["replicate", "shard"], keep=[]))
 def test_several_processes_give_the_losses_of_one(parallel, sft, tmp_path):
+    """Two of the rows have one system prompt, and the third process has none."""
+    sft["train_data"] = rows_with_prefixes()[:4:3]
     alone = adaptgrit.train(**sft | {"output_dir": tmp_path / "alone"})
-    in_ranks(2, lambda _: adaptgrit.train(**sft, parallel=parallel).steps)
+    in_ranks(3, lambda _: adaptgrit.train(**sft, parallel=parallel).steps)
     for found, expected in zip(steps_of(sft["output_dir"]), steps_of(alone.output_dir), strict=True):
         assert (found["loss"], found["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=1e-4)
 
 
-@pytest.mark.parametrize("level", ["none", "blocks", "offload"])
+@pytest.mark.parametrize("level", cases(["none", "blocks"], keep=["blocks"]))
 @pytest.mark.parametrize("supervised_from", cases([300, 1], keep=[300]))
-def test_the_forecast_holds(level, supervised_from, sft, tmp_path):
+@pytest.mark.parametrize("copies_keys", [False, True])
+def test_the_forecast_holds(copies_keys, level, supervised_from, sft, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_attention, "is_on_gpu", lambda _: copies_keys)
     model = tiny.save_model(tmp_path / "base", "llama", intermediate_size=128, num_key_value_heads=4)
     run, generator = start_run(**sft | {"model": model}), random.Random(0)
     rows = [Tokens.masked_from([5] * 300 + generator.choices(range(300), k=20), supervised_from) for _ in range(64)]
@@ -144,8 +148,14 @@ def test_the_forecast_holds(level, supervised_from, sft, tmp_path):
     costs, load = ModelCosts(run.spec, BACKENDS["cpu"]), StepSize.of(rows, (64,))
     with plan.applied_to(run.model):
         measured = measured_peak(lambda: run.model(batch, "lm_loss").backward())
-    assert len(batch.ids) > 2 * plan.max_tokens
+    assert batch.shared
     assert measured < 1.05 * MicrobatchPlanner(costs, run.objectives["sft"], load, None, 1).cost(plan).peak
+
+
+def test_the_gradients_of_a_rows_copies_are_summed_without_rounding_each_sum():
+    states = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
+    shared_attention.copy_rows(states, torch.zeros(1024, dtype=torch.long)).backward(torch.ones(1024, 1).bfloat16())
+    assert states.grad.item() == 1024
 
 
 def test_micro_batches_grow_to_hold_several_rows_behind_a_long_prefix(sft):
@@ -159,7 +169,8 @@ def test_micro_batches_grow_to_hold_several_rows_behind_a_long_prefix(sft):
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)
-@given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=5), min_size=1), st.integers(10, 200))
+@given(st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=5)), st.integers(10, 200))
+@example([], 10)
 def test_every_token_has_the_row_of_an_equal_history(blocks, budget):
     sequences = [Tokens.masked_from(np.repeat(each, 9).tolist(), 20) for each in blocks]
     microbatches = prefixes.split_by_prefix(sequences, budget, most_sequences=4)

@@ -41,7 +41,7 @@ class StackAdapter(nn.Module):
 class _Chunk:
     """Experts that run together, and their rows, which are sorted by expert."""
 
-    # Consecutive experts, or any on the device.
+    # Their numbers: a slice if they are consecutive, and otherwise an index tensor.
     experts: slice | torch.Tensor
     groups: RowGroups
     # Whether each row is each expert's, [num_rows, num_experts]. None if there is only one expert.
@@ -102,7 +102,7 @@ def _count_tokens(chosen: torch.Tensor, num_experts: int, chunk_size: int) -> li
     """Return each expert's number of tokens."""
     if not chosen.is_meta:
         return chosen.flatten().bincount(minlength=num_experts).tolist()
-    # A forecast assumes the worst routing: all tokens choose among the same few experts, which fill a chunk.
+    # In a forecast, all tokens choose among the same few experts, which fill a chunk. Its temporaries are then largest.
     num_chosen = min(num_experts, max(chunk_size, chosen.shape[1]))
     return np.bincount(np.arange(chosen.numel()) % num_chosen, minlength=num_experts).tolist()
 
@@ -123,7 +123,7 @@ def _describe_chunk(members: list[int], counts: list[int], device: torch.device)
         return _Chunk(experts, RowGroups(counts, None), None)
     if members[-1] - members[0] >= len(members):
         experts = to_device(np.array(members), device)
-    # torch has no grouped matmul for GPUs before Ampere.
+    # torch has no grouped matmul before Ampere. It is one kernel in bf16 on sm90 and sm100, and else a C++ loop.
     has_grouped_matmul = (compute_capability(device) or (8, 0)) >= (8, 0)
     ends = to_device(np.cumsum(counts, dtype=np.int32), device) if has_grouped_matmul else None
     is_own = to_device(np.eye(len(counts), dtype=bool).repeat(counts, 0), device)
@@ -168,7 +168,10 @@ def _joined_factors(
 
     Splitting one tensor gives the stack one gradient, where indexing it would give it a whole one for each chunk.
     """
-    used = to_device(np.concatenate(members), adapter.a.device)
+    if adapter.a.is_meta:
+        # A forecast's tokens go to few experts. Real ones reach all, whose factors are then copied and saved.
+        members = [*members, list(range(sum(map(len, members)), len(adapter.a)))]
+    used = to_device(np.array([expert for each in members for expert in each]), adapter.a.device)
     sizes = [len(each) * adapter.a.shape[1] for each in members]
     a, b = (factor.index_select(0, used).to(dtype).flatten(0, 1).split(sizes) for factor in (adapter.a, adapter.b.mT))
     return zip(a, b, strict=True)

@@ -122,16 +122,16 @@ def quantise(weight: torch.Tensor, dtype: torch.dtype) -> Quantised | QuantisedS
     rows = _in_whole_blocks(weight.float().reshape(-1, shape.numel()), BLOCK_SIZE)
     codes, scales = encode(rows.view(-1, BLOCK_SIZE))
     scales = scales.view(len(rows), -1)
-    # A mean along a dimension sums in another order, and so would round otherwise than that of one matrix.
-    offsets = torch.stack([each.mean() for each in scales])[:, None]
+    # A mean along a dimension, or of a view, may sum in another order than that of one matrix alone.
+    offsets = torch.stack([each.clone().mean() for each in scales])[:, None]
     scale_codes, nested = bnb.functional.quantize_blockwise(
         _in_whole_blocks(scales - offsets, _SCALES_PER_BLOCK), blocksize=_SCALES_PER_BLOCK
     )
     if weight.ndim == 3:
-        by_matrix = (tensor.view(len(rows), -1) for tensor in (codes, scale_codes, nested.absmax, offsets))
-        return QuantisedStack(*by_matrix, scale_table=nested.code, matrix_shape=shape, dtype=dtype)
+        scale_maxima = nested.absmax.view(len(rows), -1)
+        return QuantisedStack(codes.view(len(rows), -1), scale_codes, scale_maxima, offsets, nested.code, shape, dtype)
     state = bnb.functional.QuantState(
-        absmax=scale_codes[0, : scales.shape[1]],
+        absmax=scale_codes[0, : scales.shape[1]].clone(),
         shape=shape,
         code=bnb.functional.get_4bit_type("nf4", device=weight.device),
         blocksize=BLOCK_SIZE,
