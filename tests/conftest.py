@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from types import SimpleNamespace
 
 # `make test-real` runs tests/real alone, on downloaded models, with the machine's own threads and instructions.
 if os.environ.get("ADAPTGRIT_TEST_REAL"):
@@ -52,11 +53,21 @@ def small_cache(token_cache, tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def short_check_replies():
-    """A random model never ends a reply, so each of hundreds of runs would generate to the limit, twice."""
+def short_check_of_chat():
+    """Each of hundreds of runs would spend a third of its time on the check's chats, and generate to the limit twice.
+
+    test_chat_check.py has all the chats.
+    """
+    from adaptgrit.dataset import builtin
     from adaptgrit.training import chat_check
 
+    few_chats = SimpleNamespace(
+        general_chats=lambda *given: builtin.general_chats(*given)[:2],
+        check_chats=lambda *given: builtin.check_chats(*given)[:2],
+    )
     with pytest.MonkeyPatch.context() as patch:
+        if "real" in collect_ignore:
+            patch.setattr(chat_check, "builtin", few_chats)
         patch.setattr(chat_check, "MAX_REPLY_TOKENS", 2)
         yield
 

@@ -14,6 +14,11 @@ from tests.support.reference import PlainObjective, load_stock, start_run
 SOUND = {"loss": 2.0, "kl_from_start": 0.0, "kl_from_base": 0.1, "num_replies": 6, "num_ending": 5, "num_looping": 0}
 
 
+@pytest.fixture(autouse=True)
+def all_the_chats(monkeypatch):
+    monkeypatch.setattr(chat_check, "builtin", builtin)
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3.5"])
 def test_the_divergences_are_those_from_the_stock_base_and_from_the_start(family, flags, model_of, tmp_path):
     flags |= {"model": model_of(family), "bits": 4, "init": "pissa", "mode": "generative", "merge_and_save": True}
