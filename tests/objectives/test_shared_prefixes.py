@@ -83,7 +83,8 @@ def test_gradients_equal_plain_peft(family, model_of, sft, monkeypatch):
         run.memory.plans = {"sft": plan}
         counts.clear()
         assert compute_gradients(run, batch)[1] == pytest.approx(loss.item(), rel=1e-5)
-        assert distance(gradients_of(run), expected) < 1e-5
+        # The tiny Gemma 4 amplifies fp32's rounding to 2e-5, with or without sharing.
+        assert distance(gradients_of(run), expected) < (5e-5 if "gemma4" in family else 1e-5)
         if plan.max_tokens == 10_000 and plan.checkpointing != "offload":
             assert (sum(counts) < 0.7 * batch.num_tokens) == (family not in UNSHARED)
 
