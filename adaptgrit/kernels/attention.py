@@ -75,8 +75,9 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: Vis
     if not _FLASH_TAKES_GROUPS:
         key, value = _repeat_kv(query, key, value)
     # Flash attention aligns a causal mask with the last query and the last key.
-    key_edges = sees.boundaries if sees.key_boundaries is None else sees.key_boundaries
-    sizes = (sees.boundaries, key_edges, max(sees.lengths), sees.most_keys)
+    edges = sees.boundaries
+    key_edges = edges if sees.key_boundaries is None else sees.key_boundaries
+    sizes = (edges, key_edges, max(sees.lengths), sees.most_keys)
     output = varlen_attn(query, key, value, *sizes, scale=scale, window_size=_flash_window(sees), **options)
     assert isinstance(output, torch.Tensor)
     return output
