@@ -54,10 +54,7 @@ def small_cache(token_cache, tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def short_check_of_chat():
-    """Each of hundreds of runs would spend a third of its time on the check's chats, and generate to the limit twice.
-
-    test_chat_check.py has all the chats.
-    """
+    """Each of hundreds of runs would spend a third of its time on these chats, and generate to the limit twice."""
     from adaptgrit.dataset import builtin
     from adaptgrit.training import chat_check
 
@@ -70,6 +67,14 @@ def short_check_of_chat():
             patch.setattr(chat_check, "builtin", few_chats)
         patch.setattr(chat_check, "MAX_REPLY_TOKENS", 2)
         yield
+
+
+@pytest.fixture
+def all_check_chats(monkeypatch):
+    """The check of general chat has all its built-in chats, as it has for users."""
+    from adaptgrit.dataset import builtin
+
+    monkeypatch.setattr("adaptgrit.training.chat_check.builtin", builtin)
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.usefixtures("all_check_chats")
 def test_the_report_shows_the_run_and_takes_no_markup(flags, cli, tmp_path):
     pairs = [row | {"query": MARKUP + row["query"]} for row in tiny.pair_rows()]
     chats = [{"instruction": MARKUP, "output": "lamp"}]

@@ -14,9 +14,7 @@ from tests.support.reference import PlainObjective, load_stock, start_run
 SOUND = {"loss": 2.0, "kl_from_start": 0.0, "kl_from_base": 0.1, "num_replies": 6, "num_ending": 5, "num_looping": 0}
 
 
-@pytest.fixture(autouse=True)
-def all_the_chats(monkeypatch):
-    monkeypatch.setattr(chat_check, "builtin", builtin)
+pytestmark = pytest.mark.usefixtures("all_check_chats")
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3.5"])

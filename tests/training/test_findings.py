@@ -86,6 +86,7 @@ def test_a_split_off_set_is_scored_by_bm25_on_its_own_rows(flags):
     assert (found["num_passages_in_training"], found["ndcg@10"]["bm25"]["value"]) == (0, 1)
 
 
+@pytest.mark.usefixtures("all_check_chats")
 def test_the_chat_loss_is_stock_transformers_even_with_no_chats_and_nothing_held_out(flags, llama):
     run = adaptgrit.train(**flags, mode="embedding", merge_and_save=True)
     for stage, folder in (("before", llama), ("after", run.merged.output_dir)):

@@ -92,7 +92,8 @@ def _require(condition, message):
 
 
 def _flash(states, cu_q, cu_k, max_q, max_k, dropout, is_causal, options):
-    _require(cu_k.dtype == torch.int32 and place_of(cu_k) == DEVICE, "cu_seqlens_k must be int32 on CUDA")
+    _require(place_of(cu_k) == DEVICE, "all inputs must be on CUDA")
+    _require(cu_k.dtype == torch.int32, "cu_seqlens must have dtype int32")
     _require(cu_k.diff().max() <= max_k and cu_k[-1] == len(states[1]), "cu_seqlens_k does not describe the keys")
     _require(states[0].dtype in (torch.float16, torch.bfloat16), "FlashAttention only support fp16 and bf16 data type")
     _require(states[0].shape[-1] <= 256, "FlashAttention only supports head dimension at most 256")
