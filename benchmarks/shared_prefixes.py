@@ -61,7 +61,11 @@ def main() -> None:
         print_row([name, f"{len(rows) / seconds:.2f}", f"{peak / 2**30:.2f}", f"{forecast / 2**30:.2f}"])
     gain, gap = whole[0] / shared[0], float((shared[1] - whole[1]).norm() / whole[1].norm())
     targets = {f"{gain:.2f} times the rows a second": gain >= _GOAL}
-    judge(targets | {f"The gradients differ by {gap:.1e}": gap < _MAX_GRADIENT_GAP or options.dtype != "fp32"})
+    if options.dtype == "fp32":
+        targets[f"The gradients differ by {gap:.1e}"] = gap < _MAX_GRADIENT_GAP
+    else:
+        print(f"\nThe gradients differ by {gap:.1e}. The limit is for fp32 alone.")
+    judge(targets)
 
 
 if __name__ == "__main__":

@@ -122,10 +122,16 @@ def _resolve_against_base(config: TrainConfig, base: BaseModel, resumed: Checkpo
     )
 
 
-def _inherited_system(config: TrainConfig, base: BaseModel) -> str | None:
-    """Return the message that an earlier --system put into the template of --chat_template, --init_from or --model."""
+def _earlier_systems(config: TrainConfig, base: BaseModel) -> tuple[str | None, str | None]:
+    """Return what an earlier --system put into the chosen template, and into that of --init_from or --model."""
     chosen = resolve_template(config.data.chat_template, base.tokenizer)
-    text = default_system_of(chosen) or default_system_of(own_template(base.tokenizer))
+    return default_system_of(chosen), default_system_of(own_template(base.tokenizer))
+
+
+def _inherited_system(config: TrainConfig, base: BaseModel) -> str | None:
+    """Return the message that a run keeps if it is given no --system."""
+    of_chosen, of_model = _earlier_systems(config, base)
+    text = of_chosen or of_model
     if text:
         logger.info("Keeping an earlier run's system message. --system TEXT replaces it, and --system none drops it.")
     return text
@@ -133,8 +139,7 @@ def _inherited_system(config: TrainConfig, base: BaseModel) -> str | None:
 
 def _refuse_new_system(config: TrainConfig, base: BaseModel, reason: str) -> None:
     """A run without conversations may only pass on the message that its template or its starting model has."""
-    templates = resolve_template(config.data.chat_template, base.tokenizer), own_template(base.tokenizer)
-    if config.data.default_system not in (None, *map(default_system_of, templates)):
+    if config.data.default_system not in (None, *_earlier_systems(config, base)):
         raise InputError(
             f"--system is for conversations, and {reason}.\n"
             "Leave it out. What goes before a query is --query_instruction."

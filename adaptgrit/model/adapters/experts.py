@@ -90,7 +90,7 @@ def run_experts(experts: Any, *inputs: torch.Tensor, **named_inputs: torch.Tenso
 
 
 def _chunk_size(stacks: list[ExpertStack], hidden: torch.Tensor) -> int:
-    """Return the most experts in a chunk. A CPU is fastest with one, whose weights and rows then stay in its cache."""
+    """Return the most experts in a chunk. A CPU takes one, so that oneDNN meets few shapes of matmul."""
     if not is_on_gpu(hidden):
         return 1
     limits = [_GPU_CHUNK_BYTES // (math.prod(stack.matrix_shape) * hidden.itemsize) for stack in stacks]

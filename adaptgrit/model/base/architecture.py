@@ -64,7 +64,7 @@ class Projection:
             yield (batch.mT if self.transposed else batch).to(device).contiguous()
 
     def batch_shape(self, is_gpu: bool) -> tuple[int, ...]:
-        """Return the shape of what is split and quantised at once. A CPU is fastest with one expert, in its cache."""
+        """Return the shape of what is split and quantised at once. A CPU gains nothing from several experts."""
         if not self.num_experts:
             return self.shape
         count = _GPU_BATCH_ELEMENTS // (self.out_features * self.in_features) if is_gpu else 1
