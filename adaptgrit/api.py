@@ -440,8 +440,9 @@ def ask(
 ) -> dict[str, Any]:
     """Answer `prompt` from passages retrieved from `corpus`. It is a question, or chat messages that end with one.
 
-    Returns the `answer`, whether the model `abstained`, and its `sources`, each with an `id`, a `score` (its cosine),
-    a `text`, and whether the answer `cited` it.
+    Returns the `answer`, whether the model `abstained`, its `confidence` if it is calibrated, and its `sources`. Each
+    has an `id`, a `text`, a `score` (its cosine), any `late_interaction` score, whether the answer `cited` it, and
+    whether that citation is `supported`.
     """
     if isinstance(prompt, list | tuple):
         flags["messages"], prompt = prompt, None
@@ -476,6 +477,7 @@ def synthesize(
 ) -> dict[str, Any]:
     """Have `model` write questions and answers about `documents`, and save them as grounded rows in `output`.
 
+    With "spans" as `model`, there is no writer, and the rows are pairs whose query is a span of the passage.
     Returns what `adaptgrit synthesize --json` prints. Nothing leaves this machine unless `endpoint` is given.
     """
     refuse_windows()

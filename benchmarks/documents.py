@@ -17,7 +17,7 @@ from benchmarks.study.questions import ENCODER, LARGER, SMALL
 from benchmarks.study.tasks import Rows, read_task
 
 # Scoring keeps each passage whole, as the data sets' own judgements do.
-_WHOLE_PASSAGES = 4096
+WHOLE_PASSAGES = 4096
 _REPLY_TOKENS = 48
 
 
@@ -34,7 +34,7 @@ def main() -> None:
 
     real = read_rows(args.data / "xquad" / "test.jsonl") + read_task("pubmedqa", args.data).held_out["test"]
     passages = list(dict.fromkeys(row["pos"][0] for row in real))
-    documents = _write_documents(folder / "documents", passages)
+    documents = write_documents(folder / "documents", passages)
     writing = partial(adaptgrit.synthesize, LARGER, documents, folder / "rows.jsonl", dtype=dtype, overwrite=True)
     print(
         format_synthesis(written := once("synthesis", partial(writing, max_passages=args.max_passages, batch_size=25)))
@@ -48,13 +48,13 @@ def main() -> None:
     batches = {"batch_size": 16, "generative_batch_size": 8, "max_steps": 20}
     once("after", lambda: train(**batches, train_data=written["output"], output_dir=after).num_steps)
 
-    evaluate = partial(adaptgrit.eval, dtype=dtype, passage_tokens=_WHOLE_PASSAGES, max_new_tokens=_REPLY_TOKENS)
+    evaluate = partial(adaptgrit.eval, dtype=dtype, passage_tokens=WHOLE_PASSAGES, max_new_tokens=_REPLY_TOKENS)
     from_before = once("retrieval", partial(evaluate, [before, after, ENCODER], real, corpus=documents))
     from_bm25 = once("retrieval-bm25", partial(evaluate, ["bm25", after], real, corpus=documents))
     print("", format_scores(from_before), "", format_scores(from_bm25), sep="\n")
 
     for name, rows in (("synthetic", read_rows(Path(written["held_out"]))), ("real", _real_answers(args))):
-        corpus = _write_documents(folder / f"half-{name}", _with_half_removed(passages, rows))
+        corpus = write_documents(folder / f"half-{name}", _with_half_removed(passages, rows))
         scores = once(f"answers-{name}", partial(evaluate, [before, after], rows, corpus=corpus))
         print(f"\nAnswers to {name} questions, with half of their passages removed", format_scores(scores), sep="\n")
     judge(
@@ -71,7 +71,7 @@ def _once(folder: Path, name: str, stage: Callable[[], Any]) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _write_documents(folder: Path, passages: list[str]) -> Path:
+def write_documents(folder: Path, passages: list[str]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for number, text in enumerate(passages):
         (folder / f"{number:04}.txt").write_text(text, encoding="utf-8")

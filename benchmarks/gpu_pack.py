@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # In the versions of constraints.txt. The last two are what datasets needs, within its own bounds.
-PACKAGES = ["bitsandbytes", "bm25s", "datasets", "liger-kernel", "peft", "sentence-transformers", "trl"]
+PACKAGES = ["bitsandbytes", "bm25s", "cachetools", "datasets", "liger-kernel", "peft", "sentence-transformers", "trl"]
 PACKAGES += ["dill==0.4.1", "multiprocess==0.70.19"]
 # bitsandbytes' tag, which pip matches exactly. The other wheels are pure Python.
 PLATFORM = "manylinux_2_24_x86_64"

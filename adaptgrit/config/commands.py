@@ -13,12 +13,16 @@ from adaptgrit.config.flags import (
     SEED,
     InMemory,
     LoadedModel,
+    Range,
     between,
     flag,
+    flags_of,
+    flatten,
 )
 from adaptgrit.config.scoring import Match, match_flag
 from adaptgrit.config.settings import Bits, Pooling, Precision, ReadingConfig, check_encoding
 from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION
 from adaptgrit.utils.sizes import parse_size
 
 Role = Literal["document", "query"]
@@ -27,6 +31,8 @@ _ReadAs = Literal["auto", "documents", "rows"]
 
 API_KEY_VARIABLE = "ADAPTGRIT_API_KEY"
 KEY_VARIABLE = "ADAPTGRIT_ENDPOINT_KEY"
+# As the MODEL of `synthesize`, this cuts queries from the passages, with no writer.
+SPANS = "spans"
 
 _MODEL_HELP = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
 _RETRIEVER = f"{_MODEL_HELP}, a sentence-transformers encoder, or bm25"
@@ -124,6 +130,19 @@ class SourcesConfig:
 
     retrieval: Retrieval = flag("auto", help=_RETRIEVAL)
     num_sources: int = flag(3, help="passages to answer from", within=POSITIVE)
+    rerank: int | None = flag(
+        None,
+        help="sort this many best passages again by late interaction, or 0 for none; auto is 30 where that helps",
+        within=between(0, 100),
+        unset="auto",
+    )
+    wrong_abstention: float | None = flag(
+        None,
+        help="share of the questions with an answer that may be refused for a low score, or 0 to refuse none; "
+        f"auto is {DEFAULT_WRONG_ABSTENTION} for a calibrated model",
+        within=Range("from 0 to 0.5", lambda value: 0 <= value <= 0.5),
+        unset="auto",
+    )
 
 
 @dataclass(frozen=True)
@@ -275,8 +294,8 @@ class EvalConfig:
         None, help="a JSONL file for each model's rank, loss or reply on each row", metavar="FILE"
     )
     overwrite: bool = flag(False, help="replace the output file")
-    retrieval: Retrieval = flag("auto", help=f"how --corpus is searched for answers: {_RETRIEVAL}")
-    num_sources: int = flag(3, help="passages of --corpus to answer from", within=POSITIVE)
+    calibrate: bool = flag(False, help="fit MODEL's reranking and abstention to these rows, and store that with it")
+    sources: SourcesConfig
     search: CorpusConfig
     reading: ReadingConfig
     load: LoadConfig
@@ -288,8 +307,15 @@ class EvalConfig:
             raise InputError(
                 "--corpus scores its own answers, under the names of --match answer.\nKeep one of the two."
             )
-        if self.retrieval != "auto" and not self.search.corpus:
+        if self.sources.retrieval != "auto" and not self.search.corpus:
             raise InputError("--retrieval says how --corpus is searched for answers.\nGive --corpus, or leave it out.")
+        if self.sources.wrong_abstention is not None and not self.search.corpus:
+            raise InputError("--wrong_abstention is for answers from --corpus.\nGive --corpus, or leave it out.")
+        if self.calibrate and self.search.corpus and self.mode == "auto":
+            # Answers to the very questions that the threshold is fitted on would say nothing about it.
+            object.__setattr__(self, "mode", "embedding")
+        if self.calibrate and (len(self.model) > 1 or self.truncate_dim):
+            raise InputError("--calibrate is for one model at its full size.\nGive one MODEL, and no --truncate_dim.")
 
 
 @dataclass(frozen=True)
@@ -334,7 +360,7 @@ class LimitsConfig:
     """Limits"""
 
     max_body_size: str = flag("4MiB", help="a larger request gets status 413", metavar="SIZE")
-    max_batch_size: int = flag(2048, help="an embedding request with more texts gets status 413", within=POSITIVE)
+    max_batch_size: int = flag(2048, help="a request to embed or rerank more texts gets status 413", within=POSITIVE)
     max_requests: int = flag(128, help="with so many running or queued, another gets status 429", within=POSITIVE)
     max_new_tokens: int = flag(1024, help="maximum tokens in a reply whose request sets no limit", within=POSITIVE)
 
@@ -418,7 +444,9 @@ class LocalWriterConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SynthesizeConfig:
-    model: str | LoadedModel = _model(help="the chat model that writes, or its name on the --endpoint")
+    model: str | LoadedModel = _model(
+        help=f"the chat model that writes, its name on the --endpoint, or {SPANS} for queries that need no writer"
+    )
     documents: tuple[str | InMemory, ...] = _path_or_list(help="one or more files, folders or globs of documents")
     output: str = flag(
         help="the JSONL file to write; held-out rows go beside it, in NAME.heldout.jsonl", metavar="FILE"
@@ -445,6 +473,18 @@ class SynthesizeConfig:
 
     def __post_init__(self) -> None:
         check_encoding(self.data_encoding)
+        if self.model == SPANS:
+            values = flatten(self)
+            for name in (
+                "eval_fraction",
+                "questions_per_passage",
+                "max_new_tokens",
+                "temperature",
+                *flags_of(EndpointConfig),
+                *flags_of(LocalWriterConfig),
+            ):
+                if values[name] != flags_of(SynthesizeConfig)[name].default:
+                    raise InputError(f"--{name} is for a writer, and {SPANS} needs none.\nLeave it out.")
         unused = self.local if self.server.endpoint else self.server
         if given := [name for name, value in vars(unused).items() if value != getattr(type(unused)(), name)]:
             owner = "a local model" if self.server.endpoint else "a server"

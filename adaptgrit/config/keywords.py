@@ -77,6 +77,7 @@ class ObjectiveFlags(TypedDict, total=False):
     attention_sink: Literal["auto", "keep", "off"] | None
     temperature: float | None
     train_group_size: int | None
+    spans_per_passage: int | Literal["auto"] | None
     distill_weight: float | None
     teacher_temperature: float | None
     loss_gen_factor: float | Literal["auto"] | None
@@ -172,13 +173,20 @@ class MergeFlags(TypedDict, total=False):
     trust_remote_code: bool | None
 
 
+class SourcesFlags(TypedDict, total=False):
+    retrieval: Literal["auto", "hybrid", "dense", "bm25"] | None
+    num_sources: int | None
+    rerank: int | Literal["auto"] | None
+    wrong_abstention: float | Literal["auto"] | None
+
+
 class CorpusFlags(TypedDict, total=False):
     corpus: Any
     read_as: Literal["auto", "documents", "rows"] | None
     passage_tokens: int | None
 
 
-class EvalFlags(CorpusFlags, ReadingFlags, LoadFlags, total=False):
+class EvalFlags(SourcesFlags, CorpusFlags, ReadingFlags, LoadFlags, total=False):
     mode: Literal["auto", "embedding", "generative"] | None
     match: Any
     max_new_tokens: int | None
@@ -186,8 +194,7 @@ class EvalFlags(CorpusFlags, ReadingFlags, LoadFlags, total=False):
     truncate_dim: int | Iterable[int] | None
     output: str | PathLike[str] | None
     overwrite: bool | None
-    retrieval: Literal["auto", "hybrid", "dense", "bm25"] | None
-    num_sources: int | None
+    calibrate: bool | None
 
 
 class TextReadingFlags(TypedDict, total=False):
@@ -225,11 +232,6 @@ class GenerateFlags(SamplingFlags, BatchingFlags, LoadFlags, total=False):
     overwrite: bool | None
     text_field: str | PathLike[str] | None
     data_encoding: str | PathLike[str] | None
-
-
-class SourcesFlags(TypedDict, total=False):
-    retrieval: Literal["auto", "hybrid", "dense", "bm25"] | None
-    num_sources: int | None
 
 
 class AskFlags(SourcesFlags, TextReadingFlags, SamplingFlags, LoadFlags, total=False):

@@ -13,6 +13,8 @@ FORMAT_VERSION = 2
 MANIFEST_FILE = "adaptgrit.json"
 STATE_FILE = "state.json"
 FACTORS_FILE = "factors.safetensors"
+# In a checkpoint or a merged folder whose search was calibrated on held-out questions.
+CALIBRATION_FILE = "adaptgrit_calibration.json"
 ADAPTER_FOLDER = "adapter"
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
@@ -69,6 +71,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "save_each_epoch": False,
     "save_minutes": 0.0,
     "score_threshold": None,
+    "spans_per_passage": 0,
     "split_special_tokens": False,
     "system": None,
     "teacher_temperature": 1.0,

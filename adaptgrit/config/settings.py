@@ -16,6 +16,7 @@ from adaptgrit.config.flags import (
     SEED,
     InMemory,
     Range,
+    between,
     build,
     convert_values,
     flag,
@@ -276,6 +277,12 @@ class ObjectiveConfig:
     )
     temperature: float = flag(0.05, help="divides the cosine similarities in the contrastive loss", within=POSITIVE)
     train_group_size: int = flag(2, help="passages per query: one positive, the rest hard negatives", within=POSITIVE)
+    spans_per_passage: int | None = flag(
+        None,
+        help="further queries that each step cuts from each long passage; auto is 4, or 0 for large data",
+        within=between(0, 64),
+        unset="auto",
+    )
     distill_weight: float = flag(
         0.0, help="weight of the KL loss against a teacher's pos_scores and neg_scores", within=NOT_NEGATIVE
     )
@@ -312,6 +319,8 @@ class ObjectiveConfig:
         check_pooling(self.pooling_method, self.attn)
         if self.distill_weight and not self.embeds:
             raise InputError("--distill_weight is set, but no retrieval pairs are trained on.\nLeave it out.")
+        if self.spans_per_passage and not self.embeds:
+            raise InputError("--spans_per_passage is set, but no retrieval pairs are trained on.\nLeave it out.")
         if self.distill_weight and self.train_group_size == 1:
             raise InputError(
                 "--distill_weight compares a query's own passages, and --train_group_size 1 takes only one.\n"
@@ -683,6 +692,16 @@ class EmbeddingSpec:
     @property
     def is_causal(self) -> bool:
         return self.attn == "cccc"
+
+    def search_settings(self, prompts: dict[str, str]) -> dict[str, Any]:
+        """Return the settings that late-interaction scores depend on, by their names in messages."""
+        return {
+            "attention": self.attn,
+            "prompt for queries": prompts["query"],
+            "prompt for passages": prompts["document"],
+            "length limit for queries": self.query_max_len,
+            "length limit for passages": self.passage_max_len,
+        }
 
 
 def check_magnitudes(config: TrainConfig) -> None:

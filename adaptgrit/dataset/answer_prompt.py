@@ -22,6 +22,7 @@ _UNANSWERABLE = re.compile(
     r"|(わ|分)かりません|모르겠습니다|لا أعرف|मुझे नहीं पता)",
     re.IGNORECASE,
 )
+_WORD = re.compile(r"\w")
 # Brackets that follow a lower-case identifier at once, as in items[1], are code. Chinese and Japanese have wider ones.
 _CITATION = regex.compile(
     r"\s*(?:(?<!\b[a-z_][A-Za-z0-9_]*)\[|[\uff3b\u3010])(\d{1,4}(?:[,\uff0c\u3001] ?\d{1,4})*)[]\uff3d\u3011]"
@@ -61,7 +62,18 @@ def with_citation(answer: str, number: int) -> str:
 
 def cited_numbers(reply: str) -> set[int]:
     """Return the numbers of the sources that a reply cites, as [2] or [1, 3]."""
-    return {int(number) for numbers in _CITATION.findall(reply) for number in re.findall(r"\d+", numbers)}
+    return {number for _, number in cited_claims(reply)}
+
+
+def cited_claims(reply: str) -> list[tuple[str, int]]:
+    """Return each citation's number with the text since the citation before it or, if it opens the reply, after it."""
+    texts, citations = _CITATION.split(reply)[::2], _CITATION.findall(reply)
+    claim, claims = next((text for text in texts if _WORD.search(text)), ""), []
+    for text, numbers in zip(texts, citations, strict=False):
+        if _WORD.search(text):
+            claim = text
+        claims += [(claim, int(number)) for number in re.findall(r"\d+", numbers)]
+    return claims
 
 
 def without_citations(reply: str) -> str:

@@ -28,6 +28,7 @@ _SOURCES_FILE = "sources.json"
 _TABLE_SUFFIX = ".db"
 # SQLite limits the number of values in one statement.
 _KEYS_PER_QUERY = 900
+_SELECT_OLDEST = "SELECT rowid, length(value) FROM items ORDER BY rowid LIMIT 16"
 _SCHEMA = """
 PRAGMA secure_delete = ON;
 PRAGMA auto_vacuum = FULL;
@@ -119,6 +120,18 @@ class CacheTable:
     def put(self, values: Mapping[str, bytes], sources: Mapping[str, Path | None]) -> None:
         rows = [(key, *self._describe(sources[key]), value) for key, value in values.items()]
         self._execute("INSERT OR REPLACE INTO items VALUES (?, ?, ?, ?)", rows, many=True)
+
+    @property
+    def num_bytes(self) -> int:
+        with suppress(OSError):
+            return self._path.stat().st_size
+        return 0
+
+    def forget_oldest(self, num_bytes: int) -> None:
+        """Delete the values that were put first, until this many bytes are free."""
+        while num_bytes > 0 and (oldest := self._execute(_SELECT_OLDEST, ())):
+            self._execute("DELETE FROM items WHERE rowid <= ?", oldest[-1][:1])
+            num_bytes -= sum(size for _, size in oldest)
 
     def forget_edited(self, sources: Iterable[Path] | None = None) -> None:
         """Delete what these sources held before their last edit. By default, they are all that were asked about."""

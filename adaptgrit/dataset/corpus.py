@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from adaptgrit.dataset.readers.source import Source
+from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.store import TokenStore
 
 Kind = Literal["pairs", "conversations"]
@@ -28,6 +29,7 @@ class TokenizedDataset:
     store: TokenStore
     pairs: np.ndarray
     conversations: np.ndarray
+    encoder: Encoder
     weight: float = 1.0
     from_cache: bool = False
     # How many examples --eval_fraction put on the other side of the split.
@@ -102,6 +104,10 @@ class Corpus:
         """Return the instruction that all queries, or all passages, have; None if they differ."""
         found = {text for part in self.parts for text in part.store.summary.instructions.get(role, [])}
         return found.pop() if len(found) == 1 else None
+
+    def prompt_instruction(self, role: str, of_flag: str | None) -> str:
+        """Return the trained model's instruction for a role: the one that all such texts share, or else the flag's."""
+        return self.shared_instruction(role) or of_flag or ""
 
     def are_positives(self, query_key: int, passage_keys: np.ndarray) -> np.ndarray:
         """Return a mask of the passages that are known positives of the query.

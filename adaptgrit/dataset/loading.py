@@ -181,7 +181,9 @@ def _load_part(weighted: WeightedSource, preparer: Preparer, seed: int) -> Token
         kept = np.zeros(store.summary.num_rows, bool)
         kept[np.random.RandomState(seed).permutation(rows)[: weighted.max_rows]] = True
         pairs, conversations = (examples[kept[examples["row"]]] for examples in (pairs, conversations))
-    return TokenizedDataset(source, fingerprint, store, pairs, conversations, weighted.weight, from_cache=is_cached)
+    return TokenizedDataset(
+        source, fingerprint, store, pairs, conversations, preparer.encoder, weighted.weight, is_cached
+    )
 
 
 def _with_distractors(data: Data, config: DataConfig) -> Data:

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Protocol
 
@@ -15,13 +15,14 @@ import psutil
 
 from adaptgrit.config.settings import OptimizerConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind, TokenizedDataset, distinct, is_among
+from adaptgrit.dataset.spans import cut_spans
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.utils.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 # Each use of randomness has a stream of its own.
-_SOURCE_ORDER_STREAM, _MIXING_STREAM, _BATCH_ORDER_STREAM, _PASSAGES_STREAM = range(4)
+_SOURCE_ORDER_STREAM, _MIXING_STREAM, _BATCH_ORDER_STREAM, _PASSAGES_STREAM, _SPANS_STREAM = range(5)
 # An epoch's order is held in memory, at up to 8 bytes per example, and may use a quarter of the machine's RAM.
 _MACHINE_BYTES_PER_EXAMPLE = 32
 _EXTRA_CACHED_PERMUTATIONS = 4096
@@ -174,14 +175,17 @@ class RetrievalBatch:
     masked: list[tuple[int, np.ndarray]]
     # For the queries whose own positive and hard negatives have scores. None if there are no such queries.
     teacher: TeacherScores | None = None
+    # Further queries, and the index of the passage that each was cut from.
+    spans: list[Tokens] = field(default_factory=list)
+    span_positives: list[int] = field(default_factory=list)
 
     @property
     def sequences(self) -> list[Tokens]:
-        return self.queries + self.passages
+        return self.queries + self.spans + self.passages
 
     @property
     def counts(self) -> tuple[int, ...]:
-        return len(self.queries), len(self.passages)
+        return len(self.queries) + len(self.spans), len(self.passages)
 
 
 class PairSampler(Sampler):
@@ -191,7 +195,7 @@ class PairSampler(Sampler):
         self._corpus, self._seed, self._batch_size = corpus, config.optimizer.seed, config.batch.pairs_per_step
         self._objective, self._num_negatives = config.objective, config.objective.train_group_size - 1
         self._pairs = _BatchCycle(corpus, "pairs", self._batch_size, config.data.mix_sources, config)
-        self.steps_per_epoch = self._pairs.num_batches
+        self.steps_per_epoch, self._query_max_len = self._pairs.num_batches, config.batch.query_max_len
 
     def batch(self, step: int) -> RetrievalBatch:
         """Return the batch of `step` (counted from 1), sampling a positive and hard negatives for each query."""
@@ -224,7 +228,23 @@ class PairSampler(Sampler):
             if len(own) > 1 and not np.isnan(scores[positive]):
                 scored[len(queries) - 1] = dict(zip(own_columns, scores[own].tolist(), strict=True))
         masked = self._masked(queries, np.fromiter(columns, np.uint64))
-        return RetrievalBatch(queries, passages, positives, masked, TeacherScores.of(scored) if scored else None)
+        teacher = TeacherScores.of(scored) if scored else None
+        return RetrievalBatch(queries, passages, positives, masked, teacher, *self._spans(passages, step))
+
+    def _spans(self, passages: list[Tokens], step: int) -> tuple[list[Tokens], list[int]]:
+        """Return the step's spans, as the trained model will get its queries, and the index of each one's passage."""
+        spans: list[Tokens] = []
+        positives: list[int] = []
+        count, encoder = self._objective.spans_per_passage, self._corpus.parts[0].encoder
+        if not count or len(passages) < 2:
+            return spans, positives
+        generator = _seeded_generator(self._seed, _SPANS_STREAM, step)
+        prefix = encoder.prefix(self._corpus.prompt_instruction("query", self._objective.query_instruction))
+        for index, passage in enumerate(passages):
+            for span in cut_spans(encoder.decode_text(passage), count, generator):
+                spans.append(encoder.encode_prefixed(prefix, span, self._query_max_len, takes_any=True).tokens)
+                positives.append(index)
+        return spans, positives
 
     def _masked(self, queries: list[Tokens], passage_keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """Return `RetrievalBatch.masked`: each query with several known positives in the batch, and their indices."""

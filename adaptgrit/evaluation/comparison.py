@@ -3,25 +3,33 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from adaptgrit.config.commands import EvalConfig, Role
+from adaptgrit.config.commands import EvalConfig
 from adaptgrit.config.flags import LoadedModel, with_values
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
-from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.reading import LocatedExample
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.evaluation.eval_set import EvalSet, read_eval_set
+from adaptgrit.evaluation.ranking import (
+    CollectionRanker,
+    Ranked,
+    rank_by_encoder,
+    rank_by_keywords,
+    rerank_depth,
+    rows_to_calibrate_on,
+    store_calibration,
+)
 from adaptgrit.evaluation.replies import encode_replies, generate_answers
 from adaptgrit.inference.engine import Engine
-from adaptgrit.inference.external import ModelKind, SentenceEncoder, retriever_kind
+from adaptgrit.inference.external import ModelKind, retriever_kind
 from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.objectives.evaluator import (
     Collection,
@@ -30,27 +38,25 @@ from adaptgrit.objectives.evaluator import (
     compare_scores,
     evaluate_loss,
     interval,
-    rank_by_vectors,
 )
 from adaptgrit.rag.embedding import write_jsonl
-from adaptgrit.rag.index import cached_vectors
-from adaptgrit.retrieval.bm25 import rank_by_bm25
+from adaptgrit.rag.search import SearchSettings
+from adaptgrit.retrieval.calibration import Calibration
 from adaptgrit.retrieval.metrics import rank_of_row, scores_by_source
-from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
+from adaptgrit.retrieval.search import Ranking, fuse
 from adaptgrit.scoring.replies import Question, encode_questions, score_replies
 from adaptgrit.scoring.scorers import Scorer, load_scorer, scores_of
 from adaptgrit.system.host_memory import release_memory
 from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.ownership import claiming_file
-from adaptgrit.utils.progress import track
 
 logger = logging.getLogger(__name__)
 
 Scores = dict[str, Score]
 # A model's name, the size of its vectors, and its scores.
 _Row = tuple[str, int | None, Scores]
-# By the size of the vectors, a ranking for each collection.
-_Rankings = dict[int | None, list[Ranking]]
+# For each collection, its ranking at each size of the vectors.
+_Rankings = list[dict[int | None, Ranked]]
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ class _Candidate:
     opened: OpenModel
     replies: list[list[Tokens]]
     questions: list[Question]
+    # The resolved --rerank, how it answers from --corpus, and the indices of the queries for --calibrate.
+    rerank: int
+    search: SearchSettings | None
+    calibration_rows: list[int]
 
 
 @dataclass(frozen=True)
@@ -78,19 +88,42 @@ class _Results:
     keywords: list[Ranking]
     rows: list[_Row] = dataclasses.field(default_factory=list)
     hybrid_rows: list[_Row] = dataclasses.field(default_factory=list)
+    reranked_rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     by_source: dict[str, dict[str, dict[str, float]]] = dataclasses.field(default_factory=dict)
 
-    def add(self, name: str, dim: int | None, rankings: list[Ranking], replies: _Replies) -> list[dict[str, Any]]:
-        """Score a model's rankings at the vector size `dim`, and return its lines for --output."""
-        collections, tops = self.data.collections, [each.passages for each in rankings]
-        self.rows.append((name, dim, _retrieval_scores(tops, collections) | replies.scores))
-        if collections and rankings is not self.keywords:
+    def add(
+        self, name: str, dim: int | None, ranked: list[Ranked], replies: _Replies, rerank: int = 0
+    ) -> list[dict[str, Any]]:
+        """Score a model's ranking of each collection at the vector size `dim`, and return its lines for --output."""
+        collections, rankings = self.data.collections, [each.by_vectors for each in ranked]
+        tops = [each.passages for each in rankings]
+        scores = _retrieval_scores(tops, collections)
+        self.rows.append((name, dim, scores | replies.scores))
+        by_row = [*chain(*map(_retrieval_rows, collections, tops))]
+        if collections and rankings[0] is not self.keywords[0]:
             self.hybrid_rows.append((name, dim, _retrieval_scores([*map(fuse, rankings, self.keywords)], collections)))
-        by_row = [*chain(*map(_retrieval_rows, collections, tops), replies.rows)]
-        for source, scores in scores_by_source(by_row).items():
-            self.by_source.setdefault(source, {})[f"{name} at {dim}" if dim else name] = scores
+        if collections and rerank:
+            alone, hybrid = zip(*(each.reranked for each in ranked if each.reranked), strict=True)
+            for key, own, before in (
+                ("reranked", alone, scores),
+                ("reranked_with_bm25", hybrid, self.hybrid_rows[-1][2]),
+            ):
+                row = _describe((name, dim, _retrieval_scores(own, collections)), before, self.bm25)
+                self.reranked_rows.append(row | {"rerank": rerank, "with_bm25": own is hybrid})
+                for line, found in zip(by_row, chain(*map(_retrieval_rows, collections, own)), strict=True):
+                    line[key] = {each: found[each] for each in ("rank", "beaten_by", *scores)}
+        by_row += replies.rows
+        for source, own_scores in scores_by_source(by_row).items():
+            self.by_source.setdefault(source, {})[f"{name} at {dim}" if dim else name] = own_scores
         label = {"model": name, "truncate_dim": dim} if dim else {"model": name}
         return [label | row for row in by_row]
+
+    def add_bm25(self) -> list[dict[str, Any]]:
+        return self.add("BM25", None, [*map(Ranked, self.keywords)], _Replies())
+
+    @cached_property
+    def bm25(self) -> Scores:
+        return _retrieval_scores([each.passages for each in self.keywords], self.data.collections)
 
 
 def compare_models(config: EvalConfig) -> dict[str, Any]:
@@ -124,29 +157,31 @@ def _compare(config: EvalConfig) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     names = [f"{name} ({index + 1})" if name in given[:index] else name for index, name in enumerate(given)]
     trained_on = {names[index]: _count_trained_rows(names[index], each, data) for index, each in opened.items()}
 
-    results = _Results(data, [_rank_by_keywords(collection) for collection in collections])
-    lines = []
+    results = _Results(data, [rank_by_keywords(collection) for collection in collections])
+    lines, calibration = [], None
     for index, (name, kind) in enumerate(zip(names, kinds, strict=True)):
         logger.info("Evaluating %s.", name)
         if kind == "bm25":
-            lines += results.add("BM25", None, results.keywords, _Replies())
+            lines += results.add_bm25()
             continue
-        replies = _Replies()
+        replies, rerank = _Replies(), 0
         if kind == "encoder":
             if data.conversations:
                 logger.info("%s runs in sentence-transformers, so it is evaluated on retrieval alone.", name)
-            by_dim = _rank_by_encoder(given[index], collections, config)
+            rankings = rank_by_encoder(given[index], collections, config)
         else:
-            by_dim, replies = _run_decoder(candidates[index], data, config, scorer)
-        for dim, rankings in by_dim.items():
-            lines += results.add(name, dim, rankings, replies)
+            rerank = candidates[index].rerank
+            rankings, replies, calibration = _run_decoder(candidates[index], data, results.keywords, config, scorer)
+        for dim in dict.fromkeys(config.truncate_dim or [None]):
+            lines += results.add(name, dim, [by_dim[dim] for by_dim in rankings], replies, rerank)
             # The scores of the replies go with the first size.
             replies = _Replies()
         release_memory()
     if collections and "bm25" not in kinds:
         # It was not asked for, so it has no lines in --output.
-        results.add("BM25", None, results.keywords, _Replies())
-    return _summarise(results) | {"trained_on": trained_on}, lines
+        results.add_bm25()
+    summary = _summarise(results) | {"trained_on": trained_on}
+    return summary | ({"calibration": calibration.summary()} if calibration else {}), lines
 
 
 def _check_kind(name: str | LoadedModel, config: EvalConfig, has_pairs: bool) -> ModelKind:
@@ -156,6 +191,8 @@ def _check_kind(name: str | LoadedModel, config: EvalConfig, has_pairs: bool) ->
     kind = retriever_kind(name, flags)
     if kind != "decoder" and not has_pairs:
         raise InputError(f"{name} only retrieves, and --eval_data has no retrieval pairs.\nAdd some, or leave it out.")
+    if kind != "decoder" and config.calibrate:
+        raise InputError(f"{name} cannot be calibrated.\nGive a run or a merged folder.")
     return kind
 
 
@@ -185,14 +222,14 @@ def _with_limits_of(config: EvalConfig, opened: OpenModel) -> OpenModel:
 
 def _prepare(opened: OpenModel, config: EvalConfig, data: EvalSet, scorer: Scorer | None) -> _Candidate:
     opened.base.check_vector_sizes(config.truncate_dim, "--truncate_dim")
-    candidate = _Candidate(
+    return _Candidate(
         opened,
         encode_replies(data.conversations, opened, config.generative_max_len, config.reading.skip_bad_rows),
         encode_questions(data.conversations, opened.encoder, opened.base.max_positions, scorer) if scorer else [],
+        rerank_depth(opened, data.collections, config),
+        data.asked.settings_for(opened, config) if data.asked else None,
+        rows_to_calibrate_on(str(config.model[0]), opened, data.collections[0]) if config.calibrate else [],
     )
-    if data.asked:
-        data.asked.check_context(opened, config)
-    return candidate
 
 
 def _count_trained_rows(name: str, opened: OpenModel, data: EvalSet) -> int | None:
@@ -208,9 +245,9 @@ def _count_trained_rows(name: str, opened: OpenModel, data: EvalSet) -> int | No
 
 
 def _run_decoder(
-    candidate: _Candidate, data: EvalSet, config: EvalConfig, scorer: Scorer | None
-) -> tuple[_Rankings, _Replies]:
-    """Load a model, and return its rankings and the results of its replies."""
+    candidate: _Candidate, data: EvalSet, keywords: list[Ranking], config: EvalConfig, scorer: Scorer | None
+) -> tuple[_Rankings, _Replies, Calibration | None]:
+    """Load a model, and return its rankings, the results of its replies, and any new calibration."""
     engine, scores, rows = Engine(candidate.opened), {}, []
     if candidate.replies:
         window = Window([tokens for sequences in candidate.replies for tokens in sequences], "Evaluating replies")
@@ -222,16 +259,16 @@ def _run_decoder(
         scores |= scores_of(scored)
         rows = [row | found for row, found in zip(rows, scored, strict=True)]
 
-    def embed(texts: list[Text], role: Role) -> Iterator[torch.Tensor]:
-        label = f"Embedding {'queries' if role == 'query' else 'passages'}"
-        corpus = data.collections[0].corpus
-        if role == "document" and corpus:
-            return cached_vectors(engine, track(corpus, label))
-        return engine.embed(track(texts, label), role)
-
-    rankings = _rank_by_vectors(embed, data.collections, config, engine.device)
-    if data.asked:
-        of_answers, replies = data.asked.evaluate(engine, config)
+    rankings, calibration = [], None
+    for collection, by_keywords in zip(data.collections, keywords, strict=True):
+        ranker = CollectionRanker(engine, collection)
+        rankings.append(ranker.rank(config.truncate_dim, candidate.rerank, by_keywords))
+        if candidate.calibration_rows:
+            calibration = ranker.calibrate(rankings[0][None].by_vectors, candidate.calibration_rows)
+    if calibration:
+        store_calibration(calibration, candidate.opened)
+    if data.asked and candidate.search:
+        of_answers, replies = data.asked.evaluate(engine, candidate.search, config.max_new_tokens)
         scores |= of_answers
         grounded = [row for row, conversation in zip(rows, data.conversations, strict=True) if conversation.grounded]
         for row, question, reply in zip(grounded, data.asked.questions, replies, strict=True):
@@ -241,40 +278,10 @@ def _run_decoder(
                 if scorer
                 else {"prompt": question.text, "reply": reply, "reference": reference}
             )
-    return rankings, _Replies(scores, rows)
+    return rankings, _Replies(scores, rows), calibration
 
 
-def _rank_by_encoder(name: str, collections: list[Collection], config: EvalConfig) -> _Rankings:
-    encoder = SentenceEncoder.load(name, config.load)
-    width, own_limit = encoder.model.get_embedding_dimension(), encoder.model.max_seq_length
-    if max(config.truncate_dim, default=0) > width:
-        raise InputError(f"the vectors of {name} have {width} values.\nGive --truncate_dim sizes from 1 to {width}.")
-    limit = max(config.load.query_max_len or 0, config.load.passage_max_len or 0)
-    if own_limit and own_limit < limit:
-        logger.info("%s reads at most %s tokens of a text, which is less than the others do.", name, own_limit)
-    return _rank_by_vectors(encoder.embed, collections, config, encoder.device)
-
-
-def _rank_by_vectors(
-    embed: Callable[[list[Text], Role], Iterator[torch.Tensor]],
-    collections: list[Collection],
-    config: EvalConfig,
-    device: torch.device,
-) -> _Rankings:
-    dims: list[int | None] = [*config.truncate_dim] or [None]
-    rankings = [{dim: collection.new_ranking(FUSION_DEPTH) for dim in dims} for collection in collections]
-    for each, by_dim in zip(collections, rankings, strict=True):
-        rank_by_vectors(embed(each.queries, "query"), embed(each.passages, "document"), by_dim, device)
-    return {dim: [by_dim[dim] for by_dim in rankings] for dim in dims}
-
-
-def _rank_by_keywords(collection: Collection) -> Ranking:
-    ranking = collection.new_ranking(FUSION_DEPTH)
-    rank_by_bm25(ranking, [each.keywords for each in collection.queries], [each.text for each in collection.passages])
-    return ranking
-
-
-def _retrieval_scores(tops: list[np.ndarray], collections: list[Collection]) -> Scores:
+def _retrieval_scores(tops: Sequence[np.ndarray], collections: list[Collection]) -> Scores:
     """Pool the queries of all the collections. `tops` has the indices of their best passages."""
     parts = [each.score_top(top) for top, each in zip(tops, collections, strict=True)]
     return {name: Score.concatenate([part[name] for part in parts]) for name in (parts[0] if parts else ())}
@@ -309,7 +316,6 @@ def _summarise(results: _Results) -> dict[str, Any]:
         for metric, score in scores.items():
             first.setdefault(metric, score)
     questions = data.asked.questions if data.asked else []
-    bm25 = _retrieval_scores([each.passages for each in results.keywords], data.collections)
     return _values(first) | {
         "num_rows": len(data.questions),
         "num_queries": sum(len(collection.queries) for collection in data.collections),
@@ -320,9 +326,11 @@ def _summarise(results: _Results) -> dict[str, Any]:
         "rows": [_describe(row, first) for row in rows],
         # The first hybrid shows what BM25 adds to the first model, and the later ones what another model adds to it.
         "hybrid_rows": [
-            _describe(row, results.hybrid_rows[0][2] if number else first) | {"over_bm25": compare_scores(row[2], bm25)}
+            _describe(row, results.hybrid_rows[0][2] if number else first, results.bm25)
             for number, row in enumerate(results.hybrid_rows)
         ],
+        # Each is compared with the same search before reranking.
+        "reranked_rows": results.reranked_rows,
         "by_source": results.by_source,
     }
 
@@ -332,8 +340,8 @@ def _values(scores: Scores) -> dict[str, float]:
     return values | ({"perplexity": math.exp(min(values["loss_gen"], 700))} if "loss_gen" in values else {})
 
 
-def _describe(row: _Row, first: Scores) -> dict[str, Any]:
+def _describe(row: _Row, first: Scores, bm25: Scores | None = None) -> dict[str, Any]:
     model, dim, scores = row
     intervals = {name: interval(score.resampled) for name, score in scores.items()}
     described = {"model": model, "truncate_dim": dim} | _values(scores) | {"intervals": intervals}
-    return described | compare_scores(scores, first)
+    return described | compare_scores(scores, first) | ({"over_bm25": compare_scores(scores, bm25)} if bm25 else {})

@@ -13,6 +13,7 @@ from adaptgrit.inference.opening import OpenModel
 from adaptgrit.objectives.evaluator import Score
 from adaptgrit.rag import asking
 from adaptgrit.rag.index import SearchCorpus
+from adaptgrit.rag.search import SearchSettings
 from adaptgrit.scoring.scorers import score_answer
 
 
@@ -27,27 +28,30 @@ class Question:
 
 @dataclass(frozen=True)
 class CorpusQuestions:
-    """Questions, the corpus that they are put to as `ask` would, and how it is searched."""
+    """Questions, and the corpus that they are put to as `ask` would."""
 
     questions: list[Question]
     corpus: SearchCorpus
-    retrieval: str
+    are_documents: bool
 
-    def check_context(self, opened: OpenModel, config: EvalConfig) -> None:
-        """Raise `InputError` if the model's context is too small for a question and its sources."""
+    def settings_for(self, opened: OpenModel, config: EvalConfig) -> SearchSettings:
+        """Return how the model will search. Raise `InputError` if its context is too small for a question's sources."""
         sampling = SamplingConfig(config.max_new_tokens)
         for question in self.questions:
-            asking.tokens_per_source(opened, question.text, sampling, config.num_sources, len(self.corpus))
+            asking.tokens_per_source(opened, question.text, sampling, config.sources.num_sources, len(self.corpus))
+        return SearchSettings.of(config.sources, opened, self.corpus, self.are_documents)
 
-    def evaluate(self, engine: Engine, config: EvalConfig) -> tuple[dict[str, Score], list[str]]:
+    def evaluate(
+        self, engine: Engine, settings: SearchSettings, max_new_tokens: int
+    ) -> tuple[dict[str, Score], list[str]]:
         """Return the scores, and the reply to each question."""
-        retriever = asking.Retriever(engine, self.corpus, self.retrieval, config.num_sources)
+        retriever = asking.Retriever(engine, self.corpus, settings)
         asked = [asking.Question(question.text) for question in self.questions]
-        prepared = retriever.prepare_all(asked, SamplingConfig(config.max_new_tokens))
-        prompts = [prompt for sources, prompt in prepared if sources]
-        generated = iter(generate_answers(engine, prompts, config.max_new_tokens))
-        replies = [next(generated) if sources else NO_ANSWER for sources, _ in prepared]
-        shown = [[source.passage.text.text for source in sources] for sources, _ in prepared]
+        prepared = retriever.prepare_all(asked, SamplingConfig(max_new_tokens), settings)
+        prompts = [prompt for found, prompt in prepared if not found.abstains]
+        generated = iter(generate_answers(engine, prompts, max_new_tokens))
+        replies = [NO_ANSWER if found.abstains else next(generated) for found, _ in prepared]
+        shown = [[source.passage.text.text for source in found.sources] for found, _ in prepared]
         return score_answers(self.questions, replies, shown), replies
 
 

@@ -15,7 +15,6 @@ from adaptgrit.dataset.readers.source import SlicedSource, Source, number_python
 from adaptgrit.dataset.reading import LocatedExample, Passage, Passages, read_options, read_sources
 from adaptgrit.evaluation.end_to_end import CorpusQuestions, Question
 from adaptgrit.objectives.evaluator import Collection, JudgedRow
-from adaptgrit.rag.asking import choose_retrieval
 from adaptgrit.rag.documents.library import read_corpus
 from adaptgrit.rag.index import SearchCorpus
 from adaptgrit.retrieval.bm25 import split_words
@@ -73,8 +72,13 @@ def read_eval_set(config: EvalConfig) -> EvalSet:
         raise InputError("--eval_data has no row left to evaluate.\nGive other rows, or leave --mode out.")
     if config.match and not conversations:
         raise InputError("--match needs conversations, and --eval_data has none.\nAdd some, or leave it out.")
-    if config.truncate_dim and not collections:
-        raise InputError("--truncate_dim needs retrieval pairs, and --eval_data has none.\nAdd some, or leave it out.")
+    for flag, is_given in (("truncate_dim", config.truncate_dim), ("rerank", config.sources.rerank and not asked)):
+        if is_given and not collections:
+            raise InputError(f"--{flag} needs retrieval pairs, and --eval_data has none.\nAdd some, or leave it out.")
+    if config.calibrate and len(collections) != 1:
+        raise InputError(
+            "--calibrate needs questions about one corpus.\nGive retrieval pairs, grounded rows or one BEIR folder."
+        )
     return EvalSet(collections, conversations, asked)
 
 
@@ -173,9 +177,7 @@ def _put_to_corpus(
     for row in grounded:
         evidence = frozenset(passages[index].text.text for text in row.contexts for index in found[text])
         questions.append(Question(row.question, row.answers, evidence))
-    asked = CorpusQuestions(
-        questions, SearchCorpus(str(name), passages), choose_retrieval(config.retrieval, are_documents)
-    )
+    asked = CorpusQuestions(questions, SearchCorpus(str(name), passages), are_documents)
     return collections, asked if questions else None
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
-from adaptgrit.config.run_format import RECORD_FILE
+from adaptgrit.config.run_format import CALIBRATION_FILE, RECORD_FILE
 from adaptgrit.config.settings import MergeConfig
 from adaptgrit.export.card import Usage, write_card
 from adaptgrit.export.gguf import GgufWriter, suits_ollama, vector_obstacle
@@ -48,6 +48,7 @@ _STALE_PATTERNS = [
     "modules.json",
     "chat_template.jinja",
     "adapter_*",
+    CALIBRATION_FILE,
 ]
 
 
@@ -118,6 +119,10 @@ def _write_merge(
                 gguf_failure = error
         commands = usage.markdown(config.push_to_hub or target.name, is_on_hub=bool(config.push_to_hub))
         write_card(folder, checkpoint, config.base, commands, found, usage.gguf)
+        if checkpoint.calibration and found.verdict != "another model":
+            (folder / CALIBRATION_FILE).write_text(checkpoint.calibration.dumps())
+        elif checkpoint.calibration:
+            logger.warning("The run's calibration is not this model's. `adaptgrit eval --calibrate` fits one for it.")
         write_json(folder / RECORD_FILE, _record(checkpoint, digest, config, found))
     record_origin(target, source, checkpoint)
     if gguf_failure:

@@ -92,7 +92,26 @@ class Engine:
         return torch.cat([torch.empty(0, self.opened.base.vector_width), *self.embed(texts, role, prompt)])
 
     def embed_window(self, window: Window) -> torch.Tensor:
-        return self._run(window, "embed", lambda batch: self.model(batch, "embed"), self._concurrency_for(window))
+        concurrency = self._concurrency_for(window)
+        return torch.stack(self._run(window, "embed", lambda batch: self.model(batch, "embed").cpu(), concurrency))
+
+    def embed_with_states(self, texts: Iterable[Text], role: Role) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yield each text's vector and, from the same forward pass, its token states for late interaction."""
+        return itertools.chain.from_iterable(map(self.embed_window_with_states, self._windows(texts, role)))
+
+    def token_states(self, texts: Iterable[Text], role: Role) -> Iterator[torch.Tensor]:
+        """Yield each text's token states. They are for texts that have been embedded, so cuts are not counted again."""
+        for window in self._windows(texts, role, counts_cuts=False):
+            yield from (states for _, states in self.embed_window_with_states(window))
+
+    def embed_window_with_states(self, window: Window) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        def by_sequence(batch: PackedBatch) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+            vectors, states = self.model.vectors_and_states(batch)
+            return zip(vectors, states.split(batch.lengths), strict=True)
+
+        found = self._run(window, "embed", by_sequence, self._concurrency_for(window))
+        masks = map(self.opened.encoder.text_mask, window.sequences)
+        return [(vector, states[mask]) for (vector, states), mask in zip(found, masks, strict=True)]
 
     def measure_rounding(self, texts: Sequence[Text], role: Role) -> float:
         """Return the largest distance by which rounding the activations to bf16 moves these texts' vectors."""
@@ -101,13 +120,13 @@ class Engine:
             with self.model.in_fp32(self.model.packs_sequences):
                 exact = self.model(batch, "embed")
                 with rounding_activations(self.model.decoder, torch.bfloat16):
-                    return (self.model(batch, "embed") - exact).norm(dim=1)
+                    return (self.model(batch, "embed") - exact).norm(dim=1).cpu()
 
-        return max(float(self._run(window, "embed", distances).max()) for window in self._windows(texts, role))
+        return max(float(max(self._run(window, "embed", distances))) for window in self._windows(texts, role))
 
     def window_losses(self, window: Window) -> torch.Tensor:
         self.require_head()
-        return self._run(window, "lm_loss", self.model.sequence_losses, self._concurrency_for(window))
+        return torch.stack(self._run(window, "lm_loss", self.model.sequence_losses, self._concurrency_for(window)))
 
     def generate(self, prompts: Sequence[list[int]], sampling: SamplingConfig) -> list[str]:
         """Return the reply to each tokenised prompt. The prompts run as one batch."""
@@ -161,7 +180,9 @@ class Engine:
                 "Use it to embed only."
             )
 
-    def _windows(self, texts: Iterable[Text], role: Role, prompt: str | None = None) -> Iterator[Window]:
+    def _windows(
+        self, texts: Iterable[Text], role: Role, prompt: str | None = None, counts_cuts: bool = True
+    ) -> Iterator[Window]:
         """Tokenise texts for embedding, and yield them in order, a few thousand tokens at a time."""
         sequences: list[Tokens] = []
         num_tokens = num_cut = 0
@@ -175,7 +196,7 @@ class Engine:
                 sequences, num_tokens = [], 0
         if sequences:
             yield Window(sequences)
-        if num_cut:
+        if num_cut and counts_cuts:
             logger.info("Texts cut by --%s_max_len: %s.", "query" if role == "query" else "passage", f"{num_cut:,}")
 
     def _concurrency_for(self, window: Window) -> int:
@@ -185,21 +206,22 @@ class Engine:
         return count if is_large and self.model.can_run_concurrently else 1
 
     def _run(
-        self, window: Window, task: Task, rows_of: Callable[[PackedBatch], torch.Tensor], concurrency: int = 1
-    ) -> torch.Tensor:
-        """Run a window in micro-batches, and return a row for each sequence, in the window's order."""
+        self, window: Window, task: Task, results_of: Callable[[PackedBatch], Iterable[Any]], concurrency: int = 1
+    ) -> list[Any]:
+        """Run a window in micro-batches, and return a result for each sequence, in the window's order."""
         batch = Microbatches.for_task(self.model, World(), window.sequences, task)
         microbatches, count = batch.split_for(MicrobatchPlan(self.max_tokens, concurrency=concurrency))
 
         @torch.inference_mode()
-        def run(microbatch: Microbatch) -> torch.Tensor:
-            return rows_of(batch.pack(microbatch)).cpu()
+        def run(microbatch: Microbatch) -> Any:
+            return list(results_of(batch.pack(microbatch)))
 
         executor, outputs = self._backend.executor(count, []), []
         for first in track(range(0, len(microbatches), count), window.bar_label):
             with self.exclusive(), self.model.in_int8():
                 outputs += executor.forward([partial(run, each) for each in microbatches[first : first + count]])
-        return torch.cat(outputs)[torch.tensor([*itertools.chain(*microbatches)]).argsort()]
+        by_index = dict(zip(itertools.chain(*microbatches), itertools.chain(*outputs), strict=True))
+        return [by_index[index] for index in range(len(by_index))]
 
 
 class TextStream:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from adaptgrit.dataset.layouts.pairs import is_conversation, parse_conversation
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.opening import OpenModel, PromptTooLong
 from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.retrieval.late_interaction import late_interaction
 from adaptgrit.utils.errors import InputError
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -60,10 +62,7 @@ class Model(LoadedModel):
         if prompt_name not in (None, "query", "document"):
             raise InputError(f'prompt_name cannot be {prompt_name!r}.\nGive it "query" or "document".')
         self._engine.opened.base.check_vector_sizes([] if truncate_dim is None else [truncate_dim], "truncate_dim")
-        if isinstance(texts, Mapping) or hasattr(texts, "iterrows"):
-            raise InputError(f'texts cannot be a {type(texts).__name__}.\nGive one column, as in rows["text"].')
-        listed: list[Any] = [texts] if isinstance(texts, str) else list(texts)
-        is_single = isinstance(texts, str)
+        listed, is_single = _to_list(texts), isinstance(texts, str)
         if is_conversation(listed):
             listed, is_single = [listed], True
         prefix = "" if prompt is None and prompt_name is None else prompt
@@ -88,6 +87,40 @@ class Model(LoadedModel):
         """Return the matrix of cosine similarities between two sets of vectors."""
         rows, columns = (torch.atleast_2d(torch.as_tensor(vectors)) for vectors in (first, second))
         return normalize(rows, dim=1) @ normalize(columns, dim=1).T
+
+    def rank(
+        self,
+        query: Prompt,
+        documents: Iterable[str],
+        top_k: int | None = None,
+        return_documents: bool = False,
+        *,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
+    ) -> list[dict[str, Any]]:
+        """Sort documents by late interaction with the query, best first, as `CrossEncoder.rank` does by its score.
+
+        Each result has the document's index as "corpus_id", and a "score": the mean, over the query's tokens, of the
+        best cosine with any token of the document.
+
+        Args:
+            query: A question, or a list of chat messages.
+            documents: The candidates. Each is cut to the model's length limit for passages.
+            top_k: How many results to return. By default, all.
+            return_documents: Whether each result has its "text" too.
+            batch_size: Has no effect, as in `encode`. Neither has `show_progress_bar`.
+        """
+        if not (top_k is None or (isinstance(top_k, Integral) and top_k > 0)):
+            raise InputError(f"top_k cannot be {top_k!r}.\nGive a whole number above 0, or leave it out.")
+        texts = [_to_text(text, number) for number, text in enumerate(_to_list(documents), 1)]
+        queries = list(self._engine.token_states([_to_text(query, 1)], "query"))
+        scores = [late_interaction(queries, states).item() for states in self._engine.token_states(texts, "document")]
+        results: list[dict[str, Any]] = []
+        for index in sorted(range(len(texts)), key=lambda index: -scores[index])[:top_k]:
+            results.append({"corpus_id": index, "score": scores[index]})
+            if return_documents:
+                results[-1]["text"] = texts[index].text
+        return results
 
     def generate(self, prompt: Prompt, *, stream: bool = False, **options: Any) -> Any:
         """Return the reply to a user message or a list of messages. With `stream`, return an iterator of its pieces.
@@ -130,6 +163,13 @@ def encode_within_context(opened: OpenModel, prompt: str | Conversation) -> list
         if limit and opened.encoder.far_exceeds(prompt, limit):
             raise PromptTooLong(f"the prompt has far more tokens than the {limit:,} that the model takes.\nShorten it.")
     return opened.encode_prompt(prompt)
+
+
+def _to_list(texts: Any) -> list[Any]:
+    """Return one string or several texts as a list. A table is refused, since iterating it gives its column names."""
+    if isinstance(texts, Mapping) or hasattr(texts, "iterrows"):
+        raise InputError(f'texts cannot be a {type(texts).__name__}.\nGive one column, as in rows["text"].')
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _to_text(value: Any, number: int) -> Text:

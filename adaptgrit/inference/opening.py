@@ -7,9 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache
+
 from adaptgrit.config.commands import LoadConfig, Role
 from adaptgrit.config.flags import LoadedModel, convert_values, flatten
-from adaptgrit.config.run_format import MANIFEST_FILE, RECORD_FILE
+from adaptgrit.config.inheritance import embedding_settings_of_merge
+from adaptgrit.config.run_format import CALIBRATION_FILE, MANIFEST_FILE, RECORD_FILE
 from adaptgrit.config.settings import EmbeddingSpec, TrainConfig
 from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
@@ -22,6 +25,7 @@ from adaptgrit.model.base.pretrained import BaseModel, open_base
 from adaptgrit.model.build import ModelSpec
 from adaptgrit.model.defaults import fill_embedding_flags, lengths_past_context
 from adaptgrit.model.grit import GritModel
+from adaptgrit.retrieval.calibration import Calibration
 from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, read_checkpoint
 from adaptgrit.runs.history import find_checkpoint
 from adaptgrit.runs.merged_folders import rows_of_merge
@@ -29,6 +33,7 @@ from adaptgrit.runs.peft_adapter import as_trained
 from adaptgrit.runs.rebuilding import open_trained_base
 from adaptgrit.system.devices import DTYPES, backend_of, pick_device, pick_dtype
 from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.sizes import GIB
 
 # The embedding settings that a flag can override, and those that a merged folder records.
 _OVERRIDABLE = ("attn", "pooling_method", "query_max_len", "passage_max_len")
@@ -46,6 +51,7 @@ _STOCK_EMBEDDING = {
     "query_max_len": 256,
     "passage_max_len": 512,
 }
+_MAX_BYTES_OF_STATES = GIB
 
 
 class PromptTooLong(InputError):
@@ -61,6 +67,8 @@ class LoadedWeights:
     base_fingerprint: str
     config_digest: str
     lock: threading.Lock = field(default_factory=threading.Lock)
+    # The token states of passages that are in no file, for reranking. Whoever uses them holds `lock` too.
+    kept_states: LRUCache = field(default_factory=lambda: LRUCache(_MAX_BYTES_OF_STATES, lambda each: each.nbytes))
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,9 @@ class OpenModel:
     checkpoint_digest: str | None = None
     is_merge: bool = False
     known_rows: KnownRows | None = None
+    # Whether adaptgrit trained it on retrieval pairs.
+    has_learned_to_embed: bool = False
+    calibration: Calibration | None = None
 
     @property
     def is_trained(self) -> bool:
@@ -100,6 +111,10 @@ class OpenModel:
             "prompt": self.prompts[role],
             "length limit": self._length_limit(role),
         }
+
+    @property
+    def search_settings(self) -> dict[str, Any]:
+        return self.spec.embedding.search_settings(self.prompts)
 
     def _length_limit(self, role: Role) -> int:
         return self.spec.embedding.query_max_len if role == "query" else self.spec.embedding.passage_max_len
@@ -219,6 +234,8 @@ def _open_run(name: str, flags: LoadConfig, embeds: bool) -> OpenModel:
         answer_prompt=manifest.answer_prompt,
         checkpoint_digest=adapters_digest(folder),
         known_rows=checkpoint.known_rows,
+        has_learned_to_embed=manifest.embeds,
+        calibration=checkpoint.calibration,
     )
 
 
@@ -243,6 +260,8 @@ def _open_pretrained(name: str, flags: LoadConfig, embeds: bool) -> OpenModel:
         checkpoint_digest=digest,
         is_merge=(folder / RECORD_FILE).is_file(),
         known_rows=rows_of_merge(folder),
+        has_learned_to_embed=bool(embedding_settings_of_merge(folder)),
+        calibration=Calibration.read(folder / CALIBRATION_FILE),
     )
 
 

@@ -33,6 +33,7 @@ from adaptgrit.model.base.architecture import find_blocks, find_decoder, find_mi
 from adaptgrit.model.fastpaths.fusion import Fusion
 from adaptgrit.model.patching import Forward, replace_forwards, with_config
 from adaptgrit.model.precision import computing_in_fp32, linears_in_fp32
+from adaptgrit.retrieval.late_interaction import quantise_states
 from adaptgrit.system.sharding import ShardedMatrix
 
 # What a forward pass computes: a vector for each sequence, or the next-token loss of the supervised tokens.
@@ -246,6 +247,14 @@ class GritModel(nn.Module):
     def hidden_states(self, batch: PackedBatch, causal: bool) -> torch.Tensor:
         """Return the last layer's states, [num_tokens, dim]. A shared prefix has its rows once."""
         return self._run(self.decoder, "last_hidden_state", batch, causal)
+
+    def vectors_and_states(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return each sequence's unit vector, and the int8 state of each token for late interaction, on the CPU."""
+        hidden = self.hidden_states(batch, self.embeds_causally)
+        states = quantise_states(hidden)
+        if batch.shared:
+            states = states[batch.shared.rows]
+        return pool(hidden, batch, self.pooling).cpu(), states.cpu()
 
     def _predicting_states(self, batch: PackedBatch) -> torch.Tensor:
         hidden = self.hidden_states(batch, causal=True)

@@ -15,7 +15,14 @@ from adaptgrit.dataset.prefixes import prefixes_worth_sharing
 from adaptgrit.dataset.samplers import Sampler
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.grit import Task
-from adaptgrit.objectives.evaluator import QUERIES_PER_TILE, SEQUENCES_PER_WINDOW, EvalRunner, Score
+from adaptgrit.objectives.evaluator import (
+    QUERIES_PER_TILE,
+    SEQUENCES_PER_WINDOW,
+    TEXTS_WITH_STATES,
+    EvalRunner,
+    NearestPassages,
+    Score,
+)
 from adaptgrit.objectives.runner import TrainRunner
 
 # An id and a mask.
@@ -83,6 +90,7 @@ class HeldOutSize:
         if self.num_queries:
             total += 4 * hidden_size * (self.num_queries + _COPIES_OF_A_WINDOW * window)
             total += _BYTES_PER_QUERY * self.num_queries
+            total += hidden_size * self.longest * (_COPIES_OF_A_WINDOW * min(self.num_sequences, TEXTS_WITH_STATES) + 8)
             total += _BYTES_PER_SCORE * min(self.num_queries, QUERIES_PER_TILE) * window
         return total
 
@@ -103,6 +111,7 @@ class Evaluation:
     scores: dict[str, Score] = field(default_factory=dict)
     examples: list[Any] = field(default_factory=list)
     rows: Callable[[], Iterable[dict[str, Any]]] = tuple
+    nearest: NearestPassages | None = None
 
 
 class Objective(ABC):

@@ -19,18 +19,22 @@ from adaptgrit.objectives.contrastive_loss import contrastive_loss, distillation
 from adaptgrit.objectives.evaluator import (
     EvalRunner,
     HeldOutSequences,
+    NearestPassages,
     Score,
     evenly_spaced,
-    rank_by_embeddings,
+    rank_by_vectors,
     score_ranking,
 )
 from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.retrieval.calibration import CorpusMean
 from adaptgrit.retrieval.metrics import CUTOFF, RANK_DEPTH, Grades, rank_of_row
 from adaptgrit.retrieval.search import Ranking
 from adaptgrit.system.distributed import World
 from adaptgrit.system.meta_device import META, MemoryTrace
 
 _NUM_RETRIEVALS_SHOWN = 4
+# The weight of the spans in the loss. With more, the single vector did worse on real questions.
+_SPANS_SHARE = 0.5
 # Tiles of the similarity matrix are alike, and a batch of a million has a quarter of a million.
 _MAX_TILES_TRACED = 64
 # Masks are real arrays even in a trace, so the cost of more passages is scaled from that of this many.
@@ -108,8 +112,13 @@ class Contrastive(Objective):
 
     def backward(self, runner: TrainRunner, batch: RetrievalBatch) -> torch.Tensor:
         def loss_of(vectors: torch.Tensor) -> torch.Tensor:
-            queries, passages = vectors.split([len(batch.queries), len(batch.passages)])
-            return self._loss(queries, passages, batch.positives, batch.masked, batch.teacher)
+            queries, spans, passages = vectors.split([len(batch.queries), len(batch.spans), len(batch.passages)])
+            loss = self._loss(queries, passages, batch.positives, batch.masked, batch.teacher)
+            if not batch.spans:
+                return loss
+            # A few long passages among short ones do not get the whole weight.
+            share = _SPANS_SHARE * len(set(batch.span_positives)) / len(passages)
+            return (1 - share) * loss + share * self._loss(spans, passages, batch.span_positives, [], None)
 
         return runner.backward_embedding_loss(batch.sequences, loss_of)
 
@@ -154,8 +163,9 @@ class Contrastive(Objective):
             return Evaluation()
         search = held_out_search(corpus)
         queries, passages, grades_of = search.queries, search.passages, search.grades_of
-        ranking = Ranking(len(queries), len(passages), RANK_DEPTH)
-        rank_by_embeddings(runner, queries.windows(), passages.windows(), {None: ranking})
+        ranking, mean = Ranking(len(queries), len(passages), RANK_DEPTH), CorpusMean()
+        passage_vectors = mean.adding(map(runner.embed_window, passages.windows()))
+        rank_by_vectors(map(runner.embed_window, queries.windows()), passage_vectors, {None: ranking})
         deep = ranking.passages
         top = deep[:, :CUTOFF]
 
@@ -167,7 +177,7 @@ class Contrastive(Objective):
         rows = range(len(queries))
         examples = [example(row) for row in evenly_spaced(rows, _NUM_RETRIEVALS_SHOWN)]
         scores = score_ranking(top, map(grades_of, rows))
-        return Evaluation(scores, examples, partial(search.results_by_row, deep, scores))
+        return Evaluation(scores, examples, partial(search.results_by_row, deep, scores), NearestPassages(deep, mean))
 
     @classmethod
     def checkpoint_score(cls, scores: Mapping[str, float], first_scores: Mapping[str, float]) -> float:

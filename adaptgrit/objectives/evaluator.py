@@ -16,6 +16,7 @@ from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.reading import Passage
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.retrieval.calibration import CorpusMean
 from adaptgrit.retrieval.metrics import CUTOFF, Grades, ranking_scores
 from adaptgrit.retrieval.search import Ranking
 from adaptgrit.system.devices import CPU
@@ -25,6 +26,8 @@ _NUM_RESAMPLES = 1000
 QUERIES_PER_TILE = 512
 Item = TypeVar("Item")
 SEQUENCES_PER_WINDOW = 2048
+# Calibration holds the token states of this many texts at a time.
+TEXTS_WITH_STATES = 32
 
 
 @dataclass(frozen=True)
@@ -100,27 +103,24 @@ class EvalRunner(Protocol):
         """Return each sequence's cross-entropy, summed over its supervised tokens, in fp64."""
 
 
-def rank_by_embeddings(
-    runner: EvalRunner,
-    queries: Iterable[Window],
-    passages: Iterable[Window],
-    rankings: Mapping[int | None, Ranking],
-    device: torch.device = CPU,
-) -> None:
-    """Fill each ranking by cosine, with the vectors truncated to the size that is its key. None keeps them whole.
+@dataclass(frozen=True)
+class NearestPassages:
+    """The indices of each held-out query's nearest passages, best first, and the corpus that they were found in."""
 
-    The queries' vectors are held on `device`. Those of a window of passages are dropped once they are ranked.
-    """
-    rank_by_vectors(map(runner.embed_window, queries), map(runner.embed_window, passages), rankings, device)
+    indices: np.ndarray
+    corpus: CorpusMean
 
 
 def rank_by_vectors(
     queries: Iterable[torch.Tensor],
     passages: Iterable[torch.Tensor],
     rankings: Mapping[int | None, Ranking],
-    device: torch.device,
+    device: torch.device = CPU,
 ) -> None:
-    """Do what `rank_by_embeddings` does, for unit vectors that come a window at a time."""
+    """Fill each ranking by cosine, with the vectors truncated to the size that is its key. None keeps them whole.
+
+    Unit vectors come a window at a time. The queries' are held on `device`, and the passages' are dropped once ranked.
+    """
     tiles = [tile.to(device) for window in queries for tile in window.split(QUERIES_PER_TILE)]
     tiles_by_dim = {dim: [truncate_vectors(tile, dim) for tile in tiles] for dim in rankings}
     first_passage = 0

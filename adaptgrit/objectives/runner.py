@@ -292,13 +292,30 @@ class ValidationRunner:
     ) -> list[torch.Tensor]:
         """Return each sequence's `score(logits, targets)`. Both have a row for each of its supervised tokens."""
         batch = Microbatches.for_task(self.model, self.world, sequences, "lm_loss")
-        counts = [len(rows) for rows in targets]
+
+        def rows_of(microbatch: Microbatch) -> torch.Tensor:
+            return self.model.score_replies(batch.pack(microbatch), score, batch.pack_targets(targets, microbatch))
+
+        return self._run_by_token(batch, rows_of, [len(rows) for rows in targets])
+
+    def token_states(self, sequences: Sequence[Tokens]) -> list[torch.Tensor]:
+        """Return the states of all of each sequence's tokens, for late interaction."""
+        batch = Microbatches.for_task(self.model, self.world, sequences, "embed")
+
+        def rows_of(microbatch: Microbatch) -> torch.Tensor:
+            _, states = self.model.vectors_and_states(batch.pack(microbatch))
+            return states if microbatch else states[:0]
+
+        return self._run_by_token(batch, rows_of, [len(tokens) for tokens in sequences])
+
+    @torch.no_grad()
+    def _run_by_token(
+        self, batch: Microbatches, rows_of: Callable[[Microbatch], torch.Tensor], counts: list[int]
+    ) -> list[torch.Tensor]:
+        """Return a tensor for each sequence, whose number of rows is in `counts`."""
         (microbatches,) = batch.pad_across_ranks(batch.split_local(self.max_tokens))
         with self.running():
-            rows = [
-                self.model.score_replies(batch.pack(each), score, batch.pack_targets(targets, each)).cpu()
-                for each in microbatches
-            ]
+            rows = [rows_of(microbatch).cpu() for microbatch in microbatches]
         places = torch.arange(sum(counts)).split(counts)
         own = torch.cat([places[0][:0], *(places[index] for microbatch in microbatches for index in microbatch)])
         return list(self.world.join_rows(torch.cat(rows), own, sum(counts)).split(counts))

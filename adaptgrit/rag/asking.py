@@ -1,8 +1,9 @@
 """`adaptgrit ask`: one model retrieves passages for a question or a conversation, and then answers from them."""
 
 import json
+import logging
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,9 +22,14 @@ from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, PromptTooLong
 from adaptgrit.rag.embedding import StoredVectors, open_with_texts
-from adaptgrit.rag.index import Hit, SearchCorpus, cached_vectors, search
+from adaptgrit.rag.index import SearchCorpus, cached_vectors
+from adaptgrit.rag.search import Found, Hit, SearchSettings, search
+from adaptgrit.rag.support import supported_citations
+from adaptgrit.retrieval.calibration import CorpusMean
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.progress import track
+
+logger = logging.getLogger(__name__)
 
 # However long the context, the sources have no more tokens each than this on average, which bounds time and memory.
 _SOURCE_TOKENS = 8192
@@ -65,15 +71,14 @@ def ask_corpus(config: AskConfig) -> dict[str, Any]:
     )
     corpus = SearchCorpus(str(config.corpus), passages)
     stored = StoredVectors(config.vectors, corpus, opened, are_documents) if config.vectors else None
-    wanted = config.sources.num_sources
     # A question or a number of sources that the context cannot hold is refused before the weights load.
-    tokens_per_source(opened, question.text, config.sampling, wanted, len(corpus))
+    tokens_per_source(opened, question.text, config.sampling, config.sources.num_sources, len(corpus))
+    settings = SearchSettings.of(config.sources, opened, corpus, are_documents)
     engine = Engine(opened)
-    vectors = stored.chunks(engine) if stored else None
-    retriever = Retriever(engine, corpus, choose_retrieval(config.sources.retrieval, are_documents), wanted, vectors)
-    sources, prompt = retriever.prepare(question, config.sampling)
-    reply = engine.generate([prompt], config.sampling)[0] if sources else NO_ANSWER
-    return describe_answer(reply, sources)
+    retriever = Retriever(engine, corpus, settings, stored.chunks(engine) if stored else None)
+    found, prompt = retriever.prepare(question, config.sampling)
+    reply = NO_ANSWER if found.abstains else engine.generate([prompt], config.sampling)[0]
+    return retriever.describe_answer(question, reply, found)
 
 
 @dataclass
@@ -82,13 +87,14 @@ class Retriever:
 
     engine: Engine
     corpus: SearchCorpus
-    retrieval: str
-    num_sources: int
+    settings: SearchSettings
     vectors: Iterable[torch.Tensor] | None = None
+    # Why the model's calibration may not hold for this corpus. It is known after the first search.
+    reasons_to_refit: list[str] | None = None
 
     def hold_index(self) -> None:
         """Keep the corpus's vectors and keyword index in memory, for many questions."""
-        self.vectors = list(cached_vectors(self.engine, track(self.corpus, "Indexing")))
+        self.vectors = list(self._read_vectors())
         self.prepare(Question("?"), SamplingConfig(), retrieval="hybrid")
 
     def prepare(
@@ -97,46 +103,74 @@ class Retriever:
         sampling: SamplingConfig,
         num_sources: int | None = None,
         retrieval: Retrieval | None = None,
-    ) -> tuple[list[Hit], list[int]]:
-        """Return the sources, best first, and the prompt's tokens. The last two arguments override the defaults."""
-        retriever = replace(self, num_sources=num_sources or self.num_sources)
+    ) -> tuple[Found, list[int]]:
+        """Return what was found, and the prompt's tokens. The last two arguments override the settings."""
+        settings = replace(self.settings, num_sources=num_sources or self.settings.num_sources)
         if retrieval and retrieval != "auto":
-            retriever.retrieval = retrieval
-        return retriever.prepare_all([question], sampling)[0]
+            settings = replace(settings, retrieval=retrieval)
+        return self.prepare_all([question], sampling, settings)[0]
 
-    def prepare_all(self, questions: Sequence[Question], sampling: SamplingConfig) -> list[tuple[list[Hit], list[int]]]:
+    def prepare_all(
+        self, questions: Sequence[Question], sampling: SamplingConfig, settings: SearchSettings
+    ) -> list[tuple[Found, list[int]]]:
         """Do what `prepare` does for many questions, in one pass over the corpus."""
-        opened, corpus = self.engine.opened, self.corpus
-        limits = [tokens_per_source(opened, each.text, sampling, self.num_sources, len(corpus)) for each in questions]
-        queries = [question.query for question in questions]
-        found = search(self.engine, corpus, queries, self.retrieval, min(self.num_sources, len(corpus)), self.vectors)
+        opened, corpus, count = self.engine.opened, self.corpus, settings.num_sources
+        limits = [tokens_per_source(opened, each.text, sampling, count, len(corpus)) for each in questions]
+        searched = self.search([question.query for question in questions], settings)
         prepared = []
-        for question, hits, limit in zip(questions, found, limits, strict=True):
-            sources = _fit_sources(opened, hits, limit)
-            prepared.append((sources, _answer_prompt_tokens(opened, question, sources, sampling)))
+        for question, found, limit in zip(questions, searched, limits, strict=True):
+            sources = _fit_sources(opened, found.sources, limit)
+            prepared.append(
+                (replace(found, sources=sources), _answer_prompt_tokens(opened, question, sources, sampling))
+            )
         return prepared
 
+    def search(self, queries: Sequence[Text], settings: SearchSettings) -> list[Found]:
+        """Search the corpus. The first search also compares it with the one that the model was calibrated on."""
+        opened, vectors = self.engine.opened, self.vectors or self._read_vectors()
+        if self.reasons_to_refit is not None or not (opened.calibration and settings.wrong_abstention):
+            return search(self.engine, self.corpus, queries, settings, vectors)
+        mean = CorpusMean()
+        found = search(self.engine, self.corpus, queries, settings, mean.adding(vectors))
+        mean.num_passages = len(self.corpus)
+        self.reasons_to_refit = opened.calibration.reasons_to_refit(mean, opened.search_settings)
+        if self.reasons_to_refit:
+            logger.warning(
+                "The model may abstain at other rates than it was calibrated to, since %s. Fit it again with "
+                "`adaptgrit eval MODEL --eval_data ROWS --corpus CORPUS --calibrate`.",
+                ", and ".join(self.reasons_to_refit),
+            )
+        return found
 
-def describe_answer(reply: str, sources: Sequence[Hit]) -> dict[str, Any]:
-    """Return what `ask --json` prints."""
-    answer = reply.strip()
-    cited = cited_numbers(answer)
-    return {
-        "answer": answer,
-        "sources": [
-            {"id": each.passage.name, "score": each.cosine, "text": each.text, "cited": number in cited}
+    def describe_answer(self, question: Question, reply: str, found: Found) -> dict[str, Any]:
+        """Return what `ask --json` prints."""
+        answer = reply.strip()
+        cited = cited_numbers(answer)
+        supported = supported_citations(question.query.keywords, answer, [each.text for each in found.sources])
+        sources = [
+            {
+                "id": each.passage.name,
+                "score": each.cosine,
+                "late_interaction": each.late_interaction,
+                "text": each.text,
+                "cited": number in cited,
+                "supported": number in supported,
+            }
             | ({} if each.length is None else {"truncated": True})
-            for number, each in enumerate(sources, 1)
-        ],
-        "abstained": is_abstention(answer),
-    }
+            for number, each in enumerate(found.sources, 1)
+        ]
+        return {
+            "answer": answer,
+            "sources": sources,
+            "abstained": is_abstention(answer),
+            "confidence": found.confidence,
+            "low_confidence": found.is_doubtful,
+            "reranked": found.is_reranked,
+            "reasons_to_refit": self.reasons_to_refit or [],
+        }
 
-
-def choose_retrieval(retrieval: Retrieval, are_documents: bool) -> str:
-    """Resolve --retrieval auto."""
-    if retrieval != "auto":
-        return retrieval
-    return "hybrid" if are_documents else "dense"
+    def _read_vectors(self) -> Iterator[torch.Tensor]:
+        return cached_vectors(self.engine, track(self.corpus, "Indexing"), keeps_states=self.settings.needs_states)
 
 
 def tokens_per_source(

@@ -10,7 +10,7 @@ from typing import Any
 from adaptgrit.config.files import CONFIG_FILE
 from adaptgrit.config.scoring import FUNCTION_METRIC
 from adaptgrit.reporting.display import printable
-from adaptgrit.utils.results import FEWEST_QUERIES, MergeResult, TrainResult, judge_size
+from adaptgrit.utils.results import FEWEST_QUERIES, MergeResult, TrainResult, judge_calibration, judge_size
 from adaptgrit.utils.sizes import format_size
 
 # The metrics in each of `eval`'s tables.
@@ -227,6 +227,9 @@ def format_scores(result: dict[str, Any]) -> str:
         row | {"model": f"{row['model']} + BM25", "is_later_hybrid": number > 0}
         for number, row in enumerate(result["hybrid_rows"])
     ]
+    rows += [
+        row | {"model": f"{row['model']}{' + BM25' * row['with_bm25']}, reranked"} for row in result["reranked_rows"]
+    ]
     blocks = []
     for title, metrics in zip(titles, _TABLES, strict=True):
         names = [name for name in metrics if any(name in row for row in result["rows"])]
@@ -237,6 +240,11 @@ def format_scores(result: dict[str, Any]) -> str:
         note += (
             " A change is from the table's first row unless it names another; * marks one whose interval leaves out 0."
         )
+    if result["reranked_rows"]:
+        depth = result["reranked_rows"][0]["rerank"]
+        note += f"\nA reranked row sorts the best {depth} again by late interaction. Other rows use a single vector."
+    if "calibration" in result:
+        note += "".join(f"\n{sentence}" for sentence in judge_calibration(result["calibration"]))
     too_few = judge_size(result["num_queries"], result["num_passages"])
     if result["num_queries"] and too_few:
         note += f"\n{too_few}"
@@ -272,6 +280,7 @@ def _format_table(title: str, names: list[str], rows: list[dict[str, Any]]) -> s
         cells.append([label, *(_format_metric(row, name) for name in names)])
         if row["differences"].keys() & set(names):
             change = "  change from the first hybrid" if row.get("is_later_hybrid") else "  change"
+            change += " by reranking" * ("rerank" in row)
             cells.append([change, *(_format_change(row, name) for name in names)])
         if "over_bm25" in row:
             cells.append(["  change from BM25", *(_format_change(row["over_bm25"], name) for name in names)])
@@ -304,13 +313,23 @@ def _format_change(row: dict[str, Any], name: str, lower_is_better: Sequence[str
 
 
 def format_answer(result: dict[str, Any]) -> str:
-    heading = "Sources:" if result["sources"] else "No passage has a word of the question."
+    heading = "Sources, reranked:" if result["reranked"] else "Sources:"
+    if not result["sources"]:
+        heading = "No passage has a word of the question."
+    elif result["low_confidence"]:
+        heading = f"Nothing was found that matches well enough (confidence {result['confidence']:.3f}). The nearest:"
     lines = [result["answer"].expandtabs(4), "", heading]
     for number, source in enumerate(result["sources"], 1):
         text = " ".join(source["text"].split())
         excerpt = [f"    {line}" for line in textwrap.wrap(text, 92, max_lines=2, placeholder=" …")]
-        remarks = ", cited" * source["cited"] + ", cut to fit the context" * ("truncated" in source)
-        lines += [f"[{number}] {' '.join(source['id'].split())} (cosine {source['score']:.3f}{remarks})", *excerpt]
+        remarks = [f"cosine {source['score']:.3f}"]
+        if source["late_interaction"] is not None:
+            remarks.append(f"late interaction {source['late_interaction']:.3f}")
+        if source["cited"]:
+            remarks.append("cited and supported" if source["supported"] else "cited, but no support was found")
+        if "truncated" in source:
+            remarks.append("cut to fit the context")
+        lines += [f"[{number}] {' '.join(source['id'].split())} ({', '.join(remarks)})", *excerpt]
     return "\n".join(lines)
 
 
@@ -321,6 +340,8 @@ def format_environment(facts: dict[str, str]) -> str:
 
 def format_synthesis(result: dict[str, Any]) -> str:
     """Return the counts of kept and dropped questions with samples, the files, and the commands that come next."""
+    if not result["num_replies"]:
+        return _format_spans(result)
     num_kept = result["num_rows"] + result["num_held_out_rows"]
     lines = [f"Replies for {result['num_replies']:,} of {result['num_passages']:,} passages.", ""]
     groups = [("kept", num_kept, result["samples"])]
@@ -351,6 +372,18 @@ def format_synthesis(result: dict[str, Any]) -> str:
     if result["held_out"]:
         lines.append(f"Then: adaptgrit eval MODEL run --eval_data {shlex.quote(result['held_out'])} --corpus DOCUMENTS")
     return "\n".join(lines)
+
+
+def _format_spans(result: dict[str, Any]) -> str:
+    train = ["adaptgrit", "train", "--model", "MODEL", "--train_data", result["output"], "--output_dir", "run"]
+    return "\n".join(
+        [
+            f"Pairs whose query is a span of the passage: {result['num_rows']:,} in {result['output']}",
+            *(f"  {printable(sample['query'])}" for sample in result["samples"]),
+            "They teach retrieval alone. None is held out, since only real questions can score it.",
+            f"Next: {shlex.join(train)}",
+        ]
+    )
 
 
 def _format_sample(sample: dict[str, str]) -> str:

@@ -58,6 +58,14 @@ class Ranking:
         """The scores of `passages`, in the same shape and order."""
         return _flip_negative_floats((self._keys >> 32).int()).view(torch.float32).numpy()
 
+    def scores_of(self, passages: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Return each query's scores for some passages. One that is not listed gets the score of the last that is."""
+        found = []
+        for wanted, listed, scores in zip(passages, self.passages, self.scores, strict=True):
+            known = dict(zip(listed.tolist(), scores, strict=True))
+            found.append(np.array([known.get(passage, scores[-1]) for passage in wanted.tolist()]))
+        return found
+
 
 class Search(Protocol):
     """Scores a fixed list of queries against a fixed list of passages, both given by index."""
@@ -128,7 +136,7 @@ def fuse(*rankings: Ranking) -> np.ndarray:
     name or code, outvote one that is not. A tie goes to the first ranking's order.
     """
     passages = np.concatenate([ranking.passages for ranking in rankings], axis=1)
-    leads = np.concatenate([_standardised(ranking.scores) for ranking in rankings], axis=1)
+    leads = np.concatenate([standardised(ranking.scores) for ranking in rankings], axis=1)
     fused = np.empty_like(rankings[0].passages)
     for row, (listed, lead) in enumerate(zip(passages, leads, strict=True)):
         distinct, first_places, numbers = np.unique(listed, return_index=True, return_inverse=True)
@@ -136,9 +144,10 @@ def fuse(*rankings: Ranking) -> np.ndarray:
     return fused
 
 
-def _standardised(scores: np.ndarray) -> np.ndarray:
-    leads = scores.astype(np.float64) - scores[:, -1:]
-    spreads = leads.std(axis=1, keepdims=True)
+def standardised(scores: np.ndarray) -> np.ndarray:
+    """Return each score's lead over the lowest of its row, in standard deviations of that row."""
+    leads = scores.astype(np.float64) - scores.min(axis=-1, keepdims=True)
+    spreads = leads.std(axis=-1, keepdims=True)
     return leads / np.where(spreads > 0, spreads, 1)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Self, get_args
 import torch
 from safetensors.torch import load_file, save_file
 
-from adaptgrit.config.run_format import FACTORS_FILE, MANIFEST_FILE, STATE_FILE, read_records
+from adaptgrit.config.run_format import CALIBRATION_FILE, FACTORS_FILE, MANIFEST_FILE, STATE_FILE, read_records
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.splits import KnownRows
 from adaptgrit.dataset.tokens import Tokens
@@ -27,6 +27,7 @@ from adaptgrit.model.base.architecture import MatrixKind
 from adaptgrit.model.reference_outputs import ReferenceOutputs
 from adaptgrit.objectives.retention import CachedChats
 from adaptgrit.objectives.runner import MicrobatchPlan
+from adaptgrit.retrieval.calibration import Calibration
 from adaptgrit.runs.manifest import DAMAGE, Damaged, Manifest, read_manifest
 from adaptgrit.utils.errors import summarise
 from adaptgrit.utils.files import digest_of, writing_folder
@@ -50,6 +51,7 @@ CHECKPOINT_FILES = (
     _CHATS,
     STATE_FILE,
     ROWS_FILE,
+    CALIBRATION_FILE,
 )
 
 
@@ -126,6 +128,8 @@ class Checkpoint:
     known_rows: KnownRows | None = None
     # The chats of "retention", and those that are checked against the "start" and the "base". Only a resume reads them.
     cached_chats: dict[str, CachedChats] = field(default_factory=dict)
+    # None unless this step was evaluated on held-out pairs, or `eval --calibrate` has been run on it.
+    calibration: Calibration | None = None
 
     @property
     def sink(self) -> Sink | None:
@@ -157,6 +161,8 @@ class Checkpoint:
                 self.known_rows.write(folder / ROWS_FILE)
             if self.cached_chats:
                 save_file(_chats_to_tensors(self.cached_chats), folder / _CHATS)
+            if self.calibration:
+                (folder / CALIBRATION_FILE).write_text(self.calibration.dumps())
             save_file(optimizer, folder / _OPTIMIZER)
             save_file(_outputs_to_tensors(self.reference_outputs), folder / _REFERENCE_OUTPUTS)
             digests = {path.name: digest_of(path) for path in sorted(folder.glob("*.safetensors"))}
@@ -189,8 +195,9 @@ def read_checkpoint(folder: Path, resuming: bool = False) -> Checkpoint:
         outputs = _outputs_from_tensors(_read(folder / _REFERENCE_OUTPUTS))
         known_rows = KnownRows.read(folder / ROWS_FILE)
         chats = _chats_from_tensors(_read(folder / _CHATS)) if resuming and _CHATS in digests else {}
+        calibration = None if resuming else Calibration.read(folder / CALIBRATION_FILE)
         checkpoint = Checkpoint(
-            manifest, state, factors, pissa_init, outputs, added_rows, sink_changes, known_rows, chats
+            manifest, state, factors, pissa_init, outputs, added_rows, sink_changes, known_rows, chats, calibration
         )
         has_diverged = checkpoint.has_diverged
     if has_diverged:

@@ -123,6 +123,23 @@ class EmbeddingsBody(_Body):
     encoding_format: Literal["float", "base64"] | None = None
 
 
+class _Document(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    text: str
+
+
+class RerankBody(_Body):
+    query: Annotated[str, Field(pattern=r"\S")]
+    documents: Annotated[list[str | _Document], Field(min_length=1)]
+    top_n: _Count | None = None
+    return_documents: bool | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        return [each if isinstance(each, str) else each.text for each in self.documents]
+
+
 class AskBody(_Sampled):
     prompt: Annotated[str, Field(pattern=r"\S")] | _Messages | None = None
     messages: _Messages | None = None

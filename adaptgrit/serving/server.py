@@ -1,5 +1,6 @@
 """`adaptgrit serve`: its routes, and the process that listens until a signal, then lets running requests finish."""
 
+import asyncio
 import logging
 import os
 import socket
@@ -25,13 +26,14 @@ from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.generation import Scheduler
 from adaptgrit.inference.model import prompt_tokens
 from adaptgrit.inference.opening import OpenModel, open_model
-from adaptgrit.rag.asking import Retriever, choose_retrieval, describe_answer
+from adaptgrit.rag.asking import Retriever
 from adaptgrit.rag.embedding import open_with_texts
 from adaptgrit.rag.index import SearchCorpus
+from adaptgrit.rag.search import SearchSettings
 from adaptgrit.serving.chat import complete_chat, find_response_template
 from adaptgrit.serving.guard import Guard, KnownHosts, WatchedConnection
-from adaptgrit.serving.schemas import ApiError, AskBody, ChatBody, EmbeddingsBody
-from adaptgrit.serving.service import Service, create_embeddings
+from adaptgrit.serving.schemas import ApiError, AskBody, ChatBody, EmbeddingsBody, RerankBody
+from adaptgrit.serving.service import Service, create_embeddings, rerank_documents
 from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.signals import handling_signals
 
@@ -56,7 +58,7 @@ def serve_until_stopped(config: ServeConfig) -> None:
 
         with handling_signals(stop):
             routes = ["chat/completions"] if running.service.scheduler else []
-            routes += ["embeddings", "ask"] if config.corpus else ["embeddings"]
+            routes += ["embeddings", "rerank", "ask"] if config.corpus else ["embeddings", "rerank"]
             logger.info(
                 'Serving "%s" at %s (%s). Ctrl-C stops it.', running.service.name, running.url, ", ".join(routes)
             )
@@ -123,9 +125,10 @@ def _load(config: ServeConfig, stack: ExitStack) -> Service:
         opened, passages, are_documents = open_with_texts(
             config.model, config.load, config.corpus, "document", config.texts
         )
-        corpus, engine = SearchCorpus(str(config.corpus), list(passages)), Engine(opened)
-        retrieval = choose_retrieval(config.sources.retrieval, are_documents)
-        retriever = Retriever(engine, corpus, retrieval, config.sources.num_sources)
+        corpus = SearchCorpus(str(config.corpus), list(passages))
+        settings = SearchSettings.of(config.sources, opened, corpus, are_documents)
+        engine = Engine(opened)
+        retriever = Retriever(engine, corpus, settings)
         retriever.hold_index()
     else:
         engine = Engine(open_model(config.model, config.load))
@@ -174,6 +177,10 @@ def _build_app(service: Service, api_key: str | None, hosts: KnownHosts) -> ASGI
     async def embeddings(request: Request) -> Response:
         return await create_embeddings(service, EmbeddingsBody.parse(request.state.body))
 
+    @app.post("/v1/rerank")
+    async def rerank(request: Request) -> Response:
+        return await rerank_documents(service, RerankBody.parse(request.state.body))
+
     @app.post("/v1/ask")
     async def ask(request: Request) -> Response:
         if not service.retriever:
@@ -181,13 +188,14 @@ def _build_app(service: Service, api_key: str | None, hosts: KnownHosts) -> ASGI
         body = AskBody.parse(request.state.body)
         service.check_name(body.model)
         sampling, answer = body.sampling(service.config.limits.max_new_tokens, body.system), NO_ANSWER
-        sources, prompt = await service.in_embedding_thread(
-            service.retriever.prepare, body.question(), sampling, body.num_sources, body.retrieval
+        question = body.question()
+        found, prompt = await service.in_embedding_thread(
+            service.retriever.prepare, question, sampling, body.num_sources, body.retrieval
         )
-        if sources:
+        if not found.abstains:
             reply = service.start_reply(prompt, sampling, request.state.cleanup)
             answer = service.engine.decode([token async for token in reply])
-        return JSONResponse(describe_answer(answer, sources))
+        return JSONResponse(await asyncio.to_thread(service.retriever.describe_answer, question, answer, found))
 
     return Guard(app, api_key, hosts, service.config.limits)
 

@@ -1,16 +1,16 @@
-"""The loaded model as the routes use it, from the server's event loop, and /v1/embeddings."""
+"""The loaded model as the routes use it, from the server's event loop, and /v1/embeddings and /v1/rerank."""
 
 import asyncio
 import base64
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from adaptgrit.config.commands import Role, SamplingConfig, ServeConfig
 from adaptgrit.dataset.examples import Text
@@ -21,7 +21,8 @@ from adaptgrit.inference.generation import Event, Finish, Generation, Scheduler
 from adaptgrit.model.grit import truncate_vectors
 from adaptgrit.objectives.evaluator import Window
 from adaptgrit.rag.asking import Retriever
-from adaptgrit.serving.schemas import ApiError, EmbeddingsBody
+from adaptgrit.retrieval.late_interaction import late_interaction
+from adaptgrit.serving.schemas import ApiError, EmbeddingsBody, RerankBody
 
 Result = TypeVar("Result")
 # For clients that can send no `input_type`, a name with this ending embeds queries.
@@ -49,6 +50,24 @@ class Service:
 
     async def in_embedding_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self.embedding_thread, function, *arguments)
+
+    async def run_in_pieces(
+        self, texts: Sequence[str], role: Role, run: Callable[[Window], Iterable[Result]]
+    ) -> tuple[list[Encoded], list[Result]]:
+        """Tokenise the texts, and `run` them a piece at a time. Return each one's tokens and its result."""
+        opened, budget = self.engine.opened, int(_PIECE_SHARE * self.engine.max_tokens)
+        encoded = await asyncio.to_thread(lambda: [opened.encode_text(Text(text), role) for text in texts])
+        results: dict[int, Result] = {}
+        for piece in split_by_budget([len(each.tokens) for each in encoded], budget):
+            window = Window([encoded[number].tokens for number in piece])
+            results.update(zip(piece, await self.in_embedding_thread(run, window), strict=True))
+        return encoded, [results[number] for number in range(len(texts))]
+
+    def check_batch_size(self, texts: Sequence[str], param: str) -> None:
+        limit = self.config.limits.max_batch_size
+        if len(texts) > limit:
+            message = f"{param} has {len(texts):,} texts, and --max_batch_size is {limit:,}. Send fewer at a time."
+            raise ApiError(413, message, param)
 
     def start_reply(self, prompt: list[int], sampling: SamplingConfig, cleanup: ExitStack) -> "Reply":
         """Queue a reply, which `cleanup` cancels if it has not ended by then."""
@@ -87,12 +106,29 @@ async def create_embeddings(service: Service, body: EmbeddingsBody) -> Response:
     width = engine.opened.base.vector_width
     if body.dimensions and body.dimensions > width:
         raise ApiError(400, f"This model's vectors have {width} dimensions. Ask for no more.", "dimensions")
-    encoded = await asyncio.to_thread(lambda: [engine.opened.encode_text(Text(text), role) for text in texts])
-    vectors = torch.empty(len(texts), width)
-    for piece in split_by_budget([len(each.tokens) for each in encoded], int(_PIECE_SHARE * engine.max_tokens)):
-        window = Window([encoded[number].tokens for number in piece])
-        vectors[piece] = await service.in_embedding_thread(engine.embed_window, window)
-    return await asyncio.to_thread(_response, service, body, truncate_vectors(vectors, body.dimensions), encoded)
+    encoded, rows = await service.run_in_pieces(texts, role, engine.embed_window)
+    vectors = truncate_vectors(torch.stack(rows), body.dimensions)
+    return await asyncio.to_thread(_response, service, body, vectors, encoded)
+
+
+async def rerank_documents(service: Service, body: RerankBody) -> Response:
+    """Sort the documents by late interaction, and answer in the shape of Cohere's and Jina's APIs."""
+    service.check_name(body.model)
+    texts, with_states = body.texts, service.engine.embed_window_with_states
+    service.check_batch_size(texts, "documents")
+    [query], [(_, query_states)] = await service.run_in_pieces([body.query], "query", with_states)
+
+    def score(window: Window) -> list[float]:
+        return [late_interaction([query_states], states).item() for _, states in with_states(window)]
+
+    encoded, scores = await service.run_in_pieces(texts, "document", score)
+    results = []
+    for index in sorted(range(len(texts)), key=lambda index: -scores[index])[: body.top_n]:
+        is_truncated = encoded[index].full_length > len(encoded[index].tokens)
+        document = {"document": {"text": texts[index]}} if body.return_documents else {}
+        results.append({"index": index, "relevance_score": scores[index], "truncated": is_truncated} | document)
+    usage = {"total_tokens": sum(len(each.tokens) for each in (query, *encoded))}
+    return JSONResponse({"model": body.model or service.name, "results": results, "usage": usage})
 
 
 def _response(service: Service, body: EmbeddingsBody, vectors: torch.Tensor, encoded: list[Encoded]) -> Response:
@@ -127,10 +163,7 @@ def _texts(service: Service, body: EmbeddingsBody) -> list[str]:
         raise ApiError(400, message, "input")
     if not (isinstance(texts, list) and texts and all(isinstance(text, str) and text for text in texts)):
         raise ApiError(400, "input must be a string or a list of strings, and none may be empty.", "input")
-    limit = service.config.limits.max_batch_size
-    if len(texts) > limit:
-        message = f"input has {len(texts):,} texts, and --max_batch_size is {limit:,}. Send fewer at a time."
-        raise ApiError(413, message, "input")
+    service.check_batch_size(texts, "input")
     return texts
 
 

@@ -35,6 +35,8 @@ _RETENTION_WEIGHTS = {"unified": 2.5, "embedding": 0.75, "generative": 0.35}
 # Retention's chats have about this share of a step's other tokens. Each costs more than those do, in so small a batch.
 _RETENTION_SHARE = 0.07
 _NUM_STEPS_SAMPLED = 4
+# Spans have been measured to help on small data only.
+_SPANS_PER_PASSAGE, _MOST_PAIRS_WITH_SPANS = 4, 20_000
 
 
 def choose_defaults(
@@ -45,6 +47,9 @@ def choose_defaults(
     if data.sources.held_out:
         _check_held_out(data.held_out, config)
     config = _with_batch_sizes(config, data.train)
+    if config.objective.spans_per_passage is None:
+        has_few_pairs = 0 < data.train.count("pairs") <= _MOST_PAIRS_WITH_SPANS
+        config = with_values(config, spans_per_passage=_SPANS_PER_PASSAGE if has_few_pairs else 0)
     _, own_steps = schedule_objectives(with_values(config, retention_weight=0.0, retention_data=()), data.train)
     if config.optimizer.num_train_epochs is None:
         config = with_values(config, num_train_epochs=_default_epochs(requested, own_steps.steps_per_epoch))
@@ -120,6 +125,7 @@ def _refuse_retention_without_chats(requested: TrainConfig) -> None:
 def with_earlier_choices(config: TrainConfig, earlier: TrainConfig) -> TrainConfig:
     """Give a run that is resumed or restarted what it chose when it began, for each of these flags that is on auto."""
     names = ["learning_rate", "batch_size", "num_train_epochs", "retention_weight", "retention_batch_size"]
+    names.append("spans_per_passage")
     if not config.batch.batch_size:
         names.append("generative_batch_size")
     given, chosen = flatten(config), flatten(earlier)

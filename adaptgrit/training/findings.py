@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from adaptgrit.objectives.evaluator import Score, interval
-from adaptgrit.utils.results import judge_size
+from adaptgrit.utils.results import judge_calibration, judge_size
 
 # Training has harmed general chat if its loss rises by more than this share, or if the KL from the start, in nats a
 # token, is above this. Runs without retention reach 0.5 to 2.
@@ -144,6 +144,9 @@ def derive_findings(samples: Mapping[str, Any], step: int, scores: Mapping[int, 
     if after.get("retrieval"):
         findings["retrieval"] = _describe_retrieval(before.get("retrieval"), after["retrieval"])
         findings["notes"] += _judge_retrieval(findings["retrieval"])
+    if "calibration" in after:
+        findings["calibration"] = after["calibration"]
+        findings["notes"] += judge_calibration(after["calibration"])
     if len(after.get("by_source", ())) > 1:
         findings["by_source"] = after["by_source"]
     chat_suffered = False
@@ -263,8 +266,8 @@ def _judge_against_bm25(gain: Mapping[str, Any]) -> str:
     low, high = gain["interval"]
     if high < 0:
         return (
-            f"The model loses to BM25, by {-gain['value']:.3f}: keyword search would serve these queries better. "
-            "`adaptgrit eval` shows whether the two together do better still."
+            f"The model loses to BM25, by {-gain['value']:.3f}, when it searches by its single vector. "
+            "`adaptgrit eval` shows how it does with reranking, and together with keywords."
         )
     if low > 0:
         return f"The model beats BM25, by {gain['value']:.3f}."

@@ -9,7 +9,7 @@ from pathlib import Path
 from adaptgrit.config.files import CONFIG_FILE, dump_config
 from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.scoring import metrics_of
-from adaptgrit.config.settings import OptimizerName, TrainConfig, check_magnitudes
+from adaptgrit.config.settings import EmbeddingSpec, OptimizerName, TrainConfig, check_magnitudes
 from adaptgrit.dataset.loading import Data, locate_data
 from adaptgrit.dataset.report import describe_briefly
 from adaptgrit.dataset.tokenization.chat import own_template
@@ -46,6 +46,7 @@ from adaptgrit.scoring.scorers import Scorer, load_scorer
 from adaptgrit.system.devices import backend_of, compute_capability, pick_device
 from adaptgrit.system.distributed import World
 from adaptgrit.system.host_memory import trim_allocators
+from adaptgrit.training.calibration import calibrate_run
 from adaptgrit.training.chat_check import build_chat_check, predict_with_base
 from adaptgrit.training.defaults import log_choices, schedule_objectives
 from adaptgrit.training.differences import compare_with_original, compare_with_parent, fingerprints_by_source
@@ -253,7 +254,8 @@ def build_trainer(loaded: LoadedRun, write_report: WriteReport | None = None, is
     if chat_check:
         cached_chats |= chat_check.references
     task = TaskEvaluator.of(loaded.scorer, run.data.held_out, run.data, base, run.config.run) if loaded.scorer else None
-    validator = Validator(module, run.data.held_out, task, run.config.run, chat_check, sampler, folder, log)
+    calibrate = partial(calibrate_run, run.data, EmbeddingSpec.of(run.config).search_settings(manifest.prompts))
+    validator = Validator(module, run.data.held_out, task, run.config.run, chat_check, sampler, folder, log, calibrate)
 
     if task:
         fingerprints = [*(manifest.held_out_fingerprints or ()), task.fingerprint]
@@ -485,9 +487,8 @@ def describe_run(
     has_system = prefix_of(own_template(base.tokenizer))
     uses_template = data.train.has_chats or config.data.chat_template or base.chat_template or has_system
     template = data.encoder.template if uses_template else None
-    # The exported model's prompt is the instruction that all queries or all passages share, or else the flag's.
-    query = data.train.shared_instruction("query") or config.objective.query_instruction or ""
-    passage = data.train.shared_instruction("passage") or config.objective.passage_instruction or ""
+    query = data.train.prompt_instruction("query", config.objective.query_instruction)
+    passage = data.train.prompt_instruction("passage", config.objective.passage_instruction)
     return Manifest(
         settings=config,
         lineage=dataclasses.replace(

@@ -136,13 +136,16 @@ class TrainModule:
 
     def evaluate(self, corpus: Corpus) -> list[Evaluation]:
         """Score held-out rows on each objective, with smaller micro-batches if memory runs out."""
+        return [self.run_as(name, partial(each.evaluate, corpus=corpus)) for name, each in self.objectives.items()]
 
-        def evaluate_on(name: str) -> Evaluation:
+    def run_as(self, name: str, work: Callable[[ValidationRunner], Result]) -> Result:
+        """Give `work` a runner under the memory plan of the objective with this name."""
+
+        def attempt() -> Result:
             max_tokens, running = self.memory.plans[name].max_tokens, partial(self.memory.running, name)
-            runner = ValidationRunner(self.model, self.world, max_tokens, running)
-            return self.objectives[name].evaluate(runner, corpus)
+            return work(ValidationRunner(self.model, self.world, max_tokens, running))
 
-        return self.memory.retrying(lambda: [*map(evaluate_on, self.objectives)], "evaluation")
+        return self.memory.retrying(attempt, "evaluation")
 
     def run_chats(self, work: Callable[[ValidationRunner], Result], sequences: list[Tokens]) -> Result:
         """Give `work` a runner for a few conversations, whatever the run trains, under its last objective's plan."""

@@ -41,7 +41,7 @@ def time_run(config: TrainConfig) -> dict[str, float]:
         options, schedule = config.run, run.schedule
         num_evaluations = 1 + schedule.num_due_from(1, options.eval_steps, options.eval_each_epoch)
         validator = trainer.validator
-        each_evaluation = _seconds_of(validator.evaluate)
+        each_evaluation = _seconds_of(partial(validator.evaluate, calibrates=True))
         if _num_tokens(sample) < _num_tokens(held_out):
             each_evaluation += validator.held_out_seconds * (_num_tokens(held_out) / _num_tokens(sample) - 1)
         seconds["evaluating"] = num_evaluations * each_evaluation

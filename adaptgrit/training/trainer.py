@@ -12,12 +12,13 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from adaptgrit.config.run_format import ADAPTER_FOLDER
+from adaptgrit.config.run_format import ADAPTER_FOLDER, CALIBRATION_FILE
 from adaptgrit.config.settings import RunConfig, TrainConfig
 from adaptgrit.dataset.samplers import Schedule
 from adaptgrit.model.reference_outputs import compute_adapter_outputs, overflows, record_trained
 from adaptgrit.planning.costs import ModelFlops
 from adaptgrit.planning.duration import step_flops
+from adaptgrit.retrieval.calibration import Calibration
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState, read_checkpoint, step_of
 from adaptgrit.runs.history import best_checkpoint, prune, sync_metrics
 from adaptgrit.runs.peft_adapter import write_peft_adapter
@@ -28,6 +29,7 @@ from adaptgrit.training.step import TrainModule
 from adaptgrit.training.trackers import MetricsLog
 from adaptgrit.training.validation import Validator
 from adaptgrit.utils.errors import Interrupted, RunError, summarise
+from adaptgrit.utils.ownership import replace_in_folder
 from adaptgrit.utils.progress import report_step
 from adaptgrit.utils.results import TrainResult
 
@@ -126,7 +128,9 @@ class Trainer:
     def _evaluate_if_due(self) -> bool:
         """Return whether this step has just been evaluated, and is the best so far."""
         is_due = self.step == 0 or self._is_due(self.config.run.eval_steps, self.config.run.eval_each_epoch)
-        return is_due and self.validator.validate(self.step)
+        is_best = is_due and self.validator.validate(self.step)
+        self.saver.attach(self.step, self.validator.calibrations.get(self.step))
+        return is_best
 
     def _is_due(self, every: int | None, each_epoch: bool) -> bool:
         return self.step == self.schedule.num_steps or self.schedule.is_due(self.step, every, each_epoch)
@@ -169,6 +173,7 @@ class Saver:
         self.is_healthy = True
         self._saved_step = self._attempted_step = live.state.step
         self._exported_step: int | None = None
+        self._calibrations: dict[int, Calibration | None] = {}
         # The checkpoints that were not pruned for holding a user's file, and have been warned of.
         self._spared: set[Path] = set()
         self.start_clock()
@@ -176,6 +181,12 @@ class Saver:
     def start_clock(self) -> None:
         """Count --save_minutes from this moment."""
         self._saved_at = time.monotonic()
+
+    def attach(self, step: int, calibration: Calibration | None) -> None:
+        """Give the step's checkpoint its calibration. A run that was stopped while evaluating has saved it already."""
+        self._calibrations = {step: calibration}
+        if calibration and step == self._saved_step and self._world.is_main:
+            replace_in_folder(self.folder / f"checkpoint-{step}", CALIBRATION_FILE, calibration.dumps())
 
     def is_time_to_save(self, step_seconds: float) -> bool:
         """Whether another step of this duration would leave more than --save_minutes of training unsaved."""
@@ -233,7 +244,9 @@ class Saver:
             return
         adapter_outputs = compute_adapter_outputs(live.factors, live.pissa_init, live.adapters)
         reference_outputs = dataclasses.replace(reference_outputs, adapters=adapter_outputs)
-        checkpoint = dataclasses.replace(live, state=state, reference_outputs=reference_outputs)
+        checkpoint = dataclasses.replace(
+            live, state=state, reference_outputs=reference_outputs, calibration=self._calibrations.get(state.step)
+        )
         optimizer = self._module.optimizer.state_tensors()
         if has_overflow or checkpoint.has_diverged or not all(tensor.isfinite().all() for tensor in optimizer.values()):
             raise Diverged(f"the model has diverged, so step {state.step} is not saved")

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,10 @@ from typing import Any
 
 from adaptgrit.config.settings import RunConfig
 from adaptgrit.dataset.corpus import Corpus
+from adaptgrit.objectives.contrastive import Contrastive
+from adaptgrit.objectives.evaluator import NearestPassages
+from adaptgrit.objectives.runner import ValidationRunner
+from adaptgrit.retrieval.calibration import Calibration
 from adaptgrit.retrieval.metrics import scores_by_source
 from adaptgrit.runs.folder import read_samples, record_samples, write_held_out_rows
 from adaptgrit.runs.history import num_evaluations_since_best, read_scores
@@ -34,6 +38,7 @@ class Validation:
     scores: dict[str, float]
     samples: dict[str, Any] | None
     rows: list[dict[str, Any]]
+    calibration: Calibration | None = None
 
 
 @dataclass
@@ -48,8 +53,11 @@ class Validator:
     sampler: ReportSampler
     folder: Path
     log: MetricsLog
+    calibrate: Callable[[ValidationRunner, NearestPassages], Calibration | None]
     # The scores so far, by step.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    # The calibration of the last step that was evaluated, for its checkpoint.
+    calibrations: dict[int, Calibration | None] = field(default_factory=dict)
     # How long this process's last evaluation took, or 0 before its first.
     last_seconds: float = 0.0
     # The part of that time which grows with the number of held-out rows.
@@ -60,7 +68,7 @@ class Validator:
         # A resumed run has evaluated the step that it starts from, unless it was stopped in doing so.
         if step in self.scores:
             return False
-        self.record(step, self.evaluate())
+        self.record(step, self.evaluate(calibrates=step > 0))
         return self._is_best(step)
 
     def _is_best(self, step: int) -> bool:
@@ -81,12 +89,16 @@ class Validator:
         """Whether the last `patience` evaluations have brought no new best."""
         return bool(patience and num_evaluations_since_best(self.scores, self.options.criterion) >= patience)
 
-    def evaluate(self) -> Validation:
-        """Evaluate the model as it is, and record nothing."""
+    def evaluate(self, calibrates: bool = False) -> Validation:
+        """Evaluate the model as it is, and record nothing. Calibrating runs the held-out passages a second time."""
         trim_allocators()
         world, start = self.module.world, time.perf_counter()
         evaluations = self.module.evaluate(self.held_out) if self.held_out.parts else []
         predictions = self.task.evaluate(self.module, self.sampler) if self.task else []
+        nearest = next((each.nearest for each in evaluations if each.nearest), None)
+        calibration = None
+        if calibrates and nearest:
+            calibration = self.module.run_as(Contrastive.name, lambda runner: self.calibrate(runner, nearest))
         self.held_out_seconds = time.perf_counter() - start
         found = scores_of(predictions) | {name: score for each in evaluations for name, score in each.scores.items()}
         # Ranks act on the scores, so all take those of rank 0.
@@ -108,12 +120,15 @@ class Validator:
                     samples["task"] = self.task.summarise(predictions)
                     for row, prediction in zip((row for row in rows if "loss" in row), predictions, strict=True):
                         row |= prediction
+                if calibrates and nearest:
+                    samples["calibration"] = calibration and calibration.summary()
                 samples["by_source"] = scores_by_source(rows)
         self.last_seconds = time.perf_counter() - start
-        return Validation(scores, samples, rows)
+        return Validation(scores, samples, rows, calibration)
 
     def record(self, step: int, validation: Validation) -> None:
         """Log the scores. The samples and results by row are kept for the step that the run's folder stands for."""
+        self.calibrations = {step: validation.calibration}
         if scores := validation.scores:
             self.scores[step] = scores
             self.log.record({"step": step} | {f"eval_{name}": value for name, value in scores.items()})

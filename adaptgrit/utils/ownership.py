@@ -64,6 +64,17 @@ def writing_recorded_folder(target: Path, standard_files: Sequence[str], flag: s
         check_folder_is_ours(target, standard_files, flag)
 
 
+def replace_in_folder(folder: Path, name: str, text: str) -> None:
+    """Write one file of a checkpoint or an exported folder, and keep any record of the folder's digests true."""
+    with writing_file(folder / name) as staging:
+        staging.write_text(text)
+    record = folder / _FOLDER_RECORD
+    if record.is_file():
+        digests = json.loads(record.read_bytes()) | {name: digest_of(folder / name)}
+        with writing_file(record) as staging:
+            staging.write_text(json.dumps(digests, indent=2) + "\n")
+
+
 def check_folder_is_ours(folder: Path, standard_files: Sequence[str], flag: str) -> None:
     """Raise `InputError` if replacing `folder` would destroy a file of the user's."""
     if foreign := find_foreign_file(folder, standard_files):

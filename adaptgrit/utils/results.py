@@ -1,5 +1,7 @@
 """The results that the commands return. Each can be used as a path to the folder that was written."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +10,9 @@ Verdict = Literal["verified", "cannot tell", "another model"]
 
 # With fewer, the interval of nDCG@10 is several points wide, and the bootstrap understates it.
 FEWEST_QUERIES = 100
+DEFAULT_WRONG_ABSTENTION = 0.05
+# A threshold rests on at least this many held-out questions that score below it.
+_FEWEST_REFUSED = 2
 # With fewer, the first ten hold so much of the collection that guessing scores well.
 _FEWEST_PASSAGES = 30
 
@@ -89,3 +94,33 @@ def judge_size(num_queries: int, num_passages: int) -> str | None:
     sizes = (num_queries, FEWEST_QUERIES, "queries"), (num_passages, _FEWEST_PASSAGES, "passages")
     too_few = " and ".join(f"{fewest} {kind}" for count, fewest, kind in sizes if count < fewest)
     return f"The held-out set is too small to tell models apart. Hold out at least {too_few}." if too_few else None
+
+
+def judge_calibration(found: Mapping[str, Any] | None) -> list[str]:
+    """Say what a `Calibration.summary` means for `ask` and `serve`. None stands for no calibration."""
+    num_questions = found["num_questions"] if found else 0
+    too_few = (
+        f"`ask` will not abstain by score: that takes {questions_needed()} held-out questions "
+        f"that are neither trained on nor spans of their passages, and there are {num_questions or 'too few'}."
+    )
+    if not found:
+        return [too_few]
+    default = {
+        True: "so `ask` reranks",
+        False: "so `ask` does not rerank",
+        None: "which does not decide whether `ask` reranks",
+    }[found["favours_reranking"]]
+    gain = f"{found['rerank_gain']:+.3f} (standard error {found['rerank_error']:.3f})"
+    notes = [f"Reranking by late interaction changes the single vector's nDCG@10 by {gain}, {default}."]
+    if found["wrong_abstention"] is None:
+        return [*notes, too_few]
+    return [
+        *notes,
+        f"`ask` is calibrated on {num_questions:,} questions to refuse {found['wrong_abstention']:.0%} of those that "
+        f"have an answer. Without their passages, it refuses {found['right_abstention']:.0%} of them.",
+    ]
+
+
+def questions_needed(wrong_abstention: float = DEFAULT_WRONG_ABSTENTION) -> int:
+    """Return the fewest held-out questions that can calibrate this rate of wrong abstentions."""
+    return math.ceil(round(_FEWEST_REFUSED / wrong_abstention, 6)) - 1

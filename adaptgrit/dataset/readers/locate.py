@@ -64,7 +64,10 @@ def locate_sources(
 
     found = _find_data(paths)
     if not found:
-        raise InputError(f"{name} holds no data files.\nTheir names must end in {', '.join(DATA_SUFFIXES)}, or .gz.")
+        raise InputError(
+            f"{name} holds no data files.\nTheir names must end in {', '.join(DATA_SUFFIXES)}, or .gz. "
+            "`adaptgrit synthesize` makes rows from documents."
+        )
     # With several files, @train is refused too: it would seem to select some of them, but take all.
     if split and (split != "train" or len(found) > 1) and not all(path.is_dir() for path in found):
         raise InputError(f"{name} has no split {split}: only BEIR folders and Hub data sets do.\nName the file itself.")

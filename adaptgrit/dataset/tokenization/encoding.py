@@ -219,6 +219,15 @@ class Encoder:
         tokens = Tokens.masked_from(self.text_leading + body[:room] + self.trailing, start)
         return Encoded.from_excerpt(tokens, len(self.text_leading) + len(body) + len(self.trailing), excerpt, whole)
 
+    def text_mask(self, tokens: Tokens) -> np.ndarray:
+        """Return a mask of an embedded text's pooled tokens, less any BOS or sink token. A blank text keeps those."""
+        own = tokens.mask & (np.arange(len(tokens)) >= len(self.text_leading))
+        return own if own.any() else tokens.mask
+
+    def decode_text(self, tokens: Tokens) -> str:
+        """Return as much of an embedded text as was not truncated, without its special tokens and instruction."""
+        return self.backend.decode(tokens.ids[self.text_mask(tokens)].tolist(), skip_special_tokens=True)
+
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
         """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""
         if isinstance(example, Completion):

@@ -1,15 +1,22 @@
-"""`adaptgrit synthesize`: has a model write questions about documents, and saves those that pass the filters."""
+"""`adaptgrit synthesize`: has a model write questions about documents, and saves those that pass the filters.
+
+With no writer, it saves spans of the passages as their queries.
+"""
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.config.commands import SynthesizeConfig
+import numpy as np
+
+from adaptgrit.config.commands import SPANS, SynthesizeConfig
 from adaptgrit.dataset.examples import gist
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.reading import Passage
+from adaptgrit.dataset.spans import FEWEST_WORDS_OF_A_PASSAGE, cut_spans, span_words
 from adaptgrit.rag.documents.library import Library, read_library
 from adaptgrit.rag.embedding import write_jsonl
 from adaptgrit.rag.synthesis import writers
@@ -24,6 +31,7 @@ logger = logging.getLogger(__name__)
 # A shorter passage, such as "See below.", has nothing to ask about.
 _FEWEST_WORDS = 5
 _NUM_SAMPLES = 2
+_SAMPLE_KEYS = ("query", "question", "answer", "source")
 
 Row = dict[str, Any]
 
@@ -41,16 +49,20 @@ def synthesize_rows(config: SynthesizeConfig) -> dict[str, Any]:
         )
         library = read_library(config.documents, config.texts)
         everything = library.split()
-        passages = _choose_passages(everything, config)
-        journal = Journal(target.with_name(f".{target.name}.replies"))
-        replies, counts = _collect_replies(passages, config, journal)
-        rows, filters = _filter(replies, config)
-        if not rows:
-            taken = ", ".join(f"{each['reason']}: {each['count']:,}" for each in filters if each["count"])
-            raise RunError(
-                f"no question passed the filters ({taken}).\nTry a larger model; {journal.path} has the replies."
-            )
-        held_documents = _hold_out(Counter(str(passage.document) for passage, _ in rows), library, config, journal)
+        if config.model == SPANS:
+            # A span says little about real questions, so none is held out.
+            rows, filters, held_documents = _span_rows(everything, config), list[Row](), set[str]()
+            counts = {"num_replies": 0, "num_replies_reused": 0, "num_failed": 0}
+        else:
+            journal = Journal(target.with_name(f".{target.name}.replies"))
+            replies, counts = _collect_replies(_choose_passages(everything, config), config, journal)
+            rows, filters = _filter(replies, config)
+            if not rows:
+                taken = ", ".join(f"{each['reason']}: {each['count']:,}" for each in filters if each["count"])
+                raise RunError(
+                    f"no question passed the filters ({taken}).\nTry a larger model; {journal.path} has the replies."
+                )
+            held_documents = _hold_out(Counter(str(each.document) for each, _ in rows), library, config, journal)
         train, held_out = _split_rows(rows, held_documents)
         # Held-out rows of an earlier call must not outlive it: they may be training rows now.
         if held_out or held_out_target.exists():
@@ -66,16 +78,31 @@ def synthesize_rows(config: SynthesizeConfig) -> dict[str, Any]:
         "num_passages": len(everything),
         **counts,
         "skipped_files": library.skipped,
-        "samples": [{key: row[key] for key in ("question", "answer", "source")} for row in _samples_of(train)],
+        "samples": [{key: row[key] for key in _SAMPLE_KEYS if key in row} for row in _samples_of(train)],
         "filters": filters,
     }
 
 
-def _choose_passages(passages: list[Passage], config: SynthesizeConfig) -> list[Passage]:
+def _span_rows(passages: list[Passage], config: SynthesizeConfig) -> list[tuple[Passage, Row]]:
+    """Return a retrieval pair for each passage, whose query is a span of it. Training cuts further ones."""
+    generator = np.random.RandomState(config.seed)
+    return [
+        (passage, {"query": span, "pos": [passage.text.text], "source": passage.name})
+        for passage in _choose_passages(passages, config, FEWEST_WORDS_OF_A_PASSAGE, span_words)
+        for span in cut_spans(passage.body, 1, generator)
+    ]
+
+
+def _choose_passages(
+    passages: list[Passage],
+    config: SynthesizeConfig,
+    fewest_words: int = _FEWEST_WORDS,
+    words_of: Callable[[str], list[str]] = split_words,
+) -> list[Passage]:
     """Return the passages to write for. Those of a smaller --max_passages are among those of a larger one."""
-    usable = [each for each in passages if len(split_words(each.body)) >= _FEWEST_WORDS]
+    usable = [each for each in passages if len(words_of(each.body)) >= fewest_words]
     if not usable:
-        raise InputError(f"no passage has {_FEWEST_WORDS} words or more.\nGive documents with more text.")
+        raise InputError(f"no passage has {fewest_words} words or more.\nGive documents with more text.")
     if num_short := len(passages) - len(usable):
         logger.info("Passages too short to ask about: %s.", f"{num_short:,}")
     shuffled = sorted(usable, key=lambda each: combine_fingerprints(config.seed, each.text.text))

@@ -1,0 +1,164 @@
+"""Finds a question's sources by vectors, keywords or both, reranks them, and judges whether they answer it."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import torch
+
+from adaptgrit.config.commands import SourcesConfig
+from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.reading import Passage
+from adaptgrit.inference.engine import Engine
+from adaptgrit.inference.opening import OpenModel
+from adaptgrit.model.grit import truncate_vectors
+from adaptgrit.rag.index import SearchCorpus, cached_vectors
+from adaptgrit.rag.token_states import TokenStates
+from adaptgrit.retrieval.calibration import Calibration, stems_of, word_coverage
+from adaptgrit.retrieval.late_interaction import RERANK_DEPTH, rerank, score_candidates
+from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
+from adaptgrit.utils.errors import InputError
+from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION, questions_needed
+
+logger = logging.getLogger(__name__)
+
+# Shorter passages, such as the names of classes, have too few tokens to match a query's one by one.
+_FEWEST_CHARACTERS_TO_RERANK = 150
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A passage that was found for a question, and the cosine of their vectors."""
+
+    passage: Passage
+    cosine: float
+    # None unless the search reranks or may abstain.
+    late_interaction: float | None = None
+    # How many of its characters a prompt has room for, if not all.
+    length: int | None = None
+
+    @property
+    def text(self) -> str:
+        return self.passage.text.text[: self.length]
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """The flags of `SourcesConfig`, with each "auto" resolved for one model and corpus."""
+
+    # "dense", "bm25" or "hybrid".
+    retrieval: str
+    num_sources: int
+    rerank: int = 0
+    wrong_abstention: float = 0.0
+
+    @property
+    def needs_states(self) -> bool:
+        return bool(self.rerank or self.wrong_abstention)
+
+    @classmethod
+    def of(cls, flags: SourcesConfig, opened: OpenModel, corpus: SearchCorpus, are_documents: bool) -> Self:
+        """Resolve the flags, and refuse a rate of wrong abstentions that the model's calibration cannot keep."""
+        retrieval: str = flags.retrieval
+        if retrieval == "auto":
+            retrieval = "hybrid" if are_documents else "dense"
+        rerank = flags.rerank
+        if rerank is None:
+            rerank = 0 if retrieval == "bm25" else default_rerank(opened, corpus.mean_characters)
+        return cls(retrieval, flags.num_sources, rerank, _wrong_abstention(flags.wrong_abstention, opened.calibration))
+
+
+def default_rerank(opened: OpenModel, mean_characters: float) -> int:
+    """Return --rerank auto: what the model's held-out questions show or, failing that, what suits such passages."""
+    helps = opened.calibration.favours_reranking if opened.calibration else None
+    if helps is None:
+        helps = opened.has_learned_to_embed and mean_characters >= _FEWEST_CHARACTERS_TO_RERANK
+    return RERANK_DEPTH if helps else 0
+
+
+def _wrong_abstention(given: float | None, calibration: Calibration | None) -> float:
+    rate = DEFAULT_WRONG_ABSTENTION if given is None else given
+    if not rate or (calibration and calibration.has_questions_for(rate)):
+        return rate
+    has = f"has {len(calibration.answerable):,}" if calibration else "has none"
+    cause = f"a calibration on {questions_needed(rate):,} held-out questions, and this model {has}"
+    if given:
+        raise InputError(f"--wrong_abstention {rate:g} takes {cause}.\nFit one with `adaptgrit eval --calibrate`.")
+    logger.info("No question is refused for a low score. That takes %s: see `adaptgrit eval --calibrate`.", cause)
+    return 0.0
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a search found for one question."""
+
+    # The best first.
+    sources: list[Hit]
+    is_reranked: bool = False
+    # None unless the search may abstain and the question stands alone. See `Calibration.confidence`.
+    confidence: float | None = None
+    is_doubtful: bool = False
+
+    @property
+    def abstains(self) -> bool:
+        return self.is_doubtful or not self.sources
+
+
+def search(
+    engine: Engine,
+    corpus: SearchCorpus,
+    questions: Sequence[Text],
+    settings: SearchSettings,
+    vectors: Iterable[torch.Tensor],
+) -> list[Found]:
+    """Return each question's sources. Whatever ranks them, each comes with its cosine.
+
+    `vectors` are the corpus's, in chunks. A search by keywords alone does not read them.
+    """
+    calibration = engine.opened.calibration if settings.wrong_abstention else None
+    num_scored, count = max(settings.rerank, RERANK_DEPTH if calibration else 0), settings.num_sources
+    embedded = list(engine.embed_with_states(questions, "query"))
+    queries, depth = torch.stack([vector for vector, _ in embedded]), max(count, FUSION_DEPTH)
+    dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
+    if settings.retrieval != "dense":
+        corpus.keywords.fill(keywords, (question.keywords for question in questions))
+    if settings.retrieval == "bm25":
+        # A passage that shares no word with the question has not been found.
+        best = [row[scores > 0] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
+    else:
+        for chunk in vectors:
+            queries = truncate_vectors(queries, chunk.shape[1])
+            dense.add_passages(queries, chunk)
+        best = list(dense.passages if settings.retrieval == "dense" else fuse(dense, keywords))
+    passages = corpus.select({int(index) for row in best for index in row[: max(count, num_scored)]})
+
+    candidates, kept = [row[:num_scored] for row in best], TokenStates(engine)
+    late = score_candidates(
+        [states for _, states in embedded], candidates, lambda indices: kept.read([passages[each] for each in indices])
+    )
+    if settings.rerank:
+        best = rerank(
+            best, [row[: settings.rerank] for row in late], keywords if settings.retrieval == "hybrid" else None
+        )
+
+    stems, found = cache(lambda index: stems_of(passages[index].text.text)), []
+    known = [dict(zip(*row, strict=True)) for row in zip(dense.passages, dense.scores, strict=True)]
+    for row, question in enumerate(questions):
+        chosen, late_scores = best[row][:count], dict(zip(candidates[row], late[row].tolist(), strict=True))
+        cosines = {} if settings.retrieval == "bm25" else known[row]
+        # What only keywords have found has no cosine yet.
+        others = [index for index in chosen if index not in cosines]
+        if others:
+            more = torch.cat([*cached_vectors(engine, (passages[index] for index in others), is_whole=False)])
+            cosines |= zip(others, (truncate_vectors(more, queries.shape[1]) @ queries[row]).tolist(), strict=True)
+        hits = [Hit(passages[index], float(cosines[index]), late_scores.get(index)) for index in chosen]
+        confidence = None
+        # The earlier turns of a conversation would dilute or inflate its score.
+        if calibration and hits and not question.turns:
+            coverage = word_coverage(question.text, [*map(stems, candidates[row][:RERANK_DEPTH])])
+            confidence = calibration.confidence(late[row][:RERANK_DEPTH], coverage)
+        is_doubtful = confidence is not None and confidence <= settings.wrong_abstention
+        found.append(Found(hits, bool(settings.rerank), confidence, is_doubtful))
+    return found

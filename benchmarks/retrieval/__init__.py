@@ -1,0 +1,1 @@
+"""Reranking, spans and abstention under the default settings."""
