@@ -311,6 +311,8 @@ class EvalConfig:
             raise InputError("--retrieval says how --corpus is searched for answers.\nGive --corpus, or leave it out.")
         if self.sources.wrong_abstention is not None and not self.search.corpus:
             raise InputError("--wrong_abstention is for answers from --corpus.\nGive --corpus, or leave it out.")
+        if self.calibrate and self.sources.wrong_abstention is not None:
+            raise InputError("--calibrate serves any --wrong_abstention.\nGive that to `ask` or `serve` instead.")
         if self.calibrate and self.search.corpus and self.mode == "auto":
             # Answers to the very questions that the threshold is fitted on would say nothing about it.
             object.__setattr__(self, "mode", "embedding")

@@ -693,9 +693,13 @@ class EmbeddingSpec:
     def is_causal(self) -> bool:
         return self.attn == "cccc"
 
-    def search_settings(self, prompts: dict[str, str]) -> dict[str, Any]:
-        """Return the settings that late-interaction scores depend on, by their names in messages."""
+    def search_settings(self, prompts: dict[str, str], extra_bits: int | None = None) -> dict[str, Any]:
+        """Return the settings that late-interaction scores depend on, by their names in messages.
+
+        `extra_bits` is set for a trained model that is quantised as it loads.
+        """
         return {
+            "quantisation": extra_bits,
             "attention": self.attn,
             "prompt for queries": prompts["query"],
             "prompt for passages": prompts["document"],

@@ -127,6 +127,13 @@ class CacheTable:
             return self._path.stat().st_size
         return 0
 
+    def keys_from(self, sources: Iterable[Path]) -> list[str]:
+        select = "SELECT key FROM items WHERE source = ?"
+        return [key for source in sources for (key,) in self._execute(select, self._describe(source)[:1])]
+
+    def forget(self, keys: Iterable[str]) -> None:
+        self._execute("DELETE FROM items WHERE key = ?", [(key,) for key in keys], many=True)
+
     def forget_oldest(self, num_bytes: int) -> None:
         """Delete the values that were put first, until this many bytes are free."""
         while num_bytes > 0 and (oldest := self._execute(_SELECT_OLDEST, ())):

@@ -10,6 +10,7 @@ import xxhash
 from adaptgrit.dataset.readers.source import Source
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokenization.store import TokenStore
+from adaptgrit.dataset.tokens import Tokens
 
 Kind = Literal["pairs", "conversations"]
 SequenceKind = Literal["queries", "positives", "passages", "conversations"]
@@ -102,8 +103,15 @@ class Corpus:
 
     def shared_instruction(self, role: str) -> str | None:
         """Return the instruction that all queries, or all passages, have; None if they differ."""
-        found = {text for part in self.parts for text in part.store.summary.instructions.get(role, [])}
+        found = self._instructions(role)
         return found.pop() if len(found) == 1 else None
+
+    def decode(self, tokens: Tokens, role: str) -> str:
+        """Return a "query" or a "passage" as the model reads it, less its instruction."""
+        return self.parts[0].encoder.decode_text(tokens, self._instructions(role))
+
+    def _instructions(self, role: str) -> set[str]:
+        return {text for part in self.parts for text in part.store.summary.instructions.get(role, [])}
 
     def prompt_instruction(self, role: str, of_flag: str | None) -> str:
         """Return the trained model's instruction for a role: the one that all such texts share, or else the flag's."""

@@ -248,6 +248,10 @@ def join_turns(turns: Sequence[tuple[str, str]]) -> str:
     return "\n".join(f"{role.capitalize()}: {content}" for role, content in turns)
 
 
+def is_joined_turns(text: str) -> bool:
+    return bool(re.match(r"(System|User|Assistant): .*\nUser: ", text, re.DOTALL))
+
+
 def normalise_spacing(text: str, separator: str = " ") -> str:
     """Return the text's whitespace-separated words, joined by `separator`."""
     return separator.join(filter(None, (separator.join(block.split()) for block in _BLOCK.findall(text))))

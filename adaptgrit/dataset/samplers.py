@@ -241,7 +241,7 @@ class PairSampler(Sampler):
         generator = _seeded_generator(self._seed, _SPANS_STREAM, step)
         prefix = encoder.prefix(self._corpus.prompt_instruction("query", self._objective.query_instruction))
         for index, passage in enumerate(passages):
-            for span in cut_spans(encoder.decode_text(passage), count, generator):
+            for span in cut_spans(self._corpus.decode(passage, "passage"), count, generator):
                 spans.append(encoder.encode_prefixed(prefix, span, self._query_max_len, takes_any=True).tokens)
                 positives.append(index)
         return spans, positives

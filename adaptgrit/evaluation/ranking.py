@@ -11,11 +11,12 @@ import torch
 from adaptgrit.config.commands import EvalConfig
 from adaptgrit.config.run_format import CALIBRATION_FILE
 from adaptgrit.dataset.reading import Passage
+from adaptgrit.dataset.spans import is_single_question
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.external import SentenceEncoder
 from adaptgrit.inference.opening import OpenModel
 from adaptgrit.objectives.evaluator import Collection, evenly_spaced, rank_by_vectors
-from adaptgrit.rag.index import cached_vectors
+from adaptgrit.rag.index import SearchCorpus, cached_vectors
 from adaptgrit.rag.search import default_rerank
 from adaptgrit.rag.token_states import TokenStates
 from adaptgrit.retrieval.bm25 import rank_by_bm25
@@ -25,7 +26,6 @@ from adaptgrit.retrieval.calibration import (
     CorpusMean,
     JudgedQuestion,
     fit_calibration,
-    is_span_of,
 )
 from adaptgrit.retrieval.late_interaction import RERANK_DEPTH, rerank, score_candidates
 from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
@@ -118,6 +118,7 @@ class CollectionRanker:
     def _passage_vectors(self, keeps_states: bool) -> Iterator[torch.Tensor]:
         passages = track(self._passages, "Embedding passages")
         if self._collection.corpus:
+            SearchCorpus("", self._passages).forget_stale_states(self._engine)
             return cached_vectors(self._engine, passages, keeps_states=keeps_states)
         if keeps_states:
             return self._states.embed(passages)
@@ -157,13 +158,13 @@ def rows_to_calibrate_on(name: str, opened: OpenModel, collection: Collection) -
         query, grades = collection.queries[row].text, collection.judged[row]
         own = [collection.passages[i].text for i, grade in grades.items() if grade > 0 and i < len(collection.passages)]
         is_trained = opened.known_rows and opened.known_rows.has_trained_on([query])
-        return bool(own) and not is_trained and not any(is_span_of(query, passage) for passage in own)
+        return bool(own) and not is_trained and is_single_question(query, own)
 
     rows, needed = [*filter(is_usable, range(len(collection.queries)))], questions_needed()
     if len(rows) < needed:
         raise InputError(
-            f"--calibrate needs {needed} questions that the corpus answers and that are neither trained on nor spans "
-            f"of their passages, and --eval_data has {len(rows)}.\nGive more, such as your users would ask."
+            f"--calibrate needs {needed} questions that the corpus answers, and --eval_data has {len(rows)}. Trained "
+            "rows, conversations and spans of passages do not count.\nGive more, such as your users would ask."
         )
     return evenly_spaced(rows, MAX_CALIBRATION_QUESTIONS)
 
@@ -171,6 +172,8 @@ def rows_to_calibrate_on(name: str, opened: OpenModel, collection: Collection) -
 def store_calibration(calibration: Calibration, opened: OpenModel) -> None:
     replace_in_folder(_folder_of(opened), CALIBRATION_FILE, calibration.dumps())
     logger.info("The calibration is in %s.", _folder_of(opened) / CALIBRATION_FILE)
+    if opened.checkpoint:
+        logger.info("A merge of this run gets it when it is merged again.")
 
 
 def _folder_of(opened: OpenModel) -> Path:

@@ -5,6 +5,7 @@ A repository on the Hub is checked before the merge, and is written to only afte
 
 import logging
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from adaptgrit.runs.checkpoint import Checkpoint, adapters_digest, read_checkpoi
 from adaptgrit.runs.folder import check_same_base
 from adaptgrit.runs.history import find_checkpoint
 from adaptgrit.runs.manifest import Manifest
-from adaptgrit.runs.merged_folders import check_place, check_replaceable, record_origin, standard_files
+from adaptgrit.runs.merged_folders import check_place, check_replaceable, is_merge_of, record_origin, standard_files
 from adaptgrit.runs.rebuilding import open_trained_base
 from adaptgrit.system.devices import DTYPES, pick_device
 from adaptgrit.system.host_memory import returning_freed_memory
@@ -119,10 +120,10 @@ def _write_merge(
                 gguf_failure = error
         commands = usage.markdown(config.push_to_hub or target.name, is_on_hub=bool(config.push_to_hub))
         write_card(folder, checkpoint, config.base, commands, found, usage.gguf)
-        if checkpoint.calibration and found.verdict != "another model":
-            (folder / CALIBRATION_FILE).write_text(checkpoint.calibration.dumps())
-        elif checkpoint.calibration:
-            logger.warning("The run's calibration is not this model's. `adaptgrit eval --calibrate` fits one for it.")
+        calibrations = [target / CALIBRATION_FILE] if is_merge_of(target, digest, config.base) else []
+        if found.verdict != "another model":
+            calibrations.append(source / CALIBRATION_FILE)
+        _copy_newest_calibration(calibrations, folder, run_has_one=bool(checkpoint.calibration))
         write_json(folder / RECORD_FILE, _record(checkpoint, digest, config, found))
     record_origin(target, source, checkpoint)
     if gguf_failure:
@@ -140,6 +141,15 @@ def _write_merge(
         serving=usage.markdown(str(output_dir)),
         gguf=usage.gguf and replace(usage.gguf, path=output_dir / usage.gguf.path),
     )
+
+
+def _copy_newest_calibration(paths: list[Path], folder: Path, run_has_one: bool) -> None:
+    """Take the run's calibration, or a later one that `eval --calibrate` gave an earlier merge of the same weights."""
+    newest = max(filter(Path.is_file, paths), key=lambda path: path.stat().st_mtime_ns, default=None)
+    if newest:
+        shutil.copyfile(newest, folder / CALIBRATION_FILE)
+    elif run_has_one:
+        logger.warning("The run's calibration is not this model's. `adaptgrit eval --calibrate` fits one for it.")
 
 
 def _find_gguf_tools(config: MergeConfig, manifest: Manifest, base: BaseModel) -> LlamaCpp:

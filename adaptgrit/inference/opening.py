@@ -114,7 +114,8 @@ class OpenModel:
 
     @property
     def search_settings(self) -> dict[str, Any]:
-        return self.spec.embedding.search_settings(self.prompts)
+        is_as_stored = self.checkpoint or self.spec.bits == 16
+        return self.spec.embedding.search_settings(self.prompts, None if is_as_stored else self.spec.bits)
 
     def _length_limit(self, role: Role) -> int:
         return self.spec.embedding.query_max_len if role == "query" else self.spec.embedding.passage_max_len

@@ -35,6 +35,8 @@ from adaptgrit.system.meta_device import META, MemoryTrace
 _NUM_RETRIEVALS_SHOWN = 4
 # The weight of the spans in the loss. With more, the single vector did worse on real questions.
 _SPANS_SHARE = 0.5
+# For planning without data.
+_TOKENS_PER_SPAN = 32
 # Tiles of the similarity matrix are alike, and a batch of a million has a quarter of a million.
 _MAX_TILES_TRACED = 64
 # Masks are real arrays even in a trace, so the cost of more passages is scaled from that of this many.
@@ -144,9 +146,10 @@ class Contrastive(Objective):
         batch = self.config.batch
         num_passages = batch.pairs_per_step * self.config.objective.train_group_size
         num_tokens = batch.pairs_per_step * batch.query_max_len + num_passages * batch.passage_max_len
-        return StepSize(
-            max(batch.query_max_len, batch.passage_max_len), num_tokens, (batch.pairs_per_step, num_passages)
-        )
+        num_spans = num_passages * (self.config.objective.spans_per_passage or 0)
+        num_tokens += num_spans * min(batch.query_max_len, _TOKENS_PER_SPAN)
+        counts = batch.pairs_per_step + num_spans, num_passages
+        return StepSize(max(batch.query_max_len, batch.passage_max_len), num_tokens, counts)
 
     def loss_bytes(self, load: StepSize, hidden_size: int) -> int:
         return self._traced_bytes(*load.counts, hidden_size)

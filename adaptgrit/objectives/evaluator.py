@@ -192,7 +192,8 @@ class HeldOutSequences:
 
 
 def evenly_spaced(items: Sequence[Item], count: int) -> list[Item]:
-    return list(items[:: max(1, len(items) // count)][:count])
+    count = min(count, len(items))
+    return [items[number * len(items) // count] for number in range(count)]
 
 
 @dataclass(frozen=True)

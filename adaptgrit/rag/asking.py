@@ -92,6 +92,9 @@ class Retriever:
     # Why the model's calibration may not hold for this corpus. It is known after the first search.
     reasons_to_refit: list[str] | None = None
 
+    def __post_init__(self) -> None:
+        self.corpus.forget_stale_states(self.engine)
+
     def hold_index(self) -> None:
         """Keep the corpus's vectors and keyword index in memory, for many questions."""
         self.vectors = list(self._read_vectors())

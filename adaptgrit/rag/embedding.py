@@ -26,8 +26,7 @@ from adaptgrit.inference.opening import OpenModel, open_model
 from adaptgrit.model.grit import truncate_vectors
 from adaptgrit.rag.documents.document import TokenLimit
 from adaptgrit.rag.documents.library import Library, open_texts
-from adaptgrit.rag.index import SearchCorpus
-from adaptgrit.rag.token_states import text_fingerprint
+from adaptgrit.rag.index import SearchCorpus, text_fingerprint
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
 from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.files import check_space

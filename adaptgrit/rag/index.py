@@ -13,10 +13,11 @@ import torch
 import xxhash
 
 from adaptgrit.dataset.cache import CacheTable, private_folder, record_sources
+from adaptgrit.dataset.examples import Text
 from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.reading import Passage
 from adaptgrit.inference.engine import Engine
-from adaptgrit.rag.token_states import TokenStates, text_fingerprint
+from adaptgrit.rag.token_states import TokenStates, text_hash
 from adaptgrit.retrieval.bm25 import Bm25Index
 from adaptgrit.utils.files import writing_folder
 from adaptgrit.utils.progress import track
@@ -38,7 +39,7 @@ class SearchCorpus:
         self.name, self.passages = name, passages
         self.paths: set[Path] = set()
         self._num_characters = 0
-        keys = np.fromiter(map(self._note, passages), np.uint64)
+        keys = self._hashes = np.fromiter(map(self._note, passages), np.uint64)
         self.is_searched = np.zeros(len(keys), bool)
         self.is_searched[np.unique(keys, return_index=True)[1]] = True
         self.is_searched &= keys != 0
@@ -51,13 +52,17 @@ class SearchCorpus:
         self._num_characters += len(passage.text.text)
         if passage.path:
             self.paths.add(passage.path)
-        return xxhash.xxh3_64_intdigest(passage.text.text.encode()) if passage.text.text.strip() else 0
+        return text_hash(passage.text) if passage.text.text.strip() else 0
 
     def __len__(self) -> int:
         return self._size
 
     def __iter__(self) -> Iterator[Passage]:
         return itertools.compress(self.passages, self.is_searched)
+
+    def forget_stale_states(self, engine: Engine) -> None:
+        """Delete the model's token states of the passages that have been edited out of the corpus's files."""
+        TokenStates(engine).forget_absent(self.paths, self._hashes)
 
     def select(self, indices: Collection[int]) -> dict[int, Passage]:
         """Return the passages at these indices, in one pass."""
@@ -91,19 +96,17 @@ def cached_vectors(
     `keeps_states`, the token states of the new passages are kept too, for reranking.
     """
     remaining, num_new, num_texts = iter(passages), 0, 0
-    token_states, paths = TokenStates(engine), set[Path]()
     with closing(CacheTable(engine.cache_key)) as cache:
         while chunk := list(itertools.islice(remaining, _PASSAGES_PER_WRITE)):
             keys = [text_fingerprint(passage.text) for passage in chunk]
             sources = {key: passage.path for key, passage in zip(keys, chunk, strict=True)}
             stored = cache.get(sources)
-            paths.update(filter(None, sources.values()))
             new = {key: passage for key, passage in zip(keys, chunk, strict=True) if key not in stored}
             if new:
                 # A count of `passages` stands still while a chunk is embedded, which takes minutes on a CPU.
                 tracked = track(new.values(), "Embedding new passages")
                 if keeps_states:
-                    rows = torch.cat([*token_states.embed(tracked)])
+                    rows = torch.cat([*TokenStates(engine).embed(tracked)])
                 else:
                     rows = engine.embed_all((passage.text for passage in tracked), "document")
                 fresh = {key: row.numpy().tobytes() for key, row in zip(new, rows, strict=True)}
@@ -114,5 +117,9 @@ def cached_vectors(
             yield torch.frombuffer(joined, dtype=torch.float32).view(len(keys), -1)
         if is_whole:
             cache.forget_edited()
-            token_states.forget_edited(paths)
             logger.info("Passages embedded: %s. Already in the index: %s.", f"{num_new:,}", f"{num_texts - num_new:,}")
+
+
+def text_fingerprint(text: Text) -> str:
+    """Return a hash of all that a text's vector depends on, besides the model."""
+    return xxhash.xxh3_128_hexdigest(f"{text.instruction}\0{text.text}".encode())

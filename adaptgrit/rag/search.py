@@ -16,7 +16,7 @@ from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.grit import truncate_vectors
 from adaptgrit.rag.index import SearchCorpus, cached_vectors
 from adaptgrit.rag.token_states import TokenStates
-from adaptgrit.retrieval.calibration import Calibration, stems_of, word_coverage
+from adaptgrit.retrieval.calibration import stems_of, word_coverage
 from adaptgrit.retrieval.late_interaction import RERANK_DEPTH, rerank, score_candidates
 from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
 from adaptgrit.utils.errors import InputError
@@ -51,8 +51,16 @@ class SearchSettings:
     # "dense", "bm25" or "hybrid".
     retrieval: str
     num_sources: int
-    rerank: int = 0
-    wrong_abstention: float = 0.0
+    wrong_abstention: float
+    # --rerank as it was given, and what auto means unless the search is by keywords alone.
+    given_rerank: int | None
+    auto_rerank: int
+
+    @property
+    def rerank(self) -> int:
+        if self.given_rerank is not None:
+            return self.given_rerank
+        return 0 if self.retrieval == "bm25" else self.auto_rerank
 
     @property
     def needs_states(self) -> bool:
@@ -64,10 +72,8 @@ class SearchSettings:
         retrieval: str = flags.retrieval
         if retrieval == "auto":
             retrieval = "hybrid" if are_documents else "dense"
-        rerank = flags.rerank
-        if rerank is None:
-            rerank = 0 if retrieval == "bm25" else default_rerank(opened, corpus.mean_characters)
-        return cls(retrieval, flags.num_sources, rerank, _wrong_abstention(flags.wrong_abstention, opened.calibration))
+        rate = _wrong_abstention(flags.wrong_abstention, opened)
+        return cls(retrieval, flags.num_sources, rate, flags.rerank, default_rerank(opened, corpus.mean_characters))
 
 
 def default_rerank(opened: OpenModel, mean_characters: float) -> int:
@@ -78,15 +84,16 @@ def default_rerank(opened: OpenModel, mean_characters: float) -> int:
     return RERANK_DEPTH if helps else 0
 
 
-def _wrong_abstention(given: float | None, calibration: Calibration | None) -> float:
-    rate = DEFAULT_WRONG_ABSTENTION if given is None else given
+def _wrong_abstention(given: float | None, opened: OpenModel) -> float:
+    rate, calibration = DEFAULT_WRONG_ABSTENTION if given is None else given, opened.calibration
     if not rate or (calibration and calibration.has_questions_for(rate)):
         return rate
-    has = f"has {len(calibration.answerable):,}" if calibration else "has none"
-    cause = f"a calibration on {questions_needed(rate):,} held-out questions, and this model {has}"
+    count = f"{len(calibration.answerable):,}" if calibration else "none"
+    cause = f"a calibration on {questions_needed(rate):,} held-out questions, and this model has {count}"
+    remedy = "Fit one with `adaptgrit eval --calibrate`" if opened.is_trained else "Train it with held-out rows"
     if given:
-        raise InputError(f"--wrong_abstention {rate:g} takes {cause}.\nFit one with `adaptgrit eval --calibrate`.")
-    logger.info("No question is refused for a low score. That takes %s: see `adaptgrit eval --calibrate`.", cause)
+        raise InputError(f"--wrong_abstention {rate:g} takes {cause}.\n{remedy}.")
+    logger.info("No question is refused for a low score. That takes %s. %s.", cause, remedy)
     return 0.0
 
 

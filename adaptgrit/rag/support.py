@@ -45,6 +45,8 @@ _SUPPORTED_SHARE = 0.8
 _LONGEST_EDIT = 3
 # The sentences that state an answer are about its question if they have this share of the question's content words.
 _ON_TOPIC_SHARE = 0.3
+# Two words are forms of one if they share this many first letters, and all but this many last ones.
+_SHORTEST_ROOT, _LONGEST_ENDING = 4, 3
 
 
 def supported_citations(question: str, reply: str, passages: Sequence[str]) -> set[int]:
@@ -57,9 +59,22 @@ def supported_citations(question: str, reply: str, passages: Sequence[str]) -> s
     verdicts: dict[int, bool] = {}
     for claim, number in cited_claims(reply):
         passage = passages[number - 1] if 0 < number <= len(passages) else ""
-        holds = is_supported(claim, passage) and _is_about(question, claim, passage)
+        holds = is_supported(claim, passage) and _has_all_added_words(question, claim, passage)
+        holds = holds and _is_about(question, claim, passage)
         verdicts[number] = holds and verdicts.get(number, True)
     return {number for number, holds in verdicts.items() if holds}
+
+
+def _has_all_added_words(question: str, claim: str, passage: str) -> bool:
+    """Whether the passage has each content word that the claim adds to the question, but for its ending."""
+    claimed, known = _content_words(claim), _content_words(passage)
+
+    def is_form_of(word: str, other: str) -> bool:
+        root = max(_SHORTEST_ROOT, max(len(word), len(other)) - _LONGEST_ENDING)
+        return word.isalpha() and word[:root] == other[:root]
+
+    added = claimed - _content_words(question) or claimed
+    return all(word in known or any(is_form_of(word, other) for other in known) for word in added)
 
 
 def _is_about(question: str, claim: str, passage: str) -> bool:
@@ -86,9 +101,11 @@ def is_supported(answer: str, passage: str) -> bool:
 
 def content_stems(text: str) -> set[str]:
     """Return the text's content words, each cut to its stem."""
-    return {
-        stem(word) for word in search_terms(text) if word not in _FUNCTION_WORDS and not _TOO_LONG_A_TERM.match(word)
-    }
+    return set(map(stem, _content_words(text)))
+
+
+def _content_words(text: str) -> set[str]:
+    return {word for word in search_terms(text) if word not in _FUNCTION_WORDS and not _TOO_LONG_A_TERM.match(word)}
 
 
 def _quantities_in(text: str) -> set[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import torch
 import xxhash
 
@@ -59,11 +60,12 @@ class TokenStates:
                 found |= {self._key(passage): states for passage, states in fresh}
                 yield from (found[key] for key in keys)
 
-    def forget_edited(self, paths: Iterable[Path]) -> None:
-        """Delete the states of what these files held before their last edit."""
+    def forget_absent(self, paths: Iterable[Path], text_hashes: np.ndarray) -> None:
+        """Delete the states of texts that these files had and have no more. `text_hashes` are those that they have."""
         with closing(CacheTable(self.name)) as table:
-            if table.num_bytes:
-                table.forget_edited(paths)
+            keys = table.keys_from(paths) if table.num_bytes else []
+            is_present = np.isin(np.array([int(key.partition(" ")[0]) for key in keys], np.uint64), text_hashes)
+            table.forget(itertools.compress(keys, ~is_present))
 
     def _keep(self, found: Sequence[tuple[Passage, torch.Tensor]], table: CacheTable, evicts: bool) -> None:
         on_disk = {self._key(passage): states.numpy().tobytes() for passage, states in found if passage.path}
@@ -75,12 +77,11 @@ class TokenStates:
             self._memory.update({self._key(passage): states for passage, states in found if not passage.path})
 
     def _key(self, passage: Passage) -> str:
-        return self.name + text_fingerprint(passage.text)
+        return f"{text_hash(passage.text)} {combine_fingerprints(self.name, passage.text.instruction)}"
 
     def _from_bytes(self, stored: bytes) -> torch.Tensor:
         return torch.frombuffer(bytearray(stored), dtype=torch.int8).view(-1, self._engine.opened.base.vector_width)
 
 
-def text_fingerprint(text: Text) -> str:
-    """Return a hash of all that a text's vector depends on, besides the model."""
-    return xxhash.xxh3_128_hexdigest(f"{text.instruction}\0{text.text}".encode())
+def text_hash(text: Text) -> int:
+    return xxhash.xxh3_64_intdigest(text.text.encode())

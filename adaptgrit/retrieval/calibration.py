@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from adaptgrit.retrieval.bm25 import search_terms, split_words, stem
+from adaptgrit.retrieval.bm25 import search_terms, stem
 from adaptgrit.retrieval.late_interaction import rerank
 from adaptgrit.retrieval.metrics import CUTOFF, Grades, ranking_scores
 from adaptgrit.utils.errors import InputError, summarise
@@ -26,7 +26,8 @@ from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION, questions_needed
 MAX_CALIBRATION_QUESTIONS = 500
 # The weights of word coverage that a fit chooses from. The first of those that do best is taken.
 _COVERAGE_WEIGHTS = (0.5, 1.0, 0.25, 0.1, 0.0)
-_FEWEST_WORDS_OF_A_SPAN = 4
+# A gain of this many standard errors is beyond chance, by a one-sided test at 5%.
+_SIGNIFICANT = 1.645
 # A corpus has outgrown a calibration if it has this many times its passages.
 _MAX_GROWTH = 20
 # Parts of one data set lay within 0.1 of each other, and medical abstracts 0.24 to 0.47 from Wikipedia.
@@ -56,7 +57,9 @@ class CorpusMean:
         It is 0 if it cannot be told, as when one side's vectors are truncated.
         """
         counts = np.array([self.num_passages, other.num_passages])
-        if self.vector is None or other.vector is None or self.vector.shape != other.vector.shape or counts.min() < 2:
+        if self.vector is None or other.vector is None or self.vector.shape != other.vector.shape:
+            return 0.0
+        if counts.min() < _FEWEST_PASSAGES_FOR_A_MEAN:
             return 0.0
         variances = 1 - np.square([self.vector, other.vector]).sum(1)
         excess = np.square(self.vector - other.vector).sum() - (variances / (counts - 1)).sum()
@@ -81,7 +84,7 @@ class Calibration:
     @property
     def favours_reranking(self) -> bool | None:
         """Whether the held-out questions show that reranking helps, or None if its gain is within their noise."""
-        return None if abs(self.rerank_gain) <= self.rerank_error else self.rerank_gain > 0
+        return None if abs(self.rerank_gain) <= _SIGNIFICANT * self.rerank_error else self.rerank_gain > 0
 
     def has_questions_for(self, wrong_abstention: float) -> bool:
         return len(self.answerable) >= questions_needed(wrong_abstention)
@@ -173,12 +176,6 @@ def stems_of(text: str) -> frozenset[str]:
     return frozenset(map(stem, search_terms(text)))
 
 
-def is_span_of(query: str, passage: str) -> bool:
-    """Whether the passage has all of a query's words, in order. Such a query matches far better than a question."""
-    words, remaining = split_words(query), iter(split_words(passage))
-    return len(words) >= _FEWEST_WORDS_OF_A_SPAN and all(word in remaining for word in words)
-
-
 @dataclass(frozen=True)
 class JudgedQuestion:
     """A held-out question, the indices of its nearest passages by cosine, and their late-interaction scores."""
@@ -195,20 +192,15 @@ def fit_calibration(
     corpus: CorpusMean,
     settings: dict[str, Any],
 ) -> Calibration | None:
-    """Return the calibration, or None if fewer than two questions are left once spans of passages are taken out.
+    """Return the calibration, or None if there are fewer than two questions.
 
     Args:
-        questions: Questions that the model was not trained on, and that the corpus answers.
+        questions: Single questions that the model was not trained on, and that the corpus answers.
         text_of: Returns the text of the passage at an index.
         corpus: Describes all the passages that were searched.
         settings: The model's `search_settings`.
     """
-    asked = [
-        question
-        for question in questions
-        if not any(is_span_of(question.text, text_of(own)) for own in question.candidates if own in question.grades)
-    ]
-    if len(asked) < 2:
+    if len(questions) < 2:
         return None
     stems = cache(lambda index: stems_of(text_of(index)))
     weights = np.array(_COVERAGE_WEIGHTS)[:, None]
@@ -220,12 +212,12 @@ def fit_calibration(
         coverage = word_coverage(question.text, [stems(index) for index in question.candidates[is_kept].tolist()])
         return (question.late_scores[is_kept] + weights * coverage).max(1)
 
-    is_wrong = [np.array([each.grades.get(index, 0) <= 0 for index in each.candidates.tolist()]) for each in asked]
-    answerable = np.array([match_scores(each, np.ones(len(each.candidates), bool)) for each in asked])
-    unanswerable = np.array([*map(match_scores, asked, is_wrong)])
+    is_wrong = [np.array([each.grades.get(index, 0) <= 0 for index in each.candidates.tolist()]) for each in questions]
+    answerable = np.array([match_scores(each, np.ones(len(each.candidates), bool)) for each in questions])
+    unanswerable = np.array([*map(match_scores, questions, is_wrong)])
     # The area under the ROC curve.
     best = int((answerable[:, None] > unanswerable[None]).mean((0, 1)).argmax())
-    gains = _rerank_gains(asked)
+    gains = _rerank_gains(questions)
     return Calibration(
         answerable=sorted(answerable[:, best].round(5).tolist()),
         unanswerable=sorted(unanswerable[:, best].round(5).tolist()),

@@ -64,9 +64,18 @@ def _record_path(merged: Path) -> Path:
     return merged.resolve().with_name(f".{merged.resolve().name}.runs")
 
 
+def is_merge_of(merged: Path, digest: str, base: str) -> bool:
+    """Whether the folder holds the checkpoint with this digest, merged with this value of --base."""
+    return _digest_of(merged) == digest and _recorded(merged, "base") == base
+
+
 def _digest_of(merged: Path) -> str | None:
+    return _recorded(merged, "checkpoint_digest")
+
+
+def _recorded(merged: Path, key: str) -> str | None:
     with suppress(OSError, ValueError, AttributeError):
-        return json.loads((merged / RECORD_FILE).read_bytes()).get("checkpoint_digest")
+        return json.loads((merged / RECORD_FILE).read_bytes()).get(key)
     return None
 
 

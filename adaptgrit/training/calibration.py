@@ -9,6 +9,7 @@ import torch
 
 from adaptgrit.dataset.corpus import distinct, is_among
 from adaptgrit.dataset.loading import Data
+from adaptgrit.dataset.spans import is_single_question
 from adaptgrit.objectives.contrastive import held_out_search
 from adaptgrit.objectives.evaluator import TEXTS_WITH_STATES, HeldOutSequences, NearestPassages, evenly_spaced
 from adaptgrit.objectives.runner import ValidationRunner
@@ -21,11 +22,24 @@ def calibrate_run(
 ) -> Calibration | None:
     """Score the held-out queries' nearest passages by late interaction, and fit a calibration. All ranks call it.
 
-    Queries that also occur in training are left out, since they would raise the threshold.
+    Queries that this run or an ancestor trained on are left out, since they would raise the threshold.
     """
-    search, encoder = held_out_search(data.held_out), data.encoder
-    trained = distinct(np.concatenate([part.sequence_keys("queries") for part in data.train.parts]))
-    rows = evenly_spaced(np.flatnonzero(~is_among(search.queries.keys, trained)).tolist(), MAX_CALIBRATION_QUESTIONS)
+    held_out, encoder, search = data.held_out, data.encoder, held_out_search(data.held_out)
+    text_keys = np.concatenate([part.pairs["question"] for part in held_out.parts])
+    trained = distinct(HeldOutSequences.of(held_out, "queries").keys[is_among(text_keys, data.known_rows.trained)])
+
+    def query_at(row: int) -> str:
+        return held_out.decode(search.queries.read(row), "query")
+
+    def passage_at(index: int) -> str:
+        return held_out.decode(search.passages.read(index), "passage")
+
+    untrained = np.flatnonzero(~is_among(search.queries.keys, trained)).tolist()
+    rows = [
+        row
+        for row in evenly_spaced(untrained, MAX_CALIBRATION_QUESTIONS)
+        if is_single_question(query_at(row), map(passage_at, search.grades_of(row)))
+    ]
     # Ranks must run the same passages, so all take the candidates of rank 0.
     candidates = [np.array(each) for each in runner.world.gather(nearest.indices[rows, :RERANK_DEPTH].tolist())[0]]
 
@@ -37,9 +51,7 @@ def calibrate_run(
 
     scores = score_candidates([*states_of(search.queries, rows)], candidates, partial(states_of, search.passages))
     questions = [
-        JudgedQuestion(encoder.decode_text(search.queries.read(row)), search.grades_of(row), passages, late_scores)
+        JudgedQuestion(query_at(row), search.grades_of(row), passages, late_scores)
         for row, passages, late_scores in zip(rows, candidates, scores, strict=True)
     ]
-    return fit_calibration(
-        questions, lambda index: encoder.decode_text(search.passages.read(index)), nearest.corpus, settings
-    )
+    return fit_calibration(questions, passage_at, nearest.corpus, settings)

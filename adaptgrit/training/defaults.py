@@ -12,13 +12,14 @@ from adaptgrit.config.flags import flatten, with_values
 from adaptgrit.config.settings import FULL_BATCH_SIZE, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind
 from adaptgrit.dataset.loading import MAX_RETENTION_CHATS, Data, load_retention_chats
-from adaptgrit.dataset.samplers import Schedule
+from adaptgrit.dataset.samplers import PairSampler, Schedule
 from adaptgrit.dataset.tokenization.chat import own_template
 from adaptgrit.dataset.tokenization.default_system import without_default_system
 from adaptgrit.dataset.tokenization.encoding import Encoder
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.objectives.base import Objective
+from adaptgrit.objectives.contrastive import Contrastive
 from adaptgrit.objectives.registry import enabled_objectives
 from adaptgrit.objectives.retention import MAX_CHATS_PER_STEP, CachedChats, Retention
 from adaptgrit.utils.errors import InputError
@@ -187,7 +188,11 @@ def _default_retention_batch_size(schedule: Schedule, chats: Sequence[Tokens]) -
 
 
 def log_choices(
-    requested: TrainConfig, config: TrainConfig, base: BaseModel, objectives: Mapping[str, Objective]
+    requested: TrainConfig,
+    config: TrainConfig,
+    base: BaseModel,
+    objectives: Mapping[str, Objective],
+    schedule: Schedule,
 ) -> None:
     """Say what was chosen for the settings that the user left open."""
     batch, retention = config.batch, config.retention
@@ -198,6 +203,10 @@ def log_choices(
         epochs = config.optimizer.num_train_epochs
         longer = f", for {epochs:g} epochs" if requested.optimizer.num_train_epochs is None and epochs != 1 else ""
         logger.info("For this much data, a step takes %s%s. --batch_size sets that.", " and ".join(sizes), longer)
+    pairs = schedule.samplers.get(Contrastive.name)
+    if requested.objective.spans_per_passage is None and isinstance(pairs, PairSampler) and pairs.batch(1).spans:
+        count = config.objective.spans_per_passage
+        logger.info("Each long passage also gives %d spans as queries. --spans_per_passage sets that.", count)
     objective = objectives.get(Retention.name)
     if isinstance(objective, Retention):
         logger.info(

@@ -67,7 +67,7 @@ def _preview(config: TrainConfig, writing_dump: WriteOutput | None) -> dict[str,
         logger.info(
             "The weights are not downloaded, so `train` has yet to check that the base knows %s.", stop_tokens[0]
         )
-    log_choices(run.requested, run.config, base, run.objectives)
+    log_choices(run.requested, run.config, base, run.objectives, run.schedule)
     try:
         run.schedule.check()
     except InputError as error:
@@ -111,7 +111,7 @@ def plan_run(config: TrainConfig, wanted_device: str = "auto", timing: TimeConfi
     config = with_values(config, dtype=dtype, matmul=pick_matmul(config, base, BACKENDS[kind].is_gpu))
     if config.data.train_data and base.has_tokenizer:
         run = prepare_run(config, locate_data(config), base)
-        log_choices(run.requested, run.config, base, run.objectives)
+        log_choices(run.requested, run.config, base, run.objectives, run.schedule)
         config, parent, schedule = run.config, run.parent, run.schedule
         workload = measured_workload(run.objectives, run.schedule, run.data.train, run.data.held_out)
     else:

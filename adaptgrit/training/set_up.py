@@ -366,7 +366,7 @@ def _check_before_loading(
     run: PreparedRun, spec: ModelSpec, weights: StoredWeights, resumed: Checkpoint | None, shards: bool, world: World
 ) -> None:
     """Say what was chosen, and compare the run with the other ranks' and with what it resumes or continues."""
-    log_choices(run.requested, run.config, run.base, run.objectives)
+    log_choices(run.requested, run.config, run.base, run.objectives, run.schedule)
     manifest = describe_run(run.config, spec, weights, run.data, run.parent)
     if not any(adapter.kind == "head" for adapter in spec.adapters.values()):
         warn_of_untrained_tokens(run.base, weights, run.data.train, manifest.stop_tokens)

@@ -100,8 +100,8 @@ def judge_calibration(found: Mapping[str, Any] | None) -> list[str]:
     """Say what a `Calibration.summary` means for `ask` and `serve`. None stands for no calibration."""
     num_questions = found["num_questions"] if found else 0
     too_few = (
-        f"`ask` will not abstain by score: that takes {questions_needed()} held-out questions "
-        f"that are neither trained on nor spans of their passages, and there are {num_questions or 'too few'}."
+        f"`ask` will not abstain by score: that takes {questions_needed()} held-out questions, and there are "
+        f"{num_questions or 'too few'}. Trained rows, conversations and spans of passages do not count."
     )
     if not found:
         return [too_few]

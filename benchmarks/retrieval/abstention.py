@@ -10,6 +10,7 @@ import numpy as np
 import adaptgrit
 from adaptgrit.config.commands import Retrieval, SourcesConfig
 from adaptgrit.dataset.examples import Text
+from adaptgrit.dataset.readers.source import combine_fingerprints
 from adaptgrit.dataset.reading import Passage
 from adaptgrit.objectives.evaluator import Score, interval
 from adaptgrit.rag.asking import Retriever
@@ -17,7 +18,7 @@ from adaptgrit.rag.index import SearchCorpus
 from adaptgrit.rag.search import SearchSettings
 from adaptgrit.rag.support import supported_citations
 from benchmarks.harness import read_rows
-from benchmarks.retrieval.quality import passages_of, read_test_rows
+from benchmarks.retrieval.quality import passages_of, read_test_rows, write_corpus
 from benchmarks.study.tasks import Rows
 
 _RATES = (0.05, 0.1)
@@ -29,11 +30,12 @@ class Asker:
     """Searches as `ask` does, with the merge of one of the runs."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.engine, self.path = adaptgrit.load(folder / name / "merged")._engine, folder / f"{name}.corpus.jsonl"
+        self.engine, self._folder = adaptgrit.load(folder / name / "merged")._engine, folder
         self.reasons_to_refit: list[str] | None = None
 
     def retriever(self, texts: Sequence[str], **flags: Any) -> Retriever:
-        corpus = SearchCorpus("benchmark", [Passage("", Text(text), path=self.path) for text in texts])
+        path = write_corpus(self._folder / f"{combine_fingerprints(*texts)}.corpus.jsonl", list(texts))
+        corpus = SearchCorpus(path.name, [Passage("", Text(text), path=path) for text in texts])
         return Retriever(
             self.engine, corpus, SearchSettings.of(SourcesConfig(**flags), self.engine.opened, corpus, False)
         )

@@ -49,9 +49,7 @@ def measure(data: Path, folder: Path) -> dict[str, Any]:
         results["100,000"] = _time_searches(large, questions)
         seconds = []
         for question in questions[:_NUM_ENCODED_AGAIN]:
-            # Under another time of modification, the file counts as edited, and its passages' states are forgotten.
-            asker.path.touch()
-            states.forget_edited([asker.path])
+            table.forget(table.keys_from(large.corpus.paths))
             seconds.append(_seconds(large, large.settings, question))
         results["100,000"]["encoded again"] = round(statistics.median(seconds), 3)
         table.forget_oldest(table.num_bytes)
@@ -61,8 +59,8 @@ def measure(data: Path, folder: Path) -> dict[str, Any]:
 def _time_searches(retriever: Retriever, questions: list[Text]) -> dict[str, float]:
     """Return the median seconds of a search."""
     settings = {
-        "single vector": replace(retriever.settings, rerank=0, wrong_abstention=0.0),
-        "reranked, with a confidence": replace(retriever.settings, rerank=30),
+        "single vector": replace(retriever.settings, given_rerank=0, wrong_abstention=0.0),
+        "reranked, with a confidence": replace(retriever.settings, given_rerank=30),
     }
     return {
         name: round(statistics.median(map(partial(_seconds, retriever, each), questions)), 3)

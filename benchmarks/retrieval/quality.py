@@ -41,9 +41,7 @@ def passages_of(rows: Rows) -> list[str]:
 
 
 def write_corpus(path: Path, passages: list[str]) -> Path:
-    """An existing file is left alone, since the cache forgets the token states of one that was edited."""
-    if not path.exists():
-        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in passages))
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in passages))
     return path
 
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import adaptgrit
-from adaptgrit.dataset.spans import cut_spans
-from adaptgrit.retrieval.calibration import is_span_of
+from adaptgrit.dataset.spans import cut_spans, is_single_question, is_span_of
 from tests.support import reference, tiny
 
 GENERATOR = random.Random(0)
@@ -15,17 +14,38 @@ ROWS = [{"query": tiny.sentence(GENERATOR, 3, 6), "pos": [tiny.sentence(GENERATO
 
 
 def test_a_span_is_a_run_of_words_with_a_fifth_dropped():
-    spans = cut_spans(" ".join(map(str, range(40))), 300, np.random.RandomState(0))
+    spans = cut_spans(" ".join(map(str, range(40))), 600, np.random.RandomState(0))[::2]
     numbers = [[*map(int, span.split())] for span in spans]
     assert {len(each) for each in numbers} == set(range(5, 12))
     assert all(each == sorted(set(each)) and each[-1] - each[0] < 14 for each in numbers)
     assert {number for each in numbers for number in each} == set(range(40))
 
 
+def test_keywords_are_a_few_content_words_in_the_passages_order():
+    content = [f"word{letter * size}" for size in (1, 2) for letter in "abcdefghij"]
+    spans = cut_spans(" ".join(f"of ({word})," for word in content), 40, np.random.RandomState(0))[1::2]
+    places = [[content.index(word) for word in span.split()] for span in spans]
+    assert all(each == sorted(each) for each in places)
+    assert {len(each) for each in places} == set(range(4, 9))
+
+
+def test_spans_and_conversations_are_told_from_questions():
+    queries = ["How do I fill the tank?", "cold water", "fill tank with water", "User: a\nAssistant: b\nUser: c"]
+    passages = ["A lamp.", "Fill the tank with cold water, and close the lid."]
+    assert [is_single_question(query, passages) for query in queries] == [True, True, False, False]
+
+
+def test_a_pooled_instruction_is_no_part_of_a_span(llama, tmp_path):
+    flags = {"passage_instruction": "zqzq " * 20, "pool_instruction": True}
+    run = reference.start_run(model=llama, train_data=ROWS, output_dir=tmp_path, **flags)
+    spans = [run.data.train.decode(span, "query") for span in run.schedule.batch(1).batches["contrastive"].spans]
+    assert (len(spans), "zqzq" in " ".join(spans)) == (16, False)
+
+
 def test_a_script_without_spaces_gives_spans_and_a_class_name_none():
     passage = "".join(map(chr, range(0x4E00, 0x4E64)))
     spans = cut_spans(passage, 5, np.random.RandomState(0))
-    assert [is_span_of(span, passage) and 10 <= len(span) <= 22 for span in spans] == [True] * 5
+    assert [is_span_of(span, passage) and 10 <= len(span) <= 23 for span in spans] == [True] * 5
     assert cut_spans("wrong amount of cash received", 5, np.random.RandomState(0)) == []
 
 
@@ -44,7 +64,7 @@ def test_the_gradient_is_that_of_plain_peft_on_the_queries_and_the_spans(micro_b
         for span, own in zip(batch.spans, batch.span_positives, strict=True)
     ]
     assert len(spans) == 16
-    assert all(is_span_of(row["query"], row["pos"][0]) for row in spans)
+    assert all(set(row["query"].split()) <= set(row["pos"][0].split()) for row in spans)
     plain = reference.PlainModel(reference.load_stock(llama), llama, run)
     expected = (plain.loss_emb(ROWS, **instructions) + plain.loss_emb(spans, **instructions)) / 2
     assert loss == pytest.approx(expected.item(), rel=1e-5)

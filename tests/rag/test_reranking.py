@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+from contextlib import closing
 
 import httpx
 import numpy as np
@@ -14,7 +15,7 @@ from torch.nn.functional import normalize
 import adaptgrit
 from adaptgrit.config.run_format import CALIBRATION_FILE
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
-from adaptgrit.dataset.cache import cache_folder
+from adaptgrit.dataset.cache import CacheTable, cache_folder
 from adaptgrit.inference.engine import Engine
 from adaptgrit.rag import token_states
 from adaptgrit.utils.errors import InputError, Interrupted
@@ -187,21 +188,28 @@ def test_token_states_come_from_the_index_and_are_encoded_again_past_its_bound(m
     assert ask() == (pytest.approx(scores, abs=ROUNDING), 1 + len(PASSAGES) + 30)
 
 
-def test_states_leave_the_disk_with_their_text_and_a_list_puts_none_there(model, corpus, encoded):
-    def num_bytes():
-        return sum(
-            path.stat().st_size for path in cache_folder().rglob(f"{token_states.TokenStates(model._engine).name}*")
-        )
+def test_only_an_edited_passage_loses_its_states_and_a_list_puts_none_on_disk(model, corpus, encoded):
+    def num_kept():
+        with closing(CacheTable(token_states.TokenStates(model._engine).name)) as table:
+            return table.num_bytes and len(table.keys_from([corpus]))
 
     for _ in range(2):
         encoded.clear()
         adaptgrit.ask(model, [f"{text} again" for text in PASSAGES], "lamp", rerank=30, max_new_tokens=1)
-    assert (num_bytes(), sum(encoded)) == (0, 1)
+    assert (len(list(cache_folder().rglob("*.db"))), sum(encoded)) == (1, 1)
     adaptgrit.ask(model, corpus, "lamp", rerank=30, max_new_tokens=1)
-    before = num_bytes()
-    corpus.write_text("a lamp")
-    adaptgrit.ask(model, corpus, "lamp", rerank=0, wrong_abstention=0, max_new_tokens=1)
-    assert num_bytes() < before
+    assert num_kept() == 45
+    corpus.write_text("\n".join(PASSAGES[5:]))
+    adaptgrit.ask(model, corpus, "lamp", retrieval="bm25", wrong_abstention=0, max_new_tokens=1)
+    assert num_kept() == 40
+
+
+def test_the_oldest_states_make_room(corpus):
+    with closing(CacheTable("0" * 32)) as table:
+        values = {str(number): bytes(100) for number in range(40)}
+        table.put(values, dict.fromkeys(values, corpus))
+        table.forget_oldest(1700)
+        assert sorted(map(int, table.keys_from([corpus]))) == list(range(32, 40))
 
 
 def test_a_run_and_its_merge_refuse_the_stated_share_of_the_held_out_questions(result, merged, model):
@@ -230,6 +238,8 @@ def test_a_follow_up_is_not_judged_and_a_changed_setting_is_noticed(model, merge
     assert (found["confidence"], found["abstained"]) == (None, False)
     errors = cli("ask", merged, corpus=corpus, prompt=UNRELATED, query_instruction="why", max_new_tokens=1)[2]
     assert "since the prompt for queries has changed" in errors
+    found = adaptgrit.ask(merged, PASSAGES, UNRELATED, bits=4, max_new_tokens=1)
+    assert found["reasons_to_refit"] == ["the quantisation has changed"]
 
 
 def test_too_few_rows_give_no_abstention_and_say_so(settings, corpus, cli, refusal, tmp_path):
@@ -242,15 +252,24 @@ def test_too_few_rows_give_no_abstention_and_say_so(settings, corpus, cli, refus
     assert "this model has 35" in refusal("ask", run.output_dir, corpus=corpus, prompt="a", wrong_abstention=0.05)
 
 
-def test_eval_calibrates_a_merge_as_training_did_and_it_can_still_be_replaced(result, merged, tmp_path):
+def test_eval_calibrates_a_merge_as_training_did_and_merging_again_keeps_that(result, merged, tmp_path):
     again = adaptgrit.merge(result, tmp_path / "again").output_dir
     (again / CALIBRATION_FILE).unlink()
     assert adaptgrit.eval(again, HELD_OUT, corpus=PASSAGES, calibrate=True)["calibration"]["num_questions"] == 45
     for key, value in stored(merged).items():
         assert stored(again)[key] == (value if key == "settings" else pytest.approx(value, abs=ROUNDING))
     adaptgrit.eval(again, HELD_OUT[:40], calibrate=True)
-    assert len(stored(again)["answerable"]) == 40
-    assert stored(adaptgrit.merge(result, again, overwrite=True).output_dir) == stored(merged)
+    assert len(stored(adaptgrit.merge(result, again, overwrite=True).output_dir)["answerable"]) == 40
+
+
+def test_a_parents_rows_do_not_calibrate_and_a_pooled_instruction_does_not_skew(settings, result, tmp_path):
+    flags = {"eval_data": HELD_OUT + settings["train_data"], "train_data": questions_about_passages(4, 2)}
+    flags |= {"init_from": result, "query_instruction": "zq xj kv", "pool_instruction": True}
+    child = adaptgrit.train(**settings | flags, output_dir=tmp_path / "child")
+    assert child.findings["calibration"]["num_questions"] == 45
+    in_training = stored(tmp_path / "child" / "checkpoint-1")["answerable"]
+    adaptgrit.eval(child, flags["eval_data"], calibrate=True)
+    assert stored(tmp_path / "child" / "checkpoint-1")["answerable"] == pytest.approx(in_training, abs=ROUNDING)
 
 
 def test_what_cannot_be_calibrated_is_refused_before_loading(llama, merged, settings, refusal, tmp_path, monkeypatch):

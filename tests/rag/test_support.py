@@ -8,6 +8,7 @@ PASSAGES = [
     "The lamp stays on for 16 hours a day. It is made in Leeds.",
     "The pump runs for 5 minutes an hour. Never run it dry.",
     "灯每天亮十六个小时。它在利兹制造。",
+    "A dose is 5 milligrams.",
 ]
 
 
@@ -29,6 +30,9 @@ PASSAGES = [
         ("How long is the lamp on?", "The passages do not answer the question. [1]", set()),
         ("Can the pump run dry?", "Run it dry [2]", set()),
         ("When are lamp and pump on?", "The lamp for 16 hours [1]. The pump for 5 minutes [2].", {1, 2}),
+        ("Where is the lamp made?", "The lamp that stays on for 16 hours a day is made in York [1]", set()),
+        ("How much is a dose?", "5 milligram [4]", {4}),
+        ("How much is a dose?", "5 milliliters [4]", set()),
         ("灯每天亮多久", "十六个小时【3】", {3}),
         ("灯每天亮多久", "十八个小时【3】", set()),
     ],

@@ -11,7 +11,6 @@ from adaptgrit.retrieval.calibration import (
     CorpusMean,
     JudgedQuestion,
     fit_calibration,
-    is_span_of,
     stems_of,
     word_coverage,
 )
@@ -77,21 +76,13 @@ def test_reranking_is_favoured_only_beyond_the_noise():
     assert (helped.rerank_gain, helped.favours_reranking) == (pytest.approx(1 - 1 / math.log2(3)), True)
     assert fitted([0.0] * 4).favours_reranking is False
     assert fitted([0.9] * 4).favours_reranking is None
+    assert {fitted([0.0] + [0.9] * count).favours_reranking for count in range(20, 40)} == {None}
 
 
 def test_coverage_gets_no_weight_where_it_misleads():
     questions = [JudgedQuestion("pump", {0: 1}, np.arange(2), np.array([0.55, 0.5])) for _ in range(3)]
     questions += [JudgedQuestion("tank", {0: 1}, np.arange(2), np.array([0.55, 0.5])) for _ in range(3)]
     assert fit_calibration(questions, ["lamp", "pump"].__getitem__, CorpusMean(2), {}).coverage_weight == 0
-
-
-def test_spans_of_passages_do_not_calibrate():
-    passage = "Fill the tank with cold water, and close the lid."
-    assert is_span_of("fill tank with water", passage)
-    assert not is_span_of("How do I fill the tank?", passage)
-    assert not is_span_of("cold water", passage)
-    span = JudgedQuestion("tank with cold water", {0: 1}, np.arange(1), np.ones(1))
-    assert fit_calibration([span] * 50, lambda index: passage, CorpusMean(1), {}) is None
 
 
 def test_growth_another_subject_and_other_settings_are_noticed(tmp_path):
@@ -101,6 +92,7 @@ def test_growth_another_subject_and_other_settings_are_noticed(tmp_path):
     (tmp_path / "stored.json").write_text(calibration.dumps())
     reasons = Calibration.read(tmp_path / "stored.json").reasons_to_refit
     assert reasons(mean_of(noise[10:200] + subject), {"attention": "bbcc"}) == []
+    assert reasons(mean_of(noise[10:19] + other), {"attention": "bbcc"}) == []
     assert reasons(mean_of(noise[10:200] + other), {"attention": "bbcc"}) == ["the corpus is on another subject"]
     assert reasons(mean_of(noise + subject), {"attention": "cccc"}) == [
         "the attention has changed",

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -224,9 +225,16 @@ class Encoder:
         own = tokens.mask & (np.arange(len(tokens)) >= len(self.text_leading))
         return own if own.any() else tokens.mask
 
-    def decode_text(self, tokens: Tokens) -> str:
-        """Return as much of an embedded text as was not truncated, without its special tokens and instruction."""
-        return self.backend.decode(tokens.ids[self.text_mask(tokens)].tolist(), skip_special_tokens=True)
+    def decode_text(self, tokens: Tokens, instructions: Iterable[str] = ()) -> str:
+        """Return as much of an embedded text as was not truncated, without its special tokens and instruction.
+
+        An instruction that is pooled has no mask to tell it by, so it must be among `instructions`.
+        """
+        ids = tokens.ids[self.text_mask(tokens)].tolist()
+        text = self.backend.decode(ids, skip_special_tokens=True)
+        pooled = [self.tokenise(self.prefix(each)).ids for each in instructions] if self._pools_instruction else []
+        prefixes = [self.backend.decode(each, skip_special_tokens=True) for each in pooled]
+        return text.removeprefix(max(filter(text.startswith, prefixes), key=len, default=""))
 
     def encode_supervised(self, example: Conversation | Completion, max_length: int) -> list[Encoded]:
         """Return the example's sequences with their loss masks. Raise DroppedRow if truncation leaves no reply."""
