@@ -48,6 +48,10 @@ def workplace(llama, tmp_path, monkeypatch):
     for folder in ("manuals", "beir_folder", "beir_folder/qrels"):
         (tmp_path / folder).mkdir()
     contents = {f"manuals/{number}.md": f"Page{number} {text} end{number}." for number, text in enumerate(texts)}
+    contents |= {f"manuals/long{number}.md": " ".join(texts[number:]) for number in range(2)}
+    tiny.write_jsonl(
+        tmp_path / "questions.jsonl", [{"query": f"why {n}", "pos": [contents["manuals/0.md"]]} for n in range(39)]
+    )
     contents |= {
         "passages.txt": "\n".join(texts),
         "prompts.txt": "why\nhow",
@@ -86,7 +90,7 @@ def test_a_pages_commands_run(page, workplace, llama, trained, cli, monkeypatch)
     monkeypatch.setattr(server, "serve_until_stopped", serve_once)
     with chat_server() as writer:
         stand_ins = {
-            r"synthesize \S+( --endpoint \S+)?": f"synthesize NAME --endpoint {writer.url}",
+            r"synthesize (?!spans)\S+( --endpoint \S+)?": f"synthesize NAME --endpoint {writer.url}",
             r"HuggingFaceTB/\S+|\bMODEL\b|\bBASE\b": str(llama),
             r"sentence-transformers/\S+": save_bert(workplace / "encoder", transformers.BertModel),
             r"cross-encoder/\S+": save_bert(workplace / "reranker", transformers.BertForSequenceClassification),

@@ -98,6 +98,8 @@ def _held_out_section(checkpoint: Checkpoint) -> str:
         earlier = f"{before[name]:.3f}" if name in before else ""
         lines.append(f"| {_escape_markup(metric_titles().get(name, name))} | {earlier} | {value:.3f} |")
     caveat = "These are the scores of the model as it was trained, on the run's held-out rows."
+    if "ndcg@10" in after:
+        caveat += " Retrieval is by the single vector, without reranking."
     return "## Held-out scores\n\n" + "\n".join(lines) + f"\n\n{caveat}\n\n"
 
 

@@ -1,11 +1,12 @@
 """Finds a question's sources by vectors, keywords or both, reranks them, and judges whether they answer it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
+import numpy as np
 import torch
 
 from adaptgrit.config.commands import SourcesConfig
@@ -125,42 +126,27 @@ def search(
     `vectors` are the corpus's, in chunks. A search by keywords alone does not read them.
     """
     calibration = engine.opened.calibration if settings.wrong_abstention else None
-    num_scored, count = max(settings.rerank, RERANK_DEPTH if calibration else 0), settings.num_sources
+    num_scored = max(settings.rerank, RERANK_DEPTH if calibration else 0)
     embedded = list(engine.embed_with_states(questions, "query"))
-    queries, depth = torch.stack([vector for vector, _ in embedded]), max(count, FUSION_DEPTH)
-    dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
-    if settings.retrieval != "dense":
-        corpus.keywords.fill(keywords, (question.keywords for question in questions))
-    if settings.retrieval == "bm25":
-        # A passage that shares no word with the question has not been found.
-        best = [row[scores > 0] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
-    else:
-        for chunk in vectors:
-            queries = truncate_vectors(queries, chunk.shape[1])
-            dense.add_passages(queries, chunk)
-        best = list(dense.passages if settings.retrieval == "dense" else fuse(dense, keywords))
-    passages = corpus.select({int(index) for row in best for index in row[: max(count, num_scored)]})
-
-    candidates, kept = [row[:num_scored] for row in best], TokenStates(engine)
-    late = score_candidates(
-        [states for _, states in embedded], candidates, lambda indices: kept.read([passages[each] for each in indices])
+    first = _rank(corpus, questions, torch.stack([vector for vector, _ in embedded]), settings, vectors)
+    passages = corpus.select(
+        {int(index) for row in first.best for index in row[: max(settings.num_sources, num_scored)]}
     )
+
+    def read_states(indices: list[int]) -> Iterator[torch.Tensor]:
+        return TokenStates(engine).read([passages[index] for index in indices])
+
+    best, candidates = first.best, [row[:num_scored] for row in first.best]
+    late = score_candidates([states for _, states in embedded], candidates, read_states)
     if settings.rerank:
-        best = rerank(
-            best, [row[: settings.rerank] for row in late], keywords if settings.retrieval == "hybrid" else None
-        )
+        best = rerank(best, [row[: settings.rerank] for row in late], first.fused_keywords)
 
     stems, found = cache(lambda index: stems_of(passages[index].text.text)), []
-    known = [dict(zip(*row, strict=True)) for row in zip(dense.passages, dense.scores, strict=True)]
     for row, question in enumerate(questions):
-        chosen, late_scores = best[row][:count], dict(zip(candidates[row], late[row].tolist(), strict=True))
-        cosines = {} if settings.retrieval == "bm25" else known[row]
-        # What only keywords have found has no cosine yet.
-        others = [index for index in chosen if index not in cosines]
-        if others:
-            more = torch.cat([*cached_vectors(engine, (passages[index] for index in others), is_whole=False)])
-            cosines |= zip(others, (truncate_vectors(more, queries.shape[1]) @ queries[row]).tolist(), strict=True)
-        hits = [Hit(passages[index], float(cosines[index]), late_scores.get(index)) for index in chosen]
+        sources = {index: passages[index] for index in best[row][: settings.num_sources].tolist()}
+        cosines = _cosines(engine, first.queries[row], sources, first.cosines[row])
+        late_scores = dict(zip(candidates[row].tolist(), late[row].tolist(), strict=True))
+        hits = [Hit(passage, cosines[index], late_scores.get(index)) for index, passage in sources.items()]
         confidence = None
         # The earlier turns of a conversation would dilute or inflate its score.
         if calibration and hits and not question.turns:
@@ -169,3 +155,51 @@ def search(
         is_doubtful = confidence is not None and confidence <= settings.wrong_abstention
         found.append(Found(hits, bool(settings.rerank), confidence, is_doubtful))
     return found
+
+
+@dataclass(frozen=True)
+class _FirstStage:
+    """Each question's passages before reranking, best first, and the cosines that ranking them has computed."""
+
+    best: list[np.ndarray]
+    cosines: list[dict[int, float]]
+    # The questions' vectors, at the size of the corpus's.
+    queries: torch.Tensor
+    # BM25's ranking, in a hybrid search.
+    fused_keywords: Ranking | None = None
+
+
+def _rank(
+    corpus: SearchCorpus,
+    questions: Sequence[Text],
+    queries: torch.Tensor,
+    settings: SearchSettings,
+    vectors: Iterable[torch.Tensor],
+) -> _FirstStage:
+    depth = max(settings.num_sources, FUSION_DEPTH)
+    dense, keywords = (Ranking(len(questions), len(corpus), depth) for _ in range(2))
+    if settings.retrieval != "dense":
+        corpus.keywords.fill(keywords, (question.keywords for question in questions))
+    if settings.retrieval == "bm25":
+        # A passage that shares no word with the question has not been found.
+        best = [row[scores > 0] for row, scores in zip(keywords.passages, keywords.scores, strict=True)]
+        return _FirstStage(best, [{} for _ in questions], queries)
+    for chunk in vectors:
+        queries = truncate_vectors(queries, chunk.shape[1])
+        dense.add_passages(queries, chunk)
+    nearest = dense.passages
+    cosines = [dict(zip(*row, strict=True)) for row in zip(nearest.tolist(), dense.scores.tolist(), strict=True)]
+    if settings.retrieval == "dense":
+        return _FirstStage(list(nearest), cosines, queries)
+    return _FirstStage(list(fuse(dense, keywords)), cosines, queries, keywords)
+
+
+def _cosines(
+    engine: Engine, query: torch.Tensor, sources: dict[int, Passage], known: dict[int, float]
+) -> dict[int, float]:
+    """Return the `known` cosines, and those of the sources that only keywords have found."""
+    others = [index for index in sources if index not in known]
+    if not others:
+        return known
+    vectors = torch.cat([*cached_vectors(engine, (sources[index] for index in others), is_whole=False)])
+    return known | dict(zip(others, (truncate_vectors(vectors, len(query)) @ query).tolist(), strict=True))
