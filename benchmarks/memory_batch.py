@@ -64,6 +64,7 @@ def measure(pairs: Path, batch_size: int) -> tuple[float, ...]:
             train_data=pairs,
             output_dir=folder,
             eval_fraction=0,
+            spans_per_passage=0,
             **flags,
         )
         (step,) = read_rows(Path(folder) / "metrics.jsonl")

@@ -17,7 +17,8 @@ from adaptgrit.inference.opening import OpenModel
 from adaptgrit.model.grit import truncate_vectors
 from adaptgrit.rag.index import SearchCorpus, cached_vectors
 from adaptgrit.rag.token_states import TokenStates
-from adaptgrit.retrieval.calibration import stems_of, word_coverage
+from adaptgrit.retrieval.calibration import word_coverage
+from adaptgrit.retrieval.content_words import stems_by_sentence
 from adaptgrit.retrieval.late_interaction import RERANK_DEPTH, rerank, score_candidates
 from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
 from adaptgrit.utils.errors import InputError
@@ -141,7 +142,7 @@ def search(
     if settings.rerank:
         best = rerank(best, [row[: settings.rerank] for row in late], first.fused_keywords)
 
-    stems, found = cache(lambda index: stems_of(passages[index].text.text)), []
+    stems, found = cache(lambda index: stems_by_sentence(passages[index].text.text)), []
     for row, question in enumerate(questions):
         sources = {index: passages[index] for index in best[row][: settings.num_sources].tolist()}
         cosines = _cosines(engine, first.queries[row], sources, first.cosines[row])

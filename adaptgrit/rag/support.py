@@ -7,16 +7,16 @@ from difflib import SequenceMatcher
 import regex
 
 from adaptgrit.dataset.answer_prompt import cited_claims, is_abstention
-from adaptgrit.retrieval.bm25 import IDEOGRAPHS, UNSPACED, WORD_PART, plain_spelling, search_terms, split_words, stem
-
-_FUNCTION_WORDS = frozenset(
-    split_words(
-        "a an the of to in on at by for from with as and or but that which who this these those it its they their them "
-        "he she his her you your is are was were be been being has have had do does did can could will would should "
-        "may because so if when than then there"
-    )
+from adaptgrit.retrieval.bm25 import UNSPACED, WORD_PART, plain_spelling, split_words
+from adaptgrit.retrieval.content_words import (
+    FUNCTION_WORDS,
+    asked_stems,
+    content_stems,
+    content_words,
+    split_sentences,
+    stems_by_sentence,
 )
-_QUESTION_WORDS = frozenset(map(stem, split_words("what when where why how whom whose many much")))
+
 _NEGATIONS = frozenset(
     split_words(
         "no not never cannot t without nicht kein keine keinen nie niemals ohne ne pas jamais sans nunca sin não sem "
@@ -36,9 +36,6 @@ _NUMBER_WORDS = frozenset(
 _JOINED_NEGATION = re.compile("ません|ない|ไม่|않|없")
 _NUMBER = regex.compile(rf"(?:(?<!{WORD_PART})-)?\d+(?:[.,]\d+)*|一(?=[年月日天周週次]|[个個]月|小[时時])", regex.V1)
 _UNIT = regex.compile(r"[\p{Sc}%]|(?<=\d ?°?)[a-zμ]{1,2}\b", regex.IGNORECASE)
-_SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}(?!\d)|\n\n")
-# Ideographs are compared one by one, since a paraphrase reorders them. Korean is compared by pairs of syllables.
-_TOO_LONG_A_TERM = regex.compile(rf"{IDEOGRAPHS}{{2}}|\p{{Hangul}}{{3}}", regex.V1)
 # An answer is supported if the passage has this share of its content words.
 _SUPPORTED_SHARE = 0.8
 # A longer difference between an answer and its passage is a rewording, or a part that was left out.
@@ -67,21 +64,21 @@ def supported_citations(question: str, reply: str, passages: Sequence[str]) -> s
 
 def _has_all_added_words(question: str, claim: str, passage: str) -> bool:
     """Whether the passage has each content word that the claim adds to the question, but for its ending."""
-    claimed, known = _content_words(claim), _content_words(passage)
+    claimed, known = content_words(claim), content_words(passage)
 
     def is_form_of(word: str, other: str) -> bool:
         root = max(_SHORTEST_ROOT, max(len(word), len(other)) - _LONGEST_ENDING)
         return word.isalpha() and word[:root] == other[:root]
 
-    added = claimed - _content_words(question) or claimed
+    added = claimed - content_words(question) or claimed
     return all(word in known or any(is_form_of(word, other) for other in known) for word in added)
 
 
 def _is_about(question: str, claim: str, passage: str) -> bool:
     """Whether a sentence that has most of what the claim adds to the question has enough of the question too."""
-    asked = content_stems(question) - _QUESTION_WORDS
+    asked = asked_stems(question)
     added = content_stems(claim) - asked or content_stems(claim)
-    sentences = [content_stems(sentence) for sentence in _SENTENCE_END.split(passage)]
+    sentences = stems_by_sentence(passage)
     most = max(len(added & words) for words in sentences)
     stating = [words for words in sentences if len(added & words) == most]
     return any(len(asked & words) >= _ON_TOPIC_SHARE * len(asked) for words in stating)
@@ -99,18 +96,9 @@ def is_supported(answer: str, passage: str) -> bool:
     return not _alters_a_quotation(split_words(answer), split_words(passage), known)
 
 
-def content_stems(text: str) -> set[str]:
-    """Return the text's content words, each cut to its stem."""
-    return set(map(stem, _content_words(text)))
-
-
-def _content_words(text: str) -> set[str]:
-    return {word for word in search_terms(text) if word not in _FUNCTION_WORDS and not _TOO_LONG_A_TERM.match(word)}
-
-
 def _quantities_in(text: str) -> set[str]:
     """Return the text's numbers with their signs, those that some common languages spell out, and its short units."""
-    units = {*_UNIT.findall(text)} - _FUNCTION_WORDS - {"st", "nd", "rd", "th"}
+    units = {*_UNIT.findall(text)} - FUNCTION_WORDS - {"st", "nd", "rd", "th"}
     return {*_NUMBER.findall(text), *_NUMBER_WORDS.intersection(split_words(text)), *units}
 
 
@@ -120,7 +108,7 @@ def _is_negated(text: str) -> bool:
 
 def _has_other_polarity(answer: str, passage: str) -> bool:
     """Return whether the answer denies what its closest sentences say, or quotes them from just after a negation."""
-    claimed, sentences = content_stems(answer) - _NEGATIONS, _SENTENCE_END.split(passage)
+    claimed, sentences = content_stems(answer) - _NEGATIONS, split_sentences(passage)
     shared = [len(claimed & content_stems(sentence)) for sentence in sentences]
     closest = [sentence for sentence, count in zip(sentences, shared, strict=True) if 2 * count >= max(shared)]
     if _is_negated(answer):

@@ -42,8 +42,6 @@ _SAME_SIGNS = str.maketrans(
 _ALIKE_IN_SEARCH = str.maketrans("ıёάέήίόύώأإآکیى", "iеαεηιουωاااكيي", "\u0307")  # noqa: RUF001
 # Arabic joins its article to a word. A Korean word of one syllable makes no pair of its own before a particle.
 _JOINED_WORD = regex.compile(r"(?|ال(\p{Arabic}{3,})|(\p{Hangul})(?:[은는이가을를에의도와과로]|에서|으로))")
-# Words that begin alike for this many letters count as forms of one word.
-_STEM_LETTERS = 5
 _OTHER_DIGIT = regex.compile(r"[\p{Nd}--0-9]", regex.V1)
 
 
@@ -117,11 +115,6 @@ def search_terms(text: str) -> list[str]:
             syllables = _SYLLABLE.findall(run)
             terms += map(str.__add__, syllables, syllables[1:])
     return [*map(sys.intern, terms)]
-
-
-def stem(term: str) -> str:
-    """Return a form that most inflections of a word share, in any language that inflects by its endings."""
-    return term.removesuffix("s")[:_STEM_LETTERS] if term.isalpha() else term
 
 
 def split_words(text: str) -> list[str]:

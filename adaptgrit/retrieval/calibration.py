@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from adaptgrit.retrieval.bm25 import search_terms, stem
+from adaptgrit.retrieval.content_words import asked_stems, stems_by_sentence
 from adaptgrit.retrieval.late_interaction import rerank
 from adaptgrit.retrieval.metrics import CUTOFF, Grades, ranking_scores
 from adaptgrit.utils.errors import InputError, summarise
@@ -25,7 +25,7 @@ from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION, questions_needed
 # More questions would move the threshold by little.
 MAX_CALIBRATION_QUESTIONS = 500
 # The weights of word coverage that a fit chooses from. The first of those that do best is taken.
-_COVERAGE_WEIGHTS = (0.5, 1.0, 0.25, 0.1, 0.0)
+_COVERAGE_WEIGHTS = (1.0, 0.5, 0.25, 0.1, 0.0)
 # A gain of this many standard errors is beyond chance, by a one-sided test at 5%.
 _SIGNIFICANT = 1.645
 # A corpus has outgrown a calibration if it has this many times its passages.
@@ -159,21 +159,20 @@ class Calibration:
             ) from None
 
 
-def word_coverage(question: str, passages: Sequence[frozenset[str]]) -> np.ndarray:
-    """Return the share of a question's words that each of its candidates has, given the candidates' `stems_of`.
+def word_coverage(question: str, passages: Sequence[list[set[str]]]) -> np.ndarray:
+    """Return the share of a question's content words that each candidate has, given their `stems_by_sentence`.
 
-    A word weighs the logarithm of how rare it is among them, so one that all of them have counts for almost nothing.
+    That is the mean of the share in the whole passage and the share in its best sentence. A word weighs the logarithm
+    of how rare it is among the candidates, so one that all of them have counts for almost nothing.
     """
-    words = sorted(stems_of(question))
+    words = sorted(asked_stems(question))
     if not words:
         return np.zeros(len(passages))
-    has_word = np.array([[word in passage for word in words] for passage in passages])
-    weights = np.log((len(passages) + 1) / np.maximum(has_word.sum(0), 1))
-    return has_word @ weights / weights.sum()
-
-
-def stems_of(text: str) -> frozenset[str]:
-    return frozenset(map(stem, search_terms(text)))
+    by_sentence = [np.array([[word in stems for word in words] for stems in passage]) for passage in passages]
+    by_passage = np.array([each.any(0) for each in by_sentence])
+    weights = np.log((len(passages) + 1) / np.maximum(by_passage.sum(0), 1))
+    in_best_sentence = np.array([(each @ weights).max() for each in by_sentence])
+    return (by_passage @ weights + in_best_sentence) / (2 * weights.sum())
 
 
 @dataclass(frozen=True)
@@ -202,7 +201,7 @@ def fit_calibration(
     """
     if len(questions) < 2:
         return None
-    stems = cache(lambda index: stems_of(text_of(index)))
+    stems = cache(lambda index: stems_by_sentence(text_of(index)))
     weights = np.array(_COVERAGE_WEIGHTS)[:, None]
 
     def match_scores(question: JudgedQuestion, is_kept: np.ndarray) -> np.ndarray:

@@ -48,7 +48,8 @@ def flags_of(work: Work) -> dict[str, Any]:
         "lora_r": RANK,
         "learning_rate": LEARNING_RATE,
         "temperature": TEMPERATURE,
-        # The peers have no sink token and no retention, and both sides must train on the same tokens.
+        # The peers have no sink token, spans or retention, and both sides must train on the same tokens.
+        "spans_per_passage": 0,
         "attention_sink": "off",
         "retention_weight": 0,
         "max_steps": work.num_steps,

@@ -11,9 +11,9 @@ from adaptgrit.retrieval.calibration import (
     CorpusMean,
     JudgedQuestion,
     fit_calibration,
-    stems_of,
     word_coverage,
 )
+from adaptgrit.retrieval.content_words import stems_by_sentence
 from adaptgrit.retrieval.late_interaction import late_interaction, quantise_states, rerank
 from adaptgrit.retrieval.search import Ranking
 from adaptgrit.utils.errors import InputError
@@ -51,12 +51,12 @@ def test_only_scored_passages_move_and_sure_keywords_outvote_a_close_call():
     assert rerank(rankings, scores, keywords)[0].tolist() == [2, 1, 3, 0]
 
 
-def test_a_word_counts_by_its_rarity_among_the_candidates():
-    passages = [stems_of("The Pumps leak."), stems_of("the lamp"), stems_of("the tank")]
+def test_a_word_counts_by_its_rarity_among_the_candidates_and_twice_in_the_best_sentence():
+    passages = [*map(stems_by_sentence, ["Water is cold. Pumps leak.", "a water lamp", "the water tank"])]
     common, rare = math.log(4 / 3), math.log(4)
-    expected = np.array([common + rare, common, common]) / (common + 2 * rare)
-    assert word_coverage("the pump E42?", passages) == pytest.approx(expected)
-    assert word_coverage("?", passages).tolist() == [0, 0, 0]
+    expected = np.array([common / 2 + rare, common, common]) / (common + 2 * rare)
+    assert word_coverage("What is the water pump E42?", passages) == pytest.approx(expected)
+    assert word_coverage("Why?", passages).tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("rate", "count"), [(0.05, 39), (0.1, 19), (0.05, 99)])

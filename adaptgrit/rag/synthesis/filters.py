@@ -8,9 +8,10 @@ import regex
 
 from adaptgrit.dataset.answer_prompt import is_abstention
 from adaptgrit.dataset.layouts.grounded import is_generic
-from adaptgrit.rag.support import content_stems, is_supported
+from adaptgrit.rag.support import is_supported
 from adaptgrit.rag.synthesis.writers import EXAMPLE_SUBJECT, Draft
 from adaptgrit.retrieval.bm25 import plain_spelling, split_words
+from adaptgrit.retrieval.content_words import content_stems
 
 _NEEDS_PASSAGE = re.compile(
     r"\b(th(e|is|ese) (\w+ )?(passage|excerpt)s?\b(?! of)"
