@@ -24,6 +24,7 @@ from adaptgrit.objectives.evaluator import (
     Score,
 )
 from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.retrieval.calibration import MAX_CALIBRATION_QUESTIONS
 
 # An id and a mask.
 _BYTES_PER_TOKEN = 5
@@ -37,6 +38,7 @@ _BYTES_PER_QUERY = 640
 _BYTES_PER_SCORE = 20
 # A window's vectors as the micro-batches leave them, end to end, and in their first order.
 _COPIES_OF_A_WINDOW = 3
+_TOKENS_PER_QUESTION = 64
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,10 @@ class HeldOutSize:
         if self.num_queries:
             total += 4 * hidden_size * (self.num_queries + _COPIES_OF_A_WINDOW * window)
             total += _BYTES_PER_QUERY * self.num_queries
-            total += hidden_size * self.longest * (_COPIES_OF_A_WINDOW * min(self.num_sequences, TEXTS_WITH_STATES) + 8)
+            # Calibration holds int8 states: of a window of passages, and of its questions.
+            total += hidden_size * self.longest * _COPIES_OF_A_WINDOW * min(self.num_sequences, TEXTS_WITH_STATES)
+            num_questions = min(self.num_queries, MAX_CALIBRATION_QUESTIONS)
+            total += hidden_size * num_questions * min(self.longest, _TOKENS_PER_QUESTION)
             total += _BYTES_PER_SCORE * min(self.num_queries, QUERIES_PER_TILE) * window
         return total
 

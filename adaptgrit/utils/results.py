@@ -74,10 +74,11 @@ class TrainResult(_WrittenFolder):
     checkpoint, unless `load_best_model_at_end` is set.
 
     `findings` has what `train` prints beside those metrics. Its "retrieval" gives nDCG@10 before, after and for BM25,
-    with intervals, and the queries that got worse. Its "chat_loss" is that of a few built-in chats. Its "chat" adds
-    the KL from the starting model and from the base, and how many replies end or loop. Its "task" has the score of
-    `match`, with its paired change, and its "tuning" the trials of `tune`. Its "notes" say what all this means. Its
-    "verdict" is "better", "worse", "chat suffered", "cannot tell", "lower loss" or "not measured".
+    with intervals, and the queries that got worse. Its "calibration" says what reranking adds, and how well `ask` will
+    abstain. Its "chat_loss" is that of a few built-in chats. Its "chat" adds the KL from the starting model and from
+    the base, and how many replies end or loop. Its "task" has the score of `match`, with its paired change, and its
+    "tuning" the trials of `tune`. Its "notes" say what all this means. Its "verdict" is "better", "worse", "chat
+    suffered", "cannot tell", "lower loss" or "not measured".
     """
 
     num_steps: int

@@ -101,7 +101,9 @@ def test_a_sure_change_for_the_worse_says_so(metric, worse):
     def printed(change, spread):
         row = {"model": "run", "truncate_dim": None, metric: 0.5, "intervals": {}, "differences": {metric: change}}
         row["difference_intervals"] = {metric: (change - spread, change + spread)}
-        return format_scores(defaultdict(int, rows=[row], hybrid_rows=[], by_source={}, trained_on={}))
+        return format_scores(
+            defaultdict(int, rows=[row], hybrid_rows=[], reranked_rows=[], by_source={}, trained_on={})
+        )
 
     assert "]* worse" in printed(worse, 0.1)
     assert "worse" not in printed(-worse, 0.1) + printed(worse, 0.3)

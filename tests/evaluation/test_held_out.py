@@ -11,6 +11,7 @@ from tests.support import tiny
 def test_windows_give_the_scores_of_eval_and_bound_what_is_held(flags, monkeypatch):
     monkeypatch.setattr(evaluator, "SEQUENCES_PER_WINDOW", 16)
     monkeypatch.setattr(evaluator, "QUERIES_PER_TILE", 5)
+    monkeypatch.setattr("adaptgrit.training.calibration.TEXTS_WITH_STATES", 12)
     sizes, run = set(), Microbatches.pack
     monkeypatch.setattr(
         Microbatches, "pack", lambda passes, group: sizes.add(len(passes.sequences)) or run(passes, group)

@@ -67,6 +67,10 @@ def test_when_keywords_find_nothing_no_answer_is_made_up(llama, docs):
         "answer": NO_ANSWER,
         "sources": [],
         "abstained": True,
+        "confidence": None,
+        "low_confidence": False,
+        "reranked": False,
+        "reasons_to_refit": [],
     }
 
 
