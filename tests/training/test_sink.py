@@ -307,7 +307,10 @@ def test_a_token_that_cannot_be_told_from_a_chats_gives_way_to_another(flags, ba
     embedding = model.get_input_embeddings().weight.data
     embedding[tokenizer.convert_tokens_to_ids(TOKEN)] = embedding[tokenizer.convert_tokens_to_ids("e")]
     model.save_pretrained(folder)
-    run = adaptgrit.train(**flags | {"model": folder, "learning_rate": 0}, save_steps=1).output_dir
+    # These passages are long enough to give spans, which are no queries to judge a token by.
+    long = [row | {"pos": [" ".join(row["pos"] * 5)]} for row in tiny.pair_rows()]
+    data = [tiny.write_jsonl(tmp_path / "long.jsonl", long), flags["train_data"][1]]
+    run = adaptgrit.train(**flags | {"model": folder, "learning_rate": 0, "train_data": data}, save_steps=1).output_dir
     assert json.loads((run / "adaptgrit.json").read_text())["sink_token"] == "<s>"
     shutil.rmtree(run / "checkpoint-2")
     merged = adaptgrit.train(output_dir=run, resume=True, merge_and_save=True).merged.output_dir

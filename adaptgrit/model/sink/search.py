@@ -216,8 +216,8 @@ class SinkSearch:
 
     @cached_property
     def _evaluator(self) -> _RetrievalEvaluator:
-        config = with_values(self._config, batch_size=_NUM_PAIRS, train_group_size=1, distill_weight=0.0)
-        sampler = PairSampler(self._corpus, config)
+        plain_pairs = {"train_group_size": 1, "distill_weight": 0.0, "spans_per_passage": 0}
+        sampler = PairSampler(self._corpus, with_values(self._config, batch_size=_NUM_PAIRS, **plain_pairs))
         # A batch may be a source's last, short one.
         batch = max(map(sampler.batch, range(1, 5)), key=lambda batch: len(batch.queries))
         has_added_token = self._encoder.text_leading != self._plain_encoder.text_leading
