@@ -66,6 +66,8 @@ class LocatedExample:
     example: Example
     grounded: GroundedQuestion | None = None
     columns: dict[str, Any] | None = None
+    # Whether this row or an earlier one of its source is marked so.
+    is_model_written: bool = False
 
 
 def read_options(reading: ReadingConfig) -> ReadOptions:
@@ -100,7 +102,9 @@ def read_sources(
             place = f"{source.name}, {row.place}"
             location = {"file": source.name, "line": row.line(number), "row": number + 1}
             for example in examples[:1] if is_kept else examples:
-                found.append(LocatedExample(place, location, example, context.grounded, columns))
+                found.append(
+                    LocatedExample(place, location, example, context.grounded, columns, summary.is_model_written)
+                )
         check_rows(source, summary, reading.skip_bad_rows)
         for reason, count in summary.left_out.items():
             logger.info("%s: %s left out (%s).", source.name, f"{count:,}", reason)

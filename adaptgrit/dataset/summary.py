@@ -48,6 +48,11 @@ class Summary:
         """The number of rows that are left out for each reason, bad rows included."""
         return dict(self.dropped + Counter({"bad row": self.num_bad_rows}))
 
+    @property
+    def is_model_written(self) -> bool:
+        """Whether a row has the column with which `synthesize` marks what a model wrote."""
+        return "model_written" in self.ignored_columns
+
     def note_bad_row(self, place: str, bad_row: BadRow) -> None:
         """Count a bad row, and keep its details if it is the first."""
         self.num_bad_rows += 1

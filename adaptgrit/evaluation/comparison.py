@@ -228,7 +228,7 @@ def _prepare(opened: OpenModel, config: EvalConfig, data: EvalSet, scorer: Score
         encode_questions(data.conversations, opened.encoder, opened.base.max_positions, scorer) if scorer else [],
         rerank_depth(opened, data.collections, config),
         data.asked.settings_for(opened, config) if data.asked else None,
-        rows_to_calibrate_on(str(config.model[0]), opened, data.collections[0]) if config.calibrate else [],
+        rows_to_calibrate_on(str(config.model[0]), opened, data) if config.calibrate else [],
     )
 
 
@@ -264,7 +264,9 @@ def _run_decoder(
         ranker = CollectionRanker(engine, collection)
         rankings.append(ranker.rank(config.truncate_dim, candidate.rerank, by_keywords))
         if candidate.calibration_rows:
-            calibration = ranker.calibrate(rankings[0][None].by_vectors, candidate.calibration_rows)
+            calibration = ranker.calibrate(
+                rankings[0][None].by_vectors, candidate.calibration_rows, data.is_model_written
+            )
     if calibration:
         store_calibration(calibration, candidate.opened)
     if data.asked and candidate.search:

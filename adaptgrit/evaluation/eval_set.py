@@ -39,6 +39,7 @@ class EvalSet:
     collections: list[Collection]
     conversations: list[LocatedExample]
     asked: CorpusQuestions | None
+    is_model_written: bool
 
     @property
     def questions(self) -> list[list[str]]:
@@ -79,7 +80,7 @@ def read_eval_set(config: EvalConfig) -> EvalSet:
         raise InputError(
             "--calibrate needs questions about one corpus.\nGive retrieval pairs, grounded rows or one BEIR folder."
         )
-    return EvalSet(collections, conversations, asked)
+    return EvalSet(collections, conversations, asked, any(row.is_model_written for row in rows))
 
 
 def collection_of_pairs(rows: Sequence[LocatedPair]) -> Collection:

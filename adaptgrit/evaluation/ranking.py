@@ -12,6 +12,7 @@ from adaptgrit.config.commands import EvalConfig
 from adaptgrit.config.run_format import CALIBRATION_FILE
 from adaptgrit.dataset.reading import Passage
 from adaptgrit.dataset.spans import is_single_question
+from adaptgrit.evaluation.eval_set import EvalSet
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.external import SentenceEncoder
 from adaptgrit.inference.opening import OpenModel
@@ -33,7 +34,7 @@ from adaptgrit.utils.errors import InputError
 from adaptgrit.utils.files import check_creatable
 from adaptgrit.utils.ownership import replace_in_folder
 from adaptgrit.utils.progress import track
-from adaptgrit.utils.results import questions_needed
+from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION, questions_needed
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class CollectionRanker:
             return {dim: Ranked(ranking) for dim, ranking in by_dim.items()}
         return {dim: self._rerank(ranking, keywords, depth) for dim, ranking in by_dim.items()}
 
-    def calibrate(self, ranking: Ranking, rows: list[int]) -> Calibration | None:
+    def calibrate(self, ranking: Ranking, rows: list[int], is_model_written: bool) -> Calibration | None:
         """Fit a calibration on the queries at these indices, after `rank` has given the ranking."""
         collection, nearest = self._collection, ranking.passages
         candidates = [nearest[row][nearest[row] != collection.own_passages.get(row, -1)][:RERANK_DEPTH] for row in rows]
@@ -112,8 +113,8 @@ class CollectionRanker:
             JudgedQuestion(collection.queries[row].text, collection.judged[row], passages, scores)
             for row, passages, scores in zip(rows, candidates, self._late_scores(rows, candidates), strict=True)
         ]
-        settings = self._engine.opened.search_settings
-        return fit_calibration(questions, lambda index: collection.passages[index].text, self._mean, settings)
+        texts, settings = [passage.text for passage in collection.passages], self._engine.opened.search_settings
+        return fit_calibration(questions, texts.__getitem__, self._mean, settings, is_model_written)
 
     def _passage_vectors(self, keeps_states: bool) -> Iterator[torch.Tensor]:
         passages = track(self._passages, "Embedding passages")
@@ -144,9 +145,9 @@ class CollectionRanker:
         return scores
 
 
-def rows_to_calibrate_on(name: str, opened: OpenModel, collection: Collection) -> list[int]:
+def rows_to_calibrate_on(name: str, opened: OpenModel, data: EvalSet) -> list[int]:
     """Return the indices of the queries for --calibrate. Refuse too few, and a model that cannot store the result."""
-    folder = _folder_of(opened)
+    folder, [collection] = _folder_of(opened), data.collections
     if not (opened.checkpoint or (opened.is_merge and Path(name).expanduser().is_dir())):
         raise InputError(
             f"--calibrate stores its result in the model's folder, and {name} is no run or merged folder here.\n"
@@ -160,7 +161,8 @@ def rows_to_calibrate_on(name: str, opened: OpenModel, collection: Collection) -
         is_trained = opened.known_rows and opened.known_rows.has_trained_on([query])
         return bool(own) and not is_trained and is_single_question(query, own)
 
-    rows, needed = [*filter(is_usable, range(len(collection.queries)))], questions_needed()
+    rows = [*filter(is_usable, range(len(collection.queries)))]
+    needed = questions_needed(DEFAULT_WRONG_ABSTENTION, data.is_model_written)
     if len(rows) < needed:
         raise InputError(
             f"--calibrate needs {needed} questions that the corpus answers, and --eval_data has {len(rows)}. Trained "

@@ -91,7 +91,8 @@ def _wrong_abstention(given: float | None, opened: OpenModel) -> float:
     if not rate or (calibration and calibration.has_questions_for(rate)):
         return rate
     count = f"{len(calibration.answerable):,}" if calibration else "none"
-    cause = f"a calibration on {questions_needed(rate):,} held-out questions, and this model has {count}"
+    needed = questions_needed(rate, bool(calibration and calibration.is_model_written))
+    cause = f"a calibration on {needed:,} held-out questions, and this model has {count}"
     remedy = "Fit one with `adaptgrit eval --calibrate`" if opened.is_trained else "Train it with held-out rows"
     if given:
         raise InputError(f"--wrong_abstention {rate:g} takes {cause}.\n{remedy}.")

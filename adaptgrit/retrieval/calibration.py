@@ -20,7 +20,7 @@ from adaptgrit.retrieval.content_words import asked_stems, stems_by_sentence
 from adaptgrit.retrieval.late_interaction import rerank
 from adaptgrit.retrieval.metrics import CUTOFF, Grades, ranking_scores
 from adaptgrit.utils.errors import InputError, summarise
-from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION, questions_needed
+from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION, MODEL_WRITTEN_MARGIN, questions_needed
 
 # More questions would move the threshold by little.
 MAX_CALIBRATION_QUESTIONS = 500
@@ -80,6 +80,7 @@ class Calibration:
     corpus: CorpusMean
     # The `search_settings` of the model that was calibrated.
     settings: dict[str, Any]
+    is_model_written: bool = False
 
     @property
     def favours_reranking(self) -> bool | None:
@@ -87,7 +88,7 @@ class Calibration:
         return None if abs(self.rerank_gain) <= _SIGNIFICANT * self.rerank_error else self.rerank_gain > 0
 
     def has_questions_for(self, wrong_abstention: float) -> bool:
-        return len(self.answerable) >= questions_needed(wrong_abstention)
+        return len(self.answerable) >= questions_needed(wrong_abstention, self.is_model_written)
 
     def confidence(self, late_scores: np.ndarray, coverage: np.ndarray) -> float:
         """Return the share of answerable questions that match no better than one with these candidates."""
@@ -98,7 +99,8 @@ class Calibration:
         return float(np.mean(self._confidences(self.unanswerable) <= wrong_abstention))
 
     def _confidences(self, scores: Any) -> np.ndarray:
-        return (1 + np.searchsorted(self.answerable, scores, side="right")) / (1 + len(self.answerable))
+        shares = (1 + np.searchsorted(self.answerable, scores, side="right")) / (1 + len(self.answerable))
+        return np.minimum(1, MODEL_WRITTEN_MARGIN * shares) if self.is_model_written else shares
 
     def reasons_to_refit(self, corpus: CorpusMean, settings: Mapping[str, Any]) -> list[str]:
         """Return the ways in which a search differs from the one that was calibrated, as clauses."""
@@ -115,6 +117,7 @@ class Calibration:
         return {
             "num_questions": len(self.answerable),
             "num_passages": self.corpus.num_passages,
+            "model_written": self.is_model_written,
             "rerank_gain": self.rerank_gain,
             "rerank_error": self.rerank_error,
             "favours_reranking": self.favours_reranking,
@@ -133,6 +136,7 @@ class Calibration:
             "num_passages": self.corpus.num_passages,
             "mean_vector": None if mean is None else mean.astype(float).round(5).tolist(),
             "settings": self.settings,
+            "model_written": self.is_model_written,
         }
         return json.dumps(content) + "\n"
 
@@ -152,6 +156,7 @@ class Calibration:
                 float(content["rerank_error"]),
                 CorpusMean(int(content["num_passages"]), mean),
                 dict(content["settings"]),
+                bool(content["model_written"]),
             )
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
@@ -190,6 +195,7 @@ def fit_calibration(
     text_of: Callable[[int], str],
     corpus: CorpusMean,
     settings: dict[str, Any],
+    is_model_written: bool = False,
 ) -> Calibration | None:
     """Return the calibration, or None if there are fewer than two questions.
 
@@ -198,6 +204,7 @@ def fit_calibration(
         text_of: Returns the text of the passage at an index.
         corpus: Describes all the passages that were searched.
         settings: The model's `search_settings`.
+        is_model_written: Whether `synthesize` wrote the questions.
     """
     if len(questions) < 2:
         return None
@@ -225,6 +232,7 @@ def fit_calibration(
         rerank_error=float(gains.std(ddof=1) / math.sqrt(len(gains))),
         corpus=corpus,
         settings=settings,
+        is_model_written=is_model_written,
     )
 
 

@@ -54,4 +54,5 @@ def calibrate_run(
         JudgedQuestion(query_at(row), search.grades_of(row), passages, late_scores)
         for row, passages, late_scores in zip(rows, candidates, scores, strict=True)
     ]
-    return fit_calibration(questions, passage_at, nearest.corpus, settings)
+    is_model_written = any(part.store.summary.is_model_written and len(part.pairs) for part in held_out.parts)
+    return fit_calibration(questions, passage_at, nearest.corpus, settings, is_model_written)

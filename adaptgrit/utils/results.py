@@ -13,6 +13,9 @@ FEWEST_QUERIES = 100
 DEFAULT_WRONG_ABSTENTION = 0.05
 # A threshold rests on at least this many held-out questions that score below it.
 _FEWEST_REFUSED = 2
+# Model-written questions borrow their passages' words. A threshold fitted on them refused two to four times as many
+# of XQuAD's real questions as it stated, so their confidences are multiplied by this.
+MODEL_WRITTEN_MARGIN = 4
 # With fewer, the first ten hold so much of the collection that guessing scores well.
 _FEWEST_PASSAGES = 30
 
@@ -99,9 +102,10 @@ def judge_size(num_queries: int, num_passages: int) -> str | None:
 
 def judge_calibration(found: Mapping[str, Any] | None) -> list[str]:
     """Say what a `Calibration.summary` means for `ask` and `serve`. None stands for no calibration."""
-    num_questions = found["num_questions"] if found else 0
+    num_questions, is_model_written = (found["num_questions"], found["model_written"]) if found else (0, False)
+    needed = questions_needed(DEFAULT_WRONG_ABSTENTION, is_model_written)
     too_few = (
-        f"`ask` will not abstain by score: that takes {questions_needed()} held-out questions, and there are "
+        f"`ask` will not abstain by score: that takes {needed} held-out questions, and there are "
         f"{num_questions or 'too few'}. Trained rows, conversations and spans of passages do not count."
     )
     if not found:
@@ -115,13 +119,19 @@ def judge_calibration(found: Mapping[str, Any] | None) -> list[str]:
     notes = [f"Reranking by late interaction changes the single vector's nDCG@10 by {gain}, {default}."]
     if found["wrong_abstention"] is None:
         return [*notes, too_few]
-    return [
-        *notes,
+    notes.append(
         f"`ask` is calibrated on {num_questions:,} questions to refuse {found['wrong_abstention']:.0%} of those that "
-        f"have an answer. Without their passages, it refuses {found['right_abstention']:.0%} of them.",
-    ]
+        f"have an answer. Without their passages, it refuses {found['right_abstention']:.0%} of them."
+    )
+    if is_model_written:
+        notes.append(
+            "These questions are model-written, and match better than real ones, so the threshold is set low. "
+            "`adaptgrit eval --calibrate` on real questions gives a better one."
+        )
+    return notes
 
 
-def questions_needed(wrong_abstention: float = DEFAULT_WRONG_ABSTENTION) -> int:
+def questions_needed(wrong_abstention: float, is_model_written: bool) -> int:
     """Return the fewest held-out questions that can calibrate this rate of wrong abstentions."""
-    return math.ceil(round(_FEWEST_REFUSED / wrong_abstention, 6)) - 1
+    factor = MODEL_WRITTEN_MARGIN if is_model_written else _FEWEST_REFUSED
+    return math.ceil(round(factor / wrong_abstention, 6)) - 1

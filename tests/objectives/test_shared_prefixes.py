@@ -83,8 +83,10 @@ def test_gradients_equal_plain_peft(family, model_of, sft, monkeypatch):
         run.memory.plans = {"sft": plan}
         counts.clear()
         assert compute_gradients(run, batch)[1] == pytest.approx(loss.item(), rel=1e-5)
-        # The tiny Gemma 4 amplifies fp32's rounding to 2e-5, with or without sharing.
-        assert distance(gradients_of(run), expected) < (5e-5 if "gemma4" in family else 1e-5)
+        # These tiny models amplify fp32's rounding to 2e-5. Stock PEFT's own gradient for Qwen3.5 moves that far
+        # when its embeddings change in their last bit.
+        amplifies_rounding = "gemma4" in family or family == "qwen3.5"
+        assert distance(gradients_of(run), expected) < (5e-5 if amplifies_rounding else 1e-5)
         if plan.max_tokens == 10_000 and plan.checkpointing != "offload":
             assert (sum(counts) < 0.7 * batch.num_tokens) == (family not in UNSHARED)
 

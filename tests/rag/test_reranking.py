@@ -262,6 +262,16 @@ def test_eval_calibrates_a_merge_as_training_did_and_merging_again_keeps_that(re
     assert len(stored(adaptgrit.merge(result, again, overwrite=True).output_dir)["answerable"]) == 40
 
 
+def test_model_written_questions_calibrate_with_a_margin(settings, model, refusal, tmp_path):
+    written = [row | {"model_written": True} for row in HELD_OUT]
+    run = adaptgrit.train(**settings | {"eval_data": written}, output_dir=tmp_path / "run")
+    assert "that takes 79 held-out questions" in " ".join(run.findings["notes"])
+    found = [adaptgrit.ask(each, PASSAGES, UNRELATED, wrong_abstention=0.1)["confidence"] for each in (model, run)]
+    assert found == pytest.approx([1 / 46, 4 / 46])
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", written)
+    assert "--calibrate needs 79 questions" in refusal("eval", run.output_dir, "--calibrate", eval_data=rows)
+
+
 def test_a_parents_rows_do_not_calibrate_and_a_pooled_instruction_does_not_skew(settings, result, tmp_path):
     flags = {"eval_data": HELD_OUT + settings["train_data"], "train_data": questions_about_passages(4, 2)}
     flags |= {"init_from": result, "query_instruction": "zq xj kv", "pool_instruction": True}

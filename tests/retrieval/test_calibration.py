@@ -68,7 +68,7 @@ def test_new_questions_are_refused_at_the_stated_rate(rate, count):
     assert np.mean(refused) == pytest.approx(rate, rel=0.25)
     assert calibration.right_abstention(rate) == 1
     assert calibration.has_questions_for(rate)
-    assert not fitted([0.5] * (questions_needed(rate) - 1)).has_questions_for(rate)
+    assert not fitted([0.5] * (questions_needed(rate, False) - 1)).has_questions_for(rate)
 
 
 def test_reranking_is_favoured_only_beyond_the_noise():

@@ -302,15 +302,23 @@ def test_an_imperfect_sink_is_kept_if_it_retrieves_best(flags, monkeypatch, capl
     assert "The attention sink is imperfect, because with the change to the queries, the first" in caplog.text
 
 
+def test_spans_take_no_part_in_scoring_the_ways_to_embed(flags, monkeypatch):
+    batches, score = [], search._RetrievalEvaluator._score
+    monkeypatch.setattr(
+        search._RetrievalEvaluator, "_score", lambda it, *how: batches.append(it.batch) or score(it, *how)
+    )
+    long = [row | {"pos": [" ".join(row["pos"] * 5)]} for row in tiny.pair_rows()]
+    run = start_run(**flags | {"train_data": long, "target_modules": ["v_proj"]})
+    assert run.schedule.batch(1).batches["contrastive"].spans
+    assert {len(batch.spans) for batch in batches} == {0}
+
+
 def test_a_token_that_cannot_be_told_from_a_chats_gives_way_to_another(flags, base, tmp_path):
     folder, tokenizer, model = shutil.copytree(base, tmp_path / "base"), tiny.build_tokenizer(False), load_stock(base)
     embedding = model.get_input_embeddings().weight.data
     embedding[tokenizer.convert_tokens_to_ids(TOKEN)] = embedding[tokenizer.convert_tokens_to_ids("e")]
     model.save_pretrained(folder)
-    # These passages are long enough to give spans, which are no queries to judge a token by.
-    long = [row | {"pos": [" ".join(row["pos"] * 5)]} for row in tiny.pair_rows()]
-    data = [tiny.write_jsonl(tmp_path / "long.jsonl", long), flags["train_data"][1]]
-    run = adaptgrit.train(**flags | {"model": folder, "learning_rate": 0, "train_data": data}, save_steps=1).output_dir
+    run = adaptgrit.train(**flags | {"model": folder, "learning_rate": 0}, save_steps=1).output_dir
     assert json.loads((run / "adaptgrit.json").read_text())["sink_token"] == "<s>"
     shutil.rmtree(run / "checkpoint-2")
     merged = adaptgrit.train(output_dir=run, resume=True, merge_and_save=True).merged.output_dir
