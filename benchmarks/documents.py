@@ -45,7 +45,7 @@ def main() -> None:
     # One step too small to change a weight gives the untrained model with its sink kept.
     untrained = {"train_data": written["output"], "batch_size": 2, "max_steps": 1, "learning_rate": 1e-12}
     once("before", lambda: train(**untrained, output_dir=before).num_steps)
-    batches = {"batch_size": 16, "generative_batch_size": 8, "max_steps": 20}
+    batches = {"batch_size": 16, "generative_batch_size": 8, "max_steps": 20, "spans_per_passage": 0}
     once("after", lambda: train(**batches, train_data=written["output"], output_dir=after).num_steps)
 
     evaluate = partial(adaptgrit.eval, dtype=dtype, passage_tokens=WHOLE_PASSAGES, max_new_tokens=_REPLY_TOKENS)

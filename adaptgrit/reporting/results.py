@@ -326,7 +326,9 @@ def format_answer(result: dict[str, Any]) -> str:
         if source["late_interaction"] is not None:
             remarks.append(f"late interaction {source['late_interaction']:.3f}")
         if source["cited"]:
-            remarks.append("cited and supported" if source["supported"] else "cited, but no support was found")
+            remarks.append(
+                "cited, and has the answer's words" if source["supported"] else "cited, but no support was found"
+            )
         if "truncated" in source:
             remarks.append("cut to fit the context")
         lines += [f"[{number}] {' '.join(source['id'].split())} ({', '.join(remarks)})", *excerpt]
