@@ -311,6 +311,8 @@ class EvalConfig:
             raise InputError("--retrieval says how --corpus is searched for answers.\nGive --corpus, or leave it out.")
         if self.sources.wrong_abstention is not None and not self.search.corpus:
             raise InputError("--wrong_abstention is for answers from --corpus.\nGive --corpus, or leave it out.")
+        if self.calibrate and isinstance(self.model[0], LoadedModel):
+            raise InputError("calibrate writes to a model's folder.\nGive the folder, and load the model afterwards.")
         if self.calibrate and self.sources.wrong_abstention is not None:
             raise InputError("--calibrate serves any --wrong_abstention.\nGive that to `ask` or `serve` instead.")
         if self.calibrate and self.search.corpus and self.mode == "auto":

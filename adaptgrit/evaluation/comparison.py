@@ -104,12 +104,10 @@ class _Results:
             self.hybrid_rows.append((name, dim, _retrieval_scores([*map(fuse, rankings, self.keywords)], collections)))
         if collections and rerank:
             alone, hybrid = zip(*(each.reranked for each in ranked if each.reranked), strict=True)
-            for key, own, before in (
-                ("reranked", alone, scores),
-                ("reranked_with_bm25", hybrid, self.hybrid_rows[-1][2]),
-            ):
+            for with_bm25, own, before in ((False, alone, scores), (True, hybrid, self.hybrid_rows[-1][2])):
+                key = "reranked_with_bm25" if with_bm25 else "reranked"
                 row = _describe((name, dim, _retrieval_scores(own, collections)), before, self.bm25)
-                self.reranked_rows.append(row | {"rerank": rerank, "with_bm25": own is hybrid})
+                self.reranked_rows.append(row | {"rerank": rerank, "with_bm25": with_bm25})
                 for line, found in zip(by_row, chain(*map(_retrieval_rows, collections, own)), strict=True):
                     line[key] = {each: found[each] for each in ("rank", "beaten_by", *scores)}
         by_row += replies.rows

@@ -16,16 +16,16 @@ from adaptgrit.evaluation.eval_set import EvalSet
 from adaptgrit.inference.engine import Engine
 from adaptgrit.inference.external import SentenceEncoder
 from adaptgrit.inference.opening import OpenModel
-from adaptgrit.objectives.evaluator import Collection, evenly_spaced, rank_by_vectors
+from adaptgrit.objectives.evaluator import Collection, rank_by_vectors
 from adaptgrit.rag.index import SearchCorpus, cached_vectors
 from adaptgrit.rag.search import default_rerank
 from adaptgrit.rag.token_states import TokenStates
 from adaptgrit.retrieval.bm25 import rank_by_bm25
 from adaptgrit.retrieval.calibration import (
-    MAX_CALIBRATION_QUESTIONS,
     Calibration,
     CorpusMean,
     JudgedQuestion,
+    choose_questions,
     fit_calibration,
 )
 from adaptgrit.retrieval.late_interaction import RERANK_DEPTH, rerank, score_candidates
@@ -161,14 +161,14 @@ def rows_to_calibrate_on(name: str, opened: OpenModel, data: EvalSet) -> list[in
         is_trained = opened.known_rows and opened.known_rows.has_trained_on([query])
         return bool(own) and not is_trained and is_single_question(query, own)
 
-    rows = [*filter(is_usable, range(len(collection.queries)))]
+    rows = choose_questions(len(collection.queries), is_usable)
     needed = questions_needed(DEFAULT_WRONG_ABSTENTION, data.is_model_written)
     if len(rows) < needed:
         raise InputError(
             f"--calibrate needs {needed} questions that the corpus answers, and --eval_data has {len(rows)}. Trained "
             "rows, conversations and spans of passages do not count.\nGive more, such as your users would ask."
         )
-    return evenly_spaced(rows, MAX_CALIBRATION_QUESTIONS)
+    return rows
 
 
 def store_calibration(calibration: Calibration, opened: OpenModel) -> None:

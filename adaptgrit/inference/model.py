@@ -114,7 +114,8 @@ class Model(LoadedModel):
             raise InputError(f"top_k cannot be {top_k!r}.\nGive a whole number above 0, or leave it out.")
         texts = [_to_text(text, number) for number, text in enumerate(_to_list(documents), 1)]
         queries = list(self._engine.token_states([_to_text(query, 1)], "query"))
-        scores = [late_interaction(queries, states).item() for states in self._engine.token_states(texts, "document")]
+        embedded = self._engine.embed_with_states(texts, "document")
+        scores = [late_interaction(queries, states).item() for _, states in embedded]
         results: list[dict[str, Any]] = []
         for index in sorted(range(len(texts)), key=lambda index: -scores[index])[:top_k]:
             results.append({"corpus_id": index, "score": scores[index]})

@@ -25,6 +25,7 @@ from adaptgrit.rag.embedding import StoredVectors, open_with_texts
 from adaptgrit.rag.index import SearchCorpus, cached_vectors
 from adaptgrit.rag.search import Found, Hit, SearchSettings, search
 from adaptgrit.rag.support import supported_citations
+from adaptgrit.rag.token_states import TokenStates
 from adaptgrit.retrieval.calibration import CorpusMean
 from adaptgrit.utils.errors import InputError, summarise
 from adaptgrit.utils.progress import track
@@ -98,6 +99,8 @@ class Retriever:
     def hold_index(self) -> None:
         """Keep the corpus's vectors and keyword index in memory, for many questions."""
         self.vectors = list(self._read_vectors())
+        if self.settings.needs_states:
+            TokenStates(self.engine).fill(self.corpus, self.corpus.paths)
         self.prepare(Question("?"), SamplingConfig(), retrieval="hybrid")
 
     def prepare(

@@ -43,6 +43,18 @@ class TokenStates:
                 self._keep([(passage, states) for passage, (_, states) in chunk], table, evicts=False)
                 yield torch.stack([vector for _, (vector, _) in chunk])
 
+    def fill(self, passages: Iterable[Passage], paths: Iterable[Path]) -> None:
+        """Encode the passages from these files whose states are not kept, for as long as there is room."""
+        with closing(CacheTable(self.name)) as table:
+            kept = set(table.keys_from(paths))
+            missing = [passage for passage in passages if passage.path and self._key(passage) not in kept]
+            num_bytes = table.num_bytes
+            for _ in self.embed(track(missing, "Encoding passages for reranking")):
+                # A table that has not grown is full, or cannot be written.
+                if table.num_bytes == num_bytes:
+                    break
+                num_bytes = table.num_bytes
+
     def read(self, passages: Sequence[Passage]) -> Iterator[torch.Tensor]:
         """Yield each passage's states. Those that have to be encoded again replace the oldest that are kept."""
         remaining = iter(track(passages, "Reranking") if len(passages) > _PASSAGES_PER_CHUNK else passages)

@@ -5,6 +5,7 @@ Its confidence is the conformal p-value of that score among those of held-out qu
 at a confidence of at most p thus refuses no more than the share p of such questions, on average over calibrations.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -188,6 +189,12 @@ class JudgedQuestion:
     grades: Grades
     candidates: np.ndarray
     late_scores: np.ndarray
+
+
+def choose_questions(num_queries: int, is_usable: Callable[[int], bool]) -> list[int]:
+    """Return the indices of the queries to calibrate on: all that are usable or, if those are too many, a sample."""
+    shuffled = np.random.RandomState(0).permutation(num_queries).tolist()
+    return sorted(itertools.islice(filter(is_usable, shuffled), MAX_CALIBRATION_QUESTIONS))
 
 
 def fit_calibration(

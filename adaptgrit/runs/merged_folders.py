@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from adaptgrit.config.run_format import MERGED_ROWS_FILE, RECORD_FILE
+from adaptgrit.config.run_format import CALIBRATION_FILE, MERGED_ROWS_FILE, RECORD_FILE
 from adaptgrit.dataset.splits import KnownRows
 from adaptgrit.model.base.hub import LICENCE_FILES
 from adaptgrit.model.base.pretrained import BaseModel
@@ -24,6 +24,7 @@ _STANDARD_FILES = (
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("config.json", "generation_config.json", "README.md", RECORD_FILE, MERGED_ROWS_FILE, *TOKENIZER_FILES),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"),
+    CALIBRATION_FILE,
 )
 # Only known kinds of file are copied, since a local base may lie beside logs or notes, and a merge may be published.
 _COPIED_FILES = (

@@ -11,9 +11,9 @@ from adaptgrit.dataset.corpus import distinct, is_among
 from adaptgrit.dataset.loading import Data
 from adaptgrit.dataset.spans import is_single_question
 from adaptgrit.objectives.contrastive import held_out_search
-from adaptgrit.objectives.evaluator import TEXTS_WITH_STATES, HeldOutSequences, NearestPassages, evenly_spaced
+from adaptgrit.objectives.evaluator import TEXTS_WITH_STATES, HeldOutSequences, NearestPassages
 from adaptgrit.objectives.runner import ValidationRunner
-from adaptgrit.retrieval.calibration import MAX_CALIBRATION_QUESTIONS, Calibration, JudgedQuestion, fit_calibration
+from adaptgrit.retrieval.calibration import Calibration, JudgedQuestion, choose_questions, fit_calibration
 from adaptgrit.retrieval.late_interaction import RERANK_DEPTH, score_candidates
 
 
@@ -34,12 +34,12 @@ def calibrate_run(
     def passage_at(index: int) -> str:
         return held_out.decode(search.passages.read(index), "passage")
 
-    untrained = np.flatnonzero(~is_among(search.queries.keys, trained)).tolist()
-    rows = [
-        row
-        for row in evenly_spaced(untrained, MAX_CALIBRATION_QUESTIONS)
-        if is_single_question(query_at(row), map(passage_at, search.grades_of(row)))
-    ]
+    is_trained = is_among(search.queries.keys, trained)
+
+    def is_usable(row: int) -> bool:
+        return not is_trained[row] and is_single_question(query_at(row), map(passage_at, search.grades_of(row)))
+
+    rows = choose_questions(len(search.queries), is_usable)
     # Ranks must run the same passages, so all take the candidates of rank 0.
     candidates = [np.array(each) for each in runner.world.gather(nearest.indices[rows, :RERANK_DEPTH].tolist())[0]]
 

@@ -42,9 +42,10 @@ def time_run(config: TrainConfig) -> dict[str, float]:
         num_evaluations = 1 + schedule.num_due_from(1, options.eval_steps, options.eval_each_epoch)
         validator = trainer.validator
         each_evaluation = _seconds_of(partial(validator.evaluate, calibrates=True))
-        if _num_tokens(sample) < _num_tokens(held_out):
-            each_evaluation += validator.held_out_seconds * (_num_tokens(held_out) / _num_tokens(sample) - 1)
-        seconds["evaluating"] = num_evaluations * each_evaluation
+        scale = max(1, _num_tokens(held_out)) / max(1, _num_tokens(sample))
+        each_evaluation += validator.held_out_seconds * (scale - 1)
+        # The untrained model is not calibrated.
+        seconds["evaluating"] = num_evaluations * each_evaluation - scale * validator.calibration_seconds
 
         num_saves = max(num_evaluations - 1, schedule.num_due_from(1, options.save_steps, options.save_each_epoch))
         seconds["saving"] = num_saves * _seconds_of(partial(trainer.saver.save, replace(trainer.state, step=1)))

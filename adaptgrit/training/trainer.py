@@ -128,8 +128,10 @@ class Trainer:
     def _evaluate_if_due(self) -> bool:
         """Return whether this step has just been evaluated, and is the best so far."""
         is_due = self.step == 0 or self._is_due(self.config.run.eval_steps, self.config.run.eval_each_epoch)
-        is_best = is_due and self.validator.validate(self.step)
-        self.saver.attach(self.step, self.validator.calibrations.get(self.step))
+        if not is_due:
+            return False
+        is_best = self.validator.validate(self.step)
+        self.saver.attach(self.step, self.validator.calibration)
         return is_best
 
     def _is_due(self, every: int | None, each_epoch: bool) -> bool:

@@ -56,12 +56,14 @@ class Validator:
     calibrate: Callable[[ValidationRunner, NearestPassages], Calibration | None]
     # The scores so far, by step.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
-    # The calibration of the last step that was evaluated, for its checkpoint.
-    calibrations: dict[int, Calibration | None] = field(default_factory=dict)
+    # That of the last evaluation in this process, for its step's checkpoint.
+    calibration: Calibration | None = None
     # How long this process's last evaluation took, or 0 before its first.
     last_seconds: float = 0.0
     # The part of that time which grows with the number of held-out rows.
     held_out_seconds: float = 0.0
+    # The part of that which calibrating took.
+    calibration_seconds: float = 0.0
 
     def validate(self, step: int) -> bool:
         """Evaluate the model and record its scores. Return whether they are the best so far."""
@@ -96,10 +98,11 @@ class Validator:
         evaluations = self.module.evaluate(self.held_out) if self.held_out.parts else []
         predictions = self.task.evaluate(self.module, self.sampler) if self.task else []
         nearest = next((each.nearest for each in evaluations if each.nearest), None)
-        calibration = None
+        calibration, scored_at = None, time.perf_counter()
         if calibrates and nearest:
             calibration = self.module.run_as(Contrastive.name, lambda runner: self.calibrate(runner, nearest))
-        self.held_out_seconds = time.perf_counter() - start
+        end = time.perf_counter()
+        self.held_out_seconds, self.calibration_seconds = end - start, end - scored_at
         found = scores_of(predictions) | {name: score for each in evaluations for name, score in each.scores.items()}
         # Ranks act on the scores, so all take those of rank 0.
         scores = world.gather({name: score.value for name, score in found.items()})[0]
@@ -128,7 +131,7 @@ class Validator:
 
     def record(self, step: int, validation: Validation) -> None:
         """Log the scores. The samples and results by row are kept for the step that the run's folder stands for."""
-        self.calibrations = {step: validation.calibration}
+        self.calibration = validation.calibration
         if scores := validation.scores:
             self.scores[step] = scores
             self.log.record({"step": step} | {f"eval_{name}": value for name, value in scores.items()})

@@ -125,7 +125,7 @@ def judge_calibration(found: Mapping[str, Any] | None) -> list[str]:
     )
     if is_model_written:
         notes.append(
-            "These questions are model-written, and match better than real ones, so the threshold is set low. "
+            "These questions are model-written, and match better than real ones, so it refuses fewer of them. "
             "`adaptgrit eval --calibrate` on real questions gives a better one."
         )
     return notes

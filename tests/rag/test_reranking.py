@@ -188,6 +188,15 @@ def test_token_states_come_from_the_index_and_are_encoded_again_past_its_bound(m
     assert ask() == (pytest.approx(scores, abs=ROUNDING), 1 + len(PASSAGES) + 30)
 
 
+def test_a_server_encodes_the_states_that_an_index_lacks_as_it_starts(merged, corpus, encoded):
+    adaptgrit.ask(merged, corpus, "lamp", rerank=0, wrong_abstention=0, max_new_tokens=1)
+    with serving(merged, corpus=corpus) as (server, _):
+        encoded.clear()
+        for row in HELD_OUT[:5]:
+            httpx.post(f"{server.url}/ask", json={"prompt": row["query"], "max_tokens": 1}).raise_for_status()
+    assert encoded == [1] * 5
+
+
 def test_only_an_edited_passage_loses_its_states_and_a_list_puts_none_on_disk(model, corpus, encoded):
     def num_kept():
         with closing(CacheTable(token_states.TokenStates(model._engine).name)) as table:
@@ -288,6 +297,8 @@ def test_what_cannot_be_calibrated_is_refused_before_loading(llama, merged, sett
     assert "--eval_data has 35" in refusal("eval", merged, "--calibrate", eval_data=rows)
     assert "is no run or merged folder" in refusal("eval", llama, "--calibrate", eval_data=rows)
     assert "cannot be calibrated" in refusal("eval", "bm25", "--calibrate", eval_data=rows)
+    with pytest.raises(InputError, match="Give the folder"):
+        adaptgrit.eval(adaptgrit.load(merged), HELD_OUT, calibrate=True)
     assert "one model" in refusal("eval", merged, merged, "--calibrate", eval_data=rows)
 
 
