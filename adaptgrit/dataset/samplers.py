@@ -15,7 +15,7 @@ import psutil
 
 from adaptgrit.config.settings import OptimizerConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus, Kind, TokenizedDataset, distinct, is_among
-from adaptgrit.dataset.spans import cut_spans
+from adaptgrit.dataset.spans import FEWEST_WORDS_OF_A_PASSAGE, cut_spans
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.utils.errors import InputError
 
@@ -236,11 +236,13 @@ class PairSampler(Sampler):
         spans: list[Tokens] = []
         positives: list[int] = []
         count, encoder = self._objective.spans_per_passage, self._corpus.parts[0].encoder
-        if not count or len(passages) < 2:
+        # A passage has no fewer tokens than words, so short ones need not be decoded.
+        long = {index: each for index, each in enumerate(passages) if len(each) >= FEWEST_WORDS_OF_A_PASSAGE}
+        if not (count and long) or len(passages) < 2:
             return spans, positives
         generator = _seeded_generator(self._seed, _SPANS_STREAM, step)
         prefix = encoder.prefix(self._corpus.prompt_instruction("query", self._objective.query_instruction))
-        for index, passage in enumerate(passages):
+        for index, passage in long.items():
             for span in cut_spans(self._corpus.decode(passage, "passage"), count, generator):
                 spans.append(encoder.encode_prefixed(prefix, span, self._query_max_len, takes_any=True).tokens)
                 positives.append(index)

@@ -58,6 +58,7 @@ def test_no_ancestors_rows_are_held_out(route, flags, tmp_path):
     assert adaptgrit.eval(third, chats(130))["trained_on"] == {str(third.output_dir): 120 - len(lines)}
 
 
+@pytest.mark.slow
 def test_rows_that_were_all_trained_on_give_a_warning_and_no_score(flags, tmp_path, capsys):
     first = adaptgrit.train(**flags)
     second = adaptgrit.train(**flags | {"output_dir": tmp_path / "b"}, init_from=first, eval_fraction=0.3)

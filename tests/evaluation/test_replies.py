@@ -116,6 +116,7 @@ def test_the_answer_or_the_call_is_compared_and_not_the_reasoning(
         assert adaptgrit.eval(model, rows * len(replies), match="exact")["exact_match"] == share
 
 
+@pytest.mark.slow
 def test_a_model_matches_the_answers_that_it_has_learned(flags, refusal, tmp_path):
     rows = [{"question": "why lamp", "answer": "green 7"}, {"question": "how the basil grows", "answer": "mint 12"}]
     options = {"train_data": rows, "mode": "generative", "max_steps": 150, "lora_r": 16}

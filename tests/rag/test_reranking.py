@@ -323,6 +323,7 @@ def test_a_run_that_was_stopped_while_calibrating_gets_its_calibration(settings,
     assert stored(tmp_path / "run" / "checkpoint-1")["answerable"] == pytest.approx(stored(merged)["answerable"])
 
 
+@pytest.mark.slow
 def test_two_ranks_over_a_sharded_base_calibrate_alike(settings, merged, tmp_path):
     outcomes = in_ranks(
         2, lambda _: adaptgrit.train(**settings, output_dir=tmp_path / "run", parallel="shard").num_steps

@@ -237,6 +237,7 @@ def test_pissas_own_start_is_taken_with_its_residual_model_only(flags, refusal, 
     assert (config.base.model, config.optimizer.learning_rate) == (str(residual), 2e-4)
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_rate_and_says_so(flags, cli, tmp_path):
     first = adaptgrit.train(**flags | {"learning_rate": 3e-5, "max_steps": 1}).output_dir
     words = ["train", "--init_from", first, "--train_data", *flags["train_data"], "--max_steps", 1]

@@ -28,7 +28,7 @@ def test_each_doubt_is_raised_only_where_it_holds():
     low, middle, high = ([value, 1.0] * 60 for value in (0.0, 0.5, 1.0))
     sound = notes_of(low, high, middle)
     assert sound.startswith("The model beats BM25, by 0.250. General chat ability has survived")
-    assert "loses to BM25, by 0.250: keyword" in notes_of(low, middle, high)
+    assert "loses to BM25, by 0.250, when it searches by its single vector" in notes_of(low, middle, high)
     assert "made retrieval worse, by 0.250" in notes_of(high, middle, low)
     assert "level with BM25" in notes_of(low, middle, middle[::-1])
     assert "cannot tell whether training helped" in notes_of(middle[::-1], middle, low)

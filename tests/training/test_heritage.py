@@ -27,6 +27,7 @@ def parent(llama, tmp_path_factory):
     return adaptgrit.train(model=llama, train_data=files, output_dir=folder / "run", **options, **SETTINGS).output_dir
 
 
+@pytest.mark.slow
 def test_chats_alone_keep_the_retriever_over_two_generations(parent, tmp_path, capsys):
     run = parent
     for name in ("child", "grandchild"):
@@ -84,6 +85,7 @@ def test_it_prints_what_differs_from_its_parent(parent, tmp_path, cli):
     assert not any(part in line for part in ("c.jsonl", "max_len", "matryoshka"))
 
 
+@pytest.mark.slow
 def test_a_repeat_names_what_has_changed(parent, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start = shutil.copytree(parent, tmp_path / "parent")

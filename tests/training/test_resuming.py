@@ -51,6 +51,7 @@ def test_scores_on_earlier_rows_do_not_stop_the_run(held_out, flags, tmp_path):
     assert adaptgrit.train(**flags | {"max_steps": 5}, resume=True, early_stopping_patience=1).num_steps == 5
 
 
+@pytest.mark.slow
 def test_a_continued_run_shows_no_before_on_rows_that_it_cannot_rescore(held_out, flags, tmp_path):
     held_out(5)
     flags |= {"init_from": adaptgrit.train(**flags).output_dir, "output_dir": tmp_path / "next"}
