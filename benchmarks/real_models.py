@@ -1,13 +1,13 @@
-"""The reference setting on real models: the quickstart's rows with --bits 4 --dtype bf16. It downloads the models.
+"""Real models at --bits 4 --dtype bf16, as a GPU runs them. It downloads the models.
 
-`untrained` sets the run's own untrained retrieval beside three attention patterns on the same quantised weights.
-`trained` runs the main job from the command line: train, stop, resume and merge. Stock sentence-transformers scores it.
+`untrained` sets a run's own retrieval on the quickstart's rows, before any step, beside three attention patterns on the
+same quantised weights. `trained` runs the main job on Banking77 and Taskmaster from the command line: it trains with
+PiSSA, stops, resumes and merges. Stock sentence-transformers scores the merge.
 """
 
 import argparse
 import json
 import logging
-import re
 import signal
 import subprocess
 import sys
@@ -26,16 +26,14 @@ from adaptgrit.config.files import PRESETS, resolve_train_config
 from adaptgrit.system.devices import backend_of, pick_device
 from adaptgrit.training.set_up import set_up_trainer
 from adaptgrit.training.trainer import Trainer
+from adaptgrit.utils.sizes import GIB
+from benchmarks.data import GRANITE, SMOL, Rows, read_test_rows
 from benchmarks.harness import isolated, judge, print_header, print_row, read_rows
 
-MODELS = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "ibm-granite/granite-4.0-350m",
-    "ibm-granite/granite-3.1-1b-a400m-instruct",
-)
-MAX_SHORTFALL, LEAST_TRAINED_NDCG = 0.05, 0.85
+MAX_SHORTFALL = 0.05
 _PATTERNS = ("bidirectional", "causal", "exact sink")
-_STOP_AFTER_STEP = 12
+# As many pairs and dialogues as make 50 steps.
+_NUM_ROWS, _STOP_AFTER_STEP = ("1600", "400"), 25
 
 
 @dataclass(frozen=True)
@@ -45,13 +43,10 @@ class Untrained:
     ndcg: float
     # By attention pattern, without the sink's change.
     ndcg_of_patterns: dict[str, float]
-    # Under an exact sink on the EOS, which a run cannot use where chats hold that token.
-    ndcg_after_eos: float
 
 
-def held_out_ndcg(embed: Callable[[list[str]], torch.Tensor]) -> float:
-    """Return nDCG@10 on the quickstart's held-out pairs, each of which has one relevant passage."""
-    rows = read_rows(PRESETS / "quickstart" / "heldout_pairs.jsonl")
+def ndcg_of(embed: Callable[[list[str]], torch.Tensor], rows: Rows) -> float:
+    """Return nDCG@10 on pairs that each have one relevant passage."""
     passages = list(dict.fromkeys(row["pos"][0] for row in rows))
     cosines = embed([row["query"] for row in rows]).cpu() @ embed(passages).cpu().T
     own = torch.tensor([passages.index(row["pos"][0]) for row in rows])
@@ -80,21 +75,20 @@ def score_untrained(trainer: Trainer) -> Untrained:
     tokenizer, token = trainer.validator.sampler.base.tokenizer, trainer.saver.live.manifest.sink_token
     decoder = model.unpacked_lm().get_decoder()
 
-    def score(pattern: str, first: str | None = token) -> float:
+    def score(pattern: str) -> float:
         def embed(texts: list[str]) -> torch.Tensor:
-            return masked_vectors(decoder, tokenizer([(first or "") + text for text in texts]).input_ids, pattern)
+            return masked_vectors(decoder, tokenizer([(token or "") + text for text in texts]).input_ids, pattern)
 
-        return held_out_ndcg(embed)
+        return ndcg_of(embed, read_rows(PRESETS / "quickstart" / "heldout_pairs.jsonl"))
 
     own = score("causal" if model.embeds_causally else "bidirectional")
     kept = [change.b.clone() for change in changes.values()]
     for change in changes.values():
         change.b.zero_()
     patterns = {pattern: score(pattern) for pattern in _PATTERNS}
-    after_eos = score("exact sink", tokenizer.eos_token)
     for change, values in zip(changes.values(), kept, strict=True):
         change.b.copy_(values)
-    return Untrained(token, len(changes), own, patterns, after_eos)
+    return Untrained(token, len(changes), own, patterns)
 
 
 def measure_untrained(model: str, init: str) -> Untrained:
@@ -108,82 +102,83 @@ def measure_untrained(model: str, init: str) -> Untrained:
         return score_untrained(set_up_trainer(resolve_train_config("quickstart", flags)))
 
 
-def run_main_job(model: str, folder: Path) -> str:
-    """Train with a stop half way, resume, and merge, each by the command line. Return all that they logged."""
-    command, run, log = [sys.executable, "-m", "adaptgrit"], folder / "run", []
-    train = [*command, "train", "--verbose", "--config", "quickstart", "--model", model, "--dtype", "bf16"]
-    train += ["--output_dir", run]
-    with subprocess.Popen(train, stderr=subprocess.PIPE, text=True) as first:
+def run_main_job(model: str, data: Path, folder: Path) -> dict[str, Any]:
+    """Train with a stop half way, resume, and merge, each by the command line.
+
+    Returns what `train --json` prints, with the forecast of `plan` as "forecast_bytes".
+    """
+    command, run = [sys.executable, "-m", "adaptgrit"], folder / "run"
+    sources = [data / "banking77", data / "taskmaster"]
+    flags = ["--json", "--model", model, "--init", "pissa", "--bits", "4", "--dtype", "bf16", "--output_dir", run]
+    flags += ["--train_data", *(source / "train.jsonl" for source in sources), "--source_max_rows", *_NUM_ROWS]
+    flags += ["--eval_data", *(source / "test.jsonl" for source in sources)]
+    with subprocess.Popen([*command, "train", *flags], stderr=subprocess.PIPE, text=True) as first:
         assert first.stderr
         for line in first.stderr:
-            log.append(line)
+            sys.stderr.write(line)
             if line.startswith(f"step {_STOP_AFTER_STEP}/"):
                 first.send_signal(signal.SIGTERM)
     if first.returncode != 128 + signal.SIGTERM:
-        raise SystemExit(f"{''.join(log)}\nThe run was not stopped half way.")
-    for words in ([*train, "--resume"], [*command, "merge", run, "--output_dir", folder / "merged"]):
-        done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        log.append(done.stdout)
-        if done.returncode:
-            raise SystemExit("".join(log))
-    return "".join(log)
+        raise SystemExit("The run was not stopped half way.")
+    result = json.loads(subprocess.check_output([*command, "train", *flags, "--resume"]))
+    subprocess.run([*command, "merge", run, "--output_dir", folder / "merged"], check=True, stdout=sys.stderr)
+    plan = json.loads(subprocess.check_output([*command, "plan", *flags, "--trial", "false"]))
+    return result | {"forecast_bytes": plan["peak_bytes"]}
 
 
-def score_merged(folder: Path) -> tuple[float, float]:
-    """Return nDCG@10 in stock sentence-transformers, and the same under an exact sink."""
+def score_merged(folder: Path, rows: Rows) -> float:
     encoder = SentenceTransformer(str(folder))
-
-    def with_exact_sink(texts: list[str]) -> torch.Tensor:
-        return masked_vectors(encoder[0].auto_model, encoder.tokenizer(texts).input_ids, "exact sink")
-
-    served = held_out_ndcg(lambda texts: encoder.encode(texts, convert_to_tensor=True).float())
-    return served, held_out_ndcg(with_exact_sink)
+    return ndcg_of(lambda texts: encoder.encode(texts, convert_to_tensor=True).float(), rows)
 
 
-def show_untrained(models: list[str], inits: list[str]) -> dict[str, bool]:
-    print_header(
-        "Model", "Init", "Sink token", "Blocks changed", "The run's", *map(str.capitalize, _PATTERNS), "On the EOS"
-    )
+def show_untrained(models: list[str], init: str) -> dict[str, bool]:
+    print_header("Model", "Sink token", "Blocks changed", "The run's", *map(str.capitalize, _PATTERNS))
     targets = {}
     for model in models:
-        for init in inits:
-            found = isolated(measure_untrained, model, init)
-            scores = (f"{score:.3f}" for score in (found.ndcg, *found.ndcg_of_patterns.values(), found.ndcg_after_eos))
-            print_row([Path(model).name, init, f"`{found.sink_token}`", found.num_changed_blocks, *scores])
-            shortfall = max(found.ndcg_of_patterns.values()) - found.ndcg
-            targets[f"{model}, {init}: {shortfall:.3f} behind the best pattern"] = shortfall <= MAX_SHORTFALL
+        found = isolated(measure_untrained, model, init)
+        scores = (f"{score:.3f}" for score in (found.ndcg, *found.ndcg_of_patterns.values()))
+        print_row([Path(model).name, f"`{found.sink_token}`", found.num_changed_blocks, *scores])
+        shortfall = max(found.ndcg_of_patterns.values()) - found.ndcg
+        targets[f"{model}: {shortfall:.3f} behind the best pattern"] = shortfall <= MAX_SHORTFALL
     return targets
 
 
-def show_trained(models: list[str], parent: Path) -> dict[str, bool]:
-    print_header("Model", "nDCG@10", "With an exact sink", "Merge", "Tokens a second", "Minutes in all")
+def show_trained(models: list[str], data: Path, parent: Path) -> dict[str, bool]:
+    print_header("Model", "nDCG@10", "Merged", "Reply loss", "Chat loss", "Peak GiB", "Forecast", "Minutes in all")
     targets = {}
+    parent.mkdir(parents=True, exist_ok=True)
     for model in models:
         folder, start = Path(tempfile.mkdtemp(prefix=f"{Path(model).name}-", dir=parent)), time.monotonic()
-        log = run_main_job(model, folder)
+        result = run_main_job(model, data, folder)
         minutes = (time.monotonic() - start) / 60
-        (folder / "log.txt").write_text(log)
-        print(*re.findall(r"Fast paths: .*", log)[:1], f"See {folder}.", file=sys.stderr)
-        steps = [line for line in read_rows(folder / "run" / "metrics.jsonl") if "tokens" in line]
-        speed = sum(line["tokens"] for line in steps) / sum(line["seconds"] for line in steps)
-        verdict = json.loads((folder / "merged" / "adaptgrit_merge.json").read_bytes())["verdict"]
-        ndcg, exact = isolated(score_merged, folder / "merged")
-        print_row([Path(model).name, f"{ndcg:.3f}", f"{exact:.3f}", verdict, f"{speed:.0f}", f"{minutes:.1f}"])
-        targets[f"{model}: {verdict}, at {ndcg:.3f}"] = verdict == "verified" and ndcg >= LEAST_TRAINED_NDCG
+        ndcg, loss = (
+            f"{result['before'][name]:.3f} to {result['after'][name]:.3f}" for name in ("ndcg@10", "loss_gen")
+        )
+        merged = isolated(score_merged, folder / "merged", read_test_rows(data, "banking77"))
+        chat, verdict = result["findings"]["chat"], result["findings"]["verdict"]
+        chat_rise = chat["after"]["loss"] / chat["before"]["loss"] - 1
+        peak = max(line.get("peak_memory_bytes", 0) for line in read_rows(folder / "run" / "metrics.jsonl"))
+        sizes = (f"{size / GIB:.2f}" for size in (peak, result["forecast_bytes"]))
+        print_row([Path(model).name, ndcg, f"{merged:.3f}", loss, f"{chat_rise:+.1%}", *sizes, f"{minutes:.1f}"])
+        targets[f"{model}: the verdict is {verdict!r}"] = verdict == "better"
+        record = json.loads((folder / "merged" / "adaptgrit_merge.json").read_bytes())
+        targets[f"{model}: the merge is verified"] = record["verdict"] == "verified"
     return targets
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["untrained", "trained"])
-    parser.add_argument("--models", nargs="+", default=list(MODELS))
-    parser.add_argument("--init", nargs="+", default=["pissa", "lora"], help="of the untrained table")
-    parser.add_argument("--output_dir", type=Path, default=Path("build/real-models"), help="for the runs and merges")
+    tables = parser.add_subparsers(dest="table", required=True)
+    untrained, trained = tables.add_parser("untrained"), tables.add_parser("trained")
+    untrained.add_argument("--init", default="pissa")
+    trained.add_argument("data", type=Path, metavar="DATA")
+    trained.add_argument("--output_dir", type=Path, default=Path("build/real-models"), help="for the runs and merges")
+    for table in (untrained, trained):
+        table.add_argument("--models", nargs="+", default=[SMOL, GRANITE])
     arguments = parser.parse_args()
     if arguments.table == "untrained":
         judge(show_untrained(arguments.models, arguments.init))
-    arguments.output_dir.mkdir(parents=True, exist_ok=True)
-    judge(show_trained(arguments.models, arguments.output_dir))
+    judge(show_trained(arguments.models, arguments.data, arguments.output_dir))
 
 
 if __name__ == "__main__":

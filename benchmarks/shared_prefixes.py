@@ -47,7 +47,7 @@ def measure(flags: dict[str, Any], shares: bool, num_steps: int) -> tuple[float,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="fp32")
+    parser.add_argument("--dtype", default="bf16")
     for name, default in {"batch_size": 32, "prefix_tokens": 600, "row_tokens": 100, "steps": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()

@@ -20,19 +20,12 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 # The family, the sizes above, the vocabulary, and whether the head is tied.
 SHAPES = {
     "toy": ("llama", (64, 128, 2, 4, 2), 512, False),
-    "qwen2-40m": ("qwen2", (512, 4096, 4, 8, 2), 12000, False),
-    "qwen3-moe-120m": ("qwen3_moe", (512, 1024, 8, 8, 2), 12000, False),
-    "smollm2-135m": ("llama", (576, 1536, 30, 9, 3), 49152, True),
-    "smollm2-360m": ("llama", (960, 2560, 32, 15, 5), 49152, True),
-    "tinyllama-1.1b": ("llama", (2048, 5632, 22, 32, 4), 32000, False),
     "mistral-7b": ("mistral", (4096, 14336, 32, 32, 8), 32000, False),
     "qwen3-8b": ("qwen3", (4096, 12288, 36, 32, 8), 151936, False),
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4), 151936, False),
     "llama-3.1-8b": ("llama", (4096, 14336, 32, 32, 8), 128256, False),
-    "llama-3.1-70b": ("llama", (8192, 28672, 80, 64, 8), 128256, False),
 }
 _EXPERTS = {
-    "qwen3-moe-120m": {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
     "qwen3-30b-a3b": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128},
 }
 _TEMPLATE = (

@@ -3,8 +3,6 @@
 model: Qwen/Qwen2.5-7B-Instruct
 bits: 4
 optim: paged_adamw_8bit
-batch_size: 32
-generative_batch_size: 8
 generative_max_len: 1024
 # The temperature is GritLM's (Muennighoff et al. 2024).
 temperature: 0.02

@@ -10,20 +10,26 @@ from adaptgrit.model.grit import GritModel
 from tests.support import tiny
 
 PAGE = Path(__file__).with_name("models.md")
-_HEADER = "| Family | Class | Wrapper | Experts | Hybrid | Batches |\n|---|---|---|---|---|---|\n"
+_OPENING = "| Kind | Families |\n|---|---|\n"
+_KINDS = ("Dense", "Multimodal", "Mixtures of experts", "Hybrids", "On padded batches")
 
 
 def render() -> str:
-    return _HEADER + "".join(map(_row, sorted(tiny.FAMILIES | tiny.RECENT_FAMILIES)))
+    kinds = {family: _kinds_of(family) for family in sorted(tiny.FAMILIES | tiny.RECENT_FAMILIES)}
+    rows = (f"| {kind} | {', '.join(family for family in kinds if kind in kinds[family])} |\n" for kind in _KINDS)
+    return _OPENING + "".join(rows)
 
 
-def _row(family: str) -> str:
+def _kinds_of(family: str) -> set[str]:
     drop_encoders(lm := tiny.build_model(family))
-    traits = (dropped_prefixes(lm), any(each.num_experts for each in find_projections(lm)), find_causal_blocks(lm))
-    batches = "padded" if packing_obstacle(GritModel(lm, "mean", False, torch.float32)) else "packed"
-    cells = [family, f"`{type(lm).__name__}`", *("yes" if trait else "" for trait in traits), batches]
-    return f"| {' | '.join(cells)} |\n"
+    traits = {
+        "Multimodal": dropped_prefixes(lm),
+        "Mixtures of experts": any(each.num_experts for each in find_projections(lm)),
+        "Hybrids": find_causal_blocks(lm),
+        "On padded batches": packing_obstacle(GritModel(lm, "mean", False, torch.float32)),
+    }
+    return {kind for kind, is_so in traits.items() if is_so} or {"Dense"}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(PAGE.read_text().partition(_HEADER)[0] + render())
+    PAGE.write_text(PAGE.read_text().partition(_OPENING)[0] + render())

@@ -7,6 +7,7 @@ from pathlib import Path
 from adaptgrit.cli.parser import COMMANDS
 from adaptgrit.config.commands import TimeConfig
 from adaptgrit.config.flags import Flag, flags_of
+from adaptgrit.config.foreign.rules import NOT_NEEDED, RULES
 
 PAGE = Path(__file__).with_name("flags.md")
 _OPENING = """# Flags
@@ -24,6 +25,8 @@ need no `--output_dir`. All but `plan` need `--train_data`. `--model` is also sp
 | `--device auto\\|cpu\\|cuda` | `plan` | what to [forecast](memory.md#forecasts) for |
 | `--dump FILE` | `data` | write the examples as JSONL, in the standard layouts |
 | `--overwrite` | `data` | replace an earlier `--dump` |"""
+_FOREIGN_OPENING = """These are translated, reported as not needed, or refused with an alternative, according to their values.
+[`plan` prints the translation](guides/other-trainers.md). A flag that is not on this page is refused."""
 
 
 def render() -> str:
@@ -33,7 +36,19 @@ def render() -> str:
             lines += ["", f"## {name}", *_section(command.settings, shown)]
         if name == "plan":
             lines += ["", "## plan", *_section(TimeConfig, shown)]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *_foreign_flags()]) + "\n"
+
+
+def _foreign_flags() -> Iterator[str]:
+    ignored = {reason: flags.split() for reason, flags in NOT_NEEDED.items()}
+    by_value = [flag for flag in RULES if not any(flag in flags for flags in ignored.values())]
+    yield from ["", "## Other trainers' flags", "", _FOREIGN_OPENING, "", _listed(by_value)]
+    yield from ["", "| Accepted, and not needed | Because |", "|---|---|"]
+    yield from (f"| {_listed(flags)} | {_escaped(reason)} |" for reason, flags in ignored.items())
+
+
+def _listed(flags: list[str]) -> str:
+    return ", ".join(f"`--{flag}`" for flag in flags)
 
 
 def _section(settings: type, shown: set[type]) -> Iterator[str]:

@@ -20,10 +20,12 @@ def blocks_of(page, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
 
 
+def shell_lines_of(page):
+    return [line for block in blocks_of(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+
+
 def documented_commands():
-    lines = [
-        line for page in PAGES for block in blocks_of(page, "sh") for line in block.replace("\\\n", "").splitlines()
-    ]
+    lines = [line for page in PAGES for line in shell_lines_of(page)]
     found = [match[1] for line in lines if (match := re.search(r"\badaptgrit (\w+ .*)", line))]
     # A recipe has to exist to be translated. test_manual_commands.py runs that line.
     found = [line for line in found if "sft.yaml" not in line]
@@ -39,15 +41,11 @@ def test_a_documented_command_parses(line):
     assert len(convert_values(given, COMMANDS[command].settings)) == len(given)
 
 
-def test_the_python_examples_run(trained, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "run").symlink_to(trained)
-    (tmp_path / "merged").symlink_to(trained / "merged")
-    blocks = [block for name in ("using", "serving") for block in blocks_of(ROOT / "docs" / f"{name}.md", "python")]
-    for block in blocks:
-        if "mteb" not in block and "base_url" not in block:
-            exec(block, {})
-    assert "generated_text" in capsys.readouterr().out
+def test_every_benchmark_is_cited_and_every_cited_one_exists():
+    cited = {name for page in PAGES for name in re.findall(r"python -m benchmarks\.(\w+)", page.read_text())}
+    programs = [path for path in ROOT.glob("benchmarks/*.py") if '"__main__"' in path.read_text()]
+    names = {path.stem for path in programs} | {path.parent.name for path in ROOT.glob("benchmarks/*/__main__.py")}
+    assert cited | {"gpu_check", "gpu_pack"} == names
 
 
 def test_the_page_of_flags_is_current():

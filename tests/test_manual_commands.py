@@ -1,30 +1,54 @@
-"""Runs each page's `adaptgrit` commands in order, on tiny models and on files with the names that the page uses."""
+"""Runs each page's commands and programs in order, on tiny models and on files with the names that the page uses."""
 
 import dataclasses
 import re
 import shlex
 import shutil
+import subprocess
+import tomllib
 
 import httpx
 import pytest
 import transformers
 
+from adaptgrit.config.commands import ServeConfig
+from adaptgrit.config.flags import from_keywords
 from adaptgrit.serving import server
 from tests.inference.test_external import save_bert
 from tests.support import tiny
 from tests.support.chat_server import chat_server
 from tests.support.reference import cases
-from tests.test_docs import PAGES, ROOT, blocks_of
+from tests.test_docs import PAGES, ROOT, blocks_of, shell_lines_of
 
-# These install or test the project, as CI and `make install-check` do.
-SETUP = re.compile(r"pip |make |conda |git |\.venv/|ADAPTGRIT_TEST_GPU|#")
-# tests/export/test_real_tools.py runs this where llama.cpp is installed.
-ELSEWHERE = "--gguf"
+# CI and `make install-check` run these. A test below checks that their targets and extras exist.
+SETUP = re.compile(r"pip install |make ")
+# tests/export/test_real_tools.py runs the line that has the second mark.
+MARKED = re.compile(r"# not tested: needs |# tested where llama.cpp is installed")
+MODEL_NAMES = r"HuggingFaceTB/\S+|Qwen/\S+|\bMODEL\b|\bBASE\b"
 
 
 def commands_of(page):
-    lines = [line for block in blocks_of(page, "sh") for line in block.replace("\\\n", "").splitlines()]
-    return [line for line in lines if not SETUP.match(line) and "# not tested: " not in line and ELSEWHERE not in line]
+    return [line for line in shell_lines_of(page) if not SETUP.match(line) and not MARKED.search(line)]
+
+
+def test_no_block_of_commands_escapes_these_tests():
+    for page in PAGES:
+        assert set(re.findall(r"(?m)^```(.*)", page.read_text())[::2]) <= {"sh", "python", "json", "jsonl", "text"}
+
+
+def test_the_make_targets_and_the_extras_exist():
+    text = "\n".join(page.read_text() for page in PAGES)
+    targets = {
+        target for words in re.findall(r"(?m)(?:^|`)make ((?:[a-z][a-z0-9-]* ?)+)", text) for target in words.split()
+    }
+    assert {"demo", "test"} < targets
+    subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
+    extras = {extra for names in re.findall(r'pip install "\.\[(.*)]"', text) for extra in names.split(",")}
+    assert (
+        {"serve"}
+        < extras
+        <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
+    )
 
 
 @pytest.fixture
@@ -32,10 +56,10 @@ def workplace(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = {
         "pairs": tiny.pair_rows(24),
-        "rows": tiny.pair_rows(24),
+        "rows": tiny.pair_rows(24) + tiny.chat_rows(8),
         "new": tiny.pair_rows(12, 1) + tiny.chat_rows(8, 1),
     }
-    files |= {"chats": tiny.chat_rows(8), "heldout": tiny.pair_rows(6, 2) + tiny.chat_rows(2, 2)}
+    files |= {"chats": tiny.chat_rows(32), "heldout": tiny.pair_rows(6, 2) + tiny.chat_rows(2, 2)}
     files |= {"gsm8k": [{"question": "how", "answer": "#### 4"}]}
     for name, rows in files.items():
         tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows)
@@ -53,7 +77,7 @@ def workplace(llama, tmp_path, monkeypatch):
         tmp_path / "questions.jsonl", [{"query": f"why {n}", "pos": [contents["manuals/0.md"]]} for n in range(39)]
     )
     contents |= {
-        "passages.txt": "\n".join(texts),
+        "passages.txt": "\n".join([*texts, files["heldout"][0]["pos"][0]]),
         "prompts.txt": "why\nhow",
         "chats.csv": "instruction,output\nwhy,lamp",
         "sft.yaml": f"model_name_or_path: {llama}\ndataset_name: chats.jsonl\nper_device_train_batch_size: 4",
@@ -91,7 +115,7 @@ def test_a_pages_commands_run(page, workplace, llama, trained, cli, monkeypatch)
     with chat_server() as writer:
         stand_ins = {
             r"synthesize (?!spans)\S+( --endpoint \S+)?": f"synthesize NAME --endpoint {writer.url}",
-            r"HuggingFaceTB/\S+|\bMODEL\b|\bBASE\b": str(llama),
+            MODEL_NAMES: str(llama),
             r"sentence-transformers/\S+": save_bert(workplace / "encoder", transformers.BertModel),
             r"cross-encoder/\S+": save_bert(workplace / "reranker", transformers.BertForSequenceClassification),
         }
@@ -104,3 +128,18 @@ def test_a_pages_commands_run(page, workplace, llama, trained, cli, monkeypatch)
             status, _, errors = cli(*words)
             assert (program, status) == ("adaptgrit", 0), f"{line}\n{errors}"
     assert len(answers) == text.count("curl")
+
+
+@pytest.mark.parametrize(
+    "page",
+    cases([page for page in PAGES if blocks_of(page, "python")], keep=[ROOT / "docs" / "using.md"]),
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
+def test_a_pages_programs_run(page, workplace, llama, trained):
+    shutil.copytree(trained, workplace / "run")
+    shutil.copytree(trained / "merged", workplace / "merged")
+    with server.running_server(from_keywords(ServeConfig, model="merged", port=0)) as running:
+        for block in blocks_of(page, "python"):
+            names = {}
+            exec(re.sub(MODEL_NAMES, str(llama), block).replace("http://127.0.0.1:8000/v1", running.url), names)
+            assert names.keys() & {"model", "run", "reply"}

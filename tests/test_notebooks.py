@@ -21,15 +21,16 @@ vars(sys.modules["google.colab.drive"]).update(mount=lambda path: None, flush_an
 """
 
 
-ON_A_T4 = f"""
+ON_A_CARD = f"""
 import os, sys
 os.environ["TRITON_INTERPRET"] = "1"
 # IPython 7 puts a folder on the path that has a package named tests.
 sys.path[:] = [{str(Path(__file__).parents[1])!r}, *(each for each in sys.path if not each.endswith("extensions"))]
 from tests.support.simulated_cuda import install
-install("t4")
+install({{card!r}})
 """
-CASES = [*((path, "cpu") for path in NOTEBOOKS), (NOTEBOOKS[-1], "t4")]
+PRESET_OF = {"cpu": "", "t4": "t4-16gb", "l4": "qwen3-8b"}
+CASES = [*((path, "cpu") for path in NOTEBOOKS), (NOTEBOOKS[-1], "t4"), (NOTEBOOKS[-1], "l4")]
 
 
 @pytest.mark.slow
@@ -39,9 +40,11 @@ def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_pa
     notebook = nbformat.read(path, 4)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     assert set(re.findall(r"adaptgrit\.(?!json)(\w+)", code)) <= set(adaptgrit.__all__)
-    assert code.index("adaptgrit.plan(**flags") < code.index("adaptgrit.train")
 
-    values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged"), "MAX_STEPS": 2}
+    values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged")}
+    # Without a limit, the sample's rows make 21 steps.
+    is_whole = (path, device) == (NOTEBOOKS[-1], "cpu")
+    values["MAX_STEPS"], num_steps = (None, 21) if is_whole else (2, 2)
     if "pissa" in path.stem:
         values["FILES"] = list(map(str, data_files))
     if "documents" in path.stem:
@@ -50,15 +53,19 @@ def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_pa
         values["ENDPOINT"] = stack.enter_context(chat_server()).url
     place = next(n for n, cell in enumerate(notebook.cells, 1) if "parameters" in cell.metadata.get("tags", []))
     notebook.cells.insert(place, nbformat.v4.new_code_cell("\n".join(f"{k} = {v!r}" for k, v in values.items())))
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB + (ON_A_T4 if device == "t4" else "")))
+    notebook.cells.insert(
+        0, nbformat.v4.new_code_cell(COLAB + ("" if device == "cpu" else ON_A_CARD.format(card=device)))
+    )
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in data for data in shown) == 2
-    assert any("step 2/2" in data.get("text/plain", "") for data in shown)
+    assert sum("image/png" in data for data in shown) == 1
+    assert any(f"step {num_steps}/{num_steps}" in data.get("text/plain", "") for data in shown)
     assert any("adaptgrit run&lt;/title" in data.get("text/html", "") for data in shown)
-    assert "Answer:" in "".join(output.get("text", "") for output in notebook.cells[-3].outputs)
-    assert (tmp_path / "work" / "preset.txt").read_text() == ("t4-16gb" if device == "t4" else "")
-    assert list(tmp_path.glob("work/*/checkpoint-2"))
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    in_order = rf"{num_steps} steps will take about .*(ndcg@10|answer_f1) +[\d.]+ -> .*Before: .*After: .*Answer:"
+    assert re.search(in_order, printed, re.DOTALL)
+    assert (tmp_path / "work" / "preset.txt").read_text() == PRESET_OF[device]
+    assert list(tmp_path.glob(f"work/*/checkpoint-{num_steps}"))
     assert notebook.cells[-1].outputs[0].text == "flushed\n"
     assert '"save_total_limit": 3' in code

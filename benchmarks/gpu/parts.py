@@ -1,4 +1,21 @@
-"""The parts of the GPU suite, the most valuable first. They are named here, and imported only by the worker."""
+"""The parts of the GPU suite, the most valuable first. They are named here, and imported only by the worker.
+
+- smoke, tests: The short selection of tests/gpu, and the rest.
+- gradients: At 4 bits, every fast path is on, and at most twice as far from fp32's gradient as the plain path is.
+- train: Four steps of 4-bit PiSSA lower the loss, a resume agrees with them, and the merge is verified.
+- speed, profile: Tokens a second in QLoRA SFT on an 8B model, and one step's costliest kernels.
+- parity: The same as `gradients`, for Llama and Mistral, at 4 and 16 bits, in bf16 and fp16.
+- optimizers: A paged optimizer's state is really paged, also after a resume, and its updates match torch's AdamW.
+- merge: A run that was trained on the GPU merges and verifies on the CPU.
+- ranks: NCCL and FSDP2, with two ranks on one card.
+- sft, contrastive: Speed beside the tuned peers, and as a share of the card's matmul throughput.
+- forecast: The forecast is within 10% under caps of 24 GB and 16 GB, and the cap holds.
+- longest: The longest sequence that the forecast allows in 24 GB trains.
+- pissa: The start-up time of LoRA and of PiSSA.
+
+No part oversubscribes managed memory, which can hang a card. A part that has passed is run again only with --again,
+and one that has failed only once the source has changed.
+"""
 
 # Arguments of pytest. Such a part resumes at the test where it was stopped.
 _RANKS = "tests/gpu/test_ranks.py"

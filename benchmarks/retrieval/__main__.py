@@ -20,7 +20,7 @@ _STUDIES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the study's data folder")
+    parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--questions", nargs="+", choices=_STUDIES, default=list(_STUDIES))
     parser.add_argument("--output_dir", type=Path, default=Path("build/retrieval"))
     args = parser.parse_args()

@@ -17,9 +17,9 @@ from adaptgrit.rag.asking import Retriever
 from adaptgrit.rag.index import SearchCorpus
 from adaptgrit.rag.search import SearchSettings
 from adaptgrit.rag.support import supported_citations
+from benchmarks.data import Rows, read_test_rows
 from benchmarks.harness import read_rows
-from benchmarks.retrieval.quality import passages_of, read_test_rows, write_corpus
-from benchmarks.study.tasks import Rows
+from benchmarks.retrieval.quality import passages_of, write_corpus
 
 _RATES = (0.05, 0.1)
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
@@ -63,7 +63,7 @@ class Asker:
 
 
 def measure_pubmedqa(data: Path, folder: Path) -> dict[str, Any]:
-    asker, test = Asker(folder, "pubmedqa"), read_test_rows("pubmedqa", data)
+    asker, test = Asker(folder, "pubmedqa"), read_test_rows(data, "pubmedqa")
     results = _with_half_removed(asker, test)
     # An abstract's first two sentences give its subject, and none of its findings.
     passages = passages_of(test)
@@ -77,13 +77,13 @@ def measure_pubmedqa(data: Path, folder: Path) -> dict[str, Any]:
             for kind in ("wrong", "right")
         },
         "grown": asker.with_halves(test, passages_of(read_rows(data / "pubmedqa" / "train.jsonl"))),
-        "on XQuAD": asker.with_halves(read_test_rows("xquad", data)),
+        "on XQuAD": asker.with_halves(read_test_rows(data, "xquad")),
     }
 
 
 def measure_xquad(data: Path, folder: Path) -> dict[str, Any]:
     """A near miss lacks the sentences that quote its answer. Each round edits each passage for one of its questions."""
-    asker, test = Asker(folder, "xquad"), read_test_rows("xquad", data)
+    asker, test = Asker(folder, "xquad"), read_test_rows(data, "xquad")
     by_passage, near_misses = _by_passage(data), []
     for number in range(3):
         rows = [own[number] for own in by_passage if len(own) > number]

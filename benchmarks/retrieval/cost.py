@@ -21,15 +21,16 @@ from adaptgrit.rag.asking import Retriever
 from adaptgrit.rag.index import cached_vectors
 from adaptgrit.rag.token_states import MAX_BYTES_ON_DISK, TokenStates
 from adaptgrit.retrieval.search import PASSAGES_PER_CHUNK
+from benchmarks.data import read_test_rows
 from benchmarks.harness import read_rows
 from benchmarks.retrieval.abstention import Asker
-from benchmarks.retrieval.quality import passages_of, read_test_rows
+from benchmarks.retrieval.quality import passages_of
 
 _NUM_QUESTIONS, _NUM_ENCODED_AGAIN = 20, 4
 
 
 def measure(data: Path, folder: Path) -> dict[str, Any]:
-    asker, test = Asker(folder, "pubmedqa"), read_test_rows("pubmedqa", data)
+    asker, test = Asker(folder, "pubmedqa"), read_test_rows(data, "pubmedqa")
     abstracts = passages_of(test + read_rows(data / "pubmedqa" / "train.jsonl"))
     small, states = asker.retriever(abstracts), TokenStates(asker.engine)
     vectors = torch.cat([*cached_vectors(asker.engine, small.corpus, keeps_states=True)])

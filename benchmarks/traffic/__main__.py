@@ -22,7 +22,6 @@ _SIDES: dict[str, Callable[[Work], Counts]] = {
     "TRL with PEFT": partial(count_trl, with_liger=False),
     "TRL with PEFT and Liger": partial(count_trl, with_liger=True),
     "adaptgrit": count_adaptgrit,
-    "adaptgrit, without Liger": partial(count_adaptgrit, with_liger=False),
     "adaptgrit, checkpointing": partial(count_adaptgrit, checkpointing="blocks"),
     "adaptgrit, offloading, tiles of 4,096": partial(count_adaptgrit, checkpointing="offload", tile_tokens=4096),
     "adaptgrit, offloading, tiles of 1,024": partial(count_adaptgrit, checkpointing="offload", tile_tokens=1024),
@@ -42,7 +41,7 @@ def roofline_seconds(counts: Counts, device_name: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=[name for name in SHAPES if "moe" not in name], default=Work.model)
+    parser.add_argument("--model", choices=SHAPES, default=Work.model)
     parser.add_argument(
         "--compile", action="store_true", help="instead, compile the Triton kernels for sm_75, 89 and 90"
     )

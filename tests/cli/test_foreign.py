@@ -181,8 +181,8 @@ def test_what_would_change_the_result_is_refused(line, cause, refusal, flags):
     assert cause in refusal("train", *shlex.split(line), **flags)
 
 
-def test_the_manual_maps_every_flag_and_the_help_shows_none(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+def test_the_manual_lists_every_flag_and_the_help_shows_none(capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
     assert [flag for flag in RULES if not re.search(rf"--{flag}\b", manual)] == []
     with pytest.raises(SystemExit):
         parse(["train", "--help"])

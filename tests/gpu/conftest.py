@@ -1,4 +1,9 @@
-"""ADAPTGRIT_TEST_GPU chooses the card: 1 for a real one, t4 or l4 for a simulated one."""
+"""ADAPTGRIT_TEST_GPU chooses the card: 1 for a real one, t4 or l4 for a simulated one.
+
+The marker `smoke`, or `smoke("t4")` for one card, adds a test to the selection of `make test`, which should stay under
+a minute. A real card takes the L4's selection from sm80, and otherwise the T4's. `real_gpu` and `simulated_gpu` skip a
+test on the other kind of card.
+"""
 
 import os
 import sys

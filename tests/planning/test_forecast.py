@@ -36,6 +36,7 @@ GPT_OSS = llama_like("gpt_oss", 2880, 2880, 24, 64, 8, 201088) | {"num_local_exp
 QWEN35_TEXT = llama_like("qwen3_5_text", 4096, 12288, 32, 16, 4, 248320)
 GEMMA4_TEXT = llama_like("gemma4_text", 2560, 10240, 42, 8, 2, 262144) | {"num_kv_shared_layers": 18}
 PRESETS = {
+    "qwen3-8b": (llama_like("qwen3", 4096, 12288, 36, 32, 8, 151936), "22GiB"),
     "qwen3-30b-a3b": (QWEN3_MOE | {"num_experts": 128, "num_experts_per_tok": 8}, "22GiB"),
     "gpt-oss-20b": (GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, "16GiB"),
     "qwen3.5-9b": ({"model_type": "qwen3_5", "text_config": QWEN35_TEXT}, "14.5GiB"),

@@ -8,10 +8,12 @@ from sentence_transformers import SentenceTransformer
 
 import adaptgrit
 from adaptgrit.config.files import PRESETS, read_config
-from benchmarks.real_models import MAX_SHORTFALL, MODELS, masked_vectors, score_untrained
+from benchmarks.data import GRANITE, SMOL
+from benchmarks.real_models import MAX_SHORTFALL, masked_vectors, score_untrained
 from tests.support import tiny
 from tests.support.reference import start_run
 
+MODELS = (SMOL, GRANITE, "ibm-granite/granite-3.1-1b-a400m-instruct")
 PARTS = {"batches", "loss", "adapters", "gated MLP", "RMSNorm", "RoPE", "QKV"}
 TEXTS = [row["pos"][0] for row in tiny.read_jsonl(PRESETS / "quickstart" / "heldout_pairs.jsonl")[::8]]
 

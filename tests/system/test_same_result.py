@@ -12,7 +12,6 @@ from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.system.distributed import World, joining_world
 from adaptgrit.training import set_up
-from benchmarks.sharded_weights import frozen_bytes
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
 from tests.support.reference import cases, distance, start_run
@@ -84,6 +83,14 @@ def test_a_resume_on_another_process_count_agrees_to_rounding(flags, tmp_path):
     train_in(2, {"output_dir": stopped, "resume": True, "parallel": "shard"})
     assert [line["loss"] for line in steps_of(stopped)] == pytest.approx([s["loss"] for s in steps_of(whole)], rel=1e-5)
     torch.testing.assert_close(*(stored(folder, 4, "factors") for folder in (stopped, whole)), rtol=0, atol=1e-5)
+
+
+def frozen_bytes(model):
+    """Of the storage that is really allocated, with the embedding taken to be tied to the head."""
+    tensors = [getattr(p, "_local_tensor", p) for p in model.parameters() if not p.requires_grad]
+    tensors += [layer.quant_state.absmax for layer in model.modules() if hasattr(layer, "quant_state")]
+    tensors += [model.sharded_head.shard] if model.sharded_head else []
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 
 @pytest.mark.parametrize("bits", cases([16, 4], keep=[4]))

@@ -1,6 +1,6 @@
 """The rule for each flag of transformers, gritlm, PiSSA, Alpaca, TRL, alignment-handbook, LLaMA-Factory and ms-swift.
 
-Each foreign flag is translated, or ignored with a note, or refused with an alternative. docs/migrating.md lists them.
+Each foreign flag is translated, or ignored with a note, or refused with an alternative. docs/flags.md lists them.
 """
 
 import json
@@ -278,7 +278,7 @@ _RULE_OF: dict[str, Rule] = {
 }
 
 # Flags that are ignored whatever their value, by the reason that the note gives.
-_NOT_NEEDED = {
+NOT_NEEDED = {
     "memory is fitted automatically": (
         "per_device_eval_batch_size gradient_checkpointing gradient_checkpointing_kwargs use_unsloth_gc "
         "disable_gradient_checkpointing activation_offloading no_gen_gas no_emb_gas split_emb split_emb_full"
@@ -323,7 +323,7 @@ _NOT_NEEDED = {
 }
 
 RULES: dict[str, Rule] = {flag: rule for flags, rule in _RULE_OF.items() for flag in flags.split()}
-RULES |= {flag: _needless(reason) for reason, flags in _NOT_NEEDED.items() for flag in flags.split()}
+RULES |= {flag: _needless(reason) for reason, flags in NOT_NEEDED.items() for flag in flags.split()}
 
 # For flags that adaptgrit shares with other tools: their spelling of a value, and adaptgrit's.
 SYNONYMS: dict[str, dict[str, str]] = {

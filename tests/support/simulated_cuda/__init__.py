@@ -7,6 +7,9 @@ the mark, and every operator is checked as CUDA would check it.
     with counting_syncs() as syncs: ...     # what made the host wait, and where
     with memory.taken_outside(2**30): ...   # as cuBLAS or NCCL would take it
     memory.paged_allocations                # the size of each managed buffer that bitsandbytes has asked for
+    memory.host_cache_releases              # how often pinned memory was released
+
+`python -m tests.support.simulated_cuda l4 train --config quickstart` runs a command on a simulated card.
 """
 
 import importlib
