@@ -25,7 +25,7 @@ need no `--output_dir`. All but `plan` need `--train_data`. `--model` is also sp
 | `--device auto\\|cpu\\|cuda` | `plan` | what to [forecast](memory.md#forecasts) for |
 | `--dump FILE` | `data` | write the examples as JSONL, in the standard layouts |
 | `--overwrite` | `data` | replace an earlier `--dump` |"""
-_FOREIGN_OPENING = """These are translated, reported as not needed, or refused with an alternative, according to their values.
+_FOREIGN_OPENING = """These are translated, reported as not needed, or refused, according to their values.
 [`plan` prints the translation](guides/other-trainers.md). A flag that is not on this page is refused."""
 
 

@@ -38,17 +38,12 @@ def test_no_block_of_commands_escapes_these_tests():
 
 def test_the_make_targets_and_the_extras_exist():
     text = "\n".join(page.read_text() for page in PAGES)
-    targets = {
-        target for words in re.findall(r"(?m)(?:^|`)make ((?:[a-z][a-z0-9-]* ?)+)", text) for target in words.split()
-    }
+    targets = set(" ".join(re.findall(r"(?m)(?:^|`)make ((?:[a-z][a-z0-9-]* ?)+)", text)).split())
     assert {"demo", "test"} < targets
     subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, capture_output=True)
     extras = {extra for names in re.findall(r'pip install "\.\[(.*)]"', text) for extra in names.split(",")}
-    assert (
-        {"serve"}
-        < extras
-        <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
-    )
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert {"serve"} < extras <= set(project["optional-dependencies"])
 
 
 @pytest.fixture

@@ -53,9 +53,8 @@ def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_pa
         values["ENDPOINT"] = stack.enter_context(chat_server()).url
     place = next(n for n, cell in enumerate(notebook.cells, 1) if "parameters" in cell.metadata.get("tags", []))
     notebook.cells.insert(place, nbformat.v4.new_code_cell("\n".join(f"{k} = {v!r}" for k, v in values.items())))
-    notebook.cells.insert(
-        0, nbformat.v4.new_code_cell(COLAB + ("" if device == "cpu" else ON_A_CARD.format(card=device)))
-    )
+    card = "" if device == "cpu" else ON_A_CARD.format(card=device)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB + card))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
