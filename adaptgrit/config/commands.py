@@ -37,7 +37,7 @@ SPANS = "spans"
 _MODEL_HELP = "a run folder, a checkpoint, a merged folder, or a Hub or local model"
 _RETRIEVER = f"{_MODEL_HELP}, a sentence-transformers encoder, or bm25"
 _CORPUS_HELP = "documents, a file that `embed` takes, or a BEIR folder"
-_RETRIEVAL = "by vectors (dense), keywords (bm25) or both; auto is hybrid for documents, and dense for lines and rows"
+_RETRIEVAL = "by vectors (dense), keywords (bm25) or both; auto is hybrid, or dense for short lines and rows"
 _TRUNCATE_DIM = "truncate each embedding to this many dimensions, and normalise again"
 # Below this temperature the likeliest token has all the probability, as at 0, and dividing by it may overflow fp32.
 _MIN_TEMPERATURE = 1e-30

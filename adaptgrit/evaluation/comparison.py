@@ -16,6 +16,7 @@ from adaptgrit.config.commands import EvalConfig
 from adaptgrit.config.flags import LoadedModel, with_values
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
 from adaptgrit.dataset.reading import LocatedExample
+from adaptgrit.dataset.tokenization.default_system import default_system_of
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.evaluation.eval_set import EvalSet, read_eval_set
 from adaptgrit.evaluation.ranking import (
@@ -146,6 +147,8 @@ def _compare(config: EvalConfig) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         for index, model in enumerate(config.model)
         if kinds[index] == "decoder"
     }
+    if data.conversations:
+        opened = _with_trained_system(opened)
     config = _with_equal_limits(config, [*opened.values()], retrieves)
     candidates = {
         index: _prepare(_with_limits_of(config, each), config, data, scorer) for index, each in opened.items()
@@ -192,6 +195,19 @@ def _check_kind(name: str | LoadedModel, config: EvalConfig, has_pairs: bool) ->
     if kind != "decoder" and config.calibrate:
         raise InputError(f"{name} cannot be calibrated.\nGive a run or a merged folder.")
     return kind
+
+
+def _with_trained_system(models: dict[int, OpenModel]) -> dict[int, OpenModel]:
+    """Give stock models the message of `train --system`, since they would otherwise not know the task."""
+    messages = (default_system_of(each.encoder.template) for each in models.values() if each.is_trained)
+    system = next(filter(None, messages), None)
+    if not system or all(each.is_trained for each in models.values()):
+        return models
+    logger.info("The untrained models also get the first trained model's --system message.")
+    return {
+        index: each if each.is_trained else dataclasses.replace(each, default_system=system)
+        for index, each in models.items()
+    }
 
 
 def _with_equal_limits(config: EvalConfig, models: Sequence[OpenModel], retrieves: bool) -> EvalConfig:

@@ -33,6 +33,14 @@ _MAX_VLLM_CONTEXT = 32768
 _SKILLS = {"unified": "retrieve and to answer", "embedding": "retrieve", "generative": "answer"}
 _VLLM_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 
+_QUOTED_TOKENS_CAVEAT = (
+    "If a message contains the chat template's special tokens, other tools read them as the start or end of a turn. "
+    "Remove them from untrusted text."
+)
+_DEFAULT_SYSTEM_CAVEAT = (
+    "A chat without a system message gets the one that the model was trained with. For general chat, send another."
+)
+
 
 def write_card(
     folder: Path,
@@ -130,7 +138,9 @@ class Usage:
             blocks.append(("Fetch the GGUF:", [f"hf download {path} --include 'gguf/*' --local-dir {path}"]))
         blocks += self._as_gguf(path)
         if self.chats and self.has_template:
-            blocks.append(("Tools other than adaptgrit take a turn marker that a message quotes for a real one.", []))
+            blocks.append((_QUOTED_TOKENS_CAVEAT, []))
+        if self.chats and default_system_of(self.manifest.chat_template):
+            blocks.append((_DEFAULT_SYSTEM_CAVEAT, []))
         paragraphs = (text for title, lines in blocks for text in (title, _indent_as_code(lines)) if text)
         return "\n\n".join(paragraphs)
 

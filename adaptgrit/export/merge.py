@@ -35,7 +35,7 @@ from adaptgrit.system.host_memory import returning_freed_memory
 from adaptgrit.utils.errors import InputError, RunError, summarise
 from adaptgrit.utils.files import check_space
 from adaptgrit.utils.ownership import claiming, writing_recorded_folder
-from adaptgrit.utils.results import MergeResult
+from adaptgrit.utils.results import CALIBRATE_COMMAND, MergeResult
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ def _copy_newest_calibration(paths: list[Path], folder: Path, run_has_one: bool)
     if newest:
         shutil.copyfile(newest, folder / CALIBRATION_FILE)
     elif run_has_one:
-        logger.warning("The run's calibration is not this model's. `adaptgrit eval --calibrate` fits one for it.")
+        logger.warning("This model needs a calibration of its own in order to abstain: `%s`.", CALIBRATE_COMMAND)
 
 
 def _find_gguf_tools(config: MergeConfig, manifest: Manifest, base: BaseModel) -> LlamaCpp:

@@ -18,6 +18,7 @@ from adaptgrit.dataset.answer_prompt import AnswerPrompt
 from adaptgrit.dataset.examples import BadRow, Conversation, Text
 from adaptgrit.dataset.splits import KnownRows
 from adaptgrit.dataset.tokenization.chat import resolve_template
+from adaptgrit.dataset.tokenization.default_system import system_prefix, without_default_system
 from adaptgrit.dataset.tokenization.encoding import Encoded, Encoder
 from adaptgrit.kernels.int8 import has_cpu_kernel
 from adaptgrit.model.base.hub import read_conventions
@@ -94,6 +95,8 @@ class OpenModel:
     # Whether adaptgrit trained it on retrieval pairs.
     has_learned_to_embed: bool = False
     calibration: Calibration | None = None
+    # Given to each conversation that has no system message, in place of the template's own default.
+    default_system: str | None = None
 
     @property
     def is_trained(self) -> bool:
@@ -140,6 +143,8 @@ class OpenModel:
     @cached_property
     def encoder(self) -> Encoder:
         template, embedding = resolve_template(None, self.tokenizer), self.spec.embedding
+        if self.default_system:
+            template = system_prefix(self.default_system, True) + without_default_system(template)
         return Encoder.for_objective(self.tokenizer, template, embedding, embedding.sink_token)
 
     def encode_text(self, text: Text, role: Role, prompt: str | None = None) -> Encoded:

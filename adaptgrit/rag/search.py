@@ -22,12 +22,13 @@ from adaptgrit.retrieval.content_words import stems_by_sentence
 from adaptgrit.retrieval.late_interaction import RERANK_DEPTH, rerank, score_candidates
 from adaptgrit.retrieval.search import FUSION_DEPTH, Ranking, fuse
 from adaptgrit.utils.errors import InputError
-from adaptgrit.utils.results import DEFAULT_WRONG_ABSTENTION, questions_needed
+from adaptgrit.utils.results import CALIBRATE_COMMAND, DEFAULT_WRONG_ABSTENTION, questions_needed
 
 logger = logging.getLogger(__name__)
 
-# Shorter passages, such as the names of classes, have too few tokens to match a query's one by one.
-_FEWEST_CHARACTERS_TO_RERANK = 150
+# Shorter passages, such as the names of classes, have too few words to match a query's one by one, so keywords and
+# late interaction only blur what their vectors find.
+_FEWEST_CHARACTERS_TO_MATCH = 150
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class SearchSettings:
         """Resolve the flags, and refuse a rate of wrong abstentions that the model's calibration cannot keep."""
         retrieval: str = flags.retrieval
         if retrieval == "auto":
-            retrieval = "hybrid" if are_documents else "dense"
+            retrieval = "hybrid" if are_documents or corpus.mean_characters >= _FEWEST_CHARACTERS_TO_MATCH else "dense"
         rate = _wrong_abstention(flags.wrong_abstention, opened)
         return cls(retrieval, flags.num_sources, rate, flags.rerank, default_rerank(opened, corpus.mean_characters))
 
@@ -82,7 +83,7 @@ def default_rerank(opened: OpenModel, mean_characters: float) -> int:
     """Return --rerank auto: what the model's held-out questions show or, failing that, what suits such passages."""
     helps = opened.calibration.favours_reranking if opened.calibration else None
     if helps is None:
-        helps = opened.has_learned_to_embed and mean_characters >= _FEWEST_CHARACTERS_TO_RERANK
+        helps = opened.has_learned_to_embed and mean_characters >= _FEWEST_CHARACTERS_TO_MATCH
     return RERANK_DEPTH if helps else 0
 
 
@@ -92,8 +93,9 @@ def _wrong_abstention(given: float | None, opened: OpenModel) -> float:
         return rate
     count = f"{len(calibration.answerable):,}" if calibration else "none"
     needed = questions_needed(rate, bool(calibration and calibration.is_model_written))
-    cause = f"a calibration on {needed:,} held-out questions, and this model has {count}"
-    remedy = "Fit one with `adaptgrit eval --calibrate`" if opened.is_trained else "Train it with held-out rows"
+    model = "the trained model" if opened.is_trained else opened.base.files.name
+    cause = f"a calibration on {needed:,} held-out questions, and {model} has {count}"
+    remedy = f"Fit one with `{CALIBRATE_COMMAND}`" if opened.is_trained else "Train it with held-out rows"
     if given:
         raise InputError(f"--wrong_abstention {rate:g} takes {cause}.\n{remedy}.")
     logger.info("No question is refused for a low score. That takes %s. %s.", cause, remedy)

@@ -43,6 +43,8 @@ def format_data_report(report: dict[str, Any]) -> str:
     console.print(
         f"Mode: {report['mode']}. Steps: {report['num_steps']:,}, at {report['steps_per_epoch']:,} per epoch."
     )
+    if report["mode"] == "unified":
+        console.print("An epoch is one pass of the objective that needs more steps, while the other repeats its rows.")
     return console.end_capture()
 
 
@@ -92,9 +94,9 @@ def format_plan(plan: dict[str, Any]) -> str:
     rows["total"] = [phase["peak_bytes"] for phase in phases]
     if on_gpu:
         rows["on the host"] = [phase["host_bytes"] for phase in phases]
-    lines = [f"{'GiB':<12}" + "".join(f"{_PHASE_TITLES.get(name, name):>9}" for name in plan["phases"])]
+    lines = [f"{'GiB':<12}" + "".join(f"{_PHASE_TITLES.get(name, name):>11}" for name in plan["phases"])]
     lines += [
-        f"{name:<12}" + "".join(f"{size / GIB:>9.2f}" if size else f"{'-':>9}" for size in row)
+        f"{name:<12}" + "".join(f"{size / GIB:>11.2f}" if size else f"{'-':>11}" for size in row)
         for name, row in rows.items()
     ]
 

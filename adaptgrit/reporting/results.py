@@ -37,7 +37,10 @@ _VERDICTS = {
         "Cannot tell whether this is the trained model: no fault was found, but its distance from that is too large\n"
         "beside what training changed. Rounding hides a small change, so train longer, or train and merge in fp32."
     ),
-    "another model": "Not the trained model, by design: training saw the quantised base, and this has the original.",
+    "another model": (
+        "The learned change was added to the original weights, as you asked. Training saw the quantised ones, so the\n"
+        "distances above are mostly the quantisation error. Compare this model with the run in `adaptgrit eval`."
+    ),
 }
 
 
@@ -92,7 +95,8 @@ def _next_steps(result: TrainResult, source: Path) -> list[str]:
         advice["worse"] = advice["cannot tell"] = "read the report's samples, and add rows or --num_train_epochs"
     lines = [f"Next: {advice[verdict]}"] if verdict in advice else []
     if not result.merged:
-        merge = f"adaptgrit merge {shlex.quote(str(source))} --output_dir merged"
+        target = f"{run.name}-merged" if Path("merged").exists() else "merged"
+        merge = shlex.join(["adaptgrit", "merge", str(source), "--output_dir", target])
         lines.append(f"To use it as it is: {merge}" if lines else f"Next: {merge}")
     return lines
 

@@ -127,6 +127,7 @@ def build_chat_check(
         "is_quantised": config.base.bits < 16 and not base.is_quantised,
         "has_sink": bool(module.adapters.fixed_changes),
         "is_continued": bool(config.adapter.init_from),
+        "has_default_system": bool(config.data.default_system),
     }
     return ChatCheck(general, chats, references, sampler, settings)
 

@@ -13,6 +13,8 @@ from adaptgrit.utils.results import judge_calibration, judge_size
 _MAX_LOSS_RISE, _MAX_KL_FROM_START = 0.1, 0.25
 # A model this far from the untouched base gives other replies, whatever moved it there.
 _MAX_KL_FROM_BASE = 0.5
+# The attention sink alone stays well below this.
+_NOTICEABLE_KL = 0.15
 # One reply may run past the limit by chance.
 _MAX_ENDINGS_LOST = 1
 _NUM_WORST_SHOWN = 5
@@ -58,8 +60,19 @@ def judge_chat(chat: Mapping[str, Any], run: Mapping[str, Any]) -> list[str]:
     notes = [f"General chat ability {verdict}: {'; '.join(_facts(before, after))}."]
     if "kl_from_base" in before and "kl_from_base" in after:
         notes.append(
-            f"Its KL from the untouched base is {after['kl_from_base']:.2f}, and was {before['kl_from_base']:.2f} "
-            "before the first step."
+            f"Its KL from the untouched base is {after['kl_from_base']:.2f}, where over {_MAX_KL_FROM_BASE} counts as "
+            f"harm, and was {before['kl_from_base']:.2f} before the first step."
+        )
+        if run.get("is_quantised") and before["kl_from_base"] > _NOTICEABLE_KL:
+            notes.append(
+                "Quantising moved it that far, which can spoil a small model's replies, so read some in the report. "
+                "`adaptgrit merge --base original` leaves the quantisation error out, and --bits 8 has far less."
+            )
+    if run.get("has_default_system"):
+        notes.append(
+            "That check ran without your --system message. The model uses it by default, and may then treat any "
+            "prompt as your task. For general chat, give another, as in "
+            "`adaptgrit generate --system 'You are a helpful assistant.'`."
         )
     if start_harmed:
         notes.append(_remedy_for_start(run))
@@ -194,7 +207,13 @@ def _describe_task(before: Mapping[str, Any] | None, after: Mapping[str, Any]) -
         start = Score.mean_of(np.array(before["values"]))
         found["before"] = _estimate(start.value, start.resampled)
         found["change"] = _estimate(trained.value - start.value, trained.resampled - start.resampled)
+        found["num_strays_before"] = _count_strays(before)
     return found
+
+
+def _count_strays(task: Mapping[str, Any]) -> int:
+    """Return how many replies are none of the labels."""
+    return sum(count for _, predicted, count in task["confusions"] if predicted is None)
 
 
 def _judge_task(found: Mapping[str, Any]) -> list[str]:
@@ -203,8 +222,11 @@ def _judge_task(found: Mapping[str, Any]) -> list[str]:
         notes.append(
             f"Of the {found['num_rows']:,} scored replies, {found['num_cut']:,} did not end within --max_new_tokens."
         )
-    if num_strays := sum(count for _, predicted, count in found["confusions"] if predicted is None):
+    num_strays, num_before = _count_strays(found), found.get("num_strays_before", 0)
+    if num_strays:
         notes.append(f"Of the {found['num_rows']:,} scored replies, {num_strays:,} are none of the held-out labels.")
+    if num_before > num_strays:
+        notes.append(f"Before training, {num_before:,} replies were no label, so part of any gain is in the format.")
     return notes
 
 

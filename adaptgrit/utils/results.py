@@ -16,6 +16,7 @@ _FEWEST_REFUSED = 2
 # Model-written questions borrow their passages' words. A threshold fitted on them refused two to four times as many
 # of XQuAD's real questions as it stated, so their confidences are multiplied by this.
 MODEL_WRITTEN_MARGIN = 4
+CALIBRATE_COMMAND = "adaptgrit eval MODEL --eval_data QUESTIONS --calibrate"
 # With fewer, the first ten hold so much of the collection that guessing scores well.
 _FEWEST_PASSAGES = 30
 
@@ -121,12 +122,14 @@ def judge_calibration(found: Mapping[str, Any] | None) -> list[str]:
         return [*notes, too_few]
     notes.append(
         f"`ask` is calibrated on {num_questions:,} questions to refuse {found['wrong_abstention']:.0%} of those that "
-        f"have an answer. Without their passages, it refuses {found['right_abstention']:.0%} of them."
+        f"have an answer. With their passages removed, it refuses {found['right_abstention']:.0%} of them."
     )
+    if found["right_abstention"] < 0.5:
+        notes[-1] += " So expect it to answer most questions on this subject that your corpus cannot answer."
     if is_model_written:
         notes.append(
-            "These questions are model-written, and match better than real ones, so it refuses fewer of them. "
-            "`adaptgrit eval --calibrate` on real questions gives a better one."
+            "These questions are model-written, and match better than real ones, so the threshold is set lower to "
+            f"keep that rate on real ones. Real questions give a better threshold: `{CALIBRATE_COMMAND}`."
         )
     return notes
 

@@ -6,7 +6,8 @@ import random
 import shutil
 from contextlib import closing
 
-import httpx
+import httpxfrom functools import partial
+
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
@@ -258,7 +259,7 @@ def test_too_few_rows_give_no_abstention_and_say_so(settings, corpus, cli, refus
     status, printed, errors = cli("ask", run.output_dir, "--json", corpus=corpus, prompt=UNRELATED, max_new_tokens=1)
     assert (status, json.loads(printed)["low_confidence"]) == (0, False)
     assert "No question is refused for a low score" in errors
-    assert "this model has 35" in refusal("ask", run.output_dir, corpus=corpus, prompt="a", wrong_abstention=0.05)
+    assert "the trained model has 35" in refusal("ask", run.output_dir, corpus=corpus, prompt="a", wrong_abstention=0.05)
 
 
 def test_eval_calibrates_a_merge_as_training_did_and_merging_again_keeps_that(result, merged, tmp_path):
@@ -331,3 +332,12 @@ def test_two_ranks_over_a_sharded_base_calibrate_alike(settings, merged, tmp_pat
     assert outcomes == [1, 1]
     expected = pytest.approx(stored(merged)["answerable"], abs=ROUNDING)
     assert stored(tmp_path / "run" / "checkpoint-1")["answerable"] == expected
+
+
+@pytest.mark.parametrize(("num_repeats", "expected"), [(1, "dense"), (12, "hybrid")])
+def test_lines_are_searched_with_keywords_once_they_are_long(num_repeats, expected, llama):
+    lines = [f"{word} needs water " * num_repeats for word in ("basil", "mint", "lamp", "tank")]
+    ask = partial(adaptgrit.ask, adaptgrit.load(llama), lines, "zebra mint", max_new_tokens=1, num_sources=4)
+    by_search = {name: ask(retrieval=name)["sources"] for name in ("auto", "dense", "hybrid")}
+    assert by_search["dense"] != by_search["hybrid"]
+    assert by_search["auto"] == by_search[expected]

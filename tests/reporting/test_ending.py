@@ -55,3 +55,20 @@ def test_the_next_step_suits_the_verdict(before, after, verdict, next_step):
     result = TrainResult(output_dir=Path("run"), num_steps=5, before={}, after={}, findings=findings)
     assert f"\nNext: adaptgrit {next_step} " in format_training(result)
     assert ("NEW_FOLDER --retention_weight 1\n" in format_training(result)) == (verdict == "chat suffered")
+
+
+def test_the_notes_say_what_was_there_before_training():
+    before, after = stage([0] * 20), stage([1] * 20)
+    before["task"]["confusions"] = [("lamp", None, 17), ("lamp", "tank", 3)]
+    for kl, is_blamed in ((0.25, True), (0.03, False)):
+        before["chat"] = after["chat"] = {"kl_from_base": kl, "run": {"is_quantised": True}}
+        notes = " ".join(derive_findings({"before": before, "after": after}, 5, {})["notes"])
+        assert "Before training, 17 replies were no label" in notes
+        assert ("merge --base original" in notes) == is_blamed
+
+
+def test_the_suggested_merge_spares_an_earlier_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("merged").mkdir()
+    result = TrainResult(output_dir=Path("run2"), num_steps=5, before={}, after={})
+    assert "adaptgrit merge run2 --output_dir run2-merged" in format_training(result)

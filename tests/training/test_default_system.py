@@ -159,3 +159,15 @@ def test_a_tool_template_that_drops_the_message_is_refused():
 
 def test_llama_factorys_flag_means_the_same():
     assert translate(parse(["train", "--default_system", TEXT])[1])[0]["system"] == TEXT
+
+
+def test_eval_gives_the_base_the_message_that_the_run_was_trained_with(run, base):
+    chat = [*QUESTION, assistant("basil")]
+    beside_the_run = adaptgrit.eval([base, run], [{"messages": chat}])["loss_gen"]
+    assert beside_the_run == pytest.approx(adaptgrit.eval(base, [{"messages": [system(TEXT), *chat]}])["loss_gen"])
+    assert beside_the_run != pytest.approx(adaptgrit.eval(base, [{"messages": chat}])["loss_gen"])
+
+
+def test_the_report_and_the_card_say_how_to_chat_without_the_message(run):
+    assert "That check ran without your --system message" in (run / "report.html").read_text()
+    assert "For general chat, send another." in (run / "merged" / "README.md").read_text()

@@ -52,7 +52,7 @@ def refuse_rejected_reply(fields: Fields) -> None:
 
 def ambiguous_columns(fields: Fields, first: str, second: str) -> BadRow:
     cause = f"the columns ({fields.list_names()}) could teach answering or retrieval"
-    return BadRow(cause, _name_columns(first, second))
+    return BadRow(cause, _name_columns(fields, first, second))
 
 
 def unknown_columns(fields: Fields, layouts: Iterable[Sequence[str]]) -> BadRow:
@@ -74,17 +74,17 @@ def unknown_columns(fields: Fields, layouts: Iterable[Sequence[str]]) -> BadRow:
     texts = [name for name in texts if name in longest]
     remedy = 'Use "query" and "pos", or "messages"'
     if len(texts) > 1:
-        remedy = f"{_name_columns(*texts[:2])}, if those are the right columns"
+        remedy = f"{_name_columns(fields, *texts[:2])}, if those are the right columns"
     elif texts:
-        remedy += f", or pass {shlex.join([TEXT_FIELD, texts[0]])} to train on it as raw text"
+        remedy += f", or pass {shlex.join([TEXT_FIELD, fields.name_of(texts[0])])} to train on it as raw text"
     hint = _near_miss(fields, layouts)
     if not hint and any(isinstance(value, Cell) for value in fields.values()):
         hint = " (if those are values, and the file has no header, it needs --column_names)"
     return BadRow(f"the columns ({fields.list_names()}) match no known layout{hint}", remedy)
 
 
-def _name_columns(first: str, second: str) -> str:
-    names = shlex.join([first, second])
+def _name_columns(fields: Fields, first: str, second: str) -> str:
+    names = shlex.join([fields.name_of(first), fields.name_of(second)])
     return f"Pass {DATASET_FIELD} {names} to answer, {RETRIEVAL_FIELD} {names} to retrieve, or both"
 
 

@@ -160,7 +160,7 @@ def test_rows_with_nothing_to_teach_are_counted(preview):
     assert (source["pairs"], source["conversations"]) == (0, 1)
 
 
-@pytest.mark.parametrize(("first", "second"), [("query", "response"), ("question", "answer")])
+@pytest.mark.parametrize(("first", "second"), [("query", "response"), ("Question", "Answer")])
 def test_ambiguous_columns_are_settled_by_a_flag_or_asked_about(first, second, dump, refused, write):
     path, columns = write("rows.jsonl", [{first: "q", second: "a"}]), [first, second]
     message = refused(path)
