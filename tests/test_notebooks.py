@@ -42,9 +42,8 @@ def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_pa
     assert set(re.findall(r"adaptgrit\.(?!json)(\w+)", code)) <= set(adaptgrit.__all__)
 
     values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged")}
-    # Without a limit, the sample's rows make 21 steps.
     is_whole = (path, device) == (NOTEBOOKS[-1], "cpu")
-    values["MAX_STEPS"], num_steps = (None, 21) if is_whole else (2, 2)
+    values["MAX_STEPS"] = None if is_whole else 2
     if "pissa" in path.stem:
         values["FILES"] = list(map(str, data_files))
     if "documents" in path.stem:
@@ -57,13 +56,15 @@ def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_pa
     notebook.cells.insert(0, nbformat.v4.new_code_cell(COLAB + card))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in data for data in shown) == 1
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    shown, printed = [each.get("data", {}) for each in outputs], "".join(each.get("text", "") for each in outputs)
+    in_order = r"(\d+) steps will take about .*(ndcg@10|answer_f1) +[\d.]+ -> .*Before: .*After: .*Answer:"
+    num_steps = int(re.search(in_order, printed, re.DOTALL)[1])
+    # Without a limit, so small a sample takes as many epochs as make 20 steps.
+    assert 20 <= num_steps < 40 if is_whole else num_steps == 2
     assert any(f"step {num_steps}/{num_steps}" in data.get("text/plain", "") for data in shown)
+    assert sum("image/png" in data for data in shown) == 1
     assert any("adaptgrit run&lt;/title" in data.get("text/html", "") for data in shown)
-    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
-    in_order = rf"{num_steps} steps will take about .*(ndcg@10|answer_f1) +[\d.]+ -> .*Before: .*After: .*Answer:"
-    assert re.search(in_order, printed, re.DOTALL)
     assert (tmp_path / "work" / "preset.txt").read_text() == PRESET_OF[device]
     assert list(tmp_path.glob(f"work/*/checkpoint-{num_steps}"))
     assert notebook.cells[-1].outputs[0].text == "flushed\n"

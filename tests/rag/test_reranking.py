@@ -5,9 +5,9 @@ import math
 import random
 import shutil
 from contextlib import closing
+from functools import partial
 
-import httpxfrom functools import partial
-
+import httpx
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
@@ -259,7 +259,7 @@ def test_too_few_rows_give_no_abstention_and_say_so(settings, corpus, cli, refus
     status, printed, errors = cli("ask", run.output_dir, "--json", corpus=corpus, prompt=UNRELATED, max_new_tokens=1)
     assert (status, json.loads(printed)["low_confidence"]) == (0, False)
     assert "No question is refused for a low score" in errors
-    assert "the trained model has 35" in refusal("ask", run.output_dir, corpus=corpus, prompt="a", wrong_abstention=0.05)
+    assert "trained model has 35" in refusal("ask", run.output_dir, corpus=corpus, prompt="a", wrong_abstention=0.05)
 
 
 def test_eval_calibrates_a_merge_as_training_did_and_merging_again_keeps_that(result, merged, tmp_path):
