@@ -59,7 +59,7 @@ def measure(pairs: Path, batch_size: int) -> tuple[float, ...]:
             patches.enter_context(mock.patch.object(kind, name, timed(getattr(kind, name))))
         flags = {"bits": 4, "batch_size": batch_size, "max_steps": 1, "max_memory": f"{BUDGET_GIB}GiB"}
         adaptgrit.train(
-            dtype="fp32",
+            dtype="bf16",
             model="HuggingFaceTB/SmolLM2-135M",
             train_data=pairs,
             output_dir=folder,
