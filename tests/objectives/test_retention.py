@@ -13,7 +13,7 @@ from adaptgrit.dataset import builtin
 from adaptgrit.kernels.cross_entropy import token_divergences, top_tokens
 from tests.support import tiny
 from tests.support.ranks import in_ranks, steps_of, stored
-from tests.support.reference import PlainModel, distance, disturb_adapters, gradients_of, load_stock, start_run
+from tests.support.reference import PlainModel, cases, distance, disturb_adapters, gradients_of, load_stock, start_run
 
 CHATS = tiny.chat_rows(3, seed=9)
 OWN = {"retention_data": CHATS, "retention_batch_size": 3, "retention_weight": 2}
@@ -107,7 +107,7 @@ def test_the_target_is_the_model_that_the_run_started_from(start, flags, trained
     assert abs(first) < 1e-6 < 1e-4 < second
 
 
-@pytest.mark.parametrize("is_continued", [False, True])
+@pytest.mark.parametrize("is_continued", cases([False, True], keep=[False]))
 def test_a_run_that_is_moved_and_lengthened_sees_the_same_targets(is_continued, flags, trained, tmp_path):
     flags |= {"lr_scheduler_type": "constant", "retention_batch_size": 3} | (
         {"init_from": trained} if is_continued else {}

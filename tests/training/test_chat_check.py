@@ -17,7 +17,7 @@ SOUND = {"loss": 2.0, "kl_from_start": 0.0, "kl_from_base": 0.1, "num_replies": 
 pytestmark = pytest.mark.usefixtures("all_check_chats")
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3.5"])
+@pytest.mark.parametrize("family", cases(["llama", "mixtral", "qwen3.5"], keep=["llama"]))
 def test_the_divergences_are_those_from_the_stock_base_and_from_the_start(family, flags, model_of, tmp_path):
     flags |= {"model": model_of(family), "bits": 4, "init": "pissa", "mode": "generative", "merge_and_save": True}
     start = adaptgrit.train(**flags | {"learning_rate": 0, "max_steps": 1, "output_dir": tmp_path / "start"})

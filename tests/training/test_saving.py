@@ -208,7 +208,13 @@ def test_a_run_goes_on_when_its_reader_has_left(flags, monkeypatch):
 
 def test_a_closed_terminal_saves_as_sigterm_does(flags, monkeypatch):
     before_step(monkeypatch, lambda number: number == 2 and os.kill(os.getpid(), signal.SIGHUP))
-    assert in_ranks(1, lambda _: adaptgrit.train(**flags)) == ["Interrupted: "]
+
+    def train(_):
+        # Under nohup the signal is ignored, which a run respects.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        return adaptgrit.train(**flags)
+
+    assert in_ranks(1, train) == ["Interrupted: "]
     assert saved_steps(flags["output_dir"]) == [1]
 
 

@@ -65,6 +65,7 @@ def test_trials_see_neither_their_validation_rows_nor_the_held_out_ones(job, mon
     assert not held_out & in_run
 
 
+@pytest.mark.slow
 def test_a_stopped_search_repeats_no_finished_trial_and_ends_the_same(job, monkeypatch, refusal, tmp_path):
     job |= {"search": ["lora_r=2,8", "learning_rate=1e-3,1e-2"]}
     whole = adaptgrit.tune(**job | {"output_dir": tmp_path / "whole"})
