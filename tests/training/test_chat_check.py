@@ -9,7 +9,7 @@ from adaptgrit.runs.folder import read_samples
 from adaptgrit.training import chat_check
 from adaptgrit.training.findings import judge_chat
 from tests.objectives.test_retention import plain_retention
-from tests.support.reference import PlainObjective, load_stock, start_run
+from tests.support.reference import PlainObjective, cases, load_stock, start_run
 
 SOUND = {"loss": 2.0, "kl_from_start": 0.0, "kl_from_base": 0.1, "num_replies": 6, "num_ending": 5, "num_looping": 0}
 
