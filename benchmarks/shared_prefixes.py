@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from adaptgrit.model.grit import GritModel
+from benchmarks.data import SMOL
 from benchmarks.harness import isolated, judge, print_header, print_row
 from benchmarks.speed.ours import training
 
@@ -46,7 +47,7 @@ def measure(flags: dict[str, Any], shares: bool, num_steps: int) -> tuple[float,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--dtype", default="bf16")
     for name, default in {"batch_size": 32, "prefix_tokens": 600, "row_tokens": 100, "steps": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)

@@ -20,7 +20,7 @@ from tests.support.chat_server import chat_server
 from tests.support.reference import cases
 from tests.test_docs import PAGES, ROOT, blocks_of, shell_lines_of
 
-# CI and `make install-check` run these. A test below checks that their targets and extras exist.
+# These install or test the project, so a test below checks only that their targets and extras exist.
 SETUP = re.compile(r"pip install |make ")
 # tests/export/test_real_tools.py runs the line that has the second mark.
 MARKED = re.compile(r"# not tested: needs |# tested where llama.cpp is installed")
@@ -130,7 +130,7 @@ def test_a_pages_commands_run(page, workplace, llama, trained, cli, monkeypatch)
     cases([page for page in PAGES if blocks_of(page, "python")], keep=[ROOT / "docs" / "using.md"]),
     ids=lambda page: str(page.relative_to(ROOT)),
 )
-def test_a_pages_programs_run(page, workplace, llama, trained):
+def test_a_pages_programs_run(page, workplace, llama, trained, capsys):
     shutil.copytree(trained, workplace / "run")
     shutil.copytree(trained / "merged", workplace / "merged")
     with server.running_server(from_keywords(ServeConfig, model="merged", port=0)) as running:
@@ -138,3 +138,4 @@ def test_a_pages_programs_run(page, workplace, llama, trained):
             names = {}
             exec(re.sub(MODEL_NAMES, str(llama), block).replace("http://127.0.0.1:8000/v1", running.url), names)
             assert names.keys() & {"model", "run", "reply"}
+    assert ("generated_text" in capsys.readouterr().out) == (page.name == "serving.md")

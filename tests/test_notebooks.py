@@ -40,6 +40,7 @@ def test_every_cell_runs_and_the_plots_are_drawn(case, llama, data_files, tmp_pa
     notebook = nbformat.read(path, 4)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     assert set(re.findall(r"adaptgrit\.(?!json)(\w+)", code)) <= set(adaptgrit.__all__)
+    assert code.index("adaptgrit.plan(**flags, trial=True") < code.index("adaptgrit.train")
 
     values = {"MODEL": str(llama), "WORK": str(tmp_path / "work"), "MERGED": str(tmp_path / "merged")}
     is_whole = (path, device) == (NOTEBOOKS[-1], "cpu")

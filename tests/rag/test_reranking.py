@@ -259,7 +259,8 @@ def test_too_few_rows_give_no_abstention_and_say_so(settings, corpus, cli, refus
     status, printed, errors = cli("ask", run.output_dir, "--json", corpus=corpus, prompt=UNRELATED, max_new_tokens=1)
     assert (status, json.loads(printed)["low_confidence"]) == (0, False)
     assert "No question is refused for a low score" in errors
-    assert "trained model has 35" in refusal("ask", run.output_dir, corpus=corpus, prompt="a", wrong_abstention=0.05)
+    message = refusal("ask", run.output_dir, corpus=corpus, prompt="a", wrong_abstention=0.05)
+    assert "the trained model has 35" in message
 
 
 def test_eval_calibrates_a_merge_as_training_did_and_merging_again_keeps_that(result, merged, tmp_path):

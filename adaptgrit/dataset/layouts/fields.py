@@ -113,7 +113,7 @@ class Fields(dict[str, Any]):
 
     def list_names(self) -> str:
         """Return the first few field names, for an error message."""
-        return ", ".join(quoted(self._typed_names.get(name, name)) for name in list(self)[:12]) or "none"
+        return ", ".join(quoted(self.name_of(name)) for name in list(self)[:12]) or "none"
 
     def name_of(self, name: str) -> str:
         """Return a field's name as the user typed it, after the path to its object."""
