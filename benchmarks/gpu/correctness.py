@@ -34,7 +34,7 @@ _RESUMABLE = {"max_steps": 4, "save_steps": 2}
 _LAST_CHECKPOINT = "checkpoint-4"
 # Attention's gradient is not bit-exact on a GPU.
 _MAX_RESUMED_DISTANCE = 0.05
-_CUDA_PATHS = {"batches", "loss", "adapters", "gated MLP", "RMSNorm", "RoPE", "QKV", "attention"}
+_CUDA_PATHS = {"batches", "loss", "prefixes", "adapters", "gated MLP", "RMSNorm", "RoPE", "QKV", "attention"}
 _CUDA_PATHS |= {"residual norm", "softmax"} if liger.is_installed() else set()
 
 
@@ -58,7 +58,7 @@ def _parity_of(scale: Scale, number: int, bits: int, dtypes: list[str]) -> Rows:
     window = {"sliding_window": scale.median_tokens // 2} if "mistral" in name else {}
     flags = scale.unified(4) | {"model": scale.model(number, **_SHALLOW, **window), "bits": bits}
     # No step is taken, so nothing here needs to depend on paging.
-    flags |= {"optim": "adamw_torch", "temperature": _TEMPERATURE}
+    flags |= {"optim": "adamw_torch", "temperature": _TEMPERATURE, "matmul": "dense"}
     with _started(flags | {"dtype": "fp32"}) as run:
         _strip(run)
         exact = _gradient(run)

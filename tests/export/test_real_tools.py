@@ -20,7 +20,7 @@ import adaptgrit
 from adaptgrit.config.files import PRESETS
 from adaptgrit.export.llama_cpp import running_llama_server
 from tests.support import tiny
-from tests.support.serving import wait_for
+from tests.support.ranks import wait_until
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HAS_TOOLS = (
@@ -97,7 +97,7 @@ def ollama(tmp_path):
                 return client.get("/api/version").is_success
 
         try:
-            wait_for(is_up)
+            wait_until(is_up)
             yield client, lambda *words, cwd: subprocess.run(["ollama", *words], env=environment, cwd=cwd, check=True)
         finally:
             os.killpg(server.pid, signal.SIGKILL)

@@ -13,8 +13,8 @@ from adaptgrit.inference.generation import Scheduler, _collect
 from adaptgrit.model import decoding
 from adaptgrit.model.decoding import SeparateDecoder
 from tests.support import tiny
+from tests.support.ranks import wait_until
 from tests.support.reference import cases
-from tests.support.serving import wait_for
 
 TAKE_TURNS = {"bloom", "falcon", "qwen3.5", "qwen3.5-moe", "lfm2", "granite4"}
 DIVERSE = SamplingConfig(12, repetition_penalty=20.0)
@@ -78,11 +78,11 @@ def test_a_long_reply_or_prompt_holds_up_nobody_and_a_cancelled_one_frees_its_ca
     scheduler.submit([5] * 300, SamplingConfig(1), lambda event: order.append(("long", event)))
     scheduler.submit([6, 7], SamplingConfig(5), lambda event: order.append(("short", event)))
     with scheduler:
-        wait_for(lambda: len(order) == 8)
+        wait_until(lambda: len(order) == 8)
         assert [name for name, event in order if event == "length"] == ["short", "long"]
         assert not endless.is_over
         endless.cancel()
-        wait_for(lambda: scheduler.load == {"running": 0, "waiting": 0, "cached_tokens": 0})
+        wait_until(lambda: scheduler.load == {"running": 0, "waiting": 0, "cached_tokens": 0})
     assert sorted(scheduler._decoder._free) == list(range(scheduler.capacity))
 
 

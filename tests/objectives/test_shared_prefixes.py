@@ -36,7 +36,6 @@ from tests.support.reference import (
     load_stock,
     start_run,
 )
-from tests.support.serving import serving
 
 UNSHARED = {"bloom", "falcon", "qwen3.5", "qwen3.5-moe", "lfm2", "granite4"}
 ALL_FAMILIES = [*tiny.FAMILIES, *tiny.RECENT_FAMILIES, "opt", "deepseek"]
@@ -244,6 +243,9 @@ def test_a_file_of_prompts_shares_what_most_of_them_open_with():
 
 
 def test_the_server_shares_the_templates_system_prompt_and_no_clients(tmp_path):
+    # tests/gpu imports this module on machines that have no server and no client.
+    from tests.support.serving import serving
+
     default = "{% if messages[0]['role'] != 'system' %}<|im_start|>system\n" + SYSTEM + "<|im_end|>\n{% endif %}"
     model = adaptgrit.load(tiny.save_model(tmp_path, "llama", tiny.build_tokenizer(template=default + tiny.CHATML)))
     question = [{"role": "user", "content": "why the lamp"}]

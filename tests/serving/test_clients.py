@@ -9,7 +9,8 @@ from starlette.responses import Response
 
 from adaptgrit.dataset.tokenization.chat import built_in_templates
 from tests.support import tiny
-from tests.support.serving import serving, wait_for
+from tests.support.ranks import wait_until
+from tests.support.serving import serving
 
 HELLO = {"role": "user", "content": "Hello"}
 BROKEN_CALL = {"id": "c", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Ob'}}
@@ -76,4 +77,4 @@ def test_clients_that_send_nothing_or_read_nothing_are_dropped(server, monkeypat
             f"POST /v1/embeddings HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         assert deaf.recv(12) == b"HTTP/1.1 200"
-        wait_for(lambda: not connections)
+        wait_until(lambda: not connections)

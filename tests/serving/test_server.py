@@ -15,7 +15,8 @@ import pytest
 from adaptgrit.serving import guard
 from adaptgrit.serving import server as server_module
 from adaptgrit.utils import errors
-from tests.support.serving import serving, wait_for
+from tests.support.ranks import wait_until
+from tests.support.serving import serving
 
 KEY = {"Authorization": "Bearer none"}
 LONG = {"model": "tiny", "messages": [{"role": "user", "content": "water"}], "max_tokens": 2000}
@@ -63,12 +64,12 @@ def test_a_full_queue_gives_429_until_its_clients_leave(stream, server):
     with ExitStack() as clients:
         for _ in range(2):
             clients.enter_context(send(server, LONG | {"stream": stream}))
-        wait_for(lambda: (load_of(server)["running"], load_of(server)["waiting"]) == (1, 1))
+        wait_until(lambda: (load_of(server)["running"], load_of(server)["waiting"]) == (1, 1))
         refused = httpx.post(f"{server.url}/embeddings", json={"input": "a"}, headers=KEY)
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
         scheduler = server.service.scheduler
         generations = [*scheduler._running, *scheduler._waiting]
-    wait_for(lambda: load_of(server) == {"status": "ok", "running": 0, "waiting": 0, "cached_tokens": 0})
+    wait_until(lambda: load_of(server) == {"status": "ok", "running": 0, "waiting": 0, "cached_tokens": 0})
     assert all(len(each.ids) < each.max_length for each in generations)
     assert httpx.post(f"{server.url}/embeddings", json={"input": "a"}, headers=KEY).status_code == 200
 

@@ -1,6 +1,5 @@
 """A real server on a free port of this process, and OpenAI's own client for it."""
 
-import time
 from contextlib import contextmanager
 
 import openai
@@ -19,10 +18,3 @@ def serving(model, **flags):
         openai.OpenAI(base_url=server.url, api_key="-", max_retries=0) as client,
     ):
         yield server, client
-
-
-def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
