@@ -5,7 +5,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Protocol
@@ -66,7 +66,10 @@ class StepBatch:
 
     @property
     def num_tokens(self) -> int:
-        return sum(len(tokens) for batch in self.batches.values() for tokens in batch.sequences)
+        return sum(map(len, self.sequences_of(self.batches)))
+
+    def sequences_of(self, names: Iterable[str]) -> list[Tokens]:
+        return [tokens for name in names for tokens in self.batches[name].sequences]
 
 
 class Schedule:

@@ -203,20 +203,29 @@ class GritModel(nn.Module):
     def forward(self, batch: PackedBatch, task: Task, top_tokens: torch.Tensor | None = None) -> torch.Tensor:
         """Return unit vectors [num_sequences, dim], or the cross-entropy summed over supervised tokens, in fp32.
 
-        Given another model's `top_tokens` for those tokens, the loss is the KL divergence from that model instead.
+        Given another model's `top_tokens` for the last so many of `batch.predicting`, return two sums instead: the
+        cross-entropy of the other tokens, and the KL divergence from that model on these.
         """
         if task == "embed":
             return pool(self.hidden_states(batch, self.embeds_causally), batch, self.pooling)
-        rows = batch.predicting
-        targets = batch.ids[rows + 1] if top_tokens is None else top_tokens
-        if self.uses_chunked_loss:
-            hidden = self._predicting_states(batch)
-            with self.gathered_head():
-                return self.chunked_loss(hidden, targets, None if top_tokens is None else divergence_loss)
-        logits = self.stock_logits(batch)[rows].float()
+        if not self.uses_chunked_loss:
+            return self._lm_losses(
+                self.stock_logits(batch)[batch.predicting].float(), batch, top_tokens, _loss_of_logits
+            )
+        hidden = self._predicting_states(batch)
+        with self.gathered_head():
+            return self._lm_losses(hidden, batch, top_tokens, self.chunked_loss)
+
+    @staticmethod
+    def _lm_losses(
+        rows: torch.Tensor, batch: PackedBatch, top_tokens: torch.Tensor | None, loss_of: Callable[..., torch.Tensor]
+    ) -> torch.Tensor:
+        targets = batch.ids[batch.predicting + 1]
         if top_tokens is None:
-            return F.cross_entropy(logits, targets, reduction="sum")
-        return chunked_cross_entropy(logits, targets, torch.clone, logits.shape[1], kernel=divergence_loss)
+            return loss_of(rows, targets)
+        supervised, retained = rows.split([len(rows) - len(top_tokens), len(top_tokens)])
+        cross_entropy = loss_of(supervised, targets[: len(supervised)])
+        return torch.stack([cross_entropy, loss_of(retained, top_tokens, divergence_loss)])
 
     def chunked_loss(
         self, hidden: torch.Tensor, targets: torch.Tensor, kernel: SoftmaxLoss | None = None
@@ -322,6 +331,13 @@ class GritModel(nn.Module):
         directed = module if causal else with_config(module, is_causal=False)
         padded = directed(**inputs, use_cache=False)[output]
         return torch.cat([row[:length] for row, length in zip(padded.unbind(), batch.lengths, strict=True)])
+
+
+def _loss_of_logits(logits: torch.Tensor, targets: torch.Tensor, kernel: SoftmaxLoss | None = None) -> torch.Tensor:
+    """As `GritModel.chunked_loss`, for a model whose logits are all in memory."""
+    if kernel is None:
+        return F.cross_entropy(logits, targets, reduction="sum")
+    return chunked_cross_entropy(logits, targets, torch.clone, logits.shape[1], kernel=kernel)
 
 
 def pool(hidden: torch.Tensor, batch: PackedBatch, method: Pooling) -> torch.Tensor:

@@ -23,7 +23,7 @@ from adaptgrit.objectives.evaluator import (
     NearestPassages,
     Score,
 )
-from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.objectives.runner import LmLoss, TrainRunner
 from adaptgrit.retrieval.calibration import MAX_CALIBRATION_QUESTIONS
 
 # An id and a mask.
@@ -58,6 +58,10 @@ class StepSize:
         lengths, num_saved = [len(tokens) for tokens in sequences], sum(prefixes_worth_sharing(sequences))
         distinct_tokens = sum(lengths) - num_saved if num_saved else 0
         return cls(max(lengths), sum(lengths), counts, num_saved // len(lengths), distinct_tokens)
+
+    def plus(self, other: "StepSize") -> "StepSize":
+        """Return the size of a step that also holds another objective's sequences."""
+        return StepSize(max(self.longest, other.longest), self.step_tokens + other.step_tokens, self.counts)
 
     def per_device(self, num_devices: int) -> "StepSize":
         """Return the load of one device. The devices' shares of the tokens are balanced to within one sequence."""
@@ -170,6 +174,11 @@ class Objective(ABC):
         return self.name
 
     @property
+    def runs_with(self) -> str:
+        """The objective whose micro-batches and memory plan it uses. If that is another, both need an `lm_loss`."""
+        return self.name
+
+    @property
     def caches_gradients(self) -> bool:
         return self.task == "embed"
 
@@ -183,6 +192,10 @@ class Objective(ABC):
 
         Normalise the loss over the whole batch, never over a micro-batch, so that micro-batches and ranks add up.
         """
+
+    def lm_loss(self, batch: Any) -> LmLoss:
+        """Describe the loss of a batch, so that it can share its micro-batches with another objective's."""
+        raise NotImplementedError
 
     @abstractmethod
     def assumed_step_size(self) -> StepSize:
@@ -216,3 +229,11 @@ class Objective(ABC):
         `scores` may lack its metrics. `first_scores` has the earliest value of each metric in the run.
         """
         return 0.0
+
+
+def passes_of(objectives: Mapping[str, Objective]) -> dict[str, list[str]]:
+    """Return the names of the objectives that run in the same micro-batches, by that of the one with the plan."""
+    passes: dict[str, list[str]] = {}
+    for name, objective in objectives.items():
+        passes.setdefault(objective.runs_with, []).append(name)
+    return passes

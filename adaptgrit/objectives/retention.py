@@ -18,7 +18,7 @@ from adaptgrit.dataset.samplers import ConversationBatch, Sampler
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.kernels.cross_entropy import BYTES_PER_PREDICTION
 from adaptgrit.objectives.base import Objective, StepSize
-from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.objectives.runner import LmLoss, TrainRunner
 from adaptgrit.objectives.sft import Sft
 from adaptgrit.utils.progress import track
 
@@ -108,16 +108,23 @@ class Retention(Objective):
         # Its own gradient starts at zero, so scaling that up to another's norm would amplify rounding.
         return Sft.name
 
+    @property
+    def runs_with(self) -> str:
+        # A pass of its own would spend most of its time reading the weights. Noise is drawn for each objective.
+        return Sft.name if self.config.objective.generates and not self.config.draws_noise else self.name
+
     def sampler(self, corpus: Corpus) -> RetentionSampler:
         return RetentionSampler(self.chats.sequences, self.batch_size)
 
     def backward(self, runner: TrainRunner, batch: RetentionBatch) -> torch.Tensor:
+        return runner.backward_lm_losses([self.lm_loss(batch)])[0]
+
+    def lm_loss(self, batch: RetentionBatch) -> LmLoss:
         objective, divisor = self.config.objective, float(len(batch.indices))
         if not (objective.generates and objective.loss_gen_type == "token"):
             # A step has few chats. Its own count would give the three tokens of a greeting a whole step's weight.
             divisor *= self.chats.mean_reply_tokens
-        targets = [self.chats.targets[index] for index in batch.indices]
-        return runner.backward_lm_loss(batch.sequences, divisor, targets=targets)
+        return LmLoss(batch.sequences, divisor, [self.chats.targets[index] for index in batch.indices])
 
     def cache_targets(self, predict: Callable[[list[Tokens]], list[torch.Tensor]], num_steps: int) -> None:
         """Compute the targets that a run of `num_steps` still lacks. `predict` must run the starting model.

@@ -5,7 +5,7 @@ An objective says what its loss is. The runners here keep that within the memory
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -36,6 +36,24 @@ AroundForward = Callable[[Sequence[int]], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
+class LmLoss:
+    """The cross-entropy of the sequences' supervised tokens, summed and divided by `divisor`.
+
+    With `targets`, which are another model's `top_tokens` for each sequence, it is the KL divergence instead.
+    """
+
+    sequences: Sequence[Tokens]
+    divisor: float
+    targets: Sequence[torch.Tensor] | None = None
+    # Its factor in the gradient, beside the runner's scale.
+    weight: float = 1.0
+
+    @property
+    def targets_or_none(self) -> Sequence[torch.Tensor | None]:
+        return self.targets or [None for _ in self.sequences]
+
+
+@dataclass(frozen=True)
 class TrainRunner:
     """Accumulates the gradient of one objective in one step, into the `.grad` of `parameters`."""
 
@@ -48,29 +66,26 @@ class TrainRunner:
     # Identifies the run, the step and the objective, for seeding dropout and NEFTune. None if the run has neither.
     noise_seed: tuple[object, ...] | None
 
-    def backward_lm_loss(
-        self,
-        sequences: Sequence[Tokens],
-        divisor: float,
-        around_forward: AroundForward = nullcontext,
-        targets: Sequence[torch.Tensor] | None = None,
-    ) -> torch.Tensor:
-        """Backpropagate the supervised tokens' summed cross-entropy over `divisor`. Return this rank's share of it.
+    def backward_lm_losses(self, losses: Sequence[LmLoss], around_forward: AroundForward = nullcontext) -> torch.Tensor:
+        """Backpropagate the weighted sum of `losses`, whose sequences share the micro-batches.
 
-        With `targets`, which are another model's `top_tokens` for each sequence, the loss is the KL divergence instead.
+        There is at most one cross-entropy and one KL divergence. Return this rank's share of each, unweighted.
         """
-        batch = self._microbatches(sequences, "lm_loss")
+        sequences = [tokens for loss in losses for tokens in loss.sequences]
+        targets = [rows for loss in losses for rows in loss.targets_or_none]
+        batch, device = self._microbatches(sequences, "lm_loss"), self.model.device
 
         def forward(microbatch: Microbatch) -> torch.Tensor:
-            top = None if targets is None else batch.pack_targets(targets, microbatch)
             with self._seeded(microbatch), around_forward([len(sequences[index]) for index in microbatch]):
-                return self.model(batch.pack(microbatch), "lm_loss", top)
+                packed, top = batch.pack_with_targets(microbatch, targets)
+                sums = self.model(packed, "lm_loss", top).view(-1)
+            return torch.stack([sums[1 if loss.targets else 0] for loss in losses])
 
         microbatches, concurrency = batch.split_for(self.plan)
         forwards = [partial(forward, microbatch) for microbatch in batch.pad_across_ranks(microbatches)[0]]
-        executor = backend_of(self.model.device).executor(concurrency, self.parameters)
-        sums = executor.backward(forwards, [self.scale / divisor] * len(forwards))
-        return torch.stack(sums).double().sum() / divisor
+        gradient = to_device(np.array([self.scale * loss.weight / loss.divisor for loss in losses], np.float32), device)
+        sums = backend_of(device).executor(concurrency, self.parameters).backward(forwards, [gradient] * len(forwards))
+        return torch.stack(sums).double().sum(0) / to_device(np.array([loss.divisor for loss in losses]), device)
 
     def backward_embedding_loss(
         self, sequences: Sequence[Tokens], loss_of: Callable[[torch.Tensor], torch.Tensor]
@@ -216,6 +231,19 @@ class Microbatches:
         """Return a micro-batch's rows of `targets`, which has a tensor for each sequence, on the device."""
         rows = torch.cat([targets[index] for index in microbatch] or [targets[0][:0]])
         return to_device(rows.numpy(), self.model.device)
+
+    def pack_with_targets(
+        self, microbatch: Microbatch, targets: Sequence[torch.Tensor | None]
+    ) -> tuple[PackedBatch, torch.Tensor | None]:
+        """Return a micro-batch in which the tokens that have `targets` are the last to predict, and those targets."""
+        packed, given = self.pack(microbatch), {index: rows for index, rows in enumerate(targets) if rows is not None}
+        if not given:
+            return packed, None
+        has_targets = np.array([index in given for index in microbatch], bool)
+        order = has_targets.repeat([self.sequences[index].num_predicted for index in microbatch]).argsort(kind="stable")
+        packed = replace(packed, predicting=packed.predicting[to_device(order, self.model.device)])
+        places = {index: place for place, index in enumerate(given)}
+        return packed, self.pack_targets([*given.values()], [places[index] for index in microbatch if index in given])
 
     def embed(self, microbatch: Microbatch) -> torch.Tensor:
         """Return a vector for each of its sequences. A dummy runs too, and returns no rows."""

@@ -15,7 +15,7 @@ from adaptgrit.kernels.placement import to_device
 from adaptgrit.model.grit import GritModel
 from adaptgrit.objectives.base import Evaluation, Objective, StepSize
 from adaptgrit.objectives.evaluator import EvalRunner, HeldOutSequences, evaluate_loss
-from adaptgrit.objectives.runner import TrainRunner
+from adaptgrit.objectives.runner import LmLoss, TrainRunner
 
 
 def noisy_embeddings(model: GritModel, lengths: Sequence[int], alpha: float) -> AbstractContextManager[object]:
@@ -60,12 +60,15 @@ class Sft(Objective):
         return ConversationSampler(corpus, self.config)
 
     def backward(self, runner: TrainRunner, batch: ConversationBatch) -> torch.Tensor:
+        neftune = partial(noisy_embeddings, runner.model, alpha=self.config.objective.neftune_noise_alpha)
+        return runner.backward_lm_losses([self.lm_loss(batch)], around_forward=neftune)[0]
+
+    def lm_loss(self, batch: ConversationBatch) -> LmLoss:
         options = self.config.objective
         num_supervised = sum(int(tokens.mask.sum()) for tokens in batch.sequences)
         # As in GritLM, "token" sums the loss over a conversation's tokens, and averages over conversations.
         divisor = batch.num_conversations if options.loss_gen_type == "token" else num_supervised
-        neftune = partial(noisy_embeddings, runner.model, alpha=options.neftune_noise_alpha)
-        return runner.backward_lm_loss(batch.sequences, divisor, around_forward=neftune)
+        return LmLoss(batch.sequences, divisor)
 
     def assumed_step_size(self) -> StepSize:
         batch_size, length = self.config.batch.conversations_per_step, self.config.batch.generative_max_len

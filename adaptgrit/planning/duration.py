@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from adaptgrit.dataset.samplers import Schedule, StepBatch
 from adaptgrit.model.grit import GritModel
-from adaptgrit.objectives.base import Objective
+from adaptgrit.objectives.base import Objective, passes_of
 from adaptgrit.planning.costs import ModelFlops
 from adaptgrit.planning.forecast import Planner, Plans
 from adaptgrit.planning.report import num_forward_passes
@@ -21,7 +21,7 @@ _UTILISATIONS, _HOST_SECONDS_PER_BLOCK = (0.5, 0.2), (1.5e-3, 5e-3)
 
 @dataclass(frozen=True)
 class Work:
-    """The tokens of all a run's steps, and their necessary FLOPs by objective."""
+    """The tokens of all a run's steps, and their necessary FLOPs by the name of the plan."""
 
     num_tokens: int
     flops: dict[str, float]
@@ -30,12 +30,12 @@ class Work:
 def step_flops(
     flops: ModelFlops, model: GritModel, objectives: Mapping[str, Objective], draws_noise: bool, batch: StepBatch
 ) -> dict[str, float]:
-    """Return a step's necessary FLOPs by objective. A shared prefix counts once."""
+    """Return a step's necessary FLOPs, by the name of the plan. A shared prefix counts once."""
     found = {}
-    for name, each in batch.batches.items():
-        task = objectives[name].task
-        prefixes = [] if draws_noise else model.prefixes_to_share(each.sequences, task)
-        found[name] = flops.necessary(task, each.sequences, prefixes)
+    for name, members in passes_of(objectives).items():
+        task, sequences = objectives[name].task, batch.sequences_of(members)
+        prefixes = [] if draws_noise else model.prefixes_to_share(sequences, task)
+        found[name] = flops.necessary(task, sequences, prefixes)
     return found
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import psutil
 import torch
@@ -12,7 +12,7 @@ import torch
 from adaptgrit.config.settings import BatchConfig, TrainConfig
 from adaptgrit.dataset.corpus import Corpus
 from adaptgrit.dataset.samplers import Schedule
-from adaptgrit.objectives.base import HeldOutSize, Objective, StepSize
+from adaptgrit.objectives.base import HeldOutSize, Objective, StepSize, passes_of
 from adaptgrit.objectives.registry import enabled_objectives
 from adaptgrit.objectives.runner import MicrobatchPlan
 from adaptgrit.planning.costs import ModelCosts
@@ -72,7 +72,10 @@ class Machine:
 
 @dataclass(frozen=True)
 class Workload:
-    """The objectives of a run, and the size of each one's steps and held-out rows, all by the objective's name."""
+    """The objectives of a run, and the size of each one's steps and held-out rows, all by the objective's name.
+
+    An objective that runs with another has no load of its own, and so no plan. Its sequences count in the other's.
+    """
 
     objectives: Mapping[str, Objective]
     loads: dict[str, StepSize]
@@ -376,16 +379,18 @@ def measured_workload(
 ) -> Workload:
     """Return the workload of a schedule. In a long run, the first steps stand for all."""
     loads: dict[str, StepSize] = {}
-    num_sampled = 0
-    for step in range(1, schedule.num_steps + 1):
-        for name, batch in schedule.batch(step).batches.items():
-            load = StepSize.of(batch.sequences, batch.counts)
+    num_sampled, passes = 0, passes_of(objectives)
+    for batch in map(schedule.batch, range(1, schedule.num_steps + 1)):
+        for name, members in passes.items():
+            sequences = batch.sequences_of(members)
+            load = StepSize.of(sequences, batch.batches[name].counts)
             loads[name] = load.at_least(loads.get(name, load))
-            num_sampled += len(batch.sequences)
+            num_sampled += len(sequences)
         if num_sampled > _MAX_SEQUENCES_SAMPLED:
             # Any sequence of the data may yet come.
             for name, load in loads.items():
-                loads[name] = replace(load, longest=objectives[name].longest_sequence(train))
+                longest = max(objectives[member].longest_sequence(train) for member in passes[name])
+                loads[name] = replace(load, longest=longest)
             break
     held_out_loads = {name: held for name in loads if (held := objectives[name].held_out_size(held_out))}
     num_epochs = schedule.num_steps // schedule.steps_per_epoch
@@ -395,7 +400,10 @@ def measured_workload(
 def assumed_workload(config: TrainConfig) -> Workload:
     """Return the workload if every sequence is as long as its limit."""
     objectives = enabled_objectives(config)
-    loads = {name: objective.assumed_step_size() for name, objective in objectives.items()}
+    loads = {
+        name: reduce(StepSize.plus, (objectives[member].assumed_step_size() for member in members))
+        for name, members in passes_of(objectives).items()
+    }
     if any(load.step_tokens > _MAX_STEP_TOKENS for load in loads.values()):
         raise InputError(
             "with every sequence at its limit, a step has more tokens than can be counted.\n"

@@ -11,8 +11,6 @@ from torch import nn
 
 # One micro-batch's forward pass.
 Forward = Callable[[], torch.Tensor]
-# The gradient of the loss with respect to a forward pass's output. A number stands for a tensor filled with it.
-OutputGradient = torch.Tensor | float
 
 
 class Executor:
@@ -21,21 +19,15 @@ class Executor:
     def forward(self, microbatches: Sequence[Forward]) -> list[torch.Tensor]:
         return [run() for run in microbatches]
 
-    def backward(
-        self, microbatches: Sequence[Forward], output_gradients: Sequence[OutputGradient]
-    ) -> list[torch.Tensor]:
+    def backward(self, microbatches: Sequence[Forward], output_gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Run each micro-batch forward and backward, accumulating into `.grad`. Return the detached outputs."""
         outputs = []
         for run, gradient in zip(microbatches, output_gradients, strict=True):
             output = run()
-            output.backward(gradient_tensor(gradient, output))
+            output.backward(gradient)
             outputs.append(output.detach())
             del output
         return outputs
-
-
-def gradient_tensor(gradient: OutputGradient, output: torch.Tensor) -> torch.Tensor:
-    return gradient if isinstance(gradient, torch.Tensor) else torch.full_like(output, gradient)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from adaptgrit.system import host_memory
-from adaptgrit.system.backend import Backend, Executor, Forward, MemoryBudget, OutputGradient, gradient_tensor
+from adaptgrit.system.backend import Backend, Executor, Forward, MemoryBudget
 from adaptgrit.system.cpu_matmul import FAST_MATMULS, KERNEL_CACHE_BYTES, uses_onednn
 from adaptgrit.utils.sizes import MIB
 
@@ -118,9 +118,7 @@ class ThreadedExecutor(Executor):
         with self._thread_pool() as run_each:
             return list(run_each(operator.call, microbatches))
 
-    def backward(
-        self, microbatches: Sequence[Forward], output_gradients: Sequence[OutputGradient]
-    ) -> list[torch.Tensor]:
+    def backward(self, microbatches: Sequence[Forward], output_gradients: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outputs = []
         with self._thread_pool() as run_each:
             # Gradients are added in the micro-batches' order, whichever ends first, so that every run rounds alike.
@@ -132,13 +130,11 @@ class ThreadedExecutor(Executor):
         return outputs
 
     def _differentiate(
-        self, run: Forward, output_gradient: OutputGradient
+        self, run: Forward, output_gradient: torch.Tensor
     ) -> tuple[torch.Tensor, list[tuple[Any, torch.Tensor]]]:
         """Return the output, and each parameter's `.grad` paired with the gradient that is yet to be added to it."""
         output = run()
-        found = torch.autograd.grad(
-            output, self.parameters, gradient_tensor(output_gradient, output), allow_unused=True
-        )
+        found = torch.autograd.grad(output, self.parameters, output_gradient, allow_unused=True)
         pairs = zip(self.parameters, found, strict=True)
         return output.detach(), [(parameter.grad, gradient) for parameter, gradient in pairs if gradient is not None]
 

@@ -33,8 +33,10 @@ _SMALLEST_BATCH: dict[Kind, int] = {"pairs": 16, "conversations": 4}
 _FEWEST_STEPS, _MOST_EPOCHS = 20, 3
 # By --mode, chosen on validation rows. More keeps more of the chat, and slows the learning of the user's own rows.
 _RETENTION_WEIGHTS = {"unified": 2.5, "embedding": 0.75, "generative": 0.35}
-# Retention's chats have about this share of a step's other tokens. Each costs more than those do, in so small a batch.
+# Retention's chats have about this share of a step's other tokens.
 _RETENTION_SHARE = 0.07
+# Under the unified mode's high weight, fewer chats give too noisy a gradient. To have them, the share may grow to this.
+_FEWEST_UNIFIED_CHATS, _LARGEST_RETENTION_SHARE = 3, 0.35
 _NUM_STEPS_SAMPLED = 4
 # Spans have been measured to help on small data only.
 _SPANS_PER_PASSAGE, _MOST_PAIRS_WITH_SPANS = 4, 20_000
@@ -67,7 +69,8 @@ def choose_defaults(
         _refuse_retention_without_chats(requested)
         config = with_values(config, retention_weight=0.0)
     elif not config.retention.retention_batch_size:
-        config = with_values(config, retention_batch_size=_default_retention_batch_size(own_steps, chats.sequences))
+        size = _default_retention_batch_size(config.objective.mode, own_steps, chats.sequences)
+        config = with_values(config, retention_batch_size=size)
     return config, chats
 
 
@@ -180,10 +183,13 @@ def with_retention_weight(config: TrainConfig, base_chats: bool) -> TrainConfig:
     return with_values(config, retention_weight=_RETENTION_WEIGHTS[mode])
 
 
-def _default_retention_batch_size(schedule: Schedule, chats: Sequence[Tokens]) -> int:
+def _default_retention_batch_size(mode: str, schedule: Schedule, chats: Sequence[Tokens]) -> int:
     """Return how many of the `chats` a step can afford beside the batches of this schedule."""
     step_tokens = statistics.mean(schedule.batch(step + 1).num_tokens for step in range(_NUM_STEPS_SAMPLED))
-    affordable = int(_RETENTION_SHARE * step_tokens / statistics.mean(map(len, chats)))
+    step_in_chats = step_tokens / statistics.mean(map(len, chats))
+    affordable = int(_RETENTION_SHARE * step_in_chats)
+    if mode == "unified":
+        affordable = max(affordable, min(_FEWEST_UNIFIED_CHATS, int(_LARGEST_RETENTION_SHARE * step_in_chats)))
     return max(1, min(affordable, MAX_CHATS_PER_STEP, len(chats)))
 
 

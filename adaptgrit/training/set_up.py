@@ -187,10 +187,10 @@ def load_run(
             check_disk(planner, folder)
         weights = StoredWeights(base, base.skeleton)
         run = _settle_defaults_from_weights(run, weights)
-    if run.objectives.keys() != plans.keys():
+    if run.objectives.keys() != planner.workload.objectives.keys():
         # The weights have shown that the base cannot chat, so retention is gone.
         planner = dataclasses.replace(planner, config=run.config, workload=_workload(run))
-        plans = {name: plans[name] for name in run.objectives}
+        plans = {name: plans[name] for name in planner.workload.loads}
     _check_before_loading(run, spec, weights, resumed, planner.shards, world)
 
     # 6. The model, with the adapters that it starts from.

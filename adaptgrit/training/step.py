@@ -7,18 +7,18 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
 
 from adaptgrit.dataset.corpus import Corpus
-from adaptgrit.dataset.samplers import Batch, StepBatch
+from adaptgrit.dataset.samplers import StepBatch
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.adapters.layers import Adapters
 from adaptgrit.model.grit import GritModel
-from adaptgrit.objectives.base import Evaluation, Objective
+from adaptgrit.objectives.base import Evaluation, Objective, passes_of
 from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.objectives.runner import TrainRunner, ValidationRunner
 from adaptgrit.system.cuda import allowing_tf32
@@ -111,12 +111,12 @@ class TrainModule:
         """Accumulate every objective's gradient over the global batch. Return the losses, by objective."""
         for gradients in (self.optimizer.gradients, *self.balancer.parts.values()):
             gradients.zero_()
-        local_losses = {}
+        local_losses: dict[str, torch.Tensor] = {}
         with torch.enable_grad(), self.adapters.dropout(), allowing_tf32(self.allows_tf32), self.model.in_int8():
             # The order decides how the sum rounds, so a resumed run depends on it.
-            for name in reversed(list(batch.batches)):
+            for name, members in reversed(passes_of({name: self.objectives[name] for name in batch.batches}).items()):
                 with self.balancer.separating(self.objectives[name].balanced_with), self.memory.running(name):
-                    local_losses[name] = self._backward(self.objectives[name], batch.step, batch.batches[name])
+                    local_losses |= self._backward(name, members, batch)
         # Each loss is already normalised over the global batch, so ranks sum and never average.
         for gradients in (self.optimizer.gradients, *self.balancer.parts.values()):
             self.world.sum_(gradients)
@@ -125,14 +125,17 @@ class TrainModule:
         losses = self.world.sum_(torch.stack([local_losses[name].double() for name in batch.batches]))
         return dict(zip(batch.batches, losses, strict=True))
 
-    def _backward(self, objective: Objective, step: int, batch: Batch) -> torch.Tensor:
-        plan, scale = self.memory.plans[objective.name], self.scaler.scale * objective.weight
-        seed = None
+    def _backward(self, name: str, members: list[str], batch: StepBatch) -> dict[str, torch.Tensor]:
+        """Run the objectives that share the micro-batches of the one with this `name`. Return their losses."""
+        objective, seed = self.objectives[name], None
         if self.noise_seed is not None:
-            seed = self.noise_seed, step, objective.seed_word or objective.name
-        return objective.backward(
-            TrainRunner(self.model, self.world, plan, self.adapters.parameters, scale, seed), batch
-        )
+            seed = self.noise_seed, batch.step, objective.seed_word or name
+        runner = partial(TrainRunner, self.model, self.world, self.memory.plans[name], self.adapters.parameters)
+        if members == [name]:
+            return {name: objective.backward(runner(self.scaler.scale * objective.weight, seed), batch.batches[name])}
+        objectives = [self.objectives[member] for member in members]
+        losses = [replace(each.lm_loss(batch.batches[each.name]), weight=each.weight) for each in objectives]
+        return dict(zip(members, runner(self.scaler.scale, seed).backward_lm_losses(losses), strict=True))
 
     def evaluate(self, corpus: Corpus) -> list[Evaluation]:
         """Score held-out rows on each objective, with smaller micro-batches if memory runs out."""
@@ -140,6 +143,7 @@ class TrainModule:
 
     def run_as(self, name: str, work: Callable[[ValidationRunner], Result]) -> Result:
         """Give `work` a runner under the memory plan of the objective with this name."""
+        name = self.objectives[name].runs_with
 
         def attempt() -> Result:
             max_tokens, running = self.memory.plans[name].max_tokens, partial(self.memory.running, name)
@@ -149,7 +153,7 @@ class TrainModule:
 
     def run_chats(self, work: Callable[[ValidationRunner], Result], sequences: list[Tokens]) -> Result:
         """Give `work` a runner for a few conversations, whatever the run trains, under its last objective's plan."""
-        name = list(self.objectives)[-1]
+        name = list(self.objectives.values())[-1].runs_with
         running = partial(self.memory.running, name)
 
         def attempt() -> Result:

@@ -1,7 +1,9 @@
 """Retention: its loss against a hand calculation on stock models, its cached targets, and when it is on."""
 
 import json
+import random
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -85,18 +87,36 @@ def test_with_pairs_alone_its_weighted_gradient_is_added_unbalanced(family, opti
     )
 
 
-def test_beside_sft_it_takes_the_same_factor(flags, llama):
-    run = start_run(**flags | OWN, max_grad_norm=0)
+def test_beside_sft_a_step_reads_the_weights_once(flags):
+    run = start_run(**flags | OWN, mode="generative")
+    run.memory.plans, calls = {"sft": replace(run.memory.plans["sft"], concurrency=1)}, []
+    run.model.lm.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1))
+    run.module.train_step(run.schedule.batch(1), 0.0)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("case", ["together", "apart", "shared prefix", "full logits"])
+def test_beside_sft_it_takes_the_same_factor(case, flags, llama):
+    opening = (
+        [{"role": "system", "content": tiny.sentence(random.Random(1), 30, 30)}] if case == "shared prefix" else []
+    )
+    rows, own = ([{"messages": opening + row["messages"]} for row in each] for each in (tiny.chat_rows(), CHATS))
+    flags |= OWN | {"train_data": [tiny.pair_rows(), rows], "retention_data": own}
+    run = start_run(**flags, max_grad_norm=0, micro_batch_tokens=20 if case == "apart" else None)
+    run.model.uses_chunked_loss = case != "full logits"
     disturb_adapters(run)
     plain, batch = PlainModel(load_stock(llama), llama, run), run.trainer.schedule.batch(1)
     retention = plain_retention(plain, load_stock(llama), batch.batches["retention"].sequences)
     pairs, chats = (
         plain.gradients(plain.loss_emb(tiny.pair_rows())),
-        plain.gradients(plain.loss_gen(tiny.chat_rows()) + 2 * retention),
+        plain.gradients(plain.loss_gen(rows) + 2 * retention),
     )
     ratio = (pairs.norm() / chats.norm()).item()
     assert ratio > 2
-    assert run.module.train_step(batch, 0.0).to_json()["grad_ratio"] == pytest.approx(ratio, rel=1e-4)
+    line = run.module.train_step(batch, 0.0).to_json()
+    assert line["grad_ratio"] == pytest.approx(ratio, rel=1e-4)
+    assert line["loss_retention"] == pytest.approx(retention.item(), rel=1e-3)
+    assert line["loss_gen"] == pytest.approx(plain.loss_gen(rows).item(), rel=1e-4)
     assert distance(gradients_of(run), pairs + ratio * chats) < 1e-4
 
 
@@ -166,8 +186,14 @@ def test_it_holds_the_model_nearer_to_its_start(flags, tmp_path):
 def test_it_is_on_in_every_mode_and_planned_for(mode, flags):
     result = adaptgrit.train(**flags, mode=mode)
     assert settings_of(result)["retention_weight"] > 0 < steps_of(result.output_dir)[-1]["loss_retention"]
-    assert adaptgrit.plan(**flags, mode=mode)["phases"]["retention"]["parts"]["activations"] > 0
-    assert "retention" in adaptgrit.plan(model=flags["model"], mode=mode)["passes"]
+    # Beside conversations, its chats run in their micro-batches.
+    key, without = "retention" if mode == "embedding" else "language", {"retention_weight": 0}
+    for data in ({"model": flags["model"]}, flags):
+        plan, smaller = (adaptgrit.plan(**data | more, mode=mode, trial=False) for more in ({}, without))
+        assert list(plan["passes"])[-1] == key
+        assert plan["step_tokens"] > smaller["step_tokens"]
+    before = smaller["phases"][key]["parts"]["activations"] if key in smaller["phases"] else 0
+    assert plan["phases"][key]["parts"]["activations"] > before
 
 
 def test_it_is_off_for_a_base_that_does_not_chat_in_the_runs_format(flags, cli, tmp_path):

@@ -236,7 +236,6 @@ def test_json_has_every_phase_and_data_shortens_the_forecast(cli, flags):
         "svd",
         "contrastive",
         "language",
-        "retention",
         "evaluation",
         "saving",
         "merging",

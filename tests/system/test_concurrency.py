@@ -83,7 +83,7 @@ def test_gradients_are_added_in_order_whichever_microbatch_ends_first():
         return value * 1
 
     passes = [lambda: value * 1e8, slow, lambda: last_has_run.set() or value * -1e8]
-    assert ThreadedExecutor(2, [value]).backward(passes, [1.0] * 3) == [1e8, 1, -1e8]
+    assert ThreadedExecutor(2, [value]).backward(passes, [torch.tensor(1.0)] * 3) == [1e8, 1, -1e8]
     assert value.grad == 0
 
 

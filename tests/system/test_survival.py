@@ -170,7 +170,7 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
     """On one rank, between two blocks' gathers or after the last, and before the first checkpoint or after one."""
     place, failing_rank, failing_step = case.split("-")
     flags |= {"max_steps": 5, "save_steps": 2, "learning_rate": 1e-3, "init": "pissa", "bits": 4}
-    # Retention runs first in a step, so it is the one that runs out.
+    # SFT runs first in a step, with retention's chats, so it is the one that runs out.
     flags["retention_batch_size"] = 4
     whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"}).output_dir
 
@@ -184,7 +184,7 @@ def test_a_sharded_run_that_runs_out_of_memory_restarts_with_less(case, flags, t
             assert all(model() in (None, run.model.lm) for model in models), "the first model is still in memory"
             models.append(weakref.ref(run.model.lm))
             steps.append(plan.step)
-            budgets.append(run.memory.plans["retention"].max_tokens)
+            budgets.append(run.memory.plans["sft"].max_tokens)
             if (str(rank), str(plan.step)) == (failing_rank, failing_step) and not hooks:
                 module = run.model.lm.model.norm if place == "loss" else run.model.lm.model.layers[1].mlp
                 in_backward = lambda _, __, output: output.register_hook(fail) and None  # noqa: E731

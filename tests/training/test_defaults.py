@@ -2,6 +2,7 @@
 
 import shutil
 import statistics
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -12,6 +13,7 @@ from adaptgrit.config.files import resolve_train_config
 from adaptgrit.dataset.loading import locate_data
 from adaptgrit.model.base.pretrained import open_base
 from adaptgrit.model.base.weights import StoredWeights
+from adaptgrit.training.defaults import _default_retention_batch_size
 from adaptgrit.training.optimizer import default_learning_rate
 from adaptgrit.training.parent import open_run_base
 from adaptgrit.training.prepare import prepare_run
@@ -115,3 +117,12 @@ def test_a_base_with_smaller_weights_gets_a_lower_rate(flags, tmp_path):
         for model in (flags["model"], small)
     )
     assert lower == pytest.approx(usual / 2, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "step_tokens", "expected"),
+    [("unified", 100, 1), ("unified", 600, 2), ("unified", 900, 3), ("unified", 8000, 5), ("generative", 900, 1)],
+)
+def test_retention_takes_a_share_of_the_step(mode, step_tokens, expected):
+    schedule = SimpleNamespace(batch=lambda _: SimpleNamespace(num_tokens=step_tokens))
+    assert _default_retention_batch_size(mode, schedule, [range(100)] * 20) == expected
