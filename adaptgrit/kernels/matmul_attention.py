@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from adaptgrit.kernels.attention import Visibility, per_sequence
 
@@ -45,8 +46,20 @@ def matmul_attention(
     is_one_short_text = torch.is_inference_mode_enabled() and len(sees.lengths) == 1 and len(key) <= _FEW_KEYS
     if sees.is_windowed or sees.most_keys > MOST_KEYS or is_one_short_text:
         return per_sequence(query, key, value, sees, scale)
-    num_heads, num_key_heads = query.shape[1], key.shape[1]
-    tiles = _tiles(sees.lengths, sees.key_lengths or sees.lengths, sees.causal, num_heads, num_key_heads)
+    return attend_in_tiles(query, key, value, sees, scale)
+
+
+def attend_in_tiles(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sees: Visibility,
+    scale: float,
+    key_sources: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Ignores any window. Where sequences share keys, `key_sources` has the row of `key` for each key of `sees`."""
+    heads = query.shape[1], key.shape[1]
+    tiles = _tiles(sees.lengths, sees.key_lengths or sees.lengths, sees.causal, *heads, key_sources)
     return _MatmulAttention.apply(query, key, value, tiles, scale)
 
 
@@ -118,6 +131,7 @@ def _tiles(
     causal: bool,
     num_heads: int,
     num_key_heads: int,
+    key_sources: torch.Tensor | None,
 ) -> list[_Tile]:
     """Return tiles that cover each query once. Every layer of a micro-batch asks for the same ones."""
     group_size = num_heads // num_key_heads
@@ -128,6 +142,9 @@ def _tiles(
     for (length, key_length), indices in by_size.items():
         query_rows = _padded_rows(lengths, indices, length, num_key_heads)
         key_rows = _padded_rows(key_lengths, indices, key_length, num_key_heads)
+        if key_sources is not None:
+            tokens = F.pad(key_sources, (0, 1), value=sum(lengths))[key_rows // num_key_heads]
+            key_rows = tokens * num_key_heads + key_rows % num_key_heads
         own, total = torch.tensor([lengths, key_lengths])[:, indices, None].repeat_interleave(num_key_heads, 1)
         num_visible = total.expand(-1, length)
         if causal:

@@ -12,7 +12,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from adaptgrit.kernels.attention import Kernel, Visibility, per_sequence
-from adaptgrit.kernels.matmul_attention import MOST_KEYS, matmul_attention
+from adaptgrit.kernels.matmul_attention import MOST_KEYS, attend_in_tiles, matmul_attention
 from adaptgrit.kernels.placement import is_on_gpu, to_device
 
 _attend_on_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -45,6 +45,8 @@ class SharedPrefixes:
     computed: torch.Tensor
     # For every token of the batch, the row of its state among them, [num_tokens].
     rows: torch.Tensor
+    # Of the whole batch, and of its parts.
+    sees: Visibility
     groups: list[_Group]
     blocks: list[_Block]
 
@@ -59,22 +61,23 @@ class SharedPrefixes:
         ends = itertools.accumulate(lengths)
         computed = torch.cat([torch.arange(end - num_own, end) for end, num_own in zip(ends, own_lengths, strict=True)])
         rows = to_device(torch.cat(rows_by_sequence).numpy(), device)
+        sees = _visibility(tuple(own_lengths), tuple(lengths), device)
         groups = list(_groups(rows, tuple(lengths), tuple(own_lengths)))
-        return cls(to_device(computed.numpy(), device), rows, groups, list(_blocks(own_lengths, shared)))
+        return cls(to_device(computed.numpy(), device), rows, sees, groups, list(_blocks(own_lengths, shared)))
+
+
+def _visibility(queries: tuple[int, ...], keys: tuple[int, ...], device: torch.device) -> Visibility:
+    edges, key_edges = (to_device(np.cumsum((0, *sizes), dtype=np.int32), device) for sizes in (queries, keys))
+    return Visibility(queries, edges, True, key_lengths=keys, key_boundaries=key_edges)
 
 
 def _groups(rows: torch.Tensor, lengths: tuple[int, ...], own_lengths: tuple[int, ...]) -> Iterator[_Group]:
     """Yield groups whose keys, with a copy of its prefix for each sequence, are no more than the computed tokens."""
-
-    def boundaries(sizes: tuple[int, ...]) -> torch.Tensor:
-        return to_device(np.cumsum((0, *sizes), dtype=np.int32), rows.device)
-
     first, first_token, max_keys = 0, 0, sum(own_lengths)
     for end in range(1, len(lengths) + 1):
         if end == len(lengths) or sum(lengths[first : end + 1]) > max_keys:
             queries, keys = own_lengths[first:end], lengths[first:end]
-            sees = Visibility(queries, boundaries(queries), True, key_lengths=keys, key_boundaries=boundaries(keys))
-            yield _Group(rows[first_token : first_token + sum(keys)], sees)
+            yield _Group(rows[first_token : first_token + sum(keys)], _visibility(queries, keys, rows.device))
             first, first_token = end, first_token + sum(keys)
 
 
@@ -109,11 +112,12 @@ def attend_with_prefixes(
 
     A `kernel` needs a copy of a prefix's keys for each sequence. Those of one group at a time are made, and made again
     in the backward pass, so a micro-batch takes the memory of the tokens that it computes. On a CPU the copies would
-    cost as much as attention, so plain attention runs in blocks there.
+    cost as much as attention, so its two kernels read the keys where they are.
     """
-    most_keys = max(group.sees.most_keys for group in prefixes.groups)
-    is_plain = kernel is per_sequence or (kernel is matmul_attention and most_keys > MOST_KEYS)
-    if is_plain and most_keys <= (window or most_keys) and not is_on_gpu(query):
+    most_keys = prefixes.sees.most_keys
+    if kernel in (per_sequence, matmul_attention) and most_keys <= (window or most_keys) and not is_on_gpu(query):
+        if kernel is matmul_attention and most_keys <= MOST_KEYS:
+            return attend_in_tiles(query, key, value, prefixes.sees, scale, prefixes.rows)
         return _BlockAttention.apply(query, key, value, prefixes.blocks, scale)
 
     def run(group: _Group, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

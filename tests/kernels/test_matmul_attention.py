@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from adaptgrit.kernels import matmul_attention as module
 from adaptgrit.kernels.attention import Visibility
 from adaptgrit.kernels.matmul_attention import MATMUL_ATTENTION, matmul_attention
+from adaptgrit.kernels.shared_attention import SharedPrefixes, attend_with_prefixes
 from adaptgrit.model.fastpaths import kernel_tests
 from tests.support.reference import start_run
 
@@ -51,6 +52,16 @@ def test_outputs_and_gradients_equal_masked_attention(pattern, num_key_heads, sc
     monkeypatch.setattr(module, "_SCORES_PER_TILE", scores_per_tile)
     monkeypatch.setattr(module, "_tiles", module._tiles.__wrapped__)
     assert worst_error(Visibility(LENGTHS, None, **pattern), num_key_heads, torch.float32) < 1e-5
+
+
+def test_shared_keys_are_read_where_they_are():
+    prefixes = SharedPrefixes.of((150, 170, 41, 17, 30), (0, 140, 40, 0, 16), torch.device("cpu"))
+    torch.manual_seed(0)
+    states = [torch.randn(len(prefixes.computed), heads, 8, requires_grad=True) for heads in (6, 2, 2)]
+    found = attend_with_prefixes(matmul_attention, *states, prefixes, None, 0.3)
+    expected = masked_attention(states[0], *(each[prefixes.rows] for each in states[1:]), prefixes.sees, 0.3)
+    grad_output = torch.randn_like(found)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, states, grad_output)] for y in (found, expected)))
 
 
 def test_large_scores_are_not_rounded_to_bf16():
