@@ -35,8 +35,9 @@ from adaptgrit.runs.merged_folders import record_use_as_base
 from adaptgrit.runs.peft_adapter import write_peft_adapter
 from adaptgrit.system.devices import pick_device, pick_dtype
 from adaptgrit.system.distributed import World
+from adaptgrit.training.description import describe_run, record_starting_outputs
 from adaptgrit.training.parent import open_run_base, read_parent
-from adaptgrit.training.set_up import describe_run, load_model, model_spec, record_starting_outputs
+from adaptgrit.training.set_up import load_model, model_spec
 from adaptgrit.utils.errors import InputError, RunError
 
 logger = logging.getLogger(__name__)

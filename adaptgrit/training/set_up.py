@@ -12,23 +12,12 @@ from adaptgrit.config.scoring import metrics_of
 from adaptgrit.config.settings import EmbeddingSpec, OptimizerName, TrainConfig, check_magnitudes
 from adaptgrit.dataset.loading import Data, locate_data
 from adaptgrit.dataset.report import describe_briefly
-from adaptgrit.dataset.tokenization.chat import own_template
-from adaptgrit.dataset.tokenization.default_system import prefix_of, without_default_system
-from adaptgrit.dataset.tokenization.rendering import template_for_tools
 from adaptgrit.model.adapters.lora import LoraWeights, resolve_adapters
 from adaptgrit.model.adapters.pissa import AdapterInit, PissaSplitter
-from adaptgrit.model.base.architecture import dropped_prefixes, peft_targets
-from adaptgrit.model.base.pretrained import BaseModel, BaseRecord
+from adaptgrit.model.base.pretrained import BaseModel
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.model.build import AdaptedModel, BaseWeightLoader, ModelSpec, build_model, check_adapters_can_train
 from adaptgrit.model.defaults import explain_hybrid, pick_matmul
-from adaptgrit.model.grit import GritModel
-from adaptgrit.model.reference_outputs import (
-    ReferenceOutputs,
-    encode_prompted_reference_texts,
-    encode_reference_texts,
-    record_untrained,
-)
 from adaptgrit.model.sink.fitting import add_fixed_changes
 from adaptgrit.model.sink.search import SinkSearch
 from adaptgrit.objectives.base import Objective
@@ -39,7 +28,7 @@ from adaptgrit.planning.forecast import Planner, Plans, Workload, measured_workl
 from adaptgrit.runs.checkpoint import Checkpoint, TrainState
 from adaptgrit.runs.folder import MERGED_FOLDER, check_same_base
 from adaptgrit.runs.history import rewind
-from adaptgrit.runs.manifest import Manifest, library_versions
+from adaptgrit.runs.manifest import Manifest
 from adaptgrit.runs.merged_folders import check_replaceable, record_use_as_base
 from adaptgrit.runs.peft_adapter import check_added_tokens_decode
 from adaptgrit.scoring.scorers import Scorer, load_scorer
@@ -49,7 +38,8 @@ from adaptgrit.system.host_memory import trim_allocators
 from adaptgrit.training.calibration import calibrate_run
 from adaptgrit.training.chat_check import build_chat_check, predict_with_base
 from adaptgrit.training.defaults import log_choices, schedule_objectives
-from adaptgrit.training.differences import compare_with_original, compare_with_parent, fingerprints_by_source
+from adaptgrit.training.description import describe_run, peft_obstacle, record_starting_outputs
+from adaptgrit.training.differences import compare_with_original, compare_with_parent
 from adaptgrit.training.memory import (
     MemoryManager,
     check_disk,
@@ -371,7 +361,7 @@ def _check_before_loading(
     if not any(adapter.kind == "head" for adapter in spec.adapters.values()):
         warn_of_untrained_tokens(run.base, weights, run.data.train, manifest.stop_tokens)
     if not manifest.has_peft_adapter:
-        logger.info("The run gets no adapter folder, since PEFT cannot add new tokens %s.", _peft_obstacle(spec))
+        logger.info("The run gets no adapter folder, since PEFT cannot add new tokens %s.", peft_obstacle(spec))
     _check_ranks_agree(manifest, run.data, shards, world)
     if not resumed:
         compare_with_parent(run.parent, manifest, run.data)
@@ -476,79 +466,6 @@ def _build_train_module(
         noise_seed=config.optimizer.seed if config.draws_noise else None,
         allows_tf32=config.base.tf32,
     )
-
-
-def describe_run(
-    config: TrainConfig, spec: ModelSpec, weights: StoredWeights, data: Data, parent: ParentRun
-) -> Manifest:
-    """Return the run's manifest, without what only the loaded model tells: the base's fingerprint and the sink."""
-    base, lm = spec.base, spec.base.skeleton
-    first_projection = weights.projections.get(f"{next(iter(spec.adapters))}.weight")
-    has_system = prefix_of(own_template(base.tokenizer))
-    uses_template = data.train.has_chats or config.data.chat_template or base.chat_template or has_system
-    template = data.encoder.template if uses_template else None
-    query = data.train.prompt_instruction("query", config.objective.query_instruction)
-    passage = data.train.prompt_instruction("passage", config.objective.passage_instruction)
-    return Manifest(
-        settings=config,
-        lineage=dataclasses.replace(
-            parent.lineage,
-            train_data=fingerprints_by_source(data.train),
-            eval_data=fingerprints_by_source(data.held_out) if data.sources.held_out else {},
-            versions=library_versions(),
-        ),
-        base_fingerprint="",
-        base_record=BaseRecord(
-            type(lm).__name__, tuple(sorted(spec.quantised)), weights.key_mapping.renamings, base.as_causal_lm
-        ),
-        has_head=weights.has_head,
-        is_wrapper=bool(dropped_prefixes(lm)),
-        adapters=dict(spec.adapters),
-        has_peft_adapter=not _peft_obstacle(spec),
-        peft_targets=peft_targets(lm, [name for name, each in spec.adapters.items() if each.kind != "experts"]),
-        transposed=bool(first_projection and first_projection.transposed),
-        data_fingerprints=data.train.fingerprints,
-        retention_fingerprints=data.retention_fingerprints,
-        held_out_fingerprints=sorted(data.held_out.fingerprints),
-        example_fingerprints=[part.example_fingerprint for part in data.train.parts],
-        splits_by_order=parent.splits_by_order,
-        prompts={"query": data.encoder.prefix(query), "document": data.encoder.prefix(passage)},
-        chat_template=template,
-        named_templates=_named_templates(base, template) if template else {},
-        eos_token=base.tokenizer.eos_token,
-        stop_tokens=stop_tokens_of(data, parent),
-        sink_token=data.encoder.sink_token,
-    )
-
-
-def _named_templates(base: BaseModel, template: str) -> dict[str, str]:
-    """Return the templates to export beside `template`: the parent's, and a tool_use one that --system has changed."""
-    named = {}
-    if without_default_system(template) == without_default_system(base.chat_template or ""):
-        named = dict(base.named_templates)
-    for_tools = template_for_tools(base.tokenizer, template)
-    if template != own_template(base.tokenizer) and (for_tools != template or "tool_use" in named):
-        named["tool_use"] = for_tools
-    return named
-
-
-def _peft_obstacle(spec: ModelSpec) -> str | None:
-    """Return what keeps PEFT from expressing the run's new tokens, if it has any."""
-    if not spec.base.added_tokens:
-        return None
-    if not all(adapter.is_in_block for adapter in spec.adapters.values()):
-        return "beside an adapter on the embedding or the LM head"
-    return "to an LM head with a bias" if spec.base.skeleton.get_output_embeddings().bias is not None else None
-
-
-def record_starting_outputs(model: GritModel, manifest: Manifest, base: BaseModel, data: Data) -> ReferenceOutputs:
-    """Record the starting model's outputs on a few fixed texts, against which a merge or a resume is checked."""
-    config, prompted = manifest.settings, []
-    texts = encode_reference_texts(base.tokenizer, config.adapter.add_tokens, manifest.sink_token)
-    if manifest.embeds:
-        limits = {"query": config.batch.query_max_len, "document": config.batch.passage_max_len}
-        prompted = encode_prompted_reference_texts(data.encoder, manifest.prompts, limits)
-    return record_untrained(model, texts, prompted, logits=manifest.has_head, embeddings=manifest.embeds)
 
 
 def _write_run_folder(folder: Path, manifest: Manifest, resumed: Checkpoint | None, forgets_scores: bool) -> None:

@@ -18,9 +18,10 @@ from adaptgrit.inference.opening import open_model
 from adaptgrit.model.base.weights import StoredWeights
 from adaptgrit.runs.peft_adapter import as_trained
 from adaptgrit.serving.chat import find_response_template
+from adaptgrit.training.description import describe_run
 from adaptgrit.training.parent import open_run_base
 from adaptgrit.training.prepare import prepare_run
-from adaptgrit.training.set_up import describe_run, model_spec
+from adaptgrit.training.set_up import model_spec
 from adaptgrit.utils.errors import InputError
 from tests.dataset.support import assistant, encode_chat, encoder_for, system, template_text, user
 from tests.dataset.tokenization.test_chat import TOOLS, VISION
