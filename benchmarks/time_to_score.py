@@ -1,104 +1,137 @@
-"""The whole-process time of the shortest run that classifies Banking77 with a fixed accuracy, beside TRL with PEFT.
+"""The whole-process time of the shortest run that reaches a fixed score on a task, beside TRL with PEFT.
 
-Each trainer takes more and more rows, doubling, until a run reaches the score. adaptgrit has its defaults. TRL has the
-same adapters, one epoch, and the best of three learning rates on the fewest rows, whose search is not timed.
-`adaptgrit eval` scores them all, untimed. The same command goes on where it stopped.
+Each trainer takes more and more rows, doubling, until a run reaches the score. adaptgrit has its defaults. TRL takes
+one epoch, and is given up on once a run that falls short has taken the time that its goal allows. `adaptgrit eval`
+scores them all, untimed. The same command goes on where it stopped.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import adaptgrit
 from benchmarks.data import SMOL, Rows
 from benchmarks.harness import isolated, judge, kept_result, print_header, print_row, read_rows
 
-# The accuracy was fixed before anything was timed.
-_ACCURACY, _LEAST_SPEED_UP = 0.4, 2.5
-_NUMBERS_OF_ROWS, _NUM_TEST_ROWS = (400, 800, 1600, 3200), 308
-_RATES_OF_TRL = (1e-3, 3e-3, 1e-2)
+# The score was fixed before anything was timed.
+_SCORE, _NUM_DOUBLINGS = 0.4, 4
+# TRL's guide to PEFT has this rate, with rank 32, alpha 16 and a dropout of 0.05 on PEFT's default modules.
+_DOCUMENTED_RATE = 2e-4
+# The rates to try on the fewest rows, whose search is not timed, and the goal. Tuned, TRL has our adapters.
+_PEERS = {"TRL, tuned": ((1e-3, 3e-3, 1e-2), 2.5), "TRL as documented": ((_DOCUMENTED_RATE,), 4)}
 
 
-def _chats(data: Path, split: str, count: int) -> Rows:
-    """Return this many evenly spaced rows, as conversations whose reply is the intent."""
-    pairs = read_rows(data / "banking77" / f"{split}.jsonl")
-    chosen = (pairs[number * len(pairs) // count] for number in range(count))
-    return [
-        {
-            "prompt": [{"role": "user", "content": pair["query"]}],
-            "completion": [{"role": "assistant", "content": pair["pos"][0]}],
-        }
-        for pair in chosen
-    ]
+@dataclass(frozen=True)
+class Task:
+    name: str
+    match: Literal["label", "answer"]
+    metric: str
+    fewest_rows: int
+    num_test_rows: int
+
+    def rows(self, data: Path, split: str, count: int) -> Rows:
+        """Return this many evenly spaced rows. Banking77's are conversations whose reply is the intent."""
+        rows = read_rows(data / self.name / (f"grounded_{split}.jsonl" if self.name == "xquad" else f"{split}.jsonl"))
+        rows = [rows[number * len(rows) // count] for number in range(count)]
+        if self.name == "xquad":
+            return rows
+        turns = ({"user": row["query"], "assistant": row["pos"][0]} for row in rows)
+        return [{"messages": [{"role": role, "content": text} for role, text in each.items()]} for each in turns]
 
 
-def _train_in_trl(rows: Path, folder: Path, rate: float) -> None:
+TASKS = {
+    "banking77": Task("banking77", "label", "accuracy", fewest_rows=400, num_test_rows=308),
+    "xquad": Task("xquad", "answer", "answer_f1", fewest_rows=20, num_test_rows=64),
+}
+
+
+def _train_in_trl(chats: Path, folder: Path, rate: float) -> None:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules="all-linear")
+    if rate == _DOCUMENTED_RATE:
+        lora = LoraConfig(task_type="CAUSAL_LM", r=32, lora_alpha=16, lora_dropout=0.05)
     settings = SFTConfig(
         output_dir=str(folder),
         model_init_kwargs={"dtype": torch.bfloat16},
         learning_rate=rate,
-        gradient_checkpointing=False,
+        gradient_checkpointing=rate == _DOCUMENTED_RATE,
         num_train_epochs=1,
         use_cpu=True,
         save_strategy="no",
         report_to="none",
     )
-    trainer = SFTTrainer(SMOL, settings, train_dataset=Dataset.from_list(read_rows(rows)), peft_config=lora)
+    turns = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in read_rows(chats)]
+    trainer = SFTTrainer(SMOL, settings, train_dataset=Dataset.from_list(turns), peft_config=lora)
     trainer.train()
     trainer.model.merge_and_unload().save_pretrained(folder)
     trainer.processing_class.save_pretrained(folder)
 
 
-def _measure(data: Path, num_rows: int, rate_of_trl: float | None) -> dict[str, Any]:
+def _measure(task: Task, data: Path, num_rows: int, rate_of_trl: float | None) -> dict[str, Any]:
     """Train in a new process, in TRL if there is a rate for it, and score the result."""
     with tempfile.TemporaryDirectory() as folder:
-        rows, model = Path(folder, "rows.jsonl"), Path(folder, "model")
-        rows.write_text("".join(json.dumps(row) + "\n" for row in _chats(data, "train", num_rows)))
+        rows, chats, model = (Path(folder, name) for name in ("rows.jsonl", "chats.jsonl", "model"))
+        rows.write_text("".join(json.dumps(row) + "\n" for row in task.rows(data, "train", num_rows)))
+        if rate_of_trl:
+            # TRL gets the same prompts, without distractors, which would only cost it time.
+            adaptgrit.data(model=SMOL, mode="generative", train_data=rows, distractor_fraction=0, dump=chats)
         start = time.perf_counter()
         if rate_of_trl:
-            isolated(_train_in_trl, rows, model, rate_of_trl)
+            isolated(_train_in_trl, chats, model, rate_of_trl)
         else:
-            flags = ["--model", SMOL, "--train_data", rows, "--output_dir", model]
+            flags = ["--model", SMOL, "--mode", "generative", "--train_data", rows, "--output_dir", model]
             subprocess.run([sys.executable, "-m", "adaptgrit", "train", *flags], check=True, stdout=sys.stderr)
         seconds = time.perf_counter() - start
-        scores = adaptgrit.eval(model, _chats(data, "test", _NUM_TEST_ROWS), match="label", max_new_tokens=24)
-    return {"rows": num_rows, "rate": rate_of_trl, "seconds": seconds, "accuracy": scores["accuracy"]}
+        test = task.rows(data, "test", task.num_test_rows)
+        scores = adaptgrit.eval(model, test, mode="generative", match=task.match, max_new_tokens=24)
+    return {"rows": num_rows, "rate": rate_of_trl, "seconds": seconds, "score": scores[task.metric]}
 
 
-def _shortest_run(data: Path, folder: Path, rates: tuple[float | None, ...]) -> dict[str, Any]:
-    for num_rows in _NUMBERS_OF_ROWS:
-        paths = {rate: folder / f"{num_rows},{rate}.json" for rate in rates}
-        runs = [kept_result(path, partial(_measure, data, num_rows, rate)) for rate, path in paths.items()]
-        best = max(runs, key=lambda run: run["accuracy"])
-        if best["accuracy"] >= _ACCURACY:
-            return best
+def _shortest_run(
+    task: Task, data: Path, folder: Path, rates: tuple[float | None, ...], most_seconds: float = math.inf
+) -> dict[str, Any]:
+    """Return the first run that reaches the score, or else the last that was tried."""
+    for num_rows in (task.fewest_rows * 2**count for count in range(_NUM_DOUBLINGS + 1)):
+        paths = {rate: folder / f"{task.name},{num_rows},{rate}.json" for rate in rates}
+        runs = [kept_result(path, partial(_measure, task, data, num_rows, rate)) for rate, path in paths.items()]
+        best = max(runs, key=lambda run: run["score"])
+        if best["score"] >= _SCORE or best["seconds"] >= most_seconds:
+            break
         rates = (best["rate"],)
-    raise SystemExit(f"No run reached an accuracy of {_ACCURACY}.")
+    return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--output_dir", type=Path, default=Path("build/time-to-score"))
-    arguments = parser.parse_args()
-    ours, theirs = (_shortest_run(arguments.data, arguments.output_dir, rates) for rates in ((None,), _RATES_OF_TRL))
-    print_header("Trainer", "Rows", "Accuracy", "Seconds")
-    for name, run in {"adaptgrit": ours, f"TRL at {theirs['rate']:g}": theirs}.items():
-        print_row([name, run["rows"], f"{run['accuracy']:.3f}", f"{run['seconds']:.0f}"])
-    ratio = theirs["seconds"] / ours["seconds"]
-    judge({f"TRL takes {ratio:.2f} times as long": ratio >= _LEAST_SPEED_UP})
+    arguments, targets = parser.parse_args(), {}
+    print_header("Task", "Trainer", "Rate", "Rows", "Score", "Seconds")
+    for name in arguments.tasks:
+        shortest_run = partial(_shortest_run, TASKS[name], arguments.data, arguments.output_dir)
+        runs = {"adaptgrit": (ours := shortest_run((None,)))}
+        for peer, (rates, goal) in _PEERS.items():
+            runs[peer] = theirs = shortest_run(rates, goal * ours["seconds"])
+            ratio, bound = theirs["seconds"] / ours["seconds"], "" if theirs["score"] >= _SCORE else "more than "
+            targets[f"{name}: {peer} takes {bound}{ratio:.2f} times as long"] = (
+                ours["score"] >= _SCORE and ratio >= goal
+            )
+        for side, run in runs.items():
+            print_row([name, side, run["rate"] or "", run["rows"], f"{run['score']:.3f}", f"{run['seconds']:.0f}"])
+    judge(targets)
 
 
 if __name__ == "__main__":
