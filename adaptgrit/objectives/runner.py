@@ -28,7 +28,8 @@ from adaptgrit.utils.progress import track
 Microbatch = list[int]
 _DUMMY = Tokens(np.zeros(2, np.int32), np.zeros(2, bool))
 # Micro-batches run one at a time if the busiest concurrent worker would get more than this times the mean tokens.
-_MAX_IMBALANCE = 1.08
+# Measured in bf16, where concurrency is a quarter faster.
+_MAX_IMBALANCE = 1.2
 # A concurrent micro-batch that is smaller than this spends its time reading the weights.
 MIN_CONCURRENT_TOKENS = 256
 # Given the lengths of a micro-batch's sequences, returns a context for its forward pass.
