@@ -27,7 +27,7 @@ from benchmarks.speed.comparison import (
     time_side,
 )
 from benchmarks.speed.ours import Size, flags_of, size_of, time_steps, training
-from benchmarks.speed.work import RANK, Timing, Work, now
+from benchmarks.speed.work import PACKED_FLASH, RANK, Timing, Work, now
 from benchmarks.synthetic import chat_rows, pair_rows, repeated_block_model
 
 _LEAST_SPEED_UP = 1.5
@@ -86,7 +86,8 @@ def sft(scale: Scale) -> Rows:
     packed = {"packing": True, "per_device_train_batch_size": 1, "gradient_checkpointing": False}
     tuned = {"packed": packed}
     if torch.cuda.is_available() and liger.is_installed():
-        tuned["packed, with Liger"] = packed | {"use_liger_kernel": True}
+        flat = {"padding_free": True, "per_device_train_batch_size": 2, "attention": PACKED_FLASH}
+        tuned["packed, with Liger and flash attention"] = packed | flat | {"use_liger_kernel": True}
     rows = {"chats": chat_rows(scale.num_rows, scale.median_tokens)}
     yield from _side_by_side(scale, rows, {}, tuned)
     if importlib.util.find_spec("unsloth"):

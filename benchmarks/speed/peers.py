@@ -3,18 +3,28 @@
 import statistics
 import tempfile
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from datasets import Dataset
 from huggingface_hub import is_offline_mode
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PrinterCallback, TrainerCallback
+from transformers import (
+    AttentionInterface,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PrinterCallback,
+    TrainerCallback,
+)
 
+from adaptgrit.kernels.attention import Visibility, flash
 from adaptgrit.system.devices import peak_memory_bytes, pick_device
 from benchmarks.speed.work import (
     LEARNING_RATE,
     NUM_WARM_UP_ROWS,
+    PACKED_FLASH,
     RANK,
     TEMPERATURE,
     Timing,
@@ -25,9 +35,26 @@ from benchmarks.speed.work import (
 )
 
 
-def time_trl(work: Work, labelled: list[dict[str, list[int]]], **options: Any) -> Timing:
+def _attend_within_rows(
+    _module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """Stands in for the flash-attn package, which has to be compiled, with torch's build of the same kernel."""
+    states = (each[0].transpose(0, 1) for each in (query, key, value))
+    return flash(*states, _rows_in(options["position_ids"]), options["scaling"])[None], None
+
+
+@lru_cache(1)
+def _rows_in(position_ids: torch.Tensor) -> Visibility:
+    edges = torch.nn.functional.pad(position_ids[0], (0, 1)).eq(0).nonzero()[:, 0].int()
+    return Visibility(tuple(edges.diff().tolist()), edges, causal=True)
+
+
+AttentionInterface.register(PACKED_FLASH, _attend_within_rows)
+
+
+def time_trl(work: Work, labelled: list[dict[str, list[int]]], attention: str = "sdpa", **options: Any) -> Timing:
     """`options` are those of SFTConfig."""
-    base = AutoModelForCausalLM.from_pretrained(work.model, **_loading(work))
+    base = AutoModelForCausalLM.from_pretrained(work.model, **_loading(work), attn_implementation=attention)
     return _time_sft_trainer(get_peft_model(base, _lora("CAUSAL_LM", base.config)), work, labelled, options)
 
 

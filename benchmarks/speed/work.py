@@ -14,6 +14,8 @@ RANK = 16
 LEARNING_RATE = 1e-5
 TEMPERATURE = 0.02
 NUM_WARM_UP_ROWS = 2
+# The name under which `peers` registers an attention for packed rows. With "flash" in it, transformers would load one.
+PACKED_FLASH = "packed_varlen"
 
 
 @dataclass(frozen=True)
