@@ -42,6 +42,9 @@ class EventWriter(logging.Handler):
             self._counted_at = now
             self._report(count=[description, completed, total])
 
+    def show_activity(self, description: str, is_running: bool) -> None:
+        self._report(activity=[description, is_running])
+
     def _report(self, **event: Any) -> None:
         """Write an event on rank 0 only."""
         if is_main_process():

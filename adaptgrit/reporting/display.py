@@ -59,8 +59,10 @@ class Display(logging.Handler):
         # The user's callback, which is called with each training step's metrics.
         self.on_step: Callable[[dict[str, Any]], object] | None = None
         self._thread = threading.get_ident()
-        # When the user last saw a sign of life, and what to say if that is too long ago.
-        self._shown_at, self._activity = time.monotonic(), "Setting up"
+        # When the user last saw a sign of life.
+        self._shown_at = time.monotonic()
+        # The loops and activities under way, outermost first, and what to say of each if the silence is too long.
+        self._activities = {"": "Setting up"}
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -83,7 +85,8 @@ class Display(logging.Handler):
             while not done.wait(_SECONDS_BETWEEN_LOOKS):
                 now = time.monotonic()
                 if now - self._shown_at > LONGEST_SILENCE and not self._bars.live.is_started:
-                    self._print(Text(f"{self._activity} ({timedelta(seconds=round(now - start))} since the start)"))
+                    *_, innermost = self._activities.copy().values()
+                    self._print(Text(f"{innermost} ({timedelta(seconds=round(now - start))} since the start)"))
 
         watcher = threading.Thread(target=watch, name="silence", daemon=True)
         if self.level < logging.WARNING:
@@ -105,8 +108,9 @@ class Display(logging.Handler):
 
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
         """Set the bar named `description` to `completed`, creating it if needed. A count of None removes the bar."""
-        progress = f": {completed:,} of {total:,}" if total and completed is not None else ""
-        self._activity = "Still working" if completed is None else printable(description) + progress
+        self.show_activity(description, completed is not None)
+        if total and completed is not None:
+            self._activities[description] += f": {completed:,} of {total:,}"
         if not self._draws_bars:
             self._print_count(description, completed, total)
             return
@@ -117,6 +121,12 @@ class Display(logging.Handler):
         else:
             self._update_bar(self._counting_bars[description], completed=completed)
 
+    def show_activity(self, description: str, is_running: bool) -> None:
+        if is_running:
+            self._activities[description] = printable(description)
+        else:
+            self._activities.pop(description, None)
+
     def show_step(self, line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:
         """Show a training step's losses, with the speed and the time left averaged over recent steps."""
         if self.on_step:
@@ -125,7 +135,7 @@ class Display(logging.Handler):
             return
         self._recent.append(line)
         # Whoever raises --logging_steps has asked for fewer lines.
-        self._shown_at, self._activity = time.monotonic(), "Still working"
+        self._shown_at, self._activities[""] = time.monotonic(), "Training"
         step, seconds = line["step"], sum(recent["seconds"] for recent in self._recent)
         losses = [f"{name} {loss:.3f}" for name, loss in line.items() if name.startswith("loss_") and loss is not None]
         speed = sum(recent["tokens"] for recent in self._recent) / seconds

@@ -33,6 +33,7 @@ from adaptgrit.training.defaults import chats_in
 from adaptgrit.training.samples import ReportSampler, first_exchange
 from adaptgrit.training.step import TrainModule
 from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.progress import activity
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class ChatCheck:
             scores |= {f"kl_from_{name}": float(mean) for name, mean in zip(self.references, means, strict=True)}
         return scores
 
+    @activity("Generating the replies that check general chat")
     def replies(self, model: GritModel) -> list[dict[str, Any]]:
         """Return greedy replies to a few prompts, each with whether it "ends" in time and whether it "loops"."""
         room = self.sampler.longest_prompt(MAX_REPLY_TOKENS)
@@ -132,6 +134,7 @@ def build_chat_check(
     return ChatCheck(general, chats, references, sampler, settings)
 
 
+@activity("Running the untouched base, for the check of general chat")
 def predict_with_base(planner: Planner, plans: Plans, weights: StoredWeights, encoder: Encoder) -> CachedChats | None:
     """Return the untouched base's predictions on the check chats, if the run starts from another model than that.
 

@@ -142,6 +142,8 @@ def _show(event: dict[str, Any], reporter: Reporter) -> None:
             reporter.show_step(line, num_steps, evaluation_seconds)
         case {"count": [description, completed, total]}:
             reporter.show_count(description, completed, total)
+        case {"activity": [description, is_running]}:
+            reporter.show_activity(description, is_running)
 
 
 def _result_or_raise(first_event_of_kind: dict[str, Any], kill_reason: str | None, signals: list[int]) -> TrainResult:

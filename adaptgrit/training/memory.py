@@ -42,6 +42,7 @@ from adaptgrit.system.distributed import PeerOutOfMemory, World, is_collective_e
 from adaptgrit.system.host_memory import release_memory
 from adaptgrit.utils.errors import RunError
 from adaptgrit.utils.files import check_space
+from adaptgrit.utils.progress import activity
 from adaptgrit.utils.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ def planner_for(config: TrainConfig, spec: ModelSpec, workload: Workload, world:
     return Planner(ModelCosts(spec, backend_of(pick_device())), config, workload, machine).with_parallelism()
 
 
+@activity("Planning the memory")
 def choose_plans(planner: Planner, stored: Checkpoint | None) -> Plans:
     """Return the fastest plans that fit, or raise `InputError`.
 
@@ -168,6 +170,7 @@ class MemoryManager:
         values = kv_values_per_token(model.config, len(find_blocks(model.lm))) + _WIDE_ACTIVATIONS * widest
         return self._planner.for_objective(name).device_bytes(self.plans[name]) // (values * model.dtype.itemsize)
 
+    @activity("Trying the largest micro-batches")
     def try_largest_microbatches(self) -> None:
         """Run each objective's largest micro-batch once, so that a plan that is too large shrinks before step 1.
 

@@ -30,7 +30,7 @@ from adaptgrit.training.trackers import MetricsLog
 from adaptgrit.training.validation import Validator
 from adaptgrit.utils.errors import Interrupted, RunError, summarise
 from adaptgrit.utils.ownership import replace_in_folder
-from adaptgrit.utils.progress import report_step
+from adaptgrit.utils.progress import activity, report_step
 from adaptgrit.utils.results import TrainResult
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,8 @@ class Trainer:
             if self.validator.has_stalled(options.early_stopping_patience):
                 logger.info("Stopping early: no improvement in %d evaluations.", options.early_stopping_patience)
                 break
-            line = self._take_step()
+            with activity(f"Training step {self.step + 1:,} of {num_steps:,}"):
+                line = self._take_step()
             num_not_finite = 0 if math.isfinite(line["grad_norm"]) else num_not_finite + 1
             self.saver.is_healthy = not num_not_finite
             self.log.record(line)
@@ -237,6 +238,7 @@ class Saver:
                 "Fix the cause, and the same command with --resume writes the adapter."
             ) from error
 
+    @activity("Saving a checkpoint")
     def _write_checkpoint(self, state: TrainState) -> None:
         live = self.live
         trim_allocators()

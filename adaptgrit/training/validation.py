@@ -27,6 +27,7 @@ from adaptgrit.training.step import TrainModule
 from adaptgrit.training.task_score import TaskEvaluator
 from adaptgrit.training.trackers import MetricsLog
 from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.progress import activity
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +92,7 @@ class Validator:
         """Whether the last `patience` evaluations have brought no new best."""
         return bool(patience and num_evaluations_since_best(self.scores, self.options.criterion) >= patience)
 
+    @activity("Evaluating")
     def evaluate(self, calibrates: bool = False) -> Validation:
         """Evaluate the model as it is, and record nothing. Calibrating runs the held-out passages a second time."""
         trim_allocators()

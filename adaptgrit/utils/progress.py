@@ -15,6 +15,9 @@ class Reporter(Protocol):
     def show_count(self, description: str, completed: int | None, total: int | None) -> None:
         """Show how many items of a loop are done. `completed` is None once the loop has ended."""
 
+    def show_activity(self, description: str, is_running: bool) -> None:
+        """Note that some work which has nothing to count has begun, or has ended."""
+
     def show_step(self, line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:
         """Show a step's line of metrics. `evaluation_seconds` is the time that the evaluations to come should take."""
 
@@ -47,6 +50,19 @@ def track(items: Iterable[_Item], description: str | None, total: int | None = N
             reporter.show_count(description, completed, total)
     finally:
         reporter.show_count(description, None, total)
+
+
+@contextmanager
+def activity(description: str) -> Iterator[None]:
+    """Name the work of a block or a function, for the user to read if it takes long."""
+    reporter = _reporter.get()
+    if reporter:
+        reporter.show_activity(description, True)
+    try:
+        yield
+    finally:
+        if reporter:
+            reporter.show_activity(description, False)
 
 
 def report_step(line: dict[str, Any], num_steps: int, evaluation_seconds: float) -> None:

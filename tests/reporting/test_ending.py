@@ -1,5 +1,6 @@
 """What `train` says as it starts, while it works in silence, and as it ends."""
 
+import queue
 import threading
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from adaptgrit.reporting import display
 from adaptgrit.reporting.results import format_training
 from adaptgrit.training.findings import derive_findings
-from adaptgrit.utils.progress import track
+from adaptgrit.utils.progress import activity, track
 from adaptgrit.utils.results import TrainResult
 
 
@@ -28,6 +29,23 @@ def test_a_long_silence_is_broken_by_what_is_going_on(monkeypatch):
     monkeypatch.setattr(shown, "_print", lambda text: text.plain.startswith("Loading: 1 of 2") and has_spoken.set())
     with shown.showing(), shown.breaking_silence():
         assert [has_spoken.wait(60 * number) for number in track(range(2), "Loading")] == [False, True]
+
+
+def test_a_silence_names_the_innermost_work_that_has_not_ended(monkeypatch):
+    monkeypatch.setattr(display, "LONGEST_SILENCE", 0)
+    monkeypatch.setattr(display, "_SECONDS_BETWEEN_LOOKS", 0.001)
+    shown, said = display.Display(), queue.SimpleQueue()
+    monkeypatch.setattr(shown, "_print", lambda text: said.put(text.plain.partition(" (")[0]))
+
+    def now_said():
+        # The line that was being composed may be of earlier work.
+        return [said.get(timeout=60) for _ in range(said.qsize() + 2)][-1]
+
+    with shown.showing(), shown.breaking_silence():
+        with activity("Evaluating"):
+            assert [now_said() for _ in track([1], "Embedding")] == ["Embedding: 0 of 1"]
+            assert now_said() == "Evaluating"
+        assert now_said() == "Setting up"
 
 
 def stage(values=None, loss=None, chat_loss=1.0):

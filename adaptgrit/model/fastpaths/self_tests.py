@@ -44,6 +44,7 @@ from adaptgrit.model.precision import (
 )
 from adaptgrit.system.devices import is_out_of_memory
 from adaptgrit.utils.errors import InputError, summarise
+from adaptgrit.utils.progress import activity
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ class _Reference:
 
 
 @torch.no_grad()
+@activity("Testing the fast paths on this model")
 def enable_tested_fast_paths(
     model: GritModel, adapters: Adapters, texts: list[Tokens], bidirectional: bool, int8: bool = False
 ) -> None:

@@ -32,7 +32,7 @@ from adaptgrit.model.sink.fitting import (
     with_first_token,
 )
 from adaptgrit.system.distributed import World
-from adaptgrit.utils.progress import track
+from adaptgrit.utils.progress import activity, track
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +109,7 @@ class SinkSearch:
         self._sites = self._fitter.locate([self._usual_token, *self._other_tokens()])
 
     @torch.no_grad()
+    @activity("Fitting the attention sink")
     def run(self, attn_is_auto: bool) -> SinkChoice:
         """Keep the sink or, if no change passes its check, embed in whichever remaining way retrieves best.
 
