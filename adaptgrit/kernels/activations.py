@@ -176,7 +176,7 @@ class _TiledBackward(torch.autograd.Function):
 
 
 class _TiledForward(torch.autograd.Function):
-    """Runs the module tile by tile in the forward pass, and is the identity in the backward pass."""
+    """Runs the module tile by tile. Its backward pass only hands the gradient on to `_TiledBackward`."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, tiling: Tiling) -> torch.Tensor:

@@ -263,16 +263,21 @@ class BaseWeightLoader:
                 assign(self.lm, name, tensor.to(self.device, expected.dtype))
 
     def _freeze(self, projection: Projection, stored: torch.Tensor) -> None:
+        """Store W - scale * B @ A under PiSSA, and otherwise W, at the run's bits.
+
+        A mixture's experts come as several stacks of matrices, and a dense layer as one stack of one.
+        """
         adapter, frozen_format = self._spec.adapters.get(projection.name), self._spec.frozen_format_of(projection.name)
-        batches = partial(projection.batches, stored, self.device)
-        pissa_init = adapter and self._init.compute_pissa_once(projection.name, adapter, batches(), frozen_format.bits)
+        stacks = partial(projection.batches, stored, self.device)
+        # `_init` keeps the factors too, as the adapter's first A and B.
+        pissa = adapter and self._init.compute_pissa_once(projection.name, adapter, stacks(), frozen_format.bits)
 
         def residuals() -> Iterator[FrozenWeight]:
             first = 0
-            for batch in batches():
-                factors = pissa_init.of_experts(slice(first, first + len(batch))) if pissa_init else None
-                yield frozen_format.make_residual(batch, factors, adapter.scale if adapter else 1.0)
-                first += len(batch)
+            for stack in stacks():
+                factors = pissa.of_experts(slice(first, first + len(stack))) if pissa else None
+                yield frozen_format.make_residual(stack, factors, adapter.scale if adapter else 1.0)
+                first += len(stack)
 
         replace_projection(self.lm, projection, residuals())
 

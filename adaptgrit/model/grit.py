@@ -316,7 +316,7 @@ class GritModel(nn.Module):
         return module(input_ids=ids[None], position_ids=positions[None], use_cache=False, packing=packing)
 
     def _run(self, module: nn.Module, output: str, batch: PackedBatch, causal: bool) -> torch.Tensor:
-        """Return the `output` of the decoder or the whole model, with a row for each real token."""
+        """Run the decoder or the whole model. Return the field named `output`, such as "logits", without padding."""
         assert not batch.shared or (causal and self.packs_sequences)
         if self.packs_sequences:
             return self.run_packed(module, batch, self.packing(batch, causal))[output].squeeze(0)

@@ -60,6 +60,7 @@ class Sft(Objective):
         return ConversationSampler(corpus, self.config)
 
     def backward(self, runner: TrainRunner, batch: ConversationBatch) -> torch.Tensor:
+        """Run SFT alone. Where retention shares its micro-batches, the step takes `lm_loss` from both instead."""
         neftune = partial(noisy_embeddings, runner.model, alpha=self.config.objective.neftune_noise_alpha)
         return runner.backward_lm_losses([self.lm_loss(batch)], around_forward=neftune)[0]
 

@@ -133,6 +133,7 @@ class Checkpoint:
 
     @property
     def sink(self) -> Sink | None:
+        """The token that serves as the attention sink, and the fixed changes of weights that keep it one."""
         return Sink(self.manifest.sink_token, self.sink_changes) if self.manifest.sink_token else None
 
     @property

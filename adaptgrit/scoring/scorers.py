@@ -164,13 +164,14 @@ class MacroF1(Score):
     predicted: np.ndarray
 
     def on(self, examples: np.ndarray | slice) -> float:
-        expected, size = self.expected[examples], self._num_labels
+        expected, size = self.expected[examples], self._num_bins
         hits = np.bincount(expected, self.sums[examples], size)
         support, claimed = np.bincount(expected, minlength=size), np.bincount(self.predicted[examples], minlength=size)
         return float(np.mean(2 * hits[support > 0] / (support + claimed)[support > 0]))
 
     @cached_property
-    def _num_labels(self) -> int:
+    def _num_bins(self) -> int:
+        """One for each label, and one for replies that are no label."""
         return int(self.expected.max()) + 1
 
 

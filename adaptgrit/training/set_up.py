@@ -133,6 +133,8 @@ def load_run(
 ) -> LoadedRun:
     """Check the settings and the data, plan the memory, and load the model with its optimizer.
 
+    `config` stays as the user gave it, but for its dtype and matmuls. `run.config` gains each default as it is settled.
+
     Args:
         config: The run's settings.
         world: The processes of the run. By default it runs in this one alone.

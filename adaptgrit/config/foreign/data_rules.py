@@ -63,7 +63,7 @@ def held_out_share(state: Translation, flag: str, value: str) -> None:
     state.put(flag, "eval_fraction", value)
 
 
-def listed_data(state: Translation, flag: str, value: str) -> None:
+def translate_dataset_list(state: Translation, flag: str, value: str) -> None:
     """Translate LLaMA-Factory's and ms-swift's lists of training or held-out data sets.
 
     LLaMA-Factory's are names in dataset_info.json, joined by commas. ms-swift's are paths or Hub names, each of which

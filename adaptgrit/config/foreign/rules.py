@@ -198,7 +198,7 @@ _RULE_OF: dict[str, Rule] = {
     # Data
     "data_path dataset_name": data_rules.named_data,
     "dataset_config dataset_split dataset_train_split dataset_test_split sub_task": data_rules.part_of_data,
-    "dataset eval_dataset val_dataset": data_rules.listed_data,
+    "dataset eval_dataset val_dataset": data_rules.translate_dataset_list,
     "dataset_dir max_samples": _goes_with("dataset", "eval_dataset"),
     "datasets dataset_mixture": data_rules.mixture,
     "dataset_mixer": data_rules.mixer,

@@ -1,6 +1,7 @@
 """The trained part of a model: PEFT's LoRA layers in its blocks, its experts' adapters, and its new tokens.
 
 The embedding's and the LM head's changes are added to their outputs, so the frozen matrix may stay tied or sharded.
+Where they pass a self-test, `model/fastpaths` later gives the LoRA layers fused forward passes in place of PEFT's.
 """
 
 import re

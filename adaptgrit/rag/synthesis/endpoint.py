@@ -41,7 +41,10 @@ def write_on_server(
         raise writer.failure("any passage", failures.most_common(1)[0][0])
     for cause, count in failures.most_common(3):
         logger.warning(
-            "Passages without a reply: %d (%s). Run again with --overwrite to ask for only those.", count, cause
+            "Passages without a reply: %d (%s). Run again with --overwrite, which keeps the replies so far and asks "
+            "for only those.",
+            count,
+            cause,
         )
 
 
