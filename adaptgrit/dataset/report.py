@@ -136,10 +136,7 @@ def summarise_columns(columns: dict[str, Any]) -> list[str]:
     ignored = [
         f"{name} (in {_counted(count, 'rows')})" if name in columns["used"] else name
         for name, count in columns["ignored"].items()
-        if name != "model_written"
     ]
-    if "model_written" in columns["ignored"]:
-        used.append("model_written as a mark of model-written rows")
     return [f"{title}: {', '.join(names)}." for title, names in (("Used", used), ("Ignored", ignored)) if names]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from adaptgrit.dataset.examples import BadRow
+from adaptgrit.dataset.layouts.fields import Use
 
 # Rows may have keys without end, as where ids are keys. Past this many, the rest are counted under `_MORE_COLUMNS`.
 _MAX_COLUMNS_NAMED = 200
@@ -50,8 +51,8 @@ class Summary:
 
     @property
     def is_model_written(self) -> bool:
-        """Whether a row has the column with which `synthesize` marks what a model wrote."""
-        return "model_written" in self.ignored_columns
+        """Whether any row is marked as written by a model, as `synthesize` marks its own."""
+        return Use.MODEL_WRITTEN in self.used_columns.values()
 
     def note_bad_row(self, place: str, bad_row: BadRow) -> None:
         """Count a bad row, and keep its details if it is the first."""

@@ -1,7 +1,7 @@
 """Ranks the collections of `adaptgrit eval` with one model: by its vectors, and again by late interaction."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,11 +95,13 @@ class CollectionRanker:
         self._engine, self._collection = engine, collection
         self._passages = collection.corpus or [Passage("", text) for text in collection.passages]
         self._states, self._mean = TokenStates(engine), CorpusMean()
+        # Every query's token states, where `rank` had room to keep them.
+        self._query_states: Sequence[torch.Tensor] = ()
 
     def rank(self, dims: Sequence[int], depth: int, keywords: Ranking) -> dict[int | None, Ranked]:
         """Rank by the vectors at each size in `dims` or else whole, and rerank each query's best `depth` passages."""
         engine, by_dim = self._engine, _new_rankings(self._collection, dims)
-        queries = engine.embed(track(self._collection.queries, "Embedding queries"), "query")
+        queries = self._query_vectors(bool(depth))
         rank_by_vectors(queries, self._mean.adding(self._passage_vectors(bool(depth))), by_dim, engine.device)
         if not depth:
             return {dim: Ranked(ranking) for dim, ranking in by_dim.items()}
@@ -115,6 +117,18 @@ class CollectionRanker:
         ]
         texts, settings = [passage.text for passage in collection.passages], self._engine.opened.search_settings
         return fit_calibration(questions, texts.__getitem__, self._mean, settings, is_model_written)
+
+    def _query_vectors(self, keeps_states: bool) -> Iterable[torch.Tensor]:
+        queries = track(self._collection.queries, "Embedding queries")
+        if not keeps_states or len(self._collection.queries) > _QUERIES_PER_BLOCK:
+            return self._engine.embed(queries, "query")
+        vectors, self._query_states = zip(*self._engine.embed_with_states(queries, "query"), strict=True)
+        return [torch.stack(vectors)]
+
+    def _states_of_queries(self, rows: Sequence[int]) -> list[torch.Tensor]:
+        if self._query_states:
+            return [self._query_states[row] for row in rows]
+        return list(self._engine.token_states([self._collection.queries[row] for row in rows], "query"))
 
     def _passage_vectors(self, keeps_states: bool) -> Iterator[torch.Tensor]:
         passages = track(self._passages, "Embedding passages")
@@ -140,8 +154,7 @@ class CollectionRanker:
         scores = []
         for first in range(0, len(rows), _QUERIES_PER_BLOCK):
             block = slice(first, first + _QUERIES_PER_BLOCK)
-            queries = self._engine.token_states([self._collection.queries[row] for row in rows[block]], "query")
-            scores += score_candidates(list(queries), candidates[block], read_states)
+            scores += score_candidates(self._states_of_queries(rows[block]), candidates[block], read_states)
         return scores
 
 

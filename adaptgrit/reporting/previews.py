@@ -81,7 +81,9 @@ def _format_span(span: dict[str, Any]) -> Text:
     """Return a span of a sample, shortened if it is long, and bracketed if its tokens are trained on or pooled."""
     text, half = span["text"], _MAX_SPAN_CHARACTERS // 2
     if len(text) > _MAX_SPAN_CHARACTERS:
-        text = f"{text[:half]} … {text[-half:]}"
+        # Each cut moves to a space nearby, so that no word or special token is shown in part.
+        opening, ending = re.sub(r"(?<=\s)\S{1,30}\Z", "", text[:half]), re.sub(r"^\S{1,30}(?=\s)", "", text[-half:])
+        text = f"{opening} … {ending}"
     # Show each newline as \n before breaking the line, since it matters whether it is inside or outside the brackets.
     text = re.sub("\n+", lambda run: "\\n" * len(run[0]) + "\n", printable(text, keep_lines=True))
     return Text(f"⟦{text}⟧", "green") if span["marked"] else Text(text)

@@ -73,6 +73,12 @@ def test_rows_cannot_draw_on_the_terminal(cli, weightless, write):
     assert "⟦[red]a\\x1b[2J:smile:<|endoftext|>⟧" in output
 
 
+def test_a_long_sample_is_cut_between_words(cli, weightless, write):
+    _, output, _ = cli("data", model=weightless, train_data=write("rows.jsonl", [{"text": "abcdefgh " * 40 + "z"}]))
+    sample = output[output.index("⟦") + 1 : output.index("⟧")]
+    assert set(sample.split()) == {"abcdefgh", "…", "z<|endoftext|>"}
+
+
 def test_train_prints_the_short_form(cli, arguments, tmp_path):
     status, _, errors = cli("train", **arguments, output_dir=tmp_path / "run", max_steps=1, lora_r=2)
     assert status == 0

@@ -17,6 +17,7 @@ import adaptgrit
 from adaptgrit.config.run_format import CALIBRATION_FILE
 from adaptgrit.dataset.answer_prompt import NO_ANSWER
 from adaptgrit.dataset.cache import CacheTable, cache_folder
+from adaptgrit.evaluation import ranking
 from adaptgrit.inference.engine import Engine
 from adaptgrit.rag import token_states
 from adaptgrit.utils.errors import InputError, Interrupted
@@ -281,6 +282,29 @@ def test_model_written_questions_calibrate_with_a_margin(settings, model, refusa
     assert found == pytest.approx([1 / 46, 4 / 46])
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", written)
     assert "--calibrate needs 79 questions" in refusal("eval", run.output_dir, "--calibrate", eval_data=rows)
+
+
+@pytest.mark.parametrize("mark", [False, "FALSE", 0])
+def test_questions_that_are_marked_as_not_model_written_get_no_margin(mark, result, tmp_path):
+    copy = shutil.copytree(result.output_dir, tmp_path / "run")
+    found = adaptgrit.eval(copy, [row | {"model_written": mark} for row in HELD_OUT], calibrate=True)
+    assert found["calibration"]["model_written"] is False
+
+
+def test_eval_runs_each_query_once_to_rank_rerank_and_calibrate(result, tmp_path, monkeypatch):
+    real, queries = Engine._windows, []
+
+    def recording(engine, texts, role, *arguments, **options):
+        texts = list(texts)
+        queries.extend(text.text for text in texts if role == "query")
+        return real(engine, texts, role, *arguments, **options)
+
+    copy = shutil.copytree(result.output_dir, tmp_path / "run")
+    monkeypatch.setattr(Engine, "_windows", recording)
+    with_kept_states = adaptgrit.eval(copy, HELD_OUT, calibrate=True)
+    assert sorted(queries) == sorted(row["query"] for row in HELD_OUT)
+    monkeypatch.setattr(ranking, "_QUERIES_PER_BLOCK", 16)
+    assert adaptgrit.eval(copy, HELD_OUT, calibrate=True)["reranked_rows"] == with_kept_states["reranked_rows"]
 
 
 def test_a_parents_rows_do_not_calibrate_and_a_pooled_instruction_does_not_skew(settings, result, tmp_path):

@@ -1,5 +1,7 @@
 """--match in `train`: its scores, the checkpoint that they pick, and what is kept of each reply."""
 
+import math
+
 import pytest
 import torch
 import yaml
@@ -8,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adaptgrit
 from adaptgrit.runs.history import find_checkpoint
+from adaptgrit.training.step import TrainModule
 from tests.support import tiny
 
 MARKUP = "<script>why</script>"
@@ -108,6 +111,20 @@ def test_load_best_model_at_end_makes_the_folder_its_adapter_and_its_verdict_the
     resuming = {"output_dir": run, "resume": True, "match": "none", "max_new_tokens": "auto"}
     assert "another metric would pick" in refusal("train", **resuming)
     assert "--load_best_model_at_end is not the same" in refusal("train", **resuming, load_best_model_at_end=False)
+
+
+def test_a_best_step_whose_update_was_skipped_is_saved(task, monkeypatch):
+    real = TrainModule.compute_gradients
+
+    def overflowing_at_step_2(module, batch):
+        losses = real(module, batch)
+        module.optimizer.gradients[0] += math.inf if batch.step == 2 else 0
+        return losses
+
+    monkeypatch.setattr(TrainModule, "compute_gradients", overflowing_at_step_2)
+    task |= {"max_steps": 4, "eval_steps": 2, "load_best_model_at_end": True, "max_new_tokens": 1}
+    result = adaptgrit.train(**task, match=by_evaluation(0, 5, 1))
+    assert (result.best_checkpoint.name, result.best["score"]) == ("checkpoint-2", 5)
 
 
 def test_a_score_that_is_stuck_does_not_stop_a_run_whose_loss_still_falls(task):

@@ -31,6 +31,8 @@ from adaptgrit.dataset.layouts import conversations, grounded, pairs, refusals
 from adaptgrit.dataset.layouts.fields import (
     Fields,
     RowContext,
+    Use,
+    as_boolean,
     as_items,
     is_blank,
     is_empty,
@@ -150,6 +152,8 @@ class LayoutReader:
         layouts = self._detect(fields)
         if summary:
             summary.layouts.update(layout.name for layout in layouts)
+        if as_boolean(fields.get("model_written")):
+            fields.use(Use.MODEL_WRITTEN, "model_written")
         outcomes: list[Example | DroppedRow] = []
         for layout in layouts:
             try:

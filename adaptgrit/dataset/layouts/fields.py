@@ -38,6 +38,7 @@ class Use(StrEnum):
     SCORE = "score"
     LOSS_MARK = "loss mark"
     REASONING = "reasoning"
+    MODEL_WRITTEN = "a mark of model-written rows"
 
 
 @dataclass

@@ -20,7 +20,7 @@ from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.utils.files import digest_of, remove_folder, writing_folder
 
 # Raise this with any change that would misread an existing store, or give other tokens for a row.
-STORE_VERSION = 11
+STORE_VERSION = 12
 
 # An example is `count` sequences from index `first`: a query, its positives and its negatives, or a conversation's
 # transcripts. `row` is its row index in the source. `key` hashes its tokens, so it is equal for duplicates.
