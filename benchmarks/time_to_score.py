@@ -23,10 +23,24 @@ from benchmarks.harness import isolated, judge, kept_result, print_header, print
 
 # The score was fixed before anything was timed.
 _SCORE, _NUM_DOUBLINGS = 0.4, 4
-# TRL's guide to PEFT has this rate, with rank 32, alpha 16 and a dropout of 0.05 on PEFT's default modules.
-_DOCUMENTED_RATE = 2e-4
-# The rates to try on the fewest rows, whose search is not timed, and the goal. Tuned, TRL has our adapters.
-_PEERS = {"TRL, tuned": ((1e-3, 3e-3, 1e-2), 2.5), "TRL as documented": ((_DOCUMENTED_RATE,), 4)}
+
+
+@dataclass(frozen=True)
+class Peer:
+    """TRL's settings. It tries its `rates` on the fewest rows, untimed, and should take `goal` times our time."""
+
+    name: str
+    rates: tuple[float, ...]
+    lora: dict[str, Any]
+    checkpoints_activations: bool
+    goal: float
+
+
+# The first has our adapters, and the second those of TRL's guide to PEFT.
+_PEERS = (
+    Peer("TRL, tuned", (1e-3, 3e-3, 1e-2), {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"}, False, 2.5),
+    Peer("TRL as documented", (2e-4,), {"r": 32, "lora_alpha": 16, "lora_dropout": 0.05}, True, 4),
+)
 
 
 @dataclass(frozen=True)
@@ -53,20 +67,18 @@ TASKS = {
 }
 
 
-def _train_in_trl(chats: Path, folder: Path, rate: float) -> None:
+def _train_in_trl(chats: Path, folder: Path, peer: Peer, rate: float) -> None:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=16, target_modules="all-linear")
-    if rate == _DOCUMENTED_RATE:
-        lora = LoraConfig(task_type="CAUSAL_LM", r=32, lora_alpha=16, lora_dropout=0.05)
+    lora = LoraConfig(task_type="CAUSAL_LM", **peer.lora)
     settings = SFTConfig(
         output_dir=str(folder),
         model_init_kwargs={"dtype": torch.bfloat16},
         learning_rate=rate,
-        gradient_checkpointing=rate == _DOCUMENTED_RATE,
+        gradient_checkpointing=peer.checkpoints_activations,
         num_train_epochs=1,
         use_cpu=True,
         save_strategy="no",
@@ -79,33 +91,35 @@ def _train_in_trl(chats: Path, folder: Path, rate: float) -> None:
     trainer.processing_class.save_pretrained(folder)
 
 
-def _measure(task: Task, data: Path, num_rows: int, rate_of_trl: float | None) -> dict[str, Any]:
-    """Train in a new process, in TRL if there is a rate for it, and score the result."""
+def _measure(task: Task, data: Path, num_rows: int, peer: Peer | None, rate: float | None) -> dict[str, Any]:
+    """Train in a new process, in TRL if there is a `peer`, and score the result."""
     with tempfile.TemporaryDirectory() as folder:
         rows, chats, model = (Path(folder, name) for name in ("rows.jsonl", "chats.jsonl", "model"))
         rows.write_text("".join(json.dumps(row) + "\n" for row in task.rows(data, "train", num_rows)))
-        if rate_of_trl:
+        if peer:
             # TRL gets the same prompts, without distractors, which would only cost it time.
             adaptgrit.data(model=SMOL, mode="generative", train_data=rows, distractor_fraction=0, dump=chats)
         start = time.perf_counter()
-        if rate_of_trl:
-            isolated(_train_in_trl, chats, model, rate_of_trl)
+        if peer:
+            isolated(_train_in_trl, chats, model, peer, rate)
         else:
             flags = ["--model", SMOL, "--mode", "generative", "--train_data", rows, "--output_dir", model]
             subprocess.run([sys.executable, "-m", "adaptgrit", "train", *flags], check=True, stdout=sys.stderr)
         seconds = time.perf_counter() - start
         test = task.rows(data, "test", task.num_test_rows)
         scores = adaptgrit.eval(model, test, mode="generative", match=task.match, max_new_tokens=24)
-    return {"rows": num_rows, "rate": rate_of_trl, "seconds": seconds, "score": scores[task.metric]}
+    return {"rows": num_rows, "rate": rate, "seconds": seconds, "score": scores[task.metric]}
 
 
 def _shortest_run(
-    task: Task, data: Path, folder: Path, rates: tuple[float | None, ...], most_seconds: float = math.inf
+    task: Task, data: Path, folder: Path, peer: Peer | None = None, most_seconds: float = math.inf
 ) -> dict[str, Any]:
     """Return the first run that reaches the score, or else the last that was tried."""
+    trainer = peer.name if peer else "adaptgrit"
+    rates: tuple[float | None, ...] = peer.rates if peer else (None,)
     for num_rows in (task.fewest_rows * 2**count for count in range(_NUM_DOUBLINGS + 1)):
-        paths = {rate: folder / f"{task.name},{num_rows},{rate}.json" for rate in rates}
-        runs = [kept_result(path, partial(_measure, task, data, num_rows, rate)) for rate, path in paths.items()]
+        paths = {rate: folder / f"{task.name},{trainer},{num_rows},{rate}.json" for rate in rates}
+        runs = [kept_result(path, partial(_measure, task, data, num_rows, peer, rate)) for rate, path in paths.items()]
         best = max(runs, key=lambda run: run["score"])
         if best["score"] >= _SCORE or best["seconds"] >= most_seconds:
             break
@@ -122,12 +136,12 @@ def main() -> None:
     print_header("Task", "Trainer", "Rate", "Rows", "Score", "Seconds")
     for name in arguments.tasks:
         shortest_run = partial(_shortest_run, TASKS[name], arguments.data, arguments.output_dir)
-        runs = {"adaptgrit": (ours := shortest_run((None,)))}
-        for peer, (rates, goal) in _PEERS.items():
-            runs[peer] = theirs = shortest_run(rates, goal * ours["seconds"])
+        runs = {"adaptgrit": (ours := shortest_run())}
+        for peer in _PEERS:
+            runs[peer.name] = theirs = shortest_run(peer, peer.goal * ours["seconds"])
             ratio, bound = theirs["seconds"] / ours["seconds"], "" if theirs["score"] >= _SCORE else "more than "
-            targets[f"{name}: {peer} takes {bound}{ratio:.2f} times as long"] = (
-                ours["score"] >= _SCORE and ratio >= goal
+            targets[f"{name}: {peer.name} takes {bound}{ratio:.2f} times as long"] = (
+                ours["score"] >= _SCORE and ratio >= peer.goal
             )
         for side, run in runs.items():
             print_row([name, side, run["rate"] or "", run["rows"], f"{run['score']:.3f}", f"{run['seconds']:.0f}"])

@@ -60,8 +60,8 @@ class StepSize:
         return cls(max(lengths), sum(lengths), counts, num_saved // len(lengths), distinct_tokens)
 
     def plus(self, other: "StepSize") -> "StepSize":
-        """Return the size of a step that also holds another objective's sequences."""
-        return StepSize(max(self.longest, other.longest), self.step_tokens + other.step_tokens, self.counts)
+        """Return the size of a step that also holds another objective's sequences, which share none of its prefixes."""
+        return replace(self, longest=max(self.longest, other.longest), step_tokens=self.step_tokens + other.step_tokens)
 
     def per_device(self, num_devices: int) -> "StepSize":
         """Return the load of one device. The devices' shares of the tokens are balanced to within one sequence."""
@@ -175,7 +175,7 @@ class Objective(ABC):
 
     @property
     def runs_with(self) -> str:
-        """The objective whose micro-batches and memory plan it uses. If that is another, both need an `lm_loss`."""
+        """The objective whose micro-batches and memory plan it uses, if the run has it. Both need an `lm_loss`."""
         return self.name
 
     @property
@@ -231,9 +231,15 @@ class Objective(ABC):
         return 0.0
 
 
+def pass_of(name: str, objectives: Mapping[str, Objective]) -> str:
+    """Return the name of the objective in whose micro-batches this one runs."""
+    wanted = objectives[name].runs_with
+    return wanted if wanted in objectives else name
+
+
 def passes_of(objectives: Mapping[str, Objective]) -> dict[str, list[str]]:
     """Return the names of the objectives that run in the same micro-batches, by that of the one with the plan."""
     passes: dict[str, list[str]] = {}
-    for name, objective in objectives.items():
-        passes.setdefault(objective.runs_with, []).append(name)
+    for name in objectives:
+        passes.setdefault(pass_of(name, objectives), []).append(name)
     return passes

@@ -111,7 +111,7 @@ class Retention(Objective):
     @property
     def runs_with(self) -> str:
         # A pass of its own would spend most of its time reading the weights. Noise is drawn for each objective.
-        return Sft.name if self.config.objective.generates and not self.config.draws_noise else self.name
+        return self.name if self.config.draws_noise else Sft.name
 
     def sampler(self, corpus: Corpus) -> RetentionSampler:
         return RetentionSampler(self.chats.sequences, self.batch_size)

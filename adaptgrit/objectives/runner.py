@@ -56,13 +56,13 @@ class LmLoss:
 
 @dataclass(frozen=True)
 class TrainRunner:
-    """Accumulates the gradient of one objective in one step, into the `.grad` of `parameters`."""
+    """Accumulates one step's gradient of the objectives that share a memory plan, into `parameters`."""
 
     model: GritModel
     world: World
     plan: "MicrobatchPlan"
     parameters: Sequence[torch.Tensor]
-    # Multiplies the gradient: the objective's weight times the fp16 loss scale.
+    # Multiplies the gradient: the fp16 loss scale and, for an objective that runs alone, its weight.
     scale: float
     # Identifies the run, the step and the objective, for seeding dropout and NEFTune. None if the run has neither.
     noise_seed: tuple[object, ...] | None
@@ -72,6 +72,7 @@ class TrainRunner:
 
         There is at most one cross-entropy and one KL divergence. Return this rank's share of each, unweighted.
         """
+        assert len({bool(loss.targets) for loss in losses}) == len(losses)
         sequences = [tokens for loss in losses for tokens in loss.sequences]
         targets = [rows for loss in losses for rows in loss.targets_or_none]
         batch, device = self._microbatches(sequences, "lm_loss"), self.model.device

@@ -382,10 +382,10 @@ def measured_workload(
     num_sampled, passes = 0, passes_of(objectives)
     for batch in map(schedule.batch, range(1, schedule.num_steps + 1)):
         for name, members in passes.items():
-            sequences = batch.sequences_of(members)
-            load = StepSize.of(sequences, batch.batches[name].counts)
+            own = [batch.batches[member] for member in members]
+            load = reduce(StepSize.plus, (StepSize.of(each.sequences, each.counts) for each in own))
             loads[name] = load.at_least(loads.get(name, load))
-            num_sampled += len(sequences)
+            num_sampled += sum(len(each.sequences) for each in own)
         if num_sampled > _MAX_SEQUENCES_SAMPLED:
             # Any sequence of the data may yet come.
             for name, load in loads.items():

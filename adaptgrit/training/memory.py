@@ -126,7 +126,7 @@ def planner_for_loaded_model(planner: Planner, model: GritModel, reserved_before
 
 
 class MemoryManager:
-    """`plans` has the present plan of each objective, and `forecast_bytes` the peak that is expected under them."""
+    """`plans` has the present plan of each of `passes_of`, and `forecast_bytes` the peak expected under them."""
 
     def __init__(self, planner: Planner, plans: Plans, model: GritModel, world: World) -> None:
         self._planner, self._model, self._world = planner, model, world

@@ -18,7 +18,7 @@ from adaptgrit.dataset.samplers import StepBatch
 from adaptgrit.dataset.tokens import Tokens
 from adaptgrit.model.adapters.layers import Adapters
 from adaptgrit.model.grit import GritModel
-from adaptgrit.objectives.base import Evaluation, Objective, passes_of
+from adaptgrit.objectives.base import Evaluation, Objective, pass_of, passes_of
 from adaptgrit.objectives.registry import OBJECTIVES
 from adaptgrit.objectives.runner import TrainRunner, ValidationRunner
 from adaptgrit.system.cuda import allowing_tf32
@@ -143,7 +143,7 @@ class TrainModule:
 
     def run_as(self, name: str, work: Callable[[ValidationRunner], Result]) -> Result:
         """Give `work` a runner under the memory plan of the objective with this name."""
-        name = self.objectives[name].runs_with
+        name = pass_of(name, self.objectives)
 
         def attempt() -> Result:
             max_tokens, running = self.memory.plans[name].max_tokens, partial(self.memory.running, name)
@@ -153,7 +153,7 @@ class TrainModule:
 
     def run_chats(self, work: Callable[[ValidationRunner], Result], sequences: list[Tokens]) -> Result:
         """Give `work` a runner for a few conversations, whatever the run trains, under its last objective's plan."""
-        name = list(self.objectives.values())[-1].runs_with
+        name = pass_of(list(self.objectives)[-1], self.objectives)
         running = partial(self.memory.running, name)
 
         def attempt() -> Result:

@@ -95,6 +95,33 @@ def test_beside_sft_a_step_reads_the_weights_once(flags):
     assert len(calls) == 1
 
 
+def test_it_runs_alone_where_no_step_has_a_conversation(flags):
+    result = adaptgrit.train(**flags, source_weights=[1, 1e-12])
+    line = steps_of(result.output_dir)[-1]
+    assert line["loss_retention"] > 0
+    assert line.get("loss_gen") is None
+
+
+def test_its_chats_leave_the_plan_of_a_shared_prefix_alone(flags):
+    opening = [{"role": "system", "content": tiny.sentence(random.Random(1), 200, 200)}]
+    flags |= {"train_data": [{"messages": opening + row["messages"]} for row in tiny.chat_rows()]}
+    alone, beside = (
+        start_run(**flags | each).memory._planner.workload.loads["sft"] for each in ({"retention_weight": 0}, OWN)
+    )
+    assert beside.step_tokens > alone.step_tokens
+    assert (beside.prefix_tokens, beside.distinct_tokens) == (alone.prefix_tokens, alone.distinct_tokens) != (0, 0)
+
+
+def test_neftune_reaches_the_conversations_and_not_its_chats(flags):
+    def first_step(**noise):
+        run = start_run(**flags | OWN | noise, mode="generative")
+        return run.module.train_step(run.schedule.batch(1), 0.0).to_json()
+
+    plain, noisy = first_step(), first_step(neftune_noise_alpha=50)
+    assert noisy["loss_gen"] != pytest.approx(plain["loss_gen"], rel=1e-4)
+    assert abs(noisy["loss_retention"]) < 1e-6
+
+
 @pytest.mark.parametrize("case", ["together", "apart", "shared prefix", "full logits"])
 def test_beside_sft_it_takes_the_same_factor(case, flags, llama):
     opening = (
@@ -106,6 +133,9 @@ def test_beside_sft_it_takes_the_same_factor(case, flags, llama):
     run.model.uses_chunked_loss = case != "full logits"
     disturb_adapters(run)
     plain, batch = PlainModel(load_stock(llama), llama, run), run.trainer.schedule.batch(1)
+    if case == "shared prefix":
+        assert run.model.can_share_prefixes
+        assert run.memory._planner.workload.loads["sft"].prefix_tokens
     retention = plain_retention(plain, load_stock(llama), batch.batches["retention"].sequences)
     pairs, chats = (
         plain.gradients(plain.loss_emb(tiny.pair_rows())),

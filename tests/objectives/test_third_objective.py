@@ -89,7 +89,7 @@ def test_several_objectives_are_balanced_against_the_rest(flags, monkeypatch):
 def test_it_is_planned_with_data_and_without(cli, flags):
     for given in (flags, {"model": flags["model"], "lora_r": 4}):
         plan = adaptgrit.plan(**given)
-        assert list(plan["passes"]) == ["contrastive", "language", "retention", "spread"]
+        assert list(plan["passes"]) == ["contrastive", "language", "spread"]
         assert plan["phases"]["spread"]["parts"]["activations"] > 0
     assert "Spread: micro-batches of up to" in cli("plan", **flags)[1]
 
@@ -107,7 +107,6 @@ def test_it_trains_resumes_and_is_reported(cli, flags, tmp_path):
     assert list(json.loads((folder / "checkpoint-4/state.json").read_text())["plans"]) == [
         "contrastive",
         "sft",
-        "retention",
         "spread",
     ]
 
