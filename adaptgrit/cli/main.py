@@ -1,11 +1,15 @@
 """The `adaptgrit` command: results go to standard output, progress to standard error."""
 
+import atexit
+import gc
 import io
 import itertools
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from adaptgrit import api
@@ -28,6 +32,8 @@ from adaptgrit.utils.results import TrainResult
 
 # The signal module lacks it on Windows, where --help still works.
 _SIGPIPE = 13
+# Python's own number is 10.
+_COLLECTIONS_PER_FULL_ONE = 1000
 _FORMATS: dict[str, Callable[[Any], str]] = {
     "train": format_training,
     "tune": format_training,
@@ -44,7 +50,19 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 
 
 def main() -> NoReturn:
-    sys.exit(run_command(sys.argv[1:]))
+    """Run the command line and end the process.
+
+    torch and transformers make a million lasting objects. Python would spend seconds searching them for garbage as they
+    are imported, and more in taking them apart at the end. So full collections are made rare, and the process ends as
+    soon as its exit handlers have run.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
+    status = run_command(sys.argv[1:])
+    atexit._run_exitfuncs()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def run_command(words: Sequence[str]) -> int:

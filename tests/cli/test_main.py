@@ -122,3 +122,19 @@ def test_importing_loads_no_torch_and_leaves_logging_alone():
 def test_importing_bitsandbytes_prints_nothing():
     command = [sys.executable, "-c", "import adaptgrit, bitsandbytes"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""
+
+
+WITH_AN_EXIT_HANDLER = """
+import atexit, sys
+from adaptgrit.cli.main import main
+atexit.register(sys.stdout.write, "a tracker's last words")
+main()
+"""
+
+
+def test_the_process_ends_with_its_status_after_the_exit_handlers_have_written(tmp_path):
+    command = [sys.executable, "-c", WITH_AN_EXIT_HANDLER, "train", "--config", str(tmp_path / "missing.yaml")]
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    result = subprocess.run(command, capture_output=True, text=True, env=buffered)
+    assert (result.returncode, result.stdout) == (2, "a tracker's last words")
+    assert "missing.yaml" in result.stderr
