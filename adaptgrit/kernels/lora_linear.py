@@ -172,7 +172,7 @@ class LoraGroup:
         return outputs
 
     def infer(self, x: torch.Tensor) -> torch.Tensor:
-        """Return the layers' outputs side by side, for `x` [..., in] in inference mode, which training never uses."""
+        """Return the layers' outputs side by side, for `x` [..., in] in inference mode, which has no gradients."""
         if self._cache.make_linear and not self._is_in_int8:
             return self._cache.weights.get(self, self._as_dense_linear)(x)
         rows = x.reshape(-1, self.in_features)

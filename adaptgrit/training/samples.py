@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from adaptgrit.dataset.corpus import Corpus, SequenceKind, TokenizedDataset, distinct, is_among
 from adaptgrit.dataset.examples import Pair, Text
@@ -133,7 +134,9 @@ class ReportSampler:
     def longest_prompt(self, num_new_tokens: int) -> int:
         return min(_LONGEST_PROMPT, (self.base.max_positions or 2**62) - num_new_tokens)
 
+    @torch.inference_mode()
     def continue_greedily(self, model: GritModel, prompts: list[list[int]], num_new_tokens: int) -> list[list[int]]:
+        """Return the new tokens. Inference mode selects the kernels for few rows, which `eval` decodes with too."""
         settings = generation_settings(self.base, self.stop_tokens)
         return continue_prompts(model, prompts, settings | {"do_sample": False, "max_new_tokens": num_new_tokens})
 

@@ -6,7 +6,7 @@ AdamW divides by the size of the summed gradient, so the objective with the larg
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -166,6 +166,11 @@ class TrainModule:
     def predict(self, chats: list[Tokens]) -> list[torch.Tensor]:
         """Return the model's `top_tokens` for the replies of each chat."""
         return self.run_chats(partial(ValidationRunner.predict, sequences=chats), chats)
+
+    def holding_factors(self) -> AbstractContextManager[None]:
+        """Cast the adapters to the compute dtype once for the block and not for each token, if a plan has the room."""
+        has_room = any(plan.holds_factors for plan in self.memory.plans.values())
+        return self.model.operands.factors.holding() if has_room else nullcontext()
 
     @property
     def peak_memory_bytes(self) -> int:

@@ -112,7 +112,7 @@ class Validator:
         chat = self.module.run_chats(check.score, check.sequences) if check else {}
         samples, rows = None, []
         if world.is_main:
-            with _without_samples_on_failure():
+            with _without_samples_on_failure(), self.module.holding_factors():
                 # One rank cannot generate from a sharded base.
                 model = None if world.is_sharded else self.module.model
                 samples = self.sampler.take(evaluations, model)
