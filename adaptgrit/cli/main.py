@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from adaptgrit import api
 from adaptgrit.cli.parser import COMMANDS, parse, translate
+from adaptgrit.config.scoring import SCORER_MODULE
 from adaptgrit.config.settings import TrainConfig
 from adaptgrit.reporting.display import ProgressStream, discard_output, printable, printable_reply
 from adaptgrit.reporting.results import (
@@ -58,6 +59,9 @@ def main() -> NoReturn:
     """
     gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
     status = run_command(sys.argv[1:])
+    if SCORER_MODULE in sys.modules:
+        # The user's code may have left files open, which only Python's own exit writes out.
+        sys.exit(status)
     atexit._run_exitfuncs()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):

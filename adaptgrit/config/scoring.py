@@ -19,6 +19,8 @@ _METRICS = {
     "answer": ("answer_f1", "answer_em"),
 }
 FUNCTION_METRIC = "score"
+# The name under which the file of FILE.py:FUNCTION is loaded.
+SCORER_MODULE = "adaptgrit_scorer"
 TASK_METRIC_TITLES = {
     "exact_match": "Exact match",
     "accuracy": "Accuracy",

@@ -135,7 +135,8 @@ class Display(logging.Handler):
             return
         self._recent.append(line)
         # Whoever raises --logging_steps has asked for fewer lines.
-        self._shown_at, self._activities[""] = time.monotonic(), "Training"
+        self._shown_at = time.monotonic()
+        self._activities[""] = "Finishing" if line["step"] == num_steps else "Training"
         step, seconds = line["step"], sum(recent["seconds"] for recent in self._recent)
         losses = [f"{name} {loss:.3f}" for name, loss in line.items() if name.startswith("loss_") and loss is not None]
         speed = sum(recent["tokens"] for recent in self._recent) / seconds

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from adaptgrit.config.flags import PYTHON_FUNCTION
-from adaptgrit.config.scoring import FUNCTION_METRIC, TASK_METRIC_TITLES, Match, is_code, metrics_of
+from adaptgrit.config.scoring import FUNCTION_METRIC, SCORER_MODULE, TASK_METRIC_TITLES, Match, is_code, metrics_of
 from adaptgrit.dataset.answer_prompt import is_abstention, without_citations
 from adaptgrit.dataset.examples import BadRow
 from adaptgrit.objectives.evaluator import Score
@@ -84,7 +84,7 @@ def load_scorer(match: Match) -> Scorer:
         raise InputError("the scorer was a function in Python, which is not stored.\nPass it again as `match`.")
     file, _, name = match.rpartition(":")
     path = Path(file).expanduser()
-    spec = importlib.util.spec_from_file_location("adaptgrit_scorer", path)
+    spec = importlib.util.spec_from_file_location(SCORER_MODULE, path)
     if not (path.is_file() and spec and spec.loader):
         raise InputError(f"--match names {file}, which is not a file.\nGive the path of a Python file.")
     # A dataclass looks its own module up as it is defined.

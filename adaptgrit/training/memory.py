@@ -74,7 +74,8 @@ def choose_plans(planner: Planner, stored: Checkpoint | None) -> Plans:
 
     A resumed run repeats its plans, and so its rounding, unless the memory flags or the free memory forbid it.
     """
-    plans = stored.state.plans if stored else {}
+    stored_plans = stored.state.plans if stored else {}
+    plans = {name: plan for name, plan in stored_plans.items() if name in planner.workload.loads}
     if (
         stored
         and stored.manifest.settings.memory == planner.config.memory

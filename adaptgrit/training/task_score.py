@@ -66,7 +66,7 @@ class TaskEvaluator:
 
         def attempt() -> list[list[Any]]:
             max_tokens = module.memory.generation_tokens(Sft.name)
-            with model.operands.factors.holding():
+            with module.holding_factors():
                 replies = generate_in_batches(
                     generate, [prompts[index] for index in own], self.max_new_tokens, max_tokens
                 )

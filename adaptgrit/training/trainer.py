@@ -100,8 +100,9 @@ class Trainer:
                 logger.warning("The gradient of step %d is not finite, so its update is skipped.", self.step)
             is_best = self._evaluate_if_due()
             is_due = is_best or self._is_due(options.save_steps, options.save_each_epoch)
-            # A model that has just scored best is sound, even if this step's update was skipped.
-            if is_best or (self.saver.is_healthy and (is_due or self.saver.is_time_to_save(line["seconds"]))):
+            # A step whose update was skipped may have diverged, so it is saved only if the run may end with it.
+            is_wanted = is_best and options.load_best_model_at_end and self.validator.is_finite(self.step)
+            if is_wanted or (self.saver.is_healthy and (is_due or self.saver.is_time_to_save(line["seconds"]))):
                 self.saver.save(self.state, is_timed=not is_due)
         self.saver.finish(self.state)
 

@@ -77,6 +77,9 @@ class Validator:
     def _is_best(self, step: int) -> bool:
         return step in self.scores and num_evaluations_since_best(self.scores, self.options.criterion) == 0
 
+    def is_finite(self, step: int) -> bool:
+        return all(map(math.isfinite, self.scores[step].values()))
+
     def load_scores(self, untrained: Validation | None) -> None:
         """Read the run's scores so far. `untrained` has those of step 0, if a resumed run had to take them again."""
         world = self.module.world

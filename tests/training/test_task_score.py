@@ -1,6 +1,8 @@
 """--match in `train`: its scores, the checkpoint that they pick, and what is kept of each reply."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -113,7 +115,8 @@ def test_load_best_model_at_end_makes_the_folder_its_adapter_and_its_verdict_the
     assert "--load_best_model_at_end is not the same" in refusal("train", **resuming, load_best_model_at_end=False)
 
 
-def test_a_best_step_whose_update_was_skipped_is_saved(task, monkeypatch):
+@pytest.mark.parametrize(("loads_best", "expected"), [(True, ("checkpoint-2", 5)), (False, ("checkpoint-4", 1))])
+def test_a_best_step_whose_update_was_skipped_is_saved_only_to_be_loaded(task, monkeypatch, loads_best, expected):
     real = TrainModule.compute_gradients
 
     def overflowing_at_step_2(module, batch):
@@ -122,9 +125,9 @@ def test_a_best_step_whose_update_was_skipped_is_saved(task, monkeypatch):
         return losses
 
     monkeypatch.setattr(TrainModule, "compute_gradients", overflowing_at_step_2)
-    task |= {"max_steps": 4, "eval_steps": 2, "load_best_model_at_end": True, "max_new_tokens": 1}
+    task |= {"max_steps": 4, "eval_steps": 2, "load_best_model_at_end": loads_best, "max_new_tokens": 1}
     result = adaptgrit.train(**task, match=by_evaluation(0, 5, 1))
-    assert (result.best_checkpoint.name, result.best["score"]) == ("checkpoint-2", 5)
+    assert (result.best_checkpoint.name, result.best["score"]) == expected
 
 
 def test_a_score_that_is_stuck_does_not_stop_a_run_whose_loss_still_falls(task):
@@ -203,3 +206,12 @@ def test_two_processes_give_the_replies_of_one_and_a_sharded_base_is_refused(tas
         found.append([row["reply"] for row in tiny.read_jsonl(run.output_dir / "held_out.jsonl")])
     assert found[0] == found[1]
     assert "a sharded base" in refusal("train", **task, match="exact", num_processes=2, parallel="shard")
+
+
+@pytest.mark.slow
+def test_a_file_that_the_scorer_leaves_open_is_written_out(task, tmp_path):
+    code = "log = open('log.txt', 'w')\ndef f(reply, reference):\n    return log.write('scored\\n')\n"
+    (tmp_path / "s.py").write_text(code)
+    words = ["eval", task["model"], "--eval_data", task["eval_data"], "--match", "s.py:f", "--max_new_tokens", "1"]
+    subprocess.run([sys.executable, "-m", "adaptgrit", *words], cwd=tmp_path, check=True)
+    assert (tmp_path / "log.txt").read_text().count("scored") >= 6
