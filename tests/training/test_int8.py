@@ -1,6 +1,7 @@
 """Runs on a base that is stored or multiplied in int8."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -98,8 +99,8 @@ def test_micro_batches_and_a_kept_copy_move_an_int8_gradient_less_than_int8_does
 @pytest.mark.parametrize("family", cases(["llama", "gpt2", *tiny.RECENT_FAMILIES], keep=["llama"]))
 def test_a_run_is_sharded_resumed_merged_and_loaded(family, flags, model_of, tmp_path):
     flags |= {"model": model_of(family), "bits": 8, "init": "pissa", "lr_scheduler_type": "constant"}
-    whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole"})
-    adaptgrit.train(**flags | {"max_steps": 1})
+    whole = adaptgrit.train(**flags | {"output_dir": tmp_path / "whole", "save_steps": 1})
+    shutil.copytree(whole.output_dir, flags["output_dir"], ignore=shutil.ignore_patterns("checkpoint-2"))
     resumed = adaptgrit.train(**flags, resume=True)
     assert all(map(torch.equal, *(stored(run.output_dir, 2, "factors").values() for run in (whole, resumed))))
 
